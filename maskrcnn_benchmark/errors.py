@@ -1,0 +1,9 @@
+"""Failures that are the user's to fix. The commands print them as one line, not a traceback."""
+
+
+class InputError(ValueError):
+    """A config, data set, weights file or argument is wrong. Names the file, item and remedy."""
+
+
+class TrainingError(RuntimeError):
+    """A run cannot go on, for example because its loss is no longer finite."""
