@@ -1,0 +1,1 @@
+"""What images, boxes, masks and keypoints travel in."""

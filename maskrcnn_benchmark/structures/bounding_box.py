@@ -1,0 +1,175 @@
+"""`BoxList`: the N boxes of one image, with fields that hold one entry a box."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskrcnn_benchmark.structures.flips import FLIP_LEFT_RIGHT, FLIP_TOP_BOTTOM, flipped_axis
+from maskrcnn_benchmark.structures.pixels import Pixels
+
+__all__ = ["FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "BoxList", "ContinuousBoxList", "boxlist_type"]
+
+
+class BoxList:
+    """Boxes `bbox` [N, 4] in `mode` "xyxy" or "xywh", on an image of `size` (width, height).
+
+    Fields are indexed together with the boxes. Those with a geometry of their own, such as masks
+    and keypoints, also follow `resize`, `transpose` and `crop`.
+    """
+
+    pixels: ClassVar[Pixels] = Pixels.INCLUSIVE
+
+    def __init__(self, bbox: Any, image_size: Sequence[Any], mode: str = "xyxy") -> None:
+        boxes = torch.as_tensor(bbox, dtype=torch.float32)
+        if boxes.shape == (0,):
+            boxes = boxes.reshape(0, 4)
+        if boxes.ndim != 2 or boxes.shape[1] != 4:
+            raise ValueError(f"Boxes must have the shape [N, 4], not {list(boxes.shape)}.")
+        _check_mode(mode)
+        self.bbox = boxes
+        self.size: Any = image_size
+        self.mode = mode
+        self.extra_fields: dict[str, Any] = {}
+
+    def add_field(self, field: str, field_data: Any) -> None:
+        self.extra_fields[field] = field_data
+
+    def get_field(self, field: str) -> Any:
+        return self.extra_fields[field]
+
+    def has_field(self, field: str) -> bool:
+        return field in self.extra_fields
+
+    def fields(self) -> list[str]:
+        return list(self.extra_fields)
+
+    def copy_with_fields(self, fields: str | Sequence[str], skip_missing: bool = False) -> Self:
+        """The same boxes with only the named fields. No tensor is copied."""
+        names = [fields] if isinstance(fields, str) else fields
+        missing = [name for name in names if not self.has_field(name)]
+        if missing and not skip_missing:
+            raise KeyError(f"There is no field {missing[0]!r}; the fields are {self.fields()}.")
+        kept = {name: self.get_field(name) for name in names if name not in missing}
+        return self._like(self.bbox, self.size, self.mode, kept)
+
+    def convert(self, mode: str) -> Self:
+        _check_mode(mode)
+        if mode == self.mode:
+            return self
+        start, rest = self.bbox[:, :2], self.bbox[:, 2:]
+        if mode == "xywh":
+            rest = rest - start + self.pixels.extent
+        else:
+            rest = start + (rest - self.pixels.extent).clamp(min=0)
+        return self._like(torch.cat([start, rest], 1), self.size, mode, dict(self.extra_fields))
+
+    def resize(self, size: Sequence[Any], *args: Any, **kwargs: Any) -> Self:
+        """The boxes on the image resized to `size` (width, height)."""
+        x_ratio, y_ratio = (
+            float(new) / float(old) for new, old in zip(size, self.size, strict=True)
+        )
+        fields = {
+            name: _follow(value, "resize", size, *args, **kwargs)
+            for name, value in self.extra_fields.items()
+        }
+        if x_ratio == y_ratio:  # As in the original, "xywh" sides are then scaled as they are.
+            return self._like(self.bbox * x_ratio, size, self.mode, fields)
+        corners = self._corners() * self.bbox.new_tensor([x_ratio, y_ratio] * 2)
+        return self._like(corners, size, "xyxy", fields).convert(self.mode)
+
+    def transpose(self, method: int) -> Self:
+        """The boxes on the image mirrored by `FLIP_LEFT_RIGHT` or `FLIP_TOP_BOTTOM`."""
+        axis = flipped_axis(method)
+        corners = self._corners().clone()
+        corners[:, axis::2] = self.size[axis] - corners[:, axis::2].flip(1) - self.pixels.extent
+        fields = {name: self._mirror(value, method) for name, value in self.extra_fields.items()}
+        return self._like(corners, self.size, "xyxy", fields).convert(self.mode)
+
+    def crop(self, box: Any) -> Self:
+        """The boxes on the part (left, top, right, bottom) of the image. None is dropped."""
+        left, top, right, bottom = box
+        size = (right - left, bottom - top)
+        shifted = self._corners() - self.bbox.new_tensor([left, top] * 2)
+        corners = shifted.clamp(min=0).minimum(self.bbox.new_tensor(size * 2))
+        fields = {name: _follow(value, "crop", box) for name, value in self.extra_fields.items()}
+        return self._like(corners, size, "xyxy", fields).convert(self.mode)
+
+    def clip_to_image(self, remove_empty: bool = True) -> Self:
+        """Clip in place. With `remove_empty`, return only the boxes that still have an inside."""
+        corners = self._corners()
+        for axis, side in enumerate(self.size):
+            corners[:, axis::2].clamp_(min=0, max=side - self.pixels.extent)
+        if self.mode == "xywh":
+            self.bbox.copy_(self._like(corners, self.size, "xyxy", {}).convert("xywh").bbox)
+        return self[(corners[:, 2:] > corners[:, :2]).all(1)] if remove_empty else self
+
+    def area(self) -> Tensor:
+        sides = self.convert("xywh").bbox
+        return sides[:, 2] * sides[:, 3]
+
+    def to(self, device: torch.device | str) -> Self:
+        fields = {
+            name: value.to(device) if hasattr(value, "to") else value
+            for name, value in self.extra_fields.items()
+        }
+        return self._like(self.bbox.to(device), self.size, self.mode, fields)
+
+    def __getitem__(self, item: Any) -> Self:
+        """Select by a slice, indices or a boolean mask. An integer gives a list of one box."""
+        if isinstance(item, Integral) or (isinstance(item, Tensor) and item.ndim == 0):
+            item = [int(item)]
+        fields = {name: value[item] for name, value in self.extra_fields.items()}
+        return self._like(self.bbox[item], self.size, self.mode, fields)
+
+    def __len__(self) -> int:
+        return self.bbox.shape[0]
+
+    def __repr__(self) -> str:
+        width, height = self.size
+        return (
+            f"{type(self).__name__}(num_boxes={len(self)}, image_width={width}, "
+            f"image_height={height}, mode={self.mode})"
+        )
+
+    def _corners(self) -> Tensor:
+        return self.convert("xyxy").bbox
+
+    def _like(self, bbox: Tensor, size: Sequence[Any], mode: str, fields: dict[str, Any]) -> Self:
+        result = type(self)(bbox, size, mode)
+        result.extra_fields = fields
+        return result
+
+    def _mirror(self, field: Any, method: int) -> Any:
+        return _follow(field, "transpose", method)
+
+
+class ContinuousBoxList(BoxList):
+    """A `BoxList` whose corners are positions, so that a box's width is `x2 - x1`."""
+
+    pixels = Pixels.CONTINUOUS
+
+    def _mirror(self, field: Any, method: int) -> Any:
+        # A field's `transpose` reads coordinates as inclusive, and would end one pixel off.
+        if hasattr(field, "mirror"):
+            return field.mirror(method, self.pixels)
+        return super()._mirror(field, method)
+
+
+def boxlist_type(pixels: Pixels) -> type[BoxList]:
+    return BoxList if pixels is Pixels.INCLUSIVE else ContinuousBoxList
+
+
+def _check_mode(mode: str) -> None:
+    if mode not in ("xyxy", "xywh"):
+        raise ValueError(f"The mode of boxes is 'xyxy' or 'xywh', not {mode!r}.")
+
+
+def _follow(field: Any, operation: str, *args: Any, **kwargs: Any) -> Any:
+    """Apply a geometric operation to a field, if it has a geometry."""
+    if isinstance(field, Tensor | np.ndarray) or not hasattr(field, operation):
+        return field
+    return getattr(field, operation)(*args, **kwargs)

@@ -1,0 +1,123 @@
+"""The keypoints of one image's N instances, K an instance."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from maskrcnn_benchmark.structures.flips import FLIP_LEFT_RIGHT, FLIP_TOP_BOTTOM, flipped_axis
+from maskrcnn_benchmark.structures.indexing import selected_rows
+from maskrcnn_benchmark.structures.pixels import Pixels
+
+__all__ = ["FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "Keypoints", "PersonKeypoints"]
+
+
+class Keypoints:
+    """`keypoints` [N, K, 3] holds x, y and visibility (0: not labelled); [N, 3K] is taken too."""
+
+    FLIP_INDS: Tensor | None = None
+    """For each keypoint, the one that it becomes in a mirror. With None, each stays itself."""
+
+    def __init__(self, keypoints: Any, size: Sequence[Any], mode: str | None = None) -> None:
+        points = torch.as_tensor(keypoints, dtype=torch.float32)
+        if points.ndim == 1 and len(points) == 0:
+            points = points.reshape(0, 0 if self.FLIP_INDS is None else len(self.FLIP_INDS), 3)
+        self.keypoints = points.reshape(len(points), points.shape[1:].numel() // 3, 3)
+        self.size: Any = size
+        self.mode = mode
+        self.extra_fields: dict[str, Any] = {}
+
+    def with_flips(self, indices: Sequence[int]) -> Self:
+        """The same keypoints, of which number `k` becomes number `indices[k]` in a mirror."""
+        if sorted(indices) != list(range(len(indices))):
+            raise ValueError(f"A mirror order names each keypoint once, unlike {list(indices)}.")
+        result = self._like(self.keypoints, self.size)
+        result.FLIP_INDS = torch.tensor(indices, dtype=torch.int64)
+        return result
+
+    def add_field(self, field: str, field_data: Any) -> None:
+        self.extra_fields[field] = field_data
+
+    def get_field(self, field: str) -> Any:
+        return self.extra_fields[field]
+
+    def crop(self, box: Any) -> Self:
+        """Move to the part (left, top, right, bottom). Points outside it become unlabelled."""
+        left, top, right, bottom = box
+        size = (right - left, bottom - top)
+        points = self.keypoints - self.keypoints.new_tensor([left, top, 0])
+        inside = ((points[..., :2] >= 0) & (points[..., :2] <= points.new_tensor(size))).all(2)
+        points[~inside | (points[..., 2] == 0)] = 0
+        return self._like(points, size)
+
+    def resize(self, size: Sequence[Any], *args: Any, **kwargs: Any) -> Self:
+        ratios = [float(new) / float(old) for new, old in zip(size, self.size, strict=True)]
+        return self._like(self.keypoints * self.keypoints.new_tensor([*ratios, 1]), size)
+
+    def transpose(self, method: int) -> Self:
+        return self.mirror(method, Pixels.INCLUSIVE)
+
+    def mirror(self, method: int, pixels: Pixels) -> Self:
+        """`transpose` under a pixel convention. Either mirroring swaps left and right."""
+        axis = flipped_axis(method)
+        points = self.keypoints.clone()
+        if self.FLIP_INDS is not None and len(points):
+            if len(self.FLIP_INDS) != points.shape[1]:
+                raise ValueError(
+                    f"The mirror order is for {len(self.FLIP_INDS)} keypoints, but there are "
+                    f"{points.shape[1]}. Give the right one to `with_flips`."
+                )
+            points = points[:, self.FLIP_INDS]
+        points[..., axis] = self.size[axis] - points[..., axis] - pixels.extent
+        points[points[..., 2] == 0] = 0
+        return self._like(points, self.size)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        result = self._like(self.keypoints.to(*args, **kwargs), self.size)
+        for name, value in self.extra_fields.items():
+            if hasattr(value, "to"):
+                result.add_field(name, value.to(*args, **kwargs))
+        return result
+
+    def __getitem__(self, item: Any) -> Self:
+        rows = selected_rows(item, len(self))
+        result = self._like(self.keypoints[rows], self.size)
+        result.extra_fields = {name: value[rows] for name, value in self.extra_fields.items()}
+        return result
+
+    def __len__(self) -> int:
+        return len(self.keypoints)
+
+    def __repr__(self) -> str:
+        width, height = self.size
+        return (
+            f"{type(self).__name__}(num_instances={len(self)}, image_width={width}, "
+            f"image_height={height})"
+        )
+
+    def _like(self, points: Tensor, size: Sequence[Any]) -> Self:
+        result = copy.copy(self)
+        result.keypoints, result.size, result.extra_fields = points, size, dict(self.extra_fields)
+        return result
+
+
+_PAIRED_PARTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+
+
+class PersonKeypoints(Keypoints):
+    """COCO's 17 keypoints of a person. `CONNECTIONS` are the pairs that a drawing joins."""
+
+    NAMES: ClassVar[list[str]] = [
+        "nose",
+        *(f"{side}_{part}" for part in _PAIRED_PARTS for side in ("left", "right")),
+    ]
+    FLIP_MAP: ClassVar[dict[str, str]] = {f"left_{part}": f"right_{part}" for part in _PAIRED_PARTS}
+    FLIP_INDS = torch.tensor([0, 2, 1, 4, 3, 6, 5, 8, 7, 10, 9, 12, 11, 14, 13, 16, 15])
+    CONNECTIONS: ClassVar[list[list[int]]] = [
+        [1, 2], [1, 0], [2, 0], [2, 4], [1, 3],  # head
+        [6, 8], [8, 10], [5, 7], [7, 9],  # arms
+        [12, 14], [14, 16], [11, 13], [13, 15],  # legs
+        [6, 5], [12, 11],  # shoulders, hips
+    ]  # fmt: skip
