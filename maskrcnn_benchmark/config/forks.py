@@ -1,0 +1,53 @@
+"""Keys of the original's older releases, and of its MLPerf and NVIDIA forks."""
+
+from typing import Any
+
+from maskrcnn_benchmark.config.values import convert
+
+RENAMED = {
+    "MODEL.BACKBONE.OUT_CHANNELS": "MODEL.RESNETS.BACKBONE_OUT_CHANNELS",
+    "MIN_BBOX_MAP": "MLPERF.MIN_BBOX_MAP",
+    "MIN_MASK_MAP": "MLPERF.MIN_SEGM_MAP",
+    "SAVE_CHECKPOINT": "SAVE_CHECKPOINTS",
+    "DYNAMIC_LOSS_SCALE_WINDOW": "SOLVER.LOSS_SCALE_WINDOW",
+    "USE_CUDA_GRAPH": "SOLVER.CUDA_GRAPHS",
+    "CUDA_GRAPH_NUM_SHAPES_PER_ORIENTATION": "SOLVER.GRAPH_SHAPES",
+}
+
+SPEED_ONLY = frozenset(
+    {
+        "NHWC",
+        "USE_TORCH_DDP",
+        "DISABLE_REDUCED_LOGGING",
+        "DISABLE_LOSS_LOGGING",
+        "EVAL_SEGM_NUMPROCS",
+        "EVAL_MASK_VIRTUAL_PASTE",
+        "DEDICATED_EVALUATION_RANKS",
+        "PRECOMPUTE_RPN_CONSTANT_TENSORS",
+        "DATALOADER.HYBRID",
+        "DATALOADER.DALI",
+        "DATALOADER.DALI_ON_GPU",
+        "DATALOADER.CACHE_EVAL_IMAGES",
+        "MODEL.BACKBONE.INCLUDE_RPN_HEAD",
+        "MODEL.BACKBONE.DONT_RECOMPUTE_SCALE_AND_BIAS",
+        "MODEL.RESNETS.FIRST_TRANS_FUNC",
+    }
+)
+
+
+def translate(key: str, written: Any) -> tuple[str, Any] | None:
+    """A fork's setting in this project's terms, or None if it asks for nothing.
+
+    Any other setting is returned as it is.
+    """
+    match key:
+        case "MODEL.RPN.FPN_POST_NMS_TOP_N_PER_IMAGE":
+            return "MODEL.RPN.FPN_POST_NMS_PER_BATCH", not convert(key, written, False)
+        case "MODEL.BACKBONE.USE_GN":
+            return ("MODEL.RESNETS.NORM", "GN") if convert(key, written, False) else None
+        case "NUM_ITERATION_TO_RUN_EVAL":
+            period = convert(key, written, 0)
+            return ("SOLVER.TEST_PERIOD", period) if period >= 0 else None
+        case "MODEL.RESNETS.TRANS_FUNC" if written == "SpatialBottleneckWithFixedBatchNorm":
+            return key, "BottleneckWithFixedBatchNorm"
+    return RENAMED.get(key, key), written

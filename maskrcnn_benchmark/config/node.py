@@ -1,0 +1,154 @@
+"""The config tree: a yacs node whose merges inherit, convert, check and explain."""
+
+import copy
+import logging
+import os
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from yacs.config import CfgNode
+
+from maskrcnn_benchmark.config import forks
+from maskrcnn_benchmark.config.defaults import DEFAULTS
+from maskrcnn_benchmark.config.files import Setting, find_config, read_settings
+from maskrcnn_benchmark.config.values import Unacceptable, convert
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.spelling import suggest
+
+logger = logging.getLogger(__name__)
+
+
+class Config(CfgNode):
+    """Settings by attribute, as in `cfg.SOLVER.BASE_LR`. A merge that fails changes nothing."""
+
+    def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
+        """Apply a YAML file or a shipped config, after its `_BASE_`."""
+        _merge(self, read_settings(find_config(cfg_filename)))
+
+    def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
+        """Apply `[KEY, VALUE, KEY, VALUE, ...]`; values may be text."""
+        _merge(self, _pairs(cfg_list))
+
+    def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
+        """Apply another config, or a dictionary with nested or dotted keys."""
+        values = flatten(cfg_other)
+        base = read_settings(find_config(values.pop("_BASE_"))) if "_BASE_" in values else []
+        _merge(self, [*base, *(Setting(key, value) for key, value in values.items())])
+
+
+def default_config() -> Config:
+    """A fresh copy of the defaults."""
+    config = Config()
+    for key, value in DEFAULTS.items():
+        _store(config, key, value)
+    return config
+
+
+def load_config(
+    file: str | os.PathLike[str] | None = None, overrides: Sequence[Any] = ()
+) -> Config:
+    """The defaults, then a file or a shipped config, then `KEY, VALUE` overrides. Not frozen."""
+    config = default_config()
+    settings = read_settings(find_config(file)) if file else []
+    _merge(config, [*settings, *_pairs(overrides)])
+    return config
+
+
+def flatten(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies of all values by dotted key, which `merge_from_other_cfg` accepts back."""
+    flat = {}
+    for name, value in cfg.items():
+        if isinstance(value, Mapping):
+            flat.update({f"{name}.{key}": leaf for key, leaf in flatten(value).items()})
+        else:
+            flat[name] = copy.deepcopy(value)
+    return flat
+
+
+def _pairs(words: Sequence[Any]) -> list[Setting]:
+    for key in words[::2]:
+        if str(key).startswith("-"):
+            raise InputError(f"Put the option {key} before the KEY VALUE overrides.")
+        if "=" in str(key):
+            raise InputError(f"Write the override {key} with a space in place of '='.")
+    if len(words) % 2:
+        raise InputError(
+            f"Overrides come in KEY VALUE pairs, but got {list(words)}. "
+            "Add the missing value, or quote one that contains spaces."
+        )
+    return [Setting(str(key), value) for key, value in zip(words[::2], words[1::2])]
+
+
+def _merge(config: Config, settings: Iterable[Setting]) -> None:
+    current = flatten(config)
+    changes: dict[str, Any] = {}
+    origins: dict[str, Setting] = {}
+    ignored = set()
+    for setting in settings:
+        if config.key_is_deprecated(setting.key):
+            continue
+        if config.key_is_renamed(setting.key):
+            config.raise_key_rename_error(setting.key)
+        if setting.key in forks.SPEED_ONLY and setting.key not in current:
+            ignored.add(setting.key)
+        elif change := _resolve(config, current, setting):
+            key, value = change
+            earlier = origins.get(key)
+            if earlier and setting.file and earlier.file == setting.file and changes[key] != value:
+                raise InputError(
+                    f"{setting.place}{setting.key} contradicts {earlier.key} on line "
+                    f"{earlier.line}; they are the same setting. Remove one."
+                )
+            changes[key], origins[key] = value, setting
+    for key, value in changes.items():
+        _store(config, key, value)
+    if ignored:
+        logger.warning(
+            "Ignoring keys that only tuned a fork's speed: %s", ", ".join(sorted(ignored))
+        )
+
+
+def _resolve(config: Config, current: dict[str, Any], setting: Setting) -> tuple[str, Any] | None:
+    """The key that a setting changes and its new value, or None if it changes nothing."""
+    key, written = setting.key, setting.written
+    try:
+        # A key that a script added under a fork's name keeps the meaning that the script gives it.
+        if key in DEFAULTS or key not in current:
+            translated = forks.translate(key, written)
+            if translated is None:
+                return None
+            key, written = translated
+        if key in current:
+            return key, convert(key, written, current[key])
+    except Unacceptable as wanted:
+        raise InputError(
+            f"{setting.place}{setting.key} must be {wanted}, but is {reprlib.repr(written)}."
+        ) from None
+    if inside := [known for known in current if known.startswith(key + ".")]:
+        if written is None:
+            return None
+        raise InputError(f"{setting.place}{key} is a section. Set a key in it, like {inside[0]}.")
+    if _allows_new(config, key):
+        return key, convert(key, written)
+    raise InputError(f"{setting.place}{key} is not a config key.{suggest(key, current)}")
+
+
+def _allows_new(node: Any, key: str) -> bool:
+    """Whether the deepest existing section on the way to `key` has yacs's `new_allowed`."""
+    for name in key.split(".")[:-1]:
+        if name not in node:
+            break
+        node = node[name]
+        if not isinstance(node, CfgNode):
+            return False
+    return node.is_new_allowed()
+
+
+def _store(node: Config, key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if section not in node:
+            node[section] = Config(new_allowed=node.is_new_allowed())
+        node = node[section]
+    node[name] = copy.deepcopy(value)

@@ -1,0 +1,113 @@
+"""Turn what was written for a key into a value of that key's type."""
+
+import ast
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from maskrcnn_benchmark.config.defaults import DEFAULTS
+from maskrcnn_benchmark.config.rules import ITEM_TYPES, LENGTHS, RULES
+
+_TRUTH = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
+
+class Unacceptable(Exception):
+    """Its message completes the sentence "The key must be ..."."""
+
+
+def convert(key: str, written: Any, current: Any = None) -> Any:
+    """Convert and check text or a Python value. `current` gives the type of a user's own key."""
+    model = DEFAULTS.get(key, current)
+    if isinstance(model, tuple | list):
+        # A user's own list may mix types, so its items stay as written.
+        shown = type(model[0]) if model and key in DEFAULTS else None
+        kind = ITEM_TYPES.get(key, shown)
+        value = type(model)(_scalar(item, kind) for item in _items(written))
+        if len(value) != LENGTHS.get(key, len(value)):
+            raise Unacceptable(f"a list of {LENGTHS[key]} values")
+    else:
+        value = _scalar(written, None if model is None else type(model))
+    if rule := RULES.get(key):
+        for leaf in _leaves(value):
+            if not rule.accepts(leaf if isinstance(model, str) else _number(leaf)):
+                raise Unacceptable(rule.description)
+    return value
+
+
+def _scalar(written: Any, kind: type | None) -> Any:
+    if kind is str:
+        return _text(written)
+    if kind is bool:
+        if (truth := _TRUTH.get(str(written).strip().lower())) is None:
+            raise Unacceptable("True or False")
+        return truth
+    if kind is float:
+        return float(_number(written))
+    if kind is int:
+        if (number := _number(written)) != int(number):
+            raise Unacceptable("a whole number")
+        return int(number)
+    value = _literal(written)
+    if isinstance(value, tuple | list):
+        return type(value)(_scalar(item, None) for item in value)
+    return value
+
+
+def _text(written: Any) -> str:
+    if written is None:
+        return ""
+    if not isinstance(written, str | numbers.Real | os.PathLike):
+        raise Unacceptable("text")
+    unquoted = _literal(written)
+    return unquoted if isinstance(unquoted, str) else str(written)
+
+
+def _number(written: Any) -> float:
+    try:
+        number = float(written)
+    except (TypeError, ValueError, OverflowError):
+        raise Unacceptable("a number, written like 12, 0.5 or 1e-4") from None
+    if isinstance(written, bool) or not math.isfinite(number):
+        raise Unacceptable("a finite number")
+    # Integers past 2**53, such as seeds, would lose digits as floats.
+    exact = _literal(written)
+    return exact if isinstance(exact, int) else number
+
+
+def _items(written: Any) -> tuple | list:
+    """The items of a list. A single value counts as a list of one."""
+    if written is None or written == "":
+        return ()
+    value = _literal(written)
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(written, str) and written[0] + written[-1] in ("()", "[]"):
+        # Not Python, as in (train, val) once a shell has removed the quotes.
+        return [item.strip() for item in written[1:-1].split(",") if item.strip()]
+    return [written]
+
+
+def _literal(written: Any) -> Any:
+    """The Python literal that text spells, or else the text."""
+    if not isinstance(written, str):
+        return written
+    try:
+        # Names such as 1or2 make the parser warn.
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(written)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return written
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value

@@ -1,0 +1,32 @@
+"""Write files so that a reader, or a crash, never sees half of one."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str], mode: str = "wb") -> Iterator[IO[Any]]:
+    """Open a file that replaces `path` once the block ends and its content is on disk.
+
+    `mode` is "wb", or "w" for UTF-8 text. If the block fails, `path` stays as it was.
+    """
+    path = Path(path)
+    temporary = path.with_name(f".{path.name[:48]}.{secrets.token_hex(6)}.tmp")
+    try:
+        with open(temporary, mode, encoding=None if "b" in mode else "utf-8") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if os.name == "posix":  # Windows cannot open a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,22 @@
+"""Import Python files by path."""
+
+import importlib.util
+import os
+import sys
+from types import ModuleType
+
+from maskrcnn_benchmark.errors import InputError
+
+
+def import_file(
+    module_name: str, file_path: str | os.PathLike[str], make_importable: bool = False
+) -> ModuleType:
+    """Run a file as a module. With `make_importable`, `import module_name` finds it afterwards."""
+    spec = importlib.util.spec_from_file_location(module_name, file_path)
+    if spec is None or spec.loader is None or not os.path.isfile(file_path):
+        raise InputError(f"{file_path} cannot be imported. Name an existing .py file.")
+    module = importlib.util.module_from_spec(spec)
+    if make_importable:
+        sys.modules[module_name] = module
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,50 @@
+"""Log lines in the original's format, on the console and in the run folder."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+_FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
+
+
+class _Console(logging.StreamHandler):
+    """Looks up `sys.stdout` for each line, since a progress bar replaces it while it is shown."""
+
+    def __init__(self) -> None:
+        logging.Handler.__init__(self)
+
+    @property
+    def stream(self) -> object:  # type: ignore[override]
+        return sys.stdout
+
+
+class _File(logging.FileHandler):
+    """Tells the handler that `setup_logger` added from a script's own."""
+
+
+def setup_logger(
+    name: str,
+    save_dir: str | os.PathLike[str] | None,
+    distributed_rank: int,
+    filename: str = "log.txt",
+) -> logging.Logger:
+    """Send rank 0's lines to standard output and, given a `save_dir`, append them to a file there.
+
+    A second call replaces the first one's destinations.
+    """
+    logger = logging.getLogger(name)
+    logger.setLevel(logging.DEBUG)
+    for old in [handler for handler in logger.handlers if isinstance(handler, _Console | _File)]:
+        logger.removeHandler(old)
+        old.close()
+    if distributed_rank > 0:
+        return logger
+    handlers: list[logging.Handler] = [_Console()]
+    if save_dir:
+        os.makedirs(save_dir, exist_ok=True)
+        handlers.append(_File(Path(save_dir, filename), encoding="utf-8"))
+    for handler in handlers:
+        handler.setFormatter(logging.Formatter(_FORMAT))
+        logger.addHandler(handler)
+    return logger

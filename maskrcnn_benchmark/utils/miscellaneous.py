@@ -1,0 +1,42 @@
+"""The small files of a run folder."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from maskrcnn_benchmark.utils.comm import is_main_process
+from maskrcnn_benchmark.utils.files import atomic_write
+
+logger = logging.getLogger(__name__)
+
+
+def mkdir(path: str | os.PathLike[str]) -> None:
+    """Create a folder and its parents, unless it exists."""
+    Path(path).mkdir(parents=True, exist_ok=True)
+
+
+def save_labels(dataset_list: Iterable[Any], output_dir: str | os.PathLike[str]) -> None:
+    """On rank 0, write the data sets' `categories` (id to name) to `labels.json`."""
+    if not is_main_process():
+        return
+    names: dict[int, str] = {}
+    for dataset in dataset_list:
+        if hasattr(dataset, "categories"):
+            names.update(dataset.categories)
+        else:
+            logger.warning("labels.json omits %s: it has no `categories`.", type(dataset).__name__)
+    if names:
+        with atomic_write(Path(output_dir, "labels.json"), "w") as file:
+            json.dump(names, file, indent=2)
+
+
+def save_config(cfg: CfgNode, path: str | os.PathLike[str]) -> None:
+    """On rank 0, write every key of a config as YAML."""
+    if is_main_process():
+        with atomic_write(path, "w") as file:
+            file.write(cfg.dump(allow_unicode=True))

@@ -1,0 +1,29 @@
+"""Tables of components that a config selects by name."""
+
+from typing import Any
+
+from maskrcnn_benchmark.errors import InputError
+
+
+class UnknownNameError(KeyError, InputError):
+    """A name is not in a registry."""
+
+    def __str__(self) -> str:
+        return self.args[0]  # KeyError would put the message in quotes.
+
+
+class Registry(dict[str, Any]):
+    """A dictionary filled by `register("name", component)` or by `@register("name")`."""
+
+    def register(self, module_name: str, module: Any = None) -> Any:
+        def add(component: Any) -> Any:
+            if module_name in self:
+                raise InputError(f"{module_name!r} is already registered. Choose another name.")
+            self[module_name] = component
+            return component
+
+        return add if module is None else add(module)
+
+    def __missing__(self, name: str) -> Any:
+        known = ", ".join(sorted(self)) or "none"
+        raise UnknownNameError(f"{name!r} is not registered. Known names: {known}.")
