@@ -1,0 +1,102 @@
+// Resizes each mask into its box and writes COCO's compressed counts, without a full-size bitmap.
+#include "cpu.h"
+
+struct EncodeArgs {
+  const float* masks;  // [count, side, side], with their border of zeros
+  const i64* windows;  // [count, 4] inclusive corners, which may lie outside the image
+  char* text;          // [count, capacity]
+  i64* lengths;        // [count]; above `capacity` where the text did not fit
+  i64 count, side, width, height, capacity;
+  double threshold;
+};
+
+namespace {
+
+class CountWriter {
+ public:
+  CountWriter(char* text, i64 capacity) : text_(text), capacity_(capacity) {}
+
+  // Ends the current run before the pixel at this column-major position.
+  void end_run(i64 position) {
+    const i64 count = position - start_;
+    i64 rest = runs_ > 2 ? count - recent_[runs_ % 2] : count;
+    recent_[runs_++ % 2] = count;
+    start_ = position;
+    for (bool more = true; more; ++length) {
+      const int digit = int(rest & 31);
+      rest >>= 5;
+      more = rest != (digit & 16 ? -1 : 0);
+      if (length < capacity_) text_[length] = char(48 + digit + 32 * more);
+    }
+  }
+
+  i64 length = 0;
+
+ private:
+  char* text_;
+  i64 capacity_, start_ = 0, runs_ = 0, recent_[2] = {};
+};
+
+struct Source {
+  int low, high;
+  float beyond;
+};
+
+SHARED_FN Source source_of(i64 index, i64 length, i64 side) {
+  const float at = greater(float(side) / float(length) * (float(index) + 0.5f) - 0.5f, 0.f);
+  const int low = lesser(int(at), int(side - 1));
+  return {low, lesser(low + 1, int(side - 1)), at - float(low)};
+}
+
+VECTORISED void encode(const EncodeArgs& a, i64 index) {
+  const i64* window = a.windows + 4 * index;
+  const float* mask = a.masks + index * a.side * a.side;
+  const i64 width = greater(window[2] - window[0] + 1, 1ll), height = greater(window[3] - window[1] + 1, 1ll);
+  const i64 left = greater(window[0], 0ll), right = lesser(window[2] + 1, a.width);
+  const i64 top = greater(window[1], 0ll), rows = greater(lesser(window[3] + 1, a.height) - top, 0ll);
+  const float threshold = float(a.threshold);
+
+  // Rows that blend the same two mask rows form a band. Most bands lie wholly on one side.
+  std::vector<Source> ys(rows);
+  std::vector<i64> bands;
+  for (i64 y = 0; y < rows; ++y) {
+    ys[y] = source_of(top + y - window[1], height, a.side);
+    if (y == 0 || ys[y].low != ys[y - 1].low) bands.push_back(y);
+  }
+  bands.push_back(rows);
+
+  CountWriter writer(a.text + index * a.capacity, a.capacity);
+  std::vector<float> column(a.side);
+  bool inside = false;
+  auto set = [&](bool value, i64 position) {
+    if (value != inside) writer.end_run(position);
+    inside = value;
+  };
+  for (i64 x = left; x < right && rows > 0; ++x) {
+    const Source s = source_of(x - window[0], width, a.side);
+    for (i64 y = 0; y < a.side; ++y) {
+      column[y] = (1 - s.beyond) * mask[y * a.side + s.low] + s.beyond * mask[y * a.side + s.high];
+    }
+    const i64 origin = x * a.height + top;
+    for (size_t band = 0; band + 1 < bands.size(); ++band) {
+      const float above = column[ys[bands[band]].low], below = column[ys[bands[band]].high];
+      if ((above > threshold) == (below > threshold)) {
+        set(above > threshold, origin + bands[band]);
+        continue;
+      }
+      for (i64 y = bands[band]; y < bands[band + 1]; ++y) {
+        set((1 - ys[y].beyond) * above + ys[y].beyond * below > threshold, origin + y);
+      }
+    }
+    const bool joins_next_column = rows == a.height && x + 1 < right;
+    if (!joins_next_column && origin + rows < a.width * a.height) set(false, origin + rows);
+  }
+  writer.end_run(a.width * a.height);
+  a.lengths[index] = writer.length;
+}
+
+}  // namespace
+
+EXPORT void encode_masks(const EncodeArgs* a, int threads) {
+  parallel_for(a->count, threads, [&](i64 index) { encode(*a, index); });
+}

@@ -1,0 +1,177 @@
+"""Convolution with its bias, residual and ReLU in one pass, and frozen norms folded in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
+
+Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation, groups
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def _unfused(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, *rest: Any
+) -> Tensor:
+    y = F.conv2d(x, weight, bias, *rest)
+    y = y if residual is None else y.add_(residual)
+    return y.relu_() if relu else y
+
+
+def _onednn_supports(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32
+
+
+@torch.library.custom_op("maskrcnn::fused_conv2d", mutates_args=())
+def _fused_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    relu: bool,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    geometry: Geometry = stride, padding, dilation, groups
+    if x.device.type == "cpu" and _onednn_supports(x.dtype):
+        pointwise = torch.ops.mkldnn._convolution_pointwise
+        rest = weight, bias, padding, stride, dilation, groups
+        if residual is None:
+            y = pointwise(x, *rest, "relu" if relu else "none", [], None)
+        else:
+            y = pointwise.binary(x, residual, *rest, "add", None, "relu" if relu else None, [], None)
+    elif x.is_cuda and relu and bias is not None and torch.backends.cudnn.is_acceptable(x):
+        if residual is None:
+            y = torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+        else:
+            y = torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
+    else:
+        y = _unfused(x, weight, bias, residual, relu, *geometry)
+    return _channels_last(y)
+
+
+@_fused_conv2d.register_fake
+def _(x: Tensor, weight: Tensor, bias: Any, residual: Any, relu: bool, *geometry: Any) -> Tensor:
+    shape = F.conv2d(x, weight, None, *geometry).shape
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, _, relu, *ctx.geometry = inputs
+    ctx.save_for_backward(x, weight, output if relu else None)
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    x, weight, output = ctx.saved_tensors
+    stride, padding, dilation, groups = ctx.geometry
+    wanted = [*ctx.needs_input_grad, False, False]
+    if output is not None:
+        gradient = torch.ops.aten.threshold_backward(gradient, output, 0)
+    gradient = _channels_last(gradient)
+    gradients = torch.ops.aten.convolution_backward(
+        gradient, x, weight, weight.shape[:1], stride, padding, dilation, False, [0, 0], groups,
+        wanted[:3],
+    )  # fmt: skip
+    gradients = [g if want else None for g, want in zip((*gradients, gradient), wanted, strict=False)]
+    return *gradients, None, None, None, None, None
+
+
+_fused_conv2d.register_autograd(_differentiate, setup_context=_remember)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The precision in which a convolution of `x` runs here, autocast considered."""
+    if x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0, 0),
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+    *,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """`relu(conv2d(x) + residual)`, channels-last."""
+    geometry: Geometry = list(stride), list(padding), list(dilation), groups
+    if x.shape[0] == 0 or torch.jit.is_tracing():
+        return _unfused(x, weight, bias, residual, relu, *geometry)
+    dtype = compute_dtype(x)
+
+    def prepare(tensor: Tensor) -> Tensor:
+        return _channels_last(tensor.to(dtype, memory_format=torch.channels_last))
+
+    bias = None if bias is None else bias.to(dtype)
+    residual = None if residual is None else prepare(residual)
+    return _fused_conv2d(prepare(x), prepare(weight), bias, residual, relu, *geometry)
+
+
+def _is_plain(module: nn.Module, kind: type) -> bool:
+    """Whether calling `module` can be skipped: it is no subclass, and nobody has hooked it."""
+    return type(module) is kind and not module._forward_hooks and not module._forward_pre_hooks
+
+
+def conv_block(
+    x: Tensor,
+    conv: nn.Module,
+    norm: nn.Module | None = None,
+    *,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """`relu(norm(conv(x)) + residual)` in as few passes as the two modules allow."""
+    fusable = _is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros"
+    layer: Any = conv
+    if not fusable or isinstance(layer.padding, str):
+        x = conv(x)
+    else:
+        weight, bias = layer.weight, layer.bias
+        geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+        if isinstance(norm, FrozenBatchNorm2d) and _is_plain(norm, FrozenBatchNorm2d):
+            scale, shift = norm.scale_and_shift()
+            weight = weight * scale[:, None, None, None]
+            bias, norm = shift if bias is None else shift + bias * scale, None
+        if norm is None:
+            return conv2d(x, weight, bias, *geometry, residual=residual, relu=relu)
+        x = conv2d(x, weight, bias, *geometry)
+    x = x if norm is None else norm(x)
+    x = x if residual is None else x + residual
+    return F.relu(x) if relu else x
+
+
+_NORMS = (FrozenBatchNorm2d, nn.GroupNorm, nn.modules.batchnorm._BatchNorm)
+
+
+class ConvSequence(nn.Sequential):
+    """An `nn.Sequential` that runs each convolution together with its norm and ReLU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        layers = list(self)
+        while layers:
+            layer = layers.pop(0)
+            if not isinstance(layer, nn.Conv2d):
+                x = layer(x)
+                continue
+            norm = layers.pop(0) if layers and isinstance(layers[0], _NORMS) else None
+            relu = bool(layers) and _is_plain(layers[0], nn.ReLU)
+            x = conv_block(x, layer, norm, relu=relu)
+            layers = layers[relu:]
+        return x

@@ -1,0 +1,123 @@
+"""The sigmoid focal loss. Shapes: N images, A anchors, C classes without the background."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, launch
+
+_ROWS, _THREADS = 64, 128  # as in csrc/focal_loss.h and csrc/cuda/focal_loss.cu
+
+
+def _launch(direction: str, logits: Tensor, labels: Tensor, *rest: Any) -> None:
+    sums, gradient, alpha, gamma = rest
+    tensors = [logits.contiguous(), labels.int().contiguous(), sums, gradient]
+    entry = f"focal_loss_{direction}_{TYPE_SUFFIXES[logits.dtype]}"
+    grid = (ceil_div(logits.shape[1], _ROWS), len(logits))
+    launch("focal_loss", entry, [*tensors, *logits.shape, float(alpha), float(gamma)], grid, _THREADS)
+
+
+def _native_forward(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:
+    sums = logits.new_empty(len(logits), ceil_div(logits.shape[1], _ROWS), dtype=torch.float32)
+    _launch("forward", logits, labels, sums, None, alpha, gamma)
+    return sums.sum(1)
+
+
+def _native_backward(
+    logits: Tensor, labels: Tensor, scale: Tensor, alpha: float, gamma: float
+) -> Tensor:
+    gradient = logits.new_empty(logits.shape)
+    _launch("backward", logits, labels, scale.float().contiguous(), gradient, alpha, gamma)
+    return gradient
+
+
+def _sum_type(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(logits.dtype, torch.float32)
+
+
+def _terms(logits: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Each logit's sign, its evidence for the wrong answer, and its weight."""
+    positive = labels[..., None] == torch.arange(1, logits.shape[2] + 1, device=logits.device)
+    sign = 1 - 2 * positive.to(_sum_type(logits))
+    return sign, sign * logits, (0.5 + sign * (0.5 - alpha)) * (labels[..., None] >= 0)
+
+
+def _twin_forward(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:
+    _, evidence, weight = _terms(logits, labels, alpha)
+    return (weight * evidence.sigmoid() ** gamma * F.softplus(evidence)).sum((1, 2))
+
+
+def _twin_backward(
+    logits: Tensor, labels: Tensor, scale: Tensor, alpha: float, gamma: float
+) -> Tensor:
+    sign, evidence, weight = _terms(logits, labels, alpha)
+    wrong = evidence.sigmoid()
+    slope = wrong**gamma * (gamma * (1 - wrong) * F.softplus(evidence) + wrong)
+    return (scale[:, None, None] * sign * weight * slope).to(logits.dtype).contiguous()
+
+
+def _forward_example(generator: torch.Generator) -> tuple[Any, ...]:
+    labels = torch.randint(-1, 17, (2, 150), generator=generator)
+    return 4 * torch.randn(2, 150, 16, generator=generator), labels, 0.25, 2.0
+
+
+def _backward_example(generator: torch.Generator) -> tuple[Any, ...]:
+    logits, labels, alpha, gamma = _forward_example(generator)
+    return logits, labels, torch.tensor([0.5, 2.0]), alpha, gamma
+
+
+FORWARD = Kernel("focal_loss", _native_forward, _twin_forward, _forward_example)
+BACKWARD = Kernel("focal_loss_backward", _native_backward, _twin_backward, _backward_example)
+
+
+@torch.library.custom_op("maskrcnn::focal_loss", mutates_args=())
+def focal_loss(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:
+    """Each image's summed loss [N] of `logits` [N, A, C], in float32 whatever their precision.
+
+    In `labels` [N, A], -1 is ignored, 0 is the background and `n` is column `n - 1`.
+    """
+    if logits.dim() != 3 or labels.shape != logits.shape[:2]:
+        raise ValueError(f"logits {list(logits.shape)} do not fit labels {list(labels.shape)}")
+    return FORWARD(logits, labels, alpha, gamma)
+
+
+@focal_loss.register_fake
+def _(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape[0], dtype=_sum_type(logits))
+
+
+@torch.library.custom_op("maskrcnn::focal_loss_backward", mutates_args=())
+def _focal_loss_backward(
+    logits: Tensor, labels: Tensor, scale: Tensor, alpha: float, gamma: float
+) -> Tensor:
+    return BACKWARD(logits, labels, scale, alpha, gamma)
+
+
+@_focal_loss_backward.register_fake
+def _(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.settings = inputs[2:]
+
+
+def _differentiate(ctx: Any, scale: Tensor) -> tuple[Any, ...]:
+    return _focal_loss_backward(*ctx.saved_tensors, scale, *ctx.settings), None, None, None
+
+
+focal_loss.register_autograd(_differentiate, setup_context=_remember)
+
+
+class SigmoidFocalLoss(nn.Module):
+    """The summed focal loss of logits [A, C] for labels [A]."""
+
+    def __init__(self, gamma: float, alpha: float) -> None:
+        super().__init__()
+        self.gamma, self.alpha = gamma, alpha
+
+    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return focal_loss(logits[None], targets[None], self.alpha, self.gamma)[0]

@@ -1,0 +1,55 @@
+"""Predicted masks to COCO's compressed run lengths, without pasting them into whole images."""
+
+import numpy as np
+import pycocotools.mask
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskrcnn_benchmark.layers.native import Kernel, launch
+
+
+def _native(masks: Tensor, windows: Tensor, width: int, height: int, threshold: float) -> list[str]:
+    lengths = torch.empty(len(masks), dtype=torch.long)
+    capacity = 16 * width  # enough for all but very ragged masks, which get a second pass
+    while True:
+        text = torch.empty(len(masks), capacity, dtype=torch.uint8)
+        sizes = [len(masks), masks.shape[-1], width, height, capacity]
+        launch("mask_encoding", "encode_masks", [masks, windows, text, lengths, *sizes, threshold])
+        if lengths.max() <= capacity:
+            rows = zip(text.numpy(), lengths.tolist(), strict=True)
+            return [row[:length].tobytes().decode() for row, length in rows]
+        capacity = int(lengths.max())
+
+
+def _twin(masks: Tensor, windows: Tensor, width: int, height: int, threshold: float) -> list[str]:
+    counts = []
+    for mask, (x1, y1, x2, y2) in zip(masks, windows.tolist(), strict=True):
+        image = np.zeros((height, width), np.uint8, order="F")
+        left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2 + 1, width), min(y2 + 1, height)
+        if left < right and top < bottom:
+            resized = F.interpolate(mask[None, None], (y2 - y1 + 1, x2 - x1 + 1), mode="bilinear")
+            visible = resized[0, 0, top - y1 : bottom - y1, left - x1 : right - x1]
+            image[top:bottom, left:right] = (visible > threshold).numpy()
+        counts.append(pycocotools.mask.encode(image)["counts"].decode())
+    return counts
+
+
+KERNEL = Kernel("mask_encoding", _native, _twin)
+
+
+def encode_masks(
+    probabilities: Tensor, boxes: Tensor, width: int, height: int, threshold: float = 0.5
+) -> list[str]:
+    """The counts of masks [R, M, M] pasted into their `boxes` [R, 4], as `Masker` pastes them."""
+    if len(probabilities) == 0:
+        return []
+    side = probabilities.shape[-1]
+    if probabilities.shape != (len(boxes), side, side):
+        raise ValueError(f"expected {len(boxes)} square masks, got {list(probabilities.shape)}")
+    masks = F.pad(probabilities.detach().cpu().float(), (1, 1, 1, 1)).contiguous()
+    boxes = boxes.detach().cpu().float().nan_to_num().clamp(-1e6, 1e6)
+    centre = (boxes[:, 2:] + boxes[:, :2]) * 0.5
+    half = (boxes[:, 2:] - boxes[:, :2]) * 0.5 * ((side + 2) / side)
+    windows = torch.cat([centre - half, centre + half], dim=1).long()
+    return KERNEL(masks, windows, int(width), int(height), float(threshold))

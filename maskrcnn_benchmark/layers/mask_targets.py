@@ -1,0 +1,122 @@
+"""Mask targets drawn at the head's resolution, straight from polygons or run lengths.
+
+Shapes: R RoIs, M pixels a side. The structs of `csrc/mask_targets.h` describe the columns of
+`spans` and `frames`.
+"""
+
+from typing import Any
+
+import pycocotools.mask
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch
+from maskrcnn_benchmark.layers.native.examples import random_boxes
+
+SPAN_COLUMNS, FRAME_COLUMNS = 4, 7
+
+
+def _native(
+    boxes: Tensor,
+    image_sizes: Tensor,
+    spans: Tensor,
+    frames: Tensor,
+    vertex_starts: Tensor,
+    vertices: Tensor,
+    run_ends: Tensor,
+    side: int,
+) -> Tensor:
+    targets = boxes.new_empty(len(boxes), side, side)
+    inputs = [boxes, image_sizes, spans, frames, vertex_starts, vertices, run_ends]
+    sizes = [len(boxes), side, len(vertex_starts) - 1, len(vertices), len(run_ends)]
+    fields: list[Any] = [*(tensor.contiguous() for tensor in inputs), targets, *sizes]
+    launch("mask_targets", "mask_targets", fields, (ceil_div(len(boxes) * side, 64), 1), 64)
+    return targets
+
+
+def _from_polygons(polygons: list[Tensor], box: Tensor, size: Tensor, side: int) -> Tensor:
+    origin = torch.minimum(box[:2].clamp(min=0), size.flip(0) - 1)
+    scale = (side / (box[2:] - box[:2]).clamp(min=1e-3).double()).float()
+    outlines = [((points - origin) * scale).flatten().tolist() for points in polygons]
+    runs = pycocotools.mask.merge(pycocotools.mask.frPyObjects(outlines, side, side))
+    return torch.from_numpy(pycocotools.mask.decode(runs))
+
+
+def _from_runs(run_ends: Tensor, frame: Tensor, box: Tensor, size: Tensor, side: int) -> Tensor:
+    def source(axis: int) -> Tensor:
+        limit = int(size[1 - axis])
+        first = min(max(round(box[axis].item()), 0), limit - 1)
+        end = max(min(round(box[axis + 2].item()), limit), first + 1)
+        scale, shift = frame[2 + 2 * axis : 4 + 2 * axis]
+        return ((torch.arange(first, end) + 0.5) * scale + shift).floor().long()
+
+    x, y = source(0)[None], source(1)[:, None]
+    run = torch.searchsorted(run_ends.long(), x * int(frame[1]) + y, right=True)
+    inside = (x >= 0) & (x < frame[0]) & (y >= 0) & (y < frame[1]) & (run < len(run_ends))
+    crop = (inside & (run % 2 == 1)).float()
+    return F.interpolate(crop[None, None], (side, side), mode="bilinear")[0, 0] > frame[6]
+
+
+def _twin(
+    boxes: Tensor,
+    image_sizes: Tensor,
+    spans: Tensor,
+    frames: Tensor,
+    vertex_starts: Tensor,
+    vertices: Tensor,
+    run_ends: Tensor,
+    side: int,
+) -> Tensor:
+    targets = torch.zeros(len(boxes), side, side)
+    starts, vertices, run_ends = vertex_starts.tolist(), vertices.cpu(), run_ends.cpu()
+    rows = zip(targets, boxes.cpu(), image_sizes.cpu(), spans.tolist(), frames.cpu(), strict=True)
+    for target, box, size, (first_polygon, end_polygon, first_run, end_run), frame in rows:
+        if not box.isfinite().all():
+            continue
+        if end_run > first_run:
+            target.copy_(_from_runs(run_ends[first_run:end_run], frame, box, size, side))
+        elif end_polygon > first_polygon:
+            parts = [vertices[starts[i] : starts[i + 1]] for i in range(first_polygon, end_polygon)]
+            target.copy_(_from_polygons(parts, box, size, side))
+    return targets.to(boxes.device)
+
+
+def _example(generator: torch.Generator) -> tuple[Any, ...]:
+    spans = torch.tensor([[0, 1, 0, 0], [1, 3, 0, 0], [0, 0, 0, 0], [0, 0, 0, 60]] * 4).int()
+    frames = torch.tensor([50, 40, -0.5, 50, 0.4, 0, 0.49]).repeat(16, 1)
+    starts = torch.tensor([0, 9, 12, 20]).int()
+    vertices = torch.rand(20, 2, generator=generator) * 100
+    run_ends = torch.randint(2000, (60,), generator=generator).sort().values.int()
+    sizes = torch.full((16, 2), 100.0)
+    return random_boxes(generator, 16), sizes, spans, frames, starts, vertices, run_ends, 28
+
+
+KERNEL = Kernel("mask_targets", _native, _twin, _example)
+
+
+@torch.library.custom_op("maskrcnn::mask_targets", mutates_args=())
+def mask_targets(
+    boxes: Tensor,
+    image_sizes: Tensor,
+    spans: Tensor,
+    frames: Tensor,
+    vertex_starts: Tensor,
+    vertices: Tensor,
+    run_ends: Tensor,
+    side: int,
+) -> Tensor:
+    """Zeros and ones [R, M, M]: the part of each RoI's object that lies in its box [R, 4].
+
+    `image_sizes` [R, 2] are heights and widths. An empty span gives zeros.
+    """
+    found = [boxes.shape, image_sizes.shape, spans.shape, frames.shape, vertices.shape[1:]]
+    if found != [*((len(boxes), n) for n in (4, 2, SPAN_COLUMNS, FRAME_COLUMNS)), (2,)]:
+        raise ValueError(f"the arguments of mask_targets do not fit together: {found}")
+    outlines = vertex_starts.int(), vertices.float(), run_ends.int()
+    return KERNEL(boxes.float(), image_sizes.float(), spans.int(), frames.float(), *outlines, side)
+
+
+@mask_targets.register_fake
+def _(boxes: Tensor, *rest: Any) -> Tensor:
+    return boxes.new_empty(boxes.shape[0], rest[-1], rest[-1], dtype=torch.float32)

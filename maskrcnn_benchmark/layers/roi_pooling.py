@@ -1,0 +1,47 @@
+"""The original's single-level pooling layers. RoIs are [R, 5]: image, x1, y1, x2, y2."""
+
+from collections.abc import Sequence
+
+import torchvision
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.layers.pyramid_pooling import pool
+
+Size = int | Sequence[int]
+
+
+def as_pair(size: Size) -> list[int]:
+    return [size, size] if isinstance(size, int) else list(size)
+
+
+def roi_align(
+    input: Tensor, roi: Tensor, output_size: Size, spatial_scale: float, sampling_ratio: int, /
+) -> Tensor:
+    """ROIAlign without the half-pixel shift. Contiguous, since old heads call `view` on it."""
+    size, planes = as_pair(output_size), roi[:, 0].long()
+    pooled = pool([input], roi[:, 1:], planes, [spatial_scale], size, sampling_ratio, False)
+    return pooled.contiguous()
+
+
+def roi_pool(input: Tensor, roi: Tensor, output_size: Size, spatial_scale: float, /) -> Tensor:
+    pooled = torchvision.ops.roi_pool(input.float(), roi.float(), output_size, spatial_scale)
+    return pooled.to(input.dtype)
+
+
+class ROIAlign(nn.Module):
+    def __init__(self, output_size: Size, spatial_scale: float, sampling_ratio: int) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = output_size, spatial_scale
+        self.sampling_ratio = sampling_ratio
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio)
+
+
+class ROIPool(nn.Module):
+    def __init__(self, output_size: Size, spatial_scale: float) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = output_size, spatial_scale
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        return roi_pool(input, rois, self.output_size, self.spatial_scale)

@@ -1,0 +1,10 @@
+"""The smooth L1 loss under the original's signature."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, beta: float = 1 / 9, size_average: bool = True
+) -> Tensor:
+    return F.smooth_l1_loss(input, target, beta=beta, reduction="mean" if size_average else "sum")
