@@ -1,0 +1,70 @@
+"""Places that a run's numbers are written to."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from maskrcnn_benchmark.utils.files import atomic_write
+
+
+class Sink(Protocol):
+    def write(self, iteration: int, values: Mapping[str, float]) -> None:
+        """Record `values` as they stand after `iteration` steps."""
+
+    def close(self) -> None:
+        """Finish writing and release the files."""
+
+
+class MetricsFile:
+    """`metrics.jsonl`: one JSON object a line, with null for a number that is not finite.
+
+    A run that resumes after `start` steps repeats the later ones, so their rows are dropped.
+    """
+
+    def __init__(self, folder: str | Path, start: int = 0) -> None:
+        path = Path(folder, "metrics.jsonl")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists():
+            kept = [line for line in path.read_bytes().splitlines() if _is_row_up_to(line, start)]
+            with atomic_write(path) as file:
+                file.writelines(line + b"\n" for line in kept)
+        self._file = path.open("ab")
+
+    def write(self, iteration: int, values: Mapping[str, float]) -> None:
+        row = {"iteration": iteration} | {name: float(value) for name, value in values.items()}
+        self._file.write(msgspec.json.encode(row) + b"\n")
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Row(msgspec.Struct):
+    iteration: int
+
+
+def _is_row_up_to(line: bytes, last: int) -> bool:
+    try:
+        return msgspec.json.decode(line, type=_Row).iteration <= last
+    except msgspec.DecodeError:  # Torn by a crash.
+        return False
+
+
+class TensorBoardSink:
+    """Curves in `folder/tensorboard`. Points that an earlier run wrote past `start` are hidden."""
+
+    def __init__(self, folder: str | Path, start: int = 0) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # Slow to import.
+
+        self._writer = SummaryWriter(
+            str(Path(folder, "tensorboard")), purge_step=start + 1, flush_secs=10
+        )
+
+    def write(self, iteration: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, iteration)
+
+    def close(self) -> None:
+        self._writer.close()
