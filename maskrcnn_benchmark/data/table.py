@@ -4,8 +4,11 @@ Shapes: I images, O objects, P polygons, V vertices, U runs, K keypoints an obje
 An array named `*_starts` cuts a flat array into pieces: piece `i` is `[starts[i]:starts[i + 1]]`.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +24,18 @@ class Classes:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @staticmethod
+    def union(lists: Iterable["Classes"]) -> "Classes":
+        """Every name once, in order. A class whose id is already taken gets a new one."""
+        ids: dict[str, int] = {}
+        taken: set[int] = set()
+        for classes in lists:
+            for name, wanted in zip(classes.names, classes.ids, strict=True):
+                if name not in ids:
+                    ids[name] = max(taken) + 1 if wanted in taken else wanted
+                    taken.add(ids[name])
+        return Classes(tuple(ids), tuple(ids.values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +62,9 @@ class AnnotationTable:
     boxes: NDArray[np.float64]  # [O, 4] x, y, width, height; not clipped, so that scores are exact
     areas: NDArray[np.float64]  # [O]
     crowd: NDArray[np.bool_]  # [O] COCO's crowds and VOC's difficult objects
-    degenerate: NDArray[np.bool_]  # [O] nothing is left of the box inside the image: never trained on
+    degenerate: NDArray[
+        np.bool_
+    ]  # [O] nothing is left of the box inside the image: never trained on
 
     polygon_starts: NDArray[np.int64]  # [O + 1] into the polygons
     vertex_starts: NDArray[np.int64]  # [P + 1] into `vertices`; three vertices a polygon or more
@@ -62,7 +79,7 @@ class AnnotationTable:
     """For each keypoint, the one that it becomes in a mirror."""
 
     repairs: tuple[str, ...] = ()
-    """What the reader changed or dropped, each naming its image and annotation."""
+    """What the reader changed or dropped, each as "what happened: image and annotation"."""
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -73,3 +90,31 @@ class AnnotationTable:
     def objects(self, row: int) -> slice:
         """The objects of the image in `row`."""
         return slice(int(self.object_starts[row]), int(self.object_starts[row + 1]))
+
+    def size(self, row: int) -> tuple[int, int]:
+        """The (width, height) of the image in `row`."""
+        return int(self.sizes[row, 0]), int(self.sizes[row, 1])
+
+    def object_rows(self) -> NDArray[np.int64]:
+        """The row of each object's image, [O]."""
+        return np.repeat(np.arange(len(self)), np.diff(self.object_starts))
+
+    def has_mask(self) -> NDArray[np.bool_]:
+        """Whether each object has polygons or runs, [O]."""
+        return (np.diff(self.polygon_starts) > 0) | (np.diff(self.run_starts) > 0)
+
+    def polygons(self, index: int) -> list[list[float]]:
+        """One object's polygons, each as x, y, x, y, ..."""
+        starts = self.vertex_starts[self.polygon_starts[index] : self.polygon_starts[index + 1] + 1]
+        return [self.vertices[start:end].ravel().tolist() for start, end in pairwise(starts)]
+
+    def run_lengths(self, index: int) -> NDArray[np.int32]:
+        """One object's uncompressed RLE counts; empty if it has none."""
+        ends = self.run_ends[self.run_starts[index] : self.run_starts[index + 1]]
+        return np.diff(ends, prepend=np.int32(0))
+
+    def segmentation(self, index: int, size: tuple[int, int]) -> Any:
+        """One object's mask as COCO writes it: an RLE, or polygons (none for a box alone)."""
+        if self.run_starts[index] == self.run_starts[index + 1]:
+            return self.polygons(index)
+        return {"size": [size[1], size[0]], "counts": self.run_lengths(index).tolist()}

@@ -1,0 +1,204 @@
+"""From the entries of DATASETS.TRAIN and DATASETS.TEST to checked data sets."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Dataset
+from yacs.config import CfgNode
+
+from maskrcnn_benchmark.config import load_catalog
+from maskrcnn_benchmark.data import datasets as factories
+from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
+from maskrcnn_benchmark.data.image_files import check_images, split_name
+from maskrcnn_benchmark.data.table import Classes
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.pixels import Pixels
+
+logger = logging.getLogger(__name__)
+
+_EXAMPLES = 3
+
+
+def build_datasets(
+    cfg: CfgNode,
+    is_train: bool,
+    classes: Classes | None = None,
+    transforms: Transforms | None = None,
+) -> list[Dataset[Any]]:
+    """One data set for each entry, all labelled by `classes` or else by the union of their own."""
+    entries = _entries(cfg, is_train)
+    if is_train and not entries:
+        raise InputError("DATASETS.TRAIN is empty. Name a data set or an annotation file there.")
+    datasets = [_build(cfg, entry, is_train, transforms) for entry in entries]
+    tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
+    if classes is None:
+        classes = Classes.union(dataset.classes for dataset in tabled)
+    for dataset in tabled:
+        _log_contents(dataset)
+        _check_size(dataset, is_train)
+        _share_classes(dataset, classes, is_train)
+        check_images(dataset.table, dataset.rows)
+    return datasets
+
+
+def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
+    """A distinct folder name for each entry: its catalog name, or the split that its path names."""
+    entries = _entries(cfg, is_train)
+    taken = {entry for entry in entries if not _is_path(entry)}
+    names = []
+    for entry in entries:
+        name = entry
+        if _is_path(entry):
+            name = short = _short_name(Path(os.path.abspath(entry)))
+            number = 1
+            while name in taken:
+                number += 1
+                name = f"{short}_{number}"
+            taken.add(name)
+        names.append(name)
+    return names
+
+
+def classes_of(datasets: Iterable[Dataset[Any]]) -> Classes | None:
+    """The classes that `build_datasets` gave them. None if all are of the user's own kind."""
+    for dataset in datasets:
+        if isinstance(dataset, TableDataset):
+            return dataset.classes
+        if isinstance(dataset, ConcatDataset) and (classes := classes_of(dataset.datasets)):
+            return classes
+    return None
+
+
+def check_class_count(cfg: CfgNode, classes: Classes | None) -> None:
+    """Refuse a model with too few outputs for `classes`, and warn of one with too many."""
+    if classes is None or (cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON):
+        return
+    head = "RETINANET" if cfg.MODEL.RETINANET_ON else "ROI_BOX_HEAD"
+    given, needed = cfg.MODEL[head].NUM_CLASSES, len(classes) + 1
+    message = (
+        f"MODEL.{head}.NUM_CLASSES is {given}, but the data has {len(classes)} "
+        f"class{'' if len(classes) == 1 else 'es'} plus the background. Set it to {needed}."
+    )
+    if given < needed:
+        raise InputError(message)
+    if given > needed:
+        logger.warning("%s Scoring ignores the extra labels.", message)
+
+
+def _entries(cfg: CfgNode, is_train: bool) -> Sequence[str]:
+    entries: Sequence[str] = cfg.DATASETS.TRAIN if is_train else cfg.DATASETS.TEST
+    return entries
+
+
+def _is_path(entry: str) -> bool:
+    return entry.lower().endswith(".json")
+
+
+def _short_name(path: Path) -> str:
+    folder = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
+    return re.sub(r"[^\w.-]+", "_", split_name(path) or folder.name).strip("._") or "data"
+
+
+def _build(cfg: CfgNode, entry: str, is_train: bool, transforms: Transforms | None) -> Dataset[Any]:
+    if _is_path(entry):
+        name = "COCODataset"
+        args: dict[str, Any] = {"ann_file": os.path.expanduser(entry), "root": None}
+    else:
+        found = load_catalog(cfg).DatasetCatalog.get(entry)
+        name, args = found["factory"], dict(found["args"])
+    factory = getattr(factories, name, None)
+    if factory is None:
+        raise InputError(
+            f"The catalog gives {entry} the factory {name}, which {factories.__name__} lacks. "
+            "Set it as an attribute of that package."
+        )
+
+    skip_empty = is_train and not cfg.DATALOADER.KEEP_EMPTY_IMAGES and name == "COCODataset"
+    keep_crowds = is_train and cfg.DATALOADER.KEEP_CROWDS
+    if name == "COCODataset":
+        args["remove_images_without_annotations"] = skip_empty and not keep_crowds
+    if name == "PascalVOCDataset":
+        args["use_difficult"] = not is_train
+    dataset: Dataset[Any] = factory(**args, transforms=transforms)
+    if isinstance(dataset, TableDataset):
+        dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
+        if keep_crowds:
+            dataset.keep_crowds = True
+            if skip_empty:
+                dataset.drop_empty_images()
+    return dataset
+
+
+def _log_contents(dataset: TableDataset) -> None:
+    table = dataset.table
+    logger.info(
+        "%s: %d images (%d used) in %s; %d objects, %.1f%% of them crowds; %d classes",
+        table.source,
+        len(table),
+        len(dataset),
+        table.root,
+        len(table.labels),
+        100 * table.crowd.sum() / max(1, len(table.labels)),
+        len(table.classes),
+    )
+    counts = np.bincount(table.labels, minlength=len(table.classes) + 1)[1:]
+    unused = [name for name, count in zip(table.classes.names, counts, strict=True) if not count]
+    if unused:
+        logger.info("%s: classes without objects, in no mean AP: %s", table.source, _some(unused))
+    has_mask = table.has_mask()
+    if has_mask.any() and not has_mask.all():
+        logger.info("%s: %d objects have a box but no mask", table.source, (~has_mask).sum())
+
+    places = defaultdict(list)
+    for repair in table.repairs:
+        kind, _, place = repair.partition(": ")
+        places[kind].append(place)
+    for kind, where in places.items():
+        logger.warning("%s: %s (%d): %s", table.source, kind, len(where), _some(where))
+
+
+def _some(items: Sequence[str]) -> str:
+    rest = f"; and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else ""
+    return "; ".join(items[:_EXAMPLES]) + rest
+
+
+def _check_size(dataset: TableDataset, is_train: bool) -> None:
+    table = dataset.table
+    if not len(table):
+        raise InputError(f"{table.source} lists no images.")
+    # A file of background images alone is useful beside others, under KEEP_EMPTY_IMAGES.
+    only_crowds = table.crowd.any() and not dataset.trainable().any()
+    if is_train and only_crowds and not dataset.keep_crowds:
+        raise InputError(
+            f"{table.source} has nothing to train on: {table.crowd.sum()} of its "
+            f"{len(table.crowd)} objects are marked iscrowd. If they are single objects, "
+            "set DATALOADER.KEEP_CROWDS True."
+        )
+    if not len(dataset):
+        raise InputError(
+            f"{table.source} has nothing to train on: no image has a usable box"
+            f"{' and enough keypoints' if table.keypoints.shape[1] else ''}. "
+            "To use its images anyway, set DATALOADER.KEEP_EMPTY_IMAGES True."
+        )
+
+
+def _share_classes(dataset: TableDataset, classes: Classes, is_train: bool) -> None:
+    dataset.use_classes(classes)
+    table = dataset.table
+    used = np.flatnonzero(np.bincount(table.labels))
+    unknown = [table.classes.names[label - 1] for label in used if label > len(classes)]
+    if not unknown:
+        return
+    message = (
+        f"{table.source} has objects of classes ({_some(unknown)}) that are not among the "
+        f"model's ({_some(classes.names)}). Classes are matched by name."
+    )
+    if is_train or len(unknown) == len(used):
+        raise InputError(f"{message} Correct the names, or train a new model on these classes.")
+    logger.warning("%s These score AP 0.", message)

@@ -1,0 +1,8 @@
+"""Data sets. A catalog's `factory` is looked up here, so users may add their own as attributes."""
+
+from maskrcnn_benchmark.data.datasets.abstract import AbstractDataset
+from maskrcnn_benchmark.data.datasets.coco import COCODataset
+from maskrcnn_benchmark.data.datasets.concat_dataset import ConcatDataset
+from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset
+
+__all__ = ["AbstractDataset", "COCODataset", "ConcatDataset", "TableDataset"]

@@ -1,0 +1,1 @@
+"""The original's import path for COCO scoring."""

@@ -1,0 +1,5 @@
+"""The original's import path for `COCOResults`, which its `coco_results.pth` files name too."""
+
+from maskrcnn_benchmark.evaluation import COCOResults
+
+__all__ = ["COCOResults"]

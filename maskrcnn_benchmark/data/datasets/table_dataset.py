@@ -1,0 +1,118 @@
+"""A data set over an annotation table, whichever reader made it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch.utils.data import Dataset
+
+from maskrcnn_benchmark.data.images import read_image
+from maskrcnn_benchmark.data.rle import rasterise
+from maskrcnn_benchmark.data.table import AnnotationTable, Classes
+from maskrcnn_benchmark.structures.bounding_box import BoxList, boxlist_type
+from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
+from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
+
+Transforms = Callable[[Any, Any], tuple[Any, Any]]
+
+_MIN_VISIBLE_PERSON_KEYPOINTS = 10
+
+
+class TableDataset(Dataset[Any]):
+    """Yields (PIL image, BoxList, index), the first two through `transforms` if there are any."""
+
+    keep_crowds = False
+    """Whether crowds are objects like any other, in targets and in `drop_empty_images`."""
+    pixels = Pixels.INCLUSIVE
+    """The convention of the targets' corners."""
+
+    def __init__(self, table: AnnotationTable, transforms: Transforms | None = None) -> None:
+        self.table = table
+        self.rows: NDArray[np.int64] = np.arange(len(table))
+        """The table row of each item."""
+        self.transforms = transforms
+        self.category_ids = dict(enumerate(table.classes.ids, 1))
+        """Label -> the id in this data set's own file, for the classes that the file lists."""
+        self._classes = table.classes
+        self._has_masks = bool(table.has_mask().any())
+
+    @property
+    def classes(self) -> Classes:
+        """What a model's labels mean."""
+        return self._classes
+
+    def use_classes(self, classes: Classes) -> None:
+        """Relabel by name. The file's other classes take the labels after `classes` in the table."""
+        merged = Classes.union([classes, self.table.classes])
+        labels = {name: label for label, name in enumerate(merged.names, 1)}
+        new = np.array([0, *(labels[name] for name in self.table.classes.names)])
+        self.table = dataclasses.replace(self.table, classes=merged, labels=new[self.table.labels])
+        self.category_ids = {int(new[label]): id for label, id in self.category_ids.items()}
+        self._classes = classes
+
+    def trainable(self, objects: slice = slice(None)) -> NDArray[np.bool_]:
+        """Which of the table's objects go into targets."""
+        return ~self.table.degenerate[objects] & (self.keep_crowds | ~self.table.crowd[objects])
+
+    def drop_empty_images(self) -> None:
+        """Keep the images that have an object and, if the table has keypoints, enough of them.
+
+        Enough is ten of a person's 17, and one of any smaller set.
+        """
+        table = self.table
+        owners = table.object_rows()
+        keep = np.bincount(owners[self.trainable()], minlength=len(table)) > 0
+        if count := table.keypoints.shape[1]:
+            visible = np.bincount(owners, (table.keypoints[..., 2] > 0).sum(axis=1), len(table))
+            enough = _MIN_VISIBLE_PERSON_KEYPOINTS if count >= len(PersonKeypoints.NAMES) else 1
+            keep &= visible >= enough
+        self.rows = self.rows[keep[self.rows]]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, idx: int) -> tuple[Any, Any, int]:
+        row = self.rows[idx]
+        image = Image.fromarray(read_image(self.table.image_path(row), self.table.size(row)))
+        target = self.get_groundtruth(idx)
+        if self.transforms is not None:
+            image, target = self.transforms(image, target)
+        return image, target, idx
+
+    def get_img_info(self, index: int) -> dict[str, Any]:
+        row = self.rows[index]
+        width, height = self.table.size(row)
+        id, file_name = self.table.image_ids[row], self.table.file_names[row]
+        return {"id": id, "file_name": file_name, "width": width, "height": height}
+
+    def get_groundtruth(self, index: int) -> BoxList:
+        """Clipped boxes with `labels`, and `masks` and `keypoints` where the table has them."""
+        table, row = self.table, self.rows[index]
+        size, span = table.size(row), table.objects(row)
+        objects = span.start + np.flatnonzero(self.trainable(span))
+        target = boxlist_type(self.pixels)(table.boxes[objects], size, "xywh").convert("xyxy")
+        target.add_field("labels", torch.from_numpy(table.labels[objects]))
+        if self._has_masks:
+            target.add_field("masks", self._masks(objects, size))
+        if table.keypoints.shape[1]:
+            target.add_field("keypoints", self._keypoints(objects, size))
+        return target.clip_to_image(remove_empty=False)
+
+    def _masks(self, objects: NDArray[np.int64], size: tuple[int, int]) -> SegmentationMask:
+        """Polygons, unless an object is an RLE. An object labelled with a box alone is blank."""
+        masks = [self.table.segmentation(index, size) for index in objects.tolist()]
+        if all(isinstance(mask, list) for mask in masks):
+            return SegmentationMask(masks, size, "poly")
+        bitmaps = np.ascontiguousarray(np.stack([rasterise(mask, size) for mask in masks]))
+        return SegmentationMask(torch.from_numpy(bitmaps), size, "mask")
+
+    def _keypoints(self, objects: NDArray[np.int64], size: tuple[int, int]) -> Keypoints:
+        points = self.table.keypoints[objects]
+        if list(self.table.keypoint_names) == PersonKeypoints.NAMES:
+            return PersonKeypoints(points, size)
+        return Keypoints(points, size).with_flips(self.table.keypoint_flips)

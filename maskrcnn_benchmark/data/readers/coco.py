@@ -1,0 +1,134 @@
+"""Read COCO JSON, as the COCO data set and labelling tools write it."""
+
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from maskrcnn_benchmark.data.garbage import collection_paused
+from maskrcnn_benchmark.data.image_files import locate_images
+from maskrcnn_benchmark.data.readers.builder import Rle, TableBuilder
+from maskrcnn_benchmark.data.readers.cache import cached
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
+
+
+class _Category(msgspec.Struct):
+    id: int
+    name: str | int
+    keypoints: list[str | int] | None = None
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: int | str
+    file_name: str = ""
+    width: int | None = None
+    height: int | None = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: int | str
+    category_id: int
+    id: int | str | None = None
+    bbox: tuple[float, ...] | None = None
+    area: float | None = None
+    iscrowd: bool | None = None
+    # These two hold nearly all of a file's numbers. Decoding them an object at a time means that
+    # the numbers never all exist as Python floats.
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")
+    keypoints: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _File(msgspec.Struct):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Annotation] | None = None
+
+
+_decode_mask = msgspec.json.Decoder(
+    list[list[float] | float | Rle] | Rle | None, strict=False
+).decode
+_decode_keypoints = msgspec.json.Decoder(list[float] | None, strict=False).decode
+
+
+def read_coco(
+    ann_file: str | os.PathLike[str], root: str | os.PathLike[str] | None = None
+) -> AnnotationTable:
+    """Read and validate a file. Without `root`, its images are looked for in the usual places.
+
+    Images are needed only where the file lacks their size; `check_images` reports missing ones.
+    """
+    source = Path(ann_file)
+    folder = None if root is None else Path(root)
+    try:
+        with collection_paused():
+            table = cached(source, lambda: _collect(source, folder).build())
+    except OSError as error:
+        raise InputError(f"Cannot read the annotation file {source}: {error.strerror}.") from error
+    return locate_images(table, folder)
+
+
+def _collect(source: Path, root: Path | None) -> TableBuilder:
+    content = _parse(source)
+    builder = TableBuilder(source, root)
+    for category in content.categories:
+        builder.add_class(category.id, str(category.name), [*map(str, category.keypoints or ())])
+    for image in content.images:
+        builder.add_image(_plain_id(image.id), image.file_name, image.width, image.height)
+    for position, annotation in enumerate(content.annotations or ()):
+        try:
+            mask = _decode_mask(annotation.segmentation)
+            keypoints = _decode_keypoints(annotation.keypoints)
+            if type(mask) is list and mask and type(mask[0]) is not list:
+                mask = _unwrap(mask)
+            builder.add_object(
+                _plain_id(annotation.image_id),
+                annotation.category_id,
+                id=None if annotation.id is None else _plain_id(annotation.id),
+                box=annotation.bbox,
+                area=annotation.area,
+                crowd=annotation.iscrowd,
+                mask=mask,
+                keypoints=keypoints,
+            )
+        except (msgspec.ValidationError, TypeError) as error:
+            raise InputError(
+                f"{source}: the segmentation or keypoints of annotations[{position}] (id "
+                f"{annotation.id}) are malformed ({error}). A segmentation is a list of "
+                "[x, y, x, y, ...] polygons, or one RLE; keypoints are [x, y, visibility, ...]."
+            ) from error
+    return builder
+
+
+def _unwrap(mask: list[float | Rle]) -> Rle | list[list[float | Rle]]:
+    """Read a lone RLE in a list, and a lone polygon without one."""
+    return mask[0] if len(mask) == 1 and isinstance(mask[0], Rle) else [mask]
+
+
+def _plain_id(value: int | str) -> int | str:
+    """Make "7" and 7 the same id. "007" stays text, so that results can repeat it."""
+    if type(value) is str and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):
+        return int(value)
+    return value
+
+
+def _parse(source: Path) -> _File:
+    try:
+        text = source.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8.") from error
+    try:
+        return msgspec.json.decode(text, type=_File, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{source} is not a COCO annotation file: {error}.") from error
+    except RecursionError as error:
+        raise InputError(f"{source} is nested too deeply to be COCO annotations.") from error
+    except msgspec.DecodeError as error:
+        place = ""
+        if match := re.search(r"byte (\d+)", str(error)):
+            data, offset = text.encode(), int(match[1])
+            line = data.count(b"\n", 0, offset) + 1
+            near = data[max(0, offset - 30) : offset + 30].decode(errors="replace")
+            place = f", on line {line} near {near!r}"
+        raise InputError(f"{source}: {error}{place}. Correct it, or export it again.") from error

@@ -1,0 +1,73 @@
+"""COCO's run-length masks: lengths of alternating runs, background first, in column-major order."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import hotcoco
+import numpy as np
+from numpy.typing import NDArray
+
+# A compressed count is a signed little-endian number, five bits to a character from "0" on.
+_MORE, _SIGN, _DIGIT = 0x20, 0x10, 0x1F
+_MAX_CHARACTERS = 7
+
+
+def compress(mask: NDArray[np.bool_]) -> str:
+    """The compressed counts of a mask [H, W]."""
+    counts: bytes = hotcoco.mask.encode(np.asfortranarray(mask, np.uint8))["counts"]
+    return counts.decode()
+
+
+def rasterise(segmentation: Any, size: tuple[int, int]) -> NDArray[np.uint8]:
+    """Draw a COCO RLE or list of polygons, [H, W]. `size` is (width, height)."""
+    width, height = size
+    if not segmentation:
+        return np.zeros((height, width), np.uint8)
+    if isinstance(segmentation, list):
+        parts = [hotcoco.mask.fr_poly(polygon, height, width) for polygon in segmentation]
+        segmentation = hotcoco.mask.merge(parts)
+    mask: NDArray[np.uint8] = hotcoco.mask.decode(segmentation)
+    return mask
+
+
+def decompress(texts: Sequence[str]) -> list[NDArray[np.int64] | None]:
+    """The run lengths in each compressed string, or None for a malformed one."""
+    # A closing "0" keeps a string that stops within a number from running into the next string.
+    joined = "0".join([*texts, ""]).encode("ascii", "replace")
+    codes = np.frombuffer(joined, np.uint8) - np.uint8(ord("0"))
+    text_ends = np.cumsum([len(text) + 1 for text in texts], dtype=np.int64)
+
+    last = np.flatnonzero(codes & _MORE == 0)
+    lengths = np.diff(last, prepend=-1)
+    values = (codes[last] & _DIGIT).astype(np.int64) - 2 * (codes[last] & _SIGN)
+    for back in range(1, _MAX_CHARACTERS):
+        longer = np.flatnonzero(lengths > back)
+        values[longer] = values[longer] * 32 + (codes[last[longer] - back] & _DIGIT)
+
+    ends = np.searchsorted(last, text_ends)
+    faults = np.concatenate([np.flatnonzero(codes > 63), last[lengths > _MAX_CHARACTERS]])
+    sound = lengths[ends - 1] == 1
+    sound[np.searchsorted(text_ends, faults, side="right")] = False
+
+    decoded: list[NDArray[np.int64] | None] = []
+    for text, is_sound, (start, end) in zip(texts, sound, pairwise([0, *ends]), strict=True):
+        counts = values[start : end - 1]
+        # From the fourth on, a count is stored as its difference from the one two before it.
+        counts[1::2] = counts[1::2].cumsum()
+        counts[2::2] = counts[2::2].cumsum()
+        decoded.append(counts if is_sound and text.isascii() else None)
+    return decoded
+
+
+def bounding_box(run_ends: NDArray[np.integer], height: int) -> tuple[int, int, int, int]:
+    """The x, y, width and height of a mask, from its running sums. Zeros if it is empty."""
+    first, last = run_ends[:-1:2], run_ends[1::2] - 1
+    first, last = first[last >= first], last[last >= first]
+    if not len(first):
+        return 0, 0, 0, 0
+    left, right = int(first[0] // height), int(last[-1] // height)
+    top, bottom = int((first % height).min()), int((last % height).max())
+    if (first // height != last // height).any():
+        top, bottom = 0, height - 1
+    return left, top, right - left + 1, bottom - top + 1

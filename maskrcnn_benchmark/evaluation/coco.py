@@ -1,0 +1,94 @@
+"""COCO's average precision, through hotcoco or pycocotools.
+
+Shapes: T IoU thresholds, Q recall thresholds, C classes, A area ranges.
+"""
+
+from typing import Any
+
+import hotcoco
+import numpy as np
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.coco_format import Results, truth_document
+from maskrcnn_benchmark.evaluation.results import PER_CLASS, COCOResults
+from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
+
+_OTHER_KEYPOINT_SIGMA = 0.05
+"""COCO measured a tolerance for each joint of a person. Other keypoints all get this one."""
+
+
+def average_precision(
+    dataset: TableDataset, results: Results, scorer: str, max_detections: int
+) -> dict[str, float]:
+    """One task's metrics, counting the best `max_detections` of a class in each image."""
+    if scorer not in _EVALUATORS:
+        raise InputError(f"The scorer is {' or '.join(_EVALUATORS)}, not {scorer!r}.")
+    num_keypoints = dataset.table.keypoints.shape[1]
+    if results.task == "keypoints":
+        _check_keypoints(dataset, results)
+    truth = truth_document(dataset, results.task)
+    if not truth["annotations"]:
+        return dict.fromkeys(COCOResults.METRICS[results.task], -1.0)
+
+    evaluator = _EVALUATORS[scorer](truth, results)
+    evaluator.params.maxDets = [max_detections]
+    if results.task == "keypoints" and num_keypoints != len(PersonKeypoints.NAMES):
+        sigmas = [_OTHER_KEYPOINT_SIGMA] * num_keypoints
+        evaluator.params.kpt_oks_sigmas = sigmas if scorer == "hotcoco" else np.array(sigmas)
+    evaluator.evaluate()
+    evaluator.accumulate()
+    # `summarize` prints, and pycocotools' takes AP at 100 detections whatever the limit.
+    precision = np.asarray(evaluator.eval["precision"])[..., 0]  # [T, Q, C, A]; -1 without truth
+
+    any_size = precision[..., 0]
+    metrics = {"AP": _mean(any_size), "AP50": _mean(any_size[0]), "AP75": _mean(any_size[5])}
+    for index, size in enumerate(evaluator.params.areaRngLbl[1:], 1):
+        metrics[f"AP{size[0]}"] = _mean(precision[..., index])
+    for index, label in enumerate(evaluator.params.catIds):
+        if (value := _mean(any_size[..., index])) >= 0:
+            metrics[PER_CLASS + dataset.table.classes.names[label - 1]] = value
+    return metrics
+
+
+def _check_keypoints(dataset: TableDataset, results: Results) -> None:
+    labelled = dataset.table.keypoints.shape[1]
+    if results.shapes and len(dataset.table.labels) and len(results.shapes[0]) != 3 * labelled:
+        raise InputError(
+            f"{dataset.table.source} has {labelled} keypoints an object, but the model predicts "
+            f"{len(results.shapes[0]) // 3}. Check MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES."
+        )
+
+
+def _mean(precision: NDArray[np.float64]) -> float:
+    known = precision[precision >= 0]
+    return float(known.mean()) if known.size else -1.0
+
+
+def _hotcoco(truth: dict[str, Any], results: Results) -> Any:
+    reference = hotcoco.COCO(truth)
+    if results.task == "keypoints" or not results.shapes:
+        return hotcoco.COCOeval(reference, reference.load_res(results.for_scorer()), results.task)
+    columns = np.column_stack([results.rows + 1, results.boxes, results.scores, results.labels])
+    if results.task == "bbox":
+        found = reference.load_res(columns)
+    else:
+        found = reference.load_res(columns, segmentation=results.shapes)
+        # A mask's size range is that of its own area, not its box's.
+        found.update_anns(ids=np.arange(len(columns)) + 1, area=hotcoco.mask.area(results.shapes))
+    return hotcoco.COCOeval(reference, found, results.task)
+
+
+def _pycocotools(truth: dict[str, Any], results: Results) -> Any:
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    reference = COCO()
+    reference.dataset = truth
+    reference.createIndex()
+    found = reference.loadRes(results.for_scorer()) if results.shapes else COCO()
+    return COCOeval(reference, found, results.task)
+
+
+_EVALUATORS = {"hotcoco": _hotcoco, "pycocotools": _pycocotools}

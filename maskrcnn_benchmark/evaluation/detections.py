@@ -1,0 +1,74 @@
+"""One image's R detections, in the small form that is sent between ranks and scored."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from maskrcnn_benchmark.data.rle import compress
+from maskrcnn_benchmark.layers.mask_encoding import encode_masks
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Detections:
+    """Coordinates are in the pixels of the image before any resizing.
+
+    A model gives float32. Keep numbers from a result file in float64: rounding them moves an IoU
+    that lies exactly on a threshold to its other side.
+    """
+
+    boxes: NDArray[np.floating]  # [R, 4] x, y, width, height
+    scores: NDArray[np.floating]  # [R]
+    labels: NDArray[np.int64]  # [R] from 1
+    masks: list[str] | None = None  # [R] COCO's compressed counts
+    keypoints: NDArray[np.float32] | None = None  # [R, K, 3]
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+
+def to_detections(prediction: BoxList, size: tuple[int, int], masks: bool) -> Detections:
+    """Map a model's output to the image's own `size` (width, height). Safe in any thread.
+
+    With `masks`, the field `mask` is encoded. Proposals get their `objectness` and the label 1.
+    """
+    geometry = prediction.copy_with_fields("keypoints", skip_missing=True)
+    geometry = geometry.convert("xyxy").resize(size)
+    scores = prediction.get_field("scores" if prediction.has_field("scores") else "objectness")
+    labels = np.ones(len(prediction), np.int64)
+    if prediction.has_field("labels"):
+        labels[:] = prediction.get_field("labels").numpy(force=True)
+    keypoints = encoded = None
+    if geometry.has_field("keypoints"):
+        keypoints = _floats(geometry.get_field("keypoints").keypoints)
+    if masks:
+        encoded = _encode(prediction, geometry.bbox, size) if len(prediction) else []
+    boxes = _floats(geometry.convert("xywh").bbox)
+    return Detections(boxes, _floats(scores), labels, encoded, keypoints)
+
+
+def encode_bitmaps(bitmaps: Tensor, size: tuple[int, int]) -> list[str]:
+    """Compress whole-image masks [R, h, w], resized to `size` (width, height) one at a time."""
+    shape = (size[1], size[0])
+    encoded = []
+    for bitmap in bitmaps:
+        if bitmap.shape != shape:
+            bitmap = F.interpolate(bitmap[None, None].float(), shape, mode="bilinear")[0, 0]
+        encoded.append(compress((bitmap > 0.5).numpy(force=True)))
+    return encoded
+
+
+def _encode(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) -> list[str]:
+    masks = prediction.get_field("mask").detach()[:, 0]
+    already_pasted = not masks.is_floating_point() or masks.shape[:0:-1] == tuple(prediction.size)
+    if already_pasted:
+        return encode_bitmaps(masks, size)
+    return encode_masks(masks.float().cpu(), boxes.detach().cpu(), *size)
+
+
+def _floats(tensor: Tensor) -> NDArray[np.float32]:
+    """A copy, so that an image's detections do not keep its whole batch alive."""
+    return np.array(tensor.float().numpy(force=True))

@@ -1,0 +1,91 @@
+"""What scoring returns, and how it is shown and checked."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from maskrcnn_benchmark.errors import InputError
+
+Metrics = dict[str, dict[str, float]]
+"""task -> metric -> fraction. A metric is -1 where there is no ground truth to compute it on."""
+
+PER_CLASS = "AP/"
+_CLASSES_PER_LINE = 3
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: Metrics
+    """Each class that has ground truth is there too, as `AP/<name>`."""
+    original: Callable[[], Any]
+    """Builds what the public `evaluate` returns. For COCO that is slow: a dict per detection."""
+
+
+class COCOResults:
+    """The headline metrics as `results[task][metric]`. This is what `coco_results.pth` holds."""
+
+    METRICS: ClassVar[dict[str, list[str]]] = {
+        "bbox": ["AP", "AP50", "AP75", "APs", "APm", "APl"],
+        "segm": ["AP", "AP50", "AP75", "APs", "APm", "APl"],
+        "box_proposal": [f"AR{size}@{n}" for n in (100, 1000) for size in ("", "s", "m", "l")],
+        "keypoints": ["AP", "AP50", "AP75", "APm", "APl"],
+    }
+
+    def __init__(self, *iou_types: str) -> None:
+        for task in iou_types:
+            if task not in self.METRICS:
+                raise InputError(f"Cannot score {task!r}. The tasks are {', '.join(self.METRICS)}.")
+        self.results = OrderedDict(
+            (task, OrderedDict.fromkeys(self.METRICS[task], -1.0)) for task in iou_types
+        )
+
+    def update(self, coco_eval: Any) -> None:
+        """Take the figures of a summarised `COCOeval`. None changes nothing."""
+        if coco_eval is not None:
+            task = coco_eval.params.iouType
+            stats = map(float, coco_eval.stats)
+            self.results[task].update(zip(self.METRICS[task], stats, strict=False))
+
+    def __repr__(self) -> str:
+        return "\n" + "\n".join(format_metrics(*item) for item in self.results.items())
+
+
+def format_metrics(title: str, metrics: Mapping[str, float]) -> str:
+    """A table of one task's headline metrics, then its classes."""
+    headline = {name: value for name, value in metrics.items() if not name.startswith(PER_CLASS)}
+    classes = {n.removeprefix(PER_CLASS): v for n, v in metrics.items() if n not in headline}
+    lines = [
+        f"Task: {title}",
+        "".join(f"{name:>10}" for name in headline),
+        "".join(f"{value:10.4f}" if value >= 0 else f"{'-':>10}" for value in headline.values()),
+    ]
+    width = max(map(len, classes), default=0)
+    cells = [f"    {name:<{width}} {value:.4f}" for name, value in classes.items()]
+    for start in range(0, len(cells), _CLASSES_PER_LINE):
+        lines.append("".join(cells[start : start + _CLASSES_PER_LINE]))
+    return "\n".join(lines)
+
+
+def check_expected_results(
+    metrics: Metrics, expected_results: Iterable[Sequence[Any]], sigma_tol: float
+) -> bool:
+    """Log PASS or FAIL for each (task, metric, (mean, deviation)), and say whether all passed."""
+    passed = True
+    for task, metric, *spread in expected_results:
+        mean, deviation = np.ravel(spread)
+        value = metrics.get(task, {}).get(metric, float("nan"))
+        low, high = mean - sigma_tol * deviation, mean + sigma_tol * deviation
+        inside = bool(low < value < high)
+        logger.log(
+            logging.INFO if inside else logging.ERROR,
+            f"{'PASS' if inside else 'FAIL'}: {task} > {metric} is {value:.4f}; "
+            f"TEST.EXPECTED_RESULTS allows {low:.4f} to {high:.4f}",
+        )
+        passed &= inside
+    return passed

@@ -1,0 +1,143 @@
+"""Score a data set's detections, log the figures and write the result files."""
+
+import logging
+import os
+from collections.abc import Sequence
+from functools import partial, singledispatch
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.garbage import collection_paused
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.coco import average_precision
+from maskrcnn_benchmark.evaluation.coco_format import collect_results
+from maskrcnn_benchmark.evaluation.detections import Detections, to_detections
+from maskrcnn_benchmark.evaluation.proposals import proposal_recall
+from maskrcnn_benchmark.evaluation.results import (
+    COCOResults,
+    Metrics,
+    Scores,
+    check_expected_results,
+    format_metrics,
+)
+from maskrcnn_benchmark.evaluation.truth import as_table_dataset
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.utils.files import atomic_write
+
+PROPOSALS = "box_proposal"
+_COCO_LIMIT, _COCO_KEYPOINT_LIMIT = 100, 20
+
+logger = logging.getLogger(__name__)
+
+
+@singledispatch
+def score(
+    dataset: Any,
+    detections: Sequence[Detections],
+    iou_types: Sequence[str],
+    output_folder: str | os.PathLike[str] | None = None,
+    scorer: str = "hotcoco",
+    max_detections: int = _COCO_LIMIT,
+) -> Scores:
+    """Score by COCO's rules. `detections` has one entry for each item of `dataset`, in order.
+
+    `iou_types` holds "bbox", "segm" and "keypoints", or else "box_proposal" alone, for recall.
+    A kind of data set with rules of its own gives them to `score.register`.
+    """
+    summary = COCOResults(*iou_types)
+    if not len(dataset) or len(detections) != len(dataset):
+        raise InputError(f"Cannot score {len(detections)} predictions on {len(dataset)} images.")
+    truth = as_table_dataset(dataset, masks="segm" in iou_types)
+    folder = Path(output_folder) if output_folder else None
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+
+    metrics: Metrics = {}
+    for task in iou_types:
+        if task == PROPOSALS:
+            metrics[task] = proposal_recall(truth, detections)
+            logger.info("%s", format_metrics(task, metrics[task]))
+        else:
+            with collection_paused():
+                metrics[task] = _score_task(truth, detections, task, folder, scorer, max_detections)
+        summary.results[task].update((name, metrics[task][name]) for name in summary.METRICS[task])
+    if folder:
+        name = "box_proposals.pth" if PROPOSALS in metrics else "coco_results.pth"
+        with atomic_write(folder / name) as file:
+            torch.save(summary, file)
+    return Scores(metrics, partial(_with_records, summary, truth, detections))
+
+
+def evaluate(
+    dataset: Any,
+    predictions: Sequence[BoxList],
+    output_folder: str | os.PathLike[str] | None,
+    **kwargs: Any,
+) -> Any:
+    """Score a model's outputs, one BoxList for each item of `dataset`.
+
+    The keywords are `iou_types`, `box_only`, `expected_results`, `expected_results_sigma_tol`,
+    and `score`'s `scorer` and `max_detections`. COCO's rules give a `COCOResults` and each task's
+    list of result records, or None with `box_only`.
+    """
+    tasks = (PROPOSALS,) if kwargs.get("box_only") else kwargs.get("iou_types", ("bbox",))
+    detections = []
+    for index, prediction in enumerate(predictions):
+        info = dataset.get_img_info(index)
+        size = (int(info["width"]), int(info["height"]))
+        detections.append(to_detections(prediction, size, masks="segm" in tasks))
+    options = {name: kwargs[name] for name in ("scorer", "max_detections") if name in kwargs}
+    scores = score(dataset, detections, tasks, output_folder, **options)
+    expected = kwargs.get("expected_results") or ()
+    check_expected_results(scores.metrics, expected, kwargs.get("expected_results_sigma_tol", 4))
+    return scores.original()
+
+
+def _score_task(
+    dataset: TableDataset,
+    detections: Sequence[Detections],
+    task: str,
+    folder: Path | None,
+    scorer: str,
+    limit: int,
+) -> dict[str, float]:
+    if task == "keypoints" and limit <= _COCO_LIMIT:
+        limit = min(limit, _COCO_KEYPOINT_LIMIT)
+    results = collect_results(dataset, detections, task)
+    if folder:
+        with atomic_write(folder / f"{task}.json") as file:
+            file.write(msgspec.json.encode(results.for_file(dataset)))
+    metrics = average_precision(dataset, results, scorer, limit)
+    title = f"{task}, at most {limit} detections of a class in an image"
+    logger.info("%s", format_metrics(title, metrics))
+    if (most := _most_of_one_class(dataset)) > limit:
+        logger.warning(
+            "%s has an image with %d objects of one class, but only %d detections count towards "
+            "%s AP. Raise the model's DETECTIONS_PER_IMG and the scorer's limit.",
+            *(dataset.table.source, most, limit, task),
+        )
+    return metrics
+
+
+def _most_of_one_class(dataset: TableDataset) -> int:
+    table = dataset.table
+    pairs = table.object_rows() * (len(table.classes) + 1) + table.labels
+    return int(np.unique(pairs[~table.crowd], return_counts=True)[1].max(initial=0))
+
+
+def _with_records(
+    summary: COCOResults, dataset: TableDataset, detections: Sequence[Detections]
+) -> tuple[COCOResults, dict[str, list[dict[str, Any]]]] | None:
+    if PROPOSALS in summary.results:
+        return None
+    with collection_paused():
+        records = {
+            task: collect_results(dataset, detections, task).for_file(dataset)
+            for task in summary.results
+        }
+    return summary, records
