@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from maskrcnn_benchmark.data.images import read_size
+from maskrcnn_benchmark.data.images import check_image
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -40,7 +40,7 @@ class _Folder:
         return base in self._listing(directory + slash)
 
     def find(self, name: str) -> str | None:
-        """The longest tail of `name` that is here, ignoring its base name's case and accents' form."""
+        """The longest tail of `name` that is here, whatever its base name's case or NFC form."""
         while name:
             if name in self:
                 return name
@@ -77,7 +77,7 @@ def usual_folders(ann_file: Path) -> list[Path]:
 
 
 def find_images(source: Path, names: Sequence[str], root: Path | None) -> tuple[Path, list[str]]:
-    """The images' folder (`root`, if given) and their names in it. Missing ones keep their names."""
+    """The images' folder (`root`, if given) and their names in it. Missing ones keep theirs."""
     if root is None:
         probes = names[:: max(1, len(names) // _PROBES)]
         folders = [_Folder(path) for path in usual_folders(source)]
@@ -110,7 +110,7 @@ def locate_images(table: AnnotationTable, root: Path | None) -> AnnotationTable:
 
 
 def check_images(table: AnnotationTable, rows: NDArray[np.int64], headers: int = 2000) -> None:
-    """Refuse missing images, and wrong sizes in up to `headers` evenly spaced ones."""
+    """Refuse missing images, and wrong sizes and cut-off files among `headers` evenly spaced."""
     folder = _Folder(table.root)
     missing = [row for row in rows.tolist() if table.file_names[row] not in folder]
     if missing:
@@ -124,7 +124,7 @@ def check_images(table: AnnotationTable, rows: NDArray[np.int64], headers: int =
     faults = []
     for row in rows[:: max(1, -(-len(rows) // headers))].tolist():
         try:
-            read_size(table.image_path(row), table.size(row))
+            check_image(table.image_path(row), table.size(row))
         except InputError as error:
             faults.append(str(error))
     if faults:

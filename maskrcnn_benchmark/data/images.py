@@ -1,6 +1,7 @@
 """Decode image files. Training, testing and prediction all go through `read_image`."""
 
 import io
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from maskrcnn_benchmark.data.limits import MAX_PIXELS
 from maskrcnn_benchmark.errors import InputError
 
 _JPEG_END = b"\xff\xd9"
+_END_MARKERS = {"JPEG": _JPEG_END, "PNG": b"IEND"}
 _UPRIGHT = 1
 # EXIF orientation -> (swap the axes, then step of the rows, step of the columns)
 _TURNS = {
@@ -53,6 +55,18 @@ def read_size(path: str | os.PathLike[str], size: tuple[int, int] | None = None)
     """The (width, height) that `read_image` would give, from the file's header."""
     with _naming(path), Image.open(path) as image:
         return _turned_size(image, _orientation(image, size, path))
+
+
+def check_image(path: str | os.PathLike[str], size: tuple[int, int]) -> None:
+    """Refuse a file of another size, or a JPEG or PNG that was cut short, decoding no sound one."""
+    with _naming(path), open(path, "rb") as file, Image.open(file) as image:
+        header_end = file.tell()  # a thumbnail in the header has an end marker of its own
+        _orientation(image, size, path)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            marker = _END_MARKERS.get(image.format or "")
+            suspect = marker is not None and data.rfind(marker, header_end) < 0
+    if suspect:
+        read_image(path, size)
 
 
 @contextmanager

@@ -57,6 +57,13 @@ def score(
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
 
+    if (truth.table.object_ids == 0).any():
+        logger.info(
+            "%s has an annotation with the id 0. It is scored like any other; pycocotools on "
+            "that file counts it as missed, and so gives a lower AP.",
+            truth.table.source,
+        )
+
     metrics: Metrics = {}
     for task in iou_types:
         if task == PROPOSALS:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from maskrcnn_benchmark.data.images import read_image, read_size
+from maskrcnn_benchmark.data.images import check_image, read_image, read_size
 from maskrcnn_benchmark.errors import InputError
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8))
@@ -47,10 +47,12 @@ def test_the_annotated_size_chooses_the_orientation(tmp_path, name, orientation)
 @pytest.mark.parametrize("length", [0, 30, -40])
 def test_a_truncated_file_is_named(tmp_path, name, length):
     path = tmp_path / name
-    PICTURE.save(path)
+    PICTURE.save(path, comment=b"\xff\xd9")  # an end marker in the header, as a thumbnail has
+    check_image(path, PICTURE.size)
     path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(InputError, match=name):
-        read_image(path)
+    for read in (read_image, check_image):
+        with pytest.raises(InputError, match=name):
+            read(path, PICTURE.size)
 
 
 def test_a_wrong_size_is_named(tmp_path):

@@ -204,7 +204,7 @@ def test_wrong_sizes_are_reported_up_front(read, tmp_path):
 
 def test_the_cache_is_used_until_it_is_stale_damaged_or_unwritable(read, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "MIN_BYTES", 0)
-    monkeypatch.setattr(cache, "cache_dir", lambda: tmp_path / "cache")
+    monkeypatch.setenv("MASKRCNN_CACHE", str(tmp_path / "cache"))
     source = tmp_path / "a.json"
     table = read(document(annotation(area=None)))
     assert_same(cache.cached(source, lambda: pytest.fail("parsed again")), table)
@@ -216,5 +216,5 @@ def test_the_cache_is_used_until_it_is_stale_damaged_or_unwritable(read, tmp_pat
         stored.write_bytes(stored.read_bytes()[:length])
         assert_same(read_coco(source), table)
 
-    monkeypatch.setattr(cache, "cache_dir", lambda: source)
+    monkeypatch.setenv("MASKRCNN_CACHE", str(source))
     assert_same(read_coco(source), table)

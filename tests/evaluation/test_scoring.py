@@ -125,7 +125,8 @@ def grid(tmp_path):
 
 
 @scorers
-def test_perfect_detections_score_one(grid, scorer):
+def test_perfect_detections_score_one(grid, scorer, caplog):
+    caplog.set_level(logging.INFO, "maskrcnn_benchmark")
     dataset, records = grid(7, masked=lambda n: n != 2)
     scores = score(
         dataset, from_records(dataset, records), ["bbox", "segm", "keypoints"], None, scorer
@@ -133,6 +134,7 @@ def test_perfect_detections_score_one(grid, scorer):
     for metrics in scores.metrics.values():
         assert_close(metrics, {"AP": 1, "AP/square": 1, "APl": -1})
         assert "AP/unused" not in metrics
+    assert "annotation with the id 0" in caplog.text
     record = scores.original()[1]["bbox"][0]
     assert record == {"image_id": "first", "category_id": 0, "bbox": [0, 0, 8, 8], "score": 0.5}
 

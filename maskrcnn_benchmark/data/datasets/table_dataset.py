@@ -47,7 +47,7 @@ class TableDataset(Dataset[Any]):
         return self._classes
 
     def use_classes(self, classes: Classes) -> None:
-        """Relabel by name. The file's other classes take the labels after `classes` in the table."""
+        """Relabel by name. In the table, the file's other classes come after `classes`."""
         merged = Classes.union([classes, self.table.classes])
         labels = {name: label for label, name in enumerate(merged.names, 1)}
         new = np.array([0, *(labels[name] for name in self.table.classes.names)])

@@ -59,7 +59,7 @@ def cached(source: Path, read: Callable[[], AnnotationTable]) -> AnnotationTable
 
 
 def _path(name: str) -> Path:
-    return cache_dir() / "annotations" / f"{name}.table"
+    return cache_dir("annotations") / f"{name}.table"
 
 
 def _save(name: str, key: tuple[int, int, int], table: AnnotationTable) -> None:
