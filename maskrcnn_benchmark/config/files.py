@@ -40,7 +40,8 @@ def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
         return path
     root = resource_dir("configs")
     shipped = {f.relative_to(root).with_suffix("").as_posix(): f for f in root.rglob("*.yaml")}
-    short = Path(name).as_posix().removeprefix("configs/").removesuffix(".yaml")
+    # Without "../", a copy of a shipped config finds its base from any folder.
+    short = Path(name).as_posix().removeprefix("../").removeprefix("configs/").removesuffix(".yaml")
     if short in shipped:
         return shipped[short]
     raise InputError(

@@ -1,0 +1,10 @@
+_BASE_: ../e2e_mask_rcnn_R_50_FPN_1x.yaml
+MODEL:
+  WEIGHT: catalog://Caffe2Detectron/COCO/35858933/e2e_mask_rcnn_R-50-FPN_1x
+DATASETS:
+  TRAIN: []
+SOLVER:
+  MAX_ITER: 40000
+  BASE_LR: 0.001
+  WEIGHT_DECAY: 0.0005
+  STEPS: [30000]

@@ -1,0 +1,11 @@
+_BASE_: e2e_faster_rcnn_fbnet_600.yaml
+MODEL:
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 128
+  FBNET:
+    ARCH: cham_v1a
+SOLVER:
+  IMS_PER_BATCH: 96
+  MAX_ITER: 135000
+  BASE_LR: 0.045
+  STEPS: [90000, 120000]

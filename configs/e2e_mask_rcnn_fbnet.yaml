@@ -1,0 +1,13 @@
+_BASE_: e2e_faster_rcnn_fbnet.yaml
+MODEL:
+  MASK_ON: True
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 256
+  ROI_MASK_HEAD:
+    FEATURE_EXTRACTOR: FBNet.roi_head_mask
+    PREDICTOR: MaskRCNNConv1x1Predictor
+    SHARE_BOX_FEATURE_EXTRACTOR: False
+    POOLER_RESOLUTION: 6
+    RESOLUTION: 12
+  FBNET:
+    DET_HEAD_LAST_SCALE: 0.0

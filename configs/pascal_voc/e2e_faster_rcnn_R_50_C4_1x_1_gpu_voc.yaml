@@ -1,0 +1,17 @@
+_BASE_: ../e2e_faster_rcnn_R_50_C4_1x.yaml
+MODEL:
+  RPN:
+    ANCHOR_SIZES: [128, 256, 512]
+    POST_NMS_TOP_N_TEST: 300
+  ROI_BOX_HEAD:
+    NUM_CLASSES: 21
+DATASETS:
+  TRAIN: [voc_2007_train, voc_2007_val]
+  TEST: [voc_2007_test]
+SOLVER:
+  IMS_PER_BATCH: 1
+  MAX_ITER: 70000
+  BASE_LR: 0.001
+  STEPS: [50000]
+TEST:
+  IMS_PER_BATCH: 1

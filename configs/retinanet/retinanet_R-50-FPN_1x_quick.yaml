@@ -1,0 +1,11 @@
+_BASE_: ../retinanet/retinanet_R-50-FPN_1x.yaml
+INPUT:
+  MIN_SIZE_TRAIN: [600]
+  MAX_SIZE_TRAIN: 1000
+  MAX_SIZE_TEST: 1000
+DATASETS:
+  TRAIN: [coco_2014_minival]
+SOLVER:
+  IMS_PER_BATCH: 4
+  MAX_ITER: 4000
+  STEPS: [3500]

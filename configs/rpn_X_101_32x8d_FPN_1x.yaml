@@ -1,0 +1,9 @@
+_BASE_: rpn_R_50_FPN_1x.yaml
+MODEL:
+  WEIGHT: catalog://ImageNetPretrained/FAIR/20171220/X-101-32x8d
+  BACKBONE:
+    CONV_BODY: R-101-FPN
+  RESNETS:
+    NUM_GROUPS: 32
+    WIDTH_PER_GROUP: 8
+    STRIDE_IN_1X1: False
