@@ -1,0 +1,30 @@
+"""The transforms that a config asks for."""
+
+from yacs.config import CfgNode
+
+from maskrcnn_benchmark.data.transforms.transforms import (
+    ColorJitter,
+    Compose,
+    Normalize,
+    RandomHorizontalFlip,
+    RandomVerticalFlip,
+    Resize,
+    ToTensor,
+)
+
+
+def build_transforms(cfg: CfgNode, is_train: bool = True) -> Compose:
+    """From a PIL image and its target to the network's input. Only training augments."""
+    options = cfg.INPUT
+    to_input = [ToTensor(), Normalize(options.PIXEL_MEAN, options.PIXEL_STD, options.TO_BGR255)]
+    if not is_train:
+        return Compose([Resize(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST), *to_input])
+    return Compose(
+        [
+            ColorJitter(options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
+            Resize(options.MIN_SIZE_TRAIN, options.MAX_SIZE_TRAIN),
+            RandomHorizontalFlip(options.HORIZONTAL_FLIP_PROB_TRAIN),
+            RandomVerticalFlip(options.VERTICAL_FLIP_PROB_TRAIN),
+            *to_input,
+        ]
+    )

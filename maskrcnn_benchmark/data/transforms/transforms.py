@@ -1,0 +1,110 @@
+"""Callables from (image, target) to (image, target). The target may be None.
+
+Given no target, `Resize` and `Normalize` return the image alone, so that they also fit into
+torchvision's pipelines.
+"""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torchvision.transforms
+import torchvision.transforms.functional as F
+from PIL import Image
+from torch import Tensor
+
+from maskrcnn_benchmark.data.sizes import resized_size
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+
+
+class Compose:
+    def __init__(self, transforms: Sequence[Callable[..., Any]]) -> None:
+        self.transforms = transforms
+
+    def __call__(self, image: Any, target: BoxList | None) -> tuple[Any, BoxList | None]:
+        for transform in self.transforms:
+            result = transform(image, target)
+            image, target = result if isinstance(result, tuple | list) else (result, target)
+        return image, target
+
+    def __repr__(self) -> str:
+        return f"Compose({', '.join(type(step).__name__ for step in self.transforms)})"
+
+
+class Resize:
+    """Bring the short side to `min_size`, or to a random one of several, within `max_size`."""
+
+    def __init__(self, min_size: int | Sequence[int], max_size: int | None) -> None:
+        self.min_size = min_size if isinstance(min_size, Sequence) else (min_size,)
+        self.max_size = max_size
+
+    def get_size(self, image_size: tuple[int, int]) -> tuple[int, int]:
+        """From the image's (width, height) to the new (height, width)."""
+        width, height = resized_size(*image_size, random.choice(self.min_size), self.max_size)
+        return height, width
+
+    def __call__(self, image: Image.Image, target: BoxList | None = None) -> Any:
+        height, width = self.get_size(image.size)
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+        return image if target is None else (image, target.resize(image.size))
+
+
+class _RandomFlip:
+    method: Image.Transpose
+
+    def __init__(self, prob: float = 0.5) -> None:
+        self.prob = prob
+
+    def __call__(self, image: Any, target: BoxList | None) -> tuple[Any, BoxList | None]:
+        if random.random() >= self.prob:
+            return image, target
+        flip = F.hflip if self.method is Image.Transpose.FLIP_LEFT_RIGHT else F.vflip
+        return flip(image), None if target is None else target.transpose(self.method)
+
+
+class RandomHorizontalFlip(_RandomFlip):
+    method = Image.Transpose.FLIP_LEFT_RIGHT
+
+
+class RandomVerticalFlip(_RandomFlip):
+    method = Image.Transpose.FLIP_TOP_BOTTOM
+
+
+class ColorJitter:
+    """torchvision's colour jitter. None leaves a property alone."""
+
+    def __init__(
+        self,
+        brightness: float | None = None,
+        contrast: float | None = None,
+        saturation: float | None = None,
+        hue: float | None = None,
+    ) -> None:
+        self.color_jitter = torchvision.transforms.ColorJitter(
+            brightness or 0, contrast or 0, saturation or 0, hue or 0
+        )
+
+    def __call__(self, image: Any, target: BoxList | None) -> tuple[Any, BoxList | None]:
+        return self.color_jitter(image), target
+
+
+class ToTensor:
+    """From a PIL image to float32 [C, H, W] in [0, 1]."""
+
+    def __call__(self, image: Any, target: BoxList | None) -> tuple[Tensor, BoxList | None]:
+        return F.to_tensor(image), target
+
+
+class Normalize:
+    """Standardise RGB in [0, 1]; with `to_bgr255`, `mean` and `std` are of BGR in [0, 255]."""
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], to_bgr255: bool = True) -> None:
+        self.mean = mean
+        self.std = std
+        self.to_bgr255 = to_bgr255
+
+    def __call__(self, image: Tensor, target: BoxList | None = None) -> Any:
+        if self.to_bgr255:
+            image = image[[2, 1, 0]] * 255
+        image = F.normalize(image, self.mean, self.std)
+        return image if target is None else (image, target)
