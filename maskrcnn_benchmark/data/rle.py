@@ -60,6 +60,15 @@ def decompress(texts: Sequence[str]) -> list[NDArray[np.int64] | None]:
     return decoded
 
 
+def unite(first: NDArray[np.int32], second: NDArray[np.int32]) -> NDArray[np.int32]:
+    """The union of two masks of one size, all three as running sums."""
+    ends = np.union1d(first, second)
+    ends = ends[ends > 0]
+    filled = (np.searchsorted(first, ends) | np.searchsorted(second, ends)) & 1
+    changes = np.flatnonzero(np.diff(filled, prepend=0))
+    return np.concatenate([[0], ends], dtype=np.int32)[[*changes, -1]]
+
+
 def bounding_box(run_ends: NDArray[np.integer], height: int) -> tuple[int, int, int, int]:
     """The x, y, width and height of a mask, from its running sums. Zeros if it is empty."""
     first, last = run_ends[:-1:2], run_ends[1::2] - 1

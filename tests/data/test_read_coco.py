@@ -69,6 +69,14 @@ def test_a_bom_and_numbers_as_text_change_nothing(read):
     assert_same(read(content, "utf-8-sig"), clean)
 
 
+@pytest.mark.parametrize(
+    "values", [(0, 1), (False, True), (0.0, 1.0), ("0", "1"), ("false", "true")]
+)
+def test_every_spelling_of_iscrowd(read, values):
+    table = read(document(*(annotation(iscrowd=value) for value in values)))
+    assert table.crowd.tolist() == [False, True]
+
+
 @pytest.mark.parametrize("field", ["iscrowd", "area", "bbox"])
 def test_a_missing_field_is_derived_and_reported(read, field):
     table = read(document(annotation(7, **{field: None})))
@@ -115,6 +123,20 @@ def test_rle_forms_agree_with_pycocotools(read):
             assert table.areas[index] == mask.sum()
 
 
+def test_an_objects_several_rles_are_united(read):
+    random = np.random.default_rng(0)
+    for shares in random.choice([0, 0.01, 0.5, 1], (30, 3)):
+        parts = random.random((3, 20, 30)) < shares[:, None, None]
+        mask = [{"size": [20, 30], "counts": rle.compress(part)} for part in parts]
+        table = read(document(annotation(segmentation=mask)))
+        (expected,) = rle.decompress([rle.compress(parts.any(axis=0))])
+        assert table.run_lengths(0).tolist() == expected.tolist()
+
+
+def test_a_polygon_needs_no_list_around_it(read):
+    assert read(document(annotation(segmentation=SQUARE))).polygons(0) == [SQUARE]
+
+
 def test_unusable_boxes_are_flagged_or_dropped(read):
     boxes = [[2, 3, 0.5, 6], [9, 9, -4, 5], [40, 3, 5, 5], [-5, -5, 10, 10], ["inf", 0, 1, 1]]
     table = read(document(*(annotation(bbox=box, segmentation=[]) for box in boxes)))
@@ -157,6 +179,12 @@ def test_damaged_documents_give_a_sound_table_or_a_message(read):
         ("[]", "not a COCO"),
         ("", "truncated"),
         (json.dumps(document(annotation(category_id=9))), "category 9"),
+        (
+            json.dumps(
+                document(annotation(segmentation=[SQUARE, {"size": [1, 1], "counts": [1]}]))
+            ),
+            "different kinds",
+        ),
     ],
 )
 def test_refusals_name_the_cause(tmp_path, text, message):

@@ -104,12 +104,12 @@ class TableBuilder:
         box: Sequence[float] | None = None,
         area: float | None = None,
         crowd: bool | None = False,
-        mask: Sequence[Sequence[float]] | Rle | None = None,
+        mask: Sequence[Sequence[float]] | Sequence[Rle] | Rle | None = None,
         keypoints: Sequence[float] | None = None,
     ) -> None:
         """Add an object. None for `box`, `area` or `crowd` is filled in and listed as a repair.
 
-        `box` is x, y, width, height. `mask` is an RLE, or polygons of x, y, x, y, ...
+        `box` is x, y, width, height. `mask` is one or more RLEs, or polygons of x, y, x, y, ...
         `keypoints` is x, y, visibility, x, ... Values that are not numbers raise TypeError.
         """
         row = self._rows.get(image_id)
@@ -131,10 +131,13 @@ class TableBuilder:
         if isinstance(mask, Rle):
             self._rles.append((index, mask))
         elif mask:
-            for polygon in mask:
-                length = len(polygon)
-                if length >= 6 and length % 2 == 0:
-                    self._vertices += _pack(polygon)
+            for part in mask:
+                if type(part) is not type(mask[0]):
+                    raise TypeError("its parts are of different kinds")
+                if isinstance(part, Rle):
+                    self._rles.append((index, part))
+                elif (length := len(part)) >= 6 and length % 2 == 0:
+                    self._vertices += _pack(part)
                     self._vertex_counts.append(length // 2)
                     num_polygons += 1
                 elif length:
@@ -270,7 +273,7 @@ class TableBuilder:
         owners = np.array([index for index, _ in self._rles], np.int64)
         lengths = np.array([len(mask.counts) for _, mask in self._rles], np.int64)
         self._limit("RLE counts or characters", rows[owners], lengths, limits.MAX_RUNS)
-        runs = {}
+        runs: dict[int, NDArray[np.int32]] = {}
         for start in range(0, len(self._rles), _RLE_BATCH):
             batch = self._rles[start : start + _RLE_BATCH]
             texts = iter(rle.decompress([m.counts for _, m in batch if isinstance(m.counts, str)]))
@@ -285,7 +288,8 @@ class TableBuilder:
                 elif counts is None or counts.sum() != width * height or counts.min() < 0:
                     self._note("RLE counts do not add up to the image, mask dropped", [index])
                 else:
-                    runs[index] = counts.cumsum().astype(np.int32)
+                    ends = counts.cumsum().astype(np.int32)
+                    runs[index] = rle.unite(runs[index], ends) if index in runs else ends
         return runs
 
     def _checked_keypoints(self) -> NDArray[np.float64]:
@@ -305,9 +309,9 @@ class TableBuilder:
         keypoints = np.zeros((len(self._ids), max(map(len, triples.values()), default=0), 3))
         for index, points in triples.items():
             keypoints[index, : len(points)] = points
-        wild = ~_in_range(keypoints).all(axis=2)
+        wild = ~np.all(_in_range(keypoints), axis=2)
         keypoints[wild] = 0
-        self._note("keypoint out of range, unlabelled", np.flatnonzero(wild.any(axis=1)))
+        self._note("keypoint out of range, unlabelled", np.flatnonzero(np.any(wild, axis=1)))
         return keypoints
 
     def _fill_boxes(

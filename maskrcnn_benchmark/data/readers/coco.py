@@ -33,7 +33,7 @@ class _Annotation(msgspec.Struct, gc=False):
     id: int | str | None = None
     bbox: tuple[float, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | int | None = None
     # These two hold nearly all of a file's numbers. Decoding them an object at a time means that
     # the numbers never all exist as Python floats.
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
@@ -80,15 +80,15 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
         try:
             mask = _decode_mask(annotation.segmentation)
             keypoints = _decode_keypoints(annotation.keypoints)
-            if type(mask) is list and mask and type(mask[0]) is not list:
-                mask = _unwrap(mask)
+            if type(mask) is list and mask and type(mask[0]) is float:
+                mask = [mask]  # a lone polygon
             builder.add_object(
                 _plain_id(annotation.image_id),
                 annotation.category_id,
                 id=None if annotation.id is None else _plain_id(annotation.id),
                 box=annotation.bbox,
                 area=annotation.area,
-                crowd=annotation.iscrowd,
+                crowd=None if annotation.iscrowd is None else bool(annotation.iscrowd),
                 mask=mask,
                 keypoints=keypoints,
             )
@@ -96,14 +96,9 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
             raise InputError(
                 f"{source}: the segmentation or keypoints of annotations[{position}] (id "
                 f"{annotation.id}) are malformed ({error}). A segmentation is a list of "
-                "[x, y, x, y, ...] polygons, or one RLE; keypoints are [x, y, visibility, ...]."
+                "[x, y, x, y, ...] polygons, or RLE; keypoints are [x, y, visibility, ...]."
             ) from error
     return builder
-
-
-def _unwrap(mask: list[float | Rle]) -> Rle | list[list[float | Rle]]:
-    """Read a lone RLE in a list, and a lone polygon without one."""
-    return mask[0] if len(mask) == 1 and isinstance(mask[0], Rle) else [mask]
 
 
 def _plain_id(value: int | str) -> int | str:
