@@ -5,7 +5,6 @@ into 8 and the data set `no` into False.
 """
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +18,8 @@ MAX_BYTES = 256 * 1024
 MAX_NESTING = 16
 MAX_VALUES = 100_000
 MAX_BASES = 16
+
+_NBSP = "\N{NO-BREAK SPACE}"
 
 
 class Setting(NamedTuple):
@@ -95,6 +96,8 @@ class _Reader:
                 depth += isinstance(event, yaml.CollectionStartEvent)
                 depth -= isinstance(event, yaml.CollectionEndEvent)
                 self._check_depth(depth)
+                if isinstance(event, yaml.ScalarEvent) and not event.style and _NBSP in event.value:
+                    raise InputError(f"{self._place(event)}replace the no-break space by a space.")
             return yaml.compose(data, yaml.SafeLoader)
         except OSError as error:
             raise InputError(f"{self.path} cannot be read: {error.strerror}.") from None
@@ -157,5 +160,6 @@ class _Reader:
         if depth > MAX_NESTING:
             raise InputError(f"{self.path} is nested more than {MAX_NESTING} levels deep.")
 
-    def _place(self, node: yaml.Node) -> str:
+    def _place(self, node: yaml.Node | yaml.Event) -> str:
+        assert node.start_mark is not None
         return f"{self.path}, line {node.start_mark.line + 1}: "

@@ -28,6 +28,12 @@ _DEVICE = Rule(
     "a device such as 'cpu', 'cuda' or 'cuda:1'",
 )
 
+# Inside quotes, a Windows path's backslashes become escapes such as a tab or a line break.
+_PATH = Rule(
+    re.compile(r"[^\x00-\x1f]*").fullmatch,
+    "free of control characters (write paths with forward slashes)",
+)
+
 _RULES: dict[Rule, str] = {
     _one_of("float32", "float16", "bfloat16", "auto"): "DTYPE",
     _one_of("inclusive", "continuous"): "MODEL.BOX_CONVENTION",
@@ -41,6 +47,7 @@ _RULES: dict[Rule, str] = {
     _one_of("linear", "constant", "mlperf_linear"): "SOLVER.WARMUP_METHOD",
     _one_of("hotcoco", "pycocotools"): "TEST.SCORER",
     _DEVICE: "MODEL.DEVICE",
+    _PATH: "OUTPUT_DIR PATHS_CATALOG MODEL.WEIGHT DATASETS.TRAIN DATASETS.TEST",
     _within(0, 0.5): "INPUT.HUE",
     _within(0, 1): """
         *_PROB_TRAIN *_IOU_THRESHOLD *.POSITIVE_FRACTION MLPERF.MIN_* SOLVER.MOMENTUM

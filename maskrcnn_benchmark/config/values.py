@@ -4,6 +4,7 @@ import ast
 import math
 import numbers
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -28,14 +29,18 @@ def convert(key: str, written: Any, current: Any = None) -> Any:
         # A user's own list may mix types, so its items stay as written.
         shown = type(model[0]) if model and key in DEFAULTS else None
         kind = ITEM_TYPES.get(key, shown)
+        # 60,000 would be read as 60 and 0.
+        if kind in (int, float) and re.search(r"\d,0\d\d\b|'0\d\d'", str(written)):
+            raise Unacceptable("a list of numbers without thousands separators")
         value = type(model)(_scalar(item, kind) for item in _items(written))
         if len(value) != LENGTHS.get(key, len(value)):
             raise Unacceptable(f"a list of {LENGTHS[key]} values")
     else:
-        value = _scalar(written, None if model is None else type(model))
+        kind = None if model is None else type(model)
+        value = _scalar(written, kind)
     if rule := RULES.get(key):
         for leaf in _leaves(value):
-            if not rule.accepts(leaf if isinstance(model, str) else _number(leaf)):
+            if not rule.accepts(leaf if kind is str else _number(leaf)):
                 raise Unacceptable(rule.description)
     return value
 
@@ -90,6 +95,8 @@ def _items(written: Any) -> tuple | list:
     if isinstance(written, str) and written[0] + written[-1] in ("()", "[]"):
         # Not Python, as in (train, val) once a shell has removed the quotes.
         return [item.strip() for item in written[1:-1].split(",") if item.strip()]
+    if isinstance(written, str) and re.match(r"""[(\[]\s*["']""", written):
+        raise Unacceptable("a list that ends with its closing bracket")
     return [written]
 
 

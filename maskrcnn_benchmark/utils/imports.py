@@ -16,7 +16,15 @@ def import_file(
     if spec is None or spec.loader is None or not os.path.isfile(file_path):
         raise InputError(f"{file_path} cannot be imported. Name an existing .py file.")
     module = importlib.util.module_from_spec(spec)
+    # Dataclasses look their module up while it runs.
+    previous = sys.modules.get(module_name)
+    sys.modules[module_name] = module
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        del sys.modules[module_name]
+        if previous is not None:
+            sys.modules[module_name] = previous
     if make_importable:
         sys.modules[module_name] = module
-    spec.loader.exec_module(module)
     return module
