@@ -4,6 +4,9 @@
 
 struct Box { float x1, y1, x2, y2; };
 
+// x - x is zero unless x is infinite or NaN.
+SHARED_FN bool is_finite(Box b) { return (b.x1 - b.x1) + (b.y1 - b.y1) + (b.x2 - b.x2) + (b.y2 - b.y2) == 0; }
+
 SHARED_FN float area(Box b, float extent) {
   return (b.x2 - b.x1 + extent) * (b.y2 - b.y1 + extent);
 }

@@ -112,6 +112,10 @@ SHARED_FN float bitmap_pixel(const MaskTargetArgs& a, i64 roi, int x, int y) {
 
 SHARED_FN void draw_column(const MaskTargetArgs& a, i64 roi, int column) {
   float* out = a.targets + roi * a.side * a.side + column;
+  if (!is_finite(a.boxes[roi])) {
+    for (int row = 0; row < a.side; ++row) out[row * a.side] = 0;
+    return;
+  }
   if (a.spans[roi].end_run <= a.spans[roi].first_run) {
     u64 rows = 0;
     for (int row = 0; row < a.side; ++row) {

@@ -29,6 +29,7 @@ struct Axis {
 SHARED_FN Axis make_axis(const RoiAlignArgs& a, i64 level, float low, float high, i64 bins, i64 size) {
   float scale = float(a.scales[level]), shift = a.aligned ? 0.5f : 0.f;
   float start = low * scale - shift, length = high * scale - shift - start;
+  if (length - length != 0) return {0.f, 0.f, 0, int(size)};  // not finite: no samples
   float bin = (a.aligned ? length : greater(length, 1.f)) / float(bins);
   float samples = a.sampling_ratio > 0 ? float(a.sampling_ratio) : ceilf(bin);
   return {start, bin, int(clamp(samples, 0.f, float(MAX_SAMPLES))), int(size)};

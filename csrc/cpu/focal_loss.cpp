@@ -15,10 +15,13 @@ template <class T, bool BACKWARD, bool SQUARE> VECTORISED void run_chunk(const F
     const int label = a.labels[row];
     if (BACKWARD) {
       T* gradient = static_cast<T*>(a.gradient) + row * classes;
-      const float weight = label < 0 ? 0 : scale;
+      if (label < 0) {
+        std::fill_n(gradient, classes, T{});
+        continue;
+      }
 #pragma omp simd
       for (int c = 0; c < classes; ++c) {
-        store(gradient[c], weight * focal<true, SQUARE>(widen(logits[c]), c + 1 == label, alpha, gamma));
+        store(gradient[c], scale * focal<true, SQUARE>(widen(logits[c]), c + 1 == label, alpha, gamma));
       }
     } else if (label >= 0) {
       float sum = 0;

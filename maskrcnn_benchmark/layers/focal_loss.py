@@ -41,7 +41,8 @@ def _terms(logits: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor
     """Each logit's sign, its evidence for the wrong answer, and its weight."""
     positive = labels[..., None] == torch.arange(1, logits.shape[2] + 1, device=logits.device)
     sign = 1 - 2 * positive.to(_sum_type(logits))
-    return sign, sign * logits, (0.5 + sign * (0.5 - alpha)) * (labels[..., None] >= 0)
+    counted = labels[..., None] >= 0
+    return sign, torch.where(counted, sign * logits, 0), (0.5 + sign * (0.5 - alpha)) * counted
 
 
 def _twin_forward(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:

@@ -108,7 +108,8 @@ def mask_targets(
 ) -> Tensor:
     """Zeros and ones [R, M, M]: the part of each RoI's object that lies in its box [R, 4].
 
-    `image_sizes` [R, 2] are heights and widths. An empty span gives zeros.
+    `image_sizes` [R, 2] are heights and widths. An empty span gives zeros, and so does a box
+    that is not finite.
     """
     found = [boxes.shape, image_sizes.shape, spans.shape, frames.shape, vertices.shape[1:]]
     if found != [*((len(boxes), n) for n in (4, 2, SPAN_COLUMNS, FRAME_COLUMNS)), (2,)]:

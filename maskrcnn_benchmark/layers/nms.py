@@ -27,6 +27,7 @@ def _twin(
     boxes: Tensor, valid: Tensor, labels: Tensor | None, threshold: float, extent: float, limit: int
 ) -> Tensor:
     boxes = boxes + boxes.new_tensor([0, 0, extent, extent])
+    threshold = torch.tensor(threshold, dtype=torch.float32).item()  # as the overlaps are rounded
     labels = torch.zeros_like(valid, dtype=torch.long) if labels is None else labels
     keep = valid.new_zeros(valid.shape)
     for segment in range(len(boxes)):

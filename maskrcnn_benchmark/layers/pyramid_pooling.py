@@ -1,7 +1,7 @@
 """ROIAlign over all levels of a pyramid in one call, channels-last.
 
 Shapes: N images, C channels, R RoIs. RoI `r` reads the plane `planes[r] = level * N + image`;
-a negative plane marks padding, which pools to zero.
+a negative plane marks padding, which pools to zero, as does a box that is not finite.
 """
 
 from collections.abc import Iterator, Sequence
@@ -85,13 +85,17 @@ def _native_backward(
 
 
 def _rois_by_level(
-    maps: list[Tensor], boxes: Tensor, planes: Tensor
+    maps: list[Tensor], boxes: Tensor, planes: Tensor, sampling_ratio: int, aligned: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each level, which RoIs read it, and those RoIs in torchvision's form."""
     images = len(maps[0])
     dtype = torch.promote_types(maps[0].dtype, torch.float32)
+    # The other boxes have no samples, and torchvision would crash on them.
+    sampled = boxes.isfinite().all(1)
+    if aligned and sampling_ratio <= 0:
+        sampled &= (boxes[:, 2:] > boxes[:, :2]).all(1)
     for level in range(len(maps)):
-        members = (planes // images == level).nonzero()[:, 0]
+        members = (sampled & (planes // images == level)).nonzero()[:, 0]
         image = planes[members, None] % images
         yield members, torch.cat([image.to(dtype), boxes[members].to(dtype)], dim=1)
 
@@ -106,7 +110,7 @@ def _twin_forward(
     aligned: bool,
 ) -> Tensor:
     pooled = _empty(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
-    groups = _rois_by_level(maps, boxes, planes)
+    groups = _rois_by_level(maps, boxes, planes, sampling_ratio, aligned)
     for level, scale, (members, rois) in zip(maps, scales, groups, strict=True):
         pooled[members] = torchvision.ops.roi_align(
             level.to(rois.dtype), rois, size, scale, sampling_ratio, aligned
@@ -124,7 +128,7 @@ def _twin_backward(
     aligned: bool,
     accumulate: bool,
 ) -> list[Tensor]:
-    groups = _rois_by_level(maps, boxes, planes)
+    groups = _rois_by_level(maps, boxes, planes, sampling_ratio, aligned)
     for level, scale, (members, rois) in zip(maps, scales, groups, strict=True):
         part = gradient[members].to(rois.dtype).contiguous()
         spread = torch.ops.torchvision._roi_align_backward(

@@ -15,15 +15,15 @@ def paste_window(
     """Stretch `mask` [M, M] over `box` (x1, y1, x2, y2) on an image of (width, height).
 
     Returns the float32 probabilities [h, w] of the window that lies inside the image, and the
-    window's x0 and y0. The window of a box outside the image has no pixels. The rule is the
-    same under both pixel conventions.
+    window's x0 and y0. The window of an inverted box, or of one outside the image, has no pixels.
+    The rule is the same under both pixel conventions.
     """
     side = mask.shape[-1]
     box = box.float()
     centre = (box[2:] + box[:2]) * 0.5
     reach = (box[2:] - box[:2]) * 0.5 * ((side + 2 * padding) / side)
     left, top, right, bottom = torch.cat([centre - reach, centre + reach]).long().tolist()
-    width, height = max(right - left + 1, 1), max(bottom - top + 1, 1)
+    width, height = max(right - left + 1, 0), max(bottom - top + 1, 0)
 
     x0, x1 = (min(max(x, 0), image_size[0]) for x in (left, left + width))
     y0, y1 = (min(max(y, 0), image_size[1]) for y in (top, top + height))
