@@ -16,7 +16,7 @@ from maskrcnn_benchmark.data.transforms.transforms import (
 def build_transforms(cfg: CfgNode, is_train: bool = True) -> Compose:
     """From a PIL image and its target to the network's input. Only training augments."""
     options = cfg.INPUT
-    to_input = [ToTensor(), Normalize(options.PIXEL_MEAN, options.PIXEL_STD, options.TO_BGR255)]
+    to_input = ToTensor(), Normalize(options.PIXEL_MEAN, options.PIXEL_STD, options.TO_BGR255)
     if not is_train:
         return Compose([Resize(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST), *to_input])
     return Compose(

@@ -1,0 +1,149 @@
+"""Draw boxes, masks, keypoints and labels on an image."""
+
+import colorsys
+from collections.abc import Iterator, Sequence
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.masker import paste_window
+
+Picture = NDArray[np.uint8]
+Colour = tuple[int, ...]
+Rectangle = tuple[int, int, int, int]
+
+_MASK_OPACITY = 0.4
+_WHITE, _BLACK = (255, 255, 255), (16, 16, 16)
+
+
+def draw_detections(
+    image: Picture, detections: BoxList, class_names: Sequence[str], threshold: float = 0.5
+) -> Picture:
+    """A copy of `image` [H, W, 3], RGB, showing the detections that score `threshold` or more.
+
+    `detections` are at the image's size. Label `n` is `class_names[n - 1]`. The fields read, all
+    optional, are `labels`, `scores`, `keypoints`, and `mask` (M x M or pasted) or `masks`.
+    """
+    height, width = image.shape[:2]
+    if tuple(detections.size) != (width, height):
+        raise ValueError(
+            f"The detections are on an image of {tuple(detections.size)}, but this one is "
+            f"{(width, height)}. Call detections.resize({(width, height)}) first."
+        )
+    shown = detections.to("cpu").convert("xyxy")
+    if shown.has_field("scores"):
+        shown = shown[shown.get_field("scores") >= threshold]
+    shown = shown[shown.area().argsort(descending=True, stable=True)]  # Small ones end up on top.
+    labels = shown.get_field("labels").tolist() if shown.has_field("labels") else [0] * len(shown)
+    colours = [_class_colour(label) for label in labels]
+    boxes = shown.bbox.detach().round().int().tolist()
+    scale = (width * height) ** 0.5
+    line = max(round(scale / 400), 1)
+
+    canvas = image.copy()
+    for (mask, x0, y0), colour in zip(_mask_windows(shown), colours, strict=False):
+        _draw_mask(canvas, mask, x0, y0, colour, line)
+    for box, colour in zip(boxes, colours, strict=True):
+        cv2.rectangle(canvas, box[:2], box[2:], colour, line)
+    if shown.has_field("keypoints"):
+        keypoints = shown.get_field("keypoints")
+        limbs = getattr(keypoints, "CONNECTIONS", ())
+        for points, colour in zip(keypoints.keypoints.tolist(), colours, strict=True):
+            _draw_keypoints(canvas, points, limbs, colour, line)
+    taken: list[Rectangle] = []
+    for box, text, colour in zip(boxes, _captions(shown, class_names), colours, strict=True):
+        if text:
+            taken.append(_draw_label(canvas, text, box, colour, max(round(scale / 42), 10), taken))
+    return canvas
+
+
+def _class_colour(label: int) -> Colour:
+    """Steps of the golden ratio keep the hues of nearby labels far apart."""
+    rgb = colorsys.hsv_to_rgb((0.95 + 0.618034 * label) % 1, 0.78, 1.0)
+    return tuple(round(255 * channel) for channel in rgb)
+
+
+def _captions(shown: BoxList, class_names: Sequence[str]) -> list[str]:
+    names = scores = [""] * len(shown)
+    if shown.has_field("labels"):
+        known = dict(enumerate(class_names, 1))
+        names = [known.get(label, f"class {label}") for label in shown.get_field("labels").tolist()]
+    if shown.has_field("scores"):
+        scores = [f"{score:.0%}" for score in shown.get_field("scores").tolist()]
+    return [" ".join(f"{name} {score}".split()) for name, score in zip(names, scores, strict=True)]
+
+
+def _mask_windows(shown: BoxList) -> Iterator[tuple[NDArray[np.bool_], int, int]]:
+    """Each instance's mask in a window of the image, and that window's x0 and y0."""
+    if shown.has_field("mask"):
+        for (mask,), box in zip(shown.get_field("mask").detach(), shown.bbox, strict=True):
+            if mask.is_floating_point() and mask.shape != tuple(shown.size)[::-1]:
+                window, x0, y0 = paste_window(mask, box, shown.size)
+                yield (window > 0.5).numpy(), x0, y0
+            else:  # Pasted already. Soft masks of bytes reach 255.
+                yield (mask > (127 if mask.max() > 1 else 0.5)).numpy(), 0, 0
+    elif shown.has_field("masks"):
+        for instance in shown.get_field("masks"):
+            yield (instance.get_mask_tensor() > 0.5).cpu().numpy(), 0, 0
+
+
+def _draw_mask(
+    canvas: Picture, mask: NDArray[np.bool_], x0: int, y0: int, colour: Colour, line: int
+) -> None:
+    if not mask.any():
+        return
+    window = canvas[y0 : y0 + mask.shape[0], x0 : x0 + mask.shape[1]]
+    window[mask] = window[mask] * (1 - _MASK_OPACITY) + np.array(colour) * _MASK_OPACITY
+    contours, _ = cv2.findContours(
+        mask.astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x0, y0)
+    )
+    pale = [(channel + 255) // 2 for channel in colour]
+    cv2.drawContours(canvas, contours, -1, pale, max(line // 2, 1), cv2.LINE_AA)
+
+
+def _draw_keypoints(
+    canvas: Picture,
+    points: list[list[float]],
+    limbs: Sequence[Sequence[int]],
+    colour: Colour,
+    line: int,
+) -> None:
+    places = {k: (round(x), round(y)) for k, (x, y, visibility) in enumerate(points) if visibility}
+    for start, end in limbs:
+        if start in places and end in places:
+            cv2.line(canvas, places[start], places[end], _WHITE, line, cv2.LINE_AA)
+    for place in places.values():
+        cv2.circle(canvas, place, 2 * line + 1, _WHITE, cv2.FILLED, cv2.LINE_AA)
+        cv2.circle(canvas, place, 2 * line, colour, cv2.FILLED, cv2.LINE_AA)
+
+
+def _draw_label(
+    canvas: Picture, text: str, box: list[int], colour: Colour, size: int, taken: list[Rectangle]
+) -> Rectangle:
+    """Write `text` on a tag at the edge of `box` that covers least of the `taken` tags."""
+    font = ImageFont.load_default(size)  # Built into Pillow, so it is on every machine.
+    margin = max(size // 4, 2)
+    width = round(font.getlength(text)) + 2 * margin
+    height = size + 2 * margin
+    left = max(min(box[0], canvas.shape[1] - width), 0)
+    tops = (box[1] - height, box[1], box[3] - height, box[3])
+    places = [
+        (left, top, left + width, top + height)
+        for top in (max(min(top, canvas.shape[0] - height), 0) for top in tops)
+    ]
+    tag = min(places, key=lambda place: sum(_overlap(place, other) for other in taken))
+    ink = _BLACK if np.dot(colour, (0.299, 0.587, 0.114)) > 125 else _WHITE
+    label = Image.new("RGB", (width, height), colour)
+    ImageDraw.Draw(label).text((margin, height // 2), text, ink, font, anchor="lm")
+    window = canvas[tag[1] : tag[3], tag[0] : tag[2]]
+    window[:] = np.asarray(label)[: window.shape[0], : window.shape[1]]
+    return tag
+
+
+def _overlap(first: Rectangle, second: Rectangle) -> int:
+    width = min(first[2], second[2]) - max(first[0], second[0])
+    height = min(first[3], second[3]) - max(first[1], second[1])
+    return max(width, 0) * max(height, 0)
