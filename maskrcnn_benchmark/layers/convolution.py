@@ -124,7 +124,14 @@ def conv2d(
     return _fused_conv2d(prepare(x), prepare(weight), bias, residual, relu, *geometry)
 
 
-def _is_plain(module: nn.Module, kind: type) -> bool:
+def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, not the data."""
+    weight = weight.reshape(len(weight), *x.shape[1:])
+    weight = _channels_last(weight.to(compute_dtype(x), memory_format=torch.channels_last))
+    return F.linear(*(t.permute(0, 2, 3, 1).flatten(1) for t in (x, weight)), bias)
+
+
+def is_plain(module: nn.Module, kind: type) -> bool:
     """Whether calling `module` can be skipped: it is no subclass, and nobody has hooked it."""
     return type(module) is kind and not module._forward_hooks and not module._forward_pre_hooks
 
@@ -138,14 +145,14 @@ def conv_block(
     relu: bool = False,
 ) -> Tensor:
     """`relu(norm(conv(x)) + residual)` in as few passes as the two modules allow."""
-    fusable = _is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros"
+    fusable = is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros"
     layer: Any = conv
     if not fusable or isinstance(layer.padding, str):
         x = conv(x)
     else:
         weight, bias = layer.weight, layer.bias
         geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-        if isinstance(norm, FrozenBatchNorm2d) and _is_plain(norm, FrozenBatchNorm2d):
+        if isinstance(norm, FrozenBatchNorm2d) and is_plain(norm, FrozenBatchNorm2d):
             scale, shift = norm.scale_and_shift()
             weight = weight * scale[:, None, None, None]
             bias, norm = shift if bias is None else shift + bias * scale, None
@@ -171,7 +178,7 @@ class ConvSequence(nn.Sequential):
                 x = layer(x)
                 continue
             norm = layers.pop(0) if layers and isinstance(layers[0], _NORMS) else None
-            relu = bool(layers) and _is_plain(layers[0], nn.ReLU)
+            relu = bool(layers) and is_plain(layers[0], nn.ReLU)
             x = conv_block(x, layer, norm, relu=relu)
             layers = layers[relu:]
         return x

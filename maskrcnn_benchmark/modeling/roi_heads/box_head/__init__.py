@@ -1,0 +1,1 @@
+"""The head that classifies proposals and refines their boxes."""

@@ -1,0 +1,89 @@
+"""The box head's feature extractors. Each maps (features, RoIs) to [R, out_channels, ...]."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.layers.convolution import ConvSequence, is_plain, linear_of_maps
+from maskrcnn_benchmark.layers.norm import Norm
+from maskrcnn_benchmark.modeling.backbone.resnet import make_stage
+from maskrcnn_benchmark.modeling.blocks import conv_layers, linear_unit, section_norm, small_normal
+from maskrcnn_benchmark.modeling.poolers import Pooler, Regions, make_pooler
+from maskrcnn_benchmark.modeling.registry import (
+    ROI_BOX_FEATURE_EXTRACTORS,
+    ROI_MASK_FEATURE_EXTRACTORS,
+)
+from maskrcnn_benchmark.errors import InputError
+
+
+def _first_linear(x: Tensor, layer: nn.Module) -> Tensor:
+    if isinstance(layer, nn.Linear) and is_plain(layer, nn.Linear):
+        return linear_of_maps(x, layer.weight, layer.bias)
+    return layer(x.flatten(1))
+
+
+class PooledNetwork(nn.Module):
+    """Any convolutional `head` over pooled features."""
+
+    def __init__(self, pooler: Pooler, head: nn.Module, out_channels: int) -> None:
+        super().__init__()
+        self.pooler, self.head, self.out_channels = pooler, head, out_channels
+
+    def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
+        return self.head(self.pooler(x, proposals))
+
+
+class TwoLinearExtractor(nn.Module):
+    def __init__(self, pooler: Pooler, in_channels: int, width: int, norm: Norm | None) -> None:
+        super().__init__()
+        self.pooler, self.out_channels = pooler, width
+        self.fc6 = linear_unit(in_channels * pooler.output_size[0] ** 2, width, norm)
+        self.fc7 = linear_unit(width, width, norm)
+
+    def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
+        return F.relu(self.fc7(F.relu(_first_linear(self.pooler(x, proposals), self.fc6))))
+
+
+class ConvLinearExtractor(nn.Module):
+    def __init__(self, pooler: Pooler, convs: ConvSequence, conv_channels: int, width: int) -> None:
+        super().__init__()
+        self.pooler, self.xconvs, self.out_channels = pooler, convs, width
+        self.fc6 = linear_unit(conv_channels * pooler.output_size[0] ** 2, width)
+
+    def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
+        return F.relu(_first_linear(self.xconvs(self.pooler(x, proposals)), self.fc6))
+
+
+@ROI_MASK_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")
+@ROI_BOX_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")
+def _last_resnet_stage(cfg: Config, in_channels: int) -> PooledNetwork:
+    dilation = cfg.MODEL.RESNETS.RES5_DILATION
+    stage, channels = make_stage(cfg, 3, in_channels, 1 if dilation > 1 else 2, dilation)
+    head = nn.Sequential()
+    head.add_module("layer4", stage)
+    return PooledNetwork(make_pooler(cfg, "ROI_BOX_HEAD"), head, channels)
+
+
+@ROI_BOX_FEATURE_EXTRACTORS.register("FPN2MLPFeatureExtractor")
+def _two_linear(cfg: Config, in_channels: int) -> TwoLinearExtractor:
+    norm, width = section_norm(cfg, "ROI_BOX_HEAD"), cfg.MODEL.ROI_BOX_HEAD.MLP_HEAD_DIM
+    if norm is not None and norm.kind != "GN":
+        raise InputError(
+            f"MODEL.ROI_BOX_HEAD.NORM is {norm.kind}, but FPN2MLPFeatureExtractor takes only GN. "
+            "Use FPNXconv1fcFeatureExtractor, or clear NORM."
+        )
+    return TwoLinearExtractor(make_pooler(cfg, "ROI_BOX_HEAD"), in_channels, width, norm)
+
+
+@ROI_BOX_FEATURE_EXTRACTORS.register("FPNXconv1fcFeatureExtractor")
+def _convs_and_linear(cfg: Config, in_channels: int) -> ConvLinearExtractor:
+    options, norm = cfg.MODEL.ROI_BOX_HEAD, section_norm(cfg, "ROI_BOX_HEAD")
+    convs = ConvSequence()
+    for _ in range(options.NUM_STACKED_CONVS):
+        shape = in_channels, options.CONV_HEAD_DIM, 3, 1, options.DILATION
+        convs.extend(conv_layers(*shape, init=small_normal, norm=norm, relu=True))
+        in_channels = options.CONV_HEAD_DIM
+    pooler = make_pooler(cfg, "ROI_BOX_HEAD")
+    return ConvLinearExtractor(pooler, convs, in_channels, options.MLP_HEAD_DIM)

@@ -1,0 +1,81 @@
+"""What the RoI heads share: a feature extractor, a predictor, and the choice to keep padding."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.box_batch import Rois
+from maskrcnn_benchmark.utils.ownership import is_built_in
+
+
+class RoiHead(nn.Module):
+    def __init__(self, feature_extractor: nn.Module, predictor: nn.Module, padding: str) -> None:
+        """`padding` is "keep", "drop", or "auto", which keeps it on CUDA."""
+        super().__init__()
+        self.feature_extractor, self.predictor, self.padding = feature_extractor, predictor, padding
+        # Padding must not reach batch statistics, or code that expects BoxLists.
+        live_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.modules())
+        self.standard = is_built_in(feature_extractor) and is_built_in(predictor) and not live_norm
+
+    def keeps_padding(self, device: torch.device) -> bool:
+        wanted = self.padding == "keep" or (self.padding == "auto" and device.type == "cuda")
+        return wanted and self.standard
+
+    def extract(self, features: Sequence[Tensor], rois: Rois) -> Tensor:
+        if is_built_in(self.feature_extractor):
+            x = self.feature_extractor(features, rois)
+            return x if is_built_in(self.predictor) else x.contiguous()
+        return self.feature_extractor(features, rois.boxlists())
+
+
+class InstanceHead(RoiHead):
+    """A head that learns from the box head's positives, and annotates its detections."""
+
+    dropped: Tensor
+    """Positives that found no slot, since the counter was last cleared."""
+
+    def __init__(
+        self,
+        feature_extractor: nn.Module,
+        predictor: nn.Module,
+        padding: str,
+        shared: bool,
+        slots_per_image: int,
+    ) -> None:
+        """A `shared` extractor is the box head's, whose output is reused in training."""
+        super().__init__(feature_extractor, predictor, padding)
+        self.shared, self.slots_per_image = shared, slots_per_image
+        self.register_buffer("dropped", torch.zeros((), dtype=torch.long), persistent=False)
+
+    def extract_wanted(
+        self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, wanted: Tensor
+    ) -> tuple[Tensor, Rois]:
+        padded = self.keeps_padding(wanted.device)
+        slots = self.slots_per_image * len(samples.sizes) if padded else None
+        rois, rows = samples.select(wanted, slots)
+        if slots is not None and slots < len(wanted):
+            self.dropped.add_((wanted.sum() - slots).clamp(min=0))
+        x = box_features.index_select(0, rows) if self.shared else self.extract(features, rois)
+        return self._maps(x), rois
+
+    def extract(self, features: Sequence[Tensor], rois: Rois) -> Tensor:
+        return self._maps(super().extract(features, rois))
+
+    def _maps(self, x: Tensor) -> Tensor:
+        if self.shared and x.dim() != 4 and is_built_in(self.predictor):
+            raise InputError(
+                "The box head's feature extractor gives vectors, but masks and keypoints need "
+                "maps. Set SHARE_BOX_FEATURE_EXTRACTOR of their head to False."
+            )
+        return x
+
+
+def check_resolution(section: str, given: int, logits: Tensor) -> None:
+    if logits.shape[-2:] != (given, given):
+        side = logits.shape[-1]
+        raise InputError(
+            f"MODEL.{section}.RESOLUTION is {given}, but the head predicts {side}x{side}. "
+            f"Set it to {side}, or change POOLER_RESOLUTION."
+        )

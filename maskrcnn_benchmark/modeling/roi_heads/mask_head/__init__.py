@@ -1,0 +1,1 @@
+"""The head that draws a mask inside each box."""

@@ -1,0 +1,56 @@
+"""The box head, followed by the heads that work on its output."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.modeling.roi_heads.box_head.box_head import BoxHead, build_box_head
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask_head
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois
+from maskrcnn_benchmark.structures.targets import Targets
+
+
+class RoiHeads(nn.ModuleDict):
+    box: BoxHead
+
+    def _followers(self) -> list[Any]:
+        return [head for name, head in self.items() if name != "box"]
+
+    def forward(
+        self,
+        features: Sequence[Tensor],
+        proposals: Sequence[BoxList],
+        targets: Sequence[BoxList] | None = None,
+    ) -> tuple[Tensor | None, Rois | list[BoxList], dict[str, Tensor]]:
+        """In training: the box features, their RoIs and the losses. Else None, detections, {}."""
+        if not self.training:
+            candidates = self.box.candidates(features, Rois.of(proposals))
+            return None, self.annotate(features, self.box.rules.suppressor(candidates)), {}
+        assert targets is not None
+        truth = Targets.of(targets)
+        samples = self.box.sample(BoxBatch.of(proposals), truth)
+        x = self.box.extract(features, samples)
+        losses = self.box.losses(x, samples, truth)
+        for head in self._followers():
+            losses.update(head.losses(features, x, samples, truth))
+        return x, samples, losses
+
+    def annotate(self, features: Sequence[Tensor], detections: Rois) -> list[BoxList]:
+        """Each image's detections, with their masks and keypoints."""
+        found = detections.boxlists()
+        for head in self._followers():
+            head.annotate(features, detections, found)
+        return found
+
+
+def build_roi_heads(cfg: Config, in_channels: int) -> Any:
+    """As in the original, a model without RoI heads gets an empty list."""
+    if cfg.MODEL.RETINANET_ON or cfg.MODEL.RPN_ONLY:
+        return []
+    heads = RoiHeads({"box": build_box_head(cfg, in_channels)})
+    if cfg.MODEL.MASK_ON:
+        heads["mask"] = build_mask_head(cfg, in_channels, heads.box)
+    return heads

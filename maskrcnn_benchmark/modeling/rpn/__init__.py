@@ -1,0 +1,1 @@
+"""Dense heads, which score anchors on every feature map."""

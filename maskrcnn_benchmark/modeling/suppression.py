@@ -1,0 +1,44 @@
+"""The last step of every detector: NMS within each class, and a cap on detections."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from maskrcnn_benchmark.layers.nms import batched_nms
+from maskrcnn_benchmark.structures.box_batch import Rois
+
+
+@dataclass(frozen=True)
+class Suppressor:
+    threshold: float
+    """No suppression unless positive."""
+    limit: int
+    """Detections an image, and any that tie with the last. No limit unless positive."""
+
+    def __call__(self, candidates: Rois) -> Rois:
+        """Takes RoIs in any order, with `scores` and `labels`. Groups by image, then by class."""
+        scores, labels = candidates.fields["scores"], candidates.fields["labels"]
+        images = candidates.images
+        if len(scores) == 0:
+            return candidates
+        order = scores.argsort(descending=True, stable=True)
+        order = order[images[order].argsort(stable=True)]
+        counts = torch.bincount(images, minlength=len(candidates.sizes))
+        ranks = torch.arange(int(counts.max()), device=counts.device)
+        rows = order[((counts.cumsum(0) - counts)[:, None] + ranks).clamp(max=len(order) - 1)]
+        valid = (ranks < counts[:, None]) & candidates.valid[rows]
+
+        def survivors(valid: Tensor, limit: int) -> Tensor:
+            if self.threshold <= 0:
+                return valid & (valid.cumsum(1) <= limit)
+            settings = self.threshold, candidates.pixels.extent, limit
+            return batched_nms(candidates.boxes[rows], valid, labels[rows], *settings)
+
+        if self.limit > 0:
+            # NMS stops at the limit, which is far cheaper than finishing. Ties take a second pass.
+            lowest = scores[rows].masked_fill(~survivors(valid, self.limit), torch.inf).amin(1)
+            valid = valid & (scores[rows] >= lowest[:, None])
+        kept = rows[survivors(valid, len(ranks))]
+        kept = kept[(images[kept] * (labels.max() + 1) + labels[kept]).argsort(stable=True)]
+        return candidates.take(kept)

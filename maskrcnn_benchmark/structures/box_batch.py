@@ -1,0 +1,135 @@
+"""A batch's proposals as padded tensors, and the flat RoIs that heads pool.
+
+Shapes: N images, P slots an image, R RoIs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from maskrcnn_benchmark.structures.bounding_box import BoxList, boxlist_type
+from maskrcnn_benchmark.structures.pixels import Pixels
+
+
+def take(values: Tensor, slots: Tensor) -> Tensor:
+    """`values[n, slots[n, q]]` for `values` [N, P, ...] and `slots` [N, Q]."""
+    index = slots.reshape(slots.shape + (1,) * (values.dim() - 2))
+    return values.gather(1, index.expand(slots.shape + values.shape[2:]))
+
+
+def clip_boxes(boxes: Tensor, sizes: Tensor, pixels: Pixels) -> Tensor:
+    """Clip `boxes` [..., 4] to images of heights and widths `sizes` [..., 2]."""
+    last = sizes.flip(-1) - pixels.extent
+    return torch.minimum(boxes.clamp(min=0), torch.cat([last, last], dim=-1))
+
+
+def box_sides(boxes: Tensor, pixels: Pixels) -> Tensor:
+    """Widths and heights [..., 2]."""
+    return boxes[..., 2:] - boxes[..., :2] + pixels.extent
+
+
+def _sizes(boxlists: Sequence[BoxList]) -> Tensor:
+    return boxlists[0].bbox.new_tensor([[float(b.size[1]), float(b.size[0])] for b in boxlists])
+
+
+@dataclass(eq=False)
+class BoxBatch(Sequence[BoxList]):
+    """To a script, a sequence of BoxLists that hold the valid slots."""
+
+    boxes: Tensor  # [N, P, 4]
+    valid: Tensor  # [N, P]
+    fields: dict[str, Tensor]  # each [N, P, ...]
+    sizes: Tensor  # [N, 2] height, width
+    pixels: Pixels
+
+    @staticmethod
+    def of(boxlists: Sequence[BoxList]) -> "BoxBatch":
+        """Pack the boxes of BoxLists, without their fields. A `BoxBatch` passes through."""
+        if isinstance(boxlists, BoxBatch):
+            return boxlists
+        boxes = [boxlist.convert("xyxy").bbox for boxlist in boxlists]
+        valid = [torch.ones_like(image[:, 0], dtype=torch.bool) for image in boxes]
+        padded = pad_sequence(boxes, batch_first=True), pad_sequence(valid, batch_first=True)
+        return BoxBatch(*padded, {}, _sizes(boxlists), boxlists[0].pixels)
+
+    def take(self, slots: Tensor) -> "BoxBatch":
+        fields = {name: take(values, slots) for name, values in self.fields.items()}
+        boxes, valid = take(self.boxes, slots), take(self.valid, slots)
+        return BoxBatch(boxes, valid, fields, self.sizes, self.pixels)
+
+    def best(self, field: str, count: int) -> "BoxBatch":
+        """Each image's `count` valid slots that are highest in `field`, best first."""
+        keys = self.fields[field].masked_fill(~self.valid, -torch.inf)
+        return self.take(keys.topk(min(count, keys.shape[1])).indices)
+
+    def flatten(self) -> "Rois":
+        count, slots = self.valid.shape
+        position = torch.arange(count * slots, device=self.valid.device)
+        images, ranks = position // max(slots, 1), position % max(slots, 1)
+        fields = {name: values.flatten(0, 1) for name, values in self.fields.items()}
+        boxes, valid = self.boxes.flatten(0, 1), self.valid.flatten()
+        return Rois(boxes, valid, images, ranks, fields, self.sizes, self.pixels)
+
+    def __len__(self) -> int:
+        return len(self.valid)
+
+    def __getitem__(self, item: Any) -> Any:
+        if isinstance(item, slice):
+            return list(self)[item]
+        height, width = self.sizes[item].tolist()
+        slots = self.valid[item].nonzero()[:, 0]
+        boxlist = boxlist_type(self.pixels)(self.boxes[item, slots], (int(width), int(height)))
+        boxlist.extra_fields = {name: values[item, slots] for name, values in self.fields.items()}
+        return boxlist
+
+
+@dataclass(eq=False)
+class Rois:
+    """The RoIs of all images in one list. Invalid ones pool to zero and count in no loss."""
+
+    boxes: Tensor  # [R, 4]
+    valid: Tensor  # [R]
+    images: Tensor  # [R]
+    ranks: Tensor  # [R] the RoI's place within its image
+    fields: dict[str, Tensor]  # each [R, ...]
+    sizes: Tensor  # [N, 2] height, width
+    pixels: Pixels
+
+    @staticmethod
+    def of(boxlists: "Rois | Sequence[BoxList]") -> "Rois":
+        if isinstance(boxlists, Rois):
+            return boxlists
+        rois = BoxBatch.of(boxlists).flatten()
+        return rois.select(rois.valid, None)[0]
+
+    def select(self, wanted: Tensor, slots: int | None) -> tuple["Rois", Tensor]:
+        """The `wanted` RoIs, and the rows that they had.
+
+        With `slots`, there are that many whatever the data: too few are padded, and of too many
+        each image loses its last. None drops all padding, the one step whose shape varies.
+        """
+        if slots is None:
+            rows = wanted.nonzero()[:, 0]
+        else:
+            rows = torch.where(wanted, self.ranks, len(wanted)).argsort(stable=True)[:slots]
+        return replace(self, valid=wanted).take(rows), rows
+
+    def take(self, rows: Tensor) -> "Rois":
+        columns = (values[rows] for values in (self.boxes, self.valid, self.images, self.ranks))
+        boxes, valid, images, ranks = columns
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return Rois(boxes, valid, images, ranks, fields, self.sizes, self.pixels)
+
+    def boxlists(self) -> list[BoxList]:
+        """One for each image. The RoIs must be without padding, and in the images' order."""
+        counts = torch.bincount(self.images, minlength=len(self.sizes)).tolist()
+        fields = {name: values.split(counts) for name, values in self.fields.items()}
+        boxlists = []
+        for image, (boxes, size) in enumerate(zip(self.boxes.split(counts), self.sizes.tolist())):
+            boxlists.append(boxlist_type(self.pixels)(boxes, (int(size[1]), int(size[0]))))
+            boxlists[-1].extra_fields = {name: parts[image] for name, parts in fields.items()}
+        return boxlists
