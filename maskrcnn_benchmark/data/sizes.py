@@ -1,5 +1,7 @@
 """The size that an image is resized to."""
 
+from collections.abc import Sequence
+
 
 def resized_size(width: int, height: int, min_size: int, max_size: int | None) -> tuple[int, int]:
     """The (width, height) whose short side is `min_size`, or less if `max_size` demands it.
@@ -14,3 +16,9 @@ def resized_size(width: int, height: int, min_size: int, max_size: int | None) -
             return (1, max_size) if width < height else (max_size, 1)
     stretched = int(min_size * long / short)
     return (min_size, stretched) if width < height else (stretched, min_size)
+
+
+def padded(sides: Sequence[int], multiple: int) -> tuple[int, int]:
+    """Both `sides`, rounded up to a `multiple` if that is positive."""
+    first, second = (-(-side // max(multiple, 1)) * max(multiple, 1) for side in sides)
+    return first, second

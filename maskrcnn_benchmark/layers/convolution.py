@@ -51,7 +51,9 @@ def _fused_conv2d(
         if residual is None:
             y = pointwise(x, *rest, "relu" if relu else "none", [], None)
         else:
-            y = pointwise.binary(x, residual, *rest, "add", None, "relu" if relu else None, [], None)
+            y = pointwise.binary(
+                x, residual, *rest, "add", None, "relu" if relu else None, [], None
+            )
     elif x.is_cuda and relu and bias is not None and torch.backends.cudnn.is_acceptable(x):
         if residual is None:
             y = torch.cudnn_convolution_relu(x, weight, bias, *geometry)
@@ -84,7 +86,9 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         gradient, x, weight, weight.shape[:1], stride, padding, dilation, False, [0, 0], groups,
         wanted[:3],
     )  # fmt: skip
-    gradients = [g if want else None for g, want in zip((*gradients, gradient), wanted, strict=False)]
+    gradients = [
+        g if want else None for g, want in zip((*gradients, gradient), wanted, strict=False)
+    ]
     return *gradients, None, None, None, None, None
 
 

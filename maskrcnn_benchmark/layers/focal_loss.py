@@ -16,7 +16,9 @@ def _launch(direction: str, logits: Tensor, labels: Tensor, *rest: Any) -> None:
     tensors = [logits.contiguous(), labels.int().contiguous(), sums, gradient]
     entry = f"focal_loss_{direction}_{TYPE_SUFFIXES[logits.dtype]}"
     grid = (ceil_div(logits.shape[1], _ROWS), len(logits))
-    launch("focal_loss", entry, [*tensors, *logits.shape, float(alpha), float(gamma)], grid, _THREADS)
+    launch(
+        "focal_loss", entry, [*tensors, *logits.shape, float(alpha), float(gamma)], grid, _THREADS
+    )
 
 
 def _native_forward(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:

@@ -77,7 +77,9 @@ def _native_backward(
     ordered, order = planes.long().sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(len(maps) * images + 1, device=order.device))
     fields = _fields(maps, _channels_last(gradient), boxes, planes, scales, sampling_ratio, aligned)
-    tiles = sum(ceil_div(m.shape[2], _TILE_HEIGHT) * ceil_div(m.shape[3], _TILE_WIDTH) for m in maps)
+    tiles = sum(
+        ceil_div(m.shape[2], _TILE_HEIGHT) * ceil_div(m.shape[3], _TILE_WIDTH) for m in maps
+    )
     grid = (images * tiles, ceil_div(channels, 2 * _THREADS))
     entry = f"roi_align_backward_{TYPE_SUFFIXES[gradient.dtype]}"
     launch("roi_align", entry, [*fields, order, starts, accumulate], grid, _THREADS)

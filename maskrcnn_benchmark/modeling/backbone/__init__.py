@@ -36,7 +36,9 @@ def _resnet(name: str, cfg: Config) -> Backbone:
     top: nn.Module = LastLevelMaxPool()
     if name.endswith("RETINANET"):
         channels[0] = 0
-        top = LastLevelP6P7(channels[-1] if cfg.MODEL.RETINANET.USE_C5 else out_channels, out_channels)
+        top = LastLevelP6P7(
+            channels[-1] if cfg.MODEL.RETINANET.USE_C5 else out_channels, out_channels
+        )
     norm, relu = section_norm(cfg, "FPN"), cfg.MODEL.FPN.USE_RELU
     make_conv = partial(conv_unit, init=fan_in_uniform, norm=norm, relu=relu)
     return _chain(out_channels, body=body, fpn=FPN(channels, out_channels, make_conv, top))

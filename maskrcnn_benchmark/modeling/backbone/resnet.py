@@ -65,7 +65,9 @@ class BasicBlock(_Block):
         super().__init__(in_channels, stride, style)
         self.conv1 = _conv(in_channels, style.width, 3, stride, style.dilation)
         self.bn1 = style.norm(style.width)
-        self.conv2 = style.spatial_conv(style.width, style.width, 3, 1, style.dilation, style.groups)
+        self.conv2 = style.spatial_conv(
+            style.width, style.width, 3, 1, style.dilation, style.groups
+        )
         self.bn2 = style.norm(style.width)
 
     def forward(self, x: Tensor) -> Tensor:

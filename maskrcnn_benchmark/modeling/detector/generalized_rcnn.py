@@ -85,7 +85,9 @@ class GeneralizedRCNN(nn.Module):
     ) -> Any:
         if self.training:
             if targets is None:
-                raise ValueError("A model in training needs targets. To predict, call its `eval()`.")
+                raise ValueError(
+                    "A model in training needs targets. To predict, call its `eval()`."
+                )
             targets = self.pack(targets)
         images = to_image_list(images)
         features = share_gradients(self.features(images))

@@ -25,7 +25,9 @@ def _detectron_cell(
 
 def _torchvision_cell(sizes: Sequence[float], ratios: Sequence[float], pixels: Pixels) -> Tensor:
     """Exact shapes about the cell's corner, then rounded."""
-    shapes = [(int(size) / ratio**0.5, int(size) * ratio**0.5) for ratio in ratios for size in sizes]
+    shapes = [
+        (int(size) / ratio**0.5, int(size) * ratio**0.5) for ratio in ratios for size in sizes
+    ]
     reach = (torch.tensor(shapes) / 2).round()
     return torch.cat([-reach, reach - pixels.extent], dim=1)
 

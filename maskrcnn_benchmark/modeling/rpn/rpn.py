@@ -84,7 +84,9 @@ class RPN(nn.Module):
             logits = take(torch.cat([by_anchor(level, 1) for level in dense[0]], 1), index)[..., 0]
             codes = take(torch.cat([by_anchor(level, 4) for level in dense[1]], 1), index)
         objects = take(truth.boxes, take(matches, index).clamp(min=0).long())
-        box_losses = regression_loss(codes, self.coder.encode(objects, anchors[index]), positive, 1 / 9)
+        box_losses = regression_loss(
+            codes, self.coder.encode(objects, anchors[index]), positive, 1 / 9
+        )
         score_losses = F.binary_cross_entropy_with_logits(
             logits.float(), positive.float(), reduction="none"
         )
@@ -96,7 +98,9 @@ class RPN(nn.Module):
     def _inside(self, anchors: Tensor, sizes: Tensor) -> Tensor:
         """Which anchors [N, A] leave their image by at most `straddle`."""
         x1, y1, x2, y2 = anchors.t().contiguous()
-        height, width = (sizes + (self.straddle + 1 - self.coder.pixels.extent))[..., None].unbind(1)
+        height, width = (sizes + (self.straddle + 1 - self.coder.pixels.extent))[..., None].unbind(
+            1
+        )
         return (torch.minimum(x1, y1) >= -self.straddle) & (x2 < width) & (y2 < height)
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.convolution import ConvSequence, is_plain, linear_of_maps
 from maskrcnn_benchmark.layers.norm import Norm
 from maskrcnn_benchmark.modeling.backbone.resnet import make_stage
@@ -15,7 +16,6 @@ from maskrcnn_benchmark.modeling.registry import (
     ROI_BOX_FEATURE_EXTRACTORS,
     ROI_MASK_FEATURE_EXTRACTORS,
 )
-from maskrcnn_benchmark.errors import InputError
 
 
 def _first_linear(x: Tensor, layer: nn.Module) -> Tensor:

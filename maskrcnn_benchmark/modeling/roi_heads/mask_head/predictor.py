@@ -38,7 +38,9 @@ class MaskPredictor(nn.Module):
         assert last.bias is not None
         hidden = x.permute(0, 2, 3, 1).reshape(count, height * width * factor**2, last.in_channels)
         rows = last.weight.flatten(1).index_select(0, labels)
-        logits = torch.bmm(hidden, rows[:, :, None]) + last.bias.index_select(0, labels)[:, None, None]
+        logits = (
+            torch.bmm(hidden, rows[:, :, None]) + last.bias.index_select(0, labels)[:, None, None]
+        )
         logits = logits.view(count, height, width, factor, factor).transpose(2, 3)
         return logits.reshape(count, height * factor, width * factor)
 

@@ -1,0 +1,25 @@
+"""The `maskrcnn` command. Nothing heavy is imported before the arguments are known to be right."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from maskrcnn_benchmark.cli.arguments import parse
+from maskrcnn_benchmark.errors import InputError, TrainingError
+
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command. One that fails in a foreseen way prints one message and exits non-zero."""
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    module, function = arguments.run.split(":")
+    try:
+        getattr(importlib.import_module(f"{__name__}.{module}"), function)(arguments)
+    except (InputError, TrainingError, OSError) as error:
+        rank = f" on rank {os.environ['RANK']}" if int(os.environ.get("WORLD_SIZE", 1)) > 1 else ""
+        print(f"error{rank}: {error}", file=sys.stderr, flush=True)
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
+    except KeyboardInterrupt:
+        sys.exit(EXIT_INTERRUPTED)

@@ -1,0 +1,64 @@
+"""The commands and their flags. `run` names each command's function within this package."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from maskrcnn_benchmark import __version__
+
+
+def _command(commands: Any, name: str, run: str, summary: str) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(run=run, opts=[])
+    return parser
+
+
+def _configured(commands: Any, name: str, run: str, summary: str) -> argparse.ArgumentParser:
+    parser = _command(commands, name, run, summary)
+    parser.add_argument(
+        "--config-file", metavar="F", help="a YAML file, or a shipped config's name"
+    )
+    parser.add_argument(
+        "--local-rank",
+        "--local_rank",
+        type=int,
+        default=int(os.environ.get("LOCAL_RANK", 0)),
+        metavar="N",
+        help="set by the launcher",
+    )
+    parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
+    return parser
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="maskrcnn", description="Train and test object detectors."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    train = _configured(commands, "train", "runs:train", "train or resume, then test")
+    train.add_argument("--skip-test", action="store_true", help="do not test the final model")
+
+    test = _configured(commands, "test", "runs:test", "score a checkpoint on DATASETS.TEST")
+    test.add_argument("--ckpt", metavar="FILE", help="default: the last one in OUTPUT_DIR")
+
+    demo = _command(commands, "demo", "demo:run", "train a small model on generated shapes")
+    demo.add_argument("--output", default="runs/demo", metavar="DIR", help="default: runs/demo")
+    demo.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
+
+    _command(commands, "doctor", "doctor:run", "show the devices, precision and kernels in use")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, words = _parser(), list(argv)
+    if len(words) > 1 and words[0].startswith(("--local-rank=", "--local_rank=")):
+        words[:2] = words[1], words[0]  # torch.distributed.launch puts it before the command
+    arguments, rest = parser.parse_known_args(words)
+    # Overrides after a flag, and values such as -1e-3, are left over.
+    if unknown := [word for word in rest if word.startswith("--") or not arguments.opts]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments.opts = [*arguments.opts, *rest]
+    return arguments

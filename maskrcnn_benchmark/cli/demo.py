@@ -1,0 +1,51 @@
+"""`maskrcnn demo`: generate shapes, train on them, and draw what the model finds."""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from maskrcnn_benchmark.cli.runs import launched
+from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.data.datasets import COCODataset
+from maskrcnn_benchmark.data.shapes import write_shapes
+from maskrcnn_benchmark.engine.training import train
+from maskrcnn_benchmark.reporting.drawing import draw_detections
+from maskrcnn_benchmark.reporting.summary import read_summary
+
+logger = logging.getLogger("maskrcnn_benchmark")
+
+_COLUMNS, _ROWS, _ZOOM = 3, 2, 4
+
+
+def run(arguments: Namespace) -> None:
+    folder = Path(arguments.output)
+    splits = [str(folder / f"shapes/annotations/instances_{s}.json") for s in ("train", "val")]
+    data = ["DATASETS.TRAIN", splits[:1], "DATASETS.TEST", splits[1:], "OUTPUT_DIR", str(folder)]
+    cfg = load_config("quickstart", [*data, *arguments.opts])
+    with launched(cfg, 0, cfg.OUTPUT_DIR):
+        if not all(Path(split).is_file() for split in splits):
+            logger.info("Generating shapes in %s", folder / "shapes")
+            write_shapes(folder / "shapes")
+        train(cfg, 0, False)
+        picture = _draw(Path(cfg.OUTPUT_DIR), splits[1])
+    summary = read_summary(cfg.OUTPUT_DIR)
+    scores = ", ".join(f"{task} AP {m['AP']:.3f}" for task, m in summary["results"]["val"].items())
+    print(f"\n{scores} after {summary['train_seconds']:.0f} s of training. See {picture}")
+
+
+def _draw(folder: Path, annotations: str) -> Path:
+    dataset = COCODataset(annotations, None, False)
+    predictions = torch.load(folder / "inference/val/predictions.pth", weights_only=False)
+    tiles = []
+    for index in range(_COLUMNS * _ROWS):
+        image = dataset[index][0]
+        size = image.width * _ZOOM, image.height * _ZOOM
+        found = predictions[index].resize(size)
+        tiles.append(draw_detections(np.asarray(image.resize(size)), found, dataset.classes.names))
+    rows = [np.hstack(tiles[start : start + _COLUMNS]) for start in range(0, len(tiles), _COLUMNS)]
+    Image.fromarray(np.vstack(rows)).save(folder / "predictions.png")
+    return folder / "predictions.png"

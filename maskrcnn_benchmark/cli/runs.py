@@ -1,0 +1,67 @@
+"""`maskrcnn train` and `maskrcnn test`."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from maskrcnn_benchmark import __version__
+from maskrcnn_benchmark.config import Config, cfg
+from maskrcnn_benchmark.engine import training
+from maskrcnn_benchmark.engine.ranks import process_group
+from maskrcnn_benchmark.engine.tester import score_checkpoint
+from maskrcnn_benchmark.errors import InputError, TrainingError
+from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
+from maskrcnn_benchmark.utils.logger import setup_logger
+from maskrcnn_benchmark.weights.files import read_checkpoint
+
+
+def configure(arguments: Namespace) -> Config:
+    """Into the global config, where users' components written for the original look for it."""
+    if arguments.config_file:
+        cfg.merge_from_file(arguments.config_file)
+    cfg.merge_from_list(arguments.opts)
+    return cfg
+
+
+@contextmanager
+def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]:
+    """Join the other ranks and start the log. Yields whether there are others."""
+    with process_group(config.MODEL.DEVICE, local_rank) as distributed:
+        logger = setup_logger("maskrcnn_benchmark", log_folder, comm.get_rank())
+        versions = __version__, torch.__version__, comm.get_world_size()
+        logger.info("maskrcnn_benchmark %s, torch %s, %d rank(s)", *versions)
+        try:
+            yield distributed
+        except (InputError, TrainingError) as error:
+            if log_folder and comm.is_main_process():
+                with open(Path(log_folder, "log.txt"), "a", encoding="utf-8") as log:
+                    print(f"error: {error}", file=log)
+            raise
+
+
+def train(arguments: Namespace) -> None:
+    config = configure(arguments)
+    if not config.DATASETS.TRAIN:
+        raise InputError("There is nothing to train on. Give --config-file, or DATASETS.TRAIN.")
+    with launched(config, arguments.local_rank, config.OUTPUT_DIR) as distributed:
+        training.train(config, arguments.local_rank, distributed, arguments.skip_test)
+
+
+def test(arguments: Namespace) -> None:
+    if arguments.ckpt and not arguments.config_file:
+        _use_saved_config(Path(arguments.ckpt).expanduser())
+    config = configure(arguments)
+    with launched(config, arguments.local_rank, "") as distributed:
+        score_checkpoint(config, arguments.ckpt, arguments.local_rank, distributed)
+
+
+def _use_saved_config(path: Path) -> None:
+    saved = read_checkpoint(path).get("config")
+    if saved is None:
+        raise InputError(f"{path} does not hold its config. Name one with --config-file.")
+    cfg.merge_from_other_cfg(
+        saved | {"MODEL.DEVICE": cfg.MODEL.DEVICE, "OUTPUT_DIR": str(path.parent)}
+    )

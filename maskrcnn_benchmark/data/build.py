@@ -1,0 +1,161 @@
+"""The loaders that a config asks for."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.catalog import build_datasets, classes_of
+from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
+from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
+from maskrcnn_benchmark.data.loader import EvaluationLoader, Source, TrainingLoader
+from maskrcnn_benchmark.data.order import TrainingOrder, batches_of_one_shape
+from maskrcnn_benchmark.data.sizes import padded
+from maskrcnn_benchmark.data.table import Classes
+from maskrcnn_benchmark.data.table_batches import TableBatches
+from maskrcnn_benchmark.data.transforms import build_transforms
+from maskrcnn_benchmark.data.views import Augmentation
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.image_batch import InputFormat
+from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_labels
+from maskrcnn_benchmark.utils.ownership import is_built_in
+from maskrcnn_benchmark.utils.seeds import draw_seed
+
+logger = logging.getLogger(__name__)
+
+
+def make_data_loader(
+    cfg: Config,
+    is_train: bool = True,
+    is_distributed: bool = False,
+    start_iter: int = 0,
+    is_for_period: bool = False,
+) -> Any:
+    """The training loader, or a list of test loaders; `is_for_period` joins those into one."""
+    if is_train:
+        seed = cfg.SEED if cfg.SEED >= 0 else draw_seed()
+        seed = comm.broadcast(seed) if is_distributed else seed
+        return training_loader(cfg, is_distributed, start_iter, seed)
+    if not is_for_period:
+        return evaluation_loaders(cfg, is_distributed)
+    datasets = build_datasets(cfg, False, None, build_transforms(cfg, False))
+    if not datasets:
+        raise InputError("SOLVER.TEST_PERIOD asks for evaluation, but DATASETS.TEST is empty.")
+    return _evaluation_loader(cfg, datasets, is_distributed)
+
+
+def training_loader(
+    cfg: Config, distributed: bool, start: int, seed: int, classes: Classes | None = None
+) -> TrainingLoader:
+    rank, ranks = _place(distributed)
+    total = cfg.SOLVER.IMS_PER_BATCH
+    if total % ranks:
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH is {total}, which {ranks} ranks cannot share. "
+            f"Make it a multiple of {ranks}."
+        )
+    datasets = build_datasets(cfg, True, classes, build_transforms(cfg, True))
+    _check_tasks(cfg, datasets)
+    if cfg.OUTPUT_DIR and classes_of(datasets):
+        mkdir(cfg.OUTPUT_DIR)
+        save_labels(datasets, cfg.OUTPUT_DIR)
+    dataset = _joined(datasets)
+    if len(dataset) == 0:
+        raise InputError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no images.")
+    tall = np.zeros(len(dataset), bool)
+    if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
+        tall = np.less_equal(*_image_sizes(datasets).T)
+    share = slice(rank * total // ranks, (rank + 1) * total // ranks)
+    order = TrainingOrder(tall, total, seed)
+    source = _source(cfg, datasets, True)
+    return TrainingLoader(dataset, source, order, share, start, cfg.SOLVER.MAX_ITER)
+
+
+def evaluation_loaders(
+    cfg: Config, distributed: bool, classes: Classes | None = None
+) -> list[EvaluationLoader]:
+    datasets = build_datasets(cfg, False, classes, build_transforms(cfg, False))
+    return [_evaluation_loader(cfg, [dataset], distributed) for dataset in datasets]
+
+
+def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) -> EvaluationLoader:
+    rank, ranks = _place(distributed)
+    resize, multiple = augmentation(cfg, False), cfg.DATALOADER.SIZE_DIVISIBILITY
+    shapes = [padded(resize.sizes(size)[0], multiple) for size in _image_sizes(datasets).tolist()]
+    batches = batches_of_one_shape(shapes, max(cfg.TEST.IMS_PER_BATCH // ranks, 1))
+    return EvaluationLoader(_joined(datasets), _source(cfg, datasets, False), batches[rank::ranks])
+
+
+def augmentation(cfg: Config, is_train: bool) -> Augmentation:
+    options = cfg.INPUT
+    if not is_train:
+        return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST)
+    return Augmentation(
+        tuple(np.ravel(options.MIN_SIZE_TRAIN).tolist()),
+        options.MAX_SIZE_TRAIN,
+        (options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
+        (options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
+    )
+
+
+def _is_table(dataset: Any) -> bool:
+    """A user's subclass may change what an item is, so it is asked for its items."""
+    return isinstance(dataset, TableDataset) and is_built_in(dataset)
+
+
+def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
+    multiple, workers = cfg.DATALOADER.SIZE_DIVISIBILITY, cfg.DATALOADER.NUM_WORKERS
+    if not all(map(_is_table, datasets)):
+        return DatasetBatches(_joined(datasets), multiple, workers)
+    pin = torch.device(cfg.MODEL.DEVICE).type == "cuda" and torch.cuda.is_available()
+    views = augmentation(cfg, is_train)
+    return TableBatches(datasets, views, InputFormat.of(cfg.INPUT), multiple, workers, pin)
+
+
+def _place(distributed: bool) -> tuple[int, int]:
+    return (comm.get_rank(), comm.get_world_size()) if distributed else (0, 1)
+
+
+def _joined(datasets: Sequence[Any]) -> Any:
+    return datasets[0] if len(datasets) == 1 else ConcatDataset(datasets)
+
+
+def _image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
+    """Widths and heights, [I, 2]."""
+    parts = []
+    for dataset in datasets:
+        if _is_table(dataset):
+            parts.append(dataset.table.sizes[dataset.rows])
+        elif hasattr(dataset, "get_img_info"):
+            infos = map(dataset.get_img_info, range(len(dataset)))
+            parts.append(np.reshape([(int(i["width"]), int(i["height"])) for i in infos], (-1, 2)))
+        else:
+            raise InputError(
+                f"{type(dataset).__name__} needs a method get_img_info(index) that returns a "
+                "dictionary with the image's width and height."
+            )
+    return np.concatenate(parts).astype(np.int64)
+
+
+def _check_tasks(cfg: Config, datasets: Sequence[Any]) -> None:
+    """Refuse a head that would have nothing to learn from."""
+    if not all(map(_is_table, datasets)) or cfg.MODEL.RPN_ONLY or cfg.MODEL.RETINANET_ON:
+        return
+    tables = [dataset.table for dataset in datasets]
+    names = ", ".join(str(table.source) for table in tables)
+    if cfg.MODEL.MASK_ON and not any(table.has_mask().any() for table in tables):
+        raise InputError(f"There are no masks in {names}. Set MODEL.MASK_ON False.")
+    if cfg.MODEL.KEYPOINT_ON:
+        counts = {table.keypoints.shape[1] for table in tables} - {0}
+        if not counts:
+            raise InputError(f"There are no keypoints in {names}. Set MODEL.KEYPOINT_ON False.")
+        if counts != {given := cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES}:
+            raise InputError(
+                f"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES is {given}, but the objects of {names} have "
+                f"{' or '.join(map(str, sorted(counts)))} keypoints. Set it to their number."
+            )

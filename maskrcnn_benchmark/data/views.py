@@ -1,0 +1,109 @@
+"""How one image is shown to the network: a random draw, applied to pixels and to objects alike."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torchvision.transforms.functional as F
+from numpy.typing import NDArray
+from PIL import Image
+
+from maskrcnn_benchmark.data.sizes import resized_size
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.structures.objects import HALF, Objects, Outlines
+from maskrcnn_benchmark.structures.pixels import Pixels
+
+_ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
+_HUE = 3
+
+
+@dataclass(frozen=True)
+class View:
+    source: tuple[int, int]
+    """The stored image's width and height."""
+    size: tuple[int, int]
+    flips: tuple[bool, bool] = (False, False)
+    """Left to right, and top to bottom."""
+    colours: tuple[tuple[int, float], ...] = ()
+    """Colour adjustments in order, each as its place in `_ADJUSTMENTS` and its factor."""
+
+    def render(self, image: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+        """Draw RGB `image` into the top left corner of `out`."""
+        if self.colours:
+            picture = Image.fromarray(image)
+            for which, factor in self.colours:
+                picture = _ADJUSTMENTS[which](picture, factor)
+            image = np.asarray(picture)
+        if self.size[0] < self.source[0] or self.size[1] < self.source[1]:
+            # Only Pillow averages when it shrinks, as the original's training did.
+            image = np.asarray(Image.fromarray(image).resize(self.size, Image.Resampling.BILINEAR))
+        if any(self.flips):
+            image = np.asarray(cv2.flip(image, -1 if all(self.flips) else int(self.flips[0])))
+        window = out[: self.size[1], : self.size[0]]
+        cv2.resize(image, self.size, dst=window, interpolation=cv2.INTER_LINEAR)
+
+    def objects(self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels) -> Objects:
+        """The table's `chosen` objects, which ascend within one image."""
+        start, sides = np.split(table.boxes[chosen].astype(np.float32), 2, axis=1)
+        corners = np.stack([start, start + np.maximum(sides - pixels.extent, 0)], axis=1)
+        corners = self._place(corners.clip(0, np.float32(self.source) - pixels.extent), pixels)
+        objects = Objects(self.size, np.sort(corners, axis=1).reshape(-1, 4), table.labels[chosen])
+        if len(table.vertices) or len(table.run_ends):
+            objects.outlines = self._outlines(table, chosen, pixels)
+        if table.keypoints.shape[1]:
+            points = table.keypoints[chosen].astype(np.float32)
+            points[..., :2] = self._place(points[..., :2], pixels)
+            if sum(self.flips) == 1:
+                points = points[:, list(table.keypoint_flips)]
+            objects.keypoints = points * (points[..., 2:] > 0)
+        return objects
+
+    def _place(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
+        ratios = np.divide(self.size, self.source).astype(np.float32)
+        scaled = points.astype(np.float32) * ratios
+        return np.where(self.flips, np.float32(self.size) - scaled - pixels.extent, scaled)
+
+    def _outlines(
+        self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels
+    ) -> Outlines:
+        pairs = chosen[:, None] + [0, 1]
+        spans = np.hstack([table.polygon_starts[pairs], table.run_starts[pairs]])
+        if len(chosen) == 0:
+            return Outlines(spans.astype(np.int32))
+        (first_polygon, _, first_run, _), (_, end_polygon, _, end_run) = spans[0], spans[-1]
+        starts = table.vertex_starts[first_polygon : end_polygon + 1]
+        frame = [float(side) for side in self.source]
+        for source, size, flip in zip(self.source, self.size, self.flips, strict=True):
+            frame += [-source / size, source] if flip else [source / size, 0.0]
+        return Outlines(
+            (spans - np.repeat([first_polygon, first_run], 2)).astype(np.int32),
+            (*frame, HALF),
+            (starts - starts[0]).astype(np.int32),
+            self._place(table.vertices[starts[0] : starts[-1]], pixels),
+            table.run_ends[first_run:end_run],
+        )
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The distribution of views. Testing has one size and nothing random."""
+
+    min_sizes: tuple[int, ...]
+    max_size: int
+    flip_chances: tuple[float, float] = (0.0, 0.0)
+    jitter: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
+    """Of brightness, contrast, saturation and hue."""
+
+    def sizes(self, source: tuple[int, int]) -> list[tuple[int, int]]:
+        """Each width and height that the image can get."""
+        return [resized_size(*source, side, self.max_size) for side in self.min_sizes]
+
+    def draw(self, source: tuple[int, int], rng: np.random.Generator) -> View:
+        size = self.sizes(source)[rng.integers(len(self.min_sizes))]
+        horizontal, vertical = (rng.random(2) < self.flip_chances).tolist()
+        colours = []
+        for which in rng.permutation(len(self.jitter)).tolist():
+            if reach := self.jitter[which]:
+                limits = (-reach, reach) if which == _HUE else (max(1 - reach, 0), 1 + reach)
+                colours.append((which, float(rng.uniform(*limits))))
+        return View(source, size, (horizontal, vertical), tuple(colours))

@@ -1,0 +1,130 @@
+"""Put a trainer together as a config says, and run it to its summary."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.catalog import check_class_count, classes_of
+from maskrcnn_benchmark.engine.evaluator import Evaluator
+from maskrcnn_benchmark.engine.loop import Hook, Trainer
+from maskrcnn_benchmark.engine.monitor import Monitor
+from maskrcnn_benchmark.engine.precision import dtype_name
+from maskrcnn_benchmark.engine.saving import Saver
+from maskrcnn_benchmark.engine.step import Step
+from maskrcnn_benchmark.engine.validation import FinalTest, Validation
+from maskrcnn_benchmark.layers.native import operator_status
+from maskrcnn_benchmark.reporting.summary import write_summary
+from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.wrappers import unwrap
+
+logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+
+@dataclass
+class Parts:
+    """What a script, or `train`, has built before training starts."""
+
+    cfg: Config
+    model: nn.Module
+    optimizer: Optimizer
+    scheduler: Any
+    checkpointer: Any
+    device: torch.device
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """`iteration`, and whatever else `checkpointer.load` returned."""
+
+
+def label_model(cfg: Config, model: nn.Module, loader: Any) -> None:
+    """Tell the model, and so its checkpoints, what its labels mean."""
+    if classes := classes_of([getattr(loader, "dataset", None)]):  # type: ignore[list-item]
+        check_class_count(cfg, classes)
+        bare = unwrap(model)
+        bare.class_names, bare.class_ids = list(classes.names), list(classes.ids)
+
+
+class Job:
+    """A trainer with the standard hooks."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        step: Step,
+        loader: Any,
+        seed: int,
+        *,
+        checkpoint_period: int,
+        evaluator: Evaluator | None = None,
+        test_period: int = 0,
+        per_epoch: bool = False,
+        final_test: bool = False,
+        hooks: Sequence[Hook] = (),
+    ) -> None:
+        cfg = parts.cfg
+        self.folder = getattr(parts.checkpointer, "save_dir", "")
+        self.monitor = Monitor(cfg.SOLVER.LOG_PERIOD, self.folder)
+        self.saver = Saver(
+            parts.checkpointer, checkpoint_period, parts.arguments, cfg.SAVE_CHECKPOINTS
+        )
+        self.validation: Validation | None = None
+        standard: list[Hook] = [self.monitor, self.saver]
+        if evaluator is not None:
+            targets = {"bbox": cfg.MLPERF.MIN_BBOX_MAP, "segm": cfg.MLPERF.MIN_SEGM_MAP}
+            epoch = loader.iters_per_epoch if per_epoch else 0
+            self.validation = Validation(evaluator, self.monitor, test_period, epoch, targets)
+            standard += [self.validation, *[FinalTest(self.validation)] * final_test]
+        self.trainer = Trainer(
+            step, parts.scheduler, loader, len(loader), seed, [*standard, *hooks]
+        )
+        self.trainer.iteration = parts.arguments.get("iteration", 0)
+        if saved := parts.arguments.get("trainer"):
+            self.trainer.load_state_dict(saved)
+            if per_epoch and saved["status"] == "target_reached":
+                self.trainer.status = saved["status"]
+
+    def run(self) -> None:
+        trainer, started = self.trainer, time.perf_counter()
+        if trainer.status or trainer.iteration >= trainer.max_iter > 0:
+            logger.info(
+                "This run is already complete, after %d steps. To train anew, choose another "
+                "OUTPUT_DIR; to go on, raise SOLVER.MAX_ITER or the targets.",
+                trainer.iteration,
+            )
+        else:
+            precision = dtype_name(trainer.step.options.dtype)
+            logger.info("Start training on %s in %s", trainer.device, precision)
+        try:
+            trainer.run()
+        except BaseException as error:
+            trainer.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            raise
+        finally:
+            self._summarise()
+        total = timedelta(seconds=round(time.perf_counter() - started))
+        each = trainer.train_seconds / max(trainer.iteration, 1)
+        logger.info("Total training time: %s (%.4f s / it)", total, each)
+
+    def _summarise(self) -> None:
+        trainer, validation = self.trainer, self.validation
+        if not (self.folder and comm.is_main_process()):
+            return
+        scored = validation is not None and validation.iteration == trainer.iteration
+        images = trainer.images * comm.get_world_size()
+        write_summary(
+            self.folder,
+            status=trainer.status,
+            iteration=trainer.iteration,
+            train_seconds=trainer.train_seconds,
+            images_per_second=images / trainer.train_seconds if images else 0.0,
+            operators=operator_status(trainer.device),
+            dtype=dtype_name(trainer.step.options.dtype),
+            seed=trainer.seed,
+            results=validation.results if validation and scored else {},
+        )

@@ -1,0 +1,140 @@
+"""The training loop. Everything else that happens during a run is a hook."""
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+from maskrcnn_benchmark.engine.prefetch import Pace, on_device
+from maskrcnn_benchmark.engine.step import Losses, Step
+from maskrcnn_benchmark.utils.comm import get_rank
+from maskrcnn_benchmark.utils.seeds import seed_everything
+
+_STEP_STREAM = 2
+
+
+@dataclass
+class StepRecord:
+    iteration: int
+    """Steps done, this one included."""
+    losses: Losses
+    """On the device: reading one waits for the step."""
+    lr: float
+    indices: Sequence[int] | None
+    images: int
+    seconds: float
+    """The wait for data included."""
+    data_seconds: float
+
+
+class Hook:
+    """Every rank calls each method, in the order of the trainer's hooks."""
+
+    def before_train(self, trainer: "Trainer") -> None:
+        """Called once, after any saved state was restored."""
+
+    def before_step(self, trainer: "Trainer") -> None:
+        """`trainer.iteration` steps are done."""
+
+    def after_step(self, trainer: "Trainer", record: StepRecord) -> None:
+        """To end the run, set `trainer.status` on all ranks."""
+
+    def settle(self, trainer: "Trainer") -> None:
+        """Catch up with the device and raise any fault. Called before each save and evaluation."""
+
+    def after_train(self, trainer: "Trainer") -> None:
+        """Called unless the run failed."""
+
+    def close(self) -> None:
+        """Always called."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps for this hook, under its class's name."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back a `state_dict` that was not empty."""
+
+
+class Trainer:
+    def __init__(
+        self,
+        step: Step,
+        scheduler: Any,
+        loader: Iterable[Any],
+        max_iter: int,
+        seed: int,
+        hooks: Sequence[Hook],
+    ) -> None:
+        self.step, self.scheduler, self.loader = step, scheduler, loader
+        self.model, self.optimizer, self.device = step.model, step.optimizer, step.device
+        self.max_iter, self.seed, self.hooks = max_iter, seed, list(hooks)
+        self.iteration = self.images = 0
+        """Steps, and this rank's images, so far."""
+        self.train_seconds = self.data_seconds = 0.0
+        """Spent in steps, without evaluation and checkpoints; and of that, waiting for data."""
+        self.status = ""
+        """Why the run ends: completed, target_reached or interrupted. Empty while it goes on."""
+
+    def run(self) -> None:
+        with ExitStack() as stack:
+            for hook in self.hooks:
+                stack.callback(hook.close)
+                hook.before_train(self)
+            batches = stack.enter_context(closing(on_device(self.loader, self.device)))
+            self.model.train()
+            pace = Pace(self.device)
+            while self.iteration < self.max_iter and not self.status:
+                for hook in self.hooks:
+                    hook.before_step(self)
+                if (record := self._advance(batches, pace)) is None:
+                    break
+                for hook in self.hooks:
+                    hook.after_step(self, record)
+            self.status = self.status or "completed"
+            self.settle()
+            for hook in self.hooks:
+                hook.after_train(self)
+
+    def _advance(self, batches: Any, pace: Pace) -> StepRecord | None:
+        started = time.perf_counter()
+        if (batch := next(batches, None)) is None:
+            return None
+        images, targets, indices = batch
+        waited = time.perf_counter() - started
+        seed_everything(self.seed, _STEP_STREAM, self.iteration, get_rank())
+        lr = float(self.optimizer.param_groups[0]["lr"])
+        losses = self.step(images, targets)
+        if self.scheduler is not None:
+            self.scheduler.step()
+        pace.step()
+        seconds = time.perf_counter() - started
+        self.iteration += 1
+        self.images += len(targets)
+        self.train_seconds += seconds
+        self.data_seconds += waited
+        return StepRecord(self.iteration, losses, lr, indices, len(targets), seconds, waited)
+
+    def settle(self) -> None:
+        for hook in self.hooks:
+            hook.settle(self)
+
+    _COUNTERS = ("images", "train_seconds", "data_seconds")
+
+    def state_dict(self) -> dict[str, Any]:
+        hooks = {type(hook).__name__: hook.state_dict() for hook in self.hooks}
+        return {
+            **{name: getattr(self, name) for name in ("seed", "status", *self._COUNTERS)},
+            "step": self.step.state_dict(),
+            "hooks": {name: state for name, state in hooks.items() if state},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The seed and the status are for the caller to take or leave."""
+        for name in self._COUNTERS:
+            setattr(self, name, state[name])
+        self.step.load_state_dict(state["step"])
+        for hook in self.hooks:
+            if saved := state["hooks"].get(type(hook).__name__):
+                hook.load_state_dict(saved)

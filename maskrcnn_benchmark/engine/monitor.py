@@ -1,0 +1,142 @@
+"""Read losses back from the device, check them, and report them."""
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
+from maskrcnn_benchmark.errors import TrainingError
+from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead
+from maskrcnn_benchmark.reporting.console import TrainingConsole
+from maskrcnn_benchmark.reporting.sinks import MetricsFile, Sink, TensorBoardSink
+from maskrcnn_benchmark.utils import comm
+
+logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+_LOWEST_LOSS_SCALE = 2.0**-10
+
+
+class Monitor(Hook):
+    """Every `period` steps: one log line, and one row of the means since the row before."""
+
+    def __init__(self, period: int, folder: str) -> None:
+        self.period, self.folder = period, folder
+        self.sinks: list[Sink] = []
+        self.console: TrainingConsole | None = None
+        self._unread: list[StepRecord] = []
+        self._rows: list[dict[str, float]] = []
+        self._lr = 0.0
+
+    def before_train(self, trainer: Trainer) -> None:
+        self.console = TrainingConsole(logger, trainer.iteration, trainer.max_iter)
+        if self.folder and comm.is_main_process():
+            self.sinks += [
+                kind(self.folder, trainer.iteration) for kind in (MetricsFile, TensorBoardSink)
+            ]
+
+    def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        assert self.console is not None
+        self._unread.append(record)
+        if record.iteration % self.period == 0 or record.iteration == trainer.max_iter:
+            self.settle(trainer)
+            self._report(trainer)
+        self.console.total = trainer.max_iter
+        self.console.advance(record.iteration)
+
+    def settle(self, trainer: Trainer) -> None:
+        records, self._unread = self._unread, []
+        if not records:
+            return
+        assert self.console is not None
+        started = time.perf_counter()
+        names = list(dict.fromkeys(name for record in records for name in record.losses))
+        zero = torch.zeros((), device=trainer.device)
+        own = torch.stack([r.losses.get(name, zero) for r in records for name in names])
+        means = comm.reduce_dict({"all": own})["all"].view(len(records), -1).tolist()
+        waited = time.perf_counter() - started  # for the last step, if a GPU was still at it
+        records[-1].seconds += waited
+        trainer.train_seconds += waited
+
+        for record, values in zip(records, means, strict=True):
+            losses = dict(zip(names, values, strict=True))
+            if not all(map(math.isfinite, values)):
+                raise _not_finite(record, losses, getattr(trainer.loader, "dataset", None))
+            losses = {"loss": sum(values), **losses}
+            self.console.record({**losses, "time": record.seconds, "data": record.data_seconds})
+            times = {"step_seconds": record.seconds, "data_seconds": record.data_seconds}
+            self._rows.append(losses | times)
+        self._lr = records[-1].lr
+        _check_device_flags(trainer)
+
+    def after_train(self, trainer: Trainer) -> None:
+        self._report(trainer)
+
+    def _report(self, trainer: Trainer) -> None:
+        rows, self._rows = self._rows, []
+        if rows:
+            assert self.console is not None
+            self.console.log(trainer.iteration, self._lr, _peak_megabytes(trainer.device))
+            means = {name: fmean(row.get(name, 0.0) for row in rows) for name in rows[-1]}
+            self.write(trainer.iteration, {**means, "lr": self._lr})
+
+    def write(self, iteration: int, values: dict[str, float]) -> None:
+        for sink in self.sinks:
+            sink.write(iteration, values)
+
+    def close(self) -> None:
+        for output in (self.console, *self.sinks):
+            if output is not None:
+                output.close()
+
+
+def _not_finite(record: StepRecord, losses: dict[str, float], dataset: Any) -> TrainingError:
+    """All ranks see the same means, so all come here together."""
+    at_fault = not all(loss.isfinite() for loss in record.losses.values())
+    own = _image_names(dataset, record.indices) if at_fault else []
+    images = [name for names in comm.all_gather(own) for name in names]
+    terms = ", ".join(f"{name} is {v}" for name, v in losses.items() if not math.isfinite(v))
+    where = f" (images: {', '.join(images)})" if images else ""
+    return TrainingError(
+        f"At step {record.iteration}, {terms}{where}. "
+        "Checkpoints from before it are intact. Lower SOLVER.BASE_LR, lengthen "
+        "SOLVER.WARMUP_ITERS or set SOLVER.CLIP_GRAD_NORM."
+    )
+
+
+def _image_names(dataset: Any, indices: Sequence[int] | None) -> list[str]:
+    describe = getattr(dataset, "get_img_info", lambda index: {})
+    numbers = [] if indices is None else list(map(int, indices))
+    return [str(describe(index).get("file_name", f"item {index}")) for index in numbers]
+
+
+def _check_device_flags(trainer: Trainer) -> None:
+    if (scale := trainer.step.scaler.get_scale()) < _LOWEST_LOSS_SCALE:
+        raise TrainingError(
+            f"By step {trainer.iteration}, the gradients of the loss overflowed float16 until its "
+            f"scale fell to {scale:g}. Use DTYPE bfloat16, or lower SOLVER.BASE_LR."
+        )
+    for head in trainer.model.modules():
+        if isinstance(head, InstanceHead) and (dropped := int(head.dropped)):
+            head.dropped.zero_()
+            logger.warning(
+                "%d positive RoIs found no slot in the mask head up to step %d. "
+                "Raise MODEL.ROI_MASK_HEAD.SLOTS_PER_IMAGE, or set it to 0.",
+                *(dropped, trainer.iteration),
+            )
+
+
+def _peak_megabytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if sys.platform == "win32":
+        return 0.0
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)

@@ -1,0 +1,36 @@
+"""The precision that a network runs in."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(
+        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    )
+
+
+def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The meaning of DTYPE on `device`."""
+    if name != "auto":
+        return getattr(torch, name)
+    if has_native_bfloat16(device):
+        return torch.bfloat16
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return torch.float16 if has_tensor_cores else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Float32 leaves alone any autocast that the caller has set up."""
+    if dtype == torch.float32:
+        return nullcontext()
+    # The cache of cast weights would outlive a captured graph's memory.
+    return torch.autocast(device.type, dtype, cache_enabled=False)

@@ -1,0 +1,55 @@
+"""Bring batches to the device: on a GPU, one step ahead and on a stream of their own."""
+
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import torch
+
+from maskrcnn_benchmark.structures.image_batch import ImageBatch
+from maskrcnn_benchmark.structures.targets import Targets
+
+_STEPS_AHEAD = 2
+
+
+def _move(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list | tuple):
+        return [_move(item, device) for item in value]
+    if isinstance(value, torch.Tensor | ImageBatch | Targets):
+        return value.to(device, non_blocking=device.type == "cuda")
+    return value.to(device) if hasattr(value, "to") else value
+
+
+def on_device(batches: Iterable[Any], device: torch.device) -> Generator[Any, None, None]:
+    """Yield (images, targets, indices). A loader that gives no indices gets None."""
+    side = torch.cuda.Stream(device) if device.type == "cuda" else None
+    for images, targets, *rest in batches:
+        indices = rest[0] if rest else None
+        if side is None or not isinstance(images, ImageBatch) or not isinstance(targets, Targets):
+            yield _move(images, device), _move(targets, device), indices
+            continue
+        # The host runs ahead of the GPU, so this copy overlaps the step before.
+        with torch.cuda.stream(side):
+            images, targets = _move(images, device), _move(targets, device)
+        main = torch.cuda.current_stream(device)
+        main.wait_stream(side)
+        for tensor in (images.pixels, images.sizes, *targets.tensors().values()):
+            tensor.record_stream(main)
+        yield images, targets, indices
+
+
+class Pace:
+    """Keeps the host at most two steps ahead of a GPU, which always leaves the GPU work to do.
+
+    Batches then cannot pile up, and the host's clock measures the steps.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._events: deque[Any] = deque()
+
+    def step(self) -> None:
+        if self._device.type == "cuda":
+            self._events.append(torch.cuda.current_stream(self._device).record_event())
+            if len(self._events) >= _STEPS_AHEAD:
+                self._events.popleft().synchronize()

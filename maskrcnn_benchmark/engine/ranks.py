@@ -1,0 +1,94 @@
+"""Join the process group that a launcher describes, and wait for each other without a deadline."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils import comm
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(hours=24)
+
+
+def select_device(name: str, local_rank: int | None = None) -> torch.device:
+    """The device for MODEL.DEVICE, made current. A rank takes the GPU of its `local_rank`."""
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise InputError(f"MODEL.DEVICE is {name}, but torch finds no GPU. Set MODEL.DEVICE cpu.")
+    index = device.index if local_rank is None else local_rank
+    index = torch.cuda.current_device() if index is None else index
+    if index >= torch.cuda.device_count():
+        raise InputError(
+            f"GPU {index} was asked for, but there are {torch.cuda.device_count()}. "
+            "Start at most one process for each GPU."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def process_group(device_name: str, local_rank: int) -> Iterator[bool]:
+    """Yields whether this process is one of several."""
+    if int(os.environ.get("WORLD_SIZE", 1)) <= 1 or dist.is_initialized():
+        yield comm.get_world_size() > 1
+        return
+    device = select_device(device_name, local_rank)
+    if device.type == "cuda":
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        dist.init_process_group("gloo")
+    yield True
+    # After a failure the others may never arrive, so only a clean end waits for them.
+    comm.synchronize()
+    _channel.cache_clear()
+    dist.destroy_process_group()
+
+
+def parallelise(model: nn.Module, device: torch.device) -> nn.Module:
+    return nn.parallel.DistributedDataParallel(
+        model,
+        device_ids=[device.index] if device.type == "cuda" else None,
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
+    )
+
+
+@functools.cache
+def _channel(name: str, world: Any) -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+class Channel:
+    """Objects between ranks, apart from training's collectives and their timeout.
+
+    All ranks must create their channels in one order. One thread at a time may use each.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._group = _channel(name, dist.group.WORLD) if comm.get_world_size() > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        """All ranks' values on rank 0, and nothing elsewhere."""
+        if self._group is None:
+            return [value]
+        values = [value] * comm.get_world_size() if comm.is_main_process() else None
+        dist.gather_object(value, values, dst=0, group=self._group)
+        return values or []
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        holder = [value]
+        if self._group is not None:
+            dist.broadcast_object_list(holder, src=0, group=self._group)
+        return holder[0]

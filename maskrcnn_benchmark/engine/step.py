@@ -1,0 +1,114 @@
+"""One training step: forward, backward and update, with nothing read back from the device."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.engine.precision import autocast, resolve_dtype
+from maskrcnn_benchmark.solver.optimizers import gradient_limit
+from maskrcnn_benchmark.structures.image_batch import slice_images
+from maskrcnn_benchmark.structures.image_list import ImageList
+
+logger = logging.getLogger(__name__)
+
+Losses = dict[str, Tensor]
+
+_FIRST_LOSS_SCALE = 2.0**12
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    dtype: torch.dtype = torch.float32
+    clip: float = 0.0
+    passes: int = 1
+    """The batch is split into this many parts, whose gradients are averaged."""
+    loss_scale_window: int = 1000
+    compile: bool = False
+
+    @staticmethod
+    def of(cfg: Config, device: torch.device) -> "StepOptions":
+        return StepOptions(
+            resolve_dtype(cfg.DTYPE, device),
+            gradient_limit(cfg),
+            cfg.SOLVER.ACCUMULATE_STEPS if cfg.SOLVER.ACCUMULATE_GRAD else 1,
+            cfg.SOLVER.LOSS_SCALE_WINDOW,
+            cfg.SOLVER.COMPILE,
+        )
+
+
+class Step:
+    """Call it with a batch on the model's device. It returns the named losses, detached."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, device: torch.device, options: StepOptions
+    ) -> None:
+        self.model, self.optimizer, self.device, self.options = model, optimizer, device, options
+        self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self.scaler = torch.amp.GradScaler(
+            device.type,
+            _FIRST_LOSS_SCALE,
+            growth_interval=options.loss_scale_window,
+            enabled=options.dtype == torch.float16,
+        )
+        self.forward: Callable[..., Losses] = model
+
+    def __call__(self, images: Any, targets: Any) -> Losses:
+        self.optimizer.zero_grad()
+        parts, total = list(self.split(images, targets)), Losses()
+        for number, (images, targets, weight) in enumerate(parts, 1):
+            hold_back = getattr(self.model, "no_sync", None) if number < len(parts) else None
+            with (hold_back or nullcontext)():
+                add_losses(total, self.backpropagate(images, targets, weight))
+        self.update()
+        return total
+
+    def split(self, images: Any, targets: Sequence[Any]) -> Iterator[tuple[Any, Any, float]]:
+        """The batch's parts, each with its share of the images."""
+        count = len(targets)
+        passes = min(self.options.passes, count)
+        if passes == 1:
+            yield images, targets, 1.0
+            return
+        for number in range(passes):
+            rows = slice(number * count // passes, (number + 1) * count // passes)
+            part = slice_images(images, rows) if isinstance(images, ImageList) else images[rows]
+            yield part, targets[rows], (rows.stop - rows.start) / count
+
+    def losses(self, images: Any, targets: Any, weight: float) -> tuple[Tensor, Losses]:
+        """What to differentiate, and the terms to report."""
+        with autocast(self.device, self.options.dtype):
+            losses = self.forward(images, targets)
+        terms = torch.stack([loss.float().reshape(()) for loss in losses.values()]) * weight
+        return self.scaler.scale(terms.sum()), dict(zip(losses, terms.detach(), strict=True))
+
+    def backpropagate(self, images: Any, targets: Any, weight: float) -> Losses:
+        objective, losses = self.losses(images, targets, weight)
+        objective.backward()
+        return losses
+
+    def update(self) -> None:
+        if self.options.clip:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.parameters, self.options.clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("scaler"):
+            window = {"growth_interval": self.options.loss_scale_window}
+            self.scaler.load_state_dict(state["scaler"] | window)
+
+
+def add_losses(total: Losses, more: Losses) -> None:
+    for name, loss in more.items():
+        total[name] = total[name] + loss if name in total else loss

@@ -1,0 +1,80 @@
+"""A whole run, from a config to a scored model."""
+
+import logging
+import os
+
+from torch import nn
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.build import training_loader
+from maskrcnn_benchmark.engine.assembly import Job, Parts, label_model
+from maskrcnn_benchmark.engine.evaluator import build_evaluator, classes_of_model
+from maskrcnn_benchmark.engine.ranks import parallelise, select_device
+from maskrcnn_benchmark.engine.stepping import build_step
+from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
+from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.logger import setup_logger
+from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_config
+from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+
+logger = logging.getLogger("maskrcnn_benchmark")
+
+
+def prepare(cfg: Config, local_rank: int, distributed: bool) -> Parts:
+    """The model and its solver, resumed or with their starting weights. No data is touched.
+
+    The parts' config is a copy in which SEED is the run's seed.
+    """
+    cfg = cfg.clone()
+    cfg.defrost()
+    if cfg.OUTPUT_DIR:
+        mkdir(cfg.OUTPUT_DIR)
+    if not logger.handlers:
+        setup_logger(logger.name, cfg.OUTPUT_DIR, comm.get_rank())
+    device = select_device(cfg.MODEL.DEVICE, local_rank if distributed else None)
+    drawn = cfg.SEED < 0
+    cfg.SEED = comm.broadcast(draw_seed()) if drawn else cfg.SEED
+    seed_everything(cfg.SEED)
+
+    model = build_detection_model(cfg).to(device)
+    optimizer = make_optimizer(cfg, model)
+    scheduler = make_lr_scheduler(cfg, optimizer)
+    checkpointer = DetectronCheckpointer(cfg, model, optimizer, scheduler, cfg.OUTPUT_DIR)
+    arguments = {"iteration": 0, **checkpointer.load(cfg.MODEL.WEIGHT)}
+    if drawn and "trainer" in arguments:
+        cfg.SEED = arguments["trainer"]["seed"]
+    logger.info("SEED is %d", cfg.SEED)
+    checkpointer.cfg = cfg
+    wrapped = parallelise(model, device) if distributed else model
+    return Parts(cfg, wrapped, optimizer, scheduler, checkpointer, device, arguments)
+
+
+def train(cfg: Config, local_rank: int, distributed: bool, skip_test: bool = False) -> nn.Module:
+    """Train or resume in OUTPUT_DIR, then score on DATASETS.TEST. Returns the model.
+
+    If `distributed`, the process group must exist.
+    """
+    parts = prepare(cfg, local_rank, distributed)
+    cfg, model, start = parts.cfg, parts.model, parts.arguments["iteration"]
+    loader = training_loader(cfg, distributed, start, cfg.SEED, classes_of_model(model))
+    label_model(cfg, model, loader)
+    final_test = bool(cfg.DATASETS.TEST) and not skip_test
+    evaluator = None
+    if final_test or cfg.PER_EPOCH_EVAL or cfg.SOLVER.TEST_PERIOD:
+        evaluator = build_evaluator(cfg, model, parts.device, distributed)
+    if cfg.OUTPUT_DIR:
+        save_config(cfg, os.path.join(cfg.OUTPUT_DIR, "config.yml"))
+    Job(
+        parts,
+        build_step(cfg, model, parts.optimizer, parts.device, loader),
+        loader,
+        cfg.SEED,
+        checkpoint_period=cfg.SOLVER.CHECKPOINT_PERIOD,
+        evaluator=evaluator,
+        test_period=cfg.SOLVER.TEST_PERIOD,
+        per_epoch=cfg.PER_EPOCH_EVAL,
+        final_test=final_test,
+    ).run()
+    return model

@@ -1,0 +1,46 @@
+"""Fused optimizers over two groups: biases, and everything else."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from maskrcnn_benchmark.config import Config
+
+_TIMM_CLIP = 5.0
+
+
+def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
+    options = cfg.SOLVER
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    weights = [p for name, p in trainable.items() if "bias" not in name]
+    biases = [p for name, p in trainable.items() if "bias" in name]
+    bias_lr = options.BASE_LR * options.BIAS_LR_FACTOR
+    groups = [
+        {"params": weights, "lr": options.BASE_LR, "weight_decay": options.WEIGHT_DECAY},
+        {"params": biases, "lr": bias_lr, "weight_decay": options.WEIGHT_DECAY_BIAS},
+    ]
+    groups = [group for group in groups if group["params"]]
+    fused = all(p.device.type in ("cpu", "cuda") for p in trainable.values())
+    if options.OPTIMIZER != "sgd":
+        kind = AdamW if options.OPTIMIZER == "adamw" else Adam
+        return kind(groups, options.BASE_LR, fused=fused)
+    optimizer = SGD(groups, options.BASE_LR, momentum=options.MOMENTUM, fused=fused)
+    optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    return optimizer
+
+
+def _start_momentum_at_zero(optimizer: Optimizer, *_: Any) -> None:
+    """Fused SGD leaves new buffers uninitialised if float16 overflows and skips the first step."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["momentum"] else ():
+            if optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def gradient_limit(cfg: Config) -> float:
+    """The cap on the gradient's norm, or 0. timm's ResNets diverge under plain SGD without one."""
+    if cfg.SOLVER.CLIP_GRAD_NORM >= 0:
+        return cfg.SOLVER.CLIP_GRAD_NORM
+    return _TIMM_CLIP if cfg.MODEL.WEIGHT.startswith("hf://timm/") else 0.0

@@ -1,0 +1,96 @@
+"""Schedules whose rate is a function of the step alone."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
+
+_WARMUP_METHODS = ("linear", "constant", "mlperf_linear")
+
+
+class WarmupSchedule(LRScheduler):
+    """A warm-up, times a subclass's `decay`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        warmup_factor: float,
+        warmup_iters: int,
+        warmup_method: str,
+        last_epoch: int = -1,
+    ) -> None:
+        if warmup_method not in _WARMUP_METHODS:
+            raise InputError(f"The warm-up is one of {_WARMUP_METHODS}, not {warmup_method!r}.")
+        self.warmup_factor, self.warmup_iters = warmup_factor, warmup_iters
+        self.warmup_method = warmup_method
+        super().__init__(optimizer, last_epoch)
+
+    def decay(self, step: int) -> float:
+        raise NotImplementedError
+
+    def get_lr(self) -> list[Any]:
+        return [self._warmed(base) * self.decay(self.last_epoch) for base in self.base_lrs]
+
+    def _warmed(self, base: Any) -> Any:
+        left = self.warmup_iters - self.last_epoch
+        if left <= 0:
+            return base
+        if self.warmup_method == "mlperf_linear":
+            return max(base - left * self.warmup_factor, 0.0)
+        if self.warmup_method == "constant":
+            return base * self.warmup_factor
+        return base * (1 - (1 - self.warmup_factor) * left / self.warmup_iters)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go to the saved step. This schedule's own settings stay, so changed ones apply."""
+        self.last_epoch = state_dict["last_epoch"]
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate
+
+
+class WarmupMultiStepLR(WarmupSchedule):
+    """Multiplies the rate by `gamma` at each of the `milestones`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        milestones: Sequence[int],
+        gamma: float = 0.1,
+        warmup_factor: float = 1 / 3,
+        warmup_iters: int = 500,
+        warmup_method: str = "linear",
+        last_epoch: int = -1,
+    ) -> None:
+        if list(milestones) != sorted(milestones):
+            raise InputError(f"SOLVER.STEPS must ascend, but is {tuple(milestones)}.")
+        self.milestones, self.gamma = tuple(milestones), gamma
+        super().__init__(optimizer, warmup_factor, warmup_iters, warmup_method, last_epoch)
+
+    def decay(self, step: int) -> float:
+        return self.gamma ** bisect_right(self.milestones, step)
+
+
+class WarmupCosineLR(WarmupSchedule):
+    """Falls along half a cosine, to zero after `max_iter` steps."""
+
+    def __init__(self, optimizer: Optimizer, max_iter: int, *warmup: Any) -> None:
+        self.max_iter = max_iter
+        super().__init__(optimizer, *warmup)
+
+    def decay(self, step: int) -> float:
+        return (1 + math.cos(math.pi * min(step / max(self.max_iter, 1), 1))) / 2
+
+
+def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupSchedule:
+    options = cfg.SOLVER
+    warmup = options.WARMUP_FACTOR, options.WARMUP_ITERS, options.WARMUP_METHOD
+    if options.LR_SCHEDULE == "cosine":
+        return WarmupCosineLR(optimizer, options.MAX_ITER, *warmup)
+    return WarmupMultiStepLR(optimizer, options.STEPS, options.GAMMA, *warmup)

@@ -1,0 +1,14 @@
+"""The original's import path of loading by suffix."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from maskrcnn_benchmark.weights.matching import load_tensors
+
+
+def load_state_dict(model: nn.Module, loaded_state_dict: Mapping[str, Any]) -> None:
+    """Give each of the model's keys the longest saved key that it ends in."""
+    logging.getLogger(__name__).info("%s", load_tensors(model, loaded_state_dict, "The state dict"))

@@ -1,0 +1,185 @@
+"""Save and load a model together with what is needed to go on training it."""
+
+import logging
+import os
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from maskrcnn_benchmark.config import Config, flatten
+from maskrcnn_benchmark.config.conventions import ADOPTED
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.comm import is_main_process
+from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.weights.files import FORMAT_VERSION
+from maskrcnn_benchmark.weights.matching import Report, layers, load_tensors
+from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_optimizer
+from maskrcnn_benchmark.weights.sources import read_source
+
+_POINTER = "last_checkpoint"
+_CLASS_KEYS = ("class_names", "class_ids")
+_OWN_KEYS = ("model", "optimizer", "scheduler", "format_version", "config", "conventions")
+_PROGRESS_KEYS = ("iteration", "trainer")
+
+
+class Checkpointer:
+    """`save_to_disk` defaults to rank 0."""
+
+    cfg: Config | None = None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        scheduler: Any = None,
+        save_dir: str | os.PathLike[str] = "",
+        save_to_disk: bool | None = None,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self.save_dir = os.fspath(save_dir)
+        self.save_to_disk = is_main_process() if save_to_disk is None else save_to_disk
+        self.logger = logger or logging.getLogger(__name__)
+        self.source = ""
+        """What `load` last read."""
+        self.report = Report()
+
+    def contents(self, **extras: Any) -> dict[str, Any]:
+        """The checkpoint. Its tensors are the live ones."""
+        model = unwrap(self.model)
+        data = {"format_version": FORMAT_VERSION, "model": model.state_dict()}
+        if self.optimizer is not None:
+            data["optimizer"] = optimizer_state(self.optimizer, model)
+        if self.scheduler is not None:
+            data["scheduler"] = self.scheduler.state_dict()
+        if self.cfg is not None:
+            data["config"] = flatten(self.cfg)
+        for key in ("conventions", *_CLASS_KEYS):
+            if hasattr(model, key):
+                data[key] = getattr(model, key)
+        return data | extras
+
+    def save(self, name: str, **kwargs: Any) -> None:
+        """Write `<save_dir>/<name>.pth`, with `kwargs` as further entries."""
+        if self.save_dir and self.save_to_disk:
+            self.write(name, self.contents(**kwargs))
+
+    def write(self, name: str, contents: dict[str, Any]) -> None:
+        path = os.path.join(self.save_dir, f"{name}.pth")
+        self.logger.info("Saving checkpoint to %s", path)
+        os.makedirs(self.save_dir, exist_ok=True)
+        with atomic_write(path) as file:
+            torch.save(contents, file)
+        self.tag_last_checkpoint(path)
+
+    def load(
+        self, f: str | os.PathLike[str] | None = None, use_latest: bool = True
+    ) -> dict[str, Any]:
+        """Load the folder's last checkpoint if there is one and `use_latest`, and otherwise `f`.
+
+        With an optimizer, the folder's checkpoint resumes the run, while `f` only starts a new
+        one from its weights; `use_latest=False` resumes from `f`. Returns the unused entries.
+        """
+        latest = use_latest and self.has_checkpoint()
+        self.source = self.get_checkpoint_file() if latest else os.fspath(f or "")
+        if not self.source:
+            self.logger.info("No checkpoint and no MODEL.WEIGHT: all weights are fresh")
+            return {}
+        checkpoint = read_source(self.source, self.cfg)
+        training = self.optimizer is not None
+        resuming = training and (latest or not use_latest)
+        starting = training and not resuming
+        if resuming:
+            why = f"{_POINTER} names it" if latest else "it was asked for"
+            step = checkpoint.get("iteration", 0)
+            self.logger.info("Resuming after step %d from %s, since %s", step, self.source, why)
+        elif starting:
+            self.logger.info("Starting a new run from the weights of %s", self.source)
+        else:
+            self.logger.info("Loading weights from %s", self.source)
+
+        self._load_model(checkpoint, starting)
+        if resuming:
+            self._resume(checkpoint)
+        used = _OWN_KEYS + _CLASS_KEYS + (_PROGRESS_KEYS if starting else ())
+        return {key: value for key, value in checkpoint.items() if key not in used}
+
+    def _load_model(self, checkpoint: dict[str, Any], starting: bool) -> None:
+        model = unwrap(self.model)
+        self.report = load_tensors(model, checkpoint["model"], self.source, new_task=starting)
+        if not self.report.loaded:
+            raise InputError(
+                f"None of the tensors in {self.source} ({layers(self.report.skipped)}) belongs "
+                "to this model. Use the config that these weights were trained with."
+            )
+        self.logger.info("%s", self.report)
+        self._adopt(model, checkpoint.get("conventions", {}))
+        for key in () if starting else _CLASS_KEYS:
+            if key in checkpoint:
+                setattr(model, key, checkpoint[key])
+
+    def _adopt(self, model: Any, conventions: dict[str, Any]) -> None:
+        current = getattr(model, "conventions", {})
+        for key, value in conventions.items():
+            if key not in current or current[key] == value:
+                continue
+            if key in ADOPTED:
+                self.logger.info(
+                    "The weights bring %s %s, in place of %s", key, value, current[key]
+                )
+            else:
+                self.logger.warning(
+                    "The weights were trained with %s %s, but the config says %s, so their boxes "
+                    "will be slightly off until they are fine-tuned",
+                    *(key, value, current[key]),
+                )
+        if current:
+            model.adopt(conventions)
+
+    def _resume(self, checkpoint: dict[str, Any]) -> None:
+        assert self.optimizer is not None
+        if "optimizer" in checkpoint:
+            restore_optimizer(self.optimizer, self.model, checkpoint["optimizer"], self.source)
+        if self.scheduler is not None and "scheduler" in checkpoint:
+            self.scheduler.load_state_dict(checkpoint["scheduler"])
+            # torch's schedulers restore their own state, and expect the rates to be restored.
+            rates = self.scheduler.get_last_lr() if hasattr(self.scheduler, "get_last_lr") else ()
+            for group, rate in zip(self.optimizer.param_groups, rates):
+                group["lr"] = rate
+
+    def has_checkpoint(self) -> bool:
+        return bool(self.get_checkpoint_file())
+
+    def get_checkpoint_file(self) -> str:
+        """The last checkpoint, or "". A file of its name in this folder wins, so folders can move."""
+        pointer = Path(self.save_dir, _POINTER)
+        if not self.save_dir or not pointer.is_file():
+            return ""
+        written = pointer.read_text(encoding="utf-8-sig").strip()
+        here = os.path.join(self.save_dir, PureWindowsPath(written).name)
+        return here if os.path.isfile(here) else written
+
+    def tag_last_checkpoint(self, last_filename: str) -> None:
+        with atomic_write(Path(self.save_dir, _POINTER), "w") as file:
+            file.write(os.fspath(last_filename))
+
+
+class DetectronCheckpointer(Checkpointer):
+    """Also stores the config, and finds `catalog://` names through it."""
+
+    def __init__(
+        self,
+        cfg: Config,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        scheduler: Any = None,
+        save_dir: str | os.PathLike[str] = "",
+        save_to_disk: bool | None = None,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        super().__init__(model, optimizer, scheduler, save_dir, save_to_disk, logger)
+        self.cfg = cfg.clone()

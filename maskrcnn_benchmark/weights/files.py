@@ -1,0 +1,57 @@
+"""Read a weights file of any kind, without running code from it."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+from maskrcnn_benchmark.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+class DamagedFileError(InputError):
+    """A file is cut short, or is not weights at all."""
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """The file as a checkpoint: a dictionary whose `model` holds the tensors."""
+    if not path.is_file():
+        raise InputError(f"The weights file {path} does not exist. Check MODEL.WEIGHT or --ckpt.")
+    content = _read(path)
+    if isinstance(content, Mapping) and not isinstance(content.get("model"), Mapping):
+        content = {"model": content.get("state_dict", content)}
+    if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content["model"].values())):
+        raise InputError(f"{path} holds neither a checkpoint nor a state dict.")
+    if content.get("format_version", 0) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has checkpoint format {content['format_version']}, but this release reads "
+            f"up to {FORMAT_VERSION}. Upgrade maskrcnn_benchmark."
+        )
+    return dict(content)
+
+
+def _read(path: Path) -> Any:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise InputError(f"The weights file {path} may not be read.") from None
+    except (
+        EOFError,
+        LookupError,
+        OSError,
+        RuntimeError,
+        ValueError,
+        pickle.UnpicklingError,
+        safetensors.SafetensorError,
+    ) as error:
+        raise DamagedFileError(
+            f"{path} is cut short, or is not a weights file ({path.stat().st_size:,} bytes). "
+            "Download or copy it again."
+        ) from error

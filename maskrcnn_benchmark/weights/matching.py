@@ -1,0 +1,92 @@
+"""Give a model's tensors their saved values, and say what became of each."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
+
+CLASS_LAYERS = re.compile(
+    r"(^|\.)(predictor\.(cls_score|bbox_pred|mask_fcn_logits|kps_score_lowres)|head\.cls_logits)\."
+)
+ANCHORS = "cell_anchors."
+_DERIVED = (ANCHORS, "num_batches_tracked")
+_SHOWN = 8
+
+
+@dataclass
+class Report:
+    loaded: list[str] = field(default_factory=list)
+    fresh: list[str] = field(default_factory=list)
+    """The model's keys that got no value."""
+    skipped: list[str] = field(default_factory=list)
+    """The saved keys that went nowhere."""
+
+    def __str__(self) -> str:
+        parts = {"loaded": self.loaded, "skipped": self.skipped, "left fresh": self.fresh}
+        return "; ".join(
+            f"{len(keys)} tensors {what}" + (f" ({layers(keys)})" if keys else "")
+            for what, keys in parts.items()
+        )
+
+
+def layers(keys: Iterable[str]) -> str:
+    """The keys' modules, each cut back as far as is needed to keep the list short."""
+    paths = [key.split(".") for key in keys]
+    for depth in range(max(map(len, paths)), 0, -1):
+        names = list(dict.fromkeys(".".join(path[:-1][:depth] or path) for path in paths))
+        if len(names) <= _SHOWN:
+            break
+    return ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")
+
+
+def _longest_suffix(key: str, saved: Mapping[str, Any]) -> str | None:
+    # A deformable convolution starts from the plain one that it replaces.
+    for parts in (key.split("."), key.replace(".conv2.conv.", ".conv2.").split(".")):
+        for start in range(len(parts)):
+            if (suffix := ".".join(parts[start:])) in saved:
+                return suffix
+    return None
+
+
+def load_tensors(
+    model: nn.Module, state: Mapping[str, Any], source: str, new_task: bool = False
+) -> Report:
+    """Each key takes the longest saved key that it ends in. A wrong shape changes nothing.
+
+    For a `new_task`, layers sized for other classes stay fresh, and the model keeps its anchors.
+    """
+    model = unwrap(model)
+    saved = {bare_key(key): value for key, value in state.items()}
+    own, report, used = model.state_dict(), Report(), set()
+    for key, current in own.items():
+        name = _longest_suffix(bare_key(key), saved)
+        if new_task and ANCHORS in key:
+            name = None
+        if name is not None and isinstance(current, Tensor):
+            shape = torch.as_tensor(saved[name]).shape
+            if shape != current.shape and not (new_task and CLASS_LAYERS.search(key)):
+                raise InputError(
+                    f"{source} has {name} of shape {list(shape)}, but the model's {key} is "
+                    f"{list(current.shape)}. Use the config that these weights were trained with."
+                )
+            name = name if shape == current.shape else None
+        if name is None:
+            report.fresh.append(key)
+        else:
+            own[key] = torch.as_tensor(saved[name]) if isinstance(current, Tensor) else saved[name]
+            report.loaded.append(key)
+            used.add(name)
+    model.load_state_dict(own)
+    report.fresh = [key for key in report.fresh if not _is_derived(key)]
+    report.skipped = [key for key in saved if key not in used and not _is_derived(key)]
+    return report
+
+
+def _is_derived(key: str) -> bool:
+    return any(part in key for part in _DERIVED)

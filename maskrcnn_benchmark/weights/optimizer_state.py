@@ -1,0 +1,72 @@
+"""An optimizer's state by parameter name, so that it survives another grouping."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.wrappers import unwrap
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
+    known = {parameter: name for name, parameter in unwrap(model).named_parameters()}
+    return [known.get(p, f"#{index}") for index, p in enumerate(_parameters(optimizer))]
+
+
+def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
+    return {**optimizer.state_dict(), "names": _names(optimizer, model)}
+
+
+def _saved_names(saved: dict[str, Any], optimizer: Optimizer, model: nn.Module) -> list[str]:
+    if "names" in saved:
+        return saved["names"]
+    sizes = [len(group["params"]) for group in saved["param_groups"]]
+    if sizes == [len(group["params"]) for group in optimizer.param_groups]:
+        return _names(optimizer, model)
+    # The original has one group for each trainable parameter, in the model's order.
+    return [name for name, p in unwrap(model).named_parameters() if p.requires_grad]
+
+
+def restore_optimizer(
+    optimizer: Optimizer, model: nn.Module, saved: dict[str, Any], source: str
+) -> None:
+    """Take over momenta and the like. Rates, decays and other settings stay the optimizer's."""
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    names = _saved_names(saved, optimizer, model)
+    if len(names) != len(keys):
+        raise InputError(
+            f"The optimizer in {source} trained {len(keys)} tensors, but this model trains "
+            f"{len(names)}. Freeze the same layers, or start a new run from it as MODEL.WEIGHT."
+        )
+    if ("betas" in saved["param_groups"][0]) != ("betas" in optimizer.param_groups[0]):
+        raise InputError(
+            f"{source} was trained with another kind of optimizer. Restore SOLVER.OPTIMIZER, "
+            "or start a new run from it as MODEL.WEIGHT."
+        )
+    by_name = {name: saved["state"].get(key) for name, key in zip(names, keys, strict=True)}
+    state = {}
+    for index, (name, parameter) in enumerate(
+        zip(_names(optimizer, model), _parameters(optimizer))
+    ):
+        if entries := by_name.get(name):
+            state[index] = {k: _like(parameter, v, name, source) for k, v in entries.items()}
+    groups = optimizer.state_dict()["param_groups"]
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _like(parameter: Tensor, value: Any, name: str, source: str) -> Any:
+    """Fused optimizers walk a parameter and its state in memory order, so the layouts must agree."""
+    if not isinstance(value, Tensor) or value.dim() == 0:
+        return value
+    if value.shape != parameter.shape:
+        raise InputError(
+            f"The optimizer state in {source} does not fit {name}. "
+            "Start a new run from the file as MODEL.WEIGHT."
+        )
+    return torch.empty_like(parameter).copy_(value)
