@@ -10,7 +10,8 @@ from PIL import Image
 
 from maskrcnn_benchmark.data.sizes import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
-from maskrcnn_benchmark.structures.objects import HALF, Objects, Outlines
+from maskrcnn_benchmark.structures.bitmaps import HALF
+from maskrcnn_benchmark.structures.objects import Objects, Outlines
 from maskrcnn_benchmark.structures.pixels import Pixels
 
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
@@ -46,7 +47,8 @@ class View:
         """The table's `chosen` objects, which ascend within one image."""
         start, sides = np.split(table.boxes[chosen].astype(np.float32), 2, axis=1)
         corners = np.stack([start, start + np.maximum(sides - pixels.extent, 0)], axis=1)
-        corners = self._place(corners.clip(0, np.float32(self.source) - pixels.extent), pixels)
+        last = np.array(self.source, np.float32) - pixels.extent
+        corners = self._place(corners.clip(0, last), pixels)
         objects = Objects(self.size, np.sort(corners, axis=1).reshape(-1, 4), table.labels[chosen])
         if len(table.vertices) or len(table.run_ends):
             objects.outlines = self._outlines(table, chosen, pixels)
@@ -61,12 +63,13 @@ class View:
     def _place(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
         ratios = np.divide(self.size, self.source).astype(np.float32)
         scaled = points.astype(np.float32) * ratios
-        return np.where(self.flips, np.float32(self.size) - scaled - pixels.extent, scaled)
+        mirrored = np.array(self.size, np.float32) - scaled - pixels.extent
+        return np.where(self.flips, mirrored, scaled)
 
     def _outlines(
         self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels
     ) -> Outlines:
-        pairs = chosen[:, None] + [0, 1]
+        pairs = np.stack([chosen, chosen + 1], axis=1)
         spans = np.hstack([table.polygon_starts[pairs], table.run_starts[pairs]])
         if len(chosen) == 0:
             return Outlines(spans.astype(np.int32))

@@ -16,6 +16,9 @@ from maskrcnn_benchmark.structures.indexing import selected_rows
 if TYPE_CHECKING:
     from maskrcnn_benchmark.structures.polygons import PolygonList
 
+HALF = 0.499
+"""A resized bitmap is set above this. An exact half counts, however it was rounded."""
+
 
 class BinaryMaskList:
     """`masks` [N, H, W] on an image of `size` (width, height).
@@ -110,5 +113,5 @@ def _resized(masks: Tensor, width: int, height: int) -> Tensor:
         return masks
     soft = F.interpolate(masks[:, None].float(), (height, width), mode="bilinear")[:, 0]
     if masks.dtype != torch.bool and not masks.is_floating_point():
-        soft = (soft + 0.5).floor()
+        soft = (soft - HALF).ceil()
     return soft.to(masks.dtype)

@@ -11,15 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskrcnn_benchmark.structures.bitmaps import BinaryMaskList
+from maskrcnn_benchmark.structures.bitmaps import HALF, BinaryMaskList
 from maskrcnn_benchmark.structures.bounding_box import BoxList, boxlist_type
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
 from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.polygons import PolygonInstance
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
-
-HALF = 0.499
-"""A resized bitmap is set above this. An exact half counts, however it was rounded."""
 
 
 @dataclass
@@ -66,9 +63,11 @@ class Outlines:
         if (self.spans[:, 2] == self.spans[:, 3]).all():
             return SegmentationMask(polygons, size, "poly")
         width, height, scale_x, shift_x, scale_y, shift_y, _ = self.frame
-        x = np.floor((np.arange(size[0]) + 0.5) * scale_x + shift_x).clip(0, width - 1)
-        y = np.floor((np.arange(size[1]) + 0.5) * scale_y + shift_y).clip(0, height - 1)
-        positions = x * height + y[:, None]
+        # In float32, so that a centre between two stored pixels falls as in `mask_targets`.
+        x, y = (np.arange(side, dtype=np.float32) + 0.5 for side in size)
+        columns = np.floor(x * scale_x + shift_x).clip(0, width - 1).astype(np.int64)
+        rows = np.floor(y * scale_y + shift_y).clip(0, height - 1).astype(np.int64)
+        positions = columns * int(height) + rows[:, None]
         bitmaps = [
             torch.from_numpy(self.run_ends[first:end].searchsorted(positions, "right") % 2).byte()
             if end > first
