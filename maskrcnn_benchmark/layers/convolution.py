@@ -45,7 +45,9 @@ def _fused_conv2d(
     groups: int,
 ) -> Tensor:
     geometry: Geometry = stride, padding, dilation, groups
-    if x.device.type == "cpu" and _onednn_supports(x.dtype):
+    # With groups or one channel, torch adds the residual by a route that lacks bfloat16.
+    fusable = residual is None or (groups == 1 and x.shape[1] > 1)
+    if x.device.type == "cpu" and _onednn_supports(x.dtype) and fusable:
         pointwise = torch.ops.mkldnn._convolution_pointwise
         rest = weight, bias, padding, stride, dilation, groups
         if residual is None:
@@ -123,7 +125,7 @@ def conv2d(
     def prepare(tensor: Tensor) -> Tensor:
         return _channels_last(tensor.to(dtype, memory_format=torch.channels_last))
 
-    bias = None if bias is None else bias.to(dtype)
+    bias = None if bias is None else bias.to(dtype).contiguous()
     residual = None if residual is None else prepare(residual)
     return _fused_conv2d(prepare(x), prepare(weight), bias, residual, relu, *geometry)
 
@@ -132,7 +134,8 @@ def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, not the data."""
     weight = weight.reshape(len(weight), *x.shape[1:])
     weight = _channels_last(weight.to(compute_dtype(x), memory_format=torch.channels_last))
-    return F.linear(*(t.permute(0, 2, 3, 1).flatten(1) for t in (x, weight)), bias)
+    x, weight = (tensor.permute(0, 2, 3, 1).flatten(1) for tensor in (x, weight))
+    return F.linear(x, weight, bias)
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:
