@@ -34,7 +34,7 @@ class Thresholds:
 class Samples(NamedTuple):
     """Each [N, S]. Positives come first, then negatives, then padding."""
 
-    index: Tensor
+    candidates: Tensor
     valid: Tensor
     positive: Tensor
 

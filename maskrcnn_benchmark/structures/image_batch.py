@@ -79,11 +79,6 @@ class ImageBatch(ImageList):
         return ImageBatch(pixels, sizes, self.image_sizes, self.input_format)
 
 
-def is_raw(images: ImageList) -> bool:
-    """Whether the model is to read the batch's bytes rather than its `tensors`."""
-    return isinstance(images, ImageBatch) and images.normalised is None
-
-
 def sizes_of(images: ImageList) -> Tensor:
     """Heights and widths [N, 2], on the images' device."""
     if isinstance(images, ImageBatch) and images.normalised is None:

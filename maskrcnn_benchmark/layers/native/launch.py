@@ -30,7 +30,7 @@ def launch(
     grid: tuple[int, int] = (1, 1),
     block: int = 1,
 ) -> None:
-    """Run `entry` of `csrc/*/<source>` where the tensors are. Only CUDA reads `grid` and `block`."""
+    """Run `entry` of `csrc/*/<source>` where the tensors are. `grid` and `block` are for CUDA."""
     devices = {field.device for field in fields if isinstance(field, Tensor)}
     if len(devices) != 1:
         raise ValueError(f"{entry} got tensors on several devices: {sorted(map(str, devices))}")

@@ -30,9 +30,10 @@ class GeneralizedRCNN(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.input_adapter = InputAdapter(InputFormat.of(cfg.INPUT))
-        self.backbone: Any = build_backbone(cfg)
-        self.rpn = build_rpn(cfg, self.backbone.out_channels)
-        self.roi_heads = build_roi_heads(cfg, self.backbone.out_channels)
+        backbone: Any = build_backbone(cfg)
+        self.backbone = backbone
+        self.rpn = build_rpn(cfg, backbone.out_channels)
+        self.roi_heads = build_roi_heads(cfg, backbone.out_channels)
         head = "RETINANET" if cfg.MODEL.RETINANET_ON else "ROI_BOX_HEAD"
         self.class_key = f"MODEL.{head}.NUM_CLASSES"
         reads_labels = cfg.MODEL.RETINANET_ON or not cfg.MODEL.RPN_ONLY
@@ -52,7 +53,8 @@ class GeneralizedRCNN(nn.Module):
     def has_fixed_shapes(self, device: torch.device) -> bool:
         """Whether a training step's shapes follow from the batch's shape alone."""
         heads = [module for module in self.modules() if isinstance(module, RoiHead)]
-        return is_built_in(self) and all(head.keeps_padding(device) for head in heads)
+        own = all(map(is_built_in, (self, self.backbone, self.rpn, self.rpn.head)))
+        return own and all(head.keeps_padding(device) for head in heads)
 
     def pack(self, targets: Sequence[BoxList]) -> Targets:
         """Check a script's BoxLists and pack them. The loader's own batches pass through."""

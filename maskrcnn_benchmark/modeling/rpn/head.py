@@ -4,6 +4,7 @@ Shapes: N images, S samples an image, R = N * S, C channels.
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,7 @@ class RPNHead(nn.Module):
 
         The loss reads a few hundred of an image's anchors, so only their patches need a gradient.
         """
-        *convs, last = self.conv, *self.more_convs
+        *convs, last = cast(list[nn.Conv2d], [self.conv, *self.more_convs])
         hidden, inside = _patches(x, anchors // self.num_anchors, reach=len(convs) + 1)
         for conv in convs:
             hidden = conv2d(hidden * inside, conv.weight, conv.bias, relu=True)

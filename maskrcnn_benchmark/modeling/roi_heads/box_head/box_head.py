@@ -38,9 +38,9 @@ class BoxRules:
 
 class BoxHead(RoiHead):
     def __init__(
-        self, feature_extractor: nn.Module, predictor: nn.Module, padding: str, rules: BoxRules
+        self, feature_extractor: nn.Module, last_layers: nn.Module, padding: str, rules: BoxRules
     ) -> None:
-        super().__init__(feature_extractor, predictor, padding)
+        super().__init__(feature_extractor, last_layers, padding)
         self.rules = rules
 
     def sample(self, proposals: BoxBatch, targets: Targets) -> Rois:
