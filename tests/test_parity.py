@@ -27,7 +27,7 @@ CASES = [
     "thin_mask_fpn_large_images",
     "train_transforms",
 ]
-NOT_BUILT = {"keypoint", "retinanet", "dconv", "mdconv", "fbnet"}
+NOT_BUILT = {"fbnet_mask"}
 
 every_case = pytest.mark.parametrize(
     "name",

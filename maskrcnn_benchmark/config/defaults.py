@@ -31,7 +31,7 @@ DEFAULTS: dict[str, Any] = {
     "DATASETS.TRAIN": (),
     # Test sets, each scored on its own.
     "DATASETS.TEST": (),
-    # Loader processes per rank; 0 loads in the main process.
+    # Loader threads per rank (processes for a user's Dataset); 0 loads in the main thread.
     "DATALOADER.NUM_WORKERS": 4,
     # Pad batches to a multiple of this many pixels; 0 adds no such padding.
     "DATALOADER.SIZE_DIVISIBILITY": 0,
@@ -49,6 +49,10 @@ DEFAULTS: dict[str, Any] = {
     "INPUT.MIN_SIZE_TEST": 800,
     # Cap on the long side of test images.
     "INPUT.MAX_SIZE_TEST": 1333,
+    # Stretch every image to this (width, height), in place of the four sizes above.
+    "INPUT.FIXED_SIZE": (),
+    # Average over pixels when shrinking an image.
+    "INPUT.ANTIALIAS": True,
     # Feed the network BGR in 0..255 instead of RGB in 0..1.
     "INPUT.TO_BGR255": True,
     # Subtracted from each channel, after TO_BGR255.
@@ -271,6 +275,8 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.ROI_KEYPOINT_HEAD.RESOLUTION": 14,
     # Object classes, plus one for the background.
     "MODEL.RETINANET.NUM_CLASSES": 81,
+    # Keep an output for label 0, as torchvision's weights have.
+    "MODEL.RETINANET.BACKGROUND_CHANNEL": False,
     # Smallest anchor side of each level, in input pixels.
     "MODEL.RETINANET.ANCHOR_SIZES": (32, 64, 128, 256, 512),
     # Stride of each level, in input pixels.
@@ -301,6 +307,10 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.RETINANET.BBOX_REG_BETA": 0.11,
     # The box loss is divided by this times the number of positives.
     "MODEL.RETINANET.BBOX_REG_WEIGHT": 4.0,
+    # Scales of the regression targets: x, y, width, height.
+    "MODEL.RETINANET.BBOX_REG_WEIGHTS": (10.0, 10.0, 5.0, 5.0),
+    # Divide each image's losses by its own positives instead of the batch's.
+    "MODEL.RETINANET.LOSS_PER_IMAGE": False,
     # Detections must score above this.
     "MODEL.RETINANET.INFERENCE_TH": 0.05,
     # Candidates per level and image that enter NMS.
@@ -383,8 +393,8 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.COMPILE": False,
     # On CUDA, capture the training step as a graph.
     "SOLVER.CUDA_GRAPHS": True,
-    # Padded batch shapes to capture, for each of wide and tall images.
-    "SOLVER.GRAPH_SHAPES": 1,
+    # Lengths that each side of a compiled or captured batch may be padded to.
+    "SOLVER.GRAPH_SHAPES": 4,
     # Steps between log lines and metrics rows.
     "SOLVER.LOG_PERIOD": 20,
     # Steps between checkpoints.

@@ -57,7 +57,8 @@ _RULES: dict[Rule, str] = {
     """,
     Rule(lambda value: 0 < value < 1, "above 0 and below 1"): "*.PRIOR_PROB",
     Rule(lambda value: value > 0, "above 0"): """
-        INPUT.M??_SIZE_* INPUT.PIXEL_STD *.ANCHOR_SIZES *.ANCHOR_STRIDE* *.ASPECT_RATIOS *OCTAVE
+        INPUT.M??_SIZE_* INPUT.FIXED_SIZE
+        INPUT.PIXEL_STD *.ANCHOR_SIZES *.ANCHOR_STRIDE* *.ASPECT_RATIOS *OCTAVE
         *.POOLER_SCALES *RESOLUTION *_CHANNELS *_DIM *.CONV_LAYERS *DILATION *_TOP_N*
         *.BATCH_SIZE_PER_IMAGE *.BBOX_REG_WEIGHTS *.IMS_PER_BATCH *.SCALE_FACTOR *.WIDTH_*
         MODEL.RESNETS.*_GROUPS MODEL.RPN.NUM_CONVS MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES
@@ -85,7 +86,11 @@ RULES: dict[str, Rule] = {
     if fnmatchcase(key, pattern)
 }
 
-LENGTHS = {"MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4, "MODEL.RESNETS.STAGE_WITH_DCN": 4}
+LENGTHS = {
+    "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4,
+    "MODEL.RETINANET.BBOX_REG_WEIGHTS": 4,
+    "MODEL.RESNETS.STAGE_WITH_DCN": 4,
+}
 
 # Item types that the default does not show. None leaves numbers and nested lists as written.
 ITEM_TYPES: dict[str, type | None] = {
@@ -97,4 +102,5 @@ ITEM_TYPES: dict[str, type | None] = {
     "MODEL.FBNET.MASK_HEAD_BLOCKS": int,
     "MODEL.FBNET.KPTS_HEAD_BLOCKS": int,
     "TEST.BBOX_AUG.SCALES": int,
+    "INPUT.FIXED_SIZE": int,
 }

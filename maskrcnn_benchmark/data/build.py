@@ -93,13 +93,17 @@ def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) 
 
 def augmentation(cfg: Config, is_train: bool) -> Augmentation:
     options = cfg.INPUT
+    if len(options.FIXED_SIZE) not in (0, 2):
+        raise InputError(f"INPUT.FIXED_SIZE is {options.FIXED_SIZE}. Give a width and a height.")
+    both: dict[str, Any] = {"fixed_size": options.FIXED_SIZE, "antialias": options.ANTIALIAS}
     if not is_train:
-        return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST)
+        return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, **both)
     return Augmentation(
         tuple(np.ravel(options.MIN_SIZE_TRAIN).tolist()),
         options.MAX_SIZE_TRAIN,
         (options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
         (options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
+        **both,
     )
 
 

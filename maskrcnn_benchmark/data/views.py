@@ -27,6 +27,7 @@ class View:
     """Left to right, and top to bottom."""
     colours: tuple[tuple[int, float], ...] = ()
     """Colour adjustments in order, each as its place in `_ADJUSTMENTS` and its factor."""
+    antialias: bool = True
 
     def render(self, image: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
         """Draw RGB `image` into the top left corner of `out`."""
@@ -35,7 +36,7 @@ class View:
             for which, factor in self.colours:
                 picture = _ADJUSTMENTS[which](picture, factor)
             image = np.asarray(picture)
-        if self.size[0] < self.source[0] or self.size[1] < self.source[1]:
+        if self.antialias and (self.size[0] < self.source[0] or self.size[1] < self.source[1]):
             # Only Pillow averages when it shrinks, as the original's training did.
             image = np.asarray(Image.fromarray(image).resize(self.size, Image.Resampling.BILINEAR))
         if any(self.flips):
@@ -96,10 +97,14 @@ class Augmentation:
     flip_chances: tuple[float, float] = (0.0, 0.0)
     jitter: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
     """Of brightness, contrast, saturation and hue."""
+    fixed_size: tuple[int, int] | None = None
+    antialias: bool = True
 
     def sizes(self, source: tuple[int, int]) -> list[tuple[int, int]]:
         """Each width and height that the image can get."""
-        return [resized_size(*source, side, self.max_size) for side in self.min_sizes]
+        return [
+            self.fixed_size or resized_size(*source, side, self.max_size) for side in self.min_sizes
+        ]
 
     def draw(self, source: tuple[int, int], rng: np.random.Generator) -> View:
         size = self.sizes(source)[rng.integers(len(self.min_sizes))]
@@ -109,4 +114,4 @@ class Augmentation:
             if reach := self.jitter[which]:
                 limits = (-reach, reach) if which == _HUE else (max(1 - reach, 0), 1 + reach)
                 colours.append((which, float(rng.uniform(*limits))))
-        return View(source, size, (horizontal, vertical), tuple(colours))
+        return View(source, size, (horizontal, vertical), tuple(colours), self.antialias)

@@ -1,8 +1,7 @@
 """One training step: forward, backward and update, with nothing read back from the device."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,6 @@ from maskrcnn_benchmark.engine.precision import autocast, resolve_dtype
 from maskrcnn_benchmark.solver.optimizers import gradient_limit
 from maskrcnn_benchmark.structures.image_batch import slice_images
 from maskrcnn_benchmark.structures.image_list import ImageList
-
-logger = logging.getLogger(__name__)
 
 Losses = dict[str, Tensor]
 
@@ -68,6 +65,26 @@ class Step:
                 add_losses(total, self.backpropagate(images, targets, weight))
         self.update()
         return total
+
+    def reset(self) -> None:
+        """Call it after changing which parameters require gradients."""
+        self.optimizer.zero_grad()
+
+    def warm_up(self, images: Any, targets: Any) -> None:
+        """Pay the one-off costs of such a batch now. Nothing is learned from it."""
+        with self.rehearsal():
+            for part in self.split(images, targets):
+                self.backpropagate(*part)
+        self.optimizer.zero_grad()
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Passes in this block leave the model's buffers and the random state as they were."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            yield
+        for buffer, before in buffers:
+            buffer.copy_(before)
 
     def split(self, images: Any, targets: Sequence[Any]) -> Iterator[tuple[Any, Any, float]]:
         """The batch's parts, each with its share of the images."""

@@ -1,16 +1,63 @@
 """Choose how the training step runs."""
 
+import logging
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.table_batches import TableBatches
+from maskrcnn_benchmark.engine.memory import keep_freed_pages
+from maskrcnn_benchmark.engine.static_step import StaticStep
 from maskrcnn_benchmark.engine.step import Step, StepOptions
+from maskrcnn_benchmark.layers.native import operator_status
+from maskrcnn_benchmark.structures.static_batch import Ladder
+from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.wrappers import unwrap
+
+logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 
 def build_step(
     cfg: Config, model: nn.Module, optimizer: Optimizer, device: torch.device, loader: Any
 ) -> Step:
-    return Step(model, optimizer, device, StepOptions.of(cfg, device))
+    """Without a `loader`, the batches are taken to be those of annotation tables."""
+    options = StepOptions.of(cfg, device)
+    capture = cfg.SOLVER.CUDA_GRAPHS and device.type == "cuda"
+    if device.type == "cpu":
+        keep_freed_pages()
+    if not (capture or options.compile):
+        return Step(model, optimizer, device, options)
+    if obstacle := _obstacle(unwrap(model), device, loader):
+        logger.info("The step is neither compiled nor captured, since %s", obstacle)
+        return Step(model, optimizer, device, options)
+    if capture and operator_status(device) != "native":
+        logger.info("The step is not captured, since fallback operators wait for the device")
+        capture = False
+    torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+    return StaticStep(model, optimizer, device, options, ladder_of(cfg), capture)
+
+
+def ladder_of(cfg: Config) -> Ladder:
+    if cfg.INPUT.FIXED_SIZE:
+        return Ladder(())
+    short_sides = np.ravel(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
+    long_side = cfg.INPUT.MAX_SIZE_TRAIN + 1  # Rounding can pass the cap by a pixel.
+    multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
+    return Ladder.between(short_sides, long_side, cfg.SOLVER.GRAPH_SHAPES, multiple)
+
+
+def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
+    if loader is not None and not isinstance(getattr(loader, "source", None), TableBatches):
+        return "its batches do not come from annotation files"
+    if not (hasattr(model, "has_fixed_shapes") and model.has_fixed_shapes(device)):
+        return (
+            "its shapes depend on the data. That is so with users' own components, with batch "
+            "norm in RoI heads, and where MODEL.ROI_HEADS.PADDING drops the padding"
+        )
+    if comm.get_world_size() > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
+        return "SyncBN needs all ranks to run the same passes"
+    return ""

@@ -5,6 +5,7 @@ from torch.nn.functional import interpolate
 
 # Imported for their kernels, so that `operator_status` knows them all.
 from maskrcnn_benchmark.layers import mask_encoding, mask_targets, matching  # noqa: F401
+from maskrcnn_benchmark.layers.deformable import DeformConv, DFConv2d, ModulatedDeformConv
 from maskrcnn_benchmark.layers.focal_loss import SigmoidFocalLoss
 from maskrcnn_benchmark.layers.nms import nms
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
@@ -15,7 +16,10 @@ __all__ = [
     "BatchNorm2d",
     "Conv2d",
     "ConvTranspose2d",
+    "DFConv2d",
+    "DeformConv",
     "FrozenBatchNorm2d",
+    "ModulatedDeformConv",
     "ROIAlign",
     "ROIPool",
     "SigmoidFocalLoss",

@@ -5,7 +5,7 @@ from typing import Any
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.utils.wrappers import bare_key
-from maskrcnn_benchmark.weights import imagenet
+from maskrcnn_benchmark.weights import imagenet, torchvision_detectors
 from maskrcnn_benchmark.weights.files import read_checkpoint
 
 
@@ -17,4 +17,6 @@ def read_source(source: str, cfg: Config | None) -> dict[str, Any]:
     state = checkpoint["model"] = {bare_key(k): v for k, v in checkpoint["model"].items()}
     if "format_version" not in checkpoint and imagenet.is_resnet(state):
         return imagenet.import_resnet(state)
+    if torchvision_detectors.is_detector(state):
+        return torchvision_detectors.import_detector(state)
     return checkpoint

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.convolution import conv_block
+from maskrcnn_benchmark.layers.deformable import DFConv2d
 from maskrcnn_benchmark.layers.norm import Norm
 from maskrcnn_benchmark.modeling.blocks import fan_in_uniform, initialised, make_norm
 
@@ -35,6 +37,12 @@ def _conv(
     return initialised(conv, fan_in_uniform)
 
 
+def _deformable_conv(options: Config, inputs: int, outputs: int, *geometry: int) -> DFConv2d:
+    size, stride, dilation, groups = geometry
+    shape = size, stride, groups, dilation, options.DEFORMABLE_GROUPS
+    return DFConv2d(inputs, outputs, options.WITH_MODULATED_DCN, *shape)
+
+
 @dataclass(frozen=True)
 class BlockStyle:
     """What all blocks of a stage share."""
@@ -45,7 +53,7 @@ class BlockStyle:
     groups: int
     dilation: int
     stride_in_1x1: bool
-    spatial_conv: Callable[..., nn.Module] = _conv
+    spatial_conv: Callable[..., nn.Module]
 
 
 class _Block(nn.Module):
@@ -144,6 +152,7 @@ def make_stage(
         options.NUM_GROUPS,
         dilation,
         options.STRIDE_IN_1X1,
+        partial(_deformable_conv, options) if options.STAGE_WITH_DCN[index] else _conv,
     )
     block = BasicBlock if basic else Bottleneck
     stage = nn.Sequential(block(in_channels, stride, style))

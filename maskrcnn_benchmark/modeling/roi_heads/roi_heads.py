@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.modeling.roi_heads.box_head.box_head import BoxHead, build_box_head
+from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import build_keypoint_head
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask_head
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois
@@ -53,4 +54,6 @@ def build_roi_heads(cfg: Config, in_channels: int) -> Any:
     heads = RoiHeads({"box": build_box_head(cfg, in_channels)})
     if cfg.MODEL.MASK_ON:
         heads["mask"] = build_mask_head(cfg, in_channels, heads.box)
+    if cfg.MODEL.KEYPOINT_ON:
+        heads["keypoint"] = build_keypoint_head(cfg, in_channels, heads.box)
     return heads

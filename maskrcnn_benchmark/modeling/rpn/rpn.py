@@ -20,6 +20,7 @@ from maskrcnn_benchmark.modeling.registry import RPN_HEADS
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
 from maskrcnn_benchmark.modeling.rpn.head import RPNHead
 from maskrcnn_benchmark.modeling.rpn.proposals import ProposalSelector, with_truth
+from maskrcnn_benchmark.modeling.rpn.retinanet import build_retinanet
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import take
 from maskrcnn_benchmark.structures.image_batch import padded_size, sizes_of
@@ -55,9 +56,9 @@ class RPN(nn.Module):
         """The proposals and, in training, the losses."""
         anchors, sizes = self.anchor_generator(features, padded_size(images)), sizes_of(images)
         if not self.training:
-            maps = self.head(features)
+            logits, codes = self.head(features)
             with torch.no_grad():
-                return self.test_selector(anchors, *maps, sizes), {}
+                return self.test_selector(anchors, logits, codes, sizes), {}
         assert targets is not None
         truth = Targets.of(targets)
         dense = None if type(self.head) is RPNHead else self.head(features)
@@ -65,7 +66,8 @@ class RPN(nn.Module):
         if self.train_selector is None:
             return [], losses
         with torch.no_grad():
-            proposals = self.train_selector(anchors, *(dense or self.head(features)), sizes)
+            logits, codes = dense or self.head(features)
+            proposals = self.train_selector(anchors, logits, codes, sizes)
         return with_truth(proposals, truth), losses
 
     def _losses(
@@ -98,13 +100,14 @@ class RPN(nn.Module):
     def _inside(self, anchors: Tensor, sizes: Tensor) -> Tensor:
         """Which anchors [N, A] leave their image by at most `straddle`."""
         x1, y1, x2, y2 = anchors.t().contiguous()
-        height, width = (sizes + (self.straddle + 1 - self.coder.pixels.extent))[..., None].unbind(
-            1
-        )
+        limits = sizes + (self.straddle + 1 - self.coder.pixels.extent)
+        height, width = limits[..., None].unbind(1)
         return (torch.minimum(x1, y1) >= -self.straddle) & (x2 < width) & (y2 < height)
 
 
 def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
+    if cfg.MODEL.RETINANET_ON:
+        return build_retinanet(cfg, in_channels)
     options, pixels = cfg.MODEL.RPN, Pixels(cfg.MODEL.BOX_CONVENTION)
     shapes = options.ANCHOR_SIZES, options.ASPECT_RATIOS, options.ANCHOR_STRIDE
     anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels)

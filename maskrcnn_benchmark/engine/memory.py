@@ -1,0 +1,16 @@
+"""The host's memory."""
+
+import ctypes
+import functools
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@functools.cache
+def keep_freed_pages() -> None:
+    """Have glibc reuse large blocks. It would return each to the kernel, to be zeroed again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,0 +1,110 @@
+"""Deformable convolutions under the original's names, over torchvision's operator."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import deform_conv2d
+
+from maskrcnn_benchmark.layers.convolution import compute_dtype, conv_block
+from maskrcnn_benchmark.layers.roi_pooling import Size, as_pair
+
+
+class _Deformable(nn.Module):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        deformable_groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size, self.stride, self.padding, self.dilation = (
+            tuple(as_pair(size)) for size in (kernel_size, stride, padding, dilation)
+        )
+        self.groups, self.deformable_groups = groups, deformable_groups
+        shape = out_channels, in_channels // groups, *self.kernel_size
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reach = (self.in_channels * math.prod(self.kernel_size)) ** -0.5
+        nn.init.uniform_(self.weight, -reach, reach)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def _convolve(self, x: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+        """In at least float32: half precision cannot tell sampling positions apart."""
+        wide = torch.promote_types(x.dtype, torch.float32)
+        tensors: list[Any] = [
+            None if tensor is None else tensor.to(wide).contiguous()
+            for tensor in (x, offset, self.weight, self.bias, mask)
+        ]
+        y = deform_conv2d(*tensors[:4], self.stride, self.padding, self.dilation, tensors[4])
+        return y.to(compute_dtype(x))
+
+
+class DeformConv(_Deformable):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        deformable_groups: int = 1,
+        bias: bool = False,
+    ) -> None:
+        geometry = kernel_size, stride, padding, dilation
+        super().__init__(in_channels, out_channels, *geometry, groups, deformable_groups, bias)
+
+    def forward(self, input: Tensor, offset: Tensor) -> Tensor:
+        return self._convolve(input, offset, None)
+
+
+class ModulatedDeformConv(_Deformable):
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        return self._convolve(input, offset, mask)
+
+
+class DFConv2d(nn.Module):
+    """A size-preserving deformable convolution, with the plain one that predicts its offsets."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        with_modulated_dcn: bool = True,
+        kernel_size: Size = 3,
+        stride: int = 1,
+        groups: int = 1,
+        dilation: int = 1,
+        deformable_groups: int = 1,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        height, width = as_pair(kernel_size)
+        padding = dilation * (height - 1) // 2, dilation * (width - 1) // 2
+        geometry = (height, width), stride, padding, dilation
+        self.with_modulated_dcn, self.taps = with_modulated_dcn, deformable_groups * height * width
+        self.offset = nn.Conv2d(in_channels, (2 + with_modulated_dcn) * self.taps, *geometry)
+        nn.init.kaiming_uniform_(self.offset.weight, a=1)
+        nn.init.zeros_(self.offset.get_parameter("bias"))
+        kind = ModulatedDeformConv if with_modulated_dcn else DeformConv
+        self.conv = kind(in_channels, out_channels, *geometry, groups, deformable_groups, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        predicted = conv_block(x, self.offset)
+        if not self.with_modulated_dcn:
+            return self.conv(x, predicted)
+        return self.conv(x, predicted[:, : 2 * self.taps], predicted[:, 2 * self.taps :].sigmoid())

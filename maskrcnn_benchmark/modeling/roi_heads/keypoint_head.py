@@ -1,0 +1,131 @@
+"""The keypoint head. Shapes: R RoIs, K keypoints, M cells a side."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.assignment import masked_mean
+from maskrcnn_benchmark.modeling.blocks import fan_out_normal, initialised
+from maskrcnn_benchmark.modeling.poolers import make_pooler
+from maskrcnn_benchmark.modeling.registry import (
+    ROI_KEYPOINT_FEATURE_EXTRACTORS,
+    ROI_KEYPOINT_PREDICTOR,
+)
+from maskrcnn_benchmark.modeling.roi_heads.box_head.box_head import BoxHead
+from maskrcnn_benchmark.modeling.roi_heads.conv_extractor import ConvExtractor
+from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.box_batch import Rois
+from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
+from maskrcnn_benchmark.structures.targets import Targets
+
+
+class KeypointPredictor(nn.Module):
+    def __init__(self, in_channels: int, keypoints: int) -> None:
+        super().__init__()
+        enlarge = nn.ConvTranspose2d(in_channels, keypoints, 4, 2, 1)
+        self.kps_score_lowres = initialised(enlarge, fan_out_normal)
+        self.out_channels = keypoints
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.kps_score_lowres(x).float().contiguous()
+        return F.interpolate(logits, scale_factor=2, mode="bilinear")
+
+
+def _inside(points: Tensor, boxes: Tensor) -> Tensor:
+    """Which of `points` [R, K, 3] are labelled and within their `boxes` [R, 4], edges included."""
+    place = points[..., :2]
+    within = (place >= boxes[:, None, :2]) & (place <= boxes[:, None, 2:])
+    return within.all(2) & (points[..., 2] > 0)
+
+
+def target_cells(points: Tensor, boxes: Tensor, side: int) -> Tensor:
+    """The cell [R, K] of each point in its box's heat map. Meaningless for points outside."""
+    scale = side / (boxes[:, None, 2:] - boxes[:, None, :2])
+    cells = ((points[..., :2] - boxes[:, None, :2]) * scale).floor().nan_to_num(side)
+    x, y = cells.clamp(0, side - 1).long().unbind(2)
+    return y * side + x
+
+
+def find_peaks(logits: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Points [R, K, 3] and their logits [R, K], from heat maps enlarged to their boxes' size."""
+    sides = (boxes[:, 2:] - boxes[:, :2]).nan_to_num().clamp(min=1)
+    grids = sides.ceil().long()
+    heights = logits.new_empty(logits.shape[:2])
+    places = grids.new_empty(logits.shape[:2])
+    for row, (width, height) in enumerate(grids.tolist()):
+        enlarged = F.interpolate(logits[row, None], (height, width), mode="bicubic")
+        heights[row], places[row] = enlarged[0].flatten(1).max(1)
+    cells = torch.stack([places % grids[:, :1], places // grids[:, :1]], dim=2)
+    points = (cells + 0.5) * (sides / grids)[:, None] + boxes[:, None, :2]
+    return F.pad(points, (0, 1), value=1.0), heights
+
+
+class KeypointHead(InstanceHead):
+    def __init__(self, *args: Any, resolution: int, count: int) -> None:
+        super().__init__(*args)
+        self.resolution, self.count = resolution, count
+
+    def losses(
+        self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets
+    ) -> dict[str, Tensor]:
+        truth = targets.keypoints
+        if truth.shape[2] == 0:  # No image of the batch has any.
+            truth = truth.new_zeros(*truth.shape[:2], self.count, 3)
+        if truth.shape[2] != self.count:
+            raise InputError(
+                f"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES is {self.count}, but the objects have "
+                f"{truth.shape[2]} keypoints. Set it to their number."
+            )
+        objects = samples.images, samples.fields["matched_idxs"]
+        wanted = _inside(truth[objects], targets.boxes[objects]).any(1)
+        wanted = wanted & (samples.fields["labels"] > 0)
+        x, rois = self.extract_wanted(features, box_features, samples, wanted)
+        logits = self.predictor(x).float()
+        check_resolution("ROI_KEYPOINT_HEAD", self.resolution, logits)
+        points = truth[rois.images, rois.fields["matched_idxs"]]
+        cells = target_cells(points, rois.boxes, self.resolution)
+        losses = -logits.flatten(2).log_softmax(2).gather(2, cells[..., None])[..., 0]
+        return {"loss_kp": masked_mean(losses, _inside(points, rois.boxes) & rois.valid[:, None])}
+
+    def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
+        """Give the detections the field `keypoints`, which has the field `logits`."""
+        logits = self.predictor(self.extract(features, rois)).detach().float()
+        counts = [len(boxes) for boxes in found]
+        points, heights = (part.split(counts) for part in find_peaks(logits, rois.boxes.detach()))
+        kind = PersonKeypoints if self.count == len(PersonKeypoints.NAMES) else Keypoints
+        for boxes, own_points, own_heights in zip(found, points, heights, strict=True):
+            boxes.add_field("keypoints", kind(own_points, boxes.size))
+            boxes.get_field("keypoints").add_field("logits", own_heights)
+
+
+@ROI_KEYPOINT_FEATURE_EXTRACTORS.register("KeypointRCNNFeatureExtractor")
+def _convolutions(cfg: Config, in_channels: int) -> ConvExtractor:
+    widths = cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS
+    return ConvExtractor(make_pooler(cfg, "ROI_KEYPOINT_HEAD"), "conv_fcn", in_channels, widths)
+
+
+@ROI_KEYPOINT_PREDICTOR.register("KeypointRCNNPredictor")
+def _predictor(cfg: Config, in_channels: int) -> KeypointPredictor:
+    return KeypointPredictor(in_channels, cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES)
+
+
+def build_keypoint_head(cfg: Config, in_channels: int, box: BoxHead) -> KeypointHead:
+    options = cfg.MODEL.ROI_KEYPOINT_HEAD
+    shared, extractor = options.SHARE_BOX_FEATURE_EXTRACTOR, box.feature_extractor
+    if not shared:
+        extractor = ROI_KEYPOINT_FEATURE_EXTRACTORS[options.FEATURE_EXTRACTOR](cfg, in_channels)
+    return KeypointHead(
+        extractor,
+        ROI_KEYPOINT_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels),
+        box.padding,
+        shared,
+        box.rules.sampler.most_positives,
+        resolution=options.RESOLUTION,
+        count=options.NUM_CLASSES,
+    )

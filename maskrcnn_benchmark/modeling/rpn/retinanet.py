@@ -1,0 +1,159 @@
+"""RetinaNet's head, losses and decoding. Shapes: N images, A anchors, C classes, K candidates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.layers.convolution import ConvSequence, conv_block
+from maskrcnn_benchmark.layers.focal_loss import focal_loss
+from maskrcnn_benchmark.layers.matching import BACKGROUND
+from maskrcnn_benchmark.modeling.assignment import Thresholds, regression_loss
+from maskrcnn_benchmark.modeling.blocks import conv_layers, conv_unit, small_normal
+from maskrcnn_benchmark.modeling.box_coder import BoxCoder, make_coder
+from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
+from maskrcnn_benchmark.modeling.suppression import Suppressor
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
+from maskrcnn_benchmark.structures.image_batch import padded_size, sizes_of
+from maskrcnn_benchmark.structures.image_list import ImageList
+from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.targets import Targets
+
+Levels = tuple[list[Tensor], list[Tensor], list[Tensor]]
+"""Each level's anchors [A, 4], logits [N, A, C] and codes [N, A, 4]."""
+
+
+class RetinaNetHead(nn.Module):
+    def __init__(self, channels: int, anchors: int, classes: int, depth: int, prior: float) -> None:
+        super().__init__()
+        self.cls_tower, self.bbox_tower = ConvSequence(), ConvSequence()
+        for tower in (self.cls_tower, self.bbox_tower) * depth:
+            tower.extend(conv_layers(channels, channels, 3, init=small_normal, relu=True))
+        self.cls_logits = conv_unit(channels, anchors * classes, 3, init=small_normal)
+        self.bbox_pred = conv_unit(channels, anchors * 4, 3, init=small_normal)
+        nn.init.constant_(self.cls_logits.get_parameter("bias"), math.log(prior / (1 - prior)))
+
+    def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Each level's logits [N, anchors * C, H, W] and box codes [N, anchors * 4, H, W]."""
+        logits = [conv_block(self.cls_tower(level), self.cls_logits) for level in x]
+        return logits, [conv_block(self.bbox_tower(level), self.bbox_pred) for level in x]
+
+
+@dataclass(frozen=True)
+class RetinaNetRules:
+    thresholds: Thresholds
+    coder: BoxCoder
+    columns: int
+    first_label: int
+    """The label of the logits' first column."""
+    alpha: float
+    gamma: float
+    beta: float
+    box_divisor: float
+    per_image: bool
+    """Whether losses are divided by each image's positives rather than the batch's."""
+    min_score: float
+    before_nms: int
+    suppressor: Suppressor
+
+
+class RetinaNet(nn.Module):
+    def __init__(self, anchors: AnchorGenerator, head: nn.Module, rules: RetinaNetRules) -> None:
+        super().__init__()
+        self.anchor_generator, self.head, self.rules = anchors, head, rules
+
+    def forward(
+        self,
+        images: ImageList,
+        features: Sequence[Tensor],
+        targets: Sequence[BoxList] | None = None,
+    ) -> tuple[Sequence[BoxList], dict[str, Tensor]]:
+        """The detections or, in training, the losses."""
+        if not self.training:
+            return self.rules.suppressor(self.candidates(images, features)).boxlists(), {}
+        assert targets is not None
+        return [], self._losses(self.predict(images, features), Targets.of(targets))
+
+    def predict(self, images: ImageList, features: Sequence[Tensor]) -> Levels:
+        logits, codes = self.head(features)
+        return (
+            self.anchor_generator(features, padded_size(images)),
+            [by_anchor(level, self.rules.columns) for level in logits],
+            [by_anchor(level, 4) for level in codes],
+        )
+
+    def _losses(self, levels: Levels, truth: Targets) -> dict[str, Tensor]:
+        anchors, logits, codes = levels
+        rules, all_anchors = self.rules, torch.cat(anchors)
+        matches = rules.thresholds.match(all_anchors, truth)
+        positive, slots = matches >= 0, matches.clamp(min=0).long()
+        columns = take(truth.labels, slots).int() + (1 - rules.first_label)
+        labels = torch.where(positive, columns, matches - BACKGROUND)  # -1 where ignored
+        pairs = zip(logits, labels.split([len(level) for level in anchors], 1), strict=True)
+        classes = torch.stack([focal_loss(*p, rules.alpha, rules.gamma) for p in pairs]).sum(0)
+        goals = rules.coder.encode(take(truth.boxes, slots), all_anchors)
+        boxes = regression_loss(torch.cat(codes, 1), goals, positive, rules.beta).sum(1)
+        counts = positive.sum(1)
+        if rules.per_image:
+            class_loss = (classes / counts.clamp(min=1)).mean()
+            box_loss = (boxes / (counts * rules.box_divisor).clamp(min=1)).mean()
+        else:
+            class_loss = classes.sum() / (counts.sum() + len(counts))
+            box_loss = boxes.sum() / (counts.sum() * rules.box_divisor).clamp(min=1)
+        return {"loss_retina_cls": class_loss, "loss_retina_reg": box_loss}
+
+    def candidates(self, images: ImageList, features: Sequence[Tensor]) -> Rois:
+        """Each level's best pairs of anchor and class that score enough, before NMS."""
+        return self.decode(self.predict(images, features), sizes_of(images))
+
+    def decode(self, levels: Levels, sizes: Tensor) -> Rois:
+        rules, pixels = self.rules, self.rules.coder.pixels
+        best = [best_pairs(a, b, c, rules.before_nms) for a, b, c in zip(*levels)]
+        chosen, scores, offsets, columns = (torch.cat(parts, 1) for parts in zip(*best))
+        boxes = clip_boxes(rules.coder.decode(offsets, chosen), sizes[:, None], pixels)
+        fields = {"scores": scores.sigmoid(), "labels": columns + rules.first_label}
+        valid = (fields["scores"] > rules.min_score) & (box_sides(boxes, pixels) >= 0).all(-1)
+        found = BoxBatch(boxes, valid, fields, sizes, pixels).flatten()
+        return found.select(found.valid, None)[0]
+
+
+def best_pairs(anchors: Tensor, logits: Tensor, codes: Tensor, count: int) -> tuple[Tensor, ...]:
+    """The anchors [N, K, 4], logits [N, K], codes [N, K, 4] and columns [N, K] of the best pairs.
+
+    They all belong to the `count` anchors whose best class is best, so only those are ranked.
+    """
+    classes = logits.shape[2]
+    rows = logits.amax(2).float().topk(min(count, len(anchors)), sorted=False).indices
+    scores, places = take(logits, rows).flatten(1).float().topk(min(count, rows.shape[1] * classes))
+    rows = rows.gather(1, places // classes)
+    return anchors[rows], scores, take(codes, rows), places % classes
+
+
+def build_retinanet(cfg: Config, in_channels: int) -> RetinaNet:
+    options, pixels = cfg.MODEL.RETINANET, Pixels(cfg.MODEL.BOX_CONVENTION)
+    steps = options.SCALES_PER_OCTAVE
+    factors = [options.OCTAVE ** (step / steps) for step in range(steps)]
+    sizes = [[size * factor for factor in factors] for size in options.ANCHOR_SIZES]
+    shapes = sizes, options.ASPECT_RATIOS, options.ANCHOR_STRIDES
+    anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels)
+    first_label = 0 if options.BACKGROUND_CHANNEL else 1
+    rules = RetinaNetRules(
+        Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, True, pixels),
+        make_coder(options.BBOX_REG_WEIGHTS, pixels),
+        options.NUM_CLASSES - first_label,
+        first_label,
+        options.LOSS_ALPHA,
+        options.LOSS_GAMMA,
+        options.BBOX_REG_BETA,
+        options.BBOX_REG_WEIGHT,
+        options.LOSS_PER_IMAGE,
+        options.INFERENCE_TH,
+        options.PRE_NMS_TOP_N,
+        Suppressor(options.NMS_TH, cfg.TEST.DETECTIONS_PER_IMG),
+    )
+    layout = anchors.per_cell, rules.columns, options.NUM_CONVS, options.PRIOR_PROB
+    return RetinaNet(anchors, RetinaNetHead(in_channels, *layout), rules)
