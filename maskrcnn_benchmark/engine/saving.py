@@ -17,10 +17,6 @@ class Saver(Hook):
     def __init__(self, checkpointer: Any, period: int, arguments: dict[str, Any], on: bool) -> None:
         self.checkpointer, self.period, self.arguments = checkpointer, period, arguments
         self.on = on and checkpointer is not None
-        self._started_at = 0
-
-    def before_train(self, trainer: Trainer) -> None:
-        self._started_at = trainer.iteration
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
         self.arguments["iteration"] = record.iteration

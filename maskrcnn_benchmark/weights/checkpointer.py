@@ -155,7 +155,7 @@ class Checkpointer:
         return bool(self.get_checkpoint_file())
 
     def get_checkpoint_file(self) -> str:
-        """The last checkpoint, or "". A file of its name in this folder wins, so folders can move."""
+        """The last checkpoint, or "". A namesake in this folder wins, so folders can move."""
         pointer = Path(self.save_dir, _POINTER)
         if not self.save_dir or not pointer.is_file():
             return ""

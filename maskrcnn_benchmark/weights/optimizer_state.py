@@ -61,7 +61,7 @@ def restore_optimizer(
 
 
 def _like(parameter: Tensor, value: Any, name: str, source: str) -> Any:
-    """Fused optimizers walk a parameter and its state in memory order, so the layouts must agree."""
+    """Fused optimizers walk a parameter and its state in memory order, so layouts must agree."""
     if not isinstance(value, Tensor) or value.dim() == 0:
         return value
     if value.shape != parameter.shape:
