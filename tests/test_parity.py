@@ -27,7 +27,7 @@ CASES = [
     "thin_mask_fpn_large_images",
     "train_transforms",
 ]
-NOT_BUILT = {"fbnet_mask"}
+NOT_BUILT = {"fbnet"}
 
 every_case = pytest.mark.parametrize(
     "name",

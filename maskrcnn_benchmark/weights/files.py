@@ -1,6 +1,7 @@
 """Read a weights file of any kind, without running code from it."""
 
 import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from maskrcnn_benchmark.errors import InputError
 
 FORMAT_VERSION = 1
+_REFUSED_OBJECT = re.compile(r"[Uu]nsupported (?:global: )?GLOBAL ([\w.]+)")
 
 
 class DamagedFileError(InputError):
@@ -51,6 +53,11 @@ def _read(path: Path) -> Any:
         pickle.UnpicklingError,
         safetensors.SafetensorError,
     ) as error:
+        if refused := _REFUSED_OBJECT.search(str(error)):
+            raise InputError(
+                f"{path} holds Python objects ({refused[1]}), and loading those could run code. "
+                "Save the weights alone, with torch.save(model.state_dict(), ...)."
+            ) from error
         raise DamagedFileError(
             f"{path} is cut short, or is not a weights file ({path.stat().st_size:,} bytes). "
             "Download or copy it again."
