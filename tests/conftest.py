@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -19,3 +20,38 @@ def shared():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """The settings that name a few generated images."""
+    from tiny import tiny_data
+
+    return tiny_data(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_log():
+    """A run's log handlers would otherwise write into the next test's."""
+    yield
+    logging.getLogger("maskrcnn_benchmark").handlers.clear()
+
+
+@pytest.fixture
+def maskrcnn(capsys):
+    """Run the command in this process. Gives its exit code and all that it printed."""
+    from maskrcnn_benchmark.cli import main
+    from maskrcnn_benchmark.config import cfg, default_config
+
+    def run(*arguments):
+        try:
+            main([str(argument) for argument in arguments])
+            code = 0
+        except SystemExit as exit:
+            code = exit.code
+        finally:
+            cfg.clear()
+            cfg.update(default_config())
+        return code, "".join(capsys.readouterr())
+
+    return run

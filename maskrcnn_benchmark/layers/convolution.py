@@ -91,6 +91,9 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     gradients = [
         g if want else None for g, want in zip((*gradients, gradient), wanted, strict=False)
     ]
+    if gradients[1] is not None and weight.shape[2:] == (1, 1):
+        # The same memory with the parameter's strides, which DDP compares literally.
+        gradients[1] = gradients[1].flatten(1)[:, :, None, None]
     return *gradients, None, None, None, None, None
 
 
