@@ -1,5 +1,5 @@
 # The batch norms are frozen, which suits small batches. NORM: SyncBN trains them.
-_BASE_: fasterrcnn_resnet50_fpn.yaml
+_BASE_: ../torchvision/fasterrcnn_resnet50_fpn.yaml
 MODEL:
   WEIGHT: torchvision://fasterrcnn_resnet50_fpn_v2
   FROZEN_BN_EPS: 1e-5

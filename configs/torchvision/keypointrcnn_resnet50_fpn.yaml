@@ -1,4 +1,4 @@
-_BASE_: fasterrcnn_resnet50_fpn.yaml
+_BASE_: ../torchvision/fasterrcnn_resnet50_fpn.yaml
 MODEL:
   WEIGHT: torchvision://keypointrcnn_resnet50_fpn
   KEYPOINT_ON: True

@@ -1,4 +1,4 @@
-_BASE_: fasterrcnn_resnet50_fpn.yaml
+_BASE_: ../torchvision/fasterrcnn_resnet50_fpn.yaml
 MODEL:
   WEIGHT: torchvision://maskrcnn_resnet50_fpn
   MASK_ON: True

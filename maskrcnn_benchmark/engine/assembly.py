@@ -86,15 +86,13 @@ class Job:
         self.trainer.iteration = parts.arguments.get("iteration", 0)
         if saved := parts.arguments.get("trainer"):
             self.trainer.load_state_dict(saved)
-            if per_epoch and saved["status"] == "target_reached":
-                self.trainer.status = saved["status"]
 
     def run(self) -> None:
         trainer, started = self.trainer, time.perf_counter()
-        if trainer.status or trainer.iteration >= trainer.max_iter > 0:
+        if trainer.iteration >= trainer.max_iter > 0:
             logger.info(
                 "This run is already complete, after %d steps. To train anew, choose another "
-                "OUTPUT_DIR; to go on, raise SOLVER.MAX_ITER or the targets.",
+                "OUTPUT_DIR; to go on, raise SOLVER.MAX_ITER.",
                 trainer.iteration,
             )
         else:

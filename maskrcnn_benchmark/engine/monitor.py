@@ -110,7 +110,7 @@ def _not_finite(record: StepRecord, losses: dict[str, float], dataset: Any) -> T
 
 
 def _image_names(dataset: Any, indices: Sequence[int] | None) -> list[str]:
-    describe = getattr(dataset, "get_img_info", lambda index: {})
+    describe: Any = getattr(dataset, "get_img_info", lambda index: {})
     numbers = [] if indices is None else list(map(int, indices))
     return [str(describe(index).get("file_name", f"item {index}")) for index in numbers]
 

@@ -86,7 +86,7 @@ class StaticStep(Step):
 
     def _forward(self, images: Any, targets: Any) -> Losses:
         named = self.network.named_parameters()
-        weights = {name: self._stand_ins[p] for name, p in named if p in self._stand_ins}
+        weights: Any = {name: self._stand_ins[p] for name, p in named if p in self._stand_ins}
         return torch.func.functional_call(self.network, weights, (images, targets))
 
     def _accumulate(self, batch: StaticBatch, weight: float) -> Losses:

@@ -38,14 +38,19 @@ class Validation(Hook):
         """The step that `results` describe."""
         self._shares: list[Share] = []
 
+    def before_train(self, trainer: Trainer) -> None:
+        """A checkpoint is written before its step is evaluated, and the targets may be new."""
+        if trainer.iteration:
+            self._evaluate_if_due(trainer)
+
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
-        periodic, epoch_ends = (
-            n > 0 and record.iteration % n == 0 for n in (self.period, self.epoch)
-        )
-        if periodic or epoch_ends:
+        self._evaluate_if_due(trainer)
+
+    def _evaluate_if_due(self, trainer: Trainer) -> None:
+        if any(n > 0 and trainer.iteration % n == 0 for n in (self.period, self.epoch)):
             self.evaluate(trainer)
             if self.epoch and meets(self.results, self.targets):
-                logger.info("Target reached after step %d", record.iteration)
+                logger.info("Target reached after step %d", trainer.iteration)
                 trainer.status = "target_reached"
 
     def evaluate(self, trainer: Trainer) -> None:

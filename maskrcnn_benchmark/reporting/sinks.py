@@ -1,5 +1,6 @@
 """Places that a run's numbers are written to."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
@@ -20,7 +21,8 @@ class Sink(Protocol):
 class MetricsFile:
     """`metrics.jsonl`: one JSON object a line, with null for a number that is not finite.
 
-    A run that resumes after `start` steps repeats the later ones, so their rows are dropped.
+    A run that resumes after `start` steps repeats the later ones, so their rows are dropped. So is
+    that step's row of scores, which are computed again.
     """
 
     def __init__(self, folder: str | Path, start: int = 0) -> None:
@@ -41,15 +43,13 @@ class MetricsFile:
         self._file.close()
 
 
-class _Row(msgspec.Struct):
-    iteration: int
-
-
 def _is_row_up_to(line: bytes, last: int) -> bool:
     try:
-        return msgspec.json.decode(line, type=_Row).iteration <= last
+        row = msgspec.json.decode(line, type=dict[str, float | None])
     except msgspec.DecodeError:  # Torn by a crash.
         return False
+    is_scores = "loss" not in row and any("/" in name for name in row)
+    return (row.get("iteration") or math.inf) + is_scores <= last
 
 
 class TensorBoardSink:

@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from maskrcnn_benchmark.utils.miscellaneous import mkdir
+
 _FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
 
 
@@ -42,7 +44,7 @@ def setup_logger(
         return logger
     handlers: list[logging.Handler] = [_Console()]
     if save_dir:
-        os.makedirs(save_dir, exist_ok=True)
+        mkdir(save_dir)
         handlers.append(_File(Path(save_dir, filename), encoding="utf-8"))
     for handler in handlers:
         handler.setFormatter(logging.Formatter(_FORMAT))

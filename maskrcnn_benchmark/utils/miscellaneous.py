@@ -9,6 +9,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.files import atomic_write
 
@@ -17,7 +18,12 @@ logger = logging.getLogger(__name__)
 
 def mkdir(path: str | os.PathLike[str]) -> None:
     """Create a folder and its parents, unless it exists."""
-    Path(path).mkdir(parents=True, exist_ok=True)
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(
+            f"Cannot make the folder {path}: {error.strerror}. Choose another OUTPUT_DIR."
+        ) from error
 
 
 def save_labels(dataset_list: Iterable[Any], output_dir: str | os.PathLike[str]) -> None:

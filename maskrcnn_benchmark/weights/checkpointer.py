@@ -104,6 +104,7 @@ class Checkpointer:
 
         self._load_model(checkpoint, starting)
         if resuming:
+            self._refuse_other_model()
             self._resume(checkpoint)
         used = _OWN_KEYS + _CLASS_KEYS + (_PROGRESS_KEYS if starting else ())
         return {key: value for key, value in checkpoint.items() if key not in used}
@@ -139,6 +140,15 @@ class Checkpointer:
                 )
         if current:
             model.adopt(conventions)
+
+    def _refuse_other_model(self) -> None:
+        """Going on would overwrite the run's checkpoints with those of another model."""
+        if different := self.report.skipped + self.report.fresh:
+            raise InputError(
+                f"{self.source} cannot be resumed, as it and the config's model differ in "
+                f"{layers(different)}. Restore the settings, or give it as MODEL.WEIGHT with a "
+                "new OUTPUT_DIR."
+            )
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         assert self.optimizer is not None

@@ -7,7 +7,7 @@ from commands import launch, rows
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.engine.training import train
-from maskrcnn_benchmark.errors import TrainingError
+from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.reporting.summary import read_summary
 
 CONFIG = "e2e_mask_rcnn_R_18_FPN_1x"
@@ -101,6 +101,7 @@ def test_doctor_names_the_kernels(maskrcnn):
     [
         (["SOLVER.BASE_RL", "1"], "Did you mean SOLVER.BASE_LR"),
         (["MODEL.ROI_BOX_HEAD.NUM_CLASSES", "2"], "Set it to 5"),
+        (["OUTPUT_DIR", __file__], "Choose another OUTPUT_DIR"),
         (["MODEL.WEIGHT", "absent.pth"], "absent.pth does not exist"),
     ],
 )
@@ -108,3 +109,17 @@ def test_bad_input_gets_one_message(shapes, tmp_path, maskrcnn, more, message):
     settings = words(THIN | shapes | {"OUTPUT_DIR": tmp_path})
     code, text = maskrcnn("train", "--config-file", CONFIG, *settings, *more)
     assert code == 2 and message in text and "Traceback" not in text
+
+
+def test_a_raised_target_is_trained_towards(shapes, tmp_path):
+    settings = {"PER_EPOCH_EVAL": True, "MODEL.MASK_ON": False, "SOLVER.MAX_ITER": 5}
+    for target, ending in [(0, 4), (0, 4), (1, 5)]:
+        run(shapes, tmp_path, settings | {"MLPERF.MIN_BBOX_MAP": target})
+        assert read_summary(tmp_path)["iteration"] == ending
+    assert [row["iteration"] for row in rows(tmp_path, "val/bbox/AP")] == [4]
+
+
+def test_another_model_may_not_resume(shapes, tmp_path):
+    run(shapes, tmp_path, {"SOLVER.MAX_ITER": 1})
+    with pytest.raises(InputError, match="differ in roi_heads.mask"):
+        run(shapes, tmp_path, {"MODEL.MASK_ON": False})

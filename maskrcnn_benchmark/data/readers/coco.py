@@ -65,7 +65,10 @@ def read_coco(
         with collection_paused():
             table = cached(source, lambda: _collect(source, folder).build())
     except OSError as error:
-        raise InputError(f"Cannot read the annotation file {source}: {error.strerror}.") from error
+        raise InputError(
+            f"Cannot read the annotation file {source}: {error.strerror}. "
+            "Put the data set there, or correct its entry in DATASETS."
+        ) from error
     return locate_images(table, folder)
 
 
