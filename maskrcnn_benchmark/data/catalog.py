@@ -23,6 +23,7 @@ from maskrcnn_benchmark.structures.pixels import Pixels
 logger = logging.getLogger(__name__)
 
 _EXAMPLES = 3
+_SKIP_EMPTY_IMAGES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset")
 
 
 def build_datasets(
@@ -97,7 +98,7 @@ def _entries(cfg: CfgNode, is_train: bool) -> Sequence[str]:
 
 
 def _is_path(entry: str) -> bool:
-    return entry.lower().endswith(".json")
+    return entry.lower().endswith((".json", ".txt"))
 
 
 def _short_name(path: Path) -> str:
@@ -106,9 +107,16 @@ def _short_name(path: Path) -> str:
 
 
 def _build(cfg: CfgNode, entry: str, is_train: bool, transforms: Transforms | None) -> Dataset[Any]:
-    if _is_path(entry):
+    args: dict[str, Any]
+    if entry.lower().endswith(".txt"):
+        split = os.path.abspath(os.path.expanduser(entry))
+        name, args = (
+            "PascalVOCDataset",
+            {"data_dir": Path(split).parent.parent.parent, "split": split},
+        )
+    elif _is_path(entry):
         name = "COCODataset"
-        args: dict[str, Any] = {"ann_file": os.path.expanduser(entry), "root": None}
+        args = {"ann_file": os.path.expanduser(entry), "root": None}
     else:
         found = load_catalog(cfg).DatasetCatalog.get(entry)
         name, args = found["factory"], dict(found["args"])
@@ -119,7 +127,7 @@ def _build(cfg: CfgNode, entry: str, is_train: bool, transforms: Transforms | No
             "Set it as an attribute of that package."
         )
 
-    skip_empty = is_train and not cfg.DATALOADER.KEEP_EMPTY_IMAGES and name == "COCODataset"
+    skip_empty = is_train and not cfg.DATALOADER.KEEP_EMPTY_IMAGES
     keep_crowds = is_train and cfg.DATALOADER.KEEP_CROWDS
     if name == "COCODataset":
         args["remove_images_without_annotations"] = skip_empty and not keep_crowds
@@ -130,8 +138,8 @@ def _build(cfg: CfgNode, entry: str, is_train: bool, transforms: Transforms | No
         dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
         if keep_crowds:
             dataset.keep_crowds = True
-            if skip_empty:
-                dataset.drop_empty_images()
+        if skip_empty and name in _SKIP_EMPTY_IMAGES:
+            dataset.drop_empty_images()
     return dataset
 
 
@@ -177,7 +185,7 @@ def _check_size(dataset: TableDataset, is_train: bool) -> None:
     if is_train and only_crowds and not dataset.keep_crowds:
         raise InputError(
             f"{table.source} has nothing to train on: {table.crowd.sum()} of its "
-            f"{len(table.crowd)} objects are marked iscrowd. If they are single objects, "
+            f"{len(table.crowd)} objects are marked iscrowd or difficult. If they are single objects, "
             "set DATALOADER.KEEP_CROWDS True."
         )
     if not len(dataset):

@@ -50,8 +50,7 @@ def score(
     A kind of data set with rules of its own gives them to `score.register`.
     """
     summary = COCOResults(*iou_types)
-    if not len(dataset) or len(detections) != len(dataset):
-        raise InputError(f"Cannot score {len(detections)} predictions on {len(dataset)} images.")
+    check_count(dataset, detections)
     truth = as_table_dataset(dataset, masks="segm" in iou_types)
     folder = Path(output_folder) if output_folder else None
     if folder:
@@ -103,6 +102,11 @@ def evaluate(
     expected = kwargs.get("expected_results") or ()
     check_expected_results(scores.metrics, expected, kwargs.get("expected_results_sigma_tol", 4))
     return scores.original()
+
+
+def check_count(dataset: Any, detections: Sequence[Detections]) -> None:
+    if not len(dataset) or len(detections) != len(dataset):
+        raise InputError(f"Cannot score {len(detections)} predictions on {len(dataset)} images.")
 
 
 def _score_task(

@@ -4,5 +4,6 @@ from maskrcnn_benchmark.data.datasets.abstract import AbstractDataset
 from maskrcnn_benchmark.data.datasets.coco import COCODataset
 from maskrcnn_benchmark.data.datasets.concat_dataset import ConcatDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset
+from maskrcnn_benchmark.data.datasets.voc import PascalVOCDataset
 
-__all__ = ["AbstractDataset", "COCODataset", "ConcatDataset", "TableDataset"]
+__all__ = ["AbstractDataset", "COCODataset", "ConcatDataset", "PascalVOCDataset", "TableDataset"]

@@ -1,0 +1,74 @@
+"""A data set in Pascal VOC's layout."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
+from maskrcnn_benchmark.data.readers.voc import VOC_NAMES, read_voc
+from maskrcnn_benchmark.data.table import Classes
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+
+_VOC_CLASSES = ("__background__ ", *VOC_NAMES)
+
+
+class PascalVOCDataset(TableDataset):
+    """`split` names a file in `ImageSets/Main`, or is the absolute path of a split file.
+
+    Difficult objects are in the targets only with `use_difficult`, and never count in scoring.
+    """
+
+    CLASSES: Sequence[str] = _VOC_CLASSES
+    """The name of each label. Unless a subclass sets it, an instance's follows its annotations."""
+
+    def __init__(
+        self,
+        data_dir: str | os.PathLike[str],
+        split: str,
+        use_difficult: bool = False,
+        transforms: Transforms | None = None,
+    ) -> None:
+        file_name = split if os.path.isabs(split) else f"{split}.txt"
+        names = None if self.CLASSES is _VOC_CLASSES else self.CLASSES[1:]
+        table, ids = read_voc(Path(data_dir, "ImageSets", "Main", file_name), names)
+        super().__init__(table, transforms)
+        rows = {id: row for row, id in enumerate(table.image_ids)}
+        self.rows = np.array([rows[id] for id in ids], np.int64)
+        self.root, self.image_set, self.keep_crowds = str(data_dir), split, use_difficult
+        self._name_labels()
+
+    def use_classes(self, classes: Classes) -> None:
+        super().use_classes(classes)
+        self._name_labels()
+
+    def _name_labels(self) -> None:
+        self.CLASSES = (self.CLASSES[0], *self.table.classes.names)
+        self.categories = dict(enumerate(self.CLASSES))
+        self.class_to_ind = {name: label for label, name in self.categories.items()}
+
+    @property
+    def ids(self) -> list[int | str]:
+        """The image id of each item."""
+        return [self.table.image_ids[row] for row in self.rows.tolist()]
+
+    @property
+    def id_to_img_map(self) -> dict[int, int | str]:
+        return dict(enumerate(self.ids))
+
+    def __getitem__(self, index: int) -> tuple[Any, Any, int]:
+        return super().__getitem__(index)
+
+    def get_groundtruth(self, index: int) -> BoxList:
+        """Clipped boxes with `labels` and `difficult`."""
+        target = super().get_groundtruth(index)
+        span = self.table.objects(self.rows[index])
+        difficult = self.table.crowd[span][self.trainable(span)]
+        target.add_field("difficult", torch.from_numpy(difficult))
+        return target
+
+    def map_class_id_to_class_name(self, class_id: int) -> str:
+        return self.CLASSES[class_id]

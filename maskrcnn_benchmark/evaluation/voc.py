@@ -1,0 +1,100 @@
+"""Pascal VOC 2007's average precision: eleven recall points, at an IoU of 0.5."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hotcoco
+import numpy as np
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data.datasets import PascalVOCDataset
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.evaluation.results import PER_CLASS, Scores, format_metrics
+from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, check_count, score
+from maskrcnn_benchmark.utils.files import atomic_write
+
+_MIN_IOU = 0.5
+_RECALLS = np.linspace(0, 1, 11)
+
+logger = logging.getLogger(__name__)
+
+
+@score.register(PascalVOCDataset)
+def score_voc(
+    dataset: PascalVOCDataset,
+    detections: Sequence[Detections],
+    iou_types: Sequence[str],
+    output_folder: str | os.PathLike[str] | None = None,
+    *options: Any,
+    **named_options: Any,
+) -> Scores:
+    """`evaluate` gives `ap`, an array by label with NaN where there is no truth, and `map`."""
+    if PROPOSALS in iou_types:
+        by_coco_rules = score.dispatch(object)
+        return by_coco_rules(
+            dataset, detections, iou_types, output_folder, *options, **named_options
+        )
+    check_count(dataset, detections)
+    if others := [task for task in iou_types if task != "bbox"]:
+        logger.warning("VOC annotations hold boxes only. Not scored: %s", ", ".join(others))
+
+    precisions = _average_precisions(dataset, detections)
+    by_name = dict(zip(dataset.table.classes.names, precisions[1:].tolist(), strict=True))
+    known = {PER_CLASS + name: value for name, value in by_name.items() if not np.isnan(value)}
+    mean = float(np.nanmean(precisions)) if known else float("nan")
+    metrics = dict.fromkeys(("mAP", "AP", "AP50"), mean if known else -1.0) | known
+    logger.info("%s", format_metrics("bbox, VOC's 11-point AP at IoU 0.5", metrics))
+    if output_folder:
+        Path(output_folder).mkdir(parents=True, exist_ok=True)
+        lines = [f"mAP: {mean:.4f}\n", *(f"{n:<16}: {ap:.4f}\n" for n, ap in by_name.items())]
+        with atomic_write(Path(output_folder, "result.txt")) as file:
+            file.write("".join(lines).encode())
+    return Scores({"bbox": metrics}, lambda: {"ap": precisions, "map": mean})
+
+
+def _average_precisions(
+    dataset: PascalVOCDataset, detections: Sequence[Detections]
+) -> NDArray[np.float64]:
+    table = dataset.table
+    wanted = np.zeros(len(table.classes) + 1, np.int64)
+    outcomes = []
+    for row, found in zip(dataset.rows, detections, strict=True):
+        span = table.objects(row)
+        wanted += np.bincount(table.labels[span][~table.crowd[span]], minlength=len(wanted))
+        outcomes.append(_match(table, span, found, len(dataset.classes)))
+    labels, scores, correct = map(np.concatenate, zip(*outcomes, strict=True))
+
+    precisions = np.full(len(wanted), np.nan)
+    for label in np.flatnonzero(wanted):
+        own = labels == label
+        hits = correct[own][np.argsort(-scores[own], kind="stable")].cumsum()
+        precision, recall = hits / np.arange(1, len(hits) + 1), hits / wanted[label]
+        precisions[label] = np.mean([precision[recall >= r].max(initial=0) for r in _RECALLS])
+    return precisions
+
+
+def _match(
+    table: AnnotationTable, span: slice, found: Detections, num_classes: int
+) -> tuple[NDArray[Any], ...]:
+    """The label, score and correctness of each detection that counts in one image.
+
+    A detection goes to the object of its class that it overlaps most, even if that is taken.
+    """
+    usable = np.isfinite(found.scores) & np.isfinite(found.boxes).all(axis=1)
+    order = np.flatnonzero(usable & (found.labels <= num_classes))
+    order = order[np.argsort(-found.scores[order], kind="stable")]
+    labels, truth = found.labels[order], table.boxes[span]
+    correct, counts = np.zeros(len(order), bool), np.ones(len(order), bool)
+    if len(order) and len(truth):
+        boxes = found.boxes[order].astype(np.float64)
+        iou = np.nan_to_num(hotcoco.mask.bbox_iou(boxes, truth, [False] * len(truth)))
+        iou[labels[:, None] != table.labels[span]] = 0
+        matched = np.flatnonzero(iou.max(axis=1) >= _MIN_IOU)
+        targets = iou[matched].argmax(axis=1)
+        correct[matched[np.unique(targets, return_index=True)[1]]] = True
+        counts[matched] = ~table.crowd[span][targets]
+    return labels[counts], found.scores[order][counts], correct[counts]
