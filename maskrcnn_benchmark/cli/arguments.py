@@ -31,6 +31,14 @@ def _configured(commands: Any, name: str, run: str, summary: str) -> argparse.Ar
     return parser
 
 
+def _fork_flags(parser: argparse.ArgumentParser) -> None:
+    flags = parser.add_argument_group("flags of NVIDIA's fork")
+    flags.add_argument("--amp", "--fp16", action="store_true", help="DTYPE float16")
+    flags.add_argument("--max_steps", type=int, default=0, metavar="N", help="SOLVER.MAX_ITER N")
+    flags.add_argument("--skip_checkpoint", action="store_true", help="SAVE_CHECKPOINTS False")
+    flags.add_argument("--json-summary", metavar="FILE", help="also write summary.json here")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="maskrcnn", description="Train and test object detectors."
@@ -40,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
     train = _configured(commands, "train", "runs:train", "train or resume, then test")
     train.add_argument("--skip-test", action="store_true", help="do not test the final model")
+    _fork_flags(train)
 
     test = _configured(commands, "test", "runs:test", "score a checkpoint on DATASETS.TEST")
     test.add_argument("--ckpt", metavar="FILE", help="default: the last one in OUTPUT_DIR")

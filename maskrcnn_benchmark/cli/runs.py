@@ -43,11 +43,17 @@ def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]
 
 
 def train(arguments: Namespace) -> None:
+    arguments.opts += ["DTYPE", "float16"] * arguments.amp
+    arguments.opts += ["SOLVER.MAX_ITER", arguments.max_steps] * bool(arguments.max_steps)
+    arguments.opts += ["SAVE_CHECKPOINTS", False] * arguments.skip_checkpoint
     config = configure(arguments)
     if not config.DATASETS.TRAIN:
         raise InputError("There is nothing to train on. Give --config-file, or DATASETS.TRAIN.")
     with launched(config, arguments.local_rank, config.OUTPUT_DIR) as distributed:
         training.train(config, arguments.local_rank, distributed, arguments.skip_test)
+        if arguments.json_summary and config.OUTPUT_DIR and comm.is_main_process():
+            summary = Path(config.OUTPUT_DIR, "summary.json").read_bytes()
+            Path(arguments.json_summary).write_bytes(summary)
 
 
 def test(arguments: Namespace) -> None:

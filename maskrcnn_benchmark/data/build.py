@@ -18,7 +18,7 @@ from maskrcnn_benchmark.data.sizes import padded
 from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.data.table_batches import TableBatches
 from maskrcnn_benchmark.data.transforms import build_transforms
-from maskrcnn_benchmark.data.views import Augmentation
+from maskrcnn_benchmark.data.views import Augmentation, TestViews
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.image_batch import InputFormat
 from maskrcnn_benchmark.utils import comm
@@ -79,8 +79,32 @@ def training_loader(
 def evaluation_loaders(
     cfg: Config, distributed: bool, classes: Classes | None = None
 ) -> list[EvaluationLoader]:
+    if views := merged_views(cfg):
+        cfg = cfg.clone()
+        cfg.defrost()
+        cfg.INPUT.MIN_SIZE_TEST = 0
     datasets = build_datasets(cfg, False, classes, build_transforms(cfg, False))
-    return [_evaluation_loader(cfg, [dataset], distributed) for dataset in datasets]
+    loaders = [_evaluation_loader(cfg, [dataset], distributed) for dataset in datasets]
+    for loader in loaders:
+        loader.views = views
+    return loaders
+
+
+def merged_views(cfg: Config) -> TestViews | None:
+    options = cfg.TEST.BBOX_AUG
+    if not options.ENABLED:
+        return None
+    if cfg.INPUT.FIXED_SIZE or (cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON):
+        raise InputError(
+            "TEST.BBOX_AUG works with neither INPUT.FIXED_SIZE nor MODEL.RPN_ONLY. "
+            "Set TEST.BBOX_AUG.ENABLED False."
+        )
+    sizes = [(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST, options.H_FLIP)]
+    sizes += [(side, options.MAX_SIZE, options.SCALE_H_FLIP) for side in options.SCALES]
+    views = [
+        (short, long, flip) for short, long, both in sizes for flip in (False, True)[: 1 + both]
+    ]
+    return TestViews(tuple(views), cfg.DATALOADER.SIZE_DIVISIBILITY)
 
 
 def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) -> EvaluationLoader:

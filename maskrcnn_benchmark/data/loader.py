@@ -6,6 +6,7 @@ from typing import Any
 from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.data.order import TrainingOrder
 from maskrcnn_benchmark.data.table_batches import Request, TableBatches
+from maskrcnn_benchmark.data.views import TestViews
 
 Source = TableBatches | DatasetBatches
 
@@ -39,6 +40,8 @@ class TrainingLoader:
 
 class EvaluationLoader:
     """One rank's `batches`. Over all ranks, each image comes once."""
+
+    views: TestViews | None = None
 
     def __init__(self, dataset: Any, source: Source, batches: list[list[int]]) -> None:
         self.dataset, self.source, self.batches = dataset, source, batches

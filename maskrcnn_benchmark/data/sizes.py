@@ -7,8 +7,10 @@ def resized_size(width: int, height: int, min_size: int, max_size: int | None) -
     """The (width, height) whose short side is `min_size`, or less if `max_size` demands it.
 
     The short side is rounded first and the long side follows from it, so the long side can pass
-    `max_size` a little, as it does in the original.
+    `max_size` a little, as it does in the original. A `min_size` of 0 keeps the size.
     """
+    if not min_size:
+        return width, height
     short, long = sorted((width, height))
     if max_size is not None and long / short * min_size > max_size:
         min_size = round(max_size * short / long)

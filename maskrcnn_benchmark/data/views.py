@@ -115,3 +115,14 @@ class Augmentation:
                 limits = (-reach, reach) if which == _HUE else (max(1 - reach, 0), 1 + reach)
                 colours.append((which, float(rng.uniform(*limits))))
         return View(source, size, (horizontal, vertical), tuple(colours), self.antialias)
+
+
+@dataclass(frozen=True)
+class TestViews:
+    """Test-time augmentation. Its loader leaves images at their own size."""
+
+    __test__ = False
+
+    views: tuple[tuple[int, int, bool], ...]
+    """Each as its short side, the cap on its long side, and whether it is mirrored."""
+    size_divisible: int

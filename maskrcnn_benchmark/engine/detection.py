@@ -2,20 +2,24 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from maskrcnn_benchmark.engine.merged_views import detect_in_views
 from maskrcnn_benchmark.engine.precision import autocast
 from maskrcnn_benchmark.engine.prefetch import on_device
 from maskrcnn_benchmark.evaluation import Detections, to_detections
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.inference")
@@ -50,6 +54,8 @@ def detect(
 ) -> Share:
     """`model` is in evaluation mode, or is any function from a batch to its BoxLists."""
     logger.info("Start evaluation on %s dataset(%d images).", name, len(loader.dataset))
+    if views := getattr(loader, "views", None):
+        model = partial(detect_in_views, model, views)
     share, started = Share(), time.perf_counter()
     encoders = ThreadPoolExecutor(_ENCODERS if device.type == "cuda" else 1, "encoder")
     batches = ((images, None, indices) for images, _, indices in loader)
@@ -66,3 +72,25 @@ def detect(
     each = seconds / max(len(share.predictions), 1)
     logger.info("Model inference time: %.1f s (%.4f s / img per device)", seconds, each)
     return share
+
+
+def summed_losses(
+    model: Any, loader: Any, device: torch.device, dtype: torch.dtype
+) -> tuple[dict[str, float], int]:
+    """The training losses of a model that is `evaluating`, summed over images, and their number.
+
+    Batch norms keep their stored statistics. Batches with classes that the model lacks are skipped.
+    """
+    for module in model.modules():
+        module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
+    sums: dict[str, float] = defaultdict(float)
+    count, classes = 0, getattr(model, "num_classes", None)
+    for images, targets, _ in on_device(loader, device):
+        if classes and Targets.of(targets).labels.max() >= classes:
+            continue
+        with autocast(device, dtype):
+            losses = model(images, targets)
+        count += len(targets)
+        for name, loss in losses.items():
+            sums[name] += float(loss) * len(targets)
+    return dict(sums), count

@@ -13,14 +13,14 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.build import evaluation_loaders
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
 from maskrcnn_benchmark.data.table import Classes
-from maskrcnn_benchmark.engine.detection import Share, detect, evaluating
+from maskrcnn_benchmark.engine.detection import Share, detect, evaluating, summed_losses
 from maskrcnn_benchmark.engine.precision import resolve_dtype
 from maskrcnn_benchmark.engine.ranks import Channel
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation import Scores, check_expected_results, score
 from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.evaluation.scoring import PROPOSALS
-from maskrcnn_benchmark.utils.comm import is_main_process
+from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
@@ -59,6 +59,21 @@ class Evaluator:
         with evaluating(model) as bare:
             options = "segm" in self.tasks, self.device, self.dtype
             return [detect(bare, data.loader, data.name, *options) for data in self.sets]
+
+    def losses(self, model: nn.Module) -> dict[str, float]:
+        """The means of the training losses, as `dataset/loss` and `dataset/<term>`."""
+        means = {}
+        for data in self.sets:
+            if getattr(data.loader, "views", None):
+                continue
+            with evaluating(model) as bare:
+                shares = all_gather(summed_losses(bare, data.loader, self.device, self.dtype))
+            images = sum(count for _, count in shares)
+            names = dict.fromkeys(name for sums, _ in shares for name in sums)
+            terms = {name: sum(sums.get(name, 0) for sums, _ in shares) / images for name in names}
+            for name, value in ({"loss": sum(terms.values()), **terms} if terms else {}).items():
+                means[f"{data.name}/{name}"] = value
+        return means
 
     def score(self, shares: Sequence[Share]) -> Results:
         """All ranks get the results. Safe beside training, as it has a channel of its own."""

@@ -1,12 +1,14 @@
 """The original's `inference`."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from maskrcnn_benchmark.engine.evaluator import Evaluator, TestSet
-from maskrcnn_benchmark.engine.ranks import select_device
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.scoring import PROPOSALS
 
 
@@ -22,11 +24,17 @@ def inference(
     expected_results_sigma_tol: float = 4,
     output_folder: str | None = None,
 ) -> Any:
-    """Score `model` on one loader. Rank 0 gets what `evaluate` returns, and the others None."""
+    """Score `model` on its own device. Rank 0 gets what `evaluate` returns, and the others None."""
+    views = getattr(data_loader, "views", None)
+    if bbox_aug and not views:
+        raise InputError("bbox_aug needs a loader made with TEST.BBOX_AUG.ENABLED True.")
+    if views and not bbox_aug:
+        data_loader = copy.copy(data_loader)
+        data_loader.views = replace(views, views=views.views[:1])
     evaluator = Evaluator(
         [TestSet(dataset_name, data_loader, output_folder)],
         (PROPOSALS,) if box_only else tuple(iou_types),
-        select_device(str(device)) if device != "cuda" else next(model.parameters()).device,
+        next(model.parameters()).device,
         expected=(expected_results, expected_results_sigma_tol),
     )
     evaluator(model)

@@ -1,18 +1,23 @@
-"""The original's `do_train`, as an adapter onto the one loop."""
+"""The `do_train` of the original and of its forks, as adapters onto the one loop."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config import Config, default_config
 from maskrcnn_benchmark.engine.assembly import Job, Parts, label_model
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
+from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.ranks import select_device
 from maskrcnn_benchmark.engine.stepping import build_step
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.seeds import draw_seed
+
+Callback = Callable[..., Any] | None
 
 
 def reduce_loss_dict(loss_dict: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -20,8 +25,25 @@ def reduce_loss_dict(loss_dict: dict[str, Tensor]) -> dict[str, Tensor]:
     return comm.reduce_dict(loss_dict)
 
 
-def do_train(
-    cfg: Config,
+class _Callbacks(Hook):
+    """MLPerf's callbacks count steps from zero. A true result of `end` stops the run."""
+
+    def __init__(self, start: Callback, end: Callback) -> None:
+        self.start, self.end = start, end
+
+    def before_step(self, trainer: Trainer) -> None:
+        if self.start is not None:
+            self.start(iteration=trainer.iteration)
+
+    def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        if self.end is not None and self.end(iteration=record.iteration - 1):
+            trainer.status = "target_reached"
+        if not trainer.model.training:  # A callback has tested it.
+            trainer.model.train()
+
+
+def _config_first(
+    cfg: Config | None,
     model: nn.Module,
     data_loader: Any,
     data_loader_val: Any,
@@ -32,15 +54,63 @@ def do_train(
     checkpoint_period: int,
     test_period: int,
     arguments: dict[str, Any],
-) -> None:
-    """Train from `arguments["iteration"]` up to `len(data_loader)` steps."""
+    per_iter_start_callback_fn: Callback = None,
+    per_iter_end_callback_fn: Callback = None,
+    *,
+    use_amp: bool = False,
+) -> bool | None:
+    """Train from `arguments["iteration"]` up to `len(data_loader)` steps.
+
+    With a callback for the end of each step, returns whether that stopped the run.
+    """
+    cfg = (cfg or getattr(checkpointer, "cfg", None) or default_config()).clone()
+    cfg.defrost()
+    if use_amp or hasattr(optimizer, "amp_scaling"):
+        cfg.DTYPE = "float16"
     device = select_device(str(device))
     parts = Parts(cfg, model, optimizer, scheduler, checkpointer, device, arguments)
     label_model(cfg, model, data_loader)
     evaluator = None
     if data_loader_val is not None and test_period > 0:
         evaluator = evaluator_for(cfg, [TestSet("validation", data_loader_val)], device)
-    seed = getattr(data_loader, "seed", cfg.SEED if cfg.SEED >= 0 else draw_seed())
-    step = build_step(cfg, model, optimizer, device, data_loader)
-    periods: dict[str, Any] = {"checkpoint_period": checkpoint_period, "test_period": test_period}
-    Job(parts, step, data_loader, seed, evaluator=evaluator, **periods).run()
+    job = Job(
+        parts,
+        build_step(cfg, model, optimizer, device, data_loader),
+        data_loader,
+        getattr(data_loader, "seed", cfg.SEED if cfg.SEED >= 0 else draw_seed()),
+        checkpoint_period=checkpoint_period,
+        evaluator=evaluator,
+        test_period=test_period,
+        hooks=[_Callbacks(per_iter_start_callback_fn, per_iter_end_callback_fn)],
+    )
+    job.run()
+    return None if per_iter_end_callback_fn is None else job.trainer.status == "target_reached"
+
+
+def _model_first(
+    model: nn.Module,
+    data_loader: Any,
+    optimizer: Optimizer,
+    scheduler: Any,
+    checkpointer: Any,
+    device: torch.device | str,
+    checkpoint_period: int,
+    arguments: dict[str, Any],
+    *more: Any,
+    **named: Any,
+) -> bool | None:
+    """MLPerf's reference goes on with two callbacks, and NVIDIA's example with `use_amp`."""
+    names = ["per_iter_start_callback_fn", "per_iter_end_callback_fn"]
+    if more and isinstance(more[0], bool):
+        names = ["use_amp", "cfg", "dllogger", "per_iter_end_callback_fn", "nhwc"]
+    named |= dict(zip(names[: len(more)], more, strict=True))
+    cfg = named.pop("cfg", None)
+    named = {name: value for name, value in named.items() if name not in ("dllogger", "nhwc")}
+    solver = optimizer, scheduler, checkpointer, device, checkpoint_period
+    return _config_first(cfg, model, data_loader, None, *solver, 0, arguments, **named)
+
+
+@functools.wraps(_config_first, assigned=("__doc__",))
+def do_train(*args: Any, **kwargs: Any) -> bool | None:
+    older = isinstance(args[0], nn.Module) if args else "test_period" not in kwargs
+    return _model_first(*args, **kwargs) if older else _config_first(*args, **kwargs)

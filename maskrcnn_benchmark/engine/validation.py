@@ -9,6 +9,7 @@ from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.monitor import Monitor
 from maskrcnn_benchmark.evaluation.results import PER_CLASS
+from maskrcnn_benchmark.utils.seeds import seed_everything
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
@@ -58,7 +59,13 @@ class Validation(Hook):
         self._shares = []  # frees the last pass before the next is made
         self._shares = self.evaluator.detect(trainer.model)
         self.results, self.iteration = self.evaluator.score(self._shares), trainer.iteration
-        self.monitor.write(self.iteration, headline(self.results))
+        losses = {}
+        if self.period > 0 and self.iteration % self.period == 0:
+            seed_everything(trainer.seed)
+            losses = self.evaluator.losses(trainer.model)
+            terms = "  ".join(f"{name}: {value:.4f}" for name, value in losses.items())
+            logger.info("[Validation]  iter: %d  %s", self.iteration, terms)
+        self.monitor.write(self.iteration, headline(self.results) | losses)
 
     def conclude(self, trainer: Trainer) -> None:
         """Make the results and the files those of the model as it stands."""

@@ -20,7 +20,11 @@ _WHITE, _BLACK = (255, 255, 255), (16, 16, 16)
 
 
 def draw_detections(
-    image: Picture, detections: BoxList, class_names: Sequence[str], threshold: float = 0.5
+    image: Picture,
+    detections: BoxList,
+    class_names: Sequence[str],
+    threshold: float = 0.5,
+    parts: Sequence[str] = ("masks", "boxes", "keypoints", "captions"),
 ) -> Picture:
     """A copy of `image` [H, W, 3], RGB, showing the detections that score `threshold` or more.
 
@@ -38,29 +42,29 @@ def draw_detections(
         shown = shown[shown.get_field("scores") >= threshold]
     shown = shown[shown.area().argsort(descending=True, stable=True)]  # Small ones end up on top.
     labels = shown.get_field("labels").tolist() if shown.has_field("labels") else [0] * len(shown)
-    colours = [_class_colour(label) for label in labels]
+    colours = [class_colour(label) for label in labels]
     boxes = shown.bbox.detach().round().int().tolist()
     scale = (width * height) ** 0.5
     line = max(round(scale / 400), 1)
 
     canvas = image.copy()
-    for (mask, x0, y0), colour in zip(_mask_windows(shown), colours, strict=False):
+    for (mask, x0, y0), colour in zip(_mask_windows(shown) if "masks" in parts else (), colours):
         _draw_mask(canvas, mask, x0, y0, colour, line)
-    for box, colour in zip(boxes, colours, strict=True):
+    for box, colour in zip(boxes if "boxes" in parts else (), colours):
         cv2.rectangle(canvas, box[:2], box[2:], colour, line)
-    if shown.has_field("keypoints"):
+    if "keypoints" in parts and shown.has_field("keypoints"):
         keypoints = shown.get_field("keypoints")
         limbs = getattr(keypoints, "CONNECTIONS", ())
         for points, colour in zip(keypoints.keypoints.tolist(), colours, strict=True):
             _draw_keypoints(canvas, points, limbs, colour, line)
     taken: list[Rectangle] = []
     for box, text, colour in zip(boxes, _captions(shown, class_names), colours, strict=True):
-        if text:
+        if text and "captions" in parts:
             taken.append(_draw_label(canvas, text, box, colour, max(round(scale / 42), 10), taken))
     return canvas
 
 
-def _class_colour(label: int) -> Colour:
+def class_colour(label: int) -> Colour:
     """Steps of the golden ratio keep the hues of nearby labels far apart."""
     rgb = colorsys.hsv_to_rgb((0.95 + 0.618034 * label) % 1, 0.78, 1.0)
     return tuple(round(255 * channel) for channel in rgb)

@@ -9,6 +9,7 @@ from maskrcnn_benchmark.data.transforms.transforms import (
     RandomHorizontalFlip,
     RandomVerticalFlip,
     Resize,
+    Stretch,
     ToTensor,
 )
 
@@ -17,12 +18,15 @@ def build_transforms(cfg: CfgNode, is_train: bool = True) -> Compose:
     """From a PIL image and its target to the network's input. Only training augments."""
     options = cfg.INPUT
     to_input = ToTensor(), Normalize(options.PIXEL_MEAN, options.PIXEL_STD, options.TO_BGR255)
+    phase = "TRAIN" if is_train else "TEST"
+    resize = Resize(options[f"MIN_SIZE_{phase}"], options[f"MAX_SIZE_{phase}"])
+    resize = Stretch(options.FIXED_SIZE) if options.FIXED_SIZE else resize
     if not is_train:
-        return Compose([Resize(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST), *to_input])
+        return Compose([resize, *to_input])
     return Compose(
         [
             ColorJitter(options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
-            Resize(options.MIN_SIZE_TRAIN, options.MAX_SIZE_TRAIN),
+            resize,
             RandomHorizontalFlip(options.HORIZONTAL_FLIP_PROB_TRAIN),
             RandomVerticalFlip(options.VERTICAL_FLIP_PROB_TRAIN),
             *to_input,

@@ -49,6 +49,16 @@ class Resize:
         return image if target is None else (image, target.resize(image.size))
 
 
+class Stretch(Resize):
+    """Bring every image to one (width, height)."""
+
+    def __init__(self, size: Sequence[int]) -> None:
+        self.size = size
+
+    def get_size(self, image_size: tuple[int, int]) -> tuple[int, int]:
+        return self.size[1], self.size[0]
+
+
 class _RandomFlip:
     method: Image.Transpose
 
