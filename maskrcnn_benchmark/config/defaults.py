@@ -75,7 +75,7 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
     # A torch device name: "cuda" where present, else "cpu".
     "MODEL.DEVICE": "cuda" if torch.cuda.is_available() else "cpu",
-    # Starting weights: a file, a URL, catalog://name or hf://owner/name. Empty starts afresh.
+    # Starting weights: a file, a URL, or a catalog://, hf:// or torchvision:// name. Empty is none.
     "MODEL.WEIGHT": "",
     # Add the mask head.
     "MODEL.MASK_ON": False,
