@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import safetensors.torch
 import torch
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.weights.detectron import import_blobs
+from maskrcnn_benchmark.weights.pickles import RefusedObjectError, load_pickle, load_torch
 
 FORMAT_VERSION = 1
 _REFUSED_OBJECT = re.compile(r"[Uu]nsupported (?:global: )?GLOBAL ([\w.]+)")
@@ -25,6 +28,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check MODEL.WEIGHT or --ckpt.")
     content = _read(path)
+    if path.suffix.lower() == ".pkl" and isinstance(content, Mapping):
+        blobs = content.get("blobs")
+        content = import_blobs(blobs if isinstance(blobs, Mapping) else content)
     if isinstance(content, Mapping) and not isinstance(content.get("model"), Mapping):
         content = {"model": content.get("state_dict", content)}
     if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content["model"].values())):
@@ -41,21 +47,26 @@ def _read(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return load_pickle(path) if path.suffix.lower() == ".pkl" else load_torch(path)
     except PermissionError:
         raise InputError(f"The weights file {path} may not be read.") from None
     except (
+        AssertionError,
+        AttributeError,
         EOFError,
         LookupError,
         OSError,
         RuntimeError,
+        TypeError,
         ValueError,
+        struct.error,
         pickle.UnpicklingError,
         safetensors.SafetensorError,
     ) as error:
-        if refused := _REFUSED_OBJECT.search(str(error)):
+        match = _REFUSED_OBJECT.search(str(error))
+        if refused := error if isinstance(error, RefusedObjectError) else match and match[1]:
             raise InputError(
-                f"{path} holds Python objects ({refused[1]}), and loading those could run code. "
+                f"{path} holds Python objects ({refused}), and loading those could run code. "
                 "Save the weights alone, with torch.save(model.state_dict(), ...)."
             ) from error
         raise DamagedFileError(

@@ -1,0 +1,72 @@
+"""Detectron's Caffe2 blobs, under this project's names."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_BLOB = re.compile(r"(.+?)(?:_(bn|gn))?_([wsb])")
+_STAGE = r"res(\d)_(\d+)"
+_MSRA = re.compile(r"ImageNetPretrained/MSRA/R-\d+|Caffe2Detectron/COCO/\d+/\w+_R-\d+-(C4|FPN)_\w+")
+
+
+def _layer(name: str, is_norm: bool, has_group_norm: bool) -> str | None:
+    """The end of the path of the module that takes this layer's blobs, or its norm's."""
+    kind = "bn" if is_norm else "conv"
+    part = f".{int(is_norm)}" if has_group_norm or is_norm else ""
+    step = 3 if has_group_norm else 2
+    rules: dict[str, Any] = {
+        r"(res_)?conv1": f"stem.{kind}1",
+        rf"{_STAGE}_branch1": lambda m: f"layer{int(m[1]) - 1}.{m[2]}.downsample.{int(is_norm)}",
+        rf"{_STAGE}_branch2([abc])": (
+            lambda m: f"layer{int(m[1]) - 1}.{m[2]}.{kind}{'abc'.index(m[3]) + 1}"
+        ),
+        rf"fpn_inner_{_STAGE}_sum(_lateral)?": lambda m: f"fpn_inner{int(m[1]) - 1}{part}",
+        rf"fpn_{_STAGE}_sum": lambda m: f"fpn_layer{int(m[1]) - 1}{part}",
+        r"conv_rpn(_fpn2)?": "rpn.head.conv",
+        r"rpn_(cls_logits|bbox_pred)(_fpn2)?": r"rpn.head.\1",
+        r"head_conv(\d+)": lambda m: f"xconvs.{step * (int(m[1]) - 1) + is_norm}",
+        r"_\[mask\]_fcn(\d+)": rf"mask_fcn\1{part}",
+        r"(fc[67]|conv_fcn\d+)": rf"feature_extractor.\1{part}",
+        r"(cls_score|bbox_pred|conv5_mask|mask_fcn_logits|kps_score_lowres)": r"predictor.\1",
+    }
+    for pattern, target in rules.items():
+        if match := re.fullmatch(pattern, name):
+            return target(match) if callable(target) else match.expand(target)
+    return None
+
+
+def import_blobs(blobs: Mapping[str, Any]) -> dict[str, Any]:
+    """A blob that has no place here keeps its name, and so shows up as skipped."""
+    model, conventions = {}, {}
+    for name, value in blobs.items():
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+            continue
+        if not isinstance(name, str) or name.endswith("_momentum"):
+            continue
+        tensor = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
+        match = _BLOB.fullmatch(name)
+        layer = match and _layer(match[1], bool(match[2]), f"{match[1]}_gn_s" in blobs)
+        if not match or not layer:
+            model[name] = tensor
+            continue
+        model[f"{layer}.{'bias' if match[3] == 'b' else 'weight'}"] = tensor
+        if name.endswith("_bn_s"):  # The statistics and the epsilon are folded into it.
+            model[f"{layer}.running_mean"] = torch.zeros_like(tensor)
+            model[f"{layer}.running_var"] = torch.ones_like(tensor)
+            conventions["MODEL.FROZEN_BN_EPS"] = 0.0
+    return {"model": model, "conventions": conventions}
+
+
+def catalog_conventions(name: str) -> dict[str, Any]:
+    """What blobs cannot show, for the names that are known to stand for MSRA's ResNets."""
+    if not _MSRA.fullmatch(name):
+        return {}
+    return {
+        "INPUT.TO_BGR255": True,
+        "INPUT.PIXEL_MEAN": [102.9801, 115.9465, 122.7717],
+        "INPUT.PIXEL_STD": [1.0, 1.0, 1.0],
+        "MODEL.RESNETS.STRIDE_IN_1X1": True,
+    }

@@ -1,0 +1,85 @@
+"""What a weights file may hold besides tensors: arrays and plain containers."""
+
+import argparse
+import codecs
+import pickle
+from collections import Counter, OrderedDict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+_KINDS = "biufcSU"
+
+
+class RefusedObjectError(pickle.UnpicklingError):
+    """Its message is the object's name."""
+
+
+def _dtype(code: str, *_: Any) -> np.dtype:
+    if (dtype := np.dtype(code)).kind not in _KINDS:
+        raise RefusedObjectError(f"an array of {dtype}")
+    return dtype.newbyteorder("=")  # A copy, since the pickle goes on to set its state.
+
+
+def _empty_array(*_: Any) -> np.ndarray:
+    return np.empty(0)
+
+
+def _from_buffer(data: Any, dtype: np.dtype, shape: Any, order: Any) -> np.ndarray:
+    return np.frombuffer(data, dtype).reshape(shape, order=order)
+
+
+def _scalar(dtype: np.dtype, data: bytes | str) -> Any:
+    """As a Python value, which any later checkpoint can hold. Python 2's bytes arrive as text."""
+    return np.frombuffer(data.encode("latin-1") if isinstance(data, str) else data, dtype).item()
+
+
+def _no_bytes() -> bytes:
+    return b""
+
+
+_ALLOWED: dict[str, Any] = {
+    "numpy.dtype": _dtype,
+    "numpy.ndarray": np.ndarray,
+    **{
+        f"numpy.{core}.{name}": function
+        for core in ("core", "_core")
+        for name, function in (
+            ("multiarray._reconstruct", _empty_array),
+            ("multiarray.scalar", _scalar),
+            ("numeric._frombuffer", _from_buffer),
+        )
+    },
+    "_codecs.encode": codecs.encode,
+    "__builtin__.bytes": _no_bytes,
+    "builtins.bytes": _no_bytes,
+    "collections.Counter": Counter,
+    "collections.OrderedDict": OrderedDict,
+}
+_ALLOWED_BY_TORCH = _ALLOWED | {
+    "argparse.Namespace": argparse.Namespace,
+    "yacs.config.CfgNode": OrderedDict,  # torch fills no other kind of dictionary.
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (path := f"{module}.{name}") not in _ALLOWED:
+            raise RefusedObjectError(path)
+        return _ALLOWED[path]
+
+
+def load_pickle(path: Path) -> Any:
+    with open(path, "rb") as file:
+        return _Unpickler(file, encoding="latin-1").load()
+
+
+def load_torch(path: Path) -> Any:
+    wanted: list[Any] = [(value, name) for name, value in _ALLOWED_BY_TORCH.items()]
+    wanted += {type(d) for d in map(np.dtype, np.typecodes["All"]) if d.kind in _KINDS}
+    # On leaving, torch forgets these entries, even ones that the user had made before.
+    present = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([entry for entry in wanted if entry not in present]):
+        return torch.load(path, map_location="cpu", weights_only=True)
