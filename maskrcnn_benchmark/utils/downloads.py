@@ -56,7 +56,7 @@ def download(
         raise
     except (OSError, HTTPException, ValueError) as error:
         raise InputError(
-            f"Cannot download {url}: {error}. Try again, or fetch it yourself and save it as {path}."
+            f"Cannot download {url}: {error}. Try again, or fetch it yourself to {path}."
         ) from error
     return path
 

@@ -13,7 +13,7 @@ import torch
 _KINDS = "biufcSU"
 
 
-class RefusedObjectError(pickle.UnpicklingError):
+class RefusedObjectError(ValueError):
     """Its message is the object's name."""
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.torchvision_detectors import NAMES
+from maskrcnn_benchmark.weights.torchvision_detectors import NAMES, import_detector
 
 HEIGHT, WIDTH, PROPOSALS, DETECTIONS = 120, 150, 40, 8
 SPREADS = {"cls_score": 2, "cls_logits": 1, "bbox_pred": 0.4, "bbox_reg": 0.3, "fcn_logits": 2}
@@ -89,3 +91,18 @@ def test_detections_are_those_of_torchvision(name, tmp_path):
         points = found.get_field("keypoints")
         assert_close(points.keypoints, expected["keypoints"], atol=0.1, rtol=0)
         assert_close(points.get_field("logits"), expected["keypoints_scores"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith("_v2")])
+def test_the_older_layout_of_the_published_files_gives_the_same_keys(name):
+    with torch.device("meta"):
+        peer = models.get_model(name, weights=None, weights_backbone=None)
+    new, old = peer.state_dict(), {}
+    for key, value in new.items():
+        key = re.sub(r"(_blocks\.\d|_head\.conv\.\d)\.0", r"\1", key)
+        key = re.sub(r"(?<=_head\.conv\.)\d", lambda m: str(2 * int(m[0])), key)
+        key = re.sub(r"mask_head\.(\d)\.0", lambda m: f"mask_head.mask_fcn{int(m[1]) + 1}", key)
+        old[key.replace("rpn.head.conv.0.0", "rpn.head.conv")] = value
+    assert list(old) != list(new)
+    assert not peer.load_state_dict(old).missing_keys
+    assert list(import_detector(old, name)["model"]) == list(import_detector(new)["model"])
