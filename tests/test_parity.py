@@ -27,17 +27,8 @@ CASES = [
     "thin_mask_fpn_large_images",
     "train_transforms",
 ]
-NOT_BUILT = {"fbnet"}
 
-every_case = pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(
-            name, marks=pytest.mark.xfail(name.split("_")[0] in NOT_BUILT, reason="not built")
-        )
-        for name in CASES
-    ],
-)
+every_case = pytest.mark.parametrize("name", CASES)
 
 
 @pytest.fixture(scope="module")

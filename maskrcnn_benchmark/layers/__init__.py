@@ -1,6 +1,5 @@
 """Operators: each has a native kernel, a plain PyTorch twin, and its autograd rule."""
 
-from torch.nn import BatchNorm2d, Conv2d, ConvTranspose2d
 from torch.nn.functional import interpolate
 
 # Imported for their kernels, so that `operator_status` knows them all.
@@ -11,6 +10,7 @@ from maskrcnn_benchmark.layers.nms import nms
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
 from maskrcnn_benchmark.layers.roi_pooling import ROIAlign, ROIPool, roi_align, roi_pool
 from maskrcnn_benchmark.layers.smooth_l1 import smooth_l1_loss
+from maskrcnn_benchmark.layers.standard import BatchNorm2d, Conv2d, ConvTranspose2d
 
 __all__ = [
     "BatchNorm2d",

@@ -1,3 +1,3 @@
 """Networks. Importing the package fills the registries with the built-in components."""
 
-from maskrcnn_benchmark.modeling import detector  # noqa: F401
+from maskrcnn_benchmark.modeling import detector, fbnet  # noqa: F401

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -45,7 +46,7 @@ class AnchorGenerator(nn.Module):
     ) -> None:
         super().__init__()
         levels = [sizes] if len(strides) == 1 else sizes
-        levels = [torch.tensor(level, dtype=torch.float64).flatten().tolist() for level in levels]
+        levels = [np.ravel(level).astype(float).tolist() for level in levels]
         if len(levels) != len(strides) or len(set(map(len, levels))) != 1:
             raise InputError(
                 f"ANCHOR_SIZES is {sizes} for the {len(strides)} strides {strides}. "

@@ -1,0 +1,113 @@
+"""A table of stages, checked and unrolled into its blocks."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.fbnet.architectures import ARCHITECTURES
+
+_BLOCK_TYPE = re.compile(r"ir_k(1|3|5|7|33)(_sep)?(?:_e([136])|_s([24]))?(_se)?")
+_PARTS = "backbone", "rpn", "head", "bbox", "mask", "kpts"
+
+
+@dataclass(frozen=True)
+class Block:
+    stage: int
+    index: int
+    """Within its stage."""
+    channels: int
+    stride: int
+    """A negative one enlarges."""
+    expansion: float
+    kernel: int
+    groups: int
+    """Of the 1x1 convolutions. Several groups are shuffled."""
+    double_depthwise: bool
+    squeeze_excite: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    first_channels: int
+    first_stride: int
+    first_kernel: int
+    last_channels: int
+    blocks: list[Block]
+    parts: dict[str, list[int]]
+    """The stages of the backbone and of each head that the table names."""
+
+    def blocks_of(self, part: str) -> list[Block]:
+        """An RoI head without stages of its own takes those of `head`. None means all."""
+        stages = self.parts.get(part, None if part == "rpn" else self.parts.get("head"))
+        return [block for block in self.blocks if not stages or block.stage in stages]
+
+
+def read_table(name: str, definition: str) -> Table:
+    """The table in the JSON `definition`, or without one the table called `name`."""
+    if not definition:
+        if name not in ARCHITECTURES:
+            raise InputError(
+                f"MODEL.FBNET.ARCH is {name!r}. Choose one of {', '.join(ARCHITECTURES)}, "
+                "or give a table in MODEL.FBNET.ARCH_DEF."
+            )
+        return _unrolled(ARCHITECTURES[name])
+    try:
+        return _unrolled(json.loads(definition))
+    except (LookupError, TypeError, ValueError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"MODEL.FBNET.ARCH_DEF is not a usable table: {cause}. Give JSON such as "
+            '{"block_op_type": [["ir_k3"]], "block_cfg": {"first": [32, 2], '
+            '"stages": [[[6, 16, 1, 1]]], "backbone": [0]}}, '
+            "where a row is expansion, channels, repeats and stride."
+        ) from error
+
+
+def _unrolled(table: dict[str, Any]) -> Table:
+    layout, blocks = table["block_cfg"], []
+    count = len(layout["stages"])
+    if len(table["block_op_type"]) != count:
+        raise ValueError(f"block_op_type needs one list for each of the {count} stages")
+    for stage, (rows, kinds) in enumerate(zip(layout["stages"], table["block_op_type"])):
+        shapes = [
+            (expansion, channels, 1 if repeat else stride)
+            for expansion, channels, repeats, stride in rows
+            for repeat in range(repeats)
+        ]
+        if not shapes or len(shapes) != len(kinds):
+            raise ValueError(f"stage {stage} has {len(shapes)} blocks and {len(kinds)} block types")
+        blocks += [_block(stage, i, kind, *shapes[i]) for i, kind in enumerate(kinds)]
+    parts = {"backbone": list(range(count - 1))}
+    parts |= {part: list(layout[part] or ()) for part in _PARTS if part in layout}
+    for part, stages in parts.items():
+        if not set(stages) <= set(range(count)):
+            raise ValueError(f"{part} names the stages {stages}, but they are 0 to {count - 1}")
+    channels, stride, kernel = map(int, (*layout["first"], 3)[:3])
+    last = layout["last"][0] if "last" in layout else 0
+    return Table(channels, stride, kernel, int(last), blocks, parts)
+
+
+def _block(
+    stage: int, index: int, kind: str, expansion: float, channels: int, stride: int
+) -> Block:
+    if not (match := _BLOCK_TYPE.fullmatch("ir_k3" if kind == "shuffle" else kind)):
+        raise ValueError(
+            f"stage {stage} has the block type {kind!r}, but only 'shuffle' and inverted "
+            "residuals such as 'ir_k3', 'ir_k5_e6', 'ir_k3_s4_se' and 'ir_k7_sep' can be built"
+        )
+    if expansion <= 0 or channels <= 0 or stride == 0:
+        raise ValueError(f"stage {stage} needs a positive expansion and width, and a stride")
+    kernel, separate, fixed, groups, excite = match.groups()
+    return Block(
+        stage,
+        index,
+        channels,
+        int(stride),
+        expansion=float(fixed or {"2": 1, "4": 4}.get(groups, expansion)),
+        kernel=int(kernel[0]),
+        groups=4 if kind == "shuffle" else int(groups or 1),
+        double_depthwise=bool(separate) or kernel == "33",
+        squeeze_excite=bool(excite),
+    )
