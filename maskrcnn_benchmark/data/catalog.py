@@ -185,8 +185,8 @@ def _check_size(dataset: TableDataset, is_train: bool) -> None:
     if is_train and only_crowds and not dataset.keep_crowds:
         raise InputError(
             f"{table.source} has nothing to train on: {table.crowd.sum()} of its "
-            f"{len(table.crowd)} objects are marked iscrowd or difficult. If they are single objects, "
-            "set DATALOADER.KEEP_CROWDS True."
+            f"{len(table.crowd)} objects are marked iscrowd or difficult. If they are single "
+            "objects, set DATALOADER.KEEP_CROWDS True."
         )
     if not len(dataset):
         raise InputError(

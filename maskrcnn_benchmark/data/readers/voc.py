@@ -83,14 +83,15 @@ def read_voc(
         if id in added:
             continue
         added.add(id)
-        for name, box, difficult in objects:
+        for number, (name, box, difficult) in enumerate(objects, 1):
             label = labels.get(name) or labels.get(_fold(name), 0)
             if not label:
                 raise InputError(
                     f"{path} has an object named {name!r}, which is not among the data set's "
                     f"CLASSES ({', '.join(names)}). Correct the name, or add it there."
                 )
-            builder.add_object(id, label, box=box, area=box[2] * box[3], crowd=difficult)
+            area = max(box[2], 0) * max(box[3], 0)
+            builder.add_object(id, label, id=number, box=box, area=area, crowd=difficult)
     return builder.build(), list(dict.fromkeys(ids))
 
 

@@ -1,0 +1,207 @@
+"""Cityscapes' instance-level AP, computed by cityscapesscripts from overlaps measured here.
+
+The package's own matching wants a PNG file for each detection, and does not run on NumPy 2.4.
+"""
+
+import copy
+import logging
+import os
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.datasets import CityScapesDataset
+from maskrcnn_benchmark.data.readers.cityscapes import (
+    CLASS_IDS,
+    IDS_PER_CLASS,
+    SUFFIXES,
+    instance_runs,
+    read_instance_ids,
+)
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, Scores, format_metrics
+from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, check_count, score
+from maskrcnn_benchmark.utils.files import atomic_write
+
+_FILES = {"bbox": "boxResult.json", "segm": "maskResult.json"}
+
+Matches = dict[str, dict[str, list[dict[str, Any]]]]
+"""One image as the package takes it: "groundTruth" or "prediction" -> class name -> regions."""
+
+logger = logging.getLogger(__name__)
+
+
+def official_scorer() -> Any:
+    try:
+        from cityscapesscripts.evaluation import evalInstanceLevelSemanticLabeling
+    except ImportError as error:
+        raise InputError(
+            "Scoring on Cityscapes needs cityscapesscripts. "
+            'Run: pip install "maskrcnn-benchmark[cityscapes]"'
+        ) from error
+    return evalInstanceLevelSemanticLabeling
+
+
+@score.register(CityScapesDataset)
+def score_cityscapes(
+    dataset: CityScapesDataset,
+    detections: Sequence[Detections],
+    iou_types: Sequence[str],
+    output_folder: str | os.PathLike[str] | None = None,
+    *options: Any,
+    **named_options: Any,
+) -> Scores:
+    """The truth is always the instance images. `evaluate` gives each task's result document."""
+    if PROPOSALS in iou_types:
+        by_coco_rules = score.dispatch(object)
+        return by_coco_rules(
+            dataset, detections, iou_types, output_folder, *options, **named_options
+        )
+    check_count(dataset, detections)
+    if others := [task for task in iou_types if task not in _FILES]:
+        logger.warning("Cityscapes has boxes and masks only. Not scored: %s", ", ".join(others))
+    scorer = official_scorer()
+    settings = copy.copy(scorer.args)
+    scorer.setInstanceLabels(settings)
+    void = {label.id for label in scorer.labels if label.ignoreInEval}
+    names = dict(enumerate(dataset.classes.names, 1))
+
+    tasks = [task for task in iou_types if task in _FILES]
+    matches = {task: {-1: _last_resort(settings.instLabels)} for task in tasks}
+    for index, (row, found) in enumerate(zip(dataset.rows, detections, strict=True)):
+        path = dataset.table.source / f"{dataset.table.image_ids[row]}{SUFFIXES['mask']}"
+        ids = read_instance_ids(path)
+        if ids.shape[::-1] != dataset.table.size(row):
+            raise InputError(f"{path} is not of its image's size. Unpack the annotations again.")
+        regions = dict(instance_runs(ids))
+        for task in tasks:
+            truth = _Truth(ids, regions, void, settings.instLabels, task)
+            matches[task][index] = truth.match(found, names)
+
+    metrics: Metrics = {}
+    documents = {}
+    for task in tasks:
+        precisions = scorer.evaluateMatches(matches[task], settings)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Mean of empty slice")
+            averages = scorer.computeAverages(precisions, settings)
+        documents[task] = scorer.prepareJSONDataForResults(averages, precisions, settings)
+        metrics[task] = _metrics(averages)
+        logger.info("%s", format_metrics(f"{task}, by Cityscapes' rules", metrics[task]))
+        if output_folder:
+            folder = Path(output_folder, "evaluationResults")
+            folder.mkdir(parents=True, exist_ok=True)
+            with atomic_write(folder / _FILES[task]) as file:
+                file.write(
+                    msgspec.json.format(msgspec.json.encode(documents[task], enc_hook=float))
+                )
+    return Scores(metrics, lambda: documents)
+
+
+def _metrics(averages: dict[str, Any]) -> dict[str, float]:
+    headline = {"AP": averages["allAp"], "AP50": averages["allAp50%"]}
+    classes = {PER_CLASS + name: values["ap"] for name, values in averages["classes"].items()}
+    return {name: -1.0 if np.isnan(ap) else float(ap) for name, ap in headline.items()} | {
+        name: float(ap) for name, ap in classes.items() if not np.isnan(ap)
+    }
+
+
+def _last_resort(names: Sequence[str]) -> Matches:
+    """A false detection of each class, ranked below all others, which changes no AP.
+
+    Without it, the package fails on a class whose detections are all ignored.
+    """
+    false = {"confidence": -np.inf, "pixelCount": 1, "voidIntersection": 0, "matchedGt": []}
+    return {"groundTruth": {n: [] for n in names}, "prediction": {n: [false] for n in names}}
+
+
+class _Truth:
+    """One image's instances and groups, for one task. For "bbox", an instance is its box."""
+
+    def __init__(
+        self,
+        ids: NDArray[np.int32],
+        regions: dict[int, NDArray[np.int64]],
+        void: Collection[int],
+        names: Sequence[str],
+        task: str,
+    ) -> None:
+        self._ids, self._void, self._task = ids, void, task
+        self._objects: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+        self._boxes: dict[int, NDArray[np.float64]] = {}
+        by_class = {CLASS_IDS[name]: objects for name, objects in self._objects.items()}
+        for id, ends in regions.items():
+            if (objects := by_class.get(id // IDS_PER_CLASS or id)) is None:
+                continue
+            area = (ends[1::2] - ends[:-1:2]).sum()
+            if task == "bbox" and id >= IDS_PER_CLASS:
+                self._boxes[id] = np.array(rle.bounding_box(ends, len(ids)), np.float64)
+                area = self._boxes[id][2:].prod()
+            no_distance = {"medDist": -1, "distConf": 0.0}
+            objects.append({"instID": id, "pixelCount": area, "matchedPred": [], **no_distance})
+
+    def match(self, found: Detections, names: dict[int, str]) -> Matches:
+        if self._task == "segm" and found.masks is None and len(found):
+            raise InputError("Cannot score 'segm': the model does not predict it.")
+        predictions: dict[str, list[dict[str, Any]]] = {name: [] for name in self._objects}
+        usable = np.isfinite(found.scores) & np.isfinite(found.boxes).all(axis=1)
+        for index in np.flatnonzero(usable).tolist():
+            name = names.get(int(found.labels[index]), "")
+            if name not in predictions:
+                continue
+            if self._task == "segm" and found.masks is not None:
+                area, shared = self._under_mask(found.masks[index])
+            else:
+                area, shared = self._under_box(found.boxes[index], self._objects[name])
+            if area <= 0:
+                continue
+            own = {"confidence": float(found.scores[index]), "pixelCount": area}
+            touched = []
+            for item in self._objects[name]:
+                if count := shared.get(item["instID"]):
+                    item["matchedPred"].append(own | {"intersection": count})
+                    touched.append(item | {"intersection": count})
+            void = sum(count for id, count in shared.items() if id in self._void)
+            predictions[name].append(own | {"matchedGt": touched, "voidIntersection": void})
+        return {"groundTruth": self._objects, "prediction": predictions}
+
+    def _under_mask(self, counts: str) -> tuple[float, dict[int, float]]:
+        """A detection's area, and how much of it lies on each id."""
+        height, width = self._ids.shape
+        mask = rle.rasterise({"size": [height, width], "counts": counts}, (width, height))
+        pixels = self._ids[mask != 0]
+        return pixels.size, _tally(pixels)
+
+    def _under_box(
+        self, box: NDArray[np.floating], objects: Sequence[dict[str, Any]]
+    ) -> tuple[float, dict[int, float]]:
+        """Boxes overlap where masks cannot, so only the instance with the best IoU is counted."""
+        box = box.astype(np.float64)
+        start, end = box[:2], box[:2] + box[2:].clip(min=0)
+        area = float((end - start).prod())
+        x1, y1, x2, y2 = np.concatenate([start, end]).round().clip(0, 2**30).astype(int)
+        pixels = self._ids[y1:y2, x1:x2]
+        shared = _tally(pixels[pixels < IDS_PER_CLASS])
+        candidates = []
+        for item in objects:
+            if (other := self._boxes.get(item["instID"])) is not None:
+                sides = np.minimum(end, other[:2] + other[2:]) - np.maximum(start, other[:2])
+                common = float(sides.clip(min=0).prod())
+                iou = common / (area + item["pixelCount"] - common)
+                candidates.append((iou, item["instID"], common))
+        if candidates:
+            _, id, common = max(candidates)
+            shared[id] = common
+        return area, shared
+
+
+def _tally(pixels: NDArray[np.int32]) -> dict[int, float]:
+    ids, counts = np.unique(pixels, return_counts=True)
+    return dict(zip(ids.tolist(), counts.tolist(), strict=True))
