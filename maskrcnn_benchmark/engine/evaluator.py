@@ -12,12 +12,14 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.build import evaluation_loaders
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
+from maskrcnn_benchmark.data.datasets import CityScapesDataset
 from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.engine.detection import Share, detect, evaluating, summed_losses
 from maskrcnn_benchmark.engine.precision import resolve_dtype
 from maskrcnn_benchmark.engine.ranks import Channel
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation import Scores, check_expected_results, score
+from maskrcnn_benchmark.evaluation.cityscapes import official_scorer
 from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.evaluation.scoring import PROPOSALS
 from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
@@ -146,6 +148,10 @@ def build_evaluator(
     loaders = evaluation_loaders(cfg, distributed, classes)
     if classes is None:
         check_class_count(cfg, classes_of(loader.dataset for loader in loaders))
+    if PROPOSALS not in tasks_of(cfg) and any(
+        isinstance(x.dataset, CityScapesDataset) for x in loaders
+    ):
+        official_scorer()  # A missing extra should show now, not after training.
     sets = [
         TestSet(name, loader, Path(cfg.OUTPUT_DIR, "inference", name) if cfg.OUTPUT_DIR else None)
         for name, loader in zip(dataset_names(cfg, False), loaders, strict=True)
