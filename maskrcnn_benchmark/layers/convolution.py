@@ -84,6 +84,9 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     if output is not None:
         gradient = torch.ops.aten.threshold_backward(gradient, output, 0)
     gradient = _channels_last(gradient)
+    if x.is_cpu and x.dtype == torch.bfloat16 and stride[1] > 1 and x.shape[3] < weight.shape[3]:
+        # For a strided kernel wider than its map, oneDNN's bfloat16 weight gradient is garbage.
+        gradient, x, weight = gradient.float(), x.float(), weight.float()
     gradients = torch.ops.aten.convolution_backward(
         gradient, x, weight, weight.shape[:1], stride, padding, dilation, False, [0, 0], groups,
         wanted[:3],

@@ -12,9 +12,13 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 CHECKOUT = Path(__file__).parents[2]
 
 
-def described(tensor):
-    kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "buffer"
-    return {"shape": list(tensor.shape), "requires_grad": tensor.requires_grad, "kind": kind}
+def described(state):
+    first_keys = {}
+    for key, tensor in state.items():
+        kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "buffer"
+        entry = {"shape": list(tensor.shape), "requires_grad": tensor.requires_grad, "kind": kind}
+        first = first_keys.setdefault(id(tensor), key)
+        yield key, entry if first == key else entry | {"same_tensor_as": first}
 
 
 def test_every_config_builds_the_recorded_tensors_in_order(shared):
@@ -25,4 +29,4 @@ def test_every_config_builds_the_recorded_tensors_in_order(shared):
         cfg = load_config(str(CHECKOUT / path))
         with torch.device("meta"):
             state = build_detection_model(cfg).state_dict(keep_vars=True)
-        assert [(k, described(v)) for k, v in state.items()] == list(tensors.items()), path
+        assert list(described(state)) == list(tensors.items()), path
