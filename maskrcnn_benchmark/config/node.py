@@ -5,6 +5,7 @@ import logging
 import os
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from yacs.config import CfgNode
@@ -21,6 +22,28 @@ logger = logging.getLogger(__name__)
 
 class Config(CfgNode):
     """Settings by attribute, as in `cfg.SOLVER.BASE_LR`. A merge that fails changes nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        """The forks' keys can be read too. So a section must know where it was reached from."""
+        root, prefix = self.__dict__.get("_place", (self, ""))
+        if name in self:
+            if isinstance(self[name], Config):
+                self[name].__dict__["_place"] = root, f"{prefix}{name}."
+            return self[name]
+        if (key := prefix + name) in forks.RENAMED:
+            return attrgetter(forks.RENAMED[key])(root)
+        if key == "NHWC":  # Passed on to `load`, any value would be taken for `use_latest`.
+            raise AttributeError("There is no NHWC: the layout is automatic. Remove its uses.")
+        if key in forks.SPEED_ONLY:
+            return False
+        raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        root, prefix = self.__dict__.get("_place", (self, ""))
+        if renamed := forks.RENAMED.get(prefix + name):
+            section, _, name = renamed.rpartition(".")
+            return setattr(attrgetter(section)(root) if section else root, name, value)
+        super().__setattr__(name, value)
 
     def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
         """Apply a YAML file or a shipped config, after its `_BASE_`."""

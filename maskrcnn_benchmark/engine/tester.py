@@ -17,8 +17,10 @@ from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.matching import layers
 
 
-def test(cfg: Config, model: nn.Module, distributed: bool) -> list[Any] | None:
-    """On rank 0, what `evaluate` returns for each data set."""
+def test(
+    cfg: Config, model: nn.Module, distributed: bool, dllogger: Any = None
+) -> list[Any] | None:
+    """On rank 0, what `evaluate` returns for each data set. NVIDIA's `dllogger` is not used."""
     evaluator = build_evaluator(cfg, model, next(model.parameters()).device, distributed)
     evaluator(model)
     return [scores.original() for scores in evaluator.scores] if is_main_process() else None

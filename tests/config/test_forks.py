@@ -52,4 +52,14 @@ def test_a_script_that_defines_a_forks_key_keeps_it():
     config = default_config()
     config.NHWC, config.MIN_BBOX_MAP = False, 0.0
     config.merge_from_list(["NHWC", "True", "MIN_BBOX_MAP", "0.5"])
-    assert (config.NHWC, config.MIN_BBOX_MAP, config.MLPERF.MIN_BBOX_MAP) == (True, 0.5, 0.377)
+    assert (config.NHWC, config.MIN_BBOX_MAP, config.MLPERF.MIN_BBOX_MAP) == (True, 0.5, 0.5)
+
+
+def test_scripts_read_and_assign_the_old_names():
+    original = load_config(None, ["MIN_BBOX_MAP", 0.3, "USE_TORCH_DDP", True])
+    original.MODEL.BACKBONE.OUT_CHANNELS = 64
+    cfg = original.clone()
+    cfg.MODEL.BACKBONE.OUT_CHANNELS = 256
+    assert cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS == cfg.MODEL.BACKBONE.OUT_CHANNELS == 256
+    assert original.MODEL.BACKBONE.OUT_CHANNELS == 64
+    assert (cfg.MIN_BBOX_MAP, cfg.USE_TORCH_DDP, hasattr(cfg, "NHWC")) == (0.3, False, False)

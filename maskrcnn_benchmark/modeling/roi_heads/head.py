@@ -27,7 +27,7 @@ class RoiHead(nn.Module):
         if is_built_in(self.feature_extractor):
             x = self.feature_extractor(features, rois)
             return x if is_built_in(self.predictor) else x.contiguous()
-        return self.feature_extractor(features, rois.boxlists())
+        return self.feature_extractor([level.contiguous() for level in features], rois.boxlists())
 
 
 class InstanceHead(RoiHead):

@@ -27,6 +27,7 @@ from maskrcnn_benchmark.structures.image_batch import padded_size, sizes_of
 from maskrcnn_benchmark.structures.image_list import ImageList
 from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils.ownership import is_built_in
 
 
 class RPN(nn.Module):
@@ -55,6 +56,8 @@ class RPN(nn.Module):
     ) -> tuple[Sequence[BoxList], dict[str, Tensor]]:
         """The proposals and, in training, the losses."""
         anchors, sizes = self.anchor_generator(features, padded_size(images)), sizes_of(images)
+        if not is_built_in(self.head):  # Old heads call `view` on their maps.
+            features = [level.contiguous() for level in features]
         if not self.training:
             logits, codes = self.head(features)
             with torch.no_grad():
