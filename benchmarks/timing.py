@@ -1,15 +1,32 @@
 """Contestants take turns, so that a machine's changing speed affects them alike."""
 
+import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
 SHARED = Path(os.environ.get("MASKRCNN_SHARED", Path(__file__).resolve().parents[2] / "shared"))
+COCO, CPU = SHARED / "data/coco", torch.device("cpu")
+
+Rows = list[tuple[str, str, str]]
+"""Of the table: the work, what was measured, and the target."""
+
+
+def versus(times: Mapping[str, float], peer: str) -> str:
+    """The first contestant against `peer`."""
+    ours = next(iter(times.values()))
+    return f"{times[peer] / ours:.2f} times {peer} ({ours:.3g} s against {times[peer]:.3g} s)"
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def seconds(work: Callable[[], Any], repeats: int = 1) -> float:

@@ -87,6 +87,13 @@ def _for_peer(images: Any, targets: Any, masks: bool) -> tuple[list[Any], list[A
     return pictures, truths
 
 
+def tune(model: Any) -> None:
+    model.to(memory_format=torch.channels_last)
+    model.backbone.register_forward_pre_hook(
+        lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
+    )
+
+
 def peer_step(
     cfg: Config, model: Any, batches: list[Any], dtype: torch.dtype, tuned: bool
 ) -> Callable[[], None]:
@@ -95,10 +102,7 @@ def peer_step(
     model.transform.resize = lambda image, target: (image, target)
     model.to(device).train()
     if tuned:
-        model.to(memory_format=torch.channels_last)
-        model.backbone.register_forward_pre_hook(
-            lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
-        )
+        tune(model)
     trained = [p for p in model.parameters() if p.requires_grad]
     if cfg.SOLVER.OPTIMIZER == "sgd":
         optimizer: Any = torch.optim.SGD(trained, 0.0, 0.9, weight_decay=1e-4, fused=tuned or None)

@@ -189,7 +189,7 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.ROI_HEADS.POSITIVE_FRACTION": 0.25,
     # Scales of the regression targets: x, y, width, height.
     "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": (10.0, 10.0, 5.0, 5.0),
-    # Whether the heads "keep" or "drop" padded RoI slots; "auto" keeps them on CUDA.
+    # Whether the heads "keep" fixed shapes or "drop" unused work; "auto" keeps them on CUDA.
     "MODEL.ROI_HEADS.PADDING": "auto",
     # Detections must score above this.
     "MODEL.ROI_HEADS.SCORE_THRESH": 0.05,
@@ -397,6 +397,8 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.GRAPH_SHAPES": 4,
     # Steps between log lines and metrics rows.
     "SOLVER.LOG_PERIOD": 20,
+    # Write a profiler trace of this many steps to OUTPUT_DIR.
+    "SOLVER.PROFILE_STEPS": 0,
     # Steps between checkpoints.
     "SOLVER.CHECKPOINT_PERIOD": 2500,
     # Steps between evaluations during training; 0 is never.

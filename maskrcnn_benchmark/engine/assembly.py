@@ -17,6 +17,7 @@ from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
 from maskrcnn_benchmark.engine.monitor import Monitor
 from maskrcnn_benchmark.engine.precision import dtype_name
+from maskrcnn_benchmark.engine.profiling import DataWatch, Tracer
 from maskrcnn_benchmark.engine.saving import Saver
 from maskrcnn_benchmark.engine.step import Step
 from maskrcnn_benchmark.engine.validation import FinalTest, Validation
@@ -74,7 +75,9 @@ class Job:
             parts.checkpointer, checkpoint_period, parts.arguments, cfg.SAVE_CHECKPOINTS
         )
         self.validation: Validation | None = None
-        standard: list[Hook] = [self.monitor, self.saver]
+        standard: list[Hook] = [self.monitor, DataWatch(), self.saver]
+        if cfg.SOLVER.PROFILE_STEPS:
+            standard.insert(0, Tracer(self.folder, cfg.SOLVER.PROFILE_STEPS))
         if evaluator is not None:
             targets = {"bbox": cfg.MLPERF.MIN_BBOX_MAP, "segm": cfg.MLPERF.MIN_SEGM_MAP}
             epoch = loader.iters_per_epoch if per_epoch else 0

@@ -71,3 +71,8 @@ def regression_loss(codes: Tensor, goals: Tensor, positive: Tensor, beta: float)
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
     """Zero, with a gradient of zero, if nothing is valid."""
     return torch.where(valid, values, 0).sum() / valid.sum().clamp(min=1)
+
+
+def wants_padding(choice: str, device: torch.device) -> bool:
+    """The meaning of MODEL.ROI_HEADS.PADDING on `device`."""
+    return choice == "keep" or (choice == "auto" and device.type == "cuda")

@@ -15,6 +15,7 @@ from maskrcnn_benchmark.modeling.inputs import InputAdapter
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.modeling.roi_heads.head import RoiHead
 from maskrcnn_benchmark.modeling.roi_heads.roi_heads import build_roi_heads
+from maskrcnn_benchmark.modeling.rpn.retinanet import RetinaNet
 from maskrcnn_benchmark.modeling.rpn.rpn import build_rpn
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_batch import InputFormat
@@ -52,7 +53,7 @@ class GeneralizedRCNN(nn.Module):
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
         """Whether a training step's shapes follow from the batch's shape alone."""
-        heads = [module for module in self.modules() if isinstance(module, RoiHead)]
+        heads = [module for module in self.modules() if isinstance(module, RoiHead | RetinaNet)]
         own = all(map(is_built_in, (self, self.backbone, self.rpn, self.rpn.head)))
         return own and all(head.keeps_padding(device) for head in heads)
 

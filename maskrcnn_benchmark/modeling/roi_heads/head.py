@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.assignment import wants_padding
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.utils.ownership import is_built_in
 
@@ -20,8 +21,7 @@ class RoiHead(nn.Module):
         self.standard = is_built_in(feature_extractor) and is_built_in(predictor) and not live_norm
 
     def keeps_padding(self, device: torch.device) -> bool:
-        wanted = self.padding == "keep" or (self.padding == "auto" and device.type == "cuda")
-        return wanted and self.standard
+        return wants_padding(self.padding, device) and self.standard
 
     def extract(self, features: Sequence[Tensor], rois: Rois) -> Tensor:
         if is_built_in(self.feature_extractor):

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.layers.convolution import ConvSequence, conv_block
+from maskrcnn_benchmark.layers.convolution import ConvSequence, conv_block, is_plain
 from maskrcnn_benchmark.layers.focal_loss import focal_loss
 from maskrcnn_benchmark.layers.matching import BACKGROUND
-from maskrcnn_benchmark.modeling.assignment import Thresholds, regression_loss
+from maskrcnn_benchmark.modeling.assignment import Thresholds, regression_loss, wants_padding
 from maskrcnn_benchmark.modeling.blocks import conv_layers, conv_unit, small_normal
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder, make_coder
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
+from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
 from maskrcnn_benchmark.modeling.suppression import Suppressor
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
@@ -39,8 +41,25 @@ class RetinaNetHead(nn.Module):
 
     def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Each level's logits [N, anchors * C, H, W] and box codes [N, anchors * 4, H, W]."""
-        logits = [conv_block(self.cls_tower(level), self.cls_logits) for level in x]
-        return logits, [conv_block(self.bbox_tower(level), self.bbox_pred) for level in x]
+        return [self.logits(level) for level in x], [self.codes(level) for level in x]
+
+    def logits(self, level: Tensor) -> Tensor:
+        return conv_block(self.cls_tower(level), self.cls_logits)
+
+    def codes(self, level: Tensor) -> Tensor:
+        return conv_block(self.bbox_tower(level), self.bbox_pred)
+
+    def wanted_codes(self, level: Tensor, wanted: Tensor) -> Tensor:
+        """Codes [N, A, 4] that are right where `wanted` [N, A]: by patches, if those cost less."""
+        convs = [*self.bbox_tower[::2], self.bbox_pred]
+        by_cell = wanted.unflatten(1, (level.shape[2] * level.shape[3], -1))
+        images, cells = by_cell.any(2).nonzero(as_tuple=True)
+        patch = sum((2 * depth + 1) ** 2 for depth in range(len(convs)))
+        if len(cells) * patch >= len(convs) * by_cell.shape[:2].numel():
+            return by_anchor(self.codes(level), 4)
+        found = convolve_at([level], images, cells, convs)
+        codes = found.new_zeros(*by_cell.shape[:2], found.shape[1])
+        return codes.index_put((images, cells), found).view(len(level), -1, 4)
 
 
 @dataclass(frozen=True)
@@ -59,6 +78,7 @@ class RetinaNetRules:
     min_score: float
     before_nms: int
     suppressor: Suppressor
+    padding: str
 
 
 class RetinaNet(nn.Module):
@@ -76,7 +96,11 @@ class RetinaNet(nn.Module):
         if not self.training:
             return self.rules.suppressor(self.candidates(images, features)).boxlists(), {}
         assert targets is not None
-        return [], self._losses(self.predict(images, features), Targets.of(targets))
+        return [], self._losses(images, features, Targets.of(targets))
+
+    def keeps_padding(self, device: torch.device) -> bool:
+        """If not, the box tower runs only around positives, which are all that its loss reads."""
+        return wants_padding(self.rules.padding, device) or not is_plain(self.head, RetinaNetHead)
 
     def predict(self, images: ImageList, features: Sequence[Tensor]) -> Levels:
         logits, codes = self.head(features)
@@ -86,14 +110,22 @@ class RetinaNet(nn.Module):
             [by_anchor(level, 4) for level in codes],
         )
 
-    def _losses(self, levels: Levels, truth: Targets) -> dict[str, Tensor]:
-        anchors, logits, codes = levels
-        rules, all_anchors = self.rules, torch.cat(anchors)
+    def _losses(
+        self, images: ImageList, features: Sequence[Tensor], truth: Targets
+    ) -> dict[str, Tensor]:
+        anchors = self.anchor_generator(features, padded_size(images))
+        rules, all_anchors, lengths = self.rules, torch.cat(anchors), [len(a) for a in anchors]
         matches = rules.thresholds.match(all_anchors, truth)
         positive, slots = matches >= 0, matches.clamp(min=0).long()
+        if self.keeps_padding(positive.device):
+            _, logits, codes = self.predict(images, features)
+        else:
+            head: Any = self.head
+            logits = [by_anchor(head.logits(level), rules.columns) for level in features]
+            codes = [head.wanted_codes(*pair) for pair in zip(features, positive.split(lengths, 1))]
         columns = take(truth.labels, slots).int() + (1 - rules.first_label)
         labels = torch.where(positive, columns, matches - BACKGROUND)  # -1 where ignored
-        pairs = zip(logits, labels.split([len(level) for level in anchors], 1), strict=True)
+        pairs = zip(logits, labels.split(lengths, 1), strict=True)
         classes = torch.stack([focal_loss(*p, rules.alpha, rules.gamma) for p in pairs]).sum(0)
         goals = rules.coder.encode(take(truth.boxes, slots), all_anchors)
         boxes = regression_loss(torch.cat(codes, 1), goals, positive, rules.beta).sum(1)
@@ -154,6 +186,7 @@ def build_retinanet(cfg: Config, in_channels: int) -> RetinaNet:
         options.INFERENCE_TH,
         options.PRE_NMS_TOP_N,
         Suppressor(options.NMS_TH, cfg.TEST.DETECTIONS_PER_IMG),
+        cfg.MODEL.ROI_HEADS.PADDING,
     )
     layout = anchors.per_cell, rules.columns, options.NUM_CONVS, options.PRIOR_PROB
     return RetinaNet(anchors, RetinaNetHead(in_channels, *layout), rules)

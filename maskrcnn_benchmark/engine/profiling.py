@@ -1,0 +1,66 @@
+"""Where a run's time goes."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
+from maskrcnn_benchmark.utils.comm import get_rank
+
+logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+
+class Tracer(Hook):
+    """Records `steps` steps, once the first few have paid the one-off costs."""
+
+    SKIPPED = 5
+
+    def __init__(self, folder: str, steps: int) -> None:
+        self.path, self.steps = Path(folder, f"trace_rank{get_rank()}.json"), steps
+        self._profiler: torch.profiler.profile | None = None
+
+    def before_train(self, trainer: Trainer) -> None:
+        latest = max(trainer.max_iter - self.steps, trainer.iteration)
+        self._first = min(trainer.iteration + self.SKIPPED, latest)
+
+    def before_step(self, trainer: Trainer) -> None:
+        if trainer.iteration == self._first:
+            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._profiler.start()
+
+    def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        if record.iteration == self._first + self.steps:
+            self.close()
+
+    def close(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            profiler.stop()
+            profiler.export_chrome_trace(str(self.path))
+            logger.info("Wrote a profiler trace to %s", self.path)
+
+
+class DataWatch(Hook):
+    """Warns once if a stretch of steps waits much for the loader."""
+
+    STRETCH, SHARE = 50, 0.2
+
+    def __init__(self) -> None:
+        self._records: list[tuple[float, float]] = []
+        self._warned = False
+
+    def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        if self._warned:
+            return
+        self._records.append((record.data_seconds, record.seconds))
+        if len(self._records) > self.STRETCH:
+            waited, whole = map(sum, zip(*self._records[1:]))  # The first also starts the loader.
+            self._records.clear()
+            self._warned = waited > self.SHARE * whole
+            if self._warned:
+                logger.warning(
+                    "The last %d steps spent %.0f%% of their time waiting for data. Raise "
+                    "DATALOADER.NUM_WORKERS, or move the images to a faster disk or shrink them.",
+                    *(self.STRETCH, 100 * waited / whole),
+                )
