@@ -11,7 +11,6 @@ from step import OURS, TUNED
 from timing import COCO, CPU, Rows, race, versus
 
 from maskrcnn_benchmark.data.images import read_image
-from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.precision import autocast
 from maskrcnn_benchmark.engine.predictor import Predictor
 from maskrcnn_benchmark.evaluation import to_detections
@@ -27,7 +26,6 @@ def _files(count: int) -> list:
 @torch.no_grad()
 def file_to_masks() -> Rows:
     """The score threshold lets a thousand candidates through, about as a trained model's does."""
-    keep_freed_pages()
     cfg = workloads.configure("maskrcnn", COCO, CPU, ["MODEL.ROI_HEADS.SCORE_THRESH", 0])
     peer, files = workloads.peer(cfg).eval(), _files(2)
     predict = Predictor(cfg, workloads.ours(cfg, peer))
@@ -59,7 +57,6 @@ def file_to_masks() -> Rows:
 
 @torch.no_grad()
 def retinanet_decoding() -> Rows:
-    keep_freed_pages()
     settings = ["INPUT.FIXED_SIZE", [800, 800], "MODEL.RETINANET.INFERENCE_TH", 0]
     cfg = workloads.configure("retinanet", COCO, CPU, settings)
     predict = Predictor(cfg, workloads.ours(cfg, workloads.peer(cfg)))

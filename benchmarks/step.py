@@ -14,6 +14,7 @@ from maskrcnn_benchmark.engine.precision import dtype_name, resolve_dtype
 
 OURS, TUNED, STOCK = "maskrcnn_benchmark", "tuned torchvision", "torchvision"
 _GPU_BATCHES = {"maskrcnn": 12, "retinanet": 12, "mlperf-retinanet": 32}
+_H100_GOALS = {"maskrcnn": 250, "mlperf-retinanet": 330}
 
 
 def contestants(
@@ -51,6 +52,11 @@ def main() -> None:
     print(f"{arguments.model}, batch {batch}, {precision}", *arguments.opts, "|", describe(device))
     for side, time in times.items():
         print(f"  {side:20}{time:9.4f} s{batch / time:9.2f} images/s{time / times[OURS]:7.2f}x")
+    if device.type == "cuda" and (goal := _H100_GOALS.get(arguments.model)):
+        marks = {f"{goal} images/s on an H100": batch / times[OURS] / goal}
+        marks[f"twice {TUNED}"] = times[TUNED] / times[OURS] / 2
+        for mark, share in marks.items():
+            print(f"  goal of {mark}: {'met' if share >= 1 else 'MISSED'}, at {share:.0%}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, datas
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
 from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.engine.detection import Share, detect, evaluating, summed_losses
+from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.precision import resolve_dtype
 from maskrcnn_benchmark.engine.ranks import Channel
 from maskrcnn_benchmark.errors import InputError
@@ -53,6 +54,8 @@ class Evaluator:
     """TEST.EXPECTED_RESULTS and their tolerance."""
 
     def __post_init__(self) -> None:
+        if self.device.type == "cpu":
+            keep_freed_pages()
         self.channel = Channel("scoring")
         self.scores: list[Scores] = []
         """Of the last `score`, on rank 0."""

@@ -13,6 +13,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.build import augmentation, merged_views
 from maskrcnn_benchmark.data.sizes import padded
 from maskrcnn_benchmark.engine.detection import evaluating
+from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.merged_views import detect_in_views
 from maskrcnn_benchmark.engine.precision import autocast, resolve_dtype
 from maskrcnn_benchmark.engine.ranks import select_device
@@ -24,6 +25,8 @@ class Predictor:
     def __init__(self, cfg: Config, model: nn.Module) -> None:
         self.device = select_device(cfg.MODEL.DEVICE)
         self.model, self.dtype = model.to(self.device).eval(), resolve_dtype(cfg.DTYPE, self.device)
+        if self.device.type == "cpu":
+            keep_freed_pages()
         self.views, self.resize = merged_views(cfg), augmentation(cfg, False)
         if self.views:
             self.resize = replace(self.resize, min_sizes=(0,))

@@ -124,6 +124,14 @@ class StaticStep(Step):
             logger.warning("Going on without compiling, which failed: %s", first_line(error))
             self.network, self.compiled = unwrap(self.model), False
             self._rehearse(work)
+        except torch.OutOfMemoryError:
+            if self.recorder is None or not self.passes:
+                raise
+            logger.warning(
+                "Going on without CUDA graphs, whose memory leaves no room for this shape"
+            )
+            self.recorder = self._update = None
+            self.passes.clear()  # The pool goes with the last graph; this shape runs when it is due.
 
     def update(self) -> None:
         """The first update runs eagerly, as it creates the optimizer's state."""
