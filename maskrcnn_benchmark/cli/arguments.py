@@ -39,6 +39,57 @@ def _fork_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_argument("--json-summary", metavar="FILE", help="also write summary.json here")
 
 
+def _mlperf(commands: Any) -> None:
+    summary = "train several seeds, check their MLPerf logs and print the time to train"
+    add = _command(commands, "mlperf", "mlperf:run", summary).add_argument
+    add("--config-file", required=True, metavar="F", help="such as mlperf/maskrcnn")
+    add("--output", required=True, metavar="DIR", help="for results/, systems/ and runs/")
+    add("--runs", type=int, default=5, metavar="N", help="default: 5")
+    add("--system", metavar="FILE", help="JSON fields for the system description")
+    add("--nproc-per-node", type=int, default=1, metavar="N", help="default: 1")
+    add("--nnodes", type=int, default=1, metavar="N", help="default: 1")
+    add("--node-rank", type=int, default=0, metavar="N", help="default: 0")
+    add("--master-addr", metavar="HOST", help="the address of node 0")
+    add("--master-port", type=int, default=29500, metavar="P", help="P and P + 1; default: 29500")
+    add("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
+
+
+def _prepare(commands: Any) -> None:
+    summary = "fetch a data set and lay it out for the shipped configs"
+    parser = commands.add_parser("prepare", help=summary, description=summary)
+    sets = parser.add_subparsers(required=True, metavar="DATASET")
+
+    def data_set(name: str, summary: str, url: str) -> Any:
+        parser = _command(sets, name, f"prepare:{name}", summary)
+        default = "default: %(default)s"
+        parser.add_argument("--output", default=f"datasets/{name}", metavar="DIR", help=default)
+        parser.add_argument("--url-base", default=url, metavar="URL", help=default)
+        return parser.add_argument
+
+    add = data_set("coco", "download and unpack COCO 2017", "http://images.cocodataset.org")
+    add("--splits", nargs="+", choices=["train", "val"], default=["val", "train"])
+
+    url = "https://storage.googleapis.com/openimages"
+    add = data_set("openimages", "write MLPerf's subset of Open Images as COCO JSON", url)
+    add(
+        "--splits",
+        nargs="+",
+        choices=["train", "validation"],
+        help="default: those whose boxes are given, or else both",
+    )
+    for flag in ("--train-boxes", "--validation-boxes", "--class-file"):
+        add(flag, metavar="CSV", help="default: download the official file")
+    add("--classes", metavar="FILE", help="a name on each line; default: MLPerf's 264")
+    add("--download-images", action="store_true", help="fetch the images that are missing")
+    add(
+        "--image-url-base",
+        default="https://open-images-dataset.s3.amazonaws.com",
+        metavar="URL",
+        help="default: %(default)s",
+    )
+    add("--workers", type=int, default=16, metavar="N", help="images at a time; default: 16")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="maskrcnn", description="Train and test object detectors."
@@ -57,6 +108,8 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--output", default="runs/demo", metavar="DIR", help="default: runs/demo")
     demo.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
 
+    _mlperf(commands)
+    _prepare(commands)
     _command(commands, "doctor", "doctor:run", "show the devices, precision and kernels in use")
     return parser
 

@@ -1,0 +1,79 @@
+"""`maskrcnn prepare`: fetch the data sets of the MLPerf benchmarks."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from maskrcnn_benchmark.data.preparation.archives import fetch_and_unpack
+from maskrcnn_benchmark.data.preparation.openimages import LABELS, prepare_split
+from maskrcnn_benchmark.data.preparation.openimages_csv import read_categories, read_names
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.reporting.console import progress
+from maskrcnn_benchmark.utils.downloads import Progress, download
+
+_CLASS_FILE = "v5/class-descriptions-boxable.csv"
+_BOX_FILES = {
+    "validation": "v5/validation-annotations-bbox.csv",
+    "train": "v6/oidv6-train-annotations-bbox.csv",
+}
+
+
+def openimages(arguments: Namespace) -> None:
+    if arguments.workers < 1:
+        raise InputError(f"--workers is {arguments.workers}. It must be 1 or more.")
+    output = Path(arguments.output)
+
+    def file(given: str | None, official: str) -> Path:
+        if given:
+            return Path(given)
+        path = output / "csv" / Path(official).name
+        with _megabytes(path.name) as on_bytes:
+            return download(f"{arguments.url_base.rstrip('/')}/{official}", path, on_bytes)
+
+    names = read_names(Path(arguments.classes) if arguments.classes else None)
+    categories = read_categories(file(arguments.class_file, _CLASS_FILE), names)
+    given = {"validation": arguments.validation_boxes, "train": arguments.train_boxes}
+    for split in arguments.splits or [split for split in given if given[split]] or given:
+        url = f"{arguments.image_url_base.rstrip('/')}/{split}"
+        num_images, num_boxes = prepare_split(
+            file(given[split], _BOX_FILES[split]),
+            output / split,
+            names,
+            categories,
+            url if arguments.download_images else None,
+            arguments.workers,
+            progress,
+        )
+        print(f"{output / split / LABELS}: {num_images:,} images, {num_boxes:,} boxes")
+
+
+def coco(arguments: Namespace) -> None:
+    output = Path(arguments.output)
+    images = [f"zips/{split}2017.zip" for split in arguments.splits]
+    for official in ["annotations/annotations_trainval2017.zip", *images]:
+        archive = output / Path(official).name
+        with _megabytes(archive.name) as on_bytes:
+            url = f"{arguments.url_base.rstrip('/')}/{official}"
+            fetch_and_unpack(url, archive, on_bytes, progress)
+        print(f"{archive.name} is unpacked in {output}")
+
+
+@contextmanager
+def _megabytes(name: str) -> Iterator[Progress]:
+    """Drive a progress bar from a download's reports. It opens with the first of them."""
+    bars: list[Iterator[int]] = []
+    shown = -1
+
+    def report(done: int, total: int | None) -> None:
+        nonlocal shown
+        if not bars:
+            bars.append(progress(count(), f"{name} (MB)", total and total // 10**6))
+        while shown < done // 10**6:
+            shown = next(bars[0])
+
+    try:
+        yield report
+    finally:
+        bars.clear()  # dropping the generator closes its bar

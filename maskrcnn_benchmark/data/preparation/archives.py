@@ -1,0 +1,63 @@
+"""Download and unpack a ZIP archive, going on from wherever an earlier try stopped."""
+
+import os
+import shutil
+import zlib
+from pathlib import Path, PureWindowsPath
+from zipfile import BadZipFile, ZipFile, ZipInfo, is_zipfile
+
+from maskrcnn_benchmark.data.preparation.progress import Track, untracked
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.downloads import Progress, download
+from maskrcnn_benchmark.utils.files import atomic_write
+
+
+def fetch_and_unpack(
+    url: str, archive: Path, on_bytes: Progress | None = None, track: Track = untracked
+) -> None:
+    """Unpack into the folder of `archive`, which is deleted if it had to be downloaded."""
+    folder = archive.parent
+    listing = folder / f".{archive.name}.unpacked"
+    if listing.is_file():
+        if all((folder / name).is_file() for name in listing.read_text("utf-8").splitlines()):
+            return
+        listing.unlink()
+    downloaded = folder / f".{archive.name}"
+    if not archive.is_file():
+        archive = download(url, downloaded, on_bytes, _check)
+    try:
+        with ZipFile(archive) as content:
+            members = [member for member in content.infolist() if not member.is_dir()]
+            for member in members:
+                _refuse_escape(member.filename, archive)
+            for member in track(members, f"Unpacking {archive.name.lstrip('.')}"):
+                _unpack(content, member, folder / member.filename)
+    except (BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{archive} is damaged ({error}). Delete it, and try again.") from error
+    with atomic_write(listing, "w") as file:
+        file.writelines(f"{member.filename}\n" for member in members)
+    downloaded.unlink(missing_ok=True)
+
+
+def _check(path: Path) -> None:
+    if not is_zipfile(path):
+        raise InputError(f"{path} is not a ZIP archive. Check --url-base.")
+
+
+def _refuse_escape(name: str, archive: Path) -> None:
+    path = PureWindowsPath(name)  # knows both kinds of slash, and drives
+    if path.anchor or ".." in path.parts:
+        raise InputError(
+            f"{archive} holds {name!r}, which would land outside {archive.parent}. "
+            "Delete it, and use another --url-base."
+        )
+
+
+def _unpack(content: ZipFile, member: ZipInfo, path: Path) -> None:
+    if path.is_file() and path.stat().st_size == member.file_size:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    part = path.with_name(f".{path.name}.part")
+    with content.open(member) as source, open(part, "wb") as file:
+        shutil.copyfileobj(source, file)
+    os.replace(part, path)
