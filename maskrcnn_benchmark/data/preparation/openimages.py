@@ -16,7 +16,7 @@ from maskrcnn_benchmark.data.images import check_image, read_size
 from maskrcnn_benchmark.data.preparation.openimages_csv import read_boxes
 from maskrcnn_benchmark.data.preparation.progress import Track, untracked
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.utils.downloads import download
+from maskrcnn_benchmark.utils.downloads import download, fingerprint
 from maskrcnn_benchmark.utils.files import atomic_write
 
 LABELS = "labels/openimages-mlperf.json"
@@ -86,6 +86,8 @@ def _measure(folder: Path, url: str | None, image: str) -> _Image:
     path = folder / f"{image}.jpg"
     if url:
         download(f"{url}/{path.name}", path, check=lambda file: check_image(file, read_size(file)))
+        # Or a million images would leave a million lock files.
+        path.with_name(f".{fingerprint(path.name)}.lock").unlink(missing_ok=True)
     elif not path.exists():
         raise InputError(f"The image {path} is missing. Put it there, or add --download-images.")
     return image, *read_size(path)
