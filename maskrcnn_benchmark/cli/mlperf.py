@@ -1,0 +1,212 @@
+"""`maskrcnn mlperf`: train with several seeds, check the logs and print the time to train."""
+
+import importlib.util
+import itertools
+import json
+import re
+import subprocess
+import sys
+from argparse import Namespace
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import TCPStore
+
+from maskrcnn_benchmark.config import Config, flatten, load_config
+from maskrcnn_benchmark.errors import InputError, TrainingError
+from maskrcnn_benchmark.reporting import mlperf_result, mlperf_system
+from maskrcnn_benchmark.reporting.mlperf_log import RULESETS, benchmark_of
+from maskrcnn_benchmark.reporting.summary import read_summary
+from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.seeds import draw_seed
+
+_NODE_PATIENCE = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    root: Path
+    system: str
+    benchmark: str
+
+    @property
+    def description(self) -> Path:
+        return self.root / "systems" / f"{self.system}.json"
+
+    @property
+    def work(self) -> Path:
+        return self.root / "runs" / self.system / self.benchmark
+
+    def result(self, number: int) -> Path:
+        return self.root / "results" / self.system / self.benchmark / f"result_{number}.txt"
+
+    def folder(self, number: int, seed: int, attempt: int | str) -> Path:
+        return self.work / f"run_{number}_seed_{seed}_attempt_{attempt}"
+
+    def fresh_folder(self, number: int, seed: int) -> Path:
+        folders = (self.folder(number, seed, attempt) for attempt in itertools.count(1))
+        return next(folder for folder in folders if not folder.exists())
+
+    def spent(self, number: int, seed: int) -> dict[str, float]:
+        """Of the run that wrote this result, unless its folder is gone."""
+        for log in self.work.glob(f"{self.folder(number, seed, '*').name}/mlperf.log"):
+            if log.read_bytes() == self.result(number).read_bytes():
+                return read_summary(log.parent)["seconds"]
+        return {}
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def _json(fields: dict[str, Any]) -> bytes:
+    return (json.dumps(fields, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def _validate(arguments: Namespace, gpus: int) -> None:
+    if importlib.util.find_spec("mlperf_logging") is None:
+        raise InputError(
+            'MLPerf logs need mlperf-logging. Run: pip install "maskrcnn-benchmark[mlperf]"'
+        )
+    for flag in "runs", "nproc_per_node", "nnodes":
+        if (count := getattr(arguments, flag)) < 1:
+            raise InputError(f"--{flag.replace('_', '-')} is {count}. Give 1 or more.")
+    if not 0 <= arguments.node_rank < arguments.nnodes:
+        raise InputError(f"--node-rank is {arguments.node_rank}. Give 0 to {arguments.nnodes - 1}.")
+    if arguments.nnodes > 1 and not arguments.master_addr:
+        raise InputError("Several nodes need --master-addr, the address of node 0.")
+    if "OUTPUT_DIR" in arguments.opts[::2]:
+        raise InputError("Each run gets its own OUTPUT_DIR. Name their parent with --output.")
+    if gpus > (found := torch.cuda.device_count()):
+        raise InputError(
+            f"--nproc-per-node is {gpus}, but there are {found} GPUs. "
+            "Lower it, or set MODEL.DEVICE cpu."
+        )
+
+
+def _keep_settings(arguments: Namespace, cfg: Config, layout: _Layout) -> None:
+    """Refuse to average runs of different settings."""
+    launch = {"--nnodes": arguments.nnodes, "--nproc-per-node": arguments.nproc_per_node}
+    path, settings = layout.work / "settings.json", _json(flatten(cfg) | launch)
+    if path.exists() and any(layout.result(0).parent.glob("result_*.txt")):
+        old, new = json.loads(path.read_bytes()), json.loads(settings)
+        if changed := [f"{key} {old[key]}" for key in old if old[key] != new.get(key, old[key])]:
+            raise InputError(
+                f"The results in {layout.root} were made with {', '.join(changed)}. "
+                "Use the same settings, or another --output."
+            )
+    _write(path, settings)
+
+
+def _plan(runs: int, first_seed: int, layout: _Layout) -> list[tuple[int, int, str]]:
+    """The number, seed and folder of each run that has no result yet."""
+    done = [number for number in range(runs) if layout.result(number).exists()]
+    used = {mlperf_result.read_run(layout.result(number)).seed for number in done}
+    plan = []
+    for number in sorted(set(range(runs)) - set(done)):
+        seed = first_seed + number if first_seed >= 0 else draw_seed()
+        while seed in used:
+            seed = draw_seed()
+        used.add(seed)
+        plan.append((number, seed, str(layout.fresh_folder(number, seed))))
+    return plan
+
+
+def _train(arguments: Namespace, number: int, seed: int, folder: str) -> None:
+    launch = ["--standalone", "--local-addr=127.0.0.1"]
+    if arguments.nnodes > 1:
+        flags = "nnodes", "node_rank", "master_addr", "master_port"
+        launch = [f"--{flag}={getattr(arguments, flag)}" for flag in flags]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch]
+    command += [f"--nproc-per-node={arguments.nproc_per_node}", "-m", "maskrcnn_benchmark", "train"]
+    command += [f"--config-file={arguments.config_file}", *arguments.opts]
+    command += ["MLPERF.LOG", "True", "SEED", str(seed), "OUTPUT_DIR", folder]
+    print(f"Run {number}: seed {seed}, in {folder}", flush=True)
+    if subprocess.run(command).returncode:
+        raise TrainingError(
+            f"Run {number} failed; see the messages above. Repeat the command to start it afresh."
+        )
+
+
+def _store(arguments: Namespace) -> TCPStore | None:
+    """Where node 0 tells the others what to run, so that they need no shared disk."""
+    if arguments.nnodes == 1:
+        return None
+    address = arguments.master_addr, arguments.master_port + 1
+    try:
+        return TCPStore(*address, arguments.nnodes, arguments.node_rank == 0, _NODE_PATIENCE)
+    except torch.distributed.DistError as error:
+        raise TrainingError(
+            f"The nodes did not meet at {address[0]}:{address[1]}: {error}. "
+            "Start the command on every node, with a free --master-port."
+        ) from error
+
+
+def _lead(arguments: Namespace, plan: list[tuple[int, int, str]], layout: _Layout) -> None:
+    if store := _store(arguments):
+        store.set("plan", json.dumps(plan))
+        store.wait([f"node {node}" for node in range(1, arguments.nnodes)])
+    for number, seed, folder in plan:
+        if store:
+            store.set(f"run {number}", "")  # the previous run's launcher has left its port
+        _train(arguments, number, seed, folder)
+        log = Path(folder, "mlperf.log")
+        mlperf_result.read_run(log)
+        _write(layout.result(number), log.read_bytes())
+
+
+def _follow(arguments: Namespace) -> None:
+    store = _store(arguments)
+    assert store is not None
+    plan = json.loads(store.get("plan"))
+    store.set(f"node {arguments.node_rank}", "")
+    for number, seed, folder in plan:
+        store.wait([f"run {number}"])
+        _train(arguments, number, seed, folder)
+
+
+def _report(count: int, layout: _Layout) -> None:
+    ruleset, logs = RULESETS[layout.benchmark], [layout.result(n) for n in range(count)]
+    runs = [mlperf_result.read_run(log) for log in logs]
+    checks = [(log, mlperf_result.log_objections) for log in logs]
+    refused = []
+    for path, check in [*checks, (layout.description, mlperf_result.system_objections)]:
+        objections = check(path, ruleset, layout.work / "checks" / f"{path.stem}.log")
+        print(f"{path}: {'fails' if objections else 'passes'} ruleset {ruleset}")
+        if objections:
+            print(objections)
+            refused.append(path.name)
+    spent = [layout.spent(number, run.seed) for number, run in enumerate(runs)]
+    print(f"\n{mlperf_result.table(runs, spent)}\n\n{mlperf_result.verdict(runs)}", flush=True)
+    if refused:
+        raise TrainingError(f"MLPerf's checkers object to {', '.join(refused)}; see above.")
+
+
+def run(arguments: Namespace) -> None:
+    cfg = load_config(arguments.config_file, arguments.opts)
+    gpus = arguments.nproc_per_node if cfg.MODEL.DEVICE.startswith("cuda") else 0
+    _validate(arguments, gpus)
+    if arguments.node_rank:
+        return _follow(arguments)
+    keys = cfg.MLPERF
+    system = mlperf_system.describe_system(
+        keys.ORG, keys.PLATFORM, keys.DIVISION, keys.STATUS, arguments.nnodes, gpus
+    )
+    if arguments.system:
+        system |= mlperf_system.read_system(Path(arguments.system).expanduser())
+    name = re.sub(r"[^\w.-]+", "_", keys.PLATFORM).strip("._") or "system"
+    layout = _Layout(Path(arguments.output).expanduser().absolute(), name, benchmark_of(cfg))
+    _keep_settings(arguments, cfg, layout)
+    _write(layout.description, _json(system))
+    _lead(arguments, _plan(arguments.runs, cfg.SEED, layout), layout)
+    if blank := sum(value == mlperf_system.PLACEHOLDER for value in system.values()):
+        print(
+            f'{blank} fields of {layout.description} say "{mlperf_system.PLACEHOLDER}". '
+            "Complete a copy, and pass it with --system."
+        )
+    _report(arguments.runs, layout)
