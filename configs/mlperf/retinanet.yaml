@@ -3,6 +3,8 @@ _BASE_: ../torchvision/retinanet_resnet50_fpn.yaml
 DTYPE: auto
 PER_EPOCH_EVAL: True
 MLPERF:
+  LOG: True
+  DIVISION: closed
   MIN_BBOX_MAP: 0.34
 MODEL:
   WEIGHT: hf://timm/resnext50_32x4d.tv_in1k
@@ -23,6 +25,7 @@ DATALOADER:
   ASPECT_RATIO_GROUPING: False
   KEEP_CROWDS: True
   KEEP_EMPTY_IMAGES: True
+  EPOCH_ROUNDING: down
   NUM_WORKERS: 8
 SOLVER:
   OPTIMIZER: adam
@@ -32,6 +35,9 @@ SOLVER:
   WEIGHT_DECAY: 0
   CLIP_GRAD_NORM: 0
   STEPS: []
+  MAX_EPOCHS: 26
+  WARMUP_EPOCHS: 1
   WARMUP_FACTOR: 0.001
 TEST:
   IMS_PER_BATCH: 256
+  BACKGROUND: True

@@ -104,6 +104,10 @@ def _parser() -> argparse.ArgumentParser:
     test = _configured(commands, "test", "runs:test", "score a checkpoint on DATASETS.TEST")
     test.add_argument("--ckpt", metavar="FILE", help="default: the last one in OUTPUT_DIR")
 
+    timing = _configured(commands, "benchmark", "benchmark:run", "time steps and project the run")
+    timing.add_argument("--steps", type=int, default=20, metavar="N", help="default: 20")
+    timing.add_argument("--synthetic", action="store_true", help="read no data and no weights")
+
     demo = _command(commands, "demo", "demo:run", "train a small model on generated shapes")
     demo.add_argument("--output", default="runs/demo", metavar="DIR", help="default: runs/demo")
     demo.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")

@@ -27,6 +27,18 @@ DEFAULTS: dict[str, Any] = {
     "MLPERF.MIN_BBOX_MAP": 0.377,
     # Mask AP target of PER_EPOCH_EVAL, as a fraction.
     "MLPERF.MIN_SEGM_MAP": 0.339,
+    # Time the run by MLPerf's rules, and write mlperf.log.
+    "MLPERF.LOG": False,
+    # The division that the log names: "closed" or "open".
+    "MLPERF.DIVISION": "open",
+    # The organisation that the log names.
+    "MLPERF.ORG": "unnamed",
+    # The system that the log names.
+    "MLPERF.PLATFORM": "unnamed",
+    # The system's availability.
+    "MLPERF.STATUS": "research",
+    # Whether you dropped the system's file cache before the run.
+    "MLPERF.CACHE_CLEARED": False,
     # Training sets: catalog names, or paths of annotation files.
     "DATASETS.TRAIN": (),
     # Test sets, each scored on its own.
@@ -41,6 +53,8 @@ DEFAULTS: dict[str, Any] = {
     "DATALOADER.KEEP_EMPTY_IMAGES": False,
     # Train on crowd annotations as ordinary objects.
     "DATALOADER.KEEP_CROWDS": False,
+    # Steps of an epoch: rounded "up", "down" (dropping the rest), or down plus one for "mlperf".
+    "DATALOADER.EPOCH_ROUNDING": "up",
     # Short sides of training images; one is drawn for each image.
     "INPUT.MIN_SIZE_TRAIN": (800,),
     # Cap on the long side of training images.
@@ -357,6 +371,8 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.IMS_PER_BATCH": 16,
     # Steps to train for.
     "SOLVER.MAX_ITER": 40000,
+    # If positive, replaces MAX_ITER by this many epochs.
+    "SOLVER.MAX_EPOCHS": 0.0,
     # The update rule.
     "SOLVER.OPTIMIZER": "sgd",
     # Learning rate after warm-up and before any decay.
@@ -379,6 +395,8 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.WARMUP_METHOD": "linear",
     # Steps of warm-up.
     "SOLVER.WARMUP_ITERS": 500,
+    # If positive, replaces WARMUP_ITERS by this many epochs.
+    "SOLVER.WARMUP_EPOCHS": 0.0,
     # The share of the rate that warm-up starts from; for "mlperf_linear", the rise per step.
     "SOLVER.WARMUP_FACTOR": 1 / 3,
     # Cap on the gradient's norm. 0 is none; negative is 5 for hf://timm weights, otherwise none.
@@ -409,6 +427,8 @@ DEFAULTS: dict[str, Any] = {
     "TEST.DETECTIONS_PER_IMG": 100,
     # The library that computes COCO's metrics.
     "TEST.SCORER": "hotcoco",
+    # During training, score in the background. A run that meets its target goes back to that step.
+    "TEST.BACKGROUND": False,
     # The scorer's limit on detections per image and class.
     "TEST.MAX_DETECTIONS": 100,
     # Scores to check the results against, each as (task, metric, (mean, deviation)).

@@ -46,6 +46,9 @@ _RULES: dict[Rule, str] = {
     _one_of("multistep", "cosine"): "SOLVER.LR_SCHEDULE",
     _one_of("linear", "constant", "mlperf_linear"): "SOLVER.WARMUP_METHOD",
     _one_of("hotcoco", "pycocotools"): "TEST.SCORER",
+    _one_of("closed", "open"): "MLPERF.DIVISION",
+    _one_of("cloud", "onprem", "preview", "research"): "MLPERF.STATUS",
+    _one_of("up", "down", "mlperf"): "DATALOADER.EPOCH_ROUNDING",
     _DEVICE: "MODEL.DEVICE",
     _PATH: "OUTPUT_DIR PATHS_CATALOG MODEL.WEIGHT DATASETS.TRAIN DATASETS.TEST",
     _within(0, 0.5): "INPUT.HUE",
@@ -74,7 +77,7 @@ _RULES: dict[Rule, str] = {
         MODEL.RETINANET.NUM_CONVS *.LOSS_GAMMA *.BBOX_REG_BETA *.BBOX_REG_WEIGHT *_SIGMA_TOL
         SOLVER.*LR SOLVER.BIAS_LR_FACTOR SOLVER.WEIGHT_DECAY* SOLVER.MAX_ITER SOLVER.STEPS
         SOLVER.GAMMA SOLVER.WARMUP_ITERS SOLVER.WARMUP_FACTOR SOLVER.CHECKPOINT_PERIOD
-        SOLVER.TEST_PERIOD SOLVER.PROFILE_STEPS
+        SOLVER.TEST_PERIOD SOLVER.PROFILE_STEPS SOLVER.*_EPOCHS
     """,
 }
 

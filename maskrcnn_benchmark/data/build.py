@@ -71,9 +71,10 @@ def training_loader(
     if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
         tall = np.less_equal(*_image_sizes(datasets).T)
     share = slice(rank * total // ranks, (rank + 1) * total // ranks)
-    order = TrainingOrder(tall, total, seed)
+    order = TrainingOrder(tall, total, seed, cfg.DATALOADER.EPOCH_ROUNDING)
     source = _source(cfg, datasets, True)
-    return TrainingLoader(dataset, source, order, share, start, cfg.SOLVER.MAX_ITER)
+    end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or cfg.SOLVER.MAX_ITER
+    return TrainingLoader(dataset, source, order, share, start, end)
 
 
 def evaluation_loaders(

@@ -1,5 +1,6 @@
 """Loaders yield (images, targets, indices), as the original's do."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,10 +23,11 @@ class TrainingLoader:
         self.dataset, self.source, self.order, self.share = dataset, source, order, share
         self.start, self.end = start, end
         self.seed, self.batch_size = order.seed, share.stop - share.start
-        self.iters_per_epoch = -(-len(dataset) // order.batch_size)
+        self.iters_per_epoch = order.steps_per_epoch
 
     def _requests(self) -> Iterator[list[Request]]:
-        for step in range(self.start, self.end):
+        # A time budget moves `end` while this runs.
+        for step in itertools.takewhile(lambda step: step < self.end, itertools.count(self.start)):
             batch = list(enumerate(self.order[step]))[self.share]
             yield [
                 (index, (self.seed, _AUGMENTATION_STREAM, step, place)) for place, index in batch

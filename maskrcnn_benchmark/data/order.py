@@ -13,20 +13,28 @@ _ORDER_STREAM = 0
 class TrainingOrder:
     """An endless sequence of full batches, each from one group, with any step at hand at once.
 
-    Each pass shows every image. A group's last batch is filled up from the group's first ones.
+    Each pass shows every image. A group's last batch is filled up from the group's first ones;
+    with `rounding` "down" it is dropped instead, unless it is the only one.
     """
 
-    def __init__(self, groups: NDArray[np.bool_], batch_size: int, seed: int) -> None:
+    def __init__(
+        self, groups: NDArray[np.bool_], batch_size: int, seed: int, rounding: str = "up"
+    ) -> None:
         self.members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
         self.batch_size, self.seed = batch_size, seed
-        self.batches_per_pass = sum(-(-len(members) // batch_size) for members in self.members)
+
+        def batches(images: int) -> int:
+            return max(images // batch_size, 1) if rounding == "down" else -(-images // batch_size)
+
+        self._counts = [batches(len(members)) for members in self.members]
+        self.batches_per_pass, self.steps_per_epoch = sum(self._counts), batches(len(groups))
+        if rounding == "mlperf":
+            self.steps_per_epoch = len(groups) // batch_size + 1
         self._batches = functools.lru_cache(maxsize=2)(self._shuffle)
 
     def _shuffle(self, number: int) -> NDArray[np.int64]:
         rng = np.random.default_rng([self.seed, _ORDER_STREAM, number])
-        shapes = [
-            (-(-len(members) // self.batch_size), self.batch_size) for members in self.members
-        ]
+        shapes = [(count, self.batch_size) for count in self._counts]
         batches = [np.resize(rng.permutation(m), shape) for m, shape in zip(self.members, shapes)]
         return rng.permutation(np.concatenate(batches))
 

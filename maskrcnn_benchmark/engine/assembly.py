@@ -43,6 +43,16 @@ class Parts:
     """`iteration`, and whatever else `checkpointer.load` returned."""
 
 
+def fit_schedule(parts: Parts, loader: Any) -> None:
+    """Turn the settings that count epochs into steps, now that the data's size is known."""
+    options = parts.cfg.SOLVER
+    options.MAX_ITER = len(loader)
+    options.WARMUP_ITERS = (
+        round(options.WARMUP_EPOCHS * loader.iters_per_epoch) or options.WARMUP_ITERS
+    )
+    parts.scheduler.replan(options.MAX_ITER, options.WARMUP_ITERS, options.STEPS)
+
+
 def label_model(cfg: Config, model: nn.Module, loader: Any) -> None:
     """Tell the model, and so its checkpoints, what its labels mean."""
     if classes := classes_of([getattr(loader, "dataset", None)]):  # type: ignore[list-item]
@@ -66,6 +76,7 @@ class Job:
         test_period: int = 0,
         per_epoch: bool = False,
         final_test: bool = False,
+        first_hooks: Sequence[Hook] = (),
         hooks: Sequence[Hook] = (),
     ) -> None:
         cfg = parts.cfg
@@ -75,13 +86,19 @@ class Job:
             parts.checkpointer, checkpoint_period, parts.arguments, cfg.SAVE_CHECKPOINTS
         )
         self.validation: Validation | None = None
-        standard: list[Hook] = [self.monitor, DataWatch(), self.saver]
+        standard: list[Hook] = [*first_hooks, self.monitor, DataWatch(), self.saver]
         if cfg.SOLVER.PROFILE_STEPS:
             standard.insert(0, Tracer(self.folder, cfg.SOLVER.PROFILE_STEPS))
         if evaluator is not None:
             targets = {"bbox": cfg.MLPERF.MIN_BBOX_MAP, "segm": cfg.MLPERF.MIN_SEGM_MAP}
-            epoch = loader.iters_per_epoch if per_epoch else 0
-            self.validation = Validation(evaluator, self.monitor, test_period, epoch, targets)
+            periods = [test_period, loader.iters_per_epoch if per_epoch else 0]
+
+            def due(trainer: Trainer) -> bool:
+                last = cfg.MLPERF.LOG and trainer.iteration == trainer.max_iter
+                return last or any(n > 0 and trainer.iteration % n == 0 for n in periods)
+
+            options = targets if per_epoch else {}, test_period, cfg.TEST.BACKGROUND
+            self.validation = Validation(evaluator, self.monitor, due, *options)
             standard += [self.validation, *[FinalTest(self.validation)] * final_test]
         self.trainer = Trainer(
             step, parts.scheduler, loader, len(loader), seed, [*standard, *hooks]
@@ -116,7 +133,7 @@ class Job:
         trainer, validation = self.trainer, self.validation
         if not (self.folder and comm.is_main_process()):
             return
-        scored = validation is not None and validation.iteration == trainer.iteration
+        scored = validation is not None and validation.latest.iteration == trainer.iteration
         images = trainer.images * comm.get_world_size()
         write_summary(
             self.folder,
@@ -124,8 +141,14 @@ class Job:
             iteration=trainer.iteration,
             train_seconds=trainer.train_seconds,
             images_per_second=images / trainer.train_seconds if images else 0.0,
+            seconds={
+                "data": trainer.data_seconds,
+                "step": trainer.train_seconds - trainer.data_seconds,
+                "evaluation": trainer.evaluation_seconds,
+                "checkpoints": trainer.checkpoint_seconds,
+            },
             operators=operator_status(trainer.device),
             dtype=dtype_name(trainer.step.options.dtype),
             seed=trainer.seed,
-            results=validation.results if validation and scored else {},
+            results=validation.latest.results if validation and scored else {},
         )

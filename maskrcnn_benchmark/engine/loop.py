@@ -1,12 +1,14 @@
 """The training loop. Everything else that happens during a run is a hook."""
 
+import copy
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
 from maskrcnn_benchmark.engine.prefetch import Pace, on_device
+from maskrcnn_benchmark.engine.ranks import Channel
 from maskrcnn_benchmark.engine.step import Losses, Step
 from maskrcnn_benchmark.utils.comm import get_rank
 from maskrcnn_benchmark.utils.seeds import seed_everything
@@ -28,6 +30,14 @@ class StepRecord:
     data_seconds: float
 
 
+@dataclass
+class Evaluation:
+    iteration: int
+    """The step that was scored. In the background, training has gone on since."""
+    results: dict[str, Any]
+    """data set -> task -> metric -> fraction."""
+
+
 class Hook:
     """Every rank calls each method, in the order of the trainer's hooks."""
 
@@ -42,6 +52,12 @@ class Hook:
 
     def settle(self, trainer: "Trainer") -> None:
         """Catch up with the device and raise any fault. Called before each save and evaluation."""
+
+    def before_evaluation(self, trainer: "Trainer") -> None:
+        """The model is about to be run on the test sets."""
+
+    def after_evaluation(self, trainer: "Trainer", evaluation: Evaluation) -> None:
+        """To end the run with the model that was scored, set `trainer.status`."""
 
     def after_train(self, trainer: "Trainer") -> None:
         """Called unless the run failed."""
@@ -74,6 +90,9 @@ class Trainer:
         """Steps, and this rank's images, so far."""
         self.train_seconds = self.data_seconds = 0.0
         """Spent in steps, without evaluation and checkpoints; and of that, waiting for data."""
+        self.evaluation_seconds = self.checkpoint_seconds = 0.0
+        """For which training stood still."""
+        self.channel = Channel("control")
         self.status = ""
         """Why the run ends: completed, target_reached or interrupted. Empty while it goes on."""
 
@@ -120,7 +139,28 @@ class Trainer:
         for hook in self.hooks:
             hook.settle(self)
 
-    _COUNTERS = ("images", "train_seconds", "data_seconds")
+    def bookmark(self) -> Callable[[], None]:
+        """A function that takes the run back to this step. The time spent since still counts."""
+        parts = [part for part in (self.model, self.optimizer, self.scheduler) if part is not None]
+        states = copy.deepcopy([part.state_dict() for part in (*parts, self)])
+        iteration = self.iteration
+
+        def go_back() -> None:
+            counters = {name: getattr(self, name) for name in self._COUNTERS}
+            for part, state in zip(parts, states):
+                part.load_state_dict(state)
+            self.load_state_dict(states[-1] | counters)
+            self.iteration = iteration
+
+        return go_back
+
+    _COUNTERS = (
+        "images",
+        "train_seconds",
+        "data_seconds",
+        "evaluation_seconds",
+        "checkpoint_seconds",
+    )
 
     def state_dict(self) -> dict[str, Any]:
         hooks = {type(hook).__name__: hook.state_dict() for hook in self.hooks}

@@ -31,7 +31,7 @@ class Monitor(Hook):
         self.console: TrainingConsole | None = None
         self._unread: list[StepRecord] = []
         self._rows: list[dict[str, float]] = []
-        self._lr = 0.0
+        self._lr, self._iteration = 0.0, 0
 
     def before_train(self, trainer: Trainer) -> None:
         self.console = TrainingConsole(logger, trainer.iteration, trainer.max_iter)
@@ -71,7 +71,7 @@ class Monitor(Hook):
             self.console.record({**losses, "time": record.seconds, "data": record.data_seconds})
             times = {"step_seconds": record.seconds, "data_seconds": record.data_seconds}
             self._rows.append(losses | times)
-        self._lr = records[-1].lr
+        self._lr, self._iteration = records[-1].lr, records[-1].iteration
         _check_device_flags(trainer)
 
     def after_train(self, trainer: Trainer) -> None:
@@ -81,9 +81,9 @@ class Monitor(Hook):
         rows, self._rows = self._rows, []
         if rows:
             assert self.console is not None
-            self.console.log(trainer.iteration, self._lr, _peak_megabytes(trainer.device))
+            self.console.log(self._iteration, self._lr, _peak_megabytes(trainer.device))
             means = {name: fmean(row.get(name, 0.0) for row in rows) for name in rows[-1]}
-            self.write(trainer.iteration, {**means, "lr": self._lr})
+            self.write(self._iteration, {**means, "lr": self._lr})
 
     def write(self, iteration: int, values: dict[str, float]) -> None:
         for sink in self.sinks:

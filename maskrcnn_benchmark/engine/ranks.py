@@ -92,3 +92,10 @@ class Channel:
         if self._group is not None:
             dist.broadcast_object_list(holder, src=0, group=self._group)
         return holder[0]
+
+    def maximum(self, value: int) -> int:
+        """The highest of the ranks' values. It does not wait for the GPU."""
+        holder = torch.tensor(int(value))
+        if self._group is not None:
+            dist.all_reduce(holder, dist.ReduceOp.MAX, self._group)
+        return int(holder)

@@ -1,5 +1,6 @@
 """Checkpoints during a run."""
 
+import time
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ class Saver(Hook):
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
         self.arguments["iteration"] = record.iteration
         if self.period > 0 and record.iteration % self.period == 0:
-            self.save(trainer, f"model_{record.iteration:07d}")
+            trainer.settle()
+            if trainer.iteration == record.iteration:  # Else late scores took the run back.
+                self.save(trainer, f"model_{record.iteration:07d}")
 
     def after_train(self, trainer: Trainer) -> None:
         self.save(trainer, "model_final")
@@ -29,7 +32,8 @@ class Saver(Hook):
     def save(self, trainer: Trainer, name: str) -> None:
         if not self.on:
             return
-        trainer.settle()
+        started = time.perf_counter()
+        self.arguments["iteration"] = trainer.iteration
         # The last update is in no loss yet.
         largest = torch.nn.utils.get_total_norm(trainer.step.parameters, torch.inf)
         if not largest.isfinite():
@@ -39,3 +43,4 @@ class Saver(Hook):
             )
         progress = {"iteration": trainer.iteration, "trainer": trainer.state_dict()}
         self.checkpointer.save(name, **self.arguments | progress)
+        trainer.checkpoint_seconds += time.perf_counter() - started

@@ -131,7 +131,7 @@ class StaticStep(Step):
                 "Going on without CUDA graphs, whose memory leaves no room for this shape"
             )
             self.recorder = self._update = None
-            self.passes.clear()  # The pool goes with the last graph; this shape runs when it is due.
+            self.passes.clear()  # The pool goes with the last graph.
 
     def update(self) -> None:
         """The first update runs eagerly, as it creates the optimizer's state."""

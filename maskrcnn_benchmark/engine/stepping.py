@@ -1,5 +1,6 @@
 """Choose how the training step runs."""
 
+import itertools
 import logging
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.synthetic import synthetic_batch
 from maskrcnn_benchmark.data.table_batches import TableBatches
 from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.static_step import StaticStep
@@ -50,8 +52,12 @@ def ladder_of(cfg: Config) -> Ladder:
     return Ladder.between(short_sides, long_side, cfg.SOLVER.GRAPH_SHAPES, multiple)
 
 
+def reads_tables(loader: Any) -> bool:
+    return isinstance(getattr(loader, "source", None), TableBatches)
+
+
 def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
-    if loader is not None and not isinstance(getattr(loader, "source", None), TableBatches):
+    if loader is not None and not reads_tables(loader):
         return "its batches do not come from annotation files"
     if not (hasattr(model, "has_fixed_shapes") and model.has_fixed_shapes(device)):
         return (
@@ -61,3 +67,26 @@ def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
     if comm.get_world_size() > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
         return "SyncBN needs all ranks to run the same passes"
     return ""
+
+
+def largest_size(cfg: Config) -> tuple[int, int]:
+    """The (width, height) of the largest wide training image."""
+    if cfg.INPUT.FIXED_SIZE:
+        return tuple(cfg.INPUT.FIXED_SIZE)
+    long_side = cfg.INPUT.MAX_SIZE_TRAIN
+    return long_side, min(int(np.max(cfg.INPUT.MIN_SIZE_TRAIN)), long_side)
+
+
+def warm_up(cfg: Config, step: Step) -> None:
+    """Pay the step's one-off costs on synthetic batches: for a static step, those of each shape."""
+    sizes = [largest_size(cfg)]
+    if isinstance(step, StaticStep) and (rungs := step.ladder.rungs):
+        short = step.ladder(sizes[0][1])
+        pairs = itertools.product(reversed(rungs), repeat=2)
+        mixed = not cfg.DATALOADER.ASPECT_RATIO_GROUPING
+        sizes = [(width, height) for width, height in pairs if mixed or min(width, height) <= short]
+    for size in sizes:
+        images, targets = synthetic_batch(
+            cfg, cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), size
+        )
+        step.warm_up(images.to(step.device), targets.to(step.device))

@@ -2,15 +2,17 @@
 
 import logging
 import os
+from contextlib import ExitStack, closing
 
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.build import training_loader
-from maskrcnn_benchmark.engine.assembly import Job, Parts, label_model
+from maskrcnn_benchmark.engine.assembly import Job, Parts, fit_schedule, label_model
 from maskrcnn_benchmark.engine.evaluator import build_evaluator, classes_of_model
+from maskrcnn_benchmark.engine.mlperf import MLPerfRun
 from maskrcnn_benchmark.engine.ranks import parallelise, select_device
-from maskrcnn_benchmark.engine.stepping import build_step
+from maskrcnn_benchmark.engine.stepping import build_step, reads_tables
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
@@ -29,10 +31,6 @@ def prepare(cfg: Config, local_rank: int, distributed: bool) -> Parts:
     """
     cfg = cfg.clone()
     cfg.defrost()
-    if cfg.OUTPUT_DIR:
-        mkdir(cfg.OUTPUT_DIR)
-    if not logger.handlers:
-        setup_logger(logger.name, cfg.OUTPUT_DIR, comm.get_rank())
     device = select_device(cfg.MODEL.DEVICE, local_rank if distributed else None)
     drawn = cfg.SEED < 0
     cfg.SEED = comm.broadcast(draw_seed()) if drawn else cfg.SEED
@@ -56,19 +54,39 @@ def train(cfg: Config, local_rank: int, distributed: bool, skip_test: bool = Fal
 
     If `distributed`, the process group must exist.
     """
-    parts = prepare(cfg, local_rank, distributed)
+    with ExitStack() as stack:
+        if cfg.OUTPUT_DIR:
+            mkdir(cfg.OUTPUT_DIR)
+        if not logger.handlers:
+            setup_logger(logger.name, cfg.OUTPUT_DIR, comm.get_rank())
+        timed = stack.enter_context(closing(MLPerfRun(cfg))) if cfg.MLPERF.LOG else None
+        parts = prepare(cfg, local_rank, distributed)
+        _job(parts, distributed, skip_test, timed).run()
+    return parts.model
+
+
+def _job(parts: Parts, distributed: bool, skip_test: bool, timed: MLPerfRun | None) -> Job:
     cfg, model, start = parts.cfg, parts.model, parts.arguments["iteration"]
+    step = None
+    if timed:
+        step = build_step(cfg, model, parts.optimizer, parts.device, None)
+        timed.start(cfg, step)
     loader = training_loader(cfg, distributed, start, cfg.SEED, classes_of_model(model))
     label_model(cfg, model, loader)
+    fit_schedule(parts, loader)
+    if step is None or not reads_tables(loader):
+        step = build_step(cfg, model, parts.optimizer, parts.device, loader)
     final_test = bool(cfg.DATASETS.TEST) and not skip_test
     evaluator = None
     if final_test or cfg.PER_EPOCH_EVAL or cfg.SOLVER.TEST_PERIOD:
         evaluator = build_evaluator(cfg, model, parts.device, distributed)
+    if timed and evaluator:
+        timed.describe(cfg, loader, evaluator.sets[0].loader)
     if cfg.OUTPUT_DIR:
         save_config(cfg, os.path.join(cfg.OUTPUT_DIR, "config.yml"))
-    Job(
+    return Job(
         parts,
-        build_step(cfg, model, parts.optimizer, parts.device, loader),
+        step,
         loader,
         cfg.SEED,
         checkpoint_period=cfg.SOLVER.CHECKPOINT_PERIOD,
@@ -76,5 +94,5 @@ def train(cfg: Config, local_rank: int, distributed: bool, skip_test: bool = Fal
         test_period=cfg.SOLVER.TEST_PERIOD,
         per_epoch=cfg.PER_EPOCH_EVAL,
         final_test=final_test,
-    ).run()
-    return model
+        first_hooks=[timed] if timed else [],
+    )

@@ -1,15 +1,20 @@
 """Evaluation during a run, and stopping at a target."""
 
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from maskrcnn_benchmark.engine.detection import Share
 from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
-from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
+from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.monitor import Monitor
 from maskrcnn_benchmark.evaluation.results import PER_CLASS
 from maskrcnn_benchmark.utils.seeds import seed_everything
+from maskrcnn_benchmark.utils.threads import in_thread
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
@@ -21,57 +26,101 @@ def meets(results: Results, targets: Mapping[str, float]) -> bool:
     return bool(scored) and all(metrics[task]["AP"] >= targets[task] for task in scored)
 
 
+@dataclass
+class _Pending:
+    iteration: int
+    results: Future[Results]
+    losses: dict[str, float]
+    go_back: Callable[[], None]
+
+
 class Validation(Hook):
-    """Evaluates every `period` steps, and every `epoch` steps against `targets`; 0 is never."""
+    """Evaluates at the steps that are `due`, and stops at `targets` if there are any.
+
+    In the `background`, training goes on while detections are scored. If the scores then end the
+    run, it goes back to their step, so the outcome is the same.
+    """
 
     def __init__(
         self,
         evaluator: Evaluator,
         monitor: Monitor,
-        period: int,
-        epoch: int,
+        due: Callable[[Trainer], bool],
         targets: Mapping[str, float],
+        loss_period: int = 0,
+        background: bool = False,
     ) -> None:
-        self.evaluator, self.monitor = evaluator, monitor
-        self.period, self.epoch, self.targets = period, epoch, targets
-        self.results: Results = {}
-        self.iteration = -1
-        """The step that `results` describe."""
-        self._shares: list[Share] = []
+        self.evaluator, self.monitor, self.due = evaluator, monitor, due
+        self.targets, self.loss_period, self.background = targets, loss_period, background
+        self.latest = Evaluation(-1, {})
+        self.shares: list[Share] = []
+        self._pending: _Pending | None = None
 
     def before_train(self, trainer: Trainer) -> None:
         """A checkpoint is written before its step is evaluated, and the targets may be new."""
-        if trainer.iteration:
-            self._evaluate_if_due(trainer)
+        if trainer.iteration and self.due(trainer):
+            self.evaluate(trainer, False)
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
-        self._evaluate_if_due(trainer)
+        if self._pending and not trainer.channel.maximum(not self._pending.results.done()):
+            trainer.settle()
+        if self.due(trainer) and not trainer.status:
+            trainer.settle()
+            if not trainer.status:
+                self.evaluate(trainer, self.background)
 
-    def _evaluate_if_due(self, trainer: Trainer) -> None:
-        if any(n > 0 and trainer.iteration % n == 0 for n in (self.period, self.epoch)):
-            self.evaluate(trainer)
-            if self.epoch and meets(self.results, self.targets):
-                logger.info("Target reached after step %d", trainer.iteration)
-                trainer.status = "target_reached"
+    def evaluate(self, trainer: Trainer, background: bool) -> None:
+        started = time.perf_counter()
+        for hook in trainer.hooks:
+            hook.before_evaluation(trainer)
+        self.shares = []  # frees the last pass before the next is made
+        self.shares = self.evaluator.detect(trainer.model)
+        losses = self._losses(trainer)
+        scoring = partial(self.evaluator.score, self.shares)
+        if background:
+            self._pending = _Pending(
+                trainer.iteration, in_thread(scoring), losses, trainer.bookmark()
+            )
+        else:
+            self._announce(trainer, Evaluation(trainer.iteration, scoring()), losses)
+        trainer.evaluation_seconds += time.perf_counter() - started
 
-    def evaluate(self, trainer: Trainer) -> None:
-        trainer.settle()
-        self._shares = []  # frees the last pass before the next is made
-        self._shares = self.evaluator.detect(trainer.model)
-        self.results, self.iteration = self.evaluator.score(self._shares), trainer.iteration
-        losses = {}
-        if self.period > 0 and self.iteration % self.period == 0:
-            seed_everything(trainer.seed)
-            losses = self.evaluator.losses(trainer.model)
-            terms = "  ".join(f"{name}: {value:.4f}" for name, value in losses.items())
-            logger.info("[Validation]  iter: %d  %s", self.iteration, terms)
-        self.monitor.write(self.iteration, headline(self.results) | losses)
+    def settle(self, trainer: Trainer) -> None:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        started = time.perf_counter()
+        evaluation = Evaluation(pending.iteration, pending.results.result())
+        if self._announce(trainer, evaluation, pending.losses):
+            pending.go_back()
+        trainer.evaluation_seconds += time.perf_counter() - started
+
+    def _losses(self, trainer: Trainer) -> dict[str, float]:
+        if not self.loss_period or trainer.iteration % self.loss_period:
+            return {}
+        seed_everything(trainer.seed)
+        losses = self.evaluator.losses(trainer.model)
+        terms = "  ".join(f"{name}: {value:.4f}" for name, value in losses.items())
+        logger.info("[Validation]  iter: %d  %s", trainer.iteration, terms)
+        return losses
+
+    def _announce(self, trainer: Trainer, evaluation: Evaluation, losses: dict[str, float]) -> bool:
+        """Returns whether the scores end the run."""
+        self.latest, before, trainer.status = evaluation, trainer.status, ""
+        self.monitor.write(evaluation.iteration, headline(evaluation.results) | losses)
+        if meets(evaluation.results, self.targets):
+            logger.info("Target reached after step %d", evaluation.iteration)
+            trainer.status = "target_reached"
+        for hook in trainer.hooks:
+            hook.after_evaluation(trainer, evaluation)
+        ended, trainer.status = bool(trainer.status), trainer.status or before
+        return ended
 
     def conclude(self, trainer: Trainer) -> None:
         """Make the results and the files those of the model as it stands."""
-        if self.iteration != trainer.iteration:
-            self.evaluate(trainer)
-        self.evaluator.conclude(self._shares, self.results)
+        if self.latest.iteration != trainer.iteration:
+            self.evaluate(trainer, False)
+        self.evaluator.conclude(self.shares, self.latest.results)
 
 
 class FinalTest(Hook):

@@ -17,6 +17,9 @@ _WARMUP_METHODS = ("linear", "constant", "mlperf_linear")
 class WarmupSchedule(LRScheduler):
     """A warm-up, times a subclass's `decay`."""
 
+    max_iter: int
+    milestones: tuple[int, ...]
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -46,6 +49,15 @@ class WarmupSchedule(LRScheduler):
         if self.warmup_method == "constant":
             return base * self.warmup_factor
         return base * (1 - (1 - self.warmup_factor) * left / self.warmup_iters)
+
+    def replan(self, max_iter: int, warmup_iters: int, milestones: Sequence[int]) -> None:
+        """Change the lengths, from the current step on."""
+        self.max_iter, self.warmup_iters, self.milestones = (
+            max_iter,
+            warmup_iters,
+            tuple(milestones),
+        )
+        self.load_state_dict({"last_epoch": self.last_epoch})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go to the saved step. This schedule's own settings stay, so changed ones apply."""

@@ -1,0 +1,28 @@
+# MLPerf Training's Mask R-CNN on COCO 2017, at a batch of 96.
+_BASE_: ../e2e_mask_rcnn_R_50_FPN_1x.yaml
+DTYPE: auto
+PER_EPOCH_EVAL: True
+MLPERF:
+  LOG: True
+  DIVISION: closed
+MODEL:
+  RPN:
+    FPN_POST_NMS_TOP_N_TRAIN: 6000
+DATASETS:
+  TRAIN: [coco_2017_train]
+  TEST: [coco_2017_val]
+DATALOADER:
+  EPOCH_ROUNDING: mlperf
+  NUM_WORKERS: 8
+SOLVER:
+  IMS_PER_BATCH: 96
+  BASE_LR: 0.12
+  WARMUP_METHOD: mlperf_linear
+  WARMUP_ITERS: 625
+  WARMUP_FACTOR: 0.000192
+  STEPS: [12000, 16000]
+  MAX_ITER: 40000
+  GRAPH_SHAPES: 1
+TEST:
+  IMS_PER_BATCH: 96
+  BACKGROUND: True

@@ -1,0 +1,9 @@
+_BASE_: ../mlperf/maskrcnn.yaml
+SOLVER:
+  IMS_PER_BATCH: 128
+  BASE_LR: 0.16
+  WARMUP_FACTOR: 2.56e-4
+  STEPS: [9000, 12000]
+  MAX_ITER: 30000
+TEST:
+  IMS_PER_BATCH: 128

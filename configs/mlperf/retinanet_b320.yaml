@@ -1,0 +1,5 @@
+_BASE_: ../mlperf/retinanet.yaml
+SOLVER:
+  IMS_PER_BATCH: 320
+TEST:
+  IMS_PER_BATCH: 320

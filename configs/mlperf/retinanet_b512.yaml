@@ -1,0 +1,5 @@
+_BASE_: ../mlperf/retinanet.yaml
+SOLVER:
+  IMS_PER_BATCH: 512
+TEST:
+  IMS_PER_BATCH: 512
