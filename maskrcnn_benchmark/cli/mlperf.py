@@ -1,6 +1,5 @@
 """`maskrcnn mlperf`: train with several seeds, check the logs and print the time to train."""
 
-import importlib.util
 import itertools
 import json
 import re
@@ -20,6 +19,7 @@ from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.reporting import mlperf_result, mlperf_system
 from maskrcnn_benchmark.reporting.mlperf_log import RULESETS, benchmark_of
 from maskrcnn_benchmark.reporting.summary import read_summary
+from maskrcnn_benchmark.utils.extras import import_extra
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.seeds import draw_seed
 
@@ -69,10 +69,7 @@ def _json(fields: dict[str, Any]) -> bytes:
 
 
 def _validate(arguments: Namespace, gpus: int) -> None:
-    if importlib.util.find_spec("mlperf_logging") is None:
-        raise InputError(
-            'MLPerf logs need mlperf-logging. Run: pip install "maskrcnn-benchmark[mlperf]"'
-        )
+    import_extra("mlperf_logging", "mlperf")
     for flag in "runs", "nproc_per_node", "nnodes":
         if (count := getattr(arguments, flag)) < 1:
             raise InputError(f"--{flag.replace('_', '-')} is {count}. Give 1 or more.")

@@ -60,6 +60,8 @@ def translate(argv: Sequence[str]) -> list[str]:
     keys["MODEL.BACKBONE.FREEZE_CONV_BODY_AT"] = 5 - flags.trainable_backbone_layers
     keys["INPUT.FIXED_SIZE"] = flags.image_size
     keys["DTYPE"] = "float32" if flags.no_amp else None
+    if keys["SOLVER.WARMUP_EPOCHS"] == 0:
+        keys["SOLVER.WARMUP_ITERS"] = 0
     if flags.data_path:
         for key, split in ("DATASETS.TRAIN", "train"), ("DATASETS.TEST", "validation"):
             keys[key] = [str(Path(flags.data_path, split, "labels/openimages-mlperf.json"))]
