@@ -27,8 +27,16 @@ class MLPerfRun(Hook):
         self.benchmark = mlperf_log.benchmark_of(cfg)
         if self.benchmark == "maskrcnn" and (cfg.MODEL.RPN_ONLY or not cfg.MODEL.MASK_ON):
             raise InputError("MLPerf has no benchmark of this model. Set MLPERF.LOG False.")
-        if not (cfg.PER_EPOCH_EVAL and cfg.OUTPUT_DIR):
-            raise InputError("MLPERF.LOG needs an OUTPUT_DIR and PER_EPOCH_EVAL True.")
+        if not (cfg.PER_EPOCH_EVAL and cfg.OUTPUT_DIR) or cfg.SOLVER.TEST_PERIOD:
+            raise InputError(
+                "MLPERF.LOG needs an OUTPUT_DIR, PER_EPOCH_EVAL True and SOLVER.TEST_PERIOD 0."
+            )
+        allowed = 1000, 1000 * cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
+        closed = (self.benchmark, cfg.MLPERF.DIVISION) == ("maskrcnn", "closed")
+        if closed and cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN not in allowed:
+            logger.warning(
+                "MLPerf's rules want MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN %d or %d", *allowed
+            )
         self.log, self._running = mlperf_log.MLPerfLog(cfg.OUTPUT_DIR), False
         self._state(mlperf_log.submission(cfg))
         self.log.event("init_start")
@@ -83,7 +91,7 @@ class MLPerfRun(Hook):
     def after_train(self, trainer: Trainer) -> None:
         self._stop(trainer.status == "target_reached" and not self._first)
         images = (trainer.images - self._images) * comm.get_world_size()
-        if comm.is_main_process():
+        if images and comm.is_main_process():
             rate = images / (time.perf_counter() - self._started)
             print(f"&&&& MLPERF METRIC THROUGHPUT={rate:.4f} images / s", flush=True)
 

@@ -19,7 +19,7 @@ def benchmark_of(cfg: Config) -> str:
 
 
 class MLPerfLog:
-    """Every rank may call it; the first writes. An earlier log is kept under a number."""
+    """Every rank may call it; the first writes. Of two logs, a successful one keeps the name."""
 
     def __init__(self, folder: str) -> None:
         mllog = import_extra("mlperf_logging.mllog.mllog", "mlperf")
@@ -27,7 +27,11 @@ class MLPerfLog:
         if is_main_process():
             path = Path(folder, "mlperf.log")
             if path.exists():
-                path.rename(f"{path}.{len(list(path.parent.glob('mlperf.log*')))}")
+                spare = Path(f"{path}.{len(list(path.parent.glob('mlperf.log*')))}")
+                if b'"status": "success"' in path.read_bytes():
+                    path = spare
+                else:
+                    path.rename(spare)
             self._lines.addHandler(logging.FileHandler(path, encoding="utf-8"))
         self._writer = mllog.MLLogger(self._lines, root_dir=str(Path(__file__).parents[2]))
 

@@ -129,3 +129,13 @@ def test_benchmark_mode_projects_and_writes_nothing(shapes, tmp_path, maskrcnn, 
         "benchmark", "--config-file", "mlperf/maskrcnn", "--steps", 2, *flags, *settings
     )
     assert code == 0 and "Projected for 14 epochs" in text and not list(tmp_path.iterdir())
+
+
+def test_two_ranks_go_back_together_and_a_repeat_keeps_the_result(shapes, tmp_path):
+    settings = shapes | {"OUTPUT_DIR": str(tmp_path), "SOLVER.MAX_ITER": 12}
+    settings |= {"MLPERF.MIN_BBOX_MAP": 0, "MLPERF.MIN_SEGM_MAP": 0, "SOLVER.CHECKPOINT_PERIOD": 5}
+    launch("tools/train_mlperf.py", "--config-file", "mlperf/maskrcnn", *words(THIN | settings))
+    scored, final = (torch.load(tmp_path / f"model_{name}.pth") for name in ("0000005", "final"))
+    torch.testing.assert_close(final["model"], scored["model"], rtol=0, atol=0)
+    train(tiny_config("mlperf/maskrcnn", settings), 0, False)
+    assert (final["iteration"], events(tmp_path)[-1]["metadata"]["status"]) == (5, "success")
