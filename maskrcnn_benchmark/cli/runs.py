@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.ranks import process_group
+from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.tester import score_checkpoint
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
@@ -29,7 +30,7 @@ def configure(arguments: Namespace) -> Config:
 @contextmanager
 def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]:
     """Join the other ranks and start the log. Yields whether there are others."""
-    with process_group(config.MODEL.DEVICE, local_rank) as distributed:
+    with process_group(config.MODEL.DEVICE, local_rank) as distributed, claim(log_folder):
         logger = setup_logger("maskrcnn_benchmark", log_folder, comm.get_rank())
         versions = __version__, torch.__version__, comm.get_world_size()
         logger.info("maskrcnn_benchmark %s, torch %s, %d rank(s)", *versions)
@@ -37,7 +38,10 @@ def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]
             yield distributed
         except (InputError, TrainingError) as error:
             if log_folder and comm.is_main_process():
-                with open(Path(log_folder, "log.txt"), "a", encoding="utf-8") as log:
+                with (
+                    suppress(OSError),
+                    open(Path(log_folder, "log.txt"), "a", encoding="utf-8") as log,
+                ):
                     print(f"error: {error}", file=log)
             raise
 

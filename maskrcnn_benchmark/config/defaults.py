@@ -13,6 +13,10 @@ DEFAULTS: dict[str, Any] = {
     "OUTPUT_DIR": ".",
     # Seeds weights, sampling and augmentation. When negative, one is drawn and logged.
     "SEED": -1,
+    # Use only deterministic algorithms, so that runs on a GPU repeat and resume bit for bit too.
+    "DETERMINISTIC": False,
+    # Seconds without a sign of life from another rank after which training ends.
+    "RANK_TIMEOUT": 120.0,
     # Precision of the network; "auto" is the fastest that the device runs natively.
     "DTYPE": "float32",
     # An option of apex, without effect.
@@ -21,7 +25,7 @@ DEFAULTS: dict[str, Any] = {
     "PATHS_CATALOG": str(Path(__file__).with_name("paths_catalog.py")),
     # Evaluate after each epoch, and stop once the MLPERF targets are met.
     "PER_EPOCH_EVAL": False,
-    # Write checkpoints. All are kept.
+    # Write checkpoints.
     "SAVE_CHECKPOINTS": True,
     # Box AP target of PER_EPOCH_EVAL, as a fraction.
     "MLPERF.MIN_BBOX_MAP": 0.377,
@@ -53,6 +57,8 @@ DEFAULTS: dict[str, Any] = {
     "DATALOADER.KEEP_EMPTY_IMAGES": False,
     # Train on crowd annotations as ordinary objects.
     "DATALOADER.KEEP_CROWDS": False,
+    # Refuse annotations that would otherwise be repaired.
+    "DATALOADER.STRICT": False,
     # Steps of an epoch: rounded "up", "down" (dropping the rest), or down plus one for "mlperf".
     "DATALOADER.EPOCH_ROUNDING": "up",
     # Short sides of training images; one is drawn for each image.
@@ -283,6 +289,8 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.ROI_KEYPOINT_HEAD.POOLER_SCALES": (0.0625,),
     # Channels of each hidden convolution.
     "MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS": (512,) * 8,
+    # Normalisation in the hidden layers; empty is none.
+    "MODEL.ROI_KEYPOINT_HEAD.NORM": "",
     # Width of hidden linear layers; the built-in keypoint heads have none.
     "MODEL.ROI_KEYPOINT_HEAD.MLP_HEAD_DIM": 1024,
     # Side of the heat maps.
@@ -335,7 +343,7 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.FBNET.ARCH": "default",
     # A table of blocks as JSON, in place of ARCH.
     "MODEL.FBNET.ARCH_DEF": "",
-    # Normalisation: "bn" is batch norm, "af" frozen batch norm and "gn" group norm.
+    # Normalisation: "bn" is batch norm, "syncbn" that over all ranks, "af" frozen, "gn" group norm.
     "MODEL.FBNET.BN_TYPE": "bn",
     # Multiplies every width.
     "MODEL.FBNET.SCALE_FACTOR": 1.0,
@@ -369,6 +377,8 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.FBNET.KPTS_HEAD_LAST_SCALE": 0.0,
     # Images of one step, over all ranks.
     "SOLVER.IMS_PER_BATCH": 16,
+    # The batch size that rates and steps were chosen for; if set, they follow IMS_PER_BATCH.
+    "SOLVER.REFERENCE_BATCH": 0,
     # Steps to train for.
     "SOLVER.MAX_ITER": 40000,
     # If positive, replaces MAX_ITER by this many epochs.
@@ -419,6 +429,10 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.PROFILE_STEPS": 0,
     # Steps between checkpoints.
     "SOLVER.CHECKPOINT_PERIOD": 2500,
+    # Keep only this many of the newest numbered checkpoints; 0 keeps all.
+    "SOLVER.KEEP_CHECKPOINTS": 0,
+    # With evaluation during training, keep the weights that scored best as model_best.pth.
+    "SOLVER.KEEP_BEST": True,
     # Steps between evaluations during training; 0 is never.
     "SOLVER.TEST_PERIOD": 0,
     # Images of one test batch, over all ranks.
@@ -431,6 +445,8 @@ DEFAULTS: dict[str, Any] = {
     "TEST.BACKGROUND": False,
     # The scorer's limit on detections per image and class.
     "TEST.MAX_DETECTIONS": 100,
+    # Score crowd annotations and difficult objects as ordinary objects.
+    "TEST.KEEP_CROWDS": False,
     # Scores to check the results against, each as (task, metric, (mean, deviation)).
     "TEST.EXPECTED_RESULTS": [],
     # Deviations by which a result may miss its expected mean.

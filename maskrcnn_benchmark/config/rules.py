@@ -40,8 +40,8 @@ _RULES: dict[Rule, str] = {
     _one_of("detectron", "torchvision"): "MODEL.ANCHOR_STYLE",
     _one_of("", "FrozenBN", "BN", "SyncBN", "GN"): "*.NORM",
     _one_of("auto", "keep", "drop"): "MODEL.ROI_HEADS.PADDING",
-    _one_of("bn", "af", "gn"): "MODEL.FBNET.BN_TYPE",
-    _one_of("", "bn", "af", "gn"): "MODEL.FBNET.RPN_BN_TYPE",
+    _one_of("bn", "syncbn", "af", "gn"): "MODEL.FBNET.BN_TYPE",
+    _one_of("", "bn", "syncbn", "af", "gn"): "MODEL.FBNET.RPN_BN_TYPE",
     _one_of("sgd", "adam", "adamw"): "SOLVER.OPTIMIZER",
     _one_of("multistep", "cosine"): "SOLVER.LR_SCHEDULE",
     _one_of("linear", "constant", "mlperf_linear"): "SOLVER.WARMUP_METHOD",
@@ -51,6 +51,7 @@ _RULES: dict[Rule, str] = {
     _one_of("up", "down", "mlperf"): "DATALOADER.EPOCH_ROUNDING",
     _DEVICE: "MODEL.DEVICE",
     _PATH: "OUTPUT_DIR PATHS_CATALOG MODEL.WEIGHT DATASETS.TRAIN DATASETS.TEST",
+    _within(5): "RANK_TIMEOUT",
     _within(0, 0.5): "INPUT.HUE",
     _within(0, 1): """
         *_PROB_TRAIN *_IOU_THRESHOLD *.POSITIVE_FRACTION MLPERF.MIN_* SOLVER.MOMENTUM
@@ -77,7 +78,8 @@ _RULES: dict[Rule, str] = {
         MODEL.RETINANET.NUM_CONVS *.LOSS_GAMMA *.BBOX_REG_BETA *.BBOX_REG_WEIGHT *_SIGMA_TOL
         SOLVER.*LR SOLVER.BIAS_LR_FACTOR SOLVER.WEIGHT_DECAY* SOLVER.MAX_ITER SOLVER.STEPS
         SOLVER.GAMMA SOLVER.WARMUP_ITERS SOLVER.WARMUP_FACTOR SOLVER.CHECKPOINT_PERIOD
-        SOLVER.TEST_PERIOD SOLVER.PROFILE_STEPS SOLVER.*_EPOCHS
+        SOLVER.TEST_PERIOD SOLVER.PROFILE_STEPS SOLVER.*_EPOCHS SOLVER.KEEP_CHECKPOINTS
+        SOLVER.REFERENCE_BATCH
     """,
 }
 

@@ -3,8 +3,10 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,16 +16,20 @@ from torch.optim import Optimizer
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of
 from maskrcnn_benchmark.engine.evaluator import Evaluator
+from maskrcnn_benchmark.engine.heartbeat import watching_ranks
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
 from maskrcnn_benchmark.engine.monitor import Monitor
-from maskrcnn_benchmark.engine.precision import dtype_name
+from maskrcnn_benchmark.engine.precision import deterministic, dtype_name
 from maskrcnn_benchmark.engine.profiling import DataWatch, Tracer
-from maskrcnn_benchmark.engine.saving import Saver
+from maskrcnn_benchmark.engine.saving import BestKeeper, Saver
+from maskrcnn_benchmark.engine.signals import Interruption
 from maskrcnn_benchmark.engine.step import Step
 from maskrcnn_benchmark.engine.validation import FinalTest, Validation
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.reporting.summary import write_summary
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.ownership import is_built_in
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
@@ -82,11 +88,11 @@ class Job:
         cfg = parts.cfg
         self.folder = getattr(parts.checkpointer, "save_dir", "")
         self.monitor = Monitor(cfg.SOLVER.LOG_PERIOD, self.folder)
-        self.saver = Saver(
-            parts.checkpointer, checkpoint_period, parts.arguments, cfg.SAVE_CHECKPOINTS
-        )
+        self.cfg, self.interruption = cfg, Interruption()
+        saving = cfg.SAVE_CHECKPOINTS, cfg.SOLVER.KEEP_CHECKPOINTS
+        saver = Saver(parts.checkpointer, checkpoint_period, parts.arguments, *saving)
         self.validation: Validation | None = None
-        standard: list[Hook] = [*first_hooks, self.monitor, DataWatch(), self.saver]
+        standard: list[Hook] = [*first_hooks, self.monitor, DataWatch(), self.interruption, saver]
         if cfg.SOLVER.PROFILE_STEPS:
             standard.insert(0, Tracer(self.folder, cfg.SOLVER.PROFILE_STEPS))
         if evaluator is not None:
@@ -99,6 +105,9 @@ class Job:
 
             options = targets if per_epoch else {}, test_period, cfg.TEST.BACKGROUND
             self.validation = Validation(evaluator, self.monitor, due, *options)
+            writes = self.folder and saver.on and is_built_in(parts.checkpointer)
+            if writes and any(periods) and cfg.SOLVER.KEEP_BEST and comm.is_main_process():
+                standard.append(BestKeeper(parts.checkpointer))
             standard += [self.validation, *[FinalTest(self.validation)] * final_test]
         self.trainer = Trainer(
             step, parts.scheduler, loader, len(loader), seed, [*standard, *hooks]
@@ -106,6 +115,11 @@ class Job:
         self.trainer.iteration = parts.arguments.get("iteration", 0)
         if saved := parts.arguments.get("trainer"):
             self.trainer.load_state_dict(saved)
+        if len(steps := set(comm.all_gather(self.trainer.iteration))) > 1:
+            raise InputError(
+                f"The ranks would resume after different steps, {sorted(steps)}. "
+                "Put OUTPUT_DIR on a file system that all nodes share."
+            )
 
     def run(self) -> None:
         trainer, started = self.trainer, time.perf_counter()
@@ -118,16 +132,27 @@ class Job:
         else:
             precision = dtype_name(trainer.step.options.dtype)
             logger.info("Start training on %s in %s", trainer.device, precision)
-        try:
-            trainer.run()
-        except BaseException as error:
-            trainer.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-            raise
-        finally:
+        with (
+            deterministic() if self.cfg.DETERMINISTIC else nullcontext(),
+            self.interruption.listening(),
+            watching_ranks(self.cfg.RANK_TIMEOUT, partial(self._give_up, "failed")),
+        ):
+            try:
+                trainer.run()
+            except BaseException as error:
+                self._give_up("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+                raise
             self._summarise()
+        if trainer.status == "interrupted":
+            self.interruption.exit()
         total = timedelta(seconds=round(time.perf_counter() - started))
         each = trainer.train_seconds / max(trainer.iteration, 1)
         logger.info("Total training time: %s (%.4f s / it)", total, each)
+
+    def _give_up(self, status: str) -> None:
+        self.trainer.status = status
+        with suppress(OSError):  # It would hide the cause, which may be the same full disk.
+            self._summarise()
 
     def _summarise(self) -> None:
         trainer, validation = self.trainer, self.validation

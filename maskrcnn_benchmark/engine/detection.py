@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from maskrcnn_benchmark.engine.faults import TESTING_MEMORY, explaining_memory
 from maskrcnn_benchmark.engine.merged_views import detect_in_views
 from maskrcnn_benchmark.engine.precision import autocast
 from maskrcnn_benchmark.engine.prefetch import on_device
@@ -60,7 +61,8 @@ def detect(
     encoders = ThreadPoolExecutor(_ENCODERS if device.type == "cuda" else 1, "encoder")
     batches = ((images, None, indices) for images, _, indices in loader)
     for images, _, indices in progress(on_device(batches, device), f"Testing {name}", len(loader)):
-        with autocast(device, dtype):
+        memory = explaining_memory(f"on {name}", loader, images, indices, TESTING_MEMORY)
+        with memory, autocast(device, dtype):
             found: Sequence[BoxList] = model(images)
         for index, prediction in zip(map(int, indices), found, strict=True):
             info = loader.dataset.get_img_info(index)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
+from maskrcnn_benchmark.engine.faults import TRAINING_MEMORY, explaining_memory
 from maskrcnn_benchmark.engine.prefetch import Pace, on_device
 from maskrcnn_benchmark.engine.ranks import Channel
 from maskrcnn_benchmark.engine.step import Losses, Step
@@ -124,7 +125,9 @@ class Trainer:
         waited = time.perf_counter() - started
         seed_everything(self.seed, _STEP_STREAM, self.iteration, get_rank())
         lr = float(self.optimizer.param_groups[0]["lr"])
-        losses = self.step(images, targets)
+        when = f"at step {self.iteration + 1}"
+        with explaining_memory(when, self.loader, images, indices, TRAINING_MEMORY):
+            losses = self.step(images, targets)
         if self.scheduler is not None:
             self.scheduler.step()
         pace.step()

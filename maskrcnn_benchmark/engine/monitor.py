@@ -4,12 +4,12 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 import torch
 
+from maskrcnn_benchmark.engine.faults import image_names
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead
@@ -75,7 +75,14 @@ class Monitor(Hook):
         _check_device_flags(trainer)
 
     def after_train(self, trainer: Trainer) -> None:
-        self._report(trainer)
+        if trainer.status != "interrupted":  # Else the row is finished after resuming.
+            self._report(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": list(self._rows), "lr": self._lr, "iteration": self._iteration}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rows, self._lr, self._iteration = list(state["rows"]), state["lr"], state["iteration"]
 
     def _report(self, trainer: Trainer) -> None:
         rows, self._rows = self._rows, []
@@ -98,7 +105,7 @@ class Monitor(Hook):
 def _not_finite(record: StepRecord, losses: dict[str, float], dataset: Any) -> TrainingError:
     """All ranks see the same means, so all come here together."""
     at_fault = not all(loss.isfinite() for loss in record.losses.values())
-    own = _image_names(dataset, record.indices) if at_fault else []
+    own = image_names(dataset, record.indices) if at_fault else []
     images = [name for names in comm.all_gather(own) for name in names]
     terms = ", ".join(f"{name} is {v}" for name, v in losses.items() if not math.isfinite(v))
     where = f" (images: {', '.join(images)})" if images else ""
@@ -107,12 +114,6 @@ def _not_finite(record: StepRecord, losses: dict[str, float], dataset: Any) -> T
         "Checkpoints from before it are intact. Lower SOLVER.BASE_LR, lengthen "
         "SOLVER.WARMUP_ITERS or set SOLVER.CLIP_GRAD_NORM."
     )
-
-
-def _image_names(dataset: Any, indices: Sequence[int] | None) -> list[str]:
-    describe: Any = getattr(dataset, "get_img_info", lambda index: {})
-    numbers = [] if indices is None else list(map(int, indices))
-    return [str(describe(index).get("file_name", f"item {index}")) for index in numbers]
 
 
 def _check_device_flags(trainer: Trainer) -> None:

@@ -1,6 +1,8 @@
-"""The precision that a network runs in."""
+"""The arithmetic that a network runs in."""
 
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -34,3 +36,17 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
         return nullcontext()
     # The cache of cast weights would outlive a captured graph's memory.
     return torch.autocast(device.type, dtype, cache_enabled=False)
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Have torch choose the same algorithms on every run, and only such as sum in one order."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        torch.backends.cudnn.benchmark = before[1]

@@ -67,9 +67,17 @@ def parallelise(model: nn.Module, device: torch.device) -> nn.Module:
         )
 
 
+def share_statistics(model: nn.Module) -> None:
+    """Give all ranks the first one's batch-norm statistics, which are those that get saved."""
+    for norm in model.modules() if comm.get_world_size() > 1 else ():
+        if isinstance(norm, nn.modules.batchnorm._BatchNorm):
+            for statistic in norm.buffers():
+                dist.broadcast(statistic, 0)
+
+
 @functools.cache
-def _channel(name: str, world: Any) -> Any:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+def _channel(name: str, world: Any, patience: timedelta) -> Any:
+    return dist.new_group(backend="gloo", timeout=patience)
 
 
 class Channel:
@@ -78,8 +86,9 @@ class Channel:
     All ranks must create their channels in one order. One thread at a time may use each.
     """
 
-    def __init__(self, name: str) -> None:
-        self._group = _channel(name, dist.group.WORLD) if comm.get_world_size() > 1 else None
+    def __init__(self, name: str, patience: timedelta = _PATIENCE) -> None:
+        several = comm.get_world_size() > 1
+        self._group = _channel(name, dist.group.WORLD, patience) if several else None
 
     def gather(self, value: T) -> list[T]:
         """All ranks' values on rank 0, and nothing elsewhere."""

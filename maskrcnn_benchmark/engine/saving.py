@@ -1,46 +1,171 @@
 """Checkpoints during a run."""
 
+import copy
+import logging
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
+from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
+from maskrcnn_benchmark.evaluation.results import main_score
+from maskrcnn_benchmark.utils.ownership import is_built_in
+from maskrcnn_benchmark.utils.threads import in_thread
+from maskrcnn_benchmark.weights.files import DamagedFileError, read_checkpoint
+from maskrcnn_benchmark.weights.names import BEST, FINAL, numbered
+
+logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+
+def snapshot(contents: dict[str, Any]) -> dict[str, Any]:
+    """A copy on the CPU, which later steps leave alone. Tied tensors stay tied."""
+    copies: dict[Any, torch.Tensor] = {}
+    memo = {}
+    for tensor in filter(torch.is_tensor, tree_leaves(contents)):
+        place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        if place not in copies:
+            copies[place] = tensor.detach().to("cpu", copy=True)
+        memo[id(tensor)] = copies[place]
+    return copy.deepcopy(contents, memo)
 
 
 class Saver(Hook):
-    """Saves every `period` steps, if that is positive, and at the end.
+    """Saves every `period` steps, if that is positive, before each evaluation, and at the end.
 
-    `arguments` are the script's own entries; their `iteration` is kept up to date.
+    `arguments` are the script's own entries; their `iteration` is kept up to date. Of the numbered
+    files, the last `keep` stay, or all. Those that only guard an evaluation are spares, and go.
     """
 
-    def __init__(self, checkpointer: Any, period: int, arguments: dict[str, Any], on: bool) -> None:
+    def __init__(
+        self, checkpointer: Any, period: int, arguments: dict[str, Any], on: bool, keep: int = 0
+    ) -> None:
         self.checkpointer, self.period, self.arguments = checkpointer, period, arguments
-        self.on = on and checkpointer is not None
+        self.on, self.keep = on and checkpointer is not None, keep
+        self._is_spare: dict[str, bool] = {}
+        """The numbered files that this run wrote, oldest first. It deletes no others."""
+        self._writing: Future[None] | None = None
+
+    def before_train(self, trainer: Trainer) -> None:
+        self._saved = trainer.iteration
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
         self.arguments["iteration"] = record.iteration
         if self.period > 0 and record.iteration % self.period == 0:
             trainer.settle()
             if trainer.iteration == record.iteration:  # Else late scores took the run back.
-                self.save(trainer, f"model_{record.iteration:07d}")
+                self._save(trainer, numbered(record.iteration))
+
+    def before_evaluation(self, trainer: Trainer) -> None:
+        if self._saved != trainer.iteration:
+            self._save(trainer, numbered(trainer.iteration), spare=True)
 
     def after_train(self, trainer: Trainer) -> None:
-        self.save(trainer, "model_final")
+        stopped = trainer.status == "interrupted"
+        self._save(trainer, numbered(trainer.iteration) if stopped else FINAL, last=True)
 
-    def save(self, trainer: Trainer, name: str) -> None:
+    def _save(self, trainer: Trainer, name: str, spare: bool = False, last: bool = False) -> None:
         if not self.on:
             return
-        started = time.perf_counter()
+        started, self._saved = time.perf_counter(), trainer.iteration
+        _check_weights(trainer)
+        self.close()
+        if name != FINAL:
+            self._is_spare[name] = spare and self._is_spare.get(name, True)
         self.arguments["iteration"] = trainer.iteration
-        # The last update is in no loss yet.
-        largest = torch.nn.utils.get_total_norm(trainer.step.parameters, torch.inf)
-        if not largest.isfinite():
-            raise TrainingError(
-                f"After step {trainer.iteration}, the weights are not finite, and were not saved. "
-                "Lower SOLVER.BASE_LR or set SOLVER.CLIP_GRAD_NORM."
-            )
-        progress = {"iteration": trainer.iteration, "trainer": trainer.state_dict()}
-        self.checkpointer.save(name, **self.arguments | progress)
+        entries = self.arguments | {"trainer": trainer.state_dict()}
+        if not is_built_in(self.checkpointer):  # A script's own class may save in its own way.
+            self.checkpointer.save(name, **entries)
+        elif self.checkpointer.save_dir and self.checkpointer.save_to_disk:
+            contents = self.checkpointer.contents(**entries)
+            if last:
+                self._write(name, contents, _fail)
+            else:
+                contents = snapshot(contents)
+                self._writing = in_thread(lambda: self._write(name, contents, logger.warning))
         trainer.checkpoint_seconds += time.perf_counter() - started
+
+    def _write(self, name: str, contents: dict[str, Any], complain: Callable[[str], None]) -> None:
+        try:
+            self.checkpointer.write(name, contents)
+        except OSError as error:
+            self._is_spare.pop(name, None)
+            return complain(_not_written(self.checkpointer.save_dir, name, error))
+        for old in self._outdated(name):
+            Path(self.checkpointer.save_dir, f"{old}.pth").unlink(missing_ok=True)
+            del self._is_spare[old]
+
+    def _outdated(self, newest: str) -> Sequence[str]:
+        """Until the run ends, the file before the newest stays, in case that one gets damaged."""
+        recent = [] if newest == FINAL else list(self._is_spare)[-2:]
+        regular = [name for name, spare in self._is_spare.items() if not spare]
+        spares = [name for name, spare in self._is_spare.items() if spare and name not in recent]
+        return spares + (regular[: -self.keep] if self.keep else [])
+
+    def close(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"is_spare": self._is_spare.copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.close()
+        self._is_spare = dict(state["is_spare"])
+
+
+class BestKeeper(Hook):
+    """Writes the weights with the highest main score so far. That file holds its score."""
+
+    def __init__(self, checkpointer: Any) -> None:
+        self.checkpointer, self.scores = checkpointer, dict[str, float]()
+        self._candidate: dict[str, Any] = {}
+
+    def before_train(self, trainer: Trainer) -> None:
+        path = Path(self.checkpointer.save_dir, f"{BEST}.pth")
+        if trainer.iteration and path.is_file():
+            try:
+                self.scores = read_checkpoint(path).get("score", {})
+            except DamagedFileError:
+                logger.warning("%s is damaged, and the next evaluation will replace it", path)
+
+    def before_evaluation(self, trainer: Trainer) -> None:
+        contents = self.checkpointer.contents(iteration=trainer.iteration)
+        solver = "optimizer", "scheduler"
+        self._candidate = snapshot({k: v for k, v in contents.items() if k not in solver})
+
+    def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
+        (name, value), contents = main_score(evaluation.results), self._candidate
+        self._candidate = {}
+        if name in self.scores and value <= self.scores[name]:
+            return
+        try:
+            self.checkpointer.write(BEST, contents | {"score": {name: value}}, resumable=False)
+            self.scores = {name: value}
+        except OSError as error:
+            logger.warning("%s", _not_written(self.checkpointer.save_dir, BEST, error))
+
+
+def _not_written(folder: str, name: str, error: OSError) -> str:
+    return (
+        f"Cannot write {Path(folder, name)}.pth: {error.strerror}. Earlier checkpoints are intact. "
+        "Free some space, or set SOLVER.KEEP_CHECKPOINTS."
+    )
+
+
+def _fail(message: str) -> None:
+    raise TrainingError(message)
+
+
+def _check_weights(trainer: Trainer) -> None:
+    """The last update is in no loss yet."""
+    if not torch.nn.utils.get_total_norm(trainer.step.parameters, torch.inf).isfinite():
+        raise TrainingError(
+            f"After step {trainer.iteration}, the weights are not finite, and were not saved. "
+            "Lower SOLVER.BASE_LR or set SOLVER.CLIP_GRAD_NORM."
+        )

@@ -30,11 +30,15 @@ class StepOptions:
     compile: bool = False
 
     @staticmethod
+    def passes_of(cfg: Config) -> int:
+        return cfg.SOLVER.ACCUMULATE_STEPS if cfg.SOLVER.ACCUMULATE_GRAD else 1
+
+    @staticmethod
     def of(cfg: Config, device: torch.device) -> "StepOptions":
         return StepOptions(
             resolve_dtype(cfg.DTYPE, device),
             gradient_limit(cfg),
-            cfg.SOLVER.ACCUMULATE_STEPS if cfg.SOLVER.ACCUMULATE_GRAD else 1,
+            StepOptions.passes_of(cfg),
             cfg.SOLVER.LOSS_SCALE_WINDOW,
             cfg.SOLVER.COMPILE,
         )

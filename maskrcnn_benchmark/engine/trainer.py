@@ -13,6 +13,7 @@ from maskrcnn_benchmark.engine.assembly import Job, Parts, label_model
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.ranks import select_device
+from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.stepping import build_step
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.seeds import draw_seed
@@ -83,7 +84,8 @@ def _config_first(
         test_period=test_period,
         hooks=[_Callbacks(per_iter_start_callback_fn, per_iter_end_callback_fn)],
     )
-    job.run()
+    with claim(job.folder):
+        job.run()
     return None if per_iter_end_callback_fn is None else job.trainer.status == "target_reached"
 
 

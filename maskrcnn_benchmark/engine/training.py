@@ -7,17 +7,21 @@ from contextlib import ExitStack, closing
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.build import training_loader
 from maskrcnn_benchmark.engine.assembly import Job, Parts, fit_schedule, label_model
 from maskrcnn_benchmark.engine.evaluator import build_evaluator, classes_of_model
 from maskrcnn_benchmark.engine.mlperf import MLPerfRun
+from maskrcnn_benchmark.engine.precision import deterministic
 from maskrcnn_benchmark.engine.ranks import parallelise, select_device
+from maskrcnn_benchmark.engine.run_folder import claim, set_aside_earlier_run
+from maskrcnn_benchmark.engine.step import StepOptions
 from maskrcnn_benchmark.engine.stepping import build_step, reads_tables
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.logger import setup_logger
-from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_config
+from maskrcnn_benchmark.utils.miscellaneous import save_config
 from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 
@@ -29,7 +33,13 @@ def prepare(cfg: Config, local_rank: int, distributed: bool) -> Parts:
 
     The parts' config is a copy in which SEED is the run's seed.
     """
-    cfg = cfg.clone()
+    if (scaled := rescaled(cfg)) is not cfg:
+        logger.info(
+            "SOLVER.REFERENCE_BATCH is %d, so batches of %d get BASE_LR %g and MAX_ITER %d",
+            *(cfg.SOLVER.REFERENCE_BATCH, cfg.SOLVER.IMS_PER_BATCH),
+            *(scaled.SOLVER.BASE_LR, scaled.SOLVER.MAX_ITER),
+        )
+    cfg = scaled.clone()
     cfg.defrost()
     device = select_device(cfg.MODEL.DEVICE, local_rank if distributed else None)
     drawn = cfg.SEED < 0
@@ -39,12 +49,12 @@ def prepare(cfg: Config, local_rank: int, distributed: bool) -> Parts:
     model = build_detection_model(cfg).to(device)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer)
-    checkpointer = DetectronCheckpointer(cfg, model, optimizer, scheduler, cfg.OUTPUT_DIR)
+    checkpointer = DetectronCheckpointer(scaled, model, optimizer, scheduler, cfg.OUTPUT_DIR)
     arguments = {"iteration": 0, **checkpointer.load(cfg.MODEL.WEIGHT)}
     if drawn and "trainer" in arguments:
         cfg.SEED = arguments["trainer"]["seed"]
     logger.info("SEED is %d", cfg.SEED)
-    checkpointer.cfg = cfg
+    checkpointer.cfg = cfg.clone()
     wrapped = parallelise(model, device) if distributed else model
     return Parts(cfg, wrapped, optimizer, scheduler, checkpointer, device, arguments)
 
@@ -55,8 +65,9 @@ def train(cfg: Config, local_rank: int, distributed: bool, skip_test: bool = Fal
     If `distributed`, the process group must exist.
     """
     with ExitStack() as stack:
-        if cfg.OUTPUT_DIR:
-            mkdir(cfg.OUTPUT_DIR)
+        stack.enter_context(claim(cfg.OUTPUT_DIR))
+        if cfg.DETERMINISTIC:
+            stack.enter_context(deterministic())
         if not logger.handlers:
             setup_logger(logger.name, cfg.OUTPUT_DIR, comm.get_rank())
         timed = stack.enter_context(closing(MLPerfRun(cfg))) if cfg.MLPERF.LOG else None
@@ -67,6 +78,9 @@ def train(cfg: Config, local_rank: int, distributed: bool, skip_test: bool = Fal
 
 def _job(parts: Parts, distributed: bool, skip_test: bool, timed: MLPerfRun | None) -> Job:
     cfg, model, start = parts.cfg, parts.model, parts.arguments["iteration"]
+    _warn_of_few_proposals(cfg)
+    if cfg.SAVE_CHECKPOINTS and not parts.checkpointer.has_checkpoint():
+        set_aside_earlier_run(cfg.OUTPUT_DIR, cfg.MODEL.WEIGHT)
     step = None
     if timed:
         step = build_step(cfg, model, parts.optimizer, parts.device, None)
@@ -96,3 +110,25 @@ def _job(parts: Parts, distributed: bool, skip_test: bool, timed: MLPerfRun | No
         final_test=final_test,
         first_hooks=[timed] if timed else [],
     )
+
+
+def _warn_of_few_proposals(cfg: Config) -> None:
+    """The original's cap counts a device's whole batch, so fewer devices leave each image less."""
+    rpn, passes = cfg.MODEL.RPN, StepOptions.passes_of(cfg)
+    if (
+        not (rpn.USE_FPN and rpn.FPN_POST_NMS_PER_BATCH)
+        or cfg.MODEL.RPN_ONLY
+        or cfg.MODEL.RETINANET_ON
+    ):
+        return
+    images = -(-cfg.SOLVER.IMS_PER_BATCH // (comm.get_world_size() * passes))
+    if (
+        images > 2
+        and images * cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE > rpn.FPN_POST_NMS_TOP_N_TRAIN
+    ):
+        logger.warning(
+            "%d images share %d proposals, fewer than the RoI heads would sample, which costs AP. "
+            "Set MODEL.RPN.FPN_POST_NMS_PER_BATCH False, or raise "
+            "MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN to %d.",
+            *(images, rpn.FPN_POST_NMS_TOP_N_TRAIN, 1000 * images),
+        )

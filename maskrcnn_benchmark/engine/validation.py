@@ -12,6 +12,7 @@ from maskrcnn_benchmark.engine.detection import Share
 from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.monitor import Monitor
+from maskrcnn_benchmark.engine.ranks import share_statistics
 from maskrcnn_benchmark.evaluation.results import PER_CLASS
 from maskrcnn_benchmark.utils.seeds import seed_everything
 from maskrcnn_benchmark.utils.threads import in_thread
@@ -73,6 +74,7 @@ class Validation(Hook):
         started = time.perf_counter()
         for hook in trainer.hooks:
             hook.before_evaluation(trainer)
+        share_statistics(trainer.model)
         self.shares = []  # frees the last pass before the next is made
         self.shares = self.evaluator.detect(trainer.model)
         losses = self._losses(trainer)

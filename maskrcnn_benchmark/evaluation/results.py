@@ -56,6 +56,14 @@ class COCOResults:
         return "\n" + "\n".join(format_metrics(*item) for item in self.results.items())
 
 
+def main_score(results: Mapping[str, Metrics]) -> tuple[str, float]:
+    """What models are ranked by, with its name: the first data set's last task's first metric."""
+    dataset, tasks = next(iter(results.items()))
+    task = list(tasks)[-1]
+    metric, value = next(iter(tasks[task].items()))
+    return f"{dataset}/{task}/{metric}", value
+
+
 def format_metrics(title: str, metrics: Mapping[str, float]) -> str:
     """A table of one task's headline metrics, then its classes."""
     headline = {name: value for name, value in metrics.items() if not name.startswith(PER_CLASS)}

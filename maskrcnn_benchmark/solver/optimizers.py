@@ -7,12 +7,13 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.scaling import rescaled
 
 _TIMM_CLIP = 5.0
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
-    options = cfg.SOLVER
+    options = rescaled(cfg).SOLVER
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     weights = [p for name, p in trainable.items() if "bias" not in name]
     biases = [p for name, p in trainable.items() if "bias" in name]

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.errors import InputError
 
 _WARMUP_METHODS = ("linear", "constant", "mlperf_linear")
@@ -101,7 +102,7 @@ class WarmupCosineLR(WarmupSchedule):
 
 
 def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupSchedule:
-    options = cfg.SOLVER
+    options = rescaled(cfg).SOLVER
     warmup = options.WARMUP_FACTOR, options.WARMUP_ITERS, options.WARMUP_METHOD
     if options.LR_SCHEDULE == "cosine":
         return WarmupCosineLR(optimizer, options.MAX_ITER, *warmup)

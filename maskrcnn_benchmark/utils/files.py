@@ -30,3 +30,9 @@ def atomic_write(path: str | os.PathLike[str], mode: str = "wb") -> Iterator[IO[
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Remove what `atomic_write` left in `folder` when its process was killed."""
+    for leftover in folder.glob(f".*.{'[0-9a-f]' * 12}.tmp"):
+        leftover.unlink(missing_ok=True)

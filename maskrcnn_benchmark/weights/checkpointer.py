@@ -5,18 +5,24 @@ import os
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config, flatten
+from maskrcnn_benchmark.config.changes import changes_on_resume
 from maskrcnn_benchmark.config.conventions import ADOPTED
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.wrappers import unwrap
-from maskrcnn_benchmark.weights.files import FORMAT_VERSION
+from maskrcnn_benchmark.weights.files import (
+    FORMAT_VERSION,
+    DamagedFileError,
+    verify,
+    write_checkpoint,
+)
 from maskrcnn_benchmark.weights.matching import Report, layers, load_tensors
+from maskrcnn_benchmark.weights.names import checkpoints_before
 from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_optimizer
 from maskrcnn_benchmark.weights.sources import read_source
 
@@ -68,13 +74,13 @@ class Checkpointer:
         if self.save_dir and self.save_to_disk:
             self.write(name, self.contents(**kwargs))
 
-    def write(self, name: str, contents: dict[str, Any]) -> None:
+    def write(self, name: str, contents: dict[str, Any], resumable: bool = True) -> None:
         path = os.path.join(self.save_dir, f"{name}.pth")
         self.logger.info("Saving checkpoint to %s", path)
         os.makedirs(self.save_dir, exist_ok=True)
-        with atomic_write(path) as file:
-            torch.save(contents, file)
-        self.tag_last_checkpoint(path)
+        write_checkpoint(Path(path), contents)
+        if resumable:
+            self.tag_last_checkpoint(path)
 
     def load(
         self, f: str | os.PathLike[str] | None = None, use_latest: bool = True
@@ -89,16 +95,19 @@ class Checkpointer:
         if not self.source:
             self.logger.info("No checkpoint and no MODEL.WEIGHT: all weights are fresh")
             return {}
-        checkpoint = read_source(self.source, self.cfg)
+        checkpoint = self._read_latest() if latest else read_source(self.source, self.cfg)
         training = self.optimizer is not None
         resuming = training and (latest or not use_latest)
         starting = training and not resuming
         if resuming:
-            why = f"{_POINTER} names it" if latest else "it was asked for"
+            why = "it is the folder's last good checkpoint" if latest else "it was asked for"
             step = checkpoint.get("iteration", 0)
             self.logger.info("Resuming after step %d from %s, since %s", step, self.source, why)
         elif starting:
-            self.logger.info("Starting a new run from the weights of %s", self.source)
+            self.logger.info(
+                "Starting a new run from the weights of %s, since OUTPUT_DIR has no %s",
+                *(self.source, _POINTER),
+            )
         else:
             self.logger.info("Loading weights from %s", self.source)
 
@@ -106,8 +115,32 @@ class Checkpointer:
         if resuming:
             self._refuse_other_model()
             self._resume(checkpoint)
+            self._list_changes(checkpoint.get("config"))
         used = _OWN_KEYS + _CLASS_KEYS + (_PROGRESS_KEYS if starting else ())
         return {key: value for key, value in checkpoint.items() if key not in used}
+
+    def _read_latest(self) -> dict[str, Any]:
+        """The checkpoint that the pointer names, or failing that the newest sound one before it."""
+        faults = []
+        for path in (Path(self.source), *checkpoints_before(self.save_dir, self.source)):
+            try:
+                verify(path)
+                checkpoint = read_source(str(path), self.cfg)
+            except DamagedFileError:
+                faults.append(f"{path} {'is damaged' if os.path.exists(path) else 'is missing'}")
+                continue
+            if faults:
+                self.logger.warning("%s. Falling back to %s", "; ".join(faults), path)
+                self.source = str(path)
+            return checkpoint
+        raise DamagedFileError(
+            f"{'; '.join(faults)}, and there is no earlier checkpoint. Restore the file, or "
+            f"delete {Path(self.save_dir, _POINTER)} to start anew."
+        )
+
+    def _list_changes(self, saved: dict[str, Any] | None) -> None:
+        if saved and self.cfg and (lines := changes_on_resume(saved, self.cfg, self.source)):
+            self.logger.warning("Settings changed since the checkpoint:\n  %s", "\n  ".join(lines))
 
     def _load_model(self, checkpoint: dict[str, Any], starting: bool) -> None:
         model = unwrap(self.model)
@@ -169,9 +202,11 @@ class Checkpointer:
         pointer = Path(self.save_dir, _POINTER)
         if not self.save_dir or not pointer.is_file():
             return ""
-        written = pointer.read_text(encoding="utf-8-sig").strip()
+        written = pointer.read_text("utf-8-sig", "replace").strip("\0 \t\r\n")
         here = os.path.join(self.save_dir, PureWindowsPath(written).name)
-        return here if os.path.isfile(here) else written
+        if os.path.isfile(here):
+            return here
+        return written or next(map(str, checkpoints_before(self.save_dir, "")), "")
 
     def tag_last_checkpoint(self, last_filename: str) -> None:
         with atomic_write(Path(self.save_dir, _POINTER), "w") as file:

@@ -1,8 +1,10 @@
-"""Read a weights file of any kind, without running code from it."""
+"""Write a checkpoint, and read a weights file of any kind without running code from it."""
 
+import os
 import pickle
 import re
 import struct
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import safetensors.torch
 import torch
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.weights.detectron import import_blobs
 from maskrcnn_benchmark.weights.pickles import RefusedObjectError, load_pickle, load_torch
 
@@ -21,6 +24,30 @@ _REFUSED_OBJECT = re.compile(r"[Uu]nsupported (?:global: )?GLOBAL ([\w.]+)")
 
 class DamagedFileError(InputError):
     """A file is cut short, or is not weights at all."""
+
+
+def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
+    try:
+        with atomic_write(path) as file:
+            torch.save(contents, file)
+    except RuntimeError as error:  # torch's writer fails once more on closing, and hides the cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def verify(path: Path) -> None:
+    """Compare a checkpoint with its checksums, which `torch.load` ignores. Old files have none."""
+    if not os.path.isfile(path):
+        raise DamagedFileError(f"{path} does not exist.")
+    if zipfile.is_zipfile(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                is_sound = archive.testzip() is None
+        except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError):
+            is_sound = False
+        if not is_sound:
+            raise DamagedFileError(f"{path} does not match its checksums.")
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -1,0 +1,41 @@
+"""Say which batch a fault came with."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from maskrcnn_benchmark.errors import TrainingError
+
+_NAMES_SHOWN = 16
+TRAINING_MEMORY = (
+    "Raise SOLVER.ACCUMULATE_STEPS, which keeps the schedule; use DTYPE auto; or lower "
+    "SOLVER.IMS_PER_BATCH, INPUT.MIN_SIZE_TRAIN and INPUT.MAX_SIZE_TRAIN."
+)
+TESTING_MEMORY = "Lower TEST.IMS_PER_BATCH, or INPUT.MIN_SIZE_TEST and INPUT.MAX_SIZE_TEST."
+
+
+def image_names(dataset: Any, indices: Sequence[int] | None) -> list[str]:
+    describe: Any = getattr(dataset, "get_img_info", lambda index: {})
+    numbers = [] if indices is None else list(map(int, indices))
+    names = [str(describe(i).get("file_name", f"item {i}")) for i in numbers[:_NAMES_SHOWN]]
+    return names + ["..."] * (len(numbers) > _NAMES_SHOWN)
+
+
+@contextmanager
+def explaining_memory(
+    when: str, loader: Any, images: Any, indices: Sequence[int] | None, remedy: str
+) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # On the CPU, torch's allocator and oneDNN raise plain errors.
+        on_cpu = any(sign in str(error) for sign in ("allocate memory", "bad_alloc"))
+        if not (on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+            raise
+        sizes = getattr(images, "image_sizes", None) or [(0, 0)]
+        height, width = map(max, zip(*sizes))
+        names = ", ".join(image_names(getattr(loader, "dataset", None), indices))
+        batch = f"a batch of {len(sizes)} images of up to {width}x{height}" if width else "a batch"
+        raise TrainingError(f"Out of memory {when}, with {batch} ({names}). {remedy}") from error
