@@ -90,6 +90,16 @@ def _prepare(commands: Any) -> None:
     add("--workers", type=int, default=16, metavar="N", help="images at a time; default: 16")
 
 
+def _check(commands: Any) -> None:
+    summary = "describe a data set, and list what training would repair or refuse"
+    add = _command(commands, "check", "check:run", summary).add_argument
+    add("path", metavar="PATH", help="an annotation file, or a data set's folder")
+    add("--strict", action="store_true", help="refuse instead of repairing")
+    add("--all-images", action="store_true", help="decode every image, however many there are")
+    add("--json", action="store_true", help="print the whole result as JSON")
+    add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="maskrcnn", description="Train and test object detectors."
@@ -112,6 +122,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--output", default="runs/demo", metavar="DIR", help="default: runs/demo")
     demo.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
 
+    _check(commands)
     _mlperf(commands)
     _prepare(commands)
     _command(commands, "doctor", "doctor:run", "show the devices, precision and kernels in use")

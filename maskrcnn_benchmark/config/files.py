@@ -5,6 +5,7 @@ into 8 and the data set `no` into False.
 """
 
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ MAX_NESTING = 16
 MAX_VALUES = 100_000
 MAX_BASES = 16
 
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 _NBSP = "\N{NO-BREAK SPACE}"
 
 
@@ -62,7 +64,7 @@ def read_settings(path: Path, heirs: tuple[Path, ...] = ()) -> list[Setting]:
     base = settings.pop("_BASE_", None)
     if base is None:
         return list(settings.values())
-    if not isinstance(base.written, str):
+    if not isinstance(base.written, str) or _UNPRINTABLE.search(base.written):
         raise InputError(f"{base.place}_BASE_ must be one path or the name of a shipped config.")
     try:
         base_path = find_config(base.written, chain[-1].parent)
@@ -105,6 +107,10 @@ class _Reader:
             raise InputError(
                 f"{self.path} is not UTF-8 text (at position {error.position}). Save it as UTF-8."
             ) from None
+        except InputError:
+            raise
+        except (ValueError, OverflowError) as error:  # an escape or a version beyond any range
+            raise InputError(f"{self.path}: not valid YAML: {error}.") from None
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             cause = ", ".join(filter(None, (error.context, error.problem)))

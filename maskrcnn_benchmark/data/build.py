@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.catalog import build_datasets, classes_of
 from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
@@ -73,7 +74,7 @@ def training_loader(
     share = slice(rank * total // ranks, (rank + 1) * total // ranks)
     order = TrainingOrder(tall, total, seed, cfg.DATALOADER.EPOCH_ROUNDING)
     source = _source(cfg, datasets, True)
-    end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or cfg.SOLVER.MAX_ITER
+    end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER
     return TrainingLoader(dataset, source, order, share, start, end)
 
 

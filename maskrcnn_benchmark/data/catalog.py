@@ -1,9 +1,9 @@
 """From the entries of DATASETS.TRAIN and DATASETS.TEST to checked data sets."""
 
+import dataclasses
 import logging
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,15 @@ from yacs.config import CfgNode
 from maskrcnn_benchmark.config import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
-from maskrcnn_benchmark.data.image_files import check_images, split_name
+from maskrcnn_benchmark.data.image_files import split_name
+from maskrcnn_benchmark.data.layouts import factory_of, is_path
 from maskrcnn_benchmark.data.table import Classes
+from maskrcnn_benchmark.data.validation import validate
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.pixels import Pixels
 
 logger = logging.getLogger(__name__)
 
-_EXAMPLES = 3
 _SKIP_EMPTY_IMAGES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset")
 
 
@@ -36,26 +37,25 @@ def build_datasets(
     entries = _entries(cfg, is_train)
     if is_train and not entries:
         raise InputError("DATASETS.TRAIN is empty. Name a data set or an annotation file there.")
-    datasets = [_build(cfg, entry, is_train, transforms) for entry in entries]
+    datasets = [build_dataset(cfg, entry, is_train, transforms) for entry in entries]
     tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
     if classes is None:
         classes = Classes.union(dataset.classes for dataset in tabled)
     for dataset in tabled:
         _log_contents(dataset)
-        _check_size(dataset, is_train)
-        _share_classes(dataset, classes, is_train)
-        check_images(dataset.table, dataset.rows)
+        dataset.use_classes(classes)
+        _accept(dataset, is_train, cfg.DATALOADER.STRICT)
     return datasets
 
 
 def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
     """A distinct folder name for each entry: its catalog name, or the split that its path names."""
     entries = _entries(cfg, is_train)
-    taken = {entry for entry in entries if not _is_path(entry)}
+    taken = {entry for entry in entries if not is_path(entry)}
     names = []
     for entry in entries:
         name = entry
-        if _is_path(entry):
+        if is_path(entry):
             name = short = _short_name(Path(os.path.abspath(entry)))
             number = 1
             while name in taken:
@@ -97,26 +97,17 @@ def _entries(cfg: CfgNode, is_train: bool) -> Sequence[str]:
     return entries
 
 
-def _is_path(entry: str) -> bool:
-    return entry.lower().endswith((".json", ".txt"))
-
-
 def _short_name(path: Path) -> str:
     folder = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
     return re.sub(r"[^\w.-]+", "_", split_name(path) or folder.name).strip("._") or "data"
 
 
-def _build(cfg: CfgNode, entry: str, is_train: bool, transforms: Transforms | None) -> Dataset[Any]:
-    args: dict[str, Any]
-    if entry.lower().endswith(".txt"):
-        split = os.path.abspath(os.path.expanduser(entry))
-        name, args = (
-            "PascalVOCDataset",
-            {"data_dir": Path(split).parent.parent.parent, "split": split},
-        )
-    elif _is_path(entry):
-        name = "COCODataset"
-        args = {"ann_file": os.path.expanduser(entry), "root": None}
+def build_dataset(
+    cfg: CfgNode, entry: str, is_train: bool, transforms: Transforms | None = None
+) -> Dataset[Any]:
+    """One entry's data set, with its own classes, and with its images not yet checked."""
+    if is_path(entry):
+        name, args = factory_of(entry)
     else:
         found = load_catalog(cfg).DatasetCatalog.get(entry)
         name, args = found["factory"], dict(found["args"])
@@ -138,6 +129,9 @@ def _build(cfg: CfgNode, entry: str, is_train: bool, transforms: Transforms | No
         dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
         if keep_crowds:
             dataset.keep_crowds = True
+        if not is_train and cfg.TEST.KEEP_CROWDS:
+            no_crowds = np.zeros_like(dataset.table.crowd)
+            dataset.table = dataclasses.replace(dataset.table, crowd=no_crowds)
         if skip_empty and name in _SKIP_EMPTY_IMAGES:
             dataset.drop_empty_images()
     return dataset
@@ -155,58 +149,16 @@ def _log_contents(dataset: TableDataset) -> None:
         100 * table.crowd.sum() / max(1, len(table.labels)),
         len(table.classes),
     )
-    counts = np.bincount(table.labels, minlength=len(table.classes) + 1)[1:]
-    unused = [name for name, count in zip(table.classes.names, counts, strict=True) if not count]
-    if unused:
-        logger.info("%s: classes without objects, in no mean AP: %s", table.source, _some(unused))
-    has_mask = table.has_mask()
-    if has_mask.any() and not has_mask.all():
-        logger.info("%s: %d objects have a box but no mask", table.source, (~has_mask).sum())
-
-    places = defaultdict(list)
-    for repair in table.repairs:
-        kind, _, place = repair.partition(": ")
-        places[kind].append(place)
-    for kind, where in places.items():
-        logger.warning("%s: %s (%d): %s", table.source, kind, len(where), _some(where))
 
 
-def _some(items: Sequence[str]) -> str:
-    rest = f"; and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else ""
-    return "; ".join(items[:_EXAMPLES]) + rest
-
-
-def _check_size(dataset: TableDataset, is_train: bool) -> None:
-    table = dataset.table
-    if not len(table):
-        raise InputError(f"{table.source} lists no images.")
-    # A file of background images alone is useful beside others, under KEEP_EMPTY_IMAGES.
-    only_crowds = table.crowd.any() and not dataset.trainable().any()
-    if is_train and only_crowds and not dataset.keep_crowds:
-        raise InputError(
-            f"{table.source} has nothing to train on: {table.crowd.sum()} of its "
-            f"{len(table.crowd)} objects are marked iscrowd or difficult. If they are single "
-            "objects, set DATALOADER.KEEP_CROWDS True."
-        )
-    if not len(dataset):
-        raise InputError(
-            f"{table.source} has nothing to train on: no image has a usable box"
-            f"{' and enough keypoints' if table.keypoints.shape[1] else ''}. "
-            "To use its images anyway, set DATALOADER.KEEP_EMPTY_IMAGES True."
-        )
-
-
-def _share_classes(dataset: TableDataset, classes: Classes, is_train: bool) -> None:
-    dataset.use_classes(classes)
-    table = dataset.table
-    used = np.flatnonzero(np.bincount(table.labels))
-    unknown = [table.classes.names[label - 1] for label in used if label > len(classes)]
-    if not unknown:
-        return
-    message = (
-        f"{table.source} has objects of classes ({_some(unknown)}) that are not among the "
-        f"model's ({_some(classes.names)}). Classes are matched by name."
-    )
-    if is_train or len(unknown) == len(used):
-        raise InputError(f"{message} Correct the names, or train a new model on these classes.")
-    logger.warning("%s These score AP 0.", message)
+def _accept(dataset: TableDataset, is_train: bool, strict: bool) -> None:
+    """Log what validation finds, and raise its errors as one."""
+    source, errors = dataset.table.source, []
+    for finding in validate(dataset, is_train, strict):
+        if finding.level == "error":
+            errors.append(f"{finding}.")
+        else:
+            level = logging.INFO if finding.level == "note" else logging.WARNING
+            logger.log(level, "%s: %s", source, finding)
+    if errors:
+        raise InputError(f"{source}: {' '.join(errors)}")

@@ -1,4 +1,4 @@
-"""Find a table's image files, and check them before a run needs them."""
+"""Find a table's image files."""
 
 import dataclasses
 import os
@@ -10,12 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from maskrcnn_benchmark.data.images import check_image
 from maskrcnn_benchmark.data.table import AnnotationTable
-from maskrcnn_benchmark.errors import InputError
 
 _PROBES = 32
-_EXAMPLES = 5
 _GENERIC_WORDS = r"instances|person_keypoints|annotations?|labels?|result|coco"
 
 
@@ -109,24 +106,7 @@ def locate_images(table: AnnotationTable, root: Path | None) -> AnnotationTable:
     )
 
 
-def check_images(table: AnnotationTable, rows: NDArray[np.int64], headers: int = 2000) -> None:
-    """Refuse missing images, and wrong sizes and cut-off files among `headers` evenly spaced."""
+def missing_images(table: AnnotationTable) -> NDArray[np.int64]:
+    """The rows whose files are not there."""
     folder = _Folder(table.root)
-    missing = [row for row in rows.tolist() if table.file_names[row] not in folder]
-    if missing:
-        tried = ", ".join(str(table.image_path(row)) for row in missing[:_EXAMPLES])
-        message = f"{table.source}: {len(missing)} of {len(rows)} images are missing. Tried {tried}"
-        if len(missing) == len(rows):
-            places = ", ".join(map(str, usual_folders(table.source)))
-            message += f". Unless a catalog names their folder, they must be in one of {places}"
-        raise InputError(f"{message}. Put the images there, or correct the file names.")
-
-    faults = []
-    for row in rows[:: max(1, -(-len(rows) // headers))].tolist():
-        try:
-            check_image(table.image_path(row), table.size(row))
-        except InputError as error:
-            faults.append(str(error))
-    if faults:
-        listed = " ".join(faults[:_EXAMPLES])
-        raise InputError(f"{table.source}: {len(faults)} images cannot be used. {listed}")
+    return np.flatnonzero([name not in folder for name in table.file_names])

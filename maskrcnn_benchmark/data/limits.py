@@ -7,9 +7,11 @@ MAX_OBJECTS = 50_000
 """In one image."""
 MAX_VERTICES = 2_000_000
 """Of all the polygons in one image."""
+MAX_PERIMETER = 5_000_000
+"""Of one polygon, in pixels along the axes. Rasterising takes memory in proportion to it."""
 MAX_RUNS = 20_000_000
 """Counts, or characters where compressed, of all the RLE masks in one image."""
 MAX_KEYPOINTS = 1_000
 """Of one object."""
 MAX_COORDINATE = 100_000
-"""Rasterising a polygon takes time and memory in proportion to its perimeter."""
+"""Either side of zero. A box, polygon or keypoint beyond it is dropped."""

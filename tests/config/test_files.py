@@ -52,6 +52,8 @@ REFUSED = {
     "Windows path": ('OUTPUT_DIR: "C:\\runs\\new"', "line 1: OUTPUT_DIR .*forward slashes"),
     "Windows path in a tuple": ('DATASETS.TEST: ("d\\val.json",)', "line 1: .*forward slashes"),
     "not a mapping": ("- a\n- b", "line 1: expected lines"),
+    "escape out of range": ('SEED: "\\U99999999"', "not valid YAML"),
+    "control character in a base": ('_BASE_: "~\\0"', "line 1: _BASE_ must be one path"),
     "huge": ("#" * 300_000, "KiB"),
     "deep": ("SEED: " + "[" * 5000, "nested"),
     "alias of itself": ("MODEL: &a\n  RPN: *a", "nested"),

@@ -8,8 +8,9 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from maskrcnn_benchmark.data import limits, rle
-from maskrcnn_benchmark.data.image_files import check_images
+from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.readers import cache, read_coco
+from maskrcnn_benchmark.data.validation import validate
 from maskrcnn_benchmark.errors import InputError
 
 SQUARE = [2, 3, 12, 3, 12, 9, 2, 9]
@@ -95,7 +96,7 @@ def test_a_missing_field_is_derived_and_reported(read, field):
         {"size": [30, 20], "counts": [600]},
         {"size": [20, 30], "counts": [599]},
         {"size": [20, 30], "counts": [601, -1]},
-        {"size": [20, 30], "counts": [2**63, 2**63, 600]},
+        {"size": [20, 30], "counts": [2**62] * 4 + [600]},
         {"size": [20, 30], "counts": "hb0P"},
         {"size": [20, 30], "counts": "é"},
         {"size": [20, 30], "counts": ""},
@@ -178,6 +179,10 @@ def test_damaged_documents_give_a_sound_table_or_a_message(read):
         ('{"images": [],\n"x": NaN}', "line 2"),
         ("[]", "not a COCO"),
         ("", "truncated"),
+        (
+            json.dumps(document(annotation(segmentation={"size": [1, 1], "counts": [10**400]}))),
+            r"annotations\[0\].*malformed",
+        ),
         (json.dumps(document(annotation(category_id=9))), "category 9"),
         (
             json.dumps(
@@ -193,12 +198,26 @@ def test_refusals_name_the_cause(tmp_path, text, message):
         read_coco(tmp_path / "a.json")
 
 
-@pytest.mark.parametrize("limit", ["MAX_OBJECTS", "MAX_VERTICES", "MAX_PIXELS", "MAX_RUNS"])
+@pytest.mark.parametrize(
+    "limit", [name for name in vars(limits) if name.startswith("MAX") and name != "MAX_COORDINATE"]
+)
 def test_limits(read, monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 1)
     mask = {"size": [20, 30], "counts": [1, 599]}
     with pytest.raises(InputError, match="the limit is 1"):
-        read(document(annotation(), annotation(segmentation=mask)))
+        read(document(annotation(), annotation(segmentation=mask, keypoints=[1, 1, 2] * 2)))
+
+
+def test_a_polygon_too_long_to_draw_is_refused(read):
+    zigzag = [-90_000, 0, 90_000, 9] * 500
+    with pytest.raises(InputError, match=r"1.png, annotation 1 is 180,009,000 pixels around"):
+        read(document(annotation(segmentation=[zigzag])))
+
+
+@pytest.mark.parametrize("blank", [[], [[]], {}, ""])
+def test_every_spelling_of_no_mask(read, blank):
+    plain = read(document(annotation(segmentation=None)))
+    assert_same(read(document(annotation(segmentation=blank))), plain)
 
 
 @pytest.mark.parametrize("folder", ["notes", "notes/images", "val", "images/val", "data"])
@@ -219,15 +238,16 @@ def test_two_images_never_become_one_file(read, tmp_path):
     Image.new("RGB", (30, 20)).save(tmp_path / "1.png")
     content = document()
     content["images"][0]["file_name"] = "other/1.png"
-    with pytest.raises(InputError, match=r"1 of 2 images are missing. Tried .*other/1.png"):
-        check_images(read(content), np.arange(2))
+    (error,) = [f for f in validate(TableDataset(read(content)), False) if f.level == "error"]
+    assert "1 of 2 images are missing" in error.what
+    assert error.cases == [str(tmp_path / "other/1.png")]
 
 
 def test_wrong_sizes_are_reported_up_front(read, tmp_path):
     Image.new("RGB", (30, 20)).save(tmp_path / "1.png")
     Image.new("RGB", (60, 40)).save(tmp_path / "2.png")
-    with pytest.raises(InputError, match=r"2.png is 60x40"):
-        check_images(read(document()), np.arange(2))
+    (error,) = [f for f in validate(TableDataset(read(document())), False) if f.level == "error"]
+    assert "2.png is 60x40" in str(error)
 
 
 def test_the_cache_is_used_until_it_is_stale_damaged_or_unwritable(read, tmp_path, monkeypatch):

@@ -127,3 +127,15 @@ def test_blood_cells_score_one_against_themselves(shared, tmp_path):
     assert evaluate(dataset, predictions, None)["map"] == 1
     evaluate(dataset, predictions, tmp_path, box_only=True)
     assert (tmp_path / "box_proposals.pth").exists()
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_folder_without_a_split_file_is_one_split(tmp_path, flat):
+    write(tmp_path, {"b": PETS, "a": xml()})
+    if flat:
+        for path in [*tmp_path.glob("*/*.xml"), *tmp_path.glob("*/*.jpg")]:
+            path.rename(tmp_path / path.name)
+        (tmp_path / "._a.xml").write_bytes(b"\0")
+    (dataset,) = build_datasets(tiny_config(settings={"DATASETS.TEST": (str(tmp_path),)}), False)
+    assert (dataset.ids, dataset.classes.names) == (["a", "b"], ("Dog", "cat"))
+    assert dataset[1][1].bbox.tolist() == [[0, 0, 9, 9], [20, 20, 59, 49]]

@@ -17,7 +17,8 @@ _VOC_CLASSES = ("__background__ ", *VOC_NAMES)
 
 
 class PascalVOCDataset(TableDataset):
-    """`split` names a file in `ImageSets/Main`, or is the absolute path of a split file.
+    """`split` names a file in `ImageSets/Main`, or is the absolute path of a split file or of a
+    folder of XML files.
 
     Difficult objects are in the targets only with `use_difficult`, and never count in scoring.
     """

@@ -9,6 +9,7 @@ import struct
 from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -28,13 +29,14 @@ from maskrcnn_benchmark.errors import InputError
 
 _NO_BOX = (math.nan,) * 4
 _RLE_BATCH = 256
+_Count = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _pack_record = struct.Struct("8d").pack
 
 
 class Rle(msgspec.Struct, gc=False):
     """A COCO run-length mask, compressed or not."""
 
-    counts: str | list[int]
+    counts: str | list[_Count]
     size: tuple[int, int]
     """Height, width."""
 
@@ -178,6 +180,7 @@ class TableBuilder:
         if not sound.all():
             vertex_starts, kept = ragged.take(vertex_starts, np.flatnonzero(sound))
             vertices, owners = vertices[kept], owners[sound]
+        self._limit_perimeters(vertices, vertex_starts, owners)
         polygon_starts = ragged.starts_of(np.bincount(owners, minlength=len(rows)))
 
         runs = self._checked_runs(rows)
@@ -238,6 +241,20 @@ class TableBuilder:
                 f"{self._source}: {self._file_names[totals.argmax()]} has {int(totals.max()):,} "
                 f"{what}, and the limit is {limit:,}. Cut the image into tiles."
             )
+
+    def _limit_perimeters(
+        self, vertices: NDArray[np.float64], starts: NDArray[np.int64], owners: NDArray[np.int64]
+    ) -> None:
+        longest_edge = 2 * (vertices.max(initial=0) - vertices.min(initial=0))
+        for polygon in np.flatnonzero(np.diff(starts) * longest_edge > limits.MAX_PERIMETER):
+            points = vertices[starts[polygon] : starts[polygon + 1]]
+            perimeter = np.abs(points - np.roll(points, 1, axis=0)).sum()
+            if perimeter > limits.MAX_PERIMETER:
+                raise InputError(
+                    f"{self._source}: a polygon of {self._name(owners[polygon])} is "
+                    f"{perimeter:,.0f} pixels around, and the limit is {limits.MAX_PERIMETER:,}. "
+                    "Check the order of its points, or give the mask as RLE."
+                )
 
     def _numeric_ids(self) -> NDArray[np.int64]:
         """An object without a 64-bit id gets its position in the file."""

@@ -19,7 +19,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable, Classes
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.resources import cache_dir
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise it whenever this layout, the table or a repair changes."""
 MIN_BYTES = 10_000_000
 _ALIGNMENT = 64

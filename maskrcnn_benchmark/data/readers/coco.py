@@ -46,6 +46,7 @@ class _File(msgspec.Struct):
     annotations: list[_Annotation] | None = None
 
 
+_BLANKS = (msgspec.Raw(b"{}"), msgspec.Raw(b'""'))
 _decode_mask = msgspec.json.Decoder(
     list[list[float] | float | Rle] | Rle | None, strict=False
 ).decode
@@ -57,7 +58,7 @@ def read_coco(
 ) -> AnnotationTable:
     """Read and validate a file. Without `root`, its images are looked for in the usual places.
 
-    Images are needed only where the file lacks their size; `check_images` reports missing ones.
+    Images are needed only where the file lacks their size; `validate` reports missing ones.
     """
     source = Path(ann_file)
     folder = None if root is None else Path(root)
@@ -81,7 +82,8 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
         builder.add_image(_plain_id(image.id), image.file_name, image.width, image.height)
     for position, annotation in enumerate(content.annotations or ()):
         try:
-            mask = _decode_mask(annotation.segmentation)
+            blank = annotation.segmentation in _BLANKS
+            mask = None if blank else _decode_mask(annotation.segmentation)
             keypoints = _decode_keypoints(annotation.keypoints)
             if type(mask) is list and mask and type(mask[0]) is float:
                 mask = [mask]  # a lone polygon

@@ -1,4 +1,7 @@
-"""Read Pascal VOC's layout: `Annotations/`, `JPEGImages/` and `ImageSets/Main/SPLIT.txt`."""
+"""Read Pascal VOC's layout: `Annotations/`, `JPEGImages/` and `ImageSets/Main/SPLIT.txt`.
+
+A folder of XML files without a split file, as LabelImg and Roboflow write it, is one split.
+"""
 
 import math
 import os
@@ -39,36 +42,46 @@ class _Stems:
 
     def __init__(self, folder: Path, suffixes: Sequence[str]) -> None:
         try:
-            files = [folder / name for name in sorted(os.listdir(folder))]
+            files = [folder / name for name in sorted(os.listdir(folder)) if name[0] != "."]
         except OSError:
             files = []
         self.paths = [p for suffix in suffixes for p in files if p.suffix.lower() == suffix]
         self._exact = {path.stem: path for path in reversed(self.paths)}
         self._folded = {_fold(path.stem): path for path in reversed(self.paths)}
-        self._folder, self._suffix = folder, suffixes[0]
+        self.folder, self._suffix = folder, suffixes[0]
 
     def find(self, stem: str) -> Path:
         """The file, or the path where it should be."""
-        usual = self._folder / f"{stem}{self._suffix}"
+        usual = self.folder / f"{stem}{self._suffix}"
         return self._exact.get(stem) or self._folded.get(_fold(stem), usual)
 
 
-def read_voc(
-    split_file: Path, names: Sequence[str] | None = None
-) -> tuple[AnnotationTable, list[str]]:
-    """The table of one split, and its image ids in the split file's order.
+def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[AnnotationTable, list[str]]:
+    """The table of a split file or a folder, and its image ids in their order there.
 
     Without `names`, classes come from the whole of `Annotations/`, so that all splits agree.
     """
-    ids = _read_split(split_file)
-    folder = Path(os.path.abspath(split_file)).parent.parent.parent
-    files = _Stems(folder / "Annotations", (".xml",))
-    images = _Stems(folder / "JPEGImages", _IMAGE_SUFFIXES)
+    whole = source.is_dir()
+    if whole:
+        files = _first_filled(source, ("Annotations", "annotations"), (".xml",))
+        images = _first_filled(source, ("JPEGImages", "images"), _IMAGE_SUFFIXES)
+        ids = [path.stem for path in files.paths]
+        if not ids:
+            raise InputError(
+                f"{source} holds no VOC XML files. Name an annotation file in DATASETS."
+            )
+    else:
+        ids = _read_split(source)
+        folder = Path(os.path.abspath(source)).parent.parent.parent
+        files = _Stems(folder / "Annotations", (".xml",))
+        images = _Stems(folder / "JPEGImages", _IMAGE_SUFFIXES)
     parsed = {path: _read_annotation(path) for path in map(files.find, ids)}
     if names is None:
-        names = _class_names(_all_names(files.paths, parsed))
+        found = _all_names(files.paths, parsed)
+        # A folder sees only its own split's names, which say nothing of the other splits'.
+        names = sorted(found) if whole else _class_names(found)
 
-    builder = TableBuilder(split_file, folder / "JPEGImages")
+    builder = TableBuilder(source, images.folder)
     for label, name in enumerate(names, 1):
         builder.add_class(label, name)
     labels = {_fold(name): label for label, name in enumerate(names, 1)}
@@ -77,9 +90,7 @@ def read_voc(
     for id in ids:
         path = files.find(id)
         width, height, objects = parsed[path]
-        builder.add_image(
-            id, os.path.relpath(images.find(id), folder / "JPEGImages"), width, height
-        )
+        builder.add_image(id, os.path.relpath(images.find(id), images.folder), width, height)
         if id in added:
             continue
         added.add(id)
@@ -93,6 +104,12 @@ def read_voc(
             area = max(box[2], 0) * max(box[3], 0)
             builder.add_object(id, label, id=number, box=box, area=area, crowd=difficult)
     return builder.build(), list(dict.fromkeys(ids))
+
+
+def _first_filled(top: Path, folders: Sequence[str], suffixes: Sequence[str]) -> _Stems:
+    """The first of `folders` that has such files, or else `top` itself."""
+    filled = (stems for name in folders if (stems := _Stems(top / name, suffixes)).paths)
+    return next(filled, None) or _Stems(top, suffixes)
 
 
 def _fold(name: str) -> str:
