@@ -1,16 +1,11 @@
 // Resizes each mask into its box and writes COCO's compressed counts, without a full-size bitmap.
+#include "mask_encoding.h"
+
 #include "cpu.h"
 
-struct EncodeArgs {
-  const float* masks;  // [count, side, side], with their border of zeros
-  const i64* windows;  // [count, 4] inclusive corners, which may lie outside the image
-  char* text;          // [count, capacity]
-  i64* lengths;        // [count]; above `capacity` where the text did not fit
-  i64 count, side, width, height, capacity;
-  double threshold;
-};
-
 namespace {
+
+constexpr i64 FAR = 1ll << 40;  // keeps sums of corners from overflowing
 
 class CountWriter {
  public:
@@ -49,7 +44,8 @@ SHARED_FN Source source_of(i64 index, i64 length, i64 side) {
 }
 
 VECTORISED void encode(const EncodeArgs& a, i64 index) {
-  const i64* window = a.windows + 4 * index;
+  i64 window[4];
+  for (int i = 0; i < 4; ++i) window[i] = clamp(a.windows[4 * index + i], -FAR, FAR);
   const float* mask = a.masks + index * a.side * a.side;
   const i64 width = greater(window[2] - window[0] + 1, 1ll), height = greater(window[3] - window[1] + 1, 1ll);
   const i64 left = greater(window[0], 0ll), right = lesser(window[2] + 1, a.width);

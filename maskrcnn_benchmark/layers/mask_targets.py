@@ -13,8 +13,10 @@ from torch import Tensor
 
 from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch
 from maskrcnn_benchmark.layers.native.examples import random_boxes
+from maskrcnn_benchmark.layers.polygon_clipping import within_reach
 
 SPAN_COLUMNS, FRAME_COLUMNS = 4, 7
+_FAN_LENGTH = 2**20  # roughly, the pixels of outline that the twin draws at once
 
 
 def _native(
@@ -38,9 +40,21 @@ def _native(
 def _from_polygons(polygons: list[Tensor], box: Tensor, size: Tensor, side: int) -> Tensor:
     origin = torch.minimum(box[:2].clamp(min=0), size.flip(0) - 1)
     scale = (side / (box[2:] - box[:2]).clamp(min=1e-3).double()).float()
-    outlines = [((points - origin) * scale).flatten().tolist() for points in polygons]
-    runs = pycocotools.mask.merge(pycocotools.mask.frPyObjects(outlines, side, side))
-    return torch.from_numpy(pycocotools.mask.decode(runs))
+    united = torch.zeros(side, side, dtype=torch.uint8)
+    for points in polygons:
+        united |= _filled(within_reach(((points - origin) * scale).numpy(), side, side), side)
+    return united
+
+
+def _filled(outline: list[float], side: int) -> Tensor:
+    """In bounded memory: as fans from the first point, whose shared edges cancel."""
+    inside = torch.zeros(side, side, dtype=torch.uint8)
+    step = 2 * int(_FAN_LENGTH / (1 + max(map(abs, outline), default=0)))
+    for start in range(2, len(outline) - 2, step):
+        fan = outline[:2] + outline[start : start + step + 2]
+        runs = pycocotools.mask.frPyObjects([fan], side, side)[0]
+        inside ^= torch.from_numpy(pycocotools.mask.decode(runs))
+    return inside
 
 
 def _from_runs(run_ends: Tensor, frame: Tensor, box: Tensor, size: Tensor, side: int) -> Tensor:

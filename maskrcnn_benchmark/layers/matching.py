@@ -91,6 +91,8 @@ def match_boxes(
     reaches `high`, BACKGROUND below `low`, and otherwise IGNORED. With `rescue`, the candidates
     that overlap some box most keep their own best slot, however low its IoU.
     """
+    if truth.shape[2:] != (4,) or candidates.shape[-1] != 4:
+        raise ValueError(f"expected boxes, got {list(candidates.shape)} and {list(truth.shape)}")
     if counts.shape != truth.shape[:1] or candidates.shape[:-2] not in ((), counts.shape):
         raise ValueError("candidates, ground truth and counts differ in their number of images")
     return KERNEL(candidates.float(), truth.float(), counts.long(), low, high, rescue, extent)

@@ -18,6 +18,9 @@ from maskrcnn_benchmark.layers.native.examples import random_boxes
 MAX_LEVELS, MAX_BINS = 8, 64
 _THREADS, _TILE_HEIGHT, _TILE_WIDTH = 128, 4, 8
 
+_TWIN_SAMPLES = 2**25
+"""torchvision stores all of a box's samples, so the twin pools a box with more to zero."""
+
 
 def _empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.empty(
@@ -87,7 +90,12 @@ def _native_backward(
 
 
 def _rois_by_level(
-    maps: list[Tensor], boxes: Tensor, planes: Tensor, sampling_ratio: int, aligned: bool
+    maps: list[Tensor],
+    boxes: Tensor,
+    planes: Tensor,
+    scales: list[float],
+    sampling_ratio: int,
+    aligned: bool,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each level, which RoIs read it, and those RoIs in torchvision's form."""
     images = len(maps[0])
@@ -96,8 +104,12 @@ def _rois_by_level(
     sampled = boxes.isfinite().all(1)
     if aligned and sampling_ratio <= 0:
         sampled &= (boxes[:, 2:] > boxes[:, :2]).all(1)
-    for level in range(len(maps)):
-        members = (sampled & (planes // images == level)).nonzero()[:, 0]
+    for level, scale in enumerate(scales):
+        wanted = sampled & (planes // images == level)
+        if sampling_ratio <= 0:
+            sides = (boxes[:, 2:] - boxes[:, :2]).to(dtype) * scale
+            wanted &= sides.clamp(min=MAX_BINS).prod(1) <= _TWIN_SAMPLES
+        members = wanted.nonzero()[:, 0]
         image = planes[members, None] % images
         yield members, torch.cat([image.to(dtype), boxes[members].to(dtype)], dim=1)
 
@@ -112,7 +124,7 @@ def _twin_forward(
     aligned: bool,
 ) -> Tensor:
     pooled = _empty(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
-    groups = _rois_by_level(maps, boxes, planes, sampling_ratio, aligned)
+    groups = _rois_by_level(maps, boxes, planes, scales, sampling_ratio, aligned)
     for level, scale, (members, rois) in zip(maps, scales, groups, strict=True):
         pooled[members] = torchvision.ops.roi_align(
             level.to(rois.dtype), rois, size, scale, sampling_ratio, aligned
@@ -130,7 +142,7 @@ def _twin_backward(
     aligned: bool,
     accumulate: bool,
 ) -> list[Tensor]:
-    groups = _rois_by_level(maps, boxes, planes, sampling_ratio, aligned)
+    groups = _rois_by_level(maps, boxes, planes, scales, sampling_ratio, aligned)
     for level, scale, (members, rois) in zip(maps, scales, groups, strict=True):
         part = gradient[members].to(rois.dtype).contiguous()
         spread = torch.ops.torchvision._roi_align_backward(
