@@ -16,6 +16,7 @@ from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.static_step import StaticStep
 from maskrcnn_benchmark.engine.step import Step, StepOptions
 from maskrcnn_benchmark.layers.native import operator_status
+from maskrcnn_benchmark.layers.sync_norm import SYNCHRONISED
 from maskrcnn_benchmark.structures.static_batch import Ladder
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.wrappers import unwrap
@@ -64,7 +65,7 @@ def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
             "its shapes depend on the data. That is so with users' own components, with batch "
             "norm in RoI heads, and where MODEL.ROI_HEADS.PADDING drops the padding"
         )
-    if comm.get_world_size() > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
+    if comm.get_world_size() > 1 and any(isinstance(m, SYNCHRONISED) for m in model.modules()):
         return "SyncBN needs all ranks to run the same passes"
     return ""
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.layers.sync_norm import CpuSyncBatchNorm
 
 
 class FrozenBatchNorm2d(nn.Module):
@@ -46,6 +47,7 @@ class Norm:
     groups: int = 32
     channels_per_group: int = -1
     group_eps: float = 1e-5
+    on_cpu: bool = False
 
     def __call__(self, channels: int) -> nn.Module:
         if self.kind == "FrozenBN":
@@ -54,7 +56,8 @@ class Norm:
             return layer
         if self.kind == "GN":
             return nn.GroupNorm(self.group_count(channels), channels, self.group_eps)
-        return {"BN": nn.BatchNorm2d, "SyncBN": nn.SyncBatchNorm}[self.kind](channels)
+        synchronised = CpuSyncBatchNorm if self.on_cpu else nn.SyncBatchNorm
+        return {"BN": nn.BatchNorm2d, "SyncBN": synchronised}[self.kind](channels)
 
     def group_count(self, channels: int) -> int:
         by_size = self.channels_per_group > 0

@@ -27,13 +27,14 @@ def initialised(layer: Layer, init: Init) -> Layer:
 
 def make_norm(cfg: Config, kind: str) -> Norm:
     group = cfg.MODEL.GROUP_NORM
-    return Norm(kind, cfg.MODEL.FROZEN_BN_EPS, group.NUM_GROUPS, group.DIM_PER_GP, group.EPSILON)
+    groups = group.NUM_GROUPS, group.DIM_PER_GP, group.EPSILON
+    return Norm(kind, cfg.MODEL.FROZEN_BN_EPS, *groups, on_cpu=cfg.MODEL.DEVICE.startswith("cpu"))
 
 
 def section_norm(cfg: Config, section: str) -> Norm | None:
     """What `NORM` and `USE_GN` of `cfg.MODEL[section]` ask for."""
     options = cfg.MODEL[section]
-    kind = options.NORM or ("GN" if options.USE_GN else "")
+    kind = options.NORM or ("GN" if options.get("USE_GN") else "")
     return make_norm(cfg, kind) if kind else None
 
 

@@ -20,7 +20,7 @@ from maskrcnn_benchmark.modeling.fbnet.table import Table, read_table
 from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.roi_heads.box_head.extractors import PooledNetwork
 
-_NORMS = {"bn": "BN", "af": "FrozenBN", "gn": "GN"}
+_NORMS = {"bn": "BN", "syncbn": "SyncBN", "af": "FrozenBN", "gn": "GN"}
 
 
 class Trunk(nn.Module):

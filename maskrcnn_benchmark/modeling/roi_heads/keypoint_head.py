@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.assignment import masked_mean
-from maskrcnn_benchmark.modeling.blocks import fan_out_normal, initialised
+from maskrcnn_benchmark.modeling.blocks import fan_out_normal, initialised, section_norm
 from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.registry import (
     ROI_KEYPOINT_FEATURE_EXTRACTORS,
@@ -106,8 +106,9 @@ class KeypointHead(InstanceHead):
 
 @ROI_KEYPOINT_FEATURE_EXTRACTORS.register("KeypointRCNNFeatureExtractor")
 def _convolutions(cfg: Config, in_channels: int) -> ConvExtractor:
-    widths = cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS
-    return ConvExtractor(make_pooler(cfg, "ROI_KEYPOINT_HEAD"), "conv_fcn", in_channels, widths)
+    widths, norm = cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS, section_norm(cfg, "ROI_KEYPOINT_HEAD")
+    pooler = make_pooler(cfg, "ROI_KEYPOINT_HEAD")
+    return ConvExtractor(pooler, "conv_fcn", in_channels, widths, norm=norm)
 
 
 @ROI_KEYPOINT_PREDICTOR.register("KeypointRCNNPredictor")
