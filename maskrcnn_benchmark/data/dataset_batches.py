@@ -1,14 +1,50 @@
 """Batches of a user's own `Dataset`, whose Python code runs in worker processes."""
 
+import io
+import pickle
+import shutil
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from maskrcnn_benchmark.data.collate_batch import BatchCollator
 from maskrcnn_benchmark.data.table_batches import Request
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.seeds import seed_everything
+
+_SHARED_MEMORY = Path("/dev/shm")
+_SPARE_BYTES = 2**30
+"""Of shared memory, left to other ranks' workers and to NCCL."""
+
+
+class _ByValue:
+    """Leaves a worker through its pipe, and arrives as `value`.
+
+    Otherwise each tensor, and so each polygon, takes shared memory and an open file of its own.
+    """
+
+    def __init__(self, value: Any) -> None:
+        stream = io.BytesIO()
+        _CompactPickler(stream).dump(value)
+        self.pickled = stream.getvalue()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.pickled,)
+
+
+class _CompactPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A view would take along all that it is a view of."""
+        if type(value) is Tensor:
+            return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _can_share(size: int) -> bool:
+    return _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free > size + _SPARE_BYTES
 
 
 class _Batches(Dataset[Any]):
@@ -26,7 +62,11 @@ class _Batches(Dataset[Any]):
                 samples.append((image, target, index))
         except InputError as error:
             return error  # Raised in a worker, it would come back wrapped in a traceback.
-        return self.collate(samples)
+        images, targets, indices = self.collate(samples)
+        if (worker := get_worker_info()) is None:
+            return images, targets, indices
+        shared = _can_share(images.tensors.nbytes * worker.num_workers)
+        return images if shared else _ByValue(images), _ByValue(targets), indices
 
 
 def _unchanged(batch: Any) -> Any:

@@ -129,7 +129,7 @@ def _score_task(
     if (most := _most_of_one_class(dataset)) > limit:
         logger.warning(
             "%s has an image with %d objects of one class, but only %d detections count towards "
-            "%s AP. Raise the model's DETECTIONS_PER_IMG and the scorer's limit.",
+            "%s AP. Raise TEST.MAX_DETECTIONS, and the model's DETECTIONS_PER_IMG.",
             *(dataset.table.source, most, limit, task),
         )
     return metrics

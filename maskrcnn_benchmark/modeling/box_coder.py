@@ -37,6 +37,7 @@ class BoxCoder:
         return torch.cat([centre - reach, centre + reach - self.pixels.extent], dim=-1).flatten(-2)
 
     def _centred(self, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        boxes = boxes.to(torch.promote_types(boxes.dtype, torch.float32))
         sides = box_sides(boxes, self.pixels)
         return boxes[..., :2] + 0.5 * sides, sides
 
