@@ -9,6 +9,7 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.build import training_loader
+from maskrcnn_benchmark.data.overlap import warn_of_overlap
 from maskrcnn_benchmark.engine.assembly import Job, Parts, fit_schedule, label_model
 from maskrcnn_benchmark.engine.evaluator import build_evaluator, classes_of_model
 from maskrcnn_benchmark.engine.mlperf import MLPerfRun
@@ -94,6 +95,8 @@ def _job(parts: Parts, distributed: bool, skip_test: bool, timed: MLPerfRun | No
     evaluator = None
     if final_test or cfg.PER_EPOCH_EVAL or cfg.SOLVER.TEST_PERIOD:
         evaluator = build_evaluator(cfg, model, parts.device, distributed)
+    if evaluator:
+        warn_of_overlap(loader.dataset, [data.loader.dataset for data in evaluator.sets])
     if timed and evaluator:
         timed.describe(cfg, loader, evaluator.sets[0].loader)
     if cfg.OUTPUT_DIR:
