@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from maskrcnn_benchmark.data.collate_batch import BatchCollator
 from maskrcnn_benchmark.data.table_batches import Request
+from maskrcnn_benchmark.data.worker_signals import obey_only_the_parent, signals_held
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.seeds import seed_everything
 
@@ -79,9 +80,16 @@ class DatasetBatches:
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
         loader = DataLoader(
-            self._batches, None, sampler=batches, num_workers=self.workers, collate_fn=_unchanged
+            self._batches,
+            None,
+            sampler=batches,
+            num_workers=self.workers,
+            collate_fn=_unchanged,
+            worker_init_fn=obey_only_the_parent,
         )
-        for batch in loader:
+        with signals_held():
+            loaded = iter(loader)
+        for batch in loaded:
             if isinstance(batch, InputError):
                 raise batch
             yield batch
