@@ -67,6 +67,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"{path} has checkpoint format {content['format_version']}, but this release reads "
             f"up to {FORMAT_VERSION}. Upgrade maskrcnn_benchmark."
         )
+    if isinstance(content.get("config"), dict):
+        content["config"].pop("PATHS_CATALOG", None)  # It names Python code, which would be run.
     return dict(content)
 
 
