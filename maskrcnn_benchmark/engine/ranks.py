@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from maskrcnn_benchmark.engine.rendezvous import fresh_keys
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils import comm
 
@@ -45,10 +46,12 @@ def process_group(device_name: str, local_rank: int) -> Iterator[bool]:
         yield comm.get_world_size() > 1
         return
     device = select_device(device_name, local_rank)
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))
+    store = fresh_keys(store, rank, ranks, dist.default_pg_timeout)
     if device.type == "cuda":
-        dist.init_process_group("nccl", device_id=device)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks, device_id=device)
     else:
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     yield True
     # After a failure the others may never arrive, so only a clean end waits for them.
     comm.synchronize()
@@ -57,6 +60,9 @@ def process_group(device_name: str, local_rank: int) -> Iterator[bool]:
 
 
 def parallelise(model: nn.Module, device: torch.device) -> nn.Module:
+    # DDP regroups gradients after its first step, unless it looks for unused ones. With three ranks
+    # that reorders the sums, so the first step after resuming would round differently.
+    exact = device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
     # torch 2.13 renames `broadcast_buffers`, and earlier releases lack the new name.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         return nn.parallel.DistributedDataParallel(
@@ -64,6 +70,7 @@ def parallelise(model: nn.Module, device: torch.device) -> nn.Module:
             device_ids=[device.index] if device.type == "cuda" else None,
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
+            find_unused_parameters=exact and comm.get_world_size() > 2,
         )
 
 
