@@ -5,5 +5,9 @@ class InputError(ValueError):
     """A config, data set, weights file or argument is wrong. Names the file, item and remedy."""
 
 
+class DownloadError(InputError):
+    """A file could not be fetched."""
+
+
 class TrainingError(RuntimeError):
     """A run cannot go on, for example because its loss is no longer finite."""

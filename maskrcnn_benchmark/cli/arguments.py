@@ -108,10 +108,12 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = _configured(commands, "train", "runs:train", "train or resume, then test")
+    train.add_argument("--data", metavar="PATH", help="labelled images; needs no --config-file")
     train.add_argument("--skip-test", action="store_true", help="do not test the final model")
     _fork_flags(train)
 
     test = _configured(commands, "test", "runs:test", "score a checkpoint on DATASETS.TEST")
+    test.add_argument("--data", metavar="PATH", help="score on its validation and test splits")
     test.add_argument("--ckpt", metavar="FILE", help="default: the last one in OUTPUT_DIR")
 
     timing = _configured(commands, "benchmark", "benchmark:run", "time steps and project the run")

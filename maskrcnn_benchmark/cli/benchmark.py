@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> None:
             batches: Any = itertools.repeat((images.to(parts.device), targets.to(parts.device)))
         else:
             loader = training_loader(cfg, distributed, 0, cfg.SEED)
-            label_model(cfg, parts.model, loader)
+            label_model(parts, loader)
             cfg.SOLVER.MAX_ITER, cfg.SOLVER.MAX_EPOCHS = len(loader), 0.0
             loader.end = _UNTIMED + arguments.steps
             batches = iter(loader)

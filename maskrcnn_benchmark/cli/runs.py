@@ -1,5 +1,6 @@
 """`maskrcnn train` and `maskrcnn test`."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,14 +10,17 @@ import torch
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, cfg
+from maskrcnn_benchmark.data.layouts import data_settings
 from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.ranks import process_group
+from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.tester import score_checkpoint
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import setup_logger
 from maskrcnn_benchmark.weights.files import read_checkpoint
+from maskrcnn_benchmark.weights.starting import saved_config
 
 
 def configure(arguments: Namespace) -> Config:
@@ -50,10 +54,18 @@ def train(arguments: Namespace) -> None:
     arguments.opts += ["DTYPE", "float16"] * arguments.amp
     arguments.opts += ["SOLVER.MAX_ITER", arguments.max_steps] * bool(arguments.max_steps)
     arguments.opts += ["SAVE_CHECKPOINTS", False] * arguments.skip_checkpoint
-    config = configure(arguments)
+    plan = None
+    if arguments.data:
+        plan = plan_for_data(arguments.data, arguments.config_file, arguments.opts)
+        cfg.merge_from_other_cfg(plan.cfg)
+    config = cfg if plan else configure(arguments)
     if not config.DATASETS.TRAIN:
-        raise InputError("There is nothing to train on. Give --config-file, or DATASETS.TRAIN.")
+        raise InputError(
+            "There is nothing to train on. Give --data, --config-file or DATASETS.TRAIN."
+        )
     with launched(config, arguments.local_rank, config.OUTPUT_DIR) as distributed:
+        if plan:
+            logging.getLogger("maskrcnn_benchmark").info("%s", plan)
         training.train(config, arguments.local_rank, distributed, arguments.skip_test)
         if arguments.json_summary and config.OUTPUT_DIR and comm.is_main_process():
             summary = Path(config.OUTPUT_DIR, "summary.json").read_bytes()
@@ -62,16 +74,11 @@ def train(arguments: Namespace) -> None:
 
 def test(arguments: Namespace) -> None:
     if arguments.ckpt and not arguments.config_file:
-        _use_saved_config(Path(arguments.ckpt).expanduser())
+        path = Path(arguments.ckpt).expanduser()
+        cfg.merge_from_other_cfg(saved_config(read_checkpoint(path), str(path), arguments.opts))
+    if arguments.data:
+        settings = data_settings(arguments.data, all_tests=True)
+        arguments.opts = [*(word for pair in settings.items() for word in pair), *arguments.opts]
     config = configure(arguments)
     with launched(config, arguments.local_rank, "") as distributed:
         score_checkpoint(config, arguments.ckpt, arguments.local_rank, distributed)
-
-
-def _use_saved_config(path: Path) -> None:
-    saved = read_checkpoint(path).get("config")
-    if saved is None:
-        raise InputError(f"{path} does not hold its config. Name one with --config-file.")
-    cfg.merge_from_other_cfg(
-        saved | {"MODEL.DEVICE": cfg.MODEL.DEVICE, "OUTPUT_DIR": str(path.parent)}
-    )

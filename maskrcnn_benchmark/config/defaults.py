@@ -71,6 +71,10 @@ DEFAULTS: dict[str, Any] = {
     "INPUT.MAX_SIZE_TEST": 1333,
     # Stretch every image to this (width, height), in place of the four sizes above.
     "INPUT.FIXED_SIZE": (),
+    # Training images are scaled once more, by a factor in this range, and cropped at random.
+    "INPUT.SCALE_JITTER": (1.0, 1.0),
+    # The (width, height) that they are cropped to; empty is their size before SCALE_JITTER.
+    "INPUT.CROP_SIZE": (),
     # Average over pixels when shrinking an image.
     "INPUT.ANTIALIAS": True,
     # Feed the network BGR in 0..255 instead of RGB in 0..1.
@@ -97,6 +101,18 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.DEVICE": "cuda" if torch.cuda.is_available() else "cpu",
     # Starting weights: a file, a URL, or a catalog://, hf:// or torchvision:// name. Empty is none.
     "MODEL.WEIGHT": "",
+    # Start from these weights, with a warning, if MODEL.WEIGHT cannot be downloaded.
+    "MODEL.FALLBACK_WEIGHT": "",
+    # Take BOX_CONVENTION and ANCHOR_STYLE from the weights, if they bring any.
+    "MODEL.MATCH_WEIGHTS": False,
+    # Layers that a new run does not load from MODEL.WEIGHT, by name or shell-style pattern.
+    "MODEL.SKIP_WEIGHTS": (),
+    # Layers that are not trained, by name or shell-style pattern.
+    "MODEL.FREEZE": (),
+    # The step after which those layers are trained too; 0 is never.
+    "MODEL.UNFREEZE_AT": 0,
+    # With several ranks, let a step leave parameters without a gradient, at some cost in speed.
+    "MODEL.ALLOW_UNUSED_PARAMETERS": False,
     # Add the mask head.
     "MODEL.MASK_ON": False,
     # Add the keypoint head.
@@ -179,6 +195,10 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 256,
     # Largest share of positives among them.
     "MODEL.RPN.POSITIVE_FRACTION": 0.5,
+    # The loss of box regression.
+    "MODEL.RPN.BOX_LOSS": "smooth_l1",
+    # Multiplies that loss.
+    "MODEL.RPN.BOX_LOSS_WEIGHT": 1.0,
     # Proposals per level and image that enter NMS in training.
     "MODEL.RPN.PRE_NMS_TOP_N_TRAIN": 12000,
     # Proposals per level and image that enter NMS in testing.
@@ -225,6 +245,10 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR": "ResNet50Conv5ROIFeatureExtractor",
     # A name in the ROI_BOX_PREDICTOR registry.
     "MODEL.ROI_BOX_HEAD.PREDICTOR": "FastRCNNPredictor",
+    # The loss of box regression.
+    "MODEL.ROI_BOX_HEAD.BOX_LOSS": "smooth_l1",
+    # Multiplies that loss.
+    "MODEL.ROI_BOX_HEAD.BOX_LOSS_WEIGHT": 1.0,
     # Side of the pooled features.
     "MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION": 14,
     # Samples along each side of a bin; 0 adapts to the RoI's size.
@@ -325,6 +349,10 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.RETINANET.LOSS_ALPHA": 0.25,
     # The focal loss's exponent.
     "MODEL.RETINANET.LOSS_GAMMA": 2.0,
+    # The loss of box regression.
+    "MODEL.RETINANET.BOX_LOSS": "smooth_l1",
+    # Multiplies that loss.
+    "MODEL.RETINANET.BOX_LOSS_WEIGHT": 1.0,
     # The error at which the box loss turns from quadratic to linear.
     "MODEL.RETINANET.BBOX_REG_BETA": 0.11,
     # The box loss is divided by this times the number of positives.
@@ -383,12 +411,16 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.MAX_ITER": 40000,
     # If positive, replaces MAX_ITER by this many epochs.
     "SOLVER.MAX_EPOCHS": 0.0,
+    # If positive, the schedule is shortened to fit into this much time.
+    "SOLVER.MAX_MINUTES": 0.0,
     # The update rule.
     "SOLVER.OPTIMIZER": "sgd",
     # Learning rate after warm-up and before any decay.
     "SOLVER.BASE_LR": 0.001,
     # Multiplies the learning rate of biases.
     "SOLVER.BIAS_LR_FACTOR": 2.0,
+    # Multiplies the learning rate of the backbone's body.
+    "SOLVER.BACKBONE_LR_FACTOR": 1.0,
     # Momentum of SGD.
     "SOLVER.MOMENTUM": 0.9,
     # Weight decay of everything but biases.
@@ -411,6 +443,12 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.WARMUP_FACTOR": 1 / 3,
     # Cap on the gradient's norm. 0 is none; negative is 5 for hf://timm weights, otherwise none.
     "SOLVER.CLIP_GRAD_NORM": -1.0,
+    # If positive, score and save a moving average of the weights, with at most this decay.
+    "SOLVER.EMA_DECAY": 0.0,
+    # Steps between updates of that average.
+    "SOLVER.EMA_PERIOD": 1,
+    # The share of the run after which averaging starts.
+    "SOLVER.EMA_START": 0.0,
     # Split each batch into this many passes, to save memory.
     "SOLVER.ACCUMULATE_STEPS": 1,
     # False ignores ACCUMULATE_STEPS.
@@ -435,6 +473,10 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.KEEP_BEST": True,
     # Steps between evaluations during training; 0 is never.
     "SOLVER.TEST_PERIOD": 0,
+    # Evaluate this many times, evenly spread over the run.
+    "SOLVER.EVALUATIONS": 0,
+    # Stop after this many evaluations in a row below the best; 0 never stops.
+    "SOLVER.PATIENCE": 0,
     # Images of one test batch, over all ranks.
     "TEST.IMS_PER_BATCH": 8,
     # Most detections of RetinaNet in one image.

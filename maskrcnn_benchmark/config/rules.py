@@ -39,6 +39,7 @@ _RULES: dict[Rule, str] = {
     _one_of("inclusive", "continuous"): "MODEL.BOX_CONVENTION",
     _one_of("detectron", "torchvision"): "MODEL.ANCHOR_STYLE",
     _one_of("", "FrozenBN", "BN", "SyncBN", "GN"): "*.NORM",
+    _one_of("smooth_l1", "l1", "giou"): "*.BOX_LOSS",
     _one_of("auto", "keep", "drop"): "MODEL.ROI_HEADS.PADDING",
     _one_of("bn", "syncbn", "af", "gn"): "MODEL.FBNET.BN_TYPE",
     _one_of("", "bn", "syncbn", "af", "gn"): "MODEL.FBNET.RPN_BN_TYPE",
@@ -50,18 +51,19 @@ _RULES: dict[Rule, str] = {
     _one_of("cloud", "onprem", "preview", "research"): "MLPERF.STATUS",
     _one_of("up", "down", "mlperf"): "DATALOADER.EPOCH_ROUNDING",
     _DEVICE: "MODEL.DEVICE",
-    _PATH: "OUTPUT_DIR PATHS_CATALOG MODEL.WEIGHT DATASETS.TRAIN DATASETS.TEST",
+    _PATH: "OUTPUT_DIR PATHS_CATALOG MODEL.WEIGHT MODEL.FALLBACK_WEIGHT DATASETS.TRAIN DATASETS.TEST",
     _within(5): "RANK_TIMEOUT",
     _within(0, 0.5): "INPUT.HUE",
     _within(0, 1): """
         *_PROB_TRAIN *_IOU_THRESHOLD *.POSITIVE_FRACTION MLPERF.MIN_* SOLVER.MOMENTUM
+        SOLVER.EMA_DECAY SOLVER.EMA_START
     """,
     Rule(lambda value: value <= 1, "at most 1"): """
         *.NMS *.NMS_TH *.NMS_THRESH *.SCORE_THRESH *.INFERENCE_TH *_MASKS_THRESHOLD *.LOSS_ALPHA
     """,
     Rule(lambda value: 0 < value < 1, "above 0 and below 1"): "*.PRIOR_PROB",
     Rule(lambda value: value > 0, "above 0"): """
-        INPUT.M??_SIZE_* INPUT.FIXED_SIZE
+        INPUT.M??_SIZE_* INPUT.FIXED_SIZE INPUT.SCALE_JITTER INPUT.CROP_SIZE SOLVER.EMA_PERIOD
         INPUT.PIXEL_STD *.ANCHOR_SIZES *.ANCHOR_STRIDE* *.ASPECT_RATIOS *OCTAVE
         *.POOLER_SCALES *RESOLUTION *_CHANNELS *_DIM *.CONV_LAYERS *DILATION *_TOP_N*
         *.BATCH_SIZE_PER_IMAGE *.BBOX_REG_WEIGHTS *.IMS_PER_BATCH *.SCALE_FACTOR *.WIDTH_*
@@ -79,7 +81,8 @@ _RULES: dict[Rule, str] = {
         SOLVER.*LR SOLVER.BIAS_LR_FACTOR SOLVER.WEIGHT_DECAY* SOLVER.MAX_ITER SOLVER.STEPS
         SOLVER.GAMMA SOLVER.WARMUP_ITERS SOLVER.WARMUP_FACTOR SOLVER.CHECKPOINT_PERIOD
         SOLVER.TEST_PERIOD SOLVER.PROFILE_STEPS SOLVER.*_EPOCHS SOLVER.KEEP_CHECKPOINTS
-        SOLVER.REFERENCE_BATCH
+        SOLVER.REFERENCE_BATCH SOLVER.MAX_MINUTES SOLVER.EVALUATIONS SOLVER.PATIENCE
+        SOLVER.BACKBONE_LR_FACTOR MODEL.UNFREEZE_AT *.BOX_LOSS_WEIGHT
     """,
 }
 
@@ -92,6 +95,7 @@ RULES: dict[str, Rule] = {
 }
 
 LENGTHS = {
+    "INPUT.SCALE_JITTER": 2,
     "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4,
     "MODEL.RETINANET.BBOX_REG_WEIGHTS": 4,
     "MODEL.RESNETS.STAGE_WITH_DCN": 4,
@@ -108,4 +112,7 @@ ITEM_TYPES: dict[str, type | None] = {
     "MODEL.FBNET.KPTS_HEAD_BLOCKS": int,
     "TEST.BBOX_AUG.SCALES": int,
     "INPUT.FIXED_SIZE": int,
+    "INPUT.CROP_SIZE": int,
+    "MODEL.SKIP_WEIGHTS": str,
+    "MODEL.FREEZE": str,
 }

@@ -26,6 +26,7 @@ def rescaled(cfg: Config) -> Config:
     if solver.WARMUP_METHOD == "mlperf_linear":  # Its factor is the rise of the rate per step.
         solver.WARMUP_FACTOR *= gain * ratio
     solver.update({name: steps(solver[name]) for name in _STEP_COUNTS})
+    cfg.MODEL.UNFREEZE_AT = steps(cfg.MODEL.UNFREEZE_AT)
     solver.STEPS = tuple(map(steps, solver.STEPS))
     solver.REFERENCE_BATCH = solver.IMS_PER_BATCH
     return cfg

@@ -119,8 +119,9 @@ def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) 
 
 def augmentation(cfg: Config, is_train: bool) -> Augmentation:
     options = cfg.INPUT
-    if len(options.FIXED_SIZE) not in (0, 2):
-        raise InputError(f"INPUT.FIXED_SIZE is {options.FIXED_SIZE}. Give a width and a height.")
+    for key in ("FIXED_SIZE", "CROP_SIZE"):
+        if len(options[key]) not in (0, 2):
+            raise InputError(f"INPUT.{key} is {options[key]}. Give a width and a height.")
     both: dict[str, Any] = {"fixed_size": options.FIXED_SIZE, "antialias": options.ANTIALIAS}
     if not is_train:
         return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, **both)
@@ -129,6 +130,8 @@ def augmentation(cfg: Config, is_train: bool) -> Augmentation:
         options.MAX_SIZE_TRAIN,
         (options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
         (options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
+        scale_jitter=options.SCALE_JITTER,
+        crop_size=options.CROP_SIZE,
         **both,
     )
 
@@ -141,6 +144,8 @@ def _is_table(dataset: Any) -> bool:
 def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
     multiple, workers = cfg.DATALOADER.SIZE_DIVISIBILITY, cfg.DATALOADER.NUM_WORKERS
     if not all(map(_is_table, datasets)):
+        if is_train and (cfg.INPUT.CROP_SIZE or cfg.INPUT.SCALE_JITTER != (1, 1)):
+            logger.warning("INPUT.SCALE_JITTER and CROP_SIZE apply only to annotation files")
         return DatasetBatches(_joined(datasets), multiple, workers)
     pin = torch.device(cfg.MODEL.DEVICE).type == "cuda" and torch.cuda.is_available()
     views = augmentation(cfg, is_train)

@@ -159,3 +159,11 @@ def _voc_folders(top: Path) -> list[Path]:
 
 _LAYOUTS: tuple[Callable[[Path], list[Path]], ...] = (_coco, _voc_lists, _voc_folders)
 """Each gives the annotation files or folders that it sees in a folder. The first with any wins."""
+
+
+def data_settings(path: str | os.PathLike[str], all_tests: bool = False) -> dict[str, Any]:
+    """The DATASETS keys for a data set: validation on its first other split, or on `all_tests`."""
+    splits = find_splits(path)
+    train = splits.pop("train", None) or next(iter(splits.values()))
+    tests = list(splits.values())
+    return {"DATASETS.TRAIN": [train], "DATASETS.TEST": tests if all_tests else tests[:1]}

@@ -16,6 +16,8 @@ from maskrcnn_benchmark.structures.pixels import Pixels
 
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
 _HUE = 3
+_LEAST_SHOWN = 0.1
+"""Of its box, for an object to count in a crop."""
 
 
 @dataclass(frozen=True)
@@ -28,42 +30,70 @@ class View:
     colours: tuple[tuple[int, float], ...] = ()
     """Colour adjustments in order, each as its place in `_ADJUSTMENTS` and its factor."""
     antialias: bool = True
+    crop: tuple[int, int, int, int] | None = None
+    """The part of the stored image that is shown: x, y, width and height."""
+
+    @property
+    def window(self) -> tuple[int, int, int, int]:
+        return self.crop or (0, 0, *self.source)
 
     def render(self, image: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
         """Draw RGB `image` into the top left corner of `out`."""
-        if self.colours:
-            picture = Image.fromarray(image)
-            for which, factor in self.colours:
-                picture = _ADJUSTMENTS[which](picture, factor)
-            image = np.asarray(picture)
-        if self.antialias and (self.size[0] < self.source[0] or self.size[1] < self.source[1]):
+        x, y, width, height = self.window
+        # The original adjusts colours before it resizes. A crop has fewer pixels afterwards.
+        image = image[y : y + height, x : x + width] if self.crop else self._coloured(image)
+        if self.antialias and (self.size[0] < width or self.size[1] < height):
             # Only Pillow averages when it shrinks, as the original's training did.
             image = np.asarray(Image.fromarray(image).resize(self.size, Image.Resampling.BILINEAR))
+        if self.crop:
+            image = self._coloured(image)
         if any(self.flips):
             image = np.asarray(cv2.flip(image, -1 if all(self.flips) else int(self.flips[0])))
         window = out[: self.size[1], : self.size[0]]
         cv2.resize(image, self.size, dst=window, interpolation=cv2.INTER_LINEAR)
 
+    def _coloured(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if not self.colours:
+            return image
+        picture = Image.fromarray(image)
+        for which, factor in self.colours:
+            picture = _ADJUSTMENTS[which](picture, factor)
+        return np.asarray(picture)
+
     def objects(self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels) -> Objects:
-        """The table's `chosen` objects, which ascend within one image."""
+        """The table's `chosen` objects, which ascend within one image, if enough of them shows."""
+        if self.crop:
+            chosen = chosen[self._shows(table.boxes[chosen])]
         start, sides = np.split(table.boxes[chosen].astype(np.float32), 2, axis=1)
         corners = np.stack([start, start + np.maximum(sides - pixels.extent, 0)], axis=1)
-        last = np.array(self.source, np.float32) - pixels.extent
-        corners = self._place(corners.clip(0, last), pixels)
+        first, extent = np.split(np.array(self.window, np.float32), 2)
+        corners = self._place(corners.clip(first, first + extent - pixels.extent), pixels)
         objects = Objects(self.size, np.sort(corners, axis=1).reshape(-1, 4), table.labels[chosen])
         if len(table.vertices) or len(table.run_ends):
             objects.outlines = self._outlines(table, chosen, pixels)
         if table.keypoints.shape[1]:
             points = table.keypoints[chosen].astype(np.float32)
+            if self.crop:
+                places = points[..., :2] - first
+                points[..., 2] *= ((places >= 0) & (places <= extent)).all(-1)
             points[..., :2] = self._place(points[..., :2], pixels)
             if sum(self.flips) == 1:
                 points = points[:, list(table.keypoint_flips)]
             objects.keypoints = points * (points[..., 2:] > 0)
         return objects
 
+    def _shows(self, boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
+        def sides_within(x: int, y: int, width: int, height: int) -> NDArray[np.float64]:
+            corners = np.stack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+            return np.diff(corners.clip((x, y), (x + width, y + height)), axis=0)[0]
+
+        shown, whole = sides_within(*self.window), sides_within(0, 0, *self.source)
+        is_wide = (shown * np.divide(self.size, self.window[2:]) >= 1).all(1)
+        return is_wide & (shown.prod(1) >= _LEAST_SHOWN * whole.prod(1))
+
     def _place(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
-        ratios = np.divide(self.size, self.source).astype(np.float32)
-        scaled = points.astype(np.float32) * ratios
+        ratios = np.divide(self.size, self.window[2:]).astype(np.float32)
+        scaled = (points.astype(np.float32) - np.array(self.window[:2], np.float32)) * ratios
         mirrored = np.array(self.size, np.float32) - scaled - pixels.extent
         return np.where(self.flips, mirrored, scaled)
 
@@ -77,8 +107,8 @@ class View:
         (first_polygon, _, first_run, _), (_, end_polygon, _, end_run) = spans[0], spans[-1]
         starts = table.vertex_starts[first_polygon : end_polygon + 1]
         frame = [float(side) for side in self.source]
-        for source, size, flip in zip(self.source, self.size, self.flips, strict=True):
-            frame += [-source / size, source] if flip else [source / size, 0.0]
+        for start, side, size, flip in zip(self.window[:2], self.window[2:], self.size, self.flips):
+            frame += [-side / size, start + side] if flip else [side / size, start]
         return Outlines(
             (spans - np.repeat([first_polygon, first_run], 2)).astype(np.int32),
             (*frame, HALF),
@@ -99,9 +129,11 @@ class Augmentation:
     """Of brightness, contrast, saturation and hue."""
     fixed_size: tuple[int, int] | None = None
     antialias: bool = True
+    scale_jitter: tuple[float, float] = (1.0, 1.0)
+    crop_size: tuple[int, int] | None = None
 
     def sizes(self, source: tuple[int, int]) -> list[tuple[int, int]]:
-        """Each width and height that the image can get."""
+        """Each width and height that the image can get, before any scale jitter and crop."""
         return [
             self.fixed_size or resized_size(*source, side, self.max_size) for side in self.min_sizes
         ]
@@ -114,7 +146,14 @@ class Augmentation:
             if reach := self.jitter[which]:
                 limits = (-reach, reach) if which == _HUE else (max(1 - reach, 0), 1 + reach)
                 colours.append((which, float(rng.uniform(*limits))))
-        return View(source, size, (horizontal, vertical), tuple(colours), self.antialias)
+        crop = None
+        if self.crop_size or self.scale_jitter != (1, 1):
+            scaled = np.multiply(size, rng.uniform(*sorted(self.scale_jitter))).round().clip(1)
+            shown = np.minimum(scaled, self.crop_size or size)
+            sides = (shown / scaled * source).round().clip(1).astype(int)
+            crop = (*rng.integers(source - sides + 1).tolist(), *sides.tolist())
+            size = int(shown[0]), int(shown[1])
+        return View(source, size, (horizontal, vertical), tuple(colours), self.antialias, crop)
 
 
 @dataclass(frozen=True)

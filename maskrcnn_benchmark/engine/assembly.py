@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -15,7 +15,10 @@ from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of
+from maskrcnn_benchmark.engine.averaging import WeightAverage
+from maskrcnn_benchmark.engine.budget import TimeBudget
 from maskrcnn_benchmark.engine.evaluator import Evaluator
+from maskrcnn_benchmark.engine.freezing import Freezer
 from maskrcnn_benchmark.engine.heartbeat import watching_ranks
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
 from maskrcnn_benchmark.engine.monitor import Monitor
@@ -24,7 +27,7 @@ from maskrcnn_benchmark.engine.profiling import DataWatch, Tracer
 from maskrcnn_benchmark.engine.saving import BestKeeper, Saver
 from maskrcnn_benchmark.engine.signals import Interruption
 from maskrcnn_benchmark.engine.step import Step
-from maskrcnn_benchmark.engine.validation import FinalTest, Validation
+from maskrcnn_benchmark.engine.validation import EarlyStopping, FinalTest, Timetable, Validation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.reporting.summary import write_summary
@@ -33,6 +36,9 @@ from maskrcnn_benchmark.utils.ownership import is_built_in
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+_TEST_COST = 0.5
+"""Of a test image, as a share of a training image's time."""
 
 
 @dataclass
@@ -59,12 +65,22 @@ def fit_schedule(parts: Parts, loader: Any) -> None:
     parts.scheduler.replan(options.MAX_ITER, options.WARMUP_ITERS, options.STEPS)
 
 
-def label_model(cfg: Config, model: nn.Module, loader: Any) -> None:
+def label_model(parts: Parts, loader: Any) -> None:
     """Tell the model, and so its checkpoints, what its labels mean."""
     if classes := classes_of([getattr(loader, "dataset", None)]):  # type: ignore[list-item]
-        check_class_count(cfg, classes)
-        bare = unwrap(model)
+        check_class_count(parts.cfg, classes)
+        bare = unwrap(parts.model)
+        if rows := getattr(parts.checkpointer, "class_rows", None):
+            rows.carry_over(bare, classes.names)
+            parts.checkpointer.class_rows = None
         bare.class_names, bare.class_ids = list(classes.names), list(classes.ids)
+
+
+def _recipe_hooks(cfg: Config, model: nn.Module) -> Iterator[Hook]:
+    if cfg.MODEL.FREEZE:
+        yield Freezer(cfg.MODEL.FREEZE, end=cfg.MODEL.UNFREEZE_AT)
+    if (solver := cfg.SOLVER).EMA_DECAY:
+        yield WeightAverage(model, solver.EMA_DECAY, solver.EMA_PERIOD, solver.EMA_START)
 
 
 class Job:
@@ -91,23 +107,26 @@ class Job:
         self.cfg, self.interruption = cfg, Interruption()
         saving = cfg.SAVE_CHECKPOINTS, cfg.SOLVER.KEEP_CHECKPOINTS
         saver = Saver(parts.checkpointer, checkpoint_period, parts.arguments, *saving)
+        solver, budget = cfg.SOLVER, None
+        standard = [*first_hooks, *_recipe_hooks(cfg, parts.model)]
+        if solver.MAX_MINUTES and hasattr(parts.scheduler, "replan"):
+            images = sum(len(data.loader.dataset) for data in evaluator.sets) if evaluator else 0
+            reserve = _TEST_COST * images * max(solver.EVALUATIONS, 1) / solver.IMS_PER_BATCH
+            standard.append(budget := TimeBudget(solver, len(loader), reserve))
+        standard += [self.monitor, DataWatch(), self.interruption, saver]
+        if solver.PROFILE_STEPS:
+            standard.insert(0, Tracer(self.folder, solver.PROFILE_STEPS))
         self.validation: Validation | None = None
-        standard: list[Hook] = [*first_hooks, self.monitor, DataWatch(), self.interruption, saver]
-        if cfg.SOLVER.PROFILE_STEPS:
-            standard.insert(0, Tracer(self.folder, cfg.SOLVER.PROFILE_STEPS))
         if evaluator is not None:
             targets = {"bbox": cfg.MLPERF.MIN_BBOX_MAP, "segm": cfg.MLPERF.MIN_SEGM_MAP}
             periods = [test_period, loader.iters_per_epoch if per_epoch else 0]
-
-            def due(trainer: Trainer) -> bool:
-                last = cfg.MLPERF.LOG and trainer.iteration == trainer.max_iter
-                return last or any(n > 0 and trainer.iteration % n == 0 for n in periods)
-
+            due = Timetable(periods, solver.EVALUATIONS, cfg.MLPERF.LOG)
             options = targets if per_epoch else {}, test_period, cfg.TEST.BACKGROUND
             self.validation = Validation(evaluator, self.monitor, due, *options)
             writes = self.folder and saver.on and is_built_in(parts.checkpointer)
-            if writes and any(periods) and cfg.SOLVER.KEEP_BEST and comm.is_main_process():
+            if writes and due.repeats and solver.KEEP_BEST and comm.is_main_process():
                 standard.append(BestKeeper(parts.checkpointer))
+            standard += [EarlyStopping(solver.PATIENCE)] * bool(solver.PATIENCE)
             standard += [self.validation, *[FinalTest(self.validation)] * final_test]
         self.trainer = Trainer(
             step, parts.scheduler, loader, len(loader), seed, [*standard, *hooks]
@@ -115,6 +134,8 @@ class Job:
         self.trainer.iteration = parts.arguments.get("iteration", 0)
         if saved := parts.arguments.get("trainer"):
             self.trainer.load_state_dict(saved)
+        if budget:
+            budget.apply(self.trainer)
         if len(steps := set(comm.all_gather(self.trainer.iteration))) > 1:
             raise InputError(
                 f"The ranks would resume after different steps, {sorted(steps)}. "

@@ -2,8 +2,8 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,10 @@ class Hook:
 
     def after_evaluation(self, trainer: "Trainer", evaluation: Evaluation) -> None:
         """To end the run with the model that was scored, set `trainer.status`."""
+
+    def publishing(self) -> AbstractContextManager[Any]:
+        """A block in which the model holds the weights that are to be scored or saved."""
+        return nullcontext()
 
     def after_train(self, trainer: "Trainer") -> None:
         """Called unless the run failed."""
@@ -141,6 +145,14 @@ class Trainer:
     def settle(self) -> None:
         for hook in self.hooks:
             hook.settle(self)
+
+    @contextmanager
+    def published(self) -> Iterator[None]:
+        """The model as it is scored and saved: with EMA, it holds the averaged weights."""
+        with ExitStack() as stack:
+            for hook in self.hooks:
+                stack.enter_context(hook.publishing())
+            yield
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes the run back to this step. The time spent since still counts."""

@@ -59,7 +59,7 @@ def process_group(device_name: str, local_rank: int) -> Iterator[bool]:
     dist.destroy_process_group()
 
 
-def parallelise(model: nn.Module, device: torch.device) -> nn.Module:
+def parallelise(model: nn.Module, device: torch.device, allow_unused: bool = False) -> nn.Module:
     # DDP regroups gradients after its first step, unless it looks for unused ones. With three ranks
     # that reorders the sums, so the first step after resuming would round differently.
     exact = device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
@@ -70,7 +70,7 @@ def parallelise(model: nn.Module, device: torch.device) -> nn.Module:
             device_ids=[device.index] if device.type == "cuda" else None,
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
-            find_unused_parameters=exact and comm.get_world_size() > 2,
+            find_unused_parameters=allow_unused or (exact and comm.get_world_size() > 2),
         )
 
 

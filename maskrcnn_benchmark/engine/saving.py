@@ -77,7 +77,11 @@ class Saver(Hook):
         if name != FINAL:
             self._is_spare[name] = spare and self._is_spare.get(name, True)
         self.arguments["iteration"] = trainer.iteration
-        entries = self.arguments | {"trainer": trainer.state_dict()}
+        with trainer.published():
+            self._store(name, self.arguments | {"trainer": trainer.state_dict()}, last)
+        trainer.checkpoint_seconds += time.perf_counter() - started
+
+    def _store(self, name: str, entries: dict[str, Any], last: bool) -> None:
         if not is_built_in(self.checkpointer):  # A script's own class may save in its own way.
             self.checkpointer.save(name, **entries)
         elif self.checkpointer.save_dir and self.checkpointer.save_to_disk:
@@ -87,7 +91,6 @@ class Saver(Hook):
             else:
                 contents = snapshot(contents)
                 self._writing = in_thread(lambda: self._write(name, contents, logger.warning))
-        trainer.checkpoint_seconds += time.perf_counter() - started
 
     def _write(self, name: str, contents: dict[str, Any], complain: Callable[[str], None]) -> None:
         try:
@@ -135,9 +138,10 @@ class BestKeeper(Hook):
                 logger.warning("%s is damaged, and the next evaluation will replace it", path)
 
     def before_evaluation(self, trainer: Trainer) -> None:
-        contents = self.checkpointer.contents(iteration=trainer.iteration)
-        solver = "optimizer", "scheduler"
-        self._candidate = snapshot({k: v for k, v in contents.items() if k not in solver})
+        with trainer.published():
+            contents = self.checkpointer.contents(iteration=trainer.iteration)
+            solver = "optimizer", "scheduler"
+            self._candidate = snapshot({k: v for k, v in contents.items() if k not in solver})
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
         (name, value), contents = main_score(evaluation.results), self._candidate

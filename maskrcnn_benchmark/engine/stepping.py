@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.sizes import padded
 from maskrcnn_benchmark.data.synthetic import synthetic_batch
 from maskrcnn_benchmark.data.table_batches import TableBatches
 from maskrcnn_benchmark.engine.memory import keep_freed_pages
@@ -45,8 +46,8 @@ def build_step(
 
 
 def ladder_of(cfg: Config) -> Ladder:
-    if cfg.INPUT.FIXED_SIZE:
-        return Ladder(())
+    if size := cfg.INPUT.CROP_SIZE or cfg.INPUT.FIXED_SIZE:
+        return Ladder(tuple(sorted(padded(size, cfg.DATALOADER.SIZE_DIVISIBILITY))))
     short_sides = np.ravel(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
     long_side = cfg.INPUT.MAX_SIZE_TRAIN + 1  # Rounding can pass the cap by a pixel.
     multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
@@ -72,8 +73,8 @@ def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
 
 def largest_size(cfg: Config) -> tuple[int, int]:
     """The (width, height) of the largest wide training image."""
-    if cfg.INPUT.FIXED_SIZE:
-        return tuple(cfg.INPUT.FIXED_SIZE)
+    if size := cfg.INPUT.CROP_SIZE or cfg.INPUT.FIXED_SIZE:
+        return tuple(size)
     long_side = cfg.INPUT.MAX_SIZE_TRAIN
     return long_side, min(int(np.max(cfg.INPUT.MIN_SIZE_TRAIN)), long_side)
 
@@ -81,7 +82,8 @@ def largest_size(cfg: Config) -> tuple[int, int]:
 def warm_up(cfg: Config, step: Step) -> None:
     """Pay the step's one-off costs on synthetic batches: for a static step, those of each shape."""
     sizes = [largest_size(cfg)]
-    if isinstance(step, StaticStep) and (rungs := step.ladder.rungs):
+    if isinstance(step, StaticStep) and not cfg.INPUT.FIXED_SIZE:
+        rungs = step.ladder.rungs
         short = step.ladder(sizes[0][1])
         pairs = itertools.product(reversed(rungs), repeat=2)
         mixed = not cfg.DATALOADER.ASPECT_RATIO_GROUPING

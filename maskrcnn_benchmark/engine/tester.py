@@ -15,6 +15,7 @@ from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.matching import layers
+from maskrcnn_benchmark.weights.starting import suit_weights
 
 
 def test(
@@ -47,6 +48,7 @@ def score_checkpoint(
 ) -> Results:
     """Also records each data set's figures, with the weights' source, in its `results.json`."""
     device = select_device(cfg.MODEL.DEVICE, local_rank if distributed else None)
+    cfg = suit_weights(cfg, weights)
     model, source = load_trained(cfg, weights)
     evaluator = build_evaluator(cfg, model.to(device), device, distributed)
     results = evaluator(model)

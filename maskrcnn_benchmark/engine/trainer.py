@@ -70,7 +70,7 @@ def _config_first(
         cfg.DTYPE = "float16"
     device = select_device(str(device))
     parts = Parts(cfg, model, optimizer, scheduler, checkpointer, device, arguments)
-    label_model(cfg, model, data_loader)
+    label_model(parts, data_loader)
     evaluator = None
     if data_loader_val is not None and test_period > 0:
         evaluator = evaluator_for(cfg, [TestSet("validation", data_loader_val)], device)

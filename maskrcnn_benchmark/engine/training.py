@@ -12,6 +12,7 @@ from maskrcnn_benchmark.data.build import training_loader
 from maskrcnn_benchmark.data.overlap import warn_of_overlap
 from maskrcnn_benchmark.engine.assembly import Job, Parts, fit_schedule, label_model
 from maskrcnn_benchmark.engine.evaluator import build_evaluator, classes_of_model
+from maskrcnn_benchmark.engine.freezing import parameters_named
 from maskrcnn_benchmark.engine.mlperf import MLPerfRun
 from maskrcnn_benchmark.engine.precision import deterministic
 from maskrcnn_benchmark.engine.ranks import parallelise, select_device
@@ -25,6 +26,7 @@ from maskrcnn_benchmark.utils.logger import setup_logger
 from maskrcnn_benchmark.utils.miscellaneous import save_config
 from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.starting import suit_weights
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
@@ -40,6 +42,7 @@ def prepare(cfg: Config, local_rank: int, distributed: bool) -> Parts:
             *(cfg.SOLVER.REFERENCE_BATCH, cfg.SOLVER.IMS_PER_BATCH),
             *(scaled.SOLVER.BASE_LR, scaled.SOLVER.MAX_ITER),
         )
+    scaled = suit_weights(scaled)
     cfg = scaled.clone()
     cfg.defrost()
     device = select_device(cfg.MODEL.DEVICE, local_rank if distributed else None)
@@ -48,6 +51,9 @@ def prepare(cfg: Config, local_rank: int, distributed: bool) -> Parts:
     seed_everything(cfg.SEED)
 
     model = build_detection_model(cfg).to(device)
+    if cfg.MODEL.FREEZE and not cfg.MODEL.UNFREEZE_AT:
+        for parameter in parameters_named(model, cfg.MODEL.FREEZE).values():
+            parameter.requires_grad_(False)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer)
     checkpointer = DetectronCheckpointer(scaled, model, optimizer, scheduler, cfg.OUTPUT_DIR)
@@ -56,7 +62,8 @@ def prepare(cfg: Config, local_rank: int, distributed: bool) -> Parts:
         cfg.SEED = arguments["trainer"]["seed"]
     logger.info("SEED is %d", cfg.SEED)
     checkpointer.cfg = cfg.clone()
-    wrapped = parallelise(model, device) if distributed else model
+    allow_unused = cfg.MODEL.ALLOW_UNUSED_PARAMETERS or cfg.MODEL.UNFREEZE_AT > 0
+    wrapped = parallelise(model, device, allow_unused) if distributed else model
     return Parts(cfg, wrapped, optimizer, scheduler, checkpointer, device, arguments)
 
 
@@ -87,7 +94,7 @@ def _job(parts: Parts, distributed: bool, skip_test: bool, timed: MLPerfRun | No
         step = build_step(cfg, model, parts.optimizer, parts.device, None)
         timed.start(cfg, step)
     loader = training_loader(cfg, distributed, start, cfg.SEED, classes_of_model(model))
-    label_model(cfg, model, loader)
+    label_model(parts, loader)
     fit_schedule(parts, loader)
     if step is None or not reads_tables(loader):
         step = build_step(cfg, model, parts.optimizer, parts.device, loader)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.monitor import Monitor
 from maskrcnn_benchmark.engine.ranks import share_statistics
-from maskrcnn_benchmark.evaluation.results import PER_CLASS
+from maskrcnn_benchmark.evaluation.results import PER_CLASS, main_score
 from maskrcnn_benchmark.utils.seeds import seed_everything
 from maskrcnn_benchmark.utils.threads import in_thread
 
@@ -25,6 +25,30 @@ def meets(results: Results, targets: Mapping[str, float]) -> bool:
     metrics = next(iter(results.values()))
     scored = [task for task in targets if task in metrics]
     return bool(scored) and all(metrics[task]["AP"] >= targets[task] for task in scored)
+
+
+@dataclass(frozen=True)
+class Timetable:
+    """Whether a step is to be evaluated."""
+
+    periods: Sequence[int]
+    """In steps; 0 is never."""
+    times: int
+    """Evenly spread over the run, and so also at its end."""
+    at_end: bool
+
+    @property
+    def repeats(self) -> bool:
+        return any(self.periods) or self.times > 1
+
+    def __call__(self, trainer: Trainer) -> bool:
+        step, last = trainer.iteration, max(trainer.max_iter, 1)
+        spread = step * self.times // last > (step - 1) * self.times // last
+        return (
+            spread
+            or (self.at_end and step == last)
+            or any(n and not step % n for n in self.periods)
+        )
 
 
 @dataclass
@@ -74,10 +98,11 @@ class Validation(Hook):
         started = time.perf_counter()
         for hook in trainer.hooks:
             hook.before_evaluation(trainer)
-        share_statistics(trainer.model)
         self.shares = []  # frees the last pass before the next is made
-        self.shares = self.evaluator.detect(trainer.model)
-        losses = self._losses(trainer)
+        with trainer.published():
+            share_statistics(trainer.model)
+            self.shares = self.evaluator.detect(trainer.model)
+            losses = self._losses(trainer)
         scoring = partial(self.evaluator.score, self.shares)
         if background:
             self._pending = _Pending(
@@ -134,6 +159,27 @@ class FinalTest(Hook):
     def after_train(self, trainer: Trainer) -> None:
         if trainer.status != "interrupted":
             self.validation.conclude(trainer)
+
+
+class EarlyStopping(Hook):
+    """Ends the run after `patience` evaluations in a row below the best."""
+
+    def __init__(self, patience: int) -> None:
+        self.patience, self.scores = patience, dict[int, float]()
+
+    def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
+        name, self.scores[evaluation.iteration] = main_score(evaluation.results)
+        scores = list(self.scores.values())
+        stalled = max(scores[-self.patience :]) < max(scores)
+        if stalled and evaluation.iteration < trainer.max_iter:
+            logger.info("Stopping early: %s has not been %.4f again", name, max(scores))
+            trainer.status = "completed"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": self.scores.copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scores = dict(state["scores"])
 
 
 def headline(results: Results) -> dict[str, Any]:

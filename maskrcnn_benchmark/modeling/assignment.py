@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.matching import match_boxes
@@ -59,13 +58,6 @@ class Sampler:
         keys, order = torch.cat([first.values + 2, rest.values], dim=1).topk(size)
         index = torch.cat([first.indices, rest.indices], dim=1).gather(1, order)
         return Samples(index, keys >= 0, keys >= 2)
-
-
-def regression_loss(codes: Tensor, goals: Tensor, positive: Tensor, beta: float) -> Tensor:
-    """Smooth L1 of `codes` [..., 4] for each positive, else zero, even where a goal is NaN."""
-    goals = torch.where(positive[..., None], goals, 0)
-    losses = F.smooth_l1_loss(codes.to(goals.dtype), goals, reduction="none", beta=beta).sum(-1)
-    return torch.where(positive, losses, 0)
 
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:

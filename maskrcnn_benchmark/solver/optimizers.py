@@ -1,5 +1,6 @@
-"""Fused optimizers over two groups: biases, and everything else."""
+"""Fused optimizers over a few groups of parameters. The first group has the base rate."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.utils.wrappers import bare_key
 
 _TIMM_CLIP = 5.0
 
@@ -15,14 +17,18 @@ _TIMM_CLIP = 5.0
 def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     options = rescaled(cfg).SOLVER
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    weights = [p for name, p in trainable.items() if "bias" not in name]
-    biases = [p for name, p in trainable.items() if "bias" in name]
-    bias_lr = options.BASE_LR * options.BIAS_LR_FACTOR
+    members = defaultdict(list)
+    for name, parameter in trainable.items():
+        in_body = bare_key(name).startswith("backbone.body.")
+        members[options.BACKBONE_LR_FACTOR if in_body else 1, "bias" in name].append(parameter)
     groups = [
-        {"params": weights, "lr": options.BASE_LR, "weight_decay": options.WEIGHT_DECAY},
-        {"params": biases, "lr": bias_lr, "weight_decay": options.WEIGHT_DECAY_BIAS},
+        {
+            "params": members[factor, is_bias],
+            "lr": options.BASE_LR * factor * (options.BIAS_LR_FACTOR if is_bias else 1),
+            "weight_decay": options.WEIGHT_DECAY_BIAS if is_bias else options.WEIGHT_DECAY,
+        }
+        for factor, is_bias in sorted(members, key=lambda key: (key[0] != 1, key[1]))
     ]
-    groups = [group for group in groups if group["params"]]
     fused = all(p.device.type in ("cpu", "cuda") for p in trainable.values())
     if options.OPTIMIZER != "sgd":
         kind = AdamW if options.OPTIMIZER == "adamw" else Adam

@@ -12,7 +12,7 @@ from urllib.request import Request, urlopen
 
 from filelock import FileLock
 
-from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.errors import DownloadError, InputError
 
 Progress = Callable[[int, int | None], None]
 Check = Callable[[Path], None]
@@ -48,14 +48,14 @@ def download(
                 os.replace(part, path)
             except InputError as error:
                 cause = str(error).replace(str(part), path.name)
-                raise InputError(f"What {url} sent was not kept: {cause}") from error
+                raise DownloadError(f"What {url} sent was not kept: {cause}") from error
             finally:
                 part.unlink(missing_ok=True)
                 version.unlink(missing_ok=True)
     except InputError:
         raise
     except (OSError, HTTPException, ValueError) as error:
-        raise InputError(
+        raise DownloadError(
             f"Cannot download {url}: {error}. Try again, or fetch it yourself to {path}."
         ) from error
     return path

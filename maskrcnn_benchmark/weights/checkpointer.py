@@ -14,7 +14,9 @@ from maskrcnn_benchmark.config.conventions import ADOPTED
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.patterns import select
 from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.weights.class_rows import ClassRows
 from maskrcnn_benchmark.weights.files import (
     FORMAT_VERSION,
     DamagedFileError,
@@ -53,6 +55,7 @@ class Checkpointer:
         self.source = ""
         """What `load` last read."""
         self.report = Report()
+        self.class_rows: ClassRows | None = None
 
     def contents(self, **extras: Any) -> dict[str, Any]:
         """The checkpoint. Its tensors are the live ones."""
@@ -95,7 +98,12 @@ class Checkpointer:
         if not self.source:
             self.logger.info("No checkpoint and no MODEL.WEIGHT: all weights are fresh")
             return {}
-        checkpoint = self._read_latest() if latest else read_source(self.source, self.cfg)
+        if latest:
+            self.source, checkpoint, faults = self.read_latest()
+            if faults:
+                self.logger.warning("%s. Falling back to %s", "; ".join(faults), self.source)
+        else:
+            checkpoint = read_source(self.source, self.cfg)
         training = self.optimizer is not None
         resuming = training and (latest or not use_latest)
         starting = training and not resuming
@@ -119,20 +127,15 @@ class Checkpointer:
         used = _OWN_KEYS + _CLASS_KEYS + (_PROGRESS_KEYS if starting else ())
         return {key: value for key, value in checkpoint.items() if key not in used}
 
-    def _read_latest(self) -> dict[str, Any]:
-        """The checkpoint that the pointer names, or failing that the newest sound one before it."""
-        faults = []
-        for path in (Path(self.source), *checkpoints_before(self.save_dir, self.source)):
+    def read_latest(self) -> tuple[str, dict[str, Any], list[str]]:
+        """The newest sound checkpoint's path and contents, and what is wrong with newer ones."""
+        named, faults = self.get_checkpoint_file(), list[str]()
+        for path in (Path(named), *checkpoints_before(self.save_dir, named)):
             try:
                 verify(path)
-                checkpoint = read_source(str(path), self.cfg)
+                return str(path), read_source(str(path), self.cfg), faults
             except DamagedFileError:
                 faults.append(f"{path} {'is damaged' if os.path.exists(path) else 'is missing'}")
-                continue
-            if faults:
-                self.logger.warning("%s. Falling back to %s", "; ".join(faults), path)
-                self.source = str(path)
-            return checkpoint
         raise DamagedFileError(
             f"{'; '.join(faults)}, and there is no earlier checkpoint. Restore the file, or "
             f"delete {Path(self.save_dir, _POINTER)} to start anew."
@@ -144,7 +147,14 @@ class Checkpointer:
 
     def _load_model(self, checkpoint: dict[str, Any], starting: bool) -> None:
         model = unwrap(self.model)
-        self.report = load_tensors(model, checkpoint["model"], self.source, new_task=starting)
+        if starting and self.cfg and self.cfg.MODEL.SKIP_WEIGHTS:
+            skipped = select(model.state_dict(), self.cfg.MODEL.SKIP_WEIGHTS, "MODEL.SKIP_WEIGHTS")
+        else:
+            skipped = set()
+        if starting and "class_names" in checkpoint:
+            wanted = {k: v for k, v in checkpoint["model"].items() if k not in skipped}
+            self.class_rows = ClassRows(model, checkpoint | {"model": wanted})
+        self.report = load_tensors(model, checkpoint["model"], self.source, starting, skipped)
         if not self.report.loaded:
             raise InputError(
                 f"None of the tensors in {self.source} ({layers(self.report.skipped)}) belongs "

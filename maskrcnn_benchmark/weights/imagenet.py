@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.weights.files import read_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def _download(source: str, repository: str, file: str) -> Path:
         return Path(hf_hub_download(repository, file))
     except Exception as error:  # The hub's errors, and its HTTP client's, share no base.
         cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise InputError(
+        raise DownloadError(
             f"Cannot get {file} of {source}: {cause} "
             "Check the name and the network, or set MODEL.WEIGHT to a downloaded file."
         ) from error

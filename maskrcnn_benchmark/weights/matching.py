@@ -1,7 +1,7 @@
 """Give a model's tensors their saved values, and say what became of each."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +55,11 @@ def _longest_suffix(key: str, saved: Mapping[str, Any]) -> str | None:
 
 
 def load_tensors(
-    model: nn.Module, state: Mapping[str, Any], source: str, new_task: bool = False
+    model: nn.Module,
+    state: Mapping[str, Any],
+    source: str,
+    new_task: bool = False,
+    skip: Collection[str] = (),
 ) -> Report:
     """Each key takes the longest saved key that it ends in. A wrong shape changes nothing.
 
@@ -66,7 +70,7 @@ def load_tensors(
     own, report, used = model.state_dict(), Report(), set()
     for key, current in own.items():
         name = _longest_suffix(bare_key(key), saved)
-        if new_task and ANCHORS in key:
+        if key in skip or (new_task and ANCHORS in key):
             name = None
         if name is not None and isinstance(current, Tensor):
             shape = torch.as_tensor(saved[name]).shape

@@ -10,6 +10,13 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.wrappers import bare_key
 from maskrcnn_benchmark.weights import cache, detectron, imagenet, torchvision_detectors
 from maskrcnn_benchmark.weights.files import read_checkpoint
+from maskrcnn_benchmark.weights.matching import ANCHORS
+
+_OF_THE_ORIGINAL = {
+    "MODEL.BOX_CONVENTION": "inclusive",
+    "MODEL.ANCHOR_STYLE": "detectron",
+    "MODEL.ROI_ALIGN_ALIGNED": False,
+}
 
 
 def read_source(source: str, cfg: Config | None) -> dict[str, Any]:
@@ -52,4 +59,8 @@ def _read_location(source: str) -> dict[str, Any]:
         return imagenet.import_resnet(state)
     if torchvision_detectors.is_detector(state):
         return torchvision_detectors.import_detector(state)
+    # A bare state dict may be of either project, but only the original's checkpoints lack a format.
+    is_originals = "format_version" not in checkpoint and "optimizer" in checkpoint
+    if is_originals and any(ANCHORS in key for key in state):
+        checkpoint.setdefault("conventions", _OF_THE_ORIGINAL)
     return checkpoint

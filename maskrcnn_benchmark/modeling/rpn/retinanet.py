@@ -12,9 +12,10 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.layers.convolution import ConvSequence, conv_block, is_plain
 from maskrcnn_benchmark.layers.focal_loss import focal_loss
 from maskrcnn_benchmark.layers.matching import BACKGROUND
-from maskrcnn_benchmark.modeling.assignment import Thresholds, regression_loss, wants_padding
+from maskrcnn_benchmark.modeling.assignment import Thresholds, wants_padding
 from maskrcnn_benchmark.modeling.blocks import conv_layers, conv_unit, small_normal
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder, make_coder
+from maskrcnn_benchmark.modeling.box_loss import BoxLoss
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
 from maskrcnn_benchmark.modeling.suppression import Suppressor
@@ -71,7 +72,7 @@ class RetinaNetRules:
     """The label of the logits' first column."""
     alpha: float
     gamma: float
-    beta: float
+    box_loss: BoxLoss
     box_divisor: float
     per_image: bool
     """Whether losses are divided by each image's positives rather than the batch's."""
@@ -127,8 +128,8 @@ class RetinaNet(nn.Module):
         labels = torch.where(positive, columns, matches - BACKGROUND)  # -1 where ignored
         pairs = zip(logits, labels.split(lengths, 1), strict=True)
         classes = torch.stack([focal_loss(*p, rules.alpha, rules.gamma) for p in pairs]).sum(0)
-        goals = rules.coder.encode(take(truth.boxes, slots), all_anchors)
-        boxes = regression_loss(torch.cat(codes, 1), goals, positive, rules.beta).sum(1)
+        objects = take(truth.boxes, slots)
+        boxes = rules.box_loss(torch.cat(codes, 1), all_anchors, objects, positive).sum(1)
         counts = positive.sum(1)
         if rules.per_image:
             class_loss = (classes / counts.clamp(min=1)).mean()
@@ -173,14 +174,15 @@ def build_retinanet(cfg: Config, in_channels: int) -> RetinaNet:
     shapes = sizes, options.ASPECT_RATIOS, options.ANCHOR_STRIDES
     anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels)
     first_label = 0 if options.BACKGROUND_CHANNEL else 1
+    coder = make_coder(options.BBOX_REG_WEIGHTS, pixels)
     rules = RetinaNetRules(
         Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, True, pixels),
-        make_coder(options.BBOX_REG_WEIGHTS, pixels),
+        coder,
         options.NUM_CLASSES - first_label,
         first_label,
         options.LOSS_ALPHA,
         options.LOSS_GAMMA,
-        options.BBOX_REG_BETA,
+        BoxLoss.of(options, coder, options.BBOX_REG_BETA),
         options.BBOX_REG_WEIGHT,
         options.LOSS_PER_IMAGE,
         options.INFERENCE_TH,

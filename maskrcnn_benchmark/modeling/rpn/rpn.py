@@ -13,9 +13,9 @@ from maskrcnn_benchmark.modeling.assignment import (
     Sampler,
     Thresholds,
     masked_mean,
-    regression_loss,
 )
 from maskrcnn_benchmark.modeling.box_coder import make_coder
+from maskrcnn_benchmark.modeling.box_loss import BoxLoss
 from maskrcnn_benchmark.modeling.registry import RPN_HEADS
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
 from maskrcnn_benchmark.modeling.rpn.head import RPNHead
@@ -38,6 +38,7 @@ class RPN(nn.Module):
         thresholds: Thresholds,
         sampler: Sampler,
         straddle: float,
+        box_loss: BoxLoss,
         train_selector: ProposalSelector | None,
         test_selector: ProposalSelector,
     ) -> None:
@@ -46,7 +47,7 @@ class RPN(nn.Module):
         self.anchor_generator, self.head = anchor_generator, head
         self.thresholds, self.sampler, self.straddle = thresholds, sampler, straddle
         self.train_selector, self.test_selector = train_selector, test_selector
-        self.coder = test_selector.coder
+        self.coder, self.box_loss = test_selector.coder, box_loss
 
     def forward(
         self,
@@ -89,9 +90,7 @@ class RPN(nn.Module):
             logits = take(torch.cat([by_anchor(level, 1) for level in dense[0]], 1), index)[..., 0]
             codes = take(torch.cat([by_anchor(level, 4) for level in dense[1]], 1), index)
         objects = take(truth.boxes, take(matches, index).clamp(min=0).long())
-        box_losses = regression_loss(
-            codes, self.coder.encode(objects, anchors[index]), positive, 1 / 9
-        )
+        box_losses = self.box_loss(codes, anchors[index], objects, positive)
         score_losses = F.binary_cross_entropy_with_logits(
             logits.float(), positive.float(), reduction="none"
         )
@@ -114,10 +113,11 @@ def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
     options, pixels = cfg.MODEL.RPN, Pixels(cfg.MODEL.BOX_CONVENTION)
     shapes = options.ANCHOR_SIZES, options.ASPECT_RATIOS, options.ANCHOR_STRIDE
     anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels)
+    coder = make_coder((1.0, 1.0, 1.0, 1.0), pixels)
 
     def selector(phase: str) -> ProposalSelector:
         return ProposalSelector(
-            make_coder((1.0, 1.0, 1.0, 1.0), pixels),
+            coder,
             options[f"PRE_NMS_TOP_N_{phase}"],
             options[f"POST_NMS_TOP_N_{phase}"],
             options[f"FPN_POST_NMS_TOP_N_{phase}"],
@@ -132,6 +132,7 @@ def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
         Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, True, pixels),
         Sampler(options.BATCH_SIZE_PER_IMAGE, options.POSITIVE_FRACTION),
         options.STRADDLE_THRESH,
+        BoxLoss.of(options, coder, 1 / 9),
         None if cfg.MODEL.RPN_ONLY else selector("TRAIN"),
         selector("TEST"),
     )

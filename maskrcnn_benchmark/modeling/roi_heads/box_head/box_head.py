@@ -13,9 +13,9 @@ from maskrcnn_benchmark.modeling.assignment import (
     Sampler,
     Thresholds,
     masked_mean,
-    regression_loss,
 )
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder, make_coder
+from maskrcnn_benchmark.modeling.box_loss import BoxLoss
 from maskrcnn_benchmark.modeling.registry import ROI_BOX_FEATURE_EXTRACTORS, ROI_BOX_PREDICTOR
 from maskrcnn_benchmark.modeling.roi_heads.box_head import extractors, predictor  # noqa: F401
 from maskrcnn_benchmark.modeling.roi_heads.head import RoiHead
@@ -30,6 +30,7 @@ class BoxRules:
     thresholds: Thresholds
     sampler: Sampler
     coder: BoxCoder
+    box_loss: BoxLoss
     class_agnostic: bool
     min_score: float
     min_size: float
@@ -59,9 +60,8 @@ class BoxHead(RoiHead):
         logits, codes = self.predictor(x)
         labels = samples.fields["labels"]
         objects = targets.boxes[samples.images, samples.fields["matched_idxs"]]
-        goals = self.rules.coder.encode(objects, samples.boxes)
         codes = take(codes.unflatten(1, (codes.shape[1] // 4, 4)), self._columns(labels)[:, None])
-        box_losses = regression_loss(codes[:, 0], goals, labels > 0, beta=1.0)
+        box_losses = self.rules.box_loss(codes[:, 0], samples.boxes, objects, labels > 0)
         class_losses = F.cross_entropy(logits.float(), labels, reduction="none")
         return {
             "loss_classifier": masked_mean(class_losses, samples.valid),
@@ -91,10 +91,12 @@ def build_box_head(cfg: Config, in_channels: int) -> BoxHead:
     names = cfg.MODEL.ROI_BOX_HEAD
     extractor = ROI_BOX_FEATURE_EXTRACTORS[names.FEATURE_EXTRACTOR](cfg, in_channels)
     last_layers = ROI_BOX_PREDICTOR[names.PREDICTOR](cfg, extractor.out_channels)
+    coder = make_coder(options.BBOX_REG_WEIGHTS, pixels)
     rules = BoxRules(
         Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, False, pixels),
         Sampler(options.BATCH_SIZE_PER_IMAGE, options.POSITIVE_FRACTION),
-        make_coder(options.BBOX_REG_WEIGHTS, pixels),
+        coder,
+        BoxLoss.of(names, coder, 1.0),
         cfg.MODEL.CLS_AGNOSTIC_BBOX_REG,
         options.SCORE_THRESH,
         options.MIN_SIZE,

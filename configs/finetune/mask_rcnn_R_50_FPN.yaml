@@ -1,0 +1,48 @@
+# Fine-tuning on a GPU, from torchvision's COCO weights or else from ImageNet's.
+# Weights bring their own pixel format, box convention and ROIAlign.
+_BASE_: ../e2e_mask_rcnn_R_50_FPN_1x.yaml
+DTYPE: auto
+MODEL:
+  WEIGHT: torchvision://maskrcnn_resnet50_fpn
+  FALLBACK_WEIGHT: hf://timm/resnet50.a1_in1k
+  MATCH_WEIGHTS: True
+  BOX_CONVENTION: continuous
+  ROI_ALIGN_ALIGNED: True
+  RPN:
+    STRADDLE_THRESH: -1
+    FPN_POST_NMS_PER_BATCH: False
+    FPN_POST_NMS_TOP_N_TRAIN: 1000
+  ROI_BOX_HEAD:
+    BOX_LOSS: l1
+  ROI_KEYPOINT_HEAD:
+    SHARE_BOX_FEATURE_EXTRACTOR: False
+    POOLER_SAMPLING_RATIO: 2
+    POOLER_SCALES: [0.25, 0.125, 0.0625, 0.03125]
+    RESOLUTION: 56
+INPUT:
+  SCALE_JITTER: [0.6, 1.4]
+  BRIGHTNESS: 0.2
+  CONTRAST: 0.2
+  SATURATION: 0.2
+DATASETS:
+  TRAIN: []
+  TEST: []
+DATALOADER:
+  KEEP_EMPTY_IMAGES: True
+SOLVER:
+  OPTIMIZER: adamw
+  LR_SCHEDULE: cosine
+  IMS_PER_BATCH: 8
+  MAX_ITER: 3000
+  BASE_LR: 0.0002
+  BIAS_LR_FACTOR: 1
+  BACKBONE_LR_FACTOR: 0.5
+  WEIGHT_DECAY: 0.05
+  WARMUP_ITERS: 100
+  WARMUP_FACTOR: 0.01
+  CLIP_GRAD_NORM: 5
+  EMA_DECAY: 0.999
+  EVALUATIONS: 10
+  PATIENCE: 5
+  CHECKPOINT_PERIOD: 500
+  KEEP_CHECKPOINTS: 2

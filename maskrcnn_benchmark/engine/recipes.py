@@ -1,0 +1,194 @@
+"""From a folder of labelled images to a config: the data decides the task, and the machine the rest."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from maskrcnn_benchmark.config import Config, flatten, load_config
+from maskrcnn_benchmark.data.catalog import build_dataset
+from maskrcnn_benchmark.data.layouts import data_settings
+from maskrcnn_benchmark.data.sizes import resized_size
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.engine.precision import dtype_name, resolve_dtype
+from maskrcnn_benchmark.engine.ranks import select_device
+from maskrcnn_benchmark.errors import DownloadError
+from maskrcnn_benchmark.weights.sources import read_source
+
+_ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
+_SMALL = "finetune/mask_rcnn_R_18_FPN_cpu"
+_KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
+_SMALL_OBJECT = 20
+"""Input pixels that three objects in four should be wider than."""
+_NOT_ARCHITECTURE = ("WEIGHT", "FALLBACK_WEIGHT", "DEVICE", "SKIP_WEIGHTS", "FREEZE", "UNFREEZE_AT")
+
+
+@dataclass
+class Plan:
+    """Each choice is made with the user's `overrides` in force, and yields to them."""
+
+    base: str | os.PathLike[str] | None
+    overrides: Sequence[Any]
+    choices: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def cfg(self) -> Config:
+        chosen = [word for pair in self.choices.items() for word in pair]
+        return load_config(self.base, [*chosen, *self.overrides])
+
+    def is_given(self, key: str) -> bool:
+        return key in self.overrides[::2]
+
+    def __str__(self) -> str:
+        cfg, device = self.cfg, select_device(self.cfg.MODEL.DEVICE)
+        values = flatten(cfg) | {"DTYPE": dtype_name(resolve_dtype(cfg.DTYPE, device))}
+        keys = [*self.choices, "MODEL.WEIGHT", "SOLVER.IMS_PER_BATCH", "MODEL.DEVICE", "DTYPE"]
+        lines = [f"{key} {values[key]}" for key in dict.fromkeys(keys)][:30]
+        saved = f"All settings go to {Path(cfg.OUTPUT_DIR, 'config.yml')}, which repeats this run."
+        return "\n  ".join([f"Recipe: {self.base}", *self.notes, *lines, saved])
+
+
+def plan_for_data(
+    data: str | os.PathLike[str],
+    config_file: str | os.PathLike[str] | None = None,
+    overrides: Sequence[Any] = (),
+) -> Plan:
+    """With a `config_file`, only the data and what it decides are filled in."""
+    plan = Plan(config_file, list(overrides))
+    if plan.cfg.OUTPUT_DIR == ".":
+        place = Path(data).expanduser().resolve()
+        plan.choices["OUTPUT_DIR"] = f"runs/{(place if place.is_dir() else place.parent).name}"
+    plan.choices |= data_settings(data)
+    dataset: Any = build_dataset(plan.cfg, plan.cfg.DATASETS.TRAIN[0], True)
+    table: AnnotationTable = dataset.table
+    has_keypoints = bool((table.keypoints[..., 2] > 0).any())
+    has_masks = 2 * table.has_mask().sum() >= max(len(table.labels), 1)
+    if not config_file:
+        _choose_recipe(plan, has_keypoints)
+    model = plan.cfg.MODEL
+    if (not config_file or model.MATCH_WEIGHTS) and not model.RETINANET_ON:
+        plan.choices |= {"MODEL.MASK_ON": bool(has_masks), "MODEL.KEYPOINT_ON": has_keypoints}
+    elif model.MASK_ON and not table.has_mask().any():
+        plan.choices["MODEL.MASK_ON"] = False
+    head = "RETINANET" if model.RETINANET_ON else "ROI_BOX_HEAD"
+    plan.choices[f"MODEL.{head}.NUM_CLASSES"] = max(len(table.classes), 1) + 1
+    if has_keypoints:
+        plan.choices["MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"] = table.keypoints.shape[1]
+    tasks = [
+        "boxes",
+        *["masks"] * plan.cfg.MODEL.MASK_ON,
+        *["keypoints"] * plan.cfg.MODEL.KEYPOINT_ON,
+    ]
+    names = ", ".join(table.classes.names[:20]) + ", ..." * (len(table.classes) > 20)
+    plan.notes += [f"Task: {', '.join(tasks)}", f"Classes: {names}"]
+    if not config_file:
+        _choose_sizes(plan, table)
+        _choose_schedule(plan, len(dataset))
+    return plan
+
+
+def _choose_recipe(plan: Plan, has_keypoints: bool) -> None:
+    on_cpu = not plan.cfg.MODEL.DEVICE.startswith("cuda")
+    plan.base = _ON_CPU if on_cpu else _ON_GPU
+    if plan.is_given("MODEL.WEIGHT"):
+        return _suit_given_weights(plan, on_cpu)
+    if has_keypoints:
+        plan.choices["MODEL.WEIGHT"] = _KEYPOINT_WEIGHTS
+    cfg = plan.cfg
+    earlier = Path(cfg.OUTPUT_DIR, "config.yml")
+    if earlier.is_file() and earlier.with_name("last_checkpoint").is_file():
+        # A run under way keeps its model, whatever can be downloaded today.
+        if load_config(earlier).MODEL.WEIGHT == cfg.MODEL.WEIGHT:
+            return
+    else:
+        try:
+            read_source(cfg.MODEL.WEIGHT, cfg)
+            return
+        except DownloadError as error:
+            plan.notes += [
+                f"COCO weights cannot be downloaded, so this starts from ImageNet weights. {error}"
+            ]
+    plan.choices["MODEL.WEIGHT"] = cfg.MODEL.FALLBACK_WEIGHT
+    if on_cpu:
+        plan.base = _SMALL
+        del plan.choices["MODEL.WEIGHT"]
+
+
+def _suit_given_weights(plan: Plan, on_cpu: bool) -> None:
+    """A detector trained here brings its architecture. Other weights only show their ResNet."""
+    source = plan.cfg.MODEL.WEIGHT
+    checkpoint = read_source(source, plan.cfg) if source else {"model": {}}
+    if not any(".conv3." in key for key in checkpoint["model"]) and (source or on_cpu):
+        plan.base = _SMALL
+    if not source:
+        plan.choices |= {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0, "MODEL.RESNETS.NORM": "BN"}
+    saved, now = checkpoint.get("config", {}), flatten(plan.cfg)
+    for key, value in (
+        saved.items()
+        if saved.get("MODEL.META_ARCHITECTURE") == now["MODEL.META_ARCHITECTURE"]
+        else ()
+    ):
+        section, _, name = key.partition(".")
+        is_unused = name.startswith("ROI_KEYPOINT") and not saved["MODEL.KEYPOINT_ON"]
+        is_unused |= name.startswith("ROI_MASK") and not saved["MODEL.MASK_ON"]
+        if (
+            section == "MODEL"
+            and name not in _NOT_ARCHITECTURE
+            and not is_unused
+            and now.get(key, value) != value
+        ):
+            plan.choices[key] = value
+
+
+def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
+    """The recipe's size, but larger for small objects, and never over twice the images' own."""
+    options = plan.cfg.INPUT
+    objects = ~table.degenerate & ~table.crowd
+    if not objects.any() or any(str(key).startswith("INPUT.M") for key in plan.overrides[::2]):
+        return
+    short, long = options.MIN_SIZE_TEST, options.MAX_SIZE_TEST
+    scales = np.array([resized_size(w, h, short, long)[0] / w for w, h in table.sizes.tolist()])
+    sides = np.sqrt(table.boxes[objects, 2:].prod(1)) * scales[table.object_rows()[objects]]
+    factor = min(np.clip(_SMALL_OBJECT / np.quantile(sides, 0.25), 1, 2), 2 / np.median(scales))
+    short, long = (max(round(side * factor / 32), 2) * 32 for side in (short, long))
+    plan.choices |= {
+        "INPUT.MIN_SIZE_TRAIN": (short,),
+        "INPUT.MAX_SIZE_TRAIN": long,
+        "INPUT.MIN_SIZE_TEST": short,
+        "INPUT.MAX_SIZE_TEST": long,
+    }
+    most = int(np.diff(table.object_starts).max())
+    if most > plan.cfg.TEST.MAX_DETECTIONS:
+        limits = "TEST.MAX_DETECTIONS", "MODEL.ROI_HEADS.DETECTIONS_PER_IMG"
+        plan.choices |= dict.fromkeys(limits, most * 3 // 2)
+        proposals = plan.cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST
+        for name in ("PRE_NMS", "POST_NMS", "FPN_POST_NMS"):
+            plan.choices[f"MODEL.RPN.{name}_TOP_N_TEST"] = max(1000, proposals, 4 * most)
+
+
+def _choose_schedule(plan: Plan, images: int) -> None:
+    """The recipe's length suits a few hundred images. More get longer, and a time budget decides."""
+    cfg, ranks = plan.cfg, int(os.environ.get("WORLD_SIZE", 1))
+    tuned = load_config(plan.base).SOLVER
+    each = tuned.IMS_PER_BATCH
+    if (device := select_device(cfg.MODEL.DEVICE)).type == "cuda":
+        gibibytes = torch.cuda.get_device_properties(device).total_memory / 2**30
+        pixels = cfg.INPUT.MIN_SIZE_TEST * cfg.INPUT.MAX_SIZE_TEST / (800 * 1333)
+        each = int(np.clip((gibibytes - 2) / (1.75 * pixels), 1, each))
+    plan.choices["SOLVER.IMS_PER_BATCH"] = (
+        max(min(each, -(-tuned.IMS_PER_BATCH // ranks)), 1) * ranks
+    )
+    batch = plan.cfg.SOLVER.IMS_PER_BATCH
+    if batch != tuned.IMS_PER_BATCH:
+        plan.choices["SOLVER.BASE_LR"] = round(
+            tuned.BASE_LR * (batch / tuned.IMS_PER_BATCH) ** 0.5, 7
+        )
+    seen = tuned.MAX_ITER * tuned.IMS_PER_BATCH * max(images / 250, 1) ** 0.5
+    if cfg.SOLVER.MAX_MINUTES:
+        seen = max(seen, 300 * images)
+    plan.choices["SOLVER.MAX_ITER"] = round(max(seen, 3 * images) / batch)
