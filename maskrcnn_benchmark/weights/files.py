@@ -1,5 +1,6 @@
 """Write a checkpoint, and read a weights file of any kind without running code from it."""
 
+import json
 import os
 import pickle
 import re
@@ -19,6 +20,15 @@ from maskrcnn_benchmark.weights.detectron import import_blobs
 from maskrcnn_benchmark.weights.pickles import RefusedObjectError, load_pickle, load_torch
 
 FORMAT_VERSION = 1
+_DESCRIPTION = {
+    "format_version": int,
+    "config": dict,
+    "conventions": dict,
+    "class_names": list,
+    "class_ids": list,
+}
+"""What a safetensors file keeps of a checkpoint besides the tensors, as JSON under `_OWNER`."""
+_OWNER = "maskrcnn_benchmark"
 _REFUSED_OBJECT = re.compile(r"[Uu]nsupported (?:global: )?GLOBAL ([\w.]+)")
 
 
@@ -34,6 +44,28 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
+
+
+def write_safetensors(path: Path, checkpoint: Mapping[str, Any]) -> None:
+    """A checkpoint without its training state."""
+    # Heads can share layers, and the format wants each tensor dense and in memory of its own.
+    tensors = {
+        key: tensor.clone(memory_format=torch.contiguous_format)
+        for key, tensor in checkpoint["model"].items()
+    }
+    description = {key: checkpoint[key] for key in _DESCRIPTION if key in checkpoint}
+    metadata = {"format": "pt", _OWNER: json.dumps(description)}
+    with atomic_write(path) as file:
+        file.write(safetensors.torch.save(tensors, metadata))
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        saved = json.loads((file.metadata() or {}).get(_OWNER, "{}"))
+    description = {key: saved[key] for key in _DESCRIPTION if key in saved}
+    if not all(isinstance(value, _DESCRIPTION[key]) for key, value in description.items()):
+        raise ValueError("The metadata is not a checkpoint's.")
+    return description | {"model": safetensors.torch.load_file(path)}
 
 
 def verify(path: Path) -> None:
@@ -75,7 +107,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def _read(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return _read_safetensors(path)
         return load_pickle(path) if path.suffix.lower() == ".pkl" else load_torch(path)
     except PermissionError:
         raise InputError(f"The weights file {path} may not be read.") from None

@@ -1,0 +1,40 @@
+"""Weights saved as safetensors work wherever their checkpoint does."""
+
+import pytest
+import safetensors.torch
+import torch
+from tiny import tiny_config
+
+from maskrcnn_benchmark.config import flatten
+from maskrcnn_benchmark.engine.tester import load_trained
+from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.files import DamagedFileError, read_checkpoint, write_safetensors
+from maskrcnn_benchmark.weights.starting import saved_config
+
+
+def test_config_conventions_and_classes_come_back(tmp_path):
+    """The heads of a C4 model share their tensors."""
+    cfg = tiny_config("e2e_mask_rcnn_R_50_C4_1x", {"OUTPUT_DIR": str(tmp_path)})
+    model = build_detection_model(cfg).to(memory_format=torch.channels_last)
+    model.adopt({"MODEL.FROZEN_BN_EPS": 1e-3, "INPUT.PIXEL_MEAN": [1.0, 2.0, 3.0]})
+    model.class_names, model.class_ids = ["007", "größe", 'a "b"', "猫"], [3, 5, 8, 13]
+    path = tmp_path / "weights.safetensors"
+    write_safetensors(path, DetectronCheckpointer(cfg, model).contents(iteration=7))
+
+    checkpoint = read_checkpoint(path)
+    assert "iteration" not in checkpoint and "PATHS_CATALOG" not in checkpoint["config"]
+    again = saved_config(checkpoint, str(path), ["MODEL.DEVICE", "cpu"])
+    assert flatten(again) == flatten(cfg)
+    loaded, _ = load_trained(again, str(path))
+    assert loaded.conventions == model.conventions
+    assert (loaded.class_names, loaded.class_ids) == (model.class_names, model.class_ids)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("text", ["{", "3", '{"format_version": "1"}', '{"config": []}'])
+def test_damaged_metadata_is_named(tmp_path, text):
+    path = tmp_path / "weights.safetensors"
+    safetensors.torch.save_file({"a": torch.ones(1)}, path, {"maskrcnn_benchmark": text})
+    with pytest.raises(DamagedFileError, match="weights.safetensors"):
+        read_checkpoint(path)
