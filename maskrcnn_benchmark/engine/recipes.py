@@ -1,4 +1,4 @@
-"""From a folder of labelled images to a config: the data decides the task, and the machine the rest."""
+"""From a folder of labelled images to a config: the data and the machine decide."""
 
 import os
 from collections.abc import Sequence
@@ -62,7 +62,9 @@ def plan_for_data(
     plan = Plan(config_file, list(overrides))
     if plan.cfg.OUTPUT_DIR == ".":
         place = Path(data).expanduser().resolve()
-        plan.choices["OUTPUT_DIR"] = f"runs/{(place if place.is_dir() else place.parent).name}"
+        folders = [part for part in (place, *place.parents) if part.is_dir()]
+        name = next(part.name for part in folders if part.name.lower() != "annotations")
+        plan.choices["OUTPUT_DIR"] = f"runs/{name}"
     plan.choices |= data_settings(data)
     dataset: Any = build_dataset(plan.cfg, plan.cfg.DATASETS.TRAIN[0], True)
     table: AnnotationTable = dataset.table
@@ -172,7 +174,7 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
 
 
 def _choose_schedule(plan: Plan, images: int) -> None:
-    """The recipe's length suits a few hundred images. More get longer, and a time budget decides."""
+    """The recipe's length suits a few hundred images. More get longer, and so does a budget."""
     cfg, ranks = plan.cfg, int(os.environ.get("WORLD_SIZE", 1))
     tuned = load_config(plan.base).SOLVER
     each = tuned.IMS_PER_BATCH

@@ -127,6 +127,9 @@ def conv2d(
     if x.shape[0] == 0 or torch.jit.is_tracing():
         return _unfused(x, weight, bias, residual, relu, *geometry)
     dtype = compute_dtype(x)
+    if x.is_cpu and x.shape[1] < 16 and weight.shape[2:] == (1, 1) and not any(padding):
+        # Given a stride and so few channels, oneDNN's weight gradient writes past its buffer.
+        x, geometry = x[:, :, :: stride[0], :: stride[1]], ([1, 1], *geometry[1:])
 
     def prepare(tensor: Tensor) -> Tensor:
         return _channels_last(tensor.to(dtype, memory_format=torch.channels_last))

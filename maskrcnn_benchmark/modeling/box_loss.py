@@ -39,7 +39,7 @@ class BoxLoss:
 
 
 def generalised_iou(first: Tensor, second: Tensor, extent: float) -> Tensor:
-    """Of boxes [..., 4], pair by pair: the IoU, less the share of their hull that neither covers."""
+    """Of boxes [..., 4], pair by pair: the IoU, less the uncovered share of their hull."""
 
     def area(start: Tensor, end: Tensor) -> Tensor:
         width, height = (end - start + extent).clamp(min=0).unbind(-1)

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 def saved_config(
     checkpoint: Mapping[str, Any], source: str, overrides: Sequence[Any] = ()
 ) -> Config:
-    """The config in a checkpoint, for this machine. Keys that name code come only from `overrides`."""
+    """The config in a checkpoint, for this machine. Only `overrides` may name code."""
     if "config" not in checkpoint:
         raise InputError(f"{source} does not hold its config. Name one with --config-file.")
     cfg = load_config(None, overrides)

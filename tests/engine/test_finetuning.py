@@ -230,11 +230,11 @@ def test_the_data_decides_the_task(shared, offline):
             shared(f"data/{data}"), None, ["MODEL.DEVICE", "cpu", "SOLVER.MAX_ITER", "7"]
         )
         model = plan.cfg.MODEL
-        assert (model.MASK_ON, model.KEYPOINT_ON, model.ROI_BOX_HEAD.NUM_CLASSES) == (
+        assert (
             masks,
             keypoints,
             classes,
-        )
+        ) == (model.MASK_ON, model.KEYPOINT_ON, model.ROI_BOX_HEAD.NUM_CLASSES)
         assert model.WEIGHT.startswith("hf://timm/") and "cannot be downloaded" in str(plan)
         assert plan.cfg.SOLVER.MAX_ITER == 7 and plan.cfg.DATASETS.TEST
 
