@@ -1,3 +1,29 @@
 """Config-driven training of Mask, Faster and Keypoint R-CNN and RetinaNet."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from maskrcnn_benchmark.engine.detector import Detector
+    from maskrcnn_benchmark.engine.fitting import fit
+    from maskrcnn_benchmark.reporting.prediction import Prediction
+
 __version__ = "1.0.0"
+__all__ = ["Detector", "Prediction", "fit"]
+
+# These bring torch with them, so they are imported on first use.
+_HOMES = {
+    "Detector": "engine.detector",
+    "Prediction": "reporting.prediction",
+    "fit": "engine.fitting",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES])

@@ -100,6 +100,29 @@ def _check(commands: Any) -> None:
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
 
 
+def _predict(commands: Any) -> None:
+    summary = "find objects in images, folders and videos"
+    add = _command(commands, "predict", "predict:run", summary).add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="a weights file, or a run's folder")
+    add("inputs", nargs="+", metavar="INPUT", help="an image, a video, or a folder of them")
+    add("--output", required=True, metavar="DIR", help="for predictions.json and the pictures")
+    add("--threshold", type=float, default=0.5, metavar="T", help="lowest score; default: 0.5")
+    add("--no-pictures", action="store_true", help="write only predictions.json")
+    add("--device", metavar="NAME", help="default: CUDA where present, else the CPU")
+    add("--config-file", metavar="F", help="for a checkpoint that does not hold its config")
+    add("opts", nargs="*", default=[], metavar="KEY VALUE", help="overrides, after --output DIR")
+
+
+def _export(commands: Any) -> None:
+    summary = "write a checkpoint as a checked ONNX model, or its weights as safetensors"
+    add = _command(commands, "export", "export:run", summary).add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="such as model_final.pth")
+    add("--output", required=True, metavar="FILE", help="ends in .onnx or .safetensors")
+    add("--image", metavar="FILE", help="check on this image instead of a generated one")
+    add("--config-file", metavar="F", help="for weights that do not hold their config")
+    add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="maskrcnn", description="Train and test object detectors."
@@ -124,7 +147,13 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--output", default="runs/demo", metavar="DIR", help="default: runs/demo")
     demo.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
 
+    _predict(commands)
+    report = _command(commands, "report", "report:run", "write a run's report.html")
+    report.add_argument("folder", metavar="RUN_DIR", help="the run's OUTPUT_DIR")
+    report.add_argument("opts", nargs="*", metavar="KEY VALUE", help="such as where the data is now")
+
     _check(commands)
+    _export(commands)
     _mlperf(commands)
     _prepare(commands)
     _command(commands, "doctor", "doctor:run", "show the devices, precision and kernels in use")
@@ -137,7 +166,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         words[:2] = words[1], words[0]  # torch.distributed.launch puts it before the command
     arguments, rest = parser.parse_known_args(words)
     # Overrides after a flag, and values such as -1e-3, are left over.
-    if unknown := [word for word in rest if word.startswith("--") or not arguments.opts]:
+    # So are all overrides, where a flag stands between them and a path.
+    overrides = arguments.opts or "checkpoint" in arguments or "path" in arguments
+    if unknown := [word for word in rest if word.startswith("--") or not overrides]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     arguments.opts = [*arguments.opts, *rest]
     return arguments

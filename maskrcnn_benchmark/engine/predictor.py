@@ -1,6 +1,7 @@
 """From images in memory to their detections, prepared exactly as test images are."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.build import augmentation, merged_views
 from maskrcnn_benchmark.data.sizes import padded
+from maskrcnn_benchmark.engine.box_features import box_features, recording_maps
 from maskrcnn_benchmark.engine.detection import evaluating
 from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.merged_views import detect_in_views
@@ -23,7 +25,7 @@ from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
 
 class Predictor:
     def __init__(self, cfg: Config, model: nn.Module) -> None:
-        self.device = select_device(cfg.MODEL.DEVICE)
+        self.cfg, self.device = cfg, select_device(cfg.MODEL.DEVICE)
         self.model, self.dtype = model.to(self.device).eval(), resolve_dtype(cfg.DTYPE, self.device)
         if self.device.type == "cpu":
             keep_freed_pages()
@@ -46,7 +48,15 @@ class Predictor:
 
     def __call__(self, image: NDArray[np.uint8]) -> BoxList:
         """In the image's own pixels, on the CPU. Masks are still those of their boxes."""
+        return self.detect(image).resize((image.shape[1], image.shape[0]))
+
+    def detect(self, image: NDArray[np.uint8], features: bool = False) -> BoxList:
+        """At the size that the model saw, on the CPU. `features` adds the field of that name."""
         with evaluating(self.model) as model, autocast(self.device, self.dtype):
             detect = partial(detect_in_views, model, self.views) if self.views else model
-            (found,) = detect(self.prepare(image))
-        return found.to("cpu").resize((image.shape[1], image.shape[0]))
+            with ExitStack() as stack:
+                maps = stack.enter_context(recording_maps(model)) if features else []
+                (found,) = detect(self.prepare(image))
+            if features:
+                found.add_field("features", box_features(self.cfg, model, maps, found))
+        return found.to("cpu")

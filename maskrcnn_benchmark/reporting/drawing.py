@@ -2,12 +2,14 @@
 
 import colorsys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from maskrcnn_benchmark.reporting.fonts import legible, load_font
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.masker import paste_window
 
@@ -58,9 +60,11 @@ def draw_detections(
         for points, colour in zip(keypoints.keypoints.tolist(), colours, strict=True):
             _draw_keypoints(canvas, points, limbs, colour, line)
     taken: list[Rectangle] = []
-    for box, text, colour in zip(boxes, _captions(shown, class_names), colours, strict=True):
-        if text and "captions" in parts:
-            taken.append(_draw_label(canvas, text, box, colour, max(round(scale / 42), 10), taken))
+    captions = _captions(shown, class_names) if "captions" in parts else []
+    for box, (text, font_file), colour in zip(boxes, captions, colours):
+        if text:
+            font = load_font(font_file, max(round(scale / 42), 10))
+            taken.append(_draw_label(canvas, text, box, colour, font, taken))
     return canvas
 
 
@@ -70,14 +74,16 @@ def class_colour(label: int) -> Colour:
     return tuple(round(255 * channel) for channel in rgb)
 
 
-def _captions(shown: BoxList, class_names: Sequence[str]) -> list[str]:
-    names = scores = [""] * len(shown)
+def _captions(shown: BoxList, class_names: Sequence[str]) -> list[tuple[str, str | None]]:
+    """Each one's text and font file."""
+    names: list[tuple[str, str | None]] = [("", None)] * len(shown)
+    scores = [""] * len(shown)
     if shown.has_field("labels"):
-        known = dict(enumerate(class_names, 1))
-        names = [known.get(label, f"class {label}") for label in shown.get_field("labels").tolist()]
+        known, labels = dict(enumerate(class_names, 1)), shown.get_field("labels").tolist()
+        names = [legible(known.get(n, f"class {n}"), f"class {n}") for n in labels]
     if shown.has_field("scores"):
         scores = [f"{score:.0%}" for score in shown.get_field("scores").tolist()]
-    return [" ".join(f"{name} {score}".split()) for name, score in zip(names, scores, strict=True)]
+    return [(f"{name} {score}".strip(), font) for (name, font), score in zip(names, scores)]
 
 
 def _mask_windows(shown: BoxList) -> Iterator[tuple[NDArray[np.bool_], int, int]]:
@@ -125,10 +131,10 @@ def _draw_keypoints(
 
 
 def _draw_label(
-    canvas: Picture, text: str, box: list[int], colour: Colour, size: int, taken: list[Rectangle]
+    canvas: Picture, text: str, box: list[int], colour: Colour, font: Any, taken: list[Rectangle]
 ) -> Rectangle:
     """Write `text` on a tag at the edge of `box` that covers least of the `taken` tags."""
-    font = ImageFont.load_default(size)  # Built into Pillow, so it is on every machine.
+    size = int(font.size)
     margin = max(size // 4, 2)
     width = round(font.getlength(text)) + 2 * margin
     height = size + 2 * margin
