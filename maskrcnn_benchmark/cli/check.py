@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.check import Contents, SetCheck, check_data
-from maskrcnn_benchmark.data.layouts import find_splits
+from maskrcnn_benchmark.data.layouts import HOLD_OUT, find_splits, has_labels
 from maskrcnn_benchmark.data.validation import EVERYTHING, THOROUGH, Finding
 from maskrcnn_benchmark.errors import InputError
 
@@ -18,6 +18,8 @@ _LISTED = 20
 
 def run(arguments: Namespace) -> None:
     splits = find_splits(arguments.path)
+    unlabelled = [split for split in list(splits)[1:] if not has_labels(splits[split])]
+    splits = {split: entry for split, entry in splits.items() if split not in unlabelled}
     cfg = load_config(None, [*arguments.opts, *["DATALOADER.STRICT", True] * arguments.strict])
     cfg.DATASETS.TRAIN = tuple(entry for split, entry in splits.items() if split == "train")
     cfg.DATASETS.TEST = tuple(entry for split, entry in splits.items() if split != "train")
@@ -27,6 +29,10 @@ def run(arguments: Namespace) -> None:
     else:
         for split, found in zip(splits, result["sets"], strict=True):
             print(*map(_printable, _lines(split, found)), "", sep="\n")
+        for split in unlabelled:
+            print(f"{split}: has no labels, and is not used.")
+        if "train" in splits and "val" not in splits:
+            print(f"Without a validation split, `train --data` holds out {HOLD_OUT:.0%} for one.")
     if not result["ok"]:
         raise InputError(f"Training would refuse {arguments.path}. Correct the errors listed.")
     if not arguments.json:

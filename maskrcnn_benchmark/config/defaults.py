@@ -27,6 +27,8 @@ DEFAULTS: dict[str, Any] = {
     "PER_EPOCH_EVAL": False,
     # Write checkpoints.
     "SAVE_CHECKPOINTS": True,
+    # Experiment trackers that get the curves and pictures too: "wandb" and "mlflow".
+    "TRACKERS": (),
     # Box AP target of PER_EPOCH_EVAL, as a fraction.
     "MLPERF.MIN_BBOX_MAP": 0.377,
     # Mask AP target of PER_EPOCH_EVAL, as a fraction.
@@ -47,6 +49,8 @@ DEFAULTS: dict[str, Any] = {
     "DATASETS.TRAIN": (),
     # Test sets, each scored on its own.
     "DATASETS.TEST": (),
+    # Of an entry in both TRAIN and TEST, the share of images that is only tested on.
+    "DATASETS.HOLD_OUT": 0.0,
     # Loader threads per rank (processes for a user's Dataset); 0 loads in the main thread.
     "DATALOADER.NUM_WORKERS": 4,
     # Pad batches to a multiple of this many pixels; 0 adds no such padding.

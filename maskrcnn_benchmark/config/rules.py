@@ -47,6 +47,7 @@ _RULES: dict[Rule, str] = {
     _one_of("multistep", "cosine"): "SOLVER.LR_SCHEDULE",
     _one_of("linear", "constant", "mlperf_linear"): "SOLVER.WARMUP_METHOD",
     _one_of("hotcoco", "pycocotools"): "TEST.SCORER",
+    _one_of("wandb", "mlflow"): "TRACKERS",
     _one_of("closed", "open"): "MLPERF.DIVISION",
     _one_of("cloud", "onprem", "preview", "research"): "MLPERF.STATUS",
     _one_of("up", "down", "mlperf"): "DATALOADER.EPOCH_ROUNDING",
@@ -54,6 +55,7 @@ _RULES: dict[Rule, str] = {
     _PATH: "OUTPUT_DIR PATHS_CATALOG MODEL.WEIGHT MODEL.FALLBACK_WEIGHT DATASETS.TRAIN DATASETS.TEST",
     _within(5): "RANK_TIMEOUT",
     _within(0, 0.5): "INPUT.HUE",
+    Rule(lambda value: 0 <= value < 1, "at least 0 and below 1"): "DATASETS.HOLD_OUT",
     _within(0, 1): """
         *_PROB_TRAIN *_IOU_THRESHOLD *.POSITIVE_FRACTION MLPERF.MIN_* SOLVER.MOMENTUM
         SOLVER.EMA_DECAY SOLVER.EMA_START
@@ -116,4 +118,5 @@ ITEM_TYPES: dict[str, type | None] = {
     "INPUT.CROP_SIZE": int,
     "MODEL.SKIP_WEIGHTS": str,
     "MODEL.FREEZE": str,
+    "TRACKERS": str,
 }

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,8 +14,9 @@ from yacs.config import CfgNode
 from maskrcnn_benchmark.config import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
+from maskrcnn_benchmark.data.entries import factory_of, identity, is_path, parse_entry
+from maskrcnn_benchmark.data.hold_out import keep_side
 from maskrcnn_benchmark.data.image_files import split_name
-from maskrcnn_benchmark.data.layouts import factory_of, is_path
 from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.data.validation import validate
 from maskrcnn_benchmark.errors import InputError
@@ -24,7 +24,7 @@ from maskrcnn_benchmark.structures.pixels import Pixels
 
 logger = logging.getLogger(__name__)
 
-_SKIP_EMPTY_IMAGES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset")
+_SKIP_EMPTY_IMAGES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset", "TableDataset")
 
 
 def build_datasets(
@@ -55,8 +55,9 @@ def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
     names = []
     for entry in entries:
         name = entry
-        if is_path(entry):
-            name = short = _short_name(Path(os.path.abspath(entry)))
+        is_held_out = not is_train and _is_divided(cfg, entry)
+        if is_held_out or is_path(entry):
+            name = short = "val" if is_held_out else _short_name(*parse_entry(entry))
             number = 1
             while name in taken:
                 number += 1
@@ -97,9 +98,14 @@ def _entries(cfg: CfgNode, is_train: bool) -> Sequence[str]:
     return entries
 
 
-def _short_name(path: Path) -> str:
+def _is_divided(cfg: CfgNode, entry: str) -> bool:
+    sides = cfg.DATASETS.TRAIN, cfg.DATASETS.TEST
+    return cfg.DATASETS.HOLD_OUT > 0 and all(identity(entry) in map(identity, s) for s in sides)
+
+
+def _short_name(path: Path, split: str | None) -> str:
     folder = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
-    return re.sub(r"[^\w.-]+", "_", split_name(path) or folder.name).strip("._") or "data"
+    return re.sub(r"[^\w.-]+", "_", split or split_name(path) or folder.name).strip("._") or "data"
 
 
 def build_dataset(
@@ -125,6 +131,13 @@ def build_dataset(
     if name == "PascalVOCDataset":
         args["use_difficult"] = not is_train
     dataset: Dataset[Any] = factory(**args, transforms=transforms)
+    if _is_divided(cfg, entry):
+        if not isinstance(dataset, TableDataset):
+            raise InputError(
+                f"DATASETS.HOLD_OUT cannot divide {entry}, a data set of your own kind. "
+                "Set it to 0, and name another in DATASETS.TEST."
+            )
+        keep_side(dataset, cfg.DATASETS.HOLD_OUT, is_train)
     if isinstance(dataset, TableDataset):
         dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
         if keep_crowds:

@@ -1,5 +1,7 @@
 """The most that a data set may hold. Each limit is far above real use."""
 
+from maskrcnn_benchmark.structures import polygons
+
 MAX_PIXELS = 150_000_000
 """In one image, and so in one RLE mask."""
 MAX_SIDE = 65_535
@@ -7,8 +9,7 @@ MAX_OBJECTS = 50_000
 """In one image."""
 MAX_VERTICES = 2_000_000
 """Of all the polygons in one image."""
-MAX_PERIMETER = 5_000_000
-"""Of one polygon, in pixels along the axes. Rasterising takes memory in proportion to it."""
+MAX_PERIMETER = polygons.MAX_PERIMETER
 MAX_RUNS = 20_000_000
 """Counts, or characters where compressed, of all the RLE masks in one image."""
 MAX_KEYPOINTS = 1_000

@@ -7,10 +7,14 @@ import torch
 from hotcoco import mask as coco_mask
 from torch import Tensor
 
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bitmaps import BinaryMaskList, as_size
 from maskrcnn_benchmark.structures.flips import flipped_axis
 from maskrcnn_benchmark.structures.indexing import selected_rows
 from maskrcnn_benchmark.structures.pixels import Pixels
+
+MAX_PERIMETER = 5_000_000
+"""Of one polygon, in pixels along the axes. Rasterising takes memory in proportion to it."""
 
 
 class PolygonInstance:
@@ -51,6 +55,14 @@ class PolygonInstance:
         width, height = (int(side) for side in self.size)
         if not self.polygons:
             return torch.zeros(height, width, dtype=torch.uint8)
+        for part in self.polygons:
+            points = part.view(-1, 2).double()
+            perimeter = float((points - points.roll(1, 0)).abs().sum())
+            if not perimeter <= MAX_PERIMETER:
+                raise InputError(
+                    f"A polygon in a {width}x{height} image is {perimeter:,.0f} pixels around, and "
+                    f"the limit is {MAX_PERIMETER:,}. Check its points, or give the mask as RLE."
+                )
         parts = coco_mask.frPyObjects([part.tolist() for part in self.polygons], height, width)
         return torch.from_numpy(coco_mask.decode(coco_mask.merge(parts))).contiguous()
 

@@ -26,7 +26,6 @@ class COCODataset(TableDataset):
     ) -> None:
         super().__init__(read_coco(ann_file, root), transforms)
         self.root = str(self.table.root)
-        self.categories = dict(zip(self.classes.ids, self.classes.names, strict=True))
         if remove_images_without_annotations:
             self.drop_empty_images()
 

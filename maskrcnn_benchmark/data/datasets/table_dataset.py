@@ -38,6 +38,7 @@ class TableDataset(Dataset[Any]):
         self.transforms = transforms
         self.category_ids = dict(enumerate(table.classes.ids, 1))
         """Label -> the id in this data set's own file, for the classes that the file lists."""
+        self.categories = dict(zip(table.classes.ids, table.classes.names, strict=True))
         self._classes = table.classes
         self._has_masks = bool(table.has_mask().any())
 

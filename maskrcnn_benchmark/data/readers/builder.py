@@ -45,9 +45,11 @@ class TableBuilder:
     """Add classes and images, then objects in any order, and call `build` once.
 
     `root` is the images' folder, if it is known. Only images added without a size are opened.
+    `derives` is for formats without areas, or boxes for their masks: filling those is no repair.
     """
 
-    def __init__(self, source: Path, root: Path | None = None) -> None:
+    def __init__(self, source: Path, root: Path | None = None, derives: bool = False) -> None:
+        self._derives = derives
         self._source = source
         self._root = root
         self._repairs: list[str] = []
@@ -158,6 +160,10 @@ class TableBuilder:
             math.nan if crowd is None else crowd,
             num_polygons,
         )
+
+    def add_repair(self, repair: str) -> None:
+        """List what the reader itself changed or dropped, as "what happened: where"."""
+        self._repairs.append(repair)
 
     def build(self) -> AnnotationTable:
         """The table, with its images sorted by id. `locate_images` finds their files."""
@@ -354,7 +360,8 @@ class TableBuilder:
             boxes[index] = rle.bounding_box(runs[index], self._sizes[self._object_rows[index]][1])
         derived = [*outlined.tolist(), *encoded]
         usable[derived] = True
-        self._note("no usable box, derived from the mask", derived)
+        if not self._derives:
+            self._note("no usable box, derived from the mask", derived)
         self._note("neither a usable box nor a mask, dropped", np.flatnonzero(~usable))
         boxes[~usable] = 0
         return usable
@@ -379,7 +386,8 @@ class TableBuilder:
         for index, ends in runs.items():
             if wanted[index]:
                 areas[index] = (ends[1::2] - ends[:-1:2]).sum()
-        self._note("no area, derived from the mask or box", np.flatnonzero(wanted))
+        if not self._derives:
+            self._note("no area, derived from the mask or box", np.flatnonzero(wanted))
 
     def _find_degenerate(
         self, boxes: NDArray[np.float64], sizes: NDArray[np.int32], usable: NDArray[np.bool_]

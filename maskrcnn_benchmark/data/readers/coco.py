@@ -10,6 +10,7 @@ from maskrcnn_benchmark.data.garbage import collection_paused
 from maskrcnn_benchmark.data.image_files import locate_images
 from maskrcnn_benchmark.data.readers.builder import Rle, TableBuilder
 from maskrcnn_benchmark.data.readers.cache import cached
+from maskrcnn_benchmark.data.readers.files import read_json
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -74,7 +75,7 @@ def read_coco(
 
 
 def _collect(source: Path, root: Path | None) -> TableBuilder:
-    content = _parse(source)
+    content = read_json(source, _File, "a COCO annotation file")
     builder = TableBuilder(source, root)
     for category in content.categories:
         builder.add_class(category.id, str(category.name), [*map(str, category.keypoints or ())])
@@ -111,24 +112,3 @@ def _plain_id(value: int | str) -> int | str:
     if type(value) is str and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):
         return int(value)
     return value
-
-
-def _parse(source: Path) -> _File:
-    try:
-        text = source.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8.") from error
-    try:
-        return msgspec.json.decode(text, type=_File, strict=False)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{source} is not a COCO annotation file: {error}.") from error
-    except RecursionError as error:
-        raise InputError(f"{source} is nested too deeply to be COCO annotations.") from error
-    except msgspec.DecodeError as error:
-        place = ""
-        if match := re.search(r"byte (\d+)", str(error)):
-            data, offset = text.encode(), int(match[1])
-            line = data.count(b"\n", 0, offset) + 1
-            near = data[max(0, offset - 30) : offset + 30].decode(errors="replace")
-            place = f", on line {line} near {near!r}"
-        raise InputError(f"{source}: {error}{place}. Correct it, or export it again.") from error

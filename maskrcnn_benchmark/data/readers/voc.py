@@ -13,6 +13,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from maskrcnn_benchmark.data.readers.builder import TableBuilder
+from maskrcnn_benchmark.data.readers.files import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -21,7 +22,6 @@ VOC_NAMES = (
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
     *("train", "tvmonitor"),
 )
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
 
@@ -64,17 +64,18 @@ def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[Annotati
     whole = source.is_dir()
     if whole:
         files = _first_filled(source, ("Annotations", "annotations"), (".xml",))
-        images = _first_filled(source, ("JPEGImages", "images"), _IMAGE_SUFFIXES)
+        images = _first_filled(source, ("JPEGImages", "images"), IMAGE_SUFFIXES)
         ids = [path.stem for path in files.paths]
         if not ids:
             raise InputError(
-                f"{source} holds no VOC XML files. Name an annotation file in DATASETS."
+                f"{source} holds no VOC XML files, labelme files or YOLO labels. "
+                "Name an annotation file in DATASETS."
             )
     else:
         ids = _read_split(source)
         folder = Path(os.path.abspath(source)).parent.parent.parent
         files = _Stems(folder / "Annotations", (".xml",))
-        images = _Stems(folder / "JPEGImages", _IMAGE_SUFFIXES)
+        images = _Stems(folder / "JPEGImages", IMAGE_SUFFIXES)
     parsed = {path: _read_annotation(path) for path in map(files.find, ids)}
     if names is None:
         found = _all_names(files.paths, parsed)

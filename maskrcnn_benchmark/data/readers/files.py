@@ -1,0 +1,98 @@
+"""List and parse the files that readers are given, with errors that name them."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import TypeVar
+from xml.etree import ElementTree
+
+import msgspec
+
+from maskrcnn_benchmark.errors import InputError
+
+T = TypeVar("T")
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+HEAD_BYTES = 65_536
+
+
+def children(folder: Path) -> list[Path]:
+    """Without hidden files, such as the `._` twins in archives from macOS."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError:
+        return []
+    return [folder / name for name in names if not name.startswith((".", "__MACOSX"))]
+
+
+def files_in(folder: Path, *suffixes: str) -> list[Path]:
+    return [path for path in children(folder) if path.suffix.lower() in suffixes and path.is_file()]
+
+
+def files_under(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
+    """At any depth. Links to folders inside it are not followed."""
+    for path in children(folder):
+        if not path.is_dir():
+            if path.suffix.lower() in suffixes:
+                yield path
+        elif not path.is_symlink():
+            yield from files_under(path, suffixes)
+
+
+def head(path: Path) -> bytes:
+    """The start of a file, to tell its format by. One that cannot be read is left to a reader."""
+    try:
+        with path.open("rb") as file:
+            return file.read(HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
+    except OSError:
+        return b""
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = _read(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def read_json(path: Path, schema: type[T], kind: str) -> T:
+    """`kind` completes "PATH is not ...". Numbers may be written as strings."""
+    text = read_text(path)
+    try:
+        return msgspec.json.decode(text, type=schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} is not {kind}: {error}.") from error
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply to be {kind}.") from error
+    except msgspec.DecodeError as error:
+        place = ""
+        if match := re.search(r"byte (\d+)", str(error)):
+            data, offset = text.encode(), int(match[1])
+            line = data.count(b"\n", 0, offset) + 1
+            near = data[max(0, offset - 30) : offset + 30].decode(errors="replace")
+            place = f", on line {line} near {near!r}"
+        raise InputError(f"{path}: {error}{place}. Correct it, or export it again.") from error
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    data = _read(path)
+    try:
+        return ElementTree.fromstring(data)
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise InputError(
+            f"{path} is not valid XML: {error}. Correct it, and save it as UTF-8."
+        ) from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. "
+            "Put the data set there, or correct its entry in DATASETS."
+        ) from error
