@@ -150,7 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     _predict(commands)
     report = _command(commands, "report", "report:run", "write a run's report.html")
     report.add_argument("folder", metavar="RUN_DIR", help="the run's OUTPUT_DIR")
-    report.add_argument("opts", nargs="*", metavar="KEY VALUE", help="such as where the data is now")
+    report.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
 
     _check(commands)
     _export(commands)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config import Config, flatten
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of
 from maskrcnn_benchmark.engine.averaging import WeightAverage
 from maskrcnn_benchmark.engine.budget import TimeBudget
@@ -23,6 +23,7 @@ from maskrcnn_benchmark.engine.heartbeat import watching_ranks
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
 from maskrcnn_benchmark.engine.monitor import Monitor
 from maskrcnn_benchmark.engine.precision import deterministic, dtype_name
+from maskrcnn_benchmark.engine.previews import Previews
 from maskrcnn_benchmark.engine.profiling import DataWatch, Tracer
 from maskrcnn_benchmark.engine.saving import BestKeeper, Saver
 from maskrcnn_benchmark.engine.signals import Interruption
@@ -103,7 +104,7 @@ class Job:
     ) -> None:
         cfg = parts.cfg
         self.folder = getattr(parts.checkpointer, "save_dir", "")
-        self.monitor = Monitor(cfg.SOLVER.LOG_PERIOD, self.folder)
+        self.monitor = Monitor(cfg.SOLVER.LOG_PERIOD, self.folder, cfg.TRACKERS, flatten(cfg))
         self.cfg, self.interruption = cfg, Interruption()
         saving = cfg.SAVE_CHECKPOINTS, cfg.SOLVER.KEEP_CHECKPOINTS
         saver = Saver(parts.checkpointer, checkpoint_period, parts.arguments, *saving)
@@ -126,6 +127,8 @@ class Job:
             writes = self.folder and saver.on and is_built_in(parts.checkpointer)
             if writes and due.repeats and solver.KEEP_BEST and comm.is_main_process():
                 standard.append(BestKeeper(parts.checkpointer))
+            if not cfg.MLPERF.LOG:  # It would be on the clock.
+                standard.append(Previews(self.validation))
             standard += [EarlyStopping(solver.PATIENCE)] * bool(solver.PATIENCE)
             standard += [self.validation, *[FinalTest(self.validation)] * final_test]
         self.trainer = Trainer(

@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -14,7 +15,8 @@ from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead
 from maskrcnn_benchmark.reporting.console import TrainingConsole
-from maskrcnn_benchmark.reporting.sinks import MetricsFile, Sink, TensorBoardSink
+from maskrcnn_benchmark.reporting.sinks import Dashboard, MetricsFile, Sink, TensorBoardSink
+from maskrcnn_benchmark.reporting.trackers import Tracker
 from maskrcnn_benchmark.utils import comm
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
@@ -25,9 +27,19 @@ _LOWEST_LOSS_SCALE = 2.0**-10
 class Monitor(Hook):
     """Every `period` steps: one log line, and one row of the means since the row before."""
 
-    def __init__(self, period: int, folder: str) -> None:
+    def __init__(
+        self,
+        period: int,
+        folder: str,
+        trackers: Sequence[str] = (),
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
         self.period, self.folder = period, folder
+        self.trackers, self.settings = trackers, settings or {}
         self.sinks: list[Sink] = []
+        self.dashboards: list[Dashboard] = []
+        """Those of the sinks that also show pictures."""
+        self._finished = False
         self.console: TrainingConsole | None = None
         self._unread: list[StepRecord] = []
         self._rows: list[dict[str, float]] = []
@@ -36,9 +48,15 @@ class Monitor(Hook):
     def before_train(self, trainer: Trainer) -> None:
         self.console = TrainingConsole(logger, trainer.iteration, trainer.max_iter)
         if self.folder and comm.is_main_process():
-            self.sinks += [
-                kind(self.folder, trainer.iteration) for kind in (MetricsFile, TensorBoardSink)
-            ]
+            place = self.folder, trainer.iteration
+            self.sinks.append(MetricsFile(*place))
+            self._add(TensorBoardSink(*place))
+            for name in dict.fromkeys(self.trackers):
+                self._add(Tracker(name, *place, self.settings))
+
+    def _add(self, dashboard: Dashboard) -> None:
+        self.sinks.append(dashboard)
+        self.dashboards.append(dashboard)
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
         assert self.console is not None
@@ -77,6 +95,7 @@ class Monitor(Hook):
     def after_train(self, trainer: Trainer) -> None:
         if trainer.status != "interrupted":  # Else the row is finished after resuming.
             self._report(trainer)
+            self._finished = True
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": list(self._rows), "lr": self._lr, "iteration": self._iteration}
@@ -97,9 +116,10 @@ class Monitor(Hook):
             sink.write(iteration, values)
 
     def close(self) -> None:
-        for output in (self.console, *self.sinks):
-            if output is not None:
-                output.close()
+        if self.console is not None:
+            self.console.close()
+        for sink in self.sinks:
+            sink.close(self._finished)
 
 
 def _not_finite(record: StepRecord, losses: dict[str, float], dataset: Any) -> TrainingError:

@@ -16,6 +16,7 @@ from maskrcnn_benchmark.engine.freezing import parameters_named
 from maskrcnn_benchmark.engine.mlperf import MLPerfRun
 from maskrcnn_benchmark.engine.precision import deterministic
 from maskrcnn_benchmark.engine.ranks import parallelise, select_device
+from maskrcnn_benchmark.engine.report import report_on_run
 from maskrcnn_benchmark.engine.run_folder import claim, set_aside_earlier_run
 from maskrcnn_benchmark.engine.step import StepOptions
 from maskrcnn_benchmark.engine.stepping import build_step, reads_tables
@@ -81,6 +82,8 @@ def train(cfg: Config, local_rank: int, distributed: bool, skip_test: bool = Fal
         timed = stack.enter_context(closing(MLPerfRun(cfg))) if cfg.MLPERF.LOG else None
         parts = prepare(cfg, local_rank, distributed)
         _job(parts, distributed, skip_test, timed).run()
+        if cfg.OUTPUT_DIR and comm.is_main_process():
+            report_on_run(cfg)
     return parts.model
 
 
@@ -100,7 +103,8 @@ def _job(parts: Parts, distributed: bool, skip_test: bool, timed: MLPerfRun | No
         step = build_step(cfg, model, parts.optimizer, parts.device, loader)
     final_test = bool(cfg.DATASETS.TEST) and not skip_test
     evaluator = None
-    if final_test or cfg.PER_EPOCH_EVAL or cfg.SOLVER.TEST_PERIOD:
+    repeatedly = cfg.SOLVER.EVALUATIONS and cfg.DATASETS.TEST
+    if final_test or repeatedly or cfg.PER_EPOCH_EVAL or cfg.SOLVER.TEST_PERIOD:
         evaluator = build_evaluator(cfg, model, parts.device, distributed)
     if evaluator:
         warn_of_overlap(loader.dataset, [data.loader.dataset for data in evaluator.sets])

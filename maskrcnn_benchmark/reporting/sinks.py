@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Protocol
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from maskrcnn_benchmark.utils.files import atomic_write
 
@@ -14,8 +16,13 @@ class Sink(Protocol):
     def write(self, iteration: int, values: Mapping[str, float]) -> None:
         """Record `values` as they stand after `iteration` steps."""
 
-    def close(self) -> None:
-        """Finish writing and release the files."""
+    def close(self, finished: bool = True) -> None:
+        """Release the files. A run that failed or was stopped is not `finished`."""
+
+
+class Dashboard(Sink, Protocol):
+    def write_picture(self, iteration: int, name: str, picture: NDArray[np.uint8]) -> None:
+        """Record an RGB `picture` [H, W, 3]."""
 
 
 class MetricsFile:
@@ -39,7 +46,7 @@ class MetricsFile:
         self._file.write(msgspec.json.encode(row) + b"\n")
         self._file.flush()
 
-    def close(self) -> None:
+    def close(self, finished: bool = True) -> None:
         self._file.close()
 
 
@@ -66,5 +73,8 @@ class TensorBoardSink:
         for name, value in values.items():
             self._writer.add_scalar(name, value, iteration)
 
-    def close(self) -> None:
+    def write_picture(self, iteration: int, name: str, picture: NDArray[np.uint8]) -> None:
+        self._writer.add_image(name, picture, iteration, dataformats="HWC")
+
+    def close(self, finished: bool = True) -> None:
         self._writer.close()

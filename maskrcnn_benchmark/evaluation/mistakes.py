@@ -1,0 +1,153 @@
+"""What a detector gets wrong, judged by its boxes at an IoU of 0.5.
+
+Shapes: R detections and G objects of one image, Q recall points.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import hotcoco
+import numpy as np
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
+from maskrcnn_benchmark.evaluation.detections import Detections
+
+RECALLS = np.linspace(0, 1, 101)
+NOTHING = 0
+"""The label of what a missed object was taken for, and of what a false detection is on."""
+
+_MIN_IOU, _NEAR_IOU = 0.5, 0.1
+_FALSE, _IGNORED = -1, -2
+_USUAL_THRESHOLD = 0.5
+
+
+@dataclass(frozen=True)
+class Tally:
+    correct: int
+    false: int
+    missed: int
+
+    @property
+    def precision(self) -> float:
+        return self.correct / max(self.correct + self.false, 1)
+
+    @property
+    def recall(self) -> float:
+        return self.correct / max(self.correct + self.missed, 1)
+
+    @property
+    def f1(self) -> float:
+        return 2 * self.correct / max(2 * self.correct + self.false + self.missed, 1)
+
+
+@dataclass
+class Analysis:
+    threshold: float
+    """The score with the best F1. The counts below are of the detections that reach it."""
+    by_threshold: dict[float, Tally]
+    precisions: dict[int, NDArray[np.float64]]
+    """Label -> the best precision at or beyond each of `RECALLS` [Q], over all detections."""
+    images: dict[int, Tally] = field(default_factory=dict)
+    """By row of the table."""
+    confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """(true label, predicted label) -> count. Each object and each detection is in it once."""
+    kinds: Counter[str] = field(default_factory=Counter)
+    """`class`, `box`, `duplicate` and `background` count detections, `missed` counts objects."""
+
+    def of_classes(self) -> dict[int, Tally]:
+        objects, detections = Counter[int](), Counter[int]()
+        for (true, predicted), count in self.confusion.items():
+            objects[true] += count
+            detections[predicted] += count
+        correct = {n: self.confusion[n, n] for n in sorted({*objects, *detections} - {NOTHING})}
+        return {n: Tally(c, detections[n] - c, objects[n] - c) for n, c in correct.items()}
+
+
+class _Matches:
+    """One image's detections, best first. Each takes the free object that it overlaps most."""
+
+    def __init__(self, dataset: TableDataset, row: int, found: Detections) -> None:
+        table, span = dataset.table, dataset.table.objects(row)
+        order, crowd = np.argsort(-found.scores, kind="stable"), table.crowd[span]
+        iou = np.zeros((len(order), len(crowd)))
+        if iou.size:
+            # Any box within a crowd is on it, but VOC's difficult objects are single ones.
+            regions = (crowd & (not isinstance(dataset, PascalVOCDataset))).tolist()
+            boxes = found.boxes[order].astype(np.float64)
+            iou = np.nan_to_num(hotcoco.mask.bbox_iou(boxes, table.boxes[span], regions))
+        labels = found.labels[order]
+        hits = iou * ((iou >= _MIN_IOU) & (labels[:, None] == table.labels[span]))
+        targets = np.where(hits[:, crowd].any(axis=1), _IGNORED, _FALSE)
+        hits = hits[:, ~crowd]
+        for index in np.flatnonzero(hits.any(axis=1)):
+            if hits[index].any():
+                targets[index] = hits[index].argmax()
+                hits[:, targets[index]] = 0
+        counted = targets != _IGNORED
+        self.scores, self.labels = found.scores[order][counted], labels[counted]  # [R]
+        self.targets = targets[counted]  # [R] the object, or _FALSE
+        self.truth = table.labels[span][~crowd]  # [G]
+        self.iou = iou[counted][:, ~crowd].astype(np.float32)  # [R, G]
+
+    def count(self, analysis: Analysis) -> Tally:
+        """Add to the confusion matrix and the kinds of error."""
+        targets = self.targets[self.scores >= analysis.threshold]
+        taken_for = np.full(len(self.truth), NOTHING)
+        taken_for[targets[targets >= 0]] = self.truth[targets[targets >= 0]]
+        correct = int((targets >= 0).sum())
+        explained = taken_for != NOTHING
+        for index in np.flatnonzero(targets == _FALSE):
+            label, iou = int(self.labels[index]), self.iou[index]
+            own, other = iou * (self.truth == label), iou * (self.truth != label)
+            if (own >= _MIN_IOU).any():
+                kind = "duplicate"
+            elif (other >= _MIN_IOU).any():
+                kind = "class"
+            elif (own >= _NEAR_IOU).any():
+                kind, explained[own.argmax()] = "box", True
+            else:
+                kind = "background"
+            analysis.kinds[kind] += 1
+            free = other * (taken_for == NOTHING)
+            if kind == "class" and free.max() >= _MIN_IOU:
+                taken_for[free.argmax()], explained[free.argmax()] = label, True
+            else:
+                analysis.confusion[NOTHING, label] += 1
+        analysis.kinds["missed"] += int((~explained).sum())
+        analysis.confusion.update(zip(self.truth.tolist(), taken_for.tolist(), strict=True))
+        return Tally(correct, len(targets) - correct, len(self.truth) - correct)
+
+
+def analyse(dataset: TableDataset, detections: Mapping[int, Detections]) -> Analysis:
+    """`detections` are by row of the table, for one image or more. Other images do not count."""
+    images = {row: _Matches(dataset, row, found) for row, found in detections.items()}
+    columns = ((m.scores, m.labels, m.targets >= 0, m.truth) for m in images.values())
+    scores, labels, correct, truth = map(np.concatenate, zip(*columns, strict=True))
+
+    by_threshold = {}
+    for threshold in (percent / 100 for percent in range(1, 100)):
+        kept = correct[scores >= threshold]
+        hits = int(kept.sum())
+        by_threshold[threshold] = Tally(hits, len(kept) - hits, len(truth) - hits)
+    # The middle of equally good thresholds is the safest on new images.
+    best = max(tally.f1 for tally in by_threshold.values())
+    equals = [threshold for threshold, tally in by_threshold.items() if tally.f1 == best]
+    threshold = equals[len(equals) // 2] if best else _USUAL_THRESHOLD
+
+    order = np.argsort(-scores, kind="stable")
+    labels, correct = labels[order], correct[order]
+    precisions = {
+        label: _precision_curve(correct[labels == label], objects)
+        for label, objects in sorted(Counter(truth.tolist()).items())
+    }
+    analysis = Analysis(threshold, by_threshold, precisions)
+    analysis.images = {row: matches.count(analysis) for row, matches in images.items()}
+    return analysis
+
+
+def _precision_curve(correct: NDArray[np.bool_], objects: int) -> NDArray[np.float64]:
+    hits = correct.cumsum()
+    precision = np.append(hits / np.arange(1, len(hits) + 1), 0)
+    return np.maximum.accumulate(precision[::-1])[::-1][np.searchsorted(hits / objects, RECALLS)]

@@ -1,0 +1,121 @@
+"""Small pictures of a data set's images, with their truth or a model's detections."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.images import read_image
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.reporting.drawing import Picture, class_colour, draw_detections
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
+
+Size = tuple[int, int]
+
+_LONG_SIDE, _MOST_ZOOM = 512, 3
+_MOST_CAPTIONS, _MOST_MASKS = 25, 100
+
+
+def truth_and_prediction(
+    table: AnnotationTable, row: int, found: Detections, threshold: float
+) -> tuple[Picture, Picture]:
+    """The image in `row` twice. Crowds are not drawn."""
+    full, span = table.size(row), table.objects(row)
+    image = _shrunk(read_image(table.image_path(row), full))
+    size = image.shape[1], image.shape[0]
+
+    objects = span.start + np.flatnonzero(~table.crowd[span])
+    masks = None
+    if found.masks is not None and len(objects) <= _MOST_MASKS:
+        masks = [_true_mask(table, index, full, size) for index in objects]
+    points = table.keypoints[objects] if table.keypoints.shape[1] else None
+    truth = _boxlist(table, row, size, table.boxes[objects], table.labels[objects], masks, points)
+
+    kept = np.flatnonzero((found.scores >= threshold) & np.isfinite(found.boxes).all(axis=1))
+    masks = None
+    if found.masks is not None and len(kept) <= _MOST_MASKS:
+        runs = rle.decompress([found.masks[index] for index in kept]) if len(kept) else []
+        masks = [_sampled([] if lengths is None else lengths, full, size) for lengths in runs]
+    points = None if found.keypoints is None else found.keypoints[kept]
+    predicted = _boxlist(table, row, size, found.boxes[kept], found.labels[kept], masks, points)
+    predicted.add_field("scores", torch.from_numpy(found.scores[kept]))
+    return _draw(image, truth, table.classes.names), _draw(image, predicted, table.classes.names)
+
+
+def sample_picture(image: Picture, target: BoxList, class_names: Sequence[str]) -> Picture:
+    """An image and its target, as a loader gives them."""
+    image = _shrunk(image)
+    target = target.resize((image.shape[1], image.shape[0]))
+    if len(target) > _MOST_MASKS:
+        target = target.copy_with_fields("labels")
+    return _draw(image, target, class_names)
+
+
+def data_uri(picture: Picture) -> str:
+    file = io.BytesIO()
+    Image.fromarray(picture).save(file, "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _shrunk(image: Picture) -> Picture:
+    """A tiny image is enlarged instead, to have room for captions."""
+    height, width = image.shape[:2]
+    scale = min(_LONG_SIDE / max(height, width), _MOST_ZOOM)
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
+    return np.asarray(cv2.resize(image, size, interpolation=method), np.uint8)
+
+
+def _draw(image: Picture, objects: BoxList, class_names: Sequence[str]) -> Picture:
+    """With bolder boxes than usual, since these pictures are shown at half their size."""
+    image, boxes = image.copy(), objects.bbox.round().int().tolist()
+    for box, label in zip(boxes, objects.get_field("labels").tolist(), strict=True):
+        cv2.rectangle(image, box[:2], box[2:], class_colour(label), 2)
+    parts = ["masks", "keypoints", *["captions"] * (len(objects) <= _MOST_CAPTIONS)]
+    return draw_detections(image, objects, class_names, 0, parts)
+
+
+def _boxlist(
+    table: AnnotationTable,
+    row: int,
+    size: Size,
+    boxes: NDArray[Any],
+    labels: NDArray[np.int64],
+    masks: list[NDArray[np.uint8]] | None,
+    points: NDArray[Any] | None,
+) -> BoxList:
+    """From `boxes` and `points` in the stored image's pixels, and `masks` at `size`."""
+    scale = np.divide(size, table.size(row))
+    corners = np.hstack([boxes[:, :2] * scale, (boxes[:, :2] + boxes[:, 2:]) * scale])
+    objects = BoxList(torch.from_numpy(corners.clip(0, np.tile(size, 2) - 1)), size)
+    objects.add_field("labels", torch.from_numpy(labels))
+    if masks:
+        objects.add_field("mask", torch.from_numpy(np.stack(masks))[:, None])
+    if points is not None and len(points):
+        kind = PersonKeypoints if list(table.keypoint_names) == PersonKeypoints.NAMES else Keypoints
+        objects.add_field("keypoints", kind(np.nan_to_num(points) * (*scale, 1), size))
+    return objects
+
+
+def _true_mask(table: AnnotationTable, index: int, full: Size, size: Size) -> NDArray[np.uint8]:
+    if polygons := table.polygons(index):
+        scale = np.divide(size, full)
+        scaled = [(np.reshape(polygon, (-1, 2)) * scale).ravel().tolist() for polygon in polygons]
+        return rle.rasterise(scaled, size)
+    return _sampled(table.run_lengths(index), full, size)
+
+
+def _sampled(run_lengths: Any, full: Size, size: Size) -> NDArray[np.uint8]:
+    """A run-length mask at `size`, [h, w], without ever holding it at its `full` size."""
+    x, y = (((np.arange(n) + 0.5) * side / n).astype(np.int64) for n, side in zip(size, full))
+    runs = np.searchsorted(np.cumsum(run_lengths), x[:, None] * full[1] + y, side="right")
+    return (runs.T & 1).astype(np.uint8)

@@ -1,0 +1,121 @@
+"""The part of the report that is about one test set's detections."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.mistakes import NOTHING, RECALLS, Analysis, Tally, analyse
+from maskrcnn_benchmark.evaluation.result_files import ResultFiles
+from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
+from maskrcnn_benchmark.reporting.pictures import data_uri, truth_and_prediction
+
+MOST_IMAGES = 2_000
+_MOST_IN_MATRIX, _MOST_MIX_UPS, _EXAMPLES = 15, 10, 4
+
+
+@dataclass(frozen=True)
+class Example:
+    file_name: str
+    tally: Tally
+    truth: str
+    prediction: str
+    """Both are data URIs."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    names: list[str]
+    counts: list[list[int]]
+    """By true, then predicted class: `names`, all other classes if there are any, and nothing."""
+    has_others: bool
+    mix_ups: list[tuple[str, str, int]]
+    """The commonest true and predicted names that differ, among all classes."""
+
+
+@dataclass
+class Review:
+    analysis: Analysis
+    images: int
+    """Of the whole set, which may be more than were analysed."""
+    classes: dict[str, Tally]
+    charts: list[Chart]
+    matrix: Matrix
+    galleries: dict[str, list[Example]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def review(dataset: TableDataset, folder: Path, tasks: Sequence[str]) -> Review:
+    """From the result files of `tasks` in `folder`."""
+    table, files = dataset.table, ResultFiles(folder, dataset, tasks)
+    if not len(dataset):
+        raise InputError(f"{table.source} lists no images.")
+    places = np.linspace(0, len(dataset) - 1, min(len(dataset), MOST_IMAGES)).round().astype(int)
+    analysis = analyse(dataset, {row: files.boxes(row) for row in dataset.rows[places].tolist()})
+    names, tallies = dict(enumerate(table.classes.names, 1)), analysis.of_classes()
+    common = sorted(tallies, key=lambda n: -tallies[n].correct - tallies[n].missed)
+    classes = {names[label]: tally for label, tally in tallies.items()}
+    charts, matrix = _charts(analysis, names, common), _matrix(analysis, names, common)
+    result = Review(analysis, len(dataset), classes, charts, matrix)
+
+    for title, rows in _best_and_worst(analysis.images).items():
+        for row in rows:
+            try:
+                pair = truth_and_prediction(table, row, files.whole(row), analysis.threshold)
+            except InputError as error:
+                result.notes = result.notes or [f"Pictures are left out. {error}"]
+                continue
+            example = Example(table.file_names[row], analysis.images[row], *map(data_uri, pair))
+            result.galleries.setdefault(title, []).append(example)
+    return result
+
+
+def _best_and_worst(images: dict[int, Tally]) -> dict[str, list[int]]:
+    """The worst have the most errors; the best, of the others, the highest F1."""
+    faulty = [row for row, tally in images.items() if tally.false + tally.missed]
+    faulty.sort(key=lambda row: (-images[row].false - images[row].missed, images[row].f1))
+    worst = faulty[: min(_EXAMPLES, (len(images) + 1) // 2)]
+    good = [row for row, tally in images.items() if tally.correct and row not in worst]
+    good.sort(key=lambda row: (-images[row].f1, -images[row].correct))
+    return {"Worst images": worst, "Best images": good[:_EXAMPLES]}
+
+
+def _charts(analysis: Analysis, names: dict[int, str], common: list[int]) -> list[Chart]:
+    precisions, title = analysis.precisions, "Precision by recall"
+    shown = [label for label in common if label in precisions][: len(COLOURS) - 1]
+    curves = {names[label]: zip(RECALLS, precisions[label]) for label in sorted(shown)}
+    if len(precisions) > 1:
+        mean = np.mean(list(precisions.values()), axis=0)
+        curves = {f"mean of {len(precisions):,} classes": zip(RECALLS, mean), **curves}
+    if len(precisions) > len(shown):
+        title += f", with the {len(shown)} commonest classes"
+    measures = {
+        name: [(score, getattr(t, name.lower())) for score, t in analysis.by_threshold.items()]
+        for name in ("F1", "precision", "recall")
+    }
+    # Where nothing is detected, there is no precision.
+    detects = [t.correct + t.false > 0 for t in analysis.by_threshold.values()]
+    measures["precision"] = measures["precision"][: sum(detects)]
+    charts = (
+        line_chart(title, "recall", curves, top=1),
+        line_chart("Choosing a threshold", "score threshold", measures, 1, analysis.threshold),
+    )
+    return [chart for chart in charts if chart]
+
+
+def _matrix(analysis: Analysis, names: dict[int, str], common: list[int]) -> Matrix:
+    shown = sorted(common[:_MOST_IN_MATRIX])
+    has_others = len(common) > len(shown)
+    size = len(shown) + has_others + 1
+    places = {label: place for place, label in enumerate(shown)} | {NOTHING: size - 1}
+    counts, mix_ups = np.zeros((size, size), np.int64), Counter[tuple[int, int]]()
+    for (true, predicted), count in analysis.confusion.items():
+        counts[places.get(true, len(shown)), places.get(predicted, len(shown))] += count
+        if true != predicted and NOTHING not in (true, predicted):
+            mix_ups[true, predicted] = count
+    commonest = [(names[a], names[b], n) for (a, b), n in mix_ups.most_common(_MOST_MIX_UPS)]
+    return Matrix([names[label] for label in shown], counts.tolist(), has_others, commonest)
