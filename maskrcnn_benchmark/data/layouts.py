@@ -208,8 +208,8 @@ def _yolo_folders(top: Path) -> list[Path]:
         splits = [child for child in inner if split_in(child.name) and is_yolo_folder(child)]
         if splits or not is_yolo_folder(folder):
             return splits
-        lists = [f for f in files_in(folder, ".txt") if split_named(f.stem) and is_image_list(f)]
-        return lists or [folder]
+        lists = [f for f in files_in(folder, ".txt") if split_named(f.stem)]
+        return lists if any(map(is_image_list, lists)) else [folder]
 
     return _nearest(top, sources_in)
 

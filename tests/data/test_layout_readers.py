@@ -152,6 +152,28 @@ def test_label_studio_rotations_and_unfinished_tasks(tmp_path):
     assert table.file_names == ["a.png"] and "never annotated" in table.repairs[0]
 
 
+def test_names_above_a_data_set_are_not_its_own(tmp_path):
+    write_many(tmp_path / "pets", 2)
+    write(tmp_path / "classes.txt", "car\nbus")
+    assert table_of(tmp_path / "pets").classes.names == ("0", "1")
+    write(tmp_path / "pets/labels/classes.txt", "cat\ndog")
+    assert table_of(tmp_path / "pets").classes.names == ("cat", "dog")
+
+
+@pytest.mark.parametrize("writer", [layouts.labelme, layouts.roboflow_voc])
+def test_splits_with_other_classes_are_matched_by_name(tmp_path, writer):
+    writer(tmp_path, False)
+    val = next(tmp_path.glob("val*"))
+    for path in (tmp_path / "train").glob("a 1.*"):
+        shutil.copy(path, val)
+        if path.suffix != ".png":
+            write(val / path.name, path.read_text("utf-8").replace("caf", "zebra"))
+    cfg = configured(tmp_path)
+    (train,) = build_datasets(cfg, True)
+    (test,) = build_datasets(cfg, False, train.classes)
+    assert test.classes.names == tuple(NAMES) and test.table.labels.tolist() == [3, 2, 2]
+
+
 def write_many(top, count):
     draw(top / "images", [f"{n}.png" for n in range(count)])
     for n in range(count):

@@ -26,6 +26,7 @@ from maskrcnn_benchmark.errors import InputError
 _KEY = re.compile(rb'\s*\[.*?"(annotations|annotation_id|original_width)"\s*:', re.DOTALL)
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
 _KINDS = ("rectangle", "polygon", "ellipse")
+_NOT_SHAPES = ("labels", "choices", "textarea", "taxonomy", "rating", "number", "relation")
 
 
 class _Value(msgspec.Struct):
@@ -112,8 +113,8 @@ def _drawing(source: Path, root: Path, name: str, results: Sequence[_Result]) ->
     for number, result in enumerate(results, 1):
         kind, value = result.type.removesuffix("labels"), result.value
         if kind not in _KINDS:
-            if kind in ("brush", "keypoint", "bitmask", "vector", "magicwand"):
-                drawing.skip(kind, f"result {number}")
+            if result.type not in _NOT_SHAPES:
+                drawing.skip(result.type, f"result {number}")
             continue
         labels = getattr(value, f"{kind}labels") or apart.get(result.id)
         if not labels:

@@ -51,7 +51,8 @@ def is_image_list(path: Path) -> bool:
 def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
     """A folder, a list of images, or a split of a YAML file. An image without labels is empty."""
     if split is None:
-        places, settings = [source], settings_near(source if source.is_dir() else source.parent)
+        folder = source if source.is_dir() else source.parent
+        places, settings = [source], settings_near(folder, _label_folder(_image_folder(folder)))
     else:
         splits, settings = split_places(source), read_settings(source)
         if split not in splits:

@@ -10,14 +10,14 @@ import yaml
 
 from maskrcnn_benchmark.data.limits import MAX_KEYPOINTS
 from maskrcnn_benchmark.data.readers.files import children, files_in, head, read_text
-from maskrcnn_benchmark.data.split_names import split_named
+from maskrcnn_benchmark.data.split_names import split_in, split_named
 from maskrcnn_benchmark.errors import InputError
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
-_NAMES_KEY = re.compile(rb"""(^|[{,])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
+_NAMES_KEY = re.compile(rb"""(^|[{,\r])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
 _NAME_LISTS = re.compile(r"classes\.txt|.*\.names|_darknet\.labels", re.IGNORECASE)
-_LEVELS_UP = 2
+_INNER_FOLDER = re.compile(r"images|obj_.*", re.IGNORECASE)
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -66,9 +66,14 @@ def read_settings(path: Path) -> Settings:
     return settings
 
 
-def settings_near(folder: Path) -> Settings:
-    """From the folder, its `labels/`, or the nearest folder above. There may be none."""
-    for place in (folder, folder / "labels", *folder.parents[:_LEVELS_UP]):
+def settings_near(folder: Path, labels: Path) -> Settings:
+    """From the folder, its labels' folder, or the top of its data set. There may be none."""
+    places = [folder, labels, folder / "labels"]
+    for inner in (folder, folder.parent):
+        if not (split_in(inner.name) or _INNER_FOLDER.fullmatch(inner.name)):
+            break
+        places += [inner.parent, inner.parent / "labels"]
+    for place in places:
         if files := settings_files(place):
             return read_settings(files[0])
         if lists := [path for path in children(place) if is_name_list(path)]:
