@@ -9,5 +9,9 @@ class DownloadError(InputError):
     """A file could not be fetched."""
 
 
+class ExportError(RuntimeError):
+    """An exported model does not compute what the eager one does."""
+
+
 class TrainingError(RuntimeError):
     """A run cannot go on, for example because its loss is no longer finite."""

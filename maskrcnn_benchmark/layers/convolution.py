@@ -141,6 +141,8 @@ def conv2d(
 
 def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, not the data."""
+    if torch.jit.is_tracing():
+        return F.linear(x.flatten(1), weight, bias)
     weight = weight.reshape(len(weight), *x.shape[1:])
     weight = _channels_last(weight.to(compute_dtype(x), memory_format=torch.channels_last))
     x, weight = (tensor.permute(0, 2, 3, 1).flatten(1) for tensor in (x, weight))

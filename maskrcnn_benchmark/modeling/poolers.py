@@ -41,16 +41,16 @@ class Pooler(nn.Module):
                 f"POOLER_SCALES names {len(self.scales)} levels, but the backbone has {len(x)}. "
                 "Give one scale for each level that is pooled from."
             )
-        rois = Rois.of(boxes)
-        planes = torch.where(rois.valid, self._levels(rois) * len(x[0]) + rois.images, -1)
+        rois, several = Rois.of(boxes), len(self.scales) > 1
+        levels = self.levels(box_sides(rois.boxes.detach(), rois.pixels)) if several else 0
+        planes = torch.where(rois.valid, levels * len(x[0]) + rois.images, -1)
         settings = self.scales, self.output_size, self.sampling_ratio, self.aligned
         pooled = pool(x, rois.boxes, planes, *settings)
         return pooled if rois is boxes else pooled.contiguous()
 
-    def _levels(self, rois: Rois) -> Tensor | int:
-        if len(self.scales) == 1:
-            return 0
-        width, height = box_sides(rois.boxes.detach(), rois.pixels).unbind(1)
+    def levels(self, sides: Tensor) -> Tensor:
+        """The level [R] for boxes of widths and heights `sides` [R, 2]."""
+        width, height = sides.unbind(1)
         octaves = torch.log2((width * height).sqrt() / _CANONICAL_SIDE + 1e-6)
         level = (_CANONICAL_LEVEL + octaves).floor() + round(math.log2(self.scales[0]))
         return level.nan_to_num().clamp(0, len(self.scales) - 1).long()

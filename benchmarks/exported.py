@@ -1,0 +1,64 @@
+"""Score a checkpoint and its ONNX export on the same image files. Exits non-zero if they differ."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from timing import SHARED
+
+from maskrcnn_benchmark.cli import main as maskrcnn
+from maskrcnn_benchmark.data.catalog import build_datasets
+from maskrcnn_benchmark.data.images import read_image
+from maskrcnn_benchmark.data.table import Classes
+from maskrcnn_benchmark.engine.predictor import Predictor
+from maskrcnn_benchmark.engine.tester import load_trained
+from maskrcnn_benchmark.evaluation import score, to_detections
+from maskrcnn_benchmark.export.runtime import Session
+from maskrcnn_benchmark.structures.bounding_box import boxlist_type
+from maskrcnn_benchmark.weights.files import read_checkpoint
+from maskrcnn_benchmark.weights.starting import saved_config
+
+_MOST_GAP = 0.005
+_FIELDS = {"scores": "scores", "labels": "labels", "masks": "mask"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint")
+    balloon = SHARED / "data/balloon/annotations/instances_val.json"
+    parser.add_argument("--annotations", default=str(balloon), help="default: balloon's val split")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "model.onnx"))
+        maskrcnn(["export", arguments.checkpoint, "--output", path])
+        session = Session(path)
+
+    settings = ["MODEL.DEVICE", "cpu", "DTYPE", "float32"]
+    settings += ["DATASETS.TEST", (arguments.annotations,)]
+    cfg = saved_config(read_checkpoint(Path(arguments.checkpoint)), arguments.checkpoint, settings)
+    model, _ = load_trained(cfg, arguments.checkpoint)
+    classes = Classes(names=tuple(model.class_names), ids=tuple(model.class_ids))
+    (dataset,), predictor = build_datasets(cfg, False, classes), Predictor(cfg, model)
+
+    eager, exported = [], []
+    for row in dataset.rows:
+        size = dataset.table.size(row)
+        image = read_image(dataset.table.image_path(row), size)
+        outputs = session(image)
+        found = boxlist_type(dataset.pixels)(outputs["boxes"], size)
+        for name in _FIELDS.keys() & outputs.keys():
+            found.add_field(_FIELDS[name], outputs[name])
+        exported.append(to_detections(found, size, cfg.MODEL.MASK_ON))
+        eager.append(to_detections(predictor(image), size, cfg.MODEL.MASK_ON))
+
+    tasks = ("bbox", "segm") if cfg.MODEL.MASK_ON else ("bbox",)
+    before, after = (score(dataset, found, tasks).metrics for found in (eager, exported))
+    for task in tasks:
+        print(f"{task} AP: eager {before[task]['AP']:.4f}, exported {after[task]['AP']:.4f}")
+    if any(abs(before[task]["AP"] - after[task]["AP"]) > _MOST_GAP for task in tasks):
+        sys.exit(f"They are more than {_MOST_GAP} apart")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""`maskrcnn export`."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.data.images import read_image
+from maskrcnn_benchmark.engine.tester import load_trained
+from maskrcnn_benchmark.errors import ExportError, InputError
+from maskrcnn_benchmark.export.checking import check
+from maskrcnn_benchmark.export.onnx_file import detector_graph
+from maskrcnn_benchmark.utils import env  # noqa: F401  (it runs a site's start-up code)
+from maskrcnn_benchmark.utils.extras import import_extra
+from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.files import read_checkpoint, write_safetensors
+from maskrcnn_benchmark.weights.starting import saved_config, suit_weights
+
+_FOR_ONNX = ["DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
+
+
+def _load(arguments: Namespace, overrides: list[Any]) -> tuple[Config, Any]:
+    source, overrides = arguments.checkpoint, [*arguments.opts, "MODEL.DEVICE", "cpu", *overrides]
+    if arguments.config_file:
+        cfg = suit_weights(load_config(arguments.config_file, overrides), source)
+    elif (path := Path(source).expanduser()).is_file():
+        cfg = saved_config(read_checkpoint(path), source, overrides)
+    else:
+        raise InputError(f"{source} is not a file. Name a checkpoint, such as model_final.pth.")
+    return cfg, load_trained(cfg, source)[0]
+
+
+def _write_onnx(arguments: Namespace, output: Path) -> None:
+    for package in ("onnx", "onnxruntime"):
+        import_extra(package, "export")
+    image = read_image(arguments.image) if arguments.image else None
+    cfg, model = _load(arguments, _FOR_ONNX)
+    proto = detector_graph(cfg, model)
+    try:
+        for line in check(cfg, model, proto, image):
+            print(f"Checked {line}", flush=True)
+    except ExportError as error:
+        raise ExportError(f"{error} {output} was not written.") from error
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(output) as file:
+        file.write(proto.SerializeToString())
+
+
+def _write_weights(arguments: Namespace, output: Path) -> None:
+    if arguments.image:
+        raise InputError("--image checks an ONNX file. Leave it out to save .safetensors.")
+    cfg, model = _load(arguments, [])
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_safetensors(output, DetectronCheckpointer(cfg, model).contents())
+
+
+def run(arguments: Namespace) -> None:
+    output = Path(arguments.output).expanduser()
+    write = {".onnx": _write_onnx, ".safetensors": _write_weights}.get(output.suffix.lower())
+    if write is None or output.is_dir():
+        raise InputError(f"--output is {output}. Name a file that ends in .onnx or .safetensors.")
+    write(arguments, output)
+    print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")

@@ -1,0 +1,227 @@
+"""Exported models compute what eager ones do, on images that the export never saw."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+from tiny import tiny_config
+from torch import nn
+
+from maskrcnn_benchmark.data.build import augmentation
+from maskrcnn_benchmark.engine.predictor import Predictor
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.export import operators
+from maskrcnn_benchmark.export.checking import check, outputs_of, textured, unmatched
+from maskrcnn_benchmark.export.onnx_file import detector_graph, resizing_graph
+from maskrcnn_benchmark.export.runtime import Session
+from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.files import read_checkpoint
+
+MASK, RETINANET = "e2e_mask_rcnn_R_18_FPN_1x", "retinanet/retinanet_R-50-FPN_1x"
+NAMES = ["007", "größe", 'a "b"', "猫"]
+OWN_SIZE = {"INPUT.MIN_SIZE_TEST": 235}
+"""The short side of the images that are compared, so that both sides see the same pixels."""
+MODERN = {
+    "MODEL.BOX_CONVENTION": "continuous",
+    "MODEL.ROI_ALIGN_ALIGNED": True,
+    "MODEL.ANCHOR_STYLE": "torchvision",
+}
+FAMILIES = {
+    "mask_fpn": (MASK, {"MODEL.RPN.ANCHOR_SIZES": (32, 128, 256, 384, 512)}),
+    "mask_c4": (
+        "e2e_mask_rcnn_R_50_C4_1x",
+        {"MODEL.BACKBONE.CONV_BODY": "R-18-C4", "MODEL.RPN.POST_NMS_TOP_N_TEST": 12},
+    ),
+    "keypoints_and_masks": (
+        MASK,
+        MODERN
+        | {
+            "MODEL.KEYPOINT_ON": True,
+            "MODEL.ROI_KEYPOINT_HEAD.SHARE_BOX_FEATURE_EXTRACTOR": False,
+            "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES": 3,
+            "MODEL.ROI_KEYPOINT_HEAD.RESOLUTION": 56,
+            "MODEL.RPN.MIN_SIZE": 6.0,
+        },
+    ),
+    "faster_gn": (
+        "gn_baselines/e2e_faster_rcnn_R_50_FPN_Xconv1fc_1x_gn",
+        {
+            "MODEL.BACKBONE.CONV_BODY": "R-18-FPN",
+            "MODEL.CLS_AGNOSTIC_BBOX_REG": True,
+            "MODEL.ROI_HEADS.MIN_SIZE": 12.0,
+            "MODEL.RPN.NMS_THRESH": 0.0,
+            "DATALOADER.SIZE_DIVISIBILITY": 0,
+        },
+    ),
+    "retinanet": (
+        RETINANET,
+        {
+            "MODEL.BACKBONE.CONV_BODY": "R-18-FPN-RETINANET",
+            "MODEL.RETINANET.NUM_CONVS": 1,
+            "MODEL.RETINANET.PRE_NMS_TOP_N": 60,
+        },
+    ),
+}
+
+
+def detector(name=MASK, settings=None):
+    """Seeded weights whose scores and boxes vary, and that find nothing where the input is zero."""
+    black_is_zero = {"INPUT.PIXEL_MEAN": [0.0] * 3, "INPUT.PIXEL_STD": [100.0, 120.0, 140.0]}
+    cfg = tiny_config(name, black_is_zero | (settings or {}))
+    torch.manual_seed(0)
+    model = build_detection_model(cfg).eval()
+    for key, layer in model.named_modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight, a=1)
+            if key.endswith("bbox_pred"):
+                layer.weight.data *= 0.3
+        if key.endswith("cls_score"):
+            layer.weight.data *= 3
+            layer.bias.data[0] = 3.0
+    model.class_names, model.class_ids = NAMES, [3, 5, 8, 13]
+    return cfg, model
+
+
+def saved(folder, cfg, model):
+    DetectronCheckpointer(cfg, model, save_dir=folder).save("model")
+    return folder / "model.pth"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_detection_is_the_eager_models(family):
+    name, settings = FAMILIES[family]
+    cfg, model = detector(name, settings | OWN_SIZE)
+    proto = detector_graph(cfg, model)
+    onnx.checker.check_model(proto, full_check=True)
+    assert {node.domain for node in proto.graph.node} == {""} and not proto.functions
+    session, predictor = Session(proto.SerializeToString()), Predictor(cfg, model)
+    for size in (235, 301), (420, 235):
+        found, wanted = session(textured(*size)), outputs_of(predictor(textured(*size)))
+        assert found.keys() == wanted.keys() and (found["scores"].diff() <= 0).all()
+        keys = [torch.cat([o["boxes"], o["labels"][:, None]], 1) for o in (found, wanted)]
+        order = (keys[0][:, None] - keys[1]).abs().sum(2).argmin(1)
+        assert len(order) >= 3 and sorted(order.tolist()) == list(range(len(keys[1])))
+        for name, values in wanted.items():
+            tolerance = 0.01 if name in ("boxes", "keypoints") else 1e-3  # pixels, or scores
+            torch.testing.assert_close(found[name], values[order], rtol=0, atol=tolerance)
+    for size in (40, 50), (1, 1), (1, 3000):
+        empty = session(np.zeros((*size, 3), np.uint8))
+        assert {k: v.shape for k, v in empty.items()} == {
+            k: (0, *v.shape[1:]) for k, v in wanted.items()
+        }
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"INPUT.ANTIALIAS": False}, {"INPUT.FIXED_SIZE": (80, 48)}], ids=str
+)
+def test_images_are_resized_as_test_images_are(settings):
+    cfg = tiny_config(MASK, {"INPUT.MAX_SIZE_TEST": 100} | settings)
+    session, rng = Session(resizing_graph(cfg).SerializeToString()), np.random.default_rng(0)
+    sizes = [(64, 64), (1, 1), (1, 900), (700, 2), (25, 200), (27, 200), (64, 100), (30, 300)]
+    for height, width in [*sizes, *rng.integers(1, 400, (40, 2)).tolist()]:
+        image = rng.integers(256, size=(height, width, 3), dtype=np.uint8)
+        view = augmentation(cfg, False).draw((width, height), rng)
+        wanted = np.zeros((*view.size[::-1], 3), np.uint8)
+        view.render(image, wanted)
+        found = session(image)["resized"]
+        torch.testing.assert_close(found, torch.tensor(wanted).float(), rtol=0, atol=2)
+        assert wanted.size < 1000 or np.abs(found.numpy() - wanted).mean() < 0.25
+
+
+def test_the_command_writes_a_file_that_describes_itself(maskrcnn, tmp_path):
+    cfg, model = detector(MASK, {"MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS": True, "DTYPE": "auto"})
+    model.adopt({"INPUT.TO_BGR255": False, "INPUT.PIXEL_STD": [0.4, 0.5, 0.6]})
+    weights, output = tmp_path / "new/a.safetensors", tmp_path / "newer/a.onnx"
+    assert maskrcnn("export", saved(tmp_path, cfg, model), "--output", weights)[0] == 0
+    assert read_checkpoint(weights)["config"]["DTYPE"] == "auto"
+    Image.fromarray(textured(90, 70)).save(tmp_path / "a.png")
+    flags = "--output", output, "--image", tmp_path / "a.png"
+    code, text = maskrcnn("export", weights, *flags, "MODEL.ROI_HEADS.DETECTIONS_PER_IMG", 2)
+    assert code == 0, text
+    assert "70x90: 2 detections, as in" in text and "437x301: 2 detections, as in" in text
+    assert "blank image, 70x90: 0 detections" in text
+    metadata = {entry.key: entry.value for entry in onnx.load(output).metadata_props}
+    assert json.loads(metadata["class_names"]) == NAMES
+    assert json.loads(metadata["class_ids"]) == [3, 5, 8, 13]
+    found = Session(str(output))(textured(200, 90))
+    assert list(found) == list(json.loads(metadata["outputs"]))
+    assert found["masks"].shape == (2, 1, 28, 28)
+
+
+@pytest.mark.parametrize("threshold", [0.05, 0.9999])
+def test_a_wrong_graph_is_not_written(maskrcnn, tmp_path, monkeypatch, threshold):
+    """Also when no image has a detection."""
+    right = operators.roi_align
+    monkeypatch.setattr(operators, "roi_align", lambda *given: right(*given[:-1], not given[-1]))
+    checkpoint = saved(tmp_path, *detector(MASK, {"MODEL.ROI_HEADS.SCORE_THRESH": threshold}))
+    (output := tmp_path / "a.onnx").write_text("older")
+    code, text = maskrcnn("export", checkpoint, "--output", output)
+    assert code == 1 and "have no match" in text and "a.onnx was not written" in text
+    assert ("without the score threshold" in text) == (threshold > 0.5)
+    assert output.read_text() == "older"
+
+
+def test_ties_do_not_fail_the_check():
+    """An untrained RetinaNet gives all anchors one score, but for rounding."""
+    torch.manual_seed(0)
+    cfg = tiny_config(RETINANET, {"INPUT.MIN_SIZE_TEST": 200})
+    model = build_detection_model(cfg).eval()
+    *empty, tied = check(cfg, model, detector_graph(cfg, model))
+    assert len(empty) == 3 and all(": 0 detections" in line for line in empty)
+    assert "without the score threshold" in tied and "rounding" in tied
+
+
+def test_each_output_and_each_detection_counts_in_a_match():
+    right = {"boxes": torch.rand(3, 4), "scores": torch.rand(3), "masks": torch.rand(3, 1, 4, 4)}
+    assert unmatched(right, {name: values.flip(0) for name, values in right.items()}, 1) == 0
+    assert unmatched(right, {name: values[[0, 1, 2, 2]] for name, values in right.items()}, 1) == 1
+    assert unmatched(right, {name: values[:0] for name, values in right.items()}, 1) == 3
+    for name in right:
+        for error in 0.2, torch.nan:
+            assert unmatched(right, right | {name: right[name] + error}, 1) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        (MASK, {"MODEL.RESNETS.STAGE_WITH_DCN": (False, True, False, False)}, "deformable"),
+        (MASK, {"TEST.BBOX_AUG.ENABLED": True}, "TEST.BBOX_AUG.ENABLED False"),
+        (MASK, {"MODEL.RPN_ONLY": True}, "MODEL.RPN_ONLY"),
+    ],
+)
+def test_what_cannot_be_exported_is_named(maskrcnn, tmp_path, name, settings, cause):
+    checkpoint = saved(tmp_path, *detector(name, settings))
+    code, text = maskrcnn("export", checkpoint, "--output", tmp_path / "a.onnx")
+    assert code == 2 and cause in text and not (tmp_path / "a.onnx").exists()
+
+
+def test_a_layer_without_an_onnx_operator_is_named():
+    class Unusual(nn.Module):
+        def forward(self, x):
+            return [level.cummax(1).values for level in x]
+
+    cfg, model = detector()
+    model.backbone.append(Unusual())
+    with pytest.raises(InputError, match="cannot be exported.*cummax"):
+        detector_graph(cfg, model)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["model.pth", "--output", "a.pt"], ".onnx or .safetensors"),
+        (["absent.pth", "--output", "a.onnx"], "absent.pth is not a file"),
+        (["model.pth", "--output", "a.onnx"], "--config-file"),
+        (["model.pth", "--output", "a.onnx", "--image", "absent.jpg"], "absent.jpg"),
+    ],
+)
+def test_bad_arguments_are_named(maskrcnn, tmp_path, monkeypatch, words, cause):
+    monkeypatch.chdir(tmp_path)
+    torch.save({"a": torch.ones(1)}, "model.pth")
+    code, text = maskrcnn("export", *words)
+    assert code == 2 and cause in text
+    assert [path.name for path in tmp_path.iterdir()] == ["model.pth"]
