@@ -76,7 +76,7 @@ def our_step(cfg: Config, model: nn.Module, batches: list[Any]) -> Callable[[], 
     return lambda: step(*next(turns))
 
 
-def _for_peer(images: Any, targets: Any, masks: bool) -> tuple[list[Any], list[Any]]:
+def for_peer(images: Any, targets: Any, masks: bool) -> tuple[list[Any], list[Any]]:
     pictures, truths = [], []
     for pixels, (height, width), target in zip(images.pixels, images.image_sizes, targets):
         pictures.append(pixels[:height, :width].permute(2, 0, 1).contiguous() / 255)
@@ -108,7 +108,7 @@ def peer_step(
         optimizer: Any = torch.optim.SGD(trained, 0.0, 0.9, weight_decay=1e-4, fused=tuned or None)
     else:
         optimizer = torch.optim.Adam(trained, 0.0, fused=tuned or None)
-    turns = itertools.cycle([_for_peer(*batch, cfg.MODEL.MASK_ON) for batch in batches])
+    turns = itertools.cycle([for_peer(*batch, cfg.MODEL.MASK_ON) for batch in batches])
 
     def step() -> None:
         optimizer.zero_grad()

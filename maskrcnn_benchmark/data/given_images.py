@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from maskrcnn_benchmark.data.images import _decode, _naming, read_image
+from maskrcnn_benchmark.data.images import decode, naming_faults, read_image
 from maskrcnn_benchmark.errors import InputError
 
 GivenImage = str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -28,8 +28,8 @@ def to_rgb(image: GivenImage) -> NDArray[np.uint8]:
     name = getattr(image, "filename", "") or "in memory"
     if 0 in image.size:
         raise InputError(f"The image {name} has no pixels.")
-    with _naming(name):
-        return _decode(ImageOps.exif_transpose(image) or image, name)
+    with naming_faults(name):
+        return decode(ImageOps.exif_transpose(image) or image, name)
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:

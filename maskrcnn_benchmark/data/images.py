@@ -39,13 +39,13 @@ def read_image(
     `size` is the annotated (width, height). The EXIF orientation is applied unless only the
     stored pixels have that size. Alpha is dropped, and 16-bit values keep their high byte.
     """
-    with _naming(path):
+    with naming_faults(path):
         data = Path(path).read_bytes()
         with Image.open(io.BytesIO(data)) as image:
             swap, row_step, column_step = _TURNS[_orientation(image, size, path)]
             pixels = _decode_plain_jpeg(image, data)
             if pixels is None:
-                pixels = _decode(image, path)
+                pixels = decode(image, path)
     if swap:
         pixels = pixels.swapaxes(0, 1)
     return np.ascontiguousarray(pixels[::row_step, ::column_step])
@@ -53,13 +53,13 @@ def read_image(
 
 def read_size(path: str | os.PathLike[str], size: tuple[int, int] | None = None) -> tuple[int, int]:
     """The (width, height) that `read_image` would give, from the file's header."""
-    with _naming(path), Image.open(path) as image:
+    with naming_faults(path), Image.open(path) as image:
         return _turned_size(image, _orientation(image, size, path))
 
 
 def check_image(path: str | os.PathLike[str], size: tuple[int, int]) -> None:
     """Refuse a file of another size, or a JPEG or PNG that was cut short, decoding no sound one."""
-    with _naming(path), open(path, "rb") as file, Image.open(file) as image:
+    with naming_faults(path), open(path, "rb") as file, Image.open(file) as image:
         header_end = file.tell()  # a thumbnail in the header has an end marker of its own
         _orientation(image, size, path)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -70,7 +70,7 @@ def check_image(path: str | os.PathLike[str], size: tuple[int, int]) -> None:
 
 
 @contextmanager
-def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+def naming_faults(path: str | os.PathLike[str]) -> Iterator[None]:
     """Turn a decoder's failure into an error that names the file."""
     try:
         yield
@@ -125,7 +125,7 @@ def _decode_plain_jpeg(image: Image.Image, data: bytes) -> NDArray[np.uint8] | N
     return None if pixels is None else np.asarray(pixels, np.uint8)
 
 
-def _decode(image: Image.Image, path: str | os.PathLike[str]) -> NDArray[np.uint8]:
+def decode(image: Image.Image, path: str | os.PathLike[str]) -> NDArray[np.uint8]:
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:

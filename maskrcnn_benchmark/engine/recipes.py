@@ -90,6 +90,7 @@ def plan_for_data(
     plan.notes += [f"Task: {', '.join(tasks)}", f"Classes: {names}"]
     if not config_file:
         _choose_sizes(plan, table)
+        _make_room_for_crowds(plan, table)
         _choose_schedule(plan, len(dataset))
     return plan
 
@@ -148,15 +149,18 @@ def _suit_given_weights(plan: Plan, on_cpu: bool) -> None:
 
 
 def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
-    """The recipe's size, but larger for small objects, and never over twice the images' own."""
+    """The recipe's size: larger for small objects, smaller for those that its crops would cut."""
     options = plan.cfg.INPUT
     objects = ~table.degenerate & ~table.crowd
     if not objects.any() or any(str(key).startswith("INPUT.M") for key in plan.overrides[::2]):
         return
     short, long = options.MIN_SIZE_TEST, options.MAX_SIZE_TEST
     scales = np.array([resized_size(w, h, short, long)[0] / w for w, h in table.sizes.tolist()])
-    sides = np.sqrt(table.boxes[objects, 2:].prod(1)) * scales[table.object_rows()[objects]]
-    factor = min(np.clip(_SMALL_OBJECT / np.quantile(sides, 0.25), 1, 2), 2 / np.median(scales))
+    sides = table.boxes[objects, 2:] * scales[table.object_rows()[objects], None]
+    least = min(_SMALL_OBJECT / np.quantile(np.sqrt(sides.prod(1)), 0.25), 2)
+    most = max(min(options.CROP_SIZE or [np.inf]) / np.quantile(sides.max(1), 0.9), 0.5)
+    factor = np.clip(1, least, most) if least <= most else np.sqrt(least * most)
+    factor = min(factor, 2 / np.median(scales))
     short, long = (max(round(side * factor / 32), 2) * 32 for side in (short, long))
     plan.choices |= {
         "INPUT.MIN_SIZE_TRAIN": (short,),
@@ -164,7 +168,10 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
         "INPUT.MIN_SIZE_TEST": short,
         "INPUT.MAX_SIZE_TEST": long,
     }
-    most = int(np.diff(table.object_starts).max())
+
+
+def _make_room_for_crowds(plan: Plan, table: AnnotationTable) -> None:
+    most = int(np.diff(table.object_starts).max(initial=0))
     if most > plan.cfg.TEST.MAX_DETECTIONS:
         limits = "TEST.MAX_DETECTIONS", "MODEL.ROI_HEADS.DETECTIONS_PER_IMG"
         plan.choices |= dict.fromkeys(limits, most * 3 // 2)
