@@ -27,7 +27,13 @@ def reference() -> str:
         return key.rpartition(".")[0]
 
     for name, keys in groupby(sorted(defaults.DEFAULTS, key=section), section):
-        lines += ["", f"## {name or 'Top level'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [
+            "",
+            f"## {name or 'Top level'}",
+            "",
+            "| Key | Default | Meaning |",
+            "|---|---|---|",
+        ]
         lines += [_row(key, meanings[key]) for key in keys]
     return "\n".join(lines) + "\n"
 

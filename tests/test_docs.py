@@ -16,5 +16,7 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, file)
             if anchor:
                 titles = re.findall(r"^#+ (.+)", target.read_text("utf-8"), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+                slugs = [
+                    re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+                ]
                 assert anchor in slugs, (page.name, file, anchor)

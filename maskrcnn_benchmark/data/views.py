@@ -16,7 +16,7 @@ from maskrcnn_benchmark.structures.pixels import Pixels
 
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
 _HUE = 3
-_LEAST_SHOWN = 0.1
+_LEAST_SHOWN = 0.4
 """Of its box, for an object to count in a crop."""
 
 

@@ -22,8 +22,8 @@ from maskrcnn_benchmark.weights.sources import read_source
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
 _SMALL = "finetune/mask_rcnn_R_18_FPN_cpu"
 _KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
-_SMALL_OBJECT = 20
-"""Input pixels that three objects in four should be wider than."""
+_SMALL_OBJECT, _SMALL_OBJECT_IN_CROPS = 16, 40
+"""Input pixels that nine objects in ten should span. Crops make a larger size cost little."""
 _NOT_ARCHITECTURE = ("WEIGHT", "FALLBACK_WEIGHT", "DEVICE", "SKIP_WEIGHTS", "FREEZE", "UNFREEZE_AT")
 
 
@@ -157,7 +157,8 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
     short, long = options.MIN_SIZE_TEST, options.MAX_SIZE_TEST
     scales = np.array([resized_size(w, h, short, long)[0] / w for w, h in table.sizes.tolist()])
     sides = table.boxes[objects, 2:] * scales[table.object_rows()[objects], None]
-    least = min(_SMALL_OBJECT / np.quantile(np.sqrt(sides.prod(1)), 0.25), 2)
+    wanted = _SMALL_OBJECT_IN_CROPS if options.CROP_SIZE else _SMALL_OBJECT
+    least = min(wanted / np.quantile(np.sqrt(sides.prod(1)), 0.1), 2)
     most = max(min(options.CROP_SIZE or [np.inf]) / np.quantile(sides.max(1), 0.9), 0.5)
     factor = np.clip(1, least, most) if least <= most else np.sqrt(least * most)
     factor = min(factor, 2 / np.median(scales))

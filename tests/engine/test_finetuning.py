@@ -197,7 +197,7 @@ def test_jittered_crops_keep_objects_on_their_pixels(tmp_path):
             torch.testing.assert_close(targets.boxes[0, slot], box, rtol=0, atol=1)
             drawn = targets.draw_masks(torch.tensor([0]), torch.tensor([slot]), whole, 64)[0]
             assert (drawn != seen).float().mean() < 0.04
-        assert targets.counts[0] == 2 or white.float().mean() < 0.3
+        assert targets.counts[0] == 2 or white.float().mean() < 0.8
     assert len(sizes) > 3 and max(sizes) == (80, 64)
 
 
