@@ -4,8 +4,6 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.data.images import read_image
 from maskrcnn_benchmark.engine.tester import load_trained
@@ -15,17 +13,17 @@ from maskrcnn_benchmark.export.onnx_file import detector_graph
 from maskrcnn_benchmark.utils import env  # noqa: F401  (it runs a site's start-up code)
 from maskrcnn_benchmark.utils.extras import import_extra
 from maskrcnn_benchmark.utils.files import atomic_write
-from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.files import read_checkpoint, write_safetensors
-from maskrcnn_benchmark.weights.starting import saved_config, suit_weights
+from maskrcnn_benchmark.weights.starting import saved_config, suit_weights, weights_at
 
 _FOR_ONNX = ["DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
 
 
 def _load(arguments: Namespace, overrides: list[Any]) -> tuple[Config, Any]:
     source, overrides = arguments.checkpoint, [*arguments.opts, "MODEL.DEVICE", "cpu", *overrides]
-    if (folder := Path(source).expanduser()).is_dir():
-        source = Checkpointer(nn.Module(), save_dir=folder).get_checkpoint_file() or source
+    if Path(source).expanduser().is_dir():
+        source = weights_at(source)
     if arguments.config_file:
         cfg = suit_weights(load_config(arguments.config_file, overrides), source)
     elif (path := Path(source).expanduser()).is_file():

@@ -38,10 +38,12 @@ def held_out(table: AnnotationTable, share: float) -> NDArray[np.bool_]:
     labels = [{n for row in g for n in table.labels[table.objects(row)].tolist()} for g in groups]
     labelled = [index for index, own in enumerate(labels) if own]
     empty = [index for index, own in enumerate(labels) if not own]
+    if not labelled:
+        raise InputError(f"{table.source} has no labelled images. Export it with its labels.")
     if len(labelled) < 2:
         raise InputError(
-            f"{table.source} has {'one labelled image' if labelled else 'no labelled images'}, "
-            "too few to hold some out for validation. Label more, or set DATASETS.HOLD_OUT 0."
+            f"{table.source} has one labelled image, too few to hold some out for validation. "
+            "Label more, or set DATASETS.HOLD_OUT 0."
         )
     wanted = min(max(round(share * len(labelled)), 1), len(labelled) - 1)
     left = Counter(label for own in labels for label in own)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Self, overload
 
 import torch
@@ -16,10 +15,8 @@ from maskrcnn_benchmark.engine.predictor import Predictor
 from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.prediction import Prediction
-from maskrcnn_benchmark.weights.checkpointer import Checkpointer
-from maskrcnn_benchmark.weights.names import BEST, FINAL
 from maskrcnn_benchmark.weights.sources import read_source
-from maskrcnn_benchmark.weights.starting import saved_config, suit_weights
+from maskrcnn_benchmark.weights.starting import saved_config, suit_weights, weights_at
 
 Overrides = Mapping[str, Any] | Iterable[Any]
 """Config values by key, or `KEY, VALUE, KEY, VALUE, ...`."""
@@ -49,7 +46,7 @@ class Detector:
 
         `config_file` takes the place of the config in the file, which older ones do not have.
         """
-        source = _weights_at(os.path.expanduser(path))
+        source = weights_at(path)
         words = [*as_words(overrides), "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
         words += ["MODEL.DEVICE", str(device)] if device is not None else []
         if config_file:
@@ -109,19 +106,6 @@ def as_words(overrides: Overrides) -> list[Any]:
 def check_threshold(threshold: float) -> None:
     if not 0 <= threshold <= 1:
         raise InputError(f"The threshold is {threshold}, but scores go from 0 to 1.")
-
-
-def _weights_at(path: str) -> str:
-    """Of a folder, the checkpoint that `maskrcnn test` takes, or else one that was copied there."""
-    if not os.path.isdir(path):
-        if "://" not in path and not os.path.exists(path):
-            raise InputError(f"{path} does not exist. Name a checkpoint or a run's folder.")
-        return path
-    last = Checkpointer(nn.Module(), save_dir=path).get_checkpoint_file()
-    for name in (Path(last).name, f"{FINAL}.pth", f"{BEST}.pth"):
-        if (file := Path(path, name)).is_file():
-            return str(file)
-    raise InputError(f"There is no checkpoint in {path}. Name the file, or a run's OUTPUT_DIR.")
 
 
 def _numbered_classes(model: nn.Module) -> Classes:

@@ -16,7 +16,7 @@ from maskrcnn_benchmark.data.sizes import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.engine.precision import dtype_name, resolve_dtype
 from maskrcnn_benchmark.engine.ranks import select_device
-from maskrcnn_benchmark.errors import DownloadError
+from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.weights.sources import read_source
 
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
@@ -66,6 +66,8 @@ def plan_for_data(
         name = next(part.name for part in folders if part.name.lower() != "annotations")
         plan.choices["OUTPUT_DIR"] = f"runs/{name}"
     plan.choices |= data_settings(data)
+    if not plan.cfg.DATASETS.TRAIN:
+        raise InputError(f"DATASETS.TRAIN is empty. Leave it out to train on {data}.")
     dataset: Any = build_dataset(plan.cfg, plan.cfg.DATASETS.TRAIN[0], True)
     table: AnnotationTable = dataset.table
     has_keypoints = bool((table.keypoints[..., 2] > 0).any())
@@ -100,7 +102,7 @@ def _choose_recipe(plan: Plan, has_keypoints: bool) -> None:
     plan.base = _ON_CPU if on_cpu else _ON_GPU
     if plan.is_given("MODEL.WEIGHT"):
         return _suit_given_weights(plan, on_cpu)
-    if has_keypoints:
+    if has_keypoints and (plan.cfg.MODEL.KEYPOINT_ON or not plan.is_given("MODEL.KEYPOINT_ON")):
         plan.choices["MODEL.WEIGHT"] = _KEYPOINT_WEIGHTS
     cfg = plan.cfg
     earlier = Path(cfg.OUTPUT_DIR, "config.yml")
@@ -174,7 +176,8 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
 def _make_room_for_crowds(plan: Plan, table: AnnotationTable) -> None:
     most = int(np.diff(table.object_starts).max(initial=0))
     if most > plan.cfg.TEST.MAX_DETECTIONS:
-        limits = "TEST.MAX_DETECTIONS", "MODEL.ROI_HEADS.DETECTIONS_PER_IMG"
+        section = "TEST" if plan.cfg.MODEL.RETINANET_ON else "MODEL.ROI_HEADS"
+        limits = "TEST.MAX_DETECTIONS", f"{section}.DETECTIONS_PER_IMG"
         plan.choices |= dict.fromkeys(limits, most * 3 // 2)
         proposals = plan.cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST
         for name in ("PRE_NMS", "POST_NMS", "FPN_POST_NMS"):

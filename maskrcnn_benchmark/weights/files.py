@@ -17,6 +17,7 @@ import torch
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.weights.detectron import import_blobs
+from maskrcnn_benchmark.weights.names import FINAL
 from maskrcnn_benchmark.weights.pickles import RefusedObjectError, load_pickle, load_torch
 
 FORMAT_VERSION = 1
@@ -84,6 +85,8 @@ def verify(path: Path) -> None:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """The file as a checkpoint: a dictionary whose `model` holds the tensors."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a weights file, such as {path / FINAL}.pth.")
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check MODEL.WEIGHT or --ckpt.")
     content = _read(path)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,10 +11,25 @@ from torch import nn
 from maskrcnn_benchmark.config import Config, flatten, load_config
 from maskrcnn_benchmark.config.conventions import FIXED
 from maskrcnn_benchmark.errors import DownloadError, InputError
-from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
+from maskrcnn_benchmark.weights.names import BEST, FINAL
 from maskrcnn_benchmark.weights.sources import read_source
 
 logger = logging.getLogger(__name__)
+
+
+def weights_at(path: str | os.PathLike[str]) -> str:
+    """Of a folder, the checkpoint that `maskrcnn test` takes, or else one that was copied there."""
+    path = os.path.expanduser(path)
+    if not os.path.isdir(path):
+        if "://" not in path and not os.path.exists(path):
+            raise InputError(f"{path} does not exist. Name a checkpoint or a run's folder.")
+        return path
+    last = Checkpointer(nn.Module(), save_dir=path).get_checkpoint_file()
+    for name in (Path(last).name, f"{FINAL}.pth", f"{BEST}.pth"):
+        if (file := Path(path, name)).is_file():
+            return str(file)
+    raise InputError(f"There is no checkpoint in {path}. Name the file, or a run's OUTPUT_DIR.")
 
 
 def saved_config(
