@@ -11,6 +11,8 @@ import torch
 DEFAULTS: dict[str, Any] = {
     # The run folder: checkpoints, logs and results.
     "OUTPUT_DIR": ".",
+    # Your own modules or .py files, which are run first. It adds to the list of a base.
+    "IMPORTS": (),
     # Seeds weights, sampling and augmentation. When negative, one is drawn and logged.
     "SEED": -1,
     # Use only deterministic algorithms, so that runs on a GPU repeat and resume bit for bit too.
@@ -61,6 +63,8 @@ DEFAULTS: dict[str, Any] = {
     "DATALOADER.KEEP_EMPTY_IMAGES": False,
     # Train on crowd annotations as ordinary objects.
     "DATALOADER.KEEP_CROWDS": False,
+    # Repeat the images of classes that are in a smaller share of all images than this.
+    "DATALOADER.REPEAT_THRESHOLD": 0.0,
     # Refuse annotations that would otherwise be repaired.
     "DATALOADER.STRICT": False,
     # Steps of an epoch: rounded "up", "down" (dropping the rest), or down plus one for "mlperf".
@@ -79,6 +83,10 @@ DEFAULTS: dict[str, Any] = {
     "INPUT.SCALE_JITTER": (1.0, 1.0),
     # The (width, height) that they are cropped to; empty is their size before SCALE_JITTER.
     "INPUT.CROP_SIZE": (),
+    # An object counts in a crop if this share of its box is inside.
+    "INPUT.LEAST_SHOWN": 0.4,
+    # Chance of pasting some objects of another image, by their masks, onto a training image.
+    "INPUT.COPY_PASTE_PROB_TRAIN": 0.0,
     # Average over pixels when shrinking an image.
     "INPUT.ANTIALIAS": True,
     # Feed the network BGR in 0..255 instead of RGB in 0..1.
@@ -99,6 +107,8 @@ DEFAULTS: dict[str, Any] = {
     "INPUT.SATURATION": 0.0,
     # Hue is shifted by up to this fraction of the colour circle.
     "INPUT.HUE": 0.0,
+    # Names in the TRANSFORMS registry, applied to training images before all of the above.
+    "INPUT.TRANSFORMS": (),
     # The kind of detector.
     "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
     # A torch device name: "cuda" where present, else "cpu".
@@ -223,6 +233,8 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.RPN.MIN_SIZE": 0.0,
     # The heads pool from a pyramid.
     "MODEL.ROI_HEADS.USE_FPN": False,
+    # Further heads, as names in the ROI_HEADS registry.
+    "MODEL.ROI_HEADS.EXTRA": (),
     # Proposals with at least this IoU are positive.
     "MODEL.ROI_HEADS.FG_IOU_THRESHOLD": 0.5,
     # Proposals below this IoU are background.
@@ -461,6 +473,10 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.LOSS_SCALE_WINDOW": 1000,
     # Compile the training step with torch.compile.
     "SOLVER.COMPILE": False,
+    # A name in the STEPS registry, to replace the training step.
+    "SOLVER.STEP": "",
+    # Names in the HOOKS registry.
+    "SOLVER.HOOKS": (),
     # On CUDA, capture the training step as a graph.
     "SOLVER.CUDA_GRAPHS": True,
     # Lengths that each side of a compiled or captured batch may be padded to.

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +13,7 @@ from yacs.config import CfgNode
 from maskrcnn_benchmark.config import forks
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.files import Setting, find_config, read_settings
+from maskrcnn_benchmark.config.imports import run_import
 from maskrcnn_benchmark.config.values import Unacceptable, convert
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.spelling import suggest
@@ -103,13 +104,26 @@ def _pairs(words: Sequence[Any]) -> list[Setting]:
     return [Setting(str(key), value) for key, value in zip(words[::2], words[1::2])]
 
 
-def _merge(config: Config, settings: Iterable[Setting]) -> None:
-    current = flatten(config)
-    changes: dict[str, Any] = {}
+def _imported(config: Config, settings: Sequence[Setting]) -> dict[str, Any]:
+    """Run what IMPORTS gains. Returns its new value, and the defaults of the keys that come too."""
+    current, changes = flatten(config), dict[str, Any]()
+    for setting in settings:
+        if setting.key == "IMPORTS" and (change := _resolve(config, current, setting)):
+            for written in change[1]:
+                entry, keys = run_import(written, setting)
+                changes |= {k: v for k, v in flatten(keys).items() if k not in current}
+                before = changes.get("IMPORTS", current.get("IMPORTS", ()))
+                changes["IMPORTS"] = tuple(dict.fromkeys([*before, entry]))
+    return changes
+
+
+def _merge(config: Config, settings: Sequence[Setting]) -> None:
+    changes = _imported(config, settings)
+    current = flatten(config) | changes
     origins: dict[str, Setting] = {}
     ignored = set()
     for setting in settings:
-        if config.key_is_deprecated(setting.key):
+        if setting.key == "IMPORTS" or config.key_is_deprecated(setting.key):
             continue
         if config.key_is_renamed(setting.key):
             config.raise_key_rename_error(setting.key)

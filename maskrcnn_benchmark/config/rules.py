@@ -52,13 +52,16 @@ _RULES: dict[Rule, str] = {
     _one_of("cloud", "onprem", "preview", "research"): "MLPERF.STATUS",
     _one_of("up", "down", "mlperf"): "DATALOADER.EPOCH_ROUNDING",
     _DEVICE: "MODEL.DEVICE",
-    _PATH: "OUTPUT_DIR PATHS_CATALOG MODEL.WEIGHT MODEL.FALLBACK_WEIGHT DATASETS.TRAIN DATASETS.TEST",
+    _PATH: """
+        OUTPUT_DIR PATHS_CATALOG IMPORTS MODEL.WEIGHT MODEL.FALLBACK_WEIGHT DATASETS.TRAIN
+        DATASETS.TEST
+    """,
     _within(5): "RANK_TIMEOUT",
     _within(0, 0.5): "INPUT.HUE",
     Rule(lambda value: 0 <= value < 1, "at least 0 and below 1"): "DATASETS.HOLD_OUT",
     _within(0, 1): """
         *_PROB_TRAIN *_IOU_THRESHOLD *.POSITIVE_FRACTION MLPERF.MIN_* SOLVER.MOMENTUM
-        SOLVER.EMA_DECAY SOLVER.EMA_START
+        SOLVER.EMA_DECAY SOLVER.EMA_START INPUT.LEAST_SHOWN DATALOADER.REPEAT_THRESHOLD
     """,
     Rule(lambda value: value <= 1, "at most 1"): """
         *.NMS *.NMS_TH *.NMS_THRESH *.SCORE_THRESH *.INFERENCE_TH *_MASKS_THRESHOLD *.LOSS_ALPHA
@@ -119,4 +122,8 @@ ITEM_TYPES: dict[str, type | None] = {
     "MODEL.SKIP_WEIGHTS": str,
     "MODEL.FREEZE": str,
     "TRACKERS": str,
+    "IMPORTS": str,
+    "INPUT.TRANSFORMS": str,
+    "MODEL.ROI_HEADS.EXTRA": str,
+    "SOLVER.HOOKS": str,
 }

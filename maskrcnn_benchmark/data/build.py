@@ -1,6 +1,5 @@
 """The loaders that a config asks for."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,19 +14,18 @@ from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.loader import EvaluationLoader, Source, TrainingLoader
 from maskrcnn_benchmark.data.order import TrainingOrder, batches_of_one_shape
+from maskrcnn_benchmark.data.repeats import repeat_factors
 from maskrcnn_benchmark.data.sizes import padded
 from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.data.table_batches import TableBatches
 from maskrcnn_benchmark.data.transforms import build_transforms
-from maskrcnn_benchmark.data.views import Augmentation, TestViews
+from maskrcnn_benchmark.data.views import TestViews, augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.image_batch import InputFormat
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_labels
 from maskrcnn_benchmark.utils.ownership import is_built_in
 from maskrcnn_benchmark.utils.seeds import draw_seed
-
-logger = logging.getLogger(__name__)
 
 
 def make_data_loader(
@@ -72,7 +70,8 @@ def training_loader(
     if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
         tall = np.less_equal(*_image_sizes(datasets).T)
     share = slice(rank * total // ranks, (rank + 1) * total // ranks)
-    order = TrainingOrder(tall, total, seed, cfg.DATALOADER.EPOCH_ROUNDING)
+    repeats = repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD)
+    order = TrainingOrder(tall, total, seed, cfg.DATALOADER.EPOCH_ROUNDING, repeats)
     source = _source(cfg, datasets, True)
     end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER
     return TrainingLoader(dataset, source, order, share, start, end)
@@ -117,25 +116,6 @@ def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) 
     return EvaluationLoader(_joined(datasets), _source(cfg, datasets, False), batches[rank::ranks])
 
 
-def augmentation(cfg: Config, is_train: bool) -> Augmentation:
-    options = cfg.INPUT
-    for key in ("FIXED_SIZE", "CROP_SIZE"):
-        if len(options[key]) not in (0, 2):
-            raise InputError(f"INPUT.{key} is {options[key]}. Give a width and a height.")
-    both: dict[str, Any] = {"fixed_size": options.FIXED_SIZE, "antialias": options.ANTIALIAS}
-    if not is_train:
-        return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, **both)
-    return Augmentation(
-        tuple(np.ravel(options.MIN_SIZE_TRAIN).tolist()),
-        options.MAX_SIZE_TRAIN,
-        (options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
-        (options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
-        scale_jitter=options.SCALE_JITTER,
-        crop_size=options.CROP_SIZE,
-        **both,
-    )
-
-
 def _is_table(dataset: Any) -> bool:
     """A user's subclass may change what an item is, so it is asked for its items."""
     return isinstance(dataset, TableDataset) and is_built_in(dataset)
@@ -143,13 +123,25 @@ def _is_table(dataset: Any) -> bool:
 
 def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
     multiple, workers = cfg.DATALOADER.SIZE_DIVISIBILITY, cfg.DATALOADER.NUM_WORKERS
-    if not all(map(_is_table, datasets)):
-        if is_train and (cfg.INPUT.CROP_SIZE or cfg.INPUT.SCALE_JITTER != (1, 1)):
-            logger.warning("INPUT.SCALE_JITTER and CROP_SIZE apply only to annotation files")
+    pasting = cfg.INPUT.COPY_PASTE_PROB_TRAIN if is_train else 0.0
+    if not all(map(_is_table, datasets)) or (is_train and cfg.INPUT.TRANSFORMS):
+        if pasting:
+            raise InputError(
+                "Copy-paste works with neither INPUT.TRANSFORMS nor data sets of your own kind. "
+                "Set INPUT.COPY_PASTE_PROB_TRAIN 0."
+            )
         return DatasetBatches(_joined(datasets), multiple, workers)
+    if len(cfg.INPUT.PIXEL_MEAN) != 3:
+        raise InputError(
+            f"INPUT.PIXEL_MEAN has {len(cfg.INPUT.PIXEL_MEAN)} values, but image files are read as "
+            "RGB. Give three, or register a data set that has more channels."
+        )
+    if pasting and not any(dataset.table.has_mask().any() for dataset in datasets):
+        raise InputError("Copy-paste needs masks. Set INPUT.COPY_PASTE_PROB_TRAIN 0.")
     pin = torch.device(cfg.MODEL.DEVICE).type == "cuda" and torch.cuda.is_available()
     views = augmentation(cfg, is_train)
-    return TableBatches(datasets, views, InputFormat.of(cfg.INPUT), multiple, workers, pin)
+    input_format = InputFormat.of(cfg.INPUT)
+    return TableBatches(datasets, views, input_format, multiple, workers, pin, pasting)
 
 
 def _place(distributed: bool) -> tuple[int, int]:

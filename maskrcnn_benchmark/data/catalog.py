@@ -17,6 +17,7 @@ from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transfo
 from maskrcnn_benchmark.data.entries import factory_of, identity, is_path, parse_entry
 from maskrcnn_benchmark.data.hold_out import keep_side
 from maskrcnn_benchmark.data.image_files import split_name
+from maskrcnn_benchmark.data.registry import DATASETS
 from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.data.validation import validate
 from maskrcnn_benchmark.errors import InputError
@@ -112,25 +113,17 @@ def build_dataset(
     cfg: CfgNode, entry: str, is_train: bool, transforms: Transforms | None = None
 ) -> Dataset[Any]:
     """One entry's data set, with its own classes, and with its images not yet checked."""
-    if is_path(entry):
-        name, args = factory_of(entry)
-    else:
-        found = load_catalog(cfg).DatasetCatalog.get(entry)
-        name, args = found["factory"], dict(found["args"])
-    factory = getattr(factories, name, None)
-    if factory is None:
-        raise InputError(
-            f"The catalog gives {entry} the factory {name}, which {factories.__name__} lacks. "
-            "Set it as an attribute of that package."
-        )
-
     skip_empty = is_train and not cfg.DATALOADER.KEEP_EMPTY_IMAGES
     keep_crowds = is_train and cfg.DATALOADER.KEEP_CROWDS
-    if name == "COCODataset":
-        args["remove_images_without_annotations"] = skip_empty and not keep_crowds
-    if name == "PascalVOCDataset":
-        args["use_difficult"] = not is_train
-    dataset: Dataset[Any] = factory(**args, transforms=transforms)
+    if entry in DATASETS:
+        name, dataset = "TableDataset", DATASETS[entry](cfg, is_train, transforms)
+    else:
+        name, args = _factory(cfg, entry)
+        if name == "COCODataset":
+            args["remove_images_without_annotations"] = skip_empty and not keep_crowds
+        if name == "PascalVOCDataset":
+            args["use_difficult"] = not is_train
+        dataset = getattr(factories, name)(**args, transforms=transforms)
     if _is_divided(cfg, entry):
         if not isinstance(dataset, TableDataset):
             raise InputError(
@@ -148,6 +141,18 @@ def build_dataset(
         if skip_empty and name in _SKIP_EMPTY_IMAGES:
             dataset.drop_empty_images()
     return dataset
+
+
+def _factory(cfg: CfgNode, entry: str) -> tuple[str, dict[str, Any]]:
+    if is_path(entry):
+        return factory_of(entry)
+    found = load_catalog(cfg).DatasetCatalog.get(entry)
+    if not hasattr(factories, name := found["factory"]):
+        raise InputError(
+            f"The catalog gives {entry} the factory {name}, which {factories.__name__} lacks. "
+            "Set it as an attribute of that package."
+        )
+    return name, dict(found["args"])
 
 
 def _log_contents(dataset: TableDataset) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from maskrcnn_benchmark.data.collate_batch import BatchCollator
-from maskrcnn_benchmark.data.table_batches import Request
+from maskrcnn_benchmark.data.threads import Request
 from maskrcnn_benchmark.data.worker_signals import obey_only_the_parent, signals_held
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.seeds import seed_everything

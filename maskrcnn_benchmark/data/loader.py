@@ -6,7 +6,8 @@ from typing import Any
 
 from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.data.order import TrainingOrder
-from maskrcnn_benchmark.data.table_batches import Request, TableBatches
+from maskrcnn_benchmark.data.table_batches import TableBatches
+from maskrcnn_benchmark.data.threads import Request
 from maskrcnn_benchmark.data.views import TestViews
 
 Source = TableBatches | DatasetBatches

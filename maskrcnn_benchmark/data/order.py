@@ -14,29 +14,46 @@ class TrainingOrder:
     """An endless sequence of full batches, each from one group, with any step at hand at once.
 
     Each pass shows every image. A group's last batch is filled up from the group's first ones;
-    with `rounding` "down" it is dropped instead, unless it is the only one.
+    with `rounding` "down" it is dropped instead, unless it is the only one. With `repeats`, a pass
+    shows each image that many times, rounded up or down at random.
     """
 
     def __init__(
-        self, groups: NDArray[np.bool_], batch_size: int, seed: int, rounding: str = "up"
+        self,
+        groups: NDArray[np.bool_],
+        batch_size: int,
+        seed: int,
+        rounding: str = "up",
+        repeats: NDArray[np.float64] | None = None,
     ) -> None:
         self.members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
-        self.batch_size, self.seed = batch_size, seed
+        self.batch_size, self.seed, self.repeats = batch_size, seed, repeats
+        shown = [len(m) if repeats is None else round(repeats[m].sum()) for m in self.members]
 
         def batches(images: int) -> int:
             return max(images // batch_size, 1) if rounding == "down" else -(-images // batch_size)
 
-        self._counts = [batches(len(members)) for members in self.members]
-        self.batches_per_pass, self.steps_per_epoch = sum(self._counts), batches(len(groups))
+        self._counts = [batches(images) for images in shown]
+        self.batches_per_pass, self.steps_per_epoch = sum(self._counts), batches(sum(shown))
         if rounding == "mlperf":
-            self.steps_per_epoch = len(groups) // batch_size + 1
+            self.steps_per_epoch = sum(shown) // batch_size + 1
         self._batches = functools.lru_cache(maxsize=2)(self._shuffle)
 
     def _shuffle(self, number: int) -> NDArray[np.int64]:
         rng = np.random.default_rng([self.seed, _ORDER_STREAM, number])
-        shapes = [(count, self.batch_size) for count in self._counts]
-        batches = [np.resize(rng.permutation(m), shape) for m, shape in zip(self.members, shapes)]
+        batches = [
+            np.resize(rng.permutation(self._repeated(members, rng)), (count, self.batch_size))
+            for members, count in zip(self.members, self._counts, strict=True)
+        ]
         return rng.permutation(np.concatenate(batches))
+
+    def _repeated(self, members: NDArray[np.int64], rng: np.random.Generator) -> NDArray[np.int64]:
+        """One offset rounds them all, so that every pass has the same length to within an image."""
+        if self.repeats is None:
+            return members
+        members = rng.permutation(members)
+        ends = (self.repeats[members].cumsum() + rng.random()).astype(np.int64)
+        return members.repeat(np.diff(ends, prepend=0))
 
     def __getitem__(self, step: int) -> list[int]:
         number, position = divmod(step, self.batches_per_pass)

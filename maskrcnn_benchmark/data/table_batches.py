@@ -1,8 +1,7 @@
 """Batches of annotation tables. Threads decode straight into the batch, which is never copied."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,18 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data.copy_paste import paste
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.images import read_image
 from maskrcnn_benchmark.data.sizes import padded
+from maskrcnn_benchmark.data.threads import Request, Work, in_threads
 from maskrcnn_benchmark.data.views import Augmentation, View
 from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.objects import Objects
 from maskrcnn_benchmark.structures.targets import Targets
 
-Request = tuple[int, tuple[int, ...]]
-"""An item's index, and the seed of everything random about it."""
-
-_BATCHES_AHEAD = 3
+_Shown = tuple[TableDataset, int, View]
+"""A view of the image in a row of a data set's table."""
 
 
 class TableBatches:
@@ -33,50 +32,46 @@ class TableBatches:
         size_divisible: int,
         workers: int,
         pin: bool,
+        paste_chance: float = 0.0,
     ) -> None:
         self.datasets, self._joined = datasets, ConcatDataset(datasets)
         self.augmentation, self.input_format = augmentation, input_format
         self.size_divisible, self.workers, self.pin = size_divisible, workers, pin
+        self.paste_chance = paste_chance
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
-        if self.workers == 0:
-            yield from (self._start(batch, None)() for batch in batches)
-            return
-        pool = ThreadPoolExecutor(self.workers, "loader")
-        try:
-            started: deque[Any] = deque()
-            for batch in batches:
-                started.append(self._start(batch, pool))
-                if len(started) > max(_BATCHES_AHEAD, self.workers // len(batch)):
-                    yield started.popleft()()
-            while started:
-                yield started.popleft()()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return in_threads(map(self._work, batches), self.workers)
 
-    def _start(self, batch: list[Request], pool: ThreadPoolExecutor | None) -> Any:
-        """Set the work going, and return the function that waits for the batch."""
-        items = []
-        for index, seed in batch:
-            which, position = self._joined.get_idxs(index)
-            dataset = self.datasets[which]
-            row, rng = int(dataset.rows[position]), np.random.default_rng(seed)
-            items.append((dataset, row, self.augmentation.draw(dataset.table.size(row), rng)))
+    def _draw(self, index: int, views: Augmentation, rng: np.random.Generator) -> _Shown:
+        which, position = self._joined.get_idxs(index)
+        dataset = self.datasets[which]
+        row = int(dataset.rows[position])
+        return dataset, row, views.draw(dataset.table.size(row), rng)
+
+    def _work(self, batch: list[Request]) -> Work:
+        rngs = [np.random.default_rng(seed) for _, seed in batch]
+        items = [self._draw(index, self.augmentation, rng) for (index, _), rng in zip(batch, rngs)]
         sizes = [view.size[::-1] for *_, view in items]
         shape = padded([max(sides) for sides in zip(*sizes)], self.size_divisible)
         pixels = torch.empty(len(batch), *shape, 3, dtype=torch.uint8, pin_memory=self.pin)
-        jobs: list[Any] = [partial(_load, *item, out) for item, out in zip(items, pixels.numpy())]
-        if pool is not None:
-            jobs = [pool.submit(job).result for job in jobs]
 
-        def finish() -> tuple[ImageBatch, Targets, tuple[int, ...]]:
-            targets = Targets.collate([job() for job in jobs], self.datasets[0].pixels)
+        def finish(objects: list[Objects]) -> tuple[ImageBatch, Targets, tuple[int, ...]]:
+            targets = Targets.collate(objects, self.datasets[0].pixels)
             if self.pin:
                 targets = targets.map(torch.Tensor.pin_memory)
             images = ImageBatch(pixels, targets.sizes, sizes, self.input_format)
             return images, targets, tuple(index for index, _ in batch)
 
-        return finish
+        return [partial(self._fill, *parts) for parts in zip(items, pixels.numpy(), rngs)], finish
+
+    def _fill(self, item: _Shown, out: NDArray[np.uint8], rng: np.random.Generator) -> Objects:
+        objects = _load(*item, out)
+        if rng.random() >= self.paste_chance:
+            return objects
+        fitting = replace(self.augmentation, crop_size=objects.size)
+        dataset, row, view = self._draw(int(rng.integers(len(self._joined))), fitting, rng)
+        picture = np.empty((*view.size[::-1], 3), np.uint8)
+        return paste(out, objects, picture, _load(dataset, row, view, picture), dataset.pixels, rng)
 
 
 def _load(dataset: TableDataset, row: int, view: View, out: NDArray[np.uint8]) -> Objects:

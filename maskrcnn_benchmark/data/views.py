@@ -1,6 +1,7 @@
 """How one image is shown to the network: a random draw, applied to pixels and to objects alike."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
@@ -8,16 +9,16 @@ import torchvision.transforms.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 
+from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.sizes import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bitmaps import HALF
 from maskrcnn_benchmark.structures.objects import Objects, Outlines
 from maskrcnn_benchmark.structures.pixels import Pixels
 
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
 _HUE = 3
-_LEAST_SHOWN = 0.4
-"""Of its box, for an object to count in a crop."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class View:
     antialias: bool = True
     crop: tuple[int, int, int, int] | None = None
     """The part of the stored image that is shown: x, y, width and height."""
+    least_shown: float = 0.0
+    """Of its box, for an object to count in a crop."""
 
     @property
     def window(self) -> tuple[int, int, int, int]:
@@ -63,7 +66,7 @@ class View:
     def objects(self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels) -> Objects:
         """The table's `chosen` objects, which ascend within one image, if enough of them shows."""
         if self.crop:
-            chosen = chosen[self._shows(table.boxes[chosen])]
+            chosen = chosen[self.shows(table.boxes[chosen])]
         start, sides = np.split(table.boxes[chosen].astype(np.float32), 2, axis=1)
         corners = np.stack([start, start + np.maximum(sides - pixels.extent, 0)], axis=1)
         first, extent = np.split(np.array(self.window, np.float32), 2)
@@ -82,14 +85,16 @@ class View:
             objects.keypoints = points * (points[..., 2:] > 0)
         return objects
 
-    def _shows(self, boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
+    def shows(self, boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Which of the boxes, as x, y, width and height, count."""
+
         def sides_within(x: int, y: int, width: int, height: int) -> NDArray[np.float64]:
             corners = np.stack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
             return np.diff(corners.clip((x, y), (x + width, y + height)), axis=0)[0]
 
         shown, whole = sides_within(*self.window), sides_within(0, 0, *self.source)
         is_wide = (shown * np.divide(self.size, self.window[2:]) >= 1).all(1)
-        return is_wide & (shown.prod(1) >= _LEAST_SHOWN * whole.prod(1))
+        return is_wide & (shown.prod(1) >= self.least_shown * whole.prod(1))
 
     def _place(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
         ratios = np.divide(self.size, self.window[2:]).astype(np.float32)
@@ -131,6 +136,7 @@ class Augmentation:
     antialias: bool = True
     scale_jitter: tuple[float, float] = (1.0, 1.0)
     crop_size: tuple[int, int] | None = None
+    least_shown: float = 0.0
 
     def sizes(self, source: tuple[int, int]) -> list[tuple[int, int]]:
         """Each width and height that the image can get, before any scale jitter and crop."""
@@ -153,7 +159,28 @@ class Augmentation:
             sides = (shown / scaled * source).round().clip(1).astype(int)
             crop = (*rng.integers(source - sides + 1).tolist(), *sides.tolist())
             size = int(shown[0]), int(shown[1])
-        return View(source, size, (horizontal, vertical), tuple(colours), self.antialias, crop)
+        look = (horizontal, vertical), tuple(colours), self.antialias
+        return View(source, size, *look, crop, self.least_shown)
+
+
+def augmentation(cfg: Config, is_train: bool) -> Augmentation:
+    options = cfg.INPUT
+    for key in ("FIXED_SIZE", "CROP_SIZE"):
+        if len(options[key]) not in (0, 2):
+            raise InputError(f"INPUT.{key} is {options[key]}. Give a width and a height.")
+    both: dict[str, Any] = {"fixed_size": options.FIXED_SIZE, "antialias": options.ANTIALIAS}
+    if not is_train:
+        return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, **both)
+    return Augmentation(
+        tuple(np.ravel(options.MIN_SIZE_TRAIN).tolist()),
+        options.MAX_SIZE_TRAIN,
+        (options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
+        (options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
+        scale_jitter=options.SCALE_JITTER,
+        crop_size=options.CROP_SIZE,
+        least_shown=options.LEAST_SHOWN,
+        **both,
+    )
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from maskrcnn_benchmark.engine.monitor import Monitor
 from maskrcnn_benchmark.engine.precision import deterministic, dtype_name
 from maskrcnn_benchmark.engine.previews import Previews
 from maskrcnn_benchmark.engine.profiling import DataWatch, Tracer
+from maskrcnn_benchmark.engine.registry import HOOKS
 from maskrcnn_benchmark.engine.saving import BestKeeper, Saver
 from maskrcnn_benchmark.engine.signals import Interruption
 from maskrcnn_benchmark.engine.step import Step
@@ -82,6 +83,9 @@ def _recipe_hooks(cfg: Config, model: nn.Module) -> Iterator[Hook]:
         yield Freezer(cfg.MODEL.FREEZE, end=cfg.MODEL.UNFREEZE_AT)
     if (solver := cfg.SOLVER).EMA_DECAY:
         yield WeightAverage(model, solver.EMA_DECAY, solver.EMA_PERIOD, solver.EMA_START)
+    for name in solver.HOOKS:
+        made = HOOKS[name](cfg)
+        yield from [made] if isinstance(made, Hook) else made
 
 
 class Job:

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from maskrcnn_benchmark.engine.prefetch import Pace, on_device
 from maskrcnn_benchmark.engine.ranks import Channel
 from maskrcnn_benchmark.engine.step import Losses, Step
 from maskrcnn_benchmark.utils.comm import get_rank
+from maskrcnn_benchmark.utils.ownership import is_built_in
 from maskrcnn_benchmark.utils.seeds import seed_everything
 
 _STEP_STREAM = 2
@@ -71,7 +72,7 @@ class Hook:
         """Always called."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps for this hook, under its class's name."""
+        """What a checkpoint keeps for this hook, as tensors and plain Python values."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -103,10 +104,11 @@ class Trainer:
 
     def run(self) -> None:
         with ExitStack() as stack:
+            stack.callback(self.step.close)
             for hook in self.hooks:
                 stack.callback(hook.close)
                 hook.before_train(self)
-            batches = stack.enter_context(closing(on_device(self.loader, self.device)))
+            batches = stack.enter_context(closing(self._batches()))
             self.model.train()
             pace = Pace(self.device)
             while self.iteration < self.max_iter and not self.status:
@@ -121,6 +123,16 @@ class Trainer:
             for hook in self.hooks:
                 hook.after_train(self)
 
+    def _batches(self) -> Generator[Any, None, None]:
+        """A hook may replace `loader` before a step."""
+        loader = None
+        while loader is not self.loader:
+            with closing(on_device(loader := self.loader, self.device)) as batches:
+                for batch in batches:
+                    yield batch
+                    if loader is not self.loader:
+                        break
+
     def _advance(self, batches: Any, pace: Pace) -> StepRecord | None:
         started = time.perf_counter()
         if (batch := next(batches, None)) is None:
@@ -129,6 +141,7 @@ class Trainer:
         waited = time.perf_counter() - started
         seed_everything(self.seed, _STEP_STREAM, self.iteration, get_rank())
         lr = float(self.optimizer.param_groups[0]["lr"])
+        self.step.iteration = self.iteration
         when = f"at step {self.iteration + 1}"
         with explaining_memory(when, self.loader, images, indices, TRAINING_MEMORY):
             losses = self.step(images, targets)
@@ -177,8 +190,18 @@ class Trainer:
         "checkpoint_seconds",
     )
 
+    def _named_hooks(self) -> dict[str, Hook]:
+        named: dict[str, Hook] = {}
+        for hook in self.hooks:
+            name = type(hook).__name__
+            name = name if is_built_in(hook) else f"own {name}"
+            while name in named:
+                name += "+"
+            named[name] = hook
+        return named
+
     def state_dict(self) -> dict[str, Any]:
-        hooks = {type(hook).__name__: hook.state_dict() for hook in self.hooks}
+        hooks = {name: hook.state_dict() for name, hook in self._named_hooks().items()}
         return {
             **{name: getattr(self, name) for name in ("seed", "status", *self._COUNTERS)},
             "step": self.step.state_dict(),
@@ -190,6 +213,6 @@ class Trainer:
         for name in self._COUNTERS:
             setattr(self, name, state[name])
         self.step.load_state_dict(state["step"])
-        for hook in self.hooks:
-            if saved := state["hooks"].get(type(hook).__name__):
+        for name, hook in self._named_hooks().items():
+            if saved := state["hooks"].get(name):
                 hook.load_state_dict(saved)

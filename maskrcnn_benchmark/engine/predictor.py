@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.build import augmentation, merged_views
+from maskrcnn_benchmark.data.build import merged_views
 from maskrcnn_benchmark.data.sizes import padded
+from maskrcnn_benchmark.data.views import augmentation
 from maskrcnn_benchmark.engine.box_features import box_features, recording_maps
 from maskrcnn_benchmark.engine.detection import evaluating
 from maskrcnn_benchmark.engine.memory import keep_freed_pages

@@ -9,14 +9,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from maskrcnn_benchmark.config import Config, default_config, flatten
+from maskrcnn_benchmark.config import Config, default_config, flatten, load_config
 from maskrcnn_benchmark.config.files import read_settings
-from maskrcnn_benchmark.data.build import augmentation
+from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
 from maskrcnn_benchmark.data.check import check_data
 from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.data.table_batches import TableBatches
 from maskrcnn_benchmark.data.validation import Budget
+from maskrcnn_benchmark.data.views import augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.reporting.history import History
@@ -47,7 +48,7 @@ class _Summary(msgspec.Struct):
 def write_report(folder: str | Path, overrides: Sequence[Any] = ()) -> Path:
     """Write `folder/report.html` with the sections that can be made, and return its path.
 
-    Nothing in the folder is unpickled or run. So its PATHS_CATALOG counts only among `overrides`.
+    Nothing in the folder is unpickled or run. So keys that name code count only as `overrides`.
     """
     folder = Path(folder).expanduser()
     if not any((folder / name).is_file() for name in _RECORDS):
@@ -67,7 +68,7 @@ def write_report(folder: str | Path, overrides: Sequence[Any] = ()) -> Path:
     with _optional("Everything about the data is", page.notes):
         cfg = _saved_config(folder / "config.yml", overrides)
         defaults = flatten(default_config())
-        page.settings = {k: v for k, v in sorted(flatten(cfg).items()) if v != defaults[k]}
+        page.settings = {k: v for k, v in sorted(flatten(cfg).items()) if v != defaults.get(k)}
         _add_data(page, folder, cfg)
     page.write(folder / "report.html")
     return folder / "report.html"
@@ -76,7 +77,9 @@ def write_report(folder: str | Path, overrides: Sequence[Any] = ()) -> Path:
 def report_on_run(cfg: Config) -> None:
     """At the end of training, which no fault here may fail."""
     try:
-        path = write_report(cfg.OUTPUT_DIR, ["PATHS_CATALOG", cfg.PATHS_CATALOG])
+        path = write_report(
+            cfg.OUTPUT_DIR, [word for key in NAMES_CODE for word in (key, cfg[key])]
+        )
         logger.info("The report is %s", path)
     except Exception as error:
         logger.warning("report.html was not written: %s: %s", type(error).__name__, error)
@@ -102,11 +105,11 @@ def _summary(folder: Path, last_step: int) -> dict[str, Any]:
 
 
 def _saved_config(path: Path, overrides: Sequence[Any]) -> Config:
-    """Without the keys that a user's script added, and the one that names code."""
+    """Without the keys that a user's script added, and those that name code."""
     if not path.is_file():
         raise InputError(f"There is no {path}.")
-    cfg = default_config()
-    wanted = flatten(cfg).keys() - {"PATHS_CATALOG"}
+    cfg = load_config(None, overrides)
+    wanted = flatten(cfg).keys() - NAMES_CODE
     cfg.merge_from_other_cfg({s.key: s.written for s in read_settings(path) if s.key in wanted})
     cfg.merge_from_list(overrides)
     return cfg

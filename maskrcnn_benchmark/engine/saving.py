@@ -3,13 +3,14 @@
 import copy
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
@@ -20,6 +21,8 @@ from maskrcnn_benchmark.weights.files import DamagedFileError, read_checkpoint
 from maskrcnn_benchmark.weights.names import BEST, FINAL, numbered
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+_PLAIN = (type(None), bool, int, float, str, bytes, set, Counter, torch.Size, torch.dtype)
 
 
 def snapshot(contents: dict[str, Any]) -> dict[str, Any]:
@@ -52,6 +55,8 @@ class Saver(Hook):
 
     def before_train(self, trainer: Trainer) -> None:
         self._saved = trainer.iteration
+        if self.on:
+            _loadable(trainer.state_dict())
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
         self.arguments["iteration"] = record.iteration
@@ -78,7 +83,7 @@ class Saver(Hook):
             self._is_spare[name] = spare and self._is_spare.get(name, True)
         self.arguments["iteration"] = trainer.iteration
         with trainer.published():
-            self._store(name, self.arguments | {"trainer": trainer.state_dict()}, last)
+            self._store(name, self.arguments | {"trainer": _loadable(trainer.state_dict())}, last)
         trainer.checkpoint_seconds += time.perf_counter() - started
 
     def _store(self, name: str, entries: dict[str, Any], last: bool) -> None:
@@ -164,6 +169,17 @@ def _not_written(folder: str, name: str, error: OSError) -> str:
 
 def _fail(message: str) -> None:
     raise TrainingError(message)
+
+
+def _loadable(state: dict[str, Any]) -> dict[str, Any]:
+    """Users' hooks and steps add to it, and a checkpoint with their objects could not be read."""
+    for path, value in tree_flatten_with_path(state)[0]:
+        if not isinstance(value, torch.Tensor) and type(value) not in _PLAIN:
+            raise TrainingError(
+                f"A checkpoint cannot hold the {type(value).__name__} at {keystr(path)}. "
+                "Let state_dict give tensors, numbers and text, in lists and dictionaries."
+            )
+    return state
 
 
 def _check_weights(trainer: Trainer) -> None:

@@ -59,9 +59,12 @@ class Step:
             enabled=options.dtype == torch.float16,
         )
         self.forward: Callable[..., Losses] = model
+        self.optimizers = [optimizer]
+        self.iteration = 0
+        """Steps done before this one. The trainer sets it."""
 
     def __call__(self, images: Any, targets: Any) -> Losses:
-        self.optimizer.zero_grad()
+        self._clear_gradients()
         parts, total = list(self.split(images, targets)), Losses()
         for number, (images, targets, weight) in enumerate(parts, 1):
             hold_back = getattr(self.model, "no_sync", None) if number < len(parts) else None
@@ -70,16 +73,20 @@ class Step:
         self.update()
         return total
 
+    def _clear_gradients(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+
     def reset(self) -> None:
         """Call it after changing which parameters require gradients."""
-        self.optimizer.zero_grad()
+        self._clear_gradients()
 
     def warm_up(self, images: Any, targets: Any) -> None:
         """Pay the one-off costs of such a batch now. Nothing is learned from it."""
         with self.rehearsal():
             for part in self.split(images, targets):
                 self.backpropagate(*part)
-        self.optimizer.zero_grad()
+        self._clear_gradients()
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -115,11 +122,16 @@ class Step:
         return losses
 
     def update(self) -> None:
-        if self.options.clip:
-            self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.parameters, self.options.clip)
-        self.scaler.step(self.optimizer)
+        for optimizer in self.optimizers:
+            if self.options.clip:
+                self.scaler.unscale_(optimizer)
+                trained = [p for group in optimizer.param_groups for p in group["params"]]
+                nn.utils.clip_grad_norm_(trained, self.options.clip)
+            self.scaler.step(optimizer)
         self.scaler.update()
+
+    def close(self) -> None:
+        """Called when the run ends."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"scaler": self.scaler.state_dict()}

@@ -14,6 +14,7 @@ from maskrcnn_benchmark.data.sizes import padded
 from maskrcnn_benchmark.data.synthetic import synthetic_batch
 from maskrcnn_benchmark.data.table_batches import TableBatches
 from maskrcnn_benchmark.engine.memory import keep_freed_pages
+from maskrcnn_benchmark.engine.registry import STEPS
 from maskrcnn_benchmark.engine.static_step import StaticStep
 from maskrcnn_benchmark.engine.step import Step, StepOptions
 from maskrcnn_benchmark.layers.native import operator_status
@@ -33,6 +34,8 @@ def build_step(
     capture = cfg.SOLVER.CUDA_GRAPHS and device.type == "cuda"
     if device.type == "cpu":
         keep_freed_pages()
+    if cfg.SOLVER.STEP:
+        return STEPS[cfg.SOLVER.STEP](cfg, model, optimizer, device)
     if not (capture or options.compile):
         return Step(model, optimizer, device, options)
     if obstacle := _obstacle(unwrap(model), device, loader):

@@ -22,11 +22,14 @@ class InputAdapter(nn.Module):
             self.register_buffer(name, values, persistent=False)
 
     def adopt(self, conventions: dict[str, Any]) -> None:
-        self.wanted = InputFormat(
-            conventions.get("INPUT.TO_BGR255", self.wanted.bgr255),
-            tuple(conventions.get("INPUT.PIXEL_MEAN", self.wanted.mean)),
-            tuple(conventions.get("INPUT.PIXEL_STD", self.wanted.std)),
-        )
+        bgr255 = conventions.get("INPUT.TO_BGR255", self.wanted.bgr255)
+        mean = tuple(conventions.get("INPUT.PIXEL_MEAN", self.wanted.mean))
+        std = tuple(conventions.get("INPUT.PIXEL_STD", self.wanted.std))
+        # Channels that the weights never saw keep the values that the config gives them.
+        unit = 255.0 ** (bgr255 - self.given.bgr255)
+        mean += tuple(unit * value for value in self.given.mean[len(mean) :])
+        std += tuple(unit * value for value in self.given.std[len(std) :])
+        self.wanted = InputFormat(bgr255, mean, std)
         self.scale, self.shift = (v.to(self.scale) for v in self.wanted.scale_and_shift())
 
     def forward(self, images: ImageList) -> Tensor:

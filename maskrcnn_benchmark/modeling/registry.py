@@ -10,6 +10,7 @@ BACKBONES = Registry()
 RPN_HEADS = Registry()
 
 # (cfg, in_channels)
+ROI_HEADS = Registry()
 ROI_BOX_FEATURE_EXTRACTORS = Registry()
 ROI_BOX_PREDICTOR = Registry()
 ROI_MASK_FEATURE_EXTRACTORS = Registry()

@@ -36,7 +36,9 @@ def rescale(pixels: Tensor, sizes: Tensor, scale: Tensor, shift: Tensor, flip: b
     columns = torch.arange(width, device=pixels.device)[:, None] < sizes[:, 1, None, None]
     # Whole rows at a time: an innermost axis of three would defeat vector instructions.
     scale, shift = ((values * columns).flatten(1)[:, None] for values in (scale, shift))
-    values = (pixels.flip(3) if flip else pixels).flatten(2)
+    if flip:
+        pixels = pixels.flip(3) if channels == 3 else pixels[..., [2, 1, 0, *range(3, channels)]]
+    values = pixels.flatten(2)
     result = (values.to(scale.dtype) * scale).add_(shift).mul_(rows)
     return result.unflatten(2, (width, channels)).permute(0, 3, 1, 2)
 

@@ -26,4 +26,7 @@ class Registry(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         known = ", ".join(sorted(self)) or "none"
-        raise UnknownNameError(f"{name!r} is not registered. Known names: {known}.")
+        raise UnknownNameError(
+            f"{name!r} is not registered. Known names: {known}. "
+            "If a module of your own registers it, name that in IMPORTS."
+        )

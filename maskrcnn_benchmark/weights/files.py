@@ -14,6 +14,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.weights.detectron import import_blobs
@@ -103,7 +104,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"up to {FORMAT_VERSION}. Upgrade maskrcnn_benchmark."
         )
     if isinstance(content.get("config"), dict):
-        content["config"].pop("PATHS_CATALOG", None)  # It names Python code, which would be run.
+        content["config"] = {k: v for k, v in content["config"].items() if k not in NAMES_CODE}
     return dict(content)
 
 

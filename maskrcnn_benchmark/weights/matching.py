@@ -73,6 +73,8 @@ def load_tensors(
         if key in skip or (new_task and ANCHORS in key):
             name = None
         if name is not None and isinstance(current, Tensor):
+            if new_task:
+                saved[name] = _with_more_channels(torch.as_tensor(saved[name]), current)
             shape = torch.as_tensor(saved[name]).shape
             if shape != current.shape and not (new_task and CLASS_LAYERS.search(key)):
                 raise InputError(
@@ -90,6 +92,13 @@ def load_tensors(
     report.fresh = [key for key in report.fresh if not _is_derived(key)]
     report.skipped = [key for key in saved if key not in used and not _is_derived(key)]
     return report
+
+
+def _with_more_channels(saved: Tensor, own: Tensor) -> Tensor:
+    """A convolution of RGB, for input with further channels, which start without effect."""
+    if own.dim() == 4 and own.shape[1] > 3 and saved.shape == own[:, :3].shape:
+        return torch.cat([saved, saved.new_zeros(own[:, 3:].shape)], dim=1)
+    return saved
 
 
 def _is_derived(key: str) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 
 from maskrcnn_benchmark.config import Config, flatten, load_config
 from maskrcnn_benchmark.config.conventions import FIXED
+from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
 from maskrcnn_benchmark.weights.names import BEST, FINAL
@@ -39,7 +40,7 @@ def saved_config(
     if "config" not in checkpoint:
         raise InputError(f"{source} does not hold its config. Name one with --config-file.")
     cfg = load_config(None, overrides)
-    wanted = flatten(cfg).keys() - {"MODEL.DEVICE", "PATHS_CATALOG"}
+    wanted = flatten(cfg).keys() - {"MODEL.DEVICE", *NAMES_CODE}
     cfg.merge_from_other_cfg({k: v for k, v in checkpoint["config"].items() if k in wanted})
     cfg.OUTPUT_DIR = os.path.dirname(source) or "."
     cfg.merge_from_list(overrides)

@@ -2,6 +2,7 @@
 
 from yacs.config import CfgNode
 
+from maskrcnn_benchmark.data.registry import TRANSFORMS
 from maskrcnn_benchmark.data.transforms.transforms import (
     ColorJitter,
     Compose,
@@ -9,9 +10,11 @@ from maskrcnn_benchmark.data.transforms.transforms import (
     RandomHorizontalFlip,
     RandomVerticalFlip,
     Resize,
+    ResizeAndCrop,
     Stretch,
     ToTensor,
 )
+from maskrcnn_benchmark.data.views import augmentation
 
 
 def build_transforms(cfg: CfgNode, is_train: bool = True) -> Compose:
@@ -23,10 +26,12 @@ def build_transforms(cfg: CfgNode, is_train: bool = True) -> Compose:
     resize = Stretch(options.FIXED_SIZE) if options.FIXED_SIZE else resize
     if not is_train:
         return Compose([resize, *to_input])
+    crops = options.CROP_SIZE or options.SCALE_JITTER != (1, 1)
     return Compose(
         [
+            *(TRANSFORMS[name](cfg) for name in options.TRANSFORMS),
             ColorJitter(options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
-            resize,
+            ResizeAndCrop(augmentation(cfg, True)) if crops else resize,
             RandomHorizontalFlip(options.HORIZONTAL_FLIP_PROB_TRAIN),
             RandomVerticalFlip(options.VERTICAL_FLIP_PROB_TRAIN),
             *to_input,

@@ -1,19 +1,23 @@
 """Callables from (image, target) to (image, target). The target may be None.
 
 Given no target, `Resize` and `Normalize` return the image alone, so that they also fit into
-torchvision's pipelines.
+torchvision's pipelines. An image is a PIL image, or a tensor [C, H, W] in 0..1 that starts with RGB.
 """
 
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 import torchvision.transforms
 import torchvision.transforms.functional as F
 from PIL import Image
 from torch import Tensor
 
 from maskrcnn_benchmark.data.sizes import resized_size
+from maskrcnn_benchmark.data.views import Augmentation
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 
 
@@ -43,10 +47,10 @@ class Resize:
         width, height = resized_size(*image_size, random.choice(self.min_size), self.max_size)
         return height, width
 
-    def __call__(self, image: Image.Image, target: BoxList | None = None) -> Any:
-        height, width = self.get_size(image.size)
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
-        return image if target is None else (image, target.resize(image.size))
+    def __call__(self, image: Any, target: BoxList | None = None) -> Any:
+        height, width = self.get_size(tuple(F.get_image_size(image)))
+        image = F.resize(image, [height, width])
+        return image if target is None else (image, target.resize((width, height)))
 
 
 class Stretch(Resize):
@@ -57,6 +61,22 @@ class Stretch(Resize):
 
     def get_size(self, image_size: tuple[int, int]) -> tuple[int, int]:
         return self.size[1], self.size[0]
+
+
+class ResizeAndCrop:
+    """Take the size and the window of a view that `views` draws."""
+
+    def __init__(self, views: Augmentation) -> None:
+        self.views = views
+
+    def __call__(self, image: Any, target: BoxList) -> tuple[Any, BoxList]:
+        rng = np.random.default_rng(random.getrandbits(64))
+        view = self.views.draw(tuple(F.get_image_size(image)), rng)
+        x, y, width, height = view.window
+        target = target[torch.from_numpy(view.shows(target.convert("xywh").bbox.double().numpy()))]
+        target = target.crop((x, y, x + width, y + height)).resize(view.size)
+        image = F.resized_crop(image, y, x, height, width, view.size[::-1])
+        return image, target.clip_to_image(remove_empty=False)
 
 
 class _RandomFlip:
@@ -95,6 +115,8 @@ class ColorJitter:
         )
 
     def __call__(self, image: Any, target: BoxList | None) -> tuple[Any, BoxList | None]:
+        if isinstance(image, Tensor):
+            return torch.cat([self.color_jitter(image[:3]), image[3:]]), target
         return self.color_jitter(image), target
 
 
@@ -102,7 +124,7 @@ class ToTensor:
     """From a PIL image to float32 [C, H, W] in [0, 1]."""
 
     def __call__(self, image: Any, target: BoxList | None) -> tuple[Tensor, BoxList | None]:
-        return F.to_tensor(image), target
+        return image if isinstance(image, Tensor) else F.to_tensor(image), target
 
 
 class Normalize:
@@ -114,7 +136,12 @@ class Normalize:
         self.to_bgr255 = to_bgr255
 
     def __call__(self, image: Tensor, target: BoxList | None = None) -> Any:
+        if len(self.mean) not in (1, len(image)):
+            raise InputError(
+                f"An image has {len(image)} channels, but INPUT.PIXEL_MEAN has {len(self.mean)} "
+                "values. Give it and INPUT.PIXEL_STD one for each channel."
+            )
         if self.to_bgr255:
-            image = image[[2, 1, 0]] * 255
+            image = image[[2, 1, 0, *range(3, len(image))]] * 255
         image = F.normalize(image, self.mean, self.std)
         return image if target is None else (image, target)

@@ -55,6 +55,7 @@ class GeneralizedRCNN(nn.Module):
         """Whether a training step's shapes follow from the batch's shape alone."""
         heads = [module for module in self.modules() if isinstance(module, RoiHead | RetinaNet)]
         own = all(map(is_built_in, (self, self.backbone, self.rpn, self.rpn.head)))
+        own = own and not getattr(self.roi_heads, "extras", ())
         return own and all(head.keeps_padding(device) for head in heads)
 
     def pack(self, targets: Sequence[BoxList]) -> Targets:

@@ -6,7 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.registry import ROI_HEADS
 from maskrcnn_benchmark.modeling.roi_heads.box_head.box_head import BoxHead, build_box_head
+from maskrcnn_benchmark.modeling.roi_heads.extra_head import ExtraHead
 from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import build_keypoint_head
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask_head
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -18,7 +21,11 @@ class RoiHeads(nn.ModuleDict):
     box: BoxHead
 
     def _followers(self) -> list[Any]:
-        return [head for name, head in self.items() if name != "box"]
+        return [head for head in self.values() if head is not self.box and head not in self.extras]
+
+    @property
+    def extras(self) -> list[ExtraHead]:
+        return [head for head in self.values() if isinstance(head, ExtraHead)]
 
     def forward(
         self,
@@ -37,6 +44,9 @@ class RoiHeads(nn.ModuleDict):
         losses = self.box.losses(x, samples, truth)
         for head in self._followers():
             losses.update(head.losses(features, x, samples, truth))
+        for extra in self.extras:
+            unpadded = samples.select(samples.valid, None)[0].boxlists()
+            losses.update(extra.losses([level.contiguous() for level in features], unpadded, truth))
         return x, samples, losses
 
     def annotate(self, features: Sequence[Tensor], detections: Rois) -> list[BoxList]:
@@ -44,16 +54,28 @@ class RoiHeads(nn.ModuleDict):
         found = detections.boxlists()
         for head in self._followers():
             head.annotate(features, detections, found)
+        for extra in self.extras:
+            extra.annotate([level.contiguous() for level in features], found)
         return found
 
 
 def build_roi_heads(cfg: Config, in_channels: int) -> Any:
     """As in the original, a model without RoI heads gets an empty list."""
     if cfg.MODEL.RETINANET_ON or cfg.MODEL.RPN_ONLY:
+        if cfg.MODEL.ROI_HEADS.EXTRA:
+            raise InputError("This model has no RoI heads, so MODEL.ROI_HEADS.EXTRA must be empty.")
         return []
     heads = RoiHeads({"box": build_box_head(cfg, in_channels)})
     if cfg.MODEL.MASK_ON:
         heads["mask"] = build_mask_head(cfg, in_channels, heads.box)
     if cfg.MODEL.KEYPOINT_ON:
         heads["keypoint"] = build_keypoint_head(cfg, in_channels, heads.box)
+    for name in cfg.MODEL.ROI_HEADS.EXTRA:
+        head = ROI_HEADS[name](cfg, in_channels)
+        if not isinstance(head, ExtraHead) or name in ("box", "mask", "keypoint"):
+            raise InputError(
+                f"The RoI head {name!r} must derive from ExtraHead, and have a name other than "
+                "box, mask and keypoint."
+            )
+        heads[name] = head
     return heads

@@ -1,0 +1,63 @@
+"""Run the user's modules that a config names in IMPORTS."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from maskrcnn_benchmark.config.defaults import DEFAULTS
+from maskrcnn_benchmark.config.files import Setting
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.imports import import_file
+
+NAMES_CODE = frozenset({"IMPORTS", "PATHS_CATALOG"})
+"""These keys are never taken from a checkpoint or a run's folder, which may be a stranger's."""
+
+
+def run_import(entry: str, setting: Setting) -> tuple[str, Mapping[str, Any]]:
+    """The entry as it reads from any folder, and the keys that its module adds to the config."""
+    if entry.endswith(".py"):
+        folder = setting.file.parent if setting.file else Path()
+        path = (folder / Path(entry).expanduser()).resolve()
+        if not path.is_file():
+            raise InputError(f"{setting.place}IMPORTS names {path}, which does not exist.")
+        entry, module = str(path), _import_path(path)
+    else:
+        module = _import_name(entry, setting)
+    keys = getattr(module, "CONFIG_KEYS", {})
+    for key in keys:
+        if any(
+            f"{a}.".startswith(f"{b}.") for own in DEFAULTS for a, b in ((key, own), (own, key))
+        ):
+            raise InputError(f"{entry}: {key} in CONFIG_KEYS is built in. Choose another name.")
+    return entry, keys
+
+
+@functools.cache
+def _import_path(path: Path) -> ModuleType:
+    """Like a script, the file can import its neighbours. A script that imports it too shares it."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    is_free = path.stem.isidentifier() and path.stem != "__main__"
+    spec = importlib.util.find_spec(path.stem) if is_free else None
+    if spec and spec.origin and Path(spec.origin).resolve() == path:
+        return importlib.import_module(path.stem)
+    return import_file(f"imported_{zlib.crc32(bytes(path)):x}", path, make_importable=True)
+
+
+def _import_name(name: str, setting: Setting) -> ModuleType:
+    try:
+        if all(part.isidentifier() for part in name.split(".")):
+            return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # The module is there, and lacks another.
+            raise
+    raise InputError(
+        f"{setting.place}IMPORTS names {name!r}, which is not an installed module. "
+        "For a file, give its path, ending in .py."
+    )

@@ -1,0 +1,79 @@
+"""Simple Copy-Paste (Ghiasi et al.): some of one image's objects are laid over another image."""
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.structures.objects import Objects, Outlines
+from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
+
+_LEAST_VISIBLE = 0.1
+"""Of its area, for an object that gets covered to stay."""
+
+
+def paste(
+    image: NDArray[np.uint8],
+    objects: Objects,
+    donor_image: NDArray[np.uint8],
+    donor: Objects,
+    pixels: Pixels,
+    rng: np.random.Generator,
+) -> Objects:
+    """Change `image`, and return its objects. The donor is no larger, and lands anywhere on it."""
+    masks = _bitmaps(donor)
+    candidates = np.flatnonzero(masks.any((1, 2)))
+    if not len(candidates):
+        return objects
+    chosen = np.sort(rng.choice(candidates, rng.integers(len(candidates)) + 1, replace=False))
+    x, y = rng.integers(np.subtract(objects.size, donor.size) + 1).tolist()
+    window = np.s_[y : y + donor.size[1], x : x + donor.size[0]]
+    pasted = np.zeros((len(chosen), *objects.size[::-1]), bool)
+    pasted[:, *window] = masks[chosen]
+    cover = pasted.any(0)
+    np.copyto(image[window], donor_image, where=cover[window][..., None])
+
+    kept, boxes, left = _uncovered(objects, cover, pixels)
+    bitmaps = np.concatenate([left, pasted])
+    as_masks = SegmentationMask(torch.from_numpy(bitmaps.view(np.uint8)), objects.size, "mask")
+    outlines = Outlines.from_masks(as_masks)
+    outlines.spans[~bitmaps.any((1, 2))] = 0
+    boxes = np.vstack([boxes, donor.boxes[chosen] + np.array([x, y, x, y], np.float32)])
+    labels = np.hstack([objects.labels[kept], donor.labels[chosen]])
+    result = Objects(objects.size, boxes, labels, outlines)
+    if objects.keypoints is not None:
+        points = np.zeros((len(chosen), *objects.keypoints.shape[1:]), np.float32)
+        if donor.keypoints is not None:
+            points = donor.keypoints[chosen]
+            points[..., :2] += np.array([x, y]) * (points[..., 2:] > 0)
+        result.keypoints = np.vstack([objects.keypoints[kept], points])
+    return result
+
+
+def _bitmaps(objects: Objects) -> NDArray[np.bool_]:
+    """[G, H, W]; blank for an object without a mask."""
+    shape = len(objects.labels), *objects.size[::-1]
+    if objects.outlines is None or not len(objects.labels):
+        return np.zeros(shape, bool)
+    return objects.outlines.to_masks(objects.size).get_mask_tensor().numpy().reshape(shape) > 0
+
+
+def _uncovered(
+    objects: Objects, cover: NDArray[np.bool_], pixels: Pixels
+) -> tuple[NDArray[np.bool_], NDArray[np.float32], NDArray[np.bool_]]:
+    """Which objects stay, with their boxes and masks. Only a mask that is cut changes its box."""
+    masks, boxes = _bitmaps(objects), objects.boxes.copy()
+    kept = np.ones(len(boxes), bool)
+    for number, (mask, box) in enumerate(zip(masks, boxes, strict=True)):
+        area = np.count_nonzero(mask)
+        if not area:
+            x1, y1, x2, y2 = box.astype(int)
+            kept[number] = cover[y1 : y2 + 1, x1 : x2 + 1].mean() <= 1 - _LEAST_VISIBLE
+            continue
+        mask &= ~cover
+        if (left := np.count_nonzero(mask)) < area:
+            kept[number] = left >= _LEAST_VISIBLE * area
+            x, y, width, height = cv2.boundingRect(np.ascontiguousarray(mask).view(np.uint8))
+            box[:] = x, y, x + width - pixels.extent, y + height - pixels.extent
+    return kept, boxes[kept], masks[kept]
