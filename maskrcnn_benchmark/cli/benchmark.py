@@ -12,7 +12,7 @@ from maskrcnn_benchmark.data.synthetic import synthetic_batch
 from maskrcnn_benchmark.engine.assembly import label_model
 from maskrcnn_benchmark.engine.loop import Trainer
 from maskrcnn_benchmark.engine.monitor import Monitor
-from maskrcnn_benchmark.engine.stepping import build_step, largest_size, reads_tables, warm_up
+from maskrcnn_benchmark.engine.stepping import build_step, is_own_loader, largest_size, warm_up
 from maskrcnn_benchmark.engine.training import prepare
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.mlperf_log import benchmark_of
@@ -20,7 +20,7 @@ from maskrcnn_benchmark.utils import comm
 
 _UNTIMED = 3
 # Images of an epoch, and the usual epochs to the target at NVIDIA's batch sizes.
-_MLPERF_RUNS = {"maskrcnn": (117_300, 14), "retinanet": (1_170_301, 4)}
+_MLPERF_RUNS = {"maskrcnn": (117_300, 14), "retinanet": (1_170_301, 4), "resnet": (1_281_167, 35)}
 
 
 def run(arguments: Namespace) -> None:
@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
             loader.end = _UNTIMED + arguments.steps
             batches = iter(loader)
         step = build_step(cfg, parts.model, parts.optimizer, parts.device, loader)
-        if reads_tables(loader):
+        if is_own_loader(loader):
             warm_up(cfg, step)
         for steps in (_UNTIMED, arguments.steps):
             hooks = [Monitor(cfg.SOLVER.LOG_PERIOD, "")]

@@ -10,6 +10,8 @@ import torch
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, cfg
+from maskrcnn_benchmark.config.tasks import classifies
+from maskrcnn_benchmark.data.classification import entries as class_entries
 from maskrcnn_benchmark.data.layouts import data_settings
 from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.ranks import process_group
@@ -77,7 +79,10 @@ def test(arguments: Namespace) -> None:
         path = Path(arguments.ckpt).expanduser()
         cfg.merge_from_other_cfg(saved_config(read_checkpoint(path), str(path), arguments.opts))
     if arguments.data:
-        settings = data_settings(arguments.data, all_tests=True)
+        if classifies(configure(arguments)):
+            settings = class_entries.data_settings(arguments.data)
+        else:
+            settings = data_settings(arguments.data, all_tests=True)
         arguments.opts = [*(word for pair in settings.items() for word in pair), *arguments.opts]
     config = configure(arguments)
     with launched(config, arguments.local_rank, "") as distributed:

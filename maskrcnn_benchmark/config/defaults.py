@@ -35,6 +35,10 @@ DEFAULTS: dict[str, Any] = {
     "MLPERF.MIN_BBOX_MAP": 0.377,
     # Mask AP target of PER_EPOCH_EVAL, as a fraction.
     "MLPERF.MIN_SEGM_MAP": 0.339,
+    # A classifier's top-1 target of PER_EPOCH_EVAL, as a fraction.
+    "MLPERF.MIN_TOP1": 0.759,
+    # The first epoch after which PER_EPOCH_EVAL evaluates, and the epochs between evaluations.
+    "MLPERF.EVAL_EPOCHS": (1, 1),
     # Time the run by MLPerf's rules, and write mlperf.log.
     "MLPERF.LOG": False,
     # The division that the log names: "closed" or "open".
@@ -55,6 +59,8 @@ DEFAULTS: dict[str, Any] = {
     "DATASETS.HOLD_OUT": 0.0,
     # Loader threads per rank (processes for a user's Dataset); 0 loads in the main thread.
     "DATALOADER.NUM_WORKERS": 4,
+    # For a classifier: decode all images once, and keep them on the device.
+    "DATALOADER.ON_DEVICE": False,
     # Pad batches to a multiple of this many pixels; 0 adds no such padding.
     "DATALOADER.SIZE_DIVISIBILITY": 0,
     # Batch wide images apart from tall ones, which saves padding.
@@ -109,7 +115,17 @@ DEFAULTS: dict[str, Any] = {
     "INPUT.HUE": 0.0,
     # Names in the TRANSFORMS registry, applied to training images before all of the above.
     "INPUT.TRANSFORMS": (),
-    # The kind of detector.
+    # For a classifier: a training crop covers a share of the image's area in this range.
+    "INPUT.CROP_AREA": (1.0, 1.0),
+    # The range of those crops' widths over heights.
+    "INPUT.CROP_RATIO": (1.0, 1.0),
+    # For a classifier: reflect this many pixels at each edge, and crop back at random.
+    "INPUT.PAD_AND_CROP": 0,
+    # For a classifier: a square of this side, and its share of the label, is another image's.
+    "INPUT.CUTMIX_SIZE": 0,
+    # The share of the run after which CutMix starts.
+    "INPUT.CUTMIX_START": 0.0,
+    # The kind of model: "GeneralizedRCNN", "Classifier", or a name in META_ARCHITECTURES.
     "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
     # A torch device name: "cuda" where present, else "cpu".
     "MODEL.DEVICE": "cuda" if torch.cuda.is_available() else "cpu",
@@ -145,10 +161,26 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.FROZEN_BN_EPS": 0.0,
     # Whose rounding and centring the anchors follow.
     "MODEL.ANCHOR_STYLE": "detectron",
-    # A name in the BACKBONES registry.
+    # A name in the BACKBONES registry, or "timm/" and the name of a timm model.
     "MODEL.BACKBONE.CONV_BODY": "R-50-C4",
     # n freezes a ResNet's stem and its first n - 1 stages; 0 trains everything.
     "MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 2,
+    # What a timm model's batch norms become.
+    "MODEL.TIMM.NORM": "BN",
+    # Arguments of timm.create_model, such as "drop_path_rate=0.1".
+    "MODEL.TIMM.OPTIONS": (),
+    # Channels of the SpeedyNet backbone: of its 1x1 convolution, then of each group.
+    "MODEL.SPEEDY.WIDTHS": (32, 64, 256, 512),
+    # Classes of a classifier, which has no background.
+    "MODEL.CLASSIFIER.NUM_CLASSES": 1000,
+    # How a feature map becomes a vector.
+    "MODEL.CLASSIFIER.POOLING": "average",
+    # The linear layer has a bias.
+    "MODEL.CLASSIFIER.BIAS": True,
+    # Multiplies that layer's output.
+    "MODEL.CLASSIFIER.LOGIT_SCALE": 1.0,
+    # The share of each label that is spread over all classes.
+    "MODEL.CLASSIFIER.LABEL_SMOOTHING": 0.0,
     # Channels of the feature maps that the heads receive.
     "MODEL.RESNETS.BACKBONE_OUT_CHANNELS": 1024,
     # Channels of the stem.
@@ -437,8 +469,12 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.BIAS_LR_FACTOR": 2.0,
     # Multiplies the learning rate of the backbone's body.
     "SOLVER.BACKBONE_LR_FACTOR": 1.0,
-    # Momentum of SGD.
+    # Momentum of SGD and LARS.
     "SOLVER.MOMENTUM": 0.9,
+    # SGD uses Nesterov's momentum.
+    "SOLVER.NESTEROV": False,
+    # The trust coefficient of LARS.
+    "SOLVER.LARS_TRUST": 0.001,
     # Weight decay of everything but biases.
     "SOLVER.WEIGHT_DECAY": 0.0005,
     # Weight decay of biases.
@@ -449,6 +485,14 @@ DEFAULTS: dict[str, Any] = {
     "SOLVER.STEPS": (30000,),
     # The factor of each such drop.
     "SOLVER.GAMMA": 0.1,
+    # The exponent of "polynomial" decay.
+    "SOLVER.POLY_POWER": 2.0,
+    # The rate that "polynomial" falls to.
+    "SOLVER.END_LR": 0.0001,
+    # The share of the run over which "one_cycle" rises from zero. It has no other warm-up.
+    "SOLVER.PEAK_AT": 0.23,
+    # The share of the peak that "one_cycle" falls to.
+    "SOLVER.END_LR_FACTOR": 0.025,
     # How the rate rises during warm-up.
     "SOLVER.WARMUP_METHOD": "linear",
     # Steps of warm-up.
@@ -505,6 +549,8 @@ DEFAULTS: dict[str, Any] = {
     "TEST.SCORER": "hotcoco",
     # During training, score in the background. A run that meets its target goes back to that step.
     "TEST.BACKGROUND": False,
+    # A classifier averages its logits of each test image and of its mirror image.
+    "TEST.FLIP_AVERAGE": False,
     # The scorer's limit on detections per image and class.
     "TEST.MAX_DETECTIONS": 100,
     # Score crowd annotations and difficult objects as ordinary objects.

@@ -39,12 +39,15 @@ _RULES: dict[Rule, str] = {
     _one_of("inclusive", "continuous"): "MODEL.BOX_CONVENTION",
     _one_of("detectron", "torchvision"): "MODEL.ANCHOR_STYLE",
     _one_of("", "FrozenBN", "BN", "SyncBN", "GN"): "*.NORM",
+    _one_of("FrozenBN", "BN", "SyncBN"): "MODEL.TIMM.NORM",
+    Rule(re.compile(r"\s*\w+\s*=.+").fullmatch, "a list of name=value"): "MODEL.TIMM.OPTIONS",
+    _one_of("average", "max"): "MODEL.CLASSIFIER.POOLING",
     _one_of("smooth_l1", "l1", "giou"): "*.BOX_LOSS",
     _one_of("auto", "keep", "drop"): "MODEL.ROI_HEADS.PADDING",
     _one_of("bn", "syncbn", "af", "gn"): "MODEL.FBNET.BN_TYPE",
     _one_of("", "bn", "syncbn", "af", "gn"): "MODEL.FBNET.RPN_BN_TYPE",
-    _one_of("sgd", "adam", "adamw"): "SOLVER.OPTIMIZER",
-    _one_of("multistep", "cosine"): "SOLVER.LR_SCHEDULE",
+    _one_of("sgd", "adam", "adamw", "lars"): "SOLVER.OPTIMIZER",
+    _one_of("multistep", "cosine", "polynomial", "one_cycle"): "SOLVER.LR_SCHEDULE",
     _one_of("linear", "constant", "mlperf_linear"): "SOLVER.WARMUP_METHOD",
     _one_of("hotcoco", "pycocotools"): "TEST.SCORER",
     _one_of("wandb", "mlflow"): "TRACKERS",
@@ -62,14 +65,17 @@ _RULES: dict[Rule, str] = {
     _within(0, 1): """
         *_PROB_TRAIN *_IOU_THRESHOLD *.POSITIVE_FRACTION MLPERF.MIN_* SOLVER.MOMENTUM
         SOLVER.EMA_DECAY SOLVER.EMA_START INPUT.LEAST_SHOWN DATALOADER.REPEAT_THRESHOLD
+        INPUT.CUTMIX_START *.LABEL_SMOOTHING SOLVER.END_LR_FACTOR
     """,
     Rule(lambda value: value <= 1, "at most 1"): """
         *.NMS *.NMS_TH *.NMS_THRESH *.SCORE_THRESH *.INFERENCE_TH *_MASKS_THRESHOLD *.LOSS_ALPHA
     """,
-    Rule(lambda value: 0 < value < 1, "above 0 and below 1"): "*.PRIOR_PROB",
+    Rule(lambda value: 0 < value < 1, "above 0 and below 1"): "*.PRIOR_PROB SOLVER.PEAK_AT",
+    Rule(lambda value: 0 < value <= 1, "above 0 and at most 1"): "INPUT.CROP_AREA",
     Rule(lambda value: value > 0, "above 0"): """
         INPUT.M??_SIZE_* INPUT.FIXED_SIZE INPUT.SCALE_JITTER INPUT.CROP_SIZE
-        SOLVER.EMA_PERIOD
+        SOLVER.EMA_PERIOD SOLVER.LARS_TRUST SOLVER.POLY_POWER INPUT.CROP_RATIO MLPERF.EVAL_EPOCHS
+        MODEL.SPEEDY.WIDTHS MODEL.CLASSIFIER.NUM_CLASSES MODEL.CLASSIFIER.LOGIT_SCALE
         INPUT.PIXEL_STD *.ANCHOR_SIZES *.ANCHOR_STRIDE* *.ASPECT_RATIOS *OCTAVE
         *.POOLER_SCALES *RESOLUTION *_CHANNELS *_DIM *.CONV_LAYERS *DILATION *_TOP_N*
         *.BATCH_SIZE_PER_IMAGE *.BBOX_REG_WEIGHTS *.IMS_PER_BATCH *.SCALE_FACTOR *.WIDTH_*
@@ -88,7 +94,8 @@ _RULES: dict[Rule, str] = {
         SOLVER.GAMMA SOLVER.WARMUP_ITERS SOLVER.WARMUP_FACTOR SOLVER.CHECKPOINT_PERIOD
         SOLVER.TEST_PERIOD SOLVER.PROFILE_STEPS SOLVER.*_EPOCHS SOLVER.KEEP_CHECKPOINTS
         SOLVER.REFERENCE_BATCH SOLVER.MAX_MINUTES SOLVER.EVALUATIONS SOLVER.PATIENCE
-        SOLVER.BACKBONE_LR_FACTOR MODEL.UNFREEZE_AT *.BOX_LOSS_WEIGHT
+        SOLVER.BACKBONE_LR_FACTOR MODEL.UNFREEZE_AT *.BOX_LOSS_WEIGHT INPUT.PAD_AND_CROP
+        INPUT.CUTMIX_SIZE
     """,
 }
 
@@ -102,6 +109,9 @@ RULES: dict[str, Rule] = {
 
 LENGTHS = {
     "INPUT.SCALE_JITTER": 2,
+    "INPUT.CROP_AREA": 2,
+    "INPUT.CROP_RATIO": 2,
+    "MLPERF.EVAL_EPOCHS": 2,
     "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4,
     "MODEL.RETINANET.BBOX_REG_WEIGHTS": 4,
     "MODEL.RESNETS.STAGE_WITH_DCN": 4,
@@ -123,6 +133,7 @@ ITEM_TYPES: dict[str, type | None] = {
     "MODEL.FREEZE": str,
     "TRACKERS": str,
     "IMPORTS": str,
+    "MODEL.TIMM.OPTIONS": str,
     "INPUT.TRANSFORMS": str,
     "MODEL.ROI_HEADS.EXTRA": str,
     "SOLVER.HOOKS": str,

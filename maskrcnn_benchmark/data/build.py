@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.catalog import build_datasets, classes_of
+from maskrcnn_benchmark.data.classification import entries as class_entries
+from maskrcnn_benchmark.data.classification.batches import ClassBatches
 from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.loader import EvaluationLoader, Source, TrainingLoader
@@ -58,28 +61,46 @@ def training_loader(
             f"SOLVER.IMS_PER_BATCH is {total}, which {ranks} ranks cannot share. "
             f"Make it a multiple of {ranks}."
         )
-    datasets = build_datasets(cfg, True, classes, build_transforms(cfg, True))
+    if classifies(cfg):
+        dataset = class_entries.build_dataset(cfg, cfg.DATASETS.TRAIN, True, classes)
+        source: Source = ClassBatches(cfg, dataset, True)
+        groups, repeats = np.zeros(len(dataset), bool), None
+    else:
+        datasets = _training_sets(cfg, classes)
+        dataset, source = _joined(datasets), _source(cfg, datasets, True)
+        groups, repeats = (
+            _groups(cfg, datasets),
+            repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD),
+        )
+    share = slice(rank * total // ranks, (rank + 1) * total // ranks)
+    order = TrainingOrder(groups, total, seed, cfg.DATALOADER.EPOCH_ROUNDING, repeats)
+    end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER
+    return TrainingLoader(dataset, source, order, share, start, end)
+
+
+def _training_sets(cfg: Config, classes: Classes | None) -> Sequence[Any]:
+    datasets: Sequence[Any] = build_datasets(cfg, True, classes, build_transforms(cfg, True))
     _check_tasks(cfg, datasets)
+    if not any(map(len, datasets)):
+        raise InputError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no images.")
     if cfg.OUTPUT_DIR and classes_of(datasets):
         mkdir(cfg.OUTPUT_DIR)
         save_labels(datasets, cfg.OUTPUT_DIR)
-    dataset = _joined(datasets)
-    if len(dataset) == 0:
-        raise InputError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no images.")
-    tall = np.zeros(len(dataset), bool)
+    return datasets
+
+
+def _groups(cfg: Config, datasets: Sequence[Any]) -> NDArray[np.bool_]:
+    """Whether each image is tall, if those are batched apart."""
     if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
-        tall = np.less_equal(*_image_sizes(datasets).T)
-    share = slice(rank * total // ranks, (rank + 1) * total // ranks)
-    repeats = repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD)
-    order = TrainingOrder(tall, total, seed, cfg.DATALOADER.EPOCH_ROUNDING, repeats)
-    source = _source(cfg, datasets, True)
-    end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER
-    return TrainingLoader(dataset, source, order, share, start, end)
+        return np.less_equal(*_image_sizes(datasets).T)
+    return np.zeros(sum(map(len, datasets)), bool)
 
 
 def evaluation_loaders(
     cfg: Config, distributed: bool, classes: Classes | None = None
 ) -> list[EvaluationLoader]:
+    if classifies(cfg):
+        return [_class_loader(cfg, entry, distributed, classes) for entry in cfg.DATASETS.TEST]
     if views := merged_views(cfg):
         cfg = cfg.clone()
         cfg.defrost()
@@ -106,6 +127,15 @@ def merged_views(cfg: Config) -> TestViews | None:
         (short, long, flip) for short, long, both in sizes for flip in (False, True)[: 1 + both]
     ]
     return TestViews(tuple(views), cfg.DATALOADER.SIZE_DIVISIBILITY)
+
+
+def _class_loader(
+    cfg: Config, entry: str, distributed: bool, classes: Classes | None
+) -> EvaluationLoader:
+    rank, ranks = _place(distributed)
+    dataset = class_entries.build_dataset(cfg, [entry], False, classes)
+    batches = batches_of_one_shape([None] * len(dataset), max(cfg.TEST.IMS_PER_BATCH // ranks, 1))
+    return EvaluationLoader(dataset, ClassBatches(cfg, dataset, False), batches[rank::ranks])
 
 
 def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) -> EvaluationLoader:

@@ -12,7 +12,9 @@ from torch.utils.data import ConcatDataset, Dataset
 from yacs.config import CfgNode
 
 from maskrcnn_benchmark.config import load_catalog
+from maskrcnn_benchmark.config.tasks import classifies, tasks_of
 from maskrcnn_benchmark.data import datasets as factories
+from maskrcnn_benchmark.data.classification.labelled_images import LabelledImages
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
 from maskrcnn_benchmark.data.entries import factory_of, identity, is_path, parse_entry
 from maskrcnn_benchmark.data.hold_out import keep_side
@@ -52,12 +54,13 @@ def build_datasets(
 def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
     """A distinct folder name for each entry: its catalog name, or the split that its path names."""
     entries = _entries(cfg, is_train)
-    taken = {entry for entry in entries if not is_path(entry)}
+    paths = {e for e in entries if e not in DATASETS and (classifies(cfg) or is_path(e))}
+    taken = set(entries) - paths
     names = []
     for entry in entries:
         name = entry
         is_held_out = not is_train and _is_divided(cfg, entry)
-        if is_held_out or is_path(entry):
+        if is_held_out or entry in paths:
             name = short = "val" if is_held_out else _short_name(*parse_entry(entry))
             number = 1
             while name in taken:
@@ -71,7 +74,7 @@ def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
 def classes_of(datasets: Iterable[Dataset[Any]]) -> Classes | None:
     """The classes that `build_datasets` gave them. None if all are of the user's own kind."""
     for dataset in datasets:
-        if isinstance(dataset, TableDataset):
+        if isinstance(dataset, TableDataset | LabelledImages):
             return dataset.classes
         if isinstance(dataset, ConcatDataset) and (classes := classes_of(dataset.datasets)):
             return classes
@@ -80,7 +83,7 @@ def classes_of(datasets: Iterable[Dataset[Any]]) -> Classes | None:
 
 def check_class_count(cfg: CfgNode, classes: Classes | None) -> None:
     """Refuse a model with too few outputs for `classes`, and warn of one with too many."""
-    if classes is None or (cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON):
+    if classes is None or "bbox" not in tasks_of(cfg):
         return
     head = "RETINANET" if cfg.MODEL.RETINANET_ON else "ROI_BOX_HEAD"
     given, needed = cfg.MODEL[head].NUM_CLASSES, len(classes) + 1

@@ -1,16 +1,14 @@
 """Loaders yield (images, targets, indices), as the original's do."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
+from maskrcnn_benchmark.data.classification.batches import ClassBatches
 from maskrcnn_benchmark.data.order import TrainingOrder
-from maskrcnn_benchmark.data.table_batches import TableBatches
-from maskrcnn_benchmark.data.threads import Request
+from maskrcnn_benchmark.data.threads import Request, Seed
 from maskrcnn_benchmark.data.views import TestViews
 
-Source = TableBatches | DatasetBatches
+Source = Callable[[Iterable[list[Request]]], Iterator[tuple[Any, Any, Any]]]
 
 _AUGMENTATION_STREAM = 1
 
@@ -25,14 +23,20 @@ class TrainingLoader:
         self.start, self.end = start, end
         self.seed, self.batch_size = order.seed, share.stop - share.start
         self.iters_per_epoch = order.steps_per_epoch
+        self.replan(end)
 
     def _requests(self) -> Iterator[list[Request]]:
-        # A time budget moves `end` while this runs.
-        for step in itertools.takewhile(lambda step: step < self.end, itertools.count(self.start)):
+        for step in range(self.start, self.end):
             batch = list(enumerate(self.order[step]))[self.share]
             yield [
-                (index, (self.seed, _AUGMENTATION_STREAM, step, place)) for place, index in batch
+                (index, Seed(self.seed, _AUGMENTATION_STREAM, step, place))
+                for place, index in batch
             ]
+
+    def replan(self, steps: int) -> None:
+        """Tell augmentation that follows the run's progress how long the run is."""
+        if isinstance(self.source, ClassBatches):
+            self.source.steps = steps
 
     def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
         return self.source(self._requests())

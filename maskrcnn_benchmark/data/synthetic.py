@@ -1,9 +1,12 @@
 """Batches of noise and random objects, for warming up and timing without touching data."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.sizes import padded
 from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.objects import Objects, Outlines
@@ -13,16 +16,17 @@ from maskrcnn_benchmark.structures.targets import Targets
 _OBJECTS = 7  # COCO's mean
 
 
-def synthetic_batch(cfg: Config, count: int, size: tuple[int, int]) -> tuple[ImageBatch, Targets]:
+def synthetic_batch(cfg: Config, count: int, size: tuple[int, int]) -> tuple[ImageBatch, Any]:
     """`count` images of this (width, height), in the form that the loader gives them."""
     rng = np.random.default_rng(0)
     shape = count, *padded(size[::-1], cfg.DATALOADER.SIZE_DIVISIBILITY), len(cfg.INPUT.PIXEL_MEAN)
     pixels = torch.from_numpy(rng.integers(256, size=shape, dtype=np.uint8))
+    sizes = [size[::-1]] * count
+    images = ImageBatch(pixels, torch.tensor(sizes).float(), sizes, InputFormat.of(cfg.INPUT))
+    if classifies(cfg):
+        return images, torch.from_numpy(rng.integers(cfg.MODEL.CLASSIFIER.NUM_CLASSES, size=count))
     objects = [_objects(cfg, size, rng) for _ in range(count)]
-    targets = Targets.collate(objects, Pixels(cfg.MODEL.BOX_CONVENTION))
-    return ImageBatch(
-        pixels, targets.sizes, [size[::-1]] * count, InputFormat.of(cfg.INPUT)
-    ), targets
+    return images, Targets.collate(objects, Pixels(cfg.MODEL.BOX_CONVENTION))
 
 
 def _objects(cfg: Config, size: tuple[int, int], rng: np.random.Generator) -> Objects:

@@ -3,10 +3,20 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 Request = tuple[int, tuple[int, ...]]
 """An item's index, and the seed of everything random about it."""
+
+
+class Seed(NamedTuple):
+    """Of a training item."""
+
+    run: int
+    stream: int
+    step: int
+    place: int
+
 
 Work = tuple[Sequence[Callable[[], Any]], Callable[[list[Any]], Any]]
 """A batch's jobs, and the function from their results to the batch."""

@@ -144,22 +144,25 @@ class Augmentation:
             self.fixed_size or resized_size(*source, side, self.max_size) for side in self.min_sizes
         ]
 
-    def draw(self, source: tuple[int, int], rng: np.random.Generator) -> View:
-        size = self.sizes(source)[rng.integers(len(self.min_sizes))]
-        horizontal, vertical = (rng.random(2) < self.flip_chances).tolist()
+    def draw_colours(self, rng: np.random.Generator) -> tuple[tuple[int, float], ...]:
         colours = []
         for which in rng.permutation(len(self.jitter)).tolist():
             if reach := self.jitter[which]:
                 limits = (-reach, reach) if which == _HUE else (max(1 - reach, 0), 1 + reach)
                 colours.append((which, float(rng.uniform(*limits))))
-        crop = None
+        return tuple(colours)
+
+    def draw(self, source: tuple[int, int], rng: np.random.Generator) -> View:
+        size = self.sizes(source)[rng.integers(len(self.min_sizes))]
+        horizontal, vertical = (rng.random(2) < self.flip_chances).tolist()
+        colours, crop = self.draw_colours(rng), None
         if self.crop_size or self.scale_jitter != (1, 1):
             scaled = np.multiply(size, rng.uniform(*sorted(self.scale_jitter))).round().clip(1)
             shown = np.minimum(scaled, self.crop_size or size)
             sides = (shown / scaled * source).round().clip(1).astype(int)
             crop = (*rng.integers(source - sides + 1).tolist(), *sides.tolist())
             size = int(shown[0]), int(shown[1])
-        look = (horizontal, vertical), tuple(colours), self.antialias
+        look = (horizontal, vertical), colours, self.antialias
         return View(source, size, *look, crop, self.least_shown)
 
 

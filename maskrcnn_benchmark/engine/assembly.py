@@ -1,6 +1,7 @@
 """Put a trainer together as a config says, and run it to its summary."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -14,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config, flatten
+from maskrcnn_benchmark.config.tasks import CLASSIFICATION
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of
 from maskrcnn_benchmark.engine.averaging import WeightAverage
 from maskrcnn_benchmark.engine.budget import TimeBudget
@@ -32,6 +34,7 @@ from maskrcnn_benchmark.engine.step import Step
 from maskrcnn_benchmark.engine.validation import EarlyStopping, FinalTest, Timetable, Validation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.native import operator_status
+from maskrcnn_benchmark.modeling.backbone.speedy import Whitening
 from maskrcnn_benchmark.reporting.summary import write_summary
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.ownership import is_built_in
@@ -39,6 +42,7 @@ from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
+_WHITENING_PIXELS = 5_000_000
 _TEST_COST = 0.5
 """Of a test image, as a share of a training image's time."""
 
@@ -76,6 +80,15 @@ def label_model(parts: Parts, loader: Any) -> None:
             rows.carry_over(bare, classes.names)
             parts.checkpointer.class_rows = None
         bare.class_names, bare.class_ids = list(classes.names), list(classes.ids)
+
+
+def fit_whitening(parts: Parts, loader: Any) -> None:
+    """Where the model has such a layer, and no weights have filled it."""
+    bare = unwrap(parts.model)
+    for layer in bare.modules():
+        if isinstance(layer, Whitening) and not layer.fitted and hasattr(loader.source, "sample"):
+            count = _WHITENING_PIXELS // math.prod(parts.cfg.INPUT.FIXED_SIZE) + 1
+            layer.fit(bare.input_adapter(loader.source.sample(count)))
 
 
 def _recipe_hooks(cfg: Config, model: nn.Module) -> Iterator[Hook]:
@@ -124,7 +137,10 @@ class Job:
         self.validation: Validation | None = None
         if evaluator is not None:
             targets = {"bbox": cfg.MLPERF.MIN_BBOX_MAP, "segm": cfg.MLPERF.MIN_SEGM_MAP}
-            periods = [test_period, loader.iters_per_epoch if per_epoch else 0]
+            targets[CLASSIFICATION] = cfg.MLPERF.MIN_TOP1
+            epoch = loader.iters_per_epoch if per_epoch else 0
+            first, between = cfg.MLPERF.EVAL_EPOCHS
+            periods = [(0, test_period), (first * epoch, between * epoch)]
             due = Timetable(periods, solver.EVALUATIONS, cfg.MLPERF.LOG)
             options = targets if per_epoch else {}, test_period, cfg.TEST.BACKGROUND
             self.validation = Validation(evaluator, self.monitor, due, *options)
@@ -152,10 +168,12 @@ class Job:
     def run(self) -> None:
         trainer, started = self.trainer, time.perf_counter()
         if trainer.iteration >= trainer.max_iter > 0:
+            limit = "MAX_EPOCHS" if self.cfg.SOLVER.MAX_EPOCHS else "MAX_ITER"
             logger.info(
                 "This run is already complete, after %d steps. To train anew, choose another "
-                "OUTPUT_DIR; to go on, raise SOLVER.MAX_ITER.",
+                "OUTPUT_DIR; to go on, raise SOLVER.%s.",
                 trainer.iteration,
+                "MAX_MINUTES" if trainer.max_iter < len(trainer.loader) else limit,  # type: ignore[arg-type]
             )
         else:
             precision = dtype_name(trainer.step.options.dtype)

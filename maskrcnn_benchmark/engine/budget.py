@@ -33,6 +33,8 @@ class TimeBudget(Hook):
         warmup = self.solver.WARMUP_ITERS
         warmup = min(warmup, max(round(warmup * share), self.steps // 10))
         trainer.max_iter = self.steps
+        if replan := getattr(trainer.loader, "replan", None):
+            replan(self.steps)
         drops = [round(step * share) for step in self.solver.STEPS]
         trainer.scheduler.replan(self.steps, warmup, drops)
 

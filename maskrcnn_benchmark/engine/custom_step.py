@@ -52,7 +52,7 @@ class CustomStep(Step):
         return part
 
     def batches_of(self, datasets: Sequence[str]) -> Batches:
-        """Endless (images, targets) of further data sets, which go on where they were on resuming."""
+        """Endless (images, targets) of further data sets. Their position is checkpointed."""
         stream = sum(isinstance(part, Batches) for part in self._kept.values()) + 1
         return self.keep(f"batches {stream}", Batches(self.cfg, datasets, self.network, stream))
 

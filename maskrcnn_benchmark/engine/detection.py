@@ -32,7 +32,7 @@ _ENCODERS = 4
 class Share:
     """By index in the data set. Masks may still be being encoded."""
 
-    predictions: dict[int, BoxList] = field(default_factory=dict)
+    predictions: dict[int, Any] = field(default_factory=dict)
     detections: dict[int, Future[Detections]] = field(default_factory=dict)
 
 
@@ -73,6 +73,19 @@ def detect(
     seconds = time.perf_counter() - started
     each = seconds / max(len(share.predictions), 1)
     logger.info("Model inference time: %.1f s (%.4f s / img per device)", seconds, each)
+    return share
+
+
+def classify(model: Any, loader: Any, name: str, device: torch.device, dtype: torch.dtype) -> Share:
+    logger.info("Start evaluation on %s dataset(%d images).", name, len(loader.dataset))
+    share = Share()
+    for images, _, indices in progress(loader, f"Testing {name}", len(loader)):
+        memory = explaining_memory(f"on {name}", loader, images, indices, TESTING_MEMORY)
+        with memory, autocast(device, dtype):
+            logits = model(images)
+        share.predictions.update(
+            zip(indices, logits.topk(min(5, logits.shape[1])).indices.tolist())
+        )
     return share
 
 

@@ -1,5 +1,6 @@
 """Detect on all ranks, and score on the first."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,22 +11,24 @@ import torch
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.tasks import CLASSIFICATION, PROPOSALS, classifies, tasks_of
 from maskrcnn_benchmark.data.build import evaluation_loaders
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
 from maskrcnn_benchmark.data.table import Classes
-from maskrcnn_benchmark.engine.detection import Share, detect, evaluating, summed_losses
+from maskrcnn_benchmark.engine.detection import Share, classify, detect, evaluating, summed_losses
 from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.precision import resolve_dtype
 from maskrcnn_benchmark.engine.ranks import Channel
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation import Scores, check_expected_results, score
 from maskrcnn_benchmark.evaluation.cityscapes import official_scorer
-from maskrcnn_benchmark.evaluation.results import Metrics
-from maskrcnn_benchmark.evaluation.scoring import PROPOSALS
+from maskrcnn_benchmark.evaluation.results import Metrics, format_metrics, top_accuracies
 from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.wrappers import unwrap
+
+logger = logging.getLogger("maskrcnn_benchmark.inference")
 
 T = TypeVar("T")
 
@@ -98,6 +101,7 @@ class Evaluator:
         for data, share in zip(self.sets, shares, strict=True):
             predictions = self._in_order(share.predictions if data.folder else {})
             if data.folder and is_main_process():
+                os.makedirs(data.folder, exist_ok=True)
                 with atomic_write(Path(data.folder, "predictions.pth")) as file:
                     torch.save(predictions, file)
             if is_main_process():
@@ -115,12 +119,21 @@ class Evaluator:
         return [merged[index] for index in sorted(merged)]
 
 
-def tasks_of(cfg: Config) -> tuple[str, ...]:
-    if cfg.MODEL.RETINANET_ON:
-        return ("bbox",)
-    if cfg.MODEL.RPN_ONLY:
-        return (PROPOSALS,)
-    return ("bbox", *["segm"] * cfg.MODEL.MASK_ON, *["keypoints"] * cfg.MODEL.KEYPOINT_ON)
+class ClassEvaluator(Evaluator):
+    """Its predictions are each image's five likeliest labels, the best first."""
+
+    def detect(self, model: nn.Module) -> list[Share]:
+        with evaluating(model) as bare:
+            return [classify(bare, d.loader, d.name, self.device, self.dtype) for d in self.sets]
+
+    def score(self, shares: Sequence[Share]) -> Results:
+        results = {}
+        for data, share in zip(self.sets, shares, strict=True):
+            if ranked := self._in_order(share.predictions):
+                metrics = top_accuracies(ranked, data.loader.dataset.labels)
+                logger.info("%s", format_metrics(CLASSIFICATION, metrics))
+                results[data.name] = {CLASSIFICATION: metrics}
+        return self.channel.broadcast(results)
 
 
 def classes_of_model(model: nn.Module) -> Classes | None:
@@ -131,7 +144,7 @@ def classes_of_model(model: nn.Module) -> Classes | None:
 
 
 def evaluator_for(cfg: Config, sets: Sequence[TestSet], device: torch.device) -> Evaluator:
-    return Evaluator(
+    return (ClassEvaluator if classifies(cfg) else Evaluator)(
         sets,
         tasks_of(cfg),
         device,

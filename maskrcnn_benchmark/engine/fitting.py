@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.engine.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.engine.ranks import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
@@ -40,6 +41,8 @@ def fit(
     given = {key: value for key, value in named.items() if value is not None}
     plan = plan_for_data(data, config_file, [*as_words(overrides), *as_words(given)])
     cfg, local_rank = plan.cfg, int(os.environ.get("LOCAL_RANK", 0))
+    if classifies(cfg):
+        raise InputError("fit returns a detector. Train a classifier with `maskrcnn train`.")
     if not (cfg.OUTPUT_DIR and cfg.SAVE_CHECKPOINTS):
         raise InputError(
             "fit returns the saved model, so it needs OUTPUT_DIR and SAVE_CHECKPOINTS."

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.build import merged_views
 from maskrcnn_benchmark.data.sizes import padded
 from maskrcnn_benchmark.data.views import augmentation
@@ -20,12 +21,18 @@ from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.merged_views import detect_in_views
 from maskrcnn_benchmark.engine.precision import autocast, resolve_dtype
 from maskrcnn_benchmark.engine.ranks import select_device
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
 
 
 class Predictor:
     def __init__(self, cfg: Config, model: nn.Module) -> None:
+        if classifies(cfg):
+            raise InputError(
+                "This model is a classifier, and finds no objects. Score it with `maskrcnn test`, "
+                "or give it to a detector as MODEL.WEIGHT."
+            )
         self.cfg, self.device = cfg, select_device(cfg.MODEL.DEVICE)
         self.model, self.dtype = model.to(self.device).eval(), resolve_dtype(cfg.DTYPE, self.device)
         if self.device.type == "cpu":

@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 from maskrcnn_benchmark.config import Config, flatten, load_config
+from maskrcnn_benchmark.config.files import read_settings
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.catalog import build_dataset
+from maskrcnn_benchmark.data.classification import entries as class_entries
 from maskrcnn_benchmark.data.layouts import data_settings
 from maskrcnn_benchmark.data.sizes import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -65,6 +68,8 @@ def plan_for_data(
         folders = [part for part in (place, *place.parents) if part.is_dir()]
         name = next(part.name for part in folders if part.name.lower() != "annotations")
         plan.choices["OUTPUT_DIR"] = f"runs/{name}"
+    if classifies(plan.cfg):
+        return _plan_classifier(plan, data)
     plan.choices |= data_settings(data)
     if not plan.cfg.DATASETS.TRAIN:
         raise InputError(f"DATASETS.TRAIN is empty. Leave it out to train on {data}.")
@@ -88,13 +93,25 @@ def plan_for_data(
         *["masks"] * plan.cfg.MODEL.MASK_ON,
         *["keypoints"] * plan.cfg.MODEL.KEYPOINT_ON,
     ]
-    names = ", ".join(table.classes.names[:20]) + ", ..." * (len(table.classes) > 20)
-    plan.notes += [f"Task: {', '.join(tasks)}", f"Classes: {names}"]
+    plan.notes += [f"Task: {', '.join(tasks)}", _listed(table.classes.names)]
     if not config_file:
         _choose_sizes(plan, table)
         _make_room_for_crowds(plan, table)
         _choose_schedule(plan, len(dataset))
     return plan
+
+
+def _plan_classifier(plan: Plan, data: str | os.PathLike[str]) -> Plan:
+    plan.choices |= class_entries.data_settings(data)
+    cfg = plan.cfg
+    names = class_entries.read_entry(cfg, plan.choices["DATASETS.TRAIN"][0], True).names
+    plan.choices["MODEL.CLASSIFIER.NUM_CLASSES"] = len(names)
+    plan.notes += ["Task: classification", _listed(names)]
+    return plan
+
+
+def _listed(names: Sequence[str]) -> str:
+    return "Classes: " + ", ".join(names[:20]) + ", ..." * (len(names) > 20)
 
 
 def _choose_recipe(plan: Plan, has_keypoints: bool) -> None:
@@ -108,7 +125,9 @@ def _choose_recipe(plan: Plan, has_keypoints: bool) -> None:
     earlier = Path(cfg.OUTPUT_DIR, "config.yml")
     if earlier.is_file() and earlier.with_name("last_checkpoint").is_file():
         # A run under way keeps its model, whatever can be downloaded today.
-        if load_config(earlier).MODEL.WEIGHT == cfg.MODEL.WEIGHT:
+        if any(
+            setting[:2] == ("MODEL.WEIGHT", cfg.MODEL.WEIGHT) for setting in read_settings(earlier)
+        ):
             return
     else:
         try:

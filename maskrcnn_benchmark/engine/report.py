@@ -12,6 +12,7 @@ import numpy as np
 from maskrcnn_benchmark.config import Config, default_config, flatten, load_config
 from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.imports import NAMES_CODE
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
 from maskrcnn_benchmark.data.check import check_data
 from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset, TableDataset
@@ -69,7 +70,8 @@ def write_report(folder: str | Path, overrides: Sequence[Any] = ()) -> Path:
         cfg = _saved_config(folder / "config.yml", overrides)
         defaults = flatten(default_config())
         page.settings = {k: v for k, v in sorted(flatten(cfg).items()) if v != defaults.get(k)}
-        _add_data(page, folder, cfg)
+        if not classifies(cfg):
+            _add_data(page, folder, cfg)
     page.write(folder / "report.html")
     return folder / "report.html"
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.classification.batches import ClassBatches
 from maskrcnn_benchmark.data.sizes import padded
 from maskrcnn_benchmark.data.synthetic import synthetic_batch
 from maskrcnn_benchmark.data.table_batches import TableBatches
@@ -29,7 +30,7 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 def build_step(
     cfg: Config, model: nn.Module, optimizer: Optimizer, device: torch.device, loader: Any
 ) -> Step:
-    """Without a `loader`, the batches are taken to be those of annotation tables."""
+    """Without a `loader`, the batches are taken to be those of `is_own_loader`."""
     options = StepOptions.of(cfg, device)
     capture = cfg.SOLVER.CUDA_GRAPHS and device.type == "cuda"
     if device.type == "cpu":
@@ -57,13 +58,14 @@ def ladder_of(cfg: Config) -> Ladder:
     return Ladder.between(short_sides, long_side, cfg.SOLVER.GRAPH_SHAPES, multiple)
 
 
-def reads_tables(loader: Any) -> bool:
-    return isinstance(getattr(loader, "source", None), TableBatches)
+def is_own_loader(loader: Any) -> bool:
+    """Whether its batches are made here from files, and so have a known form."""
+    return isinstance(getattr(loader, "source", None), TableBatches | ClassBatches)
 
 
 def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
-    if loader is not None and not reads_tables(loader):
-        return "its batches do not come from annotation files"
+    if loader is not None and not is_own_loader(loader):
+        return "its batches come from your own code"
     if not (hasattr(model, "has_fixed_shapes") and model.has_fixed_shapes(device)):
         return (
             "its shapes depend on the data. That is so with users' own components, with batch "

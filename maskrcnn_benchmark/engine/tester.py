@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.engine.ranks import select_device
 from maskrcnn_benchmark.errors import InputError
@@ -23,7 +24,9 @@ def test(
 ) -> list[Any] | None:
     """On rank 0, what `evaluate` returns for each data set. NVIDIA's `dllogger` is not used."""
     evaluator = build_evaluator(cfg, model, next(model.parameters()).device, distributed)
-    evaluator(model)
+    results = evaluator(model)
+    if classifies(cfg):
+        return list(results.values()) if is_main_process() else None
     return [scores.original() for scores in evaluator.scores] if is_main_process() else None
 
 

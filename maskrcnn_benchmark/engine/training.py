@@ -8,9 +8,10 @@ from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.build import training_loader
 from maskrcnn_benchmark.data.overlap import warn_of_overlap
-from maskrcnn_benchmark.engine.assembly import Job, Parts, fit_schedule, label_model
+from maskrcnn_benchmark.engine.assembly import Job, Parts, fit_schedule, fit_whitening, label_model
 from maskrcnn_benchmark.engine.evaluator import build_evaluator, classes_of_model
 from maskrcnn_benchmark.engine.freezing import parameters_named
 from maskrcnn_benchmark.engine.mlperf import MLPerfRun
@@ -19,7 +20,7 @@ from maskrcnn_benchmark.engine.ranks import parallelise, select_device
 from maskrcnn_benchmark.engine.report import report_on_run
 from maskrcnn_benchmark.engine.run_folder import claim, set_aside_earlier_run
 from maskrcnn_benchmark.engine.step import StepOptions
-from maskrcnn_benchmark.engine.stepping import build_step, reads_tables
+from maskrcnn_benchmark.engine.stepping import build_step, is_own_loader
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
@@ -99,7 +100,8 @@ def _job(parts: Parts, distributed: bool, skip_test: bool, timed: MLPerfRun | No
     loader = training_loader(cfg, distributed, start, cfg.SEED, classes_of_model(model))
     label_model(parts, loader)
     fit_schedule(parts, loader)
-    if step is None or not reads_tables(loader):
+    fit_whitening(parts, loader)
+    if step is None or not is_own_loader(loader):
         step = build_step(cfg, model, parts.optimizer, parts.device, loader)
     final_test = bool(cfg.DATASETS.TEST) and not skip_test
     evaluator = None
@@ -131,6 +133,7 @@ def _warn_of_few_proposals(cfg: Config) -> None:
     rpn, passes = cfg.MODEL.RPN, StepOptions.passes_of(cfg)
     if (
         not (rpn.USE_FPN and rpn.FPN_POST_NMS_PER_BATCH)
+        or classifies(cfg)
         or cfg.MODEL.RPN_ONLY
         or cfg.MODEL.RETINANET_ON
     ):

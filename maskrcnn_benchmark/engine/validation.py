@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from maskrcnn_benchmark.config.tasks import CLASSIFICATION
 from maskrcnn_benchmark.engine.detection import Share
 from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
@@ -21,25 +22,28 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 
 def meets(results: Results, targets: Mapping[str, float]) -> bool:
-    """Whether the first data set has each task's target AP. Tasks not scored do not count."""
+    """Whether the first data set has each task's target AP or top-1. Tasks not scored do not count."""
     metrics = next(iter(results.values()))
     scored = [task for task in targets if task in metrics]
-    return bool(scored) and all(metrics[task]["AP"] >= targets[task] for task in scored)
+    return bool(scored) and all(
+        metrics[task]["top1" if task == CLASSIFICATION else "AP"] >= targets[task]
+        for task in scored
+    )
 
 
 @dataclass(frozen=True)
 class Timetable:
     """Whether a step is to be evaluated."""
 
-    periods: Sequence[int]
-    """In steps; 0 is never."""
+    periods: Sequence[tuple[int, int]]
+    """Each as its first step and the steps between; 0 is never."""
     times: int
     """Evenly spread over the run, and so also at its end."""
     at_end: bool
 
     @property
     def repeats(self) -> bool:
-        return any(self.periods) or self.times > 1
+        return any(period for _, period in self.periods) or self.times > 1
 
     def __call__(self, trainer: Trainer) -> bool:
         step, last = trainer.iteration, max(trainer.max_iter, 1)
@@ -47,7 +51,7 @@ class Timetable:
         return (
             spread
             or (self.at_end and step == last)
-            or any(n and not step % n for n in self.periods)
+            or any(n and step >= first and not (step - first) % n for first, n in self.periods)
         )
 
 

@@ -64,6 +64,12 @@ def main_score(results: Mapping[str, Metrics]) -> tuple[str, float]:
     return f"{dataset}/{task}/{metric}", value
 
 
+def top_accuracies(ranked: Sequence[Sequence[int]], labels: Any) -> dict[str, float]:
+    """`ranked` has each image's likeliest labels, the best first."""
+    hits = np.equal(ranked, np.reshape(labels, (-1, 1)))
+    return {f"top{count}": float(hits[:, :count].any(1).mean()) for count in (1, 5)}
+
+
 def format_metrics(title: str, metrics: Mapping[str, float]) -> str:
     """A table of one task's headline metrics, then its classes."""
     headline = {name: value for name, value in metrics.items() if not name.startswith(PER_CLASS)}

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import torch
 
+from maskrcnn_benchmark.config.tasks import PROPOSALS
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.garbage import collection_paused
 from maskrcnn_benchmark.errors import InputError
@@ -29,7 +30,6 @@ from maskrcnn_benchmark.evaluation.truth import as_table_dataset
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.utils.files import atomic_write
 
-PROPOSALS = "box_proposal"
 _COCO_LIMIT, _COCO_KEYPOINT_LIMIT = 100, 20
 
 logger = logging.getLogger(__name__)

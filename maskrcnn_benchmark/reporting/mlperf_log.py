@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.tasks import CLASSIFICATION, classifies
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.extras import import_extra
 
-RULESETS = {"maskrcnn": "3.1.0", "retinanet": "5.1.0"}
+RULESETS = {"maskrcnn": "3.1.0", "retinanet": "5.1.0", "resnet": "4.0.0"}
 """The last round that had each benchmark."""
 
 
 def benchmark_of(cfg: Config) -> str:
+    if classifies(cfg):
+        return "resnet"
     return "retinanet" if cfg.MODEL.RETINANET_ON else "maskrcnn"
 
 
@@ -59,11 +62,24 @@ def hyperparameters(cfg: Config, steps_per_epoch: int) -> dict[str, Any]:
         "global_batch_size": solver.IMS_PER_BATCH,
         "gradient_accumulation_steps": solver.ACCUMULATE_STEPS if solver.ACCUMULATE_GRAD else 1,
         "opt_name": solver.OPTIMIZER,
+    }
+    if benchmark_of(cfg) == "resnet" and solver.OPTIMIZER == "lars":
+        return values | {
+            "lars_epsilon": 0,
+            "lars_opt_base_learning_rate": solver.BASE_LR,
+            "lars_opt_end_learning_rate": solver.END_LR,
+            "lars_opt_learning_rate_decay_poly_power": solver.POLY_POWER,
+            "lars_opt_learning_rate_decay_steps": solver.MAX_ITER,
+            "lars_opt_learning_rate_warmup_epochs": solver.WARMUP_ITERS / steps_per_epoch,
+            "lars_opt_momentum": solver.MOMENTUM,
+            "lars_opt_weight_decay": solver.WEIGHT_DECAY,
+        }
+    values |= {
         "opt_base_learning_rate": solver.BASE_LR,
         "opt_weight_decay": solver.WEIGHT_DECAY,
         "opt_learning_rate_warmup_factor": solver.WARMUP_FACTOR,
     }
-    if benchmark_of(cfg) == "retinanet":
+    if benchmark_of(cfg) != "maskrcnn":
         return values | {"opt_learning_rate_warmup_epochs": solver.WARMUP_ITERS / steps_per_epoch}
     return values | {
         "opt_learning_rate_warmup_steps": solver.WARMUP_ITERS,
@@ -76,6 +92,8 @@ def hyperparameters(cfg: Config, steps_per_epoch: int) -> dict[str, Any]:
 
 
 def accuracy(benchmark: str, metrics: dict[str, dict[str, float]]) -> Any:
+    if benchmark == "resnet":
+        return metrics[CLASSIFICATION]["top1"]
     if benchmark == "retinanet":
         return metrics["bbox"]["AP"]
     return {"BBOX": metrics["bbox"]["AP"], "SEGM": metrics["segm"]["AP"]}

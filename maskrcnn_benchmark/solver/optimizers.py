@@ -9,6 +9,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.solver.lars import LARS
 from maskrcnn_benchmark.utils.wrappers import bare_key
 
 _TIMM_CLIP = 5.0
@@ -20,7 +21,9 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     members = defaultdict(list)
     for name, parameter in trainable.items():
         in_body = bare_key(name).startswith("backbone.body.")
-        members[options.BACKBONE_LR_FACTOR if in_body else 1, "bias" in name].append(parameter)
+        # LARS treats the scales of norms as it does biases.
+        is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
+        members[options.BACKBONE_LR_FACTOR if in_body else 1, is_bias].append(parameter)
     groups = [
         {
             "params": members[factor, is_bias],
@@ -29,11 +32,16 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
         }
         for factor, is_bias in sorted(members, key=lambda key: (key[0] != 1, key[1]))
     ]
+    if options.OPTIMIZER == "lars":
+        for group in groups:
+            group["trust"] = options.LARS_TRUST * (group["params"][0].dim() > 1)
+        return LARS(groups, options.BASE_LR, options.MOMENTUM, options.LARS_TRUST)
     fused = all(p.device.type in ("cpu", "cuda") for p in trainable.values())
     if options.OPTIMIZER != "sgd":
         kind = AdamW if options.OPTIMIZER == "adamw" else Adam
         return kind(groups, options.BASE_LR, fused=fused)
-    optimizer = SGD(groups, options.BASE_LR, momentum=options.MOMENTUM, fused=fused)
+    nesterov = options.NESTEROV and options.MOMENTUM > 0
+    optimizer = SGD(groups, options.BASE_LR, options.MOMENTUM, nesterov=nesterov, fused=fused)
     optimizer.register_step_pre_hook(_start_momentum_at_zero)
     return optimizer
 

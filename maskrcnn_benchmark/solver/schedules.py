@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -101,9 +102,46 @@ class WarmupCosineLR(WarmupSchedule):
         return (1 + math.cos(math.pi * min(step / max(self.max_iter, 1), 1))) / 2
 
 
+class WarmupPolynomialLR(WarmupSchedule):
+    """After the warm-up, falls to `end_lr` over `max_iter - warmup_iters + 1` steps, as in MLPerf."""
+
+    def __init__(
+        self, optimizer: Optimizer, max_iter: int, power: float, end_lr: float, *warmup: Any
+    ) -> None:
+        self.max_iter, self.power, self.end_lr = max_iter, power, end_lr
+        super().__init__(optimizer, *warmup)
+
+    def decay(self, step: int) -> float:
+        done = max(step - self.warmup_iters, 0) / max(self.max_iter - self.warmup_iters + 1, 1)
+        return max(1 - done, 0) ** self.power
+
+    def get_lr(self) -> list[Any]:
+        fallen = 1 - self.decay(self.last_epoch)
+        rates = zip(super().get_lr(), self.base_lrs, strict=True)
+        return [rate + fallen * min(self.end_lr, base) for rate, base in rates]
+
+
+class OneCycleLR(WarmupSchedule):
+    """Two straight lines: from zero to the base rate at the share `peak_at`, then to `end` of it."""
+
+    def __init__(self, optimizer: Optimizer, max_iter: int, peak_at: float, end: float) -> None:
+        self.max_iter, self.peak_at, self.end = max_iter, peak_at, end
+        super().__init__(optimizer, 1.0, 0, "constant")
+
+    def decay(self, step: int) -> float:
+        return float(
+            np.interp(step / max(self.max_iter, 1), (0, self.peak_at, 1), (0, 1, self.end))
+        )
+
+
 def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupSchedule:
     options = rescaled(cfg).SOLVER
     warmup = options.WARMUP_FACTOR, options.WARMUP_ITERS, options.WARMUP_METHOD
+    if options.LR_SCHEDULE == "one_cycle":
+        return OneCycleLR(optimizer, options.MAX_ITER, options.PEAK_AT, options.END_LR_FACTOR)
+    if options.LR_SCHEDULE == "polynomial":
+        shape = options.MAX_ITER, options.POLY_POWER, options.END_LR
+        return WarmupPolynomialLR(optimizer, *shape, *warmup)
     if options.LR_SCHEDULE == "cosine":
         return WarmupCosineLR(optimizer, options.MAX_ITER, *warmup)
     return WarmupMultiStepLR(optimizer, options.STEPS, options.GAMMA, *warmup)

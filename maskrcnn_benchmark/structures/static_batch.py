@@ -16,6 +16,8 @@ from maskrcnn_benchmark.structures.targets import Targets
 _OBJECT_SLOTS, _OUTLINE_ENTRIES = 128, 2**20
 _BY_OBJECT = ("boxes", "labels", "spans", "keypoints")
 _OUTLINES = ("vertex_starts", "vertices", "run_ends")
+_BARE = "classes"
+"""A classifier's targets, which are one tensor."""
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -44,11 +46,11 @@ def _room(needed: int, least: int) -> int:
     return least
 
 
-def static_shapes(images: ImageBatch, targets: Targets, ladder: Ladder) -> Shapes:
+def static_shapes(images: ImageBatch, targets: Targets | Tensor, ladder: Ladder) -> Shapes:
     """The shapes of the buffers for this batch: its pixels', then each target tensor's."""
     count, height, width, channels = images.pixels.shape
     shapes = [[count, ladder(height), ladder(width), channels]]
-    for name, tensor in targets.tensors().items():
+    for name, tensor in _named(targets).items():
         shapes.append(list(tensor.shape))
         if name in _BY_OBJECT:
             shapes[-1][1] = _room(tensor.shape[1], _OBJECT_SLOTS)
@@ -60,17 +62,25 @@ def static_shapes(images: ImageBatch, targets: Targets, ladder: Ladder) -> Shape
 class StaticBatch:
     """Holds any batch of these `static_shapes`. What an earlier one left behind is never read."""
 
-    def __init__(self, shapes: Shapes, images: ImageBatch, targets: Targets) -> None:
-        tensors = zip(targets.tensors().items(), shapes[1:], strict=True)
+    def __init__(self, shapes: Shapes, images: ImageBatch, targets: Targets | Tensor) -> None:
+        tensors = zip(_named(targets).items(), shapes[1:], strict=True)
         buffers: dict[str, Any] = {name: like.new_zeros(shape) for (name, like), shape in tensors}
-        self.targets = replace(targets, **buffers, sources=())
+        self.targets: Any = (
+            buffers[_BARE]
+            if isinstance(targets, Tensor)
+            else replace(targets, **buffers, sources=())
+        )
         pixels, sizes = images.pixels.new_zeros(shapes[0]), torch.zeros_like(images.sizes)
         self.images = ImageBatch(pixels, sizes, (), images.input_format)
 
-    def fill(self, images: ImageBatch, targets: Targets) -> None:
+    def fill(self, images: ImageBatch, targets: Targets | Tensor) -> None:
         for buffer, values in zip(_tensors(self.images, self.targets), _tensors(images, targets)):
             buffer[tuple(map(slice, values.shape))].copy_(values)
 
 
-def _tensors(images: ImageBatch, targets: Targets) -> list[Tensor]:
-    return [images.pixels, images.sizes, *targets.tensors().values()]
+def _tensors(images: ImageBatch, targets: Targets | Tensor) -> list[Tensor]:
+    return [images.pixels, images.sizes, *_named(targets).values()]
+
+
+def _named(targets: Targets | Tensor) -> dict[str, Tensor]:
+    return {_BARE: targets} if isinstance(targets, Tensor) else targets.tensors()

@@ -13,6 +13,8 @@ _SCORES = "roi_heads.box.predictor.cls_score"
 _BOXES = "roi_heads.box.predictor.bbox_pred"
 _MASKS = "roi_heads.mask.predictor.mask_fcn_logits"
 _DENSE_SCORES = "rpn.head.cls_logits"
+_LOGITS = "class_logits"
+_LAYERS = _SCORES, _BOXES, _MASKS, _DENSE_SCORES, _LOGITS
 
 
 class ClassRows:
@@ -23,10 +25,12 @@ class ClassRows:
         self.tensors: dict[str, tuple[Tensor, Tensor]] = {
             key: (fresh.clone(), saved[key])
             for key, fresh in model.state_dict().items()
-            if key.rpartition(".")[0] in (_SCORES, _BOXES, _MASKS, _DENSE_SCORES) and key in saved
+            if key.rpartition(".")[0] in _LAYERS and key in saved
         }
 
     def carry_over(self, model: Any, names: Sequence[str]) -> None:
+        if not self.tensors:
+            return
         if list(names) == self.names and all(a.shape == b.shape for a, b in self.tensors.values()):
             return
         old = {_plain(name): label for label, name in enumerate(self.names, 1)}
@@ -57,7 +61,7 @@ class ClassRows:
             return anchors, 1, rules.first_label, int(len(saved) != anchors * (len(self.names) + 1))
         if layer == _BOXES:
             return None if model.roi_heads.box.rules.class_agnostic else (1, 4, 0, 0)
-        return 1, 1, 0, 0
+        return (1, 1, 1, 1) if layer == _LOGITS else (1, 1, 0, 0)
 
 
 def _plain(name: str) -> str:

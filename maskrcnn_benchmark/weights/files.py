@@ -17,9 +17,9 @@ import torch
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.pickles import RefusedObjectError, load_pickle, load_torch
 from maskrcnn_benchmark.weights.detectron import import_blobs
 from maskrcnn_benchmark.weights.names import FINAL
-from maskrcnn_benchmark.weights.pickles import RefusedObjectError, load_pickle, load_torch
 
 FORMAT_VERSION = 1
 _DESCRIPTION = {

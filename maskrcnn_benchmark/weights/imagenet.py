@@ -1,4 +1,4 @@
-"""ImageNet ResNets in the layout that timm and torchvision share."""
+"""ImageNet weights: ResNets in the layout that timm and torchvision share, and any of timm's."""
 
 import json
 import logging
@@ -13,6 +13,7 @@ from maskrcnn_benchmark.weights.files import read_checkpoint
 
 logger = logging.getLogger(__name__)
 
+_TIMM = "body.timm."
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -42,18 +43,37 @@ def import_resnet(state: Mapping[str, Tensor], *normalisation: Sequence[float]) 
     return {"model": renamed}
 
 
-def read_from_hub(source: str) -> dict[str, Any]:
-    """A timm ResNet named `hf://owner/name`, or one file named `hf://owner/name/file`."""
+def timm_key(key: str) -> str:
+    """One spelling for a timm body's key and the saved one: timm renames `a.0` to `a_0` in bodies."""
+    _, found, rest = key.partition(_TIMM)
+    return _TIMM + rest.removeprefix("model.").replace("_", ".") if found else key
+
+
+def import_timm(state: Mapping[str, Tensor], *normalisation: Sequence[float]) -> dict[str, Any]:
+    """For a timm body. Without a `normalisation`, the config's stays."""
+    renamed = {timm_key(_TIMM + key): tensor for key, tensor in state.items()}
+    if not normalisation:
+        logger.warning("These weights do not show how they were trained. INPUT must say so.")
+        return {"model": renamed}
+    return {"model": renamed, "conventions": torch_conventions(*normalisation)}
+
+
+def read_from_hub(source: str, for_timm: bool = False) -> dict[str, Any]:
+    """A timm model named `hf://owner/name`, or one file named `hf://owner/name/file`."""
     owner, _, rest = source.removeprefix("hf://").partition("/")
     name, _, file = rest.partition("/")
     checkpoint = read_checkpoint(_download(source, f"{owner}/{name}", file or "model.safetensors"))
     if file:
         return checkpoint
-    if not is_resnet(checkpoint["model"]):
-        raise InputError(f"{source} is not a ResNet or ResNeXt in timm's layout.")
+    if not (for_timm or is_resnet(checkpoint["model"])):
+        raise InputError(
+            f"{source} is not a ResNet or ResNeXt in timm's layout. For another of timm's models, "
+            f"set MODEL.BACKBONE.CONV_BODY timm/{name.partition('.')[0]}."
+        )
     about = json.loads(_download(source, f"{owner}/{name}", "config.json").read_bytes())
     trained = about.get("pretrained_cfg", {})
-    return import_resnet(checkpoint["model"], trained.get("mean", _MEAN), trained.get("std", _STD))
+    importer = import_timm if for_timm else import_resnet
+    return importer(checkpoint["model"], trained.get("mean", _MEAN), trained.get("std", _STD))
 
 
 def _download(source: str, repository: str, file: str) -> Path:

@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
+from maskrcnn_benchmark.weights.imagenet import timm_key
 
 CLASS_LAYERS = re.compile(
-    r"(^|\.)(predictor\.(cls_score|bbox_pred|mask_fcn_logits|kps_score_lowres)|head\.cls_logits)\."
+    r"(^|\.)(predictor\.(cls_score|bbox_pred|mask_fcn_logits|kps_score_lowres)|head\.cls_logits"
+    r"|class_logits)\."
 )
 ANCHORS = "cell_anchors."
 _DERIVED = (ANCHORS, "num_batches_tracked")
+_C4_HEAD = re.compile(r"roi_heads\.\w+\.feature_extractor\.head\.")
 _SHOWN = 8
 
 
@@ -46,8 +49,10 @@ def layers(keys: Iterable[str]) -> str:
 
 
 def _longest_suffix(key: str, saved: Mapping[str, Any]) -> str | None:
-    # A deformable convolution starts from the plain one that it replaces.
-    for parts in (key.split("."), key.replace(".conv2.conv.", ".conv2.").split(".")):
+    # A deformable convolution starts from the plain one, and a C4 head from the body's last stage.
+    plain = key.replace(".conv2.conv.", ".conv2.")
+    for variant in (key, plain, _C4_HEAD.sub("backbone.body.", plain), timm_key(key)):
+        parts = variant.split(".")
         for start in range(len(parts)):
             if (suffix := ".".join(parts[start:])) in saved:
                 return suffix

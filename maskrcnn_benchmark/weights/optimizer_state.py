@@ -9,6 +9,9 @@ from torch.optim import Optimizer
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
+_KIND = {"betas", "trust"}
+"""The settings that tell Adam and LARS from SGD."""
+
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -44,7 +47,7 @@ def restore_optimizer(
             f"The optimizer in {source} trained {len(keys)} tensors, but this model trains "
             f"{len(names)}. Freeze the same layers, or start a new run from it as MODEL.WEIGHT."
         )
-    if ("betas" in saved["param_groups"][0]) != ("betas" in optimizer.param_groups[0]):
+    if _KIND & saved["param_groups"][0].keys() != _KIND & optimizer.param_groups[0].keys():
         raise InputError(
             f"{source} was trained with another kind of optimizer. Restore SOLVER.OPTIMIZER, "
             "or start a new run from it as MODEL.WEIGHT."

@@ -21,7 +21,9 @@ _OF_THE_ORIGINAL = {
 
 def read_source(source: str, cfg: Config | None) -> dict[str, Any]:
     if not source.startswith("catalog://"):
-        return _read_location(source)
+        return _read_location(
+            source, bool(cfg and cfg.MODEL.BACKBONE.CONV_BODY.startswith("timm/"))
+        )
     name = source.removeprefix("catalog://")
     checkpoint = _read_location(_look_up(name, cfg or default_config()))
     if known := detectron.catalog_conventions(name):
@@ -43,18 +45,20 @@ def _look_up(name: str, cfg: Config) -> str:
     return os.fspath(location)
 
 
-def _read_location(source: str) -> dict[str, Any]:
+def _read_location(source: str, for_timm: bool = False) -> dict[str, Any]:
     if source.startswith("torchvision://"):
         name = source.removeprefix("torchvision://")
         checkpoint = cache.read_torch_hub_url(torchvision_detectors.published(name).url)
         return torchvision_detectors.import_detector(checkpoint["model"], name)
     if source.startswith("hf://"):
-        checkpoint = imagenet.read_from_hub(source)
+        checkpoint = imagenet.read_from_hub(source, for_timm)
     elif source.lower().startswith(("http://", "https://")):
         checkpoint = cache.read_url(source)
     else:
         checkpoint = read_checkpoint(Path(source).expanduser())
     state = checkpoint["model"] = {bare_key(k): v for k, v in checkpoint["model"].items()}
+    if for_timm and not any("body." in key for key in state):
+        return imagenet.import_timm(state)
     if "format_version" not in checkpoint and imagenet.is_resnet(state):
         return imagenet.import_resnet(state)
     if torchvision_detectors.is_detector(state):

@@ -10,7 +10,7 @@ from PIL import Image
 from tiny import tiny_config
 from torch import nn
 
-from maskrcnn_benchmark.data.build import augmentation
+from maskrcnn_benchmark.data.views import augmentation
 from maskrcnn_benchmark.engine.predictor import Predictor
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export import operators

@@ -12,7 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.build import augmentation
+from maskrcnn_benchmark.data.views import augmentation
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_list import to_image_list

@@ -1,7 +1,7 @@
 """Callables from (image, target) to (image, target). The target may be None.
 
 Given no target, `Resize` and `Normalize` return the image alone, so that they also fit into
-torchvision's pipelines. An image is a PIL image, or a tensor [C, H, W] in 0..1 that starts with RGB.
+torchvision's pipelines. Images are PIL's, or tensors [C, H, W] in 0..1 that start with RGB.
 """
 
 import random

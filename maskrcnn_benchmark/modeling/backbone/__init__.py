@@ -2,12 +2,16 @@
 
 from collections import OrderedDict
 from functools import partial
+from typing import Any
 
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.backbone.fpn import FPN, LastLevelMaxPool, LastLevelP6P7
 from maskrcnn_benchmark.modeling.backbone.resnet import BLOCK_COUNTS, ResNet
+from maskrcnn_benchmark.modeling.backbone.speedy import SpeedyNet
+from maskrcnn_benchmark.modeling.backbone.timm_body import TimmBody
 from maskrcnn_benchmark.modeling.blocks import conv_unit, fan_in_uniform, section_norm
 from maskrcnn_benchmark.modeling.registry import BACKBONES
 
@@ -31,10 +35,13 @@ def _resnet(name: str, cfg: Config) -> Backbone:
     body = ResNet(cfg)
     if body.last_only:
         return _chain(body.stage_channels[-1], body=body)
+    return _with_pyramid(cfg, body, name.endswith("RETINANET"))
 
+
+def _with_pyramid(cfg: Config, body: Any, for_retinanet: bool) -> Backbone:
     channels, out_channels = list(body.stage_channels), cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
     top: nn.Module = LastLevelMaxPool()
-    if name.endswith("RETINANET"):
+    if for_retinanet:
         channels[0] = 0
         top = LastLevelP6P7(
             channels[-1] if cfg.MODEL.RETINANET.USE_C5 else out_channels, out_channels
@@ -49,5 +56,23 @@ for _depth in BLOCK_COUNTS:
         BACKBONES.register(f"R-{_depth}-{_kind}", partial(_resnet, f"R-{_depth}-{_kind}"))
 
 
+@BACKBONES.register("SpeedyNet")
+def _speedy(cfg: Config) -> Backbone:
+    if len(widths := cfg.MODEL.SPEEDY.WIDTHS) < 2:
+        raise InputError(f"MODEL.SPEEDY.WIDTHS is {widths}. Give two widths or more.")
+    return _chain(widths[-1], body=SpeedyNet(len(cfg.INPUT.PIXEL_MEAN), widths))
+
+
+def _timm(name: str, cfg: Config) -> Backbone:
+    pyramid = cfg.MODEL.RPN.USE_FPN or cfg.MODEL.RETINANET_ON
+    body = TimmBody(cfg, name, pyramid)
+    if not pyramid:
+        return _chain(body.stage_channels[-1], body=body)
+    return _with_pyramid(cfg, body, cfg.MODEL.RETINANET_ON)
+
+
 def build_backbone(cfg: Config) -> nn.Module:
-    return BACKBONES[cfg.MODEL.BACKBONE.CONV_BODY](cfg)
+    name = cfg.MODEL.BACKBONE.CONV_BODY
+    if name.startswith("timm/") and name not in BACKBONES:
+        return _timm(name.removeprefix("timm/"), cfg)
+    return BACKBONES[name](cfg)

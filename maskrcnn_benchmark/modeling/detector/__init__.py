@@ -1,8 +1,9 @@
-"""Whole detectors."""
+"""Whole models."""
 
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.modeling import classifier  # noqa: F401
 from maskrcnn_benchmark.modeling.detector import generalized_rcnn  # noqa: F401
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 

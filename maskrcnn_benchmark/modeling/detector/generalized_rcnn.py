@@ -4,52 +4,38 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import ADOPTED, conventions_of
+from maskrcnn_benchmark.config.conventions import conventions_of
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.pyramid_pooling import share_gradients
-from maskrcnn_benchmark.modeling.backbone import build_backbone
-from maskrcnn_benchmark.modeling.inputs import InputAdapter
+from maskrcnn_benchmark.modeling.network import Network
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.modeling.roi_heads.head import RoiHead
 from maskrcnn_benchmark.modeling.roi_heads.roi_heads import build_roi_heads
 from maskrcnn_benchmark.modeling.rpn.retinanet import RetinaNet
 from maskrcnn_benchmark.modeling.rpn.rpn import build_rpn
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.image_batch import InputFormat
 from maskrcnn_benchmark.structures.image_list import ImageList, to_image_list
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.ownership import is_built_in
 
 
 @META_ARCHITECTURES.register("GeneralizedRCNN")
-class GeneralizedRCNN(nn.Module):
+class GeneralizedRCNN(Network):
     """Returns named losses in training, and otherwise one BoxList for each image."""
 
     def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.input_adapter = InputAdapter(InputFormat.of(cfg.INPUT))
-        backbone: Any = build_backbone(cfg)
-        self.backbone = backbone
-        self.rpn = build_rpn(cfg, backbone.out_channels)
-        self.roi_heads = build_roi_heads(cfg, backbone.out_channels)
+        super().__init__(cfg)
+        self.rpn = build_rpn(cfg, self.backbone.out_channels)
+        self.roi_heads = build_roi_heads(cfg, self.backbone.out_channels)
         head = "RETINANET" if cfg.MODEL.RETINANET_ON else "ROI_BOX_HEAD"
         self.class_key = f"MODEL.{head}.NUM_CLASSES"
         reads_labels = cfg.MODEL.RETINANET_ON or not cfg.MODEL.RPN_ONLY
         self.num_classes = cfg.MODEL[head].NUM_CLASSES if reads_labels else None
-        self.built_in_backbone = is_built_in(self.backbone)
         self.conventions = conventions_of(cfg)
         self.adopt(self.conventions)
-
-    def adopt(self, conventions: dict[str, Any]) -> None:
-        """Compute as weights with these conventions expect; see `config.conventions`."""
-        taken = {key: value for key, value in conventions.items() if key in ADOPTED}
-        self.conventions.update(taken)
-        for module in self.modules():
-            if module is not self and callable(adopt := getattr(module, "adopt", None)):
-                adopt(taken)
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
         """Whether a training step's shapes follow from the batch's shape alone."""
@@ -77,10 +63,6 @@ class GeneralizedRCNN(nn.Module):
                     f"A target has labels from {lowest} to {highest}, but {self.class_key} is "
                     f"{self.num_classes}. Number the classes from 1, and set it to one more."
                 )
-
-    def features(self, images: ImageList) -> Sequence[Tensor]:
-        x = self.input_adapter(images)
-        return self.backbone(x if self.built_in_backbone else x.contiguous())
 
     def forward(
         self,

@@ -1,4 +1,4 @@
-"""What a weights file may hold besides tensors: arrays and plain containers."""
+"""Read pickles without running code: they may hold tensors, arrays and plain containers."""
 
 import argparse
 import codecs

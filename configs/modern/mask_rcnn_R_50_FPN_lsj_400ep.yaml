@@ -1,0 +1,51 @@
+# Large-scale jitter from random weights, for which detectron2 reports box AP 47.4 and mask AP 42.5.
+# Not trained to the end here.
+_BASE_: ../e2e_mask_rcnn_R_50_FPN_1x.yaml
+DTYPE: auto
+MODEL:
+  WEIGHT: ""
+  BOX_CONVENTION: continuous
+  ROI_ALIGN_ALIGNED: True
+  BACKBONE:
+    FREEZE_CONV_BODY_AT: 0
+  RESNETS:
+    NORM: SyncBN
+  FPN:
+    NORM: SyncBN
+  RPN:
+    NUM_CONVS: 2
+    BOX_LOSS: l1
+    STRADDLE_THRESH: -1
+    FPN_POST_NMS_PER_BATCH: False
+    FPN_POST_NMS_TOP_N_TRAIN: 1000
+  ROI_BOX_HEAD:
+    FEATURE_EXTRACTOR: FPNXconv1fcFeatureExtractor
+    NORM: SyncBN
+    BOX_LOSS: l1
+    POOLER_SAMPLING_RATIO: 0
+  ROI_MASK_HEAD:
+    NORM: SyncBN
+    POOLER_SAMPLING_RATIO: 0
+INPUT:
+  MIN_SIZE_TRAIN: [1024]
+  MAX_SIZE_TRAIN: 1024
+  SCALE_JITTER: [0.1, 2.0]
+  CROP_SIZE: [1024, 1024]
+  LEAST_SHOWN: 0
+DATASETS:
+  TRAIN: [coco_2017_train]
+  TEST: [coco_2017_val]
+DATALOADER:
+  ASPECT_RATIO_GROUPING: False
+SOLVER:
+  IMS_PER_BATCH: 64
+  BASE_LR: 0.1
+  BIAS_LR_FACTOR: 1
+  WEIGHT_DECAY: 4e-5
+  WEIGHT_DECAY_BIAS: 4e-5
+  # 400 epochs of 118,000 images, with drops at 89% and 96%.
+  MAX_ITER: 737500
+  STEPS: [656375, 708000]
+  WARMUP_FACTOR: 0.067
+  CHECKPOINT_PERIOD: 10000
+  KEEP_CHECKPOINTS: 3

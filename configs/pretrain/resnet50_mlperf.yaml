@@ -1,0 +1,46 @@
+# MLPerf Training's ResNet-50 v1.5 with LARS, at the reference point of batch 3264.
+# Not trained to the end here. MODEL.RESNETS.NORM SyncBN shares the statistics between ranks.
+DTYPE: auto
+PER_EPOCH_EVAL: True
+MLPERF:
+  LOG: True
+  DIVISION: open
+  MIN_TOP1: 0.759
+  EVAL_EPOCHS: [3, 4]
+MODEL:
+  META_ARCHITECTURE: Classifier
+  BACKBONE:
+    CONV_BODY: R-50-C5
+    FREEZE_CONV_BODY_AT: 0
+  RESNETS:
+    NORM: BN
+    STRIDE_IN_1X1: False
+  CLASSIFIER:
+    LABEL_SMOOTHING: 0.1
+INPUT:
+  FIXED_SIZE: [224, 224]
+  MIN_SIZE_TEST: 256
+  CROP_AREA: [0.05, 1]
+  CROP_RATIO: [0.75, 1.33]
+  ANTIALIAS: False
+  # RGB in 0..255, less (123.68, 116.78, 103.94).
+  TO_BGR255: False
+  PIXEL_MEAN: [0.48501961, 0.45796078, 0.40760784]
+  PIXEL_STD: [0.00392157, 0.00392157, 0.00392157]
+DATASETS:
+  TRAIN: [datasets/imagenet/train]
+  TEST: [datasets/imagenet/val]
+DATALOADER:
+  NUM_WORKERS: 12
+SOLVER:
+  OPTIMIZER: lars
+  LR_SCHEDULE: polynomial
+  IMS_PER_BATCH: 3264
+  BASE_LR: 10.5
+  BIAS_LR_FACTOR: 1
+  WEIGHT_DECAY: 5e-5
+  MAX_EPOCHS: 37
+  WARMUP_EPOCHS: 2
+  WARMUP_FACTOR: 0
+TEST:
+  IMS_PER_BATCH: 2048

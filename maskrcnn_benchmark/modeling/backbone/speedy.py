@@ -1,0 +1,64 @@
+"""The small network of the CIFAR-10 speed run, after hlb-CIFAR10."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.layers.convolution import conv_block
+
+_WHITENING_EPS = 0.01
+_NORM_MOMENTUM = 0.4
+
+
+class Whitening(nn.Module):
+    """A frozen 2x2 convolution. Until it is fitted, it passes each patch on as it is."""
+
+    weight: Tensor
+    fitted: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.eye(4 * channels).view(-1, channels, 2, 2))
+        self.register_buffer("fitted", torch.tensor(False))
+
+    def fit(self, images: Tensor) -> None:
+        """Each filter is an eigenvector of the covariance of patches, over its deviation."""
+        patches = F.unfold(images, 2).transpose(0, 1).flatten(1)
+        variances, directions = torch.linalg.eigh(patches.cov().double())
+        filters = directions.T / (variances[:, None] + _WHITENING_EPS).sqrt()
+        self.weight.copy_(filters.flip(0).reshape(self.weight.shape))
+        self.fitted.fill_(True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.weight)
+
+
+def _norm(channels: int) -> nn.Module:
+    norm = nn.BatchNorm2d(channels, momentum=_NORM_MOMENTUM)
+    norm.weight.requires_grad_(False)
+    return norm
+
+
+class _Group(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), _norm(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False), _norm(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.gelu(self.bn1(F.max_pool2d(conv_block(x, self.conv1), 2)))
+        return x + F.gelu(conv_block(x, self.conv2, self.bn2))
+
+
+class SpeedyNet(nn.Module):
+    def __init__(self, channels: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.whitening = Whitening(channels)
+        self.projection = nn.Conv2d(4 * channels, widths[0], 1, bias=False)
+        self.groups = nn.Sequential(*(_Group(*pair) for pair in pairwise(widths)))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [self.groups(conv_block(self.whitening(x), self.projection))]

@@ -1,0 +1,97 @@
+"""A timm model as a backbone's body."""
+
+import ast
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.extras import import_extra
+from maskrcnn_benchmark.utils.spelling import suggest
+
+_STRIDES = 4, 8, 16, 32
+_FOR_ANY_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False}
+
+
+class TimmBody(nn.Module):
+    """Returns the last map, or for a `pyramid` maps of strides 4 to 32.
+
+    A stride that the model lacks is resampled from the nearest, so plain transformers work too.
+    """
+
+    def __init__(self, cfg: Config, name: str, pyramid: bool) -> None:
+        super().__init__()
+        self.timm = _with_norms(_create(name, cfg), cfg)
+        reductions = self.timm.feature_info.reduction()
+        places = range(len(reductions))[::-1]
+        self.strides = _STRIDES if pyramid else reductions[-1:]
+        self.places = [
+            min(places, key=lambda i: abs(math.log2(reductions[i] / stride)))
+            for stride in self.strides
+        ]
+        self.reductions = [reductions[place] for place in self.places]
+        self.stage_channels = [self.timm.feature_info.channels()[place] for place in self.places]
+        self.channels_last = str(getattr(self.timm, "output_fmt", "")).endswith("NHWC")
+        self._freeze_unused(len(cfg.INPUT.PIXEL_MEAN), self.timm.pretrained_cfg["input_size"][1:])
+
+    def _freeze_unused(self, channels: int, size: Sequence[int]) -> None:
+        """Some models keep layers of their classifier, whose gradients DDP would wait for."""
+        trained = [p for p in self.parameters() if p.requires_grad]
+        with torch.enable_grad():
+            total = sum(level.sum() for level in self.eval()(torch.zeros(1, channels, *size)))
+        for parameter, gradient in zip(
+            trained, torch.autograd.grad(total, trained, allow_unused=True)
+        ):
+            parameter.requires_grad_(gradient is not None)
+        self.train()
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        maps, levels = self.timm(x), []
+        for place, reduction, stride in zip(
+            self.places, self.reductions, self.strides, strict=True
+        ):
+            level = maps[place].permute(0, 3, 1, 2) if self.channels_last else maps[place]
+            if reduction != stride:
+                size = [(side + stride - 1) // stride for side in x.shape[2:]]
+                level = F.interpolate(level, size, mode="bilinear")
+            levels.append(level.contiguous(memory_format=torch.channels_last))
+        return levels
+
+
+def _create(name: str, cfg: Config) -> Any:
+    timm = import_extra("timm", "timm")
+    if not timm.is_model(name):
+        raise InputError(f"timm has no model {name!r}.{suggest(name, timm.list_models())}")
+    options = {"features_only": True, "in_chans": len(cfg.INPUT.PIXEL_MEAN)}
+    for option in cfg.MODEL.TIMM.OPTIONS:
+        key, _, text = map(str.strip, option.partition("="))
+        try:
+            options[key] = ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            options[key] = text
+    is_fixed = getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
+    for loosening in (*_FOR_ANY_SIZE * is_fixed, {}):
+        try:
+            return timm.create_model(name, **loosening | options)
+        except (TypeError, RuntimeError, AssertionError) as error:
+            cause = error
+    raise InputError(
+        f"timm cannot give the feature maps of {name}: {cause}. "
+        "Check MODEL.TIMM.OPTIONS, or choose another model."
+    )
+
+
+def _with_norms(model: Any, cfg: Config) -> Any:
+    layers = import_extra("timm.layers", "timm")
+    if cfg.MODEL.TIMM.NORM == "FrozenBN":
+        return layers.freeze_batch_norm_2d(model)
+    if cfg.MODEL.TIMM.NORM == "SyncBN":
+        if cfg.MODEL.DEVICE.startswith("cpu"):
+            raise InputError("timm's SyncBN needs GPUs. Set MODEL.TIMM.NORM BN.")
+        return layers.convert_sync_batchnorm(model)
+    return model
