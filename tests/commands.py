@@ -2,10 +2,13 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+import torch
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -34,3 +37,16 @@ def rows(folder, key="loss"):
     """The rows of `metrics.jsonl` that have `key`."""
     lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     return [row for row in map(json.loads, lines) if key in row]
+
+
+def branch(folder, step, to):
+    """A new run folder, as if the run in `folder` had been killed after `step`."""
+    name = f"model_{step:07d}.pth"
+    Path(to).mkdir()
+    shutil.copy(Path(folder, name), to)
+    Path(to, "last_checkpoint").write_text(name)
+    return to
+
+
+def final(folder):
+    return torch.load(Path(folder, "model_final.pth"), weights_only=True)

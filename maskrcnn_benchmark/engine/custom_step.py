@@ -1,6 +1,7 @@
 """The base of users' own training steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -50,6 +51,14 @@ class CustomStep(Step):
                 shared: Any = parallelise(part, self.device, self.cfg.MODEL.ALLOW_UNUSED_PARAMETERS)
                 return shared
         return part
+
+    @contextmanager
+    def recording(self, layer: str) -> Iterator[list[Any]]:
+        """Yields a list, which gains each output of the model's layer of that name."""
+        outputs: list[Any] = []
+        module = self.network.get_submodule(layer)
+        with module.register_forward_hook(lambda *call: outputs.append(call[-1])):
+            yield outputs
 
     def batches_of(self, datasets: Sequence[str]) -> Batches:
         """Endless (images, targets) of further data sets. Their position is checkpointed."""

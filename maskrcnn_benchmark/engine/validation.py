@@ -22,7 +22,7 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 
 def meets(results: Results, targets: Mapping[str, float]) -> bool:
-    """Whether the first data set has each task's target AP or top-1. Tasks not scored do not count."""
+    """Whether the first data set has the target AP or top-1 of each task that was scored."""
     metrics = next(iter(results.values()))
     scored = [task for task in targets if task in metrics]
     return bool(scored) and all(

@@ -103,7 +103,7 @@ class WarmupCosineLR(WarmupSchedule):
 
 
 class WarmupPolynomialLR(WarmupSchedule):
-    """After the warm-up, falls to `end_lr` over `max_iter - warmup_iters + 1` steps, as in MLPerf."""
+    """After the warm-up, falls to `end_lr` over `max_iter - warmup_iters + 1` steps."""
 
     def __init__(
         self, optimizer: Optimizer, max_iter: int, power: float, end_lr: float, *warmup: Any
@@ -122,7 +122,7 @@ class WarmupPolynomialLR(WarmupSchedule):
 
 
 class OneCycleLR(WarmupSchedule):
-    """Two straight lines: from zero to the base rate at the share `peak_at`, then to `end` of it."""
+    """Linear from zero to the base rate at the share `peak_at`, and from there to `end` of it."""
 
     def __init__(self, optimizer: Optimizer, max_iter: int, peak_at: float, end: float) -> None:
         self.max_iter, self.peak_at, self.end = max_iter, peak_at, end

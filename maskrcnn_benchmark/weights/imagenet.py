@@ -44,7 +44,7 @@ def import_resnet(state: Mapping[str, Tensor], *normalisation: Sequence[float]) 
 
 
 def timm_key(key: str) -> str:
-    """One spelling for a timm body's key and the saved one: timm renames `a.0` to `a_0` in bodies."""
+    """One spelling for a timm body's key and the saved one: in bodies, `a.0` becomes `a_0`."""
     _, found, rest = key.partition(_TIMM)
     return _TIMM + rest.removeprefix("model.").replace("_", ".") if found else key
 

@@ -1,12 +1,10 @@
 import functools
-import json
-import subprocess
-import sys
 import time
 
 import pytest
 import torch
 from commands import launch, rows
+from mlperf_logs import events, objections
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.config import load_config
@@ -27,20 +25,6 @@ SMALL = {
         "MODEL.RESNETS.NUM_GROUPS": 2,
     },
 }
-
-
-def events(folder):
-    lines = (folder / "mlperf.log").read_text().splitlines()
-    return [json.loads(line.removeprefix(":::MLLOG ")) for line in lines]
-
-
-def objections(folder, entries, benchmark):
-    log = folder / "checked.log"
-    log.write_text("".join(f":::MLLOG {json.dumps(entry)}\n" for entry in entries))
-    flags = ["--usage", "training", "--ruleset", mlperf_log.RULESETS[benchmark], "--werror"]
-    command = [sys.executable, "-m", "mlperf_logging.compliance_checker", *flags, log]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    return done.stdout + done.stderr if done.returncode else ""
 
 
 @pytest.mark.parametrize("benchmark", SMALL)

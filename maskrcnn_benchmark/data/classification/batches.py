@@ -70,7 +70,7 @@ def _check(cfg: Config) -> None:
     options = cfg.INPUT
     if not options.FIXED_SIZE:
         raise InputError("A classifier needs INPUT.FIXED_SIZE. Give a width and a height.")
-    if options.CUTMIX_SIZE > min(options.FIXED_SIZE):
+    if min(options.FIXED_SIZE) < options.CUTMIX_SIZE:
         raise InputError(
             f"INPUT.CUTMIX_SIZE is above INPUT.FIXED_SIZE {options.FIXED_SIZE}. Lower it."
         )

@@ -82,8 +82,8 @@ class Resident:
         count, size = len(source.dataset), source.crops.size
         if (needed := count * math.prod(size) * 3) > _MOST_RESIDENT_BYTES:
             raise InputError(
-                f"{count:,} images of {size[0]}x{size[1]} take {needed / 2**30:.0f} GiB, and at most "
-                f"{_MOST_RESIDENT_BYTES >> 30} are kept in memory. Set DATALOADER.ON_DEVICE False."
+                f"{count:,} images of {size[0]}x{size[1]} take {needed / 2**30:.0f} GiB, over "
+                f"the limit of {_MOST_RESIDENT_BYTES >> 30}. Set DATALOADER.ON_DEVICE False."
             )
         self.pixels = torch.empty(count, *size[::-1], 3, dtype=torch.uint8, device=source.device)
         starts = range(0, count, _DECODED_AT_ONCE)

@@ -1,0 +1,11 @@
+_BASE_: quickstart
+IMPORTS: [distillation.py]
+MODEL:
+  RESNETS:
+    STEM_OUT_CHANNELS: 16
+    WIDTH_PER_GROUP: 16
+    BACKBONE_OUT_CHANNELS: 32
+SOLVER:
+  STEP: distil
+DISTIL:
+  TEACHER: runs/demo

@@ -1,0 +1,4 @@
+_BASE_: quickstart
+IMPORTS: [domain_adaptation.py]
+SOLVER:
+  STEP: adapt
