@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.views import augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.graph import TracedDetector
@@ -36,6 +37,10 @@ _MEANINGS = {
 
 
 def _obstacle(cfg: Config, model: Any) -> str | None:
+    if classifies(cfg):
+        return "it is a classifier. Start a detector from it"
+    if cfg.MODEL.ROI_HEADS.EXTRA:
+        return 'it has your own RoI heads. Add MODEL.ROI_HEADS.EXTRA "()" to leave them out'
     extractors = [head.feature_extractor for head in dict(model.roi_heads).values()]
     if cfg.TEST.BBOX_AUG.ENABLED:
         return "it uses test-time augmentation. Add TEST.BBOX_AUG.ENABLED False to leave that out"
