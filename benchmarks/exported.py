@@ -11,7 +11,7 @@ from maskrcnn_benchmark.cli import main as maskrcnn
 from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.images import read_image
 from maskrcnn_benchmark.data.table import Classes
-from maskrcnn_benchmark.engine.predictor import Predictor
+from maskrcnn_benchmark.engine.predicting.predictor import Predictor
 from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.evaluation import score, to_detections
 from maskrcnn_benchmark.export.runtime import Session

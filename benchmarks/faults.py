@@ -28,8 +28,8 @@ from tiny_runs import arguments, require_same, tiny_data
 
 from maskrcnn_benchmark import cli
 from maskrcnn_benchmark.engine import training
+from maskrcnn_benchmark.engine.hooks.validation import Validation
 from maskrcnn_benchmark.engine.loop import Trainer
-from maskrcnn_benchmark.engine.validation import Validation
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer
 
 PHASES = {

@@ -12,7 +12,7 @@ from timing import COCO, CPU, Rows, race, versus
 
 from maskrcnn_benchmark.data.images import read_image
 from maskrcnn_benchmark.engine.precision import autocast
-from maskrcnn_benchmark.engine.predictor import Predictor
+from maskrcnn_benchmark.engine.predicting.predictor import Predictor
 from maskrcnn_benchmark.evaluation import to_detections
 from maskrcnn_benchmark.structures.box_batch import Rois
 

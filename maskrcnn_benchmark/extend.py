@@ -1,11 +1,11 @@
 """All that a module in IMPORTS needs to add to the trainer."""
 
 from maskrcnn_benchmark.data.registry import DATASETS, TRANSFORMS
-from maskrcnn_benchmark.engine.custom_step import CustomStep
-from maskrcnn_benchmark.engine.freezing import Freezer
+from maskrcnn_benchmark.engine.hooks.freezing import Freezer
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.other_data import loader_for
 from maskrcnn_benchmark.engine.registry import HOOKS, STEPS
+from maskrcnn_benchmark.engine.steps.custom import CustomStep
 from maskrcnn_benchmark.modeling.registry import BACKBONES, META_ARCHITECTURES, ROI_HEADS
 from maskrcnn_benchmark.modeling.roi_heads.extra_head import ExtraHead
 

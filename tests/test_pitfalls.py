@@ -23,9 +23,9 @@ from torch.utils._pytree import tree_leaves
 from maskrcnn_benchmark.cli.arguments import parse
 from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.data.datasets import COCODataset
+from maskrcnn_benchmark.engine.distributed.ranks import parallelise
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
-from maskrcnn_benchmark.engine.ranks import parallelise
-from maskrcnn_benchmark.engine.stepping import _obstacle
+from maskrcnn_benchmark.engine.steps.build import _obstacle
 from maskrcnn_benchmark.evaluation import evaluate
 from maskrcnn_benchmark.layers import matching, nms, smooth_l1_loss
 from maskrcnn_benchmark.layers.nms import batched_nms

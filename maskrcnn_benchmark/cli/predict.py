@@ -15,7 +15,7 @@ import numpy as np
 from maskrcnn_benchmark.data.images import read_image
 from maskrcnn_benchmark.data.media_files import SKIP_MARKER, MediaFile, find_media
 from maskrcnn_benchmark.data.video import Video, writing_video
-from maskrcnn_benchmark.engine.detector import Detector, check_threshold
+from maskrcnn_benchmark.engine.predicting.detector import Detector, check_threshold
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.reporting.drawing import Picture

@@ -14,7 +14,7 @@ from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.classification import entries as class_entries
 from maskrcnn_benchmark.data.layouts import data_settings
 from maskrcnn_benchmark.engine import training
-from maskrcnn_benchmark.engine.ranks import process_group
+from maskrcnn_benchmark.engine.distributed.ranks import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.tester import score_checkpoint

@@ -17,9 +17,9 @@ from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, datas
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
 from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.engine.detection import Share, classify, detect, evaluating, summed_losses
+from maskrcnn_benchmark.engine.distributed.ranks import Channel
 from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.precision import resolve_dtype
-from maskrcnn_benchmark.engine.ranks import Channel
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation import Scores, check_expected_results, score
 from maskrcnn_benchmark.evaluation.cityscapes import official_scorer

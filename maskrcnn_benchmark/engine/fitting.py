@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from maskrcnn_benchmark.config.tasks import classifies
-from maskrcnn_benchmark.engine.detector import Detector, Overrides, as_words
-from maskrcnn_benchmark.engine.ranks import process_group
+from maskrcnn_benchmark.engine.distributed.ranks import process_group
+from maskrcnn_benchmark.engine.predicting.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.training import train

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import dataclass
 from typing import Any
 
+from maskrcnn_benchmark.engine.distributed.ranks import Channel
 from maskrcnn_benchmark.engine.faults import TRAINING_MEMORY, explaining_memory
 from maskrcnn_benchmark.engine.prefetch import Pace, on_device
-from maskrcnn_benchmark.engine.ranks import Channel
-from maskrcnn_benchmark.engine.step import Losses, Step
+from maskrcnn_benchmark.engine.steps.plain import Losses, Step
 from maskrcnn_benchmark.utils.comm import get_rank
 from maskrcnn_benchmark.utils.ownership import is_built_in
 from maskrcnn_benchmark.utils.seeds import seed_everything

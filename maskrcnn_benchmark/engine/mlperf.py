@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.engine.hooks.validation import meets
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
-from maskrcnn_benchmark.engine.step import Step
-from maskrcnn_benchmark.engine.stepping import warm_up
-from maskrcnn_benchmark.engine.validation import meets
+from maskrcnn_benchmark.engine.steps.build import warm_up
+from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting import mlperf_log
 from maskrcnn_benchmark.utils import comm

@@ -11,7 +11,7 @@ from maskrcnn_benchmark.data.build import training_loader
 from maskrcnn_benchmark.data.loader import TrainingLoader
 from maskrcnn_benchmark.engine.evaluator import classes_of_model
 from maskrcnn_benchmark.engine.prefetch import on_device
-from maskrcnn_benchmark.engine.step import StepOptions
+from maskrcnn_benchmark.engine.steps.plain import StepOptions
 from maskrcnn_benchmark.utils import comm
 
 

@@ -17,8 +17,8 @@ from maskrcnn_benchmark.data.classification import entries as class_entries
 from maskrcnn_benchmark.data.layouts import data_settings
 from maskrcnn_benchmark.data.sizes import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.engine.distributed.ranks import select_device
 from maskrcnn_benchmark.engine.precision import dtype_name, resolve_dtype
-from maskrcnn_benchmark.engine.ranks import select_device
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.weights.sources import read_source
 

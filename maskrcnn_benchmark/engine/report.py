@@ -34,7 +34,6 @@ logger = logging.getLogger("maskrcnn_benchmark")
 _CHECK_BUDGET = Budget(500, 30e6)
 _RECORDS = "metrics.jsonl", "summary.json"
 _SAMPLES = 8
-_BY_TEST = "by maskrcnn test."
 
 
 class _Summary(msgspec.Struct):
@@ -141,7 +140,7 @@ def _tested_set(path: Path) -> ScoredSet | None:
         tested = msgspec.json.decode(path.read_bytes(), type=_Tested)
     except msgspec.DecodeError:
         return None
-    return ScoredSet(path.parent.name, tested.results, f"Of {tested.weights}, {_BY_TEST}")
+    return ScoredSet(path.parent.name, tested.results, f"Of {tested.weights}, by maskrcnn test.")
 
 
 def _add_data(page: Page, folder: Path, cfg: Config) -> None:
@@ -155,8 +154,6 @@ def _add_data(page: Page, folder: Path, cfg: Config) -> None:
                 own_rules = isinstance(dataset, PascalVOCDataset | CityScapesDataset)
                 tasks = [] if own_rules else list(scored.metrics)
                 scored.review = review(dataset, folder / "inference" / scored.name, tasks)
-                if own_rules and scored.origin.endswith(_BY_TEST):
-                    scored.notes.append("The analysis is of the last evaluation during training.")
     if cfg.DATASETS.TRAIN:
         with _optional("Training samples are", page.notes):
             page.samples = _samples(cfg)

@@ -8,8 +8,8 @@ from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.tasks import classifies
+from maskrcnn_benchmark.engine.distributed.ranks import select_device
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
-from maskrcnn_benchmark.engine.ranks import select_device
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.utils.comm import is_main_process

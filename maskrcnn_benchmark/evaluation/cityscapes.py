@@ -27,7 +27,7 @@ from maskrcnn_benchmark.data.readers.cityscapes import (
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, Scores, format_metrics
-from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, check_count, score
+from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, check_count, record_results, score
 from maskrcnn_benchmark.utils.files import atomic_write
 
 _FILES = {"bbox": "boxResult.json", "segm": "maskResult.json"}
@@ -65,6 +65,7 @@ def score_cityscapes(
             dataset, detections, iou_types, output_folder, *options, **named_options
         )
     check_count(dataset, detections)
+    record_results(dataset, detections, "bbox", output_folder)
     if others := [task for task in iou_types if task not in _FILES]:
         logger.warning("Cityscapes has boxes and masks only. Not scored: %s", ", ".join(others))
     scorer = official_scorer()

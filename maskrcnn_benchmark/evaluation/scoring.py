@@ -109,6 +109,21 @@ def check_count(dataset: Any, detections: Sequence[Detections]) -> None:
         raise InputError(f"Cannot score {len(detections)} predictions on {len(dataset)} images.")
 
 
+def record_results(
+    dataset: TableDataset,
+    detections: Sequence[Detections],
+    task: str,
+    folder: str | os.PathLike[str] | None,
+) -> Any:
+    """One task's results in COCO's form. With a `folder`, they also go to `<task>.json` there."""
+    results = collect_results(dataset, detections, task)
+    if folder:
+        os.makedirs(folder, exist_ok=True)
+        with atomic_write(Path(folder, f"{task}.json")) as file:
+            file.write(msgspec.json.encode(results.for_file(dataset)))
+    return results
+
+
 def _score_task(
     dataset: TableDataset,
     detections: Sequence[Detections],
@@ -119,10 +134,7 @@ def _score_task(
 ) -> dict[str, float]:
     if task == "keypoints" and limit <= _COCO_LIMIT:
         limit = min(limit, _COCO_KEYPOINT_LIMIT)
-    results = collect_results(dataset, detections, task)
-    if folder:
-        with atomic_write(folder / f"{task}.json") as file:
-            file.write(msgspec.json.encode(results.for_file(dataset)))
+    results = record_results(dataset, detections, task, folder)
     metrics = average_precision(dataset, results, scorer, limit)
     title = f"{task}, at most {limit} detections of a class in an image"
     logger.info("%s", format_metrics(title, metrics))

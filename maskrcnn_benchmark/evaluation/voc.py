@@ -14,7 +14,7 @@ from maskrcnn_benchmark.data.datasets import PascalVOCDataset
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Scores, format_metrics
-from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, check_count, score
+from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, check_count, record_results, score
 from maskrcnn_benchmark.utils.files import atomic_write
 
 _MIN_IOU = 0.5
@@ -39,6 +39,7 @@ def score_voc(
             dataset, detections, iou_types, output_folder, *options, **named_options
         )
     check_count(dataset, detections)
+    record_results(dataset, detections, "bbox", output_folder)
     if others := [task for task in iou_types if task != "bbox"]:
         logger.warning("VOC annotations hold boxes only. Not scored: %s", ", ".join(others))
 
@@ -49,7 +50,6 @@ def score_voc(
     metrics = dict.fromkeys(("mAP", "AP", "AP50"), mean if known else -1.0) | known
     logger.info("%s", format_metrics("bbox, VOC's 11-point AP at IoU 0.5", metrics))
     if output_folder:
-        Path(output_folder).mkdir(parents=True, exist_ok=True)
         lines = [f"mAP: {mean:.4f}\n", *(f"{n:<16}: {ap:.4f}\n" for n, ap in by_name.items())]
         with atomic_write(Path(output_folder, "result.txt")) as file:
             file.write("".join(lines).encode())

@@ -22,7 +22,7 @@ _TWIN_SAMPLES = 2**25
 """torchvision stores all of a box's samples, so the twin pools a box with more to zero."""
 
 
-def _empty(like: Tensor, shape: Sequence[int]) -> Tensor:
+def empty_map(like: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.empty(
         shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
     )
@@ -59,7 +59,7 @@ def _native_forward(
     aligned: bool,
 ) -> Tensor:
     maps = [_channels_last(level) for level in maps]
-    pooled = _empty(maps[0], (len(boxes), maps[0].shape[1], *size))
+    pooled = empty_map(maps[0], (len(boxes), maps[0].shape[1], *size))
     fields = _fields(maps, pooled, boxes, planes, scales, sampling_ratio, aligned)
     entry = f"roi_align_forward_{TYPE_SUFFIXES[pooled.dtype]}"
     launch("roi_align", entry, [*fields, None, None, 0], (len(boxes), size[0]), _THREADS)
@@ -123,7 +123,7 @@ def _twin_forward(
     sampling_ratio: int,
     aligned: bool,
 ) -> Tensor:
-    pooled = _empty(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
+    pooled = empty_map(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
     groups = _rois_by_level(maps, boxes, planes, scales, sampling_ratio, aligned)
     for level, scale, (members, rois) in zip(maps, scales, groups, strict=True):
         pooled[members] = torchvision.ops.roi_align(
@@ -188,7 +188,7 @@ def pool_pyramid(
     if len({(*level.shape[:2], level.dtype) for level in maps}) != 1:
         raise ValueError("the levels of a pyramid must agree in images, channels and precision")
     if any(level.numel() == 0 for level in maps):
-        return _empty(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
+        return empty_map(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
     forward = FORWARD if _fits(maps, size) else FORWARD.twin
     return forward(maps, boxes, planes, scales, size, sampling_ratio, aligned)
 
@@ -201,11 +201,11 @@ def _fits(maps: Sequence[Tensor], size: Sequence[int]) -> bool:
 def _(
     maps: list[Tensor], boxes: Tensor, planes: Tensor, scales: Any, size: list[int], *_: Any
 ) -> Tensor:
-    return _empty(maps[0], (boxes.shape[0], maps[0].shape[1], *size))
+    return empty_map(maps[0], (boxes.shape[0], maps[0].shape[1], *size))
 
 
 def _empty_maps(gradient: Tensor, shapes: list[int]) -> list[Tensor]:
-    return [_empty(gradient, shapes[start : start + 4]) for start in range(0, len(shapes), 4)]
+    return [empty_map(gradient, shapes[start : start + 4]) for start in range(0, len(shapes), 4)]
 
 
 @torch.library.custom_op("maskrcnn::pool_pyramid_backward", mutates_args=())
@@ -220,8 +220,13 @@ def pool_pyramid_backward(
 ) -> list[Tensor]:
     """The gradients of maps whose shapes are listed end to end. Deterministic on every device."""
     maps = _empty_maps(gradient, shapes)
+    return spread(gradient, maps, boxes, planes, scales, sampling_ratio, aligned, False)
+
+
+def spread(gradient: Tensor, maps: list[Tensor], *rest: Any) -> list[Tensor]:
+    """Write the gradient of pooled RoIs into `maps`, or add it if the last argument is true."""
     backward = BACKWARD if _fits(maps, gradient.shape[2:]) else BACKWARD.twin
-    return backward(gradient, maps, boxes, planes, scales, sampling_ratio, aligned, False)
+    return backward(gradient, maps, *rest)
 
 
 @pool_pyramid_backward.register_fake
@@ -242,89 +247,3 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 
 pool_pyramid.register_autograd(_differentiate, setup_context=_remember)
-
-
-class Pyramid(list[Tensor]):
-    """Feature maps whose poolings all add their gradients into one set of buffers.
-
-    Left to autograd, each head would fill a full-size gradient of its own, to be summed later.
-    """
-
-    def __init__(self, maps: Sequence[Tensor]) -> None:
-        self._gradients: dict[int, Tensor] = {}
-        super().__init__(_CollectGradients.apply(self._gradients, *maps))
-
-    def pool(self, boxes: Tensor, planes: Tensor, *settings: Any) -> Tensor:
-        """`pool_pyramid` of the first levels, as many as there are scales."""
-        maps = self[: len(settings[0])]
-        return _PoolInto.apply(self._gradients, boxes, planes, settings, *maps)
-
-
-class _CollectGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gradients: dict[int, Tensor], *maps: Tensor) -> tuple[Tensor, ...]:
-        ctx.gradients = gradients
-        ctx.set_materialize_grads(False)
-        return tuple(level.view_as(level) for level in maps)
-
-    @staticmethod
-    def backward(ctx: Any, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-        totals = []
-        for level, other in enumerate(others):
-            own = ctx.gradients.pop(level, None)
-            totals.append(other if own is None else own if other is None else own.add_(other))
-        return None, *totals
-
-
-class _PoolInto(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        gradients: dict[int, Tensor],
-        boxes: Tensor,
-        planes: Tensor,
-        settings: tuple[Any, ...],
-        *maps: Tensor,
-    ) -> Tensor:
-        ctx.gradients, ctx.settings = gradients, settings
-        ctx.shapes = [level.shape for level in maps]
-        ctx.save_for_backward(boxes, planes)
-        return pool_pyramid(list(maps), boxes, planes, *settings)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        scales, size, sampling_ratio, aligned = ctx.settings
-        accumulate = bool(ctx.gradients)
-        for level, shape in enumerate(ctx.shapes):
-            if level not in ctx.gradients:
-                buffer = _empty(gradient, shape)
-                ctx.gradients[level] = buffer.zero_() if accumulate else buffer
-        maps = [ctx.gradients[level] for level in range(len(scales))]
-        backward = BACKWARD if _fits(maps, size) else BACKWARD.twin
-        boxes, planes = ctx.saved_tensors
-        backward(gradient, maps, boxes, planes, scales, sampling_ratio, aligned, accumulate)
-        return (None,) * (4 + len(maps))
-
-
-def share_gradients(maps: Sequence[Tensor]) -> Sequence[Tensor]:
-    """`maps` as a `Pyramid` where that helps. A compiler fuses the sums by itself."""
-    if torch.compiler.is_compiling() or type(maps[0]) is not Tensor or not maps[0].requires_grad:
-        return maps
-    return Pyramid(maps) if len({level.dtype for level in maps}) == 1 else maps
-
-
-def pool(
-    maps: Sequence[Tensor],
-    boxes: Tensor,
-    planes: Tensor,
-    scales: Sequence[float],
-    size: Sequence[int],
-    sampling_ratio: int,
-    aligned: bool,
-) -> Tensor:
-    """`pool_pyramid` of the first `len(scales)` of any sequence of maps."""
-    settings = list(scales), list(size), sampling_ratio, aligned
-    if isinstance(maps, Pyramid):
-        return maps.pool(boxes.detach(), planes, *settings)
-    levels = [level.to(maps[0].dtype) for level in maps[: len(scales)]]
-    return pool_pyramid(levels, boxes.detach(), planes, *settings)

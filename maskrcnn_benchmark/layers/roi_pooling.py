@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torchvision
 from torch import Tensor, nn
 
-from maskrcnn_benchmark.layers.pyramid_pooling import pool
+from maskrcnn_benchmark.layers.pyramid import pool
 
 Size = int | Sequence[int]
 

@@ -14,7 +14,7 @@ from maskrcnn_benchmark.data.build import training_loader
 from maskrcnn_benchmark.data.shapes import write_shapes
 from maskrcnn_benchmark.engine import loop
 from maskrcnn_benchmark.engine.recipes import plan_for_data
-from maskrcnn_benchmark.engine.step import Step
+from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import DownloadError
 from maskrcnn_benchmark.modeling.box_loss import generalised_iou
 from maskrcnn_benchmark.modeling.detector import build_detection_model
@@ -92,7 +92,7 @@ def test_a_time_budget_fits_the_whole_schedule_and_resumes(train, tmp_path, monk
 def test_early_stopping(train, tmp_path, monkeypatch):
     scores = iter([0.0, 0.0, 0.0, 0.3, 0.2, 0.1, 0.9])
     monkeypatch.setattr(
-        "maskrcnn_benchmark.engine.validation.main_score", lambda _: ("s", next(scores))
+        "maskrcnn_benchmark.engine.hooks.validation.main_score", lambda _: ("s", next(scores))
     )
     code, text = train({"SOLVER.MAX_ITER": 9, "SOLVER.EVALUATIONS": 9, "SOLVER.PATIENCE": 2})
     assert code == 0 and "Stopping early" in text and len(rows(tmp_path / "run")) == 6

@@ -8,7 +8,12 @@ from PIL import Image
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.data.build import training_loader
 from maskrcnn_benchmark.data.classification.entries import data_settings
+from maskrcnn_benchmark.engine.loop import Trainer
+from maskrcnn_benchmark.engine.steps.build import ladder_of
+from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
+from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.engine.training import prepare, train
 from maskrcnn_benchmark.evaluation.results import top_accuracies
 from maskrcnn_benchmark.modeling.backbone.speedy import Whitening
@@ -136,3 +141,15 @@ def test_a_pretrained_backbone_starts_a_detector(colours, shapes, tmp_path, body
     )
     assert parts.model.input_adapter.wanted == classifier.input_adapter.wanted
     train(tiny_config(detector, shapes | weights | {"SOLVER.MAX_ITER": 1}), 0, False, True)
+
+
+def test_the_step_of_fixed_shapes_trains_a_classifier_alike(colours):
+    settings = SPEEDY | data_settings(colours) | {"OUTPUT_DIR": "", "SOLVER.MAX_ITER": 4}
+    states = []
+    for static in (False, True):
+        parts = prepare(load_config("pretrain/cifar10_speedrun", words(settings)), 0, False)
+        arguments = parts.model, parts.optimizer, parts.device, StepOptions()
+        step = StaticStep(*arguments, ladder_of(parts.cfg), False) if static else Step(*arguments)
+        Trainer(step, parts.scheduler, training_loader(parts.cfg, False, 0, 0), 4, 0, []).run()
+        states.append(parts.model.state_dict())
+    torch.testing.assert_close(*states)

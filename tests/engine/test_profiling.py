@@ -3,8 +3,8 @@ import json
 import pytest
 from tiny import tiny_config
 
+from maskrcnn_benchmark.engine.hooks.profiling import DataWatch
 from maskrcnn_benchmark.engine.loop import StepRecord
-from maskrcnn_benchmark.engine.profiling import DataWatch
 from maskrcnn_benchmark.engine.training import train
 
 

@@ -15,7 +15,7 @@ from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.engine.run_folder import claim
-from maskrcnn_benchmark.engine.step import Step
+from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.weights import checkpointer
 
 MODEL = "--config-file", "e2e_mask_rcnn_R_18_FPN_1x"
@@ -153,7 +153,7 @@ def test_a_slow_write_holds_the_weights_of_its_own_step(train, tmp_path, monkeyp
 def test_the_last_and_the_best_are_kept(train, tmp_path, monkeypatch):
     scores = iter([0.1, 0.4, 0.2, 0.3])
     monkeypatch.setattr(
-        "maskrcnn_benchmark.engine.saving.main_score", lambda _: ("s", next(scores))
+        "maskrcnn_benchmark.engine.hooks.saving.main_score", lambda _: ("s", next(scores))
     )
     settings = {"SOLVER.KEEP_CHECKPOINTS": 2, "SOLVER.TEST_PERIOD": 3, "SOLVER.MAX_ITER": 9}
     train(settings, test=True)
@@ -212,7 +212,7 @@ def test_running_out_of_memory_names_the_batch(train, monkeypatch):
 
 
 def test_a_loss_scale_that_keeps_halving_stops_the_run(train, monkeypatch):
-    monkeypatch.setattr("maskrcnn_benchmark.engine.step._FIRST_LOSS_SCALE", 2.0**-9)
+    monkeypatch.setattr("maskrcnn_benchmark.engine.steps.plain._FIRST_LOSS_SCALE", 2.0**-9)
     update = Step.update
 
     def overflowing(self):

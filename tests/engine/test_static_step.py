@@ -8,9 +8,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from maskrcnn_benchmark.data import make_data_loader
-from maskrcnn_benchmark.engine.ranks import parallelise
-from maskrcnn_benchmark.engine.static_step import StaticStep
-from maskrcnn_benchmark.engine.step import Step, StepOptions
+from maskrcnn_benchmark.engine.distributed.ranks import parallelise
+from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
+from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.reporting.summary import read_summary

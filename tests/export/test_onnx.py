@@ -11,7 +11,7 @@ from tiny import tiny_config
 from torch import nn
 
 from maskrcnn_benchmark.data.views import augmentation
-from maskrcnn_benchmark.engine.predictor import Predictor
+from maskrcnn_benchmark.engine.predicting.predictor import Predictor
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export import operators
 from maskrcnn_benchmark.export.checking import check, outputs_of, textured, unmatched

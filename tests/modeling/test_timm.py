@@ -8,6 +8,7 @@ from tiny import tiny_config
 from maskrcnn_benchmark.engine.training import prepare, train
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.backbone import build_backbone
+from maskrcnn_benchmark.utils.resources import resource_dir
 
 MODELS = {
     "test_convnext": {},
@@ -54,3 +55,19 @@ def test_bad_names_and_options_are_explained():
         build_backbone(config("convnext_tinny"))
     with pytest.raises(InputError, match="colour.*MODEL.TIMM.OPTIONS"):
         build_backbone(config("test_convnext", {"MODEL.TIMM.OPTIONS": "colour=red"}))
+
+
+@pytest.mark.parametrize(
+    "name", sorted(resource_dir("configs").glob("modern/*")), ids=lambda p: p.stem
+)
+def test_the_modern_recipes_take_steps(shapes, name):
+    small = {
+        "INPUT.CROP_SIZE": (64, 64),
+        "SOLVER.MAX_ITER": 2,
+        "DTYPE": "float32",
+        "OUTPUT_DIR": "",
+    }
+    if "convnext" in name.stem:
+        small["MODEL.BACKBONE.CONV_BODY"] = "timm/test_convnext"
+    model = train(tiny_config(name, shapes | small), 0, False, True)
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)

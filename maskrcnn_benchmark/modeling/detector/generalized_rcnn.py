@@ -9,7 +9,7 @@ from torch import Tensor
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import conventions_of
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.layers.pyramid_pooling import share_gradients
+from maskrcnn_benchmark.layers.pyramid import share_gradients
 from maskrcnn_benchmark.modeling.network import Network
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.modeling.roi_heads.head import RoiHead

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from maskrcnn_benchmark.engine.graphs import Recorder, first_line
-from maskrcnn_benchmark.engine.step import Losses, Step, StepOptions, add_losses
+from maskrcnn_benchmark.engine.steps.graphs import Recorder, first_line
+from maskrcnn_benchmark.engine.steps.plain import Losses, Step, StepOptions, add_losses
 from maskrcnn_benchmark.structures.static_batch import Ladder, StaticBatch, static_shapes
 from maskrcnn_benchmark.utils.wrappers import unwrap
 

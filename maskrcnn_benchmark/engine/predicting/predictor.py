@@ -15,12 +15,12 @@ from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.build import merged_views
 from maskrcnn_benchmark.data.sizes import padded
 from maskrcnn_benchmark.data.views import augmentation
-from maskrcnn_benchmark.engine.box_features import box_features, recording_maps
 from maskrcnn_benchmark.engine.detection import evaluating
+from maskrcnn_benchmark.engine.distributed.ranks import select_device
 from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.merged_views import detect_in_views
 from maskrcnn_benchmark.engine.precision import autocast, resolve_dtype
-from maskrcnn_benchmark.engine.ranks import select_device
+from maskrcnn_benchmark.engine.predicting.box_features import box_features, recording_maps
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat

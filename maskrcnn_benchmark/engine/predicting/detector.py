@@ -11,7 +11,7 @@ from maskrcnn_benchmark.config import Config, flatten, load_config
 from maskrcnn_benchmark.data.given_images import GivenImage, to_rgb
 from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.engine.evaluator import Results, classes_of_model
-from maskrcnn_benchmark.engine.predictor import Predictor
+from maskrcnn_benchmark.engine.predicting.predictor import Predictor
 from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.prediction import Prediction

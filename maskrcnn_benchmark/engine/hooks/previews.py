@@ -1,20 +1,15 @@
 """What is kept of evaluations for people to look at."""
 
 import logging
-from pathlib import Path
 
-import msgspec
 import numpy as np
 
-from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset, TableDataset
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.engine.hooks.validation import Validation
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, Trainer
-from maskrcnn_benchmark.engine.validation import Validation
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.coco_format import collect_results
 from maskrcnn_benchmark.evaluation.results import PER_CLASS
 from maskrcnn_benchmark.reporting.pictures import truth_and_prediction
-from maskrcnn_benchmark.utils import comm
-from maskrcnn_benchmark.utils.files import atomic_write
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
@@ -22,7 +17,7 @@ _PICTURES, _THRESHOLD, _MOST_CLASSES = 4, 0.5, 100
 
 
 class Previews(Hook):
-    """Gives dashboards each class's AP and pictures, and the report the boxes that it reads."""
+    """Gives dashboards each class's AP and pictures."""
 
     def __init__(self, validation: Validation) -> None:
         self.validation = validation
@@ -31,7 +26,6 @@ class Previews(Hook):
         evaluator = self.validation.evaluator
         if "bbox" not in evaluator.tasks:
             return
-        self._keep_boxes()
         if dashboards := self.validation.monitor.dashboards:
             values, pictures = _class_scores(evaluation), self._pictures()
             for dashboard in dashboards:
@@ -55,20 +49,6 @@ class Previews(Hook):
                     break
                 pictures[f"{data.name}/truth_and_prediction_{number + 1}"] = np.hstack(pair)
         return pictures
-
-    def _keep_boxes(self) -> None:
-        """Scoring by COCO's rules writes `bbox.json`; by VOC's and Cityscapes' it does not."""
-        evaluator = self.validation.evaluator
-        for data, share in zip(evaluator.sets, self.validation.shares):
-            dataset = data.loader.dataset
-            if not (data.folder and isinstance(dataset, PascalVOCDataset | CityScapesDataset)):
-                continue
-            own = {index: future.result() for index, future in share.detections.items()}
-            found = {i: one for part in evaluator.channel.gather(own) for i, one in part.items()}
-            if comm.is_main_process():
-                results = collect_results(dataset, [found[i] for i in sorted(found)], "bbox")
-                with atomic_write(Path(data.folder, "bbox.json")) as file:
-                    file.write(msgspec.json.encode(results.for_file(dataset)))
 
 
 def _class_scores(evaluation: Evaluation) -> dict[str, float]:

@@ -1,94 +1,48 @@
 """Put a trainer together as a config says, and run it to its summary."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config, flatten
 from maskrcnn_benchmark.config.tasks import CLASSIFICATION
-from maskrcnn_benchmark.data.catalog import check_class_count, classes_of
-from maskrcnn_benchmark.engine.averaging import WeightAverage
-from maskrcnn_benchmark.engine.budget import TimeBudget
+from maskrcnn_benchmark.engine.distributed.heartbeat import watching_ranks
 from maskrcnn_benchmark.engine.evaluator import Evaluator
-from maskrcnn_benchmark.engine.freezing import Freezer
-from maskrcnn_benchmark.engine.heartbeat import watching_ranks
+from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
+from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
+from maskrcnn_benchmark.engine.hooks.freezing import Freezer
+from maskrcnn_benchmark.engine.hooks.monitor import Monitor
+from maskrcnn_benchmark.engine.hooks.previews import Previews
+from maskrcnn_benchmark.engine.hooks.profiling import DataWatch, Tracer
+from maskrcnn_benchmark.engine.hooks.saving import BestKeeper, Saver
+from maskrcnn_benchmark.engine.hooks.signals import Interruption
+from maskrcnn_benchmark.engine.hooks.validation import (
+    EarlyStopping,
+    FinalTest,
+    Timetable,
+    Validation,
+)
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
-from maskrcnn_benchmark.engine.monitor import Monitor
+from maskrcnn_benchmark.engine.parts import Parts
 from maskrcnn_benchmark.engine.precision import deterministic, dtype_name
-from maskrcnn_benchmark.engine.previews import Previews
-from maskrcnn_benchmark.engine.profiling import DataWatch, Tracer
 from maskrcnn_benchmark.engine.registry import HOOKS
-from maskrcnn_benchmark.engine.saving import BestKeeper, Saver
-from maskrcnn_benchmark.engine.signals import Interruption
-from maskrcnn_benchmark.engine.step import Step
-from maskrcnn_benchmark.engine.validation import EarlyStopping, FinalTest, Timetable, Validation
+from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.native import operator_status
-from maskrcnn_benchmark.modeling.backbone.speedy import Whitening
 from maskrcnn_benchmark.reporting.summary import write_summary
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.ownership import is_built_in
-from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
-_WHITENING_PIXELS = 5_000_000
 _TEST_COST = 0.5
 """Of a test image, as a share of a training image's time."""
-
-
-@dataclass
-class Parts:
-    """What a script, or `train`, has built before training starts."""
-
-    cfg: Config
-    model: nn.Module
-    optimizer: Optimizer
-    scheduler: Any
-    checkpointer: Any
-    device: torch.device
-    arguments: dict[str, Any] = field(default_factory=dict)
-    """`iteration`, and whatever else `checkpointer.load` returned."""
-
-
-def fit_schedule(parts: Parts, loader: Any) -> None:
-    """Turn the settings that count epochs into steps, now that the data's size is known."""
-    options = parts.cfg.SOLVER
-    options.MAX_ITER = len(loader)
-    options.WARMUP_ITERS = (
-        round(options.WARMUP_EPOCHS * loader.iters_per_epoch) or options.WARMUP_ITERS
-    )
-    parts.scheduler.replan(options.MAX_ITER, options.WARMUP_ITERS, options.STEPS)
-
-
-def label_model(parts: Parts, loader: Any) -> None:
-    """Tell the model, and so its checkpoints, what its labels mean."""
-    if classes := classes_of([getattr(loader, "dataset", None)]):  # type: ignore[list-item]
-        check_class_count(parts.cfg, classes)
-        bare = unwrap(parts.model)
-        if rows := getattr(parts.checkpointer, "class_rows", None):
-            rows.carry_over(bare, classes.names)
-            parts.checkpointer.class_rows = None
-        bare.class_names, bare.class_ids = list(classes.names), list(classes.ids)
-
-
-def fit_whitening(parts: Parts, loader: Any) -> None:
-    """Where the model has such a layer, and no weights have filled it."""
-    bare = unwrap(parts.model)
-    for layer in bare.modules():
-        if isinstance(layer, Whitening) and not layer.fitted and hasattr(loader.source, "sample"):
-            count = _WHITENING_PIXELS // math.prod(parts.cfg.INPUT.FIXED_SIZE) + 1
-            layer.fit(bare.input_adapter(loader.source.sample(count)))
 
 
 def _recipe_hooks(cfg: Config, model: nn.Module) -> Iterator[Hook]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from maskrcnn_benchmark.engine.ranks import Channel
+from maskrcnn_benchmark.engine.distributed.ranks import Channel
 from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.utils import comm
 

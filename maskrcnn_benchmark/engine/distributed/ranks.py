@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from maskrcnn_benchmark.engine.rendezvous import fresh_keys
+from maskrcnn_benchmark.engine.distributed.rendezvous import fresh_keys
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils import comm
 

@@ -16,8 +16,8 @@ from maskrcnn_benchmark.data.synthetic import synthetic_batch
 from maskrcnn_benchmark.data.table_batches import TableBatches
 from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.engine.registry import STEPS
-from maskrcnn_benchmark.engine.static_step import StaticStep
-from maskrcnn_benchmark.engine.step import Step, StepOptions
+from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
+from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.layers.sync_norm import SYNCHRONISED
 from maskrcnn_benchmark.structures.static_batch import Ladder

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.engine.distributed.ranks import parallelise
 from maskrcnn_benchmark.engine.other_data import Batches
-from maskrcnn_benchmark.engine.ranks import parallelise
-from maskrcnn_benchmark.engine.step import Losses, Step, StepOptions
+from maskrcnn_benchmark.engine.steps.plain import Losses, Step, StepOptions
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.wrappers import unwrap

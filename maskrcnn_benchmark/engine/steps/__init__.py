@@ -1,0 +1,1 @@
+"""The training step: plain, of fixed shapes, or a user's own."""
