@@ -1,5 +1,6 @@
 """The loaders that a config asks for."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_labels
 from maskrcnn_benchmark.utils.ownership import is_built_in
 from maskrcnn_benchmark.utils.seeds import draw_seed
+
+logger = logging.getLogger(__name__)
 
 
 def make_data_loader(
@@ -167,7 +170,8 @@ def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
             "RGB. Give three, or register a data set that has more channels."
         )
     if pasting and not any(dataset.table.has_mask().any() for dataset in datasets):
-        raise InputError("Copy-paste needs masks. Set INPUT.COPY_PASTE_PROB_TRAIN 0.")
+        logger.info("Copy-paste is off, since the data has no masks")
+        pasting = 0.0
     pin = torch.device(cfg.MODEL.DEVICE).type == "cuda" and torch.cuda.is_available()
     views = augmentation(cfg, is_train)
     input_format = InputFormat.of(cfg.INPUT)
