@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from maskrcnn_benchmark.config import Config, flatten, load_config
-from maskrcnn_benchmark.config.files import read_settings
+from maskrcnn_benchmark.config.files import find_config, read_settings
 from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.classification import entries as class_entries
@@ -24,6 +24,7 @@ from maskrcnn_benchmark.weights.sources import read_source
 
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
 _SMALL = "finetune/mask_rcnn_R_18_FPN_cpu"
+_SPEED_RUN = "pretrain/cifar10_speedrun"
 _KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
 _SMALL_OBJECT, _SMALL_OBJECT_IN_CROPS = 16, 40
 """Input pixels that nine objects in ten should span. Crops make a larger size cost little."""
@@ -104,6 +105,10 @@ def plan_for_data(
 def _plan_classifier(plan: Plan, data: str | os.PathLike[str]) -> Plan:
     plan.choices |= class_entries.data_settings(data)
     cfg = plan.cfg
+    is_speed_run = plan.base and find_config(plan.base).samefile(find_config(_SPEED_RUN))
+    if is_speed_run and cfg.SOLVER.MAX_MINUTES and cfg.MODEL.DEVICE.startswith("cpu"):
+        plan.base = f"{_SPEED_RUN}_cpu"
+        plan.notes += ["On a CPU, a time budget is better spent on a narrower network."]
     names = class_entries.read_entry(cfg, plan.choices["DATASETS.TRAIN"][0], True).names
     plan.choices["MODEL.CLASSIFIER.NUM_CLASSES"] = len(names)
     plan.notes += ["Task: classification", _listed(names)]

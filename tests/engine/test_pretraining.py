@@ -22,7 +22,7 @@ from maskrcnn_benchmark.reporting.summary import read_summary
 
 SPEEDY = {"SEED": 0, "MODEL.DEVICE": "cpu", "DTYPE": "float32", "MODEL.SPEEDY.WIDTHS": (8, 8, 16)}
 SPEEDY |= {"SOLVER.IMS_PER_BATCH": 12, "SOLVER.MAX_ITER": 30, "SOLVER.BASE_LR": 0.2}
-SPEEDY |= {"SOLVER.CHECKPOINT_PERIOD": 10, "SOLVER.EMA_DECAY": 0.9}
+SPEEDY |= {"SOLVER.REFERENCE_BATCH": 0, "SOLVER.CHECKPOINT_PERIOD": 10, "SOLVER.EMA_DECAY": 0.9}
 RESNET = {key: value for key, value in THIN.items() if key.startswith(("MODEL.", "SEED"))}
 RESNET |= {"INPUT.FIXED_SIZE": (64, 64), "INPUT.MIN_SIZE_TEST": 72, "DTYPE": "float32"}
 RESNET |= {"SOLVER.IMS_PER_BATCH": 12, "SOLVER.BASE_LR": 0.5, "DATALOADER.NUM_WORKERS": 2}
