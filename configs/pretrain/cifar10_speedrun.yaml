@@ -12,6 +12,7 @@ MODEL:
     BIAS: False
     LOGIT_SCALE: 0.1111111111
     LABEL_SMOOTHING: 0.2
+    SUM_LOSS: True
 INPUT:
   FIXED_SIZE: [32, 32]
   MIN_SIZE_TEST: 32
@@ -28,19 +29,16 @@ DATALOADER:
   ON_DEVICE: True
 SOLVER:
   IMS_PER_BATCH: 512
-  REFERENCE_BATCH: 512
   MAX_ITER: 1000
   MOMENTUM: 0.85
   NESTEROV: True
   LR_SCHEDULE: one_cycle
   PEAK_AT: 0.23
   END_LR_FACTOR: 0.025
-  # The loss here is the batch's mean. For its sum, these are a rate of 1.76 / 512
-  # and a decay of 1.08 x 6.45e-4 x 512, with 58 times that rate and a 58th of that decay for biases.
-  BASE_LR: 1.76
-  WEIGHT_DECAY: 6.966e-4
+  BASE_LR: 0.0034375  # 1.76 / 512
+  WEIGHT_DECAY: 0.3566592  # 1.08 x 6.45e-4 x the batch
   BIAS_LR_FACTOR: 58
-  WEIGHT_DECAY_BIAS: 1.20103e-5
+  WEIGHT_DECAY_BIAS: 0.0061492966  # a 58th
   # Set EMA_DECAY 0.95 to average the last fifth of the run.
   EMA_PERIOD: 5
   EMA_START: 0.8

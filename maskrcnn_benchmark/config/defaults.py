@@ -181,6 +181,8 @@ DEFAULTS: dict[str, Any] = {
     "MODEL.CLASSIFIER.LOGIT_SCALE": 1.0,
     # The share of each label that is spread over all classes.
     "MODEL.CLASSIFIER.LABEL_SMOOTHING": 0.0,
+    # Sum the loss over the images of a step, on all ranks, instead of averaging it.
+    "MODEL.CLASSIFIER.SUM_LOSS": False,
     # Channels of the feature maps that the heads receive.
     "MODEL.RESNETS.BACKBONE_OUT_CHANNELS": 1024,
     # Channels of the stem.

@@ -31,7 +31,7 @@ def paste(
     window = np.s_[y : y + donor.size[1], x : x + donor.size[0]]
     pasted = np.zeros((len(chosen), *objects.size[::-1]), bool)
     pasted[:, *window] = masks[chosen]
-    cover = pasted.any(0)
+    cover = np.asarray(pasted.any(0))
     np.copyto(image[window], donor_image, where=cover[window][..., None])
 
     kept, boxes, left = _uncovered(objects, cover, pixels)

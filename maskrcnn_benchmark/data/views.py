@@ -157,7 +157,11 @@ class Augmentation:
         horizontal, vertical = (rng.random(2) < self.flip_chances).tolist()
         colours, crop = self.draw_colours(rng), None
         if self.crop_size or self.scale_jitter != (1, 1):
-            scaled = np.multiply(size, rng.uniform(*sorted(self.scale_jitter))).round().clip(1)
+            scaled = (
+                np.multiply(size, rng.uniform(min(self.scale_jitter), max(self.scale_jitter)))
+                .round()
+                .clip(1)
+            )
             shown = np.minimum(scaled, self.crop_size or size)
             sides = (shown / scaled * source).round().clip(1).astype(int)
             crop = (*rng.integers(source - sides + 1).tolist(), *sides.tolist())

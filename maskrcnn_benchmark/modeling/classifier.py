@@ -29,6 +29,7 @@ class Classifier(Network):
         options = cfg.MODEL.CLASSIFIER
         self.pooling, self.logit_scale = options.POOLING, options.LOGIT_SCALE
         self.smoothing, self.flip_average = options.LABEL_SMOOTHING, cfg.TEST.FLIP_AVERAGE
+        self.loss_scale = cfg.SOLVER.IMS_PER_BATCH if options.SUM_LOSS else 1
         linear = nn.Linear(self.backbone.out_channels, options.NUM_CLASSES, options.BIAS)
         self.class_logits = initialised(linear, small_normal)
         if isinstance(body := getattr(self.backbone, "body", None), ResNet):
@@ -59,4 +60,5 @@ class Classifier(Network):
             return (logits + self._logits(x.flip(3))) / 2 if self.flip_average else logits
         if targets is None:
             raise ValueError("A model in training needs targets. To predict, call its `eval()`.")
-        return {"loss_class": F.cross_entropy(logits, targets, label_smoothing=self.smoothing)}
+        mean = F.cross_entropy(logits, targets, label_smoothing=self.smoothing)
+        return {"loss_class": mean * self.loss_scale}

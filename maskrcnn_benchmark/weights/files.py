@@ -103,8 +103,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"{path} has checkpoint format {content['format_version']}, but this release reads "
             f"up to {FORMAT_VERSION}. Upgrade maskrcnn_benchmark."
         )
-    if isinstance(content.get("config"), dict):
-        content["config"] = {k: v for k, v in content["config"].items() if k not in NAMES_CODE}
+    for key in NAMES_CODE if isinstance(content.get("config"), dict) else ():
+        content["config"].pop(key, None)
     return dict(content)
 
 

@@ -11,6 +11,7 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.build import training_loader
 from maskrcnn_benchmark.data.classification.entries import data_settings
 from maskrcnn_benchmark.engine.loop import Trainer
+from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.steps.build import ladder_of
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.static import StaticStep
@@ -21,8 +22,8 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.reporting.summary import read_summary
 
 SPEEDY = {"SEED": 0, "MODEL.DEVICE": "cpu", "DTYPE": "float32", "MODEL.SPEEDY.WIDTHS": (8, 8, 16)}
-SPEEDY |= {"SOLVER.IMS_PER_BATCH": 12, "SOLVER.MAX_ITER": 30, "SOLVER.BASE_LR": 0.2}
-SPEEDY |= {"SOLVER.REFERENCE_BATCH": 0, "SOLVER.CHECKPOINT_PERIOD": 10, "SOLVER.EMA_DECAY": 0.9}
+SPEEDY |= {"SOLVER.IMS_PER_BATCH": 12, "SOLVER.MAX_ITER": 30, "SOLVER.BASE_LR": 0.02}
+SPEEDY |= {"SOLVER.CHECKPOINT_PERIOD": 10, "SOLVER.EMA_DECAY": 0.9, "SOLVER.WEIGHT_DECAY": 0.01}
 RESNET = {key: value for key, value in THIN.items() if key.startswith(("MODEL.", "SEED"))}
 RESNET |= {"INPUT.FIXED_SIZE": (64, 64), "INPUT.MIN_SIZE_TEST": 72, "DTYPE": "float32"}
 RESNET |= {"SOLVER.IMS_PER_BATCH": 12, "SOLVER.BASE_LR": 0.5, "DATALOADER.NUM_WORKERS": 2}
@@ -74,6 +75,19 @@ def test_the_speed_runs_network_is_the_published_one():
     assert trained == [*wanted, (10, 512)]
     images = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(model.eval()(images), model(images.flip(3)))
+    model.class_logits.weight.data.zero_()
+    loss = model.train()(images, torch.tensor([0, 1]))["loss_class"]
+    assert loss.item() == pytest.approx(512 * np.log(10))
+
+
+def test_a_budget_on_a_cpu_narrows_the_speed_run(colours):
+    def widths(*overrides):
+        plan = plan_for_data(
+            colours, "pretrain/cifar10_speedrun", ["MODEL.DEVICE", "cpu", *overrides]
+        )
+        return plan.cfg.MODEL.SPEEDY.WIDTHS
+
+    assert widths() == (32, 64, 256, 512) and widths("SOLVER.MAX_MINUTES", 1) == (16, 32, 96, 192)
 
 
 def test_whitening_decorrelates_patches():

@@ -71,3 +71,8 @@ def test_the_modern_recipes_take_steps(shapes, name):
         small["MODEL.BACKBONE.CONV_BODY"] = "timm/test_convnext"
     model = train(tiny_config(name, shapes | small), 0, False, True)
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+
+
+def test_without_a_pyramid_the_map_has_the_anchors_stride():
+    backbone = build_backbone(config("test_convnext", base="e2e_faster_rcnn_R_50_C4_1x"))
+    assert [level.shape[2:] for level in backbone(torch.zeros(1, 3, 64, 96))] == [(4, 6)]

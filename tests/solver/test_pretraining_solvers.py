@@ -56,10 +56,10 @@ def test_polynomial_decay():
 def test_one_cycle():
     wanted = [t / 230 if t < 230 else 1 - 0.975 * (t - 230) / 770 for t in range(1001)]
     found = list(rates(load_config("pretrain/cifar10_speedrun"), 1001))
-    assert found == pytest.approx([1.76 * share for share in wanted], rel=1e-12)
+    assert found == pytest.approx([1.76 / 512 * share for share in wanted], rel=1e-12)
 
 
-def test_the_speed_runs_rates_are_those_of_a_summed_loss():
+def test_the_speed_runs_update_is_nesterovs_with_faster_biases():
     ours, theirs = network(), network()
     optimizer = make_optimizer(load_config("pretrain/cifar10_speedrun"), ours)
     rate, decay = 1.76 / 512, 1.08 * 6.45e-4 * 512
@@ -72,7 +72,7 @@ def test_the_speed_runs_rates_are_those_of_a_summed_loss():
     for _ in range(3):
         for own, other in zip(ours.parameters(), theirs.parameters()):
             own.grad = torch.randn_like(own)
-            other.grad = 512 * own.grad
+            other.grad = own.grad.clone()
         optimizer.step()
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-6, atol=1e-6)

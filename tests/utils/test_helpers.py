@@ -26,7 +26,7 @@ def test_registering_by_call_and_by_stacked_decorators():
 
 @pytest.mark.parametrize("kind", [KeyError, InputError])
 def test_an_unknown_name_gets_the_known_ones(kind):
-    with pytest.raises(kind, match="^'c' is not registered. Known names: a, b.$"):
+    with pytest.raises(kind, match="^'c' is not registered. Known names: a, b. If .* IMPORTS.$"):
         Registry(b=1, a=2)["c"]
 
 

@@ -45,7 +45,7 @@ class Crops:
         self, source: tuple[int, int], rng: np.random.Generator
     ) -> tuple[int, int, int, int] | None:
         for _ in range(_ATTEMPTS):
-            area = math.prod(source) * rng.uniform(*sorted(self.area))
+            area = math.prod(source) * rng.uniform(min(self.area), max(self.area))
             ratio = math.exp(rng.uniform(*np.log(sorted(self.ratio))))
             width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < width <= source[0] and 0 < height <= source[1]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.backbone.fpn import FPN, LastLevelMaxPool, LastLevelP6P7
 from maskrcnn_benchmark.modeling.backbone.resnet import BLOCK_COUNTS, ResNet
@@ -64,11 +65,10 @@ def _speedy(cfg: Config) -> Backbone:
 
 
 def _timm(name: str, cfg: Config) -> Backbone:
-    pyramid = cfg.MODEL.RPN.USE_FPN or cfg.MODEL.RETINANET_ON
-    body = TimmBody(cfg, name, pyramid)
-    if not pyramid:
-        return _chain(body.stage_channels[-1], body=body)
-    return _with_pyramid(cfg, body, cfg.MODEL.RETINANET_ON)
+    if cfg.MODEL.RPN.USE_FPN or cfg.MODEL.RETINANET_ON:
+        return _with_pyramid(cfg, TimmBody(cfg, name, (4, 8, 16, 32)), cfg.MODEL.RETINANET_ON)
+    body = TimmBody(cfg, name, () if classifies(cfg) else cfg.MODEL.RPN.ANCHOR_STRIDE[:1])
+    return _chain(body.stage_channels[-1], body=body)
 
 
 def build_backbone(cfg: Config) -> nn.Module:

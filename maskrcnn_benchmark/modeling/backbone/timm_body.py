@@ -14,22 +14,21 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.extras import import_extra
 from maskrcnn_benchmark.utils.spelling import suggest
 
-_STRIDES = 4, 8, 16, 32
 _FOR_ANY_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False}
 
 
 class TimmBody(nn.Module):
-    """Returns the last map, or for a `pyramid` maps of strides 4 to 32.
+    """Returns a map for each of the `strides`, or without any the last map.
 
     A stride that the model lacks is resampled from the nearest, so plain transformers work too.
     """
 
-    def __init__(self, cfg: Config, name: str, pyramid: bool) -> None:
+    def __init__(self, cfg: Config, name: str, strides: Sequence[int]) -> None:
         super().__init__()
         self.timm = _with_norms(_create(name, cfg), cfg)
         reductions = self.timm.feature_info.reduction()
         places = range(len(reductions))[::-1]
-        self.strides = _STRIDES if pyramid else reductions[-1:]
+        self.strides = strides or reductions[-1:]
         self.places = [
             min(places, key=lambda i: abs(math.log2(reductions[i] / stride)))
             for stride in self.strides
@@ -37,13 +36,15 @@ class TimmBody(nn.Module):
         self.reductions = [reductions[place] for place in self.places]
         self.stage_channels = [self.timm.feature_info.channels()[place] for place in self.places]
         self.channels_last = str(getattr(self.timm, "output_fmt", "")).endswith("NHWC")
-        self._freeze_unused(len(cfg.INPUT.PIXEL_MEAN), self.timm.pretrained_cfg["input_size"][1:])
+        if not torch.is_inference_mode_enabled():
+            size = self.timm.pretrained_cfg["input_size"][1:]
+            self._freeze_unused(len(cfg.INPUT.PIXEL_MEAN), size)
 
     def _freeze_unused(self, channels: int, size: Sequence[int]) -> None:
         """Some models keep layers of their classifier, whose gradients DDP would wait for."""
         trained = [p for p in self.parameters() if p.requires_grad]
         with torch.enable_grad():
-            total = sum(level.sum() for level in self.eval()(torch.zeros(1, channels, *size)))
+            total = [level.sum() for level in self.eval()(torch.zeros(1, channels, *size))]
         for parameter, gradient in zip(
             trained, torch.autograd.grad(total, trained, allow_unused=True)
         ):
@@ -67,7 +68,7 @@ def _create(name: str, cfg: Config) -> Any:
     timm = import_extra("timm", "timm")
     if not timm.is_model(name):
         raise InputError(f"timm has no model {name!r}.{suggest(name, timm.list_models())}")
-    options = {"features_only": True, "in_chans": len(cfg.INPUT.PIXEL_MEAN)}
+    options: dict[str, Any] = {"features_only": True, "in_chans": len(cfg.INPUT.PIXEL_MEAN)}
     for option in cfg.MODEL.TIMM.OPTIONS:
         key, _, text = map(str.strip, option.partition("="))
         try:
