@@ -1,6 +1,7 @@
 """Train everything on DATASETS.TRAIN, and then only the heads, on other data."""
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.extend import HOOKS, Freezer, Hook, Trainer, loader_for
 
 CONFIG_KEYS = {"PHASE_2.START": 500, "PHASE_2.TRAIN": (), "PHASE_2.FREEZE": ("backbone",)}
@@ -23,4 +24,6 @@ class SwitchData(Hook):
 
 @HOOKS.register("second_phase")
 def second_phase(cfg: Config) -> list[Hook]:
+    if not cfg.PHASE_2.TRAIN:
+        raise InputError("PHASE_2.TRAIN is empty. Name an annotation file there.")
     return [SwitchData(cfg), Freezer(cfg.PHASE_2.FREEZE, start=cfg.PHASE_2.START)]

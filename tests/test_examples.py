@@ -124,6 +124,15 @@ def test_rgb_weights_start_an_rgbd_model_unchanged(teacher, bgr):
     torch.testing.assert_close(rgbd.input_adapter(images)[:, 3], images.tensors[:, 3])
 
 
+def test_the_examples_name_what_they_lack(shapes):
+    cfg = tiny_config(EXAMPLES / "two_phases.yaml", shapes | {"OUTPUT_DIR": ""})
+    with pytest.raises(InputError, match="PHASE_2.TRAIN is empty"):
+        train(cfg, 0, False)
+    settings = FOUR | {"RGBD.ROOT": images_of(shapes, ""), "OUTPUT_DIR": ""}
+    with pytest.raises(InputError, match="depth.*png is missing"):
+        train(tiny_config(EXAMPLES / "rgbd.yaml", settings), 0, False)
+
+
 def test_four_means_need_four_channels(shapes):
     cfg = tiny_config(EXAMPLES / "rgbd.yaml", shapes | FOUR | {"OUTPUT_DIR": ""})
     with pytest.raises(InputError, match="read as RGB"):

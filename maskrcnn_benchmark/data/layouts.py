@@ -90,7 +90,7 @@ def find_splits(path: str | os.PathLike[str]) -> dict[str, str]:
     raise InputError(
         f"Found no annotations in {path}. Looked for COCO, CVAT, Label Studio, labelme, Pascal VOC "
         "and YOLO files there, in annotations/, and one folder down. Name the annotation file or "
-        "a folder nearer to it."
+        "a folder nearer to it. For a classifier, give a --config-file in pretrain/."
     )
 
 

@@ -2,8 +2,11 @@
 
 import io
 import json
+import os
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -61,10 +64,22 @@ def _refusal(reason: str) -> InputError:
     )
 
 
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """When the exporter fails, its C++ prints the whole graph, which buries the reason."""
+    sys.stdout.flush()
+    with open(os.dup(1), "wb") as saved, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(saved.fileno(), 1)
+
+
 def _trace(module: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str]) -> Any:
     onnx, file = import_extra("onnx", "export"), io.BytesIO()
     # The tracing exporter is several times quicker than torch.export's, and needs no compiler.
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with warnings.catch_warnings(action="ignore"), torch.no_grad(), _silenced():
         torch.onnx.export(
             module.eval(),
             tuple(inputs.values()),

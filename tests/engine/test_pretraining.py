@@ -16,6 +16,7 @@ from maskrcnn_benchmark.engine.steps.build import ladder_of
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.engine.training import prepare, train
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import top_accuracies
 from maskrcnn_benchmark.modeling.backbone.speedy import Whitening
 from maskrcnn_benchmark.modeling.detector import build_detection_model
@@ -88,6 +89,12 @@ def test_a_budget_on_a_cpu_narrows_the_speed_run(colours):
         return plan.cfg.MODEL.SPEEDY.WIDTHS
 
     assert widths() == (32, 64, 256, 512) and widths("SOLVER.MAX_MINUTES", 1) == (16, 32, 96, 192)
+
+
+def test_more_groups_than_the_image_can_take_are_refused():
+    cfg = load_config("pretrain/cifar10_speedrun", ["MODEL.SPEEDY.WIDTHS", [4] * 6])
+    with pytest.raises(InputError, match="over 32 pixels"):
+        build_detection_model(cfg)
 
 
 def test_whitening_decorrelates_patches():

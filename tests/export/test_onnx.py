@@ -199,7 +199,7 @@ def test_what_cannot_be_exported_is_named(maskrcnn, tmp_path, name, settings, ca
     assert code == 2 and cause in text and not (tmp_path / "a.onnx").exists()
 
 
-def test_a_layer_without_an_onnx_operator_is_named():
+def test_a_layer_without_an_onnx_operator_is_named(capfd):
     class Unusual(nn.Module):
         def forward(self, x):
             return [level.cummax(1).values for level in x]
@@ -208,6 +208,7 @@ def test_a_layer_without_an_onnx_operator_is_named():
     model.backbone.append(Unusual())
     with pytest.raises(InputError, match="cannot be exported.*cummax"):
         detector_graph(cfg, model)
+    assert not capfd.readouterr().out
 
 
 @pytest.mark.parametrize(

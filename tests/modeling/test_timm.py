@@ -53,6 +53,8 @@ def test_retinanet_trains_on_a_timm_model_with_frozen_norms(shapes, tmp_path):
 def test_bad_names_and_options_are_explained():
     with pytest.raises(InputError, match="no model 'convnext_tinny'.*convnext_tiny"):
         build_backbone(config("convnext_tinny"))
+    with pytest.raises(InputError, match="no model 'resnet18.a1_in1'.*resnet18.a1_in1k"):
+        build_backbone(config("resnet18.a1_in1"))
     with pytest.raises(InputError, match="colour.*MODEL.TIMM.OPTIONS"):
         build_backbone(config("test_convnext", {"MODEL.TIMM.OPTIONS": "colour=red"}))
 
@@ -76,3 +78,9 @@ def test_the_modern_recipes_take_steps(shapes, name):
 def test_without_a_pyramid_the_map_has_the_anchors_stride():
     backbone = build_backbone(config("test_convnext", base="e2e_faster_rcnn_R_50_C4_1x"))
     assert [level.shape[2:] for level in backbone(torch.zeros(1, 3, 64, 96))] == [(4, 6)]
+
+
+def test_a_model_of_one_size_names_it():
+    backbone = build_backbone(config("levit_128s"))
+    with pytest.raises(InputError, match=r"fails on 96x64.*INPUT.FIXED_SIZE \[224,224\]"):
+        backbone(torch.zeros(2, 3, 64, 96))

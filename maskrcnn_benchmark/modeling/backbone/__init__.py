@@ -1,5 +1,6 @@
 """Backbones map images to a sequence of feature maps, each of `out_channels` channels."""
 
+import math
 from collections import OrderedDict
 from functools import partial
 from typing import Any
@@ -61,6 +62,11 @@ for _depth in BLOCK_COUNTS:
 def _speedy(cfg: Config) -> Backbone:
     if len(widths := cfg.MODEL.SPEEDY.WIDTHS) < 2:
         raise InputError(f"MODEL.SPEEDY.WIDTHS is {widths}. Give two widths or more.")
+    if min(cfg.INPUT.FIXED_SIZE, default=math.inf) <= (shrinkage := 2 ** (len(widths) - 1)):
+        raise InputError(
+            f"MODEL.SPEEDY.WIDTHS {widths} needs images of over {shrinkage} pixels a side. "
+            "Give fewer widths, or raise INPUT.FIXED_SIZE."
+        )
     return _chain(widths[-1], body=SpeedyNet(len(cfg.INPUT.PIXEL_MEAN), widths))
 
 

@@ -25,7 +25,7 @@ class TimmBody(nn.Module):
 
     def __init__(self, cfg: Config, name: str, strides: Sequence[int]) -> None:
         super().__init__()
-        self.timm = _with_norms(_create(name, cfg), cfg)
+        self.name, self.timm = name, _with_norms(_create(name, cfg), cfg)
         reductions = self.timm.feature_info.reduction()
         places = range(len(reductions))[::-1]
         self.strides = strides or reductions[-1:]
@@ -51,8 +51,23 @@ class TimmBody(nn.Module):
             parameter.requires_grad_(gradient is not None)
         self.train()
 
+    def _maps(self, x: Tensor) -> Any:
+        try:
+            return self.timm(x)
+        except (AssertionError, RuntimeError) as error:
+            made_for = self.timm.pretrained_cfg
+            height, width = made_for["input_size"][1:]
+            is_tied = made_for.get("fixed_input_size") and x.shape[2:] != (height, width)
+            if not is_tied or "memory" in str(error):
+                raise
+            raise InputError(
+                f"timm's {self.name} is made for {width}x{height} pixels, and fails on "
+                f"{x.shape[3]}x{x.shape[2]} ({error}). Choose a model that takes any size, or "
+                f"set INPUT.FIXED_SIZE [{width},{height}]."
+            ) from error
+
     def forward(self, x: Tensor) -> list[Tensor]:
-        maps, levels = self.timm(x), []
+        maps, levels = self._maps(x), []
         for place, reduction, stride in zip(
             self.places, self.reductions, self.strides, strict=True
         ):
@@ -68,6 +83,8 @@ def _create(name: str, cfg: Config) -> Any:
     timm = import_extra("timm", "timm")
     if not timm.is_model(name):
         raise InputError(f"timm has no model {name!r}.{suggest(name, timm.list_models())}")
+    if "." in name and name not in (tagged := timm.list_pretrained()):
+        raise InputError(f"timm has no model {name!r}.{suggest(name, tagged)} Or omit the tag.")
     options: dict[str, Any] = {"features_only": True, "in_chans": len(cfg.INPUT.PIXEL_MEAN)}
     for option in cfg.MODEL.TIMM.OPTIONS:
         key, _, text = map(str.strip, option.partition("="))
