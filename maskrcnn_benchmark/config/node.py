@@ -104,9 +104,11 @@ def _pairs(words: Sequence[Any]) -> list[Setting]:
     return [Setting(str(key), value) for key, value in zip(words[::2], words[1::2])]
 
 
-def _imported(config: Config, settings: Sequence[Setting]) -> dict[str, Any]:
+def _imported(
+    config: Config, current: dict[str, Any], settings: Sequence[Setting]
+) -> dict[str, Any]:
     """Run what IMPORTS gains. Returns its new value, and the defaults of the keys that come too."""
-    current, changes = flatten(config), dict[str, Any]()
+    changes: dict[str, Any] = {}
     for setting in settings:
         if setting.key == "IMPORTS" and (change := _resolve(config, current, setting)):
             for written in change[1]:
@@ -118,8 +120,9 @@ def _imported(config: Config, settings: Sequence[Setting]) -> dict[str, Any]:
 
 
 def _merge(config: Config, settings: Sequence[Setting]) -> None:
-    changes = _imported(config, settings)
-    current = flatten(config) | changes
+    current = flatten(config)
+    changes = _imported(config, current, settings)
+    current |= changes
     origins: dict[str, Setting] = {}
     ignored = set()
     for setting in settings:

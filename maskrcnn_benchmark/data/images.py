@@ -57,7 +57,7 @@ def read_size(path: str | os.PathLike[str], size: tuple[int, int] | None = None)
         return _turned_size(image, _orientation(image, size, path))
 
 
-def check_image(path: str | os.PathLike[str], size: tuple[int, int]) -> None:
+def check_image(path: str | os.PathLike[str], size: tuple[int, int] | None = None) -> None:
     """Refuse a file of another size, or a JPEG or PNG that was cut short, decoding no sound one."""
     with naming_faults(path), open(path, "rb") as file, Image.open(file) as image:
         header_end = file.tell()  # a thumbnail in the header has an end marker of its own

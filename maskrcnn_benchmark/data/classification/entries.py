@@ -15,7 +15,7 @@ from maskrcnn_benchmark.data.classification.labelled_images import (
     read_cifar,
     read_class_folders,
 )
-from maskrcnn_benchmark.data.images import check_image, read_size
+from maskrcnn_benchmark.data.images import check_image
 from maskrcnn_benchmark.data.readers.files import children
 from maskrcnn_benchmark.data.registry import DATASETS
 from maskrcnn_benchmark.data.split_names import split_named
@@ -79,5 +79,5 @@ def build_dataset(
     if not cfg.DATALOADER.ON_DEVICE:  # Else they are all about to be decoded.
         for item in dataset.items[:: -(-len(dataset) // _CHECKED_FILES)]:
             if isinstance(item, str):
-                check_image(item, read_size(item))
+                check_image(item)
     return dataset

@@ -44,9 +44,11 @@ class RoiHeads(nn.ModuleDict):
         losses = self.box.losses(x, samples, truth)
         for head in self._followers():
             losses.update(head.losses(features, x, samples, truth))
-        for extra in self.extras:
-            unpadded = samples.select(samples.valid, None)[0].boxlists()
-            losses.update(extra.losses([level.contiguous() for level in features], unpadded, truth))
+        if extras := self.extras:
+            maps = [level.contiguous() for level in features]
+            unpadded = samples.select(samples.valid, None)[0]
+            for extra in extras:
+                losses.update(extra.losses(maps, unpadded.boxlists(), truth))
         return x, samples, losses
 
     def annotate(self, features: Sequence[Tensor], detections: Rois) -> list[BoxList]:
@@ -54,8 +56,10 @@ class RoiHeads(nn.ModuleDict):
         found = detections.boxlists()
         for head in self._followers():
             head.annotate(features, detections, found)
-        for extra in self.extras:
-            extra.annotate([level.contiguous() for level in features], found)
+        if extras := self.extras:
+            maps = [level.contiguous() for level in features]
+            for extra in extras:
+                extra.annotate(maps, found)
         return found
 
 
