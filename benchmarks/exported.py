@@ -9,15 +9,15 @@ from timing import SHARED
 
 from maskrcnn_benchmark.cli import main as maskrcnn
 from maskrcnn_benchmark.data.catalog import build_datasets
-from maskrcnn_benchmark.data.images import read_image
-from maskrcnn_benchmark.data.table import Classes
-from maskrcnn_benchmark.engine.predicting.predictor import Predictor
+from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.evaluation import score, to_detections
 from maskrcnn_benchmark.export.runtime import Session
+from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.structures.bounding_box import boxlist_type
-from maskrcnn_benchmark.weights.files import read_checkpoint
+from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.weights.starting import saved_config
+from maskrcnn_benchmark.weights.storage import read_checkpoint
 
 _MOST_GAP = 0.005
 _FIELDS = {"scores": "scores", "labels": "labels", "masks": "mask"}

@@ -20,14 +20,14 @@ from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms.functional import to_tensor
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.build import evaluation_loaders, training_loader
-from maskrcnn_benchmark.engine.precision import autocast, resolve_dtype
+from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.evaluation import evaluate
 from maskrcnn_benchmark.reporting.summary import read_summary
 from maskrcnn_benchmark.structures.bounding_box import boxlist_type
 from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
 
 WEIGHTS = "timm/resnet18.a1_in1k"
 SHORT, LONG = 320, 512

@@ -4,11 +4,11 @@ import torch
 import torchvision
 from timing import Rows, race, versus
 
-from maskrcnn_benchmark.engine.memory import keep_freed_pages
 from maskrcnn_benchmark.layers.nms import batched_nms
 from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
+from maskrcnn_benchmark.utils.memory import keep_freed_pages
 
 _WIDTH, _HEIGHT, _STRIDES = 1344, 800, (4, 8, 16, 32)
 

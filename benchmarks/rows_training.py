@@ -9,8 +9,8 @@ from step import OURS, STOCK, TUNED, contestants
 from timing import COCO, CPU, Rows, in_new_process, race, seconds, versus
 from torch.utils.flop_counter import FlopCounterMode
 
-from maskrcnn_benchmark.engine.precision import resolve_dtype
 from maskrcnn_benchmark.layers.convolution import conv2d
+from maskrcnn_benchmark.utils.devices import resolve_dtype
 
 _ARITHMETIC = re.compile(r"convolution|::(add|b|badd)?b?mm$")
 

@@ -10,7 +10,7 @@ import torch
 import workloads
 from timing import SHARED, describe, race
 
-from maskrcnn_benchmark.engine.precision import dtype_name, resolve_dtype
+from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype
 
 OURS, TUNED, STOCK = "maskrcnn_benchmark", "tuned torchvision", "torchvision"
 _GPU_BATCHES = {"maskrcnn": 12, "retinanet": 12, "mlperf-retinanet": 32}

@@ -9,7 +9,7 @@ import rows_training
 import torch
 from timing import describe, in_new_process
 
-from maskrcnn_benchmark.engine.precision import dtype_name, resolve_dtype
+from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype
 
 ROWS = {
     "step": rows_training.mask_rcnn,

@@ -14,12 +14,12 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.data import make_data_loader
-from maskrcnn_benchmark.engine.precision import autocast
 from maskrcnn_benchmark.engine.steps.build import build_step
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.solver import make_optimizer
+from maskrcnn_benchmark.utils.devices import autocast
+from maskrcnn_benchmark.weights.importers.torchvision import import_detector
 from maskrcnn_benchmark.weights.matching import load_tensors
-from maskrcnn_benchmark.weights.torchvision_detectors import import_detector
 
 CONFIGS = {
     "maskrcnn": ("torchvision/maskrcnn_resnet50_fpn", "MODEL.ROI_BOX_HEAD.NUM_CLASSES", 81),

@@ -9,8 +9,8 @@ import torch
 from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.engine.predicting.predictor import Predictor
 from maskrcnn_benchmark.engine.tester import load_trained
+from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.reporting.drawing import Picture, class_colour, draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.masker import Masker

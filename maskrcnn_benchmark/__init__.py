@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from maskrcnn_benchmark.engine.fitting import fit
-    from maskrcnn_benchmark.engine.predicting.detector import Detector
-    from maskrcnn_benchmark.reporting.prediction import Prediction
+    from maskrcnn_benchmark.predicting.detector import Detector
+    from maskrcnn_benchmark.predicting.prediction import Prediction
 
 __version__ = "1.0.0"
 __all__ = ["Detector", "Prediction", "fit"]
 
 # These bring torch with them, so they are imported on first use.
 _HOMES = {
-    "Detector": "engine.predicting.detector",
-    "Prediction": "reporting.prediction",
+    "Detector": "predicting.detector",
+    "Prediction": "predicting.prediction",
     "fit": "engine.fitting",
 }
 

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from maskrcnn_benchmark.reporting import mlperf_log
+from maskrcnn_benchmark.mlperf import log as mlperf_log
 
 
 def events(folder):

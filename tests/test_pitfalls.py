@@ -21,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from maskrcnn_benchmark.cli.arguments import parse
-from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.data.datasets import COCODataset
+from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.engine.distributed.ranks import parallelise
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.engine.steps.build import _obstacle

@@ -1,7 +1,7 @@
 """Models and data small enough for a test to train."""
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.shapes import write_shapes
+from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 
 THIN = {
     "SEED": 0,

@@ -3,7 +3,7 @@
 import sys
 
 from maskrcnn_benchmark.cli import main
-from maskrcnn_benchmark.cli.retinanet_flags import translate
+from maskrcnn_benchmark.mlperf.retinanet_flags import translate
 
 if __name__ == "__main__":
     main(translate(sys.argv[1:]))

@@ -11,7 +11,7 @@ from PIL import Image
 from maskrcnn_benchmark.cli.runs import launched
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.datasets import COCODataset
-from maskrcnn_benchmark.data.shapes import write_shapes
+from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.reporting.drawing import draw_detections
 from maskrcnn_benchmark.reporting.summary import read_summary

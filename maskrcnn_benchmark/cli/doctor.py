@@ -10,8 +10,8 @@ import torchvision
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import default_config
-from maskrcnn_benchmark.engine.precision import dtype_name, resolve_dtype
 from maskrcnn_benchmark.layers.native import fallback_causes
+from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype
 
 
 def _describe(device: torch.device) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.config import Config, load_config
-from maskrcnn_benchmark.data.images import read_image
+from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.checking import check
@@ -14,8 +14,8 @@ from maskrcnn_benchmark.utils import env  # noqa: F401  (it runs a site's start-
 from maskrcnn_benchmark.utils.extras import import_extra
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.files import read_checkpoint, write_safetensors
 from maskrcnn_benchmark.weights.starting import saved_config, suit_weights, weights_at
+from maskrcnn_benchmark.weights.storage import read_checkpoint, write_safetensors
 
 _FOR_ONNX = ["DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
 

@@ -16,8 +16,9 @@ from torch.distributed import TCPStore
 
 from maskrcnn_benchmark.config import Config, flatten, load_config
 from maskrcnn_benchmark.errors import InputError, TrainingError
-from maskrcnn_benchmark.reporting import mlperf_result, mlperf_system
-from maskrcnn_benchmark.reporting.mlperf_log import RULESETS, benchmark_of
+from maskrcnn_benchmark.mlperf import result as mlperf_result
+from maskrcnn_benchmark.mlperf import system as mlperf_system
+from maskrcnn_benchmark.mlperf.log import RULESETS, benchmark_of
 from maskrcnn_benchmark.reporting.summary import read_summary
 from maskrcnn_benchmark.utils.extras import import_extra
 from maskrcnn_benchmark.utils.files import atomic_write

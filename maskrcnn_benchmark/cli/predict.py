@@ -12,14 +12,14 @@ from typing import IO
 
 import numpy as np
 
-from maskrcnn_benchmark.data.images import read_image
-from maskrcnn_benchmark.data.media_files import SKIP_MARKER, MediaFile, find_media
-from maskrcnn_benchmark.data.video import Video, writing_video
-from maskrcnn_benchmark.engine.predicting.detector import Detector, check_threshold
+from maskrcnn_benchmark.data.media.finding import SKIP_MARKER, MediaFile, find_media
+from maskrcnn_benchmark.data.media.images import read_image
+from maskrcnn_benchmark.data.media.video import Video, writing_video
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.predicting.detector import Detector, check_threshold
+from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.reporting.drawing import Picture
-from maskrcnn_benchmark.reporting.prediction import Prediction
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.miscellaneous import mkdir

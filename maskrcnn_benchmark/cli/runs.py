@@ -11,8 +11,8 @@ import torch
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.config.tasks import classifies
-from maskrcnn_benchmark.data.classification import entries as class_entries
-from maskrcnn_benchmark.data.layouts import data_settings
+from maskrcnn_benchmark.data import classification_entries as class_entries
+from maskrcnn_benchmark.data.formats.layouts import data_settings
 from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.distributed.ranks import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
@@ -21,8 +21,8 @@ from maskrcnn_benchmark.engine.tester import score_checkpoint
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import setup_logger
-from maskrcnn_benchmark.weights.files import read_checkpoint
 from maskrcnn_benchmark.weights.starting import saved_config
+from maskrcnn_benchmark.weights.storage import read_checkpoint
 
 
 def configure(arguments: Namespace) -> Config:

@@ -14,15 +14,15 @@ from yacs.config import CfgNode
 from maskrcnn_benchmark.config import load_catalog
 from maskrcnn_benchmark.config.tasks import classifies, tasks_of
 from maskrcnn_benchmark.data import datasets as factories
-from maskrcnn_benchmark.data.classification.labelled_images import LabelledImages
+from maskrcnn_benchmark.data.checks.validation import validate
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
-from maskrcnn_benchmark.data.entries import factory_of, identity, is_path, parse_entry
+from maskrcnn_benchmark.data.formats.class_folders import LabelledImages
+from maskrcnn_benchmark.data.formats.entries import factory_of, identity, is_path, parse_entry
+from maskrcnn_benchmark.data.formats.image_places import split_name
 from maskrcnn_benchmark.data.hold_out import keep_side
-from maskrcnn_benchmark.data.image_files import split_name
 from maskrcnn_benchmark.data.registry import DATASETS
-from maskrcnn_benchmark.data.table import Classes
-from maskrcnn_benchmark.data.validation import validate
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.pixels import Pixels
 
 logger = logging.getLogger(__name__)

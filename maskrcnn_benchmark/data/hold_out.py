@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data import ragged
 from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.data.readers import ragged
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 

@@ -4,7 +4,6 @@ Shapes: I images, O objects, P polygons, V vertices, U runs, K keypoints an obje
 An array named `*_starts` cuts a flat array into pieces: piece `i` is `[starts[i]:starts[i + 1]]`.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -13,29 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-
-@dataclass(frozen=True)
-class Classes:
-    """The foreground classes. Label `n` is `names[n - 1]`; label 0 is the background."""
-
-    names: tuple[str, ...]
-    ids: tuple[int, ...]
-    """Each class's category id in the annotation file."""
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    @staticmethod
-    def union(lists: Iterable["Classes"]) -> "Classes":
-        """Every name once, in order. A class whose id is already taken gets a new one."""
-        ids: dict[str, int] = {}
-        taken: set[int] = set()
-        for classes in lists:
-            for name, wanted in zip(classes.names, classes.ids, strict=True):
-                if name not in ids:
-                    ids[name] = max(taken) + 1 if wanted in taken else wanted
-                    taken.add(ids[name])
-        return Classes(tuple(ids), tuple(ids.values()))
+from maskrcnn_benchmark.structures.classes import Classes
 
 
 @dataclass(frozen=True, eq=False)

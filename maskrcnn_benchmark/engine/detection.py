@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from maskrcnn_benchmark.engine.faults import TESTING_MEMORY, explaining_memory
-from maskrcnn_benchmark.engine.merged_views import detect_in_views
-from maskrcnn_benchmark.engine.precision import autocast
 from maskrcnn_benchmark.engine.prefetch import on_device
 from maskrcnn_benchmark.evaluation import Detections, to_detections
+from maskrcnn_benchmark.predicting.views import detect_in_views
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils.devices import autocast
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.inference")

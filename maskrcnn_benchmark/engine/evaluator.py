@@ -12,20 +12,20 @@ from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.tasks import CLASSIFICATION, PROPOSALS, classifies, tasks_of
-from maskrcnn_benchmark.data.build import evaluation_loaders
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
-from maskrcnn_benchmark.data.table import Classes
+from maskrcnn_benchmark.data.loading.build import evaluation_loaders
 from maskrcnn_benchmark.engine.detection import Share, classify, detect, evaluating, summed_losses
 from maskrcnn_benchmark.engine.distributed.ranks import Channel
-from maskrcnn_benchmark.engine.memory import keep_freed_pages
-from maskrcnn_benchmark.engine.precision import resolve_dtype
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation import Scores, check_expected_results, score
 from maskrcnn_benchmark.evaluation.cityscapes import official_scorer
 from maskrcnn_benchmark.evaluation.results import Metrics, format_metrics, top_accuracies
+from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
+from maskrcnn_benchmark.utils.devices import resolve_dtype
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.memory import keep_freed_pages
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.inference")

@@ -11,11 +11,11 @@ import torch
 
 from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.engine.distributed.ranks import process_group
-from maskrcnn_benchmark.engine.predicting.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.predicting.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import setup_logger
 

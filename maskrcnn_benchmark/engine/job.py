@@ -30,13 +30,13 @@ from maskrcnn_benchmark.engine.hooks.validation import (
 )
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
 from maskrcnn_benchmark.engine.parts import Parts
-from maskrcnn_benchmark.engine.precision import deterministic, dtype_name
 from maskrcnn_benchmark.engine.registry import HOOKS
 from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.reporting.summary import write_summary
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.devices import deterministic, dtype_name
 from maskrcnn_benchmark.utils.ownership import is_built_in
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.build import training_loader
-from maskrcnn_benchmark.data.loader import TrainingLoader
+from maskrcnn_benchmark.data.loading.build import training_loader
+from maskrcnn_benchmark.data.loading.loaders import TrainingLoader
 from maskrcnn_benchmark.engine.evaluator import classes_of_model
 from maskrcnn_benchmark.engine.prefetch import on_device
 from maskrcnn_benchmark.engine.steps.plain import StepOptions

@@ -12,14 +12,13 @@ import torch
 from maskrcnn_benchmark.config import Config, flatten, load_config
 from maskrcnn_benchmark.config.files import find_config, read_settings
 from maskrcnn_benchmark.config.tasks import classifies
+from maskrcnn_benchmark.data import classification_entries as class_entries
 from maskrcnn_benchmark.data.catalog import build_dataset
-from maskrcnn_benchmark.data.classification import entries as class_entries
-from maskrcnn_benchmark.data.layouts import data_settings
-from maskrcnn_benchmark.data.sizes import resized_size
+from maskrcnn_benchmark.data.formats.layouts import data_settings
+from maskrcnn_benchmark.data.loading.views import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
-from maskrcnn_benchmark.engine.distributed.ranks import select_device
-from maskrcnn_benchmark.engine.precision import dtype_name, resolve_dtype
 from maskrcnn_benchmark.errors import DownloadError, InputError
+from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype, select_device
 from maskrcnn_benchmark.weights.sources import read_source
 
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"

@@ -14,11 +14,11 @@ from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
-from maskrcnn_benchmark.data.check import check_data
+from maskrcnn_benchmark.data.checks.overview import check_data
+from maskrcnn_benchmark.data.checks.validation import Budget
 from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset, TableDataset
-from maskrcnn_benchmark.data.table_batches import TableBatches
-from maskrcnn_benchmark.data.validation import Budget
-from maskrcnn_benchmark.data.views import augmentation
+from maskrcnn_benchmark.data.loading.table_batches import TableBatches
+from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.reporting.history import History

@@ -8,11 +8,11 @@ from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.tasks import classifies
-from maskrcnn_benchmark.engine.distributed.ranks import select_device
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.utils.comm import is_main_process
+from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.matching import layers

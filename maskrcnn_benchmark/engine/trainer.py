@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config, default_config
-from maskrcnn_benchmark.engine.distributed.ranks import select_device
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
 from maskrcnn_benchmark.engine.job import Job
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
@@ -17,6 +16,7 @@ from maskrcnn_benchmark.engine.parts import Parts, label_model
 from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.steps.build import build_step
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.utils.seeds import draw_seed
 
 Callback = Callable[..., Any] | None

@@ -9,22 +9,22 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.config.tasks import classifies
-from maskrcnn_benchmark.data.build import training_loader
-from maskrcnn_benchmark.data.overlap import warn_of_overlap
-from maskrcnn_benchmark.engine.distributed.ranks import parallelise, select_device
+from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
+from maskrcnn_benchmark.data.loading.build import training_loader
+from maskrcnn_benchmark.engine.distributed.ranks import parallelise
 from maskrcnn_benchmark.engine.evaluator import build_evaluator, classes_of_model
 from maskrcnn_benchmark.engine.hooks.freezing import parameters_named
 from maskrcnn_benchmark.engine.job import Job
-from maskrcnn_benchmark.engine.mlperf import MLPerfRun
 from maskrcnn_benchmark.engine.parts import Parts, fit_schedule, fit_whitening, label_model
-from maskrcnn_benchmark.engine.precision import deterministic
 from maskrcnn_benchmark.engine.report import report_on_run
 from maskrcnn_benchmark.engine.run_folder import claim, set_aside_earlier_run
 from maskrcnn_benchmark.engine.steps.build import build_step, is_own_loader
 from maskrcnn_benchmark.engine.steps.plain import StepOptions
+from maskrcnn_benchmark.mlperf.timing import MLPerfRun
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.devices import deterministic, select_device
 from maskrcnn_benchmark.utils.logger import setup_logger
 from maskrcnn_benchmark.utils.miscellaneous import save_config
 from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything

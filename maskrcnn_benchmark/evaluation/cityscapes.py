@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
-from maskrcnn_benchmark.data.readers.cityscapes import (
+from maskrcnn_benchmark.data.formats.cityscapes import (
     CLASS_IDS,
     IDS_PER_CLASS,
     SUFFIXES,

@@ -13,7 +13,6 @@ import torch
 
 from maskrcnn_benchmark.config.tasks import PROPOSALS
 from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.data.garbage import collection_paused
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco import average_precision
 from maskrcnn_benchmark.evaluation.coco_format import collect_results
@@ -29,6 +28,7 @@ from maskrcnn_benchmark.evaluation.results import (
 from maskrcnn_benchmark.evaluation.truth import as_table_dataset
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.memory import collection_paused
 
 _COCO_LIMIT, _COCO_KEYPOINT_LIMIT = 100, 20
 

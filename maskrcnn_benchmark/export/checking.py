@@ -17,11 +17,11 @@ import torch
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.engine.predicting.predictor import Predictor
 from maskrcnn_benchmark.errors import ExportError
 from maskrcnn_benchmark.export.graph import deciding_head
 from maskrcnn_benchmark.export.onnx_file import MIN_SCORE, resizing_graph
 from maskrcnn_benchmark.export.runtime import Outputs, Session
+from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_batch import ImageBatch
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.tasks import classifies
-from maskrcnn_benchmark.data.views import augmentation
+from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.graph import TracedDetector
 from maskrcnn_benchmark.export.operators import OPSET, PEAKS, PEAKS_BODY

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from maskrcnn_benchmark.data.views import Augmentation
+from maskrcnn_benchmark.data.loading.views import Augmentation
 from maskrcnn_benchmark.export import operators
 
 

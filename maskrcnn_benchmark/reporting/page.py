@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from maskrcnn_benchmark import __version__
-from maskrcnn_benchmark.data.check import DataCheck
+from maskrcnn_benchmark.data.checks.overview import DataCheck
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
 from maskrcnn_benchmark.reporting import charts
 from maskrcnn_benchmark.reporting.review import Review

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskrcnn_benchmark.data import rle
-from maskrcnn_benchmark.data.images import read_image
+from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.reporting.drawing import Picture, class_colour, draw_detections

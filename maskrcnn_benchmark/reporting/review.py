@@ -9,10 +9,10 @@ import numpy as np
 
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.mistakes import NOTHING, RECALLS, Analysis, Tally, analyse
-from maskrcnn_benchmark.evaluation.result_files import ResultFiles
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
+from maskrcnn_benchmark.reporting.mistakes import NOTHING, RECALLS, Analysis, Tally, analyse
 from maskrcnn_benchmark.reporting.pictures import data_uri, truth_and_prediction
+from maskrcnn_benchmark.reporting.result_files import ResultFiles
 
 MOST_IMAGES = 2_000
 _MOST_IN_MATRIX, _MOST_MIX_UPS, _EXAMPLES = 15, 10, 4

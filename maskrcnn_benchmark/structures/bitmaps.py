@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from hotcoco import mask as coco_mask
 from torch import Tensor
 
-from maskrcnn_benchmark.structures.flips import flipped_axis
 from maskrcnn_benchmark.structures.indexing import selected_rows
+from maskrcnn_benchmark.structures.pixels import flipped_axis
 
 if TYPE_CHECKING:
     from maskrcnn_benchmark.structures.polygons import PolygonList

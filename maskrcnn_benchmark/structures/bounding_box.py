@@ -8,8 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskrcnn_benchmark.structures.flips import FLIP_LEFT_RIGHT, FLIP_TOP_BOTTOM, flipped_axis
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.pixels import (
+    FLIP_LEFT_RIGHT,
+    FLIP_TOP_BOTTOM,
+    Pixels,
+    flipped_axis,
+)
 
 __all__ = ["FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "BoxList", "ContinuousBoxList", "boxlist_type"]
 

@@ -7,9 +7,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from maskrcnn_benchmark.structures.flips import FLIP_LEFT_RIGHT, FLIP_TOP_BOTTOM, flipped_axis
 from maskrcnn_benchmark.structures.indexing import selected_rows
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.pixels import (
+    FLIP_LEFT_RIGHT,
+    FLIP_TOP_BOTTOM,
+    Pixels,
+    flipped_axis,
+)
 
 __all__ = ["FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "Keypoints", "PersonKeypoints"]
 

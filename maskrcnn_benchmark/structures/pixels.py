@@ -16,3 +16,16 @@ class Pixels(enum.Enum):
     def extent(self) -> float:
         """What to add to `x2 - x1` to get a width, and to take from `W` to get the last x."""
         return 1.0 if self is Pixels.INCLUSIVE else 0.0
+
+
+FLIP_LEFT_RIGHT = 0
+FLIP_TOP_BOTTOM = 1
+
+
+def flipped_axis(method: int) -> int:
+    """The coordinate that `method` mirrors: 0 for x, 1 for y."""
+    if method not in (FLIP_LEFT_RIGHT, FLIP_TOP_BOTTOM):
+        raise NotImplementedError(
+            f"Transposing takes FLIP_LEFT_RIGHT (0) or FLIP_TOP_BOTTOM (1), not {method!r}."
+        )
+    return int(method)

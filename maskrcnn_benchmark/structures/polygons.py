@@ -9,9 +9,8 @@ from torch import Tensor
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bitmaps import BinaryMaskList, as_size
-from maskrcnn_benchmark.structures.flips import flipped_axis
 from maskrcnn_benchmark.structures.indexing import selected_rows
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.pixels import Pixels, flipped_axis
 
 MAX_PERIMETER = 5_000_000
 """Of one polygon, in pixels along the axes. Rasterising takes memory in proportion to it."""

@@ -6,8 +6,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from maskrcnn_benchmark.structures.bitmaps import BinaryMaskList
-from maskrcnn_benchmark.structures.flips import FLIP_LEFT_RIGHT, FLIP_TOP_BOTTOM
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.pixels import FLIP_LEFT_RIGHT, FLIP_TOP_BOTTOM, Pixels
 from maskrcnn_benchmark.structures.polygons import PolygonInstance, PolygonList
 
 __all__ = [

@@ -17,16 +17,16 @@ from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.patterns import select
 from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.class_rows import ClassRows
-from maskrcnn_benchmark.weights.files import (
+from maskrcnn_benchmark.weights.matching import Report, layers, load_tensors
+from maskrcnn_benchmark.weights.names import checkpoints_before
+from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_optimizer
+from maskrcnn_benchmark.weights.sources import read_source
+from maskrcnn_benchmark.weights.storage import (
     FORMAT_VERSION,
     DamagedFileError,
     verify,
     write_checkpoint,
 )
-from maskrcnn_benchmark.weights.matching import Report, layers, load_tensors
-from maskrcnn_benchmark.weights.names import checkpoints_before
-from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_optimizer
-from maskrcnn_benchmark.weights.sources import read_source
 
 _POINTER = "last_checkpoint"
 _CLASS_KEYS = ("class_names", "class_ids")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
-from maskrcnn_benchmark.weights.imagenet import timm_key
+from maskrcnn_benchmark.weights.importers.imagenet import timm_key
 
 CLASS_LAYERS = re.compile(
     r"(^|\.)(predictor\.(cls_score|bbox_pred|mask_fcn_logits|kps_score_lowres)|head\.cls_logits"

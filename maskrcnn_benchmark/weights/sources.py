@@ -8,9 +8,11 @@ from maskrcnn_benchmark.config import Config, default_config
 from maskrcnn_benchmark.config.catalog import load_catalog
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.wrappers import bare_key
-from maskrcnn_benchmark.weights import cache, detectron, imagenet, torchvision_detectors
-from maskrcnn_benchmark.weights.files import read_checkpoint
+from maskrcnn_benchmark.weights import downloads as cache
+from maskrcnn_benchmark.weights.importers import detectron, imagenet
+from maskrcnn_benchmark.weights.importers import torchvision as torchvision_detectors
 from maskrcnn_benchmark.weights.matching import ANCHORS
+from maskrcnn_benchmark.weights.storage import read_checkpoint
 
 _OF_THE_ORIGINAL = {
     "MODEL.BOX_CONVENTION": "inclusive",

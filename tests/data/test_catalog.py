@@ -12,8 +12,8 @@ from maskrcnn_benchmark.data.catalog import (
     classes_of,
     dataset_names,
 )
-from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
 
 

@@ -9,12 +9,13 @@ import pytest
 from PIL import Image
 from tiny import THIN, tiny_config, words
 
-from maskrcnn_benchmark.data import overlap, rle
+from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.catalog import build_datasets
-from maskrcnn_benchmark.data.check import check_data
+from maskrcnn_benchmark.data.checks import overlap
+from maskrcnn_benchmark.data.checks.overview import check_data
+from maskrcnn_benchmark.data.checks.validation import Budget
 from maskrcnn_benchmark.data.datasets import ConcatDataset
-from maskrcnn_benchmark.data.layouts import find_splits
-from maskrcnn_benchmark.data.validation import Budget
+from maskrcnn_benchmark.data.formats.layouts import find_splits
 from maskrcnn_benchmark.errors import InputError
 
 

@@ -9,11 +9,11 @@ from PIL import Image
 from torchvision import transforms
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.build import evaluation_loaders, training_loader
-from maskrcnn_benchmark.data.classification.entries import build_dataset, data_settings
-from maskrcnn_benchmark.data.classification.mixing import cutmix, shift_and_flip
-from maskrcnn_benchmark.data.classification.sources import Crops
-from maskrcnn_benchmark.data.views import Augmentation
+from maskrcnn_benchmark.data.classification_entries import build_dataset, data_settings
+from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
+from maskrcnn_benchmark.data.loading.class_batches import cutmix, shift_and_flip
+from maskrcnn_benchmark.data.loading.class_sources import Crops
+from maskrcnn_benchmark.data.loading.views import Augmentation
 from maskrcnn_benchmark.errors import InputError
 
 NAMES = ["ant", "bee", "émeu"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from maskrcnn_benchmark.data.images import check_image, read_image, read_size
+from maskrcnn_benchmark.data.media.images import check_image, read_image, read_size
 from maskrcnn_benchmark.errors import InputError
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8))

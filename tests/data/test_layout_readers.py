@@ -9,8 +9,8 @@ from tiny import THIN, words
 
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.catalog import build_dataset, build_datasets, dataset_names
-from maskrcnn_benchmark.data.check import check_data
-from maskrcnn_benchmark.data.layouts import data_settings, find_splits
+from maskrcnn_benchmark.data.checks.overview import check_data
+from maskrcnn_benchmark.data.formats.layouts import data_settings, find_splits
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask

@@ -1,6 +1,6 @@
 import pytest
 
-from maskrcnn_benchmark.data.layouts import find_splits
+from maskrcnn_benchmark.data.formats.layouts import find_splits
 from maskrcnn_benchmark.errors import InputError
 
 COCO = '{"info": {}, "images": []}'

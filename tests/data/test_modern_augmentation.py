@@ -5,13 +5,12 @@ import pytest
 import torch
 from tiny import tiny_config
 
-from maskrcnn_benchmark.data.build import training_loader
 from maskrcnn_benchmark.data.catalog import build_datasets
-from maskrcnn_benchmark.data.copy_paste import paste
-from maskrcnn_benchmark.data.order import TrainingOrder
-from maskrcnn_benchmark.data.repeats import repeat_factors
+from maskrcnn_benchmark.data.loading.build import training_loader
+from maskrcnn_benchmark.data.loading.copy_paste import paste
+from maskrcnn_benchmark.data.loading.order import TrainingOrder, repeat_factors
+from maskrcnn_benchmark.data.loading.views import Augmentation
 from maskrcnn_benchmark.data.transforms.transforms import ResizeAndCrop
-from maskrcnn_benchmark.data.views import Augmentation
 from maskrcnn_benchmark.structures.objects import Objects, Outlines
 from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 from tiny import THIN, words
 
+from maskrcnn_benchmark.data.formats.coco import read_coco
 from maskrcnn_benchmark.data.preparation.openimages import LABELS, prepare_split
 from maskrcnn_benchmark.data.preparation.openimages_csv import read_names
-from maskrcnn_benchmark.data.readers.coco import read_coco
 
 A, B, C = "a" * 16, "b" * 16, "c" * 16
 HEADER = "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\n"

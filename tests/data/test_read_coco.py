@@ -7,10 +7,12 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from maskrcnn_benchmark.data import limits, rle
+from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.checks import limits
+from maskrcnn_benchmark.data.checks.validation import validate
 from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.data.readers import cache, read_coco
-from maskrcnn_benchmark.data.validation import validate
+from maskrcnn_benchmark.data.formats import cache
+from maskrcnn_benchmark.data.formats.coco import read_coco
 from maskrcnn_benchmark.errors import InputError
 
 SQUARE = [2, 3, 12, 3, 12, 9, 2, 9]

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from maskrcnn_benchmark.data.checks.validation import validate
 from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.data.readers import read_coco
-from maskrcnn_benchmark.data.readers.voc import read_voc
-from maskrcnn_benchmark.data.validation import validate
+from maskrcnn_benchmark.data.formats.coco import read_coco
+from maskrcnn_benchmark.data.formats.voc import read_voc
 from maskrcnn_benchmark.errors import InputError
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)

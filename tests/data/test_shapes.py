@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from maskrcnn_benchmark.data.shapes import CLASS_NAMES, write_shapes
+from maskrcnn_benchmark.data.preparation.shapes import CLASS_NAMES, write_shapes
 from maskrcnn_benchmark.errors import InputError
 
 

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from maskrcnn_benchmark.config import cfg as defaults
-from maskrcnn_benchmark.data.sizes import resized_size
+from maskrcnn_benchmark.data.loading.views import resized_size
 from maskrcnn_benchmark.data.transforms import ColorJitter, Normalize, Resize, build_transforms
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from maskrcnn_benchmark.data.dataset_batches import DatasetBatches
+from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs sigtimedwait")
 

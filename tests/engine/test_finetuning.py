@@ -10,8 +10,8 @@ from commands import launch, rows
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.build import training_loader
-from maskrcnn_benchmark.data.shapes import write_shapes
+from maskrcnn_benchmark.data.loading.build import training_loader
+from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 from maskrcnn_benchmark.engine import loop
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.steps.plain import Step

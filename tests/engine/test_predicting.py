@@ -16,10 +16,10 @@ from pycocotools import mask as coco_mask
 from tiny import THIN, tiny_config, tiny_data
 
 from maskrcnn_benchmark import Detector, fit
-from maskrcnn_benchmark.data.video import Video, writing_video
+from maskrcnn_benchmark.data.media.video import Video, writing_video
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
-from maskrcnn_benchmark.weights.files import read_checkpoint, write_safetensors
+from maskrcnn_benchmark.weights.storage import read_checkpoint, write_safetensors
 
 NAMES = ["Größe", "шар", "气球", '<b>"x"']
 

@@ -8,8 +8,8 @@ from PIL import Image
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.build import training_loader
-from maskrcnn_benchmark.data.classification.entries import data_settings
+from maskrcnn_benchmark.data.classification_entries import data_settings
+from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.engine.loop import Trainer
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.steps.build import ladder_of

@@ -125,7 +125,7 @@ def test_merged_views(shapes, tmp_path, name):
 
 
 def test_mirrored_views_make_detections_symmetric(shapes):
-    from maskrcnn_benchmark.engine.predicting.predictor import Predictor
+    from maskrcnn_benchmark.predicting.predictor import Predictor
 
     views = {"TEST.BBOX_AUG.ENABLED": True, "TEST.BBOX_AUG.H_FLIP": True}
     cfg = tiny_config(MASK, views)

@@ -11,7 +11,6 @@ from pycocotools.cocoeval import COCOeval
 
 from maskrcnn_benchmark.data.datasets import AbstractDataset, COCODataset
 from maskrcnn_benchmark.data.datasets.evaluation import evaluate
-from maskrcnn_benchmark.data.table import Classes
 from maskrcnn_benchmark.evaluation import (
     COCOResults,
     Detections,
@@ -20,6 +19,7 @@ from maskrcnn_benchmark.evaluation import (
     to_detections,
 )
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.masker import Masker
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 

@@ -10,16 +10,16 @@ from PIL import Image
 from tiny import tiny_config
 from torch import nn
 
-from maskrcnn_benchmark.data.views import augmentation
-from maskrcnn_benchmark.engine.predicting.predictor import Predictor
+from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export import operators
 from maskrcnn_benchmark.export.checking import check, outputs_of, textured, unmatched
 from maskrcnn_benchmark.export.onnx_file import detector_graph, resizing_graph
 from maskrcnn_benchmark.export.runtime import Session
 from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.files import read_checkpoint
+from maskrcnn_benchmark.weights.storage import read_checkpoint
 
 MASK, RETINANET = "e2e_mask_rcnn_R_18_FPN_1x", "retinanet/retinanet_R-50-FPN_1x"
 NAMES = ["007", "größe", 'a "b"', "猫"]

@@ -9,8 +9,8 @@ from maskrcnn_benchmark.config import flatten
 from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.files import DamagedFileError, read_checkpoint, write_safetensors
 from maskrcnn_benchmark.weights.starting import saved_config
+from maskrcnn_benchmark.weights.storage import DamagedFileError, read_checkpoint, write_safetensors
 
 
 def test_config_conventions_and_classes_come_back(tmp_path):

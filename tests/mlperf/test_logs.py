@@ -12,8 +12,8 @@ from maskrcnn_benchmark.engine import evaluator, tester
 from maskrcnn_benchmark.engine.loop import Hook
 from maskrcnn_benchmark.engine.mlperf import mlperf_test_early_exit
 from maskrcnn_benchmark.engine.training import train
+from maskrcnn_benchmark.mlperf import log as mlperf_log
 from maskrcnn_benchmark.modeling.detector import build_detection_model
-from maskrcnn_benchmark.reporting import mlperf_log
 from maskrcnn_benchmark.reporting.summary import read_summary
 from maskrcnn_benchmark.utils.resources import resource_dir
 

@@ -8,11 +8,12 @@ from tiny import THIN, tiny_data, words
 
 from maskrcnn_benchmark.cli import main
 from maskrcnn_benchmark.cli.arguments import parse
-from maskrcnn_benchmark.cli.retinanet_flags import translate
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.reporting import mlperf_result, mlperf_system
-from maskrcnn_benchmark.reporting.mlperf_result import Run, read_run, time_to_train, verdict
+from maskrcnn_benchmark.mlperf import result as mlperf_result
+from maskrcnn_benchmark.mlperf import system as mlperf_system
+from maskrcnn_benchmark.mlperf.result import Run, read_run, time_to_train, verdict
+from maskrcnn_benchmark.mlperf.retinanet_flags import translate
 
 
 def runs(*seconds):

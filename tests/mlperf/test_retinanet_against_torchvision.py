@@ -12,12 +12,12 @@ from torchvision.ops import FrozenBatchNorm2d
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.views import augmentation
+from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_list import to_image_list
+from maskrcnn_benchmark.weights.importers.torchvision import import_detector
 from maskrcnn_benchmark.weights.matching import load_tensors
-from maskrcnn_benchmark.weights.torchvision_detectors import import_detector
 
 SIDE, CLASSES = 160, 264  # The strides are 8, 16, 32, 53 and 80.
 BOXES = [[[8, 12, 70, 90], [3, 5, 157, 150], [100, 110, 109, 131]], [[30, 41, 150, 139]], []]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.data.readers.builder import TableBuilder
+from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.evaluation import Detections, score
-from maskrcnn_benchmark.evaluation.mistakes import NOTHING, Tally, analyse
+from maskrcnn_benchmark.reporting.mistakes import NOTHING, Tally, analyse
 
 
 def data_set(images, classes=2):

@@ -8,7 +8,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.imagenet import read_from_hub
+from maskrcnn_benchmark.weights.importers.imagenet import read_from_hub
 
 NAME = "resnet18.a1_in1k"
 

@@ -16,9 +16,9 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.detectron import import_blobs
-from maskrcnn_benchmark.weights.files import read_checkpoint
+from maskrcnn_benchmark.weights.importers.detectron import import_blobs
 from maskrcnn_benchmark.weights.matching import load_tensors
+from maskrcnn_benchmark.weights.storage import read_checkpoint
 
 ARRAY = np.arange(6, dtype=np.float32).reshape(2, 3)
 

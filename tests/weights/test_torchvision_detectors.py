@@ -11,7 +11,7 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.torchvision_detectors import NAMES, import_detector
+from maskrcnn_benchmark.weights.importers.torchvision import NAMES, import_detector
 
 HEIGHT, WIDTH, PROPOSALS, DETECTIONS = 120, 150, 40, 8
 SPREADS = {"cls_score": 2, "cls_logits": 1, "bbox_pred": 0.4, "bbox_reg": 0.3, "fcn_logits": 2}

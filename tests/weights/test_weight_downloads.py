@@ -14,7 +14,7 @@ from tiny import tiny_config
 from maskrcnn_benchmark.config.paths_catalog import ModelCatalog
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.downloads import download
-from maskrcnn_benchmark.weights import torchvision_detectors
+from maskrcnn_benchmark.weights.importers import torchvision as torchvision_detectors
 from maskrcnn_benchmark.weights.sources import read_source
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from maskrcnn_benchmark.data.datasets.abstract import AbstractDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
-from maskrcnn_benchmark.data.readers.cityscapes import SUFFIXES, read_cityscapes
-from maskrcnn_benchmark.data.table import Classes
+from maskrcnn_benchmark.data.formats.cityscapes import SUFFIXES, read_cityscapes
+from maskrcnn_benchmark.structures.classes import Classes
 
 
 class CityScapesDataset(TableDataset, AbstractDataset):

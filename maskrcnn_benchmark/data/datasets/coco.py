@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
-from maskrcnn_benchmark.data.readers import read_coco
+from maskrcnn_benchmark.data.formats.coco import read_coco
 
 _DERIVED_FROM_ROWS = ("_ids", "id_to_img_map")
 

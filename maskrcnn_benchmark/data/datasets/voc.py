@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
-from maskrcnn_benchmark.data.readers.voc import VOC_NAMES, read_voc
-from maskrcnn_benchmark.data.table import Classes
+from maskrcnn_benchmark.data.formats.voc import VOC_NAMES, read_voc
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.classes import Classes
 
 _VOC_CLASSES = ("__background__ ", *VOC_NAMES)
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import msgspec
 
-from maskrcnn_benchmark.data.images import check_image, read_size
+from maskrcnn_benchmark.data.media.images import check_image, read_size
 from maskrcnn_benchmark.data.preparation.openimages_csv import read_boxes
 from maskrcnn_benchmark.data.preparation.progress import Track, untracked
 from maskrcnn_benchmark.errors import InputError

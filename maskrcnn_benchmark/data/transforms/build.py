@@ -2,6 +2,7 @@
 
 from yacs.config import CfgNode
 
+from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.data.registry import TRANSFORMS
 from maskrcnn_benchmark.data.transforms.transforms import (
     ColorJitter,
@@ -14,7 +15,6 @@ from maskrcnn_benchmark.data.transforms.transforms import (
     Stretch,
     ToTensor,
 )
-from maskrcnn_benchmark.data.views import augmentation
 
 
 def build_transforms(cfg: CfgNode, is_train: bool = True) -> Compose:

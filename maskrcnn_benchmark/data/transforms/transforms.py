@@ -15,8 +15,7 @@ import torchvision.transforms.functional as F
 from PIL import Image
 from torch import Tensor
 
-from maskrcnn_benchmark.data.sizes import resized_size
-from maskrcnn_benchmark.data.views import Augmentation
+from maskrcnn_benchmark.data.loading.views import Augmentation, resized_size
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import secrets
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,31 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from maskrcnn_benchmark.engine.distributed.rendezvous import fresh_keys
-from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.devices import select_device
 
 T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=24)
-
-
-def select_device(name: str, local_rank: int | None = None) -> torch.device:
-    """The device for MODEL.DEVICE, made current. A rank takes the GPU of its `local_rank`."""
-    device = torch.device(name)
-    if device.type != "cuda":
-        return device
-    if not torch.cuda.is_available():
-        raise InputError(f"MODEL.DEVICE is {name}, but torch finds no GPU. Set MODEL.DEVICE cpu.")
-    index = device.index if local_rank is None else local_rank
-    index = torch.cuda.current_device() if index is None else index
-    if index >= torch.cuda.device_count():
-        raise InputError(
-            f"GPU {index} was asked for, but there are {torch.cuda.device_count()}. "
-            "Start at most one process for each GPU."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 @contextmanager
@@ -118,3 +102,26 @@ class Channel:
         if self._group is not None:
             dist.all_reduce(holder, dist.ReduceOp.MAX, self._group)
         return int(holder)
+
+
+_POLL_SECONDS = 0.02
+
+
+def fresh_keys(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> dist.Store:
+    """Each rank asks under a name that was never used, and rank 0 answers with a new prefix."""
+    name = secrets.token_hex(8)
+    if rank:
+        store.set(f"asks/{rank}", name)
+        fresh = dist.PrefixStore(store.get(f"answers/{name}").decode(), store)
+        fresh.set(f"joined/{rank}", "")
+        return fresh
+    fresh, waiting = dist.PrefixStore(name, store), list(range(1, ranks))
+    deadline = time.monotonic() + timeout.total_seconds()
+    while waiting := [other for other in waiting if not fresh.check([f"joined/{other}"])]:
+        if time.monotonic() > deadline:
+            raise TrainingError(f"Ranks {waiting} did not join in time. See their output.")
+        for key in (f"asks/{other}" for other in waiting):
+            if store.check([key]):
+                store.set(f"answers/{store.get(key).decode()}", name)
+        time.sleep(_POLL_SECONDS)
+    return fresh

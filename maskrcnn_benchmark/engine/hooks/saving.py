@@ -17,8 +17,8 @@ from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.evaluation.results import main_score
 from maskrcnn_benchmark.utils.ownership import is_built_in
 from maskrcnn_benchmark.utils.threads import in_thread
-from maskrcnn_benchmark.weights.files import DamagedFileError, read_checkpoint
 from maskrcnn_benchmark.weights.names import BEST, FINAL, numbered
+from maskrcnn_benchmark.weights.storage import DamagedFileError, read_checkpoint
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 

@@ -10,11 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.classification.batches import ClassBatches
-from maskrcnn_benchmark.data.sizes import padded
-from maskrcnn_benchmark.data.synthetic import synthetic_batch
-from maskrcnn_benchmark.data.table_batches import TableBatches
-from maskrcnn_benchmark.engine.memory import keep_freed_pages
+from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
+from maskrcnn_benchmark.data.loading.synthetic import synthetic_batch
+from maskrcnn_benchmark.data.loading.table_batches import TableBatches
+from maskrcnn_benchmark.data.loading.views import padded
 from maskrcnn_benchmark.engine.registry import STEPS
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.static import StaticStep
@@ -22,6 +21,7 @@ from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.layers.sync_norm import SYNCHRONISED
 from maskrcnn_benchmark.structures.static_batch import Ladder
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.memory import keep_freed_pages
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")

@@ -3,8 +3,7 @@
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.modeling import classifier  # noqa: F401
-from maskrcnn_benchmark.modeling.detector import generalized_rcnn  # noqa: F401
+from maskrcnn_benchmark.modeling.detector import classifier, generalized_rcnn  # noqa: F401
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 
 __all__ = ["build_detection_model"]

@@ -10,7 +10,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import conventions_of
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.pyramid import share_gradients
-from maskrcnn_benchmark.modeling.network import Network
+from maskrcnn_benchmark.modeling.detector.network import Network
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.modeling.roi_heads.head import RoiHead
 from maskrcnn_benchmark.modeling.roi_heads.roi_heads import build_roi_heads

@@ -1,0 +1,117 @@
+"""Describe and validate a config's data, as a value made of JSON's types alone."""
+
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+import numpy as np
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
+from maskrcnn_benchmark.data.checks.overlap import find_overlap
+from maskrcnn_benchmark.data.checks.validation import THOROUGH, Budget, Finding, validate
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.classes import Classes
+
+_AREA_RANGES = {"small": 0, "medium": 32**2, "large": 96**2}
+
+
+class Contents(TypedDict):
+    image_folder: str
+    images: int
+    images_used: int
+    images_opened: int
+    images_decoded: int
+    objects: int
+    crowds: int
+    masks: int
+    keypoints: int
+    """Of one object."""
+    most_objects: int
+    """In one image."""
+    classes: dict[str, dict[str, int]]
+    """Name -> `objects`, `images`, and the `small`, `medium` and `large` objects, as in COCO."""
+    sizes: dict[str, list[int]]
+    """`image width`, `image height`, `box width`, `box height` -> least, median and most pixels."""
+
+
+class SetCheck(TypedDict):
+    name: str
+    entry: str
+    training: bool
+    contents: Contents | None
+    """None if the set cannot be read, or is of a user's own kind."""
+    findings: list[dict[str, Any]]
+    """The `level`, `what` and `cases` of each `Finding`."""
+
+
+class DataCheck(TypedDict):
+    ok: bool
+    """Whether a run would accept the data."""
+    sets: list[SetCheck]
+
+
+def check_data(cfg: Config, budget: Budget = THOROUGH) -> DataCheck:
+    """Check DATASETS.TRAIN and DATASETS.TEST. Faults are in the result, and raise nothing."""
+    sets: list[SetCheck] = []
+    read: list[tuple[SetCheck, TableDataset]] = []
+    for is_train, entries in ((True, cfg.DATASETS.TRAIN), (False, cfg.DATASETS.TEST)):
+        for name, entry in zip(dataset_names(cfg, is_train), entries, strict=True):
+            result = SetCheck(name=name, entry=entry, training=is_train, contents=None, findings=[])
+            sets.append(result)
+            try:
+                dataset = build_dataset(cfg, entry, is_train)
+            except InputError as error:
+                result["findings"] = _plain([Finding("error", str(error))])
+                continue
+            if isinstance(dataset, TableDataset):
+                read.append((result, dataset))
+
+    training = [dataset for result, dataset in read if result["training"]]
+    classes = Classes.union(dataset.classes for dataset in training or [d for _, d in read])
+    for result, dataset in read:
+        result["contents"] = _contents(dataset, budget)
+        dataset.use_classes(classes)
+        findings = validate(dataset, result["training"], cfg.DATALOADER.STRICT, budget)
+        if not result["training"]:
+            findings += find_overlap(training, dataset)
+        result["findings"] = _plain(findings)
+    ok = all(finding["level"] != "error" for result in sets for finding in result["findings"])
+    return DataCheck(ok=ok, sets=sets)
+
+
+def _plain(findings: Iterable[Finding]) -> list[dict[str, Any]]:
+    return [{"level": f.level, "what": f.what, "cases": list(f.cases)} for f in findings]
+
+
+def _contents(dataset: TableDataset, budget: Budget) -> Contents:
+    table = dataset.table
+    opened, decoded = budget.sample(dataset)
+    ranges = np.digitize(table.areas, list(_AREA_RANGES.values()))
+    pairs = np.unique(table.labels * len(table) + table.object_rows())
+    columns = {"objects": table.labels, "images": pairs // max(1, len(table))}
+    columns |= {name: table.labels[ranges == n] for n, name in enumerate(_AREA_RANGES, 1)}
+    counts = {k: np.bincount(v, minlength=len(table.classes) + 1) for k, v in columns.items()}
+    names = ("image width", "image height", "box width", "box height")
+    sides = zip(names, (*table.sizes.T, *table.boxes[~table.degenerate, 2:].T), strict=True)
+    return Contents(
+        image_folder=str(table.root),
+        images=len(table),
+        images_used=len(dataset),
+        images_opened=len(opened),
+        images_decoded=len(decoded),
+        objects=len(table.labels),
+        crowds=int(table.crowd.sum()),
+        masks=int(table.has_mask().sum()),
+        keypoints=table.keypoints.shape[1],
+        most_objects=int(np.diff(table.object_starts).max(initial=0)),
+        classes={
+            name: {column: int(values[label]) for column, values in counts.items()}
+            for label, name in enumerate(table.classes.names, 1)
+        },
+        sizes={
+            name: [round(value) for value in np.quantile(values, (0, 0.5, 1)).tolist()]
+            for name, values in sides
+            if len(values)
+        },
+    )

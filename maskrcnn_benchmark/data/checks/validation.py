@@ -1,0 +1,206 @@
+"""What is wrong with a data set. Runs and `maskrcnn check` apply these same tests."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data import ragged, rle
+from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
+from maskrcnn_benchmark.data.formats.image_places import missing_images, usual_folders
+from maskrcnn_benchmark.data.media.images import check_image, read_image
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
+
+_EXAMPLES = 3
+_THREADS = 4
+_MANY_CROWDS = 0.05
+_DARK = 16  # 12-bit data in a 16-bit file stays below this
+_SLACK_PIXELS, _SLACK_SHARE = 3, 0.2
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["error", "repair", "warning", "note"]
+    """Only an error stops a run."""
+    what: str
+    cases: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return f"{self.what} ({len(self.cases)}): {_some(self.cases)}" if self.cases else self.what
+
+
+class Budget(NamedTuple):
+    """How much of a large data set is looked at. Every image must exist, whatever the budget."""
+
+    images: float
+    """Whose size and end are read, and whose boxes are compared with their masks."""
+    pixels: float
+    """That are decoded, in some of those images."""
+
+    def sample(self, dataset: TableDataset) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The evenly spaced rows to open, and those of them to decode."""
+        opened = _spaced(dataset.rows, len(dataset.rows) / self.images)
+        pixels = dataset.table.sizes[opened].prod(axis=1, dtype=np.int64).sum()
+        return opened, _spaced(opened, pixels / self.pixels)
+
+
+START_UP = Budget(2_000, 200e6)
+THOROUGH = Budget(20_000, 2e9)
+EVERYTHING = Budget(math.inf, math.inf)
+
+
+def validate(
+    dataset: TableDataset, is_train: bool, strict: bool = False, budget: Budget = START_UP
+) -> list[Finding]:
+    """Call it after `use_classes`. With `strict`, repairs are errors."""
+    opened, decoded = budget.sample(dataset)
+    return [
+        *_contents(dataset, is_train),
+        *_classes(dataset, is_train),
+        *_images(dataset, opened, decoded),
+        *_repairs(dataset.table, strict),
+        *_boxes_unlike_masks(dataset.table, opened),
+    ]
+
+
+def _spaced(rows: NDArray[np.int64], step: float) -> NDArray[np.int64]:
+    return rows[np.arange(0, len(rows) - 0.5, max(1, step)).astype(np.int64)]
+
+
+def _some(items: Sequence[str]) -> str:
+    rest = f"; and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else ""
+    return "; ".join(items[:_EXAMPLES]) + rest
+
+
+def _contents(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
+    table = dataset.table
+    crowds = f"{table.crowd.sum()} of its {len(table.crowd)} objects are marked iscrowd"
+    remedy = (
+        f"If they are single objects, set {'DATALOADER' if is_train else 'TEST'}.KEEP_CROWDS True"
+    )
+    ignored = table.crowd.any() and not (is_train and dataset.keep_crowds)
+    if not len(table):
+        yield Finding("error", "it lists no images")
+    # A file of background images alone is useful beside others, under KEEP_EMPTY_IMAGES.
+    elif is_train and ignored and not dataset.trainable().any():
+        yield Finding("error", f"nothing to train on: {crowds} or difficult. {remedy}")
+    elif not len(dataset):
+        yield Finding(
+            "error",
+            "nothing to train on: no image has a usable box"
+            f"{' and enough keypoints' if table.keypoints.shape[1] else ''}. "
+            "To use its images anyway, set DATALOADER.KEEP_EMPTY_IMAGES True",
+        )
+    elif (
+        ignored and table.crowd.mean() > _MANY_CROWDS and not isinstance(dataset, PascalVOCDataset)
+    ):
+        yield Finding("warning", f"{crowds}, and so ignored. {remedy}")
+    has_mask = table.has_mask()
+    if has_mask.any() and not has_mask.all():
+        yield Finding("note", f"{(~has_mask).sum()} objects have a box but no mask")
+
+
+def _classes(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
+    table, known = dataset.table, dataset.classes
+    counts = np.bincount(table.labels, minlength=len(table.classes) + 1)
+    if unused := [table.classes.names[n - 1] for n in dataset.category_ids if not counts[n]]:
+        yield Finding("note", "classes without objects, in no mean AP", unused)
+    used = np.flatnonzero(counts)
+    if unknown := [table.classes.names[label - 1] for label in used if label > len(known)]:
+        what = (
+            f"it has objects of classes ({_some(unknown)}) that are not among the "
+            f"model's ({_some(known.names)}). Classes are matched by name."
+        )
+        if is_train or len(unknown) == len(used):
+            yield Finding(
+                "error", f"{what} Correct the names, or train a new model on these classes"
+            )
+        else:
+            yield Finding("warning", f"{what} These score AP 0")
+
+
+def _images(
+    dataset: TableDataset, opened: NDArray[np.int64], decoded: NDArray[np.int64]
+) -> Iterator[Finding]:
+    table, absent = dataset.table, missing_images(dataset.table)
+    if len(needed := np.intersect1d(absent, dataset.rows)):
+        what = f"{len(needed)} of {len(dataset)} images are missing. "
+        if len(absent) == len(table) and table.source.suffix.lower() == ".json":
+            places = ", ".join(map(str, usual_folders(table.source)))
+            what += f"Unless a catalog names their folder, they must be in one of {places}. "
+        what += "Put them in place, or correct the file names. Tried"
+        yield Finding("error", what, [str(table.image_path(row)) for row in needed])
+    if len(spare := np.setdiff1d(absent, needed)):
+        paths = [str(table.image_path(row)) for row in spare]
+        yield Finding("warning", "image is missing, but has nothing to train on", paths)
+
+    to_decode = set(decoded.tolist())
+
+    def examine(row: int) -> tuple[str, str]:
+        path, size = table.image_path(row), table.size(row)
+        try:
+            if row not in to_decode:
+                check_image(path, size)
+            elif read_image(path, size).max() < _DARK:
+                return "dark", table.file_names[row]
+        except InputError as error:
+            return "unusable", str(error).removesuffix(".")
+        return "sound", ""
+
+    cases = defaultdict(list)
+    with ThreadPoolExecutor(_THREADS, "check") as pool:
+        for verdict, case in pool.map(examine, np.setdiff1d(opened, absent).tolist()):
+            cases[verdict].append(case)
+    if "unusable" in cases:
+        yield Finding("error", "images cannot be used", cases["unusable"])
+    if "dark" in cases:
+        what = "image is nearly black; stretch 10- or 12-bit data to the range of 16 bits"
+        yield Finding("warning", what, cases["dark"])
+
+
+def _repairs(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
+    places = defaultdict(list)
+    for repair in table.repairs:
+        kind, _, place = repair.partition(": ")
+        places[kind].append(place)
+    for kind, where in places.items():
+        if strict:
+            what = f'DATALOADER.STRICT forbids the repair "{kind}". Correct the annotations'
+            yield Finding("error", what, where)
+        else:
+            yield Finding("repair", kind, where)
+
+
+def _boxes_unlike_masks(table: AnnotationTable, rows: NDArray[np.int64]) -> Iterator[Finding]:
+    """Corners written where a width and a height belong are the usual cause."""
+    objects = ragged.take(table.object_starts, rows)[1]
+    objects = objects[(table.has_mask() & ~table.crowd)[objects]]
+    owners = table.object_rows()[objects]
+    sizes = table.sizes[owners]
+    starts, vertices = ragged.take(table.vertex_starts[table.polygon_starts], objects)
+    outlined = np.diff(starts) > 0
+    masks = np.zeros((len(objects), 2, 2))  # two corners
+    masks[outlined, 0] = np.minimum.reduceat(table.vertices[vertices], starts[:-1][outlined])
+    masks[outlined, 1] = np.maximum.reduceat(table.vertices[vertices], starts[:-1][outlined])
+    for n in np.flatnonzero(~outlined):
+        ends = table.run_ends[table.run_starts[objects[n]] : table.run_starts[objects[n] + 1]]
+        masks[n] = np.reshape(rle.bounding_box(ends, sizes[n, 1]), (2, 2)).cumsum(axis=0)
+    boxes = table.boxes[objects].reshape(-1, 2, 2).cumsum(axis=1)
+    boxes, masks = (corners.clip(0, sizes[:, None]) for corners in (boxes, masks))
+    slack = np.maximum(_SLACK_PIXELS, _SLACK_SHARE * np.diff(masks, axis=1))
+
+    def text(corners: NDArray[np.float64]) -> str:
+        return "({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*corners.ravel())
+
+    if cases := [
+        f"{table.file_names[owners[n]]}, annotation {table.object_ids[objects[n]]}: "
+        f"box {text(boxes[n])}, mask {text(masks[n])}"
+        for n in np.flatnonzero((np.abs(boxes - masks) > slack).any(axis=(1, 2)))
+    ]:
+        yield Finding("warning", "box disagrees with its mask, both used as written", cases)

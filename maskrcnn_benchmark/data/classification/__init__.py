@@ -1,1 +1,0 @@
-"""Images with one label each, to pre-train backbones."""

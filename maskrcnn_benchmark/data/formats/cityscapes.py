@@ -1,0 +1,143 @@
+"""Read Cityscapes' instances, from `*_instanceIds.png` or from `*_polygons.json`."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
+
+_HUMANS = ("person", "rider")
+_VEHICLES = ("car", "truck", "bus", "caravan", "trailer", "train", "motorcycle", "bicycle")
+CLASS_IDS = {name: id for id, name in enumerate(_HUMANS + _VEHICLES, 24)}
+IDS_PER_CLASS = 1000
+"""An instance's pixels hold its class id times this, plus its number. Others hold the class id."""
+SUFFIXES = {"mask": "_instanceIds.png", "poly": "_polygons.json"}
+_IMAGE_SUFFIX = "_leftImg8bit.png"
+_THREADS = 8
+
+
+class _Instance(NamedTuple):
+    class_id: int
+    box: tuple[float, float, float, float]
+    area: float
+    mask: Rle | list[list[float]]
+
+
+class _Outline(msgspec.Struct):
+    label: str
+    polygon: list[tuple[float, float]]
+    deleted: int = 0
+
+
+class _Outlines(msgspec.Struct, rename="camel"):
+    img_width: int
+    img_height: int
+    objects: list[_Outline]
+
+
+def read_cityscapes(
+    images: Path, annotations: Path, mode: str, min_area: float, mini: int | None
+) -> AnnotationTable:
+    """Both folders are one split's. An image's id is its annotation file's path without suffix."""
+    if mode not in SUFFIXES:
+        raise InputError(f"Cityscapes' mode is {' or '.join(map(repr, SUFFIXES))}, not {mode!r}.")
+    names = sorted(
+        path.relative_to(images).as_posix() for path in images.glob(f"*/[!.]*{_IMAGE_SUFFIX}")
+    )
+    if not names:
+        raise InputError(
+            f"There is no CITY/*{_IMAGE_SUFFIX} in {images}. "
+            "Put the data set there, or correct its entry in DATASETS."
+        )
+    if mini:
+        names = names[:: len(names) // mini + 1]
+    ids = [_image_id(annotations, name, SUFFIXES[mode]) for name in names]
+
+    builder = TableBuilder(annotations, images)
+    for name, class_id in CLASS_IDS.items():
+        builder.add_class(class_id, name)
+    read = _read_bitmaps if mode == "mask" else _read_outlines
+    with ThreadPoolExecutor(_THREADS) as pool:
+        contents = pool.map(read, [annotations / f"{id}{SUFFIXES[mode]}" for id in ids])
+        for id, name, (size, instances) in zip(ids, names, contents, strict=True):
+            builder.add_image(id, name, *size)
+            for number, (class_id, box, area, mask) in enumerate(instances, 1):
+                if (box[2] - 1) * (box[3] - 1) >= min_area:
+                    builder.add_object(id, class_id, id=number, box=box, area=area, mask=mask)
+    return builder.build()
+
+
+def read_instance_ids(path: Path) -> NDArray[np.int32]:
+    """[H, W]."""
+    try:
+        with Image.open(path) as image:
+            ids = np.asarray(image, np.int32)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Unpack the annotations again.") from error
+    if ids.ndim != 2:
+        raise InputError(f"{path} is in colour. It must hold one 16-bit instance id a pixel.")
+    return ids
+
+
+def instance_runs(ids: NDArray[np.int32]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """Each value of `ids` [H, W], with the running sums of its RLE."""
+    flat = ids.ravel("F")
+    edges = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]])
+    values = flat[edges[:-1]]
+    for value in np.unique(values).tolist():
+        own = np.flatnonzero(values == value)
+        ends = np.column_stack([edges[own], edges[own + 1]]).ravel()
+        yield value, ends if ends[-1] == flat.size else np.append(ends, flat.size)
+
+
+def _image_id(annotations: Path, image_name: str, suffix: str) -> str:
+    stem = image_name.removesuffix(_IMAGE_SUFFIX)
+    for id in (f"{stem}_gtFine", f"{stem}_gtCoarse"):
+        if (annotations / f"{id}{suffix}").exists():
+            return id
+    raise InputError(
+        f"{image_name} has no annotations: {annotations / stem}_gtFine{suffix} is missing. "
+        "Unpack them there, or remove the image."
+    )
+
+
+def _read_bitmaps(path: Path) -> tuple[tuple[int, int], list[_Instance]]:
+    ids = read_instance_ids(path)
+    height, width = ids.shape
+    instances = []
+    for value, ends in instance_runs(ids):
+        if (class_id := value // IDS_PER_CLASS) in CLASS_IDS.values():
+            counts = np.diff(ends, prepend=0)
+            box, mask = rle.bounding_box(ends, height), Rle(counts.tolist(), (height, width))
+            instances.append(_Instance(class_id, box, counts[1::2].sum(), mask))
+    return (width, height), instances
+
+
+def _read_outlines(path: Path) -> tuple[tuple[int, int], list[_Instance]]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        content = msgspec.json.decode(text, type=_Outlines, strict=False)
+    except (OSError, UnicodeDecodeError, RecursionError, msgspec.DecodeError) as error:
+        raise InputError(
+            f"{path} is not a Cityscapes polygon file in UTF-8: {error}. "
+            "Correct it, or unpack the annotations again."
+        ) from error
+    instances = []
+    for outline in content.objects:
+        if outline.label in CLASS_IDS and outline.polygon and not outline.deleted:
+            points = np.array(outline.polygon)
+            (x, y), (width, height) = points.min(axis=0), np.ptp(points, axis=0) + 1
+            following = np.roll(points, -1, axis=0)
+            area = abs(points[:, 0] @ following[:, 1] - points[:, 1] @ following[:, 0]) / 2
+            box, mask = (x, y, width, height), [points.ravel().tolist()]
+            instances.append(_Instance(CLASS_IDS[outline.label], box, area, mask))
+    return (content.img_width, content.img_height), instances

@@ -1,0 +1,114 @@
+"""Read COCO JSON, as the COCO data set and labelling tools write it."""
+
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
+from maskrcnn_benchmark.data.formats.cache import cached
+from maskrcnn_benchmark.data.formats.image_places import locate_images
+from maskrcnn_benchmark.data.formats.parsing import read_json
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.memory import collection_paused
+
+
+class _Category(msgspec.Struct):
+    id: int
+    name: str | int
+    keypoints: list[str | int] | None = None
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: int | str
+    file_name: str = ""
+    width: int | None = None
+    height: int | None = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: int | str
+    category_id: int
+    id: int | str | None = None
+    bbox: tuple[float, ...] | None = None
+    area: float | None = None
+    iscrowd: bool | int | None = None
+    # These two hold nearly all of a file's numbers. Decoding them an object at a time means that
+    # the numbers never all exist as Python floats.
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")
+    keypoints: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _File(msgspec.Struct):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Annotation] | None = None
+
+
+_BLANKS = (msgspec.Raw(b"{}"), msgspec.Raw(b'""'))
+_decode_mask = msgspec.json.Decoder(
+    list[list[float] | float | Rle] | Rle | None, strict=False
+).decode
+_decode_keypoints = msgspec.json.Decoder(list[float] | None, strict=False).decode
+
+
+def read_coco(
+    ann_file: str | os.PathLike[str], root: str | os.PathLike[str] | None = None
+) -> AnnotationTable:
+    """Read and validate a file. Without `root`, its images are looked for in the usual places.
+
+    Images are needed only where the file lacks their size; `validate` reports missing ones.
+    """
+    source = Path(ann_file)
+    folder = None if root is None else Path(root)
+    try:
+        with collection_paused():
+            table = cached(source, lambda: _collect(source, folder).build())
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the annotation file {source}: {error.strerror}. "
+            "Put the data set there, or correct its entry in DATASETS."
+        ) from error
+    return locate_images(table, folder)
+
+
+def _collect(source: Path, root: Path | None) -> TableBuilder:
+    content = read_json(source, _File, "a COCO annotation file")
+    builder = TableBuilder(source, root)
+    for category in content.categories:
+        builder.add_class(category.id, str(category.name), [*map(str, category.keypoints or ())])
+    for image in content.images:
+        builder.add_image(_plain_id(image.id), image.file_name, image.width, image.height)
+    for position, annotation in enumerate(content.annotations or ()):
+        try:
+            blank = annotation.segmentation in _BLANKS
+            mask = None if blank else _decode_mask(annotation.segmentation)
+            keypoints = _decode_keypoints(annotation.keypoints)
+            if type(mask) is list and mask and type(mask[0]) is float:
+                mask = [mask]  # a lone polygon
+            builder.add_object(
+                _plain_id(annotation.image_id),
+                annotation.category_id,
+                id=None if annotation.id is None else _plain_id(annotation.id),
+                box=annotation.bbox,
+                area=annotation.area,
+                crowd=None if annotation.iscrowd is None else bool(annotation.iscrowd),
+                mask=mask,
+                keypoints=keypoints,
+            )
+        except (msgspec.ValidationError, TypeError) as error:
+            raise InputError(
+                f"{source}: the segmentation or keypoints of annotations[{position}] (id "
+                f"{annotation.id}) are malformed ({error}). A segmentation is a list of "
+                "[x, y, x, y, ...] polygons, or RLE; keypoints are [x, y, visibility, ...]."
+            ) from error
+    return builder
+
+
+def _plain_id(value: int | str) -> int | str:
+    """Make "7" and 7 the same id. "007" stays text, so that results can repeat it."""
+    if type(value) is str and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):
+        return int(value)
+    return value

@@ -1,0 +1,224 @@
+"""The loaders that a config asks for."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.config.tasks import classifies
+from maskrcnn_benchmark.data import classification_entries as class_entries
+from maskrcnn_benchmark.data.catalog import build_datasets, classes_of
+from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
+from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
+from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
+from maskrcnn_benchmark.data.loading.loaders import EvaluationLoader, Source, TrainingLoader
+from maskrcnn_benchmark.data.loading.order import (
+    TrainingOrder,
+    batches_of_one_shape,
+    repeat_factors,
+)
+from maskrcnn_benchmark.data.loading.table_batches import TableBatches
+from maskrcnn_benchmark.data.loading.views import TestViews, augmentation, padded
+from maskrcnn_benchmark.data.transforms import build_transforms
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.image_batch import InputFormat
+from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_labels
+from maskrcnn_benchmark.utils.ownership import is_built_in
+from maskrcnn_benchmark.utils.seeds import draw_seed
+
+logger = logging.getLogger(__name__)
+
+
+def make_data_loader(
+    cfg: Config,
+    is_train: bool = True,
+    is_distributed: bool = False,
+    start_iter: int = 0,
+    is_for_period: bool = False,
+) -> Any:
+    """The training loader, or a list of test loaders; `is_for_period` joins those into one."""
+    if is_train:
+        seed = cfg.SEED if cfg.SEED >= 0 else draw_seed()
+        seed = comm.broadcast(seed) if is_distributed else seed
+        return training_loader(cfg, is_distributed, start_iter, seed)
+    if not is_for_period:
+        return evaluation_loaders(cfg, is_distributed)
+    datasets = build_datasets(cfg, False, None, build_transforms(cfg, False))
+    if not datasets:
+        raise InputError("SOLVER.TEST_PERIOD asks for evaluation, but DATASETS.TEST is empty.")
+    return _evaluation_loader(cfg, datasets, is_distributed)
+
+
+def training_loader(
+    cfg: Config, distributed: bool, start: int, seed: int, classes: Classes | None = None
+) -> TrainingLoader:
+    rank, ranks = _place(distributed)
+    total = cfg.SOLVER.IMS_PER_BATCH
+    if total % ranks:
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH is {total}, which {ranks} ranks cannot share. "
+            f"Make it a multiple of {ranks}."
+        )
+    if classifies(cfg):
+        dataset = class_entries.build_dataset(cfg, cfg.DATASETS.TRAIN, True, classes)
+        source: Source = ClassBatches(cfg, dataset, True)
+        groups, repeats = np.zeros(len(dataset), bool), None
+    else:
+        datasets = _training_sets(cfg, classes)
+        dataset, source = _joined(datasets), _source(cfg, datasets, True)
+        groups, repeats = (
+            _groups(cfg, datasets),
+            repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD),
+        )
+    share = slice(rank * total // ranks, (rank + 1) * total // ranks)
+    order = TrainingOrder(groups, total, seed, cfg.DATALOADER.EPOCH_ROUNDING, repeats)
+    end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER
+    return TrainingLoader(dataset, source, order, share, start, end)
+
+
+def _training_sets(cfg: Config, classes: Classes | None) -> Sequence[Any]:
+    datasets: Sequence[Any] = build_datasets(cfg, True, classes, build_transforms(cfg, True))
+    _check_tasks(cfg, datasets)
+    if not any(map(len, datasets)):
+        raise InputError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no images.")
+    if cfg.OUTPUT_DIR and classes_of(datasets):
+        mkdir(cfg.OUTPUT_DIR)
+        save_labels(datasets, cfg.OUTPUT_DIR)
+    return datasets
+
+
+def _groups(cfg: Config, datasets: Sequence[Any]) -> NDArray[np.bool_]:
+    """Whether each image is tall, if those are batched apart."""
+    if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
+        return np.less_equal(*_image_sizes(datasets).T)
+    return np.zeros(sum(map(len, datasets)), bool)
+
+
+def evaluation_loaders(
+    cfg: Config, distributed: bool, classes: Classes | None = None
+) -> list[EvaluationLoader]:
+    if classifies(cfg):
+        return [_class_loader(cfg, entry, distributed, classes) for entry in cfg.DATASETS.TEST]
+    if views := merged_views(cfg):
+        cfg = cfg.clone()
+        cfg.defrost()
+        cfg.INPUT.MIN_SIZE_TEST = 0
+    datasets = build_datasets(cfg, False, classes, build_transforms(cfg, False))
+    loaders = [_evaluation_loader(cfg, [dataset], distributed) for dataset in datasets]
+    for loader in loaders:
+        loader.views = views
+    return loaders
+
+
+def merged_views(cfg: Config) -> TestViews | None:
+    options = cfg.TEST.BBOX_AUG
+    if not options.ENABLED:
+        return None
+    if cfg.INPUT.FIXED_SIZE or (cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON):
+        raise InputError(
+            "TEST.BBOX_AUG works with neither INPUT.FIXED_SIZE nor MODEL.RPN_ONLY. "
+            "Set TEST.BBOX_AUG.ENABLED False."
+        )
+    sizes = [(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST, options.H_FLIP)]
+    sizes += [(side, options.MAX_SIZE, options.SCALE_H_FLIP) for side in options.SCALES]
+    views = [
+        (short, long, flip) for short, long, both in sizes for flip in (False, True)[: 1 + both]
+    ]
+    return TestViews(tuple(views), cfg.DATALOADER.SIZE_DIVISIBILITY)
+
+
+def _class_loader(
+    cfg: Config, entry: str, distributed: bool, classes: Classes | None
+) -> EvaluationLoader:
+    rank, ranks = _place(distributed)
+    dataset = class_entries.build_dataset(cfg, [entry], False, classes)
+    batches = batches_of_one_shape([None] * len(dataset), max(cfg.TEST.IMS_PER_BATCH // ranks, 1))
+    return EvaluationLoader(dataset, ClassBatches(cfg, dataset, False), batches[rank::ranks])
+
+
+def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) -> EvaluationLoader:
+    rank, ranks = _place(distributed)
+    resize, multiple = augmentation(cfg, False), cfg.DATALOADER.SIZE_DIVISIBILITY
+    shapes = [padded(resize.sizes(size)[0], multiple) for size in _image_sizes(datasets).tolist()]
+    batches = batches_of_one_shape(shapes, max(cfg.TEST.IMS_PER_BATCH // ranks, 1))
+    return EvaluationLoader(_joined(datasets), _source(cfg, datasets, False), batches[rank::ranks])
+
+
+def _is_table(dataset: Any) -> bool:
+    """A user's subclass may change what an item is, so it is asked for its items."""
+    return isinstance(dataset, TableDataset) and is_built_in(dataset)
+
+
+def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
+    multiple, workers = cfg.DATALOADER.SIZE_DIVISIBILITY, cfg.DATALOADER.NUM_WORKERS
+    pasting = cfg.INPUT.COPY_PASTE_PROB_TRAIN if is_train else 0.0
+    if not all(map(_is_table, datasets)) or (is_train and cfg.INPUT.TRANSFORMS):
+        if pasting:
+            raise InputError(
+                "Copy-paste works with neither INPUT.TRANSFORMS nor data sets of your own kind. "
+                "Set INPUT.COPY_PASTE_PROB_TRAIN 0."
+            )
+        return DatasetBatches(_joined(datasets), multiple, workers)
+    if len(cfg.INPUT.PIXEL_MEAN) != 3:
+        raise InputError(
+            f"INPUT.PIXEL_MEAN has {len(cfg.INPUT.PIXEL_MEAN)} values, but image files are read as "
+            "RGB. Give three, or register a data set that has more channels."
+        )
+    if pasting and not any(dataset.table.has_mask().any() for dataset in datasets):
+        logger.info("Copy-paste is off, since the data has no masks")
+        pasting = 0.0
+    pin = torch.device(cfg.MODEL.DEVICE).type == "cuda" and torch.cuda.is_available()
+    views = augmentation(cfg, is_train)
+    input_format = InputFormat.of(cfg.INPUT)
+    return TableBatches(datasets, views, input_format, multiple, workers, pin, pasting)
+
+
+def _place(distributed: bool) -> tuple[int, int]:
+    return (comm.get_rank(), comm.get_world_size()) if distributed else (0, 1)
+
+
+def _joined(datasets: Sequence[Any]) -> Any:
+    return datasets[0] if len(datasets) == 1 else ConcatDataset(datasets)
+
+
+def _image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
+    """Widths and heights, [I, 2]."""
+    parts = []
+    for dataset in datasets:
+        if _is_table(dataset):
+            parts.append(dataset.table.sizes[dataset.rows])
+        elif hasattr(dataset, "get_img_info"):
+            infos = map(dataset.get_img_info, range(len(dataset)))
+            parts.append(np.reshape([(int(i["width"]), int(i["height"])) for i in infos], (-1, 2)))
+        else:
+            raise InputError(
+                f"{type(dataset).__name__} needs a method get_img_info(index) that returns a "
+                "dictionary with the image's width and height."
+            )
+    return np.concatenate(parts).astype(np.int64)
+
+
+def _check_tasks(cfg: Config, datasets: Sequence[Any]) -> None:
+    """Refuse a head that would have nothing to learn from."""
+    if not all(map(_is_table, datasets)) or cfg.MODEL.RPN_ONLY or cfg.MODEL.RETINANET_ON:
+        return
+    tables = [dataset.table for dataset in datasets]
+    names = ", ".join(str(table.source) for table in tables)
+    if cfg.MODEL.MASK_ON and not any(table.has_mask().any() for table in tables):
+        raise InputError(f"There are no masks in {names}. Set MODEL.MASK_ON False.")
+    if cfg.MODEL.KEYPOINT_ON:
+        counts = {table.keypoints.shape[1] for table in tables} - {0}
+        if not counts:
+            raise InputError(f"There are no keypoints in {names}. Set MODEL.KEYPOINT_ON False.")
+        if counts != {given := cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES}:
+            raise InputError(
+                f"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES is {given}, but the objects of {names} have "
+                f"{' or '.join(map(str, sorted(counts)))} keypoints. Set it to their number."
+            )

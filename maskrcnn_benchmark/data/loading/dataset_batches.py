@@ -1,0 +1,134 @@
+"""Batches of a user's own `Dataset`, whose Python code runs in worker processes."""
+
+import io
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from maskrcnn_benchmark.data.collate_batch import BatchCollator
+from maskrcnn_benchmark.data.loading.threads import Request
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.seeds import seed_everything
+
+_SHARED_MEMORY = Path("/dev/shm")
+_SPARE_BYTES = 2**30
+"""Of shared memory, left to other ranks' workers and to NCCL."""
+
+
+class _ByValue:
+    """Leaves a worker through its pipe, and arrives as `value`.
+
+    Otherwise each tensor, and so each polygon, takes shared memory and an open file of its own.
+    """
+
+    def __init__(self, value: Any) -> None:
+        stream = io.BytesIO()
+        _CompactPickler(stream).dump(value)
+        self.pickled = stream.getvalue()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.pickled,)
+
+
+class _CompactPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A view would take along all that it is a view of."""
+        if type(value) is Tensor:
+            return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _can_share(size: int) -> bool:
+    return _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free > size + _SPARE_BYTES
+
+
+class _Batches(Dataset[Any]):
+    """Whole batches by their requests."""
+
+    def __init__(self, dataset: Dataset[Any], size_divisible: int) -> None:
+        self.dataset, self.collate = dataset, BatchCollator(size_divisible)
+
+    def __getitem__(self, batch: list[Request]) -> Any:
+        samples = []
+        try:
+            for index, seed in batch:
+                seed_everything(*seed, cuda=False)
+                image, target, *_ = self.dataset[index]
+                samples.append((image, target, index))
+        except InputError as error:
+            return error  # Raised in a worker, it would come back wrapped in a traceback.
+        images, targets, indices = self.collate(samples)
+        if (worker := get_worker_info()) is None:
+            return images, targets, indices
+        shared = _can_share(images.tensors.nbytes * worker.num_workers)
+        return images if shared else _ByValue(images), _ByValue(targets), indices
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class DatasetBatches:
+    def __init__(self, dataset: Dataset[Any], size_divisible: int, workers: int) -> None:
+        self._batches, self.workers = _Batches(dataset, size_divisible), workers
+
+    def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
+        loader = DataLoader(
+            self._batches,
+            None,
+            sampler=batches,
+            num_workers=self.workers,
+            collate_fn=_unchanged,
+            worker_init_fn=obey_only_the_parent,
+        )
+        with signals_held():
+            loaded = iter(loader)
+        for batch in loaded:
+            if isinstance(batch, InputError):
+                raise batch
+            yield batch
+
+
+_SIGNALS = {s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")}
+_CAN_TELL_THE_SENDER = sys.platform == "linux"
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Processes that start in this block inherit the mask, and so are safe from the first."""
+    if not _CAN_TELL_THE_SENDER:
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def obey_only_the_parent(_worker: int) -> None:
+    """A `worker_init_fn`. The worker ends when its parent signals it, or is gone."""
+    if _CAN_TELL_THE_SENDER:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        threading.Thread(target=_wait_for_the_parent, daemon=True).start()
+
+
+def _wait_for_the_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    while parent.is_alive():
+        received = signal.sigtimedwait(_SIGNALS, 1)
+        if received and received.si_pid == parent.pid:
+            break
+    os._exit(0)  # torch reports any other status as a crash.

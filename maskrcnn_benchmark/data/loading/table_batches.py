@@ -1,0 +1,79 @@
+"""Batches of annotation tables. Threads decode straight into the batch, which is never copied."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
+from maskrcnn_benchmark.data.loading.copy_paste import paste
+from maskrcnn_benchmark.data.loading.threads import Request, Work, in_threads
+from maskrcnn_benchmark.data.loading.views import Augmentation, View, padded
+from maskrcnn_benchmark.data.media.images import read_image
+from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
+from maskrcnn_benchmark.structures.objects import Objects
+from maskrcnn_benchmark.structures.targets import Targets
+
+_Shown = tuple[TableDataset, int, View]
+"""A view of the image in a row of a data set's table."""
+
+
+class TableBatches:
+    def __init__(
+        self,
+        datasets: Sequence[TableDataset],
+        augmentation: Augmentation,
+        input_format: InputFormat,
+        size_divisible: int,
+        workers: int,
+        pin: bool,
+        paste_chance: float = 0.0,
+    ) -> None:
+        self.datasets, self._joined = datasets, ConcatDataset(datasets)
+        self.augmentation, self.input_format = augmentation, input_format
+        self.size_divisible, self.workers, self.pin = size_divisible, workers, pin
+        self.paste_chance = paste_chance
+
+    def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
+        return in_threads(map(self._work, batches), self.workers)
+
+    def _draw(self, index: int, views: Augmentation, rng: np.random.Generator) -> _Shown:
+        which, position = self._joined.get_idxs(index)
+        dataset = self.datasets[which]
+        row = int(dataset.rows[position])
+        return dataset, row, views.draw(dataset.table.size(row), rng)
+
+    def _work(self, batch: list[Request]) -> Work:
+        rngs = [np.random.default_rng(seed) for _, seed in batch]
+        items = [self._draw(index, self.augmentation, rng) for (index, _), rng in zip(batch, rngs)]
+        sizes = [view.size[::-1] for *_, view in items]
+        shape = padded([max(sides) for sides in zip(*sizes)], self.size_divisible)
+        pixels = torch.empty(len(batch), *shape, 3, dtype=torch.uint8, pin_memory=self.pin)
+
+        def finish(objects: list[Objects]) -> tuple[ImageBatch, Targets, tuple[int, ...]]:
+            targets = Targets.collate(objects, self.datasets[0].pixels)
+            if self.pin:
+                targets = targets.map(torch.Tensor.pin_memory)
+            images = ImageBatch(pixels, targets.sizes, sizes, self.input_format)
+            return images, targets, tuple(index for index, _ in batch)
+
+        return [partial(self._fill, *parts) for parts in zip(items, pixels.numpy(), rngs)], finish
+
+    def _fill(self, item: _Shown, out: NDArray[np.uint8], rng: np.random.Generator) -> Objects:
+        objects = _load(*item, out)
+        if rng.random() >= self.paste_chance:
+            return objects
+        fitting = replace(self.augmentation, crop_size=objects.size)
+        dataset, row, view = self._draw(int(rng.integers(len(self._joined))), fitting, rng)
+        picture = np.empty((*view.size[::-1], 3), np.uint8)
+        return paste(out, objects, picture, _load(dataset, row, view, picture), dataset.pixels, rng)
+
+
+def _load(dataset: TableDataset, row: int, view: View, out: NDArray[np.uint8]) -> Objects:
+    table, span = dataset.table, dataset.table.objects(row)
+    view.render(read_image(table.image_path(row), view.source), out)
+    return view.objects(table, span.start + np.flatnonzero(dataset.trainable(span)), dataset.pixels)

@@ -1,0 +1,224 @@
+"""How one image is shown to the network: a random draw, applied to pixels and to objects alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torchvision.transforms.functional as F
+from numpy.typing import NDArray
+from PIL import Image
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.bitmaps import HALF
+from maskrcnn_benchmark.structures.objects import Objects, Outlines
+from maskrcnn_benchmark.structures.pixels import Pixels
+
+_ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
+_HUE = 3
+
+
+@dataclass(frozen=True)
+class View:
+    source: tuple[int, int]
+    """The stored image's width and height."""
+    size: tuple[int, int]
+    flips: tuple[bool, bool] = (False, False)
+    """Left to right, and top to bottom."""
+    colours: tuple[tuple[int, float], ...] = ()
+    """Colour adjustments in order, each as its place in `_ADJUSTMENTS` and its factor."""
+    antialias: bool = True
+    crop: tuple[int, int, int, int] | None = None
+    """The part of the stored image that is shown: x, y, width and height."""
+    least_shown: float = 0.0
+    """Of its box, for an object to count in a crop."""
+
+    @property
+    def window(self) -> tuple[int, int, int, int]:
+        return self.crop or (0, 0, *self.source)
+
+    def render(self, image: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+        """Draw RGB `image` into the top left corner of `out`."""
+        x, y, width, height = self.window
+        # The original adjusts colours before it resizes. A crop has fewer pixels afterwards.
+        image = image[y : y + height, x : x + width] if self.crop else self._coloured(image)
+        if self.antialias and (self.size[0] < width or self.size[1] < height):
+            # Only Pillow averages when it shrinks, as the original's training did.
+            image = np.asarray(Image.fromarray(image).resize(self.size, Image.Resampling.BILINEAR))
+        if self.crop:
+            image = self._coloured(image)
+        if any(self.flips):
+            image = np.asarray(cv2.flip(image, -1 if all(self.flips) else int(self.flips[0])))
+        window = out[: self.size[1], : self.size[0]]
+        cv2.resize(image, self.size, dst=window, interpolation=cv2.INTER_LINEAR)
+
+    def _coloured(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if not self.colours:
+            return image
+        picture = Image.fromarray(image)
+        for which, factor in self.colours:
+            picture = _ADJUSTMENTS[which](picture, factor)
+        return np.asarray(picture)
+
+    def objects(self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels) -> Objects:
+        """The table's `chosen` objects, which ascend within one image, if enough of them shows."""
+        if self.crop:
+            chosen = chosen[self.shows(table.boxes[chosen])]
+        start, sides = np.split(table.boxes[chosen].astype(np.float32), 2, axis=1)
+        corners = np.stack([start, start + np.maximum(sides - pixels.extent, 0)], axis=1)
+        first, extent = np.split(np.array(self.window, np.float32), 2)
+        corners = self._place(corners.clip(first, first + extent - pixels.extent), pixels)
+        objects = Objects(self.size, np.sort(corners, axis=1).reshape(-1, 4), table.labels[chosen])
+        if len(table.vertices) or len(table.run_ends):
+            objects.outlines = self._outlines(table, chosen, pixels)
+        if table.keypoints.shape[1]:
+            points = table.keypoints[chosen].astype(np.float32)
+            if self.crop:
+                places = points[..., :2] - first
+                points[..., 2] *= ((places >= 0) & (places <= extent)).all(-1)
+            points[..., :2] = self._place(points[..., :2], pixels)
+            if sum(self.flips) == 1:
+                points = points[:, list(table.keypoint_flips)]
+            objects.keypoints = points * (points[..., 2:] > 0)
+        return objects
+
+    def shows(self, boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Which of the boxes, as x, y, width and height, count."""
+
+        def sides_within(x: int, y: int, width: int, height: int) -> NDArray[np.float64]:
+            corners = np.stack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+            return np.diff(corners.clip((x, y), (x + width, y + height)), axis=0)[0]
+
+        shown, whole = sides_within(*self.window), sides_within(0, 0, *self.source)
+        is_wide = (shown * np.divide(self.size, self.window[2:]) >= 1).all(1)
+        return is_wide & (shown.prod(1) >= self.least_shown * whole.prod(1))
+
+    def _place(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
+        ratios = np.divide(self.size, self.window[2:]).astype(np.float32)
+        scaled = (points.astype(np.float32) - np.array(self.window[:2], np.float32)) * ratios
+        mirrored = np.array(self.size, np.float32) - scaled - pixels.extent
+        return np.where(self.flips, mirrored, scaled)
+
+    def _outlines(
+        self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels
+    ) -> Outlines:
+        pairs = np.stack([chosen, chosen + 1], axis=1)
+        spans = np.hstack([table.polygon_starts[pairs], table.run_starts[pairs]])
+        if len(chosen) == 0:
+            return Outlines(spans.astype(np.int32))
+        (first_polygon, _, first_run, _), (_, end_polygon, _, end_run) = spans[0], spans[-1]
+        starts = table.vertex_starts[first_polygon : end_polygon + 1]
+        frame = [float(side) for side in self.source]
+        for start, side, size, flip in zip(self.window[:2], self.window[2:], self.size, self.flips):
+            frame += [-side / size, start + side] if flip else [side / size, start]
+        return Outlines(
+            (spans - np.repeat([first_polygon, first_run], 2)).astype(np.int32),
+            (*frame, HALF),
+            (starts - starts[0]).astype(np.int32),
+            self._place(table.vertices[starts[0] : starts[-1]], pixels),
+            table.run_ends[first_run:end_run],
+        )
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The distribution of views. Testing has one size and nothing random."""
+
+    min_sizes: tuple[int, ...]
+    max_size: int
+    flip_chances: tuple[float, float] = (0.0, 0.0)
+    jitter: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
+    """Of brightness, contrast, saturation and hue."""
+    fixed_size: tuple[int, int] | None = None
+    antialias: bool = True
+    scale_jitter: tuple[float, float] = (1.0, 1.0)
+    crop_size: tuple[int, int] | None = None
+    least_shown: float = 0.0
+
+    def sizes(self, source: tuple[int, int]) -> list[tuple[int, int]]:
+        """Each width and height that the image can get, before any scale jitter and crop."""
+        return [
+            self.fixed_size or resized_size(*source, side, self.max_size) for side in self.min_sizes
+        ]
+
+    def draw_colours(self, rng: np.random.Generator) -> tuple[tuple[int, float], ...]:
+        colours = []
+        for which in rng.permutation(len(self.jitter)).tolist():
+            if reach := self.jitter[which]:
+                limits = (-reach, reach) if which == _HUE else (max(1 - reach, 0), 1 + reach)
+                colours.append((which, float(rng.uniform(*limits))))
+        return tuple(colours)
+
+    def draw(self, source: tuple[int, int], rng: np.random.Generator) -> View:
+        size = self.sizes(source)[rng.integers(len(self.min_sizes))]
+        horizontal, vertical = (rng.random(2) < self.flip_chances).tolist()
+        colours, crop = self.draw_colours(rng), None
+        if self.crop_size or self.scale_jitter != (1, 1):
+            scaled = (
+                np.multiply(size, rng.uniform(min(self.scale_jitter), max(self.scale_jitter)))
+                .round()
+                .clip(1)
+            )
+            shown = np.minimum(scaled, self.crop_size or size)
+            sides = (shown / scaled * source).round().clip(1).astype(int)
+            crop = (*rng.integers(source - sides + 1).tolist(), *sides.tolist())
+            size = int(shown[0]), int(shown[1])
+        look = (horizontal, vertical), colours, self.antialias
+        return View(source, size, *look, crop, self.least_shown)
+
+
+def augmentation(cfg: Config, is_train: bool) -> Augmentation:
+    options = cfg.INPUT
+    for key in ("FIXED_SIZE", "CROP_SIZE"):
+        if len(options[key]) not in (0, 2):
+            raise InputError(f"INPUT.{key} is {options[key]}. Give a width and a height.")
+    both: dict[str, Any] = {"fixed_size": options.FIXED_SIZE, "antialias": options.ANTIALIAS}
+    if not is_train:
+        return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, **both)
+    return Augmentation(
+        tuple(np.ravel(options.MIN_SIZE_TRAIN).tolist()),
+        options.MAX_SIZE_TRAIN,
+        (options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
+        (options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
+        scale_jitter=options.SCALE_JITTER,
+        crop_size=options.CROP_SIZE,
+        least_shown=options.LEAST_SHOWN,
+        **both,
+    )
+
+
+@dataclass(frozen=True)
+class TestViews:
+    """Test-time augmentation. Its loader leaves images at their own size."""
+
+    __test__ = False
+
+    views: tuple[tuple[int, int, bool], ...]
+    """Each as its short side, the cap on its long side, and whether it is mirrored."""
+    size_divisible: int
+
+
+def resized_size(width: int, height: int, min_size: int, max_size: int | None) -> tuple[int, int]:
+    """The (width, height) whose short side is `min_size`, or less if `max_size` demands it.
+
+    The short side is rounded first and the long side follows from it, so the long side can pass
+    `max_size` a little, as it does in the original. A `min_size` of 0 keeps the size.
+    """
+    if not min_size:
+        return width, height
+    short, long = sorted((width, height))
+    if max_size is not None and long / short * min_size > max_size:
+        min_size = round(max_size * short / long)
+        if min_size == 0:  # A sliver: one pixel across would be too long.
+            return (1, max_size) if width < height else (max_size, 1)
+    stretched = int(min_size * long / short)
+    return (min_size, stretched) if width < height else (stretched, min_size)
+
+
+def padded(sides: Sequence[int], multiple: int) -> tuple[int, int]:
+    """Both `sides`, rounded up to a `multiple` if that is positive."""
+    first, second = (-(-side // max(multiple, 1)) * max(multiple, 1) for side in sides)
+    return first, second

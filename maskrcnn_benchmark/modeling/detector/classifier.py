@@ -1,0 +1,64 @@
+"""A classifier over any backbone, to pre-train it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import conventions_of
+from maskrcnn_benchmark.modeling.backbone.resnet import ResNet
+from maskrcnn_benchmark.modeling.blocks import initialised, small_normal
+from maskrcnn_benchmark.modeling.detector.network import Network
+from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
+from maskrcnn_benchmark.structures.image_list import ImageList, to_image_list
+
+_OF_BACKBONES = ("INPUT.", "MODEL.RESNETS.", "MODEL.FROZEN_BN_EPS")
+
+
+@META_ARCHITECTURES.register("Classifier")
+class Classifier(Network):
+    """Returns its loss in training, and otherwise logits [N, K]. Labels count from 0.
+
+    It pools each of the backbone's maps and averages them, so a pyramid is trained too.
+    """
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        options = cfg.MODEL.CLASSIFIER
+        self.pooling, self.logit_scale = options.POOLING, options.LOGIT_SCALE
+        self.smoothing, self.flip_average = options.LABEL_SMOOTHING, cfg.TEST.FLIP_AVERAGE
+        self.loss_scale = cfg.SOLVER.IMS_PER_BATCH if options.SUM_LOSS else 1
+        linear = nn.Linear(self.backbone.out_channels, options.NUM_CLASSES, options.BIAS)
+        self.class_logits = initialised(linear, small_normal)
+        if isinstance(body := getattr(self.backbone, "body", None), ResNet):
+            for name, weight in body.named_parameters():
+                if weight.dim() == 4 and ".offset." not in name:
+                    nn.init.kaiming_normal_(weight, nonlinearity="relu")
+        self.conventions = {
+            k: v for k, v in conventions_of(cfg).items() if k.startswith(_OF_BACKBONES)
+        }
+        for norm in self.modules():
+            if isinstance(norm, nn.modules.batchnorm._BatchNorm):  # A detector may freeze it.
+                self.conventions["MODEL.FROZEN_BN_EPS"] = norm.eps
+        self.adopt(self.conventions)
+
+    def has_fixed_shapes(self, device: torch.device) -> bool:
+        return self.built_in_backbone
+
+    def _logits(self, x: Tensor) -> Tensor:
+        pool = F.adaptive_max_pool2d if self.pooling == "max" else F.adaptive_avg_pool2d
+        pooled = torch.stack([pool(level, 1).flatten(1) for level in self._maps(x)]).mean(0)
+        return self.class_logits(pooled).float() * self.logit_scale
+
+    def forward(self, images: ImageList | Tensor, targets: Tensor | None = None) -> Any:
+        """`targets` are labels [N], or each class's share [N, K]."""
+        x = self.input_adapter(to_image_list(images))
+        logits = self._logits(x)
+        if not self.training:
+            return (logits + self._logits(x.flip(3))) / 2 if self.flip_average else logits
+        if targets is None:
+            raise ValueError("A model in training needs targets. To predict, call its `eval()`.")
+        mean = F.cross_entropy(logits, targets, label_smoothing=self.smoothing)
+        return {"loss_class": mean * self.loss_scale}

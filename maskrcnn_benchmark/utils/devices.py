@@ -1,0 +1,72 @@
+"""The device that a network runs on, and its arithmetic."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from maskrcnn_benchmark.errors import InputError
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(
+        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    )
+
+
+def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The meaning of DTYPE on `device`."""
+    if name != "auto":
+        return getattr(torch, name)
+    if has_native_bfloat16(device):
+        return torch.bfloat16
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return torch.float16 if has_tensor_cores else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Float32 leaves alone any autocast that the caller has set up."""
+    if dtype == torch.float32:
+        return nullcontext()
+    # The cache of cast weights would outlive a captured graph's memory.
+    return torch.autocast(device.type, dtype, cache_enabled=False)
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Have torch choose the same algorithms on every run, and only such as sum in one order."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        torch.backends.cudnn.benchmark = before[1]
+
+
+def select_device(name: str, local_rank: int | None = None) -> torch.device:
+    """The device for MODEL.DEVICE, made current. A rank takes the GPU of its `local_rank`."""
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise InputError(f"MODEL.DEVICE is {name}, but torch finds no GPU. Set MODEL.DEVICE cpu.")
+    index = device.index if local_rank is None else local_rank
+    index = torch.cuda.current_device() if index is None else index
+    if index >= torch.cuda.device_count():
+        raise InputError(
+            f"GPU {index} was asked for, but there are {torch.cuda.device_count()}. "
+            "Start at most one process for each GPU."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

@@ -1,0 +1,72 @@
+"""Weights from URLs, kept where the original and torch keep theirs."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.downloads import download, fingerprint
+from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.weights.storage import read_checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def read_url(url: str) -> dict[str, Any]:
+    """A note beside the file tells its URL, as many URLs end in the same name."""
+    home = Path(os.environ.get("TORCH_HOME") or "~/.torch")
+    folder = Path(os.environ.get("TORCH_MODEL_ZOO") or home / "models").expanduser()
+    name, mark = _file_name(url), fingerprint(url)
+    note = folder / f".{name}.url"
+    if note.is_file() and note.read_text("utf-8") != mark:
+        return _read(url, folder / f"{mark}_{name}")
+    is_new = not (folder / name).exists()
+    checkpoint = _read(url, folder / name)
+    if is_new:
+        with atomic_write(note, "w") as file:
+            file.write(mark)
+    return checkpoint
+
+
+def read_torch_hub_url(url: str) -> dict[str, Any]:
+    """The file's name ends in the start of its SHA-256."""
+    path = Path(torch.hub.get_dir(), "checkpoints", _file_name(url))
+    return _read(url, path, sha256=path.stem.rpartition("-")[2])
+
+
+def _file_name(url: str) -> str:
+    try:
+        path = urlsplit(url).path
+    except ValueError as error:
+        raise InputError(f"{url} is not a valid URL: {error}. Check MODEL.WEIGHT.") from error
+    name = os.path.basename(path)
+    if not name.strip("."):
+        raise InputError(f"{url} names no file. Give the address of the weights file itself.")
+    return path.replace("/", "_") if name == "model_final.pkl" else name
+
+
+def _read(url: str, path: Path, sha256: str = "") -> dict[str, Any]:
+    checkpoint: dict[str, Any] = {}
+    quarters = -1
+
+    def check(file: Path) -> None:
+        nonlocal checkpoint
+        if sha256 and not hashlib.sha256(file.read_bytes()).hexdigest().startswith(sha256):
+            raise InputError(f"The SHA-256 of {file} does not start with {sha256}. Try again.")
+        checkpoint = read_checkpoint(file)
+
+    def progress(done: int, total: int | None) -> None:
+        nonlocal quarters
+        if (reached := 4 * done // total if total else 0) > quarters:
+            quarters = reached
+            size = f" of {total / 1e6:.0f}" if total else ""
+            logger.info("Downloading %s: %.0f%s MB", path.name, done / 1e6, size)
+
+    logger.info("The weights of %s are kept in %s", url, path)
+    download(url, path, progress, check)
+    return checkpoint

@@ -1,0 +1,1 @@
+"""Other projects' weights, one module for each source."""

@@ -1,0 +1,99 @@
+"""torchvision's detectors, in the key layouts of its releases old and new."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.spelling import suggest
+from maskrcnn_benchmark.weights.importers.imagenet import torch_conventions
+
+NAMES = (
+    "fasterrcnn_resnet50_fpn",
+    "fasterrcnn_resnet50_fpn_v2",
+    "keypointrcnn_resnet50_fpn",
+    "maskrcnn_resnet50_fpn",
+    "maskrcnn_resnet50_fpn_v2",
+    "retinanet_resnet50_fpn",
+)
+_TOWERS = {"classification": "cls_tower", "regression": "bbox_tower"}
+
+
+def published(name: str) -> Any:
+    """torchvision's entry for its best weights of this name: `url`, and `meta`."""
+    from torchvision.models import get_model_weights
+
+    if name not in NAMES:
+        raise InputError(
+            f"torchvision://{name} is not one of {', '.join(NAMES)}.{suggest(name, NAMES)}"
+        )
+    return get_model_weights(name).DEFAULT
+
+
+def is_detector(state: Mapping[str, Tensor]) -> bool:
+    return any(key.startswith("backbone.fpn.inner_blocks.") for key in state)
+
+
+def _renamed(key: str, one_stage: bool, has_norms: bool) -> str:
+    def part(number: str | None) -> str:
+        """A convolution is part 0 of a unit, but stands alone here unless a norm follows it."""
+        return f".{number}" if has_norms else ""
+
+    rules: dict[str, Any] = {
+        r"body\.(conv1|bn1)": r"body.stem.\1",
+        r"(inner|layer)_blocks\.(\d)(?:\.(\d))?": (
+            lambda m: f"fpn_{m[1]}{int(m[2]) + 1 + one_stage}{part(m[3])}"
+        ),
+        r"extra_blocks": "top_blocks",
+        r"^rpn\.head\.conv\.(\d)\.0": (
+            lambda m: f"rpn.head.more_convs.{int(m[1]) - 1}" if int(m[1]) else "rpn.head.conv"
+        ),
+        r"box_head\.(\d)\.(\d)": lambda m: f"box_head.xconvs.{3 * int(m[1]) + int(m[2])}",
+        r"box_head\.\d": "box_head.fc6",
+        r"mask_head\.(\d)\.(\d)": lambda m: f"mask_head.mask_fcn{int(m[1]) + 1}{part(m[2])}",
+        r"keypoint_head\.(\d+)": lambda m: f"keypoint_head.conv_fcn{int(m[1]) // 2 + 1}",
+        r"^roi_heads\.(\w+)_head": r"roi_heads.\1.feature_extractor",
+        r"^roi_heads\.(\w+)_predictor": r"roi_heads.\1.predictor",
+        r"^head\.(\w+)_head\.conv\.(\d)(\.0)?": (
+            lambda m: f"rpn.head.{_TOWERS[m[1]]}.{int(m[2]) * (2 if m[3] else 1)}"
+        ),
+        r"^head\.classification_head": "rpn.head",
+        r"^head\.regression_head\.bbox_reg": "rpn.head.bbox_pred",
+    }
+    for pattern, replacement in rules.items():
+        key = re.sub(rf"{pattern}(?=\.)", replacement, key)
+    return key
+
+
+def import_detector(state: Mapping[str, Tensor], name: str = "") -> dict[str, Any]:
+    """With the `name` of published weights, the checkpoint has their classes too."""
+    one_stage = any(key.startswith("head.") for key in state)
+    has_norms = "backbone.fpn.inner_blocks.0.1.running_var" in state
+    conventions = torch_conventions() | {
+        "MODEL.ROI_ALIGN_ALIGNED": False,
+        "MODEL.BOX_CONVENTION": "continuous",
+        "MODEL.ANCHOR_STYLE": "torchvision",
+    }
+    if name and not has_norms:
+        conventions["MODEL.FROZEN_BN_EPS"] = 0.0  # as torchvision sets it for these weights
+    elif "backbone.body.bn1.num_batches_tracked" not in state:
+        del conventions["MODEL.FROZEN_BN_EPS"]  # A frozen norm's state does not show it.
+    model = {_renamed(key, one_stage, has_norms): value for key, value in state.items()}
+    checkpoint: dict[str, Any] = {"model": model, "conventions": conventions}
+    name = name or _coco_model_like(model)
+    if name:
+        names = published(name).meta["categories"][1:]
+        checkpoint["class_ids"] = ids = list(range(1, len(names) + 1))
+        checkpoint["class_names"] = [f"N/A {i}" if n == "N/A" else n for i, n in zip(ids, names)]
+    return checkpoint
+
+
+def _coco_model_like(model: Mapping[str, Tensor]) -> str:
+    """A published model with the same outputs, or "". COCO's 91 ids are a sure enough mark."""
+    scores = model.get("roi_heads.box.predictor.cls_score.bias", ())
+    points = model.get("roi_heads.keypoint.predictor.kps_score_lowres.bias", ())
+    if len(scores) == 91 or len(model.get("rpn.head.cls_logits.bias", ())) == 9 * 91:
+        return "fasterrcnn_resnet50_fpn"
+    return "keypointrcnn_resnet50_fpn" if (len(scores), len(points)) == (2, 17) else ""
