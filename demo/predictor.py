@@ -44,7 +44,7 @@ class COCODemo:
         self.model, _ = load_trained(self.cfg, weight_loading)
         self._predictor = Predictor(self.cfg, self.model)
         self.device, self.transforms = self._predictor.device, self.build_transform()
-        if hasattr(self.model, "class_names") and self.CATEGORIES is COCODemo.CATEGORIES:
+        if getattr(self.model, "class_names", None) and self.CATEGORIES is COCODemo.CATEGORIES:
             self.CATEGORIES = ["__background", *self.model.class_names]
         self.masker = Masker(-1 if show_mask_heatmaps else 0.5)
         self.confidence_threshold, self.min_image_size = confidence_threshold, min_image_size

@@ -7,7 +7,7 @@ from maskrcnn_benchmark.engine.other_data import loader_for
 from maskrcnn_benchmark.engine.registry import HOOKS, STEPS
 from maskrcnn_benchmark.engine.steps.custom import CustomStep
 from maskrcnn_benchmark.modeling.registry import BACKBONES, META_ARCHITECTURES, ROI_HEADS
-from maskrcnn_benchmark.modeling.roi_heads.extra_head import ExtraHead
+from maskrcnn_benchmark.modeling.roi_heads.head import ExtraHead
 
 __all__ = [
     "BACKBONES",

@@ -12,7 +12,6 @@ from torch.utils.data import ConcatDataset, Dataset
 from yacs.config import CfgNode
 
 from maskrcnn_benchmark.config import load_catalog
-from maskrcnn_benchmark.config.tasks import classifies, tasks_of
 from maskrcnn_benchmark.data import datasets as factories
 from maskrcnn_benchmark.data.checks.validation import validate
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
@@ -22,6 +21,7 @@ from maskrcnn_benchmark.data.formats.image_places import split_name
 from maskrcnn_benchmark.data.hold_out import keep_side
 from maskrcnn_benchmark.data.registry import DATASETS
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.pixels import Pixels
 
@@ -54,7 +54,7 @@ def build_datasets(
 def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
     """A distinct folder name for each entry: its catalog name, or the split that its path names."""
     entries = _entries(cfg, is_train)
-    paths = {e for e in entries if e not in DATASETS and (classifies(cfg) or is_path(e))}
+    paths = {e for e in entries if e not in DATASETS and (describe(cfg).classifies or is_path(e))}
     taken = set(entries) - paths
     names = []
     for entry in entries:
@@ -83,17 +83,18 @@ def classes_of(datasets: Iterable[Dataset[Any]]) -> Classes | None:
 
 def check_class_count(cfg: CfgNode, classes: Classes | None) -> None:
     """Refuse a model with too few outputs for `classes`, and warn of one with too many."""
-    if classes is None or "bbox" not in tasks_of(cfg):
+    outputs = describe(cfg)
+    room = outputs.class_count(cfg)
+    if classes is None or room is None or outputs.classifies:
         return
-    head = "RETINANET" if cfg.MODEL.RETINANET_ON else "ROI_BOX_HEAD"
-    given, needed = cfg.MODEL[head].NUM_CLASSES, len(classes) + 1
+    given, needed = room + 1, len(classes) + 1
     message = (
-        f"MODEL.{head}.NUM_CLASSES is {given}, but the data has {len(classes)} "
+        f"{outputs.class_key} is {given}, but the data has {len(classes)} "
         f"class{'' if len(classes) == 1 else 'es'} plus the background. Set it to {needed}."
     )
     if given < needed:
         raise InputError(message)
-    if given > needed:
+    if given > needed and not outputs.guessed_class_keys:
         logger.warning("%s Scoring ignores the extra labels.", message)
 
 

@@ -99,9 +99,9 @@ def summed_losses(
     for module in model.modules():
         module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
     sums: dict[str, float] = defaultdict(float)
-    count, classes = 0, getattr(model, "num_classes", None)
+    count, classes = 0, getattr(model, "class_count", None)
     for images, targets, _ in on_device(loader, device):
-        if classes and Targets.of(targets).labels.max() >= classes:
+        if classes and Targets.of(targets).labels.max() > classes:
             continue
         with autocast(device, dtype):
             losses = model(images, targets)

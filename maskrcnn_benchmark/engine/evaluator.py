@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.tasks import CLASSIFICATION, PROPOSALS, classifies, tasks_of
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders
@@ -21,12 +20,12 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation import Scores, check_expected_results, score
 from maskrcnn_benchmark.evaluation.cityscapes import official_scorer
 from maskrcnn_benchmark.evaluation.results import Metrics, format_metrics, top_accuracies
-from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, PROPOSALS
 from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
 from maskrcnn_benchmark.utils.devices import resolve_dtype
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
-from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.inference")
 
@@ -136,17 +135,10 @@ class ClassEvaluator(Evaluator):
         return self.channel.broadcast(results)
 
 
-def classes_of_model(model: nn.Module) -> Classes | None:
-    """The classes that it was trained on, if training or a checkpoint has said."""
-    bare = unwrap(model)
-    known = hasattr(bare, "class_names") and hasattr(bare, "class_ids")
-    return Classes(tuple(bare.class_names), tuple(bare.class_ids)) if known else None
-
-
 def evaluator_for(cfg: Config, sets: Sequence[TestSet], device: torch.device) -> Evaluator:
-    return (ClassEvaluator if classifies(cfg) else Evaluator)(
+    return (ClassEvaluator if describe(cfg).classifies else Evaluator)(
         sets,
-        tasks_of(cfg),
+        describe(cfg).tasks,
         device,
         resolve_dtype(cfg.DTYPE, device),
         {"scorer": cfg.TEST.SCORER, "max_detections": cfg.TEST.MAX_DETECTIONS},
@@ -164,7 +156,7 @@ def build_evaluator(
     loaders = evaluation_loaders(cfg, distributed, classes)
     if classes is None:
         check_class_count(cfg, classes_of(loader.dataset for loader in loaders))
-    if PROPOSALS not in tasks_of(cfg) and any(
+    if PROPOSALS not in describe(cfg).tasks and any(
         isinstance(x.dataset, CityScapesDataset) for x in loaders
     ):
         official_scorer()  # A missing extra should show now, not after training.

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.engine.distributed.ranks import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.predicting.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import setup_logger
@@ -41,7 +41,7 @@ def fit(
     given = {key: value for key, value in named.items() if value is not None}
     plan = plan_for_data(data, config_file, [*as_words(overrides), *as_words(given)])
     cfg, local_rank = plan.cfg, int(os.environ.get("LOCAL_RANK", 0))
-    if classifies(cfg):
+    if describe(cfg).classifies:
         raise InputError("fit returns a detector. Train a classifier with `maskrcnn train`.")
     if not (cfg.OUTPUT_DIR and cfg.SAVE_CHECKPOINTS):
         raise InputError(

@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config, flatten
-from maskrcnn_benchmark.config.tasks import CLASSIFICATION
 from maskrcnn_benchmark.engine.distributed.heartbeat import watching_ranks
 from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
@@ -34,6 +33,7 @@ from maskrcnn_benchmark.engine.registry import HOOKS
 from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.native import operator_status
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
 from maskrcnn_benchmark.reporting.summary import write_summary
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import deterministic, dtype_name

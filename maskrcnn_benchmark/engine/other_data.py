@@ -9,9 +9,9 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.data.loading.loaders import TrainingLoader
-from maskrcnn_benchmark.engine.evaluator import classes_of_model
 from maskrcnn_benchmark.engine.prefetch import on_device
 from maskrcnn_benchmark.engine.steps.plain import StepOptions
+from maskrcnn_benchmark.modeling.detector import classes_of_model
 from maskrcnn_benchmark.utils import comm
 
 

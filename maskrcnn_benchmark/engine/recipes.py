@@ -11,13 +11,13 @@ import torch
 
 from maskrcnn_benchmark.config import Config, flatten, load_config
 from maskrcnn_benchmark.config.files import find_config, read_settings
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data import classification_entries as class_entries
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.formats.layouts import data_settings
 from maskrcnn_benchmark.data.loading.views import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import DownloadError, InputError
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype, select_device
 from maskrcnn_benchmark.weights.sources import read_source
 
@@ -68,7 +68,7 @@ def plan_for_data(
         folders = [part for part in (place, *place.parents) if part.is_dir()]
         name = next(part.name for part in folders if part.name.lower() != "annotations")
         plan.choices["OUTPUT_DIR"] = f"runs/{name}"
-    if classifies(plan.cfg):
+    if describe(plan.cfg).classifies:
         return _plan_classifier(plan, data)
     plan.choices |= data_settings(data)
     if not plan.cfg.DATASETS.TRAIN:

@@ -12,7 +12,6 @@ import numpy as np
 from maskrcnn_benchmark.config import Config, default_config, flatten, load_config
 from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.imports import NAMES_CODE
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
 from maskrcnn_benchmark.data.checks.overview import check_data
 from maskrcnn_benchmark.data.checks.validation import Budget
@@ -21,6 +20,7 @@ from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.reporting.history import History
 from maskrcnn_benchmark.reporting.page import Page, ScoredSet
 from maskrcnn_benchmark.reporting.pictures import data_uri, sample_picture
@@ -69,7 +69,7 @@ def write_report(folder: str | Path, overrides: Sequence[Any] = ()) -> Path:
         cfg = _saved_config(folder / "config.yml", overrides)
         defaults = flatten(default_config())
         page.settings = {k: v for k, v in sorted(flatten(cfg).items()) if v != defaults.get(k)}
-        if not classifies(cfg):
+        if not describe(cfg).classifies:
             _add_data(page, folder, cfg)
     page.write(folder / "report.html")
     return folder / "report.html"

@@ -7,10 +7,9 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.modeling.detector import build_detection_model, describe
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.utils.files import atomic_write
@@ -25,7 +24,7 @@ def test(
     """On rank 0, what `evaluate` returns for each data set. NVIDIA's `dllogger` is not used."""
     evaluator = build_evaluator(cfg, model, next(model.parameters()).device, distributed)
     results = evaluator(model)
-    if classifies(cfg):
+    if describe(cfg).classifies:
         return list(results.values()) if is_main_process() else None
     return [scores.original() for scores in evaluator.scores] if is_main_process() else None
 

@@ -8,11 +8,10 @@ from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.engine.distributed.ranks import parallelise
-from maskrcnn_benchmark.engine.evaluator import build_evaluator, classes_of_model
+from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.engine.hooks.freezing import parameters_named
 from maskrcnn_benchmark.engine.job import Job
 from maskrcnn_benchmark.engine.parts import Parts, fit_schedule, fit_whitening, label_model
@@ -21,7 +20,7 @@ from maskrcnn_benchmark.engine.run_folder import claim, set_aside_earlier_run
 from maskrcnn_benchmark.engine.steps.build import build_step, is_own_loader
 from maskrcnn_benchmark.engine.steps.plain import StepOptions
 from maskrcnn_benchmark.mlperf.timing import MLPerfRun
-from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.modeling.detector import build_detection_model, classes_of_model, describe
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import deterministic, select_device
@@ -134,7 +133,7 @@ def _warn_of_few_proposals(cfg: Config) -> None:
     rpn, passes = cfg.MODEL.RPN, StepOptions.passes_of(cfg)
     if (
         not (rpn.USE_FPN and rpn.FPN_POST_NMS_PER_BATCH)
-        or classifies(cfg)
+        or describe(cfg).classifies
         or cfg.MODEL.RPN_ONLY
         or cfg.MODEL.RETINANET_ON
     ):

@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 import torch
 
-from maskrcnn_benchmark.config.tasks import PROPOSALS
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco import average_precision
@@ -26,6 +25,7 @@ from maskrcnn_benchmark.evaluation.results import (
     format_metrics,
 )
 from maskrcnn_benchmark.evaluation.truth import as_table_dataset
+from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.memory import collection_paused

@@ -16,7 +16,7 @@ from maskrcnn_benchmark.export.pooling import TracedPooler
 from maskrcnn_benchmark.export.resizing import Resizer, quotient, sides_of
 from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.modeling.rpn.anchors import by_anchor
-from maskrcnn_benchmark.modeling.rpn.retinanet import RetinaNet
+from maskrcnn_benchmark.modeling.rpn.retinanet import DenseDetector
 from maskrcnn_benchmark.structures.box_batch import box_sides, clip_boxes
 
 Candidates = tuple[Tensor, Tensor, Tensor]
@@ -25,7 +25,7 @@ Candidates = tuple[Tensor, Tensor, Tensor]
 
 def deciding_head(model: Any) -> Any:
     """The head whose `rules` say what counts as a detection."""
-    return model.rpn if isinstance(model.rpn, RetinaNet) else model.roi_heads["box"]
+    return model.rpn if isinstance(model.rpn, DenseDetector) else model.roi_heads["box"]
 
 
 def _with_spare(rows: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class TracedDetector(nn.Module):
         x, size = self._input(resized), sides_of(resized).float()
         features = self.model.backbone(x)
         levels = rpn.anchor_generator(features, x.shape[2:]), *rpn.head(features)
-        if isinstance(rpn, RetinaNet):
+        if isinstance(rpn, DenseDetector):
             candidates, first_label = self._dense(levels, size), rpn.rules.first_label
         else:
             candidates, first_label = (

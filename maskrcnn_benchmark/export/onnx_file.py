@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.graph import TracedDetector
 from maskrcnn_benchmark.export.operators import OPSET, PEAKS, PEAKS_BODY
 from maskrcnn_benchmark.export.resizing import Resizer
 from maskrcnn_benchmark.layers.deformable import DFConv2d
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.utils.extras import import_extra
 from maskrcnn_benchmark.utils.ownership import is_built_in
 
@@ -40,7 +40,7 @@ _MEANINGS = {
 
 
 def _obstacle(cfg: Config, model: Any) -> str | None:
-    if classifies(cfg):
+    if describe(cfg).classifies:
         return "it is a classifier. Start a detector from it"
     if cfg.MODEL.ROI_HEADS.EXTRA:
         return 'it has your own RoI heads. Add MODEL.ROI_HEADS.EXTRA "()" to leave them out'
@@ -152,10 +152,10 @@ def _describe(onnx: Any, proto: Any, model: Any) -> None:
         value.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, shape))
     for value in (*graph.input, *graph.output):
         value.doc_string = _MEANINGS[value.name]
-    numbers = list(range(1, model.num_classes))
+    numbers = list(range(1, model.class_count + 1))
     metadata = {
-        "class_names": json.dumps(getattr(model, "class_names", list(map(str, numbers)))),
-        "class_ids": json.dumps(getattr(model, "class_ids", numbers)),
+        "class_names": json.dumps(model.class_names or list(map(str, numbers))),
+        "class_ids": json.dumps(model.class_ids or numbers),
         "box_convention": model.conventions["MODEL.BOX_CONVENTION"],
         "inputs": json.dumps({value.name: value.doc_string for value in graph.input}),
         "outputs": json.dumps({value.name: value.doc_string for value in graph.output}),

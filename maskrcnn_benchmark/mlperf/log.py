@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.tasks import CLASSIFICATION, classifies
+from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.extras import import_extra
 
@@ -16,7 +17,7 @@ RULESETS = {"maskrcnn": "3.1.0", "retinanet": "5.1.0", "resnet": "4.0.0"}
 
 
 def benchmark_of(cfg: Config) -> str:
-    if classifies(cfg):
+    if describe(cfg).classifies:
         return "resnet"
     return "retinanet" if cfg.MODEL.RETINANET_ON else "maskrcnn"
 

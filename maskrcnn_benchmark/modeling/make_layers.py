@@ -1,25 +1,40 @@
 """The original's layer factories, for users' own components.
 
-Their signatures have no config, so group norm follows the global one.
+Their signatures have no config. Group norm follows the config of the model that is being built,
+and outside any builder the global one, as in the original.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 from torch import nn
 
-from maskrcnn_benchmark.config import cfg
+from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.layers.norm import Norm
 from maskrcnn_benchmark.modeling import blocks
 
+_BUILDING: ContextVar[Config] = ContextVar("building")
+
+
+@contextmanager
+def building(config: Config) -> Iterator[None]:
+    """A block in which the factories follow `config`."""
+    token = _BUILDING.set(config)
+    try:
+        yield
+    finally:
+        _BUILDING.reset(token)
+
 
 def _norm(use_gn: bool) -> Norm | None:
-    return blocks.make_norm(cfg, "GN") if use_gn else None
+    return blocks.make_norm(_BUILDING.get(cfg), "GN") if use_gn else None
 
 
 def group_norm(out_channels: int, affine: bool = True, divisor: int = 1) -> nn.GroupNorm:
     """`divisor` divides the channels, and the config's number or size of groups."""
-    norm, channels = blocks.make_norm(cfg, "GN"), out_channels // divisor
+    norm, channels = blocks.make_norm(_BUILDING.get(cfg), "GN"), out_channels // divisor
     size = norm.channels_per_group // divisor
     norm = replace(norm, groups=norm.groups // divisor, channels_per_group=size)
     return nn.GroupNorm(norm.group_count(channels), channels, norm.group_eps, affine)

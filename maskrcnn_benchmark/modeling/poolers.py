@@ -13,13 +13,16 @@ from maskrcnn_benchmark.layers.pyramid import pool
 from maskrcnn_benchmark.layers.roi_pooling import Size, as_pair
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois, box_sides
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 Regions = Rois | Sequence[BoxList]
 
 _CANONICAL_SIDE, _CANONICAL_LEVEL = 224, 4
 
 
-class Pooler(nn.Module):
+class Pooler(FastPath, nn.Module):
+    fast_path = True
+
     def __init__(self, output_size: Size, scales: Sequence[float], sampling_ratio: int) -> None:
         super().__init__()
         self.output_size, self.scales = tuple(as_pair(output_size)), tuple(map(float, scales))

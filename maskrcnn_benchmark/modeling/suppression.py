@@ -1,4 +1,4 @@
-"""The last step of every detector: NMS within each class, and a cap on detections."""
+"""The last steps of every detector: the best candidates, NMS within each class, and a cap."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,18 @@ import torch
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.nms import batched_nms
-from maskrcnn_benchmark.structures.box_batch import Rois
+from maskrcnn_benchmark.structures.box_batch import Rois, take
+
+
+def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows, columns and values, each [N, K], of each image's `count` best `scores` [N, A, C].
+
+    They all lie in the `count` rows whose best column is best, so only those rows are ranked.
+    """
+    _, length, classes = scores.shape
+    rows = scores.amax(2).float().topk(min(count, length), sorted=False).indices
+    values, places = take(scores, rows).flatten(1).float().topk(min(count, rows.shape[1] * classes))
+    return rows.gather(1, places // classes), places % classes, values
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from torch import nn
 
 from maskrcnn_benchmark.config import Config, flatten, load_config
 from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
-from maskrcnn_benchmark.engine.evaluator import Results, classes_of_model
+from maskrcnn_benchmark.engine.evaluator import Results
 from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import classes_of_model
 from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.structures.classes import Classes
@@ -109,5 +110,5 @@ def check_threshold(threshold: float) -> None:
 
 
 def _numbered_classes(model: nn.Module) -> Classes:
-    labels = range(1, getattr(model, "num_classes", None) or 2)
+    labels = range(1, (getattr(model, "class_count", None) or 1) + 1)
     return Classes(tuple(f"class {label}" for label in labels), tuple(labels))

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.loading.build import merged_views
 from maskrcnn_benchmark.data.loading.views import augmentation, padded
 from maskrcnn_benchmark.engine.detection import evaluating
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.predicting.box_features import box_features, recording_maps
 from maskrcnn_benchmark.predicting.views import detect_in_views
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -26,7 +26,7 @@ from maskrcnn_benchmark.utils.memory import keep_freed_pages
 
 class Predictor:
     def __init__(self, cfg: Config, model: nn.Module) -> None:
-        if classifies(cfg):
+        if describe(cfg).classifies:
             raise InputError(
                 "This model is a classifier, and finds no objects. Score it with `maskrcnn test`, "
                 "or give it to a detector as MODEL.WEIGHT."

@@ -43,4 +43,4 @@ def _merge(model: Any, views: TestViews, image: Tensor) -> BoxList:
     merged = replace(first, **joined, fields=fields)
     if not model.roi_heads:
         return model.rpn.rules.suppressor(merged).boxlists()[0]
-    return model.roi_heads.annotate(first_features, model.roi_heads.box.rules.suppressor(merged))[0]
+    return model.finish(first_features, merged)[0]

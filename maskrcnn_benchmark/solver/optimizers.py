@@ -9,8 +9,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.modeling.detector import in_backbone_body
 from maskrcnn_benchmark.solver.lars import LARS
-from maskrcnn_benchmark.utils.wrappers import bare_key
 
 _TIMM_CLIP = 5.0
 
@@ -20,7 +20,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     members = defaultdict(list)
     for name, parameter in trainable.items():
-        in_body = bare_key(name).startswith("backbone.body.")
+        in_body = in_backbone_body(name)
         # LARS treats the scales of norms as it does biases.
         is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
         members[options.BACKBONE_LR_FACTOR if in_body else 1, is_bias].append(parameter)

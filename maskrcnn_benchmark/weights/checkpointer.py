@@ -68,7 +68,7 @@ class Checkpointer:
         if self.cfg is not None:
             data["config"] = flatten(self.cfg)
         for key in ("conventions", *_CLASS_KEYS):
-            if hasattr(model, key):
+            if getattr(model, key, None):
                 data[key] = getattr(model, key)
         return data | extras
 

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data import classification_entries as class_entries
 from maskrcnn_benchmark.data.catalog import build_datasets, classes_of
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
@@ -26,6 +25,8 @@ from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import TestViews, augmentation, padded
 from maskrcnn_benchmark.data.transforms import build_transforms
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_batch import InputFormat
 from maskrcnn_benchmark.utils import comm
@@ -66,7 +67,7 @@ def training_loader(
             f"SOLVER.IMS_PER_BATCH is {total}, which {ranks} ranks cannot share. "
             f"Make it a multiple of {ranks}."
         )
-    if classifies(cfg):
+    if describe(cfg).classifies:
         dataset = class_entries.build_dataset(cfg, cfg.DATASETS.TRAIN, True, classes)
         source: Source = ClassBatches(cfg, dataset, True)
         groups, repeats = np.zeros(len(dataset), bool), None
@@ -104,7 +105,7 @@ def _groups(cfg: Config, datasets: Sequence[Any]) -> NDArray[np.bool_]:
 def evaluation_loaders(
     cfg: Config, distributed: bool, classes: Classes | None = None
 ) -> list[EvaluationLoader]:
-    if classifies(cfg):
+    if describe(cfg).classifies:
         return [_class_loader(cfg, entry, distributed, classes) for entry in cfg.DATASETS.TEST]
     if views := merged_views(cfg):
         cfg = cfg.clone()
@@ -121,7 +122,7 @@ def merged_views(cfg: Config) -> TestViews | None:
     options = cfg.TEST.BBOX_AUG
     if not options.ENABLED:
         return None
-    if cfg.INPUT.FIXED_SIZE or (cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON):
+    if cfg.INPUT.FIXED_SIZE or describe(cfg).task == PROPOSALS:
         raise InputError(
             "TEST.BBOX_AUG works with neither INPUT.FIXED_SIZE nor MODEL.RPN_ONLY. "
             "Set TEST.BBOX_AUG.ENABLED False."
@@ -207,17 +208,18 @@ def _image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
 
 def _check_tasks(cfg: Config, datasets: Sequence[Any]) -> None:
     """Refuse a head that would have nothing to learn from."""
-    if not all(map(_is_table, datasets)) or cfg.MODEL.RPN_ONLY or cfg.MODEL.RETINANET_ON:
+    if not all(map(_is_table, datasets)):
         return
+    outputs = describe(cfg)
     tables = [dataset.table for dataset in datasets]
     names = ", ".join(str(table.source) for table in tables)
-    if cfg.MODEL.MASK_ON and not any(table.has_mask().any() for table in tables):
+    if outputs.masks and not any(table.has_mask().any() for table in tables):
         raise InputError(f"There are no masks in {names}. Set MODEL.MASK_ON False.")
-    if cfg.MODEL.KEYPOINT_ON:
+    if outputs.keypoints:
         counts = {table.keypoints.shape[1] for table in tables} - {0}
         if not counts:
             raise InputError(f"There are no keypoints in {names}. Set MODEL.KEYPOINT_ON False.")
-        if counts != {given := cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES}:
+        if counts != {given := outputs.keypoints}:
             raise InputError(
                 f"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES is {given}, but the objects of {names} have "
                 f"{' or '.join(map(str, sorted(counts)))} keypoints. Set it to their number."

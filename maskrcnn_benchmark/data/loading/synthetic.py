@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.data.loading.views import padded
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.objects import Objects, Outlines
 from maskrcnn_benchmark.structures.pixels import Pixels
@@ -23,7 +23,7 @@ def synthetic_batch(cfg: Config, count: int, size: tuple[int, int]) -> tuple[Ima
     pixels = torch.from_numpy(rng.integers(256, size=shape, dtype=np.uint8))
     sizes = [size[::-1]] * count
     images = ImageBatch(pixels, torch.tensor(sizes).float(), sizes, InputFormat.of(cfg.INPUT))
-    if classifies(cfg):
+    if describe(cfg).classifies:
         return images, torch.from_numpy(rng.integers(cfg.MODEL.CLASSIFIER.NUM_CLASSES, size=count))
     objects = [_objects(cfg, size, rng) for _ in range(count)]
     return images, Targets.collate(objects, Pixels(cfg.MODEL.BOX_CONVENTION))
@@ -33,13 +33,14 @@ def _objects(cfg: Config, size: tuple[int, int], rng: np.random.Generator) -> Ob
     corner = rng.uniform(0, 0.5, (_OBJECTS, 2))
     boxes = np.hstack([corner, corner + rng.uniform(0.1, 0.45, (_OBJECTS, 2))]) * np.tile(size, 2)
     objects = Objects(size, boxes.astype(np.float32), np.ones(_OBJECTS, np.int64))
-    if cfg.MODEL.MASK_ON:
+    outputs = describe(cfg)
+    if outputs.masks:
         numbers = np.arange(_OBJECTS + 1, dtype=np.int32)
         spans = np.pad(np.stack([numbers[:-1], numbers[1:]], 1), ((0, 0), (0, 2)))
         triangles = objects.boxes[:, [0, 1, 2, 1, 2, 3]].reshape(-1, 2)
         objects.outlines = Outlines(spans, vertex_starts=3 * numbers, vertices=triangles)
-    if cfg.MODEL.KEYPOINT_ON:
-        points = np.ones((_OBJECTS, cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES, 3), np.float32)
+    if outputs.keypoints:
+        points = np.ones((_OBJECTS, outputs.keypoints, 3), np.float32)
         points[..., :2] = (boxes[:, None, :2] + boxes[:, None, 2:]) / 2
         objects.keypoints = points
     return objects

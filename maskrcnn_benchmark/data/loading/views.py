@@ -6,6 +6,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import torch
 import torchvision.transforms.functional as F
 from numpy.typing import NDArray
 from PIL import Image
@@ -14,6 +15,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bitmaps import HALF
+from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.objects import Objects, Outlines
 from maskrcnn_benchmark.structures.pixels import Pixels
 
@@ -143,6 +145,14 @@ class Augmentation:
         return [
             self.fixed_size or resized_size(*source, side, self.max_size) for side in self.min_sizes
         ]
+
+    def batch(self, image: NDArray[np.uint8], form: InputFormat, multiple: int) -> ImageBatch:
+        """One RGB image [H, W, 3] as a test loader would give it, padded to a `multiple`."""
+        view = self.draw((image.shape[1], image.shape[0]), np.random.default_rng(0))
+        sizes = [view.size[::-1]]
+        pixels = torch.zeros(1, *padded(sizes[0], multiple), image.shape[2], dtype=torch.uint8)
+        view.render(np.ascontiguousarray(image), pixels.numpy()[0])
+        return ImageBatch(pixels, torch.tensor(sizes).float(), sizes, form)
 
     def draw_colours(self, rng: np.random.Generator) -> tuple[tuple[int, float], ...]:
         colours = []

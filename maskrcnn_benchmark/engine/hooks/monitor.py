@@ -13,7 +13,7 @@ import torch
 from maskrcnn_benchmark.engine.faults import image_names
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
-from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead
+from maskrcnn_benchmark.modeling.roi_heads.head import take_dropped
 from maskrcnn_benchmark.reporting.console import TrainingConsole
 from maskrcnn_benchmark.reporting.sinks import Dashboard, MetricsFile, Sink, TensorBoardSink
 from maskrcnn_benchmark.reporting.trackers import Tracker
@@ -142,14 +142,12 @@ def _check_device_flags(trainer: Trainer) -> None:
             f"By step {trainer.iteration}, the gradients of the loss overflowed float16 until its "
             f"scale fell to {scale:g}. Use DTYPE bfloat16, or lower SOLVER.BASE_LR."
         )
-    for head in trainer.model.modules():
-        if isinstance(head, InstanceHead) and (dropped := int(head.dropped)):
-            head.dropped.zero_()
-            logger.warning(
-                "%d positive RoIs found no slot in the mask head up to step %d. "
-                "Raise MODEL.ROI_MASK_HEAD.SLOTS_PER_IMAGE, or set it to 0.",
-                *(dropped, trainer.iteration),
-            )
+    if dropped := take_dropped(trainer.model):
+        logger.warning(
+            "%d positive RoIs found no slot in the mask head up to step %d. "
+            "Raise MODEL.ROI_MASK_HEAD.SLOTS_PER_IMAGE, or set it to 0.",
+            *(dropped, trainer.iteration),
+        )
 
 
 def _peak_megabytes(device: torch.device) -> float:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from maskrcnn_benchmark.config.tasks import CLASSIFICATION
 from maskrcnn_benchmark.engine.detection import Share
 from maskrcnn_benchmark.engine.distributed.ranks import share_statistics
 from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, main_score
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
 from maskrcnn_benchmark.utils.seeds import seed_everything
 from maskrcnn_benchmark.utils.threads import in_thread
 

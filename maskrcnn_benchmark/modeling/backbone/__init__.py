@@ -8,19 +8,20 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.tasks import classifies
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.backbone.fpn import FPN, LastLevelMaxPool, LastLevelP6P7
 from maskrcnn_benchmark.modeling.backbone.resnet import BLOCK_COUNTS, ResNet
 from maskrcnn_benchmark.modeling.backbone.speedy import SpeedyNet
 from maskrcnn_benchmark.modeling.backbone.timm_body import TimmBody
 from maskrcnn_benchmark.modeling.blocks import conv_unit, fan_in_uniform, section_norm
+from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import BACKBONES
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
-__all__ = ["build_backbone"]
 
+class Backbone(FastPath, nn.Sequential):
+    fast_path = True
 
-class Backbone(nn.Sequential):
     out_channels: int
 
 
@@ -70,15 +71,17 @@ def _speedy(cfg: Config) -> Backbone:
     return _chain(widths[-1], body=SpeedyNet(len(cfg.INPUT.PIXEL_MEAN), widths))
 
 
-def _timm(name: str, cfg: Config) -> Backbone:
+def _timm(name: str, cfg: Config, last_map: bool) -> Backbone:
     if cfg.MODEL.RPN.USE_FPN or cfg.MODEL.RETINANET_ON:
         return _with_pyramid(cfg, TimmBody(cfg, name, (4, 8, 16, 32)), cfg.MODEL.RETINANET_ON)
-    body = TimmBody(cfg, name, () if classifies(cfg) else cfg.MODEL.RPN.ANCHOR_STRIDE[:1])
+    body = TimmBody(cfg, name, () if last_map else cfg.MODEL.RPN.ANCHOR_STRIDE[:1])
     return _chain(body.stage_channels[-1], body=body)
 
 
-def build_backbone(cfg: Config) -> nn.Module:
+def build_backbone(cfg: Config, last_map: bool = False) -> nn.Module:
+    """With `last_map`, a timm body without a pyramid gives its last map, whatever the anchors."""
     name = cfg.MODEL.BACKBONE.CONV_BODY
     if name.startswith("timm/") and name not in BACKBONES:
-        return _timm(name.removeprefix("timm/"), cfg)
-    return BACKBONES[name](cfg)
+        return _timm(name.removeprefix("timm/"), cfg, last_map)
+    with building(cfg):
+        return BACKBONES[name](cfg)

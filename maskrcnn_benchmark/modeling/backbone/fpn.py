@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.layers.convolution import conv_block
 from maskrcnn_benchmark.modeling.blocks import conv_unit, fan_in_uniform
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
 class LastLevelMaxPool(nn.Module):
@@ -37,11 +38,13 @@ def _enlarged(coarse: Tensor, like: Tensor) -> Tensor:
         return F.interpolate(coarse, like.shape[2:], mode="nearest")
 
 
-class FPN(nn.Module):
+class FPN(FastPath, nn.Module):
     """Takes maps from fine to coarse. A level with 0 in `in_channels_list` is left out.
 
     `conv_block(in_channels, out_channels, kernel_size)` makes each convolution.
     """
+
+    fast_path = True
 
     def __init__(
         self,

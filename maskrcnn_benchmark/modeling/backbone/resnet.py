@@ -14,6 +14,7 @@ from maskrcnn_benchmark.layers.convolution import conv_block
 from maskrcnn_benchmark.layers.deformable import DFConv2d
 from maskrcnn_benchmark.layers.norm import Norm
 from maskrcnn_benchmark.modeling.blocks import fan_in_uniform, initialised, make_norm
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 BLOCK_COUNTS = {
     18: (2, 2, 2, 2),
@@ -160,8 +161,10 @@ def make_stage(
     return stage.requires_grad_(not frozen), style.out_channels
 
 
-class ResNet(nn.Module):
+class ResNet(FastPath, nn.Module):
     """Returns the last stage for a `-C4` or `-C5` CONV_BODY, and otherwise all four."""
+
+    fast_path = True
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()

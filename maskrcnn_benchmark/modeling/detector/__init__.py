@@ -1,13 +1,59 @@
-"""Whole models."""
+"""Whole models: which family a config selects, what that family outputs, and its network."""
+
+from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
-from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.modeling.detector import classifier, generalized_rcnn  # noqa: F401
+from maskrcnn_benchmark.config import Config, flatten
+from maskrcnn_benchmark.config.defaults import DEFAULTS
+from maskrcnn_benchmark.modeling.detector import classifier  # noqa: F401  (it registers)
+from maskrcnn_benchmark.modeling.detector.family import Outputs
+from maskrcnn_benchmark.modeling.detector.generalized_rcnn import GeneralizedRCNN
+from maskrcnn_benchmark.modeling.detector.network import Network
+from maskrcnn_benchmark.modeling.detector.retinanet import RetinaNet
+from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
 
-__all__ = ["build_detection_model"]
+
+def describe(cfg: Config) -> Outputs:
+    """What the config's model outputs.
+
+    An entry of META_ARCHITECTURES without `describe` is taken to follow an R-CNN's keys. It may
+    count its classes with either family's key, or with a NUM_CLASSES that its module adds.
+    """
+    family = META_ARCHITECTURES.get(cfg.MODEL.META_ARCHITECTURE)
+    if family is not None and hasattr(family, "describe"):
+        return family.describe(cfg)
+    own = [key for key in flatten(cfg) if key.endswith(".NUM_CLASSES") and key not in DEFAULTS]
+    guessed = ("MODEL.ROI_BOX_HEAD.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES", *own)
+    return replace(GeneralizedRCNN.describe(cfg), guessed_class_keys=guessed)
 
 
 def build_detection_model(cfg: Config) -> nn.Module:
-    return META_ARCHITECTURES[cfg.MODEL.META_ARCHITECTURE](cfg)
+    family = META_ARCHITECTURES[cfg.MODEL.META_ARCHITECTURE]
+    if family is GeneralizedRCNN and cfg.MODEL.RETINANET_ON:
+        family = RetinaNet
+    with building(cfg):
+        model = family(cfg)
+    if isinstance(model, Network):
+        model.adopt(model.conventions)
+    return model
+
+
+def classes_of_model(model: nn.Module) -> Classes | None:
+    """What the labels of any module mean, if training or its weights have said."""
+    names, ids = (getattr(unwrap(model), name, ()) for name in ("class_names", "class_ids"))
+    return Classes(tuple(names), tuple(ids)) if names and ids else None
+
+
+def name_classes(model: nn.Module, classes: Classes) -> None:
+    bare: Any = unwrap(model)
+    bare.class_names, bare.class_ids = list(classes.names), list(classes.ids)
+
+
+def in_backbone_body(parameter_name: str) -> bool:
+    """Whether a parameter is in the part that starts from ImageNet weights."""
+    return bare_key(parameter_name).startswith("backbone.body.")

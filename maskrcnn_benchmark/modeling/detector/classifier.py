@@ -1,5 +1,7 @@
 """A classifier over any backbone, to pre-train it."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,14 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import conventions_of
+from maskrcnn_benchmark.modeling.backbone import build_backbone
 from maskrcnn_benchmark.modeling.backbone.resnet import ResNet
+from maskrcnn_benchmark.modeling.backbone.speedy import Whitening
 from maskrcnn_benchmark.modeling.blocks import initialised, small_normal
+from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Outputs
 from maskrcnn_benchmark.modeling.detector.network import Network
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.structures.image_list import ImageList, to_image_list
 
 _OF_BACKBONES = ("INPUT.", "MODEL.RESNETS.", "MODEL.FROZEN_BN_EPS")
+_WHITENING_PIXELS = 5_000_000
 
 
 @META_ARCHITECTURES.register("Classifier")
@@ -24,12 +30,20 @@ class Classifier(Network):
     It pools each of the backbone's maps and averages them, so a pyramid is trained too.
     """
 
+    fast_path = True
+
+    @classmethod
+    def describe(cls, cfg: Config) -> Outputs:
+        return Outputs("MODEL.CLASSIFIER.NUM_CLASSES", CLASSIFICATION)
+
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
+        self.backbone = build_backbone(cfg, last_map=True)
         options = cfg.MODEL.CLASSIFIER
         self.pooling, self.logit_scale = options.POOLING, options.LOGIT_SCALE
         self.smoothing, self.flip_average = options.LABEL_SMOOTHING, cfg.TEST.FLIP_AVERAGE
         self.loss_scale = cfg.SOLVER.IMS_PER_BATCH if options.SUM_LOSS else 1
+        self.whitening_images = _WHITENING_PIXELS // math.prod(cfg.INPUT.FIXED_SIZE) + 1
         linear = nn.Linear(self.backbone.out_channels, options.NUM_CLASSES, options.BIAS)
         self.class_logits = initialised(linear, small_normal)
         if isinstance(body := getattr(self.backbone, "body", None), ResNet):
@@ -37,15 +51,22 @@ class Classifier(Network):
                 if weight.dim() == 4 and ".offset." not in name:
                     nn.init.kaiming_normal_(weight, nonlinearity="relu")
         self.conventions = {
-            k: v for k, v in conventions_of(cfg).items() if k.startswith(_OF_BACKBONES)
+            k: v for k, v in self.conventions.items() if k.startswith(_OF_BACKBONES)
         }
         for norm in self.modules():
             if isinstance(norm, nn.modules.batchnorm._BatchNorm):  # A detector may freeze it.
                 self.conventions["MODEL.FROZEN_BN_EPS"] = norm.eps
-        self.adopt(self.conventions)
 
-    def has_fixed_shapes(self, device: torch.device) -> bool:
-        return self.built_in_backbone
+    def class_layers(self) -> ClassLayers:
+        return {"class_logits": ClassRows()}
+
+    def calibrate(self, sample: Callable[[int], ImageList]) -> None:
+        for layer in self.modules():
+            if isinstance(layer, Whitening) and not layer.fitted:
+                layer.fit(self.input_adapter(sample(self.whitening_images)))
+
+    def export_obstacle(self) -> str:
+        return "it is a classifier. Start a detector from it"
 
     def _logits(self, x: Tensor) -> Tensor:
         pool = F.adaptive_max_pool2d if self.pooling == "max" else F.adaptive_avg_pool2d

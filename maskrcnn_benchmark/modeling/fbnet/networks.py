@@ -19,6 +19,7 @@ from maskrcnn_benchmark.modeling.fbnet.blocks import Style, chain
 from maskrcnn_benchmark.modeling.fbnet.table import Table, read_table
 from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.roi_heads.box_head.extractors import PooledNetwork
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 _NORMS = {"bn": "BN", "syncbn": "SyncBN", "af": "FrozenBN", "gn": "GN"}
 
@@ -52,8 +53,10 @@ class AnchorPredictor(nn.Module):
         return logits, [conv_block(level, self.bbox_pred) for level in x]
 
 
-class ProposalHead(nn.Sequential):
-    """Blocks, then predictors. A class of its own, so that it counts as built in."""
+class ProposalHead(FastPath, nn.Sequential):
+    """Blocks, then predictors."""
+
+    fast_path = True
 
 
 def _fitted(norm: Norm, channels: int) -> nn.Module:

@@ -8,10 +8,13 @@ from maskrcnn_benchmark.layers.convolution import conv_block
 from maskrcnn_benchmark.layers.norm import Norm
 from maskrcnn_benchmark.modeling.blocks import conv_unit, fan_out_normal
 from maskrcnn_benchmark.modeling.poolers import Pooler, Regions
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
-class ConvExtractor(nn.Module):
+class ConvExtractor(FastPath, nn.Module):
     """3x3 convolutions with ReLU, named `<prefix>1`, `<prefix>2` and so on."""
+
+    fast_path = True
 
     def __init__(
         self,

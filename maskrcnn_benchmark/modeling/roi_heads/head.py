@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.assignment import wants_padding
+from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
-from maskrcnn_benchmark.utils.ownership import is_built_in
+from maskrcnn_benchmark.utils.fast_path import has_fast_path
 
 
 class RoiHead(nn.Module):
@@ -18,15 +19,17 @@ class RoiHead(nn.Module):
         self.feature_extractor, self.predictor, self.padding = feature_extractor, predictor, padding
         # Padding must not reach batch statistics, or code that expects BoxLists.
         live_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.modules())
-        self.standard = is_built_in(feature_extractor) and is_built_in(predictor) and not live_norm
+        self.standard = (
+            has_fast_path(feature_extractor) and has_fast_path(predictor) and not live_norm
+        )
 
     def keeps_padding(self, device: torch.device) -> bool:
         return wants_padding(self.padding, device) and self.standard
 
     def extract(self, features: Sequence[Tensor], rois: Rois) -> Tensor:
-        if is_built_in(self.feature_extractor):
+        if has_fast_path(self.feature_extractor):
             x = self.feature_extractor(features, rois)
-            return x if is_built_in(self.predictor) else x.contiguous()
+            return x if has_fast_path(self.predictor) else x.contiguous()
         return self.feature_extractor([level.contiguous() for level in features], rois.boxlists())
 
 
@@ -64,7 +67,7 @@ class InstanceHead(RoiHead):
         return self._maps(super().extract(features, rois))
 
     def _maps(self, x: Tensor) -> Tensor:
-        if self.shared and x.dim() != 4 and is_built_in(self.predictor):
+        if self.shared and x.dim() != 4 and has_fast_path(self.predictor):
             raise InputError(
                 "The box head's feature extractor gives vectors, but masks and keypoints need "
                 "maps. Set SHARE_BOX_FEATURE_EXTRACTOR of their head to False."
@@ -79,3 +82,25 @@ def check_resolution(section: str, given: int, logits: Tensor) -> None:
             f"MODEL.{section}.RESOLUTION is {given}, but the head predicts {side}x{side}. "
             f"Set it to {side}, or change POOLER_RESOLUTION."
         )
+
+
+def take_dropped(model: nn.Module) -> int:
+    """The positives that found no slot in any of the model's heads, since this was last asked."""
+    heads = [module for module in model.modules() if isinstance(module, InstanceHead)]
+    total = sum(int(head.dropped) for head in heads)
+    for head in heads:
+        head.dropped.zero_()
+    return total
+
+
+class ExtraHead(nn.Module):
+    """`features` are the backbone's maps. Each list has one BoxList for each image."""
+
+    def losses(
+        self, features: Sequence[Tensor], samples: list[BoxList], targets: Sequence[BoxList]
+    ) -> dict[str, Tensor]:
+        """`samples` are the box head's, with `labels` (0 is background) and `matched_idxs`."""
+        raise NotImplementedError
+
+    def annotate(self, features: Sequence[Tensor], detections: list[BoxList]) -> None:
+        """Add fields to the detections."""

@@ -11,6 +11,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.assignment import masked_mean
 from maskrcnn_benchmark.modeling.blocks import fan_out_normal, initialised, section_norm
+from maskrcnn_benchmark.modeling.class_layers import ClassLayers
 from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.registry import (
     ROI_KEYPOINT_FEATURE_EXTRACTORS,
@@ -23,9 +24,12 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
-class KeypointPredictor(nn.Module):
+class KeypointPredictor(FastPath, nn.Module):
+    fast_path = True
+
     def __init__(self, in_channels: int, keypoints: int) -> None:
         super().__init__()
         enlarge = nn.ConvTranspose2d(in_channels, keypoints, 4, 2, 1)
@@ -70,6 +74,9 @@ class KeypointHead(InstanceHead):
     def __init__(self, *args: Any, resolution: int, count: int) -> None:
         super().__init__(*args)
         self.resolution, self.count = resolution, count
+
+    def class_layers(self) -> ClassLayers:
+        return {"predictor.kps_score_lowres": None}
 
     def losses(
         self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets

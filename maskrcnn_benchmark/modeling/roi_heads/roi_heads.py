@@ -3,21 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import ROI_HEADS
 from maskrcnn_benchmark.modeling.roi_heads.box_head.box_head import BoxHead, build_box_head
-from maskrcnn_benchmark.modeling.roi_heads.extra_head import ExtraHead
+from maskrcnn_benchmark.modeling.roi_heads.head import ExtraHead
 from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import build_keypoint_head
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask_head
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
-class RoiHeads(nn.ModuleDict):
+class RoiHeads(FastPath, nn.ModuleDict):
+    fast_path = True
+
     box: BoxHead
 
     def _followers(self) -> list[Any]:
@@ -35,8 +40,7 @@ class RoiHeads(nn.ModuleDict):
     ) -> tuple[Tensor | None, Rois | list[BoxList], dict[str, Tensor]]:
         """In training: the box features, their RoIs and the losses. Else None, detections, {}."""
         if not self.training:
-            candidates = self.box.candidates(features, Rois.of(proposals))
-            return None, self.annotate(features, self.box.rules.suppressor(candidates)), {}
+            return None, self.finish(features, self.candidates(features, proposals)), {}
         assert targets is not None
         truth = Targets.of(targets)
         samples = self.box.sample(BoxBatch.of(proposals), truth)
@@ -51,8 +55,16 @@ class RoiHeads(nn.ModuleDict):
                 losses.update(extra.losses(maps, unpadded.boxlists(), truth))
         return x, samples, losses
 
-    def annotate(self, features: Sequence[Tensor], detections: Rois) -> list[BoxList]:
-        """Each image's detections, with their masks and keypoints."""
+    def has_fixed_shapes(self, device: torch.device) -> bool:
+        heads = self.box, *self._followers()
+        return not self.extras and all(head.keeps_padding(device) for head in heads)
+
+    def candidates(self, features: Sequence[Tensor], proposals: Sequence[BoxList]) -> Rois:
+        return self.box.candidates(features, Rois.of(proposals))
+
+    def finish(self, features: Sequence[Tensor], candidates: Rois) -> list[BoxList]:
+        """Each image's detections among the `candidates`, with their masks and keypoints."""
+        detections = self.box.rules.suppressor(candidates)
         found = detections.boxlists()
         for head in self._followers():
             head.annotate(features, detections, found)
@@ -69,6 +81,11 @@ def build_roi_heads(cfg: Config, in_channels: int) -> Any:
         if cfg.MODEL.ROI_HEADS.EXTRA:
             raise InputError("This model has no RoI heads, so MODEL.ROI_HEADS.EXTRA must be empty.")
         return []
+    with building(cfg):
+        return _build_heads(cfg, in_channels)
+
+
+def _build_heads(cfg: Config, in_channels: int) -> RoiHeads:
     heads = RoiHeads({"box": build_box_head(cfg, in_channels)})
     if cfg.MODEL.MASK_ON:
         heads["mask"] = build_mask_head(cfg, in_channels, heads.box)

@@ -14,11 +14,14 @@ from maskrcnn_benchmark.layers.convolution import conv2d, conv_block
 from maskrcnn_benchmark.modeling.blocks import initialised, small_normal
 from maskrcnn_benchmark.modeling.registry import RPN_HEADS
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 _CHANNEL_MULTIPLE = 8  # what matrix units want
 
 
-class RPNHead(nn.Module):
+class RPNHead(FastPath, nn.Module):
+    fast_path = True
+
     def __init__(self, channels: int, num_anchors: int, num_convs: int) -> None:
         super().__init__()
         convs = [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(num_convs)]

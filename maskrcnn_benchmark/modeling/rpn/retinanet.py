@@ -16,15 +16,17 @@ from maskrcnn_benchmark.modeling.assignment import Thresholds, wants_padding
 from maskrcnn_benchmark.modeling.blocks import conv_layers, conv_unit, small_normal
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder, make_coder
 from maskrcnn_benchmark.modeling.box_loss import BoxLoss
+from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
-from maskrcnn_benchmark.modeling.suppression import Suppressor
+from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
 from maskrcnn_benchmark.structures.image_batch import padded_size, sizes_of
 from maskrcnn_benchmark.structures.image_list import ImageList
 from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 Levels = tuple[list[Tensor], list[Tensor], list[Tensor]]
 """Each level's anchors [A, 4], logits [N, A, C] and codes [N, A, 4]."""
@@ -82,7 +84,11 @@ class RetinaNetRules:
     padding: str
 
 
-class RetinaNet(nn.Module):
+class DenseDetector(FastPath, nn.Module):
+    """RetinaNet without its backbone."""
+
+    fast_path = True
+
     def __init__(self, anchors: AnchorGenerator, head: nn.Module, rules: RetinaNetRules) -> None:
         super().__init__()
         self.anchor_generator, self.head, self.rules = anchors, head, rules
@@ -102,6 +108,14 @@ class RetinaNet(nn.Module):
     def keeps_padding(self, device: torch.device) -> bool:
         """If not, the box tower runs only around positives, which are all that its loss reads."""
         return wants_padding(self.rules.padding, device) or not is_plain(self.head, RetinaNetHead)
+
+    def has_fixed_shapes(self, device: torch.device) -> bool:
+        return type(self.head) is RetinaNetHead and self.keeps_padding(device)
+
+    def class_layers(self) -> ClassLayers:
+        anchors = self.anchor_generator.per_cell
+        rows = ClassRows(self.rules.first_label, groups=anchors, background_varies=True)
+        return {"head.cls_logits": rows}
 
     def predict(self, images: ImageList, features: Sequence[Tensor]) -> Levels:
         logits, codes = self.head(features)
@@ -145,7 +159,7 @@ class RetinaNet(nn.Module):
 
     def decode(self, levels: Levels, sizes: Tensor) -> Rois:
         rules, pixels = self.rules, self.rules.coder.pixels
-        best = [best_pairs(a, b, c, rules.before_nms) for a, b, c in zip(*levels)]
+        best = [_best_of_level(a, b, c, rules.before_nms) for a, b, c in zip(*levels)]
         chosen, scores, offsets, columns = (torch.cat(parts, 1) for parts in zip(*best))
         boxes = clip_boxes(rules.coder.decode(offsets, chosen), sizes[:, None], pixels)
         fields = {"scores": scores.sigmoid(), "labels": columns + rules.first_label}
@@ -154,19 +168,15 @@ class RetinaNet(nn.Module):
         return found.select(found.valid, None)[0]
 
 
-def best_pairs(anchors: Tensor, logits: Tensor, codes: Tensor, count: int) -> tuple[Tensor, ...]:
-    """The anchors [N, K, 4], logits [N, K], codes [N, K, 4] and columns [N, K] of the best pairs.
-
-    They all belong to the `count` anchors whose best class is best, so only those are ranked.
-    """
-    classes = logits.shape[2]
-    rows = logits.amax(2).float().topk(min(count, len(anchors)), sorted=False).indices
-    scores, places = take(logits, rows).flatten(1).float().topk(min(count, rows.shape[1] * classes))
-    rows = rows.gather(1, places // classes)
-    return anchors[rows], scores, take(codes, rows), places % classes
+def _best_of_level(
+    anchors: Tensor, logits: Tensor, codes: Tensor, count: int
+) -> tuple[Tensor, ...]:
+    """The best pairs' anchors [N, K, 4], logits [N, K], codes [N, K, 4] and columns [N, K]."""
+    rows, columns, scores = best_pairs(logits, count)
+    return anchors[rows], scores, take(codes, rows), columns
 
 
-def build_retinanet(cfg: Config, in_channels: int) -> RetinaNet:
+def build_retinanet(cfg: Config, in_channels: int) -> DenseDetector:
     options, pixels = cfg.MODEL.RETINANET, Pixels(cfg.MODEL.BOX_CONVENTION)
     steps = options.SCALES_PER_OCTAVE
     factors = [options.OCTAVE ** (step / steps) for step in range(steps)]
@@ -191,4 +201,4 @@ def build_retinanet(cfg: Config, in_channels: int) -> RetinaNet:
         cfg.MODEL.ROI_HEADS.PADDING,
     )
     layout = anchors.per_cell, rules.columns, options.NUM_CONVS, options.PRIOR_PROB
-    return RetinaNet(anchors, RetinaNetHead(in_channels, *layout), rules)
+    return DenseDetector(anchors, RetinaNetHead(in_channels, *layout), rules)

@@ -16,6 +16,7 @@ from maskrcnn_benchmark.modeling.assignment import (
 )
 from maskrcnn_benchmark.modeling.box_coder import make_coder
 from maskrcnn_benchmark.modeling.box_loss import BoxLoss
+from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import RPN_HEADS
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
 from maskrcnn_benchmark.modeling.rpn.head import RPNHead
@@ -27,10 +28,12 @@ from maskrcnn_benchmark.structures.image_batch import padded_size, sizes_of
 from maskrcnn_benchmark.structures.image_list import ImageList
 from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.targets import Targets
-from maskrcnn_benchmark.utils.ownership import is_built_in
+from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
 
 
-class RPN(nn.Module):
+class RPN(FastPath, nn.Module):
+    fast_path = True
+
     def __init__(
         self,
         anchor_generator: AnchorGenerator,
@@ -57,7 +60,7 @@ class RPN(nn.Module):
     ) -> tuple[Sequence[BoxList], dict[str, Tensor]]:
         """The proposals and, in training, the losses."""
         anchors, sizes = self.anchor_generator(features, padded_size(images)), sizes_of(images)
-        if not is_built_in(self.head):  # Old heads call `view` on their maps.
+        if not has_fast_path(self.head):  # Old heads call `view` on their maps.
             features = [level.contiguous() for level in features]
         if not self.training:
             logits, codes = self.head(features)
@@ -65,7 +68,8 @@ class RPN(nn.Module):
                 return self.test_selector(anchors, logits, codes, sizes), {}
         assert targets is not None
         truth = Targets.of(targets)
-        dense = None if type(self.head) is RPNHead else self.head(features)
+        is_sparse = isinstance(self.head, RPNHead) and self.head.fast_path
+        dense = None if is_sparse else self.head(features)
         losses = self._losses(torch.cat(anchors), features, dense, truth, sizes)
         if self.train_selector is None:
             return [], losses
@@ -73,6 +77,9 @@ class RPN(nn.Module):
             logits, codes = dense or self.head(features)
             proposals = self.train_selector(anchors, logits, codes, sizes)
         return with_truth(proposals, truth), losses
+
+    def has_fixed_shapes(self, device: torch.device) -> bool:
+        return has_fast_path(self.head)
 
     def _losses(
         self, anchors: Tensor, features: Sequence[Tensor], dense: Any, truth: Targets, sizes: Tensor
@@ -126,9 +133,11 @@ def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
             options.MIN_SIZE,
         )
 
+    with building(cfg):
+        head = RPN_HEADS[options.RPN_HEAD](cfg, in_channels, anchors.per_cell)
     return RPN(
         anchors,
-        RPN_HEADS[options.RPN_HEAD](cfg, in_channels, anchors.per_cell),
+        head,
         Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, True, pixels),
         Sampler(options.BATCH_SIZE_PER_IMAGE, options.POSITIVE_FRACTION),
         options.STRADDLE_THRESH,

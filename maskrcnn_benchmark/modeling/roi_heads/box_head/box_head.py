@@ -16,8 +16,9 @@ from maskrcnn_benchmark.modeling.assignment import (
 )
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder, make_coder
 from maskrcnn_benchmark.modeling.box_loss import BoxLoss
+from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
 from maskrcnn_benchmark.modeling.registry import ROI_BOX_FEATURE_EXTRACTORS, ROI_BOX_PREDICTOR
-from maskrcnn_benchmark.modeling.roi_heads.box_head import extractors, predictor  # noqa: F401
+from maskrcnn_benchmark.modeling.roi_heads.box_head import extractors  # noqa: F401  (it registers)
 from maskrcnn_benchmark.modeling.roi_heads.head import RoiHead
 from maskrcnn_benchmark.modeling.suppression import Suppressor
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
@@ -43,6 +44,10 @@ class BoxHead(RoiHead):
     ) -> None:
         super().__init__(feature_extractor, last_layers, padding)
         self.rules = rules
+
+    def class_layers(self) -> ClassLayers:
+        boxes = None if self.rules.class_agnostic else ClassRows(0, width=4)
+        return {"predictor.cls_score": ClassRows(0), "predictor.bbox_pred": boxes}
 
     def sample(self, proposals: BoxBatch, targets: Targets) -> Rois:
         """RoIs with `labels`, 0 for negatives, and their objects' slots in `matched_idxs`."""

@@ -1,6 +1,7 @@
-"""The box head's feature extractors. Each maps (features, RoIs) to [R, out_channels, ...]."""
+"""The box head's networks. A feature extractor maps (features, RoIs) to [R, out_channels, ...]."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,12 +11,20 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.convolution import ConvSequence, is_plain, linear_of_maps
 from maskrcnn_benchmark.layers.norm import Norm
 from maskrcnn_benchmark.modeling.backbone.resnet import make_stage
-from maskrcnn_benchmark.modeling.blocks import conv_layers, linear_unit, section_norm, small_normal
+from maskrcnn_benchmark.modeling.blocks import (
+    conv_layers,
+    initialised,
+    linear_unit,
+    section_norm,
+    small_normal,
+)
 from maskrcnn_benchmark.modeling.poolers import Pooler, Regions, make_pooler
 from maskrcnn_benchmark.modeling.registry import (
     ROI_BOX_FEATURE_EXTRACTORS,
+    ROI_BOX_PREDICTOR,
     ROI_MASK_FEATURE_EXTRACTORS,
 )
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
 def _first_linear(x: Tensor, layer: nn.Module) -> Tensor:
@@ -24,8 +33,10 @@ def _first_linear(x: Tensor, layer: nn.Module) -> Tensor:
     return layer(x.flatten(1))
 
 
-class PooledNetwork(nn.Module):
+class PooledNetwork(FastPath, nn.Module):
     """Any convolutional `head` over pooled features."""
+
+    fast_path = True
 
     def __init__(self, pooler: Pooler, head: nn.Module, out_channels: int) -> None:
         super().__init__()
@@ -35,7 +46,9 @@ class PooledNetwork(nn.Module):
         return self.head(self.pooler(x, proposals))
 
 
-class TwoLinearExtractor(nn.Module):
+class TwoLinearExtractor(FastPath, nn.Module):
+    fast_path = True
+
     def __init__(self, pooler: Pooler, in_channels: int, width: int, norm: Norm | None) -> None:
         super().__init__()
         self.pooler, self.out_channels = pooler, width
@@ -46,7 +59,9 @@ class TwoLinearExtractor(nn.Module):
         return F.relu(self.fc7(F.relu(_first_linear(self.pooler(x, proposals), self.fc6))))
 
 
-class ConvLinearExtractor(nn.Module):
+class ConvLinearExtractor(FastPath, nn.Module):
+    fast_path = True
+
     def __init__(self, pooler: Pooler, convs: ConvSequence, conv_channels: int, width: int) -> None:
         super().__init__()
         self.pooler, self.xconvs, self.out_channels = pooler, convs, width
@@ -87,3 +102,26 @@ def _convs_and_linear(cfg: Config, in_channels: int) -> ConvLinearExtractor:
         in_channels = options.CONV_HEAD_DIM
     pooler = make_pooler(cfg, "ROI_BOX_HEAD")
     return ConvLinearExtractor(pooler, convs, in_channels, options.MLP_HEAD_DIM)
+
+
+class BoxPredictor(FastPath, nn.Module):
+    """From vectors, or the means of maps, to logits [R, classes] and codes [R, 4 * box_classes]."""
+
+    fast_path = True
+
+    def __init__(self, in_channels: int, classes: int, box_classes: int) -> None:
+        super().__init__()
+        self.cls_score = initialised(nn.Linear(in_channels, classes), small_normal)
+        tiny_normal = partial(nn.init.normal_, std=0.001)
+        self.bbox_pred = initialised(nn.Linear(in_channels, 4 * box_classes), tiny_normal)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.mean((2, 3)) if x.dim() == 4 else x
+        return self.cls_score(x), self.bbox_pred(x)
+
+
+@ROI_BOX_PREDICTOR.register("FastRCNNPredictor")
+@ROI_BOX_PREDICTOR.register("FPNPredictor")
+def _build(cfg: Config, in_channels: int) -> BoxPredictor:
+    classes = cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES
+    return BoxPredictor(in_channels, classes, 2 if cfg.MODEL.CLS_AGNOSTIC_BBOX_REG else classes)

@@ -10,6 +10,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.layers.convolution import is_plain
 from maskrcnn_benchmark.modeling.assignment import masked_mean
 from maskrcnn_benchmark.modeling.blocks import section_norm
+from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
 from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.registry import ROI_MASK_FEATURE_EXTRACTORS, ROI_MASK_PREDICTOR
 from maskrcnn_benchmark.modeling.roi_heads.box_head.box_head import BoxHead
@@ -27,6 +28,9 @@ class MaskHead(InstanceHead):
         """With a `masker`, predictions are pasted into the image."""
         super().__init__(*args)
         self.resolution, self.masker = resolution, masker
+
+    def class_layers(self) -> ClassLayers:
+        return {"predictor.mask_fcn_logits": ClassRows(0)}
 
     def losses(
         self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets

@@ -8,10 +8,13 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.layers.convolution import conv2d
 from maskrcnn_benchmark.modeling.blocks import fan_out_normal, initialised
 from maskrcnn_benchmark.modeling.registry import ROI_MASK_PREDICTOR
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
-class MaskPredictor(nn.Module):
+class MaskPredictor(FastPath, nn.Module):
     """A 1x1 convolution to the classes; with a `hidden` width, it follows a 2x enlargement."""
+
+    fast_path = True
 
     def __init__(self, in_channels: int, hidden: int | None, classes: int) -> None:
         super().__init__()

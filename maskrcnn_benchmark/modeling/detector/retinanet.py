@@ -1,0 +1,62 @@
+"""RetinaNet, and what it shares with an R-CNN: a backbone under a dense head with anchors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.backbone import build_backbone
+from maskrcnn_benchmark.modeling.detector.family import Outputs
+from maskrcnn_benchmark.modeling.detector.network import DetectionNetwork
+from maskrcnn_benchmark.modeling.rpn.rpn import build_rpn
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.box_batch import Rois
+from maskrcnn_benchmark.structures.image_list import ImageList
+from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils.fast_path import has_fast_path
+
+
+class AnchorNetwork(DetectionNetwork):
+    """The dense head is `rpn` in checkpoints, whether it proposes regions or detects objects."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        self.backbone = build_backbone(cfg)
+        self.rpn: Any = build_rpn(cfg, self.backbone.out_channels)
+        self.roi_heads: Any = []
+
+    def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:
+        return self.rpn(images, self.features(images), targets)[1]
+
+    def detect(self, images: ImageList) -> list[BoxList]:
+        return list(self.rpn(images, self.features(images))[0])
+
+    def candidates(self, images: ImageList, features: Sequence[Tensor]) -> Rois:
+        return self.rpn.candidates(images, features)
+
+    def offers_candidates(self) -> bool:
+        return self.fast_path and has_fast_path(self.roi_heads or self.rpn)
+
+    def has_fixed_shapes(self, device: torch.device) -> bool:
+        is_known = super().has_fixed_shapes(device) and has_fast_path(self.rpn)
+        return is_known and self.rpn.has_fixed_shapes(device)
+
+
+class RetinaNet(AnchorNetwork):
+    """The family that MODEL.RETINANET_ON selects."""
+
+    fast_path = True
+
+    @classmethod
+    def describe(cls, cfg: Config) -> Outputs:
+        if cfg.MODEL.ROI_HEADS.EXTRA:
+            raise InputError("RetinaNet has no RoI heads, so MODEL.ROI_HEADS.EXTRA must be empty.")
+        return Outputs(
+            "MODEL.RETINANET.NUM_CLASSES",
+            threshold_key="MODEL.RETINANET.INFERENCE_TH",
+            nms_key="MODEL.RETINANET.NMS_TH",
+            limit_key="TEST.DETECTIONS_PER_IMG",
+        )
