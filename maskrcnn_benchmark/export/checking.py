@@ -20,7 +20,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import ExportError
 from maskrcnn_benchmark.export.graph import deciding_head
 from maskrcnn_benchmark.export.onnx_file import MIN_SCORE, resizing_graph
-from maskrcnn_benchmark.export.runtime import Outputs, Session
+from maskrcnn_benchmark.export.runtime import Session, Tensors
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_batch import ImageBatch
@@ -57,7 +57,7 @@ def textured(height: int, width: int) -> Image:
     return (image + rng.normal(0, 6, image.shape)).clip(0, 255).astype(np.uint8)
 
 
-def outputs_of(found: BoxList) -> Outputs:
+def outputs_of(found: BoxList) -> Tensors:
     """The eager model's detections under the graph's names."""
     outputs = {"boxes": found.bbox} | {key: found.get_field(key) for key in ("scores", "labels")}
     if found.has_field("mask"):
@@ -69,7 +69,7 @@ def outputs_of(found: BoxList) -> Outputs:
     return outputs
 
 
-def unmatched(first: Outputs, second: Outputs, pixel: float) -> int:
+def unmatched(first: Tensors, second: Tensors, pixel: float) -> int:
     """How many detections of either side have no like on the other. `pixel` scales tolerances."""
     counts = len(first["scores"]), len(second["scores"])
     alike = torch.ones(counts, dtype=torch.bool)
@@ -119,7 +119,7 @@ class _Comparison:
         own.copy_(pixels)
 
         @torch.no_grad()
-        def eager(given: ImageBatch) -> Outputs:
+        def eager(given: ImageBatch) -> Tensors:
             return outputs_of(model(given)[0].resize((image.shape[1], image.shape[0])))
 
         wanted, found, pixel = eager(batch), self.detect(image), max(image.shape) / max(own.shape)

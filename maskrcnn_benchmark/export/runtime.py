@@ -1,5 +1,7 @@
-"""Run an exported model in onnxruntime."""
+"""Run an exported model in onnxruntime, on the CPU, with as many threads as torch."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,20 +9,79 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.bounding_box import BoxList, boxlist_type
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.image_batch import ImageBatch
+from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
+from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.utils.extras import import_extra
 
-Outputs = dict[str, Tensor]
+Tensors = dict[str, Tensor]
+"""A graph's outputs by name."""
+
+_TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
 
 
 class Session:
-    """`model` is a file's path or its bytes. Runs on the CPU, with as many threads as torch."""
+    """Any ONNX model whose input is `image`, from a file's path or its bytes."""
 
-    def __init__(self, model: str | bytes) -> None:
+    def __init__(self, model: str | Path | bytes) -> None:
         runtime = import_extra("onnxruntime", "export")
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         self.session: Any = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self.names = [output.name for output in self.session.get_outputs()]
 
-    def __call__(self, image: NDArray[np.uint8]) -> Outputs:
-        names = [output.name for output in self.session.get_outputs()]
-        return dict(zip(names, map(torch.from_numpy, self.session.run(None, {"image": image}))))
+    def __call__(self, image: NDArray[np.uint8]) -> Tensors:
+        arrays = self.session.run(None, {"image": image})
+        return dict(zip(self.names, map(torch.from_numpy, arrays), strict=True))
+
+
+class ExportedModel:
+    """A file that `maskrcnn export` wrote, called as an eager model is.
+
+    It takes images at their own size, since the file resizes them.
+    """
+
+    def __init__(self, model: str | Path | bytes) -> None:
+        import_extra("onnxruntime", "export")
+        name = "The ONNX model" if isinstance(model, bytes) else str(model)
+        remedy = "Name an .onnx file that `maskrcnn export` wrote."
+        if not isinstance(model, bytes) and not (model := Path(model).expanduser()).is_file():
+            raise InputError(f"{name} is not a file. {remedy}")
+        try:
+            self.session = Session(model)
+        except Exception as error:  # onnxruntime's errors have no other base in common.
+            cause = str(error).strip().splitlines()[0].rstrip(".")
+            raise InputError(f"{name} cannot be loaded: {cause}. {remedy}") from error
+        metadata = self.session.session.get_modelmeta().custom_metadata_map
+        inputs = [value.name for value in self.session.session.get_inputs()]
+        if inputs != ["image"] or not {"boxes", "scores", "labels"} <= set(self.session.names):
+            raise InputError(f"{name} does not map `image` to boxes, scores and labels. {remedy}")
+        try:
+            names, ids = (tuple(json.loads(metadata[key])) for key in ("class_names", "class_ids"))
+            self.classes, self.pixels = Classes(names, ids), Pixels(metadata["box_convention"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{name} does not state its classes and box convention. {remedy}"
+            ) from error
+        self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
+
+    def __call__(self, images: ImageBatch) -> list[BoxList]:
+        if (channels := images.pixels.shape[3]) != 3:
+            raise InputError(f"An ONNX file reads RGB images, but these have {channels} channels.")
+        pairs = zip(images.pixels.cpu().numpy(), images.image_sizes, strict=True)
+        return [self._detect(pixels[:height, :width]) for pixels, (height, width) in pairs]
+
+    def _detect(self, image: NDArray[np.uint8]) -> BoxList:
+        outputs = self.session(np.ascontiguousarray(image))
+        found = boxlist_type(self.pixels)(outputs["boxes"], (image.shape[1], image.shape[0]))
+        found.add_field("scores", outputs["scores"])
+        found.add_field("labels", outputs["labels"])
+        if "masks" in outputs:
+            found.add_field("mask", outputs["masks"])
+        if "keypoints" in outputs:
+            points, logits = outputs["keypoints"], outputs["keypoint_logits"]
+            found.add_field("keypoints", predicted_keypoints(points, logits, found.size))
+        return found

@@ -125,3 +125,11 @@ class PersonKeypoints(Keypoints):
         [12, 14], [14, 16], [11, 13], [13, 15],  # legs
         [6, 5], [12, 11],  # shoulders, hips
     ]  # fmt: skip
+
+
+def predicted_keypoints(points: Tensor, logits: Tensor, size: Sequence[Any]) -> Keypoints:
+    """A model's `points` [N, K, 2], all visible, with `logits` [N, K] as a field."""
+    kind = PersonKeypoints if points.shape[1] == len(PersonKeypoints.NAMES) else Keypoints
+    keypoints = kind(torch.cat([points, torch.ones_like(points[..., :1])], dim=2), size)
+    keypoints.add_field("logits", logits)
+    return keypoints
