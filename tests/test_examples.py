@@ -61,9 +61,9 @@ def test_a_custom_backbone_and_head(shapes, tmp_path):
     middle, end = run_and_resume("custom_model", shapes, tmp_path)
     assert changed(middle["model"], end["model"], "roi_heads.fill.")
     assert changed(middle["model"], end["model"], "backbone.stages.")
-    assert all(row["loss_fill"] > 0 for row in rows(tmp_path / "whole"))
+    assert min(row["loss_fill"] for row in rows(tmp_path / "whole")) > 0
     found = torch.load(tmp_path / "whole/inference/val/predictions.pth", weights_only=False)
-    assert all(len(boxes.get_field("fill")) == len(boxes) > 0 for boxes in found)
+    assert [len(boxes.get_field("fill")) == len(boxes) > 0 for boxes in found] == [True] * 5
     detector = Detector.load(tmp_path / "whole", {"IMPORTS": EXAMPLES / "custom_model.py"})
     assert detector.cfg.MODEL.FILL.LOSS_WEIGHT == 0.5
 
@@ -73,7 +73,7 @@ def test_distillation(shapes, teacher, tmp_path):
     middle, end = (checkpoint["trainer"]["step"]["kept"] for checkpoint in ends)
     assert changed(middle["adapter"], end["adapter"])
     assert not changed(final(teacher)["model"], end["teacher"])
-    assert all(row["loss_distil"] > 0 for row in rows(tmp_path / "whole"))
+    assert min(row["loss_distil"] for row in rows(tmp_path / "whole")) > 0
 
 
 def test_domain_adaptation(shapes, tmp_path):

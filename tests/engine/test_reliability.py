@@ -39,7 +39,7 @@ def assert_same_run(first, second):
     found, expected = (load(folder / "model_final.pth")["model"] for folder in (first, second))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     losses = [[(row["iteration"], row["loss"]) for row in rows(f)] for f in (first, second)]
-    assert losses[0] == losses[1]
+    assert losses[0] == losses[1] != []
 
 
 def checkpoints(folder):

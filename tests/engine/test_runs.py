@@ -31,10 +31,10 @@ def test_the_run_folder(shapes, tmp_path):
     for row in rows(tmp_path):
         terms = [value for name, value in row.items() if name.startswith("loss_")]
         assert len(terms) == 5 and row["loss"] == pytest.approx(sum(terms))
-        assert 0 <= row["data_seconds"] < row["step_seconds"]
+        assert 0 < row["data_seconds"] < row["step_seconds"]
     summary = read_summary(tmp_path)
     assert (summary["status"], summary["iteration"]) == ("completed", 4)
-    assert summary["operators"] == "native" and 0 <= summary["results"]["val"]["segm"]["AP"] <= 1
+    assert summary["operators"] == "native" and list(summary["results"]["val"]) == ["bbox", "segm"]
     saved = torch.load(tmp_path / "model_final.pth", weights_only=True)
     assert saved["class_names"] == ["circle", "square", "triangle", "star"]
 
@@ -47,7 +47,7 @@ def test_a_longer_schedule_resumes_exactly(shapes, tmp_path, dtype):
     parts = run(shapes, tmp_path / "parts", settings)
     torch.testing.assert_close(parts.state_dict(), whole.state_dict(), rtol=0, atol=0)
     losses = [[row["loss"] for row in rows(tmp_path / name)] for name in ("whole", "parts")]
-    assert losses[0] == losses[1]
+    assert losses[0] == losses[1] and len(losses[0]) == 4
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,7 @@ def test_divergence_names_the_step_and_saves_nothing_bad(shapes, tmp_path):
     with pytest.raises(TrainingError, match=r"step \d+.*SOLVER.BASE_LR"):
         run(shapes, tmp_path, settings)
     assert read_summary(tmp_path)["status"] == "failed"
+    assert (tmp_path / "model_0000001.pth").exists()
     for path in tmp_path.glob("*.pth"):
         assert all(tensor.isfinite().all() for tensor in torch.load(path)["model"].values())
 

@@ -117,6 +117,7 @@ def test_merged_views(shapes, tmp_path, name):
     plain = predictions(cfg, model, tmp_path, {})
     repeated = predictions(cfg, model, tmp_path, {"ENABLED": True, "SCALES": [128]})
     for found, expected in zip(repeated, plain, strict=True):
+        assert len(expected) > 0
         torch.testing.assert_close(found.bbox, expected.bbox, atol=0.01, rtol=0)
     several = {"ENABLED": True, "H_FLIP": True, "SCALES": [64], "SCALE_H_FLIP": True}
     for found, fewer in zip(predictions(cfg, model, tmp_path, several), plain, strict=True):
@@ -144,9 +145,9 @@ def test_the_demo_class(shapes, tmp_path):
     image = np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype=np.uint8)
     demo = kind(cfg, confidence_threshold=0.0)
     found = demo.compute_prediction(image)
-    assert found.size == (120, 90) and found.get_field("mask").shape == (len(found), 1, 90, 120)
+    assert found.size == (120, 90) and found.get_field("mask").shape == (10, 1, 90, 120)
     assert len(kind.CATEGORIES) == 81 and demo.CATEGORIES[1] == "circle"
     assert demo.transforms(image).shape == (3, 64, 85)
     assert (demo.run_on_opencv_image(image) != image).any()
     heat = kind(cfg, 0.0, show_mask_heatmaps=True, min_image_size=96).run_on_opencv_image(image)
-    assert heat.shape == image.shape
+    assert heat.shape == image.shape and (heat != image).any() and heat.std() > 0

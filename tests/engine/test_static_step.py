@@ -64,7 +64,7 @@ def run(cfg, model, batches, static=None, wrap=lambda model: model):
 
 def assert_same(found, expected, tolerance=1e-4):
     torch.testing.assert_close(found[0], expected[0], rtol=tolerance, atol=tolerance / 100)
-    assert 0 <= (found[1] - expected[1]).norm() < 10 * tolerance * expected[1].norm()
+    assert (found[1] - expected[1]).norm() < 10 * tolerance * expected[1].norm()
 
 
 def test_ladder_reaches_every_size_with_few_rungs():

@@ -131,6 +131,7 @@ def test_perfect_detections_score_one(grid, scorer, caplog):
     scores = score(
         dataset, from_records(dataset, records), ["bbox", "segm", "keypoints"], None, scorer
     )
+    assert list(scores.metrics) == ["bbox", "segm", "keypoints"]
     for metrics in scores.metrics.values():
         assert_close(metrics, {"AP": 1, "AP/square": 1, "APl": -1})
         assert "AP/unused" not in metrics

@@ -195,7 +195,7 @@ def test_a_users_predictor_gets_contiguous_maps(kind, monkeypatch):
     model = build(kind, {"MODEL.ROI_MASK_HEAD.PREDICTOR": "Own", "MODEL.ROI_HEADS.PADDING": "keep"})
     assert not_finite(*step(model)) == []
     found = model.eval()(make_batch((0, 0))[0])
-    assert all(len(boxes.get_field("mask")) == len(boxes) > 0 for boxes in found)
+    assert [len(boxes.get_field("mask")) == len(boxes) > 0 for boxes in found] == [True, True]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
