@@ -11,7 +11,8 @@ from maskrcnn_benchmark.cli import main as maskrcnn
 from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.engine.tester import load_trained
-from maskrcnn_benchmark.evaluation import score, to_detections
+from maskrcnn_benchmark.evaluation.detections import to_detections
+from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.export.runtime import Session
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.structures.bounding_box import boxlist_type

@@ -23,7 +23,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.training import train
-from maskrcnn_benchmark.evaluation import evaluate
+from maskrcnn_benchmark.evaluation.scoring import evaluate
 from maskrcnn_benchmark.reporting.summary import read_summary
 from maskrcnn_benchmark.structures.bounding_box import boxlist_type
 from maskrcnn_benchmark.structures.pixels import Pixels

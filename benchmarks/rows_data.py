@@ -25,8 +25,9 @@ from maskrcnn_benchmark.data import make_data_loader
 from maskrcnn_benchmark.data.collate_batch import BatchCollator
 from maskrcnn_benchmark.data.datasets import COCODataset
 from maskrcnn_benchmark.data.transforms import build_transforms
-from maskrcnn_benchmark.evaluation import Detections, score
 from maskrcnn_benchmark.evaluation.coco_format import collect_results
+from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
 
 _SOURCE = COCO / "annotations/instances_train2017.json"

@@ -11,7 +11,7 @@ from step import OURS, TUNED
 from timing import COCO, CPU, Rows, race, versus
 
 from maskrcnn_benchmark.data.media.images import read_image
-from maskrcnn_benchmark.evaluation import to_detections
+from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.utils.devices import autocast

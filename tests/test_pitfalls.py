@@ -26,7 +26,7 @@ from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.engine.distributed.ranks import parallelise
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.engine.steps.build import _obstacle
-from maskrcnn_benchmark.evaluation import evaluate
+from maskrcnn_benchmark.evaluation.scoring import evaluate
 from maskrcnn_benchmark.layers import matching, nms, smooth_l1_loss
 from maskrcnn_benchmark.layers.nms import batched_nms
 from maskrcnn_benchmark.layers.norm import Norm

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.distributed import TCPStore
 
-from maskrcnn_benchmark.config import Config, flatten, load_config
+from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.mlperf import result as mlperf_result
 from maskrcnn_benchmark.mlperf import system as mlperf_system

@@ -1,8 +1,7 @@
 """Configuration. The global `cfg` is for scripts; the package reads only the config it is given."""
 
-from maskrcnn_benchmark.config.catalog import load_catalog
-from maskrcnn_benchmark.config.node import Config, default_config, flatten, load_config
+from maskrcnn_benchmark.config.node import Config, default_config, load_config
 
 cfg = default_config()
 
-__all__ = ["Config", "cfg", "default_config", "flatten", "load_catalog", "load_config"]
+__all__ = ["Config", "cfg", "default_config", "load_config"]

@@ -1,5 +1,6 @@
 """Keys of the original's older releases, and of its MLPerf and NVIDIA forks."""
 
+from collections.abc import Container
 from typing import Any
 
 from maskrcnn_benchmark.config.values import convert
@@ -33,6 +34,19 @@ SPEED_ONLY = frozenset(
         "MODEL.RESNETS.FIRST_TRANS_FUNC",
     }
 )
+
+# Each section in which a fork has keys, by a key that only this section holds.
+_SECTIONS = {
+    "PATHS_CATALOG": "",
+    "ASPECT_RATIO_GROUPING": "DATALOADER.",
+    "FREEZE_CONV_BODY_AT": "MODEL.BACKBONE.",
+    "STRIDE_IN_1X1": "MODEL.RESNETS.",
+}
+
+
+def dotted_key(section: Container[str], name: str) -> str:
+    """The full key of `name` in `section`, or "" if no fork has keys in that section."""
+    return next((prefix + name for own, prefix in _SECTIONS.items() if own in section), "")
 
 
 def translate(key: str, written: Any) -> tuple[str, Any] | None:

@@ -5,7 +5,6 @@ import logging
 import os
 import reprlib
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 from yacs.config import CfgNode
@@ -24,15 +23,28 @@ logger = logging.getLogger(__name__)
 class Config(CfgNode):
     """Settings by attribute, as in `cfg.SOLVER.BASE_LR`. A merge that fails changes nothing."""
 
+    # A fork's MODEL.BACKBONE.OUT_CHANNELS lives in MODEL.RESNETS, so BACKBONE refers to that
+    # section. The link is made when either is stored, and is no part of a copy or a pickle.
+    __slots__ = ("_resnets",)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._link_backbone()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self._link_backbone()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
     def __getattr__(self, name: str) -> Any:
-        """The forks' keys can be read too. So a section must know where it was reached from."""
-        root, prefix = self.__dict__.get("_place", (self, ""))
+        """Read a key, by its own name or by a fork's."""
         if name in self:
-            if isinstance(self[name], Config):
-                self[name].__dict__["_place"] = root, f"{prefix}{name}."
             return self[name]
-        if (key := prefix + name) in forks.RENAMED:
-            return attrgetter(forks.RENAMED[key])(root)
+        if renamed := self._renamed(name):
+            return getattr(*renamed)
+        key = forks.dotted_key(self, name)
         if key == "NHWC":  # Passed on to `load`, any value would be taken for `use_latest`.
             raise AttributeError("There is no NHWC: the layout is automatic. Remove its uses.")
         if key in forks.SPEED_ONLY:
@@ -40,11 +52,23 @@ class Config(CfgNode):
         raise AttributeError(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        root, prefix = self.__dict__.get("_place", (self, ""))
-        if renamed := forks.RENAMED.get(prefix + name):
-            section, _, name = renamed.rpartition(".")
-            return setattr(attrgetter(section)(root) if section else root, name, value)
-        super().__setattr__(name, value)
+        if renamed := self._renamed(name):
+            setattr(*renamed, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _link_backbone(self) -> None:
+        if isinstance(self.get("BACKBONE"), Config) and "RESNETS" in self:
+            object.__setattr__(self["BACKBONE"], "_resnets", self["RESNETS"])
+
+    def _renamed(self, name: str) -> tuple[CfgNode, str] | None:
+        """The section and the key that hold a fork's key `name`, if it is one."""
+        if not (key := forks.RENAMED.get(forks.dotted_key(self, name))):
+            return None
+        section, _, name = key.rpartition(".")
+        if section == "MODEL.RESNETS":
+            return self._resnets, name
+        return self[section] if section else self, name
 
     def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
         """Apply a YAML file or a shipped config, after its `_BASE_`."""
@@ -107,7 +131,7 @@ def _pairs(words: Sequence[Any]) -> list[Setting]:
 def _imported(
     config: Config, current: dict[str, Any], settings: Sequence[Setting]
 ) -> dict[str, Any]:
-    """Run what IMPORTS gains. Returns its new value, and the defaults of the keys that come too."""
+    """Run new entries of IMPORTS. Returns its new value and the defaults of the keys added."""
     changes: dict[str, Any] = {}
     for setting in settings:
         if setting.key == "IMPORTS" and (change := _resolve(config, current, setting)):

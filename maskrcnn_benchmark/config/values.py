@@ -9,8 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from maskrcnn_benchmark.config.defaults import DEFAULTS
-from maskrcnn_benchmark.config.rules import ITEM_TYPES, LENGTHS, RULES
+from maskrcnn_benchmark.config.defaults import KEYS, Key
 
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -24,28 +23,28 @@ class Unacceptable(Exception):
 
 def convert(key: str, written: Any, current: Any = None) -> Any:
     """Convert and check text or a Python value. `current` gives the type of a user's own key."""
-    model = DEFAULTS.get(key, current)
-    if isinstance(model, tuple | list):
-        # A user's own list may mix types, so its items stay as written.
-        shown = type(model[0]) if model and key in DEFAULTS else None
-        kind = ITEM_TYPES.get(key, shown)
+    # A user's own list may mix types, so its items stay as written.
+    entry = KEYS.get(key) or Key(current, "", item=object)
+    default = entry.default
+    if isinstance(default, tuple | list):
+        kind = entry.item or type(default[0])
         # 60,000 would be read as 60 and 0.
         if kind in (int, float) and re.search(r"\d,0\d\d\b|'0\d\d'", str(written)):
             raise Unacceptable("a list of numbers without thousands separators")
-        value = type(model)(_scalar(item, kind) for item in _items(written))
-        if len(value) != LENGTHS.get(key, len(value)):
-            raise Unacceptable(f"a list of {LENGTHS[key]} values")
+        value = type(default)(_scalar(item, kind) for item in _items(written))
+        if entry.length not in (None, len(value)):
+            raise Unacceptable(f"a list of {entry.length} values")
     else:
-        kind = None if model is None else type(model)
+        kind = type(default)
         value = _scalar(written, kind)
-    if rule := RULES.get(key):
+    if rule := entry.rule:
         for leaf in _leaves(value):
             if not rule.accepts(leaf if kind is str else _number(leaf)):
                 raise Unacceptable(rule.description)
     return value
 
 
-def _scalar(written: Any, kind: type | None) -> Any:
+def _scalar(written: Any, kind: type) -> Any:
     if kind is str:
         return _text(written)
     if kind is bool:
@@ -60,7 +59,7 @@ def _scalar(written: Any, kind: type | None) -> Any:
         return int(number)
     value = _literal(written)
     if isinstance(value, tuple | list):
-        return type(value)(_scalar(item, None) for item in value)
+        return type(value)(_scalar(item, object) for item in value)
     return value
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 from yacs.config import CfgNode
 
-from maskrcnn_benchmark.config import load_catalog
+from maskrcnn_benchmark.config.catalog import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
 from maskrcnn_benchmark.data.checks.validation import validate
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms

@@ -15,7 +15,7 @@ from torch import nn
 
 from maskrcnn_benchmark.engine.faults import TESTING_MEMORY, explaining_memory
 from maskrcnn_benchmark.engine.prefetch import on_device
-from maskrcnn_benchmark.evaluation import Detections, to_detections
+from maskrcnn_benchmark.evaluation.detections import Detections, to_detections
 from maskrcnn_benchmark.predicting.views import detect_in_views
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.structures.bounding_box import BoxList

@@ -17,9 +17,15 @@ from maskrcnn_benchmark.data.loading.build import evaluation_loaders
 from maskrcnn_benchmark.engine.detection import Share, classify, detect, evaluating, summed_losses
 from maskrcnn_benchmark.engine.distributed.ranks import Channel
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation import Scores, check_expected_results, score
 from maskrcnn_benchmark.evaluation.cityscapes import official_scorer
-from maskrcnn_benchmark.evaluation.results import Metrics, format_metrics, top_accuracies
+from maskrcnn_benchmark.evaluation.results import (
+    Metrics,
+    Scores,
+    check_expected_results,
+    format_metrics,
+    top_accuracies,
+)
+from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, PROPOSALS
 from maskrcnn_benchmark.utils.comm import all_gather, is_main_process

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from maskrcnn_benchmark.config import Config, flatten
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.engine.distributed.heartbeat import watching_ranks
 from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskrcnn_benchmark.config import Config, flatten, load_config
+from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.files import find_config, read_settings
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data import classification_entries as class_entries
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.formats.layouts import data_settings

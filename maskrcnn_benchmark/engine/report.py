@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from maskrcnn_benchmark.config import Config, default_config, flatten, load_config
+from maskrcnn_benchmark.config import Config, default_config, load_config
 from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.imports import NAMES_CODE
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
 from maskrcnn_benchmark.data.checks.overview import check_data
 from maskrcnn_benchmark.data.checks.validation import Budget

@@ -7,7 +7,8 @@ from typing import Any, Self, overload
 import torch
 from torch import nn
 
-from maskrcnn_benchmark.config import Config, flatten, load_config
+from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
 from maskrcnn_benchmark.engine.evaluator import Results
 from maskrcnn_benchmark.engine.tester import load_trained

@@ -13,7 +13,7 @@ from PIL import Image
 
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation import to_detections
+from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.reporting.drawing import Picture, draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from maskrcnn_benchmark.config import Config, flatten
-from maskrcnn_benchmark.config.changes import changes_on_resume
-from maskrcnn_benchmark.config.conventions import ADOPTED
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import ADOPTED, changes_on_resume
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.files import atomic_write

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from maskrcnn_benchmark.config import Config, flatten, load_config
+from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.conventions import FIXED
 from maskrcnn_benchmark.config.imports import NAMES_CODE
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
 from maskrcnn_benchmark.weights.names import BEST, FINAL

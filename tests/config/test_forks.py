@@ -1,6 +1,10 @@
+import pickle
+from operator import attrgetter
+
 import pytest
 
-from maskrcnn_benchmark.config import default_config, flatten, forks, load_config
+from maskrcnn_benchmark.config import Config, default_config, forks, load_config
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 
 
@@ -63,3 +67,42 @@ def test_scripts_read_and_assign_the_old_names():
     assert cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS == cfg.MODEL.BACKBONE.OUT_CHANNELS == 256
     assert original.MODEL.BACKBONE.OUT_CHANNELS == 64
     assert (cfg.MIN_BBOX_MAP, cfg.USE_TORCH_DDP, hasattr(cfg, "NHWC")) == (0.3, False, False)
+
+
+def _states(node):
+    sections = [value for value in node.values() if isinstance(value, Config)]
+    return [dict(node.__dict__), *map(_states, sections)]
+
+
+def test_reading_changes_nothing():
+    cfg = default_config()
+    before = _states(cfg), pickle.dumps(cfg)
+    for key, value in flatten(cfg).items():
+        assert attrgetter(key)(cfg) == value
+    for old, new in forks.RENAMED.items():
+        assert attrgetter(old)(cfg) == attrgetter(new)(cfg)
+    for key in forks.SPEED_ONLY - {"NHWC"}:
+        assert attrgetter(key)(cfg) is False
+    assert (_states(cfg), pickle.dumps(cfg)) == before
+
+
+@pytest.mark.parametrize("copy", [Config.clone, Config, lambda c: pickle.loads(pickle.dumps(c))])
+def test_a_copy_is_independent_under_the_old_names_too(copy):
+    original = default_config()
+    cfg = copy(original)
+    cfg.MODEL.BACKBONE.OUT_CHANNELS, cfg.MIN_BBOX_MAP = 8, 0.5
+    assert (cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS, cfg.MLPERF.MIN_BBOX_MAP) == (8, 0.5)
+    assert original == default_config()
+
+
+def test_a_section_is_pickled_without_the_rest():
+    saved = pickle.dumps(default_config().MODEL.BACKBONE)
+    assert b"CONV_BODY" in saved
+    assert b"SOLVER" not in saved and b"STRIDE_IN_1X1" not in saved
+
+
+def test_an_old_name_follows_a_replaced_section():
+    model = default_config().MODEL
+    model.RESNETS = model.RESNETS.clone()
+    model.RESNETS.BACKBONE_OUT_CHANNELS = 8
+    assert model.BACKBONE.OUT_CHANNELS == 8

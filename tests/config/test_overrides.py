@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from yacs.config import CfgNode
 
-from maskrcnn_benchmark.config import Config, default_config, flatten, load_config
+from maskrcnn_benchmark.config import Config, default_config, load_config
 from maskrcnn_benchmark.config.defaults import DEFAULTS
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.miscellaneous import save_config
 

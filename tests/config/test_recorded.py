@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from maskrcnn_benchmark.config import default_config, flatten, load_config, paths_catalog
+from maskrcnn_benchmark.config import default_config, load_config, paths_catalog
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.files import find_config, read_settings
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.config.values import convert
 from maskrcnn_benchmark.utils.resources import resource_dir
 

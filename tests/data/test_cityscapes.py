@@ -14,7 +14,8 @@ from maskrcnn_benchmark.data import make_data_loader
 from maskrcnn_benchmark.data.datasets import AbstractDataset, CityScapesDataset
 from maskrcnn_benchmark.data.rle import compress
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation import Detections, evaluate, score
+from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.evaluation.scoring import evaluate, score
 
 REGIONS = [
     ("sky", 23, (0, 0, 127, 63)),

@@ -9,7 +9,7 @@ from tiny import tiny_config
 from maskrcnn_benchmark.data.catalog import build_datasets, dataset_names
 from maskrcnn_benchmark.data.datasets.voc import PascalVOCDataset
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation import evaluate
+from maskrcnn_benchmark.evaluation.scoring import evaluate
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 
 SIZE = "<size><width>100</width><height>80</height></size>"

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from tiny import tiny_config
 
-from maskrcnn_benchmark.config import flatten
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model

@@ -11,13 +11,9 @@ from pycocotools.cocoeval import COCOeval
 
 from maskrcnn_benchmark.data.datasets import AbstractDataset, COCODataset
 from maskrcnn_benchmark.data.datasets.evaluation import evaluate
-from maskrcnn_benchmark.evaluation import (
-    COCOResults,
-    Detections,
-    check_expected_results,
-    score,
-    to_detections,
-)
+from maskrcnn_benchmark.evaluation.detections import Detections, to_detections
+from maskrcnn_benchmark.evaluation.results import COCOResults, check_expected_results
+from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.masker import Masker

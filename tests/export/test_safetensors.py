@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 from tiny import tiny_config
 
-from maskrcnn_benchmark.config import flatten
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer

@@ -5,7 +5,8 @@ import pytest
 
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
-from maskrcnn_benchmark.evaluation import Detections, score
+from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.reporting.mistakes import NOTHING, Tally, analyse
 
 

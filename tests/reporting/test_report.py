@@ -14,7 +14,7 @@ from maskrcnn_benchmark.data.datasets import COCODataset
 from maskrcnn_benchmark.data.rle import compress
 from maskrcnn_benchmark.engine import report
 from maskrcnn_benchmark.engine.training import train
-from maskrcnn_benchmark.evaluation import Detections
+from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.reporting import charts, review
 from maskrcnn_benchmark.reporting.pictures import truth_and_prediction
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from maskrcnn_benchmark.config import Config, flatten
+from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.defaults import DEFAULTS
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.modeling.detector import classifier  # noqa: F401  (it registers)
 from maskrcnn_benchmark.modeling.detector.family import Outputs
 from maskrcnn_benchmark.modeling.detector.generalized_rcnn import GeneralizedRCNN

@@ -1,5 +1,5 @@
 """The original's import path for `evaluate`."""
 
-from maskrcnn_benchmark.evaluation import evaluate
+from maskrcnn_benchmark.evaluation.scoring import evaluate
 
 __all__ = ["evaluate"]
