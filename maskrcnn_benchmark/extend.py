@@ -1,6 +1,7 @@
 """All that a module in IMPORTS needs to add to the trainer."""
 
-from maskrcnn_benchmark.data.registry import DATASETS, TRANSFORMS
+from maskrcnn_benchmark.data.catalog import DATASETS
+from maskrcnn_benchmark.data.transforms.transforms import TRANSFORMS
 from maskrcnn_benchmark.engine.hooks.freezing import Freezer
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.other_data import loader_for

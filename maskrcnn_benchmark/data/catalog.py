@@ -19,13 +19,16 @@ from maskrcnn_benchmark.data.formats.class_folders import LabelledImages
 from maskrcnn_benchmark.data.formats.entries import factory_of, identity, is_path, parse_entry
 from maskrcnn_benchmark.data.formats.image_places import split_name
 from maskrcnn_benchmark.data.hold_out import keep_side
-from maskrcnn_benchmark.data.registry import DATASETS
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.utils.registry import Registry
 
 logger = logging.getLogger(__name__)
+
+DATASETS = Registry()
+"""Users' data sets by name. An entry is called with (cfg, is_train, transforms)."""
 
 _SKIP_EMPTY_IMAGES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset", "TableDataset")
 
@@ -119,6 +122,7 @@ def build_dataset(
     """One entry's data set, with its own classes, and with its images not yet checked."""
     skip_empty = is_train and not cfg.DATALOADER.KEEP_EMPTY_IMAGES
     keep_crowds = is_train and cfg.DATALOADER.KEEP_CROWDS
+    steps = list(getattr(transforms, "transforms", ()))  # A data set may edit them in place.
     if entry in DATASETS:
         name, dataset = "TableDataset", DATASETS[entry](cfg, is_train, transforms)
     else:
@@ -136,6 +140,8 @@ def build_dataset(
             )
         keep_side(dataset, cfg.DATASETS.HOLD_OUT, is_train)
     if isinstance(dataset, TableDataset):
+        edited = steps != list(getattr(transforms, "transforms", ()))
+        dataset.has_own_transforms = edited or dataset.transforms is not transforms
         dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
         if keep_crowds:
             dataset.keep_crowds = True

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.catalog import DATASETS
 from maskrcnn_benchmark.data.formats.class_folders import (
     LabelledImages,
     cifar_files,
@@ -17,7 +18,6 @@ from maskrcnn_benchmark.data.formats.class_folders import (
 )
 from maskrcnn_benchmark.data.formats.parsing import children
 from maskrcnn_benchmark.data.media.images import check_image
-from maskrcnn_benchmark.data.registry import DATASETS
 from maskrcnn_benchmark.data.splits import split_named
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import Classes

@@ -17,6 +17,7 @@ from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
 from maskrcnn_benchmark.data.checks.overview import check_data
 from maskrcnn_benchmark.data.checks.validation import Budget
 from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset, TableDataset
+from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
@@ -28,7 +29,6 @@ from maskrcnn_benchmark.reporting.pictures import data_uri, sample_picture
 from maskrcnn_benchmark.reporting.review import review
 from maskrcnn_benchmark.reporting.summary import read_summary
 from maskrcnn_benchmark.structures.image_batch import InputFormat
-from maskrcnn_benchmark.utils.ownership import is_built_in
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
@@ -165,7 +165,7 @@ def _add_data(page: Page, folder: Path, cfg: Config) -> None:
 
 def _table(cfg: Config, entry: str, is_train: bool) -> TableDataset:
     dataset = build_dataset(cfg, entry, is_train)
-    if not isinstance(dataset, TableDataset) or (is_train and not is_built_in(dataset)):
+    if not isinstance(dataset, TableDataset) or (is_train and not is_read_as_table(dataset)):
         raise InputError(f"{entry} is a data set of your own kind, {type(dataset).__name__}.")
     return dataset
 

@@ -12,8 +12,10 @@ from pycocotools import mask as coco_mask
 from tiny import tiny_config
 
 from maskrcnn_benchmark.data import datasets, make_data_loader
+from maskrcnn_benchmark.data.catalog import DATASETS
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.image_batch import ImageBatch
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
 from maskrcnn_benchmark.utils import comm
@@ -295,3 +297,46 @@ def test_a_users_data_set_must_give_its_image_sizes(load, own_catalog, monkeypat
     monkeypatch.delattr(Squares, "get_img_info")
     with pytest.raises(InputError, match="Squares needs a method get_img_info"):
         load(own_catalog, ["own"])
+
+
+def blank(image, target):
+    return torch.zeros(3, 32, 32), target.resize((32, 32))
+
+
+class Plain(datasets.COCODataset):
+    CLASSES = ("__background__", "cat", "dog")
+
+    def __init__(self, file, transforms):
+        super().__init__(file, None, True, transforms)
+
+
+@pytest.mark.parametrize(
+    "method", [None, "__getitem__", "__len__", "get_groundtruth", "get_img_info"]
+)
+def test_a_subclass_is_read_as_a_table_unless_it_overrides(files, load, monkeypatch, method):
+    calls = []
+
+    def noting(self, *arguments):
+        calls.append(arguments)
+        return getattr(Plain, method)(self, *arguments)
+
+    kind = type("Own", (Plain,), {method: noting} if method else {})
+    monkeypatch.setitem(DATASETS, "own", lambda cfg, _, steps: kind(files["polygons"], steps))
+    loader = load({"DATALOADER.NUM_WORKERS": 0}, ["own"])
+    images, *_ = next(iter(loader))
+    assert isinstance(images, ImageBatch) == (method is None) == (not calls)
+
+
+@pytest.mark.parametrize("kind", ["built in", "subclass", "edited in place"])
+def test_a_data_sets_own_transforms_are_applied(files, load, monkeypatch, kind):
+    def build(cfg, is_train, transforms):
+        if kind == "built in":
+            return datasets.COCODataset(files["polygons"], None, True, blank)
+        if kind == "subclass":
+            return Plain(files["polygons"], blank)
+        transforms.transforms.append(blank)
+        return Plain(files["polygons"], transforms)
+
+    monkeypatch.setitem(DATASETS, "own", build)
+    images, *_ = next(iter(load(names=["own"])))
+    assert images.tensors.shape[1:] == (3, 32, 32) and not images.tensors.any()

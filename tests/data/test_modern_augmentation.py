@@ -10,7 +10,7 @@ from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.data.loading.copy_paste import paste
 from maskrcnn_benchmark.data.loading.order import TrainingOrder, repeat_factors
 from maskrcnn_benchmark.data.loading.views import Augmentation
-from maskrcnn_benchmark.data.transforms.transforms import ResizeAndCrop
+from maskrcnn_benchmark.data.transforms.transforms import RandomView
 from maskrcnn_benchmark.structures.objects import Objects, Outlines
 from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
@@ -60,7 +60,7 @@ def test_copy_paste_is_a_function_of_the_seed_and_step(shapes):
 
 
 def test_jitter_of_boxlists_follows_the_pixels():
-    crop = ResizeAndCrop(Augmentation((60,), 90, scale_jitter=(1, 2), least_shown=0.2))
+    crop = RandomView(Augmentation((60,), 90, scale_jitter=(1, 2), least_shown=0.2))
     for seed in range(20):
         random.seed(seed)
         image, objects = scene(np.random.default_rng(seed), (90, 60), 1, Pixels.CONTINUOUS)

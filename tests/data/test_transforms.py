@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms.functional import to_tensor
 
 from maskrcnn_benchmark.config import cfg as defaults
 from maskrcnn_benchmark.data.loading.views import resized_size
@@ -110,3 +111,30 @@ def test_training_transforms_need_no_target(scene):
     assert image.shape == (3, 15, 20) and target is None
     assert Resize(15, None)(scene[0]).size == (20, 15)
     assert torch.equal(Normalize([0] * 3, [1] * 3, to_bgr255=False)(image), image)
+
+
+@pytest.mark.parametrize("is_train", [True, False])
+@pytest.mark.parametrize("as_tensor", [True, False])
+@pytest.mark.parametrize(("antialias", "expected"), [(True, 1 / 3), (False, 1.0)])
+def test_antialiasing_follows_the_config(is_train, as_tensor, antialias, expected):
+    """Shrinking to a third without it samples just the white middle one of every three columns."""
+    stripes = Image.fromarray(np.tile(np.uint8([0, 255, 0]), (9, 5))).convert("RGB")
+    plain = {"TO_BGR255": False, "PIXEL_MEAN": [0] * 3, "PIXEL_STD": [1] * 3}
+    build = transforms(is_train, FIXED_SIZE=(5, 3), ANTIALIAS=antialias, **plain)
+    image, _ = build(to_tensor(stripes) if as_tensor else stripes, None)
+    assert image.shape == (3, 3, 5) and (image[..., 1:-1] - expected).abs().max() < 1 / 255
+
+
+@pytest.mark.parametrize("crop", [(), (24, 20)])
+def test_further_channels_get_the_same_view_but_no_colour_jitter(scene, crop):
+    plain = {"TO_BGR255": False, "PIXEL_MEAN": [0], "PIXEL_STD": [1], "MIN_SIZE_TRAIN": (30,)}
+    build = transforms(True, BRIGHTNESS=0.5, VERTICAL_FLIP_PROB_TRAIN=0.5, CROP_SIZE=crop, **plain)
+    picture, target = scene
+    planes = to_tensor(picture)[[0, 1, 2, 0]]
+    for seed in range(8):
+        random.seed(seed)
+        colours, wanted = build(picture, target)
+        random.seed(seed)
+        deep, got = build(planes, target)
+        assert (deep[:3] - colours).abs().max() <= 1 / 255 and got.bbox.equal(wanted.bbox)
+        assert deep[3].equal((colours[0] > 0).float())

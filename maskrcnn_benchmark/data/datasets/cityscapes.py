@@ -17,6 +17,8 @@ class CityScapesDataset(TableDataset, AbstractDataset):
     `mini` keeps at most that many images, evenly spaced.
     """
 
+    fast_path = True
+
     def __init__(
         self,
         img_dir: str | os.PathLike[str],

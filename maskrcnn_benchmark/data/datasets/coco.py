@@ -17,6 +17,8 @@ _DERIVED_FROM_ROWS = ("_ids", "id_to_img_map")
 class COCODataset(TableDataset):
     """With `root=None`, the images are looked for in the usual places near `ann_file`."""
 
+    fast_path = True
+
     def __init__(
         self,
         ann_file: str | os.PathLike[str],

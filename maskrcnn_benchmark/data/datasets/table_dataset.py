@@ -18,15 +18,19 @@ from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
 from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
+from maskrcnn_benchmark.utils.fast_path import FastPath
 
 Transforms = Callable[[Any, Any], tuple[Any, Any]]
 
 _MIN_VISIBLE_PERSON_KEYPOINTS = 10
 
 
-class TableDataset(Dataset[Any]):
+class TableDataset(FastPath, Dataset[Any]):
     """Yields (PIL image, BoxList, index), the first two through `transforms` if there are any."""
 
+    fast_path = True
+    has_own_transforms = False
+    """Whether `transforms` differ from those that the config asks for."""
     keep_crowds = False
     """Whether crowds are objects like any other, in targets and in `drop_empty_images`."""
     pixels = Pixels.INCLUSIVE
@@ -118,3 +122,10 @@ class TableDataset(Dataset[Any]):
         if list(self.table.keypoint_names) == PersonKeypoints.NAMES:
             return PersonKeypoints(points, size)
         return Keypoints(points, size).with_flips(self.table.keypoint_flips)
+
+
+def is_read_as_table(dataset: object) -> bool:
+    """Whether batches made from the data set's table equal its items, which are then not needed."""
+    return (
+        isinstance(dataset, TableDataset) and dataset.fast_path and not dataset.has_own_transforms
+    )

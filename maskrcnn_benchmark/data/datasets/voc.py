@@ -23,6 +23,7 @@ class PascalVOCDataset(TableDataset):
     Difficult objects are in the targets only with `use_difficult`, and never count in scoring.
     """
 
+    fast_path = True
     CLASSES: Sequence[str] = _VOC_CLASSES
     """The name of each label. Unless a subclass sets it, an instance's follows its annotations."""
 

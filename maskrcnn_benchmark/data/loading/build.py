@@ -12,7 +12,8 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data import classification_entries as class_entries
 from maskrcnn_benchmark.data.catalog import build_datasets, classes_of
-from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
+from maskrcnn_benchmark.data.datasets import ConcatDataset
+from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
 from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.data.loading.loaders import EvaluationLoader, Source, TrainingLoader
@@ -31,7 +32,6 @@ from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_batch import InputFormat
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_labels
-from maskrcnn_benchmark.utils.ownership import is_built_in
 from maskrcnn_benchmark.utils.seeds import draw_seed
 
 logger = logging.getLogger(__name__)
@@ -152,15 +152,10 @@ def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) 
     return EvaluationLoader(_joined(datasets), _source(cfg, datasets, False), batches[rank::ranks])
 
 
-def _is_table(dataset: Any) -> bool:
-    """A user's subclass may change what an item is, so it is asked for its items."""
-    return isinstance(dataset, TableDataset) and is_built_in(dataset)
-
-
 def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
     multiple, workers = cfg.DATALOADER.SIZE_DIVISIBILITY, cfg.DATALOADER.NUM_WORKERS
     pasting = cfg.INPUT.COPY_PASTE_PROB_TRAIN if is_train else 0.0
-    if not all(map(_is_table, datasets)) or (is_train and cfg.INPUT.TRANSFORMS):
+    if not all(map(is_read_as_table, datasets)) or (is_train and cfg.INPUT.TRANSFORMS):
         if pasting:
             raise InputError(
                 "Copy-paste works with neither INPUT.TRANSFORMS nor data sets of your own kind. "
@@ -193,7 +188,7 @@ def _image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
     """Widths and heights, [I, 2]."""
     parts = []
     for dataset in datasets:
-        if _is_table(dataset):
+        if is_read_as_table(dataset):
             parts.append(dataset.table.sizes[dataset.rows])
         elif hasattr(dataset, "get_img_info"):
             infos = map(dataset.get_img_info, range(len(dataset)))
@@ -208,7 +203,7 @@ def _image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
 
 def _check_tasks(cfg: Config, datasets: Sequence[Any]) -> None:
     """Refuse a head that would have nothing to learn from."""
-    if not all(map(_is_table, datasets)):
+    if not all(map(is_read_as_table, datasets)):
         return
     outputs = describe(cfg)
     tables = [dataset.table for dataset in datasets]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import cv2
@@ -15,12 +16,14 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bitmaps import HALF
+from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.objects import Objects, Outlines
 from maskrcnn_benchmark.structures.pixels import Pixels
 
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
 _HUE = 3
+_FLIPS = (Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM)
 
 
 @dataclass(frozen=True)
@@ -29,25 +32,29 @@ class View:
     """The stored image's width and height."""
     size: tuple[int, int]
     flips: tuple[bool, bool] = (False, False)
-    """Left to right, and top to bottom."""
+    """Whether the image is mirrored left to right, and top to bottom."""
     colours: tuple[tuple[int, float], ...] = ()
     """Colour adjustments in order, each as its place in `_ADJUSTMENTS` and its factor."""
     antialias: bool = True
     crop: tuple[int, int, int, int] | None = None
     """The part of the stored image that is shown: x, y, width and height."""
     least_shown: float = 0.0
-    """Of its box, for an object to count in a crop."""
+    """The share of its box that a crop must show for an object to count."""
 
     @property
     def window(self) -> tuple[int, int, int, int]:
         return self.crop or (0, 0, *self.source)
 
-    def render(self, image: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
-        """Draw RGB `image` into the top left corner of `out`."""
+    def render(self, image: NDArray[np.uint8], out: NDArray[np.uint8], exact: bool = False) -> None:
+        """Draw RGB `image` into the top left corner of `out`.
+
+        With `exact`, Pillow enlarges too, as in the original. OpenCV is faster, and rounds to
+        within one grey level of it.
+        """
         x, y, width, height = self.window
         # The original adjusts colours before it resizes. A crop has fewer pixels afterwards.
         image = image[y : y + height, x : x + width] if self.crop else self._coloured(image)
-        if self.antialias and (self.size[0] < width or self.size[1] < height):
+        if self.antialias and (exact or self.size[0] < width or self.size[1] < height):
             # Only Pillow averages when it shrinks, as the original's training did.
             image = np.asarray(Image.fromarray(image).resize(self.size, Image.Resampling.BILINEAR))
         if self.crop:
@@ -64,6 +71,32 @@ class View:
         for which, factor in self.colours:
             picture = _ADJUSTMENTS[which](picture, factor)
         return np.asarray(picture)
+
+    def planes(self, image: torch.Tensor) -> torch.Tensor:
+        """Render a tensor [C, H, W] in 0..1. Colour adjustments change its first three channels."""
+        x, y, width, height = self.window
+        image = image[:, y : y + height, x : x + width] if self.crop else self._tinted(image)
+        image = F.resize(image, list(self.size[::-1]), antialias=self.antialias)
+        image = self._tinted(image) if self.crop else image
+        return image.flip([axis for axis, flip in zip((2, 1), self.flips) if flip])
+
+    def _tinted(self, image: torch.Tensor) -> torch.Tensor:
+        for which, factor in self.colours:
+            image = torch.cat([_ADJUSTMENTS[which](image[:3], factor), image[3:]])
+        return image
+
+    def boxlist(self, target: BoxList) -> BoxList:
+        """The target as this view shows it, without the objects that a crop hides."""
+        if self.crop:
+            x, y, width, height = self.crop
+            shown = self.shows(target.convert("xywh").bbox.double().numpy())
+            target = target[torch.from_numpy(shown)].crop((x, y, x + width, y + height))
+            target = target.resize(self.size).clip_to_image(remove_empty=False)
+        else:
+            target = target.resize(self.size)
+        for method in compress(_FLIPS, self.flips):
+            target = target.transpose(method)
+        return target
 
     def objects(self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels) -> Objects:
         """The table's `chosen` objects, which ascend within one image, if enough of them shows."""
@@ -88,7 +121,7 @@ class View:
         return objects
 
     def shows(self, boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
-        """Which of the boxes, as x, y, width and height, count."""
+        """Whether the window shows enough of each box, given as x, y, width and height."""
 
         def sides_within(x: int, y: int, width: int, height: int) -> NDArray[np.float64]:
             corners = np.stack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
@@ -133,7 +166,7 @@ class Augmentation:
     max_size: int
     flip_chances: tuple[float, float] = (0.0, 0.0)
     jitter: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
-    """Of brightness, contrast, saturation and hue."""
+    """The largest changes of brightness, contrast, saturation and hue."""
     fixed_size: tuple[int, int] | None = None
     antialias: bool = True
     scale_jitter: tuple[float, float] = (1.0, 1.0)
@@ -176,8 +209,9 @@ class Augmentation:
             sides = (shown / scaled * source).round().clip(1).astype(int)
             crop = (*rng.integers(source - sides + 1).tolist(), *sides.tolist())
             size = int(shown[0]), int(shown[1])
-        look = (horizontal, vertical), colours, self.antialias
-        return View(source, size, *look, crop, self.least_shown)
+        return View(
+            source, size, (horizontal, vertical), colours, self.antialias, crop, self.least_shown
+        )
 
 
 def augmentation(cfg: Config, is_train: bool) -> Augmentation:

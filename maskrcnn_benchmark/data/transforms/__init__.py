@@ -1,6 +1,5 @@
 """Transforms of a PIL image together with its `BoxList`."""
 
-from maskrcnn_benchmark.data.transforms.build import build_transforms
 from maskrcnn_benchmark.data.transforms.transforms import (
     ColorJitter,
     Compose,
@@ -9,6 +8,7 @@ from maskrcnn_benchmark.data.transforms.transforms import (
     RandomVerticalFlip,
     Resize,
     ToTensor,
+    build_transforms,
 )
 
 __all__ = [

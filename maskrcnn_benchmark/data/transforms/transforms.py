@@ -15,9 +15,14 @@ import torchvision.transforms.functional as F
 from PIL import Image
 from torch import Tensor
 
-from maskrcnn_benchmark.data.loading.views import Augmentation, resized_size
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation, resized_size
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.utils.registry import Registry
+
+TRANSFORMS = Registry()
+"""Users' transforms by name. An entry is called with the config."""
 
 
 class Compose:
@@ -52,30 +57,22 @@ class Resize:
         return image if target is None else (image, target.resize((width, height)))
 
 
-class Stretch(Resize):
-    """Bring every image to one (width, height)."""
-
-    def __init__(self, size: Sequence[int]) -> None:
-        self.size = size
-
-    def get_size(self, image_size: tuple[int, int]) -> tuple[int, int]:
-        return self.size[1], self.size[0]
-
-
-class ResizeAndCrop:
-    """Take the size and the window of a view that `views` draws."""
+class RandomView:
+    """Draw a view from an `Augmentation`, and apply it as the loader of annotation tables does."""
 
     def __init__(self, views: Augmentation) -> None:
         self.views = views
 
-    def __call__(self, image: Any, target: BoxList) -> tuple[Any, BoxList]:
+    def __call__(self, image: Any, target: BoxList | None) -> tuple[Any, BoxList | None]:
         rng = np.random.default_rng(random.getrandbits(64))
         view = self.views.draw(tuple(F.get_image_size(image)), rng)
-        x, y, width, height = view.window
-        target = target[torch.from_numpy(view.shows(target.convert("xywh").bbox.double().numpy()))]
-        target = target.crop((x, y, x + width, y + height)).resize(view.size)
-        image = F.resized_crop(image, y, x, height, width, view.size[::-1])
-        return image, target.clip_to_image(remove_empty=False)
+        if isinstance(image, Image.Image) and image.mode == "RGB":
+            pixels = np.empty((*view.size[::-1], 3), np.uint8)
+            view.render(np.asarray(image), pixels, exact=True)
+            image = Image.fromarray(pixels)
+        else:
+            image = view.planes(image if isinstance(image, Tensor) else F.to_tensor(image))
+        return image, None if target is None else view.boxlist(target)
 
 
 class _RandomFlip:
@@ -144,3 +141,11 @@ class Normalize:
             image = image[[2, 1, 0, *range(3, len(image))]] * 255
         image = F.normalize(image, self.mean, self.std)
         return image if target is None else (image, target)
+
+
+def build_transforms(cfg: Config, is_train: bool = True) -> Compose:
+    """The steps from an image and its target to the network's input. Only training augments."""
+    options = cfg.INPUT
+    own = [TRANSFORMS[name](cfg) for name in options.TRANSFORMS] if is_train else []
+    normalize = Normalize(options.PIXEL_MEAN, options.PIXEL_STD, options.TO_BGR255)
+    return Compose([*own, RandomView(augmentation(cfg, is_train)), ToTensor(), normalize])
