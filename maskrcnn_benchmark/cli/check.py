@@ -10,7 +10,8 @@ from rich.cells import cell_len
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.checks.overview import Contents, SetCheck, check_data
 from maskrcnn_benchmark.data.checks.validation import EVERYTHING, THOROUGH, Finding
-from maskrcnn_benchmark.data.formats.layouts import HOLD_OUT, find_splits, has_labels
+from maskrcnn_benchmark.data.formats.entries import find_splits, has_labels
+from maskrcnn_benchmark.data.splits import HOLD_OUT
 from maskrcnn_benchmark.errors import InputError
 
 _LISTED = 20

@@ -10,15 +10,13 @@ import torch
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, cfg
-from maskrcnn_benchmark.data import classification_entries as class_entries
-from maskrcnn_benchmark.data.formats.layouts import data_settings
+from maskrcnn_benchmark.data.catalog import data_settings
 from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.distributed.ranks import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.tester import score_checkpoint
 from maskrcnn_benchmark.errors import InputError, TrainingError
-from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import setup_logger
 from maskrcnn_benchmark.weights.starting import saved_config
@@ -79,10 +77,7 @@ def test(arguments: Namespace) -> None:
         path = Path(arguments.ckpt).expanduser()
         cfg.merge_from_other_cfg(saved_config(read_checkpoint(path), str(path), arguments.opts))
     if arguments.data:
-        if describe(configure(arguments)).classifies:
-            settings = class_entries.data_settings(arguments.data)
-        else:
-            settings = data_settings(arguments.data, all_tests=True)
+        settings = data_settings(configure(arguments), arguments.data, all_tests=True)
         arguments.opts = [*(word for pair in settings.items() for word in pair), *arguments.opts]
     config = configure(arguments)
     with launched(config, arguments.local_rank, "") as distributed:

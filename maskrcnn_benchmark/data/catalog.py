@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,10 +16,20 @@ from maskrcnn_benchmark.config.catalog import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
 from maskrcnn_benchmark.data.checks.validation import validate
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
-from maskrcnn_benchmark.data.formats.class_folders import LabelledImages
-from maskrcnn_benchmark.data.formats.entries import factory_of, identity, is_path, parse_entry
+from maskrcnn_benchmark.data.formats import CLASSIFIER_FORMATS
+from maskrcnn_benchmark.data.formats.entries import (
+    find_classifier_splits,
+    find_splits,
+    format_of,
+    has_labels,
+    identity,
+    is_path,
+    parse_entry,
+)
+from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.image_places import split_name
-from maskrcnn_benchmark.data.hold_out import keep_side
+from maskrcnn_benchmark.data.media.images import check_image
+from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.classes import Classes
@@ -30,7 +41,29 @@ logger = logging.getLogger(__name__)
 DATASETS = Registry()
 """Users' data sets by name. An entry is called with (cfg, is_train, transforms)."""
 
+_CHECKED_FILES = 20_000
 _SKIP_EMPTY_IMAGES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset", "TableDataset")
+
+
+def data_settings(
+    cfg: CfgNode, path: str | os.PathLike[str], all_tests: bool = False
+) -> dict[str, Any]:
+    """The DATASETS keys to train the config's model on a path, or with `all_tests`, to score it.
+
+    A detector is scored on every labelled split but "train", or else on the only one. The other
+    keys are left alone, so of the entry that a run held images out of, just those are scored.
+    """
+    if describe(cfg).classifies:
+        train, test = find_classifier_splits(path)
+        return {"DATASETS.TRAIN": [str(train)], "DATASETS.TEST": [str(test)]}
+    splits = find_splits(path)
+    first = next(iter(splits.values()))
+    if all_tests:
+        tests = [entry for split, entry in splits.items() if split != "train" and has_labels(entry)]
+        return {"DATASETS.TEST": tests or [first]}
+    if splits.get("val", first) != first and has_labels(splits["val"]):
+        return {"DATASETS.TRAIN": [first], "DATASETS.TEST": [splits["val"]]}
+    return {"DATASETS.TRAIN": [first], "DATASETS.TEST": [first], "DATASETS.HOLD_OUT": HOLD_OUT}
 
 
 def build_datasets(
@@ -138,7 +171,9 @@ def build_dataset(
                 f"DATASETS.HOLD_OUT cannot divide {entry}, a data set of your own kind. "
                 "Set it to 0, and name another in DATASETS.TEST."
             )
-        keep_side(dataset, cfg.DATASETS.HOLD_OUT, is_train)
+        kept = np.flatnonzero(held_out(dataset.table, cfg.DATASETS.HOLD_OUT) != is_train)
+        dataset.table = dataset.table.select(kept)
+        dataset.rows = np.searchsorted(kept, dataset.rows[np.isin(dataset.rows, kept)])
     if isinstance(dataset, TableDataset):
         edited = steps != list(getattr(transforms, "transforms", ()))
         dataset.has_own_transforms = edited or dataset.transforms is not transforms
@@ -153,9 +188,51 @@ def build_dataset(
     return dataset
 
 
+def read_labelled_images(cfg: CfgNode, entry: str, is_train: bool) -> LabelledImages:
+    """One entry's data set for a classifier, with its own classes."""
+    if entry in DATASETS:
+        own: Any = DATASETS[entry](cfg, is_train, None)
+        items = [(own, index) for index in range(len(own))]
+        return LabelledImages(items, np.asarray(own.targets, np.int64), tuple(own.classes))
+    folder = Path(entry).expanduser()
+    form = next(form for form in CLASSIFIER_FORMATS if form.recognises(folder))
+    return form.read(folder, "train" if is_train else "test")
+
+
+def build_labelled_images(
+    cfg: CfgNode, entries: Sequence[str], is_train: bool, classes: Classes | None
+) -> LabelledImages:
+    """The entries as one data set, labelled by `classes` or else by the union of their own."""
+    if not entries:
+        raise InputError("DATASETS.TRAIN is empty. Name a folder of class folders there.")
+    parts = [read_labelled_images(cfg, entry, is_train) for entry in entries]
+    names = (classes or Classes.union(part.classes for part in parts)).names
+    for entry, part in zip(entries, parts, strict=True):
+        logger.info("%s: %d images of %d classes", entry, len(part), len(part.names))
+        if unknown := sorted(set(part.names) - set(names)):
+            raise InputError(
+                f"{entry} has the class {unknown[0]!r}, which the model was not trained on. "
+                "Name the class folders alike in all splits."
+            )
+    if (given := cfg.MODEL.CLASSIFIER.NUM_CLASSES) < len(names):
+        raise InputError(
+            f"MODEL.CLASSIFIER.NUM_CLASSES is {given}, but the data has {len(names)} classes. "
+            f"Set it to {len(names)}."
+        )
+    dataset = LabelledImages.joined(parts, names)
+    if not cfg.DATALOADER.ON_DEVICE:  # Else they are all about to be decoded.
+        for item in dataset.items[:: -(-len(dataset) // _CHECKED_FILES)]:
+            if isinstance(item, str):
+                check_image(item)
+    return dataset
+
+
 def _factory(cfg: CfgNode, entry: str) -> tuple[str, dict[str, Any]]:
     if is_path(entry):
-        return factory_of(entry)
+        path, split = parse_entry(entry)
+        if (form := format_of(path)).factory:
+            return form.factory(path)
+        return "TableDataset", {"table": form.read(path, split)}
     found = load_catalog(cfg).DatasetCatalog.get(entry)
     if not hasattr(factories, name := found["factory"]):
         raise InputError(

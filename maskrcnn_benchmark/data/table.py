@@ -4,14 +4,15 @@ Shapes: I images, O objects, P polygons, V vertices, U runs, K keypoints an obje
 An array named `*_starts` cuts a flat array into pieces: piece `i` is `[starts[i]:starts[i + 1]]`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data import ragged
 from maskrcnn_benchmark.structures.classes import Classes
 
 
@@ -39,9 +40,7 @@ class AnnotationTable:
     boxes: NDArray[np.float64]  # [O, 4] x, y, width, height; not clipped, so that scores are exact
     areas: NDArray[np.float64]  # [O]
     crowd: NDArray[np.bool_]  # [O] COCO's crowds and VOC's difficult objects
-    degenerate: NDArray[
-        np.bool_
-    ]  # [O] nothing is left of the box inside the image: never trained on
+    degenerate: NDArray[np.bool_]  # [O] none of the box is inside the image: never trained on
 
     polygon_starts: NDArray[np.int64]  # [O + 1] into the polygons
     vertex_starts: NDArray[np.int64]  # [P + 1] into `vertices`; three vertices a polygon or more
@@ -95,3 +94,24 @@ class AnnotationTable:
         if self.run_starts[index] == self.run_starts[index + 1]:
             return self.polygons(index)
         return {"size": [size[1], size[0]], "counts": self.run_lengths(index).tolist()}
+
+    def select(self, rows: NDArray[np.int64]) -> Self:
+        """The table of the images in `rows`."""
+        object_starts, objects = ragged.take(self.object_starts, rows)
+        polygon_starts, polygons = ragged.take(self.polygon_starts, objects)
+        vertex_starts, vertices = ragged.take(self.vertex_starts, polygons)
+        run_starts, runs = ragged.take(self.run_starts, objects)
+        by_object = ("object_ids", "labels", "boxes", "areas", "crowd", "degenerate", "keypoints")
+        return replace(
+            self,
+            image_ids=[self.image_ids[row] for row in rows.tolist()],
+            file_names=[self.file_names[row] for row in rows.tolist()],
+            sizes=self.sizes[rows],
+            object_starts=object_starts,
+            polygon_starts=polygon_starts,
+            vertex_starts=vertex_starts,
+            vertices=self.vertices[vertices],
+            run_starts=run_starts,
+            run_ends=self.run_ends[runs],
+            **{name: getattr(self, name)[objects] for name in by_object},
+        )

@@ -12,9 +12,7 @@ import torch
 from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.files import find_config, read_settings
 from maskrcnn_benchmark.config.node import flatten
-from maskrcnn_benchmark.data import classification_entries as class_entries
-from maskrcnn_benchmark.data.catalog import build_dataset
-from maskrcnn_benchmark.data.formats.layouts import data_settings
+from maskrcnn_benchmark.data.catalog import build_dataset, data_settings, read_labelled_images
 from maskrcnn_benchmark.data.loading.views import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import DownloadError, InputError
@@ -69,9 +67,9 @@ def plan_for_data(
         folders = [part for part in (place, *place.parents) if part.is_dir()]
         name = next(part.name for part in folders if part.name.lower() != "annotations")
         plan.choices["OUTPUT_DIR"] = f"runs/{name}"
+    plan.choices |= data_settings(plan.cfg, data)
     if describe(plan.cfg).classifies:
-        return _plan_classifier(plan, data)
-    plan.choices |= data_settings(data)
+        return _plan_classifier(plan)
     if not plan.cfg.DATASETS.TRAIN:
         raise InputError(f"DATASETS.TRAIN is empty. Leave it out to train on {data}.")
     dataset: Any = build_dataset(plan.cfg, plan.cfg.DATASETS.TRAIN[0], True)
@@ -102,14 +100,13 @@ def plan_for_data(
     return plan
 
 
-def _plan_classifier(plan: Plan, data: str | os.PathLike[str]) -> Plan:
-    plan.choices |= class_entries.data_settings(data)
+def _plan_classifier(plan: Plan) -> Plan:
     cfg = plan.cfg
     is_speed_run = plan.base and find_config(plan.base).samefile(find_config(_SPEED_RUN))
     if is_speed_run and cfg.SOLVER.MAX_MINUTES and cfg.MODEL.DEVICE.startswith("cpu"):
         plan.base = f"{_SPEED_RUN}_cpu"
         plan.notes += ["On a CPU, a time budget is better spent on a narrower network."]
-    names = class_entries.read_entry(cfg, plan.choices["DATASETS.TRAIN"][0], True).names
+    names = read_labelled_images(cfg, plan.choices["DATASETS.TRAIN"][0], True).names
     plan.choices["MODEL.CLASSIFIER.NUM_CLASSES"] = len(names)
     plan.notes += ["Task: classification", _listed(names)]
     return plan

@@ -15,7 +15,7 @@ from maskrcnn_benchmark.data.checks import overlap
 from maskrcnn_benchmark.data.checks.overview import check_data
 from maskrcnn_benchmark.data.checks.validation import Budget
 from maskrcnn_benchmark.data.datasets import ConcatDataset
-from maskrcnn_benchmark.data.formats.layouts import find_splits
+from maskrcnn_benchmark.data.formats.entries import find_splits
 from maskrcnn_benchmark.errors import InputError
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision import transforms
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.classification_entries import build_dataset, data_settings
+from maskrcnn_benchmark.data.catalog import build_labelled_images, data_settings
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
 from maskrcnn_benchmark.data.loading.class_batches import cutmix, shift_and_flip
 from maskrcnn_benchmark.data.loading.class_sources import Crops
@@ -53,7 +53,7 @@ def write(root, kind):
 
 def config(root, name="cifar10_speedrun", **changes):
     cfg = load_config(f"pretrain/{name}", ["MODEL.DEVICE", "cpu", "SOLVER.IMS_PER_BATCH", 4])
-    cfg.merge_from_other_cfg(data_settings(root) | changes)
+    cfg.merge_from_other_cfg(data_settings(cfg, root) | changes)
     return cfg
 
 
@@ -61,7 +61,7 @@ def config(root, name="cifar10_speedrun", **changes):
 def test_every_form_gives_the_same_images(tmp_path, kind):
     write(tmp_path / "unpacked", kind)
     cfg = config(tmp_path)
-    training = build_dataset(cfg, cfg.DATASETS.TRAIN, True, None)
+    training = build_labelled_images(cfg, cfg.DATASETS.TRAIN, True, None)
     assert (list(training.names), training.labels.tolist()) == (NAMES, LABELS)
     ((images, labels, _),) = evaluation_loaders(cfg, False, training.classes)[0]
     np.testing.assert_array_equal(images.pixels, PIXELS)

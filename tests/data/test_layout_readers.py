@@ -8,16 +8,23 @@ from layout_writers import DATA, HEIGHT, NAMES, WIDTH, draw, region, write
 from tiny import THIN, words
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.catalog import build_dataset, build_datasets, dataset_names
+from maskrcnn_benchmark.data.catalog import (
+    build_dataset,
+    build_datasets,
+    data_settings,
+    dataset_names,
+)
 from maskrcnn_benchmark.data.checks.overview import check_data
-from maskrcnn_benchmark.data.formats.layouts import data_settings, find_splits
+from maskrcnn_benchmark.data.formats.entries import find_splits
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 
 
 def configured(path, *more):
-    return load_config(None, [*(w for pair in data_settings(path).items() for w in pair), *more])
+    return load_config(
+        None, [*(w for pair in data_settings(load_config(None), path).items() for w in pair), *more]
+    )
 
 
 def table_of(path):
@@ -204,9 +211,13 @@ def test_one_image_cannot_be_divided(tmp_path):
 
 def test_an_unlabelled_validation_split_is_replaced(tmp_path, maskrcnn):
     layouts.roboflow_yolo(tmp_path, False)
-    assert data_settings(tmp_path)["DATASETS.TEST"] == [f"{tmp_path}/data.yaml#val"]
+    assert data_settings(load_config(None), tmp_path)["DATASETS.TEST"] == [
+        f"{tmp_path}/data.yaml#val"
+    ]
     shutil.rmtree(tmp_path / "valid/labels")
-    assert data_settings(tmp_path)["DATASETS.TEST"] == [f"{tmp_path}/data.yaml#train"]
+    assert data_settings(load_config(None), tmp_path)["DATASETS.TEST"] == [
+        f"{tmp_path}/data.yaml#train"
+    ]
     code, text = maskrcnn("check", tmp_path)
     assert code == 0 and "val: has no labels" in text and "holds out 20%" in text
 

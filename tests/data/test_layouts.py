@@ -1,6 +1,6 @@
 import pytest
 
-from maskrcnn_benchmark.data.formats.layouts import find_splits
+from maskrcnn_benchmark.data.formats.entries import find_splits
 from maskrcnn_benchmark.errors import InputError
 
 COCO = '{"info": {}, "images": []}'
@@ -71,7 +71,7 @@ def test_folders_of_xml_are_splits(tmp_path):
         ("", "several candidates for train: train2014.json, train2017.json"),
         ("absent", "does not exist"),
         ("images", "Found no annotations"),
-        ("images/a.jpg", "neither COCO"),
+        ("images/a.jpg", "neither a folder nor an annotation file"),
     ],
 )
 def test_nothing_is_guessed(tmp_path, path, message):

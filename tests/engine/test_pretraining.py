@@ -8,7 +8,7 @@ from PIL import Image
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.classification_entries import data_settings
+from maskrcnn_benchmark.data.catalog import data_settings
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.engine.loop import Trainer
 from maskrcnn_benchmark.engine.recipes import plan_for_data
@@ -132,7 +132,10 @@ def test_two_ranks_of_resnet_write_a_compliant_log_and_stop_at_the_target(colour
 )
 def test_a_pretrained_backbone_starts_a_detector(colours, shapes, tmp_path, body, detector):
     def pretrain(folder):
-        cfg = load_config("pretrain/resnet50_mlperf", words(RESNET | data_settings(colours)))
+        cfg = load_config(
+            "pretrain/resnet50_mlperf",
+            words(RESNET | data_settings(load_config("pretrain/cifar10_speedrun"), colours)),
+        )
         cfg.merge_from_list(["MODEL.BACKBONE.CONV_BODY", body, "OUTPUT_DIR", folder])
         cfg.merge_from_list(["MLPERF.LOG", False, "MLPERF.MIN_TOP1", 1, "SOLVER.MAX_EPOCHS", 3])
         cfg.merge_from_list(["MLPERF.EVAL_EPOCHS", (1, 2), "SOLVER.CHECKPOINT_PERIOD", 3])
@@ -165,7 +168,11 @@ def test_a_pretrained_backbone_starts_a_detector(colours, shapes, tmp_path, body
 
 
 def test_the_step_of_fixed_shapes_trains_a_classifier_alike(colours):
-    settings = SPEEDY | data_settings(colours) | {"OUTPUT_DIR": "", "SOLVER.MAX_ITER": 4}
+    settings = (
+        SPEEDY
+        | data_settings(load_config("pretrain/cifar10_speedrun"), colours)
+        | {"OUTPUT_DIR": "", "SOLVER.MAX_ITER": 4}
+    )
     states = []
     for static in (False, True):
         parts = prepare(load_config("pretrain/cifar10_speedrun", words(settings)), 0, False)

@@ -1,1 +1,15 @@
-"""Annotation formats, one module for each."""
+"""Data formats. Each is one module, and is registered here. Of two that fit, the earlier wins."""
+
+from maskrcnn_benchmark.data.formats import (
+    cifar,
+    class_folders,
+    coco,
+    cvat,
+    label_studio,
+    labelme,
+    voc,
+    yolo,
+)
+
+FORMATS = (coco.FORMAT, label_studio.FORMAT, cvat.FORMAT, labelme.FORMAT, voc.FORMAT, yolo.FORMAT)
+CLASSIFIER_FORMATS = (cifar.FORMAT, class_folders.FORMAT)

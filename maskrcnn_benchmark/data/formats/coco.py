@@ -8,11 +8,24 @@ import msgspec
 
 from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import cached
+from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import locate_images
-from maskrcnn_benchmark.data.formats.parsing import read_json
+from maskrcnn_benchmark.data.formats.labelme import is_labelme
+from maskrcnn_benchmark.data.formats.parsing import (
+    HEAD_BYTES,
+    annotation_files,
+    head,
+    nearest,
+    read_json,
+)
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.memory import collection_paused
+
+_COCO_KEY = re.compile(rb'"(images|annotations|licenses)"\s*:\s*\[')
+_CATEGORIES_KEY = re.compile(rb'"categories"\s*:\s*\[')
+_COCO_NAME = re.compile(r"instances.*|.*\.coco|annotations|result")
+_OTHER_COCO_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")
 
 
 class _Category(msgspec.Struct):
@@ -112,3 +125,28 @@ def _plain_id(value: int | str) -> int | str:
     if type(value) is str and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):
         return int(value)
     return value
+
+
+def _is_coco(path: Path) -> bool:
+    """A usual name is enough, so that a damaged file gets the reader's message."""
+    name, start = path.stem.lower(), head(path)
+    if name.startswith(_OTHER_COCO_TASKS) or start.lstrip().startswith(b"[") or is_labelme(path):
+        return False
+    # A short file of categories alone is the notes.json of Label Studio's YOLO export.
+    has_long_list = path.stat().st_size > HEAD_BYTES and _CATEGORIES_KEY.search(start)
+    return bool(_COCO_NAME.fullmatch(name) or _COCO_KEY.search(start) or has_long_list)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = [file for file in annotation_files(folder, ".json") if _is_coco(file)]
+    return [file for file in files if not file.name.startswith("person_keypoints")] or files
+
+
+FORMAT = Format(
+    "COCO",
+    recognises=lambda path: path.suffix.lower() == ".json" and path.is_file() and _is_coco(path),
+    read=lambda path, _: read_coco(path),
+    suffixes=(".json",),
+    find_files=lambda top: nearest(top, _files_in),
+    factory=lambda path: ("COCODataset", {"ann_file": path, "root": None}),
+)

@@ -17,8 +17,14 @@ from maskrcnn_benchmark.data.formats.drawings import (
     rotated,
     tabulate,
 )
+from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
-from maskrcnn_benchmark.data.formats.parsing import head, read_xml
+from maskrcnn_benchmark.data.formats.parsing import (
+    files_in,
+    head,
+    nearest,
+    read_xml,
+)
 from maskrcnn_benchmark.data.splits import split_in
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -27,12 +33,13 @@ _ROOT = re.compile(rb"<annotations[\s>]")
 _KINDS = ("box", "polygon", "ellipse", "mask")
 
 
-def is_cvat(path: Path) -> bool:
-    return bool(_ROOT.search(head(path)))
+def _is_cvat(path: Path) -> bool:
+    return path.suffix.lower() == ".xml" and bool(_ROOT.search(head(path)))
 
 
-def cvat_splits(source: Path) -> set[str]:
-    return {_split(image) for image in _parse(source).findall("image")}
+def _splits(source: Path) -> set[str] | None:
+    splits = {_split(image) for image in _parse(source).findall("image")}
+    return splits if len(splits) > 1 else None
 
 
 def read_cvat(source: Path, split: str | None = None) -> AnnotationTable:
@@ -126,3 +133,13 @@ def _rle(counts: list[int], patch: list[int], width: int, height: int) -> Rle:
     mask[left : left + columns, top : top + rows] = inside.T
     changes = np.flatnonzero(np.diff(mask.ravel(), prepend=False))
     return Rle(np.diff(changes, prepend=0, append=mask.size).tolist(), (height, width))
+
+
+FORMAT = Format(
+    "CVAT",
+    recognises=_is_cvat,
+    read=read_cvat,
+    suffixes=(".xml",),
+    find_files=lambda top: nearest(top, lambda f: [*filter(_is_cvat, files_in(f, ".xml"))]),
+    splits={".xml": _splits},
+)

@@ -17,9 +17,15 @@ from maskrcnn_benchmark.data.formats.drawings import (
     rotated,
     tabulate,
 )
+from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
-from maskrcnn_benchmark.data.formats.parsing import IMAGE_SUFFIXES, head, read_json
-from maskrcnn_benchmark.data.media.images import read_size
+from maskrcnn_benchmark.data.formats.parsing import (
+    annotation_files,
+    head,
+    nearest,
+    read_json,
+)
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -63,8 +69,8 @@ class _Task(msgspec.Struct):
     annotations: list[_Annotation] | None = None
 
 
-def is_label_studio(path: Path) -> bool:
-    return bool(_KEY.match(head(path)))
+def _is_export(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and bool(_KEY.match(head(path)))
 
 
 def read_label_studio(source: Path) -> AnnotationTable:
@@ -141,3 +147,14 @@ def _points(kind: str, value: Any, across: float, down: float) -> Sequence[tuple
     else:
         points = corners(x, y, x + value.width * across, y + value.height * down)
     return rotated(points, (x, y), value.rotation or 0)
+
+
+FORMAT = Format(
+    "Label Studio",
+    recognises=_is_export,
+    read=lambda path, _: read_label_studio(path),
+    suffixes=(".json",),
+    find_files=lambda top: nearest(
+        top, lambda f: [*filter(_is_export, annotation_files(f, ".json"))]
+    ),
+)

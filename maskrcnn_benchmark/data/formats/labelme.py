@@ -8,7 +8,16 @@ from pathlib import Path
 import msgspec
 
 from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, ellipse, tabulate
-from maskrcnn_benchmark.data.formats.parsing import IMAGE_SUFFIXES, files_under, head, read_json
+from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.parsing import (
+    annotation_files,
+    files_under,
+    head,
+    nearest,
+    read_json,
+)
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
+from maskrcnn_benchmark.data.splits import split_of
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -36,7 +45,9 @@ def is_labelme(path: Path) -> bool:
 
 
 def read_labelme(folder: Path) -> AnnotationTable:
-    """The files at any depth. An image without one has not been labelled, and is left out."""
+    """Read the files at any depth. An image without one has not been labelled, and is left out."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is labelme's file for one image. Name its folder.")
     images = list(files_under(folder, IMAGE_SUFFIXES))
     beside = {image.with_suffix(""): image for image in images}
     named: dict[str, list[Path]] = {}
@@ -79,3 +90,20 @@ def _drawing(path: Path, content: _File, file_name: str) -> Drawing:
         is_outline = kind in ("polygon", "circle")
         drawing.shapes.append(Shape(str(shape.label), points, is_outline, shape.group_id))
     return drawing
+
+
+def _recognises(path: Path) -> bool:
+    files = files_under(path, (".json",)) if path.is_dir() else [path]
+    return any(file.suffix.lower() == ".json" and is_labelme(file) for file in files)
+
+
+def _find(top: Path) -> list[Path]:
+    def sources_in(folder: Path) -> list[Path]:
+        return [folder] if any(map(is_labelme, annotation_files(folder, ".json"))) else []
+
+    sources = nearest(top, lambda folder: nearest(folder, sources_in))
+    # Folders by class or by day are one data set.
+    return [top] if sources and not any(split_of(source, top) for source in sources) else sources
+
+
+FORMAT = Format("labelme", _recognises, lambda path, _: read_labelme(path), find_folders=_find)

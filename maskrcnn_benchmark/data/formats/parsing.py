@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
 from xml.etree import ElementTree
@@ -13,12 +13,11 @@ from maskrcnn_benchmark.errors import InputError
 
 T = TypeVar("T")
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 HEAD_BYTES = 65_536
 
 
 def children(folder: Path) -> list[Path]:
-    """Without hidden files, such as the `._` twins in archives from macOS."""
+    """A folder's sorted contents, without hidden files such as the `._` twins from macOS."""
     try:
         names = sorted(os.listdir(folder))
     except OSError:
@@ -31,13 +30,28 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
 
 
 def files_under(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
-    """At any depth. Links to folders inside it are not followed."""
+    """The files at any depth in a folder. Links to folders inside it are not followed."""
     for path in children(folder):
         if not path.is_dir():
             if path.suffix.lower() in suffixes:
                 yield path
         elif not path.is_symlink():
             yield from files_under(path, suffixes)
+
+
+def folders_in(folder: Path) -> list[Path]:
+    return [child for child in children(folder) if child.is_dir()]
+
+
+def nearest(top: Path, sources_in: Callable[[Path], list[Path]]) -> list[Path]:
+    """The sources in the folder itself, or else those in the folders that it holds."""
+    return sources_in(top) or [source for child in folders_in(top) for source in sources_in(child)]
+
+
+def annotation_files(folder: Path, suffix: str) -> list[Path]:
+    """The files in a folder and in its `annotations/`."""
+    inner = [path for path in children(folder) if path.name.lower() == "annotations"]
+    return [file for place in (folder, *inner) for file in files_in(place, suffix)]
 
 
 def head(path: Path) -> bytes:
@@ -60,7 +74,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, schema: type[T], kind: str) -> T:
-    """`kind` completes "PATH is not ...". Numbers may be written as strings."""
+    """Decode a file whose numbers may be strings. `kind` completes the error "PATH is not ..."."""
     text = read_text(path)
     try:
         return msgspec.json.decode(text, type=schema, strict=False)

@@ -9,11 +9,18 @@ import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
-from maskrcnn_benchmark.data.formats.parsing import IMAGE_SUFFIXES
+from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.parsing import (
+    annotation_files,
+    files_in,
+    nearest,
+)
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
+from maskrcnn_benchmark.data.splits import split_named
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -68,8 +75,7 @@ def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[Annotati
         ids = [path.stem for path in files.paths]
         if not ids:
             raise InputError(
-                f"{source} holds no VOC XML files, labelme files or YOLO labels. "
-                "Name an annotation file in DATASETS."
+                f"{source} holds no VOC XML files. Name an annotation file in DATASETS."
             )
     else:
         ids = _read_split(source)
@@ -193,3 +199,33 @@ def _number(element: ElementTree.Element, field: str, place: str) -> float:
             return number
     found = repr(text) if text else "missing"
     raise InputError(f"{place}: {field} is {found}. It must be a number such as 12 or 12.5.")
+
+
+def _is_folder(path: Path) -> bool:
+    return bool(annotation_files(path, ".xml"))
+
+
+def _lists_in(folder: Path) -> list[Path]:
+    lists = files_in(folder / "ImageSets" / "Main", ".txt")
+    # VOC has a list for each class too, such as cat_train.txt.
+    return [file for file in lists if split_named(file.stem)] or lists
+
+
+def _find_folders(top: Path) -> list[Path]:
+    return nearest(top, lambda outer: nearest(outer, lambda f: [f] if _is_folder(f) else []))
+
+
+def _factory(path: Path) -> tuple[str, dict[str, Any]]:
+    top = path if path.is_dir() else path.parent.parent.parent
+    return "PascalVOCDataset", {"data_dir": top, "split": str(path)}
+
+
+FORMAT = Format(
+    "Pascal VOC",
+    recognises=_is_folder,
+    read=lambda path, _: read_voc(path)[0],
+    suffixes=(".txt",),
+    find_files=lambda top: nearest(top, _lists_in),
+    find_folders=_find_folders,
+    factory=_factory,
+)

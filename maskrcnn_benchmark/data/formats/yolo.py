@@ -8,23 +8,28 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, corners, tabulate
+from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.parsing import (
-    IMAGE_SUFFIXES,
     children,
     files_in,
     files_under,
+    folders_in,
     head,
+    nearest,
     read_text,
 )
 from maskrcnn_benchmark.data.formats.yolo_settings import (
+    YAML_SUFFIXES,
     Settings,
     is_name_list,
     read_settings,
     resolve,
+    settings_files,
     settings_near,
     split_places,
 )
-from maskrcnn_benchmark.data.media.images import read_size
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
+from maskrcnn_benchmark.data.splits import split_in, split_named
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -33,7 +38,7 @@ _MOST_SHARE = 2
 """A coordinate beyond this many image sizes is in pixels or percent."""
 
 
-def is_yolo_folder(folder: Path) -> bool:
+def _is_folder(folder: Path) -> bool:
     """Whether it has labels in `labels/`, beside its images, or in its twin under `labels/`."""
     images = _image_folder(folder)
     labels = _label_folder(images)
@@ -43,7 +48,7 @@ def is_yolo_folder(folder: Path) -> bool:
     return any(path.stem in stems or _is_labels(path) for path in files_in(labels, ".txt"))
 
 
-def is_image_list(path: Path) -> bool:
+def _is_image_list(path: Path) -> bool:
     first = head(path).strip().split(b"\n")[0].decode(errors="replace")
     return path.parent.name != "Main" and first.strip().lower().endswith(IMAGE_SUFFIXES)
 
@@ -51,6 +56,8 @@ def is_image_list(path: Path) -> bool:
 def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
     """A folder, a list of images, or a split of a YAML file. An image without labels is empty."""
     if split is None:
+        if source.suffix.lower() in YAML_SUFFIXES and not source.is_dir():
+            raise InputError(f"{source} describes several splits. Name one, as in {source}#train.")
         folder = source if source.is_dir() else source.parent
         places, settings = [source], settings_near(folder, _label_folder(_image_folder(folder)))
     else:
@@ -179,3 +186,34 @@ def _shape(
         visibility = flag[0] if flag else 2 * (min(x, y) >= 0 and max(x, y) > 0)
         keypoints += (x * width, y * height, visibility) if visibility else (0, 0, 0)
     return Shape(name, [(x * width, y * height) for x, y in box], keypoints=keypoints)
+
+
+def _recognises(path: Path) -> bool:
+    if path.is_dir():
+        return _is_folder(path)
+    return path.suffix.lower() == ".txt" and _is_image_list(path)
+
+
+def _splits(file: Path) -> list[str]:
+    places = split_places(file)
+    return [split for split in places if split == "train" or places[split] != places.get("train")]
+
+
+def _sources_in(folder: Path) -> list[Path]:
+    inner = folders_in(folder / "images") + folders_in(folder)
+    splits = [child for child in inner if split_in(child.name) and _is_folder(child)]
+    if splits or not _is_folder(folder):
+        return splits
+    lists = [file for file in files_in(folder, ".txt") if split_named(file.stem)]
+    return lists if any(map(_is_image_list, lists)) else [folder]
+
+
+FORMAT = Format(
+    "YOLO",
+    recognises=_recognises,
+    read=read_yolo,
+    suffixes=(".txt", *YAML_SUFFIXES),
+    find_files=lambda top: nearest(top, settings_files),
+    find_folders=lambda top: nearest(top, _sources_in),
+    splits=dict.fromkeys(YAML_SUFFIXES, _splits),
+)

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
-from maskrcnn_benchmark.data import classification_entries as class_entries
-from maskrcnn_benchmark.data.catalog import build_datasets, classes_of
+from maskrcnn_benchmark.data.catalog import build_datasets, build_labelled_images, classes_of
 from maskrcnn_benchmark.data.datasets import ConcatDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
@@ -68,7 +67,7 @@ def training_loader(
             f"Make it a multiple of {ranks}."
         )
     if describe(cfg).classifies:
-        dataset = class_entries.build_dataset(cfg, cfg.DATASETS.TRAIN, True, classes)
+        dataset = build_labelled_images(cfg, cfg.DATASETS.TRAIN, True, classes)
         source: Source = ClassBatches(cfg, dataset, True)
         groups, repeats = np.zeros(len(dataset), bool), None
     else:
@@ -139,7 +138,7 @@ def _class_loader(
     cfg: Config, entry: str, distributed: bool, classes: Classes | None
 ) -> EvaluationLoader:
     rank, ranks = _place(distributed)
-    dataset = class_entries.build_dataset(cfg, [entry], False, classes)
+    dataset = build_labelled_images(cfg, [entry], False, classes)
     batches = batches_of_one_shape([None] * len(dataset), max(cfg.TEST.IMS_PER_BATCH // ranks, 1))
     return EvaluationLoader(dataset, ClassBatches(cfg, dataset, False), batches[rank::ranks])
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.formats.class_folders import LabelledImages
+from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.loading.class_sources import Crops, Decoded, Resident
 from maskrcnn_benchmark.data.loading.threads import Request, Seed
 from maskrcnn_benchmark.data.loading.views import augmentation

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from maskrcnn_benchmark.data.formats.class_folders import LabelledImages
+from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.loading.threads import Request, Work, in_threads
 from maskrcnn_benchmark.data.loading.views import Augmentation, View
 from maskrcnn_benchmark.errors import InputError

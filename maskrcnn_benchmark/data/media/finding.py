@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
+
 SKIP_MARKER = ".maskrcnn-output"
 """A folder that holds this file was filled with drawn pictures, and is not searched."""
 
-_IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".avif"}
-_IMAGES |= {".jp2", ".ppm", ".pgm", ".heic", ".heif"}
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mts"}
 
 
@@ -51,7 +51,7 @@ def _with_drive(path: Path) -> tuple[str, ...]:
 def _search(
     folder: Path, above: tuple[Path, ...], complain: Callable[[str], None]
 ) -> Iterator[Path]:
-    """Follows links, unless they lead back `above`. Hidden files and folders are left out."""
+    """The media files in a folder that are not hidden. Links are followed, unless to `above`."""
     if (real := folder.resolve()) in above:
         return
     try:
@@ -63,5 +63,5 @@ def _search(
         if os.path.isdir(entry):
             if not os.path.exists(entry / SKIP_MARKER):
                 yield from _search(entry, (*above, real), complain)
-        elif (suffix := entry.suffix.lower()) in _IMAGES or suffix in _VIDEOS:
+        elif (suffix := entry.suffix.lower()) in IMAGE_SUFFIXES or suffix in _VIDEOS:
             yield entry

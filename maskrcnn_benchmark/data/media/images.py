@@ -1,4 +1,4 @@
-"""Decode image files. Training, testing and prediction all go through `read_image`."""
+"""Decode images to upright RGB, from files and from the PIL images and arrays that users give."""
 
 import io
 import mmap
@@ -15,6 +15,12 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
 from maskrcnn_benchmark.errors import InputError
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".avif", ".gif"),
+    *(".jp2", ".ppm", ".pgm", ".heic", ".heif"),
+)
+GivenImage = str | os.PathLike[str] | Image.Image | NDArray[Any]
 
 _JPEG_END = b"\xff\xd9"
 _END_MARKERS = {"JPEG": _JPEG_END, "PNG": b"IEND"}
@@ -70,6 +76,25 @@ def check_image(path: str | os.PathLike[str], size: tuple[int, int] | None = Non
         read_image(path, size)
 
 
+def to_rgb(image: GivenImage) -> NDArray[np.uint8]:
+    """Upright RGB pixels [H, W, 3] that share no memory with `image`."""
+    if isinstance(image, str | os.PathLike):
+        if os.path.isdir(path := os.path.expanduser(image)):
+            raise InputError(f"{path} is a folder. Give a list of its images.")
+        return read_image(path)
+    if isinstance(image, np.ndarray):
+        image = _from_array(image)
+    if not isinstance(image, Image.Image):
+        raise InputError(
+            f"An image is a path, a PIL image or a NumPy array, not a {type(image).__name__}."
+        )
+    name = getattr(image, "filename", "") or "in memory"
+    if 0 in image.size:
+        raise InputError(f"The image {name} has no pixels.")
+    with naming_faults(name):
+        return decode(ImageOps.exif_transpose(image) or image, name)
+
+
 @contextmanager
 def naming_faults(path: str | os.PathLike[str]) -> Iterator[None]:
     """Turn a decoder's failure into an error that names the file."""
@@ -115,7 +140,7 @@ def _turned_size(image: Image.Image, orientation: int) -> tuple[int, int]:
 
 
 def _decode_plain_jpeg(image: Image.Image, data: bytes) -> NDArray[np.uint8] | None:
-    """Pillow's pixels, sooner and without the GIL. None leaves the file to Pillow.
+    """Decode to the same pixels as Pillow, but without the GIL. None leaves the file to Pillow.
 
     A file without its end marker goes to Pillow, which says whether it was cut short.
     """
@@ -138,28 +163,6 @@ def decode(image: Image.Image, path: str | os.PathLike[str]) -> NDArray[np.uint8
     elif image.mode == "P":
         image = image.convert("RGBA")  # going straight to RGB warns of a transparent palette
     return np.array(image.convert("RGB"))
-
-
-GivenImage = str | os.PathLike[str] | Image.Image | NDArray[Any]
-
-
-def to_rgb(image: GivenImage) -> NDArray[np.uint8]:
-    """Upright RGB pixels [H, W, 3] that share no memory with `image`."""
-    if isinstance(image, str | os.PathLike):
-        if os.path.isdir(path := os.path.expanduser(image)):
-            raise InputError(f"{path} is a folder. Give a list of its images.")
-        return read_image(path)
-    if isinstance(image, np.ndarray):
-        image = _from_array(image)
-    if not isinstance(image, Image.Image):
-        raise InputError(
-            f"An image is a path, a PIL image or a NumPy array, not a {type(image).__name__}."
-        )
-    name = getattr(image, "filename", "") or "in memory"
-    if 0 in image.size:
-        raise InputError(f"The image {name} has no pixels.")
-    with naming_faults(name):
-        return decode(ImageOps.exif_transpose(image) or image, name)
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:
