@@ -50,7 +50,7 @@ def loader() -> Rows:
             collate([item(index) for index in ours.order[step]])
 
     times = race({"ours": lambda: sum(1 for _ in ours), "a Pillow loader": theirs}, 3)
-    return [("Loading 48 images on one core", versus(times, "a Pillow loader"), "3")]
+    return [("Loading 48 images on one core", versus(times, "a Pillow loader"))]
 
 
 def _repeated(folder: Path, images: int, objects: int) -> Path:
@@ -106,7 +106,7 @@ def scoring() -> Rows:
 
         times = {"ours": seconds(ours), "pycocotools": seconds(theirs)}
     assert abs(found[0] - found[1]) < 1e-6, found
-    return [("Scoring 5,000 images of 100 masks", versus(times, "pycocotools"), "10")]
+    return [("Scoring 5,000 images of 100 masks", versus(times, "pycocotools"))]
 
 
 def _start_up(path: Path, batches: int) -> tuple[float, list[float]]:
@@ -136,8 +136,8 @@ def annotations() -> Rows:
         )
     memory = f"{', '.join(f'{size:.0f}' for size in sizes)} MiB after each fifth"
     return [
-        ("First batch of 118,000 images and 860,000 objects", f"{cold:.1f} s", "15 s"),
-        ("The same, from the cache", f"{warm:.1f} s", "3 s"),
-        ("Ten times the size", f"{cold / small:.1f} times the time", "at most 11"),
-        ("The loader's memory over an epoch of 11,800 images", memory, "flat"),
+        ("First batch of 118,000 images and 860,000 objects", f"{cold:.1f} s"),
+        ("The same first batch, from the cache", f"{warm:.1f} s"),
+        ("First batch of a data set ten times as large", f"{cold / small:.1f} times the time"),
+        ("The loader's memory over an epoch of 11,800 images", memory),
     ]

@@ -52,7 +52,7 @@ def file_to_masks() -> Rows:
             assert len(pycocotools.mask.encode(np.asfortranarray(masks, np.uint8))) == 100
 
     times = race({OURS: ours, TUNED: theirs}, 2)
-    return [("Inference on two files, to 100 RLE masks each", versus(times, TUNED), "1.4")]
+    return [("Inference on two files, to 100 RLE masks each", versus(times, TUNED))]
 
 
 @torch.no_grad()
@@ -73,4 +73,4 @@ def retinanet_decoding() -> Rows:
 
     times = race({"forward": forward, "decode": decode}, 3)
     found = f"{times['decode'] / times['forward']:.1%} of the forward pass"
-    return [("RetinaNet post-processing, 264 classes, 800x800, all scores pass", found, "under 5%")]
+    return [("RetinaNet post-processing, 264 classes, 800x800, all scores pass", found)]

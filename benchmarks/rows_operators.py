@@ -40,7 +40,7 @@ def roi_align() -> Rows:
         backward(peer(dict(zip("0123", plain)), boxes, [(_HEIGHT, _WIDTH)] * 2), plain)
 
     times = race({"ours": lambda: backward(pooler(last, rois), last), "torchvision": theirs}, 5)
-    return [("Multi-level ROIAlign, forward and backward", versus(times, "torchvision"), "5")]
+    return [("Multi-level ROIAlign, forward and backward", versus(times, "torchvision"))]
 
 
 def nms() -> Rows:
@@ -62,4 +62,4 @@ def nms() -> Rows:
 
     assert ours() == theirs()
     times = race({"ours": ours, "torchvision": theirs}, 5, 3)
-    return [("Batched NMS at the RPN's sizes", versus(times, "torchvision"), "3")]
+    return [("Batched NMS at the RPN's sizes", versus(times, "torchvision"))]

@@ -18,14 +18,14 @@ _ARITHMETIC = re.compile(r"convolution|::(add|b|badd)?b?mm$")
 def mask_rcnn() -> Rows:
     times = race(contestants("maskrcnn", COCO, CPU, [OURS, TUNED, STOCK])[1], 2)
     return [
-        ("Mask R-CNN training step", versus(times, TUNED), "1.6"),
-        ("The same", versus(times, STOCK), "2.5"),
+        ("Mask R-CNN training step", versus(times, TUNED)),
+        ("The same step, against torchvision's defaults", versus(times, STOCK)),
     ]
 
 
 def retinanet() -> Rows:
     times = race(contestants("retinanet", COCO, CPU, [OURS, TUNED])[1], 2)
-    return [("RetinaNet training step, 264 classes", versus(times, TUNED), "1.4")]
+    return [("RetinaNet training step, 264 classes", versus(times, TUNED))]
 
 
 def _peak_gigabytes(side: str) -> float:
@@ -36,7 +36,7 @@ def _peak_gigabytes(side: str) -> float:
 def peak_memory() -> Rows:
     ours, peer = (in_new_process(_peak_gigabytes, side) for side in (OURS, TUNED))
     found = f"{ours / peer:.2f} of {TUNED}'s ({ours:.2f} GiB against {peer:.2f} GiB)"
-    return [("Its peak memory, the whole process", found, "at most 0.7")]
+    return [("Its peak memory, the whole process", found)]
 
 
 def _fused_flops(x: torch.Size, weight: torch.Size, *_: object, out_shape: torch.Size) -> int:
@@ -67,7 +67,6 @@ def profile() -> Rows:
         (
             "Its time outside convolutions and matrix products",
             f"{1 - inside / whole:.1%}, led by {largest}",
-            "under 12%",
         ),
-        ("Its arithmetic rate", share, ""),
+        ("Its arithmetic rate", share),
     ]

@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
     names, cpu = parser.parse_args().only, torch.device("cpu")
     print(f"{describe(cpu)}, {dtype_name(resolve_dtype('auto', cpu))}\n")
-    print("| Work | Measured | Target |\n|---|---|---|")
+    print("| Work | Measured |\n|---|---|")
     for name in names:
         for row in in_new_process(ROWS[name]):
             print("|", " | ".join(row), "|", flush=True)

@@ -14,8 +14,8 @@ import torch
 SHARED = Path(os.environ.get("MASKRCNN_SHARED", Path(__file__).resolve().parents[2] / "shared"))
 COCO, CPU = SHARED / "data/coco", torch.device("cpu")
 
-Rows = list[tuple[str, str, str]]
-"""Of the table: the work, what was measured, and the target."""
+Rows = list[tuple[str, str]]
+"""Rows of the table: the work, and what was measured."""
 
 
 def versus(times: Mapping[str, float], peer: str) -> str:
