@@ -1,4 +1,4 @@
-"""The settings that belong to a set of weights rather than to a run, and so bind a resumed run."""
+"""The settings that belong to a set of weights, and that a resumed run cannot change."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -29,7 +29,7 @@ _BUILT_INTO_WEIGHTS = (
     "*OCTAVE",
     "*.BBOX_REG_WEIGHTS",
 )
-_PLACES = ("OUTPUT_DIR", "PATHS_CATALOG")
+_PATHS = ("OUTPUT_DIR", "PATHS_CATALOG")
 
 
 def conventions_of(cfg: Config) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def changes_on_resume(saved: Mapping[str, Any], cfg: Config, source: str) -> lis
     lines = {
         key: f"{key} {saved[key]!r} -> {value!r}"
         for key, value in now.items()
-        if key in saved and saved[key] != value and key not in _PLACES
+        if key in saved and saved[key] != value and key not in _PATHS
     }
     if cfg.SEED < 0:
         lines.pop("SEED", None)

@@ -53,12 +53,12 @@ def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
     )
 
 
-def read_settings(path: Path, heirs: tuple[Path, ...] = ()) -> list[Setting]:
-    """The settings of a file, after those of its bases. `heirs` are the files that led here."""
-    chain = (*heirs, path.resolve())
-    if chain[-1] in heirs:
+def read_settings(path: Path, derived: tuple[Path, ...] = ()) -> list[Setting]:
+    """The settings of a file, after those of its bases. `derived` files inherit from it."""
+    chain = (*derived, path.resolve())
+    if chain[-1] in derived:
         raise InputError(f"_BASE_ forms a cycle: {' -> '.join(map(str, chain))}. Remove one link.")
-    if len(heirs) > MAX_BASES:
+    if len(derived) > MAX_BASES:
         raise InputError(f"{chain[0]}: the chain of _BASE_ files is longer than {MAX_BASES}.")
     settings = _Reader(path).read()
     base = settings.pop("_BASE_", None)

@@ -6,7 +6,7 @@ _STEP_COUNTS = ("MAX_ITER", "WARMUP_ITERS", "CHECKPOINT_PERIOD", "TEST_PERIOD")
 
 
 def rescaled(cfg: Config) -> Config:
-    """`cfg`, or a copy that shows the same number of images at the matching rate.
+    """`cfg`, or a copy whose schedule trains on as many images, at the matching rate.
 
     The rate follows the batch size, or for Adam its square root. The copy's REFERENCE_BATCH is its
     own batch size, so it is not scaled twice.

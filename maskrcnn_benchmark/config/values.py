@@ -18,7 +18,7 @@ _TRUTH = {
 
 
 class Unacceptable(Exception):
-    """Its message completes the sentence "The key must be ..."."""
+    """A value is refused. The message completes the sentence "The key must be ..."."""
 
 
 def convert(key: str, written: Any, current: Any = None) -> Any:

@@ -58,7 +58,7 @@ def score_cityscapes(
     *options: Any,
     **named_options: Any,
 ) -> Scores:
-    """The truth is always the instance images. `evaluate` gives each task's result document."""
+    """Score against the instance images. `evaluate` returns each task's result document."""
     if PROPOSALS in iou_types:
         by_coco_rules = score.dispatch(object)
         return by_coco_rules(
@@ -183,7 +183,7 @@ class _Truth:
     def _under_box(
         self, box: NDArray[np.floating], objects: Sequence[dict[str, Any]]
     ) -> tuple[float, dict[int, float]]:
-        """Boxes overlap where masks cannot, so only the instance with the best IoU is counted."""
+        """A box's overlap with the instance of best IoU alone, since boxes overlap unlike masks."""
         box = box.astype(np.float64)
         start, end = box[:2], box[:2] + box[2:].clip(min=0)
         area = float((end - start).prod())

@@ -16,7 +16,7 @@ from maskrcnn_benchmark.evaluation.results import PER_CLASS, COCOResults
 from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
 
 _OTHER_KEYPOINT_SIGMA = 0.05
-"""COCO measured a tolerance for each joint of a person. Other keypoints all get this one."""
+"""The OKS sigma of keypoints other than a person's joints, for which COCO has its own."""
 
 
 def average_precision(

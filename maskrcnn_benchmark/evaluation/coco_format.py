@@ -24,7 +24,7 @@ class Results:
     """The N detections of one task in a whole data set."""
 
     task: str
-    rows: NDArray[np.int64]  # [N] of the table
+    rows: NDArray[np.int64]  # [N] each image's row in the annotation table
     labels: NDArray[np.int64]  # [N]
     scores: NDArray[np.float64]  # [N]
     boxes: NDArray[np.float64]  # [N, 4]
@@ -48,7 +48,7 @@ class Results:
 
 
 def collect_results(dataset: TableDataset, detections: Sequence[Detections], task: str) -> Results:
-    """Leaves out detections that are not finite, or whose label the file has no category for."""
+    """One task's detections, without those that are not finite or have no category."""
     rows = np.repeat(dataset.rows, [len(found) for found in detections])
     labels = np.concatenate([found.labels for found in detections])
     scores = np.concatenate([found.scores for found in detections], dtype=np.float64)

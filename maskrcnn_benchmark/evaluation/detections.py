@@ -14,7 +14,7 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Detections:
-    """Coordinates are in the pixels of the image before any resizing.
+    """An image's detections, with coordinates in its pixels before any resizing.
 
     A model gives float32. Keep numbers from a result file in float64: rounding them moves an IoU
     that lies exactly on a threshold to its other side.

@@ -24,7 +24,7 @@ def score_joined(
     *options: Any,
     **named_options: Any,
 ) -> Scores:
-    """Each part is scored by its own rules, into the subfolder 0, 1, and so on.
+    """Score each part by its own rules, into the subfolder 0, 1, and so on.
 
     A metric is the mean over the parts that have it. `evaluate` gives a list of their results.
     """

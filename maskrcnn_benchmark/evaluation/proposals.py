@@ -36,7 +36,7 @@ def proposal_recall(dataset: TableDataset, proposals: Sequence[Detections]) -> d
 
 
 def _cover(iou: NDArray[np.float64]) -> list[float]:
-    """Pair proposals and objects one to one, best first, using up iou [R, G]. Gives G IoUs."""
+    """Each object's IoU after greedy one-to-one matching. This overwrites `iou` [R, G]."""
     covers = [0.0] * iou.shape[1]
     for _ in range(min(iou.shape)):
         proposal, target = divmod(int(iou.argmax()), iou.shape[1])

@@ -22,9 +22,9 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Scores:
     metrics: Metrics
-    """Each class that has ground truth is there too, as `AP/<name>`."""
+    """The metrics of each task, with `AP/<name>` for each class that has ground truth."""
     original: Callable[[], Any]
-    """Builds what the public `evaluate` returns. For COCO that is slow: a dict per detection."""
+    """A function that builds the result of `evaluate`, which for COCO is slow."""
 
 
 class COCOResults:
@@ -57,7 +57,7 @@ class COCOResults:
 
 
 def main_score(results: Mapping[str, Metrics]) -> tuple[str, float]:
-    """What models are ranked by, with its name: the first data set's last task's first metric."""
+    """The name and value of the ranking metric: the first of the first data set's last task."""
     dataset, tasks = next(iter(results.items()))
     task = list(tasks)[-1]
     metric, value = next(iter(tasks[task].items()))
@@ -65,7 +65,7 @@ def main_score(results: Mapping[str, Metrics]) -> tuple[str, float]:
 
 
 def top_accuracies(ranked: Sequence[Sequence[int]], labels: Any) -> dict[str, float]:
-    """`ranked` has each image's likeliest labels, the best first."""
+    """A classifier's accuracy. `ranked` has each image's likeliest labels, the best first."""
     hits = np.equal(ranked, np.reshape(labels, (-1, 1)))
     return {f"top{count}": float(hits[:, :count].any(1).mean()) for count in (1, 5)}
 

@@ -32,7 +32,7 @@ def score_voc(
     *options: Any,
     **named_options: Any,
 ) -> Scores:
-    """`evaluate` gives `ap`, an array by label with NaN where there is no truth, and `map`."""
+    """Score by VOC's rules. `evaluate` returns `map`, and `ap` by label (NaN if no objects)."""
     if PROPOSALS in iou_types:
         by_coco_rules = score.dispatch(object)
         return by_coco_rules(

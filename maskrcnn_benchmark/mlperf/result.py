@@ -21,7 +21,7 @@ class Run:
     success: bool
     epochs: float
     seconds: float
-    """From `run_start` to `run_stop`."""
+    """The time from `run_start` to `run_stop`."""
 
 
 def read_run(log: Path) -> Run:
@@ -77,7 +77,7 @@ def verdict(runs: Sequence[Run]) -> str:
 
 
 def _check(checker: str, arguments: Sequence[str | Path], report: Path) -> tuple[int, str]:
-    """In a process of its own, since the checkers keep global state."""
+    """Run a checker in a process of its own, since the checkers keep global state."""
     report.parent.mkdir(parents=True, exist_ok=True)
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", f"mlperf_logging.{checker}", "--werror", "--log_output"]
@@ -93,7 +93,7 @@ def log_objections(log: Path, ruleset: str, report: Path) -> str:
 
 
 def system_objections(description: Path, ruleset: str, report: Path) -> str:
-    """Likewise for the system description, whose checker exits with 0 even when it objects."""
+    """The system checker's objections, or "". It exits with 0 even when it objects."""
     arguments = description.absolute(), "training", ruleset
     status, said = _check("system_desc_checker", arguments, report)
     passed = not status and "INFO -   System description checker passed" in said

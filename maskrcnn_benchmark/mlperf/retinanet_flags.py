@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run_of(checkpoint: Path, output: str | None) -> Path:
-    """A run resumes in its own folder, from its newest checkpoint."""
+    """The folder of the run to resume, which continues there from its newest checkpoint."""
     folder = checkpoint.parent
     marker = folder / "last_checkpoint"
     newest = Path(marker.read_text(encoding="utf-8").strip()).name if marker.is_file() else None

@@ -42,7 +42,7 @@ _AVAILABILITY = {
 
 
 def _processors() -> dict[str, Any]:
-    """Linux lists sockets and cores on x86 only."""
+    """A description of the processors. Linux lists sockets and cores on x86 only."""
     path = Path("/proc/cpuinfo")
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     pairs = [[part.strip() for part in line.split(":", 1)] for line in lines if ":" in line]

@@ -1,5 +1,6 @@
 """The geometry of line charts. The page's template turns it into SVG."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Chart:
     y_ticks: list[tuple[float, str]]
     lines: list[Line]
     mark: float | None
-    """Where a vertical line is."""
+    """The x position of a vertical marker line."""
 
 
 def line_chart(
@@ -45,7 +46,7 @@ def line_chart(
     top: float | None = None,
     mark: float | None = None,
 ) -> Chart | None:
-    """None if there is no point to draw. Both axes include 0; `top` fixes the end of the y axis."""
+    """A line chart, or None without points. Both axes include 0; `top` ends the y axis."""
     arrays = {name: _thinned(points) for name, points in series.items()}
     arrays = {name: points for name, points in arrays.items() if len(points)}
     if not arrays:
@@ -57,23 +58,24 @@ def line_chart(
     def place(values: Iterable[float], ticks: list[float], ends: tuple[int, int]) -> list[float]:
         return np.interp(list(values), (ticks[0], ticks[-1]), ends).round(1).tolist()
 
-    across, up = (xs, (LEFT, RIGHT)), (ys, (BOTTOM, TOP))
+    across = functools.partial(place, ticks=xs, ends=(LEFT, RIGHT))
+    up = functools.partial(place, ticks=ys, ends=(BOTTOM, TOP))
     lines = []
     for number, (name, points) in enumerate(arrays.items()):
-        placed = zip(place(points[:, 0], *across), place(points[:, 1], *up), strict=True)
+        placed = zip(across(points[:, 0]), up(points[:, 1]), strict=True)
         lines.append(Line(name, COLOURS[number % len(COLOURS)], list(map(list, placed))))
     return Chart(
         title,
         x_label,
-        list(zip(place(xs, *across), map(_label, xs), strict=True)),
-        list(zip(place(ys, *up), map(_label, ys), strict=True)),
+        list(zip(across(xs), map(_label, xs), strict=True)),
+        list(zip(up(ys), map(_label, ys), strict=True)),
         lines,
-        None if mark is None else place([mark], *across)[0],
+        None if mark is None else across([mark])[0],
     )
 
 
 def _thinned(points: Points) -> np.ndarray:
-    """The finite points [N, 2]. Of a long series, the means of neighbours."""
+    """The finite points [N, 2]. A long series is shortened by averaging neighbours."""
     array = np.array(list(points), np.float64).reshape(-1, 2)
     array = array[np.isfinite(array).all(axis=1)]
     if len(array) <= _MOST_POINTS:

@@ -20,7 +20,7 @@ _REDRAW_SECONDS = 0.1
 
 
 class TrainingConsole:
-    """Reports on the steps after `start`, up to `total`, which may be changed during the run."""
+    """A log of the steps after `start`, up to `total`, which may change during the run."""
 
     def __init__(self, logger: logging.Logger, start: int, total: int) -> None:
         self.logger = logger
@@ -91,7 +91,7 @@ class _Bar:
 
 
 def _start_display() -> Progress:
-    """While it runs, whatever is printed appears above the bars, and long lines stay whole."""
+    """Start the bars' display. Printed text appears above it, and long lines stay whole."""
     display = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -69,13 +69,13 @@ def draw_detections(
 
 
 def class_colour(label: int) -> Colour:
-    """Steps of the golden ratio keep the hues of nearby labels far apart."""
+    """A label's colour. Steps of the golden ratio keep nearby labels' hues far apart."""
     rgb = colorsys.hsv_to_rgb((0.95 + 0.618034 * label) % 1, 0.78, 1.0)
     return tuple(round(255 * channel) for channel in rgb)
 
 
 def _captions(shown: BoxList, class_names: Sequence[str]) -> list[tuple[str, str | None]]:
-    """Each one's text and font file."""
+    """The text and the font file of each detection's caption."""
     names: list[tuple[str, str | None]] = [("", None)] * len(shown)
     scores = [""] * len(shown)
     if shown.has_field("labels"):

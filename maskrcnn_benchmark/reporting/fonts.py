@@ -61,6 +61,6 @@ def _candidates() -> Iterator[tuple[str | None, Any]]:
 
 
 def _covers(font: Any, text: str) -> bool:
-    """A font draws every character that it lacks as the same sign."""
+    """Whether the font has these characters. It draws all that it lacks as the same sign."""
     missing = bytes(font.getmask(_NO_CHARACTER))
     return all(bytes(font.getmask(letter)) != missing for letter in set(text) - {" "})

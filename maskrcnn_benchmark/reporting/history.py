@@ -13,7 +13,7 @@ _NOT_LOSSES = ("loss", "lr", "step_seconds", "data_seconds")
 
 
 class History:
-    """Empty if `folder` has no metrics. A line that a crash tore is skipped."""
+    """The metrics in `folder`, if it has any. A line that a crash cut short is skipped."""
 
     def __init__(self, folder: Path) -> None:
         self.series: dict[str, list[tuple[float, float]]] = defaultdict(list)
@@ -29,7 +29,7 @@ class History:
                     self.series[name].append((step, value))
 
     def last_step(self, prefix: str = "") -> int | None:
-        """Of the series whose names start with `prefix`."""
+        """The last step of the series whose names start with `prefix`."""
         steps = [int(p[-1][0]) for name, p in self.series.items() if name.startswith(prefix)]
         return max(steps, default=None)
 
@@ -59,5 +59,5 @@ class History:
 
 
 def _drawn(metrics: list[str]) -> list[str]:
-    """VOC's AP and AP50 are only other names of its mAP."""
+    """The metrics that get a curve. VOC's AP and AP50 are only other names of its mAP."""
     return ["mAP"] if "mAP" in metrics else [m for m in metrics if m in _CURVES] or metrics[:1]

@@ -16,7 +16,7 @@ from maskrcnn_benchmark.evaluation.detections import Detections
 
 RECALLS = np.linspace(0, 1, 101)
 NOTHING = 0
-"""The label of what a missed object was taken for, and of what a false detection is on."""
+"""The background's label: predicted for a missed object, and true for a false detection."""
 
 _MIN_IOU, _NEAR_IOU = 0.5, 0.1
 _FALSE, _IGNORED = -1, -2
@@ -50,7 +50,7 @@ class Analysis:
     precisions: dict[int, NDArray[np.float64]]
     """Label -> the best precision at or beyond each of `RECALLS` [Q], over all detections."""
     images: dict[int, Tally] = field(default_factory=dict)
-    """By row of the table."""
+    """The counts of each image, by its row in the annotation table."""
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
     """(true label, predicted label) -> count. Each object and each detection is in it once."""
     kinds: Counter[str] = field(default_factory=Counter)
@@ -121,7 +121,7 @@ class _Matches:
 
 
 def analyse(dataset: TableDataset, detections: Mapping[int, Detections]) -> Analysis:
-    """`detections` are by row of the table, for one image or more. Other images do not count."""
+    """Find the mistakes in one or more images. `detections` maps their table rows to results."""
     images = {row: _Matches(dataset, row, found) for row, found in detections.items()}
     columns = ((m.scores, m.labels, m.targets >= 0, m.truth) for m in images.values())
     scores, labels, correct, truth = map(np.concatenate, zip(*columns, strict=True))

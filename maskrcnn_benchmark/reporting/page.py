@@ -42,7 +42,7 @@ class ScoredSet:
 
 @dataclass
 class Page:
-    """What is empty is left out."""
+    """The content of the report. Empty parts are left out."""
 
     title: str
     summary: dict[str, Any] = field(default_factory=dict)
@@ -50,11 +50,11 @@ class Page:
     curves: list[charts.Chart] = field(default_factory=list)
     sets: list[ScoredSet] = field(default_factory=list)
     samples: list[tuple[str, str]] = field(default_factory=list)
-    """File names and data URIs."""
+    """The file name and data URI of each sample picture."""
     check: DataCheck | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    """What is missing, and why."""
+    """Notes on which parts are missing, and why."""
 
     def write(self, path: Path) -> None:
         text = _template().render(page=self, frame=charts, version=__version__)

@@ -28,7 +28,7 @@ _MOST_CAPTIONS, _MOST_MASKS = 25, 100
 def truth_and_prediction(
     table: AnnotationTable, row: int, found: Detections, threshold: float
 ) -> tuple[Picture, Picture]:
-    """The image in `row` twice. Crowds are not drawn."""
+    """The image in `row` with its ground truth, and with its detections. Crowds are left out."""
     full, span = table.size(row), table.objects(row)
     image = _shrunk(read_image(table.image_path(row), full))
     size = image.shape[1], image.shape[0]
@@ -52,7 +52,7 @@ def truth_and_prediction(
 
 
 def sample_picture(image: Picture, target: BoxList, class_names: Sequence[str]) -> Picture:
-    """An image and its target, as a loader gives them."""
+    """A picture of an image and its target, as a loader gives them."""
     image = _shrunk(image)
     target = target.resize((image.shape[1], image.shape[0]))
     if len(target) > _MOST_MASKS:
@@ -67,7 +67,7 @@ def data_uri(picture: Picture) -> str:
 
 
 def _shrunk(image: Picture) -> Picture:
-    """A tiny image is enlarged instead, to have room for captions."""
+    """The image at picture size. A tiny one is enlarged, to have room for captions."""
     height, width = image.shape[:2]
     scale = min(_LONG_SIDE / max(height, width), _MOST_ZOOM)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
@@ -76,11 +76,11 @@ def _shrunk(image: Picture) -> Picture:
 
 
 def _draw(image: Picture, objects: BoxList, class_names: Sequence[str]) -> Picture:
-    """With bolder boxes than usual, since these pictures are shown at half their size."""
+    """Draw the objects with bold boxes, since these pictures are shown at half their size."""
     image, boxes = image.copy(), objects.bbox.round().int().tolist()
     for box, label in zip(boxes, objects.get_field("labels").tolist(), strict=True):
         cv2.rectangle(image, box[:2], box[2:], class_colour(label), 2)
-    parts = ["masks", "keypoints", *["captions"] * (len(objects) <= _MOST_CAPTIONS)]
+    parts = ["masks", "keypoints"] + (["captions"] if len(objects) <= _MOST_CAPTIONS else [])
     return draw_detections(image, objects, class_names, 0, parts)
 
 
@@ -93,7 +93,7 @@ def _boxlist(
     masks: list[NDArray[np.uint8]] | None,
     points: NDArray[Any] | None,
 ) -> BoxList:
-    """From `boxes` and `points` in the stored image's pixels, and `masks` at `size`."""
+    """A BoxList from `boxes` and `points` in the stored image's pixels, and `masks` at `size`."""
     scale = np.divide(size, table.size(row))
     corners = np.hstack([boxes[:, :2] * scale, (boxes[:, :2] + boxes[:, 2:]) * scale])
     objects = BoxList(torch.from_numpy(corners.clip(0, np.tile(size, 2) - 1)), size)

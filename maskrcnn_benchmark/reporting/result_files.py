@@ -25,7 +25,7 @@ class _Box(_Record, gc=False):
 
 
 class _Shape(_Record, gc=False):
-    """Most shapes are never looked at, so they stay encoded."""
+    """A record's mask or keypoints, which stay encoded since most are never drawn."""
 
     segmentation: msgspec.Raw = msgspec.Raw()
     keypoints: msgspec.Raw = msgspec.Raw()
@@ -51,7 +51,7 @@ class ResultFiles:
             )
 
     def boxes(self, row: int) -> Detections:
-        """Of the image in the table's `row`."""
+        """The boxes, scores and labels of the image in the table's `row`."""
         records = self._boxes.get(self._ids[row], [])
         return Detections(
             np.array([record.bbox for record in records], np.float64).reshape(-1, 4),
@@ -60,7 +60,7 @@ class ResultFiles:
         )
 
     def whole(self, row: int) -> Detections:
-        """With masks and keypoints."""
+        """The detections of the image in `row`, with their masks and keypoints."""
         found = self.boxes(row)
         masks = keypoints = None
         for task, images in self._shapes.items():

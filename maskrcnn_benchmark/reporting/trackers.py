@@ -82,7 +82,7 @@ class _MLflow:
 
     @staticmethod
     def _allowed(name: str) -> str:
-        """MLflow limits a name's characters, and may use it as a file's."""
+        """A name in the characters that MLflow allows, short enough for a file's name."""
         return re.sub(r"[^\w./ -]", "_", name).encode()[:240].decode(errors="ignore")
 
 

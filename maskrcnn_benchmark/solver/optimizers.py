@@ -47,7 +47,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
 
 
 def _start_momentum_at_zero(optimizer: Optimizer, *_: Any) -> None:
-    """Fused SGD leaves new buffers uninitialised if float16 overflows and skips the first step."""
+    """Create the momentum buffers, which fused SGD leaves unset if it skips its first step."""
     for group in optimizer.param_groups:
         for parameter in group["params"] if group["momentum"] else ():
             if optimizer.state[parameter].get("momentum_buffer") is None:

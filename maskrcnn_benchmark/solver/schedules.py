@@ -17,7 +17,7 @@ _WARMUP_METHODS = ("linear", "constant", "mlperf_linear")
 
 
 class WarmupSchedule(LRScheduler):
-    """A warm-up, times a subclass's `decay`."""
+    """A schedule whose rate is the warmed-up base rate times a subclass's `decay`."""
 
     max_iter: int
     milestones: tuple[int, ...]
@@ -53,12 +53,9 @@ class WarmupSchedule(LRScheduler):
         return base * (1 - (1 - self.warmup_factor) * left / self.warmup_iters)
 
     def replan(self, max_iter: int, warmup_iters: int, milestones: Sequence[int]) -> None:
-        """Change the lengths, from the current step on."""
-        self.max_iter, self.warmup_iters, self.milestones = (
-            max_iter,
-            warmup_iters,
-            tuple(milestones),
-        )
+        """Change the schedule's length, warm-up and milestones from the current step on."""
+        self.max_iter, self.warmup_iters = max_iter, warmup_iters
+        self.milestones = tuple(milestones)
         self.load_state_dict({"last_epoch": self.last_epoch})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -70,7 +67,7 @@ class WarmupSchedule(LRScheduler):
 
 
 class WarmupMultiStepLR(WarmupSchedule):
-    """Multiplies the rate by `gamma` at each of the `milestones`."""
+    """The rate is multiplied by `gamma` at each of the `milestones`."""
 
     def __init__(
         self,
@@ -92,24 +89,24 @@ class WarmupMultiStepLR(WarmupSchedule):
 
 
 class WarmupCosineLR(WarmupSchedule):
-    """Falls along half a cosine, to zero after `max_iter` steps."""
+    """The rate falls along half a cosine, to zero after `max_iter` steps."""
 
-    def __init__(self, optimizer: Optimizer, max_iter: int, *warmup: Any) -> None:
+    def __init__(self, optimizer: Optimizer, max_iter: int, **warmup: Any) -> None:
         self.max_iter = max_iter
-        super().__init__(optimizer, *warmup)
+        super().__init__(optimizer, **warmup)
 
     def decay(self, step: int) -> float:
         return (1 + math.cos(math.pi * min(step / max(self.max_iter, 1), 1))) / 2
 
 
 class WarmupPolynomialLR(WarmupSchedule):
-    """After the warm-up, falls to `end_lr` over `max_iter - warmup_iters + 1` steps."""
+    """After the warm-up, the rate falls to `end_lr` over `max_iter - warmup_iters + 1` steps."""
 
     def __init__(
-        self, optimizer: Optimizer, max_iter: int, power: float, end_lr: float, *warmup: Any
+        self, optimizer: Optimizer, max_iter: int, power: float, end_lr: float, **warmup: Any
     ) -> None:
         self.max_iter, self.power, self.end_lr = max_iter, power, end_lr
-        super().__init__(optimizer, *warmup)
+        super().__init__(optimizer, **warmup)
 
     def decay(self, step: int) -> float:
         done = max(step - self.warmup_iters, 0) / max(self.max_iter - self.warmup_iters + 1, 1)
@@ -122,26 +119,29 @@ class WarmupPolynomialLR(WarmupSchedule):
 
 
 class OneCycleLR(WarmupSchedule):
-    """Linear from zero to the base rate at the share `peak_at`, and from there to `end` of it."""
+    """The rate rises from zero until `peak_at` of the run, then falls to `end` times its peak."""
 
     def __init__(self, optimizer: Optimizer, max_iter: int, peak_at: float, end: float) -> None:
         self.max_iter, self.peak_at, self.end = max_iter, peak_at, end
         super().__init__(optimizer, 1.0, 0, "constant")
 
     def decay(self, step: int) -> float:
-        return float(
-            np.interp(step / max(self.max_iter, 1), (0, self.peak_at, 1), (0, 1, self.end))
-        )
+        progress = step / max(self.max_iter, 1)
+        return float(np.interp(progress, (0, self.peak_at, 1), (0, 1, self.end)))
 
 
 def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupSchedule:
     options = rescaled(cfg).SOLVER
-    warmup = options.WARMUP_FACTOR, options.WARMUP_ITERS, options.WARMUP_METHOD
+    warmup = {
+        "warmup_factor": options.WARMUP_FACTOR,
+        "warmup_iters": options.WARMUP_ITERS,
+        "warmup_method": options.WARMUP_METHOD,
+    }
     if options.LR_SCHEDULE == "one_cycle":
         return OneCycleLR(optimizer, options.MAX_ITER, options.PEAK_AT, options.END_LR_FACTOR)
     if options.LR_SCHEDULE == "polynomial":
-        shape = options.MAX_ITER, options.POLY_POWER, options.END_LR
-        return WarmupPolynomialLR(optimizer, *shape, *warmup)
+        power, end_lr = options.POLY_POWER, options.END_LR
+        return WarmupPolynomialLR(optimizer, options.MAX_ITER, power, end_lr, **warmup)
     if options.LR_SCHEDULE == "cosine":
-        return WarmupCosineLR(optimizer, options.MAX_ITER, *warmup)
-    return WarmupMultiStepLR(optimizer, options.STEPS, options.GAMMA, *warmup)
+        return WarmupCosineLR(optimizer, options.MAX_ITER, **warmup)
+    return WarmupMultiStepLR(optimizer, options.STEPS, options.GAMMA, **warmup)

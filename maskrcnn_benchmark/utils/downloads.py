@@ -78,7 +78,7 @@ def _is_good(path: Path, check: Check | None) -> bool:
 
 
 def _open(url: str, start: int, version: str) -> tuple[HTTPResponse, int]:
-    """The answer, and the byte that it starts at. A file that has changed comes whole."""
+    """The HTTP response and its first byte's offset, which is 0 if the file has changed."""
     headers = {"User-Agent": "maskrcnn_benchmark"}
     if start:
         headers |= {"Range": f"bytes={start}-", "If-Range": version}

@@ -11,7 +11,7 @@ _FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
 
 
 class _Console(logging.StreamHandler):
-    """Looks up `sys.stdout` for each line, since a progress bar replaces it while it is shown."""
+    """A handler that looks up `sys.stdout` for each line, since a progress bar replaces it."""
 
     def __init__(self) -> None:
         logging.Handler.__init__(self)
@@ -22,7 +22,7 @@ class _Console(logging.StreamHandler):
 
 
 class _File(logging.FileHandler):
-    """Tells the handler that `setup_logger` added from a script's own."""
+    """A file handler of `setup_logger`. Its class tells it apart from a script's own."""
 
 
 def setup_logger(

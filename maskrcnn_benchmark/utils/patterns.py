@@ -8,7 +8,7 @@ from maskrcnn_benchmark.utils.spelling import suggest
 
 
 def select(names: Iterable[str], patterns: Iterable[str], key: str) -> set[str]:
-    """The dotted `names` that hold a shell-style pattern as whole parts. Each must match some."""
+    """The dotted `names` in which a glob pattern matches whole parts. Each pattern must match."""
     names, chosen = list(names), set()
     for pattern in patterns:
         found = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}

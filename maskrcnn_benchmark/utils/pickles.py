@@ -14,7 +14,7 @@ _KINDS = "biufcSU"
 
 
 class RefusedObjectError(ValueError):
-    """Its message is the object's name."""
+    """A pickle holds an object that is not allowed. The message is that object's name."""
 
 
 def _dtype(code: str, *_: Any) -> np.dtype:
@@ -32,7 +32,7 @@ def _from_buffer(data: Any, dtype: np.dtype, shape: Any, order: Any) -> np.ndarr
 
 
 def _scalar(dtype: np.dtype, data: bytes | str) -> Any:
-    """As a Python value, which any later checkpoint can hold. Python 2's bytes arrive as text."""
+    """A NumPy scalar as a Python value, safe to save again. Python 2's bytes arrive as text."""
     return np.frombuffer(data.encode("latin-1") if isinstance(data, str) else data, dtype).item()
 
 

@@ -17,5 +17,5 @@ def seed_everything(*numbers: int, cuda: bool = True) -> None:
 
 
 def draw_seed() -> int:
-    """From torch's generator, so that a script which seeds that gets the same run again."""
+    """Draw a seed from torch's generator, so that a script which seeds torch repeats its run."""
     return int(torch.randint(2**31, ()))
