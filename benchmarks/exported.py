@@ -10,15 +10,13 @@ from timing import SHARED
 from maskrcnn_benchmark.cli import main as maskrcnn
 from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.media.images import read_image
-from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.export.runtime import Session
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.structures.bounding_box import boxlist_type
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.weights.starting import saved_config
-from maskrcnn_benchmark.weights.storage import read_checkpoint
+from maskrcnn_benchmark.weights.trained import Trained
 
 _MOST_GAP = 0.005
 _FIELDS = {"scores": "scores", "labels": "labels", "masks": "mask"}
@@ -37,8 +35,8 @@ def main() -> None:
 
     settings = ["MODEL.DEVICE", "cpu", "DTYPE", "float32"]
     settings += ["DATASETS.TEST", (arguments.annotations,)]
-    cfg = saved_config(read_checkpoint(Path(arguments.checkpoint)), arguments.checkpoint, settings)
-    model, _ = load_trained(cfg, arguments.checkpoint)
+    trained = Trained(arguments.checkpoint, None, settings)
+    cfg, model = trained.cfg, trained.build()
     classes = Classes(names=tuple(model.class_names), ids=tuple(model.class_ids))
     (dataset,), predictor = build_datasets(cfg, False, classes), Predictor(cfg, model)
 

@@ -9,11 +9,11 @@ import torch
 from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.reporting.drawing import Picture, class_colour, draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.masker import Masker
+from maskrcnn_benchmark.weights.trained import Trained
 
 _COCO = MaskRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"][1:]
 
@@ -36,12 +36,11 @@ class COCODemo:
         min_image_size: int = _Default(224),
         weight_loading: str | None = None,
     ) -> None:
-        self.cfg = cfg.clone()
-        self.cfg.defrost()
-        self.cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS = False
+        overrides: list[Any] = ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
         if not isinstance(min_image_size, _Default):
-            self.cfg.INPUT.MIN_SIZE_TEST = min_image_size
-        self.model, _ = load_trained(self.cfg, weight_loading)
+            overrides += ["INPUT.MIN_SIZE_TEST", min_image_size]
+        trained = Trained(weight_loading, cfg, overrides)
+        self.cfg, self.model = trained.cfg, trained.build()
         self._predictor = Predictor(self.cfg, self.model)
         self.device, self.transforms = self._predictor.device, self.build_transform()
         if getattr(self.model, "class_names", None) and self.CATEGORIES is COCODemo.CATEGORIES:

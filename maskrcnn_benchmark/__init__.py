@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from maskrcnn_benchmark.engine.fitting import fit
+    from maskrcnn_benchmark.engine.training import fit
     from maskrcnn_benchmark.predicting.detector import Detector
     from maskrcnn_benchmark.predicting.prediction import Prediction
 
@@ -15,7 +15,7 @@ __all__ = ["Detector", "Prediction", "fit"]
 _HOMES = {
     "Detector": "predicting.detector",
     "Prediction": "predicting.prediction",
-    "fit": "engine.fitting",
+    "fit": "engine.training",
 }
 
 

@@ -3,14 +3,21 @@
 from maskrcnn_benchmark.data.catalog import DATASETS
 from maskrcnn_benchmark.data.transforms.transforms import TRANSFORMS
 from maskrcnn_benchmark.engine.hooks.freezing import Freezer
-from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
-from maskrcnn_benchmark.engine.other_data import loader_for
-from maskrcnn_benchmark.engine.registry import HOOKS, STEPS
-from maskrcnn_benchmark.engine.steps.custom import CustomStep
+from maskrcnn_benchmark.engine.loop import HOOKS, Evaluation, Hook, StepRecord, Trainer
+from maskrcnn_benchmark.engine.steps.build import STEPS
+from maskrcnn_benchmark.engine.steps.custom import CustomStep, loader_for
+from maskrcnn_benchmark.modeling.class_layers import ClassRows
+from maskrcnn_benchmark.modeling.detector.family import Outputs
+from maskrcnn_benchmark.modeling.detector.network import DetectionNetwork
 from maskrcnn_benchmark.modeling.registry import BACKBONES, META_ARCHITECTURES, ROI_HEADS
 from maskrcnn_benchmark.modeling.roi_heads.head import ExtraHead
+from maskrcnn_benchmark.structures.targets import Targets
 
 __all__ = [
+    "ClassRows",
+    "DetectionNetwork",
+    "Outputs",
+    "Targets",
     "BACKBONES",
     "DATASETS",
     "HOOKS",

@@ -9,11 +9,10 @@ from maskrcnn_benchmark.cli.runs import configure, launched
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.data.loading.synthetic import synthetic_batch
+from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.loop import Trainer
-from maskrcnn_benchmark.engine.parts import label_model
-from maskrcnn_benchmark.engine.steps.build import build_step, is_own_loader, largest_size, warm_up
-from maskrcnn_benchmark.engine.training import prepare
+from maskrcnn_benchmark.engine.steps.build import is_own_loader, largest_size, warm_up
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf.log import benchmark_of
 from maskrcnn_benchmark.utils import comm
@@ -31,24 +30,22 @@ def run(arguments: Namespace) -> None:
     if arguments.synthetic:  # Nothing is learned or downloaded, and nothing can diverge.
         config.MODEL.WEIGHT, config.SOLVER.BASE_LR = "", 0.0
     with launched(config, arguments.local_rank, "") as distributed:
-        parts = prepare(config, arguments.local_rank, distributed)
-        cfg, loader = parts.cfg, None
+        run = Run.of(config, arguments.local_rank, distributed)
+        cfg = run.cfg
         if arguments.synthetic:
             count = max(cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), 1)
             images, targets = synthetic_batch(cfg, count, largest_size(cfg))
-            batches: Any = itertools.repeat((images.to(parts.device), targets.to(parts.device)))
+            batches: Any = itertools.repeat((images.to(run.device), targets.to(run.device)))
+            run.choose_step()
         else:
-            loader = training_loader(cfg, distributed, 0, cfg.SEED)
-            label_model(parts, loader)
-            cfg.SOLVER.MAX_ITER, cfg.SOLVER.MAX_EPOCHS = len(loader), 0.0
-            loader.end = _UNTIMED + arguments.steps
+            run.feed(loader := training_loader(cfg, distributed, 0, cfg.SEED))
+            cfg.SOLVER.MAX_EPOCHS, loader.end = 0.0, _UNTIMED + arguments.steps
             batches = iter(loader)
-        step = build_step(cfg, parts.model, parts.optimizer, parts.device, loader)
-        if is_own_loader(loader):
-            warm_up(cfg, step)
+            if is_own_loader(loader):
+                warm_up(cfg, run.step)
         for steps in (_UNTIMED, arguments.steps):
             hooks = [Monitor(cfg.SOLVER.LOG_PERIOD, "")]
-            trainer = Trainer(step, parts.scheduler, batches, steps, cfg.SEED, hooks)
+            trainer = Trainer(run.step, run.scheduler, batches, steps, cfg.SEED, hooks)
             trainer.run()
         if comm.is_main_process():
             _report(cfg, trainer)

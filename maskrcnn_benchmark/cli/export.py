@@ -4,9 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.media.images import read_image
-from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.checking import check
 from maskrcnn_benchmark.export.onnx_file import detector_graph
@@ -14,23 +13,16 @@ from maskrcnn_benchmark.utils import env  # noqa: F401  (it runs a site's start-
 from maskrcnn_benchmark.utils.extras import import_extra
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.starting import saved_config, suit_weights, weights_at
-from maskrcnn_benchmark.weights.storage import read_checkpoint, write_safetensors
+from maskrcnn_benchmark.weights.storage import write_safetensors
+from maskrcnn_benchmark.weights.trained import Trained
 
 _FOR_ONNX = ["DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
 
 
 def _load(arguments: Namespace, overrides: list[Any]) -> tuple[Config, Any]:
-    source, overrides = arguments.checkpoint, [*arguments.opts, "MODEL.DEVICE", "cpu", *overrides]
-    if Path(source).expanduser().is_dir():
-        source = weights_at(source)
-    if arguments.config_file:
-        cfg = suit_weights(load_config(arguments.config_file, overrides), source)
-    elif (path := Path(source).expanduser()).is_file():
-        cfg = saved_config(read_checkpoint(path), source, overrides)
-    else:
-        raise InputError(f"{source} is not a file. Name a checkpoint, such as model_final.pth.")
-    return cfg, load_trained(cfg, source)[0]
+    overrides = [*arguments.opts, "MODEL.DEVICE", "cpu", *overrides]
+    trained = Trained(arguments.checkpoint, arguments.config_file, overrides)
+    return trained.cfg, trained.build()
 
 
 def _write_onnx(arguments: Namespace, output: Path) -> None:

@@ -22,6 +22,7 @@ from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.reporting.drawing import Picture
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.memory import keep_freed_pages
 from maskrcnn_benchmark.utils.miscellaneous import mkdir
 
 
@@ -96,6 +97,7 @@ def run(arguments: Namespace) -> None:
     targets = [None] * len(sources) if arguments.no_pictures else _targets(sources, output)
     results = output / "predictions.json"
     _refuse_overwriting(sources, [results, *targets])
+    keep_freed_pages()
     detector = Detector.load(
         arguments.checkpoint,
         arguments.opts,

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from maskrcnn_benchmark.engine.report import write_report
+from maskrcnn_benchmark.reporting.report import write_report
 
 
 def run(arguments: Namespace) -> None:

@@ -15,12 +15,11 @@ from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.distributed.ranks import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim
-from maskrcnn_benchmark.engine.tester import score_checkpoint
+from maskrcnn_benchmark.engine.tester import score_trained
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import setup_logger
-from maskrcnn_benchmark.weights.starting import saved_config
-from maskrcnn_benchmark.weights.storage import read_checkpoint
+from maskrcnn_benchmark.weights.trained import Trained
 
 
 def configure(arguments: Namespace) -> Config:
@@ -51,9 +50,12 @@ def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]
 
 
 def train(arguments: Namespace) -> None:
-    arguments.opts += ["DTYPE", "float16"] * arguments.amp
-    arguments.opts += ["SOLVER.MAX_ITER", arguments.max_steps] * bool(arguments.max_steps)
-    arguments.opts += ["SAVE_CHECKPOINTS", False] * arguments.skip_checkpoint
+    if arguments.amp:
+        arguments.opts += ["DTYPE", "float16"]
+    if arguments.max_steps:
+        arguments.opts += ["SOLVER.MAX_ITER", arguments.max_steps]
+    if arguments.skip_checkpoint:
+        arguments.opts += ["SAVE_CHECKPOINTS", False]
     plan = None
     if arguments.data:
         plan = plan_for_data(arguments.data, arguments.config_file, arguments.opts)
@@ -73,12 +75,13 @@ def train(arguments: Namespace) -> None:
 
 
 def test(arguments: Namespace) -> None:
-    if arguments.ckpt and not arguments.config_file:
-        path = Path(arguments.ckpt).expanduser()
-        cfg.merge_from_other_cfg(saved_config(read_checkpoint(path), str(path), arguments.opts))
-    if arguments.data:
-        settings = data_settings(configure(arguments), arguments.data, all_tests=True)
-        arguments.opts = [*(word for pair in settings.items() for word in pair), *arguments.opts]
     config = configure(arguments)
     with launched(config, arguments.local_rank, "") as distributed:
-        score_checkpoint(config, arguments.ckpt, arguments.local_rank, distributed)
+        holds_config = arguments.ckpt and not arguments.config_file
+        trained = Trained(arguments.ckpt, None if holds_config else config, arguments.opts)
+        if arguments.data:
+            settings = data_settings(trained.cfg, arguments.data, all_tests=True)
+            trained.cfg.merge_from_other_cfg(settings)
+            trained.cfg.merge_from_list(arguments.opts)
+        cfg.merge_from_other_cfg(trained.cfg)
+        score_trained(trained, arguments.local_rank, distributed)

@@ -267,3 +267,13 @@ def _accept(dataset: TableDataset, is_train: bool, strict: bool) -> None:
             logger.log(level, "%s: %s", source, finding)
     if errors:
         raise InputError(f"{source}: {' '.join(errors)}")
+
+
+def follow_classes(dataset: Any, classes: Classes | None, is_train: bool) -> None:
+    """Give a data set that a script made the labels of a model with these `classes`, by name."""
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            follow_classes(part, classes, is_train)
+    elif classes and isinstance(dataset, TableDataset) and dataset.classes.names != classes.names:
+        dataset.use_classes(classes)
+        _accept(dataset, is_train, strict=False)

@@ -2,7 +2,10 @@
 
 import logging
 import os
-from collections.abc import Sequence
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,10 +17,12 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders
-from maskrcnn_benchmark.engine.detection import Share, classify, detect, evaluating, summed_losses
 from maskrcnn_benchmark.engine.distributed.ranks import Channel
+from maskrcnn_benchmark.engine.faults import TESTING_MEMORY, explaining_memory
+from maskrcnn_benchmark.engine.prefetch import on_device
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.cityscapes import official_scorer
+from maskrcnn_benchmark.evaluation.detections import Detections, to_detections
 from maskrcnn_benchmark.evaluation.results import (
     Metrics,
     Scores,
@@ -28,14 +33,19 @@ from maskrcnn_benchmark.evaluation.results import (
 from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, PROPOSALS
+from maskrcnn_benchmark.predicting.predictor import Model, evaluating, predicting
+from maskrcnn_benchmark.reporting.console import progress
+from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
-from maskrcnn_benchmark.utils.devices import resolve_dtype
+from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
 
 logger = logging.getLogger("maskrcnn_benchmark.inference")
 
 T = TypeVar("T")
+
+_ENCODERS = 4
 
 Results = dict[str, Metrics]
 """data set -> task -> metric -> fraction."""
@@ -48,6 +58,14 @@ class TestSet:
     name: str
     loader: Any
     folder: str | os.PathLike[str] | None = None
+
+
+@dataclass
+class Share:
+    """One rank's results, by index in the data set. Masks may still be being encoded."""
+
+    predictions: dict[int, Any] = field(default_factory=dict)
+    detections: dict[int, Future[Detections]] = field(default_factory=dict)
 
 
 @dataclass
@@ -68,10 +86,37 @@ class Evaluator:
         self.scores: list[Scores] = []
         """Of the last `score`, on rank 0."""
 
-    def detect(self, model: nn.Module) -> list[Share]:
-        with evaluating(model) as bare:
-            options = "segm" in self.tasks, self.device, self.dtype
-            return [detect(bare, data.loader, data.name, *options) for data in self.sets]
+    def detect(self, model: Model) -> list[Share]:
+        """Run the model over this rank's share of each set."""
+        encoders = ThreadPoolExecutor(_ENCODERS if self.device.type == "cuda" else 1, "encoder")
+        shares = [Share() for _ in self.sets]
+        for data, share in zip(self.sets, shares, strict=True):
+            for index, found in self._predictions(model, data):
+                info = data.loader.dataset.get_img_info(index)
+                size = int(info["width"]), int(info["height"])
+                found = share.predictions[index] = found.to("cpu")
+                masks = "segm" in self.tasks
+                share.detections[index] = encoders.submit(to_detections, found, size, masks)
+        encoders.shutdown(wait=False)
+        return shares
+
+    def _predictions(self, model: Model, data: TestSet) -> Iterator[tuple[int, Any]]:
+        name, loader, count, started = data.name, data.loader, 0, time.perf_counter()
+        logger.info("Start evaluation on %s dataset(%d images).", name, len(loader.dataset))
+        batches = on_device(((images, None, indices) for images, _, indices in loader), self.device)
+        with predicting(model, self.device, self.dtype, getattr(loader, "views", None)) as predict:
+            for images, _, indices in progress(batches, f"Testing {name}", len(loader)):
+                with explaining_memory(f"on {name}", loader, images, indices, TESTING_MEMORY):
+                    found = predict(images)
+                count += len(indices)
+                yield from zip(map(int, indices), self._kept(found), strict=True)
+        seconds = time.perf_counter() - started
+        each = seconds / max(count, 1)
+        logger.info("Model inference time: %.1f s (%.4f s / img per device)", seconds, each)
+
+    def _kept(self, found: Any) -> Any:
+        """What is kept of a batch's output, for each image."""
+        return found
 
     def losses(self, model: nn.Module) -> dict[str, float]:
         """The means of the training losses, as `dataset/loss` and `dataset/<term>`."""
@@ -80,13 +125,33 @@ class Evaluator:
             if getattr(data.loader, "views", None):
                 continue
             with evaluating(model) as bare:
-                shares = all_gather(summed_losses(bare, data.loader, self.device, self.dtype))
+                shares = all_gather(self._summed_losses(bare, data.loader))
             images = sum(count for _, count in shares)
             names = dict.fromkeys(name for sums, _ in shares for name in sums)
             terms = {name: sum(sums.get(name, 0) for sums, _ in shares) / images for name in names}
             for name, value in ({"loss": sum(terms.values()), **terms} if terms else {}).items():
                 means[f"{data.name}/{name}"] = value
         return means
+
+    def _summed_losses(self, model: nn.Module, loader: Any) -> tuple[dict[str, float], int]:
+        """The training losses of a model that is `evaluating`, summed over images, and their count.
+
+        Batch norms keep their statistics. Batches with classes that the model lacks are skipped.
+        """
+        for module in model.modules():
+            module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
+        sums: dict[str, float] = defaultdict(float)
+        count, classes = 0, getattr(model, "class_count", None)
+        for images, targets, _ in on_device(loader, self.device):
+            labels = targets if isinstance(targets, torch.Tensor) else Targets.of(targets).labels
+            if classes and labels.max() > classes:
+                continue
+            with autocast(self.device, self.dtype):
+                losses = model(images, targets)
+            count += len(targets)
+            for name, loss in losses.items():
+                sums[name] += float(loss) * len(targets)
+        return dict(sums), count
 
     def score(self, shares: Sequence[Share]) -> Results:
         """All ranks get the results. Safe beside training, as it has a channel of its own."""
@@ -112,7 +177,7 @@ class Evaluator:
             if is_main_process():
                 check_expected_results(results[data.name], *self.expected)
 
-    def __call__(self, model: nn.Module) -> Results:
+    def __call__(self, model: Model) -> Results:
         shares = self.detect(model)
         results = self.score(shares)
         self.conclude(shares, results)
@@ -127,9 +192,11 @@ class Evaluator:
 class ClassEvaluator(Evaluator):
     """Its predictions are each image's five likeliest labels, the best first."""
 
-    def detect(self, model: nn.Module) -> list[Share]:
-        with evaluating(model) as bare:
-            return [classify(bare, d.loader, d.name, self.device, self.dtype) for d in self.sets]
+    def detect(self, model: Model) -> list[Share]:
+        return [Share(dict(self._predictions(model, data))) for data in self.sets]
+
+    def _kept(self, found: Any) -> Any:
+        return found.topk(min(5, found.shape[1])).indices.tolist()
 
     def score(self, shares: Sequence[Share]) -> Results:
         results = {}
@@ -142,9 +209,10 @@ class ClassEvaluator(Evaluator):
 
 
 def evaluator_for(cfg: Config, sets: Sequence[TestSet], device: torch.device) -> Evaluator:
-    return (ClassEvaluator if describe(cfg).classifies else Evaluator)(
+    outputs = describe(cfg)
+    return (ClassEvaluator if outputs.classifies else Evaluator)(
         sets,
-        describe(cfg).tasks,
+        outputs.tasks,
         device,
         resolve_dtype(cfg.DTYPE, device),
         {"scorer": cfg.TEST.SCORER, "max_detections": cfg.TEST.MAX_DETECTIONS},

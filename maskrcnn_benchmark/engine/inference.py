@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from maskrcnn_benchmark.data.catalog import follow_classes
 from maskrcnn_benchmark.engine.evaluator import Evaluator, TestSet
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.scoring import PROPOSALS
+from maskrcnn_benchmark.modeling.detector import classes_of_model
 
 
 def inference(
@@ -31,6 +33,7 @@ def inference(
     if views and not bbox_aug:
         data_loader = copy.copy(data_loader)
         data_loader.views = replace(views, views=views.views[:1])
+    follow_classes(data_loader.dataset, classes_of_model(model), is_train=False)
     evaluator = Evaluator(
         [TestSet(dataset_name, data_loader, output_folder)],
         (PROPOSALS,) if box_only else tuple(iou_types),

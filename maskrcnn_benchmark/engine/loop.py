@@ -1,19 +1,25 @@
 """The training loop. Everything else that happens during a run is a hook."""
 
 import copy
+import logging
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from maskrcnn_benchmark.engine.distributed.ranks import Channel
 from maskrcnn_benchmark.engine.faults import TRAINING_MEMORY, explaining_memory
 from maskrcnn_benchmark.engine.prefetch import Pace, on_device
 from maskrcnn_benchmark.engine.steps.plain import Losses, Step
 from maskrcnn_benchmark.utils.comm import get_rank
-from maskrcnn_benchmark.utils.ownership import is_built_in
+from maskrcnn_benchmark.utils.registry import Registry
 from maskrcnn_benchmark.utils.seeds import seed_everything
+
+logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+HOOKS = Registry()
+"""Users' hooks. An entry is called with the config, and gives a Hook or a list of them."""
 
 _STEP_STREAM = 2
 
@@ -42,6 +48,9 @@ class Evaluation:
 
 class Hook:
     """Every rank calls each method, in the order of the trainer's hooks."""
+
+    state_key: ClassVar[str]
+    """Where checkpoints keep a built-in hook's state. It is part of their format, so it stays."""
 
     def before_train(self, trainer: "Trainer") -> None:
         """Called once, after any saved state was restored."""
@@ -77,6 +86,9 @@ class Hook:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back a `state_dict` that was not empty."""
+
+
+SomeHook = TypeVar("SomeHook", bound=Hook)
 
 
 class Trainer:
@@ -155,6 +167,9 @@ class Trainer:
         self.data_seconds += waited
         return StepRecord(self.iteration, losses, lr, indices, len(targets), seconds, waited)
 
+    def hook_of(self, kind: type[SomeHook]) -> SomeHook | None:
+        return next((hook for hook in self.hooks if isinstance(hook, kind)), None)
+
     def settle(self) -> None:
         for hook in self.hooks:
             hook.settle(self)
@@ -191,10 +206,13 @@ class Trainer:
     )
 
     def _named_hooks(self) -> dict[str, Hook]:
+        """The hooks that have state. A user's goes by `own` and the name of its class."""
         named: dict[str, Hook] = {}
         for hook in self.hooks:
-            name = type(hook).__name__
-            name = name if is_built_in(hook) else f"own {name}"
+            kind = type(hook)
+            if kind.state_dict is Hook.state_dict:
+                continue
+            name = vars(kind).get("state_key", f"own {kind.__name__}")
             while name in named:
                 name += "+"
             named[name] = hook
@@ -213,6 +231,11 @@ class Trainer:
         for name in self._COUNTERS:
             setattr(self, name, state[name])
         self.step.load_state_dict(state["step"])
-        for name, hook in self._named_hooks().items():
-            if saved := state["hooks"].get(name):
-                hook.load_state_dict(saved)
+        hooks = self._named_hooks()
+        for name, saved in state["hooks"].items():
+            if name in hooks:
+                hooks[name].load_state_dict(saved)
+            else:
+                logger.warning(
+                    "The checkpoint has state of the hook %r, which this run lacks", name
+                )

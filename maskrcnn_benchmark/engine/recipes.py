@@ -17,7 +17,9 @@ from maskrcnn_benchmark.data.loading.views import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS
 from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype, select_device
+from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks
 from maskrcnn_benchmark.weights.sources import read_source
 
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
@@ -26,6 +28,7 @@ _SPEED_RUN = "pretrain/cifar10_speedrun"
 _KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
 _SMALL_OBJECT, _SMALL_OBJECT_IN_CROPS = 16, 40
 """Input pixels that nine objects in ten should span. Crops make a larger size cost little."""
+_TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoints": "keypoints"}
 _NOT_ARCHITECTURE = ("WEIGHT", "FALLBACK_WEIGHT", "DEVICE", "SKIP_WEIGHTS", "FREEZE", "UNFREEZE_AT")
 
 
@@ -39,9 +42,12 @@ class Plan:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def words(self) -> list[Any]:
+        return [*(word for pair in self.choices.items() for word in pair), *self.overrides]
+
+    @property
     def cfg(self) -> Config:
-        chosen = [word for pair in self.choices.items() for word in pair]
-        return load_config(self.base, [*chosen, *self.overrides])
+        return load_config(self.base, self.words)
 
     def is_given(self, key: str) -> bool:
         return key in self.overrides[::2]
@@ -78,26 +84,28 @@ def plan_for_data(
     has_masks = 2 * table.has_mask().sum() >= max(len(table.labels), 1)
     if not config_file:
         _choose_recipe(plan, has_keypoints)
-    model = plan.cfg.MODEL
-    if (not config_file or model.MATCH_WEIGHTS) and not model.RETINANET_ON:
-        plan.choices |= {"MODEL.MASK_ON": bool(has_masks), "MODEL.KEYPOINT_ON": has_keypoints}
-    elif model.MASK_ON and not table.has_mask().any():
+    if not config_file or plan.cfg.MODEL.MATCH_WEIGHTS:
+        _choose_heads(plan, {"MODEL.MASK_ON": bool(has_masks), "MODEL.KEYPOINT_ON": has_keypoints})
+    elif describe(plan.cfg).masks and not table.has_mask().any():
         plan.choices["MODEL.MASK_ON"] = False
-    head = "RETINANET" if model.RETINANET_ON else "ROI_BOX_HEAD"
-    plan.choices[f"MODEL.{head}.NUM_CLASSES"] = max(len(table.classes), 1) + 1
+    plan.choices |= describe(plan.cfg).class_settings(max(len(table.classes), 1))
     if has_keypoints:
         plan.choices["MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"] = table.keypoints.shape[1]
-    tasks = [
-        "boxes",
-        *["masks"] * plan.cfg.MODEL.MASK_ON,
-        *["keypoints"] * plan.cfg.MODEL.KEYPOINT_ON,
-    ]
-    plan.notes += [f"Task: {', '.join(tasks)}", _listed(table.classes.names)]
+    tasks = ", ".join(_TASK_NAMES[task] for task in describe(plan.cfg).tasks)
+    plan.notes += [f"Task: {tasks}", _listed(table.classes.names)]
     if not config_file:
         _choose_sizes(plan, table)
         _make_room_for_crowds(plan, table)
         _choose_schedule(plan, len(dataset))
     return plan
+
+
+def _choose_heads(plan: Plan, switches: dict[str, bool]) -> None:
+    """Set those of the `switches` that change what the family outputs."""
+    for key, value in switches.items():
+        on, off = (describe(load_config(plan.base, [*plan.words, key, v])) for v in (True, False))
+        if on != off:
+            plan.choices[key] = value
 
 
 def _plan_classifier(plan: Plan) -> Plan:
@@ -107,7 +115,7 @@ def _plan_classifier(plan: Plan) -> Plan:
         plan.base = f"{_SPEED_RUN}_cpu"
         plan.notes += ["On a CPU, a time budget is better spent on a narrower network."]
     names = read_labelled_images(cfg, plan.choices["DATASETS.TRAIN"][0], True).names
-    plan.choices["MODEL.CLASSIFIER.NUM_CLASSES"] = len(names)
+    plan.choices |= describe(cfg).class_settings(len(names))
     plan.notes += ["Task: classification", _listed(names)]
     return plan
 
@@ -149,7 +157,7 @@ def _suit_given_weights(plan: Plan, on_cpu: bool) -> None:
     """A detector trained here brings its architecture. Other weights only show their ResNet."""
     source = plan.cfg.MODEL.WEIGHT
     checkpoint = read_source(source, plan.cfg) if source else {"model": {}}
-    if not any(".conv3." in key for key in checkpoint["model"]) and (source or on_cpu):
+    if not has_bottlenecks(checkpoint) and (source or on_cpu):
         plan.base = _SMALL
     if not source:
         plan.choices |= {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0, "MODEL.RESNETS.NORM": "BN"}
@@ -197,8 +205,7 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
 def _make_room_for_crowds(plan: Plan, table: AnnotationTable) -> None:
     most = int(np.diff(table.object_starts).max(initial=0))
     if most > plan.cfg.TEST.MAX_DETECTIONS:
-        section = "TEST" if plan.cfg.MODEL.RETINANET_ON else "MODEL.ROI_HEADS"
-        limits = "TEST.MAX_DETECTIONS", f"{section}.DETECTIONS_PER_IMG"
+        limits = "TEST.MAX_DETECTIONS", describe(plan.cfg).limit_key
         plan.choices |= dict.fromkeys(limits, most * 3 // 2)
         proposals = plan.cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST
         for name in ("PRE_NMS", "POST_NMS", "FPN_POST_NMS"):

@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config, default_config
+from maskrcnn_benchmark.engine.assembly import Run, own_copy
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
-from maskrcnn_benchmark.engine.job import Job
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
-from maskrcnn_benchmark.engine.parts import Parts, label_model
 from maskrcnn_benchmark.engine.run_folder import claim
-from maskrcnn_benchmark.engine.steps.build import build_step
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.utils.seeds import draw_seed
@@ -65,29 +63,21 @@ def _config_first(
 
     With a callback for the end of each step, returns whether that stopped the run.
     """
-    cfg = (cfg or getattr(checkpointer, "cfg", None) or default_config()).clone()
-    cfg.defrost()
+    cfg = own_copy(cfg or getattr(checkpointer, "cfg", None) or default_config())
+    cfg.SOLVER.CHECKPOINT_PERIOD, cfg.SOLVER.TEST_PERIOD = checkpoint_period, max(test_period, 0)
+    cfg.SEED = getattr(data_loader, "seed", cfg.SEED if cfg.SEED >= 0 else draw_seed())
+    cfg.PER_EPOCH_EVAL = False  # A script does that in its callback.
     if use_amp or hasattr(optimizer, "amp_scaling"):
         cfg.DTYPE = "float16"
-    device = select_device(str(device))
-    parts = Parts(cfg, model, optimizer, scheduler, checkpointer, device, arguments)
-    label_model(parts, data_loader)
+    run = Run(cfg, model, optimizer, scheduler, checkpointer, select_device(str(device)), arguments)
+    run.feed(data_loader)
     evaluator = None
     if data_loader_val is not None and test_period > 0:
-        evaluator = evaluator_for(cfg, [TestSet("validation", data_loader_val)], device)
-    job = Job(
-        parts,
-        build_step(cfg, model, optimizer, device, data_loader),
-        data_loader,
-        getattr(data_loader, "seed", cfg.SEED if cfg.SEED >= 0 else draw_seed()),
-        checkpoint_period=checkpoint_period,
-        evaluator=evaluator,
-        test_period=test_period,
-        hooks=[_Callbacks(per_iter_start_callback_fn, per_iter_end_callback_fn)],
-    )
-    with claim(job.folder):
-        job.run()
-    return None if per_iter_end_callback_fn is None else job.trainer.status == "target_reached"
+        evaluator = evaluator_for(cfg, [TestSet("validation", data_loader_val)], run.device)
+    callbacks = _Callbacks(per_iter_start_callback_fn, per_iter_end_callback_fn)
+    with claim(run.folder):
+        status = run.execute(evaluator, last_hooks=[callbacks])
+    return None if per_iter_end_callback_fn is None else status == "target_reached"
 
 
 def _model_first(

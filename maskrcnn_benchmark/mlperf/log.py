@@ -17,9 +17,10 @@ RULESETS = {"maskrcnn": "3.1.0", "retinanet": "5.1.0", "resnet": "4.0.0"}
 
 
 def benchmark_of(cfg: Config) -> str:
-    if describe(cfg).classifies:
+    outputs = describe(cfg)
+    if outputs.classifies:
         return "resnet"
-    return "retinanet" if cfg.MODEL.RETINANET_ON else "maskrcnn"
+    return "retinanet" if outputs.class_key == "MODEL.RETINANET.NUM_CLASSES" else "maskrcnn"
 
 
 class MLPerfLog:

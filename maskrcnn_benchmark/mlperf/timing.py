@@ -10,6 +10,7 @@ from maskrcnn_benchmark.engine.steps.build import warm_up
 from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf import log as mlperf_log
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.utils import comm
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
@@ -20,7 +21,7 @@ class MLPerfRun(Hook):
 
     def __init__(self, cfg: Config) -> None:
         self.benchmark = mlperf_log.benchmark_of(cfg)
-        if self.benchmark == "maskrcnn" and (cfg.MODEL.RPN_ONLY or not cfg.MODEL.MASK_ON):
+        if self.benchmark == "maskrcnn" and not describe(cfg).masks:
             raise InputError("MLPerf has no benchmark of this model. Set MLPERF.LOG False.")
         if not (cfg.PER_EPOCH_EVAL and cfg.OUTPUT_DIR) or cfg.SOLVER.TEST_PERIOD:
             raise InputError(

@@ -5,20 +5,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self, overload
 
 import torch
-from torch import nn
 
 from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
-from maskrcnn_benchmark.engine.evaluator import Results
-from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.modeling.detector import classes_of_model
+from maskrcnn_benchmark.evaluation.results import Metrics
+from maskrcnn_benchmark.export.runtime import ExportedModel
+from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.predicting.prediction import Prediction
-from maskrcnn_benchmark.predicting.predictor import Predictor
+from maskrcnn_benchmark.predicting.predictor import Model, Predictor
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.weights.sources import read_source
-from maskrcnn_benchmark.weights.starting import saved_config, suit_weights, weights_at
+from maskrcnn_benchmark.weights.trained import Trained
 
 Overrides = Mapping[str, Any] | Iterable[Any]
 """Config values by key, or `KEY, VALUE, KEY, VALUE, ...`."""
@@ -27,12 +25,15 @@ Overrides = Mapping[str, Any] | Iterable[Any]
 class Detector:
     """Made by `Detector.load` or `fit`. Label `n` is `class_names[n - 1]`."""
 
-    def __init__(self, cfg: Config, model: nn.Module) -> None:
+    def __init__(self, cfg: Config, model: Model) -> None:
         self._predictor = Predictor(cfg, model)
-        self._classes = classes_of_model(model) or _numbered_classes(model)
         self.cfg, self.model, self.device = cfg, model, self._predictor.device
-        self.class_names = list(self._classes.names)
-        self.results: Results = {}
+        self._classes = (
+            model.classes if isinstance(model, ExportedModel) else classes_of_model(model)
+        )
+        numbered = Classes.numbered(describe(cfg).class_count(cfg) or 1)
+        self.class_names = list((self._classes or numbered).names)
+        self.results: dict[str, Metrics] = {}
         """After `fit`, the run's `results[dataset][task][metric]`."""
 
     @classmethod
@@ -44,18 +45,22 @@ class Detector:
         device: str | torch.device | None = None,
         config_file: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """From a checkpoint, a run's folder, or exported safetensors.
+        """From a checkpoint, a run's folder, or an exported file.
 
         `config_file` takes the place of the config in the file, which older ones do not have.
         """
-        source = weights_at(path)
-        words = [*as_words(overrides), "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
+        words = as_words(overrides)
+        if os.fspath(path).lower().endswith(".onnx"):
+            if words or config_file or str(device or "cpu") != "cpu":
+                raise InputError(
+                    f"{path} holds its settings, and runs on the CPU. Export anew to change them."
+                )
+            exported = ExportedModel(os.path.expanduser(path))
+            return cls(load_config(None, ["MODEL.DEVICE", "cpu"]), exported)
+        words += ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
         words += ["MODEL.DEVICE", str(device)] if device is not None else []
-        if config_file:
-            cfg = suit_weights(load_config(config_file, words), source)
-        else:
-            cfg = saved_config(read_source(source, None), source, words)
-        return cls(cfg, load_trained(cfg, source)[0])
+        trained = Trained(path, config_file, words)
+        return cls(trained.cfg, trained.build())
 
     @overload
     def predict(  # type: ignore[overload-overlap]  # Text and arrays are iterable too.
@@ -86,11 +91,12 @@ class Detector:
             found.add_field("labels", torch.ones(len(found), dtype=torch.int64))
         scores, labels = found.get_field("scores"), found.get_field("labels")
         # A head may have more outputs than the data had classes. Scoring leaves those out too.
-        known = (labels >= 1) & (labels <= len(self._classes))
+        classes = self._classes or Classes.numbered(max([1, *labels.tolist()]))
+        known = (labels >= 1) & (labels <= len(classes))
         wanted = (scores >= threshold) & known & found.bbox.isfinite().all(1)
         order = scores.argsort(descending=True, stable=True)
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-        return Prediction(pixels, found[order[wanted[order]]], self._classes, name)
+        return Prediction(pixels, found[order[wanted[order]]], classes, name)
 
     def __repr__(self) -> str:
         names = ", ".join(self.class_names[:10]) + ", ..." * (len(self.class_names) > 10)
@@ -108,8 +114,3 @@ def as_words(overrides: Overrides) -> list[Any]:
 def check_threshold(threshold: float) -> None:
     if not 0 <= threshold <= 1:
         raise InputError(f"The threshold is {threshold}, but scores go from 0 to 1.")
-
-
-def _numbered_classes(model: nn.Module) -> Classes:
-    labels = range(1, (getattr(model, "class_count", None) or 1) + 1)
-    return Classes(tuple(f"class {label}" for label in labels), tuple(labels))

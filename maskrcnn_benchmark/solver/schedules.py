@@ -52,10 +52,19 @@ class WarmupSchedule(LRScheduler):
             return base * self.warmup_factor
         return base * (1 - (1 - self.warmup_factor) * left / self.warmup_iters)
 
-    def replan(self, max_iter: int, warmup_iters: int, milestones: Sequence[int]) -> None:
-        """Change the schedule's length, warm-up and milestones from the current step on."""
-        self.max_iter, self.warmup_iters = max_iter, warmup_iters
-        self.milestones = tuple(milestones)
+    def replan(
+        self,
+        max_iter: int | None = None,
+        warmup_iters: int | None = None,
+        milestones: Sequence[int] | None = None,
+    ) -> None:
+        """Change the lengths that are given, from the current step on."""
+        if max_iter is not None:
+            self.max_iter = max_iter
+        if warmup_iters is not None:
+            self.warmup_iters = warmup_iters
+        if milestones is not None:
+            self.milestones = tuple(milestones)
         self.load_state_dict({"last_epoch": self.last_epoch})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -16,6 +16,12 @@ class Classes:
         return len(self.names)
 
     @staticmethod
+    def numbered(count: int) -> "Classes":
+        """For a model whose weights do not name their classes."""
+        labels = range(1, count + 1)
+        return Classes(tuple(f"class {label}" for label in labels), tuple(labels))
+
+    @staticmethod
     def union(lists: Iterable["Classes"]) -> "Classes":
         """Every name once, in order. A class whose id is already taken gets a new one."""
         ids: dict[str, int] = {}

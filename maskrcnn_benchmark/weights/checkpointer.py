@@ -13,10 +13,11 @@ from maskrcnn_benchmark.config.conventions import ADOPTED, changes_on_resume
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.comm import is_main_process
+from maskrcnn_benchmark.utils.fast_path import FastPath
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.patterns import select
 from maskrcnn_benchmark.utils.wrappers import unwrap
-from maskrcnn_benchmark.weights.class_rows import ClassRows
+from maskrcnn_benchmark.weights.class_rows import SavedRows
 from maskrcnn_benchmark.weights.matching import Report, layers, load_tensors
 from maskrcnn_benchmark.weights.names import checkpoints_before
 from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_optimizer
@@ -34,9 +35,10 @@ _OWN_KEYS = ("model", "optimizer", "scheduler", "format_version", "config", "con
 _PROGRESS_KEYS = ("iteration", "trainer")
 
 
-class Checkpointer:
+class Checkpointer(FastPath):
     """`save_to_disk` defaults to rank 0."""
 
+    fast_path = True
     cfg: Config | None = None
 
     def __init__(
@@ -55,7 +57,7 @@ class Checkpointer:
         self.source = ""
         """What `load` last read."""
         self.report = Report()
-        self.class_rows: ClassRows | None = None
+        self.class_rows: SavedRows | None = None
 
     def contents(self, **extras: Any) -> dict[str, Any]:
         """The checkpoint. Its tensors are the live ones."""
@@ -93,24 +95,23 @@ class Checkpointer:
         With an optimizer, the folder's checkpoint resumes the run, while `f` only starts a new
         one from its weights; `use_latest=False` resumes from `f`. Returns the unused entries.
         """
-        latest = use_latest and self.has_checkpoint()
-        self.source = self.get_checkpoint_file() if latest else os.fspath(f or "")
-        if not self.source:
+        if use_latest and self.has_checkpoint():
+            return self.restore(*self.read_latest(), resume=True)
+        source = os.fspath(f or "")
+        return self.restore(source, read_source(source, self.cfg) if f else {}, not use_latest)
+
+    def restore(self, source: str, checkpoint: dict[str, Any], resume: bool) -> dict[str, Any]:
+        """Take over a checkpoint that has been read. Returns its unused entries."""
+        self.source = source
+        if not source:
             self.logger.info("No checkpoint and no MODEL.WEIGHT: all weights are fresh")
             return {}
-        if latest:
-            self.source, checkpoint, faults = self.read_latest()
-            if faults:
-                self.logger.warning("%s. Falling back to %s", "; ".join(faults), self.source)
-        else:
-            checkpoint = read_source(self.source, self.cfg)
         training = self.optimizer is not None
-        resuming = training and (latest or not use_latest)
+        resuming = training and resume
         starting = training and not resuming
         if resuming:
-            why = "it is the folder's last good checkpoint" if latest else "it was asked for"
             step = checkpoint.get("iteration", 0)
-            self.logger.info("Resuming after step %d from %s, since %s", step, self.source, why)
+            self.logger.info("Resuming after step %d from %s", step, self.source)
         elif starting:
             self.logger.info(
                 "Starting a new run from the weights of %s, since OUTPUT_DIR has no %s",
@@ -127,15 +128,19 @@ class Checkpointer:
         used = _OWN_KEYS + _CLASS_KEYS + (_PROGRESS_KEYS if starting else ())
         return {key: value for key, value in checkpoint.items() if key not in used}
 
-    def read_latest(self) -> tuple[str, dict[str, Any], list[str]]:
-        """The newest sound checkpoint's path and contents, and what is wrong with newer ones."""
+    def read_latest(self) -> tuple[str, dict[str, Any]]:
+        """The newest sound checkpoint's path and contents."""
         named, faults = self.get_checkpoint_file(), list[str]()
         for path in (Path(named), *checkpoints_before(self.save_dir, named)):
             try:
                 verify(path)
-                return str(path), read_source(str(path), self.cfg), faults
+                checkpoint = read_source(str(path), self.cfg)
             except DamagedFileError:
                 faults.append(f"{path} {'is damaged' if os.path.exists(path) else 'is missing'}")
+                continue
+            if faults:
+                self.logger.warning("%s. Falling back to %s", "; ".join(faults), path)
+            return str(path), checkpoint
         raise DamagedFileError(
             f"{'; '.join(faults)}, and there is no earlier checkpoint. Restore the file, or "
             f"delete {Path(self.save_dir, _POINTER)} to start anew."
@@ -153,7 +158,7 @@ class Checkpointer:
             skipped = set()
         if starting and "class_names" in checkpoint:
             wanted = {k: v for k, v in checkpoint["model"].items() if k not in skipped}
-            self.class_rows = ClassRows(model, checkpoint | {"model": wanted})
+            self.class_rows = SavedRows(model, checkpoint | {"model": wanted})
         self.report = load_tensors(model, checkpoint["model"], self.source, starting, skipped)
         if not self.report.loaded:
             raise InputError(
@@ -172,9 +177,7 @@ class Checkpointer:
             if key not in current or current[key] == value:
                 continue
             if key in ADOPTED:
-                self.logger.info(
-                    "The weights bring %s %s, in place of %s", key, value, current[key]
-                )
+                self.logger.info("The weights need %s %s, in place of %s", key, value, current[key])
             else:
                 self.logger.warning(
                     "The weights were trained with %s %s, but the config says %s, so their boxes "

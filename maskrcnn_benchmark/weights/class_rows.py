@@ -7,61 +7,49 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from maskrcnn_benchmark.modeling.class_layers import ClassRows, class_layers_of
+
 logger = logging.getLogger(__name__)
 
-_SCORES = "roi_heads.box.predictor.cls_score"
-_BOXES = "roi_heads.box.predictor.bbox_pred"
-_MASKS = "roi_heads.mask.predictor.mask_fcn_logits"
-_DENSE_SCORES = "rpn.head.cls_logits"
-_LOGITS = "class_logits"
-_LAYERS = _SCORES, _BOXES, _MASKS, _DENSE_SCORES, _LOGITS
 
-
-class ClassRows:
+class SavedRows:
     """Make it before `checkpoint` is loaded, and carry over once the data's classes are known."""
 
     def __init__(self, model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
         self.names, saved = list(checkpoint["class_names"]), checkpoint["model"]
-        self.tensors: dict[str, tuple[Tensor, Tensor]] = {
-            key: (fresh.clone(), saved[key])
+        layouts = class_layers_of(model)
+        self.tensors: dict[str, tuple[ClassRows, Tensor, Tensor]] = {
+            key: (layout, fresh.clone(), saved[key])
             for key, fresh in model.state_dict().items()
-            if key.rpartition(".")[0] in _LAYERS and key in saved
+            if key in saved and (layout := layouts.get(key.rpartition(".")[0]))
         }
 
-    def carry_over(self, model: Any, names: Sequence[str]) -> None:
-        if not self.tensors:
-            return
-        if list(names) == self.names and all(a.shape == b.shape for a, b in self.tensors.values()):
+    def carry_over(self, model: nn.Module, names: Sequence[str]) -> None:
+        fits = all(fresh.shape == saved.shape for _, fresh, saved in self.tensors.values())
+        if not self.tensors or (fits and list(names) == self.names):
             return
         old = {_plain(name): label for label, name in enumerate(self.names, 1)}
         shared = {n: old[_plain(name)] for n, name in enumerate(names, 1) if _plain(name) in old}
         state = model.state_dict()
-        for key, (fresh, saved) in self.tensors.items():
-            if (layout := self._layout(model, key)) is None:
-                continue
-            outer, inner, first, old_first = layout
-            rows = fresh.unflatten(0, (outer, -1, inner))
-            if len(saved) % (outer * inner) == 0 and saved.shape[1:] == fresh.shape[1:]:
-                old_rows = saved.unflatten(0, (outer, -1, inner))
-                for new, before in ({0: 0} | shared).items():
-                    if first <= new and old_first <= before < old_first + old_rows.shape[1]:
-                        rows[:, new - first] = old_rows[:, before - old_first]
+        for key, (layout, fresh, saved) in self.tensors.items():
+            self._copy_rows(layout, saved, fresh, {0: 0} | shared)
             with torch.no_grad():
                 state[key].copy_(fresh)
         kept = ", ".join(names[label - 1] for label in shared) or "none"
         logger.info("The weights have other classes. Rows kept by name: %s", kept)
 
-    def _layout(self, model: Any, key: str) -> tuple[int, int, int, int] | None:
-        """Rows are [outer, labels, inner]; then the first label, now and as saved."""
-        layer, (fresh, saved) = key.rpartition(".")[0], self.tensors[key]
-        if layer == _DENSE_SCORES:
-            if (rules := getattr(model.rpn, "rules", None)) is None:  # An RPN has no classes.
-                return None
-            anchors = len(fresh) // rules.columns
-            return anchors, 1, rules.first_label, int(len(saved) != anchors * (len(self.names) + 1))
-        if layer == _BOXES:
-            return None if model.roi_heads.box.rules.class_agnostic else (1, 4, 0, 0)
-        return (1, 1, 1, 1) if layer == _LOGITS else (1, 1, 0, 0)
+    def _copy_rows(
+        self, layout: ClassRows, saved: Tensor, fresh: Tensor, old_labels: dict[int, int]
+    ) -> None:
+        if len(saved) % (layout.groups * layout.width) or saved.shape[1:] != fresh.shape[1:]:
+            return
+        rows, old_rows = (t.unflatten(0, (layout.groups, -1, layout.width)) for t in (fresh, saved))
+        first = old_first = layout.first_label
+        if layout.background_varies:
+            old_first = 0 if old_rows.shape[1] == len(self.names) + 1 else 1
+        for label, old_label in old_labels.items():
+            if first <= label and old_first <= old_label < old_first + old_rows.shape[1]:
+                rows[:, label - first] = old_rows[:, old_label - old_first]
 
 
 def _plain(name: str) -> str:

@@ -1,6 +1,5 @@
 """Give a model's tensors their saved values, and say what became of each."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,16 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.class_layers import class_layers_of
 from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
-from maskrcnn_benchmark.weights.importers.imagenet import timm_key
+from maskrcnn_benchmark.weights.importers.imagenet import backbone_names
+from maskrcnn_benchmark.weights.importers.original import ANCHORS
 
-CLASS_LAYERS = re.compile(
-    r"(^|\.)(predictor\.(cls_score|bbox_pred|mask_fcn_logits|kps_score_lowres)|head\.cls_logits"
-    r"|class_logits)\."
-)
-ANCHORS = "cell_anchors."
 _DERIVED = (ANCHORS, "num_batches_tracked")
-_C4_HEAD = re.compile(r"roi_heads\.\w+\.feature_extractor\.head\.")
 _SHOWN = 8
 
 
@@ -49,9 +44,7 @@ def layers(keys: Iterable[str]) -> str:
 
 
 def _longest_suffix(key: str, saved: Mapping[str, Any]) -> str | None:
-    # A deformable convolution starts from the plain one, and a C4 head from the body's last stage.
-    plain = key.replace(".conv2.conv.", ".conv2.")
-    for variant in (key, plain, _C4_HEAD.sub("backbone.body.", plain), timm_key(key)):
+    for variant in (key, *backbone_names(key)):
         parts = variant.split(".")
         for start in range(len(parts)):
             if (suffix := ".".join(parts[start:])) in saved:
@@ -73,6 +66,7 @@ def load_tensors(
     model = unwrap(model)
     saved = {bare_key(key): value for key, value in state.items()}
     own, report, used = model.state_dict(), Report(), set()
+    resizable = class_layers_of(model) if new_task else {}
     for key, current in own.items():
         name = _longest_suffix(bare_key(key), saved)
         if key in skip or (new_task and ANCHORS in key):
@@ -81,10 +75,12 @@ def load_tensors(
             if new_task:
                 saved[name] = _with_more_channels(torch.as_tensor(saved[name]), current)
             shape = torch.as_tensor(saved[name]).shape
-            if shape != current.shape and not (new_task and CLASS_LAYERS.search(key)):
+            if shape != current.shape and not any(key.startswith(f"{n}.") for n in resizable):
+                remedy = ", or name the layer in MODEL.SKIP_WEIGHTS" if new_task else ""
                 raise InputError(
                     f"{source} has {name} of shape {list(shape)}, but the model's {key} is "
-                    f"{list(current.shape)}. Use the config that these weights were trained with."
+                    f"{list(current.shape)}. Use the config that these weights were trained "
+                    f"with{remedy}."
                 )
             name = name if shape == current.shape else None
         if name is None:

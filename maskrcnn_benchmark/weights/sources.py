@@ -2,34 +2,36 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from maskrcnn_benchmark.config import Config, default_config
 from maskrcnn_benchmark.config.catalog import load_catalog
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.utils.wrappers import bare_key
-from maskrcnn_benchmark.weights import downloads as cache
-from maskrcnn_benchmark.weights.importers import detectron, imagenet
-from maskrcnn_benchmark.weights.importers import torchvision as torchvision_detectors
-from maskrcnn_benchmark.weights.matching import ANCHORS
+from maskrcnn_benchmark.weights.downloads import read_url
+from maskrcnn_benchmark.weights.importers.detectron import catalog_conventions
+from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint
 from maskrcnn_benchmark.weights.storage import read_checkpoint
 
-_OF_THE_ORIGINAL = {
-    "MODEL.BOX_CONVENTION": "inclusive",
-    "MODEL.ANCHOR_STYLE": "detectron",
-    "MODEL.ROI_ALIGN_ALIGNED": False,
-}
 
-
-def read_source(source: str, cfg: Config | None) -> dict[str, Any]:
-    if not source.startswith("catalog://"):
-        return _read_location(
-            source, bool(cfg and cfg.MODEL.BACKBONE.CONV_BODY.startswith("timm/"))
-        )
-    name = source.removeprefix("catalog://")
-    checkpoint = _read_location(_look_up(name, cfg or default_config()))
-    if known := detectron.catalog_conventions(name):
-        checkpoint["conventions"] = known | checkpoint.get("conventions", {})
+def read_source(source: str, cfg: Config | None) -> Checkpoint:
+    """Fetch a file, a URL or a name. Its content alone says which importer it needs."""
+    cfg = cfg or default_config()
+    scheme, is_name, name = source.partition("://")
+    if not is_name:
+        checkpoint = read_checkpoint(Path(source).expanduser())
+    elif scheme == "catalog":
+        checkpoint = read_source(_look_up(name, cfg), cfg)
+        conventions = catalog_conventions(name) | checkpoint.get("conventions", {})
+        return checkpoint | {"conventions": conventions}
+    elif scheme.lower() in ("http", "https"):
+        checkpoint = read_url(source)
+    elif scheme in SCHEMES:
+        checkpoint = SCHEMES[scheme](name, cfg)
+    else:
+        known = ", ".join(f"{known}://" for known in ("https", "catalog", *SCHEMES))
+        raise InputError(f"The weights {source} are neither a file nor a name in {known}.")
+    for importer in IMPORTERS.values():
+        if importer.recognises(checkpoint, cfg):
+            return importer.translate(checkpoint, cfg)
     return checkpoint
 
 
@@ -45,28 +47,3 @@ def _look_up(name: str, cfg: Config) -> str:
             "Add it there, or set MODEL.WEIGHT to a file or URL."
         )
     return os.fspath(location)
-
-
-def _read_location(source: str, for_timm: bool = False) -> dict[str, Any]:
-    if source.startswith("torchvision://"):
-        name = source.removeprefix("torchvision://")
-        checkpoint = cache.read_torch_hub_url(torchvision_detectors.published(name).url)
-        return torchvision_detectors.import_detector(checkpoint["model"], name)
-    if source.startswith("hf://"):
-        checkpoint = imagenet.read_from_hub(source, for_timm)
-    elif source.lower().startswith(("http://", "https://")):
-        checkpoint = cache.read_url(source)
-    else:
-        checkpoint = read_checkpoint(Path(source).expanduser())
-    state = checkpoint["model"] = {bare_key(k): v for k, v in checkpoint["model"].items()}
-    if for_timm and not any("body." in key for key in state):
-        return imagenet.import_timm(state)
-    if "format_version" not in checkpoint and imagenet.is_resnet(state):
-        return imagenet.import_resnet(state)
-    if torchvision_detectors.is_detector(state):
-        return torchvision_detectors.import_detector(state)
-    # A bare state dict may be of either project, but only the original's checkpoints lack a format.
-    is_originals = "format_version" not in checkpoint and "optimizer" in checkpoint
-    if is_originals and any(ANCHORS in key for key in state):
-        checkpoint.setdefault("conventions", _OF_THE_ORIGINAL)
-    return checkpoint

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -18,7 +19,7 @@ from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.pickles import RefusedObjectError, load_pickle, load_torch
-from maskrcnn_benchmark.weights.importers.detectron import import_blobs
+from maskrcnn_benchmark.utils.wrappers import bare_key
 from maskrcnn_benchmark.weights.names import FINAL
 
 FORMAT_VERSION = 1
@@ -31,6 +32,7 @@ _DESCRIPTION = {
 }
 """What a safetensors file keeps of a checkpoint besides the tensors, as JSON under `_OWNER`."""
 _OWNER = "maskrcnn_benchmark"
+_ARRAY = torch.Tensor, np.ndarray
 _REFUSED_OBJECT = re.compile(r"[Uu]nsupported (?:global: )?GLOBAL ([\w.]+)")
 
 
@@ -85,18 +87,16 @@ def verify(path: Path) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """The file as a checkpoint: a dictionary whose `model` holds the tensors."""
+    """The file as a checkpoint: a dictionary whose `model` holds the tensors as stored."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a weights file, such as {path / FINAL}.pth.")
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check MODEL.WEIGHT or --ckpt.")
     content = _read(path)
-    if path.suffix.lower() == ".pkl" and isinstance(content, Mapping):
-        blobs = content.get("blobs")
-        content = import_blobs(blobs if isinstance(blobs, Mapping) else content)
     if isinstance(content, Mapping) and not isinstance(content.get("model"), Mapping):
-        content = {"model": content.get("state_dict", content)}
-    if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content["model"].values())):
+        content = {"model": content.get("state_dict", content.get("blobs", content))}
+    state = content["model"] if isinstance(content, Mapping) else None
+    if not isinstance(state, Mapping) or not any(isinstance(v, _ARRAY) for v in state.values()):
         raise InputError(f"{path} holds neither a checkpoint nor a state dict.")
     if content.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(
@@ -105,7 +105,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         )
     for key in NAMES_CODE if isinstance(content.get("config"), dict) else ():
         content["config"].pop(key, None)
-    return dict(content)
+    return {**content, "model": {bare_key(str(key)): value for key, value in state.items()}}
 
 
 def _read(path: Path) -> Any:

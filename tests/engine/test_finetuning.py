@@ -13,13 +13,13 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 from maskrcnn_benchmark.engine import loop
+from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import DownloadError
 from maskrcnn_benchmark.modeling.box_loss import generalised_iou
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.starting import suit_weights
 
 MODEL = "--config-file", "e2e_mask_rcnn_R_18_FPN_1x"
 
@@ -214,10 +214,10 @@ def offline(monkeypatch):
     def read(source, cfg):
         if source.startswith("torchvision://"):
             raise DownloadError(f"Cannot download {source}.")
-        return {"model": {}}
+        return {"model": {"stem.bn1.bias": torch.ones(64)}}
 
     monkeypatch.setattr("maskrcnn_benchmark.engine.recipes.read_source", read)
-    monkeypatch.setattr("maskrcnn_benchmark.weights.starting.read_source", read)
+    monkeypatch.setattr("maskrcnn_benchmark.engine.assembly.read_source", read)
 
 
 def test_the_data_decides_the_task(shared, offline):
@@ -240,7 +240,8 @@ def test_the_data_decides_the_task(shared, offline):
 
 
 def test_a_recipe_falls_back_to_imagenet(offline, tmp_path, caplog):
-    cfg = suit_weights(load_config("finetune/mask_rcnn_R_50_FPN", ["OUTPUT_DIR", str(tmp_path)]))
+    given = load_config("finetune/mask_rcnn_R_50_FPN", ["OUTPUT_DIR", str(tmp_path)])
+    cfg = Run.of(given, 0, False).cfg
     assert cfg.MODEL.WEIGHT == "hf://timm/resnet50.a1_in1k" and "Cannot download" in caplog.text
     assert (cfg.MODEL.BOX_CONVENTION, cfg.MODEL.ROI_ALIGN_ALIGNED) == ("continuous", True)
 

@@ -16,6 +16,7 @@ from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils.checkpoint import DetectronCheckpointer
+from maskrcnn_benchmark.utils.devices import deterministic
 from maskrcnn_benchmark.utils.imports import import_file
 
 MASK, RETINA = "e2e_mask_rcnn_R_18_FPN_1x", "retinanet/retinanet_R-50-FPN_1x"
@@ -151,3 +152,30 @@ def test_the_demo_class(shapes, tmp_path):
     assert (demo.run_on_opencv_image(image) != image).any()
     heat = kind(cfg, 0.0, show_mask_heatmaps=True, min_image_size=96).run_on_opencv_image(image)
     assert heat.shape == image.shape and (heat != image).any() and heat.std() > 0
+
+
+def test_do_train_counts_epochs_as_train_does(shapes, tmp_path):
+    settings = {"SOLVER.MAX_EPOCHS": 2, "SOLVER.WARMUP_EPOCHS": 1, "SOLVER.LR_SCHEDULE": "cosine"}
+    cfg = tiny_config(MASK, shapes | settings | {"OUTPUT_DIR": tmp_path / "train"})
+    train(cfg, 0, False, True)
+    model = build_detection_model(cfg)
+    optimizer = make_optimizer(cfg, model)
+    scheduler = make_lr_scheduler(cfg, optimizer)
+    checkpointer = DetectronCheckpointer(cfg, model, optimizer, scheduler, tmp_path / "script")
+    do_train(model, make_data_loader(cfg), optimizer, scheduler, checkpointer, "cpu", 100, {})
+    steps = np.arange(8)
+    wanted = 0.001 * np.minimum(1 / 3 + steps / 6, 1) * (1 + np.cos(np.pi * steps / 8)) / 2
+    for folder in "train", "script":
+        assert [row["lr"] for row in rows(tmp_path / folder)] == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(("on", "warn_only"), [(False, False), (True, False), (True, True)])
+def test_a_deterministic_block_keeps_the_callers_choice(on, warn_only):
+    torch.use_deterministic_algorithms(on, warn_only=warn_only)
+    try:
+        with deterministic():
+            assert torch.is_deterministic_algorithms_warn_only_enabled() == (warn_only or not on)
+        assert torch.are_deterministic_algorithms_enabled() == on
+        assert torch.is_deterministic_algorithms_warn_only_enabled() == warn_only
+    finally:
+        torch.use_deterministic_algorithms(False)

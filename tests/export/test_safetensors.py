@@ -6,11 +6,10 @@ import torch
 from tiny import tiny_config
 
 from maskrcnn_benchmark.config.node import flatten
-from maskrcnn_benchmark.engine.tester import load_trained
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.starting import saved_config
 from maskrcnn_benchmark.weights.storage import DamagedFileError, read_checkpoint, write_safetensors
+from maskrcnn_benchmark.weights.trained import Trained
 
 
 def test_config_conventions_and_classes_come_back(tmp_path):
@@ -24,9 +23,10 @@ def test_config_conventions_and_classes_come_back(tmp_path):
 
     checkpoint = read_checkpoint(path)
     assert "iteration" not in checkpoint and "PATHS_CATALOG" not in checkpoint["config"]
-    again = saved_config(checkpoint, str(path), ["MODEL.DEVICE", "cpu"])
+    trained = Trained(path, None, ["MODEL.DEVICE", "cpu"])
+    again = trained.cfg
     assert flatten(again) == flatten(cfg)
-    loaded, _ = load_trained(again, str(path))
+    loaded = trained.build()
     assert loaded.conventions == model.conventions
     assert (loaded.class_names, loaded.class_ids) == (model.class_names, model.class_ids)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -12,10 +12,9 @@ from tiny import tiny_config, tiny_data
 
 from maskrcnn_benchmark.data.datasets import COCODataset
 from maskrcnn_benchmark.data.rle import compress
-from maskrcnn_benchmark.engine import report
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.evaluation.detections import Detections
-from maskrcnn_benchmark.reporting import charts, review
+from maskrcnn_benchmark.reporting import charts, report, review
 from maskrcnn_benchmark.reporting.pictures import truth_and_prediction
 
 HOSTILE = ['"><script>alert(1)</script>', "' onload='x' {{ 7 * 7 }}", "</svg></style>猫 &amp;"]

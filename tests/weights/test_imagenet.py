@@ -8,7 +8,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.importers.imagenet import read_from_hub
+from maskrcnn_benchmark.weights.sources import read_source
 
 NAME = "resnet18.a1_in1k"
 
@@ -64,4 +64,4 @@ def test_a_failed_download_names_cause_and_remedy(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     with pytest.raises(InputError, match=rf"hf://timm/{NAME}: The network is down.*MODEL\.WEIGHT"):
-        read_from_hub(f"hf://timm/{NAME}")
+        read_source(f"hf://timm/{NAME}", None)

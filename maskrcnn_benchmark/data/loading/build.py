@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -118,10 +119,10 @@ def evaluation_loaders(
 
 
 def merged_views(cfg: Config) -> TestViews | None:
-    options = cfg.TEST.BBOX_AUG
+    options, outputs = cfg.TEST.BBOX_AUG, describe(cfg)
     if not options.ENABLED:
         return None
-    if cfg.INPUT.FIXED_SIZE or describe(cfg).task == PROPOSALS:
+    if cfg.INPUT.FIXED_SIZE or outputs.task == PROPOSALS:
         raise InputError(
             "TEST.BBOX_AUG works with neither INPUT.FIXED_SIZE nor MODEL.RPN_ONLY. "
             "Set TEST.BBOX_AUG.ENABLED False."
@@ -131,7 +132,8 @@ def merged_views(cfg: Config) -> TestViews | None:
     views = [
         (short, long, flip) for short, long, both in sizes for flip in (False, True)[: 1 + both]
     ]
-    return TestViews(tuple(views), cfg.DATALOADER.SIZE_DIVISIBILITY)
+    suppression = attrgetter(outputs.nms_key, outputs.limit_key)(cfg)
+    return TestViews(tuple(views), cfg.DATALOADER.SIZE_DIVISIBILITY, *suppression)
 
 
 def _class_loader(

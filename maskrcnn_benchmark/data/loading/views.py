@@ -243,6 +243,9 @@ class TestViews:
     views: tuple[tuple[int, int, bool], ...]
     """Each as its short side, the cap on its long side, and whether it is mirrored."""
     size_divisible: int
+    nms_threshold: float
+    limit: int
+    """The most detections of one image, after the views are merged."""
 
 
 def resized_size(width: int, height: int, min_size: int, max_size: int | None) -> tuple[int, int]:

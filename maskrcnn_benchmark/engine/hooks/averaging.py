@@ -17,6 +17,8 @@ class WeightAverage(Hook):
     The decay grows towards `decay`, so that a short run averages over its last tenth or so.
     """
 
+    state_key = "WeightAverage"
+
     def __init__(self, model: nn.Module, decay: float, period: int, start: float) -> None:
         self.decay, self.period, self.start = decay, period, start
         bare = unwrap(model)

@@ -22,6 +22,8 @@ class TimeBudget(Hook):
     `reserve` is the guessed cost of all evaluations, in steps.
     """
 
+    state_key = "TimeBudget"
+
     def __init__(self, solver: Config, longest: int, reserve: float) -> None:
         self.solver, self.longest, self.reserve = solver, longest, reserve
         self.steps, self.settled = longest, False

@@ -27,6 +27,8 @@ _LOWEST_LOSS_SCALE = 2.0**-10
 class Monitor(Hook):
     """Every `period` steps: one log line, and one row of the means since the row before."""
 
+    state_key = "Monitor"
+
     def __init__(
         self,
         period: int,

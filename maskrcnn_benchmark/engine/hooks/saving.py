@@ -15,7 +15,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.evaluation.results import main_score
-from maskrcnn_benchmark.utils.ownership import is_built_in
+from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.threads import in_thread
 from maskrcnn_benchmark.weights.names import BEST, FINAL, numbered
 from maskrcnn_benchmark.weights.storage import DamagedFileError, read_checkpoint
@@ -43,6 +43,8 @@ class Saver(Hook):
     `arguments` are the script's own entries; their `iteration` is kept up to date. Of the numbered
     files, the last `keep` stay, or all. Those that only guard an evaluation are spares, and go.
     """
+
+    state_key = "Saver"
 
     def __init__(
         self, checkpointer: Any, period: int, arguments: dict[str, Any], on: bool, keep: int = 0
@@ -87,7 +89,7 @@ class Saver(Hook):
         trainer.checkpoint_seconds += time.perf_counter() - started
 
     def _store(self, name: str, entries: dict[str, Any], last: bool) -> None:
-        if not is_built_in(self.checkpointer):  # A script's own class may save in its own way.
+        if not has_fast_path(self.checkpointer):  # A script's own class may save in its own way.
             self.checkpointer.save(name, **entries)
         elif self.checkpointer.save_dir and self.checkpointer.save_to_disk:
             contents = self.checkpointer.contents(**entries)

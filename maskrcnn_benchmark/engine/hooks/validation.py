@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from maskrcnn_benchmark.engine.detection import Share
 from maskrcnn_benchmark.engine.distributed.ranks import share_statistics
-from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
+from maskrcnn_benchmark.engine.evaluator import Evaluator, Results, Share
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, main_score
@@ -167,6 +166,8 @@ class FinalTest(Hook):
 
 class EarlyStopping(Hook):
     """Ends the run after `patience` evaluations in a row below the best."""
+
+    state_key = "EarlyStopping"
 
     def __init__(self, patience: int) -> None:
         self.patience, self.scores = patience, dict[int, float]()

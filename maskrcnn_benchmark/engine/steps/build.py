@@ -14,17 +14,21 @@ from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
 from maskrcnn_benchmark.data.loading.synthetic import synthetic_batch
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import padded
-from maskrcnn_benchmark.engine.registry import STEPS
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.layers.sync_norm import SYNCHRONISED
+from maskrcnn_benchmark.modeling.detector.network import Network
 from maskrcnn_benchmark.structures.static_batch import Ladder
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
+from maskrcnn_benchmark.utils.registry import Registry
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+STEPS = Registry()
+"""Users' steps. An entry is called with (cfg, model, optimizer, device), and gives a CustomStep."""
 
 
 def build_step(
@@ -66,7 +70,7 @@ def is_own_loader(loader: Any) -> bool:
 def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
     if loader is not None and not is_own_loader(loader):
         return "its batches come from your own code"
-    if not (hasattr(model, "has_fixed_shapes") and model.has_fixed_shapes(device)):
+    if not (isinstance(model, Network) and model.has_fixed_shapes(device)):
         return (
             "its shapes depend on the data. That is so with users' own components, with batch "
             "norm in RoI heads, and where MODEL.ROI_HEADS.PADDING drops the padding"

@@ -60,13 +60,6 @@ class GeneralizedRCNN(AnchorNetwork):
     def finish(self, features: Sequence[Tensor], candidates: Rois) -> list[BoxList]:
         return (self.roi_heads or super()).finish(features, candidates)
 
-    def box_features(self, images: ImageList, maps: Sequence[Tensor], rois: Rois) -> Tensor:
-        """What the box head classifies."""
-        if not self.roi_heads:
-            return super().box_features(images, maps, rois)
-        x = self.roi_heads.box.extract(maps, rois).float()
-        return x.mean((2, 3)) if x.dim() == 4 else x
-
     def has_fixed_shapes(self, device: torch.device) -> bool:
         heads = self.roi_heads
         keeps_padding = not heads or (has_fast_path(heads) and heads.has_fixed_shapes(device))

@@ -13,11 +13,10 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
 from maskrcnn_benchmark.modeling.detector.family import Outputs
 from maskrcnn_benchmark.modeling.inputs import InputAdapter
-from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, clip_boxes, take
-from maskrcnn_benchmark.structures.image_batch import InputFormat, padded_size, sizes_of
+from maskrcnn_benchmark.structures.image_batch import InputFormat, sizes_of
 from maskrcnn_benchmark.structures.image_list import ImageList, to_image_list
 from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.targets import Targets
@@ -137,14 +136,6 @@ class DetectionNetwork(Network):
         boxes = clip_boxes(take(boxes, rows).float(), sizes[:, None], self.pixels)
         found = BoxBatch(boxes, scores > self.min_score, fields, sizes, self.pixels).flatten()
         return found.select(found.valid, None)[0]
-
-    def box_features(self, images: ImageList, maps: Sequence[Tensor], rois: Rois) -> Tensor:
-        """A vector [R, D] for each RoI: the mean, over its box, of the map that suits its size."""
-        width = padded_size(images)[1]
-        finest = 2 ** round(torch.tensor(width / maps[0].shape[3]).log2().item())
-        pooler = Pooler(7, [1 / (finest << level) for level in range(len(maps))], 2)
-        pooler.aligned = True
-        return pooler(maps, rois).float().mean((2, 3))
 
     def pack(self, targets: Sequence[BoxList]) -> Targets:
         """Check a script's BoxLists and pack them. The loader's own batches pass through."""

@@ -59,6 +59,10 @@ class RoiHeads(FastPath, nn.ModuleDict):
         heads = self.box, *self._followers()
         return not self.extras and all(head.keeps_padding(device) for head in heads)
 
+    def box_features(self, features: Sequence[Tensor], rois: Rois) -> Tensor:
+        """What the box head classifies."""
+        return self.box.extract(features, rois)
+
     def candidates(self, features: Sequence[Tensor], proposals: Sequence[BoxList]) -> Rois:
         return self.box.candidates(features, Rois.of(proposals))
 

@@ -1,1 +1,8 @@
-"""Other projects' weights, one module for each source."""
+"""Other projects' weights. Each module registers how to recognise and translate one source's."""
+
+from maskrcnn_benchmark.weights.importers import (  # noqa: F401
+    detectron,
+    imagenet,
+    original,
+    torchvision,
+)

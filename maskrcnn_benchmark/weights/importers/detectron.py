@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, Checkpoint, Importer
+
 _BLOB = re.compile(r"(.+?)(?:_(bn|gn))?_([wsb])")
 _STAGE = r"res(\d)_(\d+)"
 _MSRA = re.compile(r"ImageNetPretrained/MSRA/R-\d+|Caffe2Detectron/COCO/\d+/\w+_R-\d+-(C4|FPN)_\w+")
@@ -38,13 +41,22 @@ def _layer(name: str, is_norm: bool, has_group_norm: bool) -> str | None:
     return None
 
 
-def import_blobs(blobs: Mapping[str, Any]) -> dict[str, Any]:
+def _recognises(checkpoint: Checkpoint, cfg: Config) -> bool:
+    """Blobs are NumPy arrays."""
+    return not any(map(torch.is_tensor, checkpoint["model"].values()))
+
+
+def _translate(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
+    return import_blobs(checkpoint["model"])
+
+
+def import_blobs(blobs: Mapping[str, Any]) -> Checkpoint:
     """A blob that has no place here keeps its name, and so shows up as skipped."""
     model, conventions = {}, {}
     for name, value in blobs.items():
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
             continue
-        if not isinstance(name, str) or name.endswith("_momentum"):
+        if name.endswith("_momentum"):
             continue
         tensor = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
         match = _BLOB.fullmatch(name)
@@ -70,3 +82,6 @@ def catalog_conventions(name: str) -> dict[str, Any]:
         "INPUT.PIXEL_STD": [1.0, 1.0, 1.0],
         "MODEL.RESNETS.STRIDE_IN_1X1": True,
     }
+
+
+IMPORTERS.register("Detectron", Importer(_recognises, _translate))

@@ -2,18 +2,20 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import DownloadError, InputError
+from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint, Importer
 from maskrcnn_benchmark.weights.storage import read_checkpoint
 
 logger = logging.getLogger(__name__)
 
 _TIMM = "body.timm."
+_C4_HEAD = re.compile(r"roi_heads\.\w+\.feature_extractor\.head\.")
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -27,53 +29,78 @@ def torch_conventions(mean: Sequence[float] = _MEAN, std: Sequence[float] = _STD
     }
 
 
-def is_resnet(state: Mapping[str, Tensor]) -> bool:
-    return {"conv1.weight", "bn1.running_var", "layer1.0.conv1.weight"} <= state.keys()
+def _has_timm_body(cfg: Config) -> bool:
+    return cfg.MODEL.BACKBONE.CONV_BODY.startswith("timm/")
 
 
-def import_resnet(state: Mapping[str, Tensor], *normalisation: Sequence[float]) -> dict[str, Any]:
-    """Caffe's ResNets are passed around under the same keys, but without these marks."""
+def _is_resnet(checkpoint: Checkpoint, cfg: Config) -> bool:
+    marks = {"conv1.weight", "bn1.running_var", "layer1.0.conv1.weight"}
+    is_foreign = "format_version" not in checkpoint
+    return marks <= checkpoint["model"].keys() and is_foreign and not _has_timm_body(cfg)
+
+
+def _translate_resnet(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
+    """Caffe's ResNets are passed around under the same keys, but without torch's marks."""
+    state, conventions = checkpoint["model"], checkpoint.get("conventions", {})
     renamed = {f"stem.{k}" if k.startswith(("conv1.", "bn1.")) else k: v for k, v in state.items()}
-    if normalisation or "fc.weight" in state or "bn1.num_batches_tracked" in state:
-        return {"model": renamed, "conventions": torch_conventions(*normalisation)}
-    logger.warning(
-        "These ResNet weights do not show how they were trained. INPUT, "
-        "MODEL.RESNETS.STRIDE_IN_1X1 and MODEL.FROZEN_BN_EPS must say so."
-    )
-    return {"model": renamed}
+    if "fc.weight" in state or "bn1.num_batches_tracked" in state:
+        conventions = torch_conventions() | conventions
+    if not conventions:
+        logger.warning(
+            "These ResNet weights do not show how they were trained. INPUT, "
+            "MODEL.RESNETS.STRIDE_IN_1X1 and MODEL.FROZEN_BN_EPS must say so."
+        )
+    return {"model": renamed, "conventions": conventions}
 
 
-def timm_key(key: str) -> str:
+def _is_for_timm(checkpoint: Checkpoint, cfg: Config) -> bool:
+    return _has_timm_body(cfg) and not any("body." in key for key in checkpoint["model"])
+
+
+def _translate_for_timm(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
+    renamed = {_timm_key(_TIMM + key): tensor for key, tensor in checkpoint["model"].items()}
+    if "conventions" not in checkpoint:
+        logger.warning("These weights do not show how they were trained. INPUT must say so.")
+    return {"model": renamed, "conventions": checkpoint.get("conventions", {})}
+
+
+def _timm_key(key: str) -> str:
     """One spelling for a timm body's key and the saved one: in bodies, `a.0` becomes `a_0`."""
     _, found, rest = key.partition(_TIMM)
     return _TIMM + rest.removeprefix("model.").replace("_", ".") if found else key
 
 
-def import_timm(state: Mapping[str, Tensor], *normalisation: Sequence[float]) -> dict[str, Any]:
-    """For a timm body. Without a `normalisation`, the config's stays."""
-    renamed = {timm_key(_TIMM + key): tensor for key, tensor in state.items()}
-    if not normalisation:
-        logger.warning("These weights do not show how they were trained. INPUT must say so.")
-        return {"model": renamed}
-    return {"model": renamed, "conventions": torch_conventions(*normalisation)}
+def backbone_names(key: str) -> tuple[str, ...]:
+    """What a model's tensor may be called in a plain backbone's weights.
+
+    A deformable convolution starts from the plain one, and a C4 head from the body's last stage.
+    """
+    plain = key.replace(".conv2.conv.", ".conv2.")
+    return plain, _C4_HEAD.sub("backbone.body.", plain), _timm_key(key)
 
 
-def read_from_hub(source: str, for_timm: bool = False) -> dict[str, Any]:
+def has_bottlenecks(checkpoint: Checkpoint) -> bool:
+    """Whether the weights are of a ResNet-50 or a deeper one."""
+    return any(".conv3." in key for key in checkpoint["model"])
+
+
+@SCHEMES.register("hf")
+def _fetch(place: str, cfg: Config) -> Checkpoint:
     """A timm model named `hf://owner/name`, or one file named `hf://owner/name/file`."""
-    owner, _, rest = source.removeprefix("hf://").partition("/")
+    source, (owner, _, rest) = f"hf://{place}", place.partition("/")
     name, _, file = rest.partition("/")
     checkpoint = read_checkpoint(_download(source, f"{owner}/{name}", file or "model.safetensors"))
     if file:
         return checkpoint
-    if not (for_timm or is_resnet(checkpoint["model"])):
+    if not (_has_timm_body(cfg) or _is_resnet(checkpoint, cfg)):
         raise InputError(
             f"{source} is not a ResNet or ResNeXt in timm's layout. For another of timm's models, "
             f"set MODEL.BACKBONE.CONV_BODY timm/{name.partition('.')[0]}."
         )
     about = json.loads(_download(source, f"{owner}/{name}", "config.json").read_bytes())
     trained = about.get("pretrained_cfg", {})
-    importer = import_timm if for_timm else import_resnet
-    return importer(checkpoint["model"], trained.get("mean", _MEAN), trained.get("std", _STD))
+    conventions = torch_conventions(trained.get("mean", _MEAN), trained.get("std", _STD))
+    return checkpoint | {"conventions": conventions}
 
 
 def _download(source: str, repository: str, file: str) -> Path:
@@ -87,3 +114,7 @@ def _download(source: str, repository: str, file: str) -> Path:
             f"Cannot get {file} of {source}: {cause} "
             "Check the name and the network, or set MODEL.WEIGHT to a downloaded file."
         ) from error
+
+
+IMPORTERS.register("ResNet", Importer(_is_resnet, _translate_resnet))
+IMPORTERS.register("timm", Importer(_is_for_timm, _translate_for_timm))

@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.spelling import suggest
+from maskrcnn_benchmark.weights.downloads import read_torch_hub_url
 from maskrcnn_benchmark.weights.importers.imagenet import torch_conventions
+from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint, Importer
 
 NAMES = (
     "fasterrcnn_resnet50_fpn",
@@ -32,8 +35,13 @@ def published(name: str) -> Any:
     return get_model_weights(name).DEFAULT
 
 
-def is_detector(state: Mapping[str, Tensor]) -> bool:
-    return any(key.startswith("backbone.fpn.inner_blocks.") for key in state)
+@SCHEMES.register("torchvision")
+def _fetch(name: str, cfg: Config) -> Checkpoint:
+    return read_torch_hub_url(published(name).url) | {"published_as": name}
+
+
+def _recognises(checkpoint: Checkpoint, cfg: Config) -> bool:
+    return any(key.startswith("backbone.fpn.inner_blocks.") for key in checkpoint["model"])
 
 
 def _renamed(key: str, one_stage: bool, has_norms: bool) -> str:
@@ -67,7 +75,11 @@ def _renamed(key: str, one_stage: bool, has_norms: bool) -> str:
     return key
 
 
-def import_detector(state: Mapping[str, Tensor], name: str = "") -> dict[str, Any]:
+def _translate(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
+    return import_detector(checkpoint["model"], checkpoint.get("published_as", ""))
+
+
+def import_detector(state: Mapping[str, Tensor], name: str = "") -> Checkpoint:
     """With the `name` of published weights, the checkpoint has their classes too."""
     one_stage = any(key.startswith("head.") for key in state)
     has_norms = "backbone.fpn.inner_blocks.0.1.running_var" in state
@@ -97,3 +109,6 @@ def _coco_model_like(model: Mapping[str, Tensor]) -> str:
     if len(scores) == 91 or len(model.get("rpn.head.cls_logits.bias", ())) == 9 * 91:
         return "fasterrcnn_resnet50_fpn"
     return "keypointrcnn_resnet50_fpn" if (len(scores), len(points)) == (2, 17) else ""
+
+
+IMPORTERS.register("torchvision", Importer(_recognises, _translate))

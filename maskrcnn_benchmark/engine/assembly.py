@@ -1,0 +1,342 @@
+"""The one way in which a run is put together, for `train`, `do_train` and `maskrcnn benchmark`.
+
+A `Run` starts from a model with its solver. It is fed its data, and then executed with the hooks
+that its config asks for.
+"""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, follow_classes
+from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
+from maskrcnn_benchmark.engine.distributed.heartbeat import watching_ranks
+from maskrcnn_benchmark.engine.distributed.ranks import parallelise
+from maskrcnn_benchmark.engine.evaluator import Evaluator
+from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
+from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
+from maskrcnn_benchmark.engine.hooks.freezing import Freezer, parameters_named
+from maskrcnn_benchmark.engine.hooks.monitor import Monitor
+from maskrcnn_benchmark.engine.hooks.previews import Previews
+from maskrcnn_benchmark.engine.hooks.profiling import DataWatch, Tracer
+from maskrcnn_benchmark.engine.hooks.saving import BestKeeper, Saver
+from maskrcnn_benchmark.engine.hooks.signals import Interruption
+from maskrcnn_benchmark.engine.hooks.validation import (
+    EarlyStopping,
+    FinalTest,
+    Timetable,
+    Validation,
+)
+from maskrcnn_benchmark.engine.loop import HOOKS, Hook, Trainer
+from maskrcnn_benchmark.engine.steps.build import build_step, is_own_loader
+from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
+from maskrcnn_benchmark.errors import DownloadError, InputError
+from maskrcnn_benchmark.layers.native import operator_status
+from maskrcnn_benchmark.modeling.detector import (
+    build_detection_model,
+    classes_of_model,
+    name_classes,
+)
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
+from maskrcnn_benchmark.modeling.detector.network import Network
+from maskrcnn_benchmark.reporting.summary import write_summary
+from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
+from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.devices import deterministic, dtype_name, select_device
+from maskrcnn_benchmark.utils.fast_path import has_fast_path
+from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything
+from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.sources import read_source
+from maskrcnn_benchmark.weights.trained import match_conventions
+
+logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+_TEST_COST = 0.5
+"""The time of a test image, as a share of a training image's."""
+
+
+@dataclass
+class Run:
+    cfg: Config
+    """The run's own copy, in which SEED is its seed and REFERENCE_BATCH is carried out."""
+    model: nn.Module
+    optimizer: Optimizer
+    scheduler: Any
+    checkpointer: Any
+    device: torch.device
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """`iteration`, and whatever else `checkpointer.load` returned."""
+    step: Step = field(init=False)
+    loader: Any = None
+
+    @staticmethod
+    def of(cfg: Config, local_rank: int, distributed: bool) -> "Run":
+        """The model and its solver, resumed or with their starting weights. No data is touched."""
+        given, cfg = cfg, own_copy(cfg)
+        if cfg.SOLVER.REFERENCE_BATCH != given.SOLVER.REFERENCE_BATCH:
+            logger.info(
+                "SOLVER.REFERENCE_BATCH is %d, so batches of %d get BASE_LR %g and MAX_ITER %d",
+                *(given.SOLVER.REFERENCE_BATCH, cfg.SOLVER.IMS_PER_BATCH),
+                *(cfg.SOLVER.BASE_LR, cfg.SOLVER.MAX_ITER),
+            )
+        device = select_device(cfg.MODEL.DEVICE, local_rank if distributed else None)
+        source, checkpoint, resumes = _read_weights(cfg)
+        match_conventions(cfg, checkpoint)
+        if cfg.SEED < 0:
+            is_seeded = resumes and "trainer" in checkpoint
+            cfg.SEED = comm.broadcast(checkpoint["trainer"]["seed"] if is_seeded else draw_seed())
+        logger.info("SEED is %d", cfg.SEED)
+        seed_everything(cfg.SEED)
+
+        model = build_detection_model(cfg).to(device)
+        if cfg.MODEL.FREEZE and not cfg.MODEL.UNFREEZE_AT:
+            for parameter in parameters_named(model, cfg.MODEL.FREEZE).values():
+                parameter.requires_grad_(False)
+        optimizer = make_optimizer(cfg, model)
+        scheduler = make_lr_scheduler(cfg, optimizer)
+        checkpointer = DetectronCheckpointer(cfg, model, optimizer, scheduler, cfg.OUTPUT_DIR)
+        arguments = {"iteration": 0, **checkpointer.restore(source, checkpoint, resumes)}
+        if distributed:
+            allow_unused = cfg.MODEL.ALLOW_UNUSED_PARAMETERS or cfg.MODEL.UNFREEZE_AT > 0
+            model = parallelise(model, device, allow_unused)
+        return Run(cfg, model, optimizer, scheduler, checkpointer, device, arguments)
+
+    @property
+    def iteration(self) -> int:
+        """The steps that were done before this start."""
+        return self.arguments.get("iteration", 0)
+
+    @property
+    def folder(self) -> str:
+        return getattr(self.checkpointer, "save_dir", "")
+
+    def choose_step(self) -> Step:
+        """Before `feed`, the step is chosen for batches that are made here from files."""
+        self.step = build_step(self.cfg, self.model, self.optimizer, self.device, self.loader)
+        return self.step
+
+    def feed(self, loader: Any) -> None:
+        """Fit the classes, the schedule, the model and the step to the training data."""
+        self.loader, network = loader, unwrap(self.model)
+        self._name_classes(getattr(loader, "dataset", None))
+        self._count_epochs()
+        if isinstance(network, Network):
+            passes = comm.get_world_size() * StepOptions.passes_of(self.cfg)
+            if advice := network.advice(self.cfg, -(-self.cfg.SOLVER.IMS_PER_BATCH // passes)):
+                logger.warning("%s", advice)
+            if sample := getattr(getattr(loader, "source", None), "sample", None):
+                network.calibrate(sample)
+        if not (hasattr(self, "step") and is_own_loader(loader)):
+            self.choose_step()
+
+    def _name_classes(self, dataset: Any) -> None:
+        """A model that has learned these classes keeps their order. Any other takes the data's."""
+        classes, known = classes_of([dataset]), classes_of_model(self.model)
+        if not classes:
+            return
+        if known and (self.iteration or set(known.names) == set(classes.names)):
+            follow_classes(dataset, classes := known, is_train=True)
+        check_class_count(self.cfg, classes)
+        if rows := getattr(self.checkpointer, "class_rows", None):
+            rows.carry_over(unwrap(self.model), classes.names)
+            self.checkpointer.class_rows = None
+        name_classes(self.model, classes)
+
+    def _count_epochs(self) -> None:
+        """Turn the settings that count epochs into steps, now that the data's size is known."""
+        solver, lengths = self.cfg.SOLVER, {}
+        if solver.MAX_EPOCHS:
+            lengths["max_iter"] = solver.MAX_ITER = len(self.loader)
+        if solver.WARMUP_EPOCHS and (warmup := round(solver.WARMUP_EPOCHS * self._epoch())):
+            lengths["warmup_iters"] = solver.WARMUP_ITERS = warmup
+        if lengths and hasattr(self.scheduler, "replan"):
+            self.scheduler.replan(**lengths)
+
+    def _epoch(self) -> int:
+        """The steps of one epoch."""
+        if hasattr(self.loader, "iters_per_epoch"):
+            return self.loader.iters_per_epoch
+        return -(-len(self.loader.dataset) // self.cfg.SOLVER.IMS_PER_BATCH)
+
+    def execute(
+        self,
+        evaluator: Evaluator | None = None,
+        final_test: bool = False,
+        first_hooks: Sequence[Hook] = (),
+        last_hooks: Sequence[Hook] = (),
+    ) -> str:
+        """Train to the end, write `summary.json`, and return the trainer's status."""
+        for data in evaluator.sets if evaluator else ():
+            follow_classes(data.loader.dataset, classes_of_model(self.model), is_train=False)
+            warn_of_overlap(getattr(self.loader, "dataset", None), [data.loader.dataset])
+        hooks = [*first_hooks, *self._hooks(evaluator, final_test), *last_hooks]
+        if steps := self.cfg.SOLVER.PROFILE_STEPS:
+            hooks.insert(0, Tracer(self.folder, steps))
+        trainer = Trainer(
+            self.step, self.scheduler, self.loader, len(self.loader), self.cfg.SEED, hooks
+        )
+        trainer.iteration = self.iteration
+        if saved := self.arguments.get("trainer"):
+            trainer.load_state_dict(saved)
+        if budget := trainer.hook_of(TimeBudget):
+            budget.apply(trainer)
+        if len(starts := set(comm.all_gather(trainer.iteration))) > 1:
+            raise InputError(
+                f"The ranks would resume after different steps, {sorted(starts)}. "
+                "Put OUTPUT_DIR on a file system that all nodes share."
+            )
+        self._train(trainer)
+        return trainer.status
+
+    def _hooks(self, evaluator: Evaluator | None, final_test: bool) -> Iterator[Hook]:
+        cfg, solver = self.cfg, self.cfg.SOLVER
+        if cfg.MODEL.FREEZE:
+            yield Freezer(cfg.MODEL.FREEZE, end=cfg.MODEL.UNFREEZE_AT)
+        if solver.EMA_DECAY:
+            yield WeightAverage(self.model, solver.EMA_DECAY, solver.EMA_PERIOD, solver.EMA_START)
+        for name in solver.HOOKS:
+            made = HOOKS[name](cfg)
+            yield from [made] if isinstance(made, Hook) else made
+        if solver.MAX_MINUTES and hasattr(self.scheduler, "replan"):
+            images = sum(len(data.loader.dataset) for data in evaluator.sets) if evaluator else 0
+            reserve = _TEST_COST * images * max(solver.EVALUATIONS, 1) / solver.IMS_PER_BATCH
+            yield TimeBudget(solver, len(self.loader), reserve)
+        yield (monitor := Monitor(solver.LOG_PERIOD, self.folder, cfg.TRACKERS, flatten(cfg)))
+        yield DataWatch()
+        yield Interruption()
+        yield Saver(
+            self.checkpointer,
+            solver.CHECKPOINT_PERIOD,
+            self.arguments,
+            on=cfg.SAVE_CHECKPOINTS,
+            keep=solver.KEEP_CHECKPOINTS,
+        )
+        if evaluator:
+            yield from self._evaluation_hooks(evaluator, monitor, final_test)
+
+    def _evaluation_hooks(
+        self, evaluator: Evaluator, monitor: Monitor, final_test: bool
+    ) -> Iterator[Hook]:
+        cfg, solver, mlperf = self.cfg, self.cfg.SOLVER, self.cfg.MLPERF
+        periods, targets = [(0, solver.TEST_PERIOD)], {}
+        if cfg.PER_EPOCH_EVAL:
+            first, between = mlperf.EVAL_EPOCHS
+            periods.append((first * self._epoch(), between * self._epoch()))
+            targets = {"bbox": mlperf.MIN_BBOX_MAP, "segm": mlperf.MIN_SEGM_MAP}
+            targets[CLASSIFICATION] = mlperf.MIN_TOP1
+        due = Timetable(periods, solver.EVALUATIONS, at_end=mlperf.LOG)
+        validation = Validation(
+            evaluator, monitor, due, targets, solver.TEST_PERIOD, cfg.TEST.BACKGROUND
+        )
+        saves = self.folder and cfg.SAVE_CHECKPOINTS and has_fast_path(self.checkpointer)
+        if saves and due.repeats and solver.KEEP_BEST and comm.is_main_process():
+            yield BestKeeper(self.checkpointer)
+        if not mlperf.LOG:  # It would be on the clock.
+            yield Previews(validation)
+        if solver.PATIENCE:
+            yield EarlyStopping(solver.PATIENCE)
+        yield validation
+        if final_test:
+            yield FinalTest(validation)
+
+    def _train(self, trainer: Trainer) -> None:
+        started, interruption = time.perf_counter(), trainer.hook_of(Interruption)
+        assert interruption is not None
+        if trainer.iteration >= trainer.max_iter > 0:
+            limit = "MAX_EPOCHS" if self.cfg.SOLVER.MAX_EPOCHS else "MAX_ITER"
+            logger.info(
+                "This run is already complete, after %d steps. To train anew, choose another "
+                "OUTPUT_DIR; to go on, raise SOLVER.%s.",
+                trainer.iteration,
+                "MAX_MINUTES" if trainer.max_iter < len(self.loader) else limit,
+            )
+        else:
+            precision = dtype_name(self.step.options.dtype)
+            logger.info("Start training on %s in %s", self.device, precision)
+        with (
+            deterministic() if self.cfg.DETERMINISTIC else nullcontext(),
+            interruption.listening(),
+            watching_ranks(self.cfg.RANK_TIMEOUT, partial(self._give_up, trainer, "failed")),
+        ):
+            try:
+                trainer.run()
+            except BaseException as error:
+                is_interrupt = isinstance(error, KeyboardInterrupt)
+                self._give_up(trainer, "interrupted" if is_interrupt else "failed")
+                raise
+            self._summarise(trainer)
+        if trainer.status == "interrupted":
+            interruption.exit()
+        total = timedelta(seconds=round(time.perf_counter() - started))
+        each = trainer.train_seconds / max(trainer.iteration, 1)
+        logger.info("Total training time: %s (%.4f s / it)", total, each)
+
+    def _give_up(self, trainer: Trainer, status: str) -> None:
+        trainer.status = status
+        with suppress(OSError):  # It would hide the cause, which may be the same full disk.
+            self._summarise(trainer)
+
+    def _summarise(self, trainer: Trainer) -> None:
+        if not (self.folder and comm.is_main_process()):
+            return
+        validation = trainer.hook_of(Validation)
+        is_scored = validation and validation.latest.iteration == trainer.iteration
+        images = trainer.images * comm.get_world_size()
+        write_summary(
+            self.folder,
+            status=trainer.status,
+            iteration=trainer.iteration,
+            train_seconds=trainer.train_seconds,
+            images_per_second=images / trainer.train_seconds if images else 0.0,
+            seconds={
+                "data": trainer.data_seconds,
+                "step": trainer.train_seconds - trainer.data_seconds,
+                "evaluation": trainer.evaluation_seconds,
+                "checkpoints": trainer.checkpoint_seconds,
+            },
+            operators=operator_status(trainer.device),
+            dtype=dtype_name(trainer.step.options.dtype),
+            seed=trainer.seed,
+            results=validation.latest.results if validation and is_scored else {},
+        )
+
+
+def own_copy(cfg: Config) -> Config:
+    """A config that a run may change, with its schedule carried over to its batch size."""
+    cfg = rescaled(cfg).clone()
+    cfg.defrost()
+    return cfg
+
+
+def _read_weights(cfg: Config) -> tuple[str, dict[str, Any], bool]:
+    """The source and contents of what a run goes on from, and whether that resumes it.
+
+    If MODEL.FALLBACK_WEIGHT is or was used, it becomes `cfg`'s MODEL.WEIGHT.
+    """
+    model, folder = cfg.MODEL, DetectronCheckpointer(cfg, nn.Module(), save_dir=cfg.OUTPUT_DIR)
+    if folder.has_checkpoint():
+        source, checkpoint = folder.read_latest()
+        if checkpoint.get("config", {}).get("MODEL.WEIGHT") == model.FALLBACK_WEIGHT != "":
+            model.WEIGHT = model.FALLBACK_WEIGHT
+        return source, checkpoint, True
+    try:
+        return model.WEIGHT, read_source(model.WEIGHT, cfg) if model.WEIGHT else {}, False
+    except DownloadError as error:
+        if not model.FALLBACK_WEIGHT:
+            raise
+        logger.warning("%s Starting from %s instead.", error, model.FALLBACK_WEIGHT)
+        model.WEIGHT = model.FALLBACK_WEIGHT
+        return model.WEIGHT, read_source(model.WEIGHT, cfg), False

@@ -1,0 +1,105 @@
+"""The one way from a trained model's name to its config and its network."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config.conventions import FIXED
+from maskrcnn_benchmark.config.imports import NAMES_CODE
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
+from maskrcnn_benchmark.weights.matching import layers
+from maskrcnn_benchmark.weights.names import BEST, FINAL
+from maskrcnn_benchmark.weights.sources import read_source
+
+logger = logging.getLogger(__name__)
+
+_REMEDY = "Name a trained checkpoint of this config with --ckpt or MODEL.WEIGHT."
+
+
+class Trained:
+    """A model that was read, with its `cfg` and the `source` of its weights, but not yet built.
+
+    `model` is a run's folder, a weights file or a name. Without one, the weights are the last
+    checkpoint in OUTPUT_DIR or else MODEL.WEIGHT, as in the original. `config`, a config or its
+    file, takes the place of the one that the weights hold.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None,
+        config: Config | str | os.PathLike[str] | None = None,
+        overrides: Sequence[Any] = (),
+    ) -> None:
+        if isinstance(config, Config):
+            cfg = config.clone()
+            cfg.defrost()
+            cfg.merge_from_list(overrides)
+        else:
+            cfg = load_config(config, overrides)
+        folder = DetectronCheckpointer(cfg, nn.Module(), save_dir=cfg.OUTPUT_DIR)
+        if not model and folder.has_checkpoint():
+            self.source, self._checkpoint = folder.read_latest()
+        elif model or cfg.MODEL.WEIGHT:
+            self.source = weights_at(model) if model else cfg.MODEL.WEIGHT
+            self._checkpoint = read_source(self.source, cfg)
+        else:
+            raise InputError(f"There is no checkpoint in {cfg.OUTPUT_DIR!r}. {_REMEDY}")
+        if model and not config:
+            if "config" not in self._checkpoint:
+                raise InputError(
+                    f"{self.source} does not hold its config. Name one with --config-file."
+                )
+            here = {"MODEL.DEVICE": cfg.MODEL.DEVICE, "OUTPUT_DIR": Path(self.source).parent}
+            cfg = stored_config(self._checkpoint["config"] | here, overrides)
+        match_conventions(cfg, self._checkpoint)
+        self.cfg = cfg
+
+    def build(self) -> nn.Module:
+        """The network with all its weights, on the CPU and in evaluation mode."""
+        model = build_detection_model(self.cfg)
+        checkpointer = DetectronCheckpointer(self.cfg, model)
+        checkpointer.restore(self.source, self._checkpoint, resume=False)
+        if missing := checkpointer.report.fresh:
+            raise InputError(f"{self.source} has no weights for {layers(missing)}. {_REMEDY}")
+        return model.eval()
+
+
+def weights_at(path: str | os.PathLike[str]) -> str:
+    """Of a folder, its last checkpoint, or else one that was copied there."""
+    path = os.path.expanduser(path)
+    if not os.path.isdir(path):
+        if "://" not in path and not os.path.exists(path):
+            raise InputError(f"{path} does not exist. Name a checkpoint or a run's folder.")
+        return path
+    last = Checkpointer(nn.Module(), save_dir=path).get_checkpoint_file()
+    for name in (Path(last).name, f"{FINAL}.pth", f"{BEST}.pth"):
+        if (file := Path(path, name)).is_file():
+            return str(file)
+    raise InputError(f"There is no checkpoint in {path}. Name the file, or a run's OUTPUT_DIR.")
+
+
+def stored_config(stored: Mapping[str, Any], overrides: Sequence[Any] = ()) -> Config:
+    """A config from stored settings, which may be a stranger's: only `overrides` may name code."""
+    cfg = load_config(None, overrides)
+    cfg.set_new_allowed(True)  # for the keys that a script or a module added
+    cfg.merge_from_other_cfg({key: v for key, v in stored.items() if key not in NAMES_CODE})
+    cfg.set_new_allowed(False)
+    cfg.merge_from_list(overrides)
+    return cfg
+
+
+def match_conventions(cfg: Config, checkpoint: Mapping[str, Any]) -> None:
+    """Carry out MODEL.MATCH_WEIGHTS: change `cfg` to the box conventions of the weights."""
+    conventions = checkpoint.get("conventions", {}) if cfg.MODEL.MATCH_WEIGHTS else {}
+    for key in conventions.keys() & FIXED:
+        name, value = key.removeprefix("MODEL."), conventions[key]
+        if value != cfg.MODEL[name]:
+            logger.info("The weights need %s %s, in place of %s", key, value, cfg.MODEL[name])
+            cfg.MODEL[name] = value
