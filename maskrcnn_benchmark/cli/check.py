@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from rich.cells import cell_len
 
 from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.data.checks.findings import Finding
 from maskrcnn_benchmark.data.checks.overview import Contents, SetCheck, check_data
-from maskrcnn_benchmark.data.checks.validation import EVERYTHING, THOROUGH, Finding
+from maskrcnn_benchmark.data.checks.validation import EVERYTHING, THOROUGH
 from maskrcnn_benchmark.data.formats.entries import find_splits, has_labels
 from maskrcnn_benchmark.data.splits import HOLD_OUT
 from maskrcnn_benchmark.errors import InputError

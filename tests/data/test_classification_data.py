@@ -11,8 +11,7 @@ from torchvision import transforms
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.catalog import build_labelled_images, data_settings
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
-from maskrcnn_benchmark.data.loading.class_batches import cutmix, shift_and_flip
-from maskrcnn_benchmark.data.loading.class_sources import Crops
+from maskrcnn_benchmark.data.loading.class_batches import Crops, cutmix, shift_and_flip
 from maskrcnn_benchmark.data.loading.views import Augmentation
 from maskrcnn_benchmark.errors import InputError
 

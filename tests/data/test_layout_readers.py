@@ -5,6 +5,7 @@ import layout_writers as layouts
 import numpy as np
 import pytest
 from layout_writers import DATA, HEIGHT, NAMES, WIDTH, draw, region, write
+from PIL import Image
 from tiny import THIN, words
 
 from maskrcnn_benchmark.config import load_config
@@ -15,7 +16,8 @@ from maskrcnn_benchmark.data.catalog import (
     dataset_names,
 )
 from maskrcnn_benchmark.data.checks.overview import check_data
-from maskrcnn_benchmark.data.formats.entries import find_splits
+from maskrcnn_benchmark.data.formats.entries import find_splits, format_of
+from maskrcnn_benchmark.data.media.finding import find_media
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
@@ -241,3 +243,13 @@ def test_a_users_own_huge_polygon_is_refused_before_it_is_drawn(far):
     masks = SegmentationMask([[[0, 0, far, 0, 5, 5]]], (10, 10), "poly")
     with pytest.raises(InputError, match="pixels around"):
         masks.convert("mask")
+
+
+@pytest.mark.parametrize("suffix", [".jfif", ".ppm"])
+def test_readers_take_the_images_that_predict_finds(tmp_path, suffix):
+    image = tmp_path / f"a{suffix}"
+    Image.new("RGB", (20, 10)).save(image)
+    (tmp_path / "a.txt").write_text("0 0.5 0.5 0.5 0.4")
+    table = format_of(tmp_path).read(tmp_path, None)
+    assert table.boxes.tolist() == [pytest.approx([5, 3, 10, 4])]
+    assert [file.path for file in find_media([str(tmp_path)], pytest.fail)] == [table.image_path(0)]

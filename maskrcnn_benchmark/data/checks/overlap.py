@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset
 
-from maskrcnn_benchmark.data.checks.validation import Finding
+from maskrcnn_benchmark.data.checks.findings import Finding
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.utils.comm import is_main_process
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
+from maskrcnn_benchmark.data.checks.findings import Finding
 from maskrcnn_benchmark.data.checks.overlap import find_overlap
-from maskrcnn_benchmark.data.checks.validation import THOROUGH, Budget, Finding, validate
+from maskrcnn_benchmark.data.checks.validation import THOROUGH, Budget, validate
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import Classes
@@ -26,9 +27,9 @@ class Contents(TypedDict):
     crowds: int
     masks: int
     keypoints: int
-    """Of one object."""
+    """The keypoints of one object."""
     most_objects: int
-    """In one image."""
+    """The most objects in one image."""
     classes: dict[str, dict[str, int]]
     """Name -> `objects`, `images`, and the `small`, `medium` and `large` objects, as in COCO."""
     sizes: dict[str, list[int]]

@@ -2,46 +2,34 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data import ragged, rle
+from maskrcnn_benchmark.data.checks.findings import Finding, examples
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.data.formats.image_places import missing_images, usual_folders
 from maskrcnn_benchmark.data.media.images import check_image, read_image
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.threads import thread_map
 
-_EXAMPLES = 3
 _THREADS = 4
 _MANY_CROWDS = 0.05
 _DARK = 16  # 12-bit data in a 16-bit file stays below this
 _SLACK_PIXELS, _SLACK_SHARE = 3, 0.2
 
 
-@dataclass(frozen=True)
-class Finding:
-    level: Literal["error", "repair", "warning", "note"]
-    """Only an error stops a run."""
-    what: str
-    cases: Sequence[str] = ()
-
-    def __str__(self) -> str:
-        return f"{self.what} ({len(self.cases)}): {_some(self.cases)}" if self.cases else self.what
-
-
 class Budget(NamedTuple):
     """How much of a large data set is looked at. Every image must exist, whatever the budget."""
 
     images: float
-    """Whose size and end are read, and whose boxes are compared with their masks."""
+    """The number of images whose size and end are read, and whose boxes and masks are compared."""
     pixels: float
-    """That are decoded, in some of those images."""
+    """The number of pixels that are decoded, in some of those images."""
 
     def sample(self, dataset: TableDataset) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The evenly spaced rows to open, and those of them to decode."""
@@ -58,7 +46,7 @@ EVERYTHING = Budget(math.inf, math.inf)
 def validate(
     dataset: TableDataset, is_train: bool, strict: bool = False, budget: Budget = START_UP
 ) -> list[Finding]:
-    """Call it after `use_classes`. With `strict`, repairs are errors."""
+    """Check a data set, after its `use_classes`. With `strict`, repairs are errors."""
     opened, decoded = budget.sample(dataset)
     return [
         *_contents(dataset, is_train),
@@ -71,11 +59,6 @@ def validate(
 
 def _spaced(rows: NDArray[np.int64], step: float) -> NDArray[np.int64]:
     return rows[np.arange(0, len(rows) - 0.5, max(1, step)).astype(np.int64)]
-
-
-def _some(items: Sequence[str]) -> str:
-    rest = f"; and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else ""
-    return "; ".join(items[:_EXAMPLES]) + rest
 
 
 def _contents(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
@@ -114,8 +97,8 @@ def _classes(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
     used = np.flatnonzero(counts)
     if unknown := [table.classes.names[label - 1] for label in used if label > len(known)]:
         what = (
-            f"it has objects of classes ({_some(unknown)}) that are not among the "
-            f"model's ({_some(known.names)}). Classes are matched by name."
+            f"it has objects of classes ({examples(unknown)}) that are not among the "
+            f"model's ({examples(known.names)}). Classes are matched by name."
         )
         if is_train or len(unknown) == len(used):
             yield Finding(
@@ -154,9 +137,8 @@ def _images(
         return "sound", ""
 
     cases = defaultdict(list)
-    with ThreadPoolExecutor(_THREADS, "check") as pool:
-        for verdict, case in pool.map(examine, np.setdiff1d(opened, absent).tolist()):
-            cases[verdict].append(case)
+    for verdict, case in thread_map(examine, np.setdiff1d(opened, absent).tolist(), _THREADS):
+        cases[verdict].append(case)
     if "unusable" in cases:
         yield Finding("error", "images cannot be used", cases["unusable"])
     if "dark" in cases:
@@ -178,7 +160,7 @@ def _repairs(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
 
 
 def _boxes_unlike_masks(table: AnnotationTable, rows: NDArray[np.int64]) -> Iterator[Finding]:
-    """Corners written where a width and a height belong are the usual cause."""
+    """Boxes far from their masks, usually from corners in place of a width and a height."""
     objects = ragged.take(table.object_starts, rows)[1]
     objects = objects[(table.has_mask() & ~table.crowd)[objects]]
     owners = table.object_rows()[objects]

@@ -1,12 +1,7 @@
-"""Keep the tables of large annotation files on disk, and map them back into memory.
+"""Keep the tables of large annotation files as safetensors, and map them back into memory."""
 
-A cache file is the length of its header in 8 bytes, the header as JSON, and the aligned arrays.
-"""
-
-import dataclasses
 import hashlib
 import logging
-import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,23 +9,25 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import safetensors.numpy
+import safetensors.torch
 
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.resources import cache_dir
 
-FORMAT_VERSION = 2
-"""Raise it whenever this layout, the table or a repair changes."""
+FORMAT_VERSION = 3
+"""Raise it whenever the table or a repair changes."""
 MIN_BYTES = 10_000_000
-_ALIGNMENT = 64
 
 logger = logging.getLogger(__name__)
 
 
 class _Header(msgspec.Struct):
+    """The fields that are not arrays. It is stored as an array too, since metadata is limited."""
+
     key: tuple[int, int, int]
-    arrays: dict[str, tuple[str, tuple[int, ...]]]
     classes: Classes
     image_ids: list[int | str]
     file_names: list[str]
@@ -39,7 +36,7 @@ class _Header(msgspec.Struct):
     repairs: tuple[str, ...]
 
 
-_PLAIN_FIELDS = _Header.__struct_fields__[2:]
+_PLAIN_FIELDS = _Header.__struct_fields__[1:]
 
 
 def cached(source: Path, read: Callable[[], AnnotationTable]) -> AnnotationTable:
@@ -48,49 +45,34 @@ def cached(source: Path, read: Callable[[], AnnotationTable]) -> AnnotationTable
     if status.st_size < MIN_BYTES:
         return read()
     key = (FORMAT_VERSION, status.st_size, status.st_mtime_ns)
-    name = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:32]
+    name = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:32] + ".table"
     table = _load(name, key, source)
     if table is None:
         table = read()
         try:
-            _save(name, key, table)
+            _save(cache_dir("annotations") / name, key, table)
         except OSError as error:
             logger.info("%s will be parsed again next time: %s", source, error)
     return table
 
 
-def _path(name: str) -> Path:
-    return cache_dir("annotations") / f"{name}.table"
-
-
-def _save(name: str, key: tuple[int, int, int], table: AnnotationTable) -> None:
-    fields = {field.name: getattr(table, field.name) for field in dataclasses.fields(table)}
-    arrays = {field: value for field, value in fields.items() if isinstance(value, np.ndarray)}
-    layout = {field: (array.dtype.str, array.shape) for field, array in arrays.items()}
-    header = msgspec.json.encode(_Header(key, layout, *(fields[f] for f in _PLAIN_FIELDS)))
-    path = _path(name)
+def _save(path: Path, key: tuple[int, int, int], table: AnnotationTable) -> None:
+    header = msgspec.json.encode(_Header(key, *(getattr(table, f) for f in _PLAIN_FIELDS)))
+    fields = vars(table) | {"header": np.frombuffer(header, np.uint8)}
+    arrays = {f: np.ascontiguousarray(v) for f, v in fields.items() if isinstance(v, np.ndarray)}
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for array in arrays.values():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            file.write(array.ravel().data)
+        file.write(safetensors.numpy.save(arrays))
 
 
 def _load(name: str, key: tuple[int, int, int], source: Path) -> AnnotationTable | None:
-    """None if the cache file is absent, stale or damaged."""
+    """The stored table, or None if its file is absent, stale or damaged."""
     try:
-        # Copy-on-write pages are shared like read-only ones, and torch accepts them.
-        data = np.asarray(np.memmap(_path(name), np.uint8, mode="c"))
-        offset = 8 + int.from_bytes(data[:8].tobytes(), "little")
-        header = msgspec.json.decode(data[8:offset].data, type=_Header)
-        if header.key != key:
-            return None
-        fields: dict[str, Any] = {field: getattr(header, field) for field in _PLAIN_FIELDS}
-        for field, (dtype, shape) in header.arrays.items():
-            offset += -offset % _ALIGNMENT
-            fields[field] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
-            offset += fields[field].nbytes
-    except (OSError, ValueError, msgspec.DecodeError):
+        # The loader for torch maps the file, so ranks share its pages. The one for NumPy copies.
+        tensors = safetensors.torch.load_file(cache_dir("annotations") / name)
+        fields: dict[str, Any] = {field: tensor.numpy() for field, tensor in tensors.items()}
+        header = msgspec.json.decode(fields.pop("header").data, type=_Header)
+        fields |= {field: getattr(header, field) for field in _PLAIN_FIELDS}
+        return AnnotationTable(source, source.parent, **fields) if header.key == key else None
+    except (OSError, KeyError, TypeError, msgspec.DecodeError, safetensors.SafetensorError):
         return None
-    return AnnotationTable(source=source, root=source.parent, **fields)

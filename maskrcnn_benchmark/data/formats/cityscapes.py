@@ -1,7 +1,6 @@
 """Read Cityscapes' instances, from `*_instanceIds.png` or from `*_polygons.json`."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.threads import thread_map
 
 _HUMANS = ("person", "rider")
 _VEHICLES = ("car", "truck", "bus", "caravan", "trailer", "train", "motorcycle", "bicycle")
@@ -47,7 +47,7 @@ class _Outlines(msgspec.Struct, rename="camel"):
 def read_cityscapes(
     images: Path, annotations: Path, mode: str, min_area: float, mini: int | None
 ) -> AnnotationTable:
-    """Both folders are one split's. An image's id is its annotation file's path without suffix."""
+    """Read one split's folders. An image's id is its annotation file's path without suffix."""
     if mode not in SUFFIXES:
         raise InputError(f"Cityscapes' mode is {' or '.join(map(repr, SUFFIXES))}, not {mode!r}.")
     names = sorted(
@@ -66,18 +66,17 @@ def read_cityscapes(
     for name, class_id in CLASS_IDS.items():
         builder.add_class(class_id, name)
     read = _read_bitmaps if mode == "mask" else _read_outlines
-    with ThreadPoolExecutor(_THREADS) as pool:
-        contents = pool.map(read, [annotations / f"{id}{SUFFIXES[mode]}" for id in ids])
-        for id, name, (size, instances) in zip(ids, names, contents, strict=True):
-            builder.add_image(id, name, *size)
-            for number, (class_id, box, area, mask) in enumerate(instances, 1):
-                if (box[2] - 1) * (box[3] - 1) >= min_area:
-                    builder.add_object(id, class_id, id=number, box=box, area=area, mask=mask)
+    contents = thread_map(read, [annotations / f"{id}{SUFFIXES[mode]}" for id in ids], _THREADS)
+    for id, name, (size, instances) in zip(ids, names, contents, strict=True):
+        builder.add_image(id, name, *size)
+        for number, (class_id, box, area, mask) in enumerate(instances, 1):
+            if (box[2] - 1) * (box[3] - 1) >= min_area:
+                builder.add_object(id, class_id, id=number, box=box, area=area, mask=mask)
     return builder.build()
 
 
 def read_instance_ids(path: Path) -> NDArray[np.int32]:
-    """[H, W]."""
+    """The instance id of each pixel, [H, W]."""
     try:
         with Image.open(path) as image:
             ids = np.asarray(image, np.int32)

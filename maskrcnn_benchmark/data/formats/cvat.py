@@ -43,7 +43,7 @@ def _splits(source: Path) -> set[str] | None:
 
 
 def read_cvat(source: Path, split: str | None = None) -> AnnotationTable:
-    """All images, or those of a split. A subset that is named for no split is training data."""
+    """Read all images, or a split's. A subset that is named for no split is training data."""
     document = _parse(source)
     images = [image for image in document.findall("image") if split in (None, _split(image))]
     bare = [image.get("name", "").replace("\\", "/") for image in images]
@@ -120,7 +120,7 @@ def _shape(element: Element, width: int, height: int) -> Shape:
 
 
 def _rle(counts: list[int], patch: list[int], width: int, height: int) -> Rle:
-    """From runs along the rows of a patch, to runs down the columns of the image."""
+    """Turn runs along the rows of a patch into runs down the columns of the image."""
     left, top, columns, rows = patch
     if width * height > MAX_PIXELS:
         raise ValueError(f"the image has over {MAX_PIXELS:,} pixels")

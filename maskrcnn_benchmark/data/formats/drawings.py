@@ -17,7 +17,7 @@ _ELLIPSE_VERTICES = 48
 
 @dataclass
 class Shape:
-    """In pixels. The shapes of one name and `group` in an image are parts of one object."""
+    """A shape in pixels. Those of one name and `group` in an image are parts of one object."""
 
     name: str
     points: Sequence[Point] = ()
@@ -97,7 +97,7 @@ def ellipse(centre: Point, x_radius: float, y_radius: float) -> list[Point]:
 
 
 def rotated(points: Sequence[Point], pivot: Point, degrees: float) -> Sequence[Point]:
-    """Clockwise on the screen."""
+    """The points turned around `pivot`, clockwise on the screen."""
     if not degrees:
         return points
     angle, centre = math.radians(degrees % 360), complex(*pivot)

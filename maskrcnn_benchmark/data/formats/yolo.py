@@ -54,7 +54,7 @@ def _is_image_list(path: Path) -> bool:
 
 
 def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
-    """A folder, a list of images, or a split of a YAML file. An image without labels is empty."""
+    """Read a folder, a list of images or a YAML file's split. An unlabelled image is empty."""
     if split is None:
         if source.suffix.lower() in YAML_SUFFIXES and not source.is_dir():
             raise InputError(f"{source} describes several splits. Name one, as in {source}#train.")

@@ -67,7 +67,7 @@ def read_settings(path: Path) -> Settings:
 
 
 def settings_near(folder: Path, labels: Path) -> Settings:
-    """From the folder, its labels' folder, or the top of its data set. There may be none."""
+    """The settings in the folder, its labels' folder or the top of its data set, if any."""
     places = [folder, labels, folder / "labels"]
     for inner in (folder, folder.parent):
         if not (split_in(inner.name) or _INNER_FOLDER.fullmatch(inner.name)):

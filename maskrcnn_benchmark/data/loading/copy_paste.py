@@ -10,7 +10,7 @@ from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 
 _LEAST_VISIBLE = 0.1
-"""Of its area, for an object that gets covered to stay."""
+"""The share of its area that a covered object must still show to be kept."""
 
 
 def paste(

@@ -17,17 +17,40 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from maskrcnn_benchmark.data.collate_batch import BatchCollator
-from maskrcnn_benchmark.data.loading.threads import Request
+from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.seeds import seed_everything
 
 _SHARED_MEMORY = Path("/dev/shm")
 _SPARE_BYTES = 2**30
-"""Of shared memory, left to other ranks' workers and to NCCL."""
+"""The shared memory that is left to other ranks' workers and to NCCL."""
+_SIGNALS = {s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")}
+_CAN_TELL_THE_SENDER = sys.platform == "linux"
+
+
+class DatasetBatches:
+    def __init__(self, dataset: Dataset[Any], size_divisible: int, workers: int) -> None:
+        self._batches, self.workers = _Batches(dataset, size_divisible), workers
+
+    def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
+        loader = DataLoader(
+            self._batches,
+            None,
+            sampler=batches,
+            num_workers=self.workers,
+            collate_fn=_unchanged,
+            worker_init_fn=obey_only_the_parent,
+        )
+        with signals_held():
+            loaded = iter(loader)
+        for batch in loaded:
+            if isinstance(batch, InputError):
+                raise batch
+            yield batch
 
 
 class _ByValue:
-    """Leaves a worker through its pipe, and arrives as `value`.
+    """A wrapper that leaves a worker through its pipe, and arrives as `value`.
 
     Otherwise each tensor, and so each polygon, takes shared memory and an open file of its own.
     """
@@ -43,7 +66,7 @@ class _ByValue:
 
 class _CompactPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A view would take along all that it is a view of."""
+        """Copy a tensor first, since a view would take along all that it is a view of."""
         if type(value) is Tensor:
             return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return NotImplemented
@@ -54,7 +77,7 @@ def _can_share(size: int) -> bool:
 
 
 class _Batches(Dataset[Any]):
-    """Whole batches by their requests."""
+    """A data set whose index is a list of requests, and whose item is their batch."""
 
     def __init__(self, dataset: Dataset[Any], size_divisible: int) -> None:
         self.dataset, self.collate = dataset, BatchCollator(size_divisible)
@@ -79,34 +102,9 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class DatasetBatches:
-    def __init__(self, dataset: Dataset[Any], size_divisible: int, workers: int) -> None:
-        self._batches, self.workers = _Batches(dataset, size_divisible), workers
-
-    def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
-        loader = DataLoader(
-            self._batches,
-            None,
-            sampler=batches,
-            num_workers=self.workers,
-            collate_fn=_unchanged,
-            worker_init_fn=obey_only_the_parent,
-        )
-        with signals_held():
-            loaded = iter(loader)
-        for batch in loaded:
-            if isinstance(batch, InputError):
-                raise batch
-            yield batch
-
-
-_SIGNALS = {s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")}
-_CAN_TELL_THE_SENDER = sys.platform == "linux"
-
-
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Processes that start in this block inherit the mask, and so are safe from the first."""
+    """Block signals. Processes that start meanwhile inherit that, so none can kill them early."""
     if not _CAN_TELL_THE_SENDER:
         yield
         return

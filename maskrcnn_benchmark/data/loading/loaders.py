@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
-from maskrcnn_benchmark.data.loading.order import TrainingOrder
-from maskrcnn_benchmark.data.loading.threads import Request, Seed
+from maskrcnn_benchmark.data.loading.order import Request, Seed, TrainingOrder
 from maskrcnn_benchmark.data.loading.views import TestViews
 
 Source = Callable[[Iterable[list[Request]]], Iterator[tuple[Any, Any, Any]]]

@@ -1,9 +1,9 @@
-"""Which images make up each batch. Neither order depends on the number of ranks or workers."""
+"""Which images make up each batch, in training and testing, whatever the ranks and workers."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,18 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
 
 _ORDER_STREAM = 0
+
+Request = tuple[int, tuple[int, ...]]
+"""An item's index, and the seed of everything random about it."""
+
+
+class Seed(NamedTuple):
+    """The seed of one training item: the run's seed, and the item's place in the run."""
+
+    run: int
+    stream: int
+    step: int
+    place: int
 
 
 class TrainingOrder:
@@ -52,7 +64,7 @@ class TrainingOrder:
         return rng.permutation(np.concatenate(batches))
 
     def _repeated(self, members: NDArray[np.int64], rng: np.random.Generator) -> NDArray[np.int64]:
-        """One offset rounds them all, so that every pass has the same length to within an image."""
+        """Repeat the members. One offset rounds all factors, so passes are equally long."""
         if self.repeats is None:
             return members
         members = rng.permutation(members)
@@ -64,20 +76,11 @@ class TrainingOrder:
         return self._batches(number)[position].tolist()
 
 
-def batches_of_one_shape(shapes: Sequence[Hashable], batch_size: int) -> list[list[int]]:
-    """Every index once. No image is padded for another's sake, so its detections are its own."""
-    groups = defaultdict(list)
-    for index, shape in enumerate(shapes):
-        groups[shape].append(index)
-    return [
-        members[start : start + batch_size]
-        for members in groups.values()
-        for start in range(0, len(members), batch_size)
-    ]
-
-
 def repeat_factors(datasets: Sequence[Any], threshold: float) -> NDArray[np.float64] | None:
-    """For each item: the root of `threshold` over its rarest class's share of items, at least 1."""
+    """How often a pass shows each item, which is at least once.
+
+    The factor is the square root of `threshold` over the share of items that have its rarest class.
+    """
     if not threshold:
         return None
     pairs, count = [], 0
@@ -96,3 +99,15 @@ def repeat_factors(datasets: Sequence[Any], threshold: float) -> NDArray[np.floa
     factors = np.ones(count)
     np.maximum.at(factors, items, np.sqrt(threshold * count / np.bincount(labels)[labels]))
     return factors
+
+
+def batches_of_one_shape(shapes: Sequence[Hashable], batch_size: int) -> list[list[int]]:
+    """Batches that hold every index once, and in which no image is padded for another's sake."""
+    groups = defaultdict(list)
+    for index, shape in enumerate(shapes):
+        groups[shape].append(index)
+    return [
+        members[start : start + batch_size]
+        for members in groups.values()
+        for start in range(0, len(members), batch_size)
+    ]

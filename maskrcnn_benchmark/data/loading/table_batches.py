@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.loading.copy_paste import paste
-from maskrcnn_benchmark.data.loading.threads import Request, Work, in_threads
+from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, padded
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.objects import Objects
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils.threads import Work, in_threads
 
 _Shown = tuple[TableDataset, int, View]
 """A view of the image in a row of a data set's table."""

@@ -1,4 +1,4 @@
-"""How one image is shown to the network: a random draw, applied to pixels and to objects alike."""
+"""Augmentation: draw a view of an image, and apply it to pixels and to objects alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,9 +1,7 @@
 """Write one split of Open Images as COCO JSON. Boxes wait on disk, so memory stays bounded."""
 
 import sqlite3
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -18,11 +16,11 @@ from maskrcnn_benchmark.data.preparation.progress import Track, untracked
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.downloads import download, fingerprint
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.threads import thread_map
 
 LABELS = "labels/openimages-mlperf.json"
 
 _Image = tuple[str, int, int]  # id, width, height
-_QUEUED_PER_WORKER = 8
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA synchronous = OFF;
@@ -66,7 +64,7 @@ def prepare_split(
 
             ids = (image for (image,) in store.execute("SELECT image FROM wanted ORDER BY image"))
             measure = partial(_measure, folder / "data", image_url)
-            sized = track(_in_parallel(measure, ids, workers), f"{folder.name} images", num_images)
+            sized = track(thread_map(measure, ids, workers), f"{folder.name} images", num_images)
             for number, (image, width, height) in enumerate(sized, 1):
                 store.execute("INSERT INTO images VALUES (?,?,?,?)", (image, number, width, height))
 
@@ -91,22 +89,6 @@ def _measure(folder: Path, url: str | None, image: str) -> _Image:
     elif not path.exists():
         raise InputError(f"The image {path} is missing. Put it there, or add --download-images.")
     return image, *read_size(path)
-
-
-def _in_parallel(
-    measure: Callable[[str], _Image], ids: Iterable[str], workers: int
-) -> Iterator[_Image]:
-    """Results in order. Unlike `Executor.map`, this does not queue a million jobs at once."""
-    pool = ThreadPoolExecutor(workers)
-    queue: deque[Future[_Image]] = deque()
-    try:
-        for image in ids:
-            queue.append(pool.submit(measure, image))
-            if len(queue) >= workers * _QUEUED_PER_WORKER:
-                yield queue.popleft().result()
-        yield from (job.result() for job in queue)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _images(store: sqlite3.Connection) -> Iterator[dict[str, Any]]:
