@@ -58,7 +58,9 @@ class GeneralizedRCNN(AnchorNetwork):
         return self.roi_heads.candidates(features, self.rpn(images, features)[0])
 
     def finish(self, features: Sequence[Tensor], candidates: Rois) -> list[BoxList]:
-        return (self.roi_heads or super()).finish(features, candidates)
+        if not self.roi_heads:
+            return super().finish(features, candidates)
+        return self.roi_heads.finish(features, candidates)
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
         heads = self.roi_heads
