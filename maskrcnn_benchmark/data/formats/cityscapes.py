@@ -11,6 +11,7 @@ from PIL import Image
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
+from maskrcnn_benchmark.data.formats.parsing import read_json
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.threads import thread_map
@@ -122,14 +123,7 @@ def _read_bitmaps(path: Path) -> tuple[tuple[int, int], list[_Instance]]:
 
 
 def _read_outlines(path: Path) -> tuple[tuple[int, int], list[_Instance]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        content = msgspec.json.decode(text, type=_Outlines, strict=False)
-    except (OSError, UnicodeDecodeError, RecursionError, msgspec.DecodeError) as error:
-        raise InputError(
-            f"{path} is not a Cityscapes polygon file in UTF-8: {error}. "
-            "Correct it, or unpack the annotations again."
-        ) from error
+    content = read_json(path, _Outlines, "a Cityscapes polygon file")
     instances = []
     for outline in content.objects:
         if outline.label in CLASS_IDS and outline.polygon and not outline.deleted:

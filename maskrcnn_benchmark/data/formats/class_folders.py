@@ -6,12 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from maskrcnn_benchmark.data.formats.format import ClassifierFormat, LabelledImages
-from maskrcnn_benchmark.data.formats.parsing import (
-    children,
-    files_in,
-    files_under,
-    folders_in,
-)
+from maskrcnn_benchmark.data.formats.parsing import children, files_in, files_under, folders_in
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_named
 from maskrcnn_benchmark.errors import InputError

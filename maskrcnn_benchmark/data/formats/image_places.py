@@ -3,13 +3,13 @@
 import dataclasses
 import os
 import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data.formats.parsing import folded
 from maskrcnn_benchmark.data.table import AnnotationTable
 
 _PROBES = 32
@@ -44,15 +44,11 @@ class _Folder:
             directory, slash, base = name.rpartition("/")
             directory += slash
             if directory not in self._folded:
-                self._folded[directory] = {_fold(n): n for n in sorted(self._listing(directory))}
-            if match := self._folded[directory].get(_fold(base)):
+                self._folded[directory] = {folded(n): n for n in sorted(self._listing(directory))}
+            if match := self._folded[directory].get(folded(base)):
                 return directory + match
             name = name.partition("/")[2]
         return None
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def split_name(ann_file: Path) -> str:

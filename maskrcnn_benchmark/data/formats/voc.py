@@ -16,8 +16,11 @@ from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.parsing import (
     annotation_files,
+    children,
     files_in,
+    folded,
     nearest,
+    read_lines,
 )
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_named
@@ -48,19 +51,16 @@ class _Stems:
     """A folder's files by their names without a suffix. Earlier `suffixes` are preferred."""
 
     def __init__(self, folder: Path, suffixes: Sequence[str]) -> None:
-        try:
-            files = [folder / name for name in sorted(os.listdir(folder)) if name[0] != "."]
-        except OSError:
-            files = []
+        files = children(folder)
         self.paths = [p for suffix in suffixes for p in files if p.suffix.lower() == suffix]
         self._exact = {path.stem: path for path in reversed(self.paths)}
-        self._folded = {_fold(path.stem): path for path in reversed(self.paths)}
+        self._folded = {folded(path.stem): path for path in reversed(self.paths)}
         self.folder, self._suffix = folder, suffixes[0]
 
     def find(self, stem: str) -> Path:
         """The file, or the path where it should be."""
         usual = self.folder / f"{stem}{self._suffix}"
-        return self._exact.get(stem) or self._folded.get(_fold(stem), usual)
+        return self._exact.get(stem) or self._folded.get(folded(stem), usual)
 
 
 def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[AnnotationTable, list[str]]:
@@ -78,7 +78,7 @@ def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[Annotati
                 f"{source} holds no VOC XML files. Name an annotation file in DATASETS."
             )
     else:
-        ids = _read_split(source)
+        ids = read_lines(source)
         folder = Path(os.path.abspath(source)).parent.parent.parent
         files = _Stems(folder / "Annotations", (".xml",))
         images = _Stems(folder / "JPEGImages", IMAGE_SUFFIXES)
@@ -91,7 +91,7 @@ def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[Annotati
     builder = TableBuilder(source, images.folder)
     for label, name in enumerate(names, 1):
         builder.add_class(label, name)
-    labels = {_fold(name): label for label, name in enumerate(names, 1)}
+    labels = {folded(name): label for label, name in enumerate(names, 1)}
     labels |= {name: label for label, name in enumerate(names, 1)}
     added = set()
     for id in ids:
@@ -102,7 +102,7 @@ def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[Annotati
             continue
         added.add(id)
         for number, (name, box, difficult) in enumerate(objects, 1):
-            label = labels.get(name) or labels.get(_fold(name), 0)
+            label = labels.get(name) or labels.get(folded(name), 0)
             if not label:
                 raise InputError(
                     f"{path} has an object named {name!r}, which is not among the data set's "
@@ -119,25 +119,6 @@ def _first_filled(top: Path, folders: Sequence[str], suffixes: Sequence[str]) ->
     return next(filled, None) or _Stems(top, suffixes)
 
 
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def _read_split(path: Path) -> list[str]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the split file {path}: {error.strerror}. "
-            "Put the data set there, or correct its entry in DATASETS."
-        ) from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    if any("\0" in line for line in lines):
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return [line.strip() for line in lines if line.strip()]
-
-
 def _all_names(paths: Iterable[Path], parsed: dict[Path, _Annotation]) -> set[str]:
     annotations = list(parsed.values())
     for path in paths:
@@ -149,7 +130,7 @@ def _all_names(paths: Iterable[Path], parsed: dict[Path, _Annotation]) -> set[st
 
 
 def _class_names(found: Collection[str]) -> Sequence[str]:
-    return VOC_NAMES if all(_fold(name) in VOC_NAMES for name in found) else sorted(found)
+    return VOC_NAMES if all(folded(name) in VOC_NAMES for name in found) else sorted(found)
 
 
 def _read_annotation(path: Path) -> _Annotation:

@@ -16,6 +16,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
     folders_in,
     head,
     nearest,
+    read_lines,
     read_text,
 )
 from maskrcnn_benchmark.data.formats.yolo_settings import (
@@ -119,8 +120,7 @@ def _images(place: Path) -> list[Path]:
     if place.is_dir():
         images = list(files_under(_image_folder(place), IMAGE_SUFFIXES))
     else:
-        lines = [line.strip() for line in read_text(place).splitlines() if line.strip()]
-        images = [resolve(line, place.parent) or place.parent / line for line in lines]
+        images = [resolve(line, place.parent) or place.parent / line for line in read_lines(place)]
     if not images:
         raise InputError(
             f"{place} has no images. Put them in images/ beside labels/, or beside their labels."

@@ -74,10 +74,8 @@ def training_loader(
     else:
         datasets = _training_sets(cfg, classes)
         dataset, source = _joined(datasets), _source(cfg, datasets, True)
-        groups, repeats = (
-            _groups(cfg, datasets),
-            repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD),
-        )
+        groups = _groups(cfg, datasets)
+        repeats = repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD)
     share = slice(rank * total // ranks, (rank + 1) * total // ranks)
     order = TrainingOrder(groups, total, seed, cfg.DATALOADER.EPOCH_ROUNDING, repeats)
     end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER
