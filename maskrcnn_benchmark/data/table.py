@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from maskrcnn_benchmark.data import ragged
 from maskrcnn_benchmark.structures.classes import Classes
 
 
@@ -97,10 +96,10 @@ class AnnotationTable:
 
     def select(self, rows: NDArray[np.int64]) -> Self:
         """The table of the images in `rows`."""
-        object_starts, objects = ragged.take(self.object_starts, rows)
-        polygon_starts, polygons = ragged.take(self.polygon_starts, objects)
-        vertex_starts, vertices = ragged.take(self.vertex_starts, polygons)
-        run_starts, runs = ragged.take(self.run_starts, objects)
+        object_starts, objects = take_pieces(self.object_starts, rows)
+        polygon_starts, polygons = take_pieces(self.polygon_starts, objects)
+        vertex_starts, vertices = take_pieces(self.vertex_starts, polygons)
+        run_starts, runs = take_pieces(self.run_starts, objects)
         by_object = ("object_ids", "labels", "boxes", "areas", "crowd", "degenerate", "keypoints")
         return replace(
             self,
@@ -115,3 +114,19 @@ class AnnotationTable:
             run_ends=self.run_ends[runs],
             **{name: getattr(self, name)[objects] for name in by_object},
         )
+
+
+def starts_of(lengths: ArrayLike) -> NDArray[np.int64]:
+    """Map lengths [N] to starts [N + 1]."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def take_pieces(
+    starts: NDArray[np.int64], pieces: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The starts of the chosen pieces once laid end to end, and the indices of their elements."""
+    lengths = np.diff(starts)[pieces]
+    new_starts = starts_of(lengths)
+    elements = np.repeat(starts[pieces] - new_starts[:-1], lengths)
+    elements += np.arange(len(elements))
+    return new_starts, elements

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from maskrcnn_benchmark.data import ragged, rle
+from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks.findings import Finding, examples
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.data.formats.image_places import missing_images, usual_folders
 from maskrcnn_benchmark.data.media.images import check_image, read_image
-from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.data.table import AnnotationTable, take_pieces
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.threads import thread_map
 
@@ -161,11 +161,11 @@ def _repairs(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
 
 def _boxes_unlike_masks(table: AnnotationTable, rows: NDArray[np.int64]) -> Iterator[Finding]:
     """Boxes far from their masks, usually from corners in place of a width and a height."""
-    objects = ragged.take(table.object_starts, rows)[1]
+    objects = take_pieces(table.object_starts, rows)[1]
     objects = objects[(table.has_mask() & ~table.crowd)[objects]]
     owners = table.object_rows()[objects]
     sizes = table.sizes[owners]
-    starts, vertices = ragged.take(table.vertex_starts[table.polygon_starts], objects)
+    starts, vertices = take_pieces(table.vertex_starts[table.polygon_starts], objects)
     outlined = np.diff(starts) > 0
     masks = np.zeros((len(objects), 2, 2))  # two corners
     masks[outlined, 0] = np.minimum.reduceat(table.vertices[vertices], starts[:-1][outlined])

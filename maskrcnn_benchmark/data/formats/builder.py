@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from maskrcnn_benchmark.data import ragged, rle
+from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.formats.categories import (
     mirror_keypoints,
@@ -24,7 +24,7 @@ from maskrcnn_benchmark.data.formats.categories import (
 )
 from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.media.images import read_size
-from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.data.table import AnnotationTable, starts_of, take_pieces
 from maskrcnn_benchmark.errors import InputError
 
 _NO_BOX = (math.nan,) * 4
@@ -178,16 +178,16 @@ class TableBuilder:
         self._note("no iscrowd, taken as 0", np.flatnonzero(np.isnan(crowd)))
 
         vertices = np.frombuffer(self._vertices).reshape(-1, 2)
-        vertex_starts = ragged.starts_of(self._vertex_counts)
+        vertex_starts = starts_of(self._vertex_counts)
         owners = np.repeat(np.arange(len(rows)), polygon_counts)
         self._limit("vertices", rows[owners], np.diff(vertex_starts), limits.MAX_VERTICES)
         sound = np.logical_and.reduceat(_in_range(vertices).ravel(), 2 * vertex_starts[:-1])
         self._note("polygon has a coordinate out of range, dropped", owners[~sound])
         if not sound.all():
-            vertex_starts, kept = ragged.take(vertex_starts, np.flatnonzero(sound))
+            vertex_starts, kept = take_pieces(vertex_starts, np.flatnonzero(sound))
             vertices, owners = vertices[kept], owners[sound]
         self._limit_perimeters(vertices, vertex_starts, owners)
-        polygon_starts = ragged.starts_of(np.bincount(owners, minlength=len(rows)))
+        polygon_starts = starts_of(np.bincount(owners, minlength=len(rows)))
 
         runs = self._checked_runs(rows)
         keypoints = self._checked_keypoints()
@@ -200,8 +200,8 @@ class TableBuilder:
         new_rows = np.argsort(image_order)[rows]
         order = np.flatnonzero(usable)
         order = order[np.argsort(new_rows[order], kind="stable")]
-        polygon_starts, polygon_order = ragged.take(polygon_starts, order)
-        vertex_starts, vertex_order = ragged.take(vertex_starts, polygon_order)
+        polygon_starts, polygon_order = take_pieces(polygon_starts, order)
+        vertex_starts, vertex_order = take_pieces(vertex_starts, polygon_order)
         no_runs = np.zeros(0, np.int32)
         ordered_runs = [runs.get(index, no_runs) for index in order.tolist()]
         names = name_keypoints(self._keypoint_names, keypoints.shape[1])
@@ -212,7 +212,7 @@ class TableBuilder:
             image_ids=image_ids,
             file_names=[self._file_names[row] for row in image_order.tolist()],
             sizes=sizes[image_order],
-            object_starts=ragged.starts_of(np.bincount(new_rows[order], minlength=len(sizes))),
+            object_starts=starts_of(np.bincount(new_rows[order], minlength=len(sizes))),
             object_ids=self._numeric_ids()[order],
             labels=labels[order].astype(np.int64),
             boxes=boxes[order],
@@ -222,7 +222,7 @@ class TableBuilder:
             polygon_starts=polygon_starts,
             vertex_starts=vertex_starts,
             vertices=vertices.take(vertex_order, axis=0),
-            run_starts=ragged.starts_of([len(ends) for ends in ordered_runs]),
+            run_starts=starts_of([len(ends) for ends in ordered_runs]),
             run_ends=np.concatenate([no_runs, *filter(len, ordered_runs)]),
             keypoints=keypoints[order],
             keypoint_names=names,
@@ -351,7 +351,7 @@ class TableBuilder:
         usable: NDArray[np.bool_] = np.all(_in_range(boxes), axis=1)
         wanted = ~usable | ~boxes.any(axis=1)
         outlined = np.flatnonzero(wanted & (np.diff(starts) > 0))
-        own_starts, own = ragged.take(starts, outlined)
+        own_starts, own = take_pieces(starts, outlined)
         corner = np.minimum.reduceat(vertices[own], own_starts[:-1])
         far_corner = np.maximum.reduceat(vertices[own], own_starts[:-1])
         boxes[outlined] = np.hstack([corner, far_corner - corner])
@@ -380,7 +380,7 @@ class TableBuilder:
         wanted = usable & ~(np.isfinite(areas) & (areas >= 0))
         areas[wanted] = boxes[wanted, 2:].clip(min=0).prod(axis=1)
         polygons = np.flatnonzero(wanted[owners])
-        starts, own = ragged.take(vertex_starts, polygons)
+        starts, own = take_pieces(vertex_starts, polygons)
         areas[owners[polygons]] = 0
         np.add.at(areas, owners[polygons], _polygon_areas(vertices[own], starts))
         for index, ends in runs.items():

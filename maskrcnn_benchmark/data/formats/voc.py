@@ -21,6 +21,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
     folded,
     nearest,
     read_lines,
+    read_xml,
 )
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_named
@@ -134,17 +135,12 @@ def _class_names(found: Collection[str]) -> Sequence[str]:
 
 
 def _read_annotation(path: Path) -> _Annotation:
-    try:
-        root = ElementTree.fromstring(path.read_bytes())
-    except OSError as error:
+    if not os.path.exists(path):
         raise InputError(
-            f"Cannot read {path}: {error.strerror}. Each line of a split file must be the name "
+            f"Cannot read {path}: it does not exist. Each line of a split file must be the name "
             "of a file in Annotations/, without .xml."
-        ) from error
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise InputError(
-            f"{path} is not valid XML: {error}. Correct it, and save it as UTF-8."
-        ) from error
+        )
+    root = read_xml(path)
     if root.tag.rpartition("}")[2] != "annotation":
         raise InputError(f"{path} is not a VOC annotation: it must start with <annotation>.")
     width, height = (
