@@ -27,7 +27,7 @@ import torch
 from tiny_runs import arguments, require_same, tiny_data
 
 from maskrcnn_benchmark import cli
-from maskrcnn_benchmark.engine import training
+from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.hooks.validation import Validation
 from maskrcnn_benchmark.engine.loop import Trainer
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer
@@ -36,7 +36,7 @@ PHASES = {
     "save": (Checkpointer, "write"),
     "evaluation": (Validation, "evaluate"),
     "step": (Trainer, "_advance"),
-    "loading": (training, "prepare"),
+    "loading": (Run, "of"),
 }
 """Saves run beside the others, so a kill counts for the first phase that is under way."""
 _SHARES = 3, 3, 3, 1

@@ -11,7 +11,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.class_layers import class_layers_of
 from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
 from maskrcnn_benchmark.weights.importers.imagenet import backbone_names
-from maskrcnn_benchmark.weights.importers.original import ANCHORS
+from maskrcnn_benchmark.weights.importers.original import ANCHORS, CLASS_LAYERS
 
 _DERIVED = (ANCHORS, "num_batches_tracked")
 _SHOWN = 8
@@ -66,7 +66,7 @@ def load_tensors(
     model = unwrap(model)
     saved = {bare_key(key): value for key, value in state.items()}
     own, report, used = model.state_dict(), Report(), set()
-    resizable = class_layers_of(model) if new_task else {}
+    class_layers = tuple(f"{name}." for name in class_layers_of(model))
     for key, current in own.items():
         name = _longest_suffix(bare_key(key), saved)
         if key in skip or (new_task and ANCHORS in key):
@@ -75,7 +75,8 @@ def load_tensors(
             if new_task:
                 saved[name] = _with_more_channels(torch.as_tensor(saved[name]), current)
             shape = torch.as_tensor(saved[name]).shape
-            if shape != current.shape and not any(key.startswith(f"{n}.") for n in resizable):
+            follows_classes = key.startswith(class_layers) or CLASS_LAYERS.search(key)
+            if shape != current.shape and not (new_task and follows_classes):
                 remedy = ", or name the layer in MODEL.SKIP_WEIGHTS" if new_task else ""
                 raise InputError(
                     f"{source} has {name} of shape {list(shape)}, but the model's {key} is "

@@ -231,7 +231,10 @@ def test_a_run_and_its_test_score_the_same_held_out_images(tmp_path, maskrcnn):
     settings = {"MODEL.WEIGHT": "", "MODEL.DEVICE": "cpu", "SOLVER.MAX_ITER": 1, "OUTPUT_DIR": run}
     code, text = maskrcnn("train", "--data", tmp_path / "pets", *words(THIN | settings))
     assert code == 0 and "training data too" not in text, text
-    assert isinstance(json.loads((run / "inference/val/bbox.json").read_text()), list)
+    scored = {
+        found["image_id"] for found in json.loads((run / "inference/val/bbox.json").read_text())
+    }
+    assert len(scored) == 1
     assert load_config(run / "config.yml").DATASETS.HOLD_OUT == 0.2
     for name, count in ("pets", 1), ("others", 5):
         code, text = maskrcnn("test", "--ckpt", run / "model_final.pth", "--data", tmp_path / name)

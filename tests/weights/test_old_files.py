@@ -18,6 +18,7 @@ from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.importers.detectron import import_blobs
 from maskrcnn_benchmark.weights.matching import load_tensors
+from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import read_checkpoint
 
 ARRAY = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -83,7 +84,7 @@ PICKLES = {f"protocol {n}": pickle.dumps(BLOBS, n) for n in (0, 2, 4, 5)} | {
 @pytest.mark.parametrize("kind", PICKLES)
 def test_pickles_of_any_age_are_read(tmp_path, kind):
     (file := tmp_path / "R-50.pkl").write_bytes(PICKLES[kind])
-    state = read_checkpoint(file)["model"]
+    state = read_source(str(file), None)["model"]
     assert {k: v.tolist() for k, v in state.items()} == {"stem.conv1.weight": ARRAY.tolist()}
     for length in range(0, len(PICKLES[kind]), 7):
         file.write_bytes(PICKLES[kind][:length])

@@ -41,7 +41,8 @@ def _fetch(name: str, cfg: Config) -> Checkpoint:
 
 
 def _recognises(checkpoint: Checkpoint, cfg: Config) -> bool:
-    return any(key.startswith("backbone.fpn.inner_blocks.") for key in checkpoint["model"])
+    has_pyramid = any(key.startswith("backbone.fpn.inner_blocks.") for key in checkpoint["model"])
+    return has_pyramid or "published_as" in checkpoint
 
 
 def _renamed(key: str, one_stage: bool, has_norms: bool) -> str:
