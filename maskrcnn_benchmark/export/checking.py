@@ -7,23 +7,26 @@ So the resized images are compared first, and the eager model is then given the 
 import copy
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import ExportError
-from maskrcnn_benchmark.export.graph import deciding_head
-from maskrcnn_benchmark.export.onnx_file import MIN_SCORE, resizing_graph
+from maskrcnn_benchmark.export.onnx_file import outputs_of
+from maskrcnn_benchmark.export.resizing import resizing_graph
 from maskrcnn_benchmark.export.runtime import Session, Tensors
-from maskrcnn_benchmark.predicting.predictor import Predictor
-from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.image_batch import ImageBatch
+from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
+from maskrcnn_benchmark.utils.extras import import_extra
 
 Image = NDArray[np.uint8]
 
@@ -39,7 +42,7 @@ _TOLERANCES = {
 }
 _IN_PIXELS = ("boxes", "keypoints")
 """Their tolerances are in pixels of the resized image."""
-_PIXEL_NOISE, _LOGIT_NOISE = 0.01, 1e-4
+_PIXEL_NOISE, _LAYER_NOISE = 0.01, 1e-5
 """What so little changes in the eager model's result was decided by rounding."""
 
 
@@ -57,18 +60,6 @@ def textured(height: int, width: int) -> Image:
     return (image + rng.normal(0, 6, image.shape)).clip(0, 255).astype(np.uint8)
 
 
-def outputs_of(found: BoxList) -> Tensors:
-    """The eager model's detections under the graph's names."""
-    outputs = {"boxes": found.bbox} | {key: found.get_field(key) for key in ("scores", "labels")}
-    if found.has_field("mask"):
-        outputs["masks"] = found.get_field("mask")
-    if found.has_field("keypoints"):
-        points = found.get_field("keypoints")
-        outputs["keypoints"] = points.keypoints[..., :2]
-        outputs["keypoint_logits"] = points.get_field("logits")
-    return outputs
-
-
 def unmatched(first: Tensors, second: Tensors, pixel: float) -> int:
     """How many detections of either side have no like on the other. `pixel` scales tolerances."""
     counts = len(first["scores"]), len(second["scores"])
@@ -81,55 +72,93 @@ def unmatched(first: Tensors, second: Tensors, pixel: float) -> int:
     return sum(counts) - 2 * int(min(alike.any(0).sum(), alike.any(1).sum()))
 
 
-@contextmanager
-def _shaken(model: Any, batch: ImageBatch, seed: int, sign: int) -> Iterator[ImageBatch]:
-    """`batch` with faint noise. Within the block, the logits that get ranked have some too."""
-    generator = torch.Generator().manual_seed(seed)
+class _Shaken(TorchFunctionMode):
+    """Within this mode, convolutions and linear layers err a little, as another library's would."""
 
-    def shake(values: Any, size: float = _LOGIT_NOISE) -> Any:
-        if isinstance(values, tuple):  # logits and box codes
-            return shake(values[0]), values[1]
-        if isinstance(values, list):
-            return list(map(shake, values))
-        return values + sign * size * torch.randn(values.shape, generator=generator)
+    def __init__(self, seed: int, sign: int) -> None:
+        self.generator, self.sign = torch.Generator().manual_seed(seed), sign
 
-    noisy = copy.copy(batch)
-    noisy.pixels = shake(batch.pixels, _PIXEL_NOISE)
-    with ExitStack() as hooks:
-        for part in model.rpn.head, *(head.predictor for head in dict(model.roi_heads).values()):
-            hooks.enter_context(part.register_forward_hook(lambda _, __, output: shake(output)))
-        yield noisy
+    def noise(self, like: Tensor) -> Tensor:
+        return self.sign * torch.randn(like.shape, generator=self.generator)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (
+            F.linear,
+            F.conv2d,
+            F.conv_transpose2d,
+            torch.ops.maskrcnn.fused_conv2d.default,
+        ):
+            result.mul_(1 + _LAYER_NOISE * self.noise(result))
+        return result
+
+
+class _WithoutThreshold(TorchFunctionMode):
+    """Within this mode, and in the graph that `lowered` gives, `x > threshold` means `x > 0`."""
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("gt", "ge", "__gt__", "__ge__") and len(args) == 2:
+            args = (args[0], 0.0) if self._is_threshold(args[0].dtype, args[1]) else args
+        return func(*args, **(kwargs or {}))
+
+    def _is_threshold(self, dtype: Any, value: Any) -> bool:
+        is_scalar = dtype in (torch.float32, np.float32) and np.ndim(value) == 0
+        return is_scalar and bool(np.float32(value) == np.float32(self.threshold))
+
+    def lowered(self, proto: Any) -> Any:
+        arrays, proto = import_extra("onnx", "export").numpy_helper, copy.deepcopy(proto)
+        scalars = {v.name: arrays.to_array(v) for v in proto.graph.initializer if not v.dims}
+        proto.graph.initializer.append(arrays.from_array(np.zeros((), np.float32), "no_threshold"))
+        for node in proto.graph.node:
+            if node.op_type in ("Greater", "GreaterOrEqual") and node.input[1] in scalars:
+                value = scalars[node.input[1]]
+                if self._is_threshold(value.dtype, value):
+                    node.input[1] = "no_threshold"
+        return proto
 
 
 class _Comparison:
     def __init__(self, cfg: Config, model: Any, proto: Any) -> None:
-        self.predictor = Predictor(cfg, model)
+        self.model, self.rule = model, augmentation(cfg, False)
+        self.form, self.multiple = InputFormat.of(cfg.INPUT), cfg.DATALOADER.SIZE_DIVISIBILITY
         self.detect = Session(proto.SerializeToString())
         self.resize = Session(resizing_graph(cfg).SerializeToString())
 
     def __call__(self, name: str, image: Image) -> tuple[int, str]:
         """The number of detections, and a line about them."""
         name = f"{name}, {image.shape[1]}x{image.shape[0]}"
-        pixels = self.resize(image)["resized"]
-        model, batch = self.predictor.model, self.predictor.prepare(image)
+        pixels = self.resize(image)["resized"].float()
+        batch = self.rule.batch(image, self.form, self.multiple)
         height, width = batch.image_sizes[0]
         own = batch.pixels[0, :height, :width]
         if pixels.shape != own.shape or (pixels - own).abs().max() > _GREY_LEVELS:
             raise ExportError(f"On {name}, onnxruntime resizes otherwise than the eager model.")
         own.copy_(pixels)
 
-        @torch.no_grad()
-        def eager(given: ImageBatch) -> Tensors:
-            return outputs_of(model(given)[0].resize((image.shape[1], image.shape[0])))
+        ratios = torch.tensor([image.shape[1] / width, image.shape[0] / height])
 
-        wanted, found, pixel = eager(batch), self.detect(image), max(image.shape) / max(own.shape)
+        @torch.no_grad()
+        def eager(given: Tensor) -> Tensors:
+            images = ImageBatch(given, batch.sizes, batch.image_sizes, self.form)
+            return outputs_of(self.model(images)[0], ratios)
+
+        wanted, pixel = eager(batch.pixels), max(image.shape) / max(own.shape)
+        try:
+            found = self.detect(image)
+        except Exception as error:  # onnxruntime's errors have no other base in common.
+            cause = str(error).strip().splitlines()[0].rstrip(".")
+            raise ExportError(f"On {name}, onnxruntime fails: {cause}.") from error
         count = len(found["scores"])
         if not (different := unmatched(wanted, found, pixel)):
             return count, f"{name}: {count} detections, as in the eager model"
         unsettled = 0
         for seed, sign in itertools.product((0, 1), (1, -1)):
-            with _shaken(model, batch, seed, sign) as noisy:
-                unsettled = max(unsettled, unmatched(wanted, eager(noisy), pixel))
+            with _Shaken(seed, sign) as shaken:
+                noisy = eager(batch.pixels + _PIXEL_NOISE * shaken.noise(batch.pixels))
+            unsettled = max(unsettled, unmatched(wanted, noisy, pixel))
         if different > 2 * unsettled:
             raise ExportError(
                 f"On {name}, onnxruntime has {count} detections and the eager model "
@@ -140,6 +169,7 @@ class _Comparison:
 
 def check(cfg: Config, model: Any, proto: Any, image: Image | None = None) -> Iterator[str]:
     """A line for each image that passes. `cfg` asks for float32 on the CPU, and unpasted masks."""
+    model = copy.deepcopy(model).eval()
     compare = _Comparison(cfg, model, proto)
     name, image = ("a textured image", textured(480, 640)) if image is None else ("--image", image)
     other_size = (301, 437) if image.shape[1] >= image.shape[0] else (437, 301)
@@ -151,9 +181,8 @@ def check(cfg: Config, model: Any, proto: Any, image: Image | None = None) -> It
         total += count
         yield line
     if not total:  # Two empty results would agree whatever the networks computed.
-        model, proto = copy.deepcopy(model), copy.deepcopy(proto)
-        head = deciding_head(model)
-        head.rules = replace(head.rules, min_score=0.0)
-        (stored,) = (value for value in proto.graph.initializer if value.name == MIN_SCORE)
-        stored.raw_data = np.float32(0).tobytes()
-        yield _Comparison(cfg, model, proto)(f"{name} without the score threshold", image)[1]
+        mode = _WithoutThreshold(attrgetter(describe(cfg).threshold_key)(cfg))
+        compare = _Comparison(cfg, model, mode.lowered(proto))
+        with mode:
+            _, line = compare(f"{name} without the score threshold", image)
+        yield line

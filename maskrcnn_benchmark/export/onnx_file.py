@@ -1,33 +1,36 @@
-"""Trace a detector into an ONNX model that describes itself."""
+"""Trace a detector's own call into an ONNX model that describes itself."""
 
+import copy
 import io
 import json
-import os
+import logging
 import sys
+import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.export.graph import TracedDetector
-from maskrcnn_benchmark.export.operators import OPSET, PEAKS, PEAKS_BODY
-from maskrcnn_benchmark.export.resizing import Resizer
+from maskrcnn_benchmark.export.resizing import OPSET, resizing_graph
+from maskrcnn_benchmark.export.runtime import Tensors
 from maskrcnn_benchmark.layers.deformable import DFConv2d
-from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
+from maskrcnn_benchmark.modeling.detector.network import Network
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
 from maskrcnn_benchmark.utils.extras import import_extra
-from maskrcnn_benchmark.utils.ownership import is_built_in
 
-MIN_SCORE = "min_score"
-"""The name of the stored value that detections must score above."""
-
-_SAMPLE = (64, 96, 3)
+_SAMPLE = (480, 720, 3)
 _MEANINGS = {
     "image": "One RGB image of any size, uint8 [height, width, 3]. The graph resizes it.",
     "boxes": "float32 [N, 4]: x1, y1, x2, y2 in the image's pixels, best first. N can be 0.",
@@ -39,23 +42,45 @@ _MEANINGS = {
 }
 
 
-def _obstacle(cfg: Config, model: Any) -> str | None:
+def outputs_of(found: BoxList, ratios: Tensor) -> Tensors:
+    """A model's detections under the file's names, best first, with x and y times `ratios` [2]."""
+    boxes = found.convert("xyxy").bbox * torch.cat([ratios, ratios])
+    outputs = {"boxes": boxes, "scores": found.get_field("scores").float()}
+    outputs["labels"] = found.get_field("labels").long()
+    if found.has_field("mask"):
+        outputs["masks"] = found.get_field("mask").float()
+    if found.has_field("keypoints"):
+        points = found.get_field("keypoints")
+        outputs["keypoints"] = points.keypoints[..., :2] * ratios
+        outputs["keypoint_logits"] = points.get_field("logits")
+    order = outputs["scores"].argsort(descending=True, stable=True)
+    return {name: values.index_select(0, order) for name, values in outputs.items()}
+
+
+class _OneImage(nn.Module):
+    """The model's call on the outputs of `resizing_graph`."""
+
+    def __init__(self, model: nn.Module, input_format: InputFormat) -> None:
+        super().__init__()
+        self.model, self.input_format = model, input_format
+
+    def forward(self, pixels: Tensor, resized: Tensor, ratios: Tensor) -> Tensors:
+        size = resized.shape[:2]
+        sizes = torch.stack([torch.scalar_tensor(side) for side in size])[None]
+        batch = ImageBatch(pixels, sizes, [size], self.input_format)
+        return outputs_of(self.model(batch)[0], ratios)
+
+
+def _obstacle(cfg: Config, model: nn.Module) -> str:
     if describe(cfg).classifies:
         return "it is a classifier. Start a detector from it"
-    if cfg.MODEL.ROI_HEADS.EXTRA:
-        return 'it has your own RoI heads. Add MODEL.ROI_HEADS.EXTRA "()" to leave them out'
-    extractors = [head.feature_extractor for head in dict(model.roi_heads).values()]
     if cfg.TEST.BBOX_AUG.ENABLED:
         return "it uses test-time augmentation. Add TEST.BBOX_AUG.ENABLED False to leave that out"
     if any(isinstance(module, DFConv2d) for module in model.modules()):
         return "it has deformable convolutions. Train one without MODEL.RESNETS.STAGE_WITH_DCN"
-    if cfg.MODEL.RPN_ONLY and not cfg.MODEL.RETINANET_ON:
-        return "it only proposes regions. Train one without MODEL.RPN_ONLY"
     if (channels := len(cfg.INPUT.PIXEL_MEAN)) != 3:
         return f"it reads {channels} channels. Train one on RGB images"
-    if own := [type(part).__name__ for part in extractors if not is_built_in(part)]:
-        return f"its {own[0]} works on BoxLists. Train one with a built-in FEATURE_EXTRACTOR"
-    return None
+    return model.export_obstacle() if isinstance(model, Network) else ""
 
 
 def _refusal(reason: str) -> InputError:
@@ -64,101 +89,111 @@ def _refusal(reason: str) -> InputError:
     )
 
 
+def _cause(error: BaseException) -> str:
+    """The first line of the innermost error, after the line of the model that raised it."""
+    while error.__cause__:
+        error = error.__cause__
+    reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].split(". ")[0]
+    if isinstance(error, GuardOnDataDependentSymNode):
+        reason = "Python reads a number that depends on the image"
+    places = [
+        f"{frame.f_code.co_filename}, line {line}: "
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith(("torch", "onnx"))
+    ]
+    return "".join(places[-1:]) + reason.rstrip(".")
+
+
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """When the exporter fails, its C++ prints the whole graph, which buries the reason."""
-    sys.stdout.flush()
-    with open(os.dup(1), "wb") as saved, open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 1)
-        try:
-            yield
-        finally:
-            os.dup2(saved.fileno(), 1)
+    """The exporter logs, warns and prints whole graphs, which would bury the one line of a refusal."""
+    disabled = logging.root.manager.disable
+    logging.disable()
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            with warnings.catch_warnings(action="ignore"):
+                yield
+    finally:
+        logging.disable(disabled)
 
 
-def _trace(module: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str]) -> Any:
-    onnx, file = import_extra("onnx", "export"), io.BytesIO()
-    # The tracing exporter is several times quicker than torch.export's, and needs no compiler.
-    with warnings.catch_warnings(action="ignore"), torch.no_grad(), _silenced():
-        torch.onnx.export(
-            module.eval(),
-            tuple(inputs.values()),
-            file,  # type: ignore[arg-type]
-            input_names=list(inputs),
-            output_names=outputs,
-            opset_version=OPSET,
-            dynamic_axes={"image": {0: "height", 1: "width"}},
-            dynamo=False,
-            autograd_inlining=False,
-        )
-    return onnx.load_from_string(file.getvalue())
+def _network_graph(cfg: Config, model: nn.Module) -> Any:
+    """An `onnx.ModelProto` of everything after the resizing."""
+    onnxscript = import_extra("onnxscript", "export")
+    from maskrcnn_benchmark.export.translations import TRANSLATIONS
+
+    rule, multiple = augmentation(cfg, False), cfg.DATALOADER.SIZE_DIVISIBILITY
+    batch = rule.batch(np.zeros(_SAMPLE, np.uint8), InputFormat.of(cfg.INPUT), multiple)
+    resized = torch.zeros(*batch.image_sizes[0], 3, dtype=torch.uint8)
+    inputs = {"pixels": batch.pixels, "resized": resized, "ratios": torch.ones(2)}
+    free = torch.export.Dim.DYNAMIC
+    rows, columns = (max(multiple, 1) * torch.export.Dim(n, min=1) for n in ("rows", "columns"))
+    shapes = {1: rows, 2: columns}, {0: free, 1: free}, None
+    program: Any = torch.onnx.export(
+        _OneImage(copy.deepcopy(model), batch.input_format).eval().requires_grad_(False),
+        tuple(inputs.values()),
+        input_names=list(inputs),
+        opset_version=OPSET,
+        dynamic_shapes=None if rule.fixed_size else shapes,
+        custom_translation_table=TRANSLATIONS,
+        optimize=False,
+        verbose=False,
+    )
+    graph = program.model.graph
+    if not rule.fixed_size and any(isinstance(side, int) for side in graph.inputs[0].shape[1:3]):
+        raise _refusal("its code takes the image's size for a constant. Set INPUT.FIXED_SIZE")
+    # Without a limit, frozen norms are folded into the weights of convolutions of any size.
+    onnxscript.optimizer.optimize(program.model, input_size_limit=sys.maxsize)
+    names = program.exported_program.call_spec.out_spec.context
+    for name, value in zip(names, graph.outputs, strict=True):
+        value.name, value.shape = name, onnxscript.ir.Shape(["detections", *value.shape[1:]])
+    passes = onnxscript.ir.passes.common
+    passes.NameFixPass()(program.model)
+    passes.ClearMetadataAndDocStringPass()(program.model)
+    return program.model_proto
 
 
-def _sample() -> dict[str, Tensor]:
-    return {"image": torch.zeros(_SAMPLE, dtype=torch.uint8)}
-
-
-def resizing_graph(cfg: Config) -> Any:
-    """The first steps of `detector_graph` alone."""
-    return _trace(Resizer(augmentation(cfg, False)), _sample(), ["resized"])
-
-
-def detector_graph(cfg: Config, model: Any) -> Any:
+def detector_graph(cfg: Config, model: nn.Module) -> Any:
     """An `onnx.ModelProto` of `model`, which is on the CPU and stays as it is."""
     onnx = import_extra("onnx", "export")
-    if not is_built_in(model):
-        raise _refusal(f"it is a {type(model).__name__}. Train a GeneralizedRCNN")
     if reason := _obstacle(cfg, model):
         raise _refusal(reason)
-    resizer = Resizer(augmentation(cfg, False))
-    detector = TracedDetector(model, resizer, cfg.DATALOADER.SIZE_DIVISIBILITY)
-    min_score = torch.tensor(float(detector.rules.min_score))
     try:
-        proto = _trace(detector, _sample() | {MIN_SCORE: min_score}, detector.outputs)
+        with _silenced():
+            network = _network_graph(cfg, model)
     except torch.onnx.OnnxExporterError as error:
-        raise _refusal(f"{str(error).splitlines()[0].rstrip('. ')}. Replace that layer") from error
-    del proto.graph.input[1]
-    proto.graph.initializer.append(onnx.numpy_helper.from_array(min_score.numpy(), MIN_SCORE))
-    _scan_for_peaks(onnx, proto)
-    _describe(onnx, proto, model)
-    onnx.checker.check_model(proto)
+        raise _refusal(f"{_cause(error)}. Change that code") from error
+    resizing = onnx.compose.add_prefix(resizing_graph(cfg), "resizing/", rename_inputs=False)
+    joints = [(f"resizing/{value.name}", value.name) for value in network.graph.input]
+    graph = onnx.compose.merge_graphs(resizing.graph, network.graph, joints, name="detector")
+    del graph.value_info[
+        :
+    ]  # Its symbolic sizes are the tracer's guesses. Runtimes infer their own.
+    proto = onnx.helper.make_model(
+        graph,
+        ir_version=resizing.ir_version,
+        opset_imports=resizing.opset_import,
+        producer_name="maskrcnn_benchmark",
+        producer_version=__version__,
+    )
+    for value in (*proto.graph.input, *proto.graph.output):
+        value.doc_string = _MEANINGS[value.name]
+        del value.metadata_props[:]
+    onnx.helper.set_model_props(proto, _metadata(cfg, model, proto.graph))
+    try:
+        onnx.checker.check_model(proto)
+    except onnx.checker.ValidationError as error:
+        raise _refusal(f"{_cause(error)}. Replace that layer") from error
     return proto
 
 
-def _scan_for_peaks(onnx: Any, proto: Any) -> None:
-    """Each box's heat maps get a size of their own, which takes a loop."""
-    for node in proto.graph.node:
-        if node.op_type == PEAKS:
-            node.op_type, node.domain = "Scan", ""
-            attributes = {"body": onnx.parser.parse_graph(PEAKS_BODY), "num_scan_inputs": 2}
-            node.attribute.extend(onnx.helper.make_attribute(*pair) for pair in attributes.items())
-    del proto.opset_import[:]
-    proto.opset_import.append(onnx.helper.make_opsetid("", OPSET))
-
-
-def _describe(onnx: Any, proto: Any, model: Any) -> None:
-    graph, heads = proto.graph, model.roi_heads
-    side = heads["mask"].resolution if "mask" in heads else 0
-    points = heads["keypoint"].count if "keypoint" in heads else 0
-    shapes = {
-        "boxes": [4],
-        "masks": [1, side, side],
-        "keypoints": [points, 2],
-        "keypoint_logits": [points],
-    }
-    for value in graph.output:
-        shape = ["detections", *shapes.get(value.name, [])]
-        kind = value.type.tensor_type.elem_type
-        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, shape))
-    for value in (*graph.input, *graph.output):
-        value.doc_string = _MEANINGS[value.name]
-    numbers = list(range(1, model.class_count + 1))
-    metadata = {
-        "class_names": json.dumps(model.class_names or list(map(str, numbers))),
-        "class_ids": json.dumps(model.class_ids or numbers),
-        "box_convention": model.conventions["MODEL.BOX_CONVENTION"],
+def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
+    numbers = range(1, (describe(cfg).class_count(cfg) or 0) + 1)
+    classes = classes_of_model(model) or Classes(tuple(map(str, numbers)), tuple(numbers))
+    return {
+        "class_names": json.dumps(classes.names),
+        "class_ids": json.dumps(classes.ids),
+        "box_convention": cfg.MODEL.BOX_CONVENTION,
         "inputs": json.dumps({value.name: value.doc_string for value in graph.input}),
         "outputs": json.dumps({value.name: value.doc_string for value in graph.output}),
     }
-    onnx.helper.set_model_props(proto, metadata)
-    proto.producer_name, proto.producer_version = "maskrcnn_benchmark", __version__

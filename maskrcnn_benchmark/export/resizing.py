@@ -1,49 +1,103 @@
-"""Bring an image of any size to the size that the network is tested at, inside the graph."""
+"""The first steps of an exported file, which resize and pad an image as a test loader does.
 
-import torch
-from torch import Tensor, nn
+They are written in ONNX's text format, since a trace cannot compute sizes without branching.
+"""
 
-from maskrcnn_benchmark.data.loading.views import Augmentation
-from maskrcnn_benchmark.export import operators
+from string import Template
+from typing import Any
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.loading.views import augmentation
+from maskrcnn_benchmark.utils.extras import import_extra
+
+OPSET = 18
+"""The first in which Resize can antialias."""
+
+_GRAPH = """
+<ir_version: 8, opset_import: ["": $opset]>
+resizing (uint8[height, width, 3] image)
+    => (uint8[1, ?, ?, 3] pixels, uint8[?, ?, 3] resized, float[2] ratios)
+<int64 zero = {0}, int64 one = {1}, float half = {0.5}, int64[1] first = {0},
+ int64[2] leading = {1, 3}, int64[2] swap = {1, 0},
+ int64[5] before = {0, 0, 0, 0, 0}, int64 multiple = {$multiple}>
+{
+    given = Shape <end = 2> (image)
+    $sizing
+    planes = Transpose <perm = [2, 0, 1]> (image)
+    batch = Unsqueeze (planes, first)
+    maps = Cast <to = 1> (batch)
+    shape = Concat <axis = 0> (leading, wanted)
+    $resizing
+    raised = Add (exact, half)
+    whole = Cast <to = 2> (raised)
+    unpadded = Transpose <perm = [0, 2, 3, 1]> (whole)
+    resized = Squeeze (unpadded, first)
+    negated = Neg (wanted)
+    missing = Mod (negated, multiple)
+    pads = Concat <axis = 0> (before, missing, first)
+    pixels = Pad (unpadded, pads)
+    given_float = Cast <to = 1> (given)
+    wanted_float = Cast <to = 1> (wanted)
+    ratios_yx = Div (given_float, wanted_float)
+    ratios = Gather (ratios_yx, swap)
+}
+"""
+_BY_SHORT_SIDE = """
+    least = Constant <value_int = $least> ()
+    most = Constant <value_int = $most> ()
+    short = ReduceMin (given)
+    long = ReduceMax (given)
+    room = Mul (most, short)
+    room_double = Cast <to = 11> (room)
+    long_double = Cast <to = 11> (long)
+    fitting_exact = Div (room_double, long_double)
+    fitting_rounded = Round (fitting_exact)
+    fitting = Cast <to = 7> (fitting_rounded)
+    side = Min (fitting, least)
+    stretched = Mul (side, given)
+    scaled = Div (stretched, short)
+    is_long = Equal (given, long)
+    sliver = Where (is_long, most, one)
+    has_width = Greater (side, zero)
+    wanted = Where (has_width, scaled, sliver)
+"""
+"""`resized_size` in whole numbers."""
+_BILINEAR = 'exact = Resize <mode = "linear"> (maps, , , shape)'
+_ANTIALIASED = """
+    given_height = Shape <end = 3> (maps)
+    second = Constant <value_ints = [1]> ()
+    wanted_width = Gather (wanted, second)
+    between = Concat <axis = 0> (given_height, wanted_width)
+    across = Resize <mode = "linear", antialias = 1, exclude_outside = 1> (maps, , , between)
+    across_raised = Add (across, half)
+    across_rounded = Floor (across_raised)
+    excess = Sub (given, wanted)
+    most_excess = ReduceMax (excess)
+    shrinks = Greater (most_excess, zero)
+    rows = Where (shrinks, across_rounded, across)
+    exact = Resize <mode = "linear", antialias = 1, exclude_outside = 1> (rows, , , shape)
+"""
+"""Pillow, which does the shrinking, takes the width first and rounds in between."""
 
 
-def quotient(dividend: Tensor, divisor: Tensor | int) -> Tensor:
-    return torch.div(dividend, divisor, rounding_mode="trunc")
+def resizing_graph(cfg: Config) -> Any:
+    """An `onnx.ModelProto` from `image` to the `resized` image and its padded batch, `pixels`.
 
-
-def sides_of(image: Tensor) -> Tensor:
-    """The height and width [2] of `image` [H, W, 3], as the graph finds them when it runs."""
-    return torch.stack(image.shape[:2])  # type: ignore[arg-type]
-
-
-def _rounded(values: Tensor) -> Tensor:
-    return (values + 0.5).floor()
-
-
-class Resizer(nn.Module):
-    """From bytes [H, W, 3] to whole numbers [h, w, 3] in float32."""
-
-    def __init__(self, rule: Augmentation) -> None:
-        super().__init__()
-        self.rule = rule
-
-    def forward(self, image: Tensor) -> Tensor:
-        given = sides_of(image)
-        wanted = self._wanted(given)
-        maps = image.permute(2, 0, 1)[None].float()
-        if self.rule.antialias:
-            # Pillow, which does the shrinking, takes the width first and rounds in between.
-            maps = operators.resize(maps, torch.cat([given[:1], wanted[1:]]), True)
-            maps = torch.where((given - wanted).max() > 0, _rounded(maps), maps)
-        return _rounded(operators.resize(maps, wanted, self.rule.antialias))[0].permute(1, 2, 0)
-
-    def _wanted(self, given: Tensor) -> Tensor:
-        """`data.sizes.resized_size` in whole numbers, without a branch on the image."""
-        if self.rule.fixed_size:
-            return torch.tensor(self.rule.fixed_size[::-1])
-        short, long = given.min(), given.max()
-        least, most = self.rule.min_sizes[0], self.rule.max_size
-        fitting = ((most * short).double() / long.double()).round().long()
-        side = torch.where(long * least > short * most, fitting, torch.tensor(least))
-        sliver = torch.where(given == long, torch.tensor(most), torch.tensor(1))
-        return torch.where(side > 0, quotient(side * given, short), sliver)
+    `ratios` are the factors of x and y that lead back to the image's own pixels.
+    """
+    rule = augmentation(cfg, False)
+    if rule.fixed_size:
+        sizing = f"wanted = Constant <value_ints = {list(rule.fixed_size[::-1])}> ()"
+    elif rule.min_sizes[0]:
+        sizing = Template(_BY_SHORT_SIDE).substitute(least=rule.min_sizes[0], most=rule.max_size)
+    else:
+        sizing = "wanted = Identity (given)"
+    text = Template(_GRAPH).substitute(
+        opset=OPSET,
+        multiple=max(cfg.DATALOADER.SIZE_DIVISIBILITY, 1),
+        sizing=sizing,
+        resizing=_ANTIALIASED if rule.antialias else _BILINEAR,
+    )
+    model = import_extra("onnx", "export").parser.parse_model(text)
+    import_extra("onnxscript", "export").optimizer.remove_unused_nodes(model)
+    return model

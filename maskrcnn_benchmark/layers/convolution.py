@@ -24,6 +24,11 @@ def _unfused(
     return y.relu_() if relu else y
 
 
+def _is_traced() -> bool:
+    """An exported graph gets standard operators, and leaves layouts and fusion to its runtime."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def _onednn_supports(dtype: torch.dtype) -> bool:
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
@@ -124,7 +129,7 @@ def conv2d(
 ) -> Tensor:
     """`relu(conv2d(x) + residual)`, channels-last."""
     geometry: Geometry = list(stride), list(padding), list(dilation), groups
-    if x.shape[0] == 0 or torch.jit.is_tracing():
+    if _is_traced() or x.shape[0] == 0:
         return _unfused(x, weight, bias, residual, relu, *geometry)
     dtype = compute_dtype(x)
     if x.is_cpu and x.shape[1] < 16 and weight.shape[2:] == (1, 1) and not any(padding):
@@ -141,7 +146,7 @@ def conv2d(
 
 def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, not the data."""
-    if torch.jit.is_tracing():
+    if _is_traced():
         return F.linear(x.flatten(1), weight, bias)
     weight = weight.reshape(len(weight), *x.shape[1:])
     weight = _channels_last(weight.to(compute_dtype(x), memory_format=torch.channels_last))

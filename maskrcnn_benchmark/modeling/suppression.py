@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.nms import batched_nms
 from maskrcnn_benchmark.structures.box_batch import Rois, take
+
+_LABEL_BOUND = 2**32
 
 
 def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -15,9 +18,21 @@ def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     They all lie in the `count` rows whose best column is best, so only those rows are ranked.
     """
     _, length, classes = scores.shape
-    rows = scores.amax(2).float().topk(min(count, length), sorted=False).indices
-    values, places = take(scores, rows).flatten(1).float().topk(min(count, rows.shape[1] * classes))
+    rows = scores.amax(2).float().topk(torch.sym_min(count, length), sorted=False).indices
+    pairs = take(scores, rows).flatten(1).float()
+    values, places = pairs.topk(torch.sym_min(count, pairs.shape[1]))
     return rows.gather(1, places // classes), places % classes, values
+
+
+def _by_image(order: Tensor, images: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The rows in `order` [R] dealt out to their `count` images, [N, K], and which are no padding."""
+    if count == 1:
+        return order[None], torch.ones_like(order, dtype=torch.bool)[None]
+    order = order[images[order].argsort(stable=True)]
+    counts = torch.bincount(images, minlength=count)
+    ranks = torch.arange(int(counts.max()), device=counts.device)
+    rows = order[((counts.cumsum(0) - counts)[:, None] + ranks).clamp(max=len(order) - 1)]
+    return rows, ranks < counts[:, None]
 
 
 @dataclass(frozen=True)
@@ -31,14 +46,9 @@ class Suppressor:
         """Takes RoIs in any order, with `scores` and `labels`. Groups by image, then by class."""
         scores, labels = candidates.fields["scores"], candidates.fields["labels"]
         images = candidates.images
-        if len(scores) == 0:
-            return candidates
         order = scores.argsort(descending=True, stable=True)
-        order = order[images[order].argsort(stable=True)]
-        counts = torch.bincount(images, minlength=len(candidates.sizes))
-        ranks = torch.arange(int(counts.max()), device=counts.device)
-        rows = order[((counts.cumsum(0) - counts)[:, None] + ranks).clamp(max=len(order) - 1)]
-        valid = (ranks < counts[:, None]) & candidates.valid[rows]
+        rows, valid = _by_image(order, images, len(candidates.sizes))
+        valid = valid & candidates.valid[rows]
 
         def survivors(valid: Tensor, limit: int) -> Tensor:
             if self.threshold <= 0:
@@ -48,8 +58,9 @@ class Suppressor:
 
         if self.limit > 0:
             # NMS stops at the limit, which is far cheaper than finishing. Ties take a second pass.
-            lowest = scores[rows].masked_fill(~survivors(valid, self.limit), torch.inf).amin(1)
+            best = scores[rows].masked_fill(~survivors(valid, self.limit), torch.inf)
+            lowest = F.pad(best, (0, 1), value=torch.inf).amin(1)
             valid = valid & (scores[rows] >= lowest[:, None])
-        kept = rows[survivors(valid, len(ranks))]
-        kept = kept[(images[kept] * (labels.max() + 1) + labels[kept]).argsort(stable=True)]
+        kept = rows[survivors(valid, rows.shape[1]).nonzero(as_tuple=True)]
+        kept = kept[(images[kept] * _LABEL_BOUND + labels[kept]).argsort(stable=True)]
         return candidates.take(kept)

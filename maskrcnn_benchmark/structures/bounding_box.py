@@ -29,7 +29,7 @@ class BoxList:
 
     def __init__(self, bbox: Any, image_size: Sequence[Any], mode: str = "xyxy") -> None:
         boxes = torch.as_tensor(bbox, dtype=torch.float32)
-        if boxes.shape == (0,):
+        if boxes.ndim == 1 and len(boxes) == 0:
             boxes = boxes.reshape(0, 4)
         if boxes.ndim != 2 or boxes.shape[1] != 4:
             raise ValueError(f"Boxes must have the shape [N, 4], not {list(boxes.shape)}.")

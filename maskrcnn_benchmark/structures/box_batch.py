@@ -64,12 +64,12 @@ class BoxBatch(Sequence[BoxList]):
     def best(self, field: str, count: int) -> "BoxBatch":
         """Each image's `count` valid slots that are highest in `field`, best first."""
         keys = self.fields[field].masked_fill(~self.valid, -torch.inf)
-        return self.take(keys.topk(min(count, keys.shape[1])).indices)
+        return self.take(keys.topk(torch.sym_min(count, keys.shape[1])).indices)
 
     def flatten(self) -> "Rois":
         count, slots = self.valid.shape
         position = torch.arange(count * slots, device=self.valid.device)
-        images, ranks = position // max(slots, 1), position % max(slots, 1)
+        images, ranks = position // torch.sym_max(slots, 1), position % torch.sym_max(slots, 1)
         fields = {name: values.flatten(0, 1) for name, values in self.fields.items()}
         boxes, valid = self.boxes.flatten(0, 1), self.valid.flatten()
         return Rois(boxes, valid, images, ranks, fields, self.sizes, self.pixels)
@@ -80,9 +80,9 @@ class BoxBatch(Sequence[BoxList]):
     def __getitem__(self, item: Any) -> Any:
         if isinstance(item, slice):
             return list(self)[item]
-        height, width = self.sizes[item].tolist()
+        height, width = self.sizes[item].long().tolist()
         slots = self.valid[item].nonzero()[:, 0]
-        boxlist = boxlist_type(self.pixels)(self.boxes[item, slots], (int(width), int(height)))
+        boxlist = boxlist_type(self.pixels)(self.boxes[item, slots], (width, height))
         boxlist.extra_fields = {name: values[item, slots] for name, values in self.fields.items()}
         return boxlist
 
@@ -124,12 +124,17 @@ class Rois:
         fields = {name: values[rows] for name, values in self.fields.items()}
         return Rois(boxes, valid, images, ranks, fields, self.sizes, self.pixels)
 
+    def by_image(self, *columns: Tensor) -> list[tuple[Tensor, ...]]:
+        """Each image's rows of the `columns` [R, ...]. The RoIs must be in the images' order."""
+        if len(self.sizes) == 1:
+            return [columns]
+        counts = torch.bincount(self.images, minlength=len(self.sizes)).tolist()
+        return list(zip(*(column.split(counts) for column in columns), strict=True))
+
     def boxlists(self) -> list[BoxList]:
         """One for each image. The RoIs must be without padding, and in the images' order."""
-        counts = torch.bincount(self.images, minlength=len(self.sizes)).tolist()
-        fields = {name: values.split(counts) for name, values in self.fields.items()}
-        boxlists = []
-        for image, (boxes, size) in enumerate(zip(self.boxes.split(counts), self.sizes.tolist())):
-            boxlists.append(boxlist_type(self.pixels)(boxes, (int(size[1]), int(size[0]))))
-            boxlists[-1].extra_fields = {name: parts[image] for name, parts in fields.items()}
+        parts, boxlists = self.by_image(self.boxes, *self.fields.values()), []
+        for (boxes, *fields), (height, width) in zip(parts, self.sizes.long().tolist()):
+            boxlists.append(boxlist_type(self.pixels)(boxes, (width, height)))
+            boxlists[-1].extra_fields = dict(zip(self.fields, fields, strict=True))
         return boxlists

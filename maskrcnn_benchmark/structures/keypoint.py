@@ -28,7 +28,7 @@ class Keypoints:
         points = torch.as_tensor(keypoints, dtype=torch.float32)
         if points.ndim == 1 and len(points) == 0:
             points = points.reshape(0, 0 if self.FLIP_INDS is None else len(self.FLIP_INDS), 3)
-        self.keypoints = points.reshape(len(points), points.shape[1:].numel() // 3, 3)
+        self.keypoints = points.reshape(points.shape[0], points.shape[1:].numel() // 3, 3)
         self.size: Any = size
         self.mode = mode
         self.extra_fields: dict[str, Any] = {}

@@ -12,12 +12,11 @@ from torch import nn
 
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.export import operators
-from maskrcnn_benchmark.export.checking import check, outputs_of, textured, unmatched
-from maskrcnn_benchmark.export.onnx_file import detector_graph, resizing_graph
+from maskrcnn_benchmark.export.checking import check, textured, unmatched
+from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of
+from maskrcnn_benchmark.export.resizing import resizing_graph
 from maskrcnn_benchmark.export.runtime import Session
 from maskrcnn_benchmark.modeling.detector import build_detection_model
-from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.storage import read_checkpoint
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.layers.peaks import enlarged_peaks
 from maskrcnn_benchmark.modeling.assignment import masked_mean
 from maskrcnn_benchmark.modeling.blocks import fan_out_normal, initialised, section_norm
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
@@ -22,7 +23,7 @@ from maskrcnn_benchmark.modeling.roi_heads.conv_extractor import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
-from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
+from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
@@ -57,17 +58,13 @@ def target_cells(points: Tensor, boxes: Tensor, side: int) -> Tensor:
 
 
 def find_peaks(logits: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """Points [R, K, 3] and their logits [R, K], from heat maps enlarged to their boxes' size."""
+    """Points [R, K, 2] and their logits [R, K], from heat maps enlarged to their boxes' size."""
     sides = (boxes[:, 2:] - boxes[:, :2]).nan_to_num().clamp(min=1)
     grids = sides.ceil().long()
-    heights = logits.new_empty(logits.shape[:2])
-    places = grids.new_empty(logits.shape[:2])
-    for row, (width, height) in enumerate(grids.tolist()):
-        enlarged = F.interpolate(logits[row, None], (height, width), mode="bicubic")
-        heights[row], places[row] = enlarged[0].flatten(1).max(1)
+    heights, places = enlarged_peaks(logits, grids.flip(1))
     cells = torch.stack([places % grids[:, :1], places // grids[:, :1]], dim=2)
     points = (cells + 0.5) * (sides / grids)[:, None] + boxes[:, None, :2]
-    return F.pad(points, (0, 1), value=1.0), heights
+    return points, heights
 
 
 class KeypointHead(InstanceHead):
@@ -103,12 +100,9 @@ class KeypointHead(InstanceHead):
     def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Give the detections the field `keypoints`, which has the field `logits`."""
         logits = self.predictor(self.extract(features, rois)).detach().float()
-        counts = [len(boxes) for boxes in found]
-        points, heights = (part.split(counts) for part in find_peaks(logits, rois.boxes.detach()))
-        kind = PersonKeypoints if self.count == len(PersonKeypoints.NAMES) else Keypoints
-        for boxes, own_points, own_heights in zip(found, points, heights, strict=True):
-            boxes.add_field("keypoints", kind(own_points, boxes.size))
-            boxes.get_field("keypoints").add_field("logits", own_heights)
+        peaks = rois.by_image(*find_peaks(logits, rois.boxes.detach()))
+        for boxes, (points, heights) in zip(found, peaks, strict=True):
+            boxes.add_field("keypoints", predicted_keypoints(points, heights, boxes.size))
 
 
 @ROI_KEYPOINT_FEATURE_EXTRACTORS.register("KeypointRCNNFeatureExtractor")

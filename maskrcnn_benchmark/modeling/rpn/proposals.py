@@ -5,6 +5,7 @@ Shapes: N images, L levels, A anchors of a level, K candidates of a level.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,7 @@ class ProposalSelector:
     ) -> BoxBatch:
         """Takes the head's maps. The proposals have the field `objectness`."""
         pixels = self.coder.pixels
-        count = min(self.before_nms, max(len(level) for level in anchors))
+        count = torch.sym_min(self.before_nms, reduce(torch.sym_max, (a.shape[0] for a in anchors)))
         levels = [_best(*level, count) for level in zip(anchors, logits, codes, strict=True)]
         best = torch.stack(levels, dim=1)  # [N, L, K, 9]
         scores = best[..., 0]
@@ -66,7 +67,9 @@ class ProposalSelector:
 
 def _best(anchors: Tensor, logits: Tensor, codes: Tensor, count: int) -> Tensor:
     """A level's best anchors [N, count, 9]: logit, code and box. Padding has the logit -inf."""
-    scores, index = by_anchor(logits, 1)[..., 0].float().topk(min(count, len(anchors)))
+    scores, index = (
+        by_anchor(logits, 1)[..., 0].float().topk(torch.sym_min(count, anchors.shape[0]))
+    )
     per_cell, width = logits.shape[1], logits.shape[3]
     cells, images = index // per_cell, torch.arange(len(index), device=index.device)[:, None]
     codes = codes.unflatten(1, (per_cell, 4))

@@ -48,7 +48,7 @@ class MaskHead(InstanceHead):
     def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Give the detections the field `mask`, [R, 1, M, M]."""
         masks = self._logits(self.extract(features, rois), rois.fields["labels"]).sigmoid()
-        for boxes, part in zip(found, masks[:, None].split([len(b) for b in found]), strict=True):
+        for boxes, (part,) in zip(found, rois.by_image(masks[:, None]), strict=True):
             pasted = self.masker.forward_single_image(part, boxes) if self.masker else part
             boxes.add_field("mask", pasted)
 
