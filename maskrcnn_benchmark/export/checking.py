@@ -44,6 +44,7 @@ _IN_PIXELS = ("boxes", "keypoints")
 """Their tolerances are in pixels of the resized image."""
 _PIXEL_NOISE, _LAYER_NOISE = 0.01, 1e-5
 """What so little changes in the eager model's result was decided by rounding."""
+_LAYERS = (F.linear, F.conv2d, F.conv_transpose2d, torch.ops.maskrcnn.fused_conv2d.default)
 
 
 def textured(height: int, width: int) -> Image:
@@ -83,12 +84,7 @@ class _Shaken(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in (
-            F.linear,
-            F.conv2d,
-            F.conv_transpose2d,
-            torch.ops.maskrcnn.fused_conv2d.default,
-        ):
+        if func in _LAYERS:
             result.mul_(1 + _LAYER_NOISE * self.noise(result))
         return result
 

@@ -106,13 +106,12 @@ def _cause(error: BaseException) -> str:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """The exporter logs, warns and prints whole graphs, which would bury the one line of a refusal."""
-    disabled = logging.root.manager.disable
+    """The exporter logs, warns and prints whole graphs, which would bury a refusal."""
+    disabled, sink = logging.root.manager.disable, io.StringIO()
     logging.disable()
     try:
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            with warnings.catch_warnings(action="ignore"):
-                yield
+        with redirect_stdout(sink), redirect_stderr(sink), warnings.catch_warnings(action="ignore"):
+            yield
     finally:
         logging.disable(disabled)
 
@@ -166,9 +165,7 @@ def detector_graph(cfg: Config, model: nn.Module) -> Any:
     resizing = onnx.compose.add_prefix(resizing_graph(cfg), "resizing/", rename_inputs=False)
     joints = [(f"resizing/{value.name}", value.name) for value in network.graph.input]
     graph = onnx.compose.merge_graphs(resizing.graph, network.graph, joints, name="detector")
-    del graph.value_info[
-        :
-    ]  # Its symbolic sizes are the tracer's guesses. Runtimes infer their own.
+    del graph.value_info[:]  # Runtimes infer the inner shapes for themselves.
     proto = onnx.helper.make_model(
         graph,
         ir_version=resizing.ir_version,

@@ -25,7 +25,7 @@ def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _by_image(order: Tensor, images: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The rows in `order` [R] dealt out to their `count` images, [N, K], and which are no padding."""
+    """Each image's rows [N, K] in the given `order` [R], and which of them are no padding."""
     if count == 1:
         return order[None], torch.ones_like(order, dtype=torch.bool)[None]
     order = order[images[order].argsort(stable=True)]

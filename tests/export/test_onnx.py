@@ -1,6 +1,9 @@
 """Exported models compute what eager ones do, on images that the export never saw."""
 
+import copy
 import json
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,12 +14,17 @@ from tiny import tiny_config
 from torch import nn
 
 from maskrcnn_benchmark.data.loading.views import augmentation
-from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.checking import check, textured, unmatched
 from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of
 from maskrcnn_benchmark.export.resizing import resizing_graph
-from maskrcnn_benchmark.export.runtime import Session
-from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.export.runtime import ExportedModel, Session
+from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, build_detection_model
+from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
+from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.storage import read_checkpoint
 
@@ -30,7 +38,6 @@ MODERN = {
     "MODEL.ANCHOR_STYLE": "torchvision",
 }
 FAMILIES = {
-    "mask_fpn": (MASK, {"MODEL.RPN.ANCHOR_SIZES": (32, 128, 256, 384, 512)}),
     "mask_c4": (
         "e2e_mask_rcnn_R_50_C4_1x",
         {"MODEL.BACKBONE.CONV_BODY": "R-18-C4", "MODEL.RPN.POST_NMS_TOP_N_TEST": 12},
@@ -44,12 +51,14 @@ FAMILIES = {
             "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES": 3,
             "MODEL.ROI_KEYPOINT_HEAD.RESOLUTION": 56,
             "MODEL.RPN.MIN_SIZE": 6.0,
+            "MODEL.RPN.ANCHOR_SIZES": (32, 128, 256, 384, 512),
         },
     ),
-    "faster_gn": (
+    "subclass_gn": (
         "gn_baselines/e2e_faster_rcnn_R_50_FPN_Xconv1fc_1x_gn",
         {
             "MODEL.BACKBONE.CONV_BODY": "R-18-FPN",
+            "MODEL.META_ARCHITECTURE": "Halving",
             "MODEL.CLS_AGNOSTIC_BBOX_REG": True,
             "MODEL.ROI_HEADS.MIN_SIZE": 12.0,
             "MODEL.RPN.NMS_THRESH": 0.0,
@@ -64,7 +73,51 @@ FAMILIES = {
             "MODEL.RETINANET.PRE_NMS_TOP_N": 60,
         },
     ),
+    "fcos_vit": (
+        str(Path(__file__).parents[2] / "examples/fcos.yaml"),
+        {
+            "MODEL.BACKBONE.CONV_BODY": "timm/vit_tiny_patch16_224",
+            "MODEL.TIMM.OPTIONS": ("depth=1", "embed_dim=24", "out_indices=1"),
+            "MODEL.RETINANET_ON": True,
+            "MODEL.FCOS.NUM_CLASSES": 5,
+            "MODEL.FCOS.NUM_CONVS": 1,
+        },
+    ),
+    "plain": (MASK, {"MODEL.META_ARCHITECTURE": "Plain", "MODEL.MASK_ON": False}),
 }
+
+
+class Halving(GeneralizedRCNN):
+    def forward(self, images, targets=None):
+        found = super().forward(images, targets)
+        for boxes in found:
+            boxes.add_field("scores", boxes.get_field("scores") / 2)
+        return found
+
+
+class Plain(nn.Module):
+    """A detector of no family: each cell that is bright enough is a box."""
+
+    def __init__(self, cfg):
+        super().__init__()
+        self.cells, self.threshold = nn.Conv2d(3, 4, 32, 32), cfg.MODEL.ROI_HEADS.SCORE_THRESH
+        nn.init.zeros_(self.cells.bias)
+
+    def values(self, images):
+        return self.cells(images.tensors)[0].flatten(1).t()
+
+    def forward(self, images, targets=None):
+        values, (height, width) = self.values(images), images.image_sizes[0]
+        boxes = BoxList(values.abs().cumsum(1) * 20, (width, height))
+        boxes.add_field("scores", values.abs().mean(1).tanh() / 2)
+        boxes.add_field("labels", values.argmax(1) + 1)
+        return [boxes[boxes.get_field("scores") > self.threshold]]
+
+
+@pytest.fixture(autouse=True)
+def _own_families(monkeypatch):
+    for family in Halving, Plain:
+        monkeypatch.setitem(META_ARCHITECTURES, family.__name__, family)
 
 
 def detector(name=MASK, settings=None):
@@ -90,16 +143,30 @@ def saved(folder, cfg, model):
     return folder / "model.pth"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_detection_is_the_eager_models(family):
+@cache
+def exported(family):
     name, settings = FAMILIES[family]
     cfg, model = detector(name, settings | OWN_SIZE)
-    proto = detector_graph(cfg, model)
+    return cfg, model, detector_graph(cfg, model)
+
+
+@torch.no_grad()
+def eager(cfg, model, image):
+    form, multiple = InputFormat.of(cfg.INPUT), cfg.DATALOADER.SIZE_DIVISIBILITY
+    return model(augmentation(cfg, False).batch(image, form, multiple))[0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_detection_is_the_eager_models(family):
+    cfg, model, proto = exported(family)
     onnx.checker.check_model(proto, full_check=True)
     assert {node.domain for node in proto.graph.node} == {""} and not proto.functions
-    session, predictor = Session(proto.SerializeToString()), Predictor(cfg, model)
-    for size in (235, 301), (420, 235):
-        found, wanted = session(textured(*size)), outputs_of(predictor(textured(*size)))
+    assert [(entry.domain, entry.version) for entry in proto.opset_import] == [("", 18)]
+    assert b'.py", line' not in proto.SerializeToString()
+    session = Session(proto.SerializeToString())
+    for size in (235, 301), (420, 235), (235, 235):
+        found = session(textured(*size))
+        wanted = outputs_of(eager(cfg, model, textured(*size)), torch.ones(2))
         assert found.keys() == wanted.keys() and (found["scores"].diff() <= 0).all()
         keys = [torch.cat([o["boxes"], o["labels"][:, None]], 1) for o in (found, wanted)]
         order = (keys[0][:, None] - keys[1]).abs().sum(2).argmin(1)
@@ -114,8 +181,40 @@ def test_every_detection_is_the_eager_models(family):
         }
 
 
+def test_a_file_is_called_as_the_eager_model_is():
+    cfg, model, proto = exported("keypoints_and_masks")
+    loaded = ExportedModel(proto.SerializeToString())
+    assert loaded.classes == Classes(tuple(NAMES), (3, 5, 8, 13))
+    assert loaded.pixels is Pixels.CONTINUOUS and loaded.tasks == ("bbox", "segm", "keypoints")
+    image, pixels = textured(235, 301), torch.full((1, 256, 320, 3), 255, dtype=torch.uint8)
+    pixels[0, :235, :301] = torch.from_numpy(image)
+    sizes = [(235, 301)]
+    (found,) = loaded(ImageBatch(pixels, torch.tensor(sizes), sizes, InputFormat.of(cfg.INPUT)))
+    wanted = eager(cfg, model, image)
+    assert (type(found), found.size, len(found)) == (type(wanted), (301, 235), 10)
+    assert unmatched(*(outputs_of(boxes, torch.ones(2)) for boxes in (found, wanted)), 1) == 0
+
+
+def test_a_file_that_is_no_export_is_named(tmp_path):
+    (tmp_path / "damaged.onnx").write_bytes(exported("plain")[2].SerializeToString()[:500])
+    onnx.save(resizing_graph(tiny_config()), tmp_path / "foreign.onnx")
+    causes = {"absent": "is not a file", "damaged": "cannot be loaded", "foreign": "does not map"}
+    for name, cause in causes.items():
+        with pytest.raises(InputError, match=f"{name}.onnx {cause}"):
+            ExportedModel(tmp_path / f"{name}.onnx")
+
+
+def test_frozen_norms_are_folded_into_the_weights():
+    graph = exported("keypoints_and_masks")[2].graph
+    stored = {value.name for value in graph.initializer}
+    convs = [node for node in graph.node if node.op_type == "Conv"]
+    assert len(convs) > 20 and all(set(node.input[1:]) <= stored for node in convs)
+
+
 @pytest.mark.parametrize(
-    "settings", [{}, {"INPUT.ANTIALIAS": False}, {"INPUT.FIXED_SIZE": (80, 48)}], ids=str
+    "settings",
+    [{}, {"INPUT.ANTIALIAS": False}, {"INPUT.FIXED_SIZE": (80, 48)}, {"INPUT.MIN_SIZE_TEST": 0}],
+    ids=str,
 )
 def test_images_are_resized_as_test_images_are(settings):
     cfg = tiny_config(MASK, {"INPUT.MAX_SIZE_TEST": 100} | settings)
@@ -126,7 +225,7 @@ def test_images_are_resized_as_test_images_are(settings):
         view = augmentation(cfg, False).draw((width, height), rng)
         wanted = np.zeros((*view.size[::-1], 3), np.uint8)
         view.render(image, wanted)
-        found = session(image)["resized"]
+        found = session(image)["resized"].float()
         torch.testing.assert_close(found, torch.tensor(wanted).float(), rtol=0, atol=2)
         assert wanted.size < 1000 or np.abs(found.numpy() - wanted).mean() < 0.25
 
@@ -151,12 +250,27 @@ def test_the_command_writes_a_file_that_describes_itself(maskrcnn, tmp_path):
     assert found["masks"].shape == (2, 1, 28, 28)
 
 
+def test_the_check_notices_one_wrong_attribute():
+    cfg, model, proto = exported("keypoints_and_masks")
+    proto = copy.deepcopy(proto)
+    for node in proto.graph.node:
+        for attribute in node.attribute:
+            if node.op_type == "RoiAlign" and attribute.s == b"half_pixel":
+                attribute.s = b"output_half_pixel"
+    with pytest.raises(ExportError, match="have no match"):
+        list(check(cfg, model, proto))
+
+
 @pytest.mark.parametrize("threshold", [0.05, 0.9999])
 def test_a_wrong_graph_is_not_written(maskrcnn, tmp_path, monkeypatch, threshold):
     """Also when no image has a detection."""
-    right = operators.roi_align
-    monkeypatch.setattr(operators, "roi_align", lambda *given: right(*given[:-1], not given[-1]))
-    checkpoint = saved(tmp_path, *detector(MASK, {"MODEL.ROI_HEADS.SCORE_THRESH": threshold}))
+    right = Plain.values
+    monkeypatch.setattr(
+        Plain, "values", lambda *given: right(*given) * (1 + torch.compiler.is_exporting())
+    )
+    name, settings = FAMILIES["plain"]
+    settings = settings | {"MODEL.ROI_HEADS.SCORE_THRESH": threshold}
+    checkpoint = saved(tmp_path, *detector(name, settings))
     (output := tmp_path / "a.onnx").write_text("older")
     code, text = maskrcnn("export", checkpoint, "--output", output)
     assert code == 1 and "have no match" in text and "a.onnx was not written" in text
@@ -167,7 +281,9 @@ def test_a_wrong_graph_is_not_written(maskrcnn, tmp_path, monkeypatch, threshold
 def test_ties_do_not_fail_the_check():
     """An untrained RetinaNet gives all anchors one score, but for rounding."""
     torch.manual_seed(0)
-    cfg = tiny_config(RETINANET, {"INPUT.MIN_SIZE_TEST": 200})
+    cfg = tiny_config(
+        RETINANET, {"INPUT.MIN_SIZE_TEST": 200, "MODEL.BACKBONE.CONV_BODY": "R-18-FPN-RETINANET"}
+    )
     model = build_detection_model(cfg).eval()
     *empty, tied = check(cfg, model, detector_graph(cfg, model))
     assert len(empty) == 3 and all(": 0 detections" in line for line in empty)
@@ -198,16 +314,20 @@ def test_what_cannot_be_exported_is_named(maskrcnn, tmp_path, name, settings, ca
     assert code == 2 and cause in text and not (tmp_path / "a.onnx").exists()
 
 
-def test_a_layer_without_an_onnx_operator_is_named(capfd):
-    class Unusual(nn.Module):
-        def forward(self, x):
-            return [level.cummax(1).values for level in x]
-
-    cfg, model = detector()
-    model.backbone.append(Unusual())
-    with pytest.raises(InputError, match="cannot be exported.*cummax"):
-        detector_graph(cfg, model)
-    assert not capfd.readouterr().out
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda values: values.cummax(1).values, "cummax"),
+        (lambda values: values if values.sum() > 0 else -values, r"test_onnx.py, line \d+: Python"),
+        (lambda values: values[: len(values) // 2], "size"),
+    ],
+)
+def test_what_cannot_be_traced_is_named_in_one_line(capfd, monkeypatch, change, cause):
+    right = Plain.values
+    monkeypatch.setattr(Plain, "values", lambda *given: change(right(*given)))
+    with pytest.raises(InputError, match=f"cannot be exported.*{cause}") as refusal:
+        detector_graph(*detector(*FAMILIES["plain"]))
+    assert "\n" not in str(refusal.value) and capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize(

@@ -67,9 +67,8 @@ class ProposalSelector:
 
 def _best(anchors: Tensor, logits: Tensor, codes: Tensor, count: int) -> Tensor:
     """A level's best anchors [N, count, 9]: logit, code and box. Padding has the logit -inf."""
-    scores, index = (
-        by_anchor(logits, 1)[..., 0].float().topk(torch.sym_min(count, anchors.shape[0]))
-    )
+    scores = by_anchor(logits, 1)[..., 0].float()
+    scores, index = scores.topk(torch.sym_min(count, scores.shape[1]))
     per_cell, width = logits.shape[1], logits.shape[3]
     cells, images = index // per_cell, torch.arange(len(index), device=index.device)[:, None]
     codes = codes.unflatten(1, (per_cell, 4))
