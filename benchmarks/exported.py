@@ -12,14 +12,11 @@ from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.evaluation.scoring import score
-from maskrcnn_benchmark.export.runtime import Session
+from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.predicting.predictor import Predictor
-from maskrcnn_benchmark.structures.bounding_box import boxlist_type
-from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.weights.trained import Trained
 
 _MOST_GAP = 0.005
-_FIELDS = {"scores": "scores", "labels": "labels", "masks": "mask"}
 
 
 def main() -> None:
@@ -31,28 +28,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "model.onnx"))
         maskrcnn(["export", arguments.checkpoint, "--output", path])
-        session = Session(path)
+        exported = ExportedModel(path)
 
     settings = ["MODEL.DEVICE", "cpu", "DTYPE", "float32"]
     settings += ["DATASETS.TEST", (arguments.annotations,)]
     trained = Trained(arguments.checkpoint, None, settings)
-    cfg, model = trained.cfg, trained.build()
-    classes = Classes(names=tuple(model.class_names), ids=tuple(model.class_ids))
-    (dataset,), predictor = build_datasets(cfg, False, classes), Predictor(cfg, model)
+    cfg, tasks = trained.cfg, exported.tasks
+    (dataset,) = build_datasets(cfg, False, exported.classes)
 
-    eager, exported = [], []
-    for row in dataset.rows:
-        size = dataset.table.size(row)
-        image = read_image(dataset.table.image_path(row), size)
-        outputs = session(image)
-        found = boxlist_type(dataset.pixels)(outputs["boxes"], size)
-        for name in _FIELDS.keys() & outputs.keys():
-            found.add_field(_FIELDS[name], outputs[name])
-        exported.append(to_detections(found, size, cfg.MODEL.MASK_ON))
-        eager.append(to_detections(predictor(image), size, cfg.MODEL.MASK_ON))
+    def metrics(predictor: Predictor) -> dict[str, dict[str, float]]:
+        found = []
+        for row in dataset.rows:
+            size = dataset.table.size(row)
+            image = read_image(dataset.table.image_path(row), size)
+            found.append(to_detections(predictor(image), size, "segm" in tasks))
+        return score(dataset, found, tasks).metrics
 
-    tasks = ("bbox", "segm") if cfg.MODEL.MASK_ON else ("bbox",)
-    before, after = (score(dataset, found, tasks).metrics for found in (eager, exported))
+    before, after = (metrics(Predictor(cfg, model)) for model in (trained.build(), exported))
     for task in tasks:
         print(f"{task} AP: eager {before[task]['AP']:.4f}, exported {after[task]['AP']:.4f}")
     if any(abs(before[task]["AP"] - after[task]["AP"]) > _MOST_GAP for task in tasks):

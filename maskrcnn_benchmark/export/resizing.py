@@ -88,10 +88,8 @@ def resizing_graph(cfg: Config) -> Any:
     rule = augmentation(cfg, False)
     if rule.fixed_size:
         sizing = f"wanted = Constant <value_ints = {list(rule.fixed_size[::-1])}> ()"
-    elif rule.min_sizes[0]:
-        sizing = Template(_BY_SHORT_SIDE).substitute(least=rule.min_sizes[0], most=rule.max_size)
     else:
-        sizing = "wanted = Identity (given)"
+        sizing = Template(_BY_SHORT_SIDE).substitute(least=rule.min_sizes[0], most=rule.max_size)
     text = Template(_GRAPH).substitute(
         opset=OPSET,
         multiple=max(cfg.DATALOADER.SIZE_DIVISIBILITY, 1),

@@ -213,7 +213,7 @@ def test_frozen_norms_are_folded_into_the_weights():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"INPUT.ANTIALIAS": False}, {"INPUT.FIXED_SIZE": (80, 48)}, {"INPUT.MIN_SIZE_TEST": 0}],
+    [{}, {"INPUT.ANTIALIAS": False}, {"INPUT.FIXED_SIZE": (80, 48)}],
     ids=str,
 )
 def test_images_are_resized_as_test_images_are(settings):
