@@ -126,8 +126,7 @@ def _network_graph(cfg: Config, model: nn.Module) -> Any:
     resized = torch.zeros(*batch.image_sizes[0], 3, dtype=torch.uint8)
     inputs = {"pixels": batch.pixels, "resized": resized, "ratios": torch.ones(2)}
     free = torch.export.Dim.DYNAMIC
-    rows, columns = (max(multiple, 1) * torch.export.Dim(n, min=1) for n in ("rows", "columns"))
-    shapes = {1: rows, 2: columns}, {0: free, 1: free}, None
+    shapes = {1: free, 2: free}, {0: free, 1: free}, None
     program: Any = torch.onnx.export(
         _OneImage(copy.deepcopy(model), batch.input_format).eval().requires_grad_(False),
         tuple(inputs.values()),
