@@ -57,9 +57,10 @@ def test_declined_keypoints_do_not_choose_the_weights(yolo, monkeypatch):
 
 def test_a_folder_for_a_weights_file_is_called_a_folder(maskrcnn, yolo):
     data = yolo(BOX)
-    for command in (["train", "--data", data, "MODEL.WEIGHT", data], ["test", "--ckpt", data]):
-        code, text = maskrcnn(*command)
-        assert code == 2 and "is a folder" in text and "model_final.pth" in text
+    code, text = maskrcnn("train", "--data", data, "MODEL.WEIGHT", data)
+    assert code == 2 and "is a folder" in text and "model_final.pth" in text
+    code, text = maskrcnn("test", "--ckpt", data)
+    assert code == 2 and f"There is no checkpoint in {data}" in text
 
 
 def test_export_finds_a_checkpoint_that_was_copied_to_a_folder(maskrcnn, tmp_path):
