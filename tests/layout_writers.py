@@ -7,6 +7,9 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.data.given_data import GivenData
+
 NAMES = ["café & co", "no"]
 WIDTH, HEIGHT = 80, 50
 # split -> image -> (class, outline) of each object
@@ -221,3 +224,10 @@ WRITERS = [
     *(plain_coco, roboflow_coco, cvat_coco, cvat_xml, labelme, *BOXES_ONLY, *UNSPLIT),
     *(bare_yolo, yaml_yolo, roboflow_yolo, cvat_yolo, listed_yolo),
 ]
+
+
+def find_splits(path):
+    """The one entry of each split."""
+    sources = GivenData.at(path, load_config()).found.sources
+    assert len({source.split for source in sources}) == len(sources)
+    return {source.split: source.entry for source in sources}

@@ -7,6 +7,8 @@ from typing import Any
 
 from maskrcnn_benchmark import __version__
 
+_WRITTEN = ("coco", "yolo", "voc", "cvat", "labelme", "label-studio")
+
 
 def _command(commands: Any, name: str, run: str, summary: str) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=summary)
@@ -100,6 +102,16 @@ def _check(commands: Any) -> None:
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
 
 
+def _convert(commands: Any) -> None:
+    add = _command(
+        commands, "convert", "convert:run", "write a data set in another format"
+    ).add_argument
+    add("path", metavar="PATH", help="an annotation file, or a data set's folder")
+    add("--format", required=True, choices=_WRITTEN, metavar="NAME", help=", ".join(_WRITTEN))
+    add("--output", required=True, metavar="DIR", help="a new or empty folder")
+    add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
+
+
 def _predict(commands: Any) -> None:
     summary = "find objects in images, folders and videos"
     add = _command(commands, "predict", "predict:run", summary).add_argument
@@ -153,6 +165,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
 
     _check(commands)
+    _convert(commands)
     _export(commands)
     _mlperf(commands)
     _prepare(commands)

@@ -1,7 +1,6 @@
 """`maskrcnn check`: what a data set holds, and what a run would repair or refuse."""
 
 import json
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -9,40 +8,39 @@ from rich.cells import cell_len
 
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.checks.findings import Finding
-from maskrcnn_benchmark.data.checks.overview import Contents, SetCheck, check_data
+from maskrcnn_benchmark.data.checks.overview import Contents, SetCheck, check_given
 from maskrcnn_benchmark.data.checks.validation import EVERYTHING, THOROUGH
-from maskrcnn_benchmark.data.formats.entries import find_splits, has_labels
-from maskrcnn_benchmark.data.splits import HOLD_OUT
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.given_data import GivenData, held_count
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.logger import printable
 
 _LISTED = 20
 
 
 def run(arguments: Namespace) -> None:
-    splits = find_splits(arguments.path)
-    unlabelled = [split for split in list(splits)[1:] if not has_labels(splits[split])]
-    splits = {split: entry for split, entry in splits.items() if split not in unlabelled}
-    cfg = load_config(None, [*arguments.opts, *["DATALOADER.STRICT", True] * arguments.strict])
-    cfg.DATASETS.TRAIN = tuple(entry for split, entry in splits.items() if split == "train")
-    cfg.DATASETS.TEST = tuple(entry for split, entry in splits.items() if split != "train")
-    result = check_data(cfg, EVERYTHING if arguments.all_images else THOROUGH)
+    # As in the recipes that `train --data` chooses.
+    cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *arguments.opts])
+    cfg.DATALOADER.STRICT |= arguments.strict
+    with reading_once():
+        given = GivenData.at(arguments.path, cfg)
+        result = check_given(given, cfg, EVERYTHING if arguments.all_images else THOROUGH)
     if arguments.json:
         print(json.dumps(result, indent=1))
     else:
-        for split, found in zip(splits, result["sets"], strict=True):
-            print(*map(_printable, _lines(split, found)), "", sep="\n")
-        for split in unlabelled:
-            print(f"{split}: has no labels, and is not used.")
-        if "train" in splits and "val" not in splits:
-            print(f"Without a validation split, `train --data` holds out {HOLD_OUT:.0%} for one.")
+        for found in result["sets"]:
+            print(*map(printable, _lines(found)), "", sep="\n")
+        if result["ok"] and not any(source.split == "val" for source in given.others):
+            held = sum(map(held_count, given.training))
+            print(f"Without a validation split, `train --data` holds out {held} image(s) for one.")
     if not result["ok"]:
         raise InputError(f"Training would refuse {arguments.path}. Correct the errors listed.")
     if not arguments.json:
         print("Training would accept this data.")
 
 
-def _lines(split: str, found: SetCheck) -> Iterator[str]:
-    yield f"{split}: {found['entry']}"
+def _lines(found: SetCheck) -> Iterator[str]:
+    yield f"{found['name']}: {found['entry']}"
     if found["contents"]:
         yield from (f"  {line}" for line in _describe(found["contents"]))
     for finding in found["findings"]:
@@ -74,10 +72,3 @@ def _describe(contents: Contents) -> Iterator[str]:
         width = max(cell_len(name) for name, _ in rows)
         for name, cells in rows:
             yield name + " " * (width - cell_len(name)) + "".join(f"{cell:>9}" for cell in cells)
-
-
-def _printable(line: str) -> str:
-    """A line break or a terminal's escape code in a name is shown, not obeyed."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-    encoding = sys.stdout.encoding or "utf-8"
-    return line.encode(encoding, "backslashreplace").decode(encoding)

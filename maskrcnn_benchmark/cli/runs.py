@@ -1,6 +1,5 @@
 """`maskrcnn train` and `maskrcnn test`."""
 
-import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ import torch
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, cfg
-from maskrcnn_benchmark.data.catalog import data_settings
+from maskrcnn_benchmark.data.given_data import settings_to_score
 from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.distributed.ranks import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
@@ -67,7 +66,7 @@ def train(arguments: Namespace) -> None:
         )
     with launched(config, arguments.local_rank, config.OUTPUT_DIR) as distributed:
         if plan:
-            logging.getLogger("maskrcnn_benchmark").info("%s", plan)
+            plan.log()
         training.train(config, arguments.local_rank, distributed, arguments.skip_test)
         if arguments.json_summary and config.OUTPUT_DIR and comm.is_main_process():
             summary = Path(config.OUTPUT_DIR, "summary.json").read_bytes()
@@ -80,8 +79,7 @@ def test(arguments: Namespace) -> None:
         holds_config = arguments.ckpt and not arguments.config_file
         trained = Trained(arguments.ckpt, None if holds_config else config, arguments.opts)
         if arguments.data:
-            settings = data_settings(trained.cfg, arguments.data, all_tests=True)
-            trained.cfg.merge_from_other_cfg(settings)
+            trained.cfg.merge_from_other_cfg(settings_to_score(arguments.data, trained.cfg))
             trained.cfg.merge_from_list(arguments.opts)
         cfg.merge_from_other_cfg(trained.cfg)
         score_trained(trained, arguments.local_rank, distributed)

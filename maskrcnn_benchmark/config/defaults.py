@@ -84,6 +84,8 @@ KEYS: dict[str, Key] = {
     "DATASETS.HOLD_OUT": Key(0.0,
         "Of an entry in both TRAIN and TEST, the share of images that is only tested on.",
         FRACTION_BELOW_ONE),
+    "DATASETS.MAX_UNREAD": Key(0.1,
+        "The share of label files that may stay unread before the data is refused.", FRACTION),
     "DATALOADER.NUM_WORKERS": Key(4,
         "Loader threads per rank (processes for a user's Dataset); 0 loads in the main thread.",
         NOT_NEGATIVE),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,22 +13,21 @@ from yacs.config import CfgNode
 
 from maskrcnn_benchmark.config.catalog import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
-from maskrcnn_benchmark.data.checks.validation import validate
+from maskrcnn_benchmark.data.checks.findings import accept
+from maskrcnn_benchmark.data.checks.validation import validate, validate_training
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
 from maskrcnn_benchmark.data.formats import CLASSIFIER_FORMATS
+from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import (
-    find_classifier_splits,
-    find_splits,
     format_of,
-    has_labels,
     identity,
     is_path,
-    parse_entry,
+    read_entry,
 )
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.image_places import split_name
 from maskrcnn_benchmark.data.media.images import check_image
-from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out
+from maskrcnn_benchmark.data.splits import held_out, parse_entry
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.classes import Classes
@@ -45,27 +43,6 @@ _CHECKED_FILES = 20_000
 _SKIP_EMPTY_IMAGES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset", "TableDataset")
 
 
-def data_settings(
-    cfg: CfgNode, path: str | os.PathLike[str], all_tests: bool = False
-) -> dict[str, Any]:
-    """The DATASETS keys to train the config's model on a path, or with `all_tests`, to score it.
-
-    A detector is scored on every labelled split but "train", or else on the only one. The other
-    keys are left alone, so of the entry that a run held images out of, just those are scored.
-    """
-    if describe(cfg).classifies:
-        train, test = find_classifier_splits(path)
-        return {"DATASETS.TRAIN": [str(train)], "DATASETS.TEST": [str(test)]}
-    splits = find_splits(path)
-    first = next(iter(splits.values()))
-    if all_tests:
-        tests = [entry for split, entry in splits.items() if split != "train" and has_labels(entry)]
-        return {"DATASETS.TEST": tests or [first]}
-    if splits.get("val", first) != first and has_labels(splits["val"]):
-        return {"DATASETS.TRAIN": [first], "DATASETS.TEST": [splits["val"]]}
-    return {"DATASETS.TRAIN": [first], "DATASETS.TEST": [first], "DATASETS.HOLD_OUT": HOLD_OUT}
-
-
 def build_datasets(
     cfg: CfgNode,
     is_train: bool,
@@ -76,7 +53,8 @@ def build_datasets(
     entries = _entries(cfg, is_train)
     if is_train and not entries:
         raise InputError("DATASETS.TRAIN is empty. Name a data set or an annotation file there.")
-    datasets = [build_dataset(cfg, entry, is_train, transforms) for entry in entries]
+    with reading_once():
+        datasets = [build_dataset(cfg, entry, is_train, transforms) for entry in entries]
     tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
     if classes is None:
         classes = Classes.union(dataset.classes for dataset in tabled)
@@ -84,6 +62,8 @@ def build_datasets(
         _log_contents(dataset)
         dataset.use_classes(classes)
         _accept(dataset, is_train, cfg.DATALOADER.STRICT)
+    if is_train and len(tabled) == len(datasets):
+        accept(", ".join(entries), validate_training(tabled, cfg.DATASETS.MAX_UNREAD))
     return datasets
 
 
@@ -231,8 +211,8 @@ def _factory(cfg: CfgNode, entry: str) -> tuple[str, dict[str, Any]]:
     if is_path(entry):
         path, split = parse_entry(entry)
         if (form := format_of(path)).factory:
-            return form.factory(path)
-        return "TableDataset", {"table": form.read(path, split)}
+            return form.factory(path, split)
+        return "TableDataset", {"table": read_entry(entry)}
     found = load_catalog(cfg).DatasetCatalog.get(entry)
     if not hasattr(factories, name := found["factory"]):
         raise InputError(
@@ -257,16 +237,7 @@ def _log_contents(dataset: TableDataset) -> None:
 
 
 def _accept(dataset: TableDataset, is_train: bool, strict: bool) -> None:
-    """Log what validation finds, and raise its errors as one."""
-    source, errors = dataset.table.source, []
-    for finding in validate(dataset, is_train, strict):
-        if finding.level == "error":
-            errors.append(f"{finding}.")
-        else:
-            level = logging.INFO if finding.level == "note" else logging.WARNING
-            logger.log(level, "%s: %s", source, finding)
-    if errors:
-        raise InputError(f"{source}: {' '.join(errors)}")
+    accept(dataset.table.source, validate(dataset, is_train, strict))
 
 
 def follow_classes(dataset: Any, classes: Classes | None, is_train: bool) -> None:

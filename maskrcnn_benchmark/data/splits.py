@@ -1,9 +1,11 @@
 """Tell splits by their names, and hold images out where a data set has no validation split."""
 
 import hashlib
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,9 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+
+Place = tuple[str, ...]
+"""The names of the folders from the top of a data set down to one in it."""
 
 SPLITS = ("train", "val", "test")
 HOLD_OUT = 0.2
@@ -20,6 +25,8 @@ _WORD = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing|val)?)|(?P<val>val(?:id|idation)?)|(?P<test>test(?:ing)?))"
     r"(?![a-z])"
 )
+_AFFIXES = re.compile(r"(\d|[\W_]|data|set|split|obj|dir|folder|images?|imgs?|labels?)*")
+"""What a split's folder may have in its name beside the split."""
 _COPY_SUFFIX = re.compile(r"\.rf\.[0-9a-f]{32}\.\w+$")
 """Roboflow's augmented copies of one image differ in this alone."""
 
@@ -36,13 +43,49 @@ def split_named(name: str) -> str | None:
     return match.lastgroup if match else None
 
 
-def split_of(source: Path, top: Path) -> str | None:
-    """The split that the source's name mentions, or else its nearest folder's name under `top`.
+def parse_entry(entry: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """An entry's absolute path, and the split that may follow it, as in `data.yaml#val`."""
+    whole = os.path.abspath(os.path.expanduser(entry))
+    path, _, split = whole.rpartition("#")
+    if split in SPLITS and not os.path.exists(whole):
+        return Path(path), split
+    return Path(whole), None
 
-    `top` counts only if it is named for nothing else: "pump test" is a data set, not a split.
+
+def split_folders(places: Collection[Place]) -> dict[Place, str]:
+    """Which folders stand for splits, given the `places` that have labelled data.
+
+    A folder's name counts only together with its siblings', since a class can be called "train" and
+    a day "test_run". The outermost split counts. A folder beside a whole set of splits is in none,
+    and gets an empty name.
     """
-    mentioned = map(split_in, reversed(source.relative_to(top).parts))
-    return next(filter(None, mentioned), split_named(top.name))
+    inner: dict[str, set[Place]] = defaultdict(set)
+    for place in places:
+        inner[place[0] if place else ""].add(place[1:])
+    rests = {name: _WORD.sub("", name.lower(), count=1) for name in inner if split_in(name)}
+    are_alike = len(rests) == len(inner) > 1 and len(set(rests.values())) == 1
+    named = {
+        name: split_in(name) or ""
+        for name, rest in rests.items()
+        if are_alike or _AFFIXES.fullmatch(rest)
+    }
+    splits, others = set(named.values()), inner.keys() - named.keys()
+    if splits == {"train"} and others:
+        named, others = {}, set(inner)
+    found = {(name,): split for name, split in named.items()}
+    is_whole = "train" in splits and ("val" in splits or ("test" in splits and len(others) < 2))
+    for name in others:
+        if is_whole:
+            found[(name,) if name else ()] = ""
+        elif name:
+            found |= {(name, *rest): split for rest, split in split_folders(inner[name]).items()}
+    return found
+
+
+def split_at(place: Place, folders: Mapping[Place, str]) -> str | None:
+    """The split, by `split_folders`, of a place or the nearest folder above it."""
+    above = (place[:depth] for depth in range(len(place), -1, -1))
+    return next((folders[folder] for folder in above if folder in folders), None)
 
 
 def held_out(table: AnnotationTable, share: float) -> NDArray[np.bool_]:

@@ -4,6 +4,7 @@ Shapes: I images, O objects, P polygons, V vertices, U runs, K keypoints an obje
 An array named `*_starts` cuts a flat array into pieces: piece `i` is `[starts[i]:starts[i + 1]]`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +14,20 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from maskrcnn_benchmark.structures.classes import Classes
+
+
+@dataclass(frozen=True)
+class Accounts:
+    """What a reader did with the files beside its source, by their absolute paths."""
+
+    labels: Sequence[str] = ()
+    """The label files, one for each image, that it read."""
+    others: Sequence[str] = ()
+    """Further files that it used, such as lists of images or of names."""
+    unread: Sequence[str] = ()
+    """The label files for which it found no image."""
+    unlabelled: Sequence[str] = ()
+    """The table's images that have no label file, and so are background."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +70,7 @@ class AnnotationTable:
 
     repairs: tuple[str, ...] = ()
     """What the reader changed or dropped, each as "what happened: image and annotation"."""
+    accounts: Accounts = Accounts()
 
     def __len__(self) -> int:
         return len(self.image_ids)

@@ -1,5 +1,6 @@
 """From a folder of labelled images to a config: the data and the machine decide."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,12 +13,18 @@ import torch
 from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.files import find_config, read_settings
 from maskrcnn_benchmark.config.node import flatten
-from maskrcnn_benchmark.data.catalog import build_dataset, data_settings, read_labelled_images
+from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
+from maskrcnn_benchmark.data.checks.findings import Finding, accept
+from maskrcnn_benchmark.data.checks.overview import check_given, refuse_errors
+from maskrcnn_benchmark.data.checks.validation import START_UP, Budget
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.given_data import GivenData, classifier_settings
 from maskrcnn_benchmark.data.loading.views import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS
+from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype, select_device
 from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks
 from maskrcnn_benchmark.weights.sources import read_source
@@ -40,6 +47,8 @@ class Plan:
     overrides: Sequence[Any]
     choices: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """About the files that the run will not read."""
 
     @property
     def words(self) -> list[Any]:
@@ -51,6 +60,10 @@ class Plan:
 
     def is_given(self, key: str) -> bool:
         return key in self.overrides[::2]
+
+    def log(self) -> None:
+        accept("The data", self.findings)
+        logging.getLogger("maskrcnn_benchmark").info("%s", self)
 
     def __str__(self) -> str:
         cfg, device = self.cfg, select_device(self.cfg.MODEL.DEVICE)
@@ -73,31 +86,54 @@ def plan_for_data(
         folders = [part for part in (place, *place.parents) if part.is_dir()]
         name = next(part.name for part in folders if part.name.lower() != "annotations")
         plan.choices["OUTPUT_DIR"] = f"runs/{name}"
-    plan.choices |= data_settings(plan.cfg, data)
     if describe(plan.cfg).classifies:
-        return _plan_classifier(plan)
+        return _plan_classifier(plan, data)
+    with reading_once():
+        return _plan_detector(plan, data)
+
+
+def _plan_detector(plan: Plan, data: str | os.PathLike[str]) -> Plan:
+    config_file, given = plan.base, GivenData.at(data, plan.cfg)
+    plan.choices |= given.training_settings()
+    _refuse_as_check_does(plan, given)
     if not plan.cfg.DATASETS.TRAIN:
         raise InputError(f"DATASETS.TRAIN is empty. Leave it out to train on {data}.")
-    dataset: Any = build_dataset(plan.cfg, plan.cfg.DATASETS.TRAIN[0], True)
-    table: AnnotationTable = dataset.table
-    has_keypoints = bool((table.keypoints[..., 2] > 0).any())
-    has_masks = 2 * table.has_mask().sum() >= max(len(table.labels), 1)
+    datasets: list[Any] = [build_dataset(plan.cfg, e, True) for e in plan.cfg.DATASETS.TRAIN]
+    tables: list[AnnotationTable] = [dataset.table for dataset in datasets]
+    table, classes = max(tables, key=len), Classes.union(table.classes for table in tables)
+    has_keypoints = any((table.keypoints[..., 2] > 0).any() for table in tables)
+    masked = np.concatenate([table.has_mask() for table in tables])
+    has_masks = 2 * masked.sum() >= max(len(masked), 1)
     if not config_file:
         _choose_recipe(plan, has_keypoints)
     if not config_file or plan.cfg.MODEL.MATCH_WEIGHTS:
         _choose_heads(plan, {"MODEL.MASK_ON": bool(has_masks), "MODEL.KEYPOINT_ON": has_keypoints})
-    elif describe(plan.cfg).masks and not table.has_mask().any():
+    elif describe(plan.cfg).masks and not masked.any():
         plan.choices["MODEL.MASK_ON"] = False
-    plan.choices |= describe(plan.cfg).class_settings(max(len(table.classes), 1))
+    plan.choices |= describe(plan.cfg).class_settings(max(len(classes), 1))
     if has_keypoints:
-        plan.choices["MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"] = table.keypoints.shape[1]
+        plan.choices["MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"] = max(
+            t.keypoints.shape[1] for t in tables
+        )
     tasks = ", ".join(_TASK_NAMES[task] for task in describe(plan.cfg).tasks)
-    plan.notes += [f"Task: {tasks}", _listed(table.classes.names)]
+    plan.notes += [f"Task: {tasks}", _listed(classes.names)]
     if not config_file:
         _choose_sizes(plan, table)
-        _make_room_for_crowds(plan, table)
-        _choose_schedule(plan, len(dataset))
+        _make_room_for_crowds(plan, tables)
+        _choose_schedule(plan, sum(map(len, datasets)))
     return plan
+
+
+def _refuse_as_check_does(plan: Plan, given: GivenData) -> None:
+    """The run examines its own images, so they are only opened here if it leaves out a split."""
+    plan.findings = [f for f in given.training_findings() if f.level != "error"]
+    if not plan.is_given("DATASETS.TRAIN"):
+        cfg = plan.cfg
+        cfg.DATALOADER.KEEP_EMPTY_IMAGES = True
+        has_unused = any(source.entry not in cfg.DATASETS.TEST for source in given.others)
+        refuse_errors(check_given(given, cfg, START_UP if has_unused else Budget(1, 1)))
+    if not plan.cfg.DATASETS.TEST:
+        plan.notes.append("There are too few labelled images to hold some out, so none are scored.")
 
 
 def _choose_heads(plan: Plan, switches: dict[str, bool]) -> None:
@@ -108,7 +144,8 @@ def _choose_heads(plan: Plan, switches: dict[str, bool]) -> None:
             plan.choices[key] = value
 
 
-def _plan_classifier(plan: Plan) -> Plan:
+def _plan_classifier(plan: Plan, data: str | os.PathLike[str]) -> Plan:
+    plan.choices |= classifier_settings(data)
     cfg = plan.cfg
     is_speed_run = plan.base and find_config(plan.base).samefile(find_config(_SPEED_RUN))
     if is_speed_run and cfg.SOLVER.MAX_MINUTES and cfg.MODEL.DEVICE.startswith("cpu"):
@@ -202,8 +239,8 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
     }
 
 
-def _make_room_for_crowds(plan: Plan, table: AnnotationTable) -> None:
-    most = int(np.diff(table.object_starts).max(initial=0))
+def _make_room_for_crowds(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
+    most = max(int(np.diff(table.object_starts).max(initial=0)) for table in tables)
     if most > plan.cfg.TEST.MAX_DETECTIONS:
         limits = "TEST.MAX_DETECTIONS", describe(plan.cfg).limit_key
         plan.choices |= dict.fromkeys(limits, most * 3 // 2)

@@ -96,7 +96,7 @@ def fit(
         claim(cfg.OUTPUT_DIR),
         _logging_to(cfg.OUTPUT_DIR),
     ):
-        logger.info("%s", plan)
+        plan.log()
         trained_on = next(train(cfg, local_rank, distributed).parameters()).device
         comm.synchronize()
     detector = Detector.load(cfg.OUTPUT_DIR, {"IMPORTS": cfg.IMPORTS}, device=trained_on)

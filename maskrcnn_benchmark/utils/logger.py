@@ -50,3 +50,10 @@ def setup_logger(
         handler.setFormatter(logging.Formatter(_FORMAT))
         logger.addHandler(handler)
     return logger
+
+
+def printable(line: str) -> str:
+    """A line break or a terminal's escape code in a name is shown, not obeyed."""
+    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from layout_writers import find_splits
 from PIL import Image
 from tiny import THIN, tiny_config, words
 
@@ -15,7 +16,6 @@ from maskrcnn_benchmark.data.checks import overlap
 from maskrcnn_benchmark.data.checks.overview import check_data
 from maskrcnn_benchmark.data.checks.validation import Budget
 from maskrcnn_benchmark.data.datasets import ConcatDataset
-from maskrcnn_benchmark.data.formats.entries import find_splits
 from maskrcnn_benchmark.errors import InputError
 
 

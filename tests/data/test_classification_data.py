@@ -9,7 +9,8 @@ from PIL import Image
 from torchvision import transforms
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.catalog import build_labelled_images, data_settings
+from maskrcnn_benchmark.data.catalog import build_labelled_images
+from maskrcnn_benchmark.data.given_data import classifier_settings
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
 from maskrcnn_benchmark.data.loading.class_batches import Crops, cutmix, shift_and_flip
 from maskrcnn_benchmark.data.loading.views import Augmentation
@@ -52,7 +53,7 @@ def write(root, kind):
 
 def config(root, name="cifar10_speedrun", **changes):
     cfg = load_config(f"pretrain/{name}", ["MODEL.DEVICE", "cpu", "SOLVER.IMS_PER_BATCH", 4])
-    cfg.merge_from_other_cfg(data_settings(cfg, root) | changes)
+    cfg.merge_from_other_cfg(classifier_settings(root) | changes)
     return cfg
 
 

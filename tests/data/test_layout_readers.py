@@ -4,7 +4,7 @@ import shutil
 import layout_writers as layouts
 import numpy as np
 import pytest
-from layout_writers import DATA, HEIGHT, NAMES, WIDTH, draw, region, write
+from layout_writers import DATA, HEIGHT, NAMES, WIDTH, draw, find_splits, region, write
 from PIL import Image
 from tiny import THIN, words
 
@@ -12,11 +12,11 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.catalog import (
     build_dataset,
     build_datasets,
-    data_settings,
     dataset_names,
 )
 from maskrcnn_benchmark.data.checks.overview import check_data
-from maskrcnn_benchmark.data.formats.entries import find_splits, format_of
+from maskrcnn_benchmark.data.formats.entries import format_of
+from maskrcnn_benchmark.data.given_data import GivenData
 from maskrcnn_benchmark.data.media.finding import find_media
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.errors import InputError
@@ -25,7 +25,15 @@ from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 
 def configured(path, *more):
     return load_config(
-        None, [*(w for pair in data_settings(load_config(None), path).items() for w in pair), *more]
+        None,
+        [
+            *(
+                w
+                for pair in GivenData.at(path, load_config()).training_settings().items()
+                for w in pair
+            ),
+            *more,
+        ],
     )
 
 
@@ -101,7 +109,7 @@ def test_yolo_labels_without_an_image_are_reported(tmp_path):
     (tmp_path / "images/a 1.png").unlink()
     (tmp_path / "classes.txt").unlink()
     table = table_of(tmp_path)
-    assert table.repairs == (f"labels without an image, dropped: {tmp_path}/labels/a 1.txt",)
+    assert table.accounts.unread == [f"{tmp_path}/labels/a 1.txt"]
     assert table.classes.names == ("1",)
 
 
@@ -208,20 +216,21 @@ def test_the_held_out_images_depend_on_names_alone(tmp_path, count, held):
 def test_one_image_cannot_be_divided(tmp_path):
     write_many(tmp_path, 1)
     with pytest.raises(InputError, match="one labelled image.*HOLD_OUT 0"):
-        build_datasets(configured(tmp_path), True)
+        build_datasets(configured(tmp_path, "DATASETS.TEST", [str(tmp_path)]), True)
+    assert configured(tmp_path).DATASETS.TEST == ()
 
 
 def test_an_unlabelled_validation_split_is_replaced(tmp_path, maskrcnn):
     layouts.roboflow_yolo(tmp_path, False)
-    assert data_settings(load_config(None), tmp_path)["DATASETS.TEST"] == [
+    assert GivenData.at(tmp_path, load_config()).training_settings()["DATASETS.TEST"] == [
         f"{tmp_path}/data.yaml#val"
     ]
     shutil.rmtree(tmp_path / "valid/labels")
-    assert data_settings(load_config(None), tmp_path)["DATASETS.TEST"] == [
+    assert GivenData.at(tmp_path, load_config()).training_settings()["DATASETS.TEST"] == [
         f"{tmp_path}/data.yaml#train"
     ]
     code, text = maskrcnn("check", tmp_path)
-    assert code == 0 and "val: has no labels" in text and "holds out 20%" in text
+    assert code == 0 and "val: has no labels" in text and "holds out 1 image" in text
 
 
 def test_a_run_and_its_test_score_the_same_held_out_images(tmp_path, maskrcnn):

@@ -8,7 +8,7 @@ from PIL import Image
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.catalog import data_settings
+from maskrcnn_benchmark.data.given_data import classifier_settings
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.loop import Trainer
@@ -135,7 +135,7 @@ def test_a_pretrained_backbone_starts_a_detector(colours, shapes, tmp_path, body
     def pretrain(folder):
         cfg = load_config(
             "pretrain/resnet50_mlperf",
-            words(RESNET | data_settings(load_config("pretrain/cifar10_speedrun"), colours)),
+            words(RESNET | classifier_settings(colours)),
         )
         cfg.merge_from_list(["MODEL.BACKBONE.CONV_BODY", body, "OUTPUT_DIR", folder])
         cfg.merge_from_list(["MLPERF.LOG", False, "MLPERF.MIN_TOP1", 1, "SOLVER.MAX_EPOCHS", 3])
@@ -169,11 +169,7 @@ def test_a_pretrained_backbone_starts_a_detector(colours, shapes, tmp_path, body
 
 
 def test_the_step_of_fixed_shapes_trains_a_classifier_alike(colours):
-    settings = (
-        SPEEDY
-        | data_settings(load_config("pretrain/cifar10_speedrun"), colours)
-        | {"OUTPUT_DIR": "", "SOLVER.MAX_ITER": 4}
-    )
+    settings = SPEEDY | classifier_settings(colours) | {"OUTPUT_DIR": "", "SOLVER.MAX_ITER": 4}
     states = []
     for static in (False, True):
         parts = Run.of(load_config("pretrain/cifar10_speedrun", words(settings)), 0, False)

@@ -1,8 +1,13 @@
 """What a check has to say about a data set."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from maskrcnn_benchmark.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _EXAMPLES = 3
 
@@ -23,3 +28,16 @@ class Finding:
 def examples(items: Sequence[str]) -> str:
     rest = f"; and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else ""
     return "; ".join(items[:_EXAMPLES]) + rest
+
+
+def accept(source: object, findings: Iterable[Finding]) -> None:
+    """Log the findings about a source, and raise its errors as one."""
+    errors = []
+    for finding in findings:
+        if finding.level == "error":
+            errors.append(f"{finding}.")
+        else:
+            level = logging.INFO if finding.level == "note" else logging.WARNING
+            logger.log(level, "%s: %s", source, finding)
+    if errors:
+        raise InputError(f"{source}: {' '.join(errors)}")

@@ -1,5 +1,6 @@
 """Describe and validate a config's data, as a value made of JSON's types alone."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
-from maskrcnn_benchmark.data.checks.findings import Finding
+from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.overlap import find_overlap
-from maskrcnn_benchmark.data.checks.validation import THOROUGH, Budget, validate
+from maskrcnn_benchmark.data.checks.validation import THOROUGH, Budget, validate, validate_training
 from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.given_data import GivenData
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import Classes
 
@@ -52,6 +54,29 @@ class DataCheck(TypedDict):
     sets: list[SetCheck]
 
 
+def check_given(given: GivenData, cfg: Config, budget: Budget) -> DataCheck:
+    """Check every split at a path as `train --data` would use it, but with no images held out."""
+    cfg, sources = cfg.clone(), [*given.training, *given.others]
+    cfg.defrost()
+    cfg.DATASETS.TRAIN = tuple(source.entry for source in given.training)
+    cfg.DATASETS.TEST = tuple(source.entry for source in given.others)
+    cfg.DATASETS.HOLD_OUT = 0.0
+    sets, numbers = check_data(cfg, budget)["sets"], Counter[str]()
+    for source, result in zip(sources, sets, strict=True):
+        numbers[source.split] += 1
+        number = numbers[source.split]
+        result["name"] = source.split + (f"_{number}" if number > 1 else "")
+    own = sets[0]["findings"]
+    own += [finding for finding in _plain(given.training_findings()) if finding not in own]
+    return _verdict(sets)
+
+
+def refuse_errors(result: DataCheck) -> None:
+    for found in result["sets"]:
+        errors = [Finding(**f) for f in found["findings"] if f["level"] == "error"]
+        accept(found["entry"], errors)
+
+
 def check_data(cfg: Config, budget: Budget = THOROUGH) -> DataCheck:
     """Check DATASETS.TRAIN and DATASETS.TEST. Faults are in the result, and raise nothing."""
     sets: list[SetCheck] = []
@@ -63,7 +88,7 @@ def check_data(cfg: Config, budget: Budget = THOROUGH) -> DataCheck:
             try:
                 dataset = build_dataset(cfg, entry, is_train)
             except InputError as error:
-                result["findings"] = _plain([Finding("error", str(error))])
+                result["findings"] = _plain([Finding("error", str(error).removesuffix("."))])
                 continue
             if isinstance(dataset, TableDataset):
                 read.append((result, dataset))
@@ -77,6 +102,12 @@ def check_data(cfg: Config, budget: Budget = THOROUGH) -> DataCheck:
         if not result["training"]:
             findings += find_overlap(training, dataset)
         result["findings"] = _plain(findings)
+    if training and len(training) == len(cfg.DATASETS.TRAIN):
+        sets[0]["findings"] += _plain(validate_training(training, cfg.DATASETS.MAX_UNREAD))
+    return _verdict(sets)
+
+
+def _verdict(sets: list[SetCheck]) -> DataCheck:
     ok = all(finding["level"] != "error" for result in sets for finding in result["findings"])
     return DataCheck(ok=ok, sets=sets)
 

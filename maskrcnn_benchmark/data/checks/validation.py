@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks.findings import Finding, examples
+from maskrcnn_benchmark.data.checks.ledger import too_many_unread
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.data.formats.image_places import missing_images, usual_folders
 from maskrcnn_benchmark.data.media.images import check_image, read_image
@@ -18,7 +19,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.threads import thread_map
 
 _THREADS = 4
-_MANY_CROWDS = 0.05
+_MANY_CROWDS, _MANY_UNLABELLED = 0.05, 0.1
 _DARK = 16  # 12-bit data in a 16-bit file stays below this
 _SLACK_PIXELS, _SLACK_SHARE = 3, 0.2
 
@@ -52,6 +53,7 @@ def validate(
         *_contents(dataset, is_train),
         *_classes(dataset, is_train),
         *_images(dataset, opened, decoded),
+        *_accounts(dataset.table, strict),
         *_repairs(dataset.table, strict),
         *_boxes_unlike_masks(dataset.table, opened),
     ]
@@ -146,6 +148,18 @@ def _images(
         yield Finding("warning", what, cases["dark"])
 
 
+def _accounts(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
+    if unread := table.accounts.unread:
+        what = "label file has no image of its name beside it or in a twin folder, and is not read"
+        yield Finding("error" if strict else "warning", what, unread)
+    if background := table.accounts.unlabelled:
+        is_common = len(background) > _MANY_UNLABELLED * (
+            len(background) + len(table.accounts.labels)
+        )
+        what = "image has no label file, and counts as background"
+        yield Finding("warning" if is_common else "note", what, background)
+
+
 def _repairs(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
     places = defaultdict(list)
     for repair in table.repairs:
@@ -186,3 +200,13 @@ def _boxes_unlike_masks(table: AnnotationTable, rows: NDArray[np.int64]) -> Iter
         for n in np.flatnonzero((np.abs(boxes - masks) > slack).any(axis=(1, 2)))
     ]:
         yield Finding("warning", "box disagrees with its mask, both used as written", cases)
+
+
+def validate_training(datasets: Sequence[TableDataset], most_unread: float) -> Iterator[Finding]:
+    """What is wrong with the training sets together."""
+    if datasets and all(map(len, datasets)) and not any(d.trainable().any() for d in datasets):
+        yield Finding("error", "nothing to train on: no image has a usable box. Add the labels")
+    unread = [path for dataset in datasets for path in dataset.table.accounts.unread]
+    read = sum(len(dataset.table.accounts.labels) for dataset in datasets)
+    if error := too_many_unread(len(unread), read, most_unread):
+        yield Finding("error", error, unread)

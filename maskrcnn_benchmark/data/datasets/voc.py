@@ -35,7 +35,7 @@ class PascalVOCDataset(TableDataset):
         transforms: Transforms | None = None,
     ) -> None:
         file_name = split if os.path.isabs(split) else f"{split}.txt"
-        names = None if self.CLASSES is _VOC_CLASSES else self.CLASSES[1:]
+        names = None if self.CLASSES is _VOC_CLASSES else tuple(self.CLASSES[1:])
         table, ids = read_voc(Path(data_dir, "ImageSets", "Main", file_name), names)
         super().__init__(table, transforms)
         rows = {id: row for row, id in enumerate(table.image_ids)}

@@ -13,3 +13,4 @@ from maskrcnn_benchmark.data.formats import (
 
 FORMATS = (coco.FORMAT, label_studio.FORMAT, cvat.FORMAT, labelme.FORMAT, voc.FORMAT, yolo.FORMAT)
 CLASSIFIER_FORMATS = (cifar.FORMAT, class_folders.FORMAT)
+WRITERS = {name: write for form in FORMATS for name, write in form.writers.items()}

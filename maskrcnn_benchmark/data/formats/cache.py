@@ -1,11 +1,17 @@
-"""Keep the tables of large annotation files as safetensors, and map them back into memory."""
+"""Spare reading a source again: within one command, and for large files between commands.
 
+The tables of large files are kept as safetensors, and mapped back into memory.
+"""
+
+import functools
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -23,6 +29,9 @@ MIN_BYTES = 10_000_000
 
 logger = logging.getLogger(__name__)
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+_RESULTS: ContextVar[dict[Any, Any]] = ContextVar("results")
+
 
 class _Header(msgspec.Struct):
     """The fields that are not arrays. It is stored as an array too, since metadata is limited."""
@@ -37,6 +46,30 @@ class _Header(msgspec.Struct):
 
 
 _PLAIN_FIELDS = _Header.__struct_fields__[1:]
+
+
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """A block in which the files are taken not to change, so that `once` can remember results."""
+    token = _RESULTS.set(_RESULTS.get({}))
+    try:
+        yield
+    finally:
+        _RESULTS.reset(token)
+
+
+def once(function: Function) -> Function:
+    """Within `reading_once`, a second call with the same arguments gives the same object."""
+
+    @functools.wraps(function)
+    def remembering(*arguments: Any, **named: Any) -> Any:
+        with reading_once():
+            results, key = _RESULTS.get(), (function, arguments, *named.items())
+            if key not in results:
+                results[key] = function(*arguments, **named)
+            return results[key]
+
+    return cast(Function, remembering)
 
 
 def cached(source: Path, read: Callable[[], AnnotationTable]) -> AnnotationTable:

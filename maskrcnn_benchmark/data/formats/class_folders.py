@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from maskrcnn_benchmark.data.formats.format import ClassifierFormat, LabelledImages
-from maskrcnn_benchmark.data.formats.parsing import children, files_in, files_under, folders_in
+from maskrcnn_benchmark.data.formats.parsing import children, files_in, folders_in
+from maskrcnn_benchmark.data.media.finding import walk
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_named
 from maskrcnn_benchmark.errors import InputError
@@ -23,7 +24,7 @@ def read_class_folders(folder: Path) -> LabelledImages:
     found = {
         unicodedata.normalize("NFC", child.name): files
         for child in children(folder)
-        if (files := [str(file) for file in files_under(child, IMAGE_SUFFIXES)])
+        if (files := sorted(walk(child).paths(*IMAGE_SUFFIXES), key=Path))
     }
     if not found:
         raise InputError(f"{folder} has no images. Give it a folder of images for each class.")

@@ -7,15 +7,13 @@ from pathlib import Path
 import msgspec
 
 from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
-from maskrcnn_benchmark.data.formats.cache import cached
+from maskrcnn_benchmark.data.formats.cache import cached, once
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import locate_images
 from maskrcnn_benchmark.data.formats.labelme import is_labelme
 from maskrcnn_benchmark.data.formats.parsing import (
     HEAD_BYTES,
-    annotation_files,
     head,
-    nearest,
     read_json,
 )
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -67,6 +65,7 @@ _decode_mask = msgspec.json.Decoder(
 _decode_keypoints = msgspec.json.Decoder(list[float] | None, strict=False).decode
 
 
+@once
 def read_coco(
     ann_file: str | os.PathLike[str], root: str | os.PathLike[str] | None = None
 ) -> AnnotationTable:
@@ -127,26 +126,32 @@ def _plain_id(value: int | str) -> int | str:
     return value
 
 
-def _is_coco(path: Path) -> bool:
+def _recognises(path: Path) -> bool:
     """A usual name is enough, so that a damaged file gets the reader's message."""
-    name, start = path.stem.lower(), head(path)
-    if name.startswith(_OTHER_COCO_TASKS) or start.lstrip().startswith(b"[") or is_labelme(path):
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    start = head(path)
+    if start.lstrip().startswith(b"[") or is_labelme(path):
         return False
     # A short file of categories alone is the notes.json of Label Studio's YOLO export.
     has_long_list = path.stat().st_size > HEAD_BYTES and _CATEGORIES_KEY.search(start)
-    return bool(_COCO_NAME.fullmatch(name) or _COCO_KEY.search(start) or has_long_list)
+    return bool(_COCO_NAME.fullmatch(path.stem.lower()) or _COCO_KEY.search(start) or has_long_list)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    files = [file for file in annotation_files(folder, ".json") if _is_coco(file)]
-    return [file for file in files if not file.name.startswith("person_keypoints")] or files
+def _excuse(path: Path) -> str:
+    if path.name.lower().startswith(_OTHER_COCO_TASKS):
+        return "it is for another of COCO's tasks"
+    twin = path.with_name(path.name.replace("person_keypoints", "instances", 1))
+    if twin != path and twin.is_file():
+        return "the instances beside it are read. To train on keypoints, name it"
+    return ""
 
 
 FORMAT = Format(
     "COCO",
-    recognises=lambda path: path.suffix.lower() == ".json" and path.is_file() and _is_coco(path),
-    read=lambda path, _: read_coco(path),
+    read=lambda path, _: read_coco(path, None),
+    recognises=_recognises,
     suffixes=(".json",),
-    find_files=lambda top: nearest(top, _files_in),
-    factory=lambda path: ("COCODataset", {"ann_file": path, "root": None}),
+    excuse=_excuse,
+    factory=lambda path, _: ("COCODataset", {"ann_file": path, "root": None}),
 )

@@ -19,7 +19,7 @@ from maskrcnn_benchmark.data.formats.drawings import (
 )
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
-from maskrcnn_benchmark.data.formats.parsing import files_in, head, nearest, read_xml
+from maskrcnn_benchmark.data.formats.parsing import head, read_xml
 from maskrcnn_benchmark.data.splits import split_in
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -135,6 +135,5 @@ FORMAT = Format(
     recognises=_is_cvat,
     read=read_cvat,
     suffixes=(".xml",),
-    find_files=lambda top: nearest(top, lambda f: [*filter(_is_cvat, files_in(f, ".xml"))]),
-    splits={".xml": _splits},
+    splits=_splits,
 )

@@ -8,30 +8,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data.formats.pairing import LabelFiles
+from maskrcnn_benchmark.data.formats.writing import Destination
+from maskrcnn_benchmark.data.media.finding import Tree
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """A format of annotations. A source is the file or folder that holds one data set."""
 
     name: str
-    recognises: Callable[[Path], bool]
-    """Whether a source is in this format."""
     read: Callable[[Path, str | None], AnnotationTable]
-    """The table of a source, or of one split of a file that describes several."""
+    """The table of a source, or of one split of it. Its `accounts` name the files it claims."""
+    recognises: Callable[[Path], bool] = lambda source: False
+    """Whether a file, or a folder that is not read by its `label_files`, is in this format."""
     suffixes: tuple[str, ...] = ()
-    """A file that no format recognises goes to the first with its suffix, which names the fault."""
-    find_files: Callable[[Path], list[Path]] = lambda top: []
-    """The files in or near a folder that list images. Any such file wins over `find_folders`."""
-    find_folders: Callable[[Path], list[Path]] = lambda top: []
-    """The sources in or near a folder that have a label file for each image."""
-    splits: Mapping[str, Callable[[Path], Iterable[str] | None]] = field(default_factory=dict)
-    """By a file's suffix, a function that gives its splits, or None if it is read whole."""
-    factory: Callable[[Path], tuple[str, dict[str, Any]]] | None = None
+    """Those of such files. One that no format recognises goes to the first with its suffix."""
+    label_files: LabelFiles | None = None
+    """For a format with a file for each image. A folder of those is a source."""
+    find_folders: Callable[[Tree], Iterable[Path]] = lambda tree: ()
+    """Any other folders that are sources."""
+    splits: Callable[[Path], Iterable[str] | None] = lambda file: None
+    """The splits of a file that describes several, or None if it is read whole."""
+    excuse: Callable[[Path], str] = lambda file: ""
+    """Why a file that belongs to the format is not meant to be read, if it is not."""
+    factory: Callable[[Path, str | None], tuple[str, dict[str, Any]]] | None = None
     """The name and arguments of the format's own class in `data.datasets`, if it has one."""
+    writers: Mapping[str, Callable[[Destination], None]] = field(default_factory=dict)
+    """By its name in `--format`, a function that fills a destination, and says what is lost."""
 
 
 @dataclass(frozen=True)

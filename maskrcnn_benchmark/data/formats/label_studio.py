@@ -19,7 +19,7 @@ from maskrcnn_benchmark.data.formats.drawings import (
 )
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
-from maskrcnn_benchmark.data.formats.parsing import annotation_files, head, nearest, read_json
+from maskrcnn_benchmark.data.formats.parsing import head, read_json
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -149,7 +149,4 @@ FORMAT = Format(
     recognises=_is_export,
     read=lambda path, _: read_label_studio(path),
     suffixes=(".json",),
-    find_files=lambda top: nearest(
-        top, lambda f: [*filter(_is_export, annotation_files(f, ".json"))]
-    ),
 )

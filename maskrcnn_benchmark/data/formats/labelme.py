@@ -3,22 +3,20 @@
 import math
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, ellipse, tabulate
 from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.pairing import LabelFiles, pair_files
 from maskrcnn_benchmark.data.formats.parsing import (
-    annotation_files,
-    files_under,
     head,
-    nearest,
     read_json,
 )
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
-from maskrcnn_benchmark.data.splits import split_of
-from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 _KEY = re.compile(rb'\s*\{.*?"(shapes|imageData|imagePath)"\s*:', re.DOTALL)
@@ -44,30 +42,23 @@ def is_labelme(path: Path) -> bool:
     return bool(_KEY.match(start)) and not _COCO_KEY.search(start)
 
 
-def read_labelme(folder: Path) -> AnnotationTable:
-    """Read the files at any depth. An image without one has not been labelled, and is left out."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is labelme's file for one image. Name its folder.")
-    images = list(files_under(folder, IMAGE_SUFFIXES))
-    beside = {image.with_suffix(""): image for image in images}
-    named: dict[str, list[Path]] = {}
-    for image in images:
-        named.setdefault(image.name, []).append(image)
-    drawings = []
-    for path in files_under(folder, (".json",)):
-        twin = beside.get(path.with_suffix(""))
-        if not (twin or is_labelme(path)):
-            continue
+def read_labelme(folder: Path, split: str | None = None) -> AnnotationTable:
+    """The files at any depth. An image without one has not been labelled, and is left out."""
+    pairs = pair_files(folder, _LABEL_FILES).of_split(split)
+    drawings, read, unread = [], [], []
+    for label in sorted([*pairs.images, *pairs.lone]):
+        path = Path(label)
         content = read_json(path, _File, "a labelme file")
-        written = path.parent / (content.image_path or f"{path.stem}.jpg").replace("\\", "/")
-        namesakes = named.get(written.name, [])
-        # Renaming a pair of files leaves the old name inside, which may now be another image's.
-        found = twin if twin and twin.stem != written.stem else written
-        if not os.path.isfile(found):
-            found = twin or (namesakes[0] if len(namesakes) == 1 else written)
-        name = Path(os.path.relpath(found, folder)).as_posix()
-        drawings.append(_drawing(path, content, name))
-    return tabulate(folder, folder, drawings)
+        # Renaming a pair of files leaves the old name inside, so that name counts only second.
+        written = path.parent / (content.image_path or "").replace("\\", "/")
+        is_image = written.suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(written)
+        if label in pairs.images or is_image:
+            name = Path(os.path.relpath(pairs.images.get(label, written), folder)).as_posix()
+            drawings.append(_drawing(path, content, name))
+            read.append(label)
+        else:
+            unread.append(label)
+    return replace(tabulate(folder, folder, drawings), accounts=Accounts(read, unread=unread))
 
 
 def _drawing(path: Path, content: _File, file_name: str) -> Drawing:
@@ -92,18 +83,19 @@ def _drawing(path: Path, content: _File, file_name: str) -> Drawing:
     return drawing
 
 
+def _named_image(path: Path) -> str:
+    return read_json(path, _File, "a labelme file").image_path or ""
+
+
 def _recognises(path: Path) -> bool:
-    files = files_under(path, (".json",)) if path.is_dir() else [path]
-    return any(file.suffix.lower() == ".json" and is_labelme(file) for file in files)
+    return path.suffix.lower() == ".json" and is_labelme(path)
 
 
-def _find(top: Path) -> list[Path]:
-    def sources_in(folder: Path) -> list[Path]:
-        return [folder] if any(map(is_labelme, annotation_files(folder, ".json"))) else []
-
-    sources = nearest(top, lambda folder: nearest(folder, sources_in))
-    # Folders by class or by day are one data set.
-    return [top] if sources and not any(split_of(source, top) for source in sources) else sources
+def _read(source: Path, split: str | None) -> AnnotationTable:
+    if not source.is_dir():
+        raise InputError(f"{source} is labelme's file for one image. Name its folder.")
+    return read_labelme(source, split)
 
 
-FORMAT = Format("labelme", _recognises, lambda path, _: read_labelme(path), find_folders=_find)
+_LABEL_FILES = LabelFiles(".json", is_labelme, _named_image)
+FORMAT = Format("labelme", _read, _recognises, label_files=_LABEL_FILES)

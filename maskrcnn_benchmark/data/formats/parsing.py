@@ -3,7 +3,6 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
 from xml.etree import ElementTree
@@ -30,29 +29,8 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
     return [path for path in children(folder) if path.suffix.lower() in suffixes and path.is_file()]
 
 
-def files_under(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
-    """The files at any depth in a folder. Links to folders inside it are not followed."""
-    for path in children(folder):
-        if not path.is_dir():
-            if path.suffix.lower() in suffixes:
-                yield path
-        elif not path.is_symlink():
-            yield from files_under(path, suffixes)
-
-
 def folders_in(folder: Path) -> list[Path]:
     return [child for child in children(folder) if child.is_dir()]
-
-
-def nearest(top: Path, sources_in: Callable[[Path], list[Path]]) -> list[Path]:
-    """The sources in the folder itself, or else those in the folders that it holds."""
-    return sources_in(top) or [source for child in folders_in(top) for source in sources_in(child)]
-
-
-def annotation_files(folder: Path, suffix: str) -> list[Path]:
-    """The files in a folder and in its `annotations/`."""
-    inner = [path for path in children(folder) if path.name.lower() == "annotations"]
-    return [file for place in (folder, *inner) for file in files_in(place, suffix)]
 
 
 def head(path: Path) -> bytes:

@@ -5,27 +5,30 @@ A folder of XML files without a split file, as LabelImg and Roboflow write it, i
 
 import math
 import os
+import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
+from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.pairing import LabelFiles, Pairs, pair_files
 from maskrcnn_benchmark.data.formats.parsing import (
-    annotation_files,
-    children,
     files_in,
     folded,
-    nearest,
+    folders_in,
+    head,
     read_lines,
     read_xml,
 )
-from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
-from maskrcnn_benchmark.data.splits import split_named
-from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.data.splits import parse_entry, split_named
+from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 VOC_NAMES = (
@@ -33,6 +36,7 @@ VOC_NAMES = (
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
     *("train", "tvmonitor"),
 )
+_ROOT = re.compile(rb"<(\w+:)?annotation[\s>]")
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
 
@@ -42,63 +46,49 @@ class _Object(NamedTuple):
     difficult: bool
 
 
+class _Files(NamedTuple):
+    id: str
+    label: str
+    image: str
+
+
 class _Annotation(NamedTuple):
     width: int
     height: int
     objects: list[_Object]
 
 
-class _Stems:
-    """A folder's files by their names without a suffix. Earlier `suffixes` are preferred."""
-
-    def __init__(self, folder: Path, suffixes: Sequence[str]) -> None:
-        files = children(folder)
-        self.paths = [p for suffix in suffixes for p in files if p.suffix.lower() == suffix]
-        self._exact = {path.stem: path for path in reversed(self.paths)}
-        self._folded = {folded(path.stem): path for path in reversed(self.paths)}
-        self.folder, self._suffix = folder, suffixes[0]
-
-    def find(self, stem: str) -> Path:
-        """The file, or the path where it should be."""
-        usual = self.folder / f"{stem}{self._suffix}"
-        return self._exact.get(stem) or self._folded.get(folded(stem), usual)
-
-
+@once
 def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[AnnotationTable, list[str]]:
     """The table of a split file or a folder, and its image ids in their order there.
 
-    Without `names`, classes come from the whole of `Annotations/`, so that all splits agree.
+    Without `names`, a split file's classes come from all XML files, so that all splits agree.
     """
-    whole = source.is_dir()
-    if whole:
-        files = _first_filled(source, ("Annotations", "annotations"), (".xml",))
-        images = _first_filled(source, ("JPEGImages", "images"), IMAGE_SUFFIXES)
-        ids = [path.stem for path in files.paths]
-        if not ids:
-            raise InputError(
-                f"{source} holds no VOC XML files. Name an annotation file in DATASETS."
-            )
+    place, split = parse_entry(source)
+    if place.is_dir():
+        pairs = pair_files(place, _LABEL_FILES).of_split(split)
+        files, unread = _in_folder(pairs)
     else:
-        ids = read_lines(source)
-        folder = Path(os.path.abspath(source)).parent.parent.parent
-        files = _Stems(folder / "Annotations", (".xml",))
-        images = _Stems(folder / "JPEGImages", IMAGE_SUFFIXES)
-    parsed = {path: _read_annotation(path) for path in map(files.find, ids)}
+        pairs = pair_files(place.parent.parent.parent, _LABEL_FILES)
+        files, unread = _listed(place, pairs), []
+    parsed = {label: _read_annotation(Path(label)) for _, label, _ in files}
+    listed, name_lists = _listed_names(pairs.top)
     if names is None:
-        found = _all_names(files.paths, parsed)
+        found = _all_names([] if place.is_dir() else [*pairs.images, *pairs.lone], parsed)
         # A folder sees only its own split's names, which say nothing of the other splits'.
-        names = sorted(found) if whole else _class_names(found)
+        names = sorted(found) if place.is_dir() else _class_names(found)
+        names = listed if listed and found <= set(listed) else names
 
-    builder = TableBuilder(source, images.folder)
+    root = Path(os.path.commonpath({os.path.dirname(image) for *_, image in files} or {pairs.top}))
+    builder = TableBuilder(source, root)
     for label, name in enumerate(names, 1):
         builder.add_class(label, name)
     labels = {folded(name): label for label, name in enumerate(names, 1)}
     labels |= {name: label for label, name in enumerate(names, 1)}
     added = set()
-    for id in ids:
-        path = files.find(id)
+    for id, path, image in files:
         width, height, objects = parsed[path]
-        builder.add_image(id, os.path.relpath(images.find(id), images.folder), width, height)
+        builder.add_image(id, image[len(os.path.join(root, "")) :], width, height)
         if id in added:
             continue
         added.add(id)
@@ -111,22 +101,67 @@ def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[Annotati
                 )
             area = max(box[2], 0) * max(box[3], 0)
             builder.add_object(id, label, id=number, box=box, area=area, crowd=difficult)
-    return builder.build(), list(dict.fromkeys(ids))
+    table = replace(builder.build(), accounts=Accounts(list(parsed), name_lists, unread))
+    return table, list(dict.fromkeys(id for id, _, _ in files))
 
 
-def _first_filled(top: Path, folders: Sequence[str], suffixes: Sequence[str]) -> _Stems:
-    """The first of `folders` that has such files, or else `top` itself."""
-    filled = (stems for name in folders if (stems := _Stems(top / name, suffixes)).paths)
-    return next(filled, None) or _Stems(top, suffixes)
+def _in_folder(pairs: Pairs) -> tuple[list[_Files], list[str]]:
+    """The files that have images, and the XML files that have none."""
+    images, unread = dict(pairs.images), []
+    spare = defaultdict(list)
+    for image in pairs.unlabelled if pairs.lone else ():
+        spare[folded(os.path.basename(image))].append(image)
+    for label in pairs.lone:  # It may have been renamed, and still name its image inside.
+        if (
+            len(named := spare.pop(folded(PureWindowsPath(_named_image(Path(label))).name), []))
+            == 1
+        ):
+            images[label] = named[0]
+        else:
+            unread.append(label)
+    if not images:
+        raise InputError(
+            f"The VOC XML files in {pairs.top} have no images. Put each beside its image, or the "
+            "folders of XML files and of images beside each other."
+        )
+    start = len(os.path.join(os.path.commonpath({*map(os.path.dirname, images)}), ""))
+    ids = {label: label[start:].rpartition(".")[0].replace(os.sep, "/") for label in images}
+    return [_Files(ids[label], label, images[label]) for label in sorted(images)], unread
 
 
-def _all_names(paths: Iterable[Path], parsed: dict[Path, _Annotation]) -> set[str]:
+def _listed(split_file: Path, pairs: Pairs) -> list[_Files]:
+    """A file that is missing gets the path where it should be."""
+    labels = [*pairs.images, *pairs.lone, *pairs.ambiguous]
+    by_id: dict[str, list[str]] = defaultdict(list)
+    for label in labels:
+        parts = Path(label).with_suffix("").parts[len(pairs.top.parts) :]
+        by_id[folded("/".join(parts[1:]))].append(label)
+    files = []
+    for id in read_lines(split_file):
+        usual = os.path.join(pairs.top, "Annotations", f"{id}.xml")
+        options = by_id.get(folded(id.replace("\\", "/")), [])
+        options = [label for label in options if label in pairs.images] or options
+        label = usual if usual in options or not options else options[0]
+        if label in pairs.ambiguous:
+            raise InputError(pairs.ambiguous[label])
+        image = pairs.images.get(label) or os.path.join(pairs.top, "JPEGImages", f"{id}.jpg")
+        files.append(_Files(id, label, image))
+    return files
+
+
+def _listed_names(top: Path) -> tuple[list[str], list[str]]:
+    """The classes in LabelImg's `classes.txt`, which gives their order, and that file."""
+    file = top / "classes.txt"
+    return (list(dict.fromkeys(read_lines(file))), [str(file)]) if file.is_file() else ([], [])
+
+
+def _all_names(paths: Iterable[str], parsed: dict[str, _Annotation]) -> set[str]:
     annotations = list(parsed.values())
     for path in paths:
         if path not in parsed:
             # A faulty file is reported by the split that lists it.
             with suppress(InputError):
-                annotations.append(_read_annotation(path))
+                annotations.append(_read_annotation(Path(path)))
     return {item.name for annotation in annotations for item in annotation.objects}
 
 
@@ -178,31 +213,49 @@ def _number(element: ElementTree.Element, field: str, place: str) -> float:
     raise InputError(f"{place}: {field} is {found}. It must be a number such as 12 or 12.5.")
 
 
-def _is_folder(path: Path) -> bool:
-    return bool(annotation_files(path, ".xml"))
+def _named_image(path: Path) -> str:
+    return _text(read_xml(path), "filename")
 
 
-def _lists_in(folder: Path) -> list[Path]:
-    lists = files_in(folder / "ImageSets" / "Main", ".txt")
-    # VOC has a list for each class too, such as cat_train.txt.
-    return [file for file in lists if split_named(file.stem)] or lists
+def _is_split_file(path: Path) -> bool:
+    folders = [part.lower() for part in path.parent.parts[-2:]]
+    return path.suffix.lower() == ".txt" and folders == ["imagesets", "main"]
 
 
-def _find_folders(top: Path) -> list[Path]:
-    return nearest(top, lambda outer: nearest(outer, lambda f: [f] if _is_folder(f) else []))
+def _excuse(path: Path) -> str:
+    if path.suffix.lower() == ".xml":
+        is_listed = path.stem in _listed_for_other_tasks(path.parent.parent)
+        return "it is listed for another of VOC's tasks" if is_listed else ""
+    if path.parent.parent.name.lower() != "imagesets":
+        return ""
+    if not _is_split_file(path):
+        return "it lists the images of another of VOC's tasks"
+    has_splits = any(split_named(file.stem) for file in files_in(path.parent, ".txt"))
+    return "it lists the images of one class" if has_splits and not split_named(path.stem) else ""
 
 
-def _factory(path: Path) -> tuple[str, dict[str, Any]]:
+@once
+def _listed_for_other_tasks(top: Path) -> set[str]:
+    lists = [f for task in folders_in(top / "ImageSets") for f in files_in(task, ".txt")]
+    return {line.split()[0] for f in lists if not _is_split_file(f) for line in read_lines(f)}
+
+
+def _entry(path: Path, split: str | None) -> Path:
+    return Path(f"{path}#{split}") if split else path
+
+
+def _factory(path: Path, split: str | None) -> tuple[str, dict[str, Any]]:
     top = path if path.is_dir() else path.parent.parent.parent
-    return "PascalVOCDataset", {"data_dir": top, "split": str(path)}
+    return "PascalVOCDataset", {"data_dir": top, "split": str(_entry(path, split))}
 
 
+_LABEL_FILES = LabelFiles(".xml", lambda path: bool(_ROOT.search(head(path))), _named_image)
 FORMAT = Format(
     "Pascal VOC",
-    recognises=_is_folder,
-    read=lambda path, _: read_voc(path)[0],
+    read=lambda path, split: read_voc(_entry(path, split), None)[0],
+    recognises=_is_split_file,
     suffixes=(".txt",),
-    find_files=lambda top: nearest(top, _lists_in),
-    find_folders=_find_folders,
+    label_files=_LABEL_FILES,
+    excuse=_excuse,
     factory=_factory,
 )

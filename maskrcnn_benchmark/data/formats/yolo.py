@@ -1,28 +1,34 @@
 """Read YOLO's labels: a text file for each image, with coordinates as shares of its size."""
 
-import dataclasses
+import functools
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+
+from PIL import Image
 
 from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, corners, tabulate
 from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.pairing import (
+    LabelFiles,
+    Pairs,
+    holds_images,
+    pair_files,
+    real_paths,
+)
 from maskrcnn_benchmark.data.formats.parsing import (
-    children,
-    files_in,
-    files_under,
-    folders_in,
     head,
-    nearest,
     read_lines,
     read_text,
 )
 from maskrcnn_benchmark.data.formats.yolo_settings import (
     YAML_SUFFIXES,
     Settings,
-    is_name_list,
+    named_splits,
     read_settings,
     resolve,
     settings_files,
@@ -31,7 +37,7 @@ from maskrcnn_benchmark.data.formats.yolo_settings import (
 )
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.splits import split_in, split_named
-from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 _LABEL_LINE = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.,\deE]+){4}")
@@ -39,93 +45,100 @@ _MOST_SHARE = 2
 """A coordinate beyond this many image sizes is in pixels or percent."""
 
 
-def _is_folder(folder: Path) -> bool:
-    """Whether it has labels in `labels/`, beside its images, or in its twin under `labels/`."""
-    images = _image_folder(folder)
-    labels = _label_folder(images)
-    if labels != images:
-        return any(not is_name_list(path) for path in files_under(labels, (".txt",)))
-    stems = {path.stem for path in files_in(images, *IMAGE_SUFFIXES)}
-    return any(path.stem in stems or _is_labels(path) for path in files_in(labels, ".txt"))
-
-
-def _is_image_list(path: Path) -> bool:
-    first = head(path).strip().split(b"\n")[0].decode(errors="replace")
-    return path.parent.name != "Main" and first.strip().lower().endswith(IMAGE_SUFFIXES)
-
-
 def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
-    """Read a folder, a list of images or a YAML file's split. An unlabelled image is empty."""
-    if split is None:
-        if source.suffix.lower() in YAML_SUFFIXES and not source.is_dir():
+    """Read a folder, a list of images, or a split of a YAML file or of a folder."""
+    others = []
+    if _is_settings(source):
+        if split is None:
             raise InputError(f"{source} describes several splits. Name one, as in {source}#train.")
-        folder = source if source.is_dir() else source.parent
-        places, settings = [source], settings_near(folder, _label_folder(_image_folder(folder)))
+        settings, places = read_settings(source), split_places(source, split)
+        parts = [_folder(place, True) if place.is_dir() else _listed(place) for place in places]
+        pairs, others = functools.reduce(Pairs.joined, parts), list(map(str, places))
     else:
-        splits, settings = split_places(source), read_settings(source)
-        if split not in splits:
-            raise InputError(f"{source} names no {split} data that exists. Correct its path there.")
-        places = splits[split]
-    images = [image for place in places for image in _images(place)]
-    root = Path(os.path.commonpath([image.parent for image in images]))
-    folders = {image.parent for image in images}
-    label_folders = {folder: _label_folder(folder) for folder in folders}
-    unclaimed = {
-        (path.parent, path.stem): path
-        for folder in sorted(set(label_folders.values()))
-        for path in files_in(folder, ".txt")
-    }
-    labels = [unclaimed.get((label_folders[image.parent], image.stem)) for image in images]
-    names = _distinct(settings.classes)
-    drawings = []
-    for image, path in zip(images, labels, strict=True):
-        size = read_size(image)
-        shapes = list(_shapes(path, size, settings, names)) if path else []
-        drawings.append(Drawing(image.relative_to(root).as_posix(), *size, shapes))
-    # A list of images may well leave out some of a folder's.
-    spare = set(unclaimed.values()) - set(labels) if all(map(Path.is_dir, places)) else set()
-    repairs = [
-        f"labels without an image, dropped: {p}" for p in sorted(spare) if p and _is_labels(p)
-    ]
+        settings, pairs = (
+            None,
+            _folder(source, False, split) if source.is_dir() else _listed(source),
+        )
+    labels: dict[str, str | None] = dict.fromkeys(pairs.unlabelled)
+    labels |= {image: label for label, image in pairs.images.items()}
+    if not labels:
+        raise InputError(
+            f"{source} has no images for its labels. Put them in images/ beside labels/, or beside "
+            "their labels."
+        )
+    near = functools.cache(lambda folder: settings or settings_near(Path(folder), pairs.top))
+    root = os.path.commonpath({os.path.dirname(image) for image in labels})
+    drawings, used = [], {}
+    for image, label in labels.items():
+        size, shapes = read_size(image), []
+        if label:
+            own = used[os.path.dirname(label)] = near(os.path.dirname(label))
+            shapes = list(_shapes(Path(label), size, own, _distinct(own.classes)))
+        drawings.append(Drawing(image[len(os.path.join(root, "")) :], *size, shapes))
+    every = list(used.values()) or [near(str(pairs.top))]
+    if len({bool(own.classes) for own in every}) > 1:
+        bare = next(folder for folder, own in used.items() if not own.classes)
+        raise InputError(
+            f"The labels in {bare} have no class names, but those in other folders do. Put the "
+            "right classes.txt there."
+        )
     numbers = {shape.name for drawing in drawings for shape in drawing.shapes}
-    classes = list(names.values()) or sorted(numbers, key=int)
-    keypoint_names = next(iter(settings.kpt_names.values()), [])
-    table = tabulate(source, root, drawings, classes, keypoint_names, repairs)
-    if settings.flip_idx and table.keypoints.shape[1]:
-        return dataclasses.replace(table, keypoint_flips=tuple(settings.flip_idx))
+    names = [name for own in every for name in _distinct(own.classes).values()]
+    keypoint_names = next(iter(every[0].kpt_names.values()), [])
+    table = tabulate(
+        source, Path(root), drawings, names or sorted(numbers, key=int), keypoint_names
+    )
+    others += {own.file for own in every if own.file}
+    background = [image for image, label in labels.items() if not label]
+    table = replace(table, accounts=Accounts(list(pairs.images), others, pairs.lone, background))
+    if every[0].flip_idx and table.keypoints.shape[1]:
+        return replace(table, keypoint_flips=tuple(every[0].flip_idx))
     return table
 
 
-def _is_labels(path: Path) -> bool:
-    return bool(_LABEL_LINE.match(head(path)))
+def _folder(folder: Path, is_given: bool, split: str | None = None) -> Pairs:
+    """A folder's pairs. Only the images that are background stay in `unlabelled`.
+
+    Those are the ones among labelled images, or under the same `images/` as some. In a folder that
+    a YAML file gives, and that has no `images/`, they all are.
+    """
+    pairs = pair_files(folder, _LABEL_FILES).of_split(split)
+    labelled = {Path(place) for place in map(os.path.dirname, pairs.images.values())}
+    shared = {up for place in labelled for up in (place, *place.parents) if holds_images(up.name)}
+    shared = {up for up in shared if up.is_relative_to(folder) or folder.is_relative_to(up)}
+    is_whole = is_given and not any(up.is_relative_to(folder) and up != folder for up in shared)
+
+    @functools.cache
+    def is_background(name: str) -> bool:
+        place = Path(name)
+        if place in labelled or is_whole:
+            return True
+        above = [up for up in shared if place.is_relative_to(up)]
+        inner = place.relative_to(folder).parts if place.is_relative_to(folder) else ()
+        is_other_split = not is_given and any(split_named(n) in ("val", "test") for n in inner)
+        return bool(above) and not is_other_split
+
+    kept = [image for image in pairs.unlabelled if is_background(os.path.dirname(image))]
+    return replace(pairs, unlabelled=[image for image in kept if _is_decodable(image)])
 
 
-def _image_folder(folder: Path) -> Path:
-    return next((p for p in children(folder) if p.name.lower() == "images" and p.is_dir()), folder)
+def _is_decodable(image: str) -> bool:
+    """False for a stray photo in a format that Pillow lacks, such as HEIC."""
+    return os.path.splitext(image)[1].lower() in Image.registered_extensions()
 
 
-def _label_folder(images: Path) -> Path:
-    """The same path with `labels` for its last `images`, or `labels/` inside, or the folder."""
-    parts = images.parts
-    twins = [
-        Path(*parts[:n], name, *parts[n + 1 :])
-        for n in reversed(range(len(parts)))
-        if parts[n].lower() == "images"
-        for name in ("labels", "Labels")
-    ]
-    return next((path for path in (*twins[:2], images / "labels") if path.is_dir()), images)
-
-
-def _images(place: Path) -> list[Path]:
-    if place.is_dir():
-        images = list(files_under(_image_folder(place), IMAGE_SUFFIXES))
-    else:
-        images = [resolve(line, place.parent) or place.parent / line for line in read_lines(place)]
-    if not images:
-        raise InputError(
-            f"{place} has no images. Put them in images/ beside labels/, or beside their labels."
-        )
-    return images
+def _listed(file: Path) -> Pairs:
+    """The pairs of the images in a list. Its folder may well hold others."""
+    images = [str(resolve(line, file.parent) or file.parent / line) for line in read_lines(file)]
+    inside, labels = os.path.join(file.parent, ""), {}
+    scopes = {file.parent if i.startswith(inside) else Path(os.path.dirname(i)) for i in images}
+    for pairs in (pair_files(scope, _LABEL_FILES) for scope in sorted(scopes)):
+        labels |= dict(zip(real_paths(pairs.images.values()), pairs.images, strict=True))
+        for message in pairs.ambiguous.values():
+            raise InputError(message)
+    found = dict(zip(real_paths(images), images, strict=True))
+    paired = {labels[real]: image for real, image in found.items() if real in labels}
+    return Pairs(file.parent, paired, unlabelled=[i for r, i in found.items() if r not in labels])
 
 
 def _distinct(names: dict[int, str]) -> dict[int, str]:
@@ -188,32 +201,44 @@ def _shape(
     return Shape(name, [(x * width, y * height) for x, y in box], keypoints=keypoints)
 
 
+def _is_labels(path: Path) -> bool:
+    start = head(path)
+    return not start.strip() or bool(_LABEL_LINE.match(start))
+
+
+def _is_settings(path: Path) -> bool:
+    return path.suffix.lower() in YAML_SUFFIXES and not path.is_dir()
+
+
+def _is_image_list(path: Path) -> bool:
+    first = head(path).strip().split(b"\n")[0].decode(errors="replace").strip().lower()
+    return first.endswith(IMAGE_SUFFIXES) and path.parent.parent.name.lower() != "imagesets"
+
+
 def _recognises(path: Path) -> bool:
-    if path.is_dir():
-        return _is_folder(path)
-    return path.suffix.lower() == ".txt" and _is_image_list(path)
+    if _is_settings(path):
+        return path in settings_files(path.parent)
+    return path.suffix.lower() == ".txt" and path.is_file() and _is_image_list(path)
 
 
-def _splits(file: Path) -> list[str]:
-    places = split_places(file)
-    return [split for split in places if split == "train" or places[split] != places.get("train")]
+def _excuse(path: Path) -> str:
+    """A list of images is a split only if it is named for one, and if some of them have labels."""
+    if path.suffix.lower() != ".txt" or not _is_image_list(path):
+        return ""
+    if not split_in(path.stem):
+        return "it lists images, but its name is no split's"
+    with suppress(InputError):
+        return "" if _listed(path).images else "the images that it lists have no YOLO labels"
+    return ""
 
 
-def _sources_in(folder: Path) -> list[Path]:
-    inner = folders_in(folder / "images") + folders_in(folder)
-    splits = [child for child in inner if split_in(child.name) and _is_folder(child)]
-    if splits or not _is_folder(folder):
-        return splits
-    lists = [file for file in files_in(folder, ".txt") if split_named(file.stem)]
-    return lists if any(map(_is_image_list, lists)) else [folder]
-
-
+_LABEL_FILES = LabelFiles(".txt", _is_labels)
 FORMAT = Format(
     "YOLO",
-    recognises=_recognises,
     read=read_yolo,
-    suffixes=(".txt", *YAML_SUFFIXES),
-    find_files=lambda top: nearest(top, settings_files),
-    find_folders=lambda top: nearest(top, _sources_in),
-    splits=dict.fromkeys(YAML_SUFFIXES, _splits),
+    recognises=_recognises,
+    suffixes=(*YAML_SUFFIXES, ".txt"),
+    label_files=_LABEL_FILES,
+    splits=lambda file: named_splits(file) if _is_settings(file) else None,
+    excuse=_excuse,
 )

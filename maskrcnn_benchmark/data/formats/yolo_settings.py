@@ -1,5 +1,6 @@
 """What a YOLO data set says of itself: its `data.yaml`, or a bare list of class names."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import msgspec
 import yaml
 
 from maskrcnn_benchmark.data.checks.limits import MAX_KEYPOINTS
+from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.parsing import children, files_in, head, read_text
 from maskrcnn_benchmark.data.splits import split_in, split_named
 from maskrcnn_benchmark.errors import InputError
@@ -17,7 +19,8 @@ YAML_SUFFIXES = (".yaml", ".yml")
 
 _NAMES_KEY = re.compile(rb"""(^|[{,\r])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
 _NAME_LISTS = re.compile(r"classes\.txt|.*\.names|_darknet\.labels", re.IGNORECASE)
-_INNER_FOLDER = re.compile(r"images|obj_.*", re.IGNORECASE)
+_INNER_FOLDER = re.compile(r"images|labels|obj(_.*)?", re.IGNORECASE)
+_OF_ROBOFLOW = ("../valid/images", "../test/images")
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -28,6 +31,8 @@ class Settings(msgspec.Struct):
     flip_idx: list[_Index] = []
     path: str = ""
     splits: dict[str, str | list[str]] = {}
+    file: str = ""
+    """Where these were read from."""
 
     @property
     def classes(self) -> dict[int, str]:
@@ -36,6 +41,7 @@ class Settings(msgspec.Struct):
         return {index: name for index, name in sorted(pairs) if name.strip()}
 
 
+@once
 def settings_files(folder: Path) -> list[Path]:
     found = [path for path in files_in(folder, *YAML_SUFFIXES) if _NAMES_KEY.search(head(path))]
     usual = [path for path in files_in(folder, *YAML_SUFFIXES) if path.stem.lower() == "data"]
@@ -46,6 +52,7 @@ def is_name_list(path: Path) -> bool:
     return bool(_NAME_LISTS.fullmatch(path.name))
 
 
+@once
 def read_settings(path: Path) -> Settings:
     try:
         # This loader leaves every scalar as text, so a class may be called "no" or "007".
@@ -53,6 +60,7 @@ def read_settings(path: Path) -> Settings:
         if isinstance(content, dict):
             splits = {split_named(key): value for key, value in content.items()}
             content = {key: value for key, value in content.items() if value not in ("", "null")}
+            content["file"] = str(path)
             content["splits"] = {split: value for split, value in splits.items() if split and value}
         settings = msgspec.convert(content, Settings, strict=False)
     except (yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
@@ -66,49 +74,69 @@ def read_settings(path: Path) -> Settings:
     return settings
 
 
-def settings_near(folder: Path, labels: Path) -> Settings:
-    """The settings in the folder, its labels' folder or the top of its data set, if any."""
-    places = [folder, labels, folder / "labels"]
-    for inner in (folder, folder.parent):
-        if not (split_in(inner.name) or _INNER_FOLDER.fullmatch(inner.name)):
-            break
-        places += [inner.parent, inner.parent / "labels"]
-    for place in places:
+def settings_near(labels: Path, top: Path) -> Settings:
+    """The nearest from a folder of `labels` up to the `top` of its data set. There may be none.
+
+    Where `top` is only a split's folder, the data set goes on above it.
+    """
+    for _ in range(2):
+        if split_in(top.name) or _INNER_FOLDER.fullmatch(top.name):
+            top = top.parent
+    above = [folder for folder in (labels, *labels.parents) if folder.is_relative_to(top)]
+    for place in [p for folder in above or [labels, top] for p in (folder, folder / "labels")]:
         if files := settings_files(place):
             return read_settings(files[0])
         if lists := [path for path in children(place) if is_name_list(path)]:
-            return Settings(read_text(lists[0]).splitlines())
+            return Settings(read_text(lists[0]).splitlines(), file=str(lists[0]))
     return Settings()
 
 
-def split_places(path: Path) -> dict[str, list[Path]]:
-    """The folders and image lists of each split in a YAML file.
+def named_splits(path: Path) -> list[str]:
+    """The splits of a YAML file, without one that repeats `train`.
 
-    Exports name "val" and "test" whether they have them or not, so an absent one is left out.
+    Roboflow's exports name a validation and a test folder whether they have them or not.
     """
-    settings, places = read_settings(path), {}
-    for split, written in settings.splits.items():
-        names = [written] if isinstance(written, str) else written
-        found = [resolve(name, path.parent, settings.path) for name in names]
-        if all(found):
-            places[split] = [place for place in found if place]
-        elif split == "train" or any(found):
+    settings = read_settings(path)
+    splits = settings.splits
+    is_roboflows = splits.get("train") == "../train/images"
+
+    def is_left_out(split: str) -> bool:
+        places = [resolve(name, path.parent, settings.path) for name in _names(splits[split])]
+        if is_roboflows and splits[split] in _OF_ROBOFLOW and not any(places):
+            return True
+        trained = [
+            resolve(name, path.parent, settings.path) for name in _names(splits.get("train", []))
+        ]
+        return split != "train" and places == trained and all(places)
+
+    return [split for split in splits if not is_left_out(split)]
+
+
+def split_places(path: Path, split: str) -> list[Path]:
+    """The folders and image lists of one split in a YAML file."""
+    settings, places = read_settings(path), []
+    if not settings.splits.get(split):
+        raise InputError(f"{path} names no {split} data. Add it there.")
+    for name in _names(settings.splits[split]):
+        if (place := resolve(name, path.parent, settings.path)) is None:
             raise InputError(
-                f"{path}: {split} is {names[found.index(None)]}, which does not exist. "
-                "Write it relative to that file."
+                f"{path}: {split} is {name}, which does not exist. Write it relative to that file."
             )
+        places.append(place)
     return places
 
 
+def _names(written: str | list[str]) -> list[str]:
+    return [written] if isinstance(written, str) else written
+
+
 def resolve(name: str, here: Path, base: str = "") -> Path | None:
-    """The longest tail of a path that lies under `here`, or else the path as written.
+    """The path as written if it exists, or else its longest tail that lies under `here`.
 
     Exports keep the folders of the machine that made them, and Roboflow's start with `../`.
     """
     written = Path(base.replace("\\", "/"), name.strip().replace("\\", "/"))
     parts = [part for part in written.parts if part not in ("..", written.anchor)]
-    tails = [Path(*parts[start:]) for start in range(len(parts))]
-    # A tail of one part, such as "images", says too little to overrule a path that exists.
-    options = [*tails[:-1], written, *tails[-1:]]
+    options = itertools.chain([written], (Path(*parts[start:]) for start in range(len(parts))))
     found = next((here / option for option in options if os.path.exists(here / option)), None)
     return found and Path(os.path.abspath(found))

@@ -1,16 +1,87 @@
-"""Find the images and videos among a user's files and folders."""
+"""List a user's folders, and find the images and videos in them."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path, PurePosixPath
 
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
+from maskrcnn_benchmark.data.splits import split_named
 
 SKIP_MARKER = ".maskrcnn-output"
 """A folder that holds this file was filled with drawn pictures, and is not searched."""
 
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mts"}
+
+
+_RUN_FILES = {"last_checkpoint", "metrics.jsonl"}
+_ULTRALYTICS_TASKS = {"detect", "segment", "pose", "obb"}
+
+
+@dataclass
+class Tree:
+    """The files at any depth in a folder, without hidden ones such as macOS's `._` twins.
+
+    Paths are text, since a large data set has millions.
+    """
+
+    files: dict[str, list[str]] = field(default_factory=dict)
+    """The sorted names in each folder. Folders that are reached through a link come last."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Folders that hold no data, with what each is."""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """Folders that cannot be listed, with the cause."""
+
+    def paths(self, *suffixes: str) -> Iterator[str]:
+        for folder, names in self.files.items():
+            yield from (folder + os.sep + n for n in names if n.lower().endswith(suffixes))
+
+
+def walk(top: str | os.PathLike[str]) -> Tree:
+    """Links are followed, unless they lead to a folder above them or lie in one seen before."""
+    tree, seen, top = Tree(), set(), os.fspath(top)
+    plain, linked = deque([top]), deque[str]()
+    while plain or linked:
+        folder = (plain or linked).popleft()
+        try:
+            with os.scandir(folder) as listing:
+                entries = [e for e in listing if not e.name.startswith((".", "__MACOSX"))]
+        except OSError as error:
+            tree.unreadable[folder] = str(error.strerror)
+            continue
+        entries.sort(key=attrgetter("name"))
+        inner = [e for e in entries if (os.path.isdir(e) if e.is_symlink() else e.is_dir())]
+        kinds = (e for e in entries if e.is_symlink() or e.is_file())  # no pipes or devices
+        names = sorted({entry.name for entry in kinds} - {entry.name for entry in inner})
+        if folder != top and (kind := _kind_of_output(Path(folder), names)):
+            tree.passed_over[folder] = kind
+            continue
+        tree.files[folder], real = names, os.path.realpath(folder)
+        for entry in inner:
+            if not entry.is_symlink():
+                plain.append(entry.path)
+            elif real not in seen and not _leads_up(entry.path):
+                linked.append(entry.path)
+        seen.add(real)
+    return tree
+
+
+def _leads_up(link: str) -> bool:
+    target = Path(link).resolve()
+    return any(parent.resolve().is_relative_to(target) for parent in Path(link).parents)
+
+
+def _kind_of_output(folder: Path, names: Sequence[str]) -> str:
+    if (folder / SKIP_MARKER).exists():
+        return "predictions"
+    is_run = _RUN_FILES.intersection(names) or {"args.yaml", "results.csv"}.issubset(names)
+    if is_run and not split_named(folder.name):  # A run may have been started in a split's folder.
+        return "a run"
+    if folder.parent.name == "runs" and folder.name in _ULTRALYTICS_TASKS:
+        return "runs of Ultralytics"
+    return "installed packages" if "pyvenv.cfg" in names or folder.name == "node_modules" else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +103,7 @@ def find_media(inputs: Sequence[str], complain: Callable[[str], None]) -> list[M
         path = Path(os.path.abspath(os.path.expanduser(given)))
         if not os.path.exists(path):
             complain(f"{given} does not exist.")
-        elif found := list(_search(path, (), complain)) if path.is_dir() else [path]:
+        elif found := _search(path, complain) if path.is_dir() else [path]:
             paths += found
             folders.append((path if path.is_dir() else path.parent).parts)
         else:
@@ -48,20 +119,8 @@ def _with_drive(path: Path) -> tuple[str, ...]:
     return ("".join(filter(str.isalnum, path.drive)), *path.parts[1:])
 
 
-def _search(
-    folder: Path, above: tuple[Path, ...], complain: Callable[[str], None]
-) -> Iterator[Path]:
-    """The media files in a folder that are not hidden. Links are followed, unless to `above`."""
-    if (real := folder.resolve()) in above:
-        return
-    try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    except OSError as error:
-        complain(f"The folder {folder} cannot be read ({error.strerror}).")
-        return
-    for entry in entries:
-        if os.path.isdir(entry):
-            if not os.path.exists(entry / SKIP_MARKER):
-                yield from _search(entry, (*above, real), complain)
-        elif (suffix := entry.suffix.lower()) in IMAGE_SUFFIXES or suffix in _VIDEOS:
-            yield entry
+def _search(folder: Path, complain: Callable[[str], None]) -> list[Path]:
+    tree = walk(folder)
+    for path, cause in tree.unreadable.items():
+        complain(f"The folder {path} cannot be read ({cause}).")
+    return sorted(map(Path, tree.paths(*IMAGE_SUFFIXES, *_VIDEOS)))

@@ -1,0 +1,62 @@
+"""`maskrcnn convert`: write a data set in another format."""
+
+import os
+import tempfile
+from argparse import Namespace
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.data.catalog import build_dataset
+from maskrcnn_benchmark.data.checks.findings import Finding
+from maskrcnn_benchmark.data.checks.overview import check_given
+from maskrcnn_benchmark.data.checks.validation import START_UP
+from maskrcnn_benchmark.data.formats import WRITERS
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.formats.writing import Destination
+from maskrcnn_benchmark.data.given_data import GivenData
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.utils.logger import printable
+
+
+def run(arguments: Namespace) -> None:
+    output = Path(arguments.output).expanduser().resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output} is not empty. Choose a new folder for --output.")
+    cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *arguments.opts])
+    with reading_once():
+        given = GivenData.at(arguments.path, cfg)
+        if given.found.top.is_dir() and output.is_relative_to(given.found.top.resolve()):
+            raise InputError(
+                f"{output} would become a part of the data. Choose a folder outside it."
+            )
+        result = check_given(given, cfg, START_UP)
+        for found in result["sets"]:
+            for finding in found["findings"]:
+                print(printable(f"{found['name']}: {finding['level']}: {Finding(**finding)}"))
+        if not result["ok"]:
+            raise InputError(f"{arguments.path} is not converted. Correct the errors listed.")
+        sources = [
+            source
+            for source in given.found.sources
+            if source.has_labels or source.finds_its_images()
+        ]
+        datasets: list[Any] = [build_dataset(cfg, source.entry, False) for source in sources]
+    classes, tables = Classes.union(dataset.classes for dataset in datasets), defaultdict(list)
+    for source, dataset in zip(sources, datasets, strict=True):
+        dataset.use_classes(classes)
+        tables[source.split].append(dataset.table)
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".tmp", f".{output.name[:48]}.", output.parent) as staging:
+        destination = Destination(Path(staging, "data"), tables, classes)
+        WRITERS[arguments.format](destination)
+        output.mkdir(exist_ok=True)
+        for entry in destination.folder.iterdir():
+            os.rename(entry, output / entry.name)
+    for what, count in destination.losses.items():
+        print(printable(f"Not kept: {count} {what}."))
+    counts = ", ".join(f"{len(items)} {split}" for split, items in destination.splits.items())
+    print(f"Wrote {counts} image(s) to {output}")

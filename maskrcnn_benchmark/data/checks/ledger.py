@@ -1,0 +1,188 @@
+"""Account for every image and label file under a path: each is claimed, or named in a finding."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from maskrcnn_benchmark.data.checks.findings import Finding
+from maskrcnn_benchmark.data.formats.pairing import real_paths, tree_of
+from maskrcnn_benchmark.data.formats.parsing import folded, head
+from maskrcnn_benchmark.data.formats.survey import Source, Survey
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
+from maskrcnn_benchmark.data.splits import split_named
+from maskrcnn_benchmark.data.table import Accounts
+
+_LABEL_SUFFIXES = (".json", ".jsonl", ".xml", ".txt", ".csv", ".mat", ".geojson")
+_IMAGE_NAME = re.compile(rb"\w(%s)\b" % "|".join(map(re.escape, IMAGE_SUFFIXES)).encode(), re.I)
+_DOCUMENT = re.compile(r"readme|licen[cs]e|changelog|requirements", re.IGNORECASE)
+
+_COPY = "label file is not read, since its images have labels in another file"
+_NO_IMAGE = "label file is not read, since no image of its name lies beside it or in a twin folder"
+_NOT_LISTED = "label file is not read, since its image is in no split"
+_REPLACED = "label file is not read, since another folder is given for its split"
+_OTHER_FORMAT = "label file is not read, since it is in another format than the rest"
+_UNKNOWN = "file looks like labels, but is in no known format"
+_NOT_LOST = (_COPY, _REPLACED)
+
+
+def too_many_unread(unread: float, read: float, limit: float) -> str:
+    """The error, if more than the `limit` of the label files stay unread."""
+    if unread <= limit * (unread + read):
+        return ""
+    return (
+        f"{unread / (unread + read):.0%} of the labels stay unread. Put them with their images, "
+        "in one format and split, or move them away. To train without them, raise "
+        "DATASETS.MAX_UNREAD"
+    )
+
+
+def ledger(found: Survey, limit: float) -> list[Finding]:
+    """The findings about what no source claims. Each source reports its own `accounts`."""
+    accounts = [source.table.accounts for source in found.sources if source.table is not None]
+    if len(accounts) < len(found.sources):  # What that source would claim is not known.
+        return []
+    books = _Books(found, accounts)
+    is_folder = bool(found.pairs)
+    findings = list(books.findings()) if is_folder else []
+    if error := books.error(limit):
+        findings.insert(0, Finding("error", error, books.lost()))
+    return findings
+
+
+def untrained_folder(found: Survey) -> Iterator[Finding]:
+    """Data that is named for testing must not take the place of training data without labels."""
+    if found.pairs and not found.of_split("train"):
+        for image in tree_of(found.top).paths(*IMAGE_SUFFIXES):
+            parts = Path(image).parent.relative_to(found.top).parts
+            if "train" in map(split_named, parts):
+                what = (
+                    f"the images in {os.path.dirname(image)} have no labels, so only "
+                    f"{found.sources[0].entry} would be trained on. Add their labels, or name that"
+                )
+                yield Finding("error", what)
+                return
+
+
+class _Books:
+    def __init__(self, found: Survey, accounts: list[Accounts]) -> None:
+        self.found, self.accounts = found, accounts
+        self.images = {image for source in found.sources for image in source.images}
+        self.labelled = self.images - set(real_paths(p for a in accounts for p in a.unlabelled))
+        claims = [path for a in accounts for path in (*a.labels, *a.others, *a.unread)]
+        self.claimed = set(real_paths([*claims, *(str(s.path) for s in found.sources)]))
+        self.unread: dict[str, list[str]] = defaultdict(list)
+        """The files that no source claims, by the reason."""
+        self.notes: dict[str, list[str]] = defaultdict(list)
+        self.images_of: dict[str, int] = {}
+        """How many images an unread file labels, if that is not one."""
+        if found.pairs:
+            self._enter_files()
+
+    def _unclaimed(self, paths: Iterable[str]) -> Iterator[str]:
+        """Each file is given once, whichever links lead to it."""
+        paths = list(paths)
+        for path, real in zip(paths, real_paths(paths), strict=True):
+            if real not in self.claimed and real not in self.images:
+                self.claimed.add(real)
+                yield path
+
+    def _enter_files(self) -> None:
+        found, tree = self.found, tree_of(self.found.top)
+        for path in self._unclaimed(found.excused):
+            self.notes[f"file is not read, since {found.excused[path]}"].append(path)
+        for source in found.left_out:
+            for path in self._unclaimed([str(source.path)]):
+                self._enter_source(source, path)
+        used = {source.form for source in found.sources}
+        given = {source.part for source in found.sources if source.path.is_file()}
+        for form, pairs in found.pairs.items():
+            images = dict(zip(pairs.images, real_paths(pairs.images.values()), strict=True))
+            for split, own in pairs.by_split().items():
+                is_replaced = split is not None and split in given and self._reads_under_top()
+                for label in self._unclaimed([*own.images, *own.lone, *own.ambiguous]):
+                    if excuse := form.excuse(Path(label)):
+                        self.notes[f"file is not read, since {excuse}"].append(label)
+                    elif label not in images:
+                        self.unread[_NO_IMAGE].append(label)
+                    elif images[label] in self.labelled:
+                        self.unread[_COPY].append(label)
+                    elif form not in used:
+                        self.unread[_OTHER_FORMAT].append(label)
+                    else:
+                        self.unread[_REPLACED if is_replaced else _NOT_LISTED].append(label)
+        self._enter_unknown(list(self._unclaimed(tree.paths(*_LABEL_SUFFIXES))))
+        self.notes["image is in no annotation, and is not used"] += self._unclaimed(
+            tree.paths(*IMAGE_SUFFIXES)
+        )
+        for folder, kind in tree.passed_over.items():
+            self.notes[f"folder holds {kind}, and is passed over"].append(folder)
+
+    def _reads_under_top(self) -> bool:
+        top = os.path.realpath(self.found.top) + os.sep
+        return any(image.startswith(top) for image in self.images)
+
+    def _enter_source(self, source: Source, path: str) -> None:
+        if source.table is None:
+            self.unread["label file cannot be read"].append(source.error.removesuffix("."))
+            return
+        if source.finds_its_images():
+            lost = len(source.images - self.labelled)
+        else:
+            names = set(map(os.path.basename, self.labelled))
+            lost = sum(os.path.basename(image) not in names for image in source.images)
+        if source.table.accounts.labels or not len(source.table.labels):
+            # It only lists images. Their label files are entered one by one.
+            self.notes["list of images is not needed"].append(path)
+        else:
+            self.unread[_NOT_LISTED if lost else _COPY].append(path)
+            self.images_of[path] = lost
+
+    def _enter_unknown(self, paths: list[str]) -> None:
+        def stems(images: Iterable[str]) -> set[str]:
+            names = (folded(os.path.basename(image)) for image in images)
+            return {stem for name in names for stem in (name, name.rpartition(".")[0])}
+
+        if not paths:
+            return
+        labelled, images = (
+            stems(self.labelled),
+            list(tree_of(self.found.top).paths(*IMAGE_SUFFIXES)),
+        )
+        bare = stems(p for p, real in zip(images, real_paths(images)) if real not in self.labelled)
+        for path in paths:
+            stem = folded(os.path.basename(path)).rpartition(".")[0]
+            if stem in bare:
+                self.unread[_UNKNOWN].append(path)
+            elif stem in labelled:
+                self.notes["file beside a labelled image is in no known format"].append(path)
+            elif not _DOCUMENT.match(stem) and _IMAGE_NAME.search(start := head(Path(path))):
+                text = folded(start.decode(errors="replace"))
+                mentioned = bare.intersection(re.findall(r"[^\s\"',;<>/\\]+\.\w+", text))
+                if mentioned - labelled:
+                    self.unread[_UNKNOWN].append(path)
+                    self.images_of[path] = len(mentioned)
+                else:
+                    self.notes["file names images, but is in no known format"].append(path)
+
+    def lost(self) -> list[str]:
+        """The label files whose labels are not used at all."""
+        own = [path for accounts in self.accounts for path in accounts.unread]
+        rest = (paths for reason, paths in self.unread.items() if reason not in _NOT_LOST)
+        return own + [path for paths in rest for path in paths]
+
+    def error(self, limit: float) -> str:
+        """Unread labels are weighed both as files and by the images that they label."""
+        lost = self.lost()
+        files = sum(len(accounts.labels) or 1 for accounts in self.accounts)
+        images = sum(self.images_of.get(path, 1) for path in lost)
+        return too_many_unread(images, len(self.labelled), limit) or too_many_unread(
+            len(lost), files, limit
+        )
+
+    def findings(self) -> Iterator[Finding]:
+        for folder, cause in tree_of(self.found.top).unreadable.items():
+            yield Finding("error", f"the folder {folder} cannot be read ({cause})")
+        yield from (Finding("warning", reason, paths) for reason, paths in self.unread.items())
+        yield from (Finding("note", reason, paths) for reason, paths in self.notes.items() if paths)

@@ -1,0 +1,270 @@
+"""Find the image of each label file, for the formats that have a file for each image.
+
+A label belongs to the image of its name, whatever their suffixes and letter case. That is looked
+for beside it, then in a twin folder (`labels/a/` and `images/a/`), and last in a folder nearby
+whose images have no labels of their own.
+"""
+
+import functools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from maskrcnn_benchmark.data.formats.cache import once
+from maskrcnn_benchmark.data.formats.parsing import folded, folders_in
+from maskrcnn_benchmark.data.media.finding import walk
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
+from maskrcnn_benchmark.data.splits import Place, split_at, split_folders, split_in
+from maskrcnn_benchmark.errors import InputError
+
+_IMAGES = re.compile(r"(jpeg|png)?images?|imgs?|jpe?gs?|pics?|pictures?|photos?|frames?")
+_LABELS = re.compile(r"labels?|annotations?|annots?|anns?|xmls?|txts?|jsons?|gt")
+_DERIVED = re.compile(r"masks?|segmentation\w*|vis|viz|visuali[sz]\w+|previews?|thumb\w*")
+"""Folders of pictures that were made from the images, under the same names."""
+_SNIFFED = 20
+
+tree_of = once(walk)
+
+
+@dataclass(frozen=True)
+class LabelFiles:
+    """How a format's files for single images are told."""
+
+    suffix: str
+    recognises: Callable[[Path], bool]
+    named_image: Callable[[Path], str] = lambda label: ""
+    """The image that a label file names inside. It decides between namesakes."""
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The label files and images of a folder, by their absolute paths."""
+
+    top: Path
+    images: dict[str, str] = field(default_factory=dict)
+    """The image of each label file that has exactly one."""
+    lone: list[str] = field(default_factory=list)
+    """Label files without an image."""
+    ambiguous: dict[str, str] = field(default_factory=dict)
+    """Label files that could belong to several images, or share one, each with the message."""
+    unlabelled: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.images) + len(self.lone) + len(self.ambiguous)
+
+    def by_split(self) -> dict[str | None, "Pairs"]:
+        """The parts that folders name as splits. None is all the rest, and "" is in no split."""
+        depth, labels = len(_place(str(self.top))), [*self.images, *self.lone, *self.ambiguous]
+
+        def place(path: str) -> Place:
+            return _place(os.path.dirname(path))[depth:]
+
+        places = {label: place(self.images.get(label, label)) for label in labels}
+        if not (folders := split_folders(set(places.values()))):
+            places = {label: place(label) for label in labels}
+            folders = split_folders(set(places.values()))
+        split = functools.cache(lambda place: split_at(place, folders))
+        parts: dict[str | None, Pairs] = defaultdict(lambda: Pairs(self.top))
+        for label, image in self.images.items():
+            parts[split(places[label])].images[label] = image
+        for label in self.lone:
+            parts[split(places[label])].lone.append(label)
+        for label, message in self.ambiguous.items():
+            parts[split(places[label])].ambiguous[label] = message
+        for image in self.unlabelled:
+            if (own := split(place(image))) in parts:
+                parts[own].unlabelled.append(image)
+        if "train" in parts and None in parts:
+            parts["train"] = parts["train"].joined(parts.pop(None))
+        return dict(parts)
+
+    def joined(self, other: "Pairs") -> "Pairs":
+        return Pairs(
+            self.top,
+            self.images | other.images,
+            self.lone + other.lone,
+            self.ambiguous | other.ambiguous,
+            self.unlabelled + other.unlabelled,
+        )
+
+    def of_split(self, split: str | None) -> "Pairs":
+        """All the pairs, or those of one split. An ambiguous label among them is refused."""
+        pairs = self
+        if split:
+            parts = self.by_split()
+            if split not in parts and not (split == "train" and None in parts):
+                raise InputError(f"{self.top} has no labels of a {split} split. Correct the entry.")
+            pairs = parts[split] if split in parts else parts[None]
+        for message in pairs.ambiguous.values():
+            raise InputError(message)
+        return pairs
+
+
+def holds_images(name: str) -> bool:
+    """Whether a folder's name says that it is for images, as `images` and `train_imgs` do."""
+    return any(map(_IMAGES.fullmatch, _words(name)))
+
+
+def _holds_labels(name: str) -> bool:
+    return any(map(_LABELS.fullmatch, _words(name)))
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[-_. ]+", folded(name))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _place(folder: str) -> Place:
+    """A folder's path without the words that tell images from labels, which twins differ in."""
+    names = (
+        "_".join(
+            word
+            for word in _words(part)
+            if not (_IMAGES.fullmatch(word) or _LABELS.fullmatch(word))
+        )
+        for part in Path(folder).parts
+    )
+    return tuple(filter(None, names))
+
+
+def real_paths(paths: Iterable[str]) -> Iterator[str]:
+    """Each file's path through no linked folder, which is the same however it was reached."""
+    real = functools.cache(os.path.realpath)
+    for path in paths:
+        folder, _, name = path.rpartition(os.sep)
+        yield real(folder) + os.sep + name
+
+
+@once
+def pair_files(top: Path, kind: LabelFiles) -> Pairs:
+    """The pairs in a folder, and those that it shares with its twins."""
+    inside = tree_of(top).files
+    folders = inside | {k: v for twin in _twins(top) for k, v in tree_of(twin).files.items()}
+    labels, images = [], []
+    for folder, names in folders.items():
+        own = [name for name in names if name.lower().endswith(kind.suffix)]
+        if any(kind.recognises(Path(folder, name)) for name in own[:_SNIFFED]):
+            labels += [(folder, name) for name in own]
+        images += [(folder, name) for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
+    if not labels:
+        return Pairs(top, unlabelled=[os.sep.join(image) for image in images if image[0] in inside])
+
+    here, matches = _place(str(top)), _matches(labels, images, kind)
+    concerned = {f for f in folders if f in inside or _place(f)[: len(here)] == here}
+    pairs, seen = Pairs(top), set()
+    rivals: dict[str, str] = {}
+    for (label, found), real in zip(matches.items(), real_paths(matches), strict=True):
+        if real in seen or concerned.isdisjoint(map(os.path.dirname, (label, *found))):
+            continue
+        seen.add(real)
+        if not found:
+            if kind.recognises(Path(label)) and os.path.getsize(label):
+                pairs.lone.append(label)
+        elif len(found) > 1:
+            pairs.ambiguous[label] = (
+                f"{label} could be the labels of {' or of '.join(found[:3])}. Give each image a "
+                "name of its own, or put its label file beside it."
+            )
+        elif (rival := rivals.setdefault(found[0], label)) == label:
+            pairs.images[label] = found[0]
+        elif Path(rival).read_bytes() != Path(label).read_bytes():
+            pairs.ambiguous[label] = (
+                f"{found[0]} has two label files that differ, {rival} and {label}. Remove one."
+            )
+    taken = set(real_paths(image for found in matches.values() for image in found))
+    spare = [os.sep.join(image) for image in images if image[0] in concerned]
+    firsts = dict(zip(real_paths(reversed(spare)), reversed(spare), strict=True))
+    return replace(pairs, unlabelled=sorted(p for real, p in firsts.items() if real not in taken))
+
+
+def _twins(top: Path) -> list[Path]:
+    """For a folder at or under `images/`, the `labels/` beside that; and the other way round."""
+    for folder in (top, *top.parents):
+        for role, other in (holds_images, _holds_labels), (_holds_labels, holds_images):
+            if role(folder.name):
+                siblings = (s for s in folders_in(folder.parent) if other(s.name) and s != folder)
+                return [s for s in siblings if _place(str(s)) == _place(str(folder))]
+    return []
+
+
+File = tuple[str, str]
+"""A folder, and a name in it."""
+
+
+def _matches(
+    labels: Sequence[File], images: Sequence[File], kind: LabelFiles
+) -> dict[str, list[str]]:
+    """The nearest images that each label file could belong to."""
+    in_twins: dict[tuple[Place, str], list[File]] = defaultdict(list)
+    for image in images:
+        for name in _names_of(image):
+            in_twins[_place(image[0]), name].append(image)
+    found = {label: in_twins.get((_place(label[0]), _stem(label)), []) for label in labels}
+
+    served = {image[0] for options in found.values() for image in options}
+    serving = {label[0] for label, options in found.items() if options} | {f for f, _ in images}
+    free: dict[str, list[File]] = defaultdict(list)
+    for image in images if not all(found.values()) else ():
+        if image[0] not in served and not _is_derived(image[0]):
+            for name in _names_of(image):
+                free[name].append(image)
+    is_near = functools.cache(
+        lambda a, b: _is_nested(a, b) or (a not in serving and _is_sibling(a, b))
+    )
+    for label, options in found.items():
+        if not options and _stem(label) in free and kind.recognises(Path(*label)):
+            found[label] = [image for image in free[_stem(label)] if is_near(label[0], image[0])]
+    return {
+        os.sep.join(label): [os.sep.join(image) for image in _likeliest(label, options, kind)]
+        for label, options in found.items()
+    }
+
+
+def _stem(file: File) -> str:
+    return folded(file[1].rpartition(".")[0])
+
+
+def _names_of(image: File) -> tuple[str, str]:
+    """The label of `a.jpg` is `a.txt`, or for some tools `a.jpg.txt`."""
+    return _stem(image), folded(image[1])
+
+
+@functools.lru_cache(maxsize=2**16)
+def _is_derived(folder: str) -> bool:
+    return any(
+        _DERIVED.fullmatch(word) for part in Path(folder).parts[-2:] for word in _words(part)
+    )
+
+
+def _is_nested(labels: str, images: str) -> bool:
+    """Whether one side is flat where the other has further folders."""
+    return all(a == b for a, b in zip(_place(labels), _place(images)))
+
+
+def _is_sibling(labels: str, images: str) -> bool:
+    """Whether the paths differ in one folder, and that not as two splits or two days do."""
+    first, second = Path(labels).parts, Path(images).parts
+    differing = [(a, b) for a, b in zip(first, second) if folded(a) != folded(b)]
+    if len(first) != len(second) or len(differing) != 1:
+        return False
+    ((a, b),) = differing
+    is_numbered = re.sub(r"\d+", "", a) == re.sub(r"\d+", "", b)
+    return split_in(a) == split_in(b) and not is_numbered
+
+
+def _likeliest(label: File, options: list[File], kind: LabelFiles) -> list[File]:
+    if len(options) < 2:
+        return options
+    folder, stem = label[0], label[1].rpartition(".")[0]
+    named = os.path.basename(kind.named_image(Path(*label)).replace("\\", "/"))
+    for is_likelier in (
+        lambda image: image[0] == folder,
+        lambda image: Path(image[0]).name == Path(folder).name,
+        lambda image: stem in (image[1], image[1].rpartition(".")[0]),
+        lambda image: image[1] == named,
+    ):
+        options = [image for image in options if is_likelier(image)] or options
+    return options

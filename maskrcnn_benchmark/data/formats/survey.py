@@ -1,0 +1,252 @@
+"""Find the data sets under a path, and the split of each.
+
+Files that list images are taken first, and then folders of label files for what those leave. The
+guesses made here are checked by `data.checks.ledger`, which accounts for every file afterwards.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from maskrcnn_benchmark.data.formats import FORMATS
+from maskrcnn_benchmark.data.formats.entries import SUFFIXES, format_of, is_path, read_entry
+from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.pairing import Pairs, pair_files, real_paths, tree_of
+from maskrcnn_benchmark.data.splits import (
+    SPLITS,
+    parse_entry,
+    split_at,
+    split_folders,
+    split_in,
+    split_named,
+)
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
+
+_PROBES = 8
+
+
+@dataclass(eq=False)
+class Source:
+    """A file or folder, or one `part` of it, that holds a data set."""
+
+    form: Format
+    path: Path
+    part: str | None
+    named: str | None
+    """The split that the source or its folders name. Without one it is training data."""
+    error: str = ""
+    """Why it cannot be read."""
+
+    @property
+    def split(self) -> str:
+        return self.named or "train"
+
+    @property
+    def entry(self) -> str:
+        return f"{self.path}#{self.part}" if self.part else str(self.path)
+
+    @cached_property
+    def table(self) -> AnnotationTable | None:
+        try:
+            return read_entry(self.entry)
+        except InputError as error:
+            self.error = str(error)
+            return None
+
+    @cached_property
+    def images(self) -> set[str]:
+        """The real paths of its images."""
+        if self.table is None:
+            return set()
+        root = os.path.abspath(self.table.root)
+        return set(
+            real_paths(os.path.normpath(os.path.join(root, n)) for n in self.table.file_names)
+        )
+
+    @property
+    def has_labels(self) -> bool:
+        """One that cannot be read counts, and is reported where it is used."""
+        return self.table is None or len(self.table.labels) > 0
+
+    def finds_its_images(self) -> bool:
+        return not self.images or any(map(os.path.exists, sorted(self.images)[:_PROBES]))
+
+
+@dataclass
+class Survey:
+    top: Path
+    sources: list[Source] = field(default_factory=list)
+    """Those that are used, in the order of the splits."""
+    left_out: list[Source] = field(default_factory=list)
+    """The files that list images, but are not used."""
+    excused: dict[str, str] = field(default_factory=dict)
+    """The files that are not meant to be read, each with the reason."""
+    pairs: dict[Format, Pairs] = field(default_factory=dict)
+    """All label files of single images under `top`, read or not."""
+
+    def of_split(self, split: str) -> list[Source]:
+        return [source for source in self.sources if source.split == split]
+
+
+def survey(path: str | os.PathLike[str]) -> Survey:
+    """Call it within `reading_once`."""
+    place, part = parse_entry(path)
+    if not os.path.exists(place):
+        raise InputError(f"{path} does not exist. Name an annotation file or a data set's folder.")
+    found = Survey(place)
+    if part:
+        found.sources = [Source(format_of(place), place, part, part)]
+    elif place.is_dir():
+        _survey_folder(found)
+    elif not is_path(str(place)):
+        raise InputError(
+            f"{path} is neither a folder nor an annotation file ({', '.join(SUFFIXES)}). "
+            "Name one of those."
+        )
+    else:
+        found.sources = _sources_of(format_of(place), place, split_named(place.parent.name))
+        if not found.sources:
+            raise InputError(f"{path} has no train, val or test. Add them, or name its folder.")
+    found.sources.sort(key=lambda source: SPLITS.index(source.split))
+    return found
+
+
+def _sources_of(form: Format, path: Path, folder_split: str | None) -> list[Source]:
+    try:
+        parts = form.splits(path) if path.is_file() else None
+    except InputError:  # Reading it gives the same message.
+        parts = ["train"]
+    if parts is None:
+        return [Source(form, path, None, split_in(path.name) or folder_split)]
+    return [Source(form, path, part, part) for part in parts]
+
+
+def _survey_folder(found: Survey) -> None:
+    top = found.top
+    found.pairs = {form: pair_files(top, form.label_files) for form in FORMATS if form.label_files}
+    listing = _listing_sources(found)
+    # A file with a fault is of no account if it names no split and there is other data.
+    has_other_data = any(found.pairs.values()) or any(source.table for source in listing)
+    for source in sorted(listing, key=lambda source: not source.finds_its_images()):
+        is_stray = source.table is None and not source.named and has_other_data
+        (found.left_out if is_stray or _clashes(source, found) else found.sources).append(source)
+    if all(source.table is not None for source in found.sources):
+        for form in sorted(found.pairs, key=lambda form: not _is_read_as(top, form)):
+            for source in _folder_sources(form, found):
+                if not _clashes(source, found):
+                    found.sources.append(source)
+
+
+def _listing_sources(found: Survey) -> list[Source]:
+    """The files that list images. Those of earlier formats come first, and then the named ones."""
+    top, tree = found.top, tree_of(found.top)
+    single = {
+        label
+        for pairs in found.pairs.values()
+        for label in (*pairs.images, *pairs.lone, *pairs.ambiguous)
+    }
+    places: list[tuple[Format, Path]] = []
+    names = [name for name in tree.paths(*SUFFIXES) if name not in single]
+    for file in map(Path, dict(zip(real_paths(reversed(names)), reversed(names))).values()):
+        for form in (form for form in FORMATS if file.suffix.lower() in form.suffixes):
+            if excuse := form.excuse(file):
+                found.excused[str(file)] = excuse
+            elif form.recognises(file):
+                places.append((form, file))
+            else:
+                continue
+            break
+    places += [(form, folder) for form in FORMATS for folder in form.find_folders(tree)]
+    above = {path: path.parent.relative_to(top).parts if path != top else () for _, path in places}
+    folders = split_folders(set(above.values()))
+    sources = [
+        source
+        for form, path in sorted(places, key=lambda place: place[1])
+        for source in _sources_of(
+            form, path, split_at(above[path], folders) or split_named(top.name)
+        )
+    ]
+    sources.sort(key=lambda source: (FORMATS.index(source.form), not source.part, not source.named))
+    return [source for source in sources if not _is_replaced(source, sources, found)]
+
+
+def _is_replaced(source: Source, sources: Sequence[Source], found: Survey) -> bool:
+    """`trainval` stands in for `train` and `val`, unless both of those lie beside it."""
+    beside = [other for other in sources if other.path.parent == source.path.parent]
+    joined = [other for other in beside if "trainval" in other.path.name.lower()]
+    if not joined or source.split == "test":
+        return False
+    are_both_there = {"train", "val"} <= {other.named for other in beside if other not in joined}
+    if (source in joined) != are_both_there:
+        return False
+    found.left_out.append(source)
+    return True
+
+
+def _clashes(source: Source, found: Survey) -> bool:
+    """Whether the sources that are already taken leave no place for this one."""
+    same_split = found.of_split(source.split)
+    if same_split and not source.finds_its_images():
+        return True
+    for other in found.sources:
+        if source.images.isdisjoint(other.images):
+            continue
+        is_alike = other.form is source.form and other.path.is_file() and source.path.is_file()
+        if not is_alike or (other in same_split and other.named != source.named):
+            return True
+        if other in same_split:
+            if source.table and source.table.accounts.labels:  # Two lists of the same label files.
+                return True
+            names = ", ".join(os.path.relpath(s.entry, found.top) for s in (other, source))
+            raise InputError(
+                f"{found.top} has several candidates for {source.split}: {names}. Name one."
+            )
+    named = {other.named for other in found.sources}
+    if source.path.is_dir() and any(other.named and other.path.is_file() for other in same_split):
+        return True
+    return not source.named and "train" in named and bool(named & {"val", "test"})
+
+
+def _is_read_as(folder: Path, form: Format) -> bool:
+    try:
+        return format_of(folder) is form
+    except InputError:
+        return False
+
+
+def _folder_sources(form: Format, found: Survey) -> Iterator[Source]:
+    """The splits of a folder that holds those of the format's labels that nothing has read yet."""
+    assert form.label_files is not None
+    pairs, top = found.pairs[form], found.top
+    taken = {image for source in found.sources for image in source.images}
+    images = dict(zip(pairs.images, real_paths(pairs.images.values()), strict=True))
+    wanted = {label for label, image in images.items() if image not in taken}
+    wanted |= {*pairs.lone, *pairs.ambiguous}
+    wanted -= {
+        label for source in found.sources if source.table for label in source.table.accounts.unread
+    }
+    wanted = (
+        {label for label in wanted if not form.excuse(Path(label))} if found.sources else wanted
+    )
+    if not wanted:
+        return
+    files = {*wanted, *(pairs.images[label] for label in wanted if label in pairs.images)}
+    narrowest = Path(os.path.commonpath({os.path.dirname(file) for file in files}))
+    folder = next((folder for folder in (top, narrowest) if _is_read_as(folder, form)), None)
+    if folder is None:
+        return
+    outer = split_named(top.name)
+    if folder != top and folder.is_relative_to(top):
+        outer = next(filter(None, map(split_named, folder.relative_to(top).parts)), outer)
+    parts = pair_files(folder, form.label_files).by_split()
+    for split, own in parts.items():
+        if split != "" and not wanted.isdisjoint((*own.images, *own.lone, *own.ambiguous)):
+            source = Source(
+                form, folder, (split or "train") if len(parts) > 1 else None, split or outer
+            )
+            is_orphaned = not own.images and not own.ambiguous and not source.table
+            if not (is_orphaned and (found.sources or len(parts) > 1)):
+                yield source

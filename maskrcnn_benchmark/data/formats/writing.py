@@ -1,0 +1,144 @@
+"""What a format's writer is given: a data set image by image, and a folder to put it in."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from maskrcnn_benchmark.data.formats.parsing import folded
+from maskrcnn_benchmark.data.media.images import read_image, read_size
+from maskrcnn_benchmark.data.rle import rasterise
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.structures.classes import Classes
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One object of a table."""
+
+    table: AnnotationTable
+    index: int
+    size: tuple[int, int]
+    """The width and height of its image."""
+
+    @property
+    def label(self) -> int:
+        return int(self.table.labels[self.index])
+
+    @property
+    def name(self) -> str:
+        return self.table.classes.names[self.label - 1]
+
+    @property
+    def corners(self) -> tuple[float, float, float, float]:
+        """Continuous x1, y1, x2 and y2."""
+        x, y, width, height = self.table.boxes[self.index].tolist()
+        return x, y, x + width, y + height
+
+    @property
+    def is_crowd(self) -> bool:
+        return bool(self.table.crowd[self.index])
+
+    @property
+    def polygons(self) -> list[list[float]]:
+        """Each as x, y, x, y, ... There are none for a box alone, or for a mask of pixels."""
+        return self.table.polygons(self.index)
+
+    @property
+    def has_pixels(self) -> bool:
+        return len(self.table.run_lengths(self.index)) > 0
+
+    def bitmap(self) -> NDArray[np.uint8]:
+        """Its mask [H, W], of either kind."""
+        return rasterise(self.table.segmentation(self.index, self.size), self.size)
+
+    @property
+    def keypoints(self) -> NDArray[np.float64]:
+        """[K, 3], in the order of the table's `keypoint_names`. Visibility 0 is not labelled."""
+        return self.table.keypoints[self.index]
+
+
+@dataclass(frozen=True)
+class Item:
+    """One image of a table."""
+
+    table: AnnotationTable
+    row: int
+    name: str
+    """A file name without folders. No other item has its stem, in any letter case."""
+
+    @property
+    def stem(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.table.size(self.row)
+
+    @property
+    def instances(self) -> list[Instance]:
+        span = self.table.objects(self.row)
+        return [Instance(self.table, index, self.size) for index in range(span.start, span.stop)]
+
+
+class Destination:
+    """An empty `folder`, and the `splits` to write there. Their tables all have these `classes`."""
+
+    def __init__(
+        self, folder: Path, tables: Mapping[str, Sequence[AnnotationTable]], classes: Classes
+    ) -> None:
+        self.folder, self.classes = folder, classes
+        self.losses = Counter[str]()
+        self._stems: set[str] = set()
+        self.splits = {
+            split: [item for table in parts for item in self._items(table)]
+            for split, parts in tables.items()
+        }
+        named = (table.keypoint_names for parts in tables.values() for table in parts)
+        self.keypoint_names = max(named, key=len, default=())
+
+    def _items(self, table: AnnotationTable) -> Iterator[Item]:
+        for row, written in enumerate(table.file_names):
+            path = PurePath(written)
+            stem, number = path.stem.lstrip(".") or "image", 1
+            if folded(stem) in self._stems and path.parent.name.strip("."):
+                stem = f"{path.parent.name.strip('.')}_{stem}"
+            base = stem
+            while folded(stem) in self._stems:
+                stem = f"{base}_{(number := number + 1)}"
+            self._stems.add(folded(stem))
+            if stem != path.stem:
+                self.lose("images were renamed, since their names were not distinct")
+            suffix = path.suffix if _is_upright(table, row) and path.suffix else ".png"
+            yield Item(table, row, stem + suffix)
+
+    def lose(self, what: str, count: int = 1) -> None:
+        """Count what the format cannot hold. `what` follows a number: "masks became boxes"."""
+        self.losses[what] += count
+
+    def write(self, name: str, content: str | bytes) -> None:
+        """Write a file at this path in the folder. Text is UTF-8."""
+        self._new(name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+    def add_image(self, item: Item, folder: str) -> None:
+        """Put the item's image, under its name, into this subfolder."""
+        source, target = item.table.image_path(item.row), self._new(f"{folder}/{item.name}")
+        if _is_upright(item.table, item.row):
+            shutil.copyfile(source, target)
+        else:
+            Image.fromarray(read_image(source, item.size)).save(target)
+
+    def _new(self, name: str) -> Path:
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+
+def _is_upright(table: AnnotationTable, row: int) -> bool:
+    """False if the labels ignore the image's EXIF orientation, which other tools would apply."""
+    return read_size(table.image_path(row)) == table.size(row)

@@ -1,0 +1,91 @@
+"""What a path that the user gives stands for, alike in `check`, `train`, `test` and `convert`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.checks.findings import Finding, accept
+from maskrcnn_benchmark.data.checks.ledger import ledger, untrained_folder
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.formats.entries import NAMES, find_classifier_splits
+from maskrcnn_benchmark.data.formats.survey import Source, Survey, survey
+from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import describe
+
+
+@dataclass(frozen=True)
+class GivenData:
+    found: Survey
+    findings: list[Finding]
+    """About the files that no data set claims."""
+
+    @staticmethod
+    def at(path: str | os.PathLike[str], cfg: Config) -> "GivenData":
+        """Call it within `reading_once`, along with whatever else reads the same data."""
+        found = survey(path)
+        findings = ledger(found, cfg.DATASETS.MAX_UNREAD)
+        if not found.sources:
+            causes = "".join(f" Here, a {f}." for f in findings if f.level == "warning")
+            raise InputError(
+                f"Found no annotations in {path}.{causes} The known formats are {NAMES}. For a "
+                "classifier, give a --config-file in pretrain/."
+            )
+        first = found.sources[0].split
+        findings += [
+            Finding("note", f"{source.split}: has no labels, and is not used", [source.entry])
+            for source in found.sources
+            if source.split != first and not source.has_labels
+        ]
+        return GivenData(found, findings)
+
+    @property
+    def training(self) -> list[Source]:
+        """The training split, or else the first that there is."""
+        return self.found.of_split(self.found.sources[0].split)
+
+    @property
+    def others(self) -> list[Source]:
+        """The remaining sources that have labels."""
+        return [s for s in self.found.sources if s not in self.training and s.has_labels]
+
+    def training_findings(self) -> list[Finding]:
+        return [*untrained_folder(self.found), *self.findings]
+
+    def training_settings(self) -> dict[str, Any]:
+        """The DATASETS keys to train on the data. Without a `val`, images are held out."""
+        settings: dict[str, Any] = {"DATASETS.TRAIN": _entries(self.training)}
+        if validation := [source for source in self.others if source.split == "val"]:
+            return settings | {"DATASETS.TEST": _entries(validation)}
+        divisible = [source for source in self.training if held_count(source)]
+        return settings | {"DATASETS.TEST": _entries(divisible), "DATASETS.HOLD_OUT": HOLD_OUT}
+
+
+def settings_to_score(path: str | os.PathLike[str], cfg: Config) -> dict[str, Any]:
+    """Every labelled split but the training one is scored, or else the only one."""
+    if describe(cfg).classifies:
+        return classifier_settings(path)
+    with reading_once():
+        given = GivenData.at(path, cfg)
+    accept(path, given.findings)
+    labelled = [s for s in given.found.sources if s.split != "train" and s.has_labels]
+    return {"DATASETS.TEST": _entries(labelled or given.training)}
+
+
+def classifier_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    train, test = find_classifier_splits(path)
+    return {"DATASETS.TRAIN": [str(train)], "DATASETS.TEST": [str(test)]}
+
+
+def held_count(source: Source) -> int:
+    """The images that a hold-out takes from a source: none if it is too small to be divided."""
+    try:
+        return 0 if source.table is None else int(held_out(source.table, HOLD_OUT).sum())
+    except InputError:
+        return 0
+
+
+def _entries(sources: Sequence[Source]) -> list[str]:
+    return [source.entry for source in sources]
