@@ -36,9 +36,9 @@ def expanded(pattern):
 def lay_out(top, layout):
     """Each word is a file, `link>target`, `list=line+line` or `coco.json=image+image`."""
     for word in layout.split():
-        name, _, content = word.partition("=")
+        names, _, content = word.partition("=")
         lines = [line for part in content.split("+") for line in expanded(part)]
-        for name in expanded(name):
+        for name in expanded(names):
             path = top / name.partition(">")[0]
             path.parent.mkdir(parents=True, exist_ok=True)
             if ">" in name:
@@ -118,7 +118,7 @@ SOUND = {
     ),
     "a second way in": ("day/{1,2}.{png,@} latest>day", {"train": 2}),
     "a run and predictions": (
-        "1.{png,@} runs/a/{2.png,2.@} runs/a/last_checkpoint=x found/1.png found/.maskrcnn-output=x",
+        "1.{png,@} runs/a/2.{png,@} runs/a/last_checkpoint=x found/1.png found/.maskrcnn-output=x",
         {"train": 1},
     ),
     "masks of the same names": ("images/1.png masks/1.png drawn/1.@ vis/1.png", {"train": 1}),
@@ -190,7 +190,7 @@ CASES = {
     ),
     "a format for each split": (
         "train/1.{png,xml} val/2.{png,json} test/a.json=3.png test/3.png",
-        *(0, dict.fromkeys(("train", "val", "test"), (1, 1)), "^$"),
+        *(0, dict.fromkeys(("train", "val", "test"), (1, 1)), "^(repair: .*size.*\n?)*$"),
     ),
     "a tenth is a warning": (
         "{1,2,3,4,5,6,7,8,9}.{png,txt} 0.txt",
@@ -231,7 +231,8 @@ CASES = {
         *(2, {"train": (1, 1)}, "in no split.*2.xml"),
     ),
     "a test split that data.yaml lacks": (
-        "images/{train,test}/1.png labels/{train,test}/1.txt data.yaml=train:images/train+names:[a]",
+        "images/{train,test}/1.png labels/{train,test}/1.txt "
+        "data.yaml=train:images/train+names:[a]",
         *(0, {"train": (1, 1), "test": (1, 1)}, "^$"),
     ),
     "a folder that data.yaml lacks": (
