@@ -1,13 +1,19 @@
-"""Read COCO JSON, as the COCO data set and labelling tools write it."""
+"""Read COCO JSON, as the COCO data set and labelling tools write it, and write it."""
 
+import json
+import math
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import cached, once
+from maskrcnn_benchmark.data.formats.categories import mirror_keypoints
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import locate_images
 from maskrcnn_benchmark.data.formats.labelme import is_labelme
@@ -16,6 +22,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
     head,
     read_json,
 )
+from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.memory import collection_paused
@@ -147,6 +154,65 @@ def _excuse(path: Path) -> str:
     return ""
 
 
+def write_coco(destination: Destination) -> None:
+    """Write COCO's own layout: `annotations/instances_SPLIT.json`, and the images in `SPLIT/`."""
+    classes, names = destination.classes, destination.keypoint_names
+    posed = {"keypoints": names, "skeleton": []} if names else {}
+    categories = [
+        {"id": id, "name": name, "supercategory": "", **posed}
+        for id, name in zip(classes.ids, classes.names, strict=True)
+    ]
+    for split, items in destination.splits.items():
+        images: list[dict[str, Any]] = []
+        annotations: list[dict[str, Any]] = []
+        for id, item in zip(_image_ids(items), items, strict=True):
+            destination.add_image(item, split)
+            width, height = item.size
+            images.append({"id": id, "file_name": item.name, "width": width, "height": height})
+            for instance in item.instances:
+                # Ids count from 1, since pycocotools takes a match with the id 0 for a miss.
+                ids = {"id": len(annotations) + 1, "image_id": id}
+                annotations.append(ids | _annotation(instance, destination))
+        content = {"info": {}, "licenses": [], "categories": categories, "images": images}
+        # Escaped to ASCII, since pycocotools opens a file in the locale's encoding.
+        text = json.dumps(content | {"annotations": annotations}, separators=(",", ":"))
+        destination.write(f"annotations/instances_{split}.json", text)
+    tables = {item.table for items in destination.splits.values() for item in items}
+    if any(table.keypoint_flips != mirror_keypoints(table.keypoint_names) for table in tables):
+        destination.lose("list of mirrored keypoints (flip_idx), for which COCO has no field")
+
+
+def _image_ids(items: Sequence[Item]) -> Sequence[int | str]:
+    """Images keep their ids if those are distinct numbers."""
+    ids = [item.table.image_ids[item.row] for item in items]
+    is_usable = len({id for id in ids if isinstance(id, int)}) == len(ids)
+    return ids if is_usable else range(1, len(ids) + 1)
+
+
+def _annotation(instance: Instance, destination: Destination) -> dict[str, Any]:
+    table, index = instance.table, instance.index
+    mask = table.segmentation(index, instance.size)
+    if instance.has_pixels and not instance.is_crowd:  # COCO lists the counts of crowds alone.
+        mask["counts"] = rle.compress(instance.bitmap() > 0)
+    annotation = {
+        "category_id": destination.classes.ids[instance.label - 1],
+        "bbox": table.boxes[index].tolist(),
+        "area": float(table.areas[index]),
+        "iscrowd": int(instance.is_crowd),
+        "segmentation": mask,
+    }
+    if names := destination.keypoint_names:
+        points = [(x, y, math.ceil(seen)) for x, y, seen in instance.keypoints.tolist()]
+        if table.keypoint_names != names:
+            own = dict(zip(table.keypoint_names, points, strict=True))
+            points = [own.pop(name, (0, 0, 0)) for name in names]
+            if lost := sum(seen > 0 for _, _, seen in own.values()):
+                destination.lose("keypoints have names that the rest of the data lacks", lost)
+        annotation["keypoints"] = [value for point in points for value in point]
+        annotation["num_keypoints"] = sum(seen > 0 for _, _, seen in points)
+    return annotation
+
+
 FORMAT = Format(
     "COCO",
     read=lambda path, _: read_coco(path, None),
@@ -154,4 +220,5 @@ FORMAT = Format(
     suffixes=(".json",),
     excuse=_excuse,
     factory=lambda path, _: ("COCODataset", {"ann_file": path, "root": None}),
+    writers={"coco": write_coco},
 )
