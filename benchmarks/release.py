@@ -51,6 +51,7 @@ _SETTINGS = {
 
 Turn = Callable[[Any], None]
 """Ends a round with a note of what it found, and waits for the next."""
+Row = Callable[[Any, Turn], None]
 
 
 @dataclass
@@ -140,7 +141,7 @@ def exported(work: Work, turn: Turn) -> None:
 
 
 _RETINANET_SETTINGS = ["MODEL.BACKBONE.CONV_BODY", "R-18-FPN-RETINANET"]
-ROWS: dict[str, Callable[[Work, Turn], None]] = {
+ROWS: dict[str, Row] = {
     "maskrcnn-step": partial(training_step, _MASK_RCNN, []),
     "retinanet-step": partial(training_step, _RETINANET, _RETINANET_SETTINGS),
     "test": scoring,
@@ -149,7 +150,7 @@ ROWS: dict[str, Callable[[Work, Turn], None]] = {
 }
 
 
-def _serve(tree: Path, row: Callable[[Work, Turn], None], work: Work, pipe: Connection) -> None:
+def _serve(tree: Path, row: Row, work: Any, pipe: Connection) -> None:
     sys.path.insert(0, str(tree))
     import maskrcnn_benchmark
 
@@ -167,7 +168,7 @@ def _serve(tree: Path, row: Callable[[Work, Turn], None], work: Work, pipe: Conn
 
 
 @contextmanager
-def _side(tree: Path, row: Callable[[Work, Turn], None], work: Work) -> Iterator[Connection]:
+def _side(tree: Path, row: Row, work: Any) -> Iterator[Connection]:
     """Start `row` on `tree`. It sends (seconds, note) after each round, and waits for a message."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -183,10 +184,10 @@ def _side(tree: Path, row: Callable[[Work, Turn], None], work: Work) -> Iterator
         process.join()
 
 
-def compare(name: str, earlier: Path, work: Work, seconds: float) -> str:
+def compare(name: str, row: Row, earlier: Path, work: Any, seconds: float) -> str:
     """The row's line. Two rounds of warm-up are not counted, and the sides go first in turn."""
     with ExitStack() as stack:
-        sides = [stack.enter_context(_side(t, ROWS[name], work)) for t in (_CHECKOUT, earlier)]
+        sides = [stack.enter_context(_side(t, row, work)) for t in (_CHECKOUT, earlier)]
         notes = [side.recv()[1] for side in sides]
 
         def lap(side: Connection) -> float:
@@ -207,7 +208,7 @@ def compare(name: str, earlier: Path, work: Work, seconds: float) -> str:
     )
 
 
-def _unpack(commit: str, folder: Path) -> Path:
+def unpack(commit: str, folder: Path) -> Path:
     if not (_CHECKOUT / _KERNELS).is_file():
         sys.exit(f"{_KERNELS} is missing. Build it with `pip install -e .`.")
     archive = subprocess.check_output(["git", "archive", commit], cwd=_CHECKOUT)
@@ -244,12 +245,12 @@ def main() -> None:
     print(f"{describe(CPU)}\nTime of the working tree over that of {arguments.commit}:")
     print(f"{'row':15} median (quartiles)", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        earlier = _unpack(arguments.commit, Path(folder, "earlier"))
+        earlier = unpack(arguments.commit, Path(folder, "earlier"))
         work = _work(Path(folder), arguments.set)
         with _side(earlier, make_checkpoint, work) as side:
             work.threshold = side.recv()[1]
         for name in arguments.rows:
-            print(compare(name, earlier, work, arguments.seconds), flush=True)
+            print(compare(name, ROWS[name], earlier, work, arguments.seconds), flush=True)
 
 
 if __name__ == "__main__":
