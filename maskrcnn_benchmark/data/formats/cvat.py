@@ -1,31 +1,49 @@
-"""Read "CVAT for images": one XML file, which for a project holds all its subsets."""
+"""Read CVAT's XML for images or video, and write it for images.
 
+One file holds a task, or a project with all its subsets.
+"""
+
+import math
 import os
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 
 from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
 from maskrcnn_benchmark.data.formats.builder import Rle
+from maskrcnn_benchmark.data.formats.cvat_tracks import GAP, frames_of
 from maskrcnn_benchmark.data.formats.drawings import (
+    CROWD,
+    CROWD_WORDS,
     Drawing,
+    Point,
+    Pose,
     Shape,
     corners,
     ellipse,
+    patch_rle,
     rotated,
     tabulate,
 )
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.formats.parsing import head, read_xml
+from maskrcnn_benchmark.data.formats.parts import Parts, keypoint_names, parts_of
+from maskrcnn_benchmark.data.formats.writing import Destination, Instance
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.splits import split_in
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 _ROOT = re.compile(rb"<annotations[\s>]")
-_KINDS = ("box", "polygon", "ellipse", "mask")
+_KINDS = ("box", "polygon", "ellipse", "mask", "cuboid")
+_NOT_CLASSES = ("tag", "points", "polyline", "skeleton")
+"""Labels of these types are classes only if some object has them."""
+_CUBOID_CORNERS = [f"{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br")]
+_FRAME_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
 def _is_cvat(path: Path) -> bool:
@@ -33,27 +51,36 @@ def _is_cvat(path: Path) -> bool:
 
 
 def _splits(source: Path) -> set[str] | None:
-    splits = {_split(image) for image in _parse(source).findall("image")}
-    return splits if len(splits) > 1 else None
+    splits = {split for split, _ in _images(source, _parse(source))}
+    return splits if splits - {"train"} else None
 
 
 def read_cvat(source: Path, split: str | None = None) -> AnnotationTable:
     """Read all images, or a split's. A subset that is named for no split is training data."""
     document = _parse(source)
-    images = [image for image in document.findall("image") if split in (None, _split(image))]
-    bare = [image.get("name", "").replace("\\", "/") for image in images]
-    nested = [Path(i.get("subset", ""), n).as_posix() for i, n in zip(images, bare, strict=True)]
-    root, names = max(
-        (find_images(source, spelling, None) for spelling in (nested, bare)),
-        key=lambda found: sum(os.path.isfile(found[0] / name) for name in set(found[1])),
-    )
+    images = [image for own, image in _images(source, document) if split in (None, own)]
+    root, names = _locate(source, images)
+    drawings, repairs = [], []
+    for image, name in zip(images, names, strict=True):
+        if image.get(GAP):
+            repairs.append(f"frame lies in a gap of a track, left out: {name}")
+        else:
+            drawings.append(_drawing(source, image, root, name))
+    labels = [label for label in document.findall("meta/*/labels/label") if _name(label).strip()]
+    posed = {pose.name for drawing in drawings for pose in drawing.poses}
+    alone = {pose.name for drawing in drawings for pose in drawing.poses if pose.group is None}
     classes = [
-        label.findtext("name", "")
-        for label in document.findall("meta/*/labels/label")
-        if label.findtext("type") != "tag" and not label.findtext("parent")
+        _name(label)
+        for label in labels
+        if not label.findtext("parent")
+        and (label.findtext("type") not in _NOT_CLASSES or _name(label) in alone)
     ]
-    drawings = [_drawing(source, image, name) for image, name in zip(images, names, strict=True)]
-    return tabulate(source, root, drawings, [name for name in classes if name.strip()])
+    keypoints = [_name(label) for label in labels if (label.findtext("parent") or "") in posed]
+    return tabulate(source, root, drawings, classes, keypoints, repairs)
+
+
+def _name(label: Element) -> str:
+    return label.findtext("name", "")
 
 
 def _parse(source: Path) -> Element:
@@ -63,26 +90,56 @@ def _parse(source: Path) -> Element:
             f"{source} is not CVAT's XML, which starts with <annotations>. "
             "For VOC's XML files, name their folder."
         )
-    if document.find("track") is not None:
-        raise InputError(f'{source} holds video tracks. Export it as "CVAT for images".')
     return document
 
 
-def _split(image: Element) -> str:
-    return split_in(image.get("subset", "")) or "train"
+def _images(source: Path, document: Element) -> list[tuple[str, Element]]:
+    """Each image or frame with its split. A project gives a subset for each, a task one for all."""
+    images = document.findall("image")
+    if document.find("track") is not None:
+        if images:
+            raise InputError(
+                f'{source} has both images and tracks. Export it as "CVAT for images".'
+            )
+        images = frames_of(source, document)
+    shared = document.findtext("meta/*/subset") or ""
+    return [(split_in(image.get("subset") or shared) or "train", image) for image in images]
 
 
-def _drawing(source: Path, image: Element, name: str) -> Drawing:
+def _locate(source: Path, images: Sequence[Element]) -> tuple[Path, list[str]]:
+    """Images may lie in their subsets' folders, and a video's frames are named without a suffix."""
+    bare = [image.get("name", "").replace("\\", "/") for image in images]
+    nested = [Path(i.get("subset", ""), n).as_posix() for i, n in zip(images, bare, strict=True)]
+    spellings = [nested, bare]
+    if not all(name.lower().endswith(IMAGE_SUFFIXES) for name in bare):
+        spellings += [
+            [name if name.lower().endswith(IMAGE_SUFFIXES) else name + suffix for name in names]
+            for names in (nested, bare)
+            for suffix in _FRAME_SUFFIXES
+        ]
+    return max(
+        (find_images(source, spelling, None) for spelling in spellings),
+        key=lambda found: sum(os.path.isfile(found[0] / name) for name in set(found[1])),
+    )
+
+
+def _drawing(source: Path, image: Element, root: Path, name: str) -> Drawing:
     place = "the image"
     try:
-        size = [round(float(image.get(side) or 0)) for side in ("width", "height")]
-        drawing = Drawing(name, size[0], size[1])
+        width, height = (round(float(image.get(side) or 0)) for side in ("width", "height"))
+        if min(width, height) <= 0 and image.find("mask") is not None:
+            width, height = read_size(root / name)
+        drawing = Drawing(name, width, height)
         for number, element in enumerate(image, 1):
             place = f"shape {number} ({element.tag}) of"
             if element.tag in _KINDS:
-                drawing.shapes.append(_shape(element, *size))
+                drawing.shapes.append(_shape(element, (width, height)))
+            elif element.tag in ("skeleton", "points"):
+                drawing.poses.append(_pose(element, f"shape {number} ({element.tag})"))
             elif element.tag != "tag":
                 drawing.skip(element.tag, f"shape {number}")
+    except InputError:
+        raise
     except (KeyError, ValueError, OverflowError) as error:
         fault = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError(
@@ -91,11 +148,23 @@ def _drawing(source: Path, image: Element, name: str) -> Drawing:
     return drawing
 
 
-def _shape(element: Element, width: int, height: int) -> Shape:
+def _group(element: Element) -> int | None:
+    return int(element.get("group_id") or 0) or None
+
+
+def _points(element: Element) -> list[Point]:
+    pairs = [pair.split(",") for pair in element.attrib["points"].split(";") if pair.strip()]
+    return [(float(x), float(y)) for x, y in pairs]
+
+
+def _shape(element: Element, size: tuple[int, int]) -> Shape:
     def numbers(*names: str) -> list[float]:
         return [float(element.attrib[name]) for name in names]
 
-    shape = Shape(element.attrib["label"], group=int(element.get("group_id") or 0) or None)
+    shape = Shape(element.attrib["label"], group=_group(element))
+    for attribute in element:
+        if attribute.get("name", "").lower() in CROWD_WORDS:
+            shape.is_crowd |= (attribute.text or "").strip().lower() in ("true", "1")
     degrees = float(element.get("rotation") or 0)
     if element.tag == "box":
         left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
@@ -105,29 +174,139 @@ def _shape(element: Element, width: int, height: int) -> Shape:
         x, y, *radii = numbers("cx", "cy", "rx", "ry")
         shape.points, shape.is_outline = rotated(ellipse((x, y), *radii), (x, y), degrees), True
     elif element.tag == "polygon":
-        pairs = [pair.split(",") for pair in element.attrib["points"].split(";") if pair.strip()]
-        shape.points, shape.is_outline = [(float(x), float(y)) for x, y in pairs], True
+        shape.points, shape.is_outline = _points(element), True
+    elif element.tag == "cuboid":
+        shape.points = [(x, y) for x, y in (numbers(f"x{c}", f"y{c}") for c in _CUBOID_CORNERS)]
     else:
         counts = [int(count) for count in element.attrib["rle"].split(",")]
-        patch = [round(value) for value in numbers("left", "top", "width", "height")]
-        shape.rle = _rle(counts, patch, width, height)
+        place = [round(value) for value in numbers("left", "top", "width", "height")]
+        shape.rle = _rle(counts, place, size)
     return shape
 
 
-def _rle(counts: list[int], patch: list[int], width: int, height: int) -> Rle:
-    """Turn runs along the rows of a patch into runs down the columns of the image."""
-    left, top, columns, rows = patch
-    if width * height > MAX_PIXELS:
-        raise ValueError(f"the image has over {MAX_PIXELS:,} pixels")
-    if min(*patch, *counts) < 0 or left + columns > width or top + rows > height:
-        raise ValueError("it reaches outside the image")
-    if sum(counts) != columns * rows:
+def _rle(counts: list[int], place: list[int], size: tuple[int, int]) -> Rle:
+    """The counts are runs along the rows of a patch."""
+    left, top, columns, rows = place
+    if columns * rows > MAX_PIXELS:
+        raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
+    # Early versions of CVAT wrote the distance between a patch's first and last pixels.
+    if sum(counts) == (columns + 1) * (rows + 1):
+        columns, rows = columns + 1, rows + 1
+    if min(columns, rows, *counts) < 0 or sum(counts) != columns * rows:
         raise ValueError("its rle does not add up to its width and height")
-    inside = np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(rows, columns)
-    mask = np.zeros((width, height), bool)
-    mask[left : left + columns, top : top + rows] = inside.T
-    changes = np.flatnonzero(np.diff(mask.ravel(), prepend=False))
-    return Rle(np.diff(changes, prepend=0, append=mask.size).tolist(), (height, width))
+    patch = np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(rows, columns)
+    return patch_rle(patch, left, top, size)
+
+
+def _pose(element: Element, item: str) -> Pose:
+    """A skeleton names its points. Those of another shape are numbered, if there are several."""
+    pose = Pose(item, _group(element), {})
+    if element.tag == "skeleton":
+        pose.name = element.attrib["label"]
+    for part in element.findall("points") if pose.name else [element]:
+        if part.get("outside") != "1":
+            label, points = part.attrib["label"], _points(part)
+            for number, (x, y) in enumerate(points, 1):
+                name = f"{label} {number}" if len(points) > 1 else label
+                pose.keypoints[name] = x, y, 1 if part.get("occluded") == "1" else 2
+    return pose
+
+
+def write_cvat(destination: Destination) -> None:
+    """Write a project with a subset for each split. Keypoints are skeletons grouped with boxes."""
+    keypoints, skeleton = keypoint_names(destination), "keypoints"
+    while skeleton in destination.classes.names:
+        skeleton += "_"
+    document = Element("annotations")
+    _fill(document, version="1.1")
+    project = SubElement(SubElement(document, "meta"), "project")
+    _fill(project, name="data", subsets="\n".join(destination.splits))
+    SubElement(project, "labels").extend(_labels(destination, skeleton, keypoints))
+    items = ((split, item) for split, own in destination.splits.items() for item in own)
+    for number, (split, item) in enumerate(items):
+        destination.add_image(item, f"images/{split}")
+        image = SubElement(document, "image", id=str(number), name=item.name, subset=split)
+        image.attrib.update(width=str(item.size[0]), height=str(item.size[1]))
+        for group, instance in enumerate(item.instances, 1):
+            parts = parts_of(instance, destination)
+            shapes = list(_shapes(instance, parts))
+            if parts.keypoints:
+                shapes.append(_skeleton(skeleton, keypoints, parts))
+            for shape in shapes:
+                shape.attrib.update(source="file", z_order="0")
+                if parts.are_several:
+                    shape.set("group_id", str(group))
+            image.extend(shapes)
+    destination.write_xml("annotations.xml", document)
+
+
+def _fill(parent: Element, **texts: str) -> Element:
+    for tag, text in texts.items():
+        SubElement(parent, tag).text = text
+    return parent
+
+
+def _labels(destination: Destination, skeleton: str, keypoints: Sequence[str]) -> Iterator[Element]:
+    tables = {item.table for items in destination.splits.values() for item in items}
+    has_crowds = any(table.crowd.any() for table in tables)
+    for name in destination.classes.names:
+        label = _fill(Element("label"), name=name, type="any")
+        attributes = SubElement(label, "attributes")
+        if has_crowds:
+            crowd = _fill(SubElement(attributes, "attribute"), name=CROWD, mutable="False")
+            _fill(crowd, input_type="checkbox", default_value="false", values="false")
+        yield label
+    if keypoints:
+        svg = "\n".join(_nodes(keypoints))
+        yield _fill(Element("label"), name=skeleton, type="skeleton", attributes="", svg=svg)
+    for name in keypoints:
+        yield _fill(Element("label"), name=name, type="points", attributes="", parent=skeleton)
+
+
+def _nodes(keypoints: Sequence[str]) -> Iterator[str]:
+    """CVAT draws a new skeleton from this picture, which has the points on a circle."""
+    for number, name in enumerate(keypoints, 1):
+        angle = math.tau * number / len(keypoints)
+        x, y = 50 + 40 * math.cos(angle), 50 + 40 * math.sin(angle)
+        node = Element("circle", r="1.5", cx=f"{x:.2f}", cy=f"{y:.2f}")
+        data = {"type": "element node", "element-id": number, "node-id": number, "label-name": name}
+        node.attrib.update({f"data-{key}": str(value) for key, value in data.items()})
+        yield tostring(node, "unicode", short_empty_elements=False)
+
+
+def _text(points: Iterable[Point]) -> str:
+    return ";".join(f"{x:.10g},{y:.10g}" for x, y in points)
+
+
+def _shapes(instance: Instance, parts: Parts) -> Iterator[Element]:
+    def shape(tag: str, **values: str) -> Element:
+        element = Element(tag, {"label": instance.name, "occluded": "0"} | values)
+        if instance.is_crowd:
+            SubElement(element, "attribute", name=CROWD).text = "true"
+        return element
+
+    if parts.box:
+        sides = zip(("xtl", "ytl", "xbr", "ybr"), parts.box, strict=True)
+        yield shape("box", **{side: f"{value:.10g}" for side, value in sides})
+    for polygon in parts.polygons:
+        yield shape("polygon", points=_text(polygon))
+    if parts.patch is not None:
+        changes = np.flatnonzero(np.diff(parts.patch.ravel() > 0, prepend=False))
+        counts = np.diff(changes, prepend=0, append=parts.patch.size).tolist()
+        place = zip(("left", "top", "height", "width"), (*parts.origin, *parts.patch.shape))
+        yield shape("mask", rle=", ".join(map(str, counts)), **{k: str(v) for k, v in place})
+
+
+def _skeleton(label: str, keypoints: Sequence[str], parts: Parts) -> Element:
+    """A point that is not labelled is outside. It lies on a labelled one, to stretch no bounds."""
+    skeleton = Element("skeleton", label=label)
+    unlabelled = (*next(iter(parts.keypoints.values()))[:2], 0)
+    for name in keypoints:
+        x, y, visibility = parts.keypoints.get(name, unlabelled)
+        point = SubElement(skeleton, "points", label=name, source="file", points=_text([(x, y)]))
+        point.set("outside", str(int(visibility == 0)))
+        point.set("occluded", str(int(0 < visibility < 2)))
+    return skeleton
 
 
 FORMAT = Format(
@@ -136,4 +315,5 @@ FORMAT = Format(
     read=read_cvat,
     suffixes=(".xml",),
     splits=_splits,
+    writers={"cvat": write_cvat},
 )

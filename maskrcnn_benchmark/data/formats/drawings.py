@@ -1,18 +1,33 @@
 """Tabulate what labelling tools save: named shapes on images, with no ids and no areas."""
 
 import math
+import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
 
 Point = tuple[float, float]
+Keypoint = tuple[float, float, float]
+"""An x, a y and a visibility, which is 1 for a hidden point and 2 for a visible one."""
+
+CROWD = "iscrowd"
+CROWD_WORDS = (CROWD, "is_crowd", "difficult")
+"""The flags and attributes that make an object a crowd."""
 
 _ELLIPSE_VERTICES = 48
+_NONE: Keypoint = (0, 0, 0)
 
 
 @dataclass
@@ -26,6 +41,33 @@ class Shape:
     group: Hashable = None
     rle: Rle | None = None
     keypoints: Sequence[float] = ()
+    is_crowd: bool = False
+
+
+@dataclass
+class Pose:
+    """Named keypoints, which belong to the object that has their `group`."""
+
+    item: str
+    group: Hashable
+    keypoints: dict[str, Keypoint]
+    name: str | None = None
+    """With a class name, keypoints that belong to no other object are one themselves."""
+
+
+@dataclass
+class _Object:
+    parts: list[Shape]
+    keypoints: dict[str, Keypoint] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return plain(self.parts[0].name)
+
+    @property
+    def boxed(self) -> list[Point]:
+        """The points that its box encloses. Without any, the box follows from the mask."""
+        return [xy for part in self.parts if not part.is_outline for xy in part.points]
 
 
 @dataclass
@@ -36,6 +78,7 @@ class Drawing:
     shapes: list[Shape] = field(default_factory=list)
     repairs: list[tuple[str, str]] = field(default_factory=list)
     """What happened, and to which item."""
+    poses: list[Pose] = field(default_factory=list)
 
     def skip(self, kind: str, item: str) -> None:
         self.repairs.append(("shape is not a box or a mask, dropped", f"{item} ({kind})"))
@@ -49,10 +92,16 @@ def tabulate(
     keypoint_names: Sequence[str] = (),
     repairs: Iterable[str] = (),
 ) -> AnnotationTable:
-    """The classes are `names`, then the other names in use, sorted. An image's id is its name."""
-    drawings = list(drawings)
-    listed = dict.fromkeys(map(_plain, names))
-    used = {_plain(shape.name) for drawing in drawings for shape in drawing.shapes}
+    """The classes are `names`, then the other names in use, sorted. An image's id is its name.
+
+    Where there are poses, their keypoints are ordered likewise, by `keypoint_names`.
+    """
+    drawn = [(drawing, _objects(drawing)) for drawing in drawings]
+    listed = dict.fromkeys(map(plain, names))
+    used = {found.name for _, objects in drawn for found in objects}
+    posed = {name for _, objects in drawn for found in objects for name in found.keypoints}
+    if posed:
+        keypoint_names = _ordered(posed, [plain(name) for name in keypoint_names])
     labels = {name: n for n, name in enumerate([*listed, *sorted(used - set(listed))], 1)}
     builder = TableBuilder(source, root, derives=True)
     for name, label in labels.items():
@@ -60,29 +109,47 @@ def tabulate(
     for repair in repairs:
         builder.add_repair(repair)
     added = set()
-    for drawing in drawings:
+    for drawing, objects in drawn:
         image = drawing.file_name
         if image in added:
             builder.add_repair(f"image listed twice, kept once: {image}")
             continue
         added.add(image)
         builder.add_image(image, image, drawing.width, drawing.height)
-        for what, item in drawing.repairs:
-            builder.add_repair(f"{what}: {image}, {item}")
-        for number, parts in enumerate(_objects(drawing.shapes), 1):
-            if not (name := _plain(parts[0].name)):
+        for number, found in enumerate(objects, 1):
+            if not found.name:
                 raise InputError(f"{source}: object {number} of {image} has no label. Give it one.")
-            polygons = [[v for xy in p.points for v in xy] for p in parts if p.is_outline]
-            is_boxed = any(part.points and not part.is_outline for part in parts)
+            keypoints, boxed = found.parts[0].keypoints, found.boxed
+            if posed:
+                keypoints = [v for name in keypoint_names for v in found.keypoints.get(name, _NONE)]
             builder.add_object(
                 image,
-                labels[name],
+                labels[found.name],
                 id=number,
-                box=_bounds([xy for part in parts for xy in part.points]) if is_boxed else None,
-                mask=polygons or [part.rle for part in parts if part.rle],
-                keypoints=parts[0].keypoints,
+                box=_bounds(boxed) if boxed else None,
+                crowd=any(part.is_crowd for part in found.parts),
+                mask=_mask(found.parts, drawing, number),
+                keypoints=keypoints,
             )
+        for what, item in drawing.repairs:
+            builder.add_repair(f"{what}: {image}, {item}")
+        if drawing.repairs and not objects:
+            builder.add_repair(f"image has no usable shape, and counts as background: {image}")
     return builder.build()
+
+
+def patch_rle(patch: NDArray[np.bool_], left: int, top: int, size: tuple[int, int]) -> Rle:
+    """The mask that has `patch` [H, W] at this place. What lies outside the image is cut off."""
+    width, height = size
+    if min(size) <= 0 or width * height > limits.MAX_PIXELS:
+        raise ValueError(f"the image's size is given as {width}x{height}")
+    patch = patch[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)]
+    left, top = min(max(left, 0), width), max(top, 0)
+    columns = np.zeros((patch.shape[1], height), bool)
+    columns[:, top : top + len(patch)] = patch.T
+    changes = np.flatnonzero(np.diff(columns.ravel(), prepend=False, append=False)) + left * height
+    ends = changes[changes < width * height]
+    return Rle(np.diff(ends, prepend=0, append=width * height).tolist(), (height, width))
 
 
 def corners(left: float, top: float, right: float, bottom: float) -> list[Point]:
@@ -105,17 +172,72 @@ def rotated(points: Sequence[Point], pivot: Point, degrees: float) -> Sequence[P
     return [(z.real, z.imag) for z in ((complex(*xy) - centre) * turn + centre for xy in points)]
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip()
 
 
-def _objects(shapes: Iterable[Shape]) -> Iterable[list[Shape]]:
-    """A table's object has polygons or runs, so a group of both kinds is two objects."""
-    groups: dict[Hashable, list[Shape]] = {}
-    for position, shape in enumerate(shapes):
-        group = (_plain(shape.name), shape.group, shape.rle is None)
-        groups.setdefault(position if shape.group is None else group, []).append(shape)
-    return groups.values()
+def _objects(drawing: Drawing) -> list[_Object]:
+    objects: list[_Object] = []
+    groups: dict[Hashable, dict[str, _Object]] = defaultdict(dict)
+    for shape in drawing.shapes:
+        found = _Object([])
+        if shape.group is not None:
+            found = groups[shape.group].setdefault(plain(shape.name), found)
+        if not found.parts:
+            objects.append(found)
+        found.parts.append(shape)
+    for pose in drawing.poses:
+        keypoints = {plain(name): keypoint for name, keypoint in pose.keypoints.items()}
+        owner = _owner(pose, list(groups[pose.group].values()))
+        if owner and owner.keypoints.keys().isdisjoint(keypoints):
+            owner.keypoints |= keypoints
+        elif pose.name and keypoints:
+            points = [(x, y) for x, y, _ in keypoints.values()]
+            objects.append(_Object([Shape(pose.name, points)], keypoints))
+        elif pose.name:
+            drawing.repairs.append(("skeleton has no point in the image, dropped", pose.item))
+        elif owner:
+            drawing.repairs.append(("keypoint is given twice for one object, dropped", pose.item))
+        else:
+            what = "point is not grouped with exactly one box or mask, dropped"
+            drawing.repairs.append((what, pose.item))
+    return objects
+
+
+def _owner(pose: Pose, grouped: list[_Object]) -> _Object | None:
+    namesakes = [found for found in grouped if found.name == plain(pose.name or "")]
+    owners = namesakes or [found for found in grouped if found.boxed] or grouped
+    return owners[0] if len(owners) == 1 else None
+
+
+def _ordered(used: set[str], listed: Sequence[str]) -> list[str]:
+    """Unlisted names go in COCO's order if they are its own, or else with 2 before 10."""
+    if not listed and used == set(PersonKeypoints.NAMES):
+        return list(PersonKeypoints.NAMES)
+    others = sorted(used, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(9), name), name))
+    return list(dict.fromkeys([*listed, *others]))
+
+
+def _mask(parts: Sequence[Shape], drawing: Drawing, number: int) -> list[list[float]] | list[Rle]:
+    """A table's object has polygons or runs, so polygons beside runs are drawn into pixels."""
+    polygons = [[v for xy in part.points for v in xy] for part in parts if part.is_outline]
+    masks = [part.rle for part in parts if part.rle]
+    if not masks:
+        return polygons
+    height, width = masks[0].size
+    for polygon in polygons:
+        vertices = np.reshape(polygon, (-1, 2))
+        if (
+            len(vertices) >= 3
+            and np.abs(vertices).max() <= limits.MAX_COORDINATE
+            and np.abs(vertices - np.roll(vertices, 1, axis=0)).sum() <= limits.MAX_PERIMETER
+        ):
+            masks.append(
+                Rle(rle.compress(rle.rasterise([polygon], (width, height)) > 0), (height, width))
+            )
+        else:
+            drawing.repairs.append(("polygon cannot be drawn, dropped", f"annotation {number}"))
+    return masks
 
 
 def _bounds(points: Sequence[Point]) -> tuple[float, float, float, float] | None:

@@ -1,32 +1,50 @@
-"""Read Label Studio's own JSON export: a list of tasks, with coordinates in percent."""
+"""Read and write Label Studio's own JSON: a list of tasks, with coordinates in percent."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
+from xml.etree.ElementTree import Element, SubElement
 
 import msgspec
 
+from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
+from maskrcnn_benchmark.data.formats import brush
 from maskrcnn_benchmark.data.formats.drawings import (
+    CROWD,
+    CROWD_WORDS,
     Drawing,
+    Pose,
     Shape,
     corners,
     ellipse,
+    patch_rle,
     rotated,
     tabulate,
 )
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
-from maskrcnn_benchmark.data.formats.parsing import head, read_json
+from maskrcnn_benchmark.data.formats.parsing import head, read_json, read_xml
+from maskrcnn_benchmark.data.formats.parts import keypoint_names, parts_of
+from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
-from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 _KEY = re.compile(rb'\s*\[.*?"(annotations|annotation_id|original_width)"\s*:', re.DOTALL)
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
-_KINDS = ("rectangle", "polygon", "ellipse")
+_KINDS = ("rectangle", "polygon", "ellipse", "brush", "magicwand", "keypoint")
+_CONTROLS = {
+    "rectangle": "RectangleLabels",
+    "polygon": "PolygonLabels",
+    "brush": "BrushLabels",
+    "keypoint": "KeyPointLabels",
+}
+_CONFIG = "label_config.xml"
+_HIDDEN = "occluded"
 _NOT_SHAPES = ("labels", "choices", "textarea", "taxonomy", "rating", "number", "relation")
 
 
@@ -43,6 +61,13 @@ class _Value(msgspec.Struct):
     rectanglelabels: list[str | int] | None = None
     polygonlabels: list[str | int] | None = None
     ellipselabels: list[str | int] | None = None
+    brushlabels: list[str | int] | None = None
+    keypointlabels: list[str | int] | None = None
+    rle: list[int] | None = None
+
+
+class _Meta(msgspec.Struct):
+    text: list[str] | str | None = None
 
 
 class _Result(msgspec.Struct):
@@ -51,6 +76,18 @@ class _Result(msgspec.Struct):
     value: _Value = msgspec.field(default_factory=_Value)
     original_width: int | None = None
     original_height: int | None = None
+    to_name: str | None = None
+    parent: str | int | None = msgspec.field(default=None, name="parentID")
+    meta: _Meta | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.type.removesuffix("labels")
+
+    def is_noted(self, *words: str) -> bool:
+        """Whether the region's note is one of the words."""
+        text = self.meta.text or [] if self.meta else []
+        return any(note in words for note in ([text] if isinstance(text, str) else text))
 
 
 class _Annotation(msgspec.Struct):
@@ -83,7 +120,22 @@ def read_label_studio(source: Path) -> AnnotationTable:
             repairs.append(f"task has several annotations, one kept: {name}")
         chosen = max(reversed(done), key=lambda annotation: bool(annotation.ground_truth))
         drawings.append(_drawing(source, root, name, chosen.result))
-    return tabulate(source, root, drawings, repairs=repairs)
+    configs = (source.with_suffix(f".{_CONFIG}"), source.with_name(_CONFIG))
+    config = next(filter(os.path.isfile, configs), None)
+    classes, keypoints = _listed_names(config) if config else ([], [])
+    table = tabulate(source, root, drawings, classes, keypoints, repairs)
+    return replace(table, accounts=Accounts(others=[os.path.abspath(config)] if config else []))
+
+
+def _listed_names(config: Path) -> tuple[list[str], list[str]]:
+    """The classes and the keypoints of a labelling config."""
+    classes: list[str] = []
+    keypoints: list[str] = []
+    for control in read_xml(config).iter():
+        names = [label.get("alias") or label.get("value", "") for label in control.findall("Label")]
+        listed = keypoints if control.tag.lower() == "keypointlabels" else classes
+        listed += filter(str.strip, names)
+    return classes, keypoints
 
 
 def _image_of(task: _Task, place: str) -> str:
@@ -109,27 +161,75 @@ def _drawing(source: Path, root: Path, name: str, results: Sequence[_Result]) ->
     sizes = ((r.original_width or 0, r.original_height or 0) for r in results)
     size = next((size for size in sizes if min(size) > 0), None) or read_size(root / name)
     drawing = Drawing(name, *size)
+    if len({result.to_name for result in results if result.kind in _KINDS} - {None}) > 1:
+        raise InputError(
+            f"{source}: the task of {name} has regions on several images. Give each its own task."
+        )
     # With a Labels tag of its own, a region's class is a second result under the same id.
     apart = {result.id: result.value.labels for result in results if result.type == "labels"}
+
+    def labels_of(result: _Result) -> list[str]:
+        own = getattr(result.value, f"{result.kind}labels", None)
+        return [str(label) for label in own or apart.get(result.id) or ()]
+
+    regions = {r.id: r for r in results if r.kind in _KINDS and r.id is not None}
+
+    def group_of(result: _Result) -> int:
+        """A keypoint belongs to its parent region, and so does a mask of the parent's class."""
+        parent = regions.get(result.parent) if result.parent is not None else None
+        if parent is None or result.kind == "rectangle":
+            return id(result)
+        if result.kind == "keypoint":
+            return id(parent) if parent.kind == "keypoint" else group_of(parent)
+        return id(parent if labels_of(parent) == labels_of(result) else result)
+
     for number, result in enumerate(results, 1):
-        kind, value = result.type.removesuffix("labels"), result.value
-        if kind not in _KINDS:
+        item, labels = f"result {number}", labels_of(result)
+        if result.kind not in _KINDS:
             if result.type not in _NOT_SHAPES:
-                drawing.skip(result.type, f"result {number}")
-            continue
-        labels = getattr(value, f"{kind}labels") or apart.get(result.id)
-        if not labels:
-            drawing.repairs.append(("region without a label, dropped", f"result {number}"))
-            continue
-        try:
-            points = _points(kind, value, size[0] / 100, size[1] / 100)
-        except (TypeError, OverflowError) as error:
-            raise InputError(
-                f"{source}: the {kind} in result {number} of {name} lacks a coordinate. "
-                "Correct it, or export it again."
-            ) from error
-        drawing.shapes += [Shape(str(label), points, kind != "rectangle") for label in labels]
+                drawing.skip(result.type, item)
+        elif not labels:
+            drawing.repairs.append(("region without a label, dropped", item))
+        else:
+            try:
+                _add(drawing, result, labels, group_of(result), item, size)
+            except (TypeError, ValueError, OverflowError) as error:
+                fault = (
+                    f"is malformed ({error})" if type(error) is ValueError else "lacks a coordinate"
+                )
+                raise InputError(
+                    f"{source}: the {result.kind} in {item} of {name} {fault}. "
+                    "Correct it, or export it again."
+                ) from error
     return drawing
+
+
+def _add(
+    drawing: Drawing,
+    result: _Result,
+    labels: Sequence[str],
+    group: int,
+    item: str,
+    size: tuple[int, int],
+) -> None:
+    value: Any = result.value
+    across, down = size[0] / 100, size[1] / 100
+    if result.kind == "keypoint":
+        keypoint = value.x * across, value.y * down, 1 if result.is_noted(_HIDDEN) else 2
+        drawing.poses.append(Pose(item, group, dict.fromkeys(labels, keypoint)))
+        return
+    shape = Shape("", group=group, is_crowd=result.is_noted(*CROWD_WORDS))
+    if result.kind in ("brush", "magicwand"):
+        if not value.rle:
+            drawing.repairs.append(("brush region has no rle, dropped", item))
+            return
+        if size[0] * size[1] > MAX_PIXELS:
+            raise ValueError(f"the image has over {MAX_PIXELS:,} pixels")
+        shape.rle = patch_rle(brush.decode(value.rle, size), 0, 0, size)
+    else:
+        shape.points = _points(result.kind, value, across, down)
+        shape.is_outline = result.kind != "rectangle"
+    drawing.shapes += [replace(shape, name=label) for label in labels]
 
 
 def _points(kind: str, value: Any, across: float, down: float) -> Sequence[tuple[float, float]]:
@@ -144,9 +244,76 @@ def _points(kind: str, value: Any, across: float, down: float) -> Sequence[tuple
     return rotated(points, (x, y), value.rotation or 0)
 
 
+def write_label_studio(destination: Destination) -> None:
+    """Write the tasks of each split, their images as local files, and the labelling config."""
+    used, count = {"rectangle"}, 0
+    for split, items in destination.splits.items():
+        tasks = []
+        for item in items:
+            destination.add_image(item, f"images/{split}")
+            results = [
+                result
+                for number, instance in enumerate(item.instances, 1)
+                for result in _results(instance, f"object{number}", destination)
+            ]
+            used.update(result["from_name"] for result in results)
+            url = "/data/local-files/?d=" + quote(f"images/{split}/{item.name}")
+            count += 1
+            annotation = {"id": count, "result": results}
+            tasks.append({"id": count, "data": {"image": url}, "annotations": [annotation]})
+        destination.write(f"{split}.json", msgspec.json.encode(tasks))
+    view = Element("View")
+    SubElement(view, "Image", name="image", value="$image", zoom="true")
+    keypoints = keypoint_names(destination)
+    for kind in filter(used.__contains__, _CONTROLS):
+        control = SubElement(view, _CONTROLS[kind], name=kind, toName="image")
+        for index, name in enumerate(
+            keypoints if kind == "keypoint" else destination.classes.names
+        ):
+            order = {"model_index": str(index)} if kind == "keypoint" else {}
+            SubElement(control, "Label", order, value=name)
+    destination.write_xml(_CONFIG, view)
+
+
+def _results(instance: Instance, id: str, destination: Destination) -> Iterator[dict[str, Any]]:
+    """An object's first region is the parent of its others."""
+    parts = parts_of(instance, destination)
+    width, height = instance.size
+
+    def percent(x: float, y: float) -> tuple[float, float]:
+        return 100 * x / width, 100 * y / height
+
+    shapes: list[tuple[str, dict[str, Any]]] = []
+    if parts.box:
+        left, top, right, bottom = parts.box
+        numbers = (*percent(left, top), *percent(right - left, bottom - top), 0)
+        shapes.append(("rectangle", dict(zip(("x", "y", "width", "height", "rotation"), numbers))))
+    for polygon in parts.polygons:
+        shapes.append(("polygon", {"points": [percent(*xy) for xy in polygon], "closed": True}))
+    if parts.patch is not None:
+        shapes.append(("brush", {"format": "rle", "rle": brush.encode(instance.bitmap())}))
+    regions = [(*shape, instance.name, CROWD if instance.is_crowd else "") for shape in shapes]
+    for name, (x, y, visibility) in parts.keypoints.items():
+        value = dict(zip(("x", "y", "width"), (*percent(x, y), 0.5)))
+        regions.append(("keypoint", value, name, _HIDDEN if visibility < 2 else ""))
+    for number, (kind, value, label, note) in enumerate(regions):
+        yield {
+            **({"id": f"{id}_{number}", "parentID": id} if number else {"id": id}),
+            "type": f"{kind}labels",
+            "from_name": kind,
+            "to_name": "image",
+            "original_width": width,
+            "original_height": height,
+            "image_rotation": 0,
+            "value": value | {f"{kind}labels": [label]},
+            **({"meta": {"text": [note]}} if note else {}),
+        }
+
+
 FORMAT = Format(
     "Label Studio",
     recognises=_is_export,
     read=lambda path, _: read_label_studio(path),
     suffixes=(".json",),
+    writers={"label-studio": write_label_studio},
 )

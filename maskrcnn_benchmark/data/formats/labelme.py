@@ -1,33 +1,70 @@
-"""Read labelme's own files: a JSON file for each image."""
+"""Read and write labelme's own files, which X-AnyLabeling shares: a JSON file for each image."""
 
+import base64
+import hashlib
+import io
 import math
 import os
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import numpy as np
+from PIL import Image
 
-from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, ellipse, tabulate
+from maskrcnn_benchmark.data.formats.builder import Rle
+from maskrcnn_benchmark.data.formats.drawings import (
+    CROWD,
+    CROWD_WORDS,
+    Drawing,
+    Point,
+    Pose,
+    Shape,
+    ellipse,
+    patch_rle,
+    plain,
+    tabulate,
+)
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.pairing import LabelFiles, pair_files
-from maskrcnn_benchmark.data.formats.parsing import (
-    head,
-    read_json,
-)
-from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
+from maskrcnn_benchmark.data.formats.parsing import head, read_json, read_lines
+from maskrcnn_benchmark.data.formats.parts import keypoint_names, parts_of
+from maskrcnn_benchmark.data.formats.writing import Destination, Instance
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.resources import cache_dir
 
 _KEY = re.compile(rb'\s*\{.*?"(shapes|imageData|imagePath)"\s*:', re.DOTALL)
 _COCO_KEY = re.compile(rb'"(images|annotations)"\s*:\s*\[')
+_BOXES = ("rectangle", "oriented_rectangle", "rotation", "cuboid")
+_OUTLINES = ("polygon", "quadrilateral")
+_HIDDEN_WORDS = ("occluded", "hidden", "invisible", "difficult")
+_IGNORE, _BACKGROUND = "__ignore__", "_background_"
+_CLASS_LIST, _KEYPOINT_LIST = "labels.txt", "keypoints.txt"
+_VERSION = "5.5.0"
+_UNDECODABLE = (ValueError, OverflowError, OSError, SyntaxError, Image.DecompressionBombError)
 
 
 class _Shape(msgspec.Struct):
     label: str | int
     points: list[tuple[float, float]]
     shape_type: str | None = None
-    group_id: int | None = None
+    group_id: int | str | None = None
+    flags: dict[str, Any] | None = None
+    difficult: bool | None = None
+    mask: str | None = None
+
+    def is_flagged(self, words: Sequence[str]) -> bool:
+        """X-AnyLabeling's `difficult` counts as any flag."""
+        if not self.flags:
+            return bool(self.difficult)
+        flags = (name.lower() for name, value in self.flags.items() if value is True)
+        return bool(self.difficult) or any(flag in words for flag in flags)
 
 
 class _File(msgspec.Struct, rename="camel"):
@@ -35,6 +72,10 @@ class _File(msgspec.Struct, rename="camel"):
     image_path: str | None = None
     image_width: int | None = None
     image_height: int | None = None
+
+
+class _Embedded(msgspec.Struct, rename="camel"):
+    image_data: str | None = None
 
 
 def is_labelme(path: Path) -> bool:
@@ -45,42 +86,207 @@ def is_labelme(path: Path) -> bool:
 def read_labelme(folder: Path, split: str | None = None) -> AnnotationTable:
     """The files at any depth. An image without one has not been labelled, and is left out."""
     pairs = pair_files(folder, _LABEL_FILES).of_split(split)
-    drawings, read, unread = [], [], []
-    for label in sorted([*pairs.images, *pairs.lone]):
+    labels = sorted([*pairs.images, *pairs.lone])
+    top = Path(os.path.commonpath({os.path.abspath(folder), *map(os.path.dirname, labels)}))
+    unpacked = cache_dir("images").absolute() / hashlib.sha256(os.fsencode(top)).hexdigest()[:32]
+    drawings, read, unread, embedded = [], [], [], []
+    for label in labels:
         path = Path(label)
         content = read_json(path, _File, "a labelme file")
         # Renaming a pair of files leaves the old name inside, so that name counts only second.
-        written = path.parent / (content.image_path or "").replace("\\", "/")
-        is_image = written.suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(written)
-        if label in pairs.images or is_image:
-            name = Path(os.path.relpath(pairs.images.get(label, written), folder)).as_posix()
-            drawings.append(_drawing(path, content, name))
-            read.append(label)
+        if image := pairs.images.get(label) or _written_image(path, content):
+            name = Path(os.path.relpath(image, folder)).as_posix()
+            drawings.append(_drawing(path, content, folder, name))
+        elif copy := _unpack(path, unpacked / path.relative_to(top)):
+            drawings.append(_drawing(path, content, folder, copy.as_posix()))
+            embedded.append((drawings[-1], copy))
         else:
             unread.append(label)
-    return replace(tabulate(folder, folder, drawings), accounts=Accounts(read, unread=unread))
+            continue
+        read.append(label)
+    root = folder
+    if embedded and len(embedded) == len(drawings):
+        root = unpacked  # Names within it are the same on every machine, and so is a hold-out.
+        for drawing, copy in embedded:
+            drawing.file_name = copy.relative_to(root).as_posix()
+    classes, keypoints, lists = _listed_names(top, read, drawings)
+    table = tabulate(folder, root, drawings, classes, keypoints)
+    return replace(table, accounts=Accounts(read, lists, unread))
 
 
-def _drawing(path: Path, content: _File, file_name: str) -> Drawing:
+def _written_image(path: Path, content: _File) -> str | None:
+    image = path.parent / (content.image_path or "").replace("\\", "/")
+    return str(image) if image.suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(image) else None
+
+
+def _unpack(path: Path, place: Path) -> Path | None:
+    """Save the image that a file embeds, if it does, at `place` with the image's suffix."""
+    if not (text := read_json(path, _Embedded, "a labelme file").image_data):
+        return None
+    try:
+        data = base64.b64decode(text.rpartition(",")[2])  # Some tools write a data URL.
+        with Image.open(io.BytesIO(data)) as image:
+            kind = str(image.format).lower()
+    except _UNDECODABLE as error:
+        raise InputError(
+            f"The imageData of {path} is not an image. Put the image file beside it."
+        ) from error
+    copy = place.with_suffix(".jpg" if kind in ("jpeg", "mpo") else f".{kind}")
+    try:
+        if not copy.is_file() or copy.read_bytes() != data:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(copy) as file:
+                file.write(data)
+    except OSError as error:
+        raise InputError(
+            f"Cannot save the image embedded in {path} as {copy}: {error.strerror}. "
+            "Set MASKRCNN_CACHE to a folder that can be written."
+        ) from error
+    return copy
+
+
+def _listed_names(
+    top: Path, labels: Sequence[str], drawings: Sequence[Drawing]
+) -> tuple[list[str], list[str], list[str]]:
+    """The classes and keypoints in the nearest lists above the labels, and those lists' paths.
+
+    A list counts if it starts as labelme's own do, or lies within `top` and has a name in use.
+    """
+    used = {plain(name) for name in {shape.name for d in drawings for shape in d.shapes}}
+    inner = Path(os.path.commonpath(set(map(os.path.dirname, labels)) or [top]))
+    for folder in (up for up in (inner, *inner.parents) if up.is_relative_to(top.parent)):
+        classes, keypoints = _lines(folder / _CLASS_LIST), _lines(folder / _KEYPOINT_LIST)
+        if classes[:1] != [_IGNORE] and (
+            used.isdisjoint(classes) or not folder.is_relative_to(top)
+        ):
+            continue
+        for marker in _IGNORE, _BACKGROUND:
+            classes = classes[1:] if classes[:1] == [marker] else classes
+        if keypoints:
+            return classes, keypoints, [str(folder / _CLASS_LIST), str(folder / _KEYPOINT_LIST)]
+        points = {plain(name) for d in drawings for pose in d.poses for name in pose.keypoints}
+        keypoints = [name for name in classes if name in points]
+        classes = [name for name in classes if name in used or name not in points]
+        return classes, keypoints, [str(folder / _CLASS_LIST)]
+    return [], [], []
+
+
+def _lines(path: Path) -> list[str]:
+    """A list only orders names, so one that cannot be read is done without."""
+    try:
+        return [plain(line) for line in read_lines(path)]
+    except InputError:
+        return []
+
+
+def _drawing(path: Path, content: _File, root: Path, file_name: str) -> Drawing:
     drawing = Drawing(file_name, content.image_width, content.image_height)
     for number, shape in enumerate(content.shapes, 1):
         kind, points = shape.shape_type or "polygon", shape.points
-        if shape.label == "__ignore__":
-            drawing.repairs.append(("shape labelled __ignore__, dropped", f"shape {number}"))
-            continue
-        if kind not in ("polygon", "rectangle", "oriented_rectangle", "circle"):
-            drawing.skip(kind, f"shape {number}")
-            continue
-        if kind == "circle":
+        name, item = str(shape.label), f"shape {number}"
+        group = None if shape.group_id in (None, "") else str(shape.group_id)
+        found = Shape(
+            name, points, kind in _OUTLINES, group, is_crowd=shape.is_flagged(CROWD_WORDS)
+        )
+        if name == _IGNORE:
+            drawing.repairs.append(("shape labelled __ignore__, dropped", item))
+        elif kind in _BOXES or kind in _OUTLINES:
+            drawing.shapes.append(found)
+        elif kind == "circle":
             if len(points) != 2:
                 raise InputError(
                     f"{path}: shape {number} is a circle of {len(points)} points. "
                     "It takes its centre and a point on its edge."
                 )
-            points = ellipse(points[0], *[math.dist(*points)] * 2)
-        is_outline = kind in ("polygon", "circle")
-        drawing.shapes.append(Shape(str(shape.label), points, is_outline, shape.group_id))
+            outline = ellipse(points[0], *[math.dist(*points)] * 2)
+            drawing.shapes.append(replace(found, points=outline, is_outline=True))
+        elif kind == "mask" and shape.mask and points:
+            size = drawing.width or 0, drawing.height or 0
+            size = size if min(size) > 0 else read_size(root / file_name)
+            rle = _rle(shape.mask, points, size, f"{path}: the mask of shape {number}")
+            drawing.shapes.append(replace(found, points=(), rle=rle))
+        elif kind == "mask":
+            drawing.repairs.append(("mask shape has no pixels, taken as a box", item))
+            drawing.shapes.append(found)
+        elif kind == "point" and len(points) == 1:
+            is_hidden = (
+                shape.is_flagged(_HIDDEN_WORDS) or (shape.flags or {}).get("visible") is False
+            )
+            keypoint = (*points[0], 1 if is_hidden else 2)
+            drawing.poses.append(Pose(f"{item} ({name})", group, {name: keypoint}))
+        else:
+            drawing.skip(kind, item)
     return drawing
+
+
+def _rle(text: str, corners: Sequence[Point], size: tuple[int, int], place: str) -> Rle:
+    """The mask is a PNG of the patch between the corners, which labelme cuts to whole numbers."""
+    try:
+        with Image.open(io.BytesIO(base64.b64decode(text))) as image:
+            patch = np.atleast_3d(np.asarray(image))[..., :3].any(axis=2)
+        left, top = (int(min(values)) for values in zip(*corners, strict=True))
+        return patch_rle(np.asarray(patch), left, top, size)
+    except _UNDECODABLE as error:
+        raise InputError(f"{place} cannot be read ({error}). Draw it again.") from error
+
+
+def write_labelme(destination: Destination) -> None:
+    """Write a folder for each split, with each image beside its file, and the lists of names."""
+    names = [" ".join(name.splitlines()) for name in destination.classes.names]
+    if changed := set(names) - set(destination.classes.names):
+        destination.lose("class names' line breaks", len(changed))
+    destination.write(_CLASS_LIST, "".join(f"{n}\n" for n in (_IGNORE, _BACKGROUND, *names)))
+    if keypoints := keypoint_names(destination):
+        destination.write(_KEYPOINT_LIST, "".join(f"{name}\n" for name in keypoints))
+    for split, items in destination.splits.items():
+        for item in items:
+            destination.add_image(item, split)
+            content = {
+                "version": _VERSION,
+                "flags": {},
+                "shapes": [
+                    shape
+                    for group, instance in enumerate(item.instances, 1)
+                    for shape in _shapes(instance, group, destination)
+                ],
+                "imagePath": item.name,
+                "imageData": None,
+                "imageHeight": item.size[1],
+                "imageWidth": item.size[0],
+            }
+            text = msgspec.json.format(msgspec.json.encode(content))
+            destination.write(f"{split}/{item.stem}.json", text)
+
+
+def _shapes(instance: Instance, group: int, destination: Destination) -> Iterator[dict[str, Any]]:
+    parts = parts_of(instance, destination)
+    if instance.name == _IGNORE:
+        destination.lose("objects of the class __ignore__, which labelme passes over")
+
+    def shape(kind: str, points: Sequence[Point], **more: Any) -> dict[str, Any]:
+        return {
+            "label": " ".join(instance.name.splitlines()),
+            "points": points,
+            "group_id": group if parts.are_several else None,
+            "description": "",
+            "shape_type": kind,
+            "flags": {CROWD: True} if instance.is_crowd else {},
+            "mask": None,
+        } | more
+
+    if parts.box:
+        yield shape("rectangle", [parts.box[:2], parts.box[2:]])
+    for polygon in parts.polygons:
+        yield shape("polygon", polygon)
+    if parts.patch is not None:
+        (left, top), (height, width) = parts.origin, parts.patch.shape
+        Image.fromarray(parts.patch).save(png := io.BytesIO(), "PNG")
+        corners = [parts.origin, (left + width - 1, top + height - 1)]
+        yield shape("mask", corners, mask=base64.b64encode(png.getvalue()).decode())
+    for name, (x, y, visibility) in parts.keypoints.items():
+        is_hidden = visibility < 2
+        flags = {"occluded": True} if is_hidden else {}
+        yield shape("point", [(x, y)], label=name, flags=flags, difficult=is_hidden)
 
 
 def _named_image(path: Path) -> str:
@@ -98,4 +304,6 @@ def _read(source: Path, split: str | None) -> AnnotationTable:
 
 
 _LABEL_FILES = LabelFiles(".json", is_labelme, _named_image)
-FORMAT = Format("labelme", _read, _recognises, label_files=_LABEL_FILES)
+FORMAT = Format(
+    "labelme", _read, _recognises, label_files=_LABEL_FILES, writers={"labelme": write_labelme}
+)

@@ -1,10 +1,12 @@
 """What a format's writer is given: a data set image by image, and a folder to put it in."""
 
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
+from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,8 @@ from maskrcnn_benchmark.data.media.images import read_image, read_size
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
+
+_NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,13 @@ class Destination:
     def write(self, name: str, content: str | bytes) -> None:
         """Write a file at this path in the folder. Text is UTF-8."""
         self._new(name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+    def write_xml(self, name: str, root: ElementTree.Element) -> None:
+        ElementTree.indent(root)
+        text, count = _NOT_XML.subn("\ufffd", ElementTree.tostring(root, "unicode"))
+        if count:
+            self.lose("control characters in names, which XML cannot hold", count)
+        self.write(name, f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n')
 
     def add_image(self, item: Item, folder: str) -> None:
         """Put the item's image, under its name, into this subfolder."""
