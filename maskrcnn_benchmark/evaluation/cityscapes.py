@@ -21,9 +21,9 @@ from maskrcnn_benchmark.data.formats.cityscapes import (
     CLASS_IDS,
     IDS_PER_CLASS,
     SUFFIXES,
-    instance_runs,
     read_instance_ids,
 )
+from maskrcnn_benchmark.data.formats.mask_images import instance_runs
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, Scores, format_metrics

@@ -139,3 +139,11 @@ def test_a_folder_without_a_split_file_is_one_split(tmp_path, flat):
     (dataset,) = build_datasets(tiny_config(settings={"DATASETS.TEST": (str(tmp_path),)}), False)
     assert (dataset.ids, dataset.classes.names) == (["a", "b"], ("Dog", "cat"))
     assert dataset[1][1].bbox.tolist() == [[0, 0, 9, 9], [20, 20, 59, 49]]
+
+
+def test_corners_in_either_order(tmp_path):
+    boxes = [(11, 21, 30, 50), (30, 21, 11, 50), (11, 50, 30, 21), (30, 50, 11, 21)]
+    write(tmp_path, {str(n): xml(("dog", box, 0)) for n, box in enumerate(boxes)})
+    table = PascalVOCDataset(tmp_path, "test").table
+    assert table.boxes.tolist() == [[10, 20, 20, 30]] * 4
+    assert sum("swapped" in repair for repair in table.repairs) == 3

@@ -18,7 +18,7 @@ _VOC_CLASSES = ("__background__ ", *VOC_NAMES)
 
 class PascalVOCDataset(TableDataset):
     """`split` names a file in `ImageSets/Main`, or is the absolute path of a split file or of a
-    folder of XML files.
+    folder of XML files. Only with a path are the masks in `SegmentationObject/` read too.
 
     Difficult objects are in the targets only with `use_difficult`, and never count in scoring.
     """
@@ -36,7 +36,8 @@ class PascalVOCDataset(TableDataset):
     ) -> None:
         file_name = split if os.path.isabs(split) else f"{split}.txt"
         names = None if self.CLASSES is _VOC_CLASSES else tuple(self.CLASSES[1:])
-        table, ids = read_voc(Path(data_dir, "ImageSets", "Main", file_name), names)
+        source = Path(data_dir, "ImageSets", "Main", file_name)
+        table, ids = read_voc(source, names, os.path.isabs(split))
         super().__init__(table, transforms)
         rows = {id: row for row, id in enumerate(table.image_ids)}
         self.rows = np.array([rows[id] for id in ids], np.int64)

@@ -1,6 +1,5 @@
 """Read Cityscapes' instances, from `*_instanceIds.png` or from `*_polygons.json`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from PIL import Image
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
+from maskrcnn_benchmark.data.formats.mask_images import instance_runs
 from maskrcnn_benchmark.data.formats.parsing import read_json
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -86,17 +86,6 @@ def read_instance_ids(path: Path) -> NDArray[np.int32]:
     if ids.ndim != 2:
         raise InputError(f"{path} is in colour. It must hold one 16-bit instance id a pixel.")
     return ids
-
-
-def instance_runs(ids: NDArray[np.int32]) -> Iterator[tuple[int, NDArray[np.int64]]]:
-    """Each value of `ids` [H, W], with the running sums of its RLE."""
-    flat = ids.ravel("F")
-    edges = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]])
-    values = flat[edges[:-1]]
-    for value in np.unique(values).tolist():
-        own = np.flatnonzero(values == value)
-        ends = np.column_stack([edges[own], edges[own + 1]]).ravel()
-        yield value, ends if ends[-1] == flat.size else np.append(ends, flat.size)
 
 
 def _image_id(annotations: Path, image_name: str, suffix: str) -> str:

@@ -1,6 +1,7 @@
-"""Read Pascal VOC's layout: `Annotations/`, `JPEGImages/` and `ImageSets/Main/SPLIT.txt`.
+"""Pascal VOC's layout: `Annotations/`, `JPEGImages/` and `ImageSets/Main/SPLIT.txt`.
 
 A folder of XML files without a split file, as LabelImg and Roboflow write it, is one split.
+Masks are in `SegmentationObject/`, where the value n is the XML file's object n.
 """
 
 import math
@@ -15,10 +16,20 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+import numpy as np
+
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.format import Format
-from maskrcnn_benchmark.data.formats.pairing import LabelFiles, Pairs, pair_files
+from maskrcnn_benchmark.data.formats.mask_images import (
+    Region,
+    class_names_in,
+    classes_under,
+    encode_values,
+    read_values,
+    regions_in,
+)
+from maskrcnn_benchmark.data.formats.pairing import LabelFiles, Pairs, pair_files, tree_of
 from maskrcnn_benchmark.data.formats.parsing import (
     files_in,
     folded,
@@ -27,6 +38,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
     read_lines,
     read_xml,
 )
+from maskrcnn_benchmark.data.formats.writing import Destination, Item
 from maskrcnn_benchmark.data.splits import parse_entry, split_named
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -37,6 +49,11 @@ VOC_NAMES = (
     *("train", "tvmonitor"),
 )
 _ROOT = re.compile(rb"<(\w+:)?annotation[\s>]")
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_OBJECT_MASKS, _CLASS_MASKS = "SegmentationObject", "SegmentationClass"
+_MOSTLY = 0.8
+_UNWRITABLE = re.compile("[\\x00-\\x1f\\x85\\u2028\\u2029\\ud800-\\udfff\\ufffe\\uffff]")
+"""Characters that XML or a list of lines cannot hold."""
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
 
@@ -44,6 +61,8 @@ class _Object(NamedTuple):
     name: str
     box: tuple[float, float, float, float]
     difficult: bool
+    is_swapped: bool = False
+    region: Region | None = None
 
 
 class _Files(NamedTuple):
@@ -56,10 +75,13 @@ class _Annotation(NamedTuple):
     width: int
     height: int
     objects: list[_Object]
+    repairs: Sequence[str] = ()
 
 
 @once
-def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[AnnotationTable, list[str]]:
+def read_voc(
+    source: Path, names: Sequence[str] | None = None, with_masks: bool = True
+) -> tuple[AnnotationTable, list[str]]:
     """The table of a split file or a folder, and its image ids in their order there.
 
     Without `names`, a split file's classes come from all XML files, so that all splits agree.
@@ -72,7 +94,13 @@ def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[Annotati
         pairs = pair_files(place.parent.parent.parent, _LABEL_FILES)
         files, unread = _listed(place, pairs), []
     parsed = {label: _read_annotation(Path(label)) for _, label, _ in files}
-    listed, name_lists = _listed_names(pairs.top)
+    listed, others = _listed_names(pairs.top)
+    for _, label, _ in files if with_masks else ():
+        if _OBJECT_MASKS in (masks := _masks_of(label, pairs.top)):
+            parsed[label], used = _with_masks(_read_annotation(Path(label)), masks)
+            others += used
+    if with_masks and (twin := pairs.top / "ImageSets/Segmentation" / place.name).is_file():
+        others.append(str(twin))
     if names is None:
         found = _all_names([] if place.is_dir() else [*pairs.images, *pairs.lone], parsed)
         # A folder sees only its own split's names, which say nothing of the other splits'.
@@ -87,21 +115,25 @@ def read_voc(source: Path, names: Sequence[str] | None = None) -> tuple[Annotati
     labels |= {name: label for label, name in enumerate(names, 1)}
     added = set()
     for id, path, image in files:
-        width, height, objects = parsed[path]
+        width, height, objects, repairs = parsed[path]
         builder.add_image(id, image[len(os.path.join(root, "")) :], width, height)
         if id in added:
             continue
         added.add(id)
-        for number, (name, box, difficult) in enumerate(objects, 1):
+        for repair in repairs:
+            builder.add_repair(repair)
+        for number, (name, box, difficult, is_swapped, region) in enumerate(objects, 1):
+            if is_swapped:
+                builder.add_repair(f"corners out of order, swapped: {path}, object {number}")
             label = labels.get(name) or labels.get(folded(name), 0)
             if not label:
                 raise InputError(
                     f"{path} has an object named {name!r}, which is not among the data set's "
                     f"CLASSES ({', '.join(names)}). Correct the name, or add it there."
                 )
-            area = max(box[2], 0) * max(box[3], 0)
-            builder.add_object(id, label, id=number, box=box, area=area, crowd=difficult)
-    table = replace(builder.build(), accounts=Accounts(list(parsed), name_lists, unread))
+            area, mask = (region.area, region.mask) if region else (box[2] * box[3], None)
+            builder.add_object(id, label, id=number, box=box, area=area, crowd=difficult, mask=mask)
+    table = replace(builder.build(), accounts=Accounts(list(parsed), others, unread))
     return table, list(dict.fromkeys(id for id, _, _ in files))
 
 
@@ -135,7 +167,7 @@ def _listed(split_file: Path, pairs: Pairs) -> list[_Files]:
     by_id: dict[str, list[str]] = defaultdict(list)
     for label in labels:
         parts = Path(label).with_suffix("").parts[len(pairs.top.parts) :]
-        by_id[folded("/".join(parts[1:]))].append(label)
+        by_id[folded("/".join(parts[1:])).strip()].append(label)
     files = []
     for id in read_lines(split_file):
         usual = os.path.join(pairs.top, "Annotations", f"{id}.xml")
@@ -153,6 +185,81 @@ def _listed_names(top: Path) -> tuple[list[str], list[str]]:
     """The classes in LabelImg's `classes.txt`, which gives their order, and that file."""
     file = top / "classes.txt"
     return (list(dict.fromkeys(read_lines(file))), [str(file)]) if file.is_file() else ([], [])
+
+
+def _masks_of(label: str, top: Path) -> dict[str, str]:
+    """An XML file's masks, by the name of their folder."""
+    masks = _mask_files(top)
+    if not masks:
+        return {}
+    path = Path(label).with_suffix("")
+    keys = (
+        (str(folder.parent), folded(path.relative_to(folder).as_posix()))
+        for folder in path.parents[:-1]
+    )
+    return next((masks[key] for key in keys if key in masks), {})
+
+
+@once
+def _mask_files(top: Path) -> dict[tuple[str, str], dict[str, str]]:
+    """The masks of each id, in each folder that has VOC's folders of masks."""
+    kinds = {folded(kind): kind for kind in (_OBJECT_MASKS, _CLASS_MASKS)}
+    found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for folder, names in tree_of(top).files.items():
+        place = Path(folder)
+        if own := next((up for up in (place, *place.parents) if folded(up.name) in kinds), None):
+            for path in (place / name for name in names if name.lower().endswith(".png")):
+                id = folded(path.relative_to(own).with_suffix("").as_posix())
+                found[str(own.parent), id][kinds[folded(own.name)]] = str(path)
+    return dict(found)
+
+
+def _with_masks(annotation: _Annotation, masks: dict[str, str]) -> tuple[_Annotation, list[str]]:
+    """The annotation with its objects' masks, and the files that this took.
+
+    CVAT numbers its masks apart from its boxes, so the n-th mask must lie in the n-th box to be
+    its own. Any other goes to the box that it fills best, or else is one more object.
+    """
+    path, used = masks[_OBJECT_MASKS], list(masks.values())
+    values = read_values(path)
+    if annotation.width and values.shape != (annotation.height, annotation.width):
+        repair = f"mask is not of its image's size, dropped: {path}"
+        return annotation._replace(repairs=[repair]), used
+    top = next(up.parent for up in Path(path).parents if folded(up.name) == folded(_OBJECT_MASKS))
+    regions, listed = regions_in(values, path), class_names_in(top)
+    names = [""] * len(regions)
+    if listed and _CLASS_MASKS in masks:
+        used.append(listed.file)
+        names = classes_under(regions, values, masks[_CLASS_MASKS], listed)
+    objects, spare, repairs = list(annotation.objects), [], []
+
+    def fit(region: Region, name: str, one: _Object) -> tuple[float, float]:
+        is_other_class = listed and listed.are_colours and name not in ("", one.name)
+        return (0, 0) if one.region or is_other_class else _overlap(region.box, one.box)
+
+    for region, name in zip(regions, names, strict=True):
+        index = region.value - 1
+        if index < len(objects) and fit(region, name, objects[index])[0] >= _MOSTLY:
+            objects[index] = objects[index]._replace(region=region)
+        else:
+            spare.append((region, name))
+    for region, name in spare:
+        fits = [min(fit(region, name, one)) for one in objects]
+        if max(fits, default=0) >= _MOSTLY:
+            index = fits.index(max(fits))
+            objects[index] = objects[index]._replace(region=region)
+        elif name:
+            objects.append(_Object(name, region.box, False, region=region))
+        else:
+            repairs.append(f"mask has no box and no class, left out: {path}, value {region.value}")
+    return annotation._replace(objects=objects, repairs=repairs), used
+
+
+def _overlap(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
+    """The share of each box that lies in the other, give or take a pixel."""
+    starts, sides = np.array([first[:2], second[:2]]), np.array([first[2:], second[2:]]) + 1
+    common = ((starts + sides).min(axis=0) - starts.max(axis=0)).clip(min=0).prod()
+    return common / sides[0].prod(), common / sides[1].prod()
 
 
 def _all_names(paths: Iterable[str], parsed: dict[str, _Annotation]) -> set[str]:
@@ -192,11 +299,10 @@ def _object(element: ElementTree.Element, place: str) -> _Object:
         raise InputError(f"{place} has no <name>. Give it its class.")
     if flag.lower() not in _FLAGS:
         raise InputError(f"{place}: <difficult> is {flag!r}. It must be 0 or 1.")
-    x1, y1, x2, y2 = (
-        _number(element, f"bndbox/{corner}", place) for corner in ("xmin", "ymin", "xmax", "ymax")
-    )
+    x1, y1, x2, y2 = (_number(element, f"bndbox/{corner}", place) for corner in _CORNERS)
     # VOC counts pixels from 1, and a box includes both of its corners.
-    return _Object(name, (x1 - 1, y1 - 1, x2 - x1 + 1, y2 - y1 + 1), _FLAGS[flag.lower()])
+    box = min(x1, x2) - 1, min(y1, y2) - 1, abs(x2 - x1) + 1, abs(y2 - y1) + 1
+    return _Object(name, box, _FLAGS[flag.lower()], is_swapped=x1 > x2 or y1 > y2)
 
 
 def _text(element: ElementTree.Element, field: str) -> str:
@@ -215,6 +321,66 @@ def _number(element: ElementTree.Element, field: str, place: str) -> float:
 
 def _named_image(path: Path) -> str:
     return _text(read_xml(path), "filename")
+
+
+def write_voc(destination: Destination) -> None:
+    names = [_UNWRITABLE.sub("_", name) for name in destination.classes.names]
+    if changed := len(set(destination.classes.names) - set(names)):
+        destination.lose("class names had control characters, which became _", changed)
+    destination.write("classes.txt", "".join(f"{name}\n" for name in names))
+    for split, items in destination.splits.items():
+        lists: dict[str, list[Item]] = {"Main": items}
+        for item in items:
+            if is_masked := any(one.has_mask for one in item.instances):
+                lists.setdefault("Segmentation", []).append(item)
+                _write_masks(item, destination)
+            destination.write(f"Annotations/{item.stem}.xml", _xml(item, is_masked, destination))
+            destination.add_image(item, "JPEGImages")
+        for task, listed in lists.items():
+            text = "".join(f"{item.stem}\n" for item in listed)
+            destination.write(f"ImageSets/{task}/{split}.txt", text)
+    if (destination.folder / _CLASS_MASKS).exists():
+        destination.write("class_names.txt", "".join(f"{n}\n" for n in ["_background_", *names]))
+
+
+def _xml(item: Item, is_masked: bool, destination: Destination) -> bytes:
+    def add(parent: ElementTree.Element, tag: str, **fields: object) -> ElementTree.Element:
+        element = ElementTree.SubElement(parent, tag) if tag else parent
+        for name, value in fields.items():
+            ElementTree.SubElement(element, name).text = _UNWRITABLE.sub("_", str(value))
+        return element
+
+    root = add(ElementTree.Element("annotation"), "", folder="JPEGImages", filename=item.name)
+    add(root, "size", width=item.size[0], height=item.size[1], depth=3)
+    add(root, "", segmented=int(is_masked))
+    for one in item.instances:
+        # Most readers of VOC take whole numbers only.
+        x1, y1, x2, y2 = map(round, one.corners)
+        x2, y2 = max(x2, x1 + 1), max(y2, y1 + 1)
+        if not np.allclose((x1, y1, x2, y2), one.corners, rtol=0, atol=0.01):
+            destination.lose("boxes were rounded to whole pixels")
+        if one.keypoints[:, 2].any():
+            destination.lose("objects lost their keypoints")
+        flags = {"pose": "Unspecified", "truncated": 0, "difficult": int(one.is_crowd)}
+        element = add(root, "object", name=one.name, **flags)
+        add(element, "bndbox", xmin=x1 + 1, ymin=y1 + 1, xmax=x2, ymax=y2)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode").encode() + b"\n"
+
+
+def _write_masks(item: Item, destination: Destination) -> None:
+    """A pixel has one object, so where masks overlap it goes to the smallest."""
+    instances, areas = item.instances, item.table.areas
+    values, drawn = np.zeros(item.size[::-1], np.int32), np.zeros(len(instances) + 1, int)
+    for number, one in sorted(enumerate(instances, 1), key=lambda pair: -areas[pair[1].index]):
+        if one.has_mask:
+            mask = one.bitmap().view(bool)
+            values[mask], drawn[number] = number, np.count_nonzero(mask)
+    if covered := int((np.bincount(values.ravel(), minlength=len(drawn)) < drawn).sum()):
+        destination.lose("masks lost the pixels where a smaller one overlaps them", covered)
+    labels = np.array([0, *(one.label for one in instances)], np.int32)
+    destination.write(f"{_OBJECT_MASKS}/{item.stem}.png", encode_values(values))
+    destination.write(f"{_CLASS_MASKS}/{item.stem}.png", encode_values(labels[values]))
 
 
 def _is_split_file(path: Path) -> bool:
@@ -236,15 +402,26 @@ def _excuse(path: Path) -> str:
 
 @once
 def _listed_for_other_tasks(top: Path) -> set[str]:
+    """Only the lists of those splits count that the main task has too."""
     lists = [f for task in folders_in(top / "ImageSets") for f in files_in(task, ".txt")]
-    return {line.split()[0] for f in lists if not _is_split_file(f) for line in read_lines(f)}
+    main = {file.name for file in lists if _is_split_file(file)}
+    others = (file for file in lists if file.name in main and not _is_split_file(file))
+    return {line.split()[0] for file in others for line in read_lines(file)}
 
 
 def _entry(path: Path, split: str | None) -> Path:
     return Path(f"{path}#{split}") if split else path
 
 
+def _read(path: Path, split: str | None) -> AnnotationTable:
+    return read_voc(_entry(path, split), None, True)[0]
+
+
 def _factory(path: Path, split: str | None) -> tuple[str, dict[str, Any]]:
+    """VOC's score is of boxes alone, so a data set of masks is scored by COCO's rules."""
+    table = _read(path, split)
+    if 2 * table.has_mask().sum() > len(table.labels):
+        return "TableDataset", {"table": table}
     top = path if path.is_dir() else path.parent.parent.parent
     return "PascalVOCDataset", {"data_dir": top, "split": str(_entry(path, split))}
 
@@ -252,10 +429,11 @@ def _factory(path: Path, split: str | None) -> tuple[str, dict[str, Any]]:
 _LABEL_FILES = LabelFiles(".xml", lambda path: bool(_ROOT.search(head(path))), _named_image)
 FORMAT = Format(
     "Pascal VOC",
-    read=lambda path, split: read_voc(_entry(path, split), None)[0],
+    read=_read,
     recognises=_is_split_file,
     suffixes=(".txt",),
     label_files=_LABEL_FILES,
     excuse=_excuse,
     factory=_factory,
+    writers={"voc": write_voc},
 )

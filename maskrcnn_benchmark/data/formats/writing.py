@@ -57,6 +57,10 @@ class Instance:
     def has_pixels(self) -> bool:
         return len(self.table.run_lengths(self.index)) > 0
 
+    @property
+    def has_mask(self) -> bool:
+        return self.has_pixels or bool(self.polygons)
+
     def bitmap(self) -> NDArray[np.uint8]:
         """Its mask [H, W], of either kind."""
         return rasterise(self.table.segmentation(self.index, self.size), self.size)

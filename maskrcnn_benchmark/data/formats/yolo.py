@@ -1,4 +1,4 @@
-"""Read YOLO's labels: a text file for each image, with coordinates as shares of its size."""
+"""YOLO's labels: a text file for each image, with coordinates as shares of its size."""
 
 import functools
 import os
@@ -8,7 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import yaml
 from PIL import Image
 
 from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, corners, tabulate
@@ -25,6 +28,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
     read_lines,
     read_text,
 )
+from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.data.formats.yolo_settings import (
     YAML_SUFFIXES,
     Settings,
@@ -36,11 +40,14 @@ from maskrcnn_benchmark.data.formats.yolo_settings import (
     split_places,
 )
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
+from maskrcnn_benchmark.data.outlines import Ring, bridged, clockwise, trace
+from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.data.splits import split_in, split_named
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 _LABEL_LINE = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.,\deE]+){4}")
+_DECIMALS = 8
 _MOST_SHARE = 2
 """A coordinate beyond this many image sizes is in pixels or percent."""
 
@@ -201,6 +208,86 @@ def _shape(
     return Shape(name, [(x * width, y * height) for x, y in box], keypoints=keypoints)
 
 
+def write_yolo(destination: Destination) -> None:
+    """Write Ultralytics' layout. All its lines are of one kind: poses, polygons or boxes."""
+    items = [item for own in destination.splits.values() for item in own]
+    objects = [one for item in items for one in item.instances if not one.is_crowd]
+    posed = next((one for one in objects if one.keypoints[:, 2].any()), None)
+    is_outlined = not posed and 2 * sum(one.has_mask for one in objects) >= max(len(objects), 1)
+    for split, own in destination.splits.items():
+        for item in own:
+            lines = (_line(one, destination, bool(posed), is_outlined) for one in item.instances)
+            destination.write(f"labels/{split}/{item.stem}.txt", "".join(lines))
+            destination.add_image(item, f"images/{split}")
+
+    settings: dict[str, Any] = {split: f"images/{split}" for split in destination.splits}
+    if "train" in settings:  # Ultralytics requires both.
+        settings.setdefault("val", settings["train"])
+    settings["names"] = dict(enumerate(destination.classes.names))
+    if posed:
+        names = destination.keypoint_names
+        settings["kpt_shape"] = [len(names), 3]
+        settings["kpt_names"] = {number: list(names) for number in settings["names"]}
+        if flips := next(i.table.keypoint_flips for i in items if i.table.keypoint_names == names):
+            settings["flip_idx"] = list(flips)
+    destination.write("data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+
+
+def _line(one: Instance, destination: Destination, is_posed: bool, is_outlined: bool) -> str:
+    """Ultralytics passes over a whole image for one coordinate outside it, so all are clipped."""
+    written = np.reshape(one.corners, (2, 2))
+    box = written.clip(0, one.size)
+    if one.is_crowd:
+        destination.lose("crowds or difficult objects were left out, and are now background")
+        return ""
+    if (box[1] <= box[0]).any():
+        destination.lose("objects with no area inside their image were left out")
+        return ""
+    if np.abs(box - written).max() > 1:
+        destination.lose("boxes were cut off at the edge of their image")
+    if is_outlined:
+        ring = _outline(one, destination)
+        if ring is None:
+            destination.lose("boxes without a mask became rectangular masks")
+            ring = np.array(corners(*box.ravel()))
+        elif np.abs([ring.min(axis=0), ring.max(axis=0)] - box).max() > 1:
+            destination.lose("boxes became the bounds of their masks")
+        numbers = (ring / one.size).ravel().tolist()
+    else:
+        if one.has_mask:
+            destination.lose("masks became boxes")
+        numbers = (np.array([box.mean(axis=0), box[1] - box[0]]) / one.size).ravel().tolist()
+    if is_posed:
+        numbers += _pose(one, destination)
+    texts = (np.format_float_positional(number, _DECIMALS, trim="-") for number in numbers)
+    return f"{one.label - 1} {' '.join(texts)}\n"
+
+
+def _outline(one: Instance, destination: Destination) -> Ring | None:
+    """One polygon inside the image, with the mask's pixels."""
+    rings = [np.reshape(polygon, (-1, 2)) for polygon in one.polygons]
+    is_inside = all(np.abs(ring - ring.clip(0, one.size)).max() <= 1 for ring in rings)
+    if len(rings) > 1:  # In one polygon, the overlap of two parts would be a hole.
+        rings = list(map(clockwise, rings))
+        covers = sum(rasterise([polygon], one.size).astype(int) for polygon in one.polygons)
+        is_inside = is_inside and np.max(covers) < 2
+    if one.has_pixels or not is_inside:
+        rings = trace(one.bitmap())
+    if len(rings) > 1:
+        destination.lose("masks with several parts or holes became one polygon, joined by lines")
+    return bridged(rings).clip(0, one.size) if rings else None
+
+
+def _pose(one: Instance, destination: Destination) -> list[float]:
+    names, points = destination.keypoint_names, np.zeros((len(destination.keypoint_names), 3))
+    for name, (x, y, visibility) in zip(one.table.keypoint_names, one.keypoints, strict=False):
+        if visibility and name in names and 0 <= x <= one.size[0] and 0 <= y <= one.size[1]:
+            points[names.index(name)] = x / one.size[0], y / one.size[1], visibility
+        elif visibility:
+            destination.lose("keypoints outside their image, or of another list, were left out")
+    return points.ravel().tolist()
+
+
 def _is_labels(path: Path) -> bool:
     start = head(path)
     return not start.strip() or bool(_LABEL_LINE.match(start))
@@ -241,4 +328,5 @@ FORMAT = Format(
     label_files=_LABEL_FILES,
     splits=lambda file: named_splits(file) if _is_settings(file) else None,
     excuse=_excuse,
+    writers={"yolo": write_yolo},
 )

@@ -1,0 +1,182 @@
+"""Images whose pixels say which object, or which class, lies there. 0 is the background."""
+
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.checks.limits import MAX_OBJECTS
+from maskrcnn_benchmark.data.formats.builder import Rle
+from maskrcnn_benchmark.data.formats.cache import once
+from maskrcnn_benchmark.data.formats.parsing import children, folded, read_lines
+from maskrcnn_benchmark.data.media.images import naming_faults
+from maskrcnn_benchmark.errors import InputError
+
+Values = NDArray[np.int32]
+"""The value of each pixel, [H, W]. That of a colour is 0xRRGGBB, plus `_COLOUR`."""
+
+BORDER = 255
+"""VOC's value for the unlabelled pixels around objects."""
+
+_COLOUR = 1 << 24
+_NAME_LISTS = ("class_names.txt", "labelmap.txt", "classes.txt", "labels.txt")
+_BLURRED_VALUES, _THIN_RUN = 8, 1.5
+# VOC's palette deals the bits of an index out to red, green and blue, from their highest bit down.
+_PALETTE = [
+    [sum((n >> (3 * turn + band) & 1) << (7 - turn) for turn in range(3)) for band in range(3)]
+    for n in range(256)
+]
+_INDICES = {_COLOUR | r << 16 | g << 8 | b: n for n, (r, g, b) in enumerate(_PALETTE)}
+
+
+@dataclass(frozen=True)
+class Region:
+    """The pixels of one value."""
+
+    value: int
+    mask: Rle
+    box: tuple[int, int, int, int]
+    area: int
+
+
+@dataclass(frozen=True)
+class ClassNames:
+    """What the values of class masks stand for."""
+
+    by_value: Mapping[int, str]
+    file: str = ""
+    are_colours: bool = False
+
+    @staticmethod
+    def numbered(names: Sequence[str], file: str = "") -> "ClassNames":
+        return ClassNames(dict(enumerate(names, 1)), file)
+
+
+def read_values(path: str, as_colours: bool = False) -> Values:
+    """Colours that are all grey, or all of VOC's palette, are given as their indices."""
+    with naming_faults(path), Image.open(path) as image:
+        if image.format == "JPEG":
+            raise InputError(
+                f"{path} is a JPEG, whose compression changes a mask's values. Export the masks "
+                "as PNG."
+            )
+        if len(image.getbands()) == 1 and not (as_colours and image.mode == "P"):
+            return np.asarray(image).astype(np.int32)
+        red, green, blue, alpha = np.asarray(image.convert("RGBA"), np.int32).transpose(2, 0, 1)
+    values: Values = (_COLOUR | red << 16 | green << 8 | blue) * (alpha > 0)
+    values[values == _COLOUR] = 0
+    flat = values.ravel()
+    colours = np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], [0, flat[0]]))
+    if as_colours:
+        return values
+    if all(colour in _INDICES for colour in colours[1:].tolist()):
+        indices = np.array([0, *(_INDICES[colour] for colour in colours[1:].tolist())], np.int32)
+        return indices[np.searchsorted(colours, values)]
+    return values & 0xFF if ((red == green) & (green == blue)).all() else values
+
+
+def encode_values(values: Values) -> bytes:
+    """A PNG with VOC's palette, or one of 16 bits if the values reach the palette's border."""
+    if values.max() < BORDER:
+        image = Image.fromarray(values.astype(np.uint8))
+        image.putpalette(np.asarray(_PALETTE, np.uint8).tobytes())
+    else:
+        image = Image.fromarray(values.astype(np.uint16))
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def instance_runs(ids: Values) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """Each value of `ids`, with the running sums of its RLE."""
+    flat = ids.ravel("F")
+    edges = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]])
+    order = np.argsort(flat[edges[:-1]], kind="stable")
+    values, starts = np.unique(flat[edges[order]], return_index=True)
+    for value, own in zip(values.tolist(), np.split(order, starts[1:]), strict=True):
+        ends = np.column_stack([edges[own], edges[own + 1]]).ravel()
+        yield value, ends if ends[-1] == flat.size else np.append(ends, flat.size)
+
+
+def regions_in(values: Values, path: str) -> list[Region]:
+    """The objects. 255 is a border, not an object, where it stands apart from low numbers."""
+    height, width = values.shape
+    regions, thin = [], 0
+    for value, ends in instance_runs(values):
+        if value:
+            counts = np.diff(ends, prepend=0)
+            mask, area = Rle(counts.tolist(), (height, width)), int(counts[1::2].sum())
+            regions.append(Region(value, mask, rle.bounding_box(ends, height), area))
+            thin += area < _THIN_RUN * (len(counts) // 2) or area < 4
+        if len(regions) > MAX_OBJECTS:
+            break
+    if thin > max(_BLURRED_VALUES, len(regions) / 2) or len(regions) > MAX_OBJECTS:
+        raise InputError(
+            f"{path} has {len(regions)} values, most of them in scattered pixels, as after "
+            "smoothing or compression. Export the masks again, and resize them only by nearest "
+            "neighbour."
+        )
+    found = [region.value for region in regions]
+    is_vocs = folded(os.path.basename(os.path.dirname(path))) == "segmentationobject"
+    if found[-1:] == [BORDER] and BORDER - 1 not in found and (is_vocs or found[0] < 8):
+        regions.pop()
+    return regions
+
+
+@once
+def class_names_in(folder: Path) -> ClassNames | None:
+    """From labelme's `class_names.txt`, CVAT's `labelmap.txt`, or a plain list of names."""
+    files = {folded(path.name): path for path in children(folder)}
+    file = next((files[name] for name in _NAME_LISTS if name in files), None)
+    if file is None:
+        return None
+    lines = read_lines(file)
+    if folded(file.name) != "labelmap.txt":
+        names = lines[lines[:1] == ["__ignore__"] :]
+        has_background = bool(names) and folded(names[0]).strip("_") == "background"
+        return ClassNames.numbered(names[has_background:], str(file))
+    by_value = {}
+    for index, line in enumerate(line for line in lines if not line.startswith("#")):
+        try:
+            name, colour = line.rsplit(":", 3)[:2]
+            red, green, blue = map(int, colour.split(",")) if colour else _PALETTE[index]
+        except (ValueError, IndexError) as error:
+            raise InputError(f"{file}: {line!r} is not NAME:R,G,B::. Correct it.") from error
+        if folded(name) != "background":
+            by_value[_COLOUR | red << 16 | green << 8 | blue] = by_value[index] = name
+    return ClassNames(by_value, str(file), are_colours=True)
+
+
+def classes_under(
+    regions: Sequence[Region], values: Values, path: str, names: ClassNames | None
+) -> list[str]:
+    """The class that a class mask gives to most of each region, or "" for the background."""
+    classes = read_values(path, bool(names and names.are_colours))
+    if classes.shape != values.shape:
+        raise InputError(f"{path} is not of the size of its object mask. Export both again.")
+    found = []
+    for region in regions:
+        x, y, width, height = region.box
+        window = np.s_[y : y + height, x : x + width]
+        options, counts = np.unique(
+            classes[window][values[window] == region.value], return_counts=True
+        )
+        value = int(options[counts.argmax()])
+        text = f"#{value - _COLOUR:06x}" if value >= _COLOUR else str(value)
+        if names and value in names.by_value:
+            found.append(names.by_value[value])
+        elif value in (0, BORDER):
+            found.append("")
+        elif names:
+            raise InputError(
+                f"{path} has the class {text}, which {names.file or 'the data set'} does not name. "
+                "List the classes in class_names.txt, in the order of their values."
+            )
+        else:
+            found.append(text)
+    return found
