@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from rich.cells import cell_len
 
 from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.data.checks.classifier_data import check_classifier_data
 from maskrcnn_benchmark.data.checks.findings import Finding
 from maskrcnn_benchmark.data.checks.overview import Contents, SetCheck, check_given
 from maskrcnn_benchmark.data.checks.validation import EVERYTHING, THOROUGH
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.given_data import GivenData, held_count
+from maskrcnn_benchmark.data.given_data import GivenData, classifier_folders, held_count
+from maskrcnn_benchmark.data.splits import parse_entry
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.logger import printable
 
@@ -22,15 +24,21 @@ def run(arguments: Namespace) -> None:
     # As in the recipes that `train --data` chooses.
     cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *arguments.opts])
     cfg.DATALOADER.STRICT |= arguments.strict
+    budget, given = EVERYTHING if arguments.all_images else THOROUGH, None
     with reading_once():
-        given = GivenData.at(arguments.path, cfg)
-        result = check_given(given, cfg, EVERYTHING if arguments.all_images else THOROUGH)
+        if folders := classifier_folders(arguments.path):
+            result = check_classifier_data(parse_entry(arguments.path)[0], folders, cfg, budget)
+        else:
+            given = GivenData.at(arguments.path, cfg)
+            result = check_given(given, cfg, budget)
     if arguments.json:
         print(json.dumps(result, indent=1))
     else:
         for found in result["sets"]:
             print(*map(printable, _lines(found)), "", sep="\n")
-        if result["ok"] and not any(source.split == "val" for source in given.others):
+        if given is None:
+            print("This is a classifier's data. Train on it with a --config-file in pretrain/.")
+        elif result["ok"] and not any(source.split == "val" for source in given.others):
             held = sum(map(held_count, given.training))
             print(f"Without a validation split, `train --data` holds out {held} image(s) for one.")
     if not result["ok"]:
@@ -59,13 +67,14 @@ def _describe(contents: Contents) -> Iterator[str]:
     if contents["images_decoded"] < contents["images_used"]:
         sampled = "{images_opened} opened and {images_decoded} decoded".format_map(contents)
         yield f"{sampled}; --all-images decodes the rest"
-    yield (
-        "{objects} objects, up to {most_objects} in an image: {masks} with a mask, "
-        "{crowds} crowds or difficult, {keypoints} keypoints each"
-    ).format_map(contents)
+    used = {name: counts for name, counts in contents["classes"].items() if counts["images"]}
+    if contents["objects"] or not used:  # A classifier's images have a class, but no objects.
+        yield (
+            "{objects} objects, up to {most_objects} in an image: {masks} with a mask, "
+            "{crowds} crowds or difficult, {keypoints} keypoints each"
+        ).format_map(contents)
     for name, (least, median, most) in contents["sizes"].items():
         yield f"{name}: {least} to {most} pixels, median {median}"
-    used = {name: counts for name, counts in contents["classes"].items() if counts["objects"]}
     if used:
         rows = [("class", [*next(iter(used.values()))])]
         rows += [(name, [*map(str, counts.values())]) for name, counts in used.items()]

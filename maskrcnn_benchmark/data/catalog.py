@@ -189,11 +189,8 @@ def build_labelled_images(
     names = (classes or Classes.union(part.classes for part in parts)).names
     for entry, part in zip(entries, parts, strict=True):
         logger.info("%s: %d images of %d classes", entry, len(part), len(part.names))
-        if unknown := sorted(set(part.names) - set(names)):
-            raise InputError(
-                f"{entry} has the class {unknown[0]!r}, which the model was not trained on. "
-                "Name the class folders alike in all splits."
-            )
+        if error := unknown_class(entry, part, names):
+            raise InputError(error)
     if (given := cfg.MODEL.CLASSIFIER.NUM_CLASSES) < len(names):
         raise InputError(
             f"MODEL.CLASSIFIER.NUM_CLASSES is {given}, but the data has {len(names)} classes. "
@@ -205,6 +202,16 @@ def build_labelled_images(
             if isinstance(item, str):
                 check_image(item)
     return dataset
+
+
+def unknown_class(entry: str, images: LabelledImages, names: Sequence[str]) -> str:
+    """The error, if the images have a class that is not among a classifier's `names`."""
+    if unknown := sorted(set(images.names) - set(names)):
+        return (
+            f"{entry} has the class {unknown[0]!r}, which the model was not trained on. "
+            "Name the class folders alike in all splits."
+        )
+    return ""
 
 
 def _factory(cfg: CfgNode, entry: str) -> tuple[str, dict[str, Any]]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.config import Config
@@ -10,6 +11,7 @@ from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.ledger import ledger, untrained_folder
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import NAMES, find_classifier_splits
+from maskrcnn_benchmark.data.formats.parsing import folders_in
 from maskrcnn_benchmark.data.formats.survey import Source, Survey, survey
 from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out
 from maskrcnn_benchmark.errors import InputError
@@ -31,7 +33,8 @@ class GivenData:
             causes = "".join(f" Here, a {f}." for f in findings if f.level == "warning")
             raise InputError(
                 f"Found no annotations in {path}.{causes} The known formats are {NAMES}. For a "
-                "classifier, give a --config-file in pretrain/."
+                "classifier, sort the images into train/CLASS/ and val/CLASS/, and train with a "
+                "--config-file in pretrain/."
             )
         first = found.sources[0].split
         findings += [
@@ -77,6 +80,21 @@ def settings_to_score(path: str | os.PathLike[str], cfg: Config) -> dict[str, An
 def classifier_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     train, test = find_classifier_splits(path)
     return {"DATASETS.TRAIN": [str(train)], "DATASETS.TEST": [str(test)]}
+
+
+def classifier_folders(path: str | os.PathLike[str]) -> tuple[Path, Path] | None:
+    """The training and test folders, if the data is a classifier's and has no label files."""
+    try:
+        train, test = folders = find_classifier_splits(path)
+    except InputError:
+        return None
+    classes = {folder.name.lower() for folder in folders_in(train)}
+    if train != test and (len(classes) < 2 or "images" in classes):
+        return None
+    found = survey(path)
+    unread = (case for f in ledger(found, 1) if f.level == "warning" for case in f.cases)
+    inside = tuple(os.path.join(folder, "") for folder in folders)
+    return None if found.sources or any(case.startswith(inside) for case in unread) else folders
 
 
 def held_count(source: Source) -> int:

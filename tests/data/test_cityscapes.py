@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -11,8 +12,10 @@ from PIL import Image
 from tiny import tiny_config
 
 from maskrcnn_benchmark.data import make_data_loader
+from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.datasets import AbstractDataset, CityScapesDataset
 from maskrcnn_benchmark.data.rle import compress
+from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.scoring import evaluate, score
@@ -89,6 +92,33 @@ def test_catalog_names_give_batches(tree, tmp_path, monkeypatch):
     names = ("cityscapes_mask_instance_val", "cityscapes_poly_instance_minival")
     loader = make_data_loader(tiny_config(settings={"DATASETS.TRAIN": names}))
     assert len(loader.dataset) == 8 and [len(t) for t in next(iter(loader))[1]] == [4, 4]
+
+
+@pytest.mark.parametrize("form", ["joined", "archives", "polygons"])
+def test_check_and_train_read_the_folder_alike(tree, maskrcnn, form):
+    top = tree[0].parent
+    for folder in tree[:2]:
+        shutil.copytree(folder / "val", folder / "train", ignore=shutil.ignore_patterns("*3_0*"))
+    for path in list(top.rglob("*Ids.png")) if form == "polygons" else ():
+        path.unlink()
+    for folder in tree[:2] if form == "archives" else ():
+        (top / f"{folder.name}_trainvaltest").mkdir()
+        folder.rename(top / f"{folder.name}_trainvaltest" / folder.name)
+    code, text = maskrcnn("check", top, "--json")
+    sets = json.loads(text)["sets"]
+    counts = [(s["name"], s["contents"]["images"], s["contents"]["masks"]) for s in sets]
+    assert (code, counts) == (0, [("train", 3, 12), ("val", 4, 16)])
+    assert "not read" not in text and "not used" not in text
+    cfg = plan_for_data(top, "e2e_mask_rcnn_R_18_FPN_1x").cfg
+    (train,), (val,) = build_datasets(cfg, True), build_datasets(cfg, False)
+    assert (len(train), len(val), cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES) == (3, 4, 11)
+    assert isinstance(val, CityScapesDataset) == (form != "polygons")
+
+
+def test_annotations_without_images_are_reported(tree, maskrcnn):
+    next(tree[0].glob("val/ulm/ulm_000002*.png")).unlink()
+    code, text = maskrcnn("check", tree[0].parent)
+    assert code == 2 and "25% of the labels stay unread" in text and "ulm_000002" in text
 
 
 def test_missing_files_are_named(tree):

@@ -1,5 +1,7 @@
+import json
 import os
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -86,11 +88,34 @@ class Hostile:
     ],
     ids=range(7),
 )
-def test_bad_data_names_its_file(tmp_path, kind, file, content, message):
+def test_bad_data_names_its_file(tmp_path, maskrcnn, kind, file, content, message):
     (write(tmp_path / "data", kind) / file).write_bytes(content)
     cfg = config(tmp_path / "data")
     with pytest.raises(InputError, match=message):
         evaluation_loaders(cfg, False, training_loader(cfg, False, 0, 0).dataset.classes)
+    code, text = maskrcnn("check", tmp_path / "data")
+    assert code == 2 and re.search(message, text)
+
+
+@pytest.mark.parametrize("kind", ["folders", "binary", "python"])
+def test_check_counts_what_training_reads(tmp_path, maskrcnn, kind):
+    write(tmp_path / "unpacked", kind)
+    Image.fromarray(PIXELS[0]).save(tmp_path / "unpacked/cover.png")
+    code, text = maskrcnn("check", tmp_path, "--json")
+    counts = [found["contents"]["classes"] for found in json.loads(text)["sets"]]
+    assert (code, counts) == (0, [{name: {"images": 2} for name in NAMES}] * 2)
+    code, text = maskrcnn("check", tmp_path)
+    assert code == 0 and "classifier's data" in text and re.search("not used.*cover.png", text)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "code", "said"), [(".txt", 0, "6 objects"), (".mat", 2, "no known format")]
+)
+def test_class_folders_with_label_files_are_a_detectors(tmp_path, maskrcnn, suffix, code, said):
+    for image in list(write(tmp_path / "data", "folders").rglob("?.PNG")):
+        image.with_suffix(suffix).write_text("0 0.5 0.5 0.5 0.5")
+    result, text = maskrcnn("check", tmp_path / "data")
+    assert result == code and said in text and "classifier's data" not in text
 
 
 def test_a_shifted_image_is_a_window_of_the_reflected_one():

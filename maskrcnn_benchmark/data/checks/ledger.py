@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from maskrcnn_benchmark.data.checks.findings import Finding
+from maskrcnn_benchmark.data.formats.mask_pairing import pair_masks
 from maskrcnn_benchmark.data.formats.pairing import real_paths, tree_of
 from maskrcnn_benchmark.data.formats.parsing import folded, head
 from maskrcnn_benchmark.data.formats.survey import Source, Survey
@@ -24,6 +25,7 @@ _NOT_LISTED = "label file is not read, since its image is in no split"
 _REPLACED = "label file is not read, since another folder is given for its split"
 _OTHER_FORMAT = "label file is not read, since it is in another format than the rest"
 _UNKNOWN = "file looks like labels, but is in no known format"
+_NOT_NEEDED = "mask is not read, since other labels are used"
 _NOT_LOST = (_COPY, _REPLACED)
 
 
@@ -104,6 +106,8 @@ class _Books:
                 for label in self._unclaimed([*own.images, *own.lone, *own.ambiguous]):
                     if excuse := form.excuse(Path(label)):
                         self.notes[f"file is not read, since {excuse}"].append(label)
+                    elif form.is_last_resort and form not in used:
+                        self.notes[_NOT_NEEDED].append(label)
                     elif label not in images:
                         self.unread[_NO_IMAGE].append(label)
                     elif images[label] in self.labelled:
@@ -112,6 +116,7 @@ class _Books:
                         self.unread[_OTHER_FORMAT].append(label)
                     else:
                         self.unread[_REPLACED if is_replaced else _NOT_LISTED].append(label)
+        self.notes[_NOT_NEEDED] += self._unclaimed(sorted(pair_masks(found.top).files()))
         self._enter_unknown(list(self._unclaimed(tree.paths(*_LABEL_SUFFIXES))))
         self.notes["image is in no annotation, and is not used"] += self._unclaimed(
             tree.paths(*IMAGE_SUFFIXES)

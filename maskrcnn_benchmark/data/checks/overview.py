@@ -68,7 +68,7 @@ def check_given(given: GivenData, cfg: Config, budget: Budget) -> DataCheck:
         result["name"] = source.split + (f"_{number}" if number > 1 else "")
     own = sets[0]["findings"]
     own += [finding for finding in _plain(given.training_findings()) if finding not in own]
-    return _verdict(sets)
+    return verdict(sets)
 
 
 def refuse_errors(result: DataCheck) -> None:
@@ -104,10 +104,10 @@ def check_data(cfg: Config, budget: Budget = THOROUGH) -> DataCheck:
         result["findings"] = _plain(findings)
     if training and len(training) == len(cfg.DATASETS.TRAIN):
         sets[0]["findings"] += _plain(validate_training(training, cfg.DATASETS.MAX_UNREAD))
-    return _verdict(sets)
+    return verdict(sets)
 
 
-def _verdict(sets: list[SetCheck]) -> DataCheck:
+def verdict(sets: list[SetCheck]) -> DataCheck:
     ok = all(finding["level"] != "error" for result in sets for finding in result["findings"])
     return DataCheck(ok=ok, sets=sets)
 

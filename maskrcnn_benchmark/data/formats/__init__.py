@@ -2,15 +2,26 @@
 
 from maskrcnn_benchmark.data.formats import (
     cifar,
+    cityscapes,
     class_folders,
     coco,
     cvat,
+    instance_masks,
     label_studio,
     labelme,
     voc,
     yolo,
 )
 
-FORMATS = (coco.FORMAT, label_studio.FORMAT, cvat.FORMAT, labelme.FORMAT, voc.FORMAT, yolo.FORMAT)
+FORMATS = (
+    coco.FORMAT,
+    label_studio.FORMAT,
+    cvat.FORMAT,
+    labelme.FORMAT,
+    voc.FORMAT,
+    yolo.FORMAT,
+    cityscapes.FORMAT,
+    instance_masks.FORMAT,
+)
 CLASSIFIER_FORMATS = (cifar.FORMAT, class_folders.FORMAT)
 WRITERS = {name: write for form in FORMATS for name, write in form.writers.items()}

@@ -1,7 +1,10 @@
 """Read Cityscapes' instances, from `*_instanceIds.png` or from `*_polygons.json`."""
 
+import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -10,9 +13,13 @@ from PIL import Image
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
+from maskrcnn_benchmark.data.formats.cache import once
+from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.mask_images import instance_runs
-from maskrcnn_benchmark.data.formats.parsing import read_json
-from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.data.formats.pairing import tree_of
+from maskrcnn_benchmark.data.formats.parsing import folders_in, read_json
+from maskrcnn_benchmark.data.media.finding import Tree
+from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.threads import thread_map
 
@@ -23,6 +30,7 @@ IDS_PER_CLASS = 1000
 """An instance's pixels hold its class id times this, plus its number. Others hold the class id."""
 SUFFIXES = {"mask": "_instanceIds.png", "poly": "_polygons.json"}
 _IMAGE_SUFFIX = "_leftImg8bit.png"
+_FINE, _COARSE = "gtFine", "gtCoarse"
 _THREADS = 8
 
 
@@ -45,6 +53,7 @@ class _Outlines(msgspec.Struct, rename="camel"):
     objects: list[_Outline]
 
 
+@once
 def read_cityscapes(
     images: Path, annotations: Path, mode: str, min_area: float, mini: int | None
 ) -> AnnotationTable:
@@ -73,7 +82,16 @@ def read_cityscapes(
         for number, (class_id, box, area, mask) in enumerate(instances, 1):
             if (box[2] - 1) * (box[3] - 1) >= min_area:
                 builder.add_object(id, class_id, id=number, box=box, area=area, mask=mask)
-    return builder.build()
+    table = builder.build()
+    return table if mini else replace(table, accounts=_accounts(annotations, ids, SUFFIXES[mode]))
+
+
+def _accounts(annotations: Path, ids: list[str], suffix: str) -> Accounts:
+    """The other files of an image hold the same labels in other forms."""
+    files = list(tree_of(annotations.absolute()).paths(".png", ".json"))
+    labels = [os.path.join(annotations.absolute(), f"{id}{suffix}") for id in ids]
+    unread = sorted({file for file in files if file.endswith(suffix)} - set(labels))
+    return Accounts(labels, files, unread)
 
 
 def read_instance_ids(path: Path) -> NDArray[np.int32]:
@@ -123,3 +141,49 @@ def _read_outlines(path: Path) -> tuple[tuple[int, int], list[_Instance]]:
             box, mask = (x, y, width, height), [points.ravel().tolist()]
             instances.append(_Instance(CLASS_IDS[outline.label], box, area, mask))
     return (content.img_width, content.img_height), instances
+
+
+def _mode(folder: Path) -> str:
+    """How a folder such as `gtFine/train` is read. It is empty for any other."""
+    is_split = folder.parent.name in (_FINE, _COARSE)
+    found = (mode for mode, end in SUFFIXES.items() if is_split and any(folder.glob(f"*/*{end}")))
+    return next(found, "")
+
+
+def _find_folders(tree: Tree) -> Iterator[Path]:
+    """The splits of the fine annotations, or else those of the coarse ones."""
+    for kind in (_FINE, _COARSE):
+        ending = os.sep + kind
+        splits = [Path(folder) for folder in tree.files if os.path.dirname(folder).endswith(ending)]
+        if splits := list(filter(_mode, splits)):
+            yield from splits
+            return
+
+
+def _images_of(folder: Path) -> Path:
+    """They lie beside the annotations, or each archive was unpacked into a folder of its own."""
+    top = folder.parent.parent
+    options = [place / "leftImg8bit" / folder.name for place in (top, *folders_in(top.parent))]
+    are_archives = top.name.startswith(folder.parent.name)
+    return next((path for path in options if are_archives and path.is_dir()), options[0])
+
+
+def _read(folder: Path, split: str | None) -> AnnotationTable:
+    return read_cityscapes(_images_of(folder), folder, _mode(folder), 0, None)
+
+
+def _factory(folder: Path, split: str | None) -> tuple[str, dict[str, Any]]:
+    """The benchmark's score needs the instance images. Polygons alone get COCO's."""
+    if _mode(folder) != "mask":
+        return "TableDataset", {"table": _read(folder, split)}
+    folders = {"img_dir": _images_of(folder).parent, "ann_dir": folder.parent}
+    return "CityScapesDataset", folders | {"split": folder.name}
+
+
+FORMAT = Format(
+    "Cityscapes",
+    read=_read,
+    recognises=lambda folder: bool(_mode(folder)),
+    find_folders=_find_folders,
+    factory=_factory,
+)

@@ -17,7 +17,7 @@ from maskrcnn_benchmark.errors import InputError
 
 NAMES = ", ".join(form.name for form in FORMATS)
 SUFFIXES = tuple(dict.fromkeys(suffix for form in FORMATS for suffix in form.suffixes))
-_NEARLY_ALL = 0.9
+_NEARLY_ALL, _LAST_RESORT = 0.9, 0.1
 
 
 def is_path(entry: str) -> bool:
@@ -41,8 +41,9 @@ def format_of(source: Path) -> Format:
             return form
     if source.is_dir():
         counts = {f: len(pair_files(source, f.label_files)) for f in FORMATS if f.label_files}
+        counts = {f: n * _LAST_RESORT if f.is_last_resort else n for f, n in counts.items()}
         most = max(counts.values())
-        fitting = [form for form, count in counts.items() if count >= max(_NEARLY_ALL * most, 1)]
+        fitting = [form for form, count in counts.items() if count >= _NEARLY_ALL * most > 0]
     else:
         fitting = [form for form in FORMATS if source.name.lower().endswith(form.suffixes)]
     if not fitting:

@@ -31,6 +31,8 @@ class Format:
     """For a format with a file for each image. A folder of those is a source."""
     find_folders: Callable[[Tree], Iterable[Path]] = lambda tree: ()
     """Any other folders that are sources."""
+    is_last_resort: bool = False
+    """Whether its label files are often drawn from other labels, which are then read instead."""
     splits: Callable[[Path], Iterable[str] | None] = lambda file: None
     """The splits of a file that describes several, or None if it is read whole."""
     excuse: Callable[[Path], str] = lambda file: ""

@@ -26,7 +26,9 @@ BORDER = 255
 
 _COLOUR = 1 << 24
 _NAME_LISTS = ("class_names.txt", "labelmap.txt", "classes.txt", "labels.txt")
-_BLURRED_VALUES, _THIN_RUN = 8, 1.5
+_SOLID = 0.05
+"""A value that fills less of its box than this is scattered."""
+_BLURRED_VALUES, _MOST_SCATTERED = 16, 0.8
 # VOC's palette deals the bits of an index out to red, green and blue, from their highest bit down.
 _PALETTE = [
     [sum((n >> (3 * turn + band) & 1) << (7 - turn) for turn in range(3)) for band in range(3)]
@@ -103,19 +105,24 @@ def instance_runs(ids: Values) -> Iterator[tuple[int, NDArray[np.int64]]]:
         yield value, ends if ends[-1] == flat.size else np.append(ends, flat.size)
 
 
-def regions_in(values: Values, path: str) -> list[Region]:
-    """The objects. 255 is a border, not an object, where it stands apart from low numbers."""
+def regions_of(values: Values, path: str) -> list[Region]:
     height, width = values.shape
-    regions, thin = [], 0
+    regions = []
     for value, ends in instance_runs(values):
         if value:
             counts = np.diff(ends, prepend=0)
             mask, area = Rle(counts.tolist(), (height, width)), int(counts[1::2].sum())
             regions.append(Region(value, mask, rle.bounding_box(ends, height), area))
-            thin += area < _THIN_RUN * (len(counts) // 2) or area < 4
         if len(regions) > MAX_OBJECTS:
-            break
-    if thin > max(_BLURRED_VALUES, len(regions) / 2) or len(regions) > MAX_OBJECTS:
+            raise InputError(f"{path} has over {MAX_OBJECTS:,} objects. Cut the image into tiles.")
+    return regions
+
+
+def regions_in(values: Values, path: str) -> list[Region]:
+    """The objects. 255 is a border, not an object, where it stands apart from low numbers."""
+    regions = regions_of(values, path)
+    scattered = sum(r.area < max(_SOLID * r.box[2] * r.box[3], 2) for r in regions)
+    if scattered > max(_BLURRED_VALUES, _MOST_SCATTERED * len(regions)):
         raise InputError(
             f"{path} has {len(regions)} values, most of them in scattered pixels, as after "
             "smoothing or compression. Export the masks again, and resize them only by nearest "

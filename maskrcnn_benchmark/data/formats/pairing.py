@@ -37,6 +37,8 @@ class LabelFiles:
     recognises: Callable[[Path], bool]
     named_image: Callable[[Path], str] = lambda label: ""
     """The image that a label file names inside. It decides between namesakes."""
+    pair: Callable[[Path], "Pairs"] | None = None
+    """The format's own way to find the pairs in a folder, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,8 @@ def real_paths(paths: Iterable[str]) -> Iterator[str]:
 @once
 def pair_files(top: Path, kind: LabelFiles) -> Pairs:
     """The pairs in a folder, and those that it shares with its twins."""
+    if kind.pair:
+        return kind.pair(top)
     inside = tree_of(top).files
     folders = inside | {k: v for twin in _twins(top) for k, v in tree_of(twin).files.items()}
     labels, images = [], []

@@ -129,12 +129,15 @@ def _survey_folder(found: Survey) -> None:
     found.pairs = {form: pair_files(top, form.label_files) for form in FORMATS if form.label_files}
     listing = _listing_sources(found)
     # A file with a fault is of no account if it names no split and there is other data.
-    has_other_data = any(found.pairs.values()) or any(source.table for source in listing)
+    has_label_files = any(pairs for form, pairs in found.pairs.items() if not form.is_last_resort)
+    has_other_data = has_label_files or any(source.table for source in listing)
     for source in sorted(listing, key=lambda source: not source.finds_its_images()):
         is_stray = source.table is None and not source.named and has_other_data
         (found.left_out if is_stray or _clashes(source, found) else found.sources).append(source)
     if all(source.table is not None for source in found.sources):
         for form in sorted(found.pairs, key=lambda form: not _is_read_as(top, form)):
+            if form.is_last_resort and any(source.has_labels for source in found.sources):
+                continue
             for source in _folder_sources(form, found):
                 if not _clashes(source, found):
                     found.sources.append(source)

@@ -16,6 +16,7 @@ from PIL import Image
 
 from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, corners, tabulate
 from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.mask_pairing import pair_masks
 from maskrcnn_benchmark.data.formats.pairing import (
     LabelFiles,
     Pairs,
@@ -126,6 +127,8 @@ def _folder(folder: Path, is_given: bool, split: str | None = None) -> Pairs:
         return bool(above) and not is_other_split
 
     kept = [image for image in pairs.unlabelled if is_background(os.path.dirname(image))]
+    masks = pair_masks(folder).files() if kept else set()
+    kept = [image for image in kept if image not in masks]
     return replace(pairs, unlabelled=[image for image in kept if _is_decodable(image)])
 
 
