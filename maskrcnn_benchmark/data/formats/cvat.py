@@ -221,7 +221,7 @@ def write_cvat(destination: Destination) -> None:
     _fill(document, version="1.1")
     project = SubElement(SubElement(document, "meta"), "project")
     _fill(project, name="data", subsets="\n".join(destination.splits))
-    SubElement(project, "labels").extend(_labels(destination, skeleton, keypoints))
+    SubElement(project, "labels").extend(list(_labels(destination, skeleton, keypoints)))
     items = ((split, item) for split, own in destination.splits.items() for item in own)
     for number, (split, item) in enumerate(items):
         destination.add_image(item, f"images/{split}")
