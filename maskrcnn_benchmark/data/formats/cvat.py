@@ -240,7 +240,7 @@ def write_cvat(destination: Destination) -> None:
     destination.write_xml("annotations.xml", document)
 
 
-def _fill(parent: Element, **texts: str) -> Element:
+def _fill(parent: Element, /, **texts: str) -> Element:
     for tag, text in texts.items():
         SubElement(parent, tag).text = text
     return parent
