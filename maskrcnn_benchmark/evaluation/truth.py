@@ -16,7 +16,7 @@ def as_table_dataset(dataset: Any, masks: bool) -> TableDataset:
     """
     if isinstance(dataset, TableDataset):
         return dataset
-    builder = TableBuilder(Path(type(dataset).__name__))
+    builder = TableBuilder(Path(type(dataset).__name__), kept_repeats=1)
     names = getattr(dataset, "CLASSES", ())
     for label, name in enumerate(names[1:], 1):
         builder.add_class(label, name)

@@ -49,7 +49,7 @@ def cases(result, level):
 
 
 def test_clean_data_is_described(pets, maskrcnn, tmp_path):
-    result = check_data(pets(area=5))
+    result = check_data(pets(area=600))
     assert result["ok"] and not any(data["findings"] for data in result["sets"])
     contents = result["sets"][1]["contents"]
     assert contents["classes"] == {

@@ -105,7 +105,8 @@ def test_a_missing_field_is_derived_and_reported(read, field):
     ],
 )
 def test_a_bad_mask_leaves_its_box_and_its_neighbours(read, bad):
-    table = read(document(annotation(1), annotation(2, segmentation=bad), annotation(3)))
+    last = annotation(3, category_id=0, image_id=2)
+    table = read(document(annotation(1), annotation(2, segmentation=bad), last))
     assert table.has_mask().tolist() == [True, False, True]
     assert table.polygons(2) == [SQUARE]
     assert [repair.split(", ")[-1] for repair in table.repairs] == ["annotation 2"]
@@ -118,12 +119,11 @@ def test_rle_forms_agree_with_pycocotools(read):
         encoded = coco_mask.encode(np.asfortranarray(mask, np.uint8))
         text = {"size": [20, 30], "counts": encoded["counts"].decode()}
         listed = {"size": [20, 30], "counts": rle.decompress([text["counts"]])[0].tolist()}
-        forms = [annotation(segmentation=s, bbox=None, area=None) for s in (text, listed, [text])]
-        table = read(document(*forms))
-        for index in range(3):
-            assert (rle.rasterise(table.segmentation(index, (30, 20)), (30, 20)) == mask).all()
-            assert table.boxes[index].tolist() == coco_mask.toBbox(encoded).tolist()
-            assert table.areas[index] == mask.sum()
+        for form in (text, listed, [text]):
+            table = read(document(annotation(segmentation=form, bbox=None, area=None)))
+            assert (rle.rasterise(table.segmentation(0, (30, 20)), (30, 20)) == mask).all()
+            assert table.boxes[0].tolist() == coco_mask.toBbox(encoded).tolist()
+            assert table.areas[0] == mask.sum()
 
 
 def test_an_objects_several_rles_are_united(read):
@@ -141,8 +141,8 @@ def test_a_polygon_needs_no_list_around_it(read):
 
 
 def test_unusable_boxes_are_flagged_or_dropped(read):
-    boxes = [[2, 3, 0.5, 6], [9, 9, -4, 5], [40, 3, 5, 5], [-5, -5, 10, 10], ["inf", 0, 1, 1]]
-    table = read(document(*(annotation(bbox=box, segmentation=[]) for box in boxes)))
+    boxes = [[2, 3, 0.5, 6], [9, 9, -4, 5], [40, 3, 5, 5], [-2, -2, 5, 5], ["inf", 0, 1, 1]]
+    table = read(document(*(annotation(bbox=box, area=25, segmentation=[]) for box in boxes)))
     assert table.degenerate.tolist() == [True, True, True, False]
     assert len(table.repairs) == 5
 

@@ -22,14 +22,16 @@ seeded = settings(max_examples=100, deadline=None, derandomize=True, database=No
 
 NAMES = ["crème & <b>", "猫", "007", "a b"]
 QUARTERS = st.integers(-40, 200).map(lambda n: n / 4)
+SIDES = st.integers(4, 200).map(lambda n: n / 4)  # In VOC, a smaller one swaps the corners.
 OBJECTS = st.lists(
     st.tuples(
         st.integers(0, 1),
         st.integers(0, len(NAMES) - 1),
-        st.lists(QUARTERS, min_size=4, max_size=4).filter(any),
+        st.tuples(QUARTERS, QUARTERS, SIDES, SIDES).map(list),
         st.booleans(),
     ),
     max_size=5,
+    unique_by=str,
 )
 """Each as its image, class, box, and whether it is a crowd."""
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig"])

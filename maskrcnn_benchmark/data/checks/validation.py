@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.checks.box_forms import corner_boxes, normalised_boxes
 from maskrcnn_benchmark.data.checks.findings import Finding, examples
 from maskrcnn_benchmark.data.checks.ledger import too_many_unread
-from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
+from maskrcnn_benchmark.data.datasets import COCODataset, PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.data.formats.image_places import missing_images, usual_folders
 from maskrcnn_benchmark.data.media.images import check_image, read_image
 from maskrcnn_benchmark.data.table import AnnotationTable, take_pieces
@@ -50,6 +51,8 @@ def validate(
     """Check a data set, after its `use_classes`. With `strict`, repairs are errors."""
     opened, decoded = budget.sample(dataset)
     return [
+        *normalised_boxes(dataset.table),
+        *(corner_boxes(dataset.table) if isinstance(dataset, COCODataset) else ()),
         *_contents(dataset, is_train),
         *_classes(dataset, is_train),
         *_images(dataset, opened, decoded),

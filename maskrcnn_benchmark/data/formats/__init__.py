@@ -1,6 +1,7 @@
 """Data formats. Each is one module, and is registered here. Of two that fit, the earlier wins."""
 
 from maskrcnn_benchmark.data.formats import (
+    box_csv,
     cifar,
     cityscapes,
     class_folders,
@@ -9,6 +10,7 @@ from maskrcnn_benchmark.data.formats import (
     instance_masks,
     label_studio,
     labelme,
+    via,
     voc,
     yolo,
 )
@@ -16,10 +18,12 @@ from maskrcnn_benchmark.data.formats import (
 FORMATS = (
     coco.FORMAT,
     label_studio.FORMAT,
+    via.FORMAT,
     cvat.FORMAT,
     labelme.FORMAT,
     voc.FORMAT,
     yolo.FORMAT,
+    box_csv.FORMAT,
     cityscapes.FORMAT,
     instance_masks.FORMAT,
 )

@@ -4,10 +4,12 @@ Objects go into flat buffers as they arrive, and are checked together in `build`
 Shapes are those of `maskrcnn_benchmark.data.table`.
 """
 
+import copy
 import math
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -17,16 +19,26 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks import limits
+from maskrcnn_benchmark.data.formats.cache import MEASURED
 from maskrcnn_benchmark.data.formats.categories import (
     mirror_keypoints,
     name_classes,
     name_keypoints,
 )
 from maskrcnn_benchmark.data.formats.image_places import find_images
+from maskrcnn_benchmark.data.formats.orientation import orient
 from maskrcnn_benchmark.data.media.images import read_size
 from maskrcnn_benchmark.data.table import AnnotationTable, starts_of, take_pieces
 from maskrcnn_benchmark.errors import InputError
 
+RARE_REPEATS = 0.001
+"""A benchmark keeps this share of repeated objects, so that it trains and scores as published."""
+
+_AREA_FACTOR = 1.5
+_SUSPECT_FILL, _LEAST_FILL = 0.25, 0.02
+"""The shares of its box below which an area is compared with the mask, or without one is wrong."""
+_RARE_AREAS = 0.02
+"""Up to this share of a file's areas may look wrong, as those of COCO's thinnest objects do."""
 _NO_BOX = (math.nan,) * 4
 _RLE_BATCH = 256
 _Count = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
@@ -44,11 +56,15 @@ class Rle(msgspec.Struct, gc=False):
 class TableBuilder:
     """Add classes and images, then objects in any order, and call `build` once.
 
-    `root` is the images' folder, if it is known. Only images added without a size are opened.
+    `root` is the images' folder, if it is known.
     `derives` is for formats without areas, or boxes for their masks: filling those is no repair.
+    Exact copies of an object are dropped, unless they are at most `kept_repeats` of all objects.
     """
 
-    def __init__(self, source: Path, root: Path | None = None, derives: bool = False) -> None:
+    def __init__(
+        self, source: Path, root: Path | None = None, derives: bool = False, kept_repeats: float = 0
+    ) -> None:
+        self._kept_repeats = kept_repeats
         self._derives = derives
         self._source = source
         self._root = root
@@ -166,12 +182,26 @@ class TableBuilder:
         self._repairs.append(repair)
 
     def build(self) -> AnnotationTable:
-        """The table, with its images sorted by id. `locate_images` finds their files."""
+        """The table, with its images sorted by id, and turned as their boxes show."""
+        if self._root is None:
+            return self.assemble()
+        return orient(self.assemble(), self.assemble, any(map(min, self._sizes)))
+
+    def assemble(self, swapped: Collection[int | str] = ()) -> AnnotationTable:
+        """The table by the annotations alone, with the sides of the images in `swapped` swapped.
+
+        Only images that were added without a size are opened.
+        """
+        scratch = copy.copy(self)
+        scratch._repairs, scratch._sizes = self._repairs.copy(), self._sizes.copy()
+        return scratch._assemble(swapped)
+
+    def _assemble(self, swapped: Collection[int | str]) -> AnnotationTable:
         classes, renamings = name_classes(self._categories)
         self._repairs += renamings
-        sizes = self._checked_sizes()
+        sizes = self._checked_sizes(swapped)
         rows = np.asarray(self._object_rows, np.int64)
-        records = np.frombuffer(self._records).reshape(-1, 8)
+        records = np.frombuffer(self._records).reshape(-1, 8).copy()
         labels, boxes, areas = records[:, 0], records[:, 1:5], records[:, 5]
         crowd, polygon_counts = records[:, 6], records[:, 7].astype(np.int64)
         self._limit("objects", rows, None, limits.MAX_OBJECTS)
@@ -192,6 +222,14 @@ class TableBuilder:
         runs = self._checked_runs(rows)
         keypoints = self._checked_keypoints()
         usable = self._fill_boxes(boxes, vertices, vertex_starts[polygon_starts], runs)
+
+        def details(index: int) -> tuple[bytes, ...]:
+            starts = vertex_starts[polygon_starts[index : index + 2]]
+            parts = vertices[starts[0] : starts[1]], runs.get(index, ()), keypoints[index]
+            return tuple(np.asarray(part).tobytes() for part in (*parts, crowd[index] == 1))
+
+        repeats = self._find_repeats(rows, labels, boxes, usable, details)
+        usable[repeats], boxes[repeats] = False, 0
         self._fill_areas(areas, boxes, usable, vertices, vertex_starts, owners, runs)
         degenerate = self._find_degenerate(boxes, sizes[rows], usable)
 
@@ -270,7 +308,7 @@ class TableBuilder:
         ]
         return np.array(ids, np.int64)
 
-    def _checked_sizes(self) -> NDArray[np.int32]:
+    def _checked_sizes(self, swapped: Collection[int | str]) -> NDArray[np.int32]:
         unknown = [row for row, size in enumerate(self._sizes) if min(size) <= 0]
         if unknown:
             root, names = find_images(self._source, self._file_names, self._root)
@@ -281,7 +319,10 @@ class TableBuilder:
                     raise InputError(
                         f"{self._source} gives no size for {names[row]}. {error}"
                     ) from error
-                self._repairs.append(f"no image size, read from the file: {names[row]}")
+                if not self._derives or len(unknown) < len(self._sizes):
+                    self._repairs.append(f"{MEASURED}: {names[row]}")
+        for id in swapped:
+            self._sizes[self._rows[id]] = self._sizes[self._rows[id]][::-1]
         for name, (width, height) in zip(self._file_names, self._sizes, strict=True):
             if width * height > limits.MAX_PIXELS or max(width, height) > limits.MAX_SIDE:
                 raise InputError(
@@ -362,9 +403,41 @@ class TableBuilder:
         usable[derived] = True
         if not self._derives:
             self._note("no usable box, derived from the mask", derived)
-        self._note("neither a usable box nor a mask, dropped", np.flatnonzero(~usable))
+        what = "neither a usable box nor a mask, dropped, so it counts as background"
+        self._note(what, np.flatnonzero(~usable))
         boxes[~usable] = 0
         return usable
+
+    def _find_repeats(
+        self,
+        rows: NDArray[np.int64],
+        labels: NDArray[np.float64],
+        boxes: NDArray[np.float64],
+        usable: NDArray[np.bool_],
+        details: Callable[[int], tuple[bytes, ...]],
+    ) -> list[int]:
+        """The objects to drop as copies. `details` is all of an object but its class and box."""
+        # Equal boxes in one image have equal sums, and few others do.
+        sums = sum(c * math.sqrt(n) for c, n in zip((rows, *boxes.T), (2, 3, 5, 7, 11)))
+        _, groups, counts = np.unique(sums, return_inverse=True, return_counts=True)
+        alike = defaultdict(list)
+        for index in np.flatnonzero(usable & (counts[groups] > 1)).tolist():
+            alike[rows[index], *boxes[index]].append(index)
+        repeats, names = [], list(self._categories.values())
+        for objects in alike.values():
+            firsts: dict[object, int] = {}
+            repeats += [n for n in objects if firsts.setdefault((labels[n], details(n)), n) != n]
+            if len(classes := sorted({int(labels[n]) for n in objects})) > 1:
+                listed = ", ".join(names[label - 1] for label in classes)
+                self._repairs.append(
+                    f"same box is under several classes, all used: {self._name(objects[0])} "
+                    f"({listed})"
+                )
+        if len(repeats) <= self._kept_repeats * len(rows):
+            self._note("object is a rare duplicate, kept as published", repeats)
+            return []
+        self._note("object is a duplicate of another, used once", repeats)
+        return repeats
 
     def _fill_areas(
         self,
@@ -376,18 +449,37 @@ class TableBuilder:
         owners: NDArray[np.int64],
         runs: dict[int, NDArray[np.int32]],
     ) -> None:
-        """Derive missing areas in place. `owners` [P] is each polygon's object."""
-        wanted = usable & ~(np.isfinite(areas) & (areas >= 0))
-        areas[wanted] = boxes[wanted, 2:].clip(min=0).prod(axis=1)
+        """Derive missing and impossible areas in place. `owners` [P] is each polygon's object."""
+        missing = usable & ~(np.isfinite(areas) & (areas >= 0))
+        given = ~missing & (boxes[:, 2:] > 1).all(axis=1)
+        enclosed = boxes[:, 2:].clip(min=0).prod(axis=1)
+        most = _AREA_FACTOR * (boxes[:, 2:] + 1).prod(axis=1)
+        is_constant = (
+            given.any()
+            and np.ptp(areas[given]) == 0
+            and enclosed[given].max() > _AREA_FACTOR * enclosed[given].min()
+        )
+        suspect = given & (is_constant | (areas > most) | (areas < _SUSPECT_FILL * enclosed))
+
+        wanted, derived, has_mask = missing | suspect, enclosed.copy(), np.zeros_like(usable)
         polygons = np.flatnonzero(wanted[owners])
         starts, own = take_pieces(vertex_starts, polygons)
-        areas[owners[polygons]] = 0
-        np.add.at(areas, owners[polygons], _polygon_areas(vertices[own], starts))
+        derived[owners[polygons]], has_mask[owners[polygons]] = 0, True
+        np.add.at(derived, owners[polygons], _polygon_areas(vertices[own], starts))
         for index, ends in runs.items():
             if wanted[index]:
-                areas[index] = (ends[1::2] - ends[:-1:2]).sum()
+                derived[index], has_mask[index] = (ends[1::2] - ends[:-1:2]).sum(), True
+
+        differs = (areas > _AREA_FACTOR * derived) | (areas < derived / _AREA_FACTOR)
+        is_impossible = (areas > most) | (areas < _LEAST_FILL * enclosed)
+        wrong = suspect & differs & (has_mask | is_impossible | is_constant)
+        if wrong.sum() > _RARE_AREAS * given.sum():
+            wrong = given if is_constant else wrong
+            areas[wrong] = derived[wrong]
+            self._note("area contradicts the mask or box, derived from it", np.flatnonzero(wrong))
+        areas[missing] = derived[missing]
         if not self._derives:
-            self._note("no area, derived from the mask or box", np.flatnonzero(wanted))
+            self._note("no area, derived from the mask or box", np.flatnonzero(missing))
 
     def _find_degenerate(
         self, boxes: NDArray[np.float64], sizes: NDArray[np.int32], usable: NDArray[np.bool_]
@@ -398,7 +490,8 @@ class TableBuilder:
         clipped = ~degenerate & (boxes[:, 2:] - inside > 1).any(axis=1)
         self._note("box reaches outside the image, clipped for training", np.flatnonzero(clipped))
         self._note(
-            "box has a side of one pixel or less inside the image, not trained on",
+            "box has a side of one pixel or less inside the image, so it counts as background "
+            "and is not trained on",
             np.flatnonzero(degenerate & usable),
         )
         return degenerate

@@ -23,9 +23,11 @@ from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.resources import cache_dir
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Raise it whenever the table or a repair changes."""
 MIN_BYTES = 10_000_000
+MEASURED = "no image size, read from the file"
+"""A table with this repair depends on its images, which may change, and so is not kept."""
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +84,8 @@ def cached(source: Path, read: Callable[[], AnnotationTable]) -> AnnotationTable
     table = _load(name, key, source)
     if table is None:
         table = read()
+        if any(repair.startswith(MEASURED) for repair in table.repairs):
+            return table
         try:
             _save(cache_dir("annotations") / name, key, table)
         except OSError as error:

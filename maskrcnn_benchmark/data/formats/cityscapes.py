@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskrcnn_benchmark.data import rle
-from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
+from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, Rle, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.mask_images import instance_runs
@@ -72,7 +72,7 @@ def read_cityscapes(
         names = names[:: len(names) // mini + 1]
     ids = [_image_id(annotations, name, SUFFIXES[mode]) for name in names]
 
-    builder = TableBuilder(annotations, images)
+    builder = TableBuilder(annotations, images, kept_repeats=RARE_REPEATS)
     for name, class_id in CLASS_IDS.items():
         builder.add_class(class_id, name)
     read = _read_bitmaps if mode == "mask" else _read_outlines

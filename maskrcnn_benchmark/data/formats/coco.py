@@ -11,17 +11,19 @@ from typing import Any
 import msgspec
 
 from maskrcnn_benchmark.data import rle
-from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
+from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, Rle, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import cached, once
 from maskrcnn_benchmark.data.formats.categories import mirror_keypoints
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import locate_images
 from maskrcnn_benchmark.data.formats.labelme import is_labelme
+from maskrcnn_benchmark.data.formats.orientation import orient
 from maskrcnn_benchmark.data.formats.parsing import (
     HEAD_BYTES,
     head,
     read_json,
 )
+from maskrcnn_benchmark.data.formats.via import is_via
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -84,18 +86,21 @@ def read_coco(
     folder = None if root is None else Path(root)
     try:
         with collection_paused():
-            table = cached(source, lambda: _collect(source, folder).build())
+            table = cached(source, lambda: _collect(source, folder).assemble())
     except OSError as error:
         raise InputError(
             f"Cannot read the annotation file {source}: {error.strerror}. "
             "Put the data set there, or correct its entry in DATASETS."
         ) from error
-    return locate_images(table, folder)
+    return orient(
+        locate_images(table, folder),
+        lambda swapped: locate_images(_collect(source, folder).assemble(swapped), folder),
+    )
 
 
 def _collect(source: Path, root: Path | None) -> TableBuilder:
     content = read_json(source, _File, "a COCO annotation file")
-    builder = TableBuilder(source, root)
+    builder = TableBuilder(source, root, kept_repeats=RARE_REPEATS)
     for category in content.categories:
         builder.add_class(category.id, str(category.name), [*map(str, category.keypoints or ())])
     for image in content.images:
@@ -138,7 +143,7 @@ def _recognises(path: Path) -> bool:
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     start = head(path)
-    if start.lstrip().startswith(b"[") or is_labelme(path):
+    if start.lstrip().startswith(b"[") or is_labelme(path) or is_via(path):
         return False
     # A short file of categories alone is the notes.json of Label Studio's YOLO export.
     has_long_list = path.stat().st_size > HEAD_BYTES and _CATEGORIES_KEY.search(start)

@@ -18,7 +18,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from maskrcnn_benchmark.data.formats.builder import TableBuilder
+from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.mask_images import (
@@ -108,7 +108,7 @@ def read_voc(
         names = listed if listed and found <= set(listed) else names
 
     root = Path(os.path.commonpath({os.path.dirname(image) for *_, image in files} or {pairs.top}))
-    builder = TableBuilder(source, root)
+    builder = TableBuilder(source, root, kept_repeats=RARE_REPEATS)
     for label, name in enumerate(names, 1):
         builder.add_class(label, name)
     labels = {folded(name): label for label, name in enumerate(names, 1)}

@@ -4,7 +4,7 @@ import io
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,14 @@ def read_size(path: str | os.PathLike[str], size: tuple[int, int] | None = None)
     """The (width, height) that `read_image` would give, from the file's header."""
     with naming_faults(path), Image.open(path) as image:
         return _turned_size(image, _orientation(image, size, path))
+
+
+def turned_size(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    """The upright size of an image whose EXIF tag swaps its sides. None for any other file."""
+    with suppress(InputError), naming_faults(path), Image.open(path) as image:
+        if (size := _turned_size(image, _orientation(image, None, path))) != image.size:
+            return size
+    return None
 
 
 def check_image(path: str | os.PathLike[str], size: tuple[int, int] | None = None) -> None:
