@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from maskrcnn_benchmark.cli.arguments import parse
 from maskrcnn_benchmark.errors import ExportError, InputError, TrainingError
+from maskrcnn_benchmark.utils.logger import escaped
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
 
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         getattr(importlib.import_module(f"{__name__}.{module}"), function)(arguments)
     except (ExportError, InputError, TrainingError, OSError) as error:
         rank = f" on rank {os.environ['RANK']}" if int(os.environ.get("WORLD_SIZE", 1)) > 1 else ""
-        print(f"error{rank}: {error}", file=sys.stderr, flush=True)
+        print(f"error{rank}: {escaped(error)}", file=sys.stderr, flush=True)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from maskrcnn_benchmark import __version__
+from maskrcnn_benchmark.utils.logger import escaped
 
 _WRITTEN = ("coco", "yolo", "voc", "cvat", "labelme", "label-studio")
 
@@ -182,6 +183,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     # So are all overrides, where a flag stands between them and a path.
     overrides = arguments.opts or "checkpoint" in arguments or "path" in arguments
     if unknown := [word for word in rest if word.startswith("--") or not overrides]:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        parser.error(f"unrecognized arguments: {escaped(' '.join(unknown))}")
     arguments.opts = [*arguments.opts, *rest]
     return arguments

@@ -12,7 +12,7 @@ from maskrcnn_benchmark.data.checks.findings import Finding
 from maskrcnn_benchmark.data.checks.overview import Contents, SetCheck, check_given
 from maskrcnn_benchmark.data.checks.validation import EVERYTHING, THOROUGH
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.given_data import GivenData, classifier_folders, held_count
+from maskrcnn_benchmark.data.given_data import GivenData, classifier_folders
 from maskrcnn_benchmark.data.splits import parse_entry
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.logger import printable
@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> None:
         if given is None:
             print("This is a classifier's data. Train on it with a --config-file in pretrain/.")
         elif result["ok"] and not any(source.split == "val" for source in given.others):
-            held = sum(map(held_count, given.training))
+            held = sum(given.held_counts().values())
             print(f"Without a validation split, `train --data` holds out {held} image(s) for one.")
     if not result["ok"]:
         raise InputError(f"Training would refuse {arguments.path}. Correct the errors listed.")

@@ -59,4 +59,4 @@ def run(arguments: Namespace) -> None:
     for what, count in destination.losses.items():
         print(printable(f"Not kept: {count} {what}."))
     counts = ", ".join(f"{len(items)} {split}" for split, items in destination.splits.items())
-    print(f"Wrote {counts} image(s) to {output}")
+    print(printable(f"Wrote {counts} image(s) to {output}"))

@@ -12,6 +12,7 @@ from maskrcnn_benchmark.export.onnx_file import detector_graph
 from maskrcnn_benchmark.utils import env  # noqa: F401  (it runs a site's start-up code)
 from maskrcnn_benchmark.utils.extras import import_extra
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.logger import printable
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.storage import write_safetensors
 from maskrcnn_benchmark.weights.trained import Trained
@@ -33,7 +34,7 @@ def _write_onnx(arguments: Namespace, output: Path) -> None:
     proto = detector_graph(cfg, model)
     try:
         for line in check(cfg, model, proto, image):
-            print(f"Checked {line}", flush=True)
+            print(printable(f"Checked {line}"), flush=True)
     except ExportError as error:
         raise ExportError(f"{error} {output} was not written.") from error
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -55,4 +56,4 @@ def run(arguments: Namespace) -> None:
     if write is None or output.is_dir():
         raise InputError(f"--output is {output}. Name a file that ends in .onnx or .safetensors.")
     write(arguments, output)
-    print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
+    print(printable(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)"))

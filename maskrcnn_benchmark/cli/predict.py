@@ -22,6 +22,7 @@ from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.reporting.drawing import Picture
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
 from maskrcnn_benchmark.utils.miscellaneous import mkdir
 
@@ -33,7 +34,7 @@ class _Faults:
 
     def __call__(self, message: object) -> None:
         self.count += 1
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {escaped(message)}", file=sys.stderr, flush=True)
 
 
 class _Job:
@@ -116,7 +117,7 @@ def run(arguments: Namespace) -> None:
         file.write("\n]\n")
         if not job.images:
             raise InputError(f"No input could be read, so {results} was not written.")
-    print(f"{job.records} detection(s) in {job.images} image(s) or frame(s): {results}")
+    print(f"{job.records} detection(s) in {job.images} image(s) or frame(s): {escaped(results)}")
     if faults.count:
         raise InputError(f"{faults.count} input(s), named above, failed. The rest are done.")
 

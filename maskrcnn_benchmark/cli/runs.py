@@ -17,7 +17,7 @@ from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.tester import score_trained
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
-from maskrcnn_benchmark.utils.logger import setup_logger
+from maskrcnn_benchmark.utils.logger import escaped, setup_logger
 from maskrcnn_benchmark.weights.trained import Trained
 
 
@@ -44,7 +44,7 @@ def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]
                     suppress(OSError),
                     open(Path(log_folder, "log.txt"), "a", encoding="utf-8") as log,
                 ):
-                    print(f"error: {error}", file=log)
+                    print(f"error: {escaped(error)}", file=log)
             raise
 
 

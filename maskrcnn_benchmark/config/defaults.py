@@ -133,6 +133,8 @@ KEYS: dict[str, Key] = {
         "Chance of mirroring a training image left to right.", FRACTION),
     "INPUT.VERTICAL_FLIP_PROB_TRAIN": Key(0.0,
         "Chance of mirroring a training image top to bottom.", FRACTION),
+    "INPUT.SAFE_FLIPS": Key(True,
+        "Turn off flips and mirrored test views that would mislabel classes or keypoints."),
     "INPUT.BRIGHTNESS": Key(0.0, "Brightness is scaled by a factor within this distance of 1.",
         NOT_NEGATIVE),
     "INPUT.CONTRAST": Key(0.0, "Contrast is scaled by a factor within this distance of 1.",

@@ -8,16 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset
 from yacs.config import CfgNode
 
 from maskrcnn_benchmark.config.catalog import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
 from maskrcnn_benchmark.data.checks.findings import accept
-from maskrcnn_benchmark.data.checks.validation import validate, validate_training
+from maskrcnn_benchmark.data.checks.validation import (
+    find_near_names,
+    validate,
+    validate_keypoints,
+    validate_training,
+)
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
 from maskrcnn_benchmark.data.formats import CLASSIFIER_FORMATS
-from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.formats.cache import once, reading_once
 from maskrcnn_benchmark.data.formats.entries import (
     format_of,
     identity,
@@ -28,6 +34,7 @@ from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.image_places import split_name
 from maskrcnn_benchmark.data.media.images import check_image
 from maskrcnn_benchmark.data.splits import held_out, parse_entry
+from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.classes import Classes
@@ -56,12 +63,14 @@ def build_datasets(
     with reading_once():
         datasets = [build_dataset(cfg, entry, is_train, transforms) for entry in entries]
     tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
-    if classes is None:
-        classes = Classes.union(dataset.classes for dataset in tabled)
+    own = Classes.union(dataset.classes for dataset in tabled)
+    classes = own if classes is None else classes.with_keypoints_of([own])
     for dataset in tabled:
         _log_contents(dataset)
         dataset.use_classes(classes)
         _accept(dataset, is_train, cfg.DATALOADER.STRICT)
+        if describe(cfg).keypoints:
+            accept(dataset.table.source, validate_keypoints(dataset))
     if is_train and len(tabled) == len(datasets):
         accept(", ".join(entries), validate_training(tabled, cfg.DATASETS.MAX_UNREAD))
     return datasets
@@ -124,6 +133,24 @@ def _is_divided(cfg: CfgNode, entry: str) -> bool:
     return cfg.DATASETS.HOLD_OUT > 0 and all(identity(entry) in map(identity, s) for s in sides)
 
 
+def _held(cfg: CfgNode, entry: str, table: AnnotationTable) -> NDArray[np.bool_]:
+    """The other training entries that are paths count too, since they may have copies."""
+    entries = {identity(e): e for e in cfg.DATASETS.TRAIN if is_path(e) and e not in DATASETS}
+    entries[identity(entry)] = entry
+    tables = tuple(table if e == entry else read_entry(e) for e in entries.values())
+    tested = set(map(identity, cfg.DATASETS.TEST))
+    shares = tuple(cfg.DATASETS.HOLD_OUT * (key in tested) for key in entries)
+    held = once(held_out)(tables, shares)[list(entries).index(identity(entry))]
+    if not len(table.labels):
+        raise InputError(f"{table.source} has no labelled images. Export it with its labels.")
+    if not held.any():
+        raise InputError(
+            f"{table.source} has one labelled image, or only copies of others, too few to hold "
+            "some out for validation. Label more, or set DATASETS.HOLD_OUT 0."
+        )
+    return held
+
+
 def _short_name(path: Path, split: str | None) -> str:
     folder = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
     return re.sub(r"[^\w.-]+", "_", split or split_name(path) or folder.name).strip("._") or "data"
@@ -151,7 +178,7 @@ def build_dataset(
                 f"DATASETS.HOLD_OUT cannot divide {entry}, a data set of your own kind. "
                 "Set it to 0, and name another in DATASETS.TEST."
             )
-        kept = np.flatnonzero(held_out(dataset.table, cfg.DATASETS.HOLD_OUT) != is_train)
+        kept = np.flatnonzero(_held(cfg, entry, dataset.table) != is_train)
         dataset.table = dataset.table.select(kept)
         dataset.rows = np.searchsorted(kept, dataset.rows[np.isin(dataset.rows, kept)])
     if isinstance(dataset, TableDataset):
@@ -189,6 +216,7 @@ def build_labelled_images(
     names = (classes or Classes.union(part.classes for part in parts)).names
     for entry, part in zip(entries, parts, strict=True):
         logger.info("%s: %d images of %d classes", entry, len(part), len(part.names))
+        accept(entry, find_near_names([*names, *part.names]))
         if error := unknown_class(entry, part, names):
             raise InputError(error)
     if (given := cfg.MODEL.CLASSIFIER.NUM_CLASSES) < len(names):
@@ -252,6 +280,8 @@ def follow_classes(dataset: Any, classes: Classes | None, is_train: bool) -> Non
     if isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:
             follow_classes(part, classes, is_train)
-    elif classes and isinstance(dataset, TableDataset) and dataset.classes.names != classes.names:
-        dataset.use_classes(classes)
-        _accept(dataset, is_train, strict=False)
+    elif classes and isinstance(dataset, TableDataset):
+        own, classes = dataset.classes, classes.with_keypoints_of([dataset.classes])
+        if (own.names, own.keypoints) != (classes.names, classes.keypoints):
+            dataset.use_classes(classes)
+            _accept(dataset, is_train, strict=False)

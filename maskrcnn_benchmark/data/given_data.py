@@ -54,6 +54,12 @@ class GivenData:
         """The remaining sources that have labels."""
         return [s for s in self.found.sources if s not in self.training and s.has_labels]
 
+    def held_counts(self) -> dict[Source, int]:
+        """The images that a hold-out takes from each source: none if it is too small to divide."""
+        tables = {source: source.table for source in self.training if source.table is not None}
+        held = held_out([*tables.values()], [HOLD_OUT] * len(tables)) if tables else []
+        return {source: int(own.sum()) for source, own in zip(tables, held, strict=True)}
+
     def training_findings(self) -> list[Finding]:
         return [*untrained_folder(self.found), *self.findings]
 
@@ -62,7 +68,7 @@ class GivenData:
         settings: dict[str, Any] = {"DATASETS.TRAIN": _entries(self.training)}
         if validation := [source for source in self.others if source.split == "val"]:
             return settings | {"DATASETS.TEST": _entries(validation)}
-        divisible = [source for source in self.training if held_count(source)]
+        divisible = [source for source, count in self.held_counts().items() if count]
         return settings | {"DATASETS.TEST": _entries(divisible), "DATASETS.HOLD_OUT": HOLD_OUT}
 
 
@@ -95,14 +101,6 @@ def classifier_folders(path: str | os.PathLike[str]) -> tuple[Path, Path] | None
     unread = (case for f in ledger(found, 1) if f.level == "warning" for case in f.cases)
     inside = tuple(os.path.join(folder, "") for folder in folders)
     return None if found.sources or any(case.startswith(inside) for case in unread) else folders
-
-
-def held_count(source: Source) -> int:
-    """The images that a hold-out takes from a source: none if it is too small to be divided."""
-    try:
-        return 0 if source.table is None else int(held_out(source.table, HOLD_OUT).sum())
-    except InputError:
-        return 0
 
 
 def _entries(sources: Sequence[Source]) -> list[str]:

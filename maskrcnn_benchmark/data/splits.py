@@ -5,14 +5,14 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data.identical import identical
 from maskrcnn_benchmark.data.table import AnnotationTable
-from maskrcnn_benchmark.errors import InputError
 
 Place = tuple[str, ...]
 """The names of the folders from the top of a data set down to one in it."""
@@ -88,26 +88,59 @@ def split_at(place: Place, folders: Mapping[Place, str]) -> str | None:
     return next((folders[folder] for folder in above if folder in folders), None)
 
 
-def held_out(table: AnnotationTable, share: float) -> NDArray[np.bool_]:
-    """Which images are for validation, [I]: those whose names have the lowest hashes.
+def held_out(tables: Sequence[AnnotationTable], shares: Sequence[float]) -> list[NDArray[np.bool_]]:
+    """Which images of each training table are for validation, [I]. Copies stay together.
 
-    Both sides get labelled images, and where it can be, every class stays in training.
+    They are those whose names have the lowest hashes. Both sides get labelled images, so a table
+    with too few gives none. Where it can be, every class stays in training.
     """
+    hashes = [[_hash_of(name) for name in table.file_names] for table in tables]
+    families = _families(tables, hashes)
+    held = [_lowest(*each) for each in zip(tables, shares, hashes, families, strict=True)]
+    trained = np.concatenate([own[~is_held] for own, is_held in zip(families, held, strict=True)])
+    return [~np.isin(own, trained) for own in families]
+
+
+def _hash_of(name: str) -> bytes:
+    original = unicodedata.normalize("NFC", _COPY_SUFFIX.sub("", name))
+    return hashlib.sha256(original.encode(errors="replace")).digest()
+
+
+def _families(
+    tables: Sequence[AnnotationTable], hashes: Sequence[Sequence[bytes]]
+) -> list[NDArray[np.int64]]:
+    """For each table, [I]: a number that an image shares with its copies, by name or by content."""
+    numbers: dict[tuple[int, bytes], int] = {}
+    keys = [(place, key) for place, own in enumerate(hashes) for key in own]
+    originals = [numbers.setdefault(key, len(numbers)) for key in keys]
+    parents = list(range(len(numbers)))
+
+    def root(number: int) -> int:
+        while parents[number] != number:
+            parents[number] = parents[parents[number]]
+            number = parents[number]
+        return number
+
+    paths = [path for table in tables for path in table.image_paths(np.arange(len(table)))]
+    for first, *copies in identical(paths):
+        for copy in copies:
+            parents[root(originals[copy])] = root(originals[first])
+    families = np.array([root(number) for number in originals], np.int64)
+    return np.split(families, np.cumsum([len(table) for table in tables])[:-1])
+
+
+def _lowest(
+    table: AnnotationTable, share: float, hashes: Sequence[bytes], families: NDArray[np.int64]
+) -> NDArray[np.bool_]:
     copies = defaultdict(list)
-    for row, name in enumerate(table.file_names):
-        original = unicodedata.normalize("NFC", _COPY_SUFFIX.sub("", name))
-        copies[hashlib.sha256(original.encode(errors="replace")).digest()].append(row)
-    groups = [copies[key] for key in sorted(copies)]
+    for row in sorted(range(len(table)), key=hashes.__getitem__):
+        copies[families[row]].append(row)
+    groups, held = list(copies.values()), np.zeros(len(table), bool)
     labels = [{n for row in g for n in table.labels[table.objects(row)].tolist()} for g in groups]
     labelled = [index for index, own in enumerate(labels) if own]
     empty = [index for index, own in enumerate(labels) if not own]
-    if not labelled:
-        raise InputError(f"{table.source} has no labelled images. Export it with its labels.")
-    if len(labelled) < 2:
-        raise InputError(
-            f"{table.source} has one labelled image, too few to hold some out for validation. "
-            "Label more, or set DATASETS.HOLD_OUT 0."
-        )
+    if not share or len(labelled) < 2:
+        return held
     wanted = min(max(round(share * len(labelled)), 1), len(labelled) - 1)
     left = Counter(label for own in labels for label in own)
     chosen: list[int] = []
@@ -115,7 +148,6 @@ def held_out(table: AnnotationTable, share: float) -> NDArray[np.bool_]:
         if len(chosen) < wanted and all(left[label] > 1 for label in labels[index]):
             chosen.append(index)
             left.subtract(labels[index])
-    held = np.zeros(len(table), bool)
     for index in (chosen or labelled[:1]) + empty[: round(share * len(empty))]:
         held[groups[index]] = True
     return held

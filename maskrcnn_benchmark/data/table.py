@@ -4,8 +4,9 @@ Shapes: I images, O objects, P polygons, V vertices, U runs, K keypoints an obje
 An array named `*_starts` cuts a flat array into pieces: piece `i` is `[starts[i]:starts[i + 1]]`.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.sides import swap_by_names
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,11 @@ class AnnotationTable:
 
     keypoints: NDArray[np.float64]  # [O, K, 3] x, y, visibility; K is 0 without keypoints
     keypoint_names: tuple[str, ...] = ()
+    """The first list of K names. `classes.keypoints_of` gives each class's own."""
     keypoint_flips: tuple[int, ...] = ()
-    """For each keypoint, the one that it becomes in a mirror."""
+    """What each keypoint becomes in a mirror. Empty unless the file says so for all classes."""
+    swaps: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The same by class name, where the names of the keypoints do not give it."""
 
     repairs: tuple[str, ...] = ()
     """What the reader changed or dropped, each as "what happened: image and annotation"."""
@@ -77,6 +82,11 @@ class AnnotationTable:
 
     def image_path(self, row: int) -> Path:
         return self.root / self.file_names[row]
+
+    def image_paths(self, rows: NDArray[np.int64]) -> list[str]:
+        """As text, which is much quicker to make for many."""
+        root = str(self.root)
+        return [os.path.join(root, self.file_names[row]) for row in rows.tolist()]
 
     def objects(self, row: int) -> slice:
         """The objects of the image in `row`."""
@@ -93,6 +103,18 @@ class AnnotationTable:
     def has_mask(self) -> NDArray[np.bool_]:
         """Whether each object has polygons or runs, [O]."""
         return (np.diff(self.polygon_starts) > 0) | (np.diff(self.run_starts) > 0)
+
+    def swap_of(self, label: int) -> tuple[int, ...]:
+        """What each of a class's K keypoints becomes in a mirror. Empty if that is not known."""
+        swap = self.keypoint_flips or self.swaps.get(self.classes.names[label - 1])
+        swap = swap or swap_by_names(self.classes.keypoints_of(label))
+        return swap and (*swap, *range(len(swap), self.keypoints.shape[1]))
+
+    def swaps_of(self, objects: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Each object's `swap_of`, [N, K]. Where that is not known, each point stays itself."""
+        same = range(self.keypoints.shape[1])
+        swaps = [self.swap_of(label) or same for label in self.labels[objects].tolist()]
+        return np.array(swaps, np.int64).reshape(len(objects), len(same))
 
     def polygons(self, index: int) -> list[list[float]]:
         """One object's polygons, each as x, y, x, y, ..."""

@@ -132,6 +132,7 @@ class Run:
         """Fit the classes, the schedule, the model and the step to the training data."""
         self.loader, network = loader, unwrap(self.model)
         self._name_classes(getattr(loader, "dataset", None))
+        self.cfg.merge_from_other_cfg(getattr(loader, "safe_flips", {}))
         self._count_epochs()
         if isinstance(network, Network):
             passes = comm.get_world_size() * StepOptions.passes_of(self.cfg)
@@ -148,7 +149,8 @@ class Run:
         if not classes:
             return
         if known and (self.iteration or set(known.names) == set(classes.names)):
-            follow_classes(dataset, classes := known, is_train=True)
+            classes = known.with_keypoints_of([classes])
+            follow_classes(dataset, classes, is_train=True)
         check_class_count(self.cfg, classes)
         if rows := getattr(self.checkpointer, "class_rows", None):
             rows.carry_over(unwrap(self.model), classes.names)
@@ -181,7 +183,8 @@ class Run:
         """Train to the end, write `summary.json`, and return the trainer's status."""
         for data in evaluator.sets if evaluator else ():
             follow_classes(data.loader.dataset, classes_of_model(self.model), is_train=False)
-            warn_of_overlap(getattr(self.loader, "dataset", None), [data.loader.dataset])
+        tested = [data.loader.dataset for data in evaluator.sets] if evaluator else []
+        warn_of_overlap(getattr(self.loader, "dataset", None), tested)
         hooks = [*first_hooks, *self._hooks(evaluator, final_test), *last_hooks]
         if steps := self.cfg.SOLVER.PROFILE_STEPS:
             hooks.insert(0, Tracer(self.folder, steps))

@@ -15,6 +15,7 @@ from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
+from maskrcnn_benchmark.data.checks.mirroring import allows_mirrored_views
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders
 from maskrcnn_benchmark.engine.distributed.ranks import Channel
@@ -32,6 +33,7 @@ from maskrcnn_benchmark.evaluation.results import (
 )
 from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
+from maskrcnn_benchmark.modeling.detector.classifier import Classifier
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, PROPOSALS
 from maskrcnn_benchmark.predicting.predictor import Model, evaluating, predicting
 from maskrcnn_benchmark.reporting.console import progress
@@ -40,6 +42,7 @@ from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
 from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
+from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.inference")
 
@@ -228,6 +231,8 @@ def build_evaluator(
         raise InputError("There is nothing to evaluate on. Name a data set in DATASETS.TEST.")
     classes = classes_of_model(model)
     loaders = evaluation_loaders(cfg, distributed, classes)
+    if classes and isinstance(bare := unwrap(model), Classifier) and bare.flip_average:
+        bare.flip_average = allows_mirrored_views(cfg, classes)
     if classes is None:
         check_class_count(cfg, classes_of(loader.dataset for loader in loaders))
     if PROPOSALS not in describe(cfg).tasks and any(

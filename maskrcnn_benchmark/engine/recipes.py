@@ -26,6 +26,7 @@ from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype, select_device
+from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks
 from maskrcnn_benchmark.weights.sources import read_source
 
@@ -71,7 +72,7 @@ class Plan:
         keys = [*self.choices, "MODEL.WEIGHT", "SOLVER.IMS_PER_BATCH", "MODEL.DEVICE", "DTYPE"]
         lines = [f"{key} {values[key]}" for key in dict.fromkeys(keys)][:30]
         saved = f"All settings go to {Path(cfg.OUTPUT_DIR, 'config.yml')}, which repeats this run."
-        return "\n  ".join([f"Recipe: {self.base}", *self.notes, *lines, saved])
+        return "\n  ".join(map(escaped, [f"Recipe: {self.base}", *self.notes, *lines, saved]))
 
 
 def plan_for_data(
@@ -131,7 +132,9 @@ def _refuse_as_check_does(plan: Plan, given: GivenData) -> None:
         cfg = plan.cfg
         cfg.DATALOADER.KEEP_EMPTY_IMAGES = True
         has_unused = any(source.entry not in cfg.DATASETS.TEST for source in given.others)
-        refuse_errors(check_given(given, cfg, START_UP if has_unused else Budget(1, 1)))
+        budget = START_UP if has_unused else Budget(1, 1, 0)
+        keypoints = cfg.MODEL.KEYPOINT_ON or not plan.is_given("MODEL.KEYPOINT_ON")
+        refuse_errors(check_given(given, cfg, budget, keypoints))
     if not plan.cfg.DATASETS.TEST:
         plan.notes.append("There are too few labelled images to hold some out, so none are scored.")
 

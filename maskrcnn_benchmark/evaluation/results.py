@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.logger import escaped
 
 Metrics = dict[str, dict[str, float]]
 """task -> metric -> fraction. A metric is -1 where there is no ground truth to compute it on."""
@@ -73,7 +74,9 @@ def top_accuracies(ranked: Sequence[Sequence[int]], labels: Any) -> dict[str, fl
 def format_metrics(title: str, metrics: Mapping[str, float]) -> str:
     """A table of one task's headline metrics, then its classes."""
     headline = {name: value for name, value in metrics.items() if not name.startswith(PER_CLASS)}
-    classes = {n.removeprefix(PER_CLASS): v for n, v in metrics.items() if n not in headline}
+    classes = {
+        escaped(n.removeprefix(PER_CLASS)): v for n, v in metrics.items() if n not in headline
+    }
     lines = [
         f"Task: {title}",
         "".join(f"{name:>10}" for name in headline),

@@ -12,7 +12,7 @@ from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.export.runtime import ExportedModel
-from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.predicting.predictor import Model, Predictor
 from maskrcnn_benchmark.structures.classes import Classes
@@ -28,9 +28,7 @@ class Detector:
     def __init__(self, cfg: Config, model: Model) -> None:
         self._predictor = Predictor(cfg, model)
         self.cfg, self.model, self.device = cfg, model, self._predictor.device
-        self._classes = (
-            model.classes if isinstance(model, ExportedModel) else classes_of_model(model)
-        )
+        self._classes = self._predictor.classes
         numbered = Classes.numbered(describe(cfg).class_count(cfg) or 1)
         self.class_names = list((self._classes or numbered).names)
         self.results: dict[str, Metrics] = {}

@@ -17,7 +17,7 @@ from maskrcnn_benchmark.data.loading.build import merged_views
 from maskrcnn_benchmark.data.loading.views import TestViews, augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.runtime import ExportedModel
-from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.predicting.views import InViews
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -75,7 +75,13 @@ class Predictor:
             )
         self.cfg, self.device = cfg, select_device(cfg.MODEL.DEVICE)
         self.model: Any = model.to(self.device).eval() if isinstance(model, nn.Module) else model
-        self.dtype, self.views = resolve_dtype(cfg.DTYPE, self.device), merged_views(cfg)
+        self.classes = (
+            model.classes if isinstance(model, ExportedModel) else classes_of_model(model)
+        )
+        self.dtype, self.views = (
+            resolve_dtype(cfg.DTYPE, self.device),
+            merged_views(cfg, self.classes),
+        )
         self.resize = augmentation(cfg, False)
         if self.views or isinstance(model, ExportedModel):
             self.resize = replace(self.resize, min_sizes=(0,))

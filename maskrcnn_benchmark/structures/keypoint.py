@@ -22,7 +22,8 @@ class Keypoints:
     """`keypoints` [N, K, 3] holds x, y and visibility (0: not labelled); [N, 3K] is taken too."""
 
     FLIP_INDS: Tensor | None = None
-    """For each keypoint, the one that it becomes in a mirror. With None, each stays itself."""
+    """For each keypoint, the one that it becomes in a mirror: [K], or [N, K] where the instances
+    differ in this. With None, each stays itself."""
 
     def __init__(self, keypoints: Any, size: Sequence[Any], mode: str | None = None) -> None:
         points = torch.as_tensor(keypoints, dtype=torch.float32)
@@ -33,12 +34,13 @@ class Keypoints:
         self.mode = mode
         self.extra_fields: dict[str, Any] = {}
 
-    def with_flips(self, indices: Sequence[int]) -> Self:
+    def with_flips(self, indices: Sequence[int] | Sequence[Sequence[int]]) -> Self:
         """The same keypoints, of which number `k` becomes number `indices[k]` in a mirror."""
-        if sorted(indices) != list(range(len(indices))):
+        swaps = torch.as_tensor(indices, dtype=torch.int64)
+        if (swaps.sort().values != torch.arange(swaps.shape[-1])).any():
             raise ValueError(f"A mirror order names each keypoint once, unlike {list(indices)}.")
         result = self._like(self.keypoints, self.size)
-        result.FLIP_INDS = torch.tensor(indices, dtype=torch.int64)
+        result.FLIP_INDS = swaps
         return result
 
     def add_field(self, field: str, field_data: Any) -> None:
@@ -68,12 +70,12 @@ class Keypoints:
         axis = flipped_axis(method)
         points = self.keypoints.clone()
         if self.FLIP_INDS is not None and len(points):
-            if len(self.FLIP_INDS) != points.shape[1]:
+            if self.FLIP_INDS.shape[-1] != points.shape[1]:
                 raise ValueError(
-                    f"The mirror order is for {len(self.FLIP_INDS)} keypoints, but there are "
+                    f"The mirror order is for {self.FLIP_INDS.shape[-1]} keypoints, but there are "
                     f"{points.shape[1]}. Give the right one to `with_flips`."
                 )
-            points = points[:, self.FLIP_INDS]
+            points = points[torch.arange(len(points))[:, None], self.FLIP_INDS]
         points[..., axis] = self.size[axis] - points[..., axis] - pixels.extent
         points[points[..., 2] == 0] = 0
         return self._like(points, self.size)
@@ -89,6 +91,8 @@ class Keypoints:
         rows = selected_rows(item, len(self))
         result = self._like(self.keypoints[rows], self.size)
         result.extra_fields = {name: value[rows] for name, value in self.extra_fields.items()}
+        if self.FLIP_INDS is not None and self.FLIP_INDS.ndim == 2:
+            result.FLIP_INDS = self.FLIP_INDS.to(self.keypoints.device)[rows]
         return result
 
     def __len__(self) -> int:

@@ -1,11 +1,11 @@
 """Log lines in the original's format, on the console and in the run folder."""
 
+import copy
 import logging
 import os
+import re
 import sys
-from pathlib import Path
-
-from maskrcnn_benchmark.utils.miscellaneous import mkdir
+from pathlib import Path, PurePath
 
 _FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
 
@@ -23,6 +23,18 @@ class _Console(logging.StreamHandler):
 
 class _File(logging.FileHandler):
     """A file handler of `setup_logger`. Its class tells it apart from a script's own."""
+
+
+class _Formatter(logging.Formatter):
+    """Line breaks and tabs stay, except in paths. Other names are to be `escaped` beforehand."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        if isinstance(record.args, tuple):
+            record = copy.copy(record)
+            record.args = tuple(
+                escaped(a) if isinstance(a, PurePath) else a for a in record.args or ()
+            )
+        return re.sub(r"[^\n\t]+", lambda text: escaped(text[0]), super().format(record))
 
 
 def setup_logger(
@@ -44,16 +56,23 @@ def setup_logger(
         return logger
     handlers: list[logging.Handler] = [_Console()]
     if save_dir:
+        # This brings torch with it, which a command that only prints an error does without.
+        from maskrcnn_benchmark.utils.miscellaneous import mkdir
+
         mkdir(save_dir)
         handlers.append(_File(Path(save_dir, filename), encoding="utf-8"))
     for handler in handlers:
-        handler.setFormatter(logging.Formatter(_FORMAT))
+        handler.setFormatter(_Formatter(_FORMAT))
         logger.addHandler(handler)
     return logger
 
 
-def printable(line: str) -> str:
+def escaped(text: object) -> str:
     """A line break or a terminal's escape code in a name is shown, not obeyed."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def printable(line: str) -> str:
+    """`escaped`, and in characters that standard output can encode."""
     encoding = sys.stdout.encoding or "utf-8"
-    return line.encode(encoding, "backslashreplace").decode(encoding)
+    return escaped(line).encode(encoding, "backslashreplace").decode(encoding)

@@ -30,7 +30,7 @@ from maskrcnn_benchmark.weights.storage import (
 )
 
 _POINTER = "last_checkpoint"
-_CLASS_KEYS = ("class_names", "class_ids")
+_CLASS_KEYS = ("class_names", "class_ids", "class_keypoints")
 _OWN_KEYS = ("model", "optimizer", "scheduler", "format_version", "config", "conventions")
 _PROGRESS_KEYS = ("iteration", "trainer")
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.modeling.class_layers import ClassRows, class_layers_of
+from maskrcnn_benchmark.utils.logger import escaped
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class SavedRows:
             with torch.no_grad():
                 state[key].copy_(fresh)
         kept = ", ".join(names[label - 1] for label in shared) or "none"
-        logger.info("The weights have other classes. Rows kept by name: %s", kept)
+        logger.info("The weights have other classes. Rows kept by name: %s", escaped(kept))
 
     def _copy_rows(
         self, layout: ClassRows, saved: Tensor, fresh: Tensor, old_labels: dict[int, int]

@@ -29,6 +29,7 @@ _DESCRIPTION = {
     "conventions": dict,
     "class_names": list,
     "class_ids": list,
+    "class_keypoints": list,
 }
 """What a safetensors file keeps of a checkpoint besides the tensors, as JSON under `_OWNER`."""
 _OWNER = "maskrcnn_benchmark"

@@ -176,7 +176,7 @@ def test_images_in_both_splits_are_found_by_content(pets, tmp_path, monkeypatch,
         f"{tmp_path}/val/{new}.png is {tmp_path}/train/{old}.png" for old, new in ((0, 9), (2, 2))
     )
     assert cases(check_data(cfg), "warning") == [renamed, namesake]
-    monkeypatch.setattr(overlap, "MAX_COMPARED", 5)
+    monkeypatch.setattr(overlap, "START_UP", Budget(1, 1, compared=5))
     overlap.warn_of_overlap(ConcatDataset(build_datasets(cfg, True)), build_datasets(cfg, False))
     assert f"inflates AP (1): {namesake}" in caplog.text
 

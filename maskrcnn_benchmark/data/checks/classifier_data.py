@@ -9,10 +9,12 @@ import numpy as np
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import read_labelled_images, unknown_class
 from maskrcnn_benchmark.data.checks.findings import Finding
+from maskrcnn_benchmark.data.checks.mirroring import limit_flips
 from maskrcnn_benchmark.data.checks.overview import Contents, DataCheck, SetCheck, verdict
-from maskrcnn_benchmark.data.checks.validation import Budget
+from maskrcnn_benchmark.data.checks.validation import Budget, find_near_names
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.pairing import real_paths, tree_of
+from maskrcnn_benchmark.data.identical import identical
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, check_image, read_image, read_size
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.threads import thread_map
@@ -35,6 +37,8 @@ def check_classifier_data(
             contents, findings = _examine(folder, part, budget)
             if error_text := unknown_class(str(folder), part, parts[0].names):
                 findings.append(Finding("error", error_text.removesuffix(".")))
+            findings += find_near_names([*parts[0].names, *part.names])
+            findings += limit_flips(cfg, part.names)[1] if is_train else ()
             if absent := sorted(set(parts[0].names) - set(part.names)):
                 findings.append(Finding("note", "classes without images", absent))
         name = "train" if is_train else "test" if "test" in folder.name.lower() else "val"
@@ -45,7 +49,7 @@ def check_classifier_data(
             )
         )
     if len(parts) == len(folders):
-        sets[0]["findings"] += map(asdict, _unused(top, parts))
+        sets[0]["findings"] += map(asdict, [*_unused(top, parts), *_copies(parts)])
     return verdict(sets)
 
 
@@ -97,6 +101,14 @@ def _decoding_fault(item: str | np.ndarray) -> str:
     except InputError as error:
         return str(error).removesuffix(".")
     return ""
+
+
+def _copies(parts: Sequence[LabelledImages]) -> Iterator[Finding]:
+    paths = [item for part in parts for item in part.items if isinstance(item, str)]
+    if cases := [
+        f"{paths[n]} is {paths[first]}" for first, *rest in identical(paths) for n in rest
+    ]:
+        yield Finding("warning", "image is identical to another", cases)
 
 
 def _unused(top: Path, parts: Sequence[LabelledImages]) -> Iterator[Finding]:

@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.logger import escaped
 
 logger = logging.getLogger(__name__)
+
+Level = Literal["error", "repair", "warning", "note"]
 
 _EXAMPLES = 3
 
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["error", "repair", "warning", "note"]
+    level: Level
     """Only an error stops a run."""
     what: str
     cases: Sequence[str] = ()
@@ -38,6 +41,6 @@ def accept(source: object, findings: Iterable[Finding]) -> None:
             errors.append(f"{finding}.")
         else:
             level = logging.INFO if finding.level == "note" else logging.WARNING
-            logger.log(level, "%s: %s", source, finding)
+            logger.log(level, "%s", escaped(f"{source}: {finding}"))
     if errors:
         raise InputError(f"{source}: {' '.join(errors)}")

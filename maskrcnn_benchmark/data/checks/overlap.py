@@ -1,50 +1,59 @@
-"""Find images that are both trained on and scored, which makes a score look better than it is."""
+"""Find identical images. One that is both trained on and scored makes a score look too good."""
 
-import hashlib
-import logging
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import ConcatDataset
 
-from maskrcnn_benchmark.data.checks.findings import Finding
+from maskrcnn_benchmark.data.checks.findings import Finding, Level, accept
+from maskrcnn_benchmark.data.checks.validation import START_UP
 from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.identical import identical
 from maskrcnn_benchmark.utils.comm import is_main_process
-
-logger = logging.getLogger(__name__)
-
-MAX_COMPARED = 50_000
-"""With more images than this, only those whose file name is on both sides are compared."""
-_PROBE_BYTES = 4096
 
 
 def warn_of_overlap(training: Any, tests: Iterable[Any]) -> None:
-    """Log the images of each test set that `training` has too. Users' own kinds are passed over."""
+    """Log the identical images in a run's data sets. Users' own kinds are passed over."""
     if is_main_process():
-        for test in _tabled(tests):
-            for finding in find_overlap([training], test):
-                logger.warning("%s: %s", test.table.source, finding)
+        trained, tested = list(_tabled([training])), list(_tabled(tests))
+        found = find_overlap(trained, tested, START_UP.compared)
+        for dataset, findings in zip([*trained, *tested], found, strict=True):
+            accept(dataset.table.source, findings)
 
 
-def find_overlap(training: Iterable[Any], test: TableDataset) -> Iterator[Finding]:
-    """Files count as one image if their bytes are equal, whatever their names."""
-    trained, tested = [path for data in _tabled(training) for path in _paths(data)], _paths(test)
-    keys: list[Callable[[str], Hashable]] = [os.path.getsize, _middle, _digest]
-    if len(trained) + len(tested) > MAX_COMPARED:
-        keys.insert(0, os.path.basename)
-    # Each key costs more than the one before, and is asked of fewer files.
-    for key in keys:
-        of_tested = _keyed(tested, key)
-        wanted = set(of_tested.values())
-        of_trained = {p: value for p, value in _keyed(trained, key).items() if value in wanted}
-        twins = {value: path for path, value in of_trained.items()}
-        trained, tested = list(of_trained), [p for p, value in of_tested.items() if value in twins]
-    if tested:
-        pairs = [(path, path if path in of_trained else twins[of_tested[path]]) for path in tested]
-        cases = [path if path == twin else f"{path} is {twin}" for path, twin in pairs]
-        yield Finding("warning", "image is in the training data too, which inflates AP", cases)
+def find_overlap(
+    training: Sequence[TableDataset], tests: Sequence[TableDataset], most: float
+) -> list[list[Finding]]:
+    """For each data set, its images whose bytes are those of an earlier one, whatever their names.
+
+    With more than `most` images in all, only those that share their file name are compared.
+    """
+    sets = [*training, *tests]
+    images = [
+        (path, number, row)
+        for number, dataset in enumerate(sets)
+        for path, row in zip(dataset.table.image_paths(dataset.rows), dataset.rows.tolist())
+    ]
+    if len(images) > most:
+        counts = Counter(os.path.basename(path) for path, *_ in images)
+        images = [image for image in images if counts[os.path.basename(image[0])] > 1]
+    cases: list[dict[tuple[Level, str], list[str]]] = [defaultdict(list) for _ in sets]
+    for first, *copies in identical([path for path, *_ in images]):
+        twin, origin, twin_row = images[first]
+        for path, number, row in (images[index] for index in copies):
+            kind: tuple[Level, str]
+            if origin < len(training) <= number:
+                kind = "warning", "image is in the training data too, which inflates AP"
+            elif len(training) <= origin < number:
+                kind = "note", "image is in another test set too"
+            elif _objects(sets[number], row) == _objects(sets[origin], twin_row):
+                kind = "note", "image is identical to another, and so counts twice"
+            else:
+                kind = "warning", "image is identical to another, but has other boxes"
+            cases[number][kind].append(path if path == twin else f"{path} is {twin}")
+    return [[Finding(*kind, where) for kind, where in own.items()] for own in cases]
 
 
 def _tabled(datasets: Iterable[Any]) -> Iterator[TableDataset]:
@@ -55,25 +64,7 @@ def _tabled(datasets: Iterable[Any]) -> Iterator[TableDataset]:
             yield from _tabled(dataset.datasets)
 
 
-def _paths(dataset: TableDataset) -> list[str]:
-    root, names = str(dataset.table.root), dataset.table.file_names
-    return [os.path.join(root, names[row]) for row in dataset.rows.tolist()]
-
-
-def _keyed(paths: Iterable[str], key: Callable[[str], Hashable]) -> dict[str, Hashable]:
-    values = {}
-    for path in paths:
-        with suppress(OSError, ValueError):  # `validate` reports what cannot be read
-            values[path] = key(path)
-    return values
-
-
-def _middle(path: str) -> bytes:
-    with open(path, "rb") as file:
-        file.seek(os.path.getsize(path) // 2)
-        return hashlib.sha256(file.read(_PROBE_BYTES)).digest()
-
-
-def _digest(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+def _objects(dataset: TableDataset, row: int) -> list[tuple[str, list[float]]]:
+    table, span = dataset.table, dataset.table.objects(row)
+    names = [table.classes.names[label - 1] for label in table.labels[span]]
+    return sorted(zip(names, table.boxes[span].round().tolist(), strict=True))

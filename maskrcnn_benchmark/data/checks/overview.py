@@ -9,11 +9,19 @@ import numpy as np
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
+from maskrcnn_benchmark.data.checks.mirroring import limit_flips
 from maskrcnn_benchmark.data.checks.overlap import find_overlap
-from maskrcnn_benchmark.data.checks.validation import THOROUGH, Budget, validate, validate_training
+from maskrcnn_benchmark.data.checks.validation import (
+    THOROUGH,
+    Budget,
+    validate,
+    validate_keypoints,
+    validate_training,
+)
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.given_data import GivenData
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.classes import Classes
 
 _AREA_RANGES = {"small": 0, "medium": 32**2, "large": 96**2}
@@ -54,14 +62,14 @@ class DataCheck(TypedDict):
     sets: list[SetCheck]
 
 
-def check_given(given: GivenData, cfg: Config, budget: Budget) -> DataCheck:
+def check_given(given: GivenData, cfg: Config, budget: Budget, keypoints: bool = True) -> DataCheck:
     """Check every split at a path as `train --data` would use it, but with no images held out."""
     cfg, sources = cfg.clone(), [*given.training, *given.others]
     cfg.defrost()
     cfg.DATASETS.TRAIN = tuple(source.entry for source in given.training)
     cfg.DATASETS.TEST = tuple(source.entry for source in given.others)
     cfg.DATASETS.HOLD_OUT = 0.0
-    sets, numbers = check_data(cfg, budget)["sets"], Counter[str]()
+    sets, numbers = check_data(cfg, budget, keypoints)["sets"], Counter[str]()
     for source, result in zip(sources, sets, strict=True):
         numbers[source.split] += 1
         number = numbers[source.split]
@@ -77,8 +85,12 @@ def refuse_errors(result: DataCheck) -> None:
         accept(found["entry"], errors)
 
 
-def check_data(cfg: Config, budget: Budget = THOROUGH) -> DataCheck:
-    """Check DATASETS.TRAIN and DATASETS.TEST. Faults are in the result, and raise nothing."""
+def check_data(cfg: Config, budget: Budget = THOROUGH, keypoints: bool = False) -> DataCheck:
+    """Check DATASETS.TRAIN and DATASETS.TEST. Faults are in the result, and raise nothing.
+
+    With `keypoints`, those are checked even if the config's model has none.
+    """
+    keypoints = keypoints or bool(describe(cfg).keypoints)
     sets: list[SetCheck] = []
     read: list[tuple[SetCheck, TableDataset]] = []
     for is_train, entries in ((True, cfg.DATASETS.TRAIN), (False, cfg.DATASETS.TEST)):
@@ -95,15 +107,18 @@ def check_data(cfg: Config, budget: Budget = THOROUGH) -> DataCheck:
 
     training = [dataset for result, dataset in read if result["training"]]
     classes = Classes.union(dataset.classes for dataset in training or [d for _, d in read])
-    for result, dataset in read:
+    tests = [dataset for result, dataset in read if not result["training"]]
+    copies = find_overlap(training, tests, budget.compared)
+    for (result, dataset), own_copies in zip(read, copies, strict=True):
         result["contents"] = _contents(dataset, budget)
         dataset.use_classes(classes)
         findings = validate(dataset, result["training"], cfg.DATALOADER.STRICT, budget)
-        if not result["training"]:
-            findings += find_overlap(training, dataset)
-        result["findings"] = _plain(findings)
+        findings += validate_keypoints(dataset) if keypoints else ()
+        result["findings"] = _plain([*findings, *own_copies])
     if training and len(training) == len(cfg.DATASETS.TRAIN):
         sets[0]["findings"] += _plain(validate_training(training, cfg.DATASETS.MAX_UNREAD))
+        posed = [dataset.table for dataset in training if keypoints]
+        sets[0]["findings"] += _plain(limit_flips(cfg, classes.names, posed)[1])
     return verdict(sets)
 
 

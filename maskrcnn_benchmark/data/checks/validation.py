@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +14,11 @@ from maskrcnn_benchmark.data.checks.findings import Finding, examples
 from maskrcnn_benchmark.data.checks.ledger import too_many_unread
 from maskrcnn_benchmark.data.datasets import COCODataset, PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.data.formats.image_places import missing_images, usual_folders
+from maskrcnn_benchmark.data.keypoint_lists import are_displaced
 from maskrcnn_benchmark.data.media.images import check_image, read_image
 from maskrcnn_benchmark.data.table import AnnotationTable, take_pieces
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.classes import near_names
 from maskrcnn_benchmark.utils.threads import thread_map
 
 _THREADS = 4
@@ -32,6 +34,8 @@ class Budget(NamedTuple):
     """The number of images whose size and end are read, and whose boxes and masks are compared."""
     pixels: float
     """The number of pixels that are decoded, in some of those images."""
+    compared: float = 50_000
+    """Past this many images in all, only namesakes are tested for being identical."""
 
     def sample(self, dataset: TableDataset) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The evenly spaced rows to open, and those of them to decode."""
@@ -41,8 +45,8 @@ class Budget(NamedTuple):
 
 
 START_UP = Budget(2_000, 200e6)
-THOROUGH = Budget(20_000, 2e9)
-EVERYTHING = Budget(math.inf, math.inf)
+THOROUGH = Budget(20_000, 2e9, math.inf)
+EVERYTHING = Budget(math.inf, math.inf, math.inf)
 
 
 def validate(
@@ -111,6 +115,39 @@ def _classes(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
             )
         else:
             yield Finding("warning", f"{what} These score AP 0")
+    if not is_train:
+        groups = near_names([*known.names, *unknown])
+        twins = [name for group in groups if not set(group).isdisjoint(unknown) for name in group]
+        yield from find_near_names([*twins, *_used_names(dataset)])
+
+
+def _used_names(dataset: TableDataset) -> list[str]:
+    return [dataset.table.classes.names[label - 1] for label in np.unique(dataset.table.labels)]
+
+
+def find_near_names(names: Iterable[str]) -> Iterator[Finding]:
+    """They stay apart, since `a` and `A` can be two classes."""
+    if groups := near_names(names):
+        what = (
+            "class names differ only in letter case, Unicode form or spaces, but are separate "
+            "classes. Give those that mean the same one spelling"
+        )
+        yield Finding("warning", what, [" and ".join(map(repr, group)) for group in groups])
+
+
+def validate_keypoints(dataset: TableDataset) -> Iterator[Finding]:
+    """For a model with keypoints: the lists of names that `use_classes` could not match."""
+    for label in np.unique(dataset.table.labels).tolist():
+        own, wanted = dataset.table.classes.keypoints_of(label), dataset.classes.keypoints_of(label)
+        if own and wanted and own != wanted:
+            what = (
+                f"the keypoints of {dataset.classes.names[label - 1]} are {', '.join(own)}, "
+                f"but the model's are {', '.join(wanted)}"
+            )
+            if are_displaced(own, wanted):
+                yield Finding("error", f"{what}. Give every split the same list")
+            else:
+                yield Finding("warning", f"{what}. They are matched by their order")
 
 
 def _images(
@@ -209,6 +246,7 @@ def validate_training(datasets: Sequence[TableDataset], most_unread: float) -> I
     """What is wrong with the training sets together."""
     if datasets and all(map(len, datasets)) and not any(d.trainable().any() for d in datasets):
         yield Finding("error", "nothing to train on: no image has a usable box. Add the labels")
+    yield from find_near_names(name for dataset in datasets for name in _used_names(dataset))
     unread = [path for dataset in datasets for path in dataset.table.accounts.unread]
     read = sum(len(dataset.table.accounts.labels) for dataset in datasets)
     if error := too_many_unread(len(unread), read, most_unread):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import Dataset
 
+from maskrcnn_benchmark.data.keypoint_lists import in_order
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -53,11 +54,13 @@ class TableDataset(FastPath, Dataset[Any]):
         return self._classes
 
     def use_classes(self, classes: Classes) -> None:
-        """Relabel by name. In the table, the file's other classes come after `classes`."""
+        """Relabel, and order keypoints, by name. The file's other classes come after `classes`."""
         merged = Classes.union([classes, self.table.classes])
         labels = {name: label for label, name in enumerate(merged.names, 1)}
         new = np.array([0, *(labels[name] for name in self.table.classes.names)])
-        self.table = dataclasses.replace(self.table, classes=merged, labels=new[self.table.labels])
+        own = Classes(merged.names, merged.ids).with_keypoints_of([self.table.classes])
+        table = dataclasses.replace(self.table, classes=own, labels=new[self.table.labels])
+        self.table = in_order(table, classes.keypoints)
         self.category_ids = {int(new[label]): id for label, id in self.category_ids.items()}
         self._classes = classes
 
@@ -118,10 +121,12 @@ class TableDataset(FastPath, Dataset[Any]):
         return SegmentationMask(torch.from_numpy(bitmaps), size, "mask")
 
     def _keypoints(self, objects: NDArray[np.int64], size: tuple[int, int]) -> Keypoints:
-        points = self.table.keypoints[objects]
-        if list(self.table.keypoint_names) == PersonKeypoints.NAMES:
-            return PersonKeypoints(points, size)
-        return Keypoints(points, size).with_flips(self.table.keypoint_flips)
+        is_person = list(self.table.keypoint_names) == PersonKeypoints.NAMES
+        points = (PersonKeypoints if is_person else Keypoints)(self.table.keypoints[objects], size)
+        swaps = self.table.swaps_of(objects)
+        if not len(swaps):
+            return points
+        return points.with_flips((swaps[0] if (swaps == swaps[0]).all() else swaps).tolist())
 
 
 def is_read_as_table(dataset: object) -> bool:

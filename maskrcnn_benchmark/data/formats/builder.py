@@ -20,13 +20,10 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.formats.cache import MEASURED
-from maskrcnn_benchmark.data.formats.categories import (
-    mirror_keypoints,
-    name_classes,
-    name_keypoints,
-)
+from maskrcnn_benchmark.data.formats.categories import name_classes
 from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.formats.orientation import orient
+from maskrcnn_benchmark.data.keypoint_lists import with_keypoint_lists
 from maskrcnn_benchmark.data.media.images import read_size
 from maskrcnn_benchmark.data.table import AnnotationTable, starts_of, take_pieces
 from maskrcnn_benchmark.errors import InputError
@@ -72,7 +69,7 @@ class TableBuilder:
 
         self._categories: dict[int, str] = {}
         self._labels: dict[int, int] = {}
-        self._keypoint_names: list[Sequence[str]] = []
+        self._keypoint_names: dict[int, Sequence[str]] = {}
 
         self._rows: dict[int | str, int] = {}
         self._file_names: list[str] = []
@@ -94,7 +91,7 @@ class TableBuilder:
                 f"have the id {id}. Give each its own."
             )
         self._labels.setdefault(id, len(self._categories))
-        self._keypoint_names.append(keypoint_names)
+        self._keypoint_names.setdefault(id, keypoint_names)
 
     def add_image(
         self, id: int | str, file_name: str, width: int | None = None, height: int | None = None
@@ -242,8 +239,7 @@ class TableBuilder:
         vertex_starts, vertex_order = take_pieces(vertex_starts, polygon_order)
         no_runs = np.zeros(0, np.int32)
         ordered_runs = [runs.get(index, no_runs) for index in order.tolist()]
-        names = name_keypoints(self._keypoint_names, keypoints.shape[1])
-        return AnnotationTable(
+        table = AnnotationTable(
             source=self._source,
             root=self._root or self._source.parent,
             classes=classes,
@@ -263,10 +259,9 @@ class TableBuilder:
             run_starts=starts_of([len(ends) for ends in ordered_runs]),
             run_ends=np.concatenate([no_runs, *filter(len, ordered_runs)]),
             keypoints=keypoints[order],
-            keypoint_names=names,
-            keypoint_flips=mirror_keypoints(names),
             repairs=tuple(self._repairs),
         )
+        return with_keypoint_lists(table, list(self._keypoint_names.values()))
 
     def _name(self, index: int) -> str:
         id = self._ids[index]

@@ -23,7 +23,7 @@ from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.resources import cache_dir
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 """Raise it whenever the table or a repair changes."""
 MIN_BYTES = 10_000_000
 MEASURED = "no image size, read from the file"
@@ -44,6 +44,7 @@ class _Header(msgspec.Struct):
     file_names: list[str]
     keypoint_names: tuple[str, ...]
     keypoint_flips: tuple[int, ...]
+    swaps: dict[str, tuple[int, ...]]
     repairs: tuple[str, ...]
 
 

@@ -13,7 +13,6 @@ import msgspec
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, Rle, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import cached, once
-from maskrcnn_benchmark.data.formats.categories import mirror_keypoints
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import locate_images
 from maskrcnn_benchmark.data.formats.labelme import is_labelme
@@ -27,6 +26,7 @@ from maskrcnn_benchmark.data.formats.via import is_via
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.sides import swap_by_names
 from maskrcnn_benchmark.utils.memory import collection_paused
 
 _COCO_KEY = re.compile(rb'"(images|annotations|licenses)"\s*:\s*\[')
@@ -161,12 +161,11 @@ def _excuse(path: Path) -> str:
 
 def write_coco(destination: Destination) -> None:
     """Write COCO's own layout: `annotations/instances_SPLIT.json`, and the images in `SPLIT/`."""
-    classes, names = destination.classes, destination.keypoint_names
-    posed = {"keypoints": names, "skeleton": []} if names else {}
-    categories = [
-        {"id": id, "name": name, "supercategory": "", **posed}
-        for id, name in zip(classes.ids, classes.names, strict=True)
-    ]
+    classes, categories = destination.classes, []
+    for label, (id, name) in enumerate(zip(classes.ids, classes.names, strict=True), 1):
+        names = classes.keypoints_of(label) or destination.keypoint_names
+        posed = {"keypoints": names, "skeleton": []} if names else {}
+        categories.append({"id": id, "name": name, "supercategory": "", **posed})
     for split, items in destination.splits.items():
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
@@ -183,7 +182,7 @@ def write_coco(destination: Destination) -> None:
         text = json.dumps(content | {"annotations": annotations}, separators=(",", ":"))
         destination.write(f"annotations/instances_{split}.json", text)
     tables = {item.table for items in destination.splits.values() for item in items}
-    if any(table.keypoint_flips != mirror_keypoints(table.keypoint_names) for table in tables):
+    if any(t.keypoint_flips not in ((), swap_by_names(t.keypoint_names)) for t in tables):
         destination.lose("list of mirrored keypoints (flip_idx), for which COCO has no field")
 
 
@@ -206,10 +205,12 @@ def _annotation(instance: Instance, destination: Destination) -> dict[str, Any]:
         "iscrowd": int(instance.is_crowd),
         "segmentation": mask,
     }
-    if names := destination.keypoint_names:
+    if names := destination.classes.keypoints_of(instance.label) or destination.keypoint_names:
         points = [(x, y, math.ceil(seen)) for x, y, seen in instance.keypoints.tolist()]
-        if table.keypoint_names != names:
-            own = dict(zip(table.keypoint_names, points, strict=True))
+        listed = table.classes.keypoints_of(instance.label)
+        points = points[: len(listed)]
+        if listed != names:
+            own = dict(zip(listed, points, strict=True))
             points = [own.pop(name, (0, 0, 0)) for name in names]
             if lost := sum(seen > 0 for _, _, seen in own.values()):
                 destination.lose("keypoints have names that the rest of the data lacks", lost)

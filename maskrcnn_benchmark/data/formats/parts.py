@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.drawings import Keypoint, Point
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
-from maskrcnn_benchmark.data.table import AnnotationTable
 
 _SAME_PLACE = 1e-3  # pixels
 
@@ -45,7 +44,9 @@ def parts_of(instance: Instance, destination: Destination) -> Parts:
             patch = instance.bitmap()[top : top + height, left : left + width]
         else:
             destination.lose("masks without any pixel became boxes")
-    named = zip(_names_in(instance.table), instance.keypoints.tolist())
+    named = zip(
+        _distinct(instance.table.classes.keypoints_of(instance.label)), instance.keypoints.tolist()
+    )
     keypoints = {name: (x, y, visibility) for name, (x, y, visibility) in named if visibility > 0}
     is_implied = bounds is not None and np.allclose(bounds, instance.corners, 0, _SAME_PLACE)
     box = None if is_implied and not keypoints else instance.corners
@@ -55,15 +56,16 @@ def parts_of(instance: Instance, destination: Destination) -> Parts:
 def keypoint_names(destination: Destination) -> list[str]:
     """The names under which `parts_of` gives the keypoints of all splits."""
     tables = dict.fromkeys(item.table for items in destination.splits.values() for item in items)
-    names = list(dict.fromkeys(name for table in tables for name in _names_in(table)))
-    if renamed := set(names).difference(*(table.keypoint_names for table in tables)):
+    lists = dict.fromkeys(own for table in tables for own in table.classes.keypoints)
+    names = list(dict.fromkeys(name for own in lists for name in _distinct(own)))
+    if renamed := set(names).difference(*lists):
         destination.lose("keypoint names, which were blank or not distinct", len(renamed))
     return names
 
 
-def _names_in(table: AnnotationTable) -> list[str]:
+def _distinct(listed: tuple[str, ...]) -> list[str]:
     """These formats tell keypoints by name alone, so each needs its own."""
-    names = [" ".join(name.split()) for name in table.keypoint_names]
+    names = [" ".join(name.split()) for name in listed]
     if all(names) and len(set(names)) == len(names):
         return names
     return [f"{number} {name}".strip() for number, name in enumerate(names, 1)]

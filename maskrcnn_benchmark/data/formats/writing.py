@@ -67,7 +67,7 @@ class Instance:
 
     @property
     def keypoints(self) -> NDArray[np.float64]:
-        """[K, 3], in the order of the table's `keypoint_names`. Visibility 0 is not labelled."""
+        """[K, 3], in the order of its class's `keypoints_of`. Visibility 0 is not labelled."""
         return self.table.keypoints[self.index]
 
 

@@ -40,6 +40,7 @@ from maskrcnn_benchmark.data.formats.yolo_settings import (
     settings_near,
     split_places,
 )
+from maskrcnn_benchmark.data.keypoint_lists import with_keypoint_lists
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.outlines import Ring, bridged, clockwise, trace
 from maskrcnn_benchmark.data.rle import rasterise
@@ -92,10 +93,13 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
         )
     numbers = {shape.name for drawing in drawings for shape in drawing.shapes}
     names = [name for own in every for name in _distinct(own.classes).values()]
-    keypoint_names = next(iter(every[0].kpt_names.values()), [])
-    table = tabulate(
-        source, Path(root), drawings, names or sorted(numbers, key=int), keypoint_names
-    )
+    table = tabulate(source, Path(root), drawings, names or sorted(numbers, key=int))
+    if lists := every[0].kpt_names:
+        by_name = {
+            name: lists.get(str(n)) or lists.get(name) for n, name in every[0].classes.items()
+        }
+        first = next(iter(lists.values()))
+        table = with_keypoint_lists(table, [by_name.get(n) or first for n in table.classes.names])
     others += {own.file for own in every if own.file}
     background = [image for image, label in labels.items() if not label]
     table = replace(table, accounts=Accounts(list(pairs.images), others, pairs.lone, background))
@@ -230,7 +234,7 @@ def write_yolo(destination: Destination) -> None:
     if posed:
         names = destination.keypoint_names
         settings["kpt_shape"] = [len(names), 3]
-        settings["kpt_names"] = {number: list(names) for number in settings["names"]}
+        settings["kpt_names"] = {n: _keypoint_list(destination, n + 1) for n in settings["names"]}
         if flips := next(i.table.keypoint_flips for i in items if i.table.keypoint_names == names):
             settings["flip_idx"] = list(flips)
     destination.write("data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
@@ -281,9 +285,16 @@ def _outline(one: Instance, destination: Destination) -> Ring | None:
     return bridged(rings).clip(0, one.size) if rings else None
 
 
+def _keypoint_list(destination: Destination, label: int) -> list[str]:
+    """All classes have as many keypoints, so a shorter list is filled with blank names."""
+    names = destination.classes.keypoints_of(label) or destination.keypoint_names
+    return [*names, *[""] * (len(destination.keypoint_names) - len(names))]
+
+
 def _pose(one: Instance, destination: Destination) -> list[float]:
-    names, points = destination.keypoint_names, np.zeros((len(destination.keypoint_names), 3))
-    for name, (x, y, visibility) in zip(one.table.keypoint_names, one.keypoints, strict=False):
+    names, own = _keypoint_list(destination, one.label), one.table.classes.keypoints_of(one.label)
+    points = np.zeros((len(names), 3))
+    for name, (x, y, visibility) in zip(own, one.keypoints, strict=False):
         if visibility and name in names and 0 <= x <= one.size[0] and 0 <= y <= one.size[1]:
             points[names.index(name)] = x / one.size[0], y / one.size[1], visibility
         elif visibility:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -12,7 +13,9 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.catalog import build_datasets, build_labelled_images, classes_of
-from maskrcnn_benchmark.data.datasets import ConcatDataset
+from maskrcnn_benchmark.data.checks.findings import accept
+from maskrcnn_benchmark.data.checks.mirroring import allows_mirrored_views, limit_flips
+from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
 from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
@@ -25,6 +28,7 @@ from maskrcnn_benchmark.data.loading.order import (
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import TestViews, augmentation, padded
 from maskrcnn_benchmark.data.transforms import build_transforms
+from maskrcnn_benchmark.data.transforms.transforms import Compose, RandomView
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
@@ -69,21 +73,44 @@ def training_loader(
         )
     if describe(cfg).classifies:
         dataset = build_labelled_images(cfg, cfg.DATASETS.TRAIN, True, classes)
+        cfg, safe_flips = _with_safe_flips(cfg, [dataset])
         source: Source = ClassBatches(cfg, dataset, True)
         groups, repeats = np.zeros(len(dataset), bool), None
     else:
-        datasets = _training_sets(cfg, classes)
+        transforms = build_transforms(cfg, True)
+        drawing = [step for step in transforms.transforms if isinstance(step, RandomView)]
+        datasets = _training_sets(cfg, classes, transforms)
+        cfg, safe_flips = _with_safe_flips(cfg, datasets)
+        for step in drawing if safe_flips else ():
+            step.views = replace(step.views, flip_chances=augmentation(cfg, True).flip_chances)
         dataset, source = _joined(datasets), _source(cfg, datasets, True)
         groups = _groups(cfg, datasets)
         repeats = repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD)
     share = slice(rank * total // ranks, (rank + 1) * total // ranks)
     order = TrainingOrder(groups, total, seed, cfg.DATALOADER.EPOCH_ROUNDING, repeats)
     end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER
-    return TrainingLoader(dataset, source, order, share, start, end)
+    loader = TrainingLoader(dataset, source, order, share, start, end)
+    loader.safe_flips = safe_flips
+    return loader
 
 
-def _training_sets(cfg: Config, classes: Classes | None) -> Sequence[Any]:
-    datasets: Sequence[Any] = build_datasets(cfg, True, classes, build_transforms(cfg, True))
+def _with_safe_flips(cfg: Config, datasets: Sequence[Any]) -> tuple[Config, dict[str, Any]]:
+    """A copy of the config without the flips that would mislabel this data, and what changed."""
+    classes = classes_of(datasets)
+    own = [str(name) for dataset in datasets for name in getattr(dataset, "CLASSES", None) or ()]
+    names = tuple(dict.fromkeys([*(classes.names if classes else ()), *own]))
+    posed = [d.table for d in datasets if isinstance(d, TableDataset) and describe(cfg).keypoints]
+    settings, findings = limit_flips(cfg, names, posed)
+    accept(", ".join(cfg.DATASETS.TRAIN), findings)
+    if settings:
+        cfg = cfg.clone()
+        cfg.defrost()
+        cfg.merge_from_other_cfg(settings)
+    return cfg, settings
+
+
+def _training_sets(cfg: Config, classes: Classes | None, transforms: Compose) -> Sequence[Any]:
+    datasets: Sequence[Any] = build_datasets(cfg, True, classes, transforms)
     _check_tasks(cfg, datasets)
     if not any(map(len, datasets)):
         raise InputError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no images.")
@@ -105,18 +132,20 @@ def evaluation_loaders(
 ) -> list[EvaluationLoader]:
     if describe(cfg).classifies:
         return [_class_loader(cfg, entry, distributed, classes) for entry in cfg.DATASETS.TEST]
-    if views := merged_views(cfg):
+    given = cfg
+    if merged_views(cfg):
         cfg = cfg.clone()
         cfg.defrost()
         cfg.INPUT.MIN_SIZE_TEST = 0
     datasets = build_datasets(cfg, False, classes, build_transforms(cfg, False))
     loaders = [_evaluation_loader(cfg, [dataset], distributed) for dataset in datasets]
+    views = merged_views(given, classes or classes_of(datasets))
     for loader in loaders:
         loader.views = views
     return loaders
 
 
-def merged_views(cfg: Config) -> TestViews | None:
+def merged_views(cfg: Config, classes: Classes | None = None) -> TestViews | None:
     options, outputs = cfg.TEST.BBOX_AUG, describe(cfg)
     if not options.ENABLED:
         return None
@@ -127,6 +156,8 @@ def merged_views(cfg: Config) -> TestViews | None:
         )
     sizes = [(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST, options.H_FLIP)]
     sizes += [(side, options.MAX_SIZE, options.SCALE_H_FLIP) for side in options.SCALES]
+    if classes and any(both for *_, both in sizes) and not allows_mirrored_views(cfg, classes):
+        sizes = [(short, long, False) for short, long, _ in sizes]
     views = [
         (short, long, flip) for short, long, both in sizes for flip in (False, True)[: 1 + both]
     ]

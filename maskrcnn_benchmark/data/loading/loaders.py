@@ -22,6 +22,8 @@ class TrainingLoader:
         self.start, self.end = start, end
         self.seed, self.batch_size = order.seed, share.stop - share.start
         self.iters_per_epoch = order.steps_per_epoch
+        self.safe_flips: dict[str, Any] = {}
+        """The settings that it follows in place of the config's, to keep the labels right."""
         self.replan(end)
 
     def _requests(self) -> Iterator[list[Request]]:

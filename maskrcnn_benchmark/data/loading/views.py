@@ -116,7 +116,7 @@ class View:
                 points[..., 2] *= ((places >= 0) & (places <= extent)).all(-1)
             points[..., :2] = self._place(points[..., :2], pixels)
             if sum(self.flips) == 1:
-                points = points[:, list(table.keypoint_flips)]
+                points = np.take_along_axis(points, table.swaps_of(chosen)[..., None], 1)
             objects.keypoints = points * (points[..., 2:] > 0)
         return objects
 

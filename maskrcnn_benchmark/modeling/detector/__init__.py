@@ -47,12 +47,14 @@ def build_detection_model(cfg: Config) -> nn.Module:
 def classes_of_model(model: nn.Module) -> Classes | None:
     """What the labels of any module mean, if training or its weights have said."""
     names, ids = (getattr(unwrap(model), name, ()) for name in ("class_names", "class_ids"))
-    return Classes(tuple(names), tuple(ids)) if names and ids else None
+    keypoints = tuple(map(tuple, getattr(unwrap(model), "class_keypoints", ())))
+    return Classes(tuple(names), tuple(ids), keypoints) if names and ids else None
 
 
 def name_classes(model: nn.Module, classes: Classes) -> None:
     bare: Any = unwrap(model)
     bare.class_names, bare.class_ids = list(classes.names), list(classes.ids)
+    bare.class_keypoints = [list(names) for names in classes.keypoints]
 
 
 def in_backbone_body(parameter_name: str) -> bool:
