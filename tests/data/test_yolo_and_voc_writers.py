@@ -109,12 +109,12 @@ def test_voc_boxes_count_from_one(convert):
 
 
 def test_voc_masks(convert, maskrcnn):
-    small, large = [square(10, 10, 5)], [square(5, 5, 30)]
+    small, large = [square(10.25, 10, 5)], pixels(rasterise([square(5, 5, 30)], SIZE))
     objects = [{"segmentation": small}, {"bbox": [50, 5, 9, 9]}]
     top, table, text = convert("voc", [*objects, {"segmentation": large, "category_id": 4}])
     first, second, third = masks_of(table)
-    assert (first == rasterise(small, SIZE)).all() and not second.any()
-    assert (third == rasterise(large, SIZE) - first).all() and "1 masks lost the pixels" in text
+    assert table.polygons(0) == small and not second.any()
+    assert (third == rasterise(large, SIZE) - first).all() and "1 masks lie partly under" in text
     assert (np.asarray(Image.open(top / "SegmentationClass/1.png")) == 3 * first + 4 * third).all()
     assert "Segmentation" not in maskrcnn("check", top)[1]
     assert not PascalVOCDataset(top, "train").table.has_mask().any()
@@ -122,5 +122,5 @@ def test_voc_masks(convert, maskrcnn):
 
 def test_voc_masks_of_more_objects_than_a_palette_has(convert):
     masks = [[square(4 * (n % 20), 3 * (n // 20), 3)] for n in range(300)]
-    _, table, _ = convert("voc", [{"segmentation": mask} for mask in masks])
+    _, table, _ = convert("voc", [{"segmentation": pixels(rasterise(m, SIZE))} for m in masks])
     assert np.array_equal(masks_of(table), [rasterise(mask, SIZE) for mask in masks])

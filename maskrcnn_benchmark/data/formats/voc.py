@@ -1,7 +1,8 @@
 """Pascal VOC's layout: `Annotations/`, `JPEGImages/` and `ImageSets/Main/SPLIT.txt`.
 
 A folder of XML files without a split file, as LabelImg and Roboflow write it, is one split.
-Masks are in `SegmentationObject/`, where the value n is the XML file's object n.
+Masks are in `SegmentationObject/`, where the value n is the XML file's object n, or are the
+`<polygon>` elements that Roboflow and supervision add.
 """
 
 import math
@@ -62,6 +63,7 @@ class _Object(NamedTuple):
     box: tuple[float, float, float, float]
     difficult: bool
     is_swapped: bool = False
+    polygons: Sequence[Sequence[float]] = ()
     region: Region | None = None
 
 
@@ -108,7 +110,7 @@ def read_voc(
         names = listed if listed and found <= set(listed) else names
 
     root = Path(os.path.commonpath({os.path.dirname(image) for *_, image in files} or {pairs.top}))
-    builder = TableBuilder(source, root, kept_repeats=RARE_REPEATS)
+    builder = TableBuilder(source, root, derives=True, kept_repeats=RARE_REPEATS)
     for label, name in enumerate(names, 1):
         builder.add_class(label, name)
     labels = {folded(name): label for label, name in enumerate(names, 1)}
@@ -122,7 +124,7 @@ def read_voc(
         added.add(id)
         for repair in repairs:
             builder.add_repair(repair)
-        for number, (name, box, difficult, is_swapped, region) in enumerate(objects, 1):
+        for number, (name, box, difficult, is_swapped, polygons, region) in enumerate(objects, 1):
             if is_swapped:
                 builder.add_repair(f"corners out of order, swapped: {path}, object {number}")
             label = labels.get(name) or labels.get(folded(name), 0)
@@ -131,8 +133,8 @@ def read_voc(
                     f"{path} has an object named {name!r}, which is not among the data set's "
                     f"CLASSES ({', '.join(names)}). Correct the name, or add it there."
                 )
-            area, mask = (region.area, region.mask) if region else (box[2] * box[3], None)
-            builder.add_object(id, label, id=number, box=box, area=area, crowd=difficult, mask=mask)
+            mask = polygons if polygons and with_masks else region and region.mask
+            builder.add_object(id, label, id=number, box=box, crowd=difficult, mask=mask)
     table = replace(builder.build(), accounts=Accounts(list(parsed), others, unread))
     return table, list(dict.fromkeys(id for id, _, _ in files))
 
@@ -301,8 +303,16 @@ def _object(element: ElementTree.Element, place: str) -> _Object:
         raise InputError(f"{place}: <difficult> is {flag!r}. It must be 0 or 1.")
     x1, y1, x2, y2 = (_number(element, f"bndbox/{corner}", place) for corner in _CORNERS)
     # VOC counts pixels from 1, and a box includes both of its corners.
-    box = min(x1, x2) - 1, min(y1, y2) - 1, abs(x2 - x1) + 1, abs(y2 - y1) + 1
-    return _Object(name, box, _FLAGS[flag.lower()], is_swapped=x1 > x2 or y1 > y2)
+    is_swapped = min(x2 - x1, y2 - y1) + 1 < 0
+    x1, x2 = (x2, x1) if x2 + 1 < x1 else (x1, x2)
+    y1, y2 = (y2, y1) if y2 + 1 < y1 else (y1, y2)
+    box = x1 - 1, y1 - 1, x2 - x1 + 1, y2 - y1 + 1
+    polygons = [
+        [_parsed(vertex.text or "", f"{place}: polygon/{vertex.tag}") - 1 for vertex in polygon]
+        for polygon in element.findall("polygon")
+        if polygon.find("x1") is not None
+    ]
+    return _Object(name, box, _FLAGS[flag.lower()], is_swapped, polygons)
 
 
 def _text(element: ElementTree.Element, field: str) -> str:
@@ -311,12 +321,15 @@ def _text(element: ElementTree.Element, field: str) -> str:
 
 
 def _number(element: ElementTree.Element, field: str, place: str) -> float:
-    text = _text(element, field)
+    return _parsed(_text(element, field), f"{place}: {field}")
+
+
+def _parsed(text: str, place: str) -> float:
     with suppress(ValueError):
         if math.isfinite(number := float(text)):
             return number
     found = repr(text) if text else "missing"
-    raise InputError(f"{place}: {field} is {found}. It must be a number such as 12 or 12.5.")
+    raise InputError(f"{place} is {found}. It must be a number such as 12 or 12.5.")
 
 
 def _named_image(path: Path) -> str:
@@ -364,6 +377,9 @@ def _xml(item: Item, is_masked: bool, destination: Destination) -> bytes:
         flags = {"pose": "Unspecified", "truncated": 0, "difficult": int(one.is_crowd)}
         element = add(root, "object", name=one.name, **flags)
         add(element, "bndbox", xmin=x1 + 1, ymin=y1 + 1, xmax=x2, ymax=y2)
+        for polygon in one.polygons:
+            tags = {f"{'xy'[n % 2]}{n // 2 + 1}": f"{v + 1:.10g}" for n, v in enumerate(polygon)}
+            add(element, "polygon", **tags)
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode").encode() + b"\n"
 
@@ -377,7 +393,7 @@ def _write_masks(item: Item, destination: Destination) -> None:
             mask = one.bitmap().view(bool)
             values[mask], drawn[number] = number, np.count_nonzero(mask)
     if covered := int((np.bincount(values.ravel(), minlength=len(drawn)) < drawn).sum()):
-        destination.lose("masks lost the pixels where a smaller one overlaps them", covered)
+        destination.lose(f"masks lie partly under smaller ones in {_OBJECT_MASKS}/", covered)
     labels = np.array([0, *(one.label for one in instances)], np.int32)
     destination.write(f"{_OBJECT_MASKS}/{item.stem}.png", encode_values(values))
     destination.write(f"{_CLASS_MASKS}/{item.stem}.png", encode_values(labels[values]))
