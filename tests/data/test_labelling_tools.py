@@ -307,12 +307,21 @@ def test_nothing_is_lost_in_writing(tmp_path, everything, maskrcnn, name):
     assert code == 0 and "not read" not in text and "no known format" not in text, text
 
 
+def test_cvat_project_has_a_task_for_each_subset(tmp_path, everything, maskrcnn):
+    maskrcnn("convert", everything, "--format", "cvat", "--output", tmp_path / "out")
+    document = ElementTree.parse(tmp_path / "out/annotations.xml")
+    tasks = {(t.findtext("id"), t.findtext("subset")) for t in document.iter("task")}
+    assert tasks == {("1", "train"), ("2", "val")}
+    assert tasks == {(i.get("task_id"), i.get("subset")) for i in document.iter("image")}
+
+
 def test_label_studio_regions_fit_the_written_config(tmp_path, everything, maskrcnn):
     maskrcnn("convert", everything, "--format", "label-studio", "--output", tmp_path / "out")
     controls = {
         c.get("name"): c for c in ElementTree.parse(tmp_path / "out/label_config.xml").getroot()
     }
     results = json.loads((tmp_path / "out/train.json").read_bytes())[0]["annotations"][0]["result"]
+    assert (tmp_path / "out/label_config.xml").read_text("utf-8").startswith("<View>")
     assert len({result["id"] for result in results}) == len(results) == 9
     for result in results:
         control = controls[result["from_name"]]

@@ -221,11 +221,17 @@ def write_cvat(destination: Destination) -> None:
     _fill(document, version="1.1")
     project = SubElement(SubElement(document, "meta"), "project")
     _fill(project, name="data", subsets="\n".join(destination.splits))
+    tasks = SubElement(project, "tasks")
+    task_ids = {split: str(number) for number, split in enumerate(destination.splits, 1)}
+    for split, own in destination.splits.items():
+        task = _fill(SubElement(tasks, "task"), id=task_ids[split], name=split, subset=split)
+        _fill(task, size=str(len(own)), mode="annotation")
     SubElement(project, "labels").extend(list(_labels(destination, skeleton, keypoints)))
     items = ((split, item) for split, own in destination.splits.items() for item in own)
     for number, (split, item) in enumerate(items):
         destination.add_image(item, f"images/{split}")
         image = SubElement(document, "image", id=str(number), name=item.name, subset=split)
+        image.set("task_id", task_ids[split])
         image.attrib.update(width=str(item.size[0]), height=str(item.size[1]))
         for group, instance in enumerate(item.instances, 1):
             parts = parts_of(instance, destination)

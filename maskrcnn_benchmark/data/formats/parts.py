@@ -9,7 +9,8 @@ from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.drawings import Keypoint, Point
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 
-_SAME_PLACE = 1e-3  # pixels
+_SAME_PLACE = 0.025
+"""The pixels that rounding to two decimals can put between a box and its polygon."""
 
 
 @dataclass(frozen=True)

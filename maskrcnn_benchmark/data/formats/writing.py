@@ -134,11 +134,12 @@ class Destination:
         self._new(name).write_bytes(content.encode() if isinstance(content, str) else content)
 
     def write_xml(self, name: str, root: ElementTree.Element) -> None:
+        """The file has no declaration, which Label Studio would refuse."""
         ElementTree.indent(root)
         text, count = _NOT_XML.subn("\ufffd", ElementTree.tostring(root, "unicode"))
         if count:
             self.lose("control characters in names, which XML cannot hold", count)
-        self.write(name, f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n')
+        self.write(name, f"{text}\n")
 
     def add_image(self, item: Item, folder: str) -> None:
         """Put the item's image, under its name, into this subfolder."""
