@@ -109,7 +109,7 @@ def test_via_refusals(read, content, message):
     "text",
     [
         HEADER + '\na.png,80,50,"nut, big",8,5,28,15\nb.png,80,50,,,,,\n',
-        'a.png,8,5,28,15,"nut, big"\r\nb.png,,,,,\r\n',
+        'a.png,8,5,28,15,"nut, big",\r\nb.png,,,,,,\r\n',
         "\ufeffC:\\data\\a.png;8.0;5;28;15;nut, big\nb.png;;;;;\n",
         ',Label,x_min,y_min,x_max,y_max,Image\n0,"nut, big",8,5,28,15,a.png\n1,,,,,,b.png',
     ],
@@ -129,6 +129,7 @@ def test_both_kinds_of_csv(read, text):
         (HEADER + "a.png,80,50,,8,5,28,15\n", "line 2 has no class"),
         (HEADER + "a.png,80,50,nut,8,5,28,15\na.png,20,10,nut,8,5,28,15", "line 3 .* another size"),
         ("a.png,40,30,9,9,nut\nb.png,40,30,9,9,nut", "not a corner and a size"),
+        ('a.png,8,5,28,15,"nut\nb.png,8,5,28,15,nut', "not valid CSV"),
         ("file,tag\na.png,nut", "neither a header"),
     ],
 )

@@ -39,7 +39,8 @@ _MANY_SWAPPED = 0.1
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and cells of each row that is not blank."""
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     for row in reader:
         if any(cells := [cell.strip() for cell in row]):
             yield reader.line_num, cells
@@ -53,7 +54,8 @@ def _header(cells: list[str]) -> list[str] | None:
 
 def _is_bare_row(cells: list[str]) -> bool:
     are_numbers = all(re.fullmatch(r"[-+.,\deE]*", cell) for cell in cells[1:5])
-    return len(cells) == len(_NEEDED) and cells[0].lower().endswith(IMAGE_SUFFIXES) and are_numbers
+    has_six = len(cells) >= len(_NEEDED) and not any(cells[len(_NEEDED) :])
+    return has_six and cells[0].lower().endswith(IMAGE_SUFFIXES) and are_numbers
 
 
 def _first_row(path: Path) -> list[str]:
