@@ -18,8 +18,9 @@ _SLACK_PIXELS, _SLACK_SHARE = 1.5, 0.02
 
 
 def normalised_boxes(table: AnnotationTable) -> Iterator[Finding]:
-    small = (np.abs(table.boxes) <= _MOST_FRACTION).all(axis=1)
-    found = small & (table.boxes[:, 2:] > 0).all(axis=1) & (table.boxes % 1 > 0).any(axis=1)
+    boxes = table.boxes
+    are_small = np.all(np.abs(boxes) <= _MOST_FRACTION, axis=1)
+    found = are_small & np.all(boxes[:, 2:] > 0, axis=1) & np.any(boxes % 1 > 0, axis=1)
     if found.any():
         what = (
             "boxes are normalised, as fractions of the image from 0 to 1, but must be in pixels. "

@@ -169,13 +169,15 @@ def write_coco(destination: Destination) -> None:
     for split, items in destination.splits.items():
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
-        for id, item in zip(_image_ids(items), items, strict=True):
+        for image_id, item in zip(_image_ids(items), items, strict=True):
             destination.add_image(item, split)
             width, height = item.size
-            images.append({"id": id, "file_name": item.name, "width": width, "height": height})
+            images.append(
+                {"id": image_id, "file_name": item.name, "width": width, "height": height}
+            )
             for instance in item.instances:
                 # Ids count from 1, since pycocotools takes a match with the id 0 for a miss.
-                ids = {"id": len(annotations) + 1, "image_id": id}
+                ids = {"id": len(annotations) + 1, "image_id": image_id}
                 annotations.append(ids | _annotation(instance, destination))
         content = {"info": {}, "licenses": [], "categories": categories, "images": images}
         # Escaped to ASCII, since pycocotools opens a file in the locale's encoding.
