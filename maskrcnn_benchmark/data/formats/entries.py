@@ -41,9 +41,9 @@ def format_of(source: Path) -> Format:
             return form
     if source.is_dir():
         counts = {f: len(pair_files(source, f.label_files)) for f in FORMATS if f.label_files}
-        counts = {f: n * _LAST_RESORT if f.is_last_resort else n for f, n in counts.items()}
-        most = max(counts.values())
-        fitting = [form for form, count in counts.items() if count >= _NEARLY_ALL * most > 0]
+        weights = {f: n * _LAST_RESORT if f.is_last_resort else n for f, n in counts.items()}
+        most = max(weights.values())
+        fitting = [form for form, weight in weights.items() if weight >= _NEARLY_ALL * most > 0]
     else:
         fitting = [form for form in FORMATS if source.name.lower().endswith(form.suffixes)]
     if not fitting:

@@ -76,13 +76,13 @@ class _File(NamedTuple):
 
 @once
 def pair_masks(top: Path) -> MaskPairs:
-    tree, masks, pictures, pairs = tree_of(top), {}, [], MaskPairs(top)
+    tree, masks, pictures, pairs = tree_of(top), dict[_File, str](), list[_File](), MaskPairs(top)
     for folder, names in tree.files.items():
         masks |= dict(_masks_in(top, folder, names))
     if not masks:
         return pairs
     masks = {file: masks[file] for file in _distinct(masks)}
-    taken, photos = {file.path for file in masks}, []
+    taken, photos = {file.path for file in masks}, list[_File]()
     for folder, names in tree.files.items():
         for file in _files(top, folder, names):
             if file.path not in taken:
@@ -191,7 +191,7 @@ def _is_flat(path: str) -> bool:
     """Whether most pixels equal their neighbours. One that cannot be read is left to a reader."""
     try:
         with naming_faults(path), Image.open(path) as image:
-            pixels = np.atleast_3d(image)
+            pixels = np.atleast_3d(np.asarray(image))
     except InputError:
         return True
     return bool((pixels[:, 1:] == pixels[:, :-1]).all(axis=2).sum() > _FLAT * pixels[..., 0].size)
@@ -217,7 +217,8 @@ class _Images:
         self._named: dict[str | Words, dict[Words, list[str]]] = defaultdict(dict)
         """By their name and by its plain words, then by the plain words of their folders."""
         for file in files:
-            for key in {folded(file.stem), folded(os.path.basename(file.path)), _plain(file.stem)}:
+            keys: set[str | Words] = {folded(file.stem), folded(os.path.basename(file.path))}
+            for key in keys | {_plain(file.stem)}:
                 self._named[key].setdefault(_plain(*file.folders), []).append(file.path)
 
     def of(self, mask: _File) -> tuple[list[str], bool]:

@@ -97,9 +97,9 @@ def read_voc(
         files, unread = _listed(place, pairs), []
     parsed = {label: _read_annotation(Path(label)) for _, label, _ in files}
     listed, others = _listed_names(pairs.top)
-    for _, label, _ in files if with_masks else ():
-        if _OBJECT_MASKS in (masks := _masks_of(label, pairs.top)):
-            parsed[label], used = _with_masks(_read_annotation(Path(label)), masks)
+    for path in parsed if with_masks else ():
+        if _OBJECT_MASKS in (masks := _masks_of(path, pairs.top)):
+            parsed[path], used = _with_masks(parsed[path], masks)
             others += used
     if with_masks and (twin := pairs.top / "ImageSets/Segmentation" / place.name).is_file():
         others.append(str(twin))
@@ -109,7 +109,8 @@ def read_voc(
         names = sorted(found) if place.is_dir() else _class_names(found)
         names = listed if listed and found <= set(listed) else names
 
-    root = Path(os.path.commonpath({os.path.dirname(image) for *_, image in files} or {pairs.top}))
+    folders = {os.path.dirname(image) for *_, image in files}
+    root = Path(os.path.commonpath(folders)) if folders else pairs.top
     builder = TableBuilder(source, root, derives=True, kept_repeats=RARE_REPEATS)
     for label, name in enumerate(names, 1):
         builder.add_class(label, name)
@@ -133,7 +134,7 @@ def read_voc(
                     f"{path} has an object named {name!r}, which is not among the data set's "
                     f"CLASSES ({', '.join(names)}). Correct the name, or add it there."
                 )
-            mask = polygons if polygons and with_masks else region and region.mask
+            mask = polygons if polygons and with_masks else region.mask if region else None
             builder.add_object(id, label, id=number, box=box, crowd=difficult, mask=mask)
     table = replace(builder.build(), accounts=Accounts(list(parsed), others, unread))
     return table, list(dict.fromkeys(id for id, _, _ in files))

@@ -144,7 +144,7 @@ def _is_decodable(image: str) -> bool:
 def _listed(file: Path) -> Pairs:
     """The pairs of the images in a list. Its folder may well hold others."""
     images = [str(resolve(line, file.parent) or file.parent / line) for line in read_lines(file)]
-    inside, labels = os.path.join(file.parent, ""), {}
+    inside, labels = os.path.join(file.parent, ""), dict[str, str]()
     scopes = {file.parent if i.startswith(inside) else Path(os.path.dirname(i)) for i in images}
     for pairs in (pair_files(scope, _LABEL_FILES) for scope in sorted(scopes)):
         labels |= dict(zip(real_paths(pairs.images.values()), pairs.images, strict=True))
