@@ -72,7 +72,7 @@ def split_folders(places: Collection[Place]) -> dict[Place, str]:
     splits, others = set(named.values()), inner.keys() - named.keys()
     if splits == {"train"} and others:
         named, others = {}, set(inner)
-    found = {(name,): split for name, split in named.items()}
+    found: dict[Place, str] = {(name,): split for name, split in named.items()}
     is_whole = "train" in splits and ("val" in splits or ("test" in splits and len(others) < 2))
     for name in others:
         if is_whole:

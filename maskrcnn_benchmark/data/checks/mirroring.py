@@ -61,7 +61,7 @@ def _obstacles(
 ) -> Iterator[tuple[str, Sequence[str]]]:
     if sided := sided_classes(classes, vertically):
         yield "classes name a side or a direction", sided
-    cases = {}
+    cases: dict[str, None] = {}
     for table, label in _with_keypoints(tables):
         names = table.classes.keypoints_of(label)
         if not table.swap_of(label) or (
@@ -76,7 +76,7 @@ def _obstacles(
 
 
 def _found_swaps(tables: Sequence[AnnotationTable]) -> Iterator[Finding]:
-    cases = {}
+    cases: dict[str, None] = {}
     for table, label in _with_keypoints(tables):
         names, swap = table.classes.keypoints_of(label), table.swap_of(label)
         if swap and not table.keypoint_flips and not swap_by_names(names):

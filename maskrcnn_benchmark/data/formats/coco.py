@@ -162,10 +162,10 @@ def _excuse(path: Path) -> str:
 def write_coco(destination: Destination) -> None:
     """Write COCO's own layout: `annotations/instances_SPLIT.json`, and the images in `SPLIT/`."""
     classes, categories = destination.classes, []
-    for label, (id, name) in enumerate(zip(classes.ids, classes.names, strict=True), 1):
+    for label, (number, name) in enumerate(zip(classes.ids, classes.names, strict=True), 1):
         names = classes.keypoints_of(label) or destination.keypoint_names
         posed = {"keypoints": names, "skeleton": []} if names else {}
-        categories.append({"id": id, "name": name, "supercategory": "", **posed})
+        categories.append({"id": number, "name": name, "supercategory": "", **posed})
     for split, items in destination.splits.items():
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
