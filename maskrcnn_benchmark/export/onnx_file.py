@@ -93,6 +93,8 @@ def _cause(error: BaseException) -> str:
     """The first line of the innermost error, after the line of the model that raised it."""
     while error.__cause__:
         error = error.__cause__
+    if "conflicts between user-specified ranges" in str(error):
+        return "without INPUT.FIXED_SIZE, its code may not take the image's size for a constant"
     reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].split(". ")[0]
     if isinstance(error, GuardOnDataDependentSymNode):
         reason = "Python reads a number that depends on the image"
@@ -138,8 +140,6 @@ def _network_graph(cfg: Config, model: nn.Module) -> Any:
         verbose=False,
     )
     graph = program.model.graph
-    if not rule.fixed_size and any(isinstance(side, int) for side in graph.inputs[0].shape[1:3]):
-        raise _refusal("its code takes the image's size for a constant. Set INPUT.FIXED_SIZE")
     # Without a limit, frozen norms are folded into the weights of convolutions of any size.
     onnxscript.optimizer.optimize(program.model, input_size_limit=sys.maxsize)
     names = program.exported_program.call_spec.out_spec.context

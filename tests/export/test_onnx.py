@@ -320,7 +320,6 @@ def test_what_cannot_be_exported_is_named(maskrcnn, tmp_path, name, settings, ca
     [
         (lambda values: values.cummax(1).values, "cummax"),
         (lambda values: values if values.sum() > 0 else -values, r"test_onnx.py, line \d+: Python"),
-        (lambda values: values[: len(values) // 2], "size"),
     ],
 )
 def test_what_cannot_be_traced_is_named_in_one_line(capfd, monkeypatch, change, cause):
@@ -331,11 +330,24 @@ def test_what_cannot_be_traced_is_named_in_one_line(capfd, monkeypatch, change, 
     assert "\n" not in str(refusal.value) and capfd.readouterr() == ("", "")
 
 
+def test_a_size_that_python_reads_is_refused_unless_it_is_fixed(monkeypatch):
+    right, (name, settings) = Plain.values, FAMILIES["plain"]
+    monkeypatch.setattr(
+        Plain, "values", lambda m, x: right(m, x) * 64 / len(range(x.pixels.shape[1]))
+    )
+    cfg, model = detector(name, settings)
+    with pytest.raises(InputError, match="INPUT.FIXED_SIZE.*size for a constant"):
+        detector_graph(cfg, model)
+    cfg, model = detector(name, settings | {"INPUT.FIXED_SIZE": (96, 64)})
+    first, second, _ = check(cfg, model, detector_graph(cfg, model))
+    assert "6 detections, as in" in first and "6 detections, as in" in second
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["model.pth", "--output", "a.pt"], ".onnx or .safetensors"),
-        (["absent.pth", "--output", "a.onnx"], "absent.pth is not a file"),
+        (["absent.pth", "--output", "a.onnx"], "absent.pth does not exist"),
         (["model.pth", "--output", "a.onnx"], "--config-file"),
         (["model.pth", "--output", "a.onnx", "--image", "absent.jpg"], "absent.jpg"),
     ],

@@ -6,6 +6,7 @@ Shapes: N images, L levels, A anchors of a level, K candidates of a level.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -40,7 +41,8 @@ class ProposalSelector:
     ) -> BoxBatch:
         """Takes the head's maps. The proposals have the field `objectness`."""
         pixels = self.coder.pixels
-        count = torch.sym_min(self.before_nms, reduce(torch.sym_max, (a.shape[0] for a in anchors)))
+        lengths: list[Any] = [level.shape[0] for level in anchors]  # symbols, in an export
+        count: Any = torch.sym_min(self.before_nms, reduce(torch.sym_max, lengths))
         levels = [_best(*level, count) for level in zip(anchors, logits, codes, strict=True)]
         best = torch.stack(levels, dim=1)  # [N, L, K, 9]
         scores = best[..., 0]
