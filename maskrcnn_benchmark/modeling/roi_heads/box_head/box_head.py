@@ -25,6 +25,8 @@ from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, c
 from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.targets import Targets
 
+_ROIS_AT_ONCE = 256
+
 
 @dataclass(frozen=True)
 class BoxRules:
@@ -75,7 +77,8 @@ class BoxHead(RoiHead):
 
     def candidates(self, features: Sequence[Tensor], proposals: Rois) -> Rois:
         """Every proposal and class that scores enough, before NMS. Only those are decoded."""
-        logits, codes = self.predictor(self.extract(features, proposals))
+        outputs = [self.predictor(self.extract(features, p)) for p in self._parts(proposals)]
+        logits, codes = map(torch.cat, zip(*outputs, strict=True))
         scores = logits.float().softmax(1)[:, 1:]
         rows, columns = (scores > self.rules.min_score).nonzero(as_tuple=True)
         found, labels = proposals.take(rows), columns + 1
@@ -85,6 +88,12 @@ class BoxHead(RoiHead):
         valid = (box_sides(boxes, found.pixels) >= self.rules.min_size).all(1)
         fields = {"scores": scores[rows, columns], "labels": labels}
         return replace(found, boxes=boxes, valid=valid, fields=fields)
+
+    def _parts(self, rois: Rois) -> list[Rois]:
+        """On a CPU, a few RoIs at a time need no large blocks, which the system would zero anew."""
+        if torch.compiler.is_compiling() or not (self.standard and rois.boxes.is_cpu):
+            return [rois]
+        return [rois.take(rows) for rows in torch.arange(len(rois.boxes)).split(_ROIS_AT_ONCE)]
 
     def _columns(self, labels: Tensor) -> Tensor:
         """Which of the predictor's boxes each label reads."""
