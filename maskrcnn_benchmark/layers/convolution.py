@@ -145,7 +145,7 @@ def conv2d(
 
 
 def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, or a few rows of `x`."""
+    """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, or a small `x`."""
     if _is_traced() or (not torch.is_grad_enabled() and len(x) < len(weight)):
         return F.linear(x.flatten(1), weight, bias)
     weight = weight.reshape(len(weight), *x.shape[1:])
