@@ -24,9 +24,8 @@ from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_l
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.evaluation.scoring import evaluate
-from maskrcnn_benchmark.reporting.summary import read_summary
-from maskrcnn_benchmark.structures.bounding_box import boxlist_type
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.structures.bounding_box import Pixels, boxlist_type
 from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
 
 WEIGHTS = "timm/resnet18.a1_in1k"

@@ -9,10 +9,10 @@ import torch
 from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.reporting.drawing import Picture, class_colour, draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.masker import Masker
 from maskrcnn_benchmark.weights.trained import Trained
 
 _COCO = MaskRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"][1:]

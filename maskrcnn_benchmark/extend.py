@@ -7,8 +7,7 @@ from maskrcnn_benchmark.engine.loop import HOOKS, Evaluation, Hook, StepRecord, 
 from maskrcnn_benchmark.engine.steps.build import STEPS
 from maskrcnn_benchmark.engine.steps.custom import CustomStep, loader_for
 from maskrcnn_benchmark.modeling.class_layers import ClassRows
-from maskrcnn_benchmark.modeling.detector.family import Outputs
-from maskrcnn_benchmark.modeling.detector.network import DetectionNetwork
+from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork, Outputs
 from maskrcnn_benchmark.modeling.registry import BACKBONES, META_ARCHITECTURES, ROI_HEADS
 from maskrcnn_benchmark.modeling.roi_heads.head import ExtraHead
 from maskrcnn_benchmark.structures.targets import Targets

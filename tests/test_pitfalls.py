@@ -23,14 +23,13 @@ from torch.utils._pytree import tree_leaves
 from maskrcnn_benchmark.cli.arguments import parse
 from maskrcnn_benchmark.data.datasets import COCODataset
 from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
-from maskrcnn_benchmark.engine.distributed.ranks import parallelise
+from maskrcnn_benchmark.engine.distributed import parallelise
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.engine.steps.build import _obstacle
 from maskrcnn_benchmark.evaluation.scoring import evaluate
 from maskrcnn_benchmark.layers import matching, nms, smooth_l1_loss
 from maskrcnn_benchmark.layers.nms import batched_nms
-from maskrcnn_benchmark.layers.norm import Norm
-from maskrcnn_benchmark.layers.sync_norm import CpuSyncBatchNorm
+from maskrcnn_benchmark.layers.norm import CpuSyncBatchNorm, Norm
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -308,7 +307,7 @@ def test_a_crowded_image_needs_no_table_of_boxes_by_anchors(kind):
 def test_the_fallback_matches_one_box_at_a_time():
     candidates, truth = objects(2000).bbox, objects(500).bbox[None]
     with LargestTensor() as largest:
-        matching.KERNEL.twin(candidates, truth, torch.tensor([500]), 0.3, 0.7, True, 1.0)
+        matching.KERNEL.twin(candidates, truth, torch.tensor([500]), (0.3, 0.7, True, 1.0))
     assert largest.size == candidates.numel()
 
 

@@ -8,13 +8,17 @@ from typing import Any
 from maskrcnn_benchmark.cli.runs import configure, launched
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import training_loader
-from maskrcnn_benchmark.data.loading.synthetic import synthetic_batch
 from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.loop import Trainer
-from maskrcnn_benchmark.engine.steps.build import is_own_loader, largest_size, warm_up
+from maskrcnn_benchmark.engine.steps.build import (
+    is_own_loader,
+    largest_size,
+    synthetic_batch,
+    warm_up,
+)
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.mlperf.log import benchmark_of
+from maskrcnn_benchmark.mlperf.timing import benchmark_of
 from maskrcnn_benchmark.utils import comm
 
 _UNTIMED = 3

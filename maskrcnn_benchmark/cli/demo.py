@@ -14,7 +14,7 @@ from maskrcnn_benchmark.data.datasets import COCODataset
 from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.reporting.drawing import draw_detections
-from maskrcnn_benchmark.reporting.summary import read_summary
+from maskrcnn_benchmark.reporting.history import read_summary
 
 logger = logging.getLogger("maskrcnn_benchmark")
 

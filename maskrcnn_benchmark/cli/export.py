@@ -10,8 +10,8 @@ from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.checking import check
 from maskrcnn_benchmark.export.onnx_file import detector_graph
 from maskrcnn_benchmark.utils import env  # noqa: F401  (it runs a site's start-up code)
-from maskrcnn_benchmark.utils.extras import import_extra
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.storage import write_safetensors
 from maskrcnn_benchmark.weights.trained import Trained

@@ -18,11 +18,10 @@ from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.mlperf import result as mlperf_result
-from maskrcnn_benchmark.mlperf import system as mlperf_system
-from maskrcnn_benchmark.mlperf.log import RULESETS, benchmark_of
-from maskrcnn_benchmark.reporting.summary import read_summary
-from maskrcnn_benchmark.utils.extras import import_extra
+from maskrcnn_benchmark.mlperf.timing import RULESETS, benchmark_of
+from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.seeds import draw_seed
 
 _NODE_PATIENCE = timedelta(minutes=30)
@@ -193,19 +192,19 @@ def run(arguments: Namespace) -> None:
     if arguments.node_rank:
         return _follow(arguments)
     keys = cfg.MLPERF
-    system = mlperf_system.describe_system(
+    system = mlperf_result.describe_system(
         keys.ORG, keys.PLATFORM, keys.DIVISION, keys.STATUS, arguments.nnodes, gpus
     )
     if arguments.system:
-        system |= mlperf_system.read_system(Path(arguments.system).expanduser())
+        system |= mlperf_result.read_system(Path(arguments.system).expanduser())
     name = re.sub(r"[^\w.-]+", "_", keys.PLATFORM).strip("._") or "system"
     layout = _Layout(Path(arguments.output).expanduser().absolute(), name, benchmark_of(cfg))
     _keep_settings(arguments, cfg, layout)
     _write(layout.description, _json(system))
     _lead(arguments, _plan(arguments.runs, cfg.SEED, layout), layout)
-    if blank := sum(value == mlperf_system.PLACEHOLDER for value in system.values()):
+    if blank := sum(value == mlperf_result.PLACEHOLDER for value in system.values()):
         print(
-            f'{blank} fields of {layout.description} say "{mlperf_system.PLACEHOLDER}". '
+            f'{blank} fields of {layout.description} say "{mlperf_result.PLACEHOLDER}". '
             "Complete a copy, and pass it with --system."
         )
     _report(arguments.runs, layout)

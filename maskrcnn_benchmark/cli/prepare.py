@@ -7,8 +7,12 @@ from itertools import count
 from pathlib import Path
 
 from maskrcnn_benchmark.data.preparation.archives import fetch_and_unpack
-from maskrcnn_benchmark.data.preparation.openimages import LABELS, prepare_split
-from maskrcnn_benchmark.data.preparation.openimages_csv import read_categories, read_names
+from maskrcnn_benchmark.data.preparation.openimages import (
+    LABELS,
+    prepare_split,
+    read_categories,
+    read_names,
+)
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.utils.downloads import Progress, download

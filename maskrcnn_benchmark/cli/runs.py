@@ -12,7 +12,7 @@ from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.data.catalog import data_settings
 from maskrcnn_benchmark.engine import training
-from maskrcnn_benchmark.engine.distributed.ranks import process_group
+from maskrcnn_benchmark.engine.distributed import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.tester import score_trained

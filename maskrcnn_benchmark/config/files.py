@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.utils.resources import resource_dir
+from maskrcnn_benchmark.utils.files import resource_dir
 from maskrcnn_benchmark.utils.spelling import suggest
 
 MAX_BYTES = 256 * 1024

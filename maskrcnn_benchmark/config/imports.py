@@ -1,4 +1,4 @@
-"""Run the user's modules that a config names in IMPORTS."""
+"""Run the user's modules that a config names, in IMPORTS and in PATHS_CATALOG."""
 
 import functools
 import importlib
@@ -6,10 +6,13 @@ import importlib.util
 import sys
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
+from yacs.config import CfgNode
+
+from maskrcnn_benchmark.config import paths_catalog
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.files import Setting
 from maskrcnn_benchmark.errors import InputError
@@ -17,6 +20,8 @@ from maskrcnn_benchmark.utils.imports import import_file
 
 NAMES_CODE = frozenset({"IMPORTS", "PATHS_CATALOG"})
 """These keys are never taken from a checkpoint or a run's folder, which may be a stranger's."""
+
+_BUILT_IN = ("maskrcnn_benchmark", "config", "paths_catalog.py")
 
 
 def run_import(entry: str, setting: Setting) -> tuple[str, Mapping[str, Any]]:
@@ -60,4 +65,24 @@ def _import_name(name: str, setting: Setting) -> ModuleType:
     raise InputError(
         f"{setting.place}IMPORTS names {name!r}, which is not an installed module. "
         "For a file, give its path, ending in .py."
+    )
+
+
+def load_catalog(cfg: CfgNode) -> ModuleType:
+    """The module at PATHS_CATALOG, which defines `DatasetCatalog` and `ModelCatalog`.
+
+    A saved config names the built-in file of the install that wrote it. Where that file is gone,
+    this install's stands in.
+    """
+    path = Path(cfg.PATHS_CATALOG).expanduser()
+    if path.is_file():
+        if path.samefile(paths_catalog.__file__):
+            return paths_catalog
+        return import_file("maskrcnn_user_catalog", path, make_importable=True)
+    # A Windows path splits at both kinds of slash.
+    if PureWindowsPath(cfg.PATHS_CATALOG).parts[-3:] == _BUILT_IN:
+        return paths_catalog
+    raise InputError(
+        f"PATHS_CATALOG is {path}, which is not a file. "
+        "Name a Python file that defines DatasetCatalog and ModelCatalog."
     )

@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 from yacs.config import CfgNode
 
-from maskrcnn_benchmark.config.catalog import load_catalog
+from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
 from maskrcnn_benchmark.data.checks.validation import validate
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
@@ -32,8 +32,8 @@ from maskrcnn_benchmark.data.media.images import check_image
 from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.utils.registry import Registry
 
 logger = logging.getLogger(__name__)

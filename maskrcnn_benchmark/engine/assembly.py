@@ -22,8 +22,7 @@ from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, follow_classes
 from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
-from maskrcnn_benchmark.engine.distributed.heartbeat import watching_ranks
-from maskrcnn_benchmark.engine.distributed.ranks import parallelise
+from maskrcnn_benchmark.engine.distributed import parallelise, watching_ranks
 from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
 from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
@@ -49,9 +48,8 @@ from maskrcnn_benchmark.modeling.detector import (
     classes_of_model,
     name_classes,
 )
-from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
-from maskrcnn_benchmark.modeling.detector.network import Network
-from maskrcnn_benchmark.reporting.summary import write_summary
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Network
+from maskrcnn_benchmark.reporting.history import write_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import deterministic, dtype_name, select_device

@@ -17,7 +17,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders
-from maskrcnn_benchmark.engine.distributed.ranks import Channel
+from maskrcnn_benchmark.engine.distributed import Channel
 from maskrcnn_benchmark.engine.faults import TESTING_MEMORY, explaining_memory
 from maskrcnn_benchmark.engine.prefetch import on_device
 from maskrcnn_benchmark.errors import InputError

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from maskrcnn_benchmark.engine.distributed.ranks import Channel
+from maskrcnn_benchmark.engine.distributed import Channel
 from maskrcnn_benchmark.engine.faults import TRAINING_MEMORY, explaining_memory
 from maskrcnn_benchmark.engine.prefetch import Pace, on_device
 from maskrcnn_benchmark.engine.steps.plain import Losses, Step

@@ -7,7 +7,7 @@ from torch import nn
 
 from maskrcnn_benchmark.engine.hooks.validation import meets
 from maskrcnn_benchmark.utils import comm
-from maskrcnn_benchmark.utils.extras import import_extra
+from maskrcnn_benchmark.utils.imports import import_extra
 
 
 def mlperf_log_epoch_start(iteration: int, iters_per_epoch: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from maskrcnn_benchmark.structures.image_batch import ImageBatch
+from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.targets import Targets
 
 _STEPS_AHEAD = 2

@@ -11,7 +11,7 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.engine.assembly import Run
-from maskrcnn_benchmark.engine.distributed.ranks import process_group
+from maskrcnn_benchmark.engine.distributed import process_group
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim, set_aside_earlier_run
@@ -19,8 +19,8 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf.timing import MLPerfRun
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.predicting.detector import Detector, Overrides, as_words
+from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.reporting.report import report_on_run
-from maskrcnn_benchmark.reporting.summary import read_summary
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.devices import deterministic
 from maskrcnn_benchmark.utils.logger import setup_logger

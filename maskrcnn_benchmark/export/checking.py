@@ -21,12 +21,11 @@ from torch.overrides import TorchFunctionMode
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import ExportError
-from maskrcnn_benchmark.export.onnx_file import outputs_of
-from maskrcnn_benchmark.export.resizing import resizing_graph
+from maskrcnn_benchmark.export.onnx_file import outputs_of, resizing_graph
 from maskrcnn_benchmark.export.runtime import Session, Tensors
 from maskrcnn_benchmark.modeling.detector import describe
-from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
-from maskrcnn_benchmark.utils.extras import import_extra
+from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
+from maskrcnn_benchmark.utils.imports import import_extra
 
 Image = NDArray[np.uint8]
 

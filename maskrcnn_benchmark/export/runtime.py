@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.structures.bounding_box import BoxList, boxlist_type
+from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.image_batch import ImageBatch
+from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
-from maskrcnn_benchmark.structures.pixels import Pixels
-from maskrcnn_benchmark.utils.extras import import_extra
+from maskrcnn_benchmark.utils.imports import import_extra
 
 Tensors = dict[str, Tensor]
 """A graph's outputs by name."""

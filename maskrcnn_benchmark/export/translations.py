@@ -10,7 +10,7 @@ import onnx
 import torch
 from onnxscript import ir, opset18
 
-from maskrcnn_benchmark.layers import nms, peaks, pyramid_pooling  # noqa: F401  (they register)
+from maskrcnn_benchmark import modeling  # noqa: F401  (importing it registers the operators)
 
 op: Any = opset18
 

@@ -8,9 +8,16 @@ from maskrcnn_benchmark.layers.deformable import DeformConv, DFConv2d, Modulated
 from maskrcnn_benchmark.layers.focal_loss import SigmoidFocalLoss
 from maskrcnn_benchmark.layers.nms import nms
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
-from maskrcnn_benchmark.layers.roi_pooling import ROIAlign, ROIPool, roi_align, roi_pool
-from maskrcnn_benchmark.layers.smooth_l1 import smooth_l1_loss
-from maskrcnn_benchmark.layers.standard import BatchNorm2d, Conv2d, ConvTranspose2d
+from maskrcnn_benchmark.layers.standard import (
+    BatchNorm2d,
+    Conv2d,
+    ConvTranspose2d,
+    ROIAlign,
+    ROIPool,
+    roi_align,
+    roi_pool,
+    smooth_l1_loss,
+)
 
 __all__ = [
     "BatchNorm2d",

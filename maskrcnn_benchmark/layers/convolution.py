@@ -12,7 +12,7 @@ from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
 Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation, groups
 
 
-def _channels_last(tensor: Tensor) -> Tensor:
+def channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last)
 
 
@@ -68,7 +68,7 @@ def _fused_conv2d(
             y = torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
     else:
         y = _unfused(x, weight, bias, residual, relu, *geometry)
-    return _channels_last(y)
+    return channels_last(y)
 
 
 @_fused_conv2d.register_fake
@@ -88,7 +88,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     wanted = [*ctx.needs_input_grad, False, False]
     if output is not None:
         gradient = torch.ops.aten.threshold_backward(gradient, output, 0)
-    gradient = _channels_last(gradient)
+    gradient = channels_last(gradient)
     if x.is_cpu and x.dtype == torch.bfloat16 and stride[1] > 1 and x.shape[3] < weight.shape[3]:
         # For a strided kernel wider than its map, oneDNN's bfloat16 weight gradient is garbage.
         gradient, x, weight = gradient.float(), x.float(), weight.float()
@@ -137,7 +137,7 @@ def conv2d(
         x, geometry = x[:, :, :: stride[0], :: stride[1]], ([1, 1], *geometry[1:])
 
     def prepare(tensor: Tensor) -> Tensor:
-        return _channels_last(tensor.to(dtype, memory_format=torch.channels_last))
+        return channels_last(tensor.to(dtype, memory_format=torch.channels_last))
 
     bias = None if bias is None else bias.to(dtype).contiguous()
     residual = None if residual is None else prepare(residual)
@@ -149,7 +149,7 @@ def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _is_traced() or (not torch.is_grad_enabled() and len(x) < len(weight)):
         return F.linear(x.flatten(1), weight, bias)
     weight = weight.reshape(len(weight), *x.shape[1:])
-    weight = _channels_last(weight.to(compute_dtype(x), memory_format=torch.channels_last))
+    weight = channels_last(weight.to(compute_dtype(x), memory_format=torch.channels_last))
     x, weight = (tensor.permute(0, 2, 3, 1).flatten(1) for tensor in (x, weight))
     return F.linear(x, weight, bias)
 

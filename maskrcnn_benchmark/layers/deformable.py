@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import deform_conv2d
+from torchvision.ops import DeformConv2d, deform_conv2d
 
 from maskrcnn_benchmark.layers.convolution import compute_dtype, conv_block
-from maskrcnn_benchmark.layers.roi_pooling import Size, as_pair
+from maskrcnn_benchmark.layers.standard import Size, as_pair
 
 
-class _Deformable(nn.Module):
+class _Deformable(DeformConv2d):
     def __init__(
         self,
         in_channels: int,
@@ -24,16 +24,9 @@ class _Deformable(nn.Module):
         deformable_groups: int = 1,
         bias: bool = True,
     ) -> None:
-        super().__init__()
-        self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size, self.stride, self.padding, self.dilation = (
-            tuple(as_pair(size)) for size in (kernel_size, stride, padding, dilation)
-        )
-        self.groups, self.deformable_groups = groups, deformable_groups
-        shape = out_channels, in_channels // groups, *self.kernel_size
-        self.weight = nn.Parameter(torch.empty(shape))
-        self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
-        self.reset_parameters()
+        geometry = (as_pair(size) for size in (kernel_size, stride, padding, dilation))
+        super().__init__(in_channels, out_channels, *geometry, groups, bias)
+        self.deformable_groups = deformable_groups
 
     def reset_parameters(self) -> None:
         reach = (self.in_channels * math.prod(self.kernel_size)) ** -0.5

@@ -6,33 +6,55 @@ Shapes: R RoIs, M pixels a side. The structs of `csrc/mask_targets.h` describe t
 
 from typing import Any
 
+import numpy as np
 import pycocotools.mask
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch
-from maskrcnn_benchmark.layers.native.examples import random_boxes
-from maskrcnn_benchmark.layers.polygon_clipping import within_reach
+from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch, random_boxes
+
+_MARGIN = 2**16
+"""Cutting an edge can move its pixels by one, so polygons that stay this near are left alone."""
+_FAR = 1e12
 
 SPAN_COLUMNS, FRAME_COLUMNS = 4, 7
 _FAN_LENGTH = 2**20  # roughly, the pixels of outline that the twin draws at once
 
+_Rois = tuple[Tensor, Tensor, Tensor, Tensor]  # boxes, image sizes, spans, frames
+_Outlines = tuple[Tensor, Tensor, Tensor]  # vertex starts, vertices, run ends
 
-def _native(
-    boxes: Tensor,
-    image_sizes: Tensor,
-    spans: Tensor,
-    frames: Tensor,
-    vertex_starts: Tensor,
-    vertices: Tensor,
-    run_ends: Tensor,
-    side: int,
-) -> Tensor:
+
+def within_reach(polygon: ArrayLike, width: int, height: int) -> list[float]:
+    """The part of x, y, x, y, ... that lies near an image. Empty if it has under three points.
+
+    COCO's rasterisers store every step along a polygon's edges, so far points exhaust memory.
+    """
+    points = np.nan_to_num(np.asarray(polygon, np.float64).reshape(-1, 2), nan=-_FAR)
+    points = points.clip(-_FAR, _FAR)
+    for axis, side in enumerate((width, height)):
+        points = _cut(points, points[:, axis] + _MARGIN)
+        points = _cut(points, side + _MARGIN - points[:, axis])
+    return points.ravel().tolist() if len(points) >= 3 else []
+
+
+def _cut(points: NDArray[np.float64], depth: NDArray[np.float64]) -> NDArray[np.float64]:
+    """What lies on the side of a line where `depth` [V], the distance from it, is not negative."""
+    inside = depth >= 0
+    if inside.all():
+        return points
+    crosses = inside != np.roll(inside, -1)
+    share = depth / np.where(crosses, depth - np.roll(depth, -1), np.inf)
+    crossings = points + share[:, None] * (np.roll(points, -1, axis=0) - points)
+    return np.stack([points, crossings], axis=1)[np.stack([inside, crosses], axis=1)]
+
+
+def _native(rois: _Rois, outlines: _Outlines, side: int) -> Tensor:
+    boxes, (vertex_starts, vertices, run_ends) = rois[0], outlines
     targets = boxes.new_empty(len(boxes), side, side)
-    inputs = [boxes, image_sizes, spans, frames, vertex_starts, vertices, run_ends]
     sizes = [len(boxes), side, len(vertex_starts) - 1, len(vertices), len(run_ends)]
-    fields: list[Any] = [*(tensor.contiguous() for tensor in inputs), targets, *sizes]
+    fields: list[Any] = [*(tensor.contiguous() for tensor in rois + outlines), targets, *sizes]
     launch("mask_targets", "mask_targets", fields, (ceil_div(len(boxes) * side, 64), 1), 64)
     return targets
 
@@ -72,16 +94,8 @@ def _from_runs(run_ends: Tensor, frame: Tensor, box: Tensor, size: Tensor, side:
     return F.interpolate(crop[None, None], (side, side), mode="bilinear")[0, 0] > frame[6]
 
 
-def _twin(
-    boxes: Tensor,
-    image_sizes: Tensor,
-    spans: Tensor,
-    frames: Tensor,
-    vertex_starts: Tensor,
-    vertices: Tensor,
-    run_ends: Tensor,
-    side: int,
-) -> Tensor:
+def _twin(rois: _Rois, outlines: _Outlines, side: int) -> Tensor:
+    (boxes, image_sizes, spans, frames), (vertex_starts, vertices, run_ends) = rois, outlines
     targets = torch.zeros(len(boxes), side, side)
     starts, vertices, run_ends = vertex_starts.tolist(), vertices.cpu(), run_ends.cpu()
     rows = zip(targets, boxes.cpu(), image_sizes.cpu(), spans.tolist(), frames.cpu(), strict=True)
@@ -103,7 +117,7 @@ def _example(generator: torch.Generator) -> tuple[Any, ...]:
     vertices = torch.rand(20, 2, generator=generator) * 100
     run_ends = torch.randint(2000, (60,), generator=generator).sort().values.int()
     sizes = torch.full((16, 2), 100.0)
-    return random_boxes(generator, 16), sizes, spans, frames, starts, vertices, run_ends, 28
+    return (random_boxes(generator, 16), sizes, spans, frames), (starts, vertices, run_ends), 28
 
 
 KERNEL = Kernel("mask_targets", _native, _twin, _example)
@@ -129,7 +143,7 @@ def mask_targets(
     if found != [*((len(boxes), n) for n in (4, 2, SPAN_COLUMNS, FRAME_COLUMNS)), (2,)]:
         raise ValueError(f"the arguments of mask_targets do not fit together: {found}")
     outlines = vertex_starts.int(), vertices.float(), run_ends.int()
-    return KERNEL(boxes.float(), image_sizes.float(), spans.int(), frames.float(), *outlines, side)
+    return KERNEL((boxes.float(), image_sizes.float(), spans.int(), frames.float()), outlines, side)
 
 
 @mask_targets.register_fake

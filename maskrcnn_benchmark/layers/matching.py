@@ -8,21 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch
-from maskrcnn_benchmark.layers.native.examples import random_boxes
+from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch, random_boxes
 
 BACKGROUND, IGNORED = -1, -2
 
+_Rule = tuple[float, float, bool, float]
+"""`low`, `high`, `rescue` and `extent` of `match_boxes`."""
 
-def _native(
-    candidates: Tensor,
-    truth: Tensor,
-    counts: Tensor,
-    low: float,
-    high: float,
-    rescue: bool,
-    extent: float,
-) -> Tensor:
+
+def _native(candidates: Tensor, truth: Tensor, counts: Tensor, rule: _Rule) -> Tensor:
+    low, high, rescue, extent = rule
     (images, slots, _), count = truth.shape, candidates.shape[-2]
     best = truth.new_zeros(images, slots) if rescue else None
     matches = truth.new_empty(images, count, dtype=torch.int32)
@@ -42,15 +37,8 @@ def _overlaps(box: Tensor, candidates: Tensor, extent: float) -> Tensor:
     return torch.where(ratio > 0, ratio, 0)
 
 
-def _twin(
-    candidates: Tensor,
-    truth: Tensor,
-    counts: Tensor,
-    low: float,
-    high: float,
-    rescue: bool,
-    extent: float,
-) -> Tensor:
+def _twin(candidates: Tensor, truth: Tensor, counts: Tensor, rule: _Rule) -> Tensor:
+    low, high, rescue, extent = rule
     candidates = candidates.expand(len(truth), -1, -1)
     matches = candidates.new_full(candidates.shape[:2], BACKGROUND, dtype=torch.int32)
     for image, count in enumerate(counts.tolist()):
@@ -69,7 +57,7 @@ def _twin(
 
 def _example(generator: torch.Generator) -> tuple[Any, ...]:
     candidates, truth = random_boxes(generator, 700).round(), random_boxes(generator, 3, 9)
-    return candidates, truth, torch.tensor([9, 0, 4]), 0.3, 0.7, True, 1.0
+    return candidates, truth, torch.tensor([9, 0, 4]), (0.3, 0.7, True, 1.0)
 
 
 KERNEL = Kernel("matching", _native, _twin, _example)
@@ -95,7 +83,7 @@ def match_boxes(
         raise ValueError(f"expected boxes, got {list(candidates.shape)} and {list(truth.shape)}")
     if counts.shape != truth.shape[:1] or candidates.shape[:-2] not in ((), counts.shape):
         raise ValueError("candidates, ground truth and counts differ in their number of images")
-    return KERNEL(candidates.float(), truth.float(), counts.long(), low, high, rescue, extent)
+    return KERNEL(candidates.float(), truth.float(), counts.long(), (low, high, rescue, extent))
 
 
 @match_boxes.register_fake

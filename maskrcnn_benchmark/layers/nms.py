@@ -6,8 +6,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Kernel, launch
-from maskrcnn_benchmark.layers.native.examples import random_boxes
+from maskrcnn_benchmark.layers.native import Kernel, launch, random_boxes
 
 
 def _native(

@@ -1,18 +1,19 @@
-"""ROIAlign over all levels of a pyramid in one call, channels-last.
+"""ROIAlign over all levels of a pyramid in one call, with one gradient buffer for all heads.
 
-Shapes: N images, C channels, R RoIs. RoI `r` reads the plane `planes[r] = level * N + image`;
-a negative plane marks padding, which pools to zero, as does a box that is not finite.
+Shapes: N images, C channels, R RoIs. Maps are channels-last. RoI `r` reads the plane
+`planes[r] = level * N + image`; a negative plane marks padding, which pools to zero, as does a box
+that is not finite.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torchvision
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, launch
-from maskrcnn_benchmark.layers.native.examples import random_boxes
+from maskrcnn_benchmark.layers.convolution import channels_last
+from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, launch, random_boxes
 
 # As in csrc/roi_align.h and csrc/cuda/roi_align.cu.
 MAX_LEVELS, MAX_BINS = 8, 64
@@ -22,64 +23,47 @@ _TWIN_SAMPLES = 2**25
 """torchvision stores all of a box's samples, so the twin pools a box with more to zero."""
 
 
-def empty_map(like: Tensor, shape: Sequence[int]) -> Tensor:
+class _Pooling(NamedTuple):
+    """The arguments of `pool_pyramid` that follow the maps."""
+
+    boxes: Tensor
+    planes: Tensor
+    scales: list[float]
+    size: list[int]
+    sampling_ratio: int
+    aligned: bool
+
+
+def _empty_map(like: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.empty(
         shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
     )
 
 
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last)
-
-
-def _fields(
-    maps: list[Tensor],
-    pooled: Tensor,
-    boxes: Tensor,
-    planes: Tensor,
-    scales: Sequence[float],
-    sampling_ratio: int,
-    aligned: bool,
-) -> list[Any]:
-    unused = [None] * (MAX_LEVELS - len(maps))
+def _fields(maps: list[Tensor], pooled: Tensor, rois: _Pooling) -> list[Any]:
+    unused, scales = [None] * (MAX_LEVELS - len(maps)), map(float, rois.scales)
     heights, widths = ([level.shape[axis] for level in maps] for axis in (2, 3))
-    levels = [*maps, *unused, *heights, *unused, *widths, *unused, *map(float, scales), *unused]
-    tensors = [pooled, boxes.float().contiguous(), planes.long().contiguous()]
-    sizes = [len(boxes), len(maps), len(maps[0]), *pooled.shape[1:]]
-    return [*levels, *tensors, *sizes, sampling_ratio, aligned]
+    levels = [*maps, *unused, *heights, *unused, *widths, *unused, *scales, *unused]
+    tensors = [pooled, rois.boxes.float().contiguous(), rois.planes.long().contiguous()]
+    sizes = [len(rois.boxes), len(maps), len(maps[0]), *pooled.shape[1:]]
+    return [*levels, *tensors, *sizes, rois.sampling_ratio, rois.aligned]
 
 
-def _native_forward(
-    maps: list[Tensor],
-    boxes: Tensor,
-    planes: Tensor,
-    scales: list[float],
-    size: list[int],
-    sampling_ratio: int,
-    aligned: bool,
-) -> Tensor:
-    maps = [_channels_last(level) for level in maps]
-    pooled = empty_map(maps[0], (len(boxes), maps[0].shape[1], *size))
-    fields = _fields(maps, pooled, boxes, planes, scales, sampling_ratio, aligned)
+def _native_forward(maps: list[Tensor], rois: _Pooling) -> Tensor:
+    maps, grid = [channels_last(level) for level in maps], (len(rois.boxes), rois.size[0])
+    pooled = _empty_map(maps[0], (len(rois.boxes), maps[0].shape[1], *rois.size))
     entry = f"roi_align_forward_{TYPE_SUFFIXES[pooled.dtype]}"
-    launch("roi_align", entry, [*fields, None, None, 0], (len(boxes), size[0]), _THREADS)
+    launch("roi_align", entry, [*_fields(maps, pooled, rois), None, None, 0], grid, _THREADS)
     return pooled
 
 
 def _native_backward(
-    gradient: Tensor,
-    maps: list[Tensor],
-    boxes: Tensor,
-    planes: Tensor,
-    scales: list[float],
-    sampling_ratio: int,
-    aligned: bool,
-    accumulate: bool,
+    gradient: Tensor, maps: list[Tensor], rois: _Pooling, accumulate: bool
 ) -> list[Tensor]:
     images, channels = maps[0].shape[:2]
-    ordered, order = planes.long().sort(stable=True)
+    ordered, order = rois.planes.long().sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(len(maps) * images + 1, device=order.device))
-    fields = _fields(maps, _channels_last(gradient), boxes, planes, scales, sampling_ratio, aligned)
+    fields = _fields(maps, channels_last(gradient), rois)
     tiles = sum(
         ceil_div(m.shape[2], _TILE_HEIGHT) * ceil_div(m.shape[3], _TILE_WIDTH) for m in maps
     )
@@ -89,64 +73,40 @@ def _native_backward(
     return maps
 
 
-def _rois_by_level(
-    maps: list[Tensor],
-    boxes: Tensor,
-    planes: Tensor,
-    scales: list[float],
-    sampling_ratio: int,
-    aligned: bool,
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each level, which RoIs read it, and those RoIs in torchvision's form."""
-    images = len(maps[0])
+def _by_level(maps: list[Tensor], rois: _Pooling) -> Iterator[tuple[Tensor, float, Tensor, Tensor]]:
+    """Each level, its scale, which RoIs read it, and those RoIs in torchvision's form."""
+    images, boxes = len(maps[0]), rois.boxes
     dtype = torch.promote_types(maps[0].dtype, torch.float32)
     # The other boxes have no samples, and torchvision would crash on them.
     sampled = boxes.isfinite().all(1)
-    if aligned and sampling_ratio <= 0:
+    if rois.aligned and rois.sampling_ratio <= 0:
         sampled &= (boxes[:, 2:] > boxes[:, :2]).all(1)
-    for level, scale in enumerate(scales):
-        wanted = sampled & (planes // images == level)
-        if sampling_ratio <= 0:
+    for index, (level, scale) in enumerate(zip(maps, rois.scales, strict=True)):
+        wanted = sampled & (rois.planes // images == index)
+        if rois.sampling_ratio <= 0:
             sides = (boxes[:, 2:] - boxes[:, :2]).to(dtype) * scale
             wanted &= sides.clamp(min=MAX_BINS).prod(1) <= _TWIN_SAMPLES
         members = wanted.nonzero()[:, 0]
-        image = planes[members, None] % images
-        yield members, torch.cat([image.to(dtype), boxes[members].to(dtype)], dim=1)
+        image = rois.planes[members, None] % images
+        yield level, scale, members, torch.cat([image.to(dtype), boxes[members].to(dtype)], dim=1)
 
 
-def _twin_forward(
-    maps: list[Tensor],
-    boxes: Tensor,
-    planes: Tensor,
-    scales: list[float],
-    size: list[int],
-    sampling_ratio: int,
-    aligned: bool,
-) -> Tensor:
-    pooled = empty_map(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
-    groups = _rois_by_level(maps, boxes, planes, scales, sampling_ratio, aligned)
-    for level, scale, (members, rois) in zip(maps, scales, groups, strict=True):
+def _twin_forward(maps: list[Tensor], rois: _Pooling) -> Tensor:
+    pooled = _empty_map(maps[0], (len(rois.boxes), maps[0].shape[1], *rois.size)).zero_()
+    for level, scale, members, boxes in _by_level(maps, rois):
         pooled[members] = torchvision.ops.roi_align(
-            level.to(rois.dtype), rois, size, scale, sampling_ratio, aligned
+            level.to(boxes.dtype), boxes, rois.size, scale, rois.sampling_ratio, rois.aligned
         ).to(pooled.dtype)
     return pooled
 
 
 def _twin_backward(
-    gradient: Tensor,
-    maps: list[Tensor],
-    boxes: Tensor,
-    planes: Tensor,
-    scales: list[float],
-    sampling_ratio: int,
-    aligned: bool,
-    accumulate: bool,
+    gradient: Tensor, maps: list[Tensor], rois: _Pooling, accumulate: bool
 ) -> list[Tensor]:
-    groups = _rois_by_level(maps, boxes, planes, scales, sampling_ratio, aligned)
-    for level, scale, (members, rois) in zip(maps, scales, groups, strict=True):
-        part = gradient[members].to(rois.dtype).contiguous()
+    for level, scale, members, boxes in _by_level(maps, rois):
+        part = gradient[members].to(boxes.dtype).contiguous()
         spread = torch.ops.torchvision._roi_align_backward(
-            part, rois, scale, *gradient.shape[2:], *level.shape, sampling_ratio, aligned
+            part, boxes, scale, *rois.size, *level.shape, rois.sampling_ratio, rois.aligned
         )
         level.copy_(spread + level if accumulate else spread)
     return maps
@@ -154,15 +114,14 @@ def _twin_backward(
 
 def _forward_example(generator: torch.Generator) -> tuple[Any, ...]:
     shapes = [(2, 16, 23, 25), (2, 16, 12, 13)]
-    maps = [_channels_last(torch.randn(shape, generator=generator)) for shape in shapes]
+    maps = [channels_last(torch.randn(shape, generator=generator)) for shape in shapes]
     planes = torch.randint(-1, 4, (40,), generator=generator)
-    return maps, random_boxes(generator, 40), planes, [0.25, 0.125], [7, 5], 2, False
+    return maps, _Pooling(random_boxes(generator, 40), planes, [0.25, 0.125], [7, 5], 2, False)
 
 
 def _backward_example(generator: torch.Generator) -> tuple[Any, ...]:
-    maps, boxes, planes, scales, size, ratio, aligned = _forward_example(generator)
-    gradient = torch.randn(40, 16, *size, generator=generator)
-    return gradient, maps, boxes, planes, scales, ratio, aligned, True
+    maps, rois = _forward_example(generator)
+    return torch.randn(40, 16, *rois.size, generator=generator), maps, rois, True
 
 
 FORWARD = Kernel("roi_align", _native_forward, _twin_forward, _forward_example)
@@ -188,9 +147,9 @@ def pool_pyramid(
     if len({(*level.shape[:2], level.dtype) for level in maps}) != 1:
         raise ValueError("the levels of a pyramid must agree in images, channels and precision")
     if any(level.numel() == 0 for level in maps):
-        return empty_map(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
+        return _empty_map(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
     forward = FORWARD if _fits(maps, size) else FORWARD.twin
-    return forward(maps, boxes, planes, scales, size, sampling_ratio, aligned)
+    return forward(maps, _Pooling(boxes, planes, scales, size, sampling_ratio, aligned))
 
 
 def _fits(maps: Sequence[Tensor], size: Sequence[int]) -> bool:
@@ -201,11 +160,11 @@ def _fits(maps: Sequence[Tensor], size: Sequence[int]) -> bool:
 def _(
     maps: list[Tensor], boxes: Tensor, planes: Tensor, scales: Any, size: list[int], *_: Any
 ) -> Tensor:
-    return empty_map(maps[0], (boxes.shape[0], maps[0].shape[1], *size))
+    return _empty_map(maps[0], (boxes.shape[0], maps[0].shape[1], *size))
 
 
 def _empty_maps(gradient: Tensor, shapes: list[int]) -> list[Tensor]:
-    return [empty_map(gradient, shapes[start : start + 4]) for start in range(0, len(shapes), 4)]
+    return [_empty_map(gradient, shapes[start : start + 4]) for start in range(0, len(shapes), 4)]
 
 
 @torch.library.custom_op("maskrcnn::pool_pyramid_backward", mutates_args=())
@@ -219,14 +178,14 @@ def pool_pyramid_backward(
     aligned: bool,
 ) -> list[Tensor]:
     """The gradients of maps whose shapes are listed end to end. Deterministic on every device."""
-    maps = _empty_maps(gradient, shapes)
-    return spread(gradient, maps, boxes, planes, scales, sampling_ratio, aligned, False)
+    rois = _Pooling(boxes, planes, scales, list(gradient.shape[2:]), sampling_ratio, aligned)
+    return _spread(gradient, _empty_maps(gradient, shapes), rois, accumulate=False)
 
 
-def spread(gradient: Tensor, maps: list[Tensor], *rest: Any) -> list[Tensor]:
-    """Write the gradient of pooled RoIs into `maps`, or add it if the last argument is true."""
-    backward = BACKWARD if _fits(maps, gradient.shape[2:]) else BACKWARD.twin
-    return backward(gradient, maps, *rest)
+def _spread(gradient: Tensor, maps: list[Tensor], rois: _Pooling, accumulate: bool) -> list[Tensor]:
+    """Write the gradient of pooled RoIs into `maps`, or with `accumulate` add it."""
+    backward = BACKWARD if _fits(maps, rois.size) else BACKWARD.twin
+    return backward(gradient, maps, rois, accumulate)
 
 
 @pool_pyramid_backward.register_fake
@@ -247,3 +206,86 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 
 pool_pyramid.register_autograd(_differentiate, setup_context=_remember)
+
+
+class Pyramid(list[Tensor]):
+    """Feature maps whose poolings all add their gradients into one set of buffers.
+
+    Left to autograd, each head would fill a full-size gradient of its own, to be summed later.
+    """
+
+    def __init__(self, maps: Sequence[Tensor]) -> None:
+        self._gradients: dict[int, Tensor] = {}
+        super().__init__(_CollectGradients.apply(self._gradients, *maps))
+
+    def pool(self, boxes: Tensor, planes: Tensor, *settings: Any) -> Tensor:
+        """`pool_pyramid` of the first levels, as many as there are scales."""
+        maps = self[: len(settings[0])]
+        return _PoolInto.apply(self._gradients, boxes, planes, settings, *maps)
+
+
+class _CollectGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: dict[int, Tensor], *maps: Tensor) -> tuple[Tensor, ...]:
+        ctx.gradients = gradients
+        ctx.set_materialize_grads(False)
+        return tuple(level.view_as(level) for level in maps)
+
+    @staticmethod
+    def backward(ctx: Any, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+        totals = []
+        for level, other in enumerate(others):
+            own = ctx.gradients.pop(level, None)
+            totals.append(other if own is None else own if other is None else own.add_(other))
+        return None, *totals
+
+
+class _PoolInto(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        gradients: dict[int, Tensor],
+        boxes: Tensor,
+        planes: Tensor,
+        settings: tuple[Any, ...],
+        *maps: Tensor,
+    ) -> Tensor:
+        ctx.gradients, ctx.settings = gradients, settings
+        ctx.shapes = [level.shape for level in maps]
+        ctx.save_for_backward(boxes, planes)
+        return pool_pyramid(list(maps), boxes, planes, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        accumulate = bool(ctx.gradients)
+        for level, shape in enumerate(ctx.shapes):
+            if level not in ctx.gradients:
+                buffer = _empty_map(gradient, shape)
+                ctx.gradients[level] = buffer.zero_() if accumulate else buffer
+        maps = [ctx.gradients[level] for level in range(len(ctx.shapes))]
+        _spread(gradient, maps, _Pooling(*ctx.saved_tensors, *ctx.settings), accumulate)
+        return (None,) * (4 + len(maps))
+
+
+def share_gradients(maps: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`maps` as a `Pyramid` where that helps. A compiler fuses the sums by itself."""
+    if torch.compiler.is_compiling() or type(maps[0]) is not Tensor or not maps[0].requires_grad:
+        return maps
+    return Pyramid(maps) if len({level.dtype for level in maps}) == 1 else maps
+
+
+def pool(
+    maps: Sequence[Tensor],
+    boxes: Tensor,
+    planes: Tensor,
+    scales: Sequence[float],
+    size: Sequence[int],
+    sampling_ratio: int,
+    aligned: bool,
+) -> Tensor:
+    """`pool_pyramid` of the first `len(scales)` of any sequence of maps."""
+    settings = list(scales), list(size), sampling_ratio, aligned
+    if isinstance(maps, Pyramid):
+        return maps.pool(boxes.detach(), planes, *settings)
+    levels = [level.to(maps[0].dtype) for level in maps[: len(scales)]]
+    return pool_pyramid(levels, boxes.detach(), planes, *settings)

@@ -1,6 +1,15 @@
-"""Torch's own layers, with the original's name for their input."""
+"""Standard layers under the original's signatures. RoIs are [R, 5]: image, x1, y1, x2, y2."""
 
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+import torchvision
 from torch import Tensor, nn
+
+from maskrcnn_benchmark.layers.pyramid_pooling import pool
+
+Size = int | Sequence[int]
 
 
 class Conv2d(nn.Conv2d):
@@ -16,3 +25,45 @@ class ConvTranspose2d(nn.ConvTranspose2d):
 class BatchNorm2d(nn.BatchNorm2d):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x)
+
+
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, beta: float = 1 / 9, size_average: bool = True
+) -> Tensor:
+    """The loss is computed in at least float32."""
+    dtype = torch.promote_types(torch.result_type(input, target), torch.float32)
+    input, target = input.to(dtype), target.to(dtype)
+    return F.smooth_l1_loss(input, target, beta=beta, reduction="mean" if size_average else "sum")
+
+
+def as_pair(size: Size) -> list[int]:
+    return [size, size] if isinstance(size, int) else list(size)
+
+
+def roi_align(
+    input: Tensor, roi: Tensor, output_size: Size, spatial_scale: float, sampling_ratio: int, /
+) -> Tensor:
+    """ROIAlign without the half-pixel shift. Contiguous, since old heads call `view` on it."""
+    size, planes = as_pair(output_size), roi[:, 0].long()
+    pooled = pool([input], roi[:, 1:], planes, [spatial_scale], size, sampling_ratio, False)
+    return pooled.contiguous()
+
+
+def roi_pool(input: Tensor, roi: Tensor, output_size: Size, spatial_scale: float, /) -> Tensor:
+    pooled = torchvision.ops.roi_pool(input.float(), roi.float(), output_size, spatial_scale)
+    return pooled.to(input.dtype)
+
+
+class ROIAlign(nn.Module):
+    def __init__(self, output_size: Size, spatial_scale: float, sampling_ratio: int) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = output_size, spatial_scale
+        self.sampling_ratio = sampling_ratio
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio)
+
+
+class ROIPool(torchvision.ops.RoIPool):
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        return roi_pool(input, rois, self.output_size, self.spatial_scale)

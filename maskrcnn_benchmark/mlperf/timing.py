@@ -1,26 +1,119 @@
-"""A run that is timed and logged by MLPerf's rules."""
+"""A run that is timed by MLPerf's rules, and what each benchmark must state in `mlperf.log`."""
 
 import logging
 import time
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.steps.build import warm_up
 from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.mlperf import log as mlperf_log
 from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.comm import is_main_process
+from maskrcnn_benchmark.utils.imports import import_extra
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
+
+RULESETS = {"maskrcnn": "3.1.0", "retinanet": "5.1.0", "resnet": "4.0.0"}
+"""The last round that had each benchmark."""
+
+
+def benchmark_of(cfg: Config) -> str:
+    outputs = describe(cfg)
+    if outputs.classifies:
+        return "resnet"
+    return "retinanet" if outputs.class_key == "MODEL.RETINANET.NUM_CLASSES" else "maskrcnn"
+
+
+class MLPerfLog:
+    """Every rank may call it; the first writes. Of two logs, a successful one keeps the name."""
+
+    def __init__(self, folder: str) -> None:
+        mllog = import_extra("mlperf_logging.mllog.mllog", "mlperf")
+        self._lines = logging.Logger("mlperf", logging.INFO)
+        if is_main_process():
+            path = Path(folder, "mlperf.log")
+            if path.exists():
+                spare = Path(f"{path}.{len(list(path.parent.glob('mlperf.log*')))}")
+                if b'"status": "success"' in path.read_bytes():
+                    path = spare
+                else:
+                    path.rename(spare)
+            self._lines.addHandler(logging.FileHandler(path, encoding="utf-8"))
+        self._writer = mllog.MLLogger(self._lines, root_dir=str(Path(__file__).parents[2]))
+
+    def event(self, key: str, value: Any = None, **metadata: Any) -> None:
+        write = {"start": self._writer.start, "stop": self._writer.end}
+        write.get(key.rpartition("_")[2], self._writer.event)(key, value, metadata, stack_offset=2)
+
+    def close(self) -> None:
+        for handler in self._lines.handlers:
+            handler.close()
+
+
+def submission(cfg: Config) -> dict[str, Any]:
+    names = ("ORG", "PLATFORM", "DIVISION", "STATUS")
+    return {
+        "submission_benchmark": benchmark_of(cfg),
+        **{f"submission_{name.lower()}": cfg.MLPERF[name] for name in names},
+        "cache_clear": cfg.MLPERF.CACHE_CLEARED,
+    }
+
+
+def hyperparameters(cfg: Config, steps_per_epoch: int) -> dict[str, Any]:
+    solver = cfg.SOLVER
+    values = {
+        "global_batch_size": solver.IMS_PER_BATCH,
+        "gradient_accumulation_steps": solver.ACCUMULATE_STEPS if solver.ACCUMULATE_GRAD else 1,
+        "opt_name": solver.OPTIMIZER,
+    }
+    if benchmark_of(cfg) == "resnet" and solver.OPTIMIZER == "lars":
+        return values | {
+            "lars_epsilon": 0,
+            "lars_opt_base_learning_rate": solver.BASE_LR,
+            "lars_opt_end_learning_rate": solver.END_LR,
+            "lars_opt_learning_rate_decay_poly_power": solver.POLY_POWER,
+            "lars_opt_learning_rate_decay_steps": solver.MAX_ITER,
+            "lars_opt_learning_rate_warmup_epochs": solver.WARMUP_ITERS / steps_per_epoch,
+            "lars_opt_momentum": solver.MOMENTUM,
+            "lars_opt_weight_decay": solver.WEIGHT_DECAY,
+        }
+    values |= {
+        "opt_base_learning_rate": solver.BASE_LR,
+        "opt_weight_decay": solver.WEIGHT_DECAY,
+        "opt_learning_rate_warmup_factor": solver.WARMUP_FACTOR,
+    }
+    if benchmark_of(cfg) != "maskrcnn":
+        return values | {"opt_learning_rate_warmup_epochs": solver.WARMUP_ITERS / steps_per_epoch}
+    return values | {
+        "opt_learning_rate_warmup_steps": solver.WARMUP_ITERS,
+        "opt_learning_rate_decay_factor": solver.GAMMA,
+        "opt_learning_rate_decay_steps": list(solver.STEPS),
+        "num_image_candidates": cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN,
+        "min_image_size": int(np.min(cfg.INPUT.MIN_SIZE_TRAIN)),
+        "max_image_size": cfg.INPUT.MAX_SIZE_TRAIN,
+    }
+
+
+def accuracy(benchmark: str, metrics: dict[str, dict[str, float]]) -> Any:
+    if benchmark == "resnet":
+        return metrics[CLASSIFICATION]["top1"]
+    if benchmark == "retinanet":
+        return metrics["bbox"]["AP"]
+    return {"BBOX": metrics["bbox"]["AP"], "SEGM": metrics["segm"]["AP"]}
 
 
 class MLPerfRun(Hook):
     """Make it before the model, and call `start` before any data is read."""
 
     def __init__(self, cfg: Config) -> None:
-        self.benchmark = mlperf_log.benchmark_of(cfg)
+        self.benchmark = benchmark_of(cfg)
         if self.benchmark == "maskrcnn" and not describe(cfg).masks:
             raise InputError("MLPerf has no benchmark of this model. Set MLPERF.LOG False.")
         if not (cfg.PER_EPOCH_EVAL and cfg.OUTPUT_DIR) or cfg.SOLVER.TEST_PERIOD:
@@ -33,8 +126,8 @@ class MLPerfRun(Hook):
             logger.warning(
                 "MLPerf's rules want MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN %d or %d", *allowed
             )
-        self.log, self._running = mlperf_log.MLPerfLog(cfg.OUTPUT_DIR), False
-        self._state(mlperf_log.submission(cfg))
+        self.log, self._running = MLPerfLog(cfg.OUTPUT_DIR), False
+        self._state(submission(cfg))
         self.log.event("init_start")
 
     def _state(self, values: dict[str, Any]) -> None:
@@ -52,7 +145,7 @@ class MLPerfRun(Hook):
 
     def describe(self, cfg: Config, loader: Any, test_loader: Any) -> None:
         self.epoch = loader.iters_per_epoch
-        self._state(mlperf_log.hyperparameters(cfg, self.epoch))
+        self._state(hyperparameters(cfg, self.epoch))
         self._state(
             {"train_samples": len(loader.dataset), "eval_samples": len(test_loader.dataset)}
         )
@@ -80,7 +173,7 @@ class MLPerfRun(Hook):
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
         if self._running:
             epoch = self._epoch_of(evaluation.iteration)
-            value = mlperf_log.accuracy(self.benchmark, next(iter(evaluation.results.values())))
+            value = accuracy(self.benchmark, next(iter(evaluation.results.values())))
             self.log.event("eval_accuracy", value, epoch_num=epoch)
             self.log.event("eval_stop", epoch_num=epoch)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.matching import match_boxes
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.targets import Targets
 
 

@@ -1,21 +1,81 @@
-"""The original's layer factories, for users' own components.
+"""Initialised convolutions and linear layers, with the norm that a config asks for.
 
-Their signatures have no config. Group norm follows the config of the model that is being built,
-and outside any builder the global one, as in the original.
+The original's factories, for users' own components, take no config. Their group norm follows the
+config of the model that is being built, and outside any builder the global one, as in the original.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config, cfg
+from maskrcnn_benchmark.layers.convolution import ConvSequence
 from maskrcnn_benchmark.layers.norm import Norm
-from maskrcnn_benchmark.modeling import blocks
+
+Init = Callable[[Tensor], Any]
+Layer = TypeVar("Layer", nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
+
+fan_in_uniform: Init = partial(nn.init.kaiming_uniform_, a=1)
+fan_out_normal: Init = partial(nn.init.kaiming_normal_, mode="fan_out", nonlinearity="relu")
+small_normal: Init = partial(nn.init.normal_, std=0.01)
 
 _BUILDING: ContextVar[Config] = ContextVar("building")
+
+
+def initialised(layer: Layer, init: Init) -> Layer:
+    init(layer.weight)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def make_norm(cfg: Config, kind: str) -> Norm:
+    group = cfg.MODEL.GROUP_NORM
+    groups = group.NUM_GROUPS, group.DIM_PER_GP, group.EPSILON
+    return Norm(kind, cfg.MODEL.FROZEN_BN_EPS, *groups, on_cpu=cfg.MODEL.DEVICE.startswith("cpu"))
+
+
+def section_norm(cfg: Config, section: str) -> Norm | None:
+    """What `NORM` and `USE_GN` of `cfg.MODEL[section]` ask for."""
+    options = cfg.MODEL[section]
+    kind = options.NORM or ("GN" if options.get("USE_GN") else "")
+    return make_norm(cfg, kind) if kind else None
+
+
+def conv_layers(
+    in_channels: int,
+    out_channels: int,
+    kernel_size: int,
+    stride: int = 1,
+    dilation: int = 1,
+    *,
+    init: Init,
+    norm: Norm | None = None,
+    relu: bool = False,
+) -> list[nn.Module]:
+    """A size-preserving convolution, then its norm and ReLU. A norm replaces the bias."""
+    padding = dilation * (kernel_size - 1) // 2
+    conv = nn.Conv2d(
+        in_channels, out_channels, kernel_size, stride, padding, dilation, bias=norm is None
+    )
+    layers = [initialised(conv, init), norm and norm(out_channels), relu and nn.ReLU(inplace=True)]
+    return [layer for layer in layers if isinstance(layer, nn.Module)]
+
+
+def conv_unit(*args: Any, **kwargs: Any) -> nn.Module:
+    """`conv_layers` as one module. A lone convolution stays bare, as state dicts expect."""
+    layers = conv_layers(*args, **kwargs)
+    return layers[0] if len(layers) == 1 else ConvSequence(*layers)
+
+
+def linear_unit(in_features: int, out_features: int, norm: Norm | None = None) -> nn.Module:
+    layer = initialised(nn.Linear(in_features, out_features, bias=norm is None), fan_in_uniform)
+    return layer if norm is None else nn.Sequential(layer, norm(out_features))
 
 
 @contextmanager
@@ -29,12 +89,12 @@ def building(config: Config) -> Iterator[None]:
 
 
 def _norm(use_gn: bool) -> Norm | None:
-    return blocks.make_norm(_BUILDING.get(cfg), "GN") if use_gn else None
+    return make_norm(_BUILDING.get(cfg), "GN") if use_gn else None
 
 
 def group_norm(out_channels: int, affine: bool = True, divisor: int = 1) -> nn.GroupNorm:
     """`divisor` divides the channels, and the config's number or size of groups."""
-    norm, channels = blocks.make_norm(_BUILDING.get(cfg), "GN"), out_channels // divisor
+    norm, channels = make_norm(_BUILDING.get(cfg), "GN"), out_channels // divisor
     size = norm.channels_per_group // divisor
     norm = replace(norm, groups=norm.groups // divisor, channels_per_group=size)
     return nn.GroupNorm(norm.group_count(channels), channels, norm.group_eps, affine)
@@ -49,13 +109,13 @@ def make_conv3x3(
     use_relu: bool = False,
     kaiming_init: bool = True,
 ) -> nn.Module:
-    init = blocks.fan_out_normal if kaiming_init else blocks.small_normal
+    init = fan_out_normal if kaiming_init else small_normal
     shape = in_channels, out_channels, 3, stride, dilation
-    return _joined(blocks.conv_layers(*shape, init=init, norm=_norm(use_gn), relu=use_relu))
+    return _joined(conv_layers(*shape, init=init, norm=_norm(use_gn), relu=use_relu))
 
 
 def make_fc(dim_in: int, hidden_dim: int, use_gn: bool = False) -> nn.Module:
-    return blocks.linear_unit(dim_in, hidden_dim, _norm(use_gn))
+    return linear_unit(dim_in, hidden_dim, _norm(use_gn))
 
 
 def conv_with_kaiming_uniform(
@@ -67,8 +127,7 @@ def conv_with_kaiming_uniform(
         in_channels: int, out_channels: int, kernel_size: int, stride: int = 1, dilation: int = 1
     ) -> nn.Module:
         shape = in_channels, out_channels, kernel_size, stride, dilation
-        init = blocks.fan_in_uniform
-        return _joined(blocks.conv_layers(*shape, init=init, norm=_norm(use_gn), relu=use_relu))
+        return _joined(conv_layers(*shape, init=fan_in_uniform, norm=_norm(use_gn), relu=use_relu))
 
     return make_conv
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.layers.pyramid import pool
-from maskrcnn_benchmark.layers.roi_pooling import Size, as_pair
+from maskrcnn_benchmark.layers.pyramid_pooling import pool
+from maskrcnn_benchmark.layers.standard import Size, as_pair
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois, box_sides
 from maskrcnn_benchmark.utils.fast_path import FastPath

@@ -1,17 +1,24 @@
-"""Draw boxes, masks, keypoints and labels on an image."""
+"""Draw boxes, masks, keypoints and labels on an image, in a font that has the labels' letters."""
 
 import colorsys
+import logging
+import os
+import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
-from maskrcnn_benchmark.reporting.fonts import legible, load_font
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import paste_window
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.masker import paste_window
+
+logger = logging.getLogger(__name__)
 
 Picture = NDArray[np.uint8]
 Colour = tuple[int, ...]
@@ -19,6 +26,14 @@ Rectangle = tuple[int, int, int, int]
 
 _MASK_OPACITY = 0.4
 _WHITE, _BLACK = (255, 255, 255), (16, 16, 16)
+
+# Pillow's own font has little beyond ASCII. It looks for these in the system's font folders.
+_INSTALLED = (
+    *("DejaVuSans.ttf", "NotoSans-Regular.ttf", "NotoSansCJK-Regular.ttc", "wqy-microhei.ttc"),
+    *("NotoSansDevanagari-Regular.ttf", "NotoSansThai-Regular.ttf", "FreeSans.ttf"),
+    *("Arial Unicode.ttf", "arial.ttf", "msyh.ttc", "malgun.ttf", "Nirmala.ttf"),
+)
+_NO_CHARACTER = "\U0010ffff"
 
 
 def draw_detections(
@@ -157,3 +172,46 @@ def _overlap(first: Rectangle, second: Rectangle) -> int:
     width = min(first[2], second[2]) - max(first[0], second[0])
     height = min(first[3], second[3]) - max(first[1], second[1])
     return max(width, 0) * max(height, 0)
+
+
+@lru_cache(4096)
+def legible(name: str, stand_in: str) -> tuple[str, str | None]:
+    """The text to draw for `name`, and its font's file; None is Pillow's own font.
+
+    If no font has its letters, the text is `name` without accents, or else `stand_in`.
+    """
+    text = " ".join(unicodedata.normalize("NFC", name).split())
+    for file, font in _candidates():
+        if _covers(font, text):
+            return text, file
+    plain = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
+    plain = plain if plain.isascii() else stand_in
+    logger.warning(
+        "No font was found for the class %r, so pictures call it %r. "
+        "Set MASKRCNN_FONT to a font file that has its letters.",
+        *(name, plain),
+    )
+    return plain, None
+
+
+@lru_cache(64)
+def load_font(file: str | None, size: int) -> Any:
+    return ImageFont.truetype(file, size) if file else ImageFont.load_default(size)
+
+
+def _candidates() -> Iterator[tuple[str | None, Any]]:
+    if chosen := os.environ.get("MASKRCNN_FONT"):
+        try:
+            yield chosen, load_font(chosen, 16)
+        except OSError:
+            raise InputError(f"MASKRCNN_FONT is {chosen}, which is not a font file.") from None
+    yield None, load_font(None, 16)
+    for file in _INSTALLED:
+        with suppress(OSError):
+            yield file, load_font(file, 16)
+
+
+def _covers(font: Any, text: str) -> bool:
+    """Whether the font has these characters. It draws all that it lacks as the same sign."""
+    missing = bytes(font.getmask(_NO_CHARACTER))
+    return all(bytes(font.getmask(letter)) != missing for letter in set(text) - {" "})

@@ -1,34 +1,40 @@
-"""Gather a run folder's files, and its data if that is still there, into `report.html`."""
+"""Gather a run folder's files, and its data if that is still there, into `report.html`.
+
+The page needs no script, no other file and no network.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import msgspec
 import numpy as np
 
+from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, default_config
 from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
-from maskrcnn_benchmark.data.checks.overview import check_data
+from maskrcnn_benchmark.data.checks.overview import DataCheck, check_data
 from maskrcnn_benchmark.data.checks.validation import Budget
 from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.results import Metrics
+from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
 from maskrcnn_benchmark.modeling.detector import describe
-from maskrcnn_benchmark.reporting.history import History
-from maskrcnn_benchmark.reporting.page import Page, ScoredSet
+from maskrcnn_benchmark.reporting import charts
+from maskrcnn_benchmark.reporting.history import History, read_summary
 from maskrcnn_benchmark.reporting.pictures import data_uri, sample_picture
-from maskrcnn_benchmark.reporting.review import review
-from maskrcnn_benchmark.reporting.summary import read_summary
-from maskrcnn_benchmark.structures.image_batch import InputFormat
+from maskrcnn_benchmark.reporting.review import Review, review
+from maskrcnn_benchmark.structures.image_list import InputFormat
+from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.weights.trained import stored_config
 
 logger = logging.getLogger("maskrcnn_benchmark")
@@ -36,6 +42,72 @@ logger = logging.getLogger("maskrcnn_benchmark")
 _CHECK_BUDGET = Budget(500, 30e6)
 _RECORDS = "metrics.jsonl", "summary.json"
 _SAMPLES = 8
+
+
+@dataclass
+class ScoredSet:
+    name: str
+    metrics: Metrics
+    origin: str
+    """Which weights were scored."""
+    review: Review | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def headline(self) -> Metrics:
+        return {
+            task: {name: value for name, value in values.items() if not name.startswith(PER_CLASS)}
+            for task, values in self.metrics.items()
+        }
+
+    def by_class(self) -> dict[str, dict[str, float]]:
+        """Class -> task -> AP, the weakest class first."""
+        classes: dict[str, dict[str, float]] = {}
+        for task, values in self.metrics.items():
+            for name, value in values.items():
+                if name.startswith(PER_CLASS) and value is not None:
+                    classes.setdefault(name.removeprefix(PER_CLASS), {})[task] = value
+        return dict(sorted(classes.items(), key=lambda item: list(item[1].values())[-1]))
+
+
+@dataclass
+class Page:
+    """The content of the report. Empty parts are left out."""
+
+    title: str
+    summary: dict[str, Any] = field(default_factory=dict)
+    steps: int = 0
+    curves: list[charts.Chart] = field(default_factory=list)
+    sets: list[ScoredSet] = field(default_factory=list)
+    samples: list[tuple[str, str]] = field(default_factory=list)
+    """The file name and data URI of each sample picture."""
+    check: DataCheck | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """Notes on which parts are missing, and why."""
+
+    def write(self, path: Path) -> None:
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters.update(score=_score, duration=_duration, number="{:,}".format)
+        template = environment.get_template("report.html")
+        text = template.render(page=self, frame=charts, version=__version__)
+        with atomic_write(path) as file:
+            file.write(text.encode(errors="replace"))  # A file's name need not be Unicode.
+
+
+def _score(value: float | None) -> str:
+    return "\N{EN DASH}" if value is None or value < 0 else f"{value:.3f}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 class _Summary(msgspec.Struct):
@@ -68,7 +140,9 @@ def write_report(folder: str | Path, overrides: Sequence[Any] = ()) -> Path:
     if not page.sets:
         page.notes.append("This run has not been evaluated, so there are no scores.")
     with _optional("Everything about the data is", page.notes):
-        cfg = _saved_config(folder / "config.yml", overrides)
+        if not (saved := folder / "config.yml").is_file():
+            raise InputError(f"There is no {saved}.")
+        cfg = stored_config({s.key: s.written for s in read_settings(saved)}, overrides)
         defaults = flatten(default_config())
         page.settings = {k: v for k, v in sorted(flatten(cfg).items()) if v != defaults.get(k)}
         if not describe(cfg).classifies:
@@ -105,12 +179,6 @@ def _summary(folder: Path, last_step: int) -> dict[str, Any]:
     # A run that went back to its best step has later rows too, but wrote them before the summary.
     rows, summarised = ((folder / name).stat().st_mtime for name in _RECORDS)
     return {} if rows > summarised else summary
-
-
-def _saved_config(path: Path, overrides: Sequence[Any]) -> Config:
-    if not path.is_file():
-        raise InputError(f"There is no {path}.")
-    return stored_config({s.key: s.written for s in read_settings(path)}, overrides)
 
 
 def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> list[ScoredSet]:

@@ -1,5 +1,6 @@
 """`BoxList`: the N boxes of one image, with fields that hold one entry a box."""
 
+import enum
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -8,14 +9,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskrcnn_benchmark.structures.pixels import (
-    FLIP_LEFT_RIGHT,
-    FLIP_TOP_BOTTOM,
-    Pixels,
-    flipped_axis,
-)
+FLIP_LEFT_RIGHT = 0
+FLIP_TOP_BOTTOM = 1
 
-__all__ = ["FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "BoxList", "ContinuousBoxList", "boxlist_type"]
+
+class Pixels(enum.Enum):
+    """The value of `MODEL.BOX_CONVENTION`. Every `+ 1` in the project comes from here."""
+
+    INCLUSIVE = "inclusive"
+    """Corners are pixel indices: a box from 0 to 9 is ten wide. The original's convention."""
+
+    CONTINUOUS = "continuous"
+    """Corners are positions: a box from 0 to 10 is ten wide."""
+
+    @property
+    def extent(self) -> float:
+        """What to add to `x2 - x1` to get a width, and to take from `W` to get the last x."""
+        return 1.0 if self is Pixels.INCLUSIVE else 0.0
+
+
+def flipped_axis(method: int) -> int:
+    """The coordinate that `method` mirrors: 0 for x, 1 for y."""
+    if method not in (FLIP_LEFT_RIGHT, FLIP_TOP_BOTTOM):
+        raise NotImplementedError(
+            f"Transposing takes FLIP_LEFT_RIGHT (0) or FLIP_TOP_BOTTOM (1), not {method!r}."
+        )
+    return int(method)
 
 
 class BoxList:
@@ -177,3 +196,10 @@ def _follow(field: Any, operation: str, *args: Any, **kwargs: Any) -> Any:
     if isinstance(field, Tensor | np.ndarray) or not hasattr(field, operation):
         return field
     return getattr(field, operation)(*args, **kwargs)
+
+
+def selected_rows(item: Any, count: int) -> list[int]:
+    """The rows, out of `count`, named by an integer, a slice, indices or a boolean mask."""
+    if isinstance(item, torch.Tensor):
+        item = (item.bool() if item.dtype == torch.uint8 else item).cpu()
+    return torch.arange(count)[item].reshape(-1).tolist()

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from maskrcnn_benchmark.structures.bounding_box import BoxList, boxlist_type
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
 
 
 def take(values: Tensor, slots: Tensor) -> Tensor:
@@ -30,10 +29,6 @@ def clip_boxes(boxes: Tensor, sizes: Tensor, pixels: Pixels) -> Tensor:
 def box_sides(boxes: Tensor, pixels: Pixels) -> Tensor:
     """Widths and heights [..., 2]."""
     return boxes[..., 2:] - boxes[..., :2] + pixels.extent
-
-
-def _sizes(boxlists: Sequence[BoxList]) -> Tensor:
-    return boxlists[0].bbox.new_tensor([[float(b.size[1]), float(b.size[0])] for b in boxlists])
 
 
 @dataclass(eq=False)
@@ -54,7 +49,8 @@ class BoxBatch(Sequence[BoxList]):
         boxes = [boxlist.convert("xyxy").bbox for boxlist in boxlists]
         valid = [torch.ones_like(image[:, 0], dtype=torch.bool) for image in boxes]
         padded = pad_sequence(boxes, batch_first=True), pad_sequence(valid, batch_first=True)
-        return BoxBatch(*padded, {}, _sizes(boxlists), boxlists[0].pixels)
+        sizes = boxes[0].new_tensor([[float(b.size[1]), float(b.size[0])] for b in boxlists])
+        return BoxBatch(*padded, {}, sizes, boxlists[0].pixels)
 
     def take(self, slots: Tensor) -> "BoxBatch":
         fields = {name: take(values, slots) for name, values in self.fields.items()}
@@ -69,7 +65,8 @@ class BoxBatch(Sequence[BoxList]):
     def flatten(self) -> "Rois":
         count, slots = self.valid.shape
         position = torch.arange(count * slots, device=self.valid.device)
-        images, ranks = position // torch.sym_max(slots, 1), position % torch.sym_max(slots, 1)
+        per_image: Any = torch.sym_max(slots, 1)
+        images, ranks = position // per_image, position % per_image
         fields = {name: values.flatten(0, 1) for name, values in self.fields.items()}
         boxes, valid = self.boxes.flatten(0, 1), self.valid.flatten()
         return Rois(boxes, valid, images, ranks, fields, self.sizes, self.pixels)

@@ -1,8 +1,13 @@
-"""Images of different sizes, padded into one tensor."""
+"""Images of different sizes, padded into one tensor.
+
+The loader sends them as bytes, which are normalised where the model runs.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -43,3 +48,97 @@ def to_image_list(
     for row, image in enumerate(tensors):
         batch[row, :, : image.shape[1], : image.shape[2]] = image
     return ImageList(batch, sizes)
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """What a network's input is: BGR in 0..255 or RGB in 0..1, less `mean`, over `std`."""
+
+    bgr255: bool
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @staticmethod
+    def of(options: Any) -> "InputFormat":
+        """From a config's INPUT section."""
+        return InputFormat(options.TO_BGR255, tuple(options.PIXEL_MEAN), tuple(options.PIXEL_STD))
+
+    def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        """The map from bytes to input, in the input's channel order."""
+        mean, std = (torch.tensor(values, dtype=torch.float64) for values in (self.mean, self.std))
+        return ((1 if self.bgr255 else 1 / 255) / std).float(), (-mean / std).float()
+
+
+def rescale(pixels: Tensor, sizes: Tensor, scale: Tensor, shift: Tensor, flip: bool) -> Tensor:
+    """From `pixels` [N, H, W, C] to channels-last [N, C, H, W], zero beyond `sizes` [N, 2]."""
+    _, height, width, channels = pixels.shape
+    rows = torch.arange(height, device=pixels.device)[:, None] < sizes[:, 0, None, None]
+    columns = torch.arange(width, device=pixels.device)[:, None] < sizes[:, 1, None, None]
+    # Whole rows at a time: an innermost axis of three would defeat vector instructions.
+    scale, shift = ((values * columns).flatten(1)[:, None] for values in (scale, shift))
+    if flip:
+        pixels = pixels.flip(3) if channels == 3 else pixels[..., [2, 1, 0, *range(3, channels)]]
+    values = pixels.flatten(2)
+    result = (values.to(scale.dtype) * scale).add_(shift).mul_(rows)
+    return result.unflatten(2, (width, channels)).permute(0, 3, 1, 2)
+
+
+class ImageBatch(ImageList):
+    """RGB `pixels` [N, H, W, 3] in uint8, with heights and widths in `sizes` [N, 2].
+
+    Bytes beyond an image's size mean nothing. `tensors` is computed only if someone asks for it,
+    and from then on is what the model reads.
+    """
+
+    def __init__(
+        self,
+        pixels: Tensor,
+        sizes: Tensor,
+        image_sizes: Sequence[Sequence[int]],
+        input_format: InputFormat,
+    ) -> None:
+        self.pixels, self.sizes, self.image_sizes = pixels, sizes, image_sizes
+        self.input_format = input_format
+        self.normalised: Tensor | None = None
+
+    @property
+    def tensors(self) -> Tensor:
+        if self.normalised is None:
+            scale, shift = (v.to(self.pixels.device) for v in self.input_format.scale_and_shift())
+            flip = self.input_format.bgr255
+            self.normalised = rescale(self.pixels, self.sizes, scale, shift, flip).contiguous()
+        return self.normalised
+
+    @tensors.setter
+    def tensors(self, value: Tensor) -> None:
+        self.normalised = value
+
+    def to(self, *args: Any, **kwargs: Any) -> ImageList:
+        sizes = self.sizes.to(*args, **kwargs)
+        if self.normalised is not None or sizes.dtype != self.sizes.dtype:
+            return super().to(*args, **kwargs)
+        pixels = self.pixels.to(sizes.device, non_blocking=kwargs.get("non_blocking", False))
+        return ImageBatch(pixels, sizes, self.image_sizes, self.input_format)
+
+
+def sizes_of(images: ImageList) -> Tensor:
+    """Heights and widths [N, 2], on the images' device."""
+    if isinstance(images, ImageBatch) and images.normalised is None:
+        return images.sizes
+    sizes = [[int(side) for side in size] for size in images.image_sizes]
+    return torch.tensor(sizes, dtype=torch.float32, device=images.tensors.device)
+
+
+def padded_size(images: ImageList) -> tuple[int, int]:
+    """The batch's height and width."""
+    if isinstance(images, ImageBatch) and images.normalised is None:
+        return images.pixels.shape[1], images.pixels.shape[2]
+    return images.tensors.shape[2], images.tensors.shape[3]
+
+
+def slice_images(images: ImageList, rows: slice) -> ImageList:
+    if isinstance(images, ImageBatch) and images.normalised is None:
+        return ImageBatch(
+            images.pixels[rows], images.sizes[rows], images.image_sizes[rows], images.input_format
+        )
+    return ImageList(images.tensors[rows], images.image_sizes[rows])

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from maskrcnn_benchmark.structures.indexing import selected_rows
-from maskrcnn_benchmark.structures.pixels import (
+from maskrcnn_benchmark.structures.bounding_box import (
     FLIP_LEFT_RIGHT,
     FLIP_TOP_BOTTOM,
     Pixels,
     flipped_axis,
+    selected_rows,
 )
 
 __all__ = ["FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "Keypoints", "PersonKeypoints"]

@@ -38,19 +38,11 @@ def all_gather(data: T) -> list[T]:
     return gathered
 
 
-def gather(obj: T) -> list[T] | None:
-    """Every rank's picklable `obj`, in rank order, on rank 0. The other ranks get None."""
-    gathered = [obj] * get_world_size() if is_main_process() else None
-    if get_world_size() > 1:
-        dist.gather_object(obj, gathered, dst=0)
-    return gathered
-
-
-def broadcast(obj: T) -> T:
+def broadcast(obj: T, group: Any = None) -> T:
     """Rank 0's picklable `obj`, on every rank."""
     holder = [obj]
     if get_world_size() > 1:
-        dist.broadcast_object_list(holder, src=0)
+        dist.broadcast_object_list(holder, src=0, group=group)
     return holder[0]
 
 

@@ -10,21 +10,16 @@ import torch
 from maskrcnn_benchmark.errors import InputError
 
 
-def has_native_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(
-        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    )
-
-
 def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
-    """The meaning of DTYPE on `device`."""
+    """The meaning of DTYPE on `device`: for "auto", the best precision that runs natively."""
     if name != "auto":
         return getattr(torch, name)
-    if has_native_bfloat16(device):
+    if device.type != "cuda":
+        is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return torch.bfloat16 if device.type == "cpu" and is_native else torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
-    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    has_tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
     return torch.float16 if has_tensor_cores else torch.float32
 
 

@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
+from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote, urlsplit
 from urllib.request import Request, urlopen
@@ -15,6 +16,8 @@ from filelock import FileLock
 from maskrcnn_benchmark.errors import DownloadError, InputError
 
 Progress = Callable[[int, int | None], None]
+Track = Callable[..., Iterable[Any]]
+"""Yields the items of a long step and shows their progress, given a description and any total."""
 Check = Callable[[Path], None]
 
 _CHUNK = 1 << 20

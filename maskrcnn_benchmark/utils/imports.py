@@ -1,9 +1,11 @@
-"""Import Python files by path."""
+"""Import Python files by path, and dependencies that are installed only on request."""
 
+import importlib
 import importlib.util
 import os
 import sys
 from types import ModuleType
+from typing import Any
 
 from maskrcnn_benchmark.errors import InputError
 
@@ -28,3 +30,12 @@ def import_file(
     if make_importable:
         sys.modules[module_name] = module
     return module
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'This needs {error.name}. Install it with: pip install "maskrcnn-benchmark[{extra}]"'
+        ) from error

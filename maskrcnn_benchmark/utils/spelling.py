@@ -1,7 +1,10 @@
-"""Suggestions for mistyped names."""
+"""Match what a user typed to known names: layers by pattern, and suggestions for mistakes."""
 
 import difflib
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from maskrcnn_benchmark.errors import InputError
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -15,3 +18,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
     misplaced = [candidate for candidate in by_lower if f".{candidate}".endswith(ending)]
     near = difflib.get_close_matches(name, misplaced or by_lower, cutoff=0 if misplaced else 0.6)
     return f" Did you mean {' or '.join(by_lower[match] for match in near)}?" if near else ""
+
+
+def select(names: Iterable[str], patterns: Iterable[str], key: str) -> set[str]:
+    """The dotted `names` in which a glob pattern matches whole parts. Each pattern must match."""
+    names, chosen = list(names), set()
+    for pattern in patterns:
+        found = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
+        if not found:
+            layers = {".".join(name.split(".")[:depth]) for name in names for depth in (1, 2, 3)}
+            raise InputError(f"{key} has {pattern!r}, which is no layer.{suggest(pattern, layers)}")
+        chosen |= found
+    return chosen

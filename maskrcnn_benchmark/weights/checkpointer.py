@@ -15,7 +15,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.fast_path import FastPath
 from maskrcnn_benchmark.utils.files import atomic_write
-from maskrcnn_benchmark.utils.patterns import select
+from maskrcnn_benchmark.utils.spelling import select
 from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.class_rows import SavedRows
 from maskrcnn_benchmark.weights.matching import Report, layers, load_tensors

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from maskrcnn_benchmark.config import Config, default_config
-from maskrcnn_benchmark.config.catalog import load_catalog
+from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.weights.downloads import read_url
 from maskrcnn_benchmark.weights.importers.detectron import catalog_conventions

@@ -1,7 +1,7 @@
 import pytest
 
 from maskrcnn_benchmark.config import default_config, load_config, paths_catalog
-from maskrcnn_benchmark.config.catalog import load_catalog
+from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.errors import InputError
 
 

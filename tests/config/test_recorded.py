@@ -12,7 +12,7 @@ from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.files import find_config, read_settings
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.config.values import convert
-from maskrcnn_benchmark.utils.resources import resource_dir
+from maskrcnn_benchmark.utils.files import resource_dir
 
 SHIPPED = sorted(resource_dir("configs").rglob("*.yaml"))
 

@@ -15,8 +15,7 @@ from maskrcnn_benchmark.data import datasets, make_data_loader
 from maskrcnn_benchmark.data.catalog import DATASETS
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.image_batch import ImageBatch
-from maskrcnn_benchmark.structures.image_list import to_image_list
+from maskrcnn_benchmark.structures.image_list import ImageBatch, to_image_list
 from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
 from maskrcnn_benchmark.utils import comm
 

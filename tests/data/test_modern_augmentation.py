@@ -11,9 +11,9 @@ from maskrcnn_benchmark.data.loading.copy_paste import paste
 from maskrcnn_benchmark.data.loading.order import TrainingOrder, repeat_factors
 from maskrcnn_benchmark.data.loading.views import Augmentation
 from maskrcnn_benchmark.data.transforms.transforms import RandomView
-from maskrcnn_benchmark.structures.objects import Objects, Outlines
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
+from maskrcnn_benchmark.structures.targets import Objects, Outlines
 
 
 def scene(rng, size, first_label, pixels):

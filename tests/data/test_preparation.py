@@ -11,8 +11,8 @@ from PIL import Image
 from tiny import THIN, words
 
 from maskrcnn_benchmark.data.formats.coco import read_coco
-from maskrcnn_benchmark.data.preparation.openimages import LABELS, prepare_split
-from maskrcnn_benchmark.data.preparation.openimages_csv import read_names
+from maskrcnn_benchmark.data.preparation.openimages import LABELS, prepare_split, read_names
+from maskrcnn_benchmark.reporting.console import progress
 
 A, B, C = "a" * 16, "b" * 16, "c" * 16
 HEADER = "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\n"
@@ -143,7 +143,9 @@ def test_rows_are_not_held_in_memory(tmp_path):
     for rows in (1000, 20_000):
         (tmp_path / "boxes.csv").write_text(HEADER + f"{A},/m/0,0,1,0,1,0\n" * rows)
         tracemalloc.start()
-        counts = prepare_split(tmp_path / "boxes.csv", tmp_path, ["Cat"], {"/m/0": 0})
+        counts = prepare_split(
+            tmp_path / "boxes.csv", tmp_path, ["Cat"], {"/m/0": 0}, None, 16, progress
+        )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert counts == (1, rows)

@@ -17,7 +17,7 @@ from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import DownloadError
-from maskrcnn_benchmark.modeling.box_loss import generalised_iou
+from maskrcnn_benchmark.modeling.box_coder import generalised_iou
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 

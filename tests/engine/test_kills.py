@@ -5,7 +5,7 @@ import pytest
 import torch.distributed as dist
 from commands import python
 
-from maskrcnn_benchmark.engine.distributed.ranks import fresh_keys
+from maskrcnn_benchmark.engine.distributed import fresh_keys
 from maskrcnn_benchmark.errors import TrainingError
 
 

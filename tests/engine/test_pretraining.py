@@ -21,7 +21,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import top_accuracies
 from maskrcnn_benchmark.modeling.backbone.speedy import Whitening
 from maskrcnn_benchmark.modeling.detector import build_detection_model
-from maskrcnn_benchmark.reporting.summary import read_summary
+from maskrcnn_benchmark.reporting.history import read_summary
 
 SPEEDY = {"SEED": 0, "MODEL.DEVICE": "cpu", "DTYPE": "float32", "MODEL.SPEEDY.WIDTHS": (8, 8, 16)}
 SPEEDY |= {"SOLVER.IMS_PER_BATCH": 12, "SOLVER.MAX_ITER": 30, "SOLVER.BASE_LR": 0.02}

@@ -8,7 +8,7 @@ from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import InputError, TrainingError
-from maskrcnn_benchmark.reporting.summary import read_summary
+from maskrcnn_benchmark.reporting.history import read_summary
 
 CONFIG = "e2e_mask_rcnn_R_18_FPN_1x"
 LOG_LINE = re.compile(

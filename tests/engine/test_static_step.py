@@ -8,14 +8,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from maskrcnn_benchmark.data import make_data_loader
-from maskrcnn_benchmark.engine.distributed.ranks import parallelise
+from maskrcnn_benchmark.engine.distributed import parallelise
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
-from maskrcnn_benchmark.engine.steps.static import StaticStep
+from maskrcnn_benchmark.engine.steps.static import Ladder, StaticBatch, StaticStep, static_shapes
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.modeling.detector import build_detection_model
-from maskrcnn_benchmark.reporting.summary import read_summary
+from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
-from maskrcnn_benchmark.structures.static_batch import Ladder, StaticBatch, static_shapes
 from maskrcnn_benchmark.utils.seeds import seed_everything
 
 MASK, RETINA = "e2e_mask_rcnn_R_18_FPN_1x", "retinanet/retinanet_R-50-FPN_1x"

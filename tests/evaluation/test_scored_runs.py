@@ -13,7 +13,7 @@ from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.modeling.detector import build_detection_model
-from maskrcnn_benchmark.reporting.summary import read_summary
+from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 
 CATALOG = """

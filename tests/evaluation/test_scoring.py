@@ -14,9 +14,9 @@ from maskrcnn_benchmark.data.datasets.evaluation import evaluate
 from maskrcnn_benchmark.evaluation.detections import Detections, to_detections
 from maskrcnn_benchmark.evaluation.results import COCOResults, check_expected_results
 from maskrcnn_benchmark.evaluation.scoring import score
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.masker import Masker
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 
 scorers = pytest.mark.parametrize("scorer", ["hotcoco", "pycocotools"])

@@ -16,15 +16,13 @@ from torch import nn
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.checking import check, textured, unmatched
-from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of
-from maskrcnn_benchmark.export.resizing import resizing_graph
+from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of, resizing_graph
 from maskrcnn_benchmark.export.runtime import ExportedModel, Session
 from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, build_detection_model
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.storage import read_checkpoint
 

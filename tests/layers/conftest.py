@@ -10,9 +10,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from maskrcnn_benchmark.layers.native import Kernel, fallback_causes
-from maskrcnn_benchmark.layers.native.launch import pack
-from maskrcnn_benchmark.utils.resources import resource_dir
+from maskrcnn_benchmark.layers.native import Kernel, fallback_causes, pack
+from maskrcnn_benchmark.utils.files import resource_dir
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 LAUNCHING_MODULES = ("focal_loss", "mask_targets", "matching", "nms", "pyramid_pooling")

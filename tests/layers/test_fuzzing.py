@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES
-from maskrcnn_benchmark.utils.resources import resource_dir
+from maskrcnn_benchmark.utils.files import resource_dir
 
 CASES = os.environ.get("MASKRCNN_FUZZ_CASES", "2000")
 FLAGS = ["-std=c++17", "-O0", "-g1", "-ffp-contract=off", "-D_GLIBCXX_ASSERTIONS"]

@@ -7,9 +7,9 @@ import torch
 
 from maskrcnn_benchmark.layers import mask_encoding
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
-from maskrcnn_benchmark.layers.native.examples import random_boxes
+from maskrcnn_benchmark.layers.native import random_boxes
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.masker import Masker
 
 
 @pytest.fixture(autouse=True, params=["native", "twin"])

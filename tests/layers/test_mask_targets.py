@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from maskrcnn_benchmark.layers.mask_targets import mask_targets
-from maskrcnn_benchmark.layers.native.examples import random_boxes
+from maskrcnn_benchmark.layers.native import random_boxes
 
 HEIGHT, WIDTH = 48, 64
 UNMOVED = [WIDTH, HEIGHT, 1, 0, 1, 0]

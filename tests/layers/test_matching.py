@@ -5,7 +5,7 @@ import torch
 import torchvision
 
 from maskrcnn_benchmark.layers.matching import BACKGROUND, IGNORED, match_boxes
-from maskrcnn_benchmark.layers.native.examples import random_boxes
+from maskrcnn_benchmark.layers.native import random_boxes
 
 
 def match_by_table(candidates, truth, low, high, rescue, extent):

@@ -7,16 +7,16 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from maskrcnn_benchmark.layers import focal_loss, mask_targets, matching, nms, pyramid_pooling
-from maskrcnn_benchmark.layers.native import (
-    Kernel,
-    cpu,
-    cuda,
-    fallback_causes,
-    launch,
-    operator_status,
+from maskrcnn_benchmark.layers import (
+    focal_loss,
+    mask_targets,
+    matching,
+    native,
+    nms,
+    pyramid_pooling,
 )
-from maskrcnn_benchmark.utils.resources import resource_dir
+from maskrcnn_benchmark.layers.native import Kernel, fallback_causes, launch, operator_status
+from maskrcnn_benchmark.utils.files import resource_dir
 
 CPU = torch.device("cpu")
 KERNELS = {kernel.name: kernel for kernel in Kernel.all if kernel.example}
@@ -33,6 +33,8 @@ def test_kernel_equals_its_twin(backend, name):
 @pytest.mark.parametrize("source", SOURCES)
 def test_cuda_source_compiles(source, architecture, tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings.nvrtc", reason="this build of torch brings no NVRTC")
+    from maskrcnn_benchmark.layers import cuda
+
     monkeypatch.setenv("MASKRCNN_CACHE", str(tmp_path))
     code = cuda.compile_source(source, architecture)
     assert code.startswith(b"\x7fELF")
@@ -57,7 +59,8 @@ def test_cuda_source_compiles(source, architecture, tmp_path, monkeypatch):
     ids=["nms", "matching", "mask_targets", "roi_align", "focal_loss"],
 )
 def test_opcheck(device, generator, operator, name, differentiable):
-    example = KERNELS[name].example(generator)
+    grouped = KERNELS[name].example(generator)
+    example = [part for item in grouped for part in (item if isinstance(item, tuple) else [item])]
     first, *rest = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), example)
     first = tree_map_only(torch.Tensor, lambda x: x.requires_grad_(differentiable), first)
     assert set(torch.library.opcheck(operator, (first, *rest)).values()) == {"SUCCESS"}
@@ -102,7 +105,7 @@ def test_a_missing_library_is_announced_once(warnings, monkeypatch):
     def library():
         raise OSError("the kernels were not built")
 
-    monkeypatch.setattr(cpu, "library", library)
+    monkeypatch.setattr(native, "cpu_library", library)
     boxes = torch.tensor([[0.0, 0, 9, 9], [0, 0, 9, 8]])
     for _ in range(2):
         assert nms(boxes, torch.tensor([0.1, 0.9]), 0.5).tolist() == [1]

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torchvision
 
-from maskrcnn_benchmark.layers.native.examples import random_boxes
+from maskrcnn_benchmark.layers.native import random_boxes
 from maskrcnn_benchmark.layers.nms import batched_nms, nms
 
 

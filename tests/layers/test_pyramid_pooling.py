@@ -5,9 +5,8 @@ import torch
 import torchvision
 
 from maskrcnn_benchmark.layers import ROIAlign, ROIPool
-from maskrcnn_benchmark.layers.native.examples import random_boxes
-from maskrcnn_benchmark.layers.pyramid import Pyramid, pool, share_gradients
-from maskrcnn_benchmark.layers.pyramid_pooling import pool_pyramid
+from maskrcnn_benchmark.layers.native import random_boxes
+from maskrcnn_benchmark.layers.pyramid_pooling import Pyramid, pool, pool_pyramid, share_gradients
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 SCALES = [0.5, 0.125]

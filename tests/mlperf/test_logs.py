@@ -12,10 +12,10 @@ from maskrcnn_benchmark.engine import evaluator, tester
 from maskrcnn_benchmark.engine.loop import Hook
 from maskrcnn_benchmark.engine.mlperf import mlperf_test_early_exit
 from maskrcnn_benchmark.engine.training import train
-from maskrcnn_benchmark.mlperf import log as mlperf_log
+from maskrcnn_benchmark.mlperf import timing
 from maskrcnn_benchmark.modeling.detector import build_detection_model
-from maskrcnn_benchmark.reporting.summary import read_summary
-from maskrcnn_benchmark.utils.resources import resource_dir
+from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.utils.files import resource_dir
 
 SMALL = {
     "maskrcnn": {"SOLVER.MAX_ITER": 7, "SOLVER.BASE_LR": 0.12, "SOLVER.WARMUP_ITERS": 625},
@@ -52,7 +52,7 @@ def test_two_ranks_write_a_compliant_log(shapes, tmp_path, benchmark):
     reached = {"BBOX": 0.4, "SEGM": 0.4} if benchmark == "maskrcnn" else 0.4
     for path in (resource_dir("configs") / "mlperf").glob(f"{benchmark}*.yaml"):
         cfg = load_config(path)
-        shipped = mlperf_log.submission(cfg) | mlperf_log.hyperparameters(cfg, 500)
+        shipped = timing.submission(cfg) | timing.hyperparameters(cfg, 500)
         assert objections(tmp_path, stating(shipped | {"eval_accuracy": reached}), benchmark) == ""
     assert "eval_accuracy" in objections(tmp_path, stating(shipped), benchmark)
 

@@ -11,7 +11,6 @@ from maskrcnn_benchmark.cli.arguments import parse
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf import result as mlperf_result
-from maskrcnn_benchmark.mlperf import system as mlperf_system
 from maskrcnn_benchmark.mlperf.result import Run, read_run, time_to_train, verdict
 from maskrcnn_benchmark.mlperf.retinanet_flags import translate
 
@@ -37,7 +36,7 @@ def test_too_few_good_runs_are_no_result(seconds):
 
 @pytest.mark.parametrize("ruleset", ["3.1.0", "5.1.0"])
 def test_the_system_checker_is_heard(ruleset, tmp_path):
-    system, file = mlperf_system.describe_system("A", "B", "open", "cloud", 1, 0), tmp_path / "s"
+    system, file = mlperf_result.describe_system("A", "B", "open", "cloud", 1, 0), tmp_path / "s"
     file.write_text(json.dumps(system))
     assert not mlperf_result.system_objections(file, ruleset, tmp_path / "log")
     del system["cooling"]
@@ -48,11 +47,11 @@ def test_the_system_checker_is_heard(ruleset, tmp_path):
 def test_a_users_system_file(tmp_path):
     file = tmp_path / "system.json"
     file.write_bytes('\ufeff{"cooling": "Kühler",\r\n"accelerators_per_node": 8}'.encode())
-    assert mlperf_system.read_system(file) == {"cooling": "Kühler", "accelerators_per_node": "8"}
+    assert mlperf_result.read_system(file) == {"cooling": "Kühler", "accelerators_per_node": "8"}
     for content in b"", b"[]", b'{"cooling": ', "{}".encode("utf-16"):
         file.write_bytes(content)
         with pytest.raises(InputError, match=r"system\.json is not a system description"):
-            mlperf_system.read_system(file)
+            mlperf_result.read_system(file)
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys, tmp_path):

@@ -12,7 +12,7 @@ from torch import nn
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.modeling import registry
 from maskrcnn_benchmark.modeling.make_layers import make_conv3x3
-from maskrcnn_benchmark.reporting.summary import read_summary
+from maskrcnn_benchmark.reporting.history import read_summary
 
 RPN = {"loss_objectness", "loss_rpn_box_reg"}
 BOX = RPN | {"loss_classifier", "loss_box_reg"}

@@ -7,8 +7,7 @@ from tiny import tiny_config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.backbone import build_backbone
 from maskrcnn_benchmark.modeling.detector import build_detection_model
-from maskrcnn_benchmark.modeling.fbnet.architectures import ARCHITECTURES
-from maskrcnn_benchmark.modeling.fbnet.table import read_table
+from maskrcnn_benchmark.modeling.fbnet.table import ARCHITECTURES, read_table
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.backbone import build_backbone
-from maskrcnn_benchmark.utils.resources import resource_dir
+from maskrcnn_benchmark.utils.files import resource_dir
 
 MODELS = {
     "test_convnext": {},

@@ -11,8 +11,8 @@ from maskrcnn_benchmark.modeling import registry
 from maskrcnn_benchmark.modeling.backbone import build_backbone
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.poolers import make_pooler
-from maskrcnn_benchmark.modeling.roi_heads.mask_head.predictor import MaskPredictor
-from maskrcnn_benchmark.modeling.rpn.head import RPNHead
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import MaskPredictor
+from maskrcnn_benchmark.modeling.rpn.rpn import RPNHead
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask

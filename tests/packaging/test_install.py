@@ -26,8 +26,8 @@ import torch
 import maskrcnn_benchmark
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.layers import nms
-from maskrcnn_benchmark.layers.native.kernel import operator_status
-from maskrcnn_benchmark.utils.resources import resource_dir
+from maskrcnn_benchmark.layers.native import operator_status
+from maskrcnn_benchmark.utils.files import resource_dir
 
 boxes = torch.tensor([[0.0, 0, 10, 10], [1, 1, 10, 10], [20, 20, 30, 30]])
 print(json.dumps({

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.reporting.drawing import draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.keypoint import Keypoints
-from maskrcnn_benchmark.structures.masker import Masker
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 
 SIZE = (120, 90)

@@ -8,8 +8,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.reporting.history import read_summary, write_summary
 from maskrcnn_benchmark.reporting.sinks import MetricsFile, TensorBoardSink
-from maskrcnn_benchmark.reporting.summary import read_summary, write_summary
 
 
 def rows(folder):

@@ -10,7 +10,7 @@ from tiny import tiny_config
 
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.reporting.trackers import Tracker
+from maskrcnn_benchmark.reporting.sinks import Tracker
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,8 @@ import pycocotools.mask
 import pytest
 import torch
 
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker, paste_window
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.masker import Masker, paste_window
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 
 SIZE = (40, 30)

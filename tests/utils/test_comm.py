@@ -21,7 +21,6 @@ def check_collectives(rank, size):
     comm.synchronize()
     uneven = ["x" * 1000 * other for other in range(size)]
     assert comm.all_gather(uneven[rank]) == uneven
-    assert comm.gather(uneven[rank]) == (uneven if rank == 0 else None)
     assert comm.broadcast(rank + 5) == 5
 
     # Each rank lists the names in another order.

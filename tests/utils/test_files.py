@@ -6,10 +6,9 @@ import pytest
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.env import setup_environment
-from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.files import atomic_write, cache_dir
 from maskrcnn_benchmark.utils.imports import import_file
 from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_labels
-from maskrcnn_benchmark.utils.resources import cache_dir
 
 
 @pytest.mark.parametrize("name", ["file", "x" * 255])

@@ -1,6 +1,6 @@
 """The most that a data set may hold. Each limit is far above real use."""
 
-from maskrcnn_benchmark.structures import polygons
+from maskrcnn_benchmark.structures import segmentation_mask
 
 MAX_PIXELS = 150_000_000
 """The pixels of one image, and so of one RLE mask."""
@@ -9,7 +9,7 @@ MAX_OBJECTS = 50_000
 """The objects in one image."""
 MAX_VERTICES = 2_000_000
 """The vertices of all the polygons in one image."""
-MAX_PERIMETER = polygons.MAX_PERIMETER
+MAX_PERIMETER = segmentation_mask.MAX_PERIMETER
 MAX_RUNS = 20_000_000
 """The counts, or characters where compressed, of all the RLE masks in one image."""
 MAX_KEYPOINTS = 1_000

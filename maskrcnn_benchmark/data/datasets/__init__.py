@@ -1,9 +1,8 @@
 """Data sets. A catalog's `factory` is looked up here, so users may add their own as attributes."""
 
-from maskrcnn_benchmark.data.datasets.abstract import AbstractDataset
+from maskrcnn_benchmark.data.datasets.abstract import AbstractDataset, ConcatDataset
 from maskrcnn_benchmark.data.datasets.cityscapes import CityScapesDataset
 from maskrcnn_benchmark.data.datasets.coco import COCODataset
-from maskrcnn_benchmark.data.datasets.concat_dataset import ConcatDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset
 from maskrcnn_benchmark.data.datasets.voc import PascalVOCDataset
 

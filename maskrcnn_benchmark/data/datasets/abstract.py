@@ -1,8 +1,10 @@
-"""The base class for a user's own data set."""
+"""Data sets of any kind: the base class for a user's own, and several as one."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
+import torch.utils.data
 from torch.utils.data import Dataset
 
 
@@ -31,3 +33,16 @@ class AbstractDataset(Dataset[Any]):
     def get_img_info(self, index: int) -> dict[str, Any]:
         """At least the `width` and `height` of the image before any transform."""
         raise NotImplementedError
+
+
+class ConcatDataset(torch.utils.data.ConcatDataset[Any]):
+    def get_idxs(self, idx: int) -> tuple[int, int]:
+        """Which data set holds the item `idx`, and the item's index there."""
+        which = bisect_right(self.cumulative_sizes, idx)
+        return which, idx - (self.cumulative_sizes[which - 1] if which else 0)
+
+    def get_img_info(self, idx: int) -> dict[str, Any]:
+        which, index = self.get_idxs(idx)
+        dataset: Any = self.datasets[which]
+        info: dict[str, Any] = dataset.get_img_info(index)
+        return info

@@ -13,10 +13,9 @@ from torch.utils.data import Dataset
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.data.table import AnnotationTable
-from maskrcnn_benchmark.structures.bounding_box import BoxList, boxlist_type
+from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
-from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 from maskrcnn_benchmark.utils.fast_path import FastPath
 

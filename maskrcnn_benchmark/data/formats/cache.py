@@ -14,8 +14,7 @@ import safetensors.torch
 
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.utils.files import atomic_write
-from maskrcnn_benchmark.utils.resources import cache_dir
+from maskrcnn_benchmark.utils.files import atomic_write, cache_dir
 
 FORMAT_VERSION = 3
 """Raise it whenever the table or a repair changes."""

@@ -18,7 +18,7 @@ from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.loading.order import Request, Seed
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, augmentation
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
+from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.utils.threads import Work, in_threads
 
 _BATCH_STREAM = 1

@@ -5,9 +5,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskrcnn_benchmark.structures.objects import Objects, Outlines
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
+from maskrcnn_benchmark.structures.targets import Objects, Outlines
 
 _LEAST_VISIBLE = 0.1
 """The share of its area that a covered object must still show to be kept."""

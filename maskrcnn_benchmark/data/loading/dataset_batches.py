@@ -28,13 +28,15 @@ _SIGNALS = {s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR
 _CAN_TELL_THE_SENDER = sys.platform == "linux"
 
 
-class DatasetBatches:
+class DatasetBatches(Dataset[Any]):
+    """To its workers, a data set whose index is a list of requests, and whose item is a batch."""
+
     def __init__(self, dataset: Dataset[Any], size_divisible: int, workers: int) -> None:
-        self._batches, self.workers = _Batches(dataset, size_divisible), workers
+        self.dataset, self.collate, self.workers = dataset, BatchCollator(size_divisible), workers
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
         loader = DataLoader(
-            self._batches,
+            self,
             None,
             sampler=batches,
             num_workers=self.workers,
@@ -47,6 +49,21 @@ class DatasetBatches:
             if isinstance(batch, InputError):
                 raise batch
             yield batch
+
+    def __getitem__(self, batch: list[Request]) -> Any:
+        samples = []
+        try:
+            for index, seed in batch:
+                seed_everything(*seed, cuda=False)
+                image, target, *_ = self.dataset[index]
+                samples.append((image, target, index))
+        except InputError as error:
+            return error  # Raised in a worker, it would come back wrapped in a traceback.
+        images, targets, indices = self.collate(samples)
+        if (worker := get_worker_info()) is None:
+            return images, targets, indices
+        shared = _can_share(images.tensors.nbytes * worker.num_workers)
+        return images if shared else _ByValue(images), _ByValue(targets), indices
 
 
 class _ByValue:
@@ -74,28 +91,6 @@ class _CompactPickler(pickle.Pickler):
 
 def _can_share(size: int) -> bool:
     return _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free > size + _SPARE_BYTES
-
-
-class _Batches(Dataset[Any]):
-    """A data set whose index is a list of requests, and whose item is their batch."""
-
-    def __init__(self, dataset: Dataset[Any], size_divisible: int) -> None:
-        self.dataset, self.collate = dataset, BatchCollator(size_divisible)
-
-    def __getitem__(self, batch: list[Request]) -> Any:
-        samples = []
-        try:
-            for index, seed in batch:
-                seed_everything(*seed, cuda=False)
-                image, target, *_ = self.dataset[index]
-                samples.append((image, target, index))
-        except InputError as error:
-            return error  # Raised in a worker, it would come back wrapped in a traceback.
-        images, targets, indices = self.collate(samples)
-        if (worker := get_worker_info()) is None:
-            return images, targets, indices
-        shared = _can_share(images.tensors.nbytes * worker.num_workers)
-        return images if shared else _ByValue(images), _ByValue(targets), indices
 
 
 def _unchanged(batch: Any) -> Any:

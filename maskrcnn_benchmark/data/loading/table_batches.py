@@ -1,7 +1,7 @@
 """Batches of annotation tables. Threads decode straight into the batch, which is never copied."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,30 +14,26 @@ from maskrcnn_benchmark.data.loading.copy_paste import paste
 from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, padded
 from maskrcnn_benchmark.data.media.images import read_image
-from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
-from maskrcnn_benchmark.structures.objects import Objects
-from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
+from maskrcnn_benchmark.structures.targets import Objects, Targets
 from maskrcnn_benchmark.utils.threads import Work, in_threads
 
 _Shown = tuple[TableDataset, int, View]
 """A view of the image in a row of a data set's table."""
 
 
+@dataclass
 class TableBatches:
-    def __init__(
-        self,
-        datasets: Sequence[TableDataset],
-        augmentation: Augmentation,
-        input_format: InputFormat,
-        size_divisible: int,
-        workers: int,
-        pin: bool,
-        paste_chance: float = 0.0,
-    ) -> None:
-        self.datasets, self._joined = datasets, ConcatDataset(datasets)
-        self.augmentation, self.input_format = augmentation, input_format
-        self.size_divisible, self.workers, self.pin = size_divisible, workers, pin
-        self.paste_chance = paste_chance
+    datasets: Sequence[TableDataset]
+    augmentation: Augmentation
+    input_format: InputFormat
+    size_divisible: int
+    workers: int
+    pin: bool
+    paste_chance: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._joined = ConcatDataset(self.datasets)
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
         return in_threads(map(self._work, batches), self.workers)

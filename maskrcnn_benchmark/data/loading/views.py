@@ -15,11 +15,10 @@ from PIL import Image
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.structures.bitmaps import HALF
-from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.image_batch import ImageBatch, InputFormat
-from maskrcnn_benchmark.structures.objects import Objects, Outlines
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
+from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
+from maskrcnn_benchmark.structures.segmentation_mask import HALF
+from maskrcnn_benchmark.structures.targets import Objects, Outlines
 
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
 _HUE = 3

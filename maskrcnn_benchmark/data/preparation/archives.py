@@ -6,15 +6,12 @@ import zlib
 from pathlib import Path, PureWindowsPath
 from zipfile import BadZipFile, ZipFile, ZipInfo, is_zipfile
 
-from maskrcnn_benchmark.data.preparation.progress import Track, untracked
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.utils.downloads import Progress, download
+from maskrcnn_benchmark.utils.downloads import Progress, Track, download
 from maskrcnn_benchmark.utils.files import atomic_write
 
 
-def fetch_and_unpack(
-    url: str, archive: Path, on_bytes: Progress | None = None, track: Track = untracked
-) -> None:
+def fetch_and_unpack(url: str, archive: Path, on_bytes: Progress, track: Track) -> None:
     """Unpack into the folder of `archive`, which is deleted if it had to be downloaded."""
     folder = archive.parent
     listing = folder / f".{archive.name}.unpacked"

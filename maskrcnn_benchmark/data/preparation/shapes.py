@@ -15,6 +15,7 @@ from hotcoco import mask as coco_mask
 from numpy.typing import NDArray
 from PIL import Image
 
+from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.errors import InputError
 
 CLASS_NAMES = ("circle", "square", "triangle", "star")
@@ -72,7 +73,7 @@ def _arrange(rng: np.random.Generator, size: int) -> list[_Shape]:
     for label in rng.integers(1, len(CLASS_NAMES) + 1, rng.integers(2, _MOST_OBJECTS + 1)).tolist():
         while True:
             outline = _outline(rng, CLASS_NAMES[label - 1], size)
-            mask = _rasterise(outline, size)
+            mask = np.ascontiguousarray(rasterise([outline], (size, size)), bool)
             remains = [shape.visible & ~mask for shape in shapes]
             if all(
                 np.count_nonzero(rest) >= _LEAST_VISIBLE * np.count_nonzero(shape.whole)
@@ -94,11 +95,6 @@ def _outline(rng: np.random.Generator, name: str, size: int) -> list[float]:
     points *= rng.uniform(*_SPANS) * size / points.max()
     points += rng.uniform(0, size - points.max(0))
     return points.round(2).ravel().tolist()
-
-
-def _rasterise(polygon: list[float], size: int) -> NDArray[np.bool_]:
-    rle = coco_mask.frPyObjects([polygon], size, size)[0]
-    return np.ascontiguousarray(coco_mask.decode(rle), dtype=bool)
 
 
 def _paint(rng: np.random.Generator, shapes: list[_Shape], size: int) -> NDArray[np.uint8]:
@@ -148,7 +144,7 @@ def _segmentation(shape: _Shape) -> list[list[float]] | dict[str, Any]:
     contours, _ = cv2.findContours(doubled, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     corners = (contours[0][:, 0] + 1) // 2
     polygon = corners[(corners != np.roll(corners, 1, 0)).any(1)].astype(float).ravel().tolist()
-    if len(contours) == 1 and np.array_equal(_rasterise(polygon, size), mask):
+    if len(contours) == 1 and np.array_equal(rasterise([polygon], (size, size)), mask):
         return [polygon]
     counts = coco_mask.encode(np.asfortranarray(mask))["counts"]
     return {"size": [size, size], "counts": counts.decode("ascii")}

@@ -7,7 +7,7 @@ from torch import nn
 
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.utils.patterns import select
+from maskrcnn_benchmark.utils.spelling import select
 from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.matching import layers
 

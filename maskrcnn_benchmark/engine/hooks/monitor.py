@@ -15,8 +15,13 @@ from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.modeling.roi_heads.head import take_dropped
 from maskrcnn_benchmark.reporting.console import TrainingConsole
-from maskrcnn_benchmark.reporting.sinks import Dashboard, MetricsFile, Sink, TensorBoardSink
-from maskrcnn_benchmark.reporting.trackers import Tracker
+from maskrcnn_benchmark.reporting.sinks import (
+    Dashboard,
+    MetricsFile,
+    Sink,
+    TensorBoardSink,
+    Tracker,
+)
 from maskrcnn_benchmark.utils import comm
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from maskrcnn_benchmark.engine.distributed.ranks import share_statistics
+from maskrcnn_benchmark.engine.distributed import share_statistics
 from maskrcnn_benchmark.engine.evaluator import Evaluator, Results, Share
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer

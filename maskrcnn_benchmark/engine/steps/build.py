@@ -1,4 +1,4 @@
-"""Choose how the training step runs."""
+"""Choose how the training step runs, and warm it up on batches of noise and random objects."""
 
 import itertools
 import logging
@@ -11,15 +11,17 @@ from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
-from maskrcnn_benchmark.data.loading.synthetic import synthetic_batch
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import padded
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
-from maskrcnn_benchmark.engine.steps.static import StaticStep
+from maskrcnn_benchmark.engine.steps.static import Ladder, StaticStep
 from maskrcnn_benchmark.layers.native import operator_status
-from maskrcnn_benchmark.layers.sync_norm import SYNCHRONISED
-from maskrcnn_benchmark.modeling.detector.network import Network
-from maskrcnn_benchmark.structures.static_batch import Ladder
+from maskrcnn_benchmark.layers.norm import SYNCHRONISED
+from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector.family import Network
+from maskrcnn_benchmark.structures.bounding_box import Pixels
+from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
+from maskrcnn_benchmark.structures.targets import Objects, Outlines, Targets
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
 from maskrcnn_benchmark.utils.registry import Registry
@@ -29,6 +31,8 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 STEPS = Registry()
 """Users' steps. An entry is called with (cfg, model, optimizer, device), and gives a CustomStep."""
+
+_OBJECTS = 7  # COCO's mean
 
 
 def build_step(
@@ -102,3 +106,33 @@ def warm_up(cfg: Config, step: Step) -> None:
             cfg, cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), size
         )
         step.warm_up(images.to(step.device), targets.to(step.device))
+
+
+def synthetic_batch(cfg: Config, count: int, size: tuple[int, int]) -> tuple[ImageBatch, Any]:
+    """`count` images of this (width, height), in the form that the loader gives them."""
+    rng = np.random.default_rng(0)
+    shape = count, *padded(size[::-1], cfg.DATALOADER.SIZE_DIVISIBILITY), len(cfg.INPUT.PIXEL_MEAN)
+    pixels = torch.from_numpy(rng.integers(256, size=shape, dtype=np.uint8))
+    sizes = [size[::-1]] * count
+    images = ImageBatch(pixels, torch.tensor(sizes).float(), sizes, InputFormat.of(cfg.INPUT))
+    if describe(cfg).classifies:
+        return images, torch.from_numpy(rng.integers(cfg.MODEL.CLASSIFIER.NUM_CLASSES, size=count))
+    objects = [_objects(cfg, size, rng) for _ in range(count)]
+    return images, Targets.collate(objects, Pixels(cfg.MODEL.BOX_CONVENTION))
+
+
+def _objects(cfg: Config, size: tuple[int, int], rng: np.random.Generator) -> Objects:
+    corner = rng.uniform(0, 0.5, (_OBJECTS, 2))
+    boxes = np.hstack([corner, corner + rng.uniform(0.1, 0.45, (_OBJECTS, 2))]) * np.tile(size, 2)
+    objects = Objects(size, boxes.astype(np.float32), np.ones(_OBJECTS, np.int64))
+    outputs = describe(cfg)
+    if outputs.masks:
+        numbers = np.arange(_OBJECTS + 1, dtype=np.int32)
+        spans = np.pad(np.stack([numbers[:-1], numbers[1:]], 1), ((0, 0), (0, 2)))
+        triangles = objects.boxes[:, [0, 1, 2, 1, 2, 3]].reshape(-1, 2)
+        objects.outlines = Outlines(spans, vertex_starts=3 * numbers, vertices=triangles)
+    if outputs.keypoints:
+        points = np.ones((_OBJECTS, outputs.keypoints, 3), np.float32)
+        points[..., :2] = (boxes[:, None, :2] + boxes[:, None, 2:]) / 2
+        objects.keypoints = points
+    return objects

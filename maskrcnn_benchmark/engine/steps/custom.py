@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.loading.build import training_loader
-from maskrcnn_benchmark.data.loading.loaders import TrainingLoader
-from maskrcnn_benchmark.engine.distributed.ranks import parallelise
+from maskrcnn_benchmark.data.loading.build import TrainingLoader, training_loader
+from maskrcnn_benchmark.engine.distributed import parallelise
 from maskrcnn_benchmark.engine.prefetch import on_device
 from maskrcnn_benchmark.engine.steps.plain import Losses, Step, StepOptions
 from maskrcnn_benchmark.errors import InputError
@@ -46,10 +45,8 @@ class Batches(Iterator[tuple[Any, Any]]):
         cfg.SEED = max(cfg.SEED, 0) + stream
         each = max(cfg.SOLVER.IMS_PER_BATCH // ranks // StepOptions.passes_of(cfg), 1)
         cfg.SOLVER.IMS_PER_BATCH = each * ranks
-        self._loader, self._device = (
-            loader_for(cfg, datasets, model),
-            next(model.parameters()).device,
-        )
+        self._loader = loader_for(cfg, datasets, model)
+        self._device = next(model.parameters()).device
         self._drawn = 0
         self._open: Generator[Any, None, None] | None = None
 

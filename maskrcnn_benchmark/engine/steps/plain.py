@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.solver.optimizers import gradient_limit
-from maskrcnn_benchmark.structures.image_batch import slice_images
-from maskrcnn_benchmark.structures.image_list import ImageList
+from maskrcnn_benchmark.structures.image_list import ImageList, slice_images
 from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
 
 Losses = dict[str, Tensor]

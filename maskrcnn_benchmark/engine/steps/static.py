@@ -1,29 +1,151 @@
 """The training step on batches of a few fixed shapes, which can be compiled and captured.
 
-Gradients gather in one flat buffer that the ranks average in one collective. So the ranks need
-not agree on their shapes, or on whether compiling and capture worked.
+Batches are padded into buffers whose addresses never change. Gradients gather in one flat buffer
+that the ranks average in one collective. So the ranks need not agree on their shapes, or on whether
+compiling and capture worked.
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from maskrcnn_benchmark.engine.steps.graphs import Recorder, first_line
 from maskrcnn_benchmark.engine.steps.plain import Losses, Step, StepOptions, add_losses
-from maskrcnn_benchmark.structures.static_batch import Ladder, StaticBatch, static_shapes
+from maskrcnn_benchmark.structures.image_list import ImageBatch
+from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
+# The least that there is room for. Unused room costs memory, but next to no time.
+_OBJECT_SLOTS, _OUTLINE_ENTRIES = 128, 2**20
+_BY_OBJECT = ("boxes", "labels", "spans", "keypoints")
+_OUTLINES = ("vertex_starts", "vertices", "run_ends")
+_BARE = "classes"
+"""A classifier's targets, which are one tensor."""
 _ALIGNMENT = 16  # elements; fused optimizers are slower on tensors that start elsewhere
 _MOST_COMPILED_SHAPES = 64
+
+Shapes = tuple[tuple[int, ...], ...]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """The lengths that a batch's sides are padded to. A side above them all stays as it is."""
+
+    rungs: tuple[int, ...]
+
+    @staticmethod
+    def between(short_sides: Sequence[int], long_side: int, steps: int, multiple: int) -> "Ladder":
+        """`steps` rungs for the short side, and as many above them for the long side."""
+        least, most = min(short_sides), max(short_sides)
+        sides = [*np.linspace(most, least, steps), *np.linspace(long_side, most, steps + 1)]
+        multiple = max(multiple, 1)
+        return Ladder(tuple(sorted({int(-(-side // multiple)) * multiple for side in sides})))
+
+    def __call__(self, side: int) -> int:
+        return (*self.rungs, side)[bisect_left(self.rungs, side)]
+
+
+def _room(needed: int, least: int) -> int:
+    while least < needed:
+        least *= 4
+    return least
+
+
+def static_shapes(images: ImageBatch, targets: Targets | Tensor, ladder: Ladder) -> Shapes:
+    """The shapes of the buffers for this batch: its pixels', then each target tensor's."""
+    count, height, width, channels = images.pixels.shape
+    shapes = [[count, ladder(height), ladder(width), channels]]
+    for name, tensor in _named(targets).items():
+        shapes.append(list(tensor.shape))
+        if name in _BY_OBJECT:
+            shapes[-1][1] = _room(tensor.shape[1], _OBJECT_SLOTS)
+        elif name in _OUTLINES:
+            shapes[-1][0] = _room(len(tensor), _OUTLINE_ENTRIES)
+    return tuple(map(tuple, shapes))
+
+
+class StaticBatch:
+    """Holds any batch of these `static_shapes`. What an earlier one left behind is never read."""
+
+    def __init__(self, shapes: Shapes, images: ImageBatch, targets: Targets | Tensor) -> None:
+        tensors = zip(_named(targets).items(), shapes[1:], strict=True)
+        buffers: dict[str, Any] = {name: like.new_zeros(shape) for (name, like), shape in tensors}
+        self.targets: Any = (
+            buffers[_BARE]
+            if isinstance(targets, Tensor)
+            else replace(targets, **buffers, sources=())
+        )
+        pixels, sizes = images.pixels.new_zeros(shapes[0]), torch.zeros_like(images.sizes)
+        self.images = ImageBatch(pixels, sizes, (), images.input_format)
+
+    def fill(self, images: ImageBatch, targets: Targets | Tensor) -> None:
+        for buffer, values in zip(_tensors(self.images, self.targets), _tensors(images, targets)):
+            buffer[tuple(map(slice, values.shape))].copy_(values)
+
+
+def _tensors(images: ImageBatch, targets: Targets | Tensor) -> list[Tensor]:
+    return [images.pixels, images.sizes, *_named(targets).values()]
+
+
+def _named(targets: Targets | Tensor) -> dict[str, Tensor]:
+    return {_BARE: targets} if isinstance(targets, Tensor) else targets.tensors()
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
+class Recorder:
+    """CUDA graphs in one pool. A replay may overwrite any other's results, so copy them first."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self.failure = ""
+        """Why nothing more is captured."""
+
+    def rehearse(self, work: Callable[[], Any]) -> None:
+        """Run `work` on the stream of capture, so that libraries set themselves up for it."""
+        main = torch.cuda.current_stream()
+        self.stream.wait_stream(main)
+        with torch.cuda.stream(self.stream):
+            work()
+        main.wait_stream(self.stream)
+
+    def capture(self, work: Callable[[], T]) -> Callable[[], T] | None:
+        """A function that replays `work`, which has not run yet. None if it cannot be captured."""
+        if self.failure:
+            return None
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        random_state = torch.cuda.default_generators[main.device.index].clone_state()
+        try:
+            # Loader threads pin memory meanwhile, which the default mode would take for a fault.
+            with torch.cuda.graph(graph, self._pool, self.stream, "thread_local"):
+                result = work()
+        except RuntimeError as error:
+            # A broken capture leaves its stream current, and the generator in capture mode.
+            torch.cuda.set_stream(main)
+            torch.cuda.default_generators[main.device.index].graphsafe_set_state(random_state)
+            self.failure = first_line(error.__context__ or error)
+            logger.warning("Going on without CUDA graphs, since capture failed: %s", self.failure)
+            return None
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay
 
 
 class StaticStep(Step):

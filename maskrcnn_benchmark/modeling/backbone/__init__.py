@@ -13,8 +13,12 @@ from maskrcnn_benchmark.modeling.backbone.fpn import FPN, LastLevelMaxPool, Last
 from maskrcnn_benchmark.modeling.backbone.resnet import BLOCK_COUNTS, ResNet
 from maskrcnn_benchmark.modeling.backbone.speedy import SpeedyNet
 from maskrcnn_benchmark.modeling.backbone.timm_body import TimmBody
-from maskrcnn_benchmark.modeling.blocks import conv_unit, fan_in_uniform, section_norm
-from maskrcnn_benchmark.modeling.make_layers import building
+from maskrcnn_benchmark.modeling.make_layers import (
+    building,
+    conv_unit,
+    fan_in_uniform,
+    section_norm,
+)
 from maskrcnn_benchmark.modeling.registry import BACKBONES
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
@@ -25,7 +29,7 @@ class Backbone(FastPath, nn.Sequential):
     out_channels: int
 
 
-def _chain(out_channels: int, **parts: nn.Module) -> Backbone:
+def backbone_of(out_channels: int, **parts: nn.Module) -> Backbone:
     backbone = Backbone(OrderedDict(parts))
     backbone.out_channels = out_channels
     return backbone
@@ -37,7 +41,7 @@ def _resnet(name: str, cfg: Config) -> Backbone:
     cfg.MODEL.BACKBONE.CONV_BODY = name
     body = ResNet(cfg)
     if body.last_only:
-        return _chain(body.stage_channels[-1], body=body)
+        return backbone_of(body.stage_channels[-1], body=body)
     return _with_pyramid(cfg, body, name.endswith("RETINANET"))
 
 
@@ -51,7 +55,7 @@ def _with_pyramid(cfg: Config, body: Any, for_retinanet: bool) -> Backbone:
         )
     norm, relu = section_norm(cfg, "FPN"), cfg.MODEL.FPN.USE_RELU
     make_conv = partial(conv_unit, init=fan_in_uniform, norm=norm, relu=relu)
-    return _chain(out_channels, body=body, fpn=FPN(channels, out_channels, make_conv, top))
+    return backbone_of(out_channels, body=body, fpn=FPN(channels, out_channels, make_conv, top))
 
 
 for _depth in BLOCK_COUNTS:
@@ -68,14 +72,14 @@ def _speedy(cfg: Config) -> Backbone:
             f"MODEL.SPEEDY.WIDTHS {widths} needs images of over {shrinkage} pixels a side. "
             "Give fewer widths, or raise INPUT.FIXED_SIZE."
         )
-    return _chain(widths[-1], body=SpeedyNet(len(cfg.INPUT.PIXEL_MEAN), widths))
+    return backbone_of(widths[-1], body=SpeedyNet(len(cfg.INPUT.PIXEL_MEAN), widths))
 
 
 def _timm(name: str, cfg: Config, last_map: bool) -> Backbone:
     if cfg.MODEL.RPN.USE_FPN or cfg.MODEL.RETINANET_ON:
         return _with_pyramid(cfg, TimmBody(cfg, name, (4, 8, 16, 32)), cfg.MODEL.RETINANET_ON)
     body = TimmBody(cfg, name, () if last_map else cfg.MODEL.RPN.ANCHOR_STRIDE[:1])
-    return _chain(body.stage_channels[-1], body=body)
+    return backbone_of(body.stage_channels[-1], body=body)
 
 
 def build_backbone(cfg: Config, last_map: bool = False) -> nn.Module:

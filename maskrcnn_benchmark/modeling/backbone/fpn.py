@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.layers.convolution import conv_block
-from maskrcnn_benchmark.modeling.blocks import conv_unit, fan_in_uniform
+from maskrcnn_benchmark.modeling.make_layers import conv_unit, fan_in_uniform
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
 

@@ -13,7 +13,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.convolution import conv_block
 from maskrcnn_benchmark.layers.deformable import DFConv2d
 from maskrcnn_benchmark.layers.norm import Norm
-from maskrcnn_benchmark.modeling.blocks import fan_in_uniform, initialised, make_norm
+from maskrcnn_benchmark.modeling.make_layers import fan_in_uniform, initialised, make_norm
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
 BLOCK_COUNTS = {

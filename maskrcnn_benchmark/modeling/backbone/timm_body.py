@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.utils.extras import import_extra
+from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.spelling import suggest
 
 _FOR_ANY_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False}

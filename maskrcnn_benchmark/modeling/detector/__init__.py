@@ -9,9 +9,8 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.modeling.detector import classifier  # noqa: F401  (it registers)
-from maskrcnn_benchmark.modeling.detector.family import Outputs
+from maskrcnn_benchmark.modeling.detector.family import Network, Outputs
 from maskrcnn_benchmark.modeling.detector.generalized_rcnn import GeneralizedRCNN
-from maskrcnn_benchmark.modeling.detector.network import Network
 from maskrcnn_benchmark.modeling.detector.retinanet import RetinaNet
 from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES

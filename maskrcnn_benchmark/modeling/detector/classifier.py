@@ -12,10 +12,9 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.modeling.backbone import build_backbone
 from maskrcnn_benchmark.modeling.backbone.resnet import ResNet
 from maskrcnn_benchmark.modeling.backbone.speedy import Whitening
-from maskrcnn_benchmark.modeling.blocks import initialised, small_normal
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
-from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Outputs
-from maskrcnn_benchmark.modeling.detector.network import Network
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Network, Outputs
+from maskrcnn_benchmark.modeling.make_layers import initialised, small_normal
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.structures.image_list import ImageList, to_image_list
 
@@ -64,9 +63,6 @@ class Classifier(Network):
         for layer in self.modules():
             if isinstance(layer, Whitening) and not layer.fitted:
                 layer.fit(self.input_adapter(sample(self.whitening_images)))
-
-    def export_obstacle(self) -> str:
-        return "it is a classifier. Start a detector from it"
 
     def _logits(self, x: Tensor) -> Tensor:
         pool = F.adaptive_max_pool2d if self.pooling == "max" else F.adaptive_avg_pool2d

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.layers.pyramid import share_gradients
+from maskrcnn_benchmark.layers.pyramid_pooling import share_gradients
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS, Outputs
 from maskrcnn_benchmark.modeling.detector.retinanet import AnchorNetwork, RetinaNet
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES

@@ -9,8 +9,7 @@ from torch import Tensor
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.backbone import build_backbone
-from maskrcnn_benchmark.modeling.detector.family import Outputs
-from maskrcnn_benchmark.modeling.detector.network import DetectionNetwork
+from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork, Outputs
 from maskrcnn_benchmark.modeling.rpn.rpn import build_rpn
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois

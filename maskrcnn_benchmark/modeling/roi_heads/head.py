@@ -40,16 +40,11 @@ class InstanceHead(RoiHead):
     """Positives that found no slot, since the counter was last cleared."""
 
     def __init__(
-        self,
-        feature_extractor: nn.Module,
-        predictor: nn.Module,
-        padding: str,
-        shared: bool,
-        slots_per_image: int,
+        self, extractor: nn.Module, predictor: nn.Module, box: RoiHead, slots: int
     ) -> None:
-        """A `shared` extractor is the box head's, whose output is reused in training."""
-        super().__init__(feature_extractor, predictor, padding)
-        self.shared, self.slots_per_image = shared, slots_per_image
+        """An `extractor` may be the `box` head's, whose output is then reused in training."""
+        super().__init__(extractor, predictor, box.padding)
+        self.shared, self.slots_per_image = extractor is box.feature_extractor, slots
         self.register_buffer("dropped", torch.zeros((), dtype=torch.long), persistent=False)
 
     def extract_wanted(

@@ -9,23 +9,39 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.layers.peaks import enlarged_peaks
+from maskrcnn_benchmark.modeling import registry
 from maskrcnn_benchmark.modeling.assignment import masked_mean
-from maskrcnn_benchmark.modeling.blocks import fan_out_normal, initialised, section_norm
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
+from maskrcnn_benchmark.modeling.make_layers import fan_out_normal, initialised, section_norm
 from maskrcnn_benchmark.modeling.poolers import make_pooler
-from maskrcnn_benchmark.modeling.registry import (
-    ROI_KEYPOINT_FEATURE_EXTRACTORS,
-    ROI_KEYPOINT_PREDICTOR,
-)
-from maskrcnn_benchmark.modeling.roi_heads.box_head.box_head import BoxHead
-from maskrcnn_benchmark.modeling.roi_heads.conv_extractor import ConvExtractor
+from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
+from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
+
+
+@torch.library.custom_op("maskrcnn::enlarged_peaks", mutates_args=())
+def enlarged_peaks(maps: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Resize each box's `maps` [R, K, M, M] bicubically to its height and width in `sizes` [R, 2].
+
+    Returns the maxima [R, K] and their places [R, K], which count the pixels row by row.
+    """
+    heights, places = _empty_results(maps, sizes)
+    for row, size in enumerate(sizes.tolist()):
+        enlarged = F.interpolate(maps[row, None], size, mode="bicubic")
+        heights[row], places[row] = enlarged[0].flatten(1).max(1)
+    return heights, places
+
+
+def _empty_results(maps: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    return maps.new_empty(maps.shape[:2]), sizes.new_empty(maps.shape[:2])
+
+
+enlarged_peaks.register_fake(_empty_results)
 
 
 class KeypointPredictor(FastPath, nn.Module):
@@ -105,29 +121,24 @@ class KeypointHead(InstanceHead):
             boxes.add_field("keypoints", predicted_keypoints(points, heights, boxes.size))
 
 
-@ROI_KEYPOINT_FEATURE_EXTRACTORS.register("KeypointRCNNFeatureExtractor")
+@registry.ROI_KEYPOINT_FEATURE_EXTRACTORS.register("KeypointRCNNFeatureExtractor")
 def _convolutions(cfg: Config, in_channels: int) -> ConvExtractor:
     widths, norm = cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS, section_norm(cfg, "ROI_KEYPOINT_HEAD")
     pooler = make_pooler(cfg, "ROI_KEYPOINT_HEAD")
     return ConvExtractor(pooler, "conv_fcn", in_channels, widths, norm=norm)
 
 
-@ROI_KEYPOINT_PREDICTOR.register("KeypointRCNNPredictor")
+@registry.ROI_KEYPOINT_PREDICTOR.register("KeypointRCNNPredictor")
 def _predictor(cfg: Config, in_channels: int) -> KeypointPredictor:
     return KeypointPredictor(in_channels, cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES)
 
 
 def build_keypoint_head(cfg: Config, in_channels: int, box: BoxHead) -> KeypointHead:
     options = cfg.MODEL.ROI_KEYPOINT_HEAD
-    shared, extractor = options.SHARE_BOX_FEATURE_EXTRACTOR, box.feature_extractor
-    if not shared:
-        extractor = ROI_KEYPOINT_FEATURE_EXTRACTORS[options.FEATURE_EXTRACTOR](cfg, in_channels)
-    return KeypointHead(
-        extractor,
-        ROI_KEYPOINT_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels),
-        box.padding,
-        shared,
-        box.rules.sampler.most_positives,
-        resolution=options.RESOLUTION,
-        count=options.NUM_CLASSES,
-    )
+    extractor, slots = box.feature_extractor, box.rules.sampler.most_positives
+    if not options.SHARE_BOX_FEATURE_EXTRACTOR:
+        make = registry.ROI_KEYPOINT_FEATURE_EXTRACTORS[options.FEATURE_EXTRACTOR]
+        extractor = make(cfg, in_channels)
+    predictor = registry.ROI_KEYPOINT_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels)
+    side, count = options.RESOLUTION, options.NUM_CLASSES
+    return KeypointHead(extractor, predictor, box, slots, resolution=side, count=count)

@@ -10,7 +10,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import ROI_HEADS
-from maskrcnn_benchmark.modeling.roi_heads.box_head.box_head import BoxHead, build_box_head
+from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead, build_box_head
 from maskrcnn_benchmark.modeling.roi_heads.head import ExtraHead
 from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import build_keypoint_head
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask_head
@@ -86,21 +86,17 @@ def build_roi_heads(cfg: Config, in_channels: int) -> Any:
             raise InputError("This model has no RoI heads, so MODEL.ROI_HEADS.EXTRA must be empty.")
         return []
     with building(cfg):
-        return _build_heads(cfg, in_channels)
-
-
-def _build_heads(cfg: Config, in_channels: int) -> RoiHeads:
-    heads = RoiHeads({"box": build_box_head(cfg, in_channels)})
-    if cfg.MODEL.MASK_ON:
-        heads["mask"] = build_mask_head(cfg, in_channels, heads.box)
-    if cfg.MODEL.KEYPOINT_ON:
-        heads["keypoint"] = build_keypoint_head(cfg, in_channels, heads.box)
-    for name in cfg.MODEL.ROI_HEADS.EXTRA:
-        head = ROI_HEADS[name](cfg, in_channels)
-        if not isinstance(head, ExtraHead) or name in ("box", "mask", "keypoint"):
-            raise InputError(
-                f"The RoI head {name!r} must derive from ExtraHead, and have a name other than "
-                "box, mask and keypoint."
-            )
-        heads[name] = head
+        heads = RoiHeads({"box": build_box_head(cfg, in_channels)})
+        if cfg.MODEL.MASK_ON:
+            heads["mask"] = build_mask_head(cfg, in_channels, heads.box)
+        if cfg.MODEL.KEYPOINT_ON:
+            heads["keypoint"] = build_keypoint_head(cfg, in_channels, heads.box)
+        for name in cfg.MODEL.ROI_HEADS.EXTRA:
+            head = ROI_HEADS[name](cfg, in_channels)
+            if not isinstance(head, ExtraHead) or name in ("box", "mask", "keypoint"):
+                raise InputError(
+                    f"The RoI head {name!r} must derive from ExtraHead, and have a name other "
+                    "than box, mask and keypoint."
+                )
+            heads[name] = head
     return heads

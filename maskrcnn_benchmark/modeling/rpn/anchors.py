@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.bounding_box import Pixels
 
 
 def _detectron_cell(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.convolution import conv2d, linear_of_maps
-from maskrcnn_benchmark.layers.pyramid import pool
+from maskrcnn_benchmark.layers.pyramid_pooling import pool
 
 
 def convolve_at(

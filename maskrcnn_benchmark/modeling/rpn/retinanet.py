@@ -13,18 +13,15 @@ from maskrcnn_benchmark.layers.convolution import ConvSequence, conv_block, is_p
 from maskrcnn_benchmark.layers.focal_loss import focal_loss
 from maskrcnn_benchmark.layers.matching import BACKGROUND
 from maskrcnn_benchmark.modeling.assignment import Thresholds, wants_padding
-from maskrcnn_benchmark.modeling.blocks import conv_layers, conv_unit, small_normal
-from maskrcnn_benchmark.modeling.box_coder import BoxCoder, make_coder
-from maskrcnn_benchmark.modeling.box_loss import BoxLoss
+from maskrcnn_benchmark.modeling.box_coder import BoxCoder, BoxLoss, make_coder
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
+from maskrcnn_benchmark.modeling.make_layers import conv_layers, conv_unit, small_normal
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
 from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
-from maskrcnn_benchmark.structures.image_batch import padded_size, sizes_of
-from maskrcnn_benchmark.structures.image_list import ImageList
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.image_list import ImageList, padded_size, sizes_of
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
@@ -159,21 +156,16 @@ class DenseDetector(FastPath, nn.Module):
 
     def decode(self, levels: Levels, sizes: Tensor) -> Rois:
         rules, pixels = self.rules, self.rules.coder.pixels
-        best = [_best_of_level(a, b, c, rules.before_nms) for a, b, c in zip(*levels)]
+        best = []
+        for anchors, logits, codes in zip(*levels):
+            rows, columns, scores = best_pairs(logits, rules.before_nms)  # each [N, K]
+            best.append((anchors[rows], scores, take(codes, rows), columns))
         chosen, scores, offsets, columns = (torch.cat(parts, 1) for parts in zip(*best))
         boxes = clip_boxes(rules.coder.decode(offsets, chosen), sizes[:, None], pixels)
         fields = {"scores": scores.sigmoid(), "labels": columns + rules.first_label}
         valid = (fields["scores"] > rules.min_score) & (box_sides(boxes, pixels) >= 0).all(-1)
         found = BoxBatch(boxes, valid, fields, sizes, pixels).flatten()
         return found.select(found.valid, None)[0]
-
-
-def _best_of_level(
-    anchors: Tensor, logits: Tensor, codes: Tensor, count: int
-) -> tuple[Tensor, ...]:
-    """The best pairs' anchors [N, K, 4], logits [N, K], codes [N, K, 4] and columns [N, K]."""
-    rows, columns, scores = best_pairs(logits, count)
-    return anchors[rows], scores, take(codes, rows), columns
 
 
 def build_retinanet(cfg: Config, in_channels: int) -> DenseDetector:

@@ -1,6 +1,11 @@
-"""The region proposal network. Shapes: N images, A anchors, S samples an image."""
+"""The region proposal network.
+
+Shapes: N images, L levels, A anchors, K candidates of a level, S samples an image.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -8,27 +13,148 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.layers.convolution import conv2d, conv_block
 from maskrcnn_benchmark.layers.matching import BACKGROUND
-from maskrcnn_benchmark.modeling.assignment import (
-    Sampler,
-    Thresholds,
-    masked_mean,
-)
-from maskrcnn_benchmark.modeling.box_coder import make_coder
-from maskrcnn_benchmark.modeling.box_loss import BoxLoss
-from maskrcnn_benchmark.modeling.make_layers import building
+from maskrcnn_benchmark.layers.nms import batched_nms
+from maskrcnn_benchmark.modeling.assignment import Sampler, Thresholds, masked_mean
+from maskrcnn_benchmark.modeling.box_coder import BoxCoder, BoxLoss, make_coder
+from maskrcnn_benchmark.modeling.make_layers import building, initialised, small_normal
 from maskrcnn_benchmark.modeling.registry import RPN_HEADS
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
-from maskrcnn_benchmark.modeling.rpn.head import RPNHead
-from maskrcnn_benchmark.modeling.rpn.proposals import ProposalSelector, with_truth
+from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
 from maskrcnn_benchmark.modeling.rpn.retinanet import build_retinanet
-from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.box_batch import take
-from maskrcnn_benchmark.structures.image_batch import padded_size, sizes_of
-from maskrcnn_benchmark.structures.image_list import ImageList
-from maskrcnn_benchmark.structures.pixels import Pixels
+from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
+from maskrcnn_benchmark.structures.box_batch import BoxBatch, box_sides, clip_boxes, take
+from maskrcnn_benchmark.structures.image_list import ImageList, padded_size, sizes_of
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
+
+_CHANNEL_MULTIPLE = 8  # what matrix units want
+
+
+@dataclass(frozen=True)
+class ProposalSelector:
+    """Turns scored anchors into proposals, in shapes that do not depend on the scores."""
+
+    coder: BoxCoder
+    before_nms: int
+    """Of each level and image."""
+    after_nms: int
+    """Of each level and image."""
+    over_levels: int
+    per_batch: bool
+    """Whether `over_levels` counts the whole batch rather than each image."""
+    nms_threshold: float
+    min_size: float
+
+    def __call__(
+        self,
+        anchors: Sequence[Tensor],
+        logits: Sequence[Tensor],
+        codes: Sequence[Tensor],
+        sizes: Tensor,
+    ) -> BoxBatch:
+        """Takes the head's maps. The proposals have the field `objectness`."""
+        pixels = self.coder.pixels
+        lengths: list[Any] = [level.shape[0] for level in anchors]  # symbols, in an export
+        count: Any = torch.sym_min(self.before_nms, reduce(torch.sym_max, lengths))
+        levels = [_best(*level, count) for level in zip(anchors, logits, codes, strict=True)]
+        best = torch.stack(levels, dim=1)  # [N, L, K, 9]
+        scores = best[..., 0]
+        boxes = self.coder.decode(best[..., 1:5], best[..., 5:])
+        boxes = clip_boxes(boxes, sizes[:, None, None], pixels)
+        valid = (scores > -torch.inf) & (box_sides(boxes, pixels) >= self.min_size).all(-1)
+        if self.nms_threshold > 0:
+            settings = self.nms_threshold, pixels.extent, self.after_nms
+            valid = batched_nms(boxes.flatten(0, 1), valid.flatten(0, 1), None, *settings)
+        valid = valid.reshape(len(sizes), -1)
+        # Ranked by logit, which still tells apart what a sigmoid rounds to 1.
+        found = BoxBatch(boxes.flatten(1, 2), valid, {"logit": scores.flatten(1)}, sizes, pixels)
+        if len(anchors) == 1:
+            found = found.best("logit", self.after_nms if self.nms_threshold > 0 else count)
+        elif self.per_batch:
+            keys = found.fields["logit"].masked_fill(~valid, -torch.inf).flatten()
+            top = keys.topk(min(self.over_levels, len(keys)), sorted=False).indices
+            chosen = torch.zeros_like(keys, dtype=torch.bool).index_fill(0, top, True)
+            found = replace(found, valid=valid & chosen.view_as(valid))
+        else:
+            found = found.best("logit", self.over_levels)
+        return replace(found, fields={"objectness": found.fields["logit"].sigmoid()})
+
+
+def _best(anchors: Tensor, logits: Tensor, codes: Tensor, count: int) -> Tensor:
+    """A level's best anchors [N, count, 9]: logit, code and box. Padding has the logit -inf."""
+    scores = by_anchor(logits, 1)[..., 0].float()
+    scores, index = scores.topk(torch.sym_min(count, scores.shape[1]))
+    per_cell, width = logits.shape[1], logits.shape[3]
+    cells, images = index // per_cell, torch.arange(len(index), device=index.device)[:, None]
+    codes = codes.unflatten(1, (per_cell, 4))
+    chosen = codes[images, index % per_cell, :, cells // width, cells % width].float()
+    spare = count - index.shape[1]
+    scores = F.pad(scores, (0, spare), value=-torch.inf)
+    rest = F.pad(torch.cat([chosen, anchors[index]], dim=2), (0, 0, 0, spare))
+    return torch.cat([scores[..., None], rest], dim=2)
+
+
+def with_truth(proposals: BoxBatch, targets: Targets) -> BoxBatch:
+    """Append the objects themselves, so that the heads have positives from the first step."""
+    objectness = F.pad(proposals.fields["objectness"], (0, targets.boxes.shape[1]), value=1.0)
+    boxes = torch.cat([proposals.boxes, targets.boxes], dim=1)
+    valid = torch.cat([proposals.valid, targets.valid], dim=1)
+    return replace(proposals, boxes=boxes, valid=valid, fields={"objectness": objectness})
+
+
+class RPNHead(FastPath, nn.Module):
+    """The standard head, which can also be evaluated at a few anchors alone."""
+
+    fast_path = True
+
+    def __init__(self, channels: int, num_anchors: int, num_convs: int) -> None:
+        super().__init__()
+        convs = [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(num_convs)]
+        self.conv = initialised(convs[0], small_normal)
+        self.more_convs = nn.ModuleList(initialised(conv, small_normal) for conv in convs[1:])
+        self.cls_logits = initialised(nn.Conv2d(channels, num_anchors, 1), small_normal)
+        self.bbox_pred = initialised(nn.Conv2d(channels, 4 * num_anchors, 1), small_normal)
+        self.num_anchors = num_anchors
+
+    def _predictor(self) -> tuple[Tensor, Tensor]:
+        """Both predictors as one, so that the hidden map is read once."""
+        assert self.cls_logits.bias is not None and self.bbox_pred.bias is not None
+        spare = -5 * self.num_anchors % _CHANNEL_MULTIPLE
+        weight = torch.cat([self.cls_logits.weight, self.bbox_pred.weight]).flatten(1)
+        bias = torch.cat([self.cls_logits.bias, self.bbox_pred.bias])
+        return F.pad(weight, (0, 0, 0, spare)), F.pad(bias, (0, spare))
+
+    def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Each level's logits [N, anchors, H, W] and box codes [N, 4 * anchors, H, W]."""
+        weight, bias = self._predictor()
+        logits, codes = [], []
+        for level in x:
+            for conv in (self.conv, *self.more_convs):
+                level = conv_block(level, conv, relu=True)
+            both = conv2d(level, weight[:, :, None, None], bias)
+            logits.append(both[:, : self.num_anchors])
+            codes.append(both[:, self.num_anchors : 5 * self.num_anchors])
+        return logits, codes
+
+    def at(self, x: Sequence[Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """What `forward` gives for `anchors` [N, S] alone: logits [N, S] and codes [N, S, 4].
+
+        The loss reads a few hundred of an image's anchors, so only their patches need a gradient.
+        """
+        images = torch.arange(len(anchors), device=anchors.device)[:, None].expand_as(anchors)
+        cells = (anchors // self.num_anchors).flatten()
+        hidden = F.relu(convolve_at(x, images.flatten(), cells, [self.conv, *self.more_convs]))
+        both = F.linear(hidden, *self._predictor()).unflatten(0, anchors.shape)
+        which = (anchors % self.num_anchors)[..., None]
+        columns = self.num_anchors + 4 * which + torch.arange(4, device=anchors.device)
+        return both.gather(2, which)[..., 0], both.gather(2, columns)
+
+
+@RPN_HEADS.register("SingleConvRPNHead")
+def _build(cfg: Config, in_channels: int, num_anchors: int) -> RPNHead:
+    return RPNHead(in_channels, num_anchors, cfg.MODEL.RPN.NUM_CONVS)
 
 
 class RPN(FastPath, nn.Module):

@@ -46,10 +46,6 @@ def _recognises(checkpoint: Checkpoint, cfg: Config) -> bool:
     return not any(map(torch.is_tensor, checkpoint["model"].values()))
 
 
-def _translate(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
-    return import_blobs(checkpoint["model"])
-
-
 def import_blobs(blobs: Mapping[str, Any]) -> Checkpoint:
     """A blob that has no place here keeps its name, and so shows up as skipped."""
     model, conventions = {}, {}
@@ -84,4 +80,4 @@ def catalog_conventions(name: str) -> dict[str, Any]:
     }
 
 
-IMPORTERS.register("Detectron", Importer(_recognises, _translate))
+IMPORTERS.register("Detectron", Importer(_recognises, lambda read, _: import_blobs(read["model"])))

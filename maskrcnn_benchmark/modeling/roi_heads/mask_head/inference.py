@@ -1,5 +1,70 @@
-"""The original's import path of `Masker`."""
+"""Paste the mask head's M x M probabilities into the image."""
 
-from maskrcnn_benchmark.structures.masker import Masker
+from collections.abc import Sequence
 
-__all__ = ["Masker"]
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+
+
+def paste_window(
+    mask: Tensor, box: Tensor, image_size: Sequence[int], padding: int = 1
+) -> tuple[Tensor, int, int]:
+    """Stretch `mask` [M, M] over `box` (x1, y1, x2, y2) on an image of (width, height).
+
+    Returns the float32 probabilities [h, w] of the window that lies inside the image, and the
+    window's x0 and y0. The window of an inverted box, or of one outside the image, has no pixels.
+    The rule is the same under both pixel conventions.
+    """
+    side = mask.shape[-1]
+    box = box.float()
+    centre = (box[2:] + box[:2]) * 0.5
+    reach = (box[2:] - box[:2]) * 0.5 * ((side + 2 * padding) / side)
+    left, top, right, bottom = torch.cat([centre - reach, centre + reach]).long().tolist()
+    width, height = max(right - left + 1, 0), max(bottom - top + 1, 0)
+
+    x0, x1 = (min(max(x, 0), image_size[0]) for x in (left, left + width))
+    y0, y1 = (min(max(y, 0), image_size[1]) for y in (top, top + height))
+    if x0 == x1 or y0 == y1:
+        return mask.new_zeros(0, 0, dtype=torch.float32), x0, y0
+    padded = F.pad(mask.float(), [padding] * 4)
+    stretched = F.interpolate(padded[None, None], (height, width), mode="bilinear")[0, 0]
+    return stretched[y0 - top : y1 - top, x0 - left : x1 - left], x0, y0
+
+
+class Masker:
+    """Turn masks [N, 1, M, M] into masks [N, 1, H, W] of their boxes' image.
+
+    They are boolean, true above `threshold`. A negative threshold gives soft masks instead:
+    uint8, with 255 for a probability of 1.
+    """
+
+    def __init__(self, threshold: float = 0.5, padding: int = 1) -> None:
+        self.threshold = threshold
+        self.padding = padding
+
+    def forward_single_image(self, masks: Tensor, boxes: BoxList) -> Tensor:
+        if len(masks) != len(boxes):
+            raise ValueError(f"There are {len(masks)} masks for {len(boxes)} boxes.")
+        width, height = boxes.size
+        soft = self.threshold < 0
+        pasted = masks.new_zeros(
+            len(masks), 1, height, width, dtype=torch.uint8 if soft else torch.bool
+        )
+        for row, box in enumerate(boxes.convert("xyxy").bbox.cpu()):
+            window, x0, y0 = paste_window(masks[row, 0], box, boxes.size, self.padding)
+            pasted[row, 0, y0 : y0 + window.shape[0], x0 : x0 + window.shape[1]] = (
+                (window * 255).round() if soft else window > self.threshold
+            )
+        return pasted
+
+    def __call__(
+        self, masks: Sequence[Tensor] | Tensor, boxes: Sequence[BoxList] | BoxList
+    ) -> list[Tensor]:
+        """Paste for several images: both arguments hold one entry an image."""
+        images = [boxes] if isinstance(boxes, BoxList) else boxes
+        if len(masks) != len(images):
+            raise ValueError(f"There are masks for {len(masks)} images, boxes for {len(images)}.")
+        return [self.forward_single_image(masks[row], image) for row, image in enumerate(images)]

@@ -7,9 +7,9 @@ import hashlib
 from typing import Any
 
 import torch
+from cuda.bindings import driver, nvrtc
 
-from maskrcnn_benchmark.utils.files import atomic_write
-from maskrcnn_benchmark.utils.resources import cache_dir, resource_dir
+from maskrcnn_benchmark.utils.files import atomic_write, cache_dir, resource_dir
 
 # These must round as their CPU versions do, to find the same ties and the same pixels.
 _EXACT_SOURCES = ("nms", "match", "mask_targets")
@@ -24,8 +24,6 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 def compile_source(source: str, architecture: int) -> bytes:
     """Machine code of `csrc/cuda/<source>.cu` for, say, architecture 90. Needs no GPU."""
-    from cuda.bindings import nvrtc
-
     root = resource_dir("csrc")
     text = (root / "cuda" / f"{source}.cu").read_bytes()
     flags = [f"--gpu-architecture=sm_{architecture}", "--std=c++17"]
@@ -56,16 +54,12 @@ def compile_source(source: str, architecture: int) -> bytes:
 
 @functools.cache
 def _library(source: str, capability: tuple[int, int]) -> Any:
-    from cuda.bindings import driver
-
     code = compile_source(source, 10 * capability[0] + capability[1])
     return _checked(driver.cuLibraryLoadData(code, [], [], 0, [], [], 0))
 
 
 @functools.cache
 def _function(source: str, entry: str, device: torch.device) -> Any:
-    from cuda.bindings import driver
-
     library = _library(source, torch.cuda.get_device_capability(device))
     kernel = _checked(driver.cuLibraryGetKernel(library, entry.encode()))
     return _checked(driver.cuKernelGetFunction(kernel))
@@ -73,22 +67,13 @@ def _function(source: str, entry: str, device: torch.device) -> Any:
 
 @functools.cache
 def _context(index: int) -> Any:
-    from cuda.bindings import driver
-
     return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
 
 
 def call(
-    source: str,
-    entry: str,
-    device: torch.device,
-    grid: tuple[int, int],
-    block: int,
-    arguments: bytes,
+    source: str, entry: str, device: torch.device, grid: tuple[int, int], block: int, fields: bytes
 ) -> None:
-    from cuda.bindings import driver
-
-    pointers = (ctypes.c_char_p * 1)(arguments)
+    pointers = (ctypes.c_char_p * 1)(fields)
     stream = torch.cuda.current_stream(device).cuda_stream
     # A new thread, such as autograd's, has no context until torch first needs one.
     _checked(driver.cuCtxPushCurrent(_context(device.index)))

@@ -9,20 +9,15 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.layers.matching import BACKGROUND
-from maskrcnn_benchmark.modeling.assignment import (
-    Sampler,
-    Thresholds,
-    masked_mean,
-)
-from maskrcnn_benchmark.modeling.box_coder import BoxCoder, make_coder
-from maskrcnn_benchmark.modeling.box_loss import BoxLoss
+from maskrcnn_benchmark.modeling.assignment import Sampler, Thresholds, masked_mean
+from maskrcnn_benchmark.modeling.box_coder import BoxCoder, BoxLoss, make_coder
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
 from maskrcnn_benchmark.modeling.registry import ROI_BOX_FEATURE_EXTRACTORS, ROI_BOX_PREDICTOR
-from maskrcnn_benchmark.modeling.roi_heads.box_head import extractors  # noqa: F401  (it registers)
+from maskrcnn_benchmark.modeling.roi_heads import extractors  # noqa: F401  (it registers)
 from maskrcnn_benchmark.modeling.roi_heads.head import RoiHead
 from maskrcnn_benchmark.modeling.suppression import Suppressor
+from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
-from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.structures.targets import Targets
 
 _ROIS_AT_ONCE = 256

@@ -1,4 +1,4 @@
-"""The box head's networks. A feature extractor maps (features, RoIs) to [R, out_channels, ...]."""
+"""The RoI heads' networks. A feature extractor maps (features, RoIs) to [R, out_channels, ...]."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,22 +8,20 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.layers.convolution import ConvSequence, is_plain, linear_of_maps
+from maskrcnn_benchmark.layers.convolution import ConvSequence, conv_block, is_plain, linear_of_maps
 from maskrcnn_benchmark.layers.norm import Norm
+from maskrcnn_benchmark.modeling import registry
 from maskrcnn_benchmark.modeling.backbone.resnet import make_stage
-from maskrcnn_benchmark.modeling.blocks import (
+from maskrcnn_benchmark.modeling.make_layers import (
     conv_layers,
+    conv_unit,
+    fan_out_normal,
     initialised,
     linear_unit,
     section_norm,
     small_normal,
 )
 from maskrcnn_benchmark.modeling.poolers import Pooler, Regions, make_pooler
-from maskrcnn_benchmark.modeling.registry import (
-    ROI_BOX_FEATURE_EXTRACTORS,
-    ROI_BOX_PREDICTOR,
-    ROI_MASK_FEATURE_EXTRACTORS,
-)
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
@@ -71,8 +69,8 @@ class ConvLinearExtractor(FastPath, nn.Module):
         return F.relu(_first_linear(self.xconvs(self.pooler(x, proposals)), self.fc6))
 
 
-@ROI_MASK_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")
-@ROI_BOX_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")
+@registry.ROI_MASK_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")
+@registry.ROI_BOX_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")
 def _last_resnet_stage(cfg: Config, in_channels: int) -> PooledNetwork:
     dilation = cfg.MODEL.RESNETS.RES5_DILATION
     stage, channels = make_stage(cfg, 3, in_channels, 1 if dilation > 1 else 2, dilation)
@@ -81,7 +79,7 @@ def _last_resnet_stage(cfg: Config, in_channels: int) -> PooledNetwork:
     return PooledNetwork(make_pooler(cfg, "ROI_BOX_HEAD"), head, channels)
 
 
-@ROI_BOX_FEATURE_EXTRACTORS.register("FPN2MLPFeatureExtractor")
+@registry.ROI_BOX_FEATURE_EXTRACTORS.register("FPN2MLPFeatureExtractor")
 def _two_linear(cfg: Config, in_channels: int) -> TwoLinearExtractor:
     norm, width = section_norm(cfg, "ROI_BOX_HEAD"), cfg.MODEL.ROI_BOX_HEAD.MLP_HEAD_DIM
     if norm is not None and norm.kind != "GN":
@@ -92,7 +90,7 @@ def _two_linear(cfg: Config, in_channels: int) -> TwoLinearExtractor:
     return TwoLinearExtractor(make_pooler(cfg, "ROI_BOX_HEAD"), in_channels, width, norm)
 
 
-@ROI_BOX_FEATURE_EXTRACTORS.register("FPNXconv1fcFeatureExtractor")
+@registry.ROI_BOX_FEATURE_EXTRACTORS.register("FPNXconv1fcFeatureExtractor")
 def _convs_and_linear(cfg: Config, in_channels: int) -> ConvLinearExtractor:
     options, norm = cfg.MODEL.ROI_BOX_HEAD, section_norm(cfg, "ROI_BOX_HEAD")
     convs = ConvSequence()
@@ -120,8 +118,38 @@ class BoxPredictor(FastPath, nn.Module):
         return self.cls_score(x), self.bbox_pred(x)
 
 
-@ROI_BOX_PREDICTOR.register("FastRCNNPredictor")
-@ROI_BOX_PREDICTOR.register("FPNPredictor")
+@registry.ROI_BOX_PREDICTOR.register("FastRCNNPredictor")
+@registry.ROI_BOX_PREDICTOR.register("FPNPredictor")
 def _build(cfg: Config, in_channels: int) -> BoxPredictor:
     classes = cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES
     return BoxPredictor(in_channels, classes, 2 if cfg.MODEL.CLS_AGNOSTIC_BBOX_REG else classes)
+
+
+class ConvExtractor(FastPath, nn.Module):
+    """3x3 convolutions with ReLU, named `<prefix>1`, `<prefix>2` and so on."""
+
+    fast_path = True
+
+    def __init__(
+        self,
+        pooler: Pooler,
+        prefix: str,
+        in_channels: int,
+        widths: Sequence[int],
+        dilation: int = 1,
+        norm: Norm | None = None,
+    ) -> None:
+        super().__init__()
+        self.pooler = pooler
+        self.blocks = [f"{prefix}{number}" for number in range(1, len(widths) + 1)]
+        for name, width in zip(self.blocks, widths, strict=True):
+            unit = conv_unit(in_channels, width, 3, 1, dilation, init=fan_out_normal, norm=norm)
+            self.add_module(name, unit)
+            in_channels = width
+        self.out_channels = in_channels
+
+    def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
+        hidden = self.pooler(x, proposals)
+        for name in self.blocks:
+            hidden = conv_block(hidden, getattr(self, name), relu=True)
+        return hidden

@@ -1,20 +1,29 @@
-"""The choice between a native kernel and its plain PyTorch twin."""
+"""Launch the kernels of `csrc/` on either device, and fall back when they cannot run.
 
+The CPU kernels are a torch-free shared library, built at installation.
+"""
+
+import ctypes
+import functools
 import logging
 import os
+import struct
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from maskrcnn_benchmark.layers.native import cpu
-
 logger = logging.getLogger("maskrcnn_benchmark.layers")
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+TYPE_SUFFIXES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+
+Field = Tensor | int | float | None
 
 
 class Kernel(Generic[P, R]):
@@ -58,7 +67,7 @@ class Kernel(Generic[P, R]):
             return "MASKRCNN_OPERATORS is 'fallback'"
         try:
             if device.type == "cpu":
-                cpu.library()
+                cpu_library()
             elif device.type == "cuda" and torch.version.hip is None:
                 self.check(device)
             else:
@@ -90,3 +99,47 @@ def fallback_causes(device: torch.device) -> dict[str, str]:
 def operator_status(device: torch.device) -> str:
     """`native` if every kernel works on `device`, else `fallback`."""
     return "fallback" if any(fallback_causes(device).values()) else "native"
+
+
+@functools.cache
+def cpu_library() -> ctypes.CDLL:
+    path = next(Path(__file__).parent.glob("_kernels*.so"), None)
+    if path is None:
+        raise OSError("the CPU kernels were not built; install a C++ compiler and reinstall")
+    return ctypes.CDLL(str(path))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def pack(fields: list[Field]) -> bytes:
+    """The kernel's argument struct: pointers, `i64`s and doubles, by each field's Python type."""
+    layout = "".join("d" if isinstance(field, float) else "q" for field in fields)
+    values = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
+    return struct.pack(layout, *values)
+
+
+def launch(
+    source: str, entry: str, fields: list[Field], grid: tuple[int, int] = (1, 1), block: int = 1
+) -> None:
+    """Run `entry` of `csrc/*/<source>` where the tensors are. `grid` and `block` are for CUDA."""
+    devices = {field.device for field in fields if isinstance(field, Tensor)}
+    if len(devices) != 1:
+        raise ValueError(f"{entry} got tensors on several devices: {sorted(map(str, devices))}")
+    device = devices.pop()
+    if 0 in grid:
+        return
+    if device.type == "cuda":
+        from maskrcnn_benchmark.layers import cuda  # Only a CUDA build of torch has its bindings.
+
+        cuda.call(source, entry, device, grid, block, pack(fields))
+    else:
+        getattr(cpu_library(), entry)(pack(fields), torch.get_num_threads())
+
+
+def random_boxes(generator: torch.Generator, *shape: int, span: float = 100.0) -> Tensor:
+    """Boxes [*shape, 4] that overlap each other often, and the edges of [0, span] sometimes."""
+    corner = (torch.rand(*shape, 2, generator=generator) - 0.1) * span
+    size = torch.rand(*shape, 2, generator=generator) * span / 2 + 1
+    return torch.cat([corner, corner + size], dim=-1)

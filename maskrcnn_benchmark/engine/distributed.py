@@ -1,11 +1,13 @@
-"""Join the process group that a launcher describes, and wait for each other without a deadline."""
+"""Several processes that train together: joining them, their messages, and noticing a lost one."""
 
 import functools
 import os
 import secrets
+import sys
+import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -21,11 +23,18 @@ from maskrcnn_benchmark.utils.devices import select_device
 T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=24)
+_POLL_SECONDS = 0.02
+_FINISHED, _WORKING, _FAILED = range(3)
+_BEAT_SECONDS, _GRACE_SECONDS = 1.0, 5.0
+_LOST = (
+    "Another rank has ended, or has not answered for RANK_TIMEOUT seconds. See its output. "
+    "The same command resumes from the last checkpoint."
+)
 
 
 @contextmanager
 def process_group(device_name: str, local_rank: int) -> Iterator[bool]:
-    """Yields whether this process is one of several."""
+    """Join the group that a launcher describes. Yields whether this process is one of several."""
     if int(os.environ.get("WORLD_SIZE", 1)) <= 1 or dist.is_initialized():
         yield comm.get_world_size() > 1
         return
@@ -91,10 +100,7 @@ class Channel:
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
-        holder = [value]
-        if self._group is not None:
-            dist.broadcast_object_list(holder, src=0, group=self._group)
-        return holder[0]
+        return comm.broadcast(value, self._group)
 
     def maximum(self, value: int) -> int:
         """The highest of the ranks' values. It does not wait for the GPU."""
@@ -102,9 +108,6 @@ class Channel:
         if self._group is not None:
             dist.all_reduce(holder, dist.ReduceOp.MAX, self._group)
         return int(holder)
-
-
-_POLL_SECONDS = 0.02
 
 
 def fresh_keys(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> dist.Store:
@@ -125,3 +128,46 @@ def fresh_keys(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> 
                 store.set(f"answers/{store.get(key).decode()}", name)
         time.sleep(_POLL_SECONDS)
     return fresh
+
+
+@contextmanager
+def watching_ranks(timeout: float, last_words: Callable[[], None]) -> Iterator[None]:
+    """Tell a rank that is dead or cut off from one that is only slow.
+
+    Threads of all ranks meet once a second. No rank leaves the block before all are done.
+    A main thread that waits for a lost rank cannot be woken, so then the process is ended.
+    """
+    if comm.get_world_size() == 1:
+        yield
+        return
+    channel = Channel("heartbeat", timedelta(seconds=timeout))
+    left, lost, state = threading.Event(), threading.Event(), _WORKING
+
+    def beat() -> None:
+        try:
+            while (worst := channel.maximum(state)) == _WORKING:
+                left.wait(_BEAT_SECONDS)
+        except RuntimeError:
+            worst = _FAILED
+        if worst == _FAILED:
+            lost.set()
+            if not left.wait(_GRACE_SECONDS):
+                print(f"error on rank {comm.get_rank()}: {_LOST}", file=sys.stderr, flush=True)
+                try:
+                    last_words()
+                finally:
+                    os._exit(1)
+
+    thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+        state = _FINISHED
+    except RuntimeError as error:
+        if not isinstance(error, TrainingError) and lost.wait(2 * _BEAT_SECONDS):
+            raise TrainingError(_LOST) from error
+        raise
+    finally:
+        state = _FINISHED if state == _FINISHED else _FAILED
+        left.set()
+        thread.join(None if state == _FINISHED else _GRACE_SECONDS)

@@ -1,1 +1,0 @@
-"""The head that classifies proposals and refines their boxes."""
