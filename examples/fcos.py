@@ -26,7 +26,6 @@ from maskrcnn_benchmark.structures.image_list import ImageList
 
 CONFIG_KEYS = {
     "MODEL.FCOS.NUM_CLASSES": 81,  # with the background
-    "MODEL.FCOS.STRIDES": (8, 16, 32, 64, 128),
     "MODEL.FCOS.NUM_CONVS": 4,
     "MODEL.FCOS.CENTRE_RADIUS": 1.5,  # in strides
 }
@@ -44,8 +43,8 @@ class FCOS(DetectionNetwork):
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         options = cfg.MODEL.FCOS
-        self.strides, self.radius = options.STRIDES, options.CENTRE_RADIUS
         self.backbone = build_backbone(cfg)
+        self.strides, self.radius = self.backbone.strides, options.CENTRE_RADIUS
         width = self.backbone.out_channels
         self.class_tower = _tower(width, options.NUM_CONVS)
         self.box_tower = _tower(width, options.NUM_CONVS)

@@ -53,10 +53,9 @@ from maskrcnn_benchmark.reporting.history import write_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import deterministic, dtype_name, select_device
-from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything
 from maskrcnn_benchmark.utils.wrappers import unwrap
-from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.trained import match_conventions
 
@@ -239,7 +238,7 @@ class Run:
         validation = Validation(
             evaluator, monitor, due, targets, solver.TEST_PERIOD, cfg.TEST.BACKGROUND
         )
-        saves = self.folder and cfg.SAVE_CHECKPOINTS and has_fast_path(self.checkpointer)
+        saves = self.folder and cfg.SAVE_CHECKPOINTS and isinstance(self.checkpointer, Checkpointer)
         if saves and due.repeats and solver.KEEP_BEST and comm.is_main_process():
             yield BestKeeper(self.checkpointer)
         if not mlperf.LOG:  # It would be on the clock.

@@ -66,7 +66,10 @@ def collect_results(dataset: TableDataset, detections: Sequence[Detections], tas
         elif task == "keypoints" and found.keypoints is not None:
             shapes += found.keypoints.reshape(len(found), -1).tolist()
         else:
-            raise InputError(f"Cannot score {task!r}: the model does not predict it.")
+            switch = "MASK_ON" if task == "segm" else "KEYPOINT_ON"
+            raise InputError(
+                f"Cannot score {task!r}: the model does not predict it. Set MODEL.{switch} False."
+            )
     shapes = list(compress(shapes, keep.tolist()))
     return Results(task, rows[keep], labels[keep], scores[keep], boxes[keep], shapes)
 

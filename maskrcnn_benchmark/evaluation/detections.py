@@ -44,7 +44,7 @@ def to_detections(prediction: BoxList, size: tuple[int, int], masks: bool) -> De
     keypoints = encoded = None
     if geometry.has_field("keypoints"):
         keypoints = _floats(geometry.get_field("keypoints").keypoints)
-    if masks:
+    if masks and (prediction.has_field("mask") or not len(prediction)):
         encoded = _encode(prediction, geometry.bbox, size) if len(prediction) else []
     boxes = _floats(geometry.convert("xywh").bbox)
     return Detections(boxes, _floats(scores), labels, encoded, keypoints)

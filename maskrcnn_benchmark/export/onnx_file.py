@@ -146,7 +146,8 @@ def outputs_of(found: BoxList, ratios: Tensor) -> Tensors:
     if found.has_field("keypoints"):
         points = found.get_field("keypoints")
         outputs["keypoints"] = points.keypoints[..., :2] * ratios
-        outputs["keypoint_logits"] = points.get_field("logits")
+        unknown = torch.zeros_like(points.keypoints[..., 0])
+        outputs["keypoint_logits"] = points.extra_fields.get("logits", unknown)
     order = outputs["scores"].argsort(descending=True, stable=True)
     return {name: values.index_select(0, order) for name, values in outputs.items()}
 

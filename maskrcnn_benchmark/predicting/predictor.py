@@ -59,7 +59,8 @@ class InViews:
         """Each view as a batch, and whether it is mirrored."""
         for short, long, mirrored in self.views.views:
             size = resized_size(image.shape[2], image.shape[1], short, long)
-            view = F.interpolate(image[None], size[::-1], mode="bilinear", antialias=True)[0]
+            smoothly = self.views.antialias
+            view = F.interpolate(image[None], size[::-1], mode="bilinear", antialias=smoothly)[0]
             view = view.flip(2) if mirrored else view
             yield to_image_list([view], self.views.size_divisible), mirrored
 

@@ -1,7 +1,10 @@
 """How a component declares that it may be run by a faster route than its plain interface."""
 
+import functools
 from inspect import getattr_static, isroutine
-from typing import Any, ClassVar
+from typing import ClassVar
+
+import torch
 
 
 class FastPath:
@@ -15,23 +18,26 @@ class FastPath:
     """
 
     fast_path: ClassVar[bool] = False
-    _declares: ClassVar[bool] = True
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._declares = "fast_path" in vars(cls)
-        declaring = next(base for base in cls.__mro__ if vars(base).get("_declares"))
-        cls.fast_path = vars(declaring)["fast_path"] and not _overrides(cls, declaring)
 
 
-def _overrides(subclass: type, base: type) -> bool:
-    members = ((name, getattr_static(base, name)) for name in dir(base))
-    return any(
-        getattr_static(subclass, name) is not member
-        for name, member in members
-        if name != "__init__" and (isroutine(member) or isinstance(member, property))
-    )
+def overridden(component: object, base: type) -> set[str]:
+    """The methods of `base` that a subclass, or the object itself, has replaced."""
+    kinds = (kind for kind in type(component).__mro__ if kind not in base.__mro__)
+    methods, own = _methods(base), vars(component)
+    replaced = {name for name in methods & own.keys() if callable(own[name])}
+    return replaced.union(*(methods & vars(kind).keys() for kind in kinds))
 
 
+@functools.cache
+def _methods(kind: type) -> set[str]:
+    members = {name: getattr_static(kind, name) for name in dir(kind)}
+    names = {name for name, m in members.items() if isroutine(m) or isinstance(m, property)}
+    return names - {"__init__", "__init_subclass__", "__class_getitem__"}
+
+
+@torch.compiler.assume_constant_result
 def has_fast_path(component: object) -> bool:
-    return getattr(component, "fast_path", False)
+    if not getattr(component, "fast_path", False):
+        return False
+    declaring = next(kind for kind in type(component).__mro__ if "fast_path" in vars(kind))
+    return not overridden(component, declaring)

@@ -21,4 +21,4 @@ def checkpoints_before(folder: str, newest: str) -> list[Path]:
     steps = {file: int(match[1]) for file in files if (match := _NUMBERED.fullmatch(file.name))}
     found = sorted((file for file in steps if steps[file] < limit), key=steps.__getitem__)[::-1]
     final = Path(folder, f"{FINAL}.pth")
-    return found + [final] * (final.name != name and final.is_file())
+    return [*found, final] if final.name != name and final.is_file() else found

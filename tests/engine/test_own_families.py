@@ -29,6 +29,7 @@ from maskrcnn_benchmark.modeling.detector.generalized_rcnn import GeneralizedRCN
 from maskrcnn_benchmark.modeling.make_layers import make_conv3x3
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.utils.checkpoint import DetectronCheckpointer
+from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
 
 CPU = torch.device("cpu")
@@ -166,7 +167,7 @@ def test_a_checkpointers_own_save_is_called_and_an_empty_subclass_changes_nothin
         (tmp_path / kind.__name__).mkdir()
         run.feed(make_data_loader(cfg))
         run.execute(build_evaluator(cfg, run.model, CPU, False))
-    assert (tmp_path / "Empty/model_best.pth").is_file()
+    assert all((tmp_path / name / "model_best.pth").is_file() for name in ("Empty", "Noting"))
     assert saved == [("model_0000002", 2), ("model_0000004", 4), ("model_final", 4)]
 
 
@@ -236,3 +237,43 @@ def test_loading_a_detector_leaves_the_allocator_alone(tmp_path):
     keep_freed_pages.cache_clear()
     Detector.load(tmp_path).predict(IMAGE)
     assert keep_freed_pages.cache_info().misses == 0
+
+
+def test_an_override_counts_whenever_it_is_made():
+    class Own(DetectronCheckpointer):
+        pass
+
+    first, second = (Own(tiny_config(), nn.Module()) for _ in range(2))
+    first.save = print
+    assert (has_fast_path(first), has_fast_path(second)) == (False, True)
+    Own.save = print
+    assert not has_fast_path(second)
+
+
+@pytest.mark.parametrize("views", [{}, VIEWS])
+def test_an_rcnns_own_candidates_are_used(own, views):
+    class OneClass(GeneralizedRCNN):
+        def candidates(self, images, features):
+            found = super().candidates(images, features)
+            return found.select(found.fields["labels"] == 3, None)[0]
+
+    cfg = own(OneClass, views)
+    assert set(Detector(cfg, build_detection_model(cfg)).predict(IMAGE, 0).labels) == {3}
+
+
+def test_views_follow_the_choice_of_antialiasing():
+    spreads = []
+    for smoothly in (True, False):
+        settings = {"TEST.BBOX_AUG.ENABLED": True, "INPUT.ANTIALIAS": smoothly}
+        model = build_detection_model(cfg := tiny_config(settings=settings))
+        model.backbone.register_forward_pre_hook(lambda _, x: spreads.append(x[0].std()))
+        Detector(cfg, model).predict(np.tile(IMAGE, (4, 4, 1)))
+    assert spreads[1] > 1.5 * spreads[0]
+
+
+@pytest.mark.parametrize("body", ["R-18-FPN", "R-18-FPN-RETINANET"])
+def test_a_pyramid_states_its_strides(body):
+    backbone = build_backbone(tiny_config(settings={"MODEL.BACKBONE.CONV_BODY": body}))
+    assert (
+        tuple(128 // x.shape[3] for x in backbone(torch.zeros(1, 3, 128, 128))) == backbone.strides
+    )

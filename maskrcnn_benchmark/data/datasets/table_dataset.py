@@ -17,7 +17,7 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
-from maskrcnn_benchmark.utils.fast_path import FastPath
+from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
 
 Transforms = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -126,5 +126,7 @@ class TableDataset(FastPath, Dataset[Any]):
 def is_read_as_table(dataset: object) -> bool:
     """Whether batches made from the data set's table equal its items, which are then not needed."""
     return (
-        isinstance(dataset, TableDataset) and dataset.fast_path and not dataset.has_own_transforms
+        isinstance(dataset, TableDataset)
+        and has_fast_path(dataset)
+        and not dataset.has_own_transforms
     )

@@ -183,7 +183,9 @@ def merged_views(cfg: Config) -> TestViews | None:
         (short, long, flip) for short, long, both in sizes for flip in (False, True)[: 1 + both]
     ]
     suppression = attrgetter(outputs.nms_key, outputs.limit_key)(cfg)
-    return TestViews(tuple(views), cfg.DATALOADER.SIZE_DIVISIBILITY, *suppression)
+    return TestViews(
+        tuple(views), cfg.INPUT.ANTIALIAS, cfg.DATALOADER.SIZE_DIVISIBILITY, *suppression
+    )
 
 
 def _class_loader(
@@ -252,6 +254,10 @@ def _image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
     return np.concatenate(parts).astype(np.int64)
 
 
+def _remedy(cfg: Config, switch: str) -> str:
+    return f"Set MODEL.{switch} False." if cfg.MODEL[switch] else "This model needs them."
+
+
 def _check_tasks(cfg: Config, datasets: Sequence[Any]) -> None:
     """Refuse a head that would have nothing to learn from."""
     if not all(map(is_read_as_table, datasets)):
@@ -260,13 +266,14 @@ def _check_tasks(cfg: Config, datasets: Sequence[Any]) -> None:
     tables = [dataset.table for dataset in datasets]
     names = ", ".join(str(table.source) for table in tables)
     if outputs.masks and not any(table.has_mask().any() for table in tables):
-        raise InputError(f"There are no masks in {names}. Set MODEL.MASK_ON False.")
+        raise InputError(f"There are no masks in {names}. {_remedy(cfg, 'MASK_ON')}")
     if outputs.keypoints:
         counts = {table.keypoints.shape[1] for table in tables} - {0}
         if not counts:
-            raise InputError(f"There are no keypoints in {names}. Set MODEL.KEYPOINT_ON False.")
+            raise InputError(f"There are no keypoints in {names}. {_remedy(cfg, 'KEYPOINT_ON')}")
         if counts != {given := outputs.keypoints}:
             raise InputError(
-                f"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES is {given}, but the objects of {names} have "
-                f"{' or '.join(map(str, sorted(counts)))} keypoints. Set it to their number."
+                f"The model has {given} keypoints, but the objects of {names} have "
+                f"{' or '.join(map(str, sorted(counts)))}. Give it their number, which for an "
+                "R-CNN is MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES."
             )

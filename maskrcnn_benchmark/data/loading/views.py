@@ -241,6 +241,7 @@ class TestViews:
 
     views: tuple[tuple[int, int, bool], ...]
     """Each as its short side, the cap on its long side, and whether it is mirrored."""
+    antialias: bool
     size_divisible: int
     nms_threshold: float
     limit: int

@@ -17,6 +17,7 @@ from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.evaluation.results import main_score
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.threads import in_thread
+from maskrcnn_benchmark.weights.checkpointer import Checkpointer
 from maskrcnn_benchmark.weights.names import BEST, FINAL, numbered
 from maskrcnn_benchmark.weights.storage import DamagedFileError, read_checkpoint
 
@@ -91,6 +92,8 @@ class Saver(Hook):
     def _store(self, name: str, entries: dict[str, Any], last: bool) -> None:
         if not has_fast_path(self.checkpointer):  # A script's own class may save in its own way.
             self.checkpointer.save(name, **entries)
+            if isinstance(self.checkpointer, Checkpointer) and self.checkpointer.save_to_disk:
+                self._prune(name)
         elif self.checkpointer.save_dir and self.checkpointer.save_to_disk:
             contents = self.checkpointer.contents(**entries)
             if last:
@@ -105,7 +108,10 @@ class Saver(Hook):
         except OSError as error:
             self._is_spare.pop(name, None)
             return complain(_not_written(self.checkpointer.save_dir, name, error))
-        for old in self._outdated(name):
+        self._prune(name)
+
+    def _prune(self, newest: str) -> None:
+        for old in self._outdated(newest):
             Path(self.checkpointer.save_dir, f"{old}.pth").unlink(missing_ok=True)
             del self._is_spare[old]
 

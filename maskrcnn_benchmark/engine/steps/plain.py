@@ -82,13 +82,13 @@ class Step:
 
     def warm_up(self, images: Any, targets: Any) -> None:
         """Pay the one-off costs of such a batch now. Nothing is learned from it."""
-        with self.rehearsal():
+        with self.without_effect():
             for part in self.split(images, targets):
                 self.backpropagate(*part)
         self._clear_gradients()
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def without_effect(self) -> Iterator[None]:
         """Passes in this block leave the model's buffers and the random state as they were."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):

@@ -115,7 +115,7 @@ class Recorder:
         self.failure = ""
         """Why nothing more is captured."""
 
-    def rehearse(self, work: Callable[[], Any]) -> None:
+    def warm_up(self, work: Callable[[], Any]) -> None:
         """Run `work` on the stream of capture, so that libraries set themselves up for it."""
         main = torch.cuda.current_stream()
         self.stream.wait_stream(main)
@@ -231,21 +231,21 @@ class StaticStep(Step):
             batch.fill(images, targets)
             work = partial(self._accumulate, batch, weight)
             with (
-                self.rehearsal(),
+                self.without_effect(),
                 torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_SHAPES),
             ):
-                self._rehearse(work)
+                self._warm_up(work)
                 replay = self.recorder.capture(work) if self.recorder else None
             self.passes[shapes, weight] = batch, replay or work
         return self.passes[shapes, weight]
 
-    def _rehearse(self, work: Callable[[], Losses]) -> None:
+    def _warm_up(self, work: Callable[[], Losses]) -> None:
         try:
-            self.recorder.rehearse(work) if self.recorder else work()
+            self.recorder.warm_up(work) if self.recorder else work()
         except torch._dynamo.exc.TorchDynamoException as error:
             logger.warning("Going on without compiling, which failed: %s", first_line(error))
             self.network, self.compiled = unwrap(self.model), False
-            self._rehearse(work)
+            self._warm_up(work)
         except torch.OutOfMemoryError:
             if self.recorder is None or not self.passes:
                 raise

@@ -27,6 +27,8 @@ class Backbone(FastPath, nn.Sequential):
     fast_path = True
 
     out_channels: int
+    strides: tuple[int, ...]
+    """Of a pyramid's maps."""
 
 
 def backbone_of(out_channels: int, **parts: nn.Module) -> Backbone:
@@ -55,7 +57,9 @@ def _with_pyramid(cfg: Config, body: Any, for_retinanet: bool) -> Backbone:
         )
     norm, relu = section_norm(cfg, "FPN"), cfg.MODEL.FPN.USE_RELU
     make_conv = partial(conv_unit, init=fan_in_uniform, norm=norm, relu=relu)
-    return backbone_of(out_channels, body=body, fpn=FPN(channels, out_channels, make_conv, top))
+    backbone = backbone_of(out_channels, body=body, fpn=FPN(channels, out_channels, make_conv, top))
+    backbone.strides = (8, 16, 32, 64, 128) if for_retinanet else (4, 8, 16, 32, 64)
+    return backbone
 
 
 for _depth in BLOCK_COUNTS:

@@ -1,7 +1,7 @@
 """What a family of models is. Shapes: N images, A boxes an image, C classes.
 
 A family is a subclass of `Network` in META_ARCHITECTURES. Its `describe` gives the `Outputs` of a
-config without building anything, so data, scoring and recipes never ask which family they serve.
+config without building anything, so data, scoring and recipes ask for a task, never for a family.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from maskrcnn_benchmark.structures.image_list import (
     to_image_list,
 )
 from maskrcnn_benchmark.structures.targets import Targets
-from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
+from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path, overridden
 
 BOXES, PROPOSALS, CLASSIFICATION = "bbox", "box_proposal", "classification"
 
@@ -209,8 +209,7 @@ class DetectionNetwork(Network):
 
     def offers_candidates(self) -> bool:
         """Whether `candidates` and `finish` do all that a call of the model does."""
-        kind, base = type(self), DetectionNetwork
-        return kind.forward is base.forward and kind.detect is base.detect
+        return not overridden(self, DetectionNetwork) & {"forward", "detect"}
 
     def select(self, images: ImageList, boxes: Tensor, scores: Tensor, most: int = 1000) -> Rois:
         """Each image's `most` best pairs of box and class that score enough, as candidates.

@@ -1,7 +1,5 @@
 """Faster, Mask and Keypoint R-CNN: RoI heads refine what the dense head proposes."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -11,8 +9,6 @@ from maskrcnn_benchmark.modeling.detector.family import PROPOSALS, Outputs
 from maskrcnn_benchmark.modeling.detector.retinanet import AnchorNetwork, RetinaNet
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.modeling.roi_heads.roi_heads import build_roi_heads
-from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.structures.image_list import ImageList
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
@@ -45,22 +41,6 @@ class GeneralizedRCNN(AnchorNetwork):
         if not self.roi_heads:
             return losses
         return {**self.roi_heads(features, proposals, targets)[2], **losses}
-
-    def detect(self, images: ImageList) -> list[BoxList]:
-        if not self.roi_heads:
-            return super().detect(images)
-        features = self.features(images)
-        return list(self.roi_heads(features, self.rpn(images, features)[0])[1])
-
-    def candidates(self, images: ImageList, features: Sequence[Tensor]) -> Rois:
-        if not self.roi_heads:
-            return super().candidates(images, features)
-        return self.roi_heads.candidates(features, self.rpn(images, features)[0])
-
-    def finish(self, features: Sequence[Tensor], candidates: Rois) -> list[BoxList]:
-        if not self.roi_heads:
-            return super().finish(features, candidates)
-        return self.roi_heads.finish(features, candidates)
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
         heads = self.roi_heads

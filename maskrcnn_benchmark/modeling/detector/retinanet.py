@@ -15,7 +15,7 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.structures.image_list import ImageList
 from maskrcnn_benchmark.structures.targets import Targets
-from maskrcnn_benchmark.utils.fast_path import has_fast_path
+from maskrcnn_benchmark.utils.fast_path import has_fast_path, overridden
 
 
 class AnchorNetwork(DetectionNetwork):
@@ -31,13 +31,24 @@ class AnchorNetwork(DetectionNetwork):
         return self.rpn(images, self.features(images), targets)[1]
 
     def detect(self, images: ImageList) -> list[BoxList]:
-        return list(self.rpn(images, self.features(images))[0])
+        """The parts are called as modules, so that their own `forward` and hooks run."""
+        if overridden(self, AnchorNetwork) & {"candidates", "finish"}:
+            return super().detect(images)
+        features = self.features(images)
+        found = self.rpn(images, features)[0]
+        return list(self.roi_heads(features, found)[1] if self.roi_heads else found)
 
     def candidates(self, images: ImageList, features: Sequence[Tensor]) -> Rois:
+        if self.roi_heads:
+            return self.roi_heads.candidates(features, self.rpn(images, features)[0])
         return self.rpn.candidates(images, features)
 
+    def finish(self, features: Sequence[Tensor], candidates: Rois) -> list[BoxList]:
+        return (self.roi_heads.finish if self.roi_heads else super().finish)(features, candidates)
+
     def offers_candidates(self) -> bool:
-        return self.fast_path and has_fast_path(self.roi_heads or self.rpn)
+        is_whole = not overridden(self, AnchorNetwork) & {"forward", "detect"}
+        return is_whole and has_fast_path(self.roi_heads or self.rpn)
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
         is_known = super().has_fixed_shapes(device) and has_fast_path(self.rpn)

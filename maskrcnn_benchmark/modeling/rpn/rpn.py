@@ -194,7 +194,7 @@ class RPN(FastPath, nn.Module):
                 return self.test_selector(anchors, logits, codes, sizes), {}
         assert targets is not None
         truth = Targets.of(targets)
-        is_sparse = isinstance(self.head, RPNHead) and self.head.fast_path
+        is_sparse = isinstance(self.head, RPNHead) and has_fast_path(self.head)
         dense = None if is_sparse else self.head(features)
         losses = self._losses(torch.cat(anchors), features, dense, truth, sizes)
         if self.train_selector is None:
