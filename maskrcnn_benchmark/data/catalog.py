@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset
 from yacs.config import CfgNode
 
-from maskrcnn_benchmark.config.catalog import load_catalog
+from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
 from maskrcnn_benchmark.data.checks.findings import accept
 from maskrcnn_benchmark.data.checks.validation import (
@@ -37,8 +37,8 @@ from maskrcnn_benchmark.data.splits import held_out, parse_entry
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.pixels import Pixels
 from maskrcnn_benchmark.utils.registry import Registry
 
 logger = logging.getLogger(__name__)

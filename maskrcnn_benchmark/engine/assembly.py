@@ -22,8 +22,7 @@ from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, follow_classes
 from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
-from maskrcnn_benchmark.engine.distributed.heartbeat import watching_ranks
-from maskrcnn_benchmark.engine.distributed.ranks import parallelise
+from maskrcnn_benchmark.engine.distributed import parallelise, watching_ranks
 from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
 from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
@@ -49,16 +48,14 @@ from maskrcnn_benchmark.modeling.detector import (
     classes_of_model,
     name_classes,
 )
-from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
-from maskrcnn_benchmark.modeling.detector.network import Network
-from maskrcnn_benchmark.reporting.summary import write_summary
+from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Network
+from maskrcnn_benchmark.reporting.history import write_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import deterministic, dtype_name, select_device
-from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything
 from maskrcnn_benchmark.utils.wrappers import unwrap
-from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.trained import match_conventions
 
@@ -244,7 +241,7 @@ class Run:
         validation = Validation(
             evaluator, monitor, due, targets, solver.TEST_PERIOD, cfg.TEST.BACKGROUND
         )
-        saves = self.folder and cfg.SAVE_CHECKPOINTS and has_fast_path(self.checkpointer)
+        saves = self.folder and cfg.SAVE_CHECKPOINTS and isinstance(self.checkpointer, Checkpointer)
         if saves and due.repeats and solver.KEEP_BEST and comm.is_main_process():
             yield BestKeeper(self.checkpointer)
         if not mlperf.LOG:  # It would be on the clock.

@@ -35,7 +35,7 @@ def test_an_emptied_training_list_is_refused(yolo):
 
 
 def test_data_without_labels_is_not_blamed_on_the_split(yolo):
-    with pytest.raises(InputError, match="no labelled images. Export"):
+    with pytest.raises(InputError, match="no image has a usable box. Add the labels"):
         plan_for_data(yolo(""))
 
 

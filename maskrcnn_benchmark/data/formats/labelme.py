@@ -36,8 +36,7 @@ from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.utils.files import atomic_write
-from maskrcnn_benchmark.utils.resources import cache_dir
+from maskrcnn_benchmark.utils.files import atomic_write, cache_dir
 
 _KEY = re.compile(rb'\s*\{.*?"(shapes|imageData|imagePath)"\s*:', re.DOTALL)
 _COCO_KEY = re.compile(rb'"(images|annotations)"\s*:\s*\[')

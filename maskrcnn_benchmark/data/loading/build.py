@@ -1,7 +1,7 @@
-"""The loaders that a config asks for."""
+"""The loaders that a config asks for. They yield (images, targets, indices), as the original's."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -19,8 +19,9 @@ from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
 from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
-from maskrcnn_benchmark.data.loading.loaders import EvaluationLoader, Source, TrainingLoader
 from maskrcnn_benchmark.data.loading.order import (
+    Request,
+    Seed,
     TrainingOrder,
     batches_of_one_shape,
     repeat_factors,
@@ -33,12 +34,65 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.image_batch import InputFormat
+from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_labels
 from maskrcnn_benchmark.utils.seeds import draw_seed
 
 logger = logging.getLogger(__name__)
+
+Source = Callable[[Iterable[list[Request]]], Iterator[tuple[Any, Any, Any]]]
+
+_AUGMENTATION_STREAM = 1
+
+
+class TrainingLoader:
+    """One rank's `share` of each batch from step `start`. Its length is the whole run's."""
+
+    def __init__(
+        self, dataset: Any, source: Source, order: TrainingOrder, share: slice, start: int, end: int
+    ) -> None:
+        self.dataset, self.source, self.order, self.share = dataset, source, order, share
+        self.start, self.end = start, end
+        self.seed, self.batch_size = order.seed, share.stop - share.start
+        self.iters_per_epoch = order.steps_per_epoch
+        self.safe_flips: dict[str, Any] = {}
+        """The settings that it follows in place of the config's, to keep the labels right."""
+        self.replan(end)
+
+    def _requests(self) -> Iterator[list[Request]]:
+        for step in range(self.start, self.end):
+            batch = list(enumerate(self.order[step]))[self.share]
+            yield [
+                (index, Seed(self.seed, _AUGMENTATION_STREAM, step, place))
+                for place, index in batch
+            ]
+
+    def replan(self, steps: int) -> None:
+        """Tell augmentation that follows the run's progress how long the run is."""
+        if isinstance(self.source, ClassBatches):
+            self.source.steps = steps
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
+        return self.source(self._requests())
+
+    def __len__(self) -> int:
+        return self.end
+
+
+class EvaluationLoader:
+    """One rank's `batches`. Over all ranks, each image comes once."""
+
+    views: TestViews | None = None
+
+    def __init__(self, dataset: Any, source: Source, batches: list[list[int]]) -> None:
+        self.dataset, self.source, self.batches = dataset, source, batches
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
+        return self.source([[(index, (index,)) for index in batch] for batch in self.batches])
+
+    def __len__(self) -> int:
+        return len(self.batches)
 
 
 def make_data_loader(
@@ -162,7 +216,9 @@ def merged_views(cfg: Config, classes: Classes | None = None) -> TestViews | Non
         (short, long, flip) for short, long, both in sizes for flip in (False, True)[: 1 + both]
     ]
     suppression = attrgetter(outputs.nms_key, outputs.limit_key)(cfg)
-    return TestViews(tuple(views), cfg.DATALOADER.SIZE_DIVISIBILITY, *suppression)
+    return TestViews(
+        tuple(views), cfg.INPUT.ANTIALIAS, cfg.DATALOADER.SIZE_DIVISIBILITY, *suppression
+    )
 
 
 def _class_loader(
@@ -231,6 +287,10 @@ def _image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
     return np.concatenate(parts).astype(np.int64)
 
 
+def _remedy(cfg: Config, switch: str) -> str:
+    return f"Set MODEL.{switch} False." if cfg.MODEL[switch] else "This model needs them."
+
+
 def _check_tasks(cfg: Config, datasets: Sequence[Any]) -> None:
     """Refuse a head that would have nothing to learn from."""
     if not all(map(is_read_as_table, datasets)):
@@ -239,13 +299,14 @@ def _check_tasks(cfg: Config, datasets: Sequence[Any]) -> None:
     tables = [dataset.table for dataset in datasets]
     names = ", ".join(str(table.source) for table in tables)
     if outputs.masks and not any(table.has_mask().any() for table in tables):
-        raise InputError(f"There are no masks in {names}. Set MODEL.MASK_ON False.")
+        raise InputError(f"There are no masks in {names}. {_remedy(cfg, 'MASK_ON')}")
     if outputs.keypoints:
         counts = {table.keypoints.shape[1] for table in tables} - {0}
         if not counts:
-            raise InputError(f"There are no keypoints in {names}. Set MODEL.KEYPOINT_ON False.")
+            raise InputError(f"There are no keypoints in {names}. {_remedy(cfg, 'KEYPOINT_ON')}")
         if counts != {given := outputs.keypoints}:
             raise InputError(
-                f"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES is {given}, but the objects of {names} have "
-                f"{' or '.join(map(str, sorted(counts)))} keypoints. Set it to their number."
+                f"The model has {given} keypoints, but the objects of {names} have "
+                f"{' or '.join(map(str, sorted(counts)))}. Give it their number, which for an "
+                "R-CNN is MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES."
             )
