@@ -243,7 +243,7 @@ def test_label_studio_regions_within_regions(tmp_path):
         child("keypoint", "lamp", x=10, y=20, width=1) | {"parentID": None},
         child("polygon", "car", points=triangle),
         child("polygon", "wheel", points=triangle),
-        child("polygon", "wheel", points=triangle),
+        child("polygon", "wheel", points=[[40, 10], [48, 10], [40, 30]]),
         child("vector", "wire"),
     ]
     draw(tmp_path, ["a.png"])
@@ -327,3 +327,44 @@ def test_label_studio_regions_fit_the_written_config(tmp_path, everything, maskr
         control = controls[result["from_name"]]
         assert (control.tag.lower(), control.get("toName")) == (result["type"], result["to_name"])
         assert result["value"][result["type"]][0] in [label.get("value") for label in control]
+
+
+def test_label_studio_gets_no_coordinate_outside_the_image(tmp_path, maskrcnn):
+    labelme(
+        tmp_path / "in",
+        shape("a", "polygon", [[-20, 0], [20, 20], [-20, 40]]),
+        shape("a", "rectangle", [[70, 40], [90, 60]], 1),
+        shape("inside", "point", [[75, 45]], 1),
+        shape("outside", "point", [[85, 45]], 1),
+    )
+    out = tmp_path / "out"
+    code, text = maskrcnn("convert", tmp_path / "in", "--format", "label-studio", "--output", out)
+    assert code == 0 and "2 objects were cut off" in text, text
+    table = table_of(out)
+    np.testing.assert_allclose(table.polygons(0), [[0, 10, 20, 20, 0, 30]])
+    np.testing.assert_allclose(table.boxes[1], [70, 40, 10, 10])
+    np.testing.assert_allclose(table.keypoints[1], [[75, 45, 2], [0, 0, 0]])
+
+
+def test_images_left_out_for_lack_of_keypoints_are_named(tmp_path, maskrcnn):
+    box = shape("a", "rectangle", [[1, 1], [30, 30]], 1)
+    labelme(tmp_path, box, shape("tip", "point", [[5, 5]], 1))
+    draw(tmp_path, ["b.png"])
+    write(tmp_path / "b.json", {"shapes": [box]})
+    _, text = maskrcnn("check", tmp_path, "--json")
+    (found,) = json.JSONDecoder().raw_decode(text)[0]["sets"]
+    assert [f["cases"] for f in found["findings"] if "too few keypoints" in f["what"]] == [
+        ["b.png"]
+    ]
+
+
+def test_a_swap_that_names_do_not_give_is_reported_as_lost(tmp_path, maskrcnn):
+    draw(tmp_path / "in/images", ["a.png"])
+    write(tmp_path / "in/labels/a.txt", "0 0.5 0.5 0.5 0.5 0.4 0.4 2 0.6 0.4 2")
+    write(
+        tmp_path / "in/data.yaml", "train: images\nnames: [a]\nkpt_shape: [2, 3]\nflip_idx: [1, 0]"
+    )
+    code, text = maskrcnn(
+        "convert", tmp_path / "in", "--format", "cvat", "--output", tmp_path / "out"
+    )
+    assert code == 0 and "no longer say which swap" in text, text

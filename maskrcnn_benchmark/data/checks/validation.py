@@ -93,6 +93,14 @@ def _contents(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
         ignored and table.crowd.mean() > _MANY_CROWDS and not isinstance(dataset, PascalVOCDataset)
     ):
         yield Finding("warning", f"{crowds}, and so ignored. {remedy}")
+    if is_train and len(dataset) and table.keypoints.shape[1]:
+        rows = np.setdiff1d(table.object_rows()[dataset.trainable()], dataset.rows)
+        if names := [table.file_names[row] for row in rows]:
+            what = (
+                "image has objects but too few keypoints, and is not trained on. "
+                "To use it, set DATALOADER.KEEP_EMPTY_IMAGES True"
+            )
+            yield Finding("warning", what, names)
     has_mask = table.has_mask()
     if has_mask.any() and not has_mask.all():
         yield Finding("note", f"{(~has_mask).sum()} objects have a box but no mask")

@@ -28,7 +28,7 @@ from maskrcnn_benchmark.data.formats.drawings import (
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.formats.parsing import head, read_json, read_xml
-from maskrcnn_benchmark.data.formats.parts import keypoint_names, parts_of
+from maskrcnn_benchmark.data.formats.parts import cut_to_image, keypoint_names, parts_of
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
@@ -277,11 +277,14 @@ def write_label_studio(destination: Destination) -> None:
 
 def _results(instance: Instance, id: str, destination: Destination) -> Iterator[dict[str, Any]]:
     """An object's first region is the parent of its others."""
-    parts = parts_of(instance, destination)
+    whole = parts_of(instance, destination)
+    parts = cut_to_image(whole, instance.size)
+    if (parts.box, parts.polygons, parts.keypoints) != (whole.box, whole.polygons, whole.keypoints):
+        destination.lose("objects were cut off at the edge of their image")
     width, height = instance.size
 
     def percent(x: float, y: float) -> tuple[float, float]:
-        return 100 * x / width, 100 * y / height
+        return min(max(100 * x / width, 0), 100), min(max(100 * y / height, 0), 100)
 
     shapes: list[tuple[str, dict[str, Any]]] = []
     if parts.box:

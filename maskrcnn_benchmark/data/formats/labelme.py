@@ -240,7 +240,7 @@ def write_labelme(destination: Destination) -> None:
     for split, items in destination.splits.items():
         for item in items:
             destination.add_image(item, split)
-            content = {
+            content: dict[str, Any] = {
                 "version": _VERSION,
                 "flags": {},
                 "shapes": [

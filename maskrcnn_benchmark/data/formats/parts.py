@@ -1,6 +1,6 @@
 """Divide an object into the shapes that a labelling tool draws, for the writers of such formats."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.drawings import Keypoint, Point
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
+from maskrcnn_benchmark.structures.sides import swap_by_names
 
 _SAME_PLACE = 0.025
 """The pixels that rounding to two decimals can put between a box and its polygon."""
@@ -54,6 +55,40 @@ def parts_of(instance: Instance, destination: Destination) -> Parts:
     return Parts(box, polygons, patch, (left, top), keypoints)
 
 
+def cut_to_image(parts: Parts, size: tuple[int, int]) -> Parts:
+    """The parts without what lies outside the image."""
+    box = None
+    if parts.box:
+        left, top, right, bottom = np.clip(parts.box, 0, size * 2).tolist()
+        box = left, top, right, bottom
+    polygons = [cut for polygon in parts.polygons if len(cut := _cut(polygon, size)) >= 3]
+    if not polygons and parts.polygons and not box:
+        x, y = np.clip(parts.polygons[0][0], 0, size).tolist()
+        box = x, y, x, y
+    keypoints = {
+        name: keypoint
+        for name, keypoint in parts.keypoints.items()
+        if 0 <= keypoint[0] <= size[0] and 0 <= keypoint[1] <= size[1]
+    }
+    return replace(parts, box=box, polygons=polygons, keypoints=keypoints)
+
+
+def _cut(polygon: list[Point], size: tuple[int, int]) -> list[Point]:
+    """Sutherland and Hodgman's clipping, against each edge of the image in turn."""
+    for axis, edge, inward in (0, 0, 1), (1, 0, 1), (0, size[0], -1), (1, size[1], -1):
+        kept = []
+        for start, end in zip(polygon, polygon[1:] + polygon[:1], strict=True):
+            depth, next_depth = inward * (start[axis] - edge), inward * (end[axis] - edge)
+            if depth >= 0:
+                kept.append(start)
+            if depth * next_depth < 0:
+                share = depth / (depth - next_depth)
+                x, y = (a + share * (b - a) for a, b in zip(start, end, strict=True))
+                kept.append((x, y))
+        polygon = kept
+    return polygon
+
+
 def keypoint_names(destination: Destination) -> list[str]:
     """The names under which `parts_of` gives the keypoints of all splits."""
     tables = dict.fromkeys(item.table for items in destination.splits.values() for item in items)
@@ -61,6 +96,15 @@ def keypoint_names(destination: Destination) -> list[str]:
     names = list(dict.fromkeys(name for own in lists for name in _distinct(own)))
     if renamed := set(names).difference(*lists):
         destination.lose("keypoint names, which were blank or not distinct", len(renamed))
+    if (count := sum(map(bool, lists))) > 1:
+        destination.lose("lists of keypoints became one list for all classes", count)
+    if unnamed := {
+        own
+        for table in tables
+        for own in table.classes.keypoints
+        if own and table.keypoint_flips and table.keypoint_flips != swap_by_names(own)
+    }:
+        destination.lose("lists of keypoints no longer say which swap in a mirror", len(unnamed))
     return names
 
 
