@@ -351,7 +351,7 @@ def test_images_left_out_for_lack_of_keypoints_are_named(tmp_path, maskrcnn):
     labelme(tmp_path, box, shape("tip", "point", [[5, 5]], 1))
     draw(tmp_path, ["b.png"])
     write(tmp_path / "b.json", {"shapes": [box]})
-    _, text = maskrcnn("check", tmp_path, "--json")
+    _, text = maskrcnn("check", tmp_path, "--json", "DATALOADER.KEEP_EMPTY_IMAGES", False)
     (found,) = json.JSONDecoder().raw_decode(text)[0]["sets"]
     assert [f["cases"] for f in found["findings"] if "too few keypoints" in f["what"]] == [
         ["b.png"]
