@@ -27,8 +27,8 @@ class Config(CfgNode):
     # section. The link is made when either is stored, and is no part of a copy or a pickle.
     __slots__ = ("_resnets",)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, init_dict: Any = None, key_list: Any = None, new_allowed: bool = False):
+        super().__init__(init_dict, key_list, new_allowed)
         self._link_backbone()
 
     def __setitem__(self, name: str, value: Any) -> None:
