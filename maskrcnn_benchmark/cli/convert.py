@@ -28,7 +28,8 @@ def run(arguments: Namespace) -> None:
     cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *arguments.opts])
     with reading_once():
         given = GivenData.at(arguments.path, cfg)
-        if given.found.top.is_dir() and output.is_relative_to(given.found.top.resolve()):
+        roots = [source.table.root for source in given.found.sources if source.table is not None]
+        if any(output.is_relative_to(place.resolve()) for place in (given.found.top, *roots)):
             raise InputError(
                 f"{output} would become a part of the data. Choose a folder outside it."
             )
@@ -58,5 +59,6 @@ def run(arguments: Namespace) -> None:
             os.rename(entry, output / entry.name)
     for what, count in destination.losses.items():
         print(printable(f"Not kept: {count} {what}."))
+    print("Attributes, tags, boxes' rotation and skeletons' edges are never carried over.")
     counts = ", ".join(f"{len(items)} {split}" for split, items in destination.splits.items())
     print(printable(f"Wrote {counts} image(s) to {output}"))

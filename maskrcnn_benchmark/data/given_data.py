@@ -8,7 +8,8 @@ from typing import Any
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
-from maskrcnn_benchmark.data.checks.ledger import ledger, untrained_folder
+from maskrcnn_benchmark.data.checks.leaks import mistaken_splits, untrained_folder
+from maskrcnn_benchmark.data.checks.ledger import ledger
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import NAMES, find_classifier_splits
 from maskrcnn_benchmark.data.formats.parsing import folders_in
@@ -61,7 +62,7 @@ class GivenData:
         return {source: int(own.sum()) for source, own in zip(tables, held, strict=True)}
 
     def training_findings(self) -> list[Finding]:
-        return [*untrained_folder(self.found), *self.findings]
+        return [*untrained_folder(self.found), *mistaken_splits(self.found), *self.findings]
 
     def training_settings(self) -> dict[str, Any]:
         """The DATASETS keys to train on the data. Without a `val`, images are held out."""

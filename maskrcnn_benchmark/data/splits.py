@@ -22,8 +22,9 @@ HOLD_OUT = 0.2
 """The share of images that validates a data set without a validation split."""
 
 _WORD = re.compile(
-    r"(?<![a-z])(?:(?P<train>train(?:ing|val)?)|(?P<val>val(?:id|idation)?)|(?P<test>test(?:ing)?))"
-    r"(?![a-z])"
+    r"(?<![a-z])(?:(?P<train>train(?:ing|val)?)"
+    r"|(?P<val>val(?:id|idation|idate)?|eval(?:uation)?|minival|dev)"
+    r"|(?P<test>test(?:ing)?|h[eo]ld[-_ ]?out))(?:set|data)?(?![a-z])"
 )
 _AFFIXES = re.compile(r"(\d|[\W_]|data|set|split|obj|dir|folder|images?|imgs?|labels?)*")
 """What a split's folder may have in its name beside the split."""
@@ -33,8 +34,12 @@ _COPY_SUFFIX = re.compile(r"\.rf\.[0-9a-f]{32}\.\w+$")
 
 def split_in(name: str) -> str | None:
     """The split that a name mentions: "val" for `instances_valid2017`."""
-    match = _WORD.search(name.lower())
+    match = _WORD.search(_spaced(name))
     return match.lastgroup if match else None
+
+
+def _spaced(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def split_named(name: str) -> str | None:
@@ -62,12 +67,18 @@ def split_folders(places: Collection[Place]) -> dict[Place, str]:
     inner: dict[str, set[Place]] = defaultdict(set)
     for place in places:
         inner[place[0] if place else ""].add(place[1:])
-    rests = {name: _WORD.sub("", name.lower(), count=1) for name in inner if split_in(name)}
+    mentions = {name: split for name in inner if (split := split_in(name))}
+    rests = {name: _WORD.sub("", _spaced(name), count=1) for name in mentions}
+    stems = {rests[name] for name, split in mentions.items() if split == "train"}
+    stems &= {rests[name] for name, split in mentions.items() if split != "train"}
     are_alike = len(rests) == len(inner) > 1 and len(set(rests.values())) == 1
     named = {
-        name: split_in(name) or ""
+        name: mentions[name]
         for name, rest in rests.items()
-        if are_alike or _AFFIXES.fullmatch(rest)
+        if are_alike
+        or rest in stems
+        or _AFFIXES.fullmatch(rest)
+        or (mentions[name] != "train" and rest.startswith(tuple(stems)))
     }
     splits, others = set(named.values()), inner.keys() - named.keys()
     if splits == {"train"} and others:

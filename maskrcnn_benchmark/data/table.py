@@ -106,8 +106,11 @@ class AnnotationTable:
 
     def swap_of(self, label: int) -> tuple[int, ...]:
         """What each of a class's K keypoints becomes in a mirror. Empty if that is not known."""
-        swap = self.keypoint_flips or self.swaps.get(self.classes.names[label - 1])
+        swap = self.swaps.get(self.classes.names[label - 1])
         swap = swap or swap_by_names(self.classes.keypoints_of(label))
+        # Exports write a list that swaps nothing whether or not the points have sides.
+        if not swap or sorted(self.keypoint_flips) != list(self.keypoint_flips):
+            swap = self.keypoint_flips
         return swap and (*swap, *range(len(swap), self.keypoints.shape[1]))
 
     def swaps_of(self, objects: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -26,7 +26,11 @@ _HEIGHT_STEMS = _pairs("north/south oben/unten arriba/abajo superior/inferior в
 _HEIGHT_WORDS = _pairs("up/down top/bottom upper/lower high/low above/below haut/bas")
 
 _HAS_SIDE = re.compile(r"\b(?:left|right|[lr]\b)|[左右]")
-_NAMES_A_SIDE = re.compile(r"\b(?:left|right)(?:wards?)?\b|clockwise\b|[左右]")
+_NAMES_A_SIDE = re.compile(
+    r"\b(?:turn|keep|go|arrow|hand|lane)?(?:left|right)(?:wards?|turn|arrow|hand|lane|foot)?\b"
+    r"|clockwise\b|[左右]"
+)
+_INITIALLED = re.compile(r"\b[lr](?:[hf]|hand|foot|arm|leg|eye|ear|shoe|arrow|turn)\b")
 _NAMES_A_DIRECTION = re.compile(r"\b(?:up|down)(?:wards?)?\b")
 _CORNER = re.compile(r"\b(?:[tbul][lr]|[lr][tb])\b|(?:top|bottom|upper|lower)(?:left|right)")
 _CHAIN = re.compile(r"(?:spine|tail|neck|back)\b")
@@ -70,7 +74,7 @@ def swap_by_names(names: tuple[str, ...]) -> tuple[int, ...]:
     """For each keypoint, the one that it becomes in a mirror. Empty if the names leave a doubt.
 
     A point without a partner stays itself, unless it names a side or is one of a numbered series.
-    If there are no pairs at all, every name must be that of a point on the midline.
+    Its name must be one of the midline. Beside pairs, one other passes, since it can be in no pair.
     """
     plain = [words_of(name) for name in names]
     places = {name: index for index, name in enumerate(plain)}
@@ -87,7 +91,8 @@ def swap_by_names(names: tuple[str, ...]) -> tuple[int, ...]:
     parts = [part_of(name) for name in single if not _CHAIN.match(name)]
     if "" in parts or len(set(parts)) < len(parts):
         return ()
-    return tuple(swap) if len(single) < len(names) or all(map(_MIDLINE.fullmatch, single)) else ()
+    unknown = sum(not _MIDLINE.fullmatch(name) for name in single)
+    return tuple(swap) if unknown <= (len(single) < len(names)) else ()
 
 
 def name_heights(names: Iterable[str]) -> bool:
@@ -114,5 +119,6 @@ def sided_classes(names: tuple[str, ...], vertically: bool = False) -> tuple[str
         for name, own in plain.items()
         if _NAMES_A_SIDE.search(own)
         or (vertically and _NAMES_A_DIRECTION.search(own))
+        or (_INITIALLED.search(own) and not present.isdisjoint(_other_initials(own)))
         or not present.isdisjoint(_opposites(own, stems, words))
     )

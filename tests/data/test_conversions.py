@@ -270,7 +270,8 @@ def test_real_data_survives_all_formats_in_a_row(maskrcnn, shared, tmp_path, dat
         for key, (split, _, objects) in images.items():
             assert found[key][0] == split
             for (label, box, mask), other in zip(objects, found[key][2], strict=True):
-                assert other[0] == label and np.abs(other[1] - box).max() <= 1, name
+                edges = (other[1] - box).reshape(2, 2).cumsum(0)
+                assert other[0] == label and np.abs(edges).max() <= 1, name
                 if mask is not None:
                     assert (mask & other[2]).sum() >= 0.9 * (mask | other[2]).sum(), name
 

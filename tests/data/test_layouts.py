@@ -46,7 +46,7 @@ def lay_out(top, layout):
             elif content and path.suffix.lower() == ".json":
                 write(path, coco(lines))
             elif content:
-                write(path, "\n".join(lines).replace(":", ": "))
+                write(path, "\n".join(lines).replace(":", ": ").replace("_.", " ."))
             elif path.suffix.lower() in LABELS:
                 write(path, LABELS[path.suffix.lower()])
             else:
@@ -111,6 +111,8 @@ SOUND = {
     "splits in classes": ("{bus,train}/{train,val}/1.{png,@}", {"train": 2, "val": 2}),
     "named alike": ("pets_{train,test}/1.{png,@}", {"train": 1, "test": 1}),
     "days beside a test": ("{monday,tuesday,test}/1.{png,@} 2.{png,@}", {"train": 3, "test": 1}),
+    "other words": ("{trainset,eval,holdOut}/1.{png,@}", {"train": 1, "val": 1, "test": 1}),
+    "one odd sibling": ("DET-{train,val,test-dev}/1.{png,@}", {"train": 1, "val": 1, "test": 1}),
     "a link out": ("../far/{1,2}.{png,@} 3.{png,@} near>../far", {"train": 3}),
     "links in loops": (
         "a/1.{png,@} b/2.{png,@} a/up>.. a/out>../.. a/b>../b b/a>../a",
@@ -131,7 +133,7 @@ def test_label_files_find_their_images(check, name, suffix):
     layout, images = SOUND[name]
     code, counts, said = check(layout.replace("@", suffix[1:]))
     assert (code, counts) == (0, {split: (n, n) for split, n in images.items()}), said
-    assert "warning" not in said
+    assert not re.search("warning: (?!folder is trained on)", said)
 
 
 REFUSED = {
@@ -144,6 +146,8 @@ REFUSED = {
     "a misnamed twin": ("images/{a,b}/1.png labels/{a,bb}/1.@", "labels/bb/1"),
     "beside the splits": ("{train,val,old}/1.{png,@}", "its image is in no split.*old/1"),
     "no images": ("{1,2}.@", "no images|it lists no images"),
+    "only the test images": ("train2017/1.png val2017/3.{png,@}", "train2017 have no labels"),
+    "lists of stems": ("{a,b}.{png,@} train.txt=a test.txt=b", "test.txt is not read"),
     "only the test split": ("train/{1,2}.png test/3.{png,@}", "train have no labels"),
 }
 
@@ -165,7 +169,7 @@ CASES = {
     ),
     "a file for each day": (
         "{monday,train,test_run}/a.json=1.png {monday,train,test_run}/1.png",
-        *(0, {"train": (1, 1), "train_2": (1, 1), "train_3": (1, 1)}, "^$"),
+        *(0, {"train": (1, 1), "train_2": (1, 1), "train_3": (1, 1)}, "trained on.*test_run"),
     ),
     "two versions": ("v{1,2}.json=1.png 1.png", 2, {}, "several candidates for train: v1.json, v2"),
     "split by hand": (
@@ -242,6 +246,23 @@ CASES = {
     "a missing test path": (
         "images/1.png labels/1.txt data.yaml=train:images+test:images/test+names:[a]",
         *(2, {"train": (1, 1)}, "test is images/test, which does not exist"),
+    ),
+    "a tail that is another folder": (
+        "images/{train,test}/1.png labels/{train,test}/1.txt data.yaml=train:train/images+nc:1",
+        *(2, {}, "train/images, which does not exist"),
+    ),
+    "a stale list in data.yaml": (
+        "train/{1,2,3}.{png,txt} a.txt=train/1.png data.yaml=train:a.txt+nc:1",
+        *(2, {"train": (1, 1)}, "67% .*2.txt"),
+    ),
+    "objects that only the unread file has": (
+        "{1,2}.{png,xml} a.json=1.png+2.png 2.txt=0_.5_.5_.5_.5+0_.2_.2_.2_.2",
+        *(2, {"train": (2, 2)}, "other labels lack.*2.txt"),
+    ),
+    "links to single files": (
+        "all/1.{png,txt} train/1.png>../all/1.png train/1.txt>../all/1.txt "
+        "data.yaml=train:train+nc:1",
+        *(0, {"train": (1, 1)}, "through a link"),
     ),
     "names of some folders": (
         "{a,b}/1.{png,txt} a/classes.txt=nut",

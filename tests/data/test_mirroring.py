@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from layout_writers import HEIGHT, WIDTH, draw, find_splits, write
+from PIL import Image
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark import Detector
@@ -13,6 +14,7 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.checks.overview import check_data
 from maskrcnn_benchmark.data.formats.coco import read_coco
+from maskrcnn_benchmark.data.formats.entries import read_entry
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
 from maskrcnn_benchmark.data.transforms.transforms import TRANSFORMS
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
@@ -245,3 +247,21 @@ def test_splits_follow_the_models_order_of_keypoints(tmp_path, maskrcnn):
     posed(val.parent, {"face": ("nose left_ear right_ear", FACE[:3])})
     with pytest.raises(InputError, match="keypoints of face are nose, left_ear.*same list"):
         build_datasets(cfg, False, classes)
+
+
+def test_unknown_names_beside_a_pair_may_be_a_pair_too():
+    assert swap_by_names(("left_eye", "right_eye", "sternum")) == (1, 0, 2)
+    assert swap_by_names(("left_eye", "right_eye", "port_wing", "starboard_wing")) == ()
+
+
+def test_sides_are_found_in_names_without_breaks():
+    names = ("turnleft", "lhand", "rhand", "copyright", "lock", "rock")
+    assert sided_classes(names) == names[:3]
+
+
+def test_a_flip_list_that_swaps_nothing_yields_to_the_names(tmp_path):
+    Image.new("RGB", (64, 64)).save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("0 .5 .5 .8 .8 .3 .3 .7 .3")
+    settings = "train: .\nnames: [face]\nkpt_shape: [2, 2]\nflip_idx: [0, 1]\n"
+    (tmp_path / "data.yaml").write_text(settings + "kpt_names: {0: [left_eye, right_eye]}")
+    assert read_entry(f"{tmp_path}/data.yaml#train").swap_of(1) == (1, 0)

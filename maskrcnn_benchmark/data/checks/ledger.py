@@ -4,16 +4,20 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from maskrcnn_benchmark.data.checks.findings import Finding
+from maskrcnn_benchmark.data.checks.leaks import stems_of
+from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.mask_pairing import pair_masks
 from maskrcnn_benchmark.data.formats.pairing import real_paths, tree_of
 from maskrcnn_benchmark.data.formats.parsing import folded, head
 from maskrcnn_benchmark.data.formats.survey import Source, Survey
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_named
-from maskrcnn_benchmark.data.table import Accounts
+from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
+from maskrcnn_benchmark.errors import InputError
 
 _LABEL_SUFFIXES = (".json", ".jsonl", ".xml", ".txt", ".csv", ".mat", ".geojson")
 _IMAGE_NAME = re.compile(rb"\w(%s)\b" % "|".join(map(re.escape, IMAGE_SUFFIXES)).encode(), re.I)
@@ -25,6 +29,8 @@ _NOT_LISTED = "label file is not read, since its image is in no split"
 _REPLACED = "label file is not read, since another folder is given for its split"
 _OTHER_FORMAT = "label file is not read, since it is in another format than the rest"
 _UNKNOWN = "file looks like labels, but is in no known format"
+_DIFFERS = "label file is not read, though it has objects that its image's other labels lack"
+_LINKED = "label file is read through a link"
 _NOT_NEEDED = "mask is not read, since other labels are used"
 _NOT_LOST = (_COPY, _REPLACED)
 
@@ -53,18 +59,21 @@ def ledger(found: Survey, limit: float) -> list[Finding]:
     return findings
 
 
-def untrained_folder(found: Survey) -> Iterator[Finding]:
-    """Data that is named for testing must not take the place of training data without labels."""
-    if found.pairs and not found.of_split("train"):
-        for image in tree_of(found.top).paths(*IMAGE_SUFFIXES):
-            parts = Path(image).parent.relative_to(found.top).parts
-            if "train" in map(split_named, parts):
-                what = (
-                    f"the images in {os.path.dirname(image)} have no labels, so only "
-                    f"{found.sources[0].entry} would be trained on. Add their labels, or name that"
-                )
-                yield Finding("error", what)
-                return
+def _objects_by_image(tables: Iterable[AnnotationTable | None]) -> dict[str, list[str]]:
+    """The class of each object, by its image's real path."""
+    found: dict[str, list[str]] = {}
+    for table in filter(None, tables):
+        names = [table.classes.names[label - 1] for label in table.labels.tolist()]
+        paths = (os.path.abspath(table.image_path(row)) for row in range(len(table)))
+        found |= {path: names[table.objects(row)] for row, path in enumerate(real_paths(paths))}
+    return found
+
+
+def _objects_in_folder(form: Format, folder: Path) -> dict[str, list[str]]:
+    try:
+        return _objects_by_image([form.read(folder, None)])
+    except InputError:  # Its files are reported as unread all the same.
+        return {}
 
 
 class _Books:
@@ -98,24 +107,29 @@ class _Books:
             for path in self._unclaimed([str(source.path)]):
                 self._enter_source(source, path)
         used = {source.form for source in found.sources}
-        given = {source.part for source in found.sources if source.path.is_file()}
         for form, pairs in found.pairs.items():
             images = dict(zip(pairs.images, real_paths(pairs.images.values()), strict=True))
+            unread = cache(partial(_objects_in_folder, form, found.top))
             for split, own in pairs.by_split().items():
-                is_replaced = split is not None and split in given and self._reads_under_top()
+                replacing = self._given_folders(split)
                 for label in self._unclaimed([*own.images, *own.lone, *own.ambiguous]):
                     if excuse := form.excuse(Path(label)):
                         self.notes[f"file is not read, since {excuse}"].append(label)
                     elif form.is_last_resort and form not in used:
                         self.notes[_NOT_NEEDED].append(label)
+                    elif os.path.realpath(label) in self.linked:
+                        self.notes[_LINKED].append(label)
                     elif label not in images:
                         self.unread[_NO_IMAGE].append(label)
-                    elif images[label] in self.labelled:
-                        self.unread[_COPY].append(label)
+                    elif (image := images[label]) in self.labelled:
+                        has_more = len(unread().get(image, ())) > len(self.objects[image])
+                        self.unread[_DIFFERS if has_more else _COPY].append(label)
                     elif form not in used:
                         self.unread[_OTHER_FORMAT].append(label)
+                    elif replacing and os.path.dirname(image) not in replacing:
+                        self.unread[_REPLACED].append(label)
                     else:
-                        self.unread[_REPLACED if is_replaced else _NOT_LISTED].append(label)
+                        self.unread[_NOT_LISTED].append(label)
         self.notes[_NOT_NEEDED] += self._unclaimed(sorted(pair_masks(found.top).files()))
         self._enter_unknown(list(self._unclaimed(tree.paths(*_LABEL_SUFFIXES))))
         self.notes["image is in no annotation, and is not used"] += self._unclaimed(
@@ -124,9 +138,34 @@ class _Books:
         for folder, kind in tree.passed_over.items():
             self.notes[f"folder holds {kind}, and is passed over"].append(folder)
 
-    def _reads_under_top(self) -> bool:
-        top = os.path.realpath(self.found.top) + os.sep
-        return any(image.startswith(top) for image in self.images)
+    @cached_property
+    def objects(self) -> dict[str, list[str]]:
+        return _objects_by_image(source.table for source in self.found.sources)
+
+    @cached_property
+    def linked(self) -> set[str]:
+        labels = (label for accounts in self.accounts for label in accounts.labels)
+        return {os.path.realpath(label) for label in labels if os.path.islink(label)}
+
+    def _given_folders(self, split: str | None) -> set[str]:
+        """The folders that a file gives for this split, unless they are named for another."""
+        top = Path(os.path.realpath(self.found.top))
+        given = [s for s in self.found.sources if split and s.part == split and s.path.is_file()]
+        folders = {os.path.dirname(image) for source in given for image in source.images}
+        inside = [Path(f).relative_to(top).parts for f in folders if Path(f).is_relative_to(top)]
+        named = {split_named(part) for parts in inside for part in parts}
+        reads_here = any(Path(image).is_relative_to(top) for image in self.images)
+        return folders if reads_here and named <= {split, None} else set()
+
+    def _adds_to(self, source: Source) -> int:
+        """The images that a source gives further objects, or in a format in use further classes."""
+        is_alike = any(source.form is other.form for other in self.found.sources)
+        return sum(
+            len(names) > len(self.objects[image])
+            or (is_alike and not set(names) <= set(self.objects[image]))
+            for image, names in _objects_by_image([source.table]).items()
+            if image in self.labelled
+        )
 
     def _enter_source(self, source: Source, path: str) -> None:
         if source.table is None:
@@ -141,21 +180,18 @@ class _Books:
             # It only lists images. Their label files are entered one by one.
             self.notes["list of images is not needed"].append(path)
         else:
-            self.unread[_NOT_LISTED if lost else _COPY].append(path)
-            self.images_of[path] = lost
+            added = self._adds_to(source)
+            self.unread[_NOT_LISTED if lost else _DIFFERS if added else _COPY].append(path)
+            self.images_of[path] = lost + added
 
     def _enter_unknown(self, paths: list[str]) -> None:
-        def stems(images: Iterable[str]) -> set[str]:
-            names = (folded(os.path.basename(image)) for image in images)
-            return {stem for name in names for stem in (name, name.rpartition(".")[0])}
-
         if not paths:
             return
-        labelled, images = (
-            stems(self.labelled),
-            list(tree_of(self.found.top).paths(*IMAGE_SUFFIXES)),
+        labelled = stems_of(self.labelled)
+        images = list(tree_of(self.found.top).paths(*IMAGE_SUFFIXES))
+        bare = stems_of(
+            p for p, real in zip(images, real_paths(images)) if real not in self.labelled
         )
-        bare = stems(p for p, real in zip(images, real_paths(images)) if real not in self.labelled)
         for path in paths:
             stem = folded(os.path.basename(path)).rpartition(".")[0]
             if stem in bare:

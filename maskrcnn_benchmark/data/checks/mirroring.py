@@ -79,7 +79,7 @@ def _found_swaps(tables: Sequence[AnnotationTable]) -> Iterator[Finding]:
     cases: dict[str, None] = {}
     for table, label in _with_keypoints(tables):
         names, swap = table.classes.keypoints_of(label), table.swap_of(label)
-        if swap and not table.keypoint_flips and not swap_by_names(names):
+        if swap and swap != table.keypoint_flips and not swap_by_names(names):
             pairs = [f"{names[k]} and {names[other]}" for k, other in enumerate(swap) if k < other]
             cases[f"{table.classes.names[label - 1]}: {', '.join(pairs) or 'none'}"] = None
     if cases:

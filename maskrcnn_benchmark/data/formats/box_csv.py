@@ -105,7 +105,8 @@ def _records(source: Path) -> list[tuple[str, dict[str, str]]]:
 
 
 def _split(record: dict[str, str]) -> str:
-    return split_in(record.get("split", "")) or "train"
+    named = (split_in(record.get(name, "")) for name in ("split", "set", "subset", "partition"))
+    return next(filter(None, named), "train")
 
 
 def _splits(source: Path) -> set[str] | None:

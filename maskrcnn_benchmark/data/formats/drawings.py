@@ -186,6 +186,10 @@ def _objects(drawing: Drawing) -> list[_Object]:
         if not found.parts:
             objects.append(found)
         found.parts.append(shape)
+    for number, found in enumerate(objects, 1):
+        if sum(not (part.is_outline or part.rle) for part in found.parts) > 1:
+            what = "boxes share a label and a group, joined into one"
+            drawing.repairs.append((what, f"annotation {number}"))
     for pose in drawing.poses:
         keypoints = {plain(name): keypoint for name, keypoint in pose.keypoints.items()}
         owner = _owner(pose, list(groups[pose.group].values()))

@@ -12,7 +12,7 @@ import yaml
 from maskrcnn_benchmark.data.checks.limits import MAX_KEYPOINTS
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.parsing import children, files_in, head, read_text
-from maskrcnn_benchmark.data.splits import split_in, split_named
+from maskrcnn_benchmark.data.splits import SPLITS, split_in, split_named
 from maskrcnn_benchmark.errors import InputError
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -58,7 +58,7 @@ def read_settings(path: Path) -> Settings:
         # This loader leaves every scalar as text, so a class may be called "no" or "007".
         content = yaml.load(read_text(path), yaml.BaseLoader)
         if isinstance(content, dict):
-            splits = {split_named(key): value for key, value in content.items()}
+            splits = {split_named(key): value for key, value in reversed(content.items())}
             content = {key: value for key, value in content.items() if value not in ("", "null")}
             content["file"] = str(path)
             content["splits"] = {split: value for split, value in splits.items() if split and value}
@@ -88,6 +88,8 @@ def settings_near(labels: Path, top: Path) -> Settings:
             return read_settings(files[0])
         if lists := [path for path in children(place) if is_name_list(path)]:
             return Settings(read_text(lists[0]).splitlines(), file=str(lists[0]))
+        if (file := place / "labels.txt").is_file() and b"_background_" not in head(file):
+            return Settings(read_text(file).splitlines(), file=str(file))
     return Settings()
 
 
@@ -101,15 +103,13 @@ def named_splits(path: Path) -> list[str]:
     is_roboflows = splits.get("train") == "../train/images"
 
     def is_left_out(split: str) -> bool:
-        places = [resolve(name, path.parent, settings.path) for name in _names(splits[split])]
+        places = [_place(name, path) for name in _names(splits[split])]
         if is_roboflows and splits[split] in _OF_ROBOFLOW and not any(places):
             return True
-        trained = [
-            resolve(name, path.parent, settings.path) for name in _names(splits.get("train", []))
-        ]
+        trained = [_place(name, path) for name in _names(splits.get("train", []))]
         return split != "train" and places == trained and all(places)
 
-    return [split for split in splits if not is_left_out(split)]
+    return [split for split in SPLITS if split in splits and not is_left_out(split)]
 
 
 def split_places(path: Path, split: str) -> list[Path]:
@@ -118,12 +118,26 @@ def split_places(path: Path, split: str) -> list[Path]:
     if not settings.splits.get(split):
         raise InputError(f"{path} names no {split} data. Add it there.")
     for name in _names(settings.splits[split]):
-        if (place := resolve(name, path.parent, settings.path)) is None:
+        if (place := _place(name, path)) is None:
             raise InputError(
                 f"{path}: {split} is {name}, which does not exist. Write it relative to that file."
             )
         places.append(place)
     return places
+
+
+def _place(name: str, file: Path) -> Path | None:
+    """A path of another machine may not end up at a place that another path stands for."""
+    settings, here = read_settings(file), file.parent
+    place = resolve(name, here, settings.path)
+    if os.path.exists(here / settings.path / name) or os.path.exists(here / name):
+        return place
+    named = set(map(split_named, Path(name).parts[-2:])) - {None}
+    if place and named and named.isdisjoint(map(split_named, place.parts[-2:])):
+        return None  # `images` is not `train/images`.
+    others = {Path(other) for names in settings.splits.values() for other in _names(names)}
+    taken = (resolve(str(other), here, settings.path) for other in others - {Path(name)})
+    return None if place in taken else place
 
 
 def _names(written: str | list[str]) -> list[str]:

@@ -47,11 +47,13 @@ def walk(top: str | os.PathLike[str]) -> Tree:
         folder = (plain or linked).popleft()
         try:
             with os.scandir(folder) as listing:
-                entries = [e for e in listing if not e.name.startswith((".", "__MACOSX"))]
+                entries = [e for e in listing if e.name not in (".git", "__MACOSX")]
         except OSError as error:
             tree.unreadable[folder] = str(error.strerror)
             continue
-        entries.sort(key=attrgetter("name"))
+        hidden = [e.path for e in entries if e.name.startswith(".") and os.path.isdir(e)]
+        tree.passed_over |= dict.fromkeys(hidden, "hidden files")
+        entries = sorted((e for e in entries if e.name[0] != "."), key=attrgetter("name"))
         inner = [e for e in entries if (os.path.isdir(e) if e.is_symlink() else e.is_dir())]
         kinds = (e for e in entries if e.is_symlink() or e.is_file())  # no pipes or devices
         names = sorted({entry.name for entry in kinds} - {entry.name for entry in inner})
