@@ -5,15 +5,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 from timing import SHARED
 
 from maskrcnn_benchmark.cli import main as maskrcnn
-from maskrcnn_benchmark.data.catalog import build_datasets
-from maskrcnn_benchmark.data.media.images import read_image
-from maskrcnn_benchmark.evaluation.detections import to_detections
-from maskrcnn_benchmark.evaluation.scoring import score
+from maskrcnn_benchmark.config import Config, default_config
+from maskrcnn_benchmark.engine.evaluator import build_evaluator
+from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.export.runtime import ExportedModel
-from maskrcnn_benchmark.predicting.predictor import Predictor
+from maskrcnn_benchmark.predicting.predictor import Model
 from maskrcnn_benchmark.weights.trained import Trained
 
 _MOST_GAP = 0.005
@@ -30,21 +30,16 @@ def main() -> None:
         maskrcnn(["export", arguments.checkpoint, "--output", path])
         exported = ExportedModel(path)
 
-    settings = ["MODEL.DEVICE", "cpu", "DTYPE", "float32"]
-    settings += ["DATASETS.TEST", (arguments.annotations,)]
-    trained = Trained(arguments.checkpoint, None, settings)
-    cfg, tasks = trained.cfg, exported.tasks
-    (dataset,) = build_datasets(cfg, False, exported.classes)
+    data = ["OUTPUT_DIR", "", "DATASETS.TEST", (arguments.annotations,), "MODEL.DEVICE", "cpu"]
+    trained = Trained(arguments.checkpoint, None, [*data, "DTYPE", "float32"])
+    defaults, tasks = default_config(), exported.tasks
+    defaults.merge_from_list(data)
 
-    def metrics(predictor: Predictor) -> dict[str, dict[str, float]]:
-        found = []
-        for row in dataset.rows:
-            size = dataset.table.size(row)
-            image = read_image(dataset.table.image_path(row), size)
-            found.append(to_detections(predictor(image), size, "segm" in tasks))
-        return score(dataset, found, tasks).metrics
+    def metrics(cfg: Config, model: Model) -> Metrics:
+        (results,) = build_evaluator(cfg, model, torch.device("cpu"), False)(model).values()
+        return results
 
-    before, after = (metrics(Predictor(cfg, model)) for model in (trained.build(), exported))
+    before, after = metrics(trained.cfg, trained.build()), metrics(defaults, exported)
     for task in tasks:
         print(f"{task} AP: eager {before[task]['AP']:.4f}, exported {after[task]['AP']:.4f}")
     if any(abs(before[task]["AP"] - after[task]["AP"]) > _MOST_GAP for task in tasks):

@@ -16,7 +16,7 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
 from maskrcnn_benchmark.data.checks.mirroring import allows_mirrored_views
-from maskrcnn_benchmark.data.datasets import CityScapesDataset
+from maskrcnn_benchmark.data.datasets import CityScapesDataset, TableDataset
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders
 from maskrcnn_benchmark.engine.distributed import Channel
 from maskrcnn_benchmark.engine.faults import TESTING_MEMORY, explaining_memory
@@ -32,11 +32,13 @@ from maskrcnn_benchmark.evaluation.results import (
     top_accuracies,
 )
 from maskrcnn_benchmark.evaluation.scoring import score
+from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.modeling.detector.classifier import Classifier
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, PROPOSALS
 from maskrcnn_benchmark.predicting.predictor import Model, evaluating, predicting
 from maskrcnn_benchmark.reporting.console import progress
+from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
 from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
@@ -125,7 +127,11 @@ class Evaluator:
         """The means of the training losses, as `dataset/loss` and `dataset/<term>`."""
         means = {}
         for data in self.sets:
-            if getattr(data.loader, "views", None):
+            dataset = data.loader.dataset
+            lacks_labels = isinstance(dataset, TableDataset) and not all(
+                map(dataset.has_truth, self.tasks)
+            )
+            if lacks_labels or getattr(data.loader, "views", None):
                 continue
             with evaluating(model) as bare:
                 shares = all_gather(self._summed_losses(bare, data.loader))
@@ -147,7 +153,7 @@ class Evaluator:
         count, classes = 0, getattr(model, "class_count", None)
         for images, targets, _ in on_device(loader, self.device):
             labels = targets if isinstance(targets, torch.Tensor) else Targets.of(targets).labels
-            if classes and labels.max() > classes:
+            if classes and (labels > classes).any():
                 continue
             with autocast(self.device, self.dtype):
                 losses = model(images, targets)
@@ -224,15 +230,22 @@ def evaluator_for(cfg: Config, sets: Sequence[TestSet], device: torch.device) ->
 
 
 def build_evaluator(
-    cfg: Config, model: nn.Module, device: torch.device, distributed: bool
+    cfg: Config, model: Model, device: torch.device, distributed: bool
 ) -> Evaluator:
-    """For DATASETS.TEST, with its files under `OUTPUT_DIR/inference`."""
+    """For DATASETS.TEST, with its files under `OUTPUT_DIR/inference`.
+
+    An ONNX file brings its own classes, tasks and resizing.
+    """
     if not cfg.DATASETS.TEST:
         raise InputError("There is nothing to evaluate on. Name a data set in DATASETS.TEST.")
-    classes = classes_of_model(model)
+    classes: Classes | None
+    if isinstance(model, ExportedModel):
+        cfg, classes = _at_own_size(cfg), model.classes
+    else:
+        classes = classes_of_model(model)
+        if classes and isinstance(bare := unwrap(model), Classifier) and bare.flip_average:
+            bare.flip_average = allows_mirrored_views(cfg, classes)
     loaders = evaluation_loaders(cfg, distributed, classes)
-    if classes and isinstance(bare := unwrap(model), Classifier) and bare.flip_average:
-        bare.flip_average = allows_mirrored_views(cfg, classes)
     if classes is None:
         check_class_count(cfg, classes_of(loader.dataset for loader in loaders))
     if PROPOSALS not in describe(cfg).tasks and any(
@@ -243,4 +256,14 @@ def build_evaluator(
         TestSet(name, loader, Path(cfg.OUTPUT_DIR, "inference", name) if cfg.OUTPUT_DIR else None)
         for name, loader in zip(dataset_names(cfg, False), loaders, strict=True)
     ]
-    return evaluator_for(cfg, sets, device)
+    evaluator = evaluator_for(cfg, sets, device)
+    if isinstance(model, ExportedModel):
+        evaluator.tasks = model.tasks
+    return evaluator
+
+
+def _at_own_size(cfg: Config) -> Config:
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.FIXED_SIZE, cfg.TEST.BBOX_AUG.ENABLED = 0, (), False
+    return cfg

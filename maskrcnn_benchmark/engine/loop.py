@@ -104,6 +104,8 @@ class Trainer:
         self.step, self.scheduler, self.loader = step, scheduler, loader
         self.model, self.optimizer, self.device = step.model, step.optimizer, step.device
         self.max_iter, self.seed, self.hooks = max_iter, seed, list(hooks)
+        self.ranking = ""
+        """The metric that ranks evaluations in place of the headline, if they have it."""
         self.iteration = self.images = 0
         """Steps, and this rank's images, so far."""
         self.train_seconds = self.data_seconds = 0.0
@@ -223,6 +225,7 @@ class Trainer:
         return {
             **{name: getattr(self, name) for name in ("seed", "status", *self._COUNTERS)},
             "step": self.step.state_dict(),
+            "ranking": self.ranking,
             "hooks": {name: state for name, state in hooks.items() if state},
         }
 
@@ -230,6 +233,7 @@ class Trainer:
         """The seed and the status are for the caller to take or leave."""
         for name in self._COUNTERS:
             setattr(self, name, state[name])
+        self.ranking = state.get("ranking", "mAP")  # Runs that state none were ranked by it.
         self.step.load_state_dict(state["step"])
         hooks = self._named_hooks()
         for name, saved in state["hooks"].items():

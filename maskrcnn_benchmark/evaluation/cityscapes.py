@@ -26,8 +26,8 @@ from maskrcnn_benchmark.data.formats.cityscapes import (
 from maskrcnn_benchmark.data.formats.mask_images import instance_runs
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
-from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, Scores, format_metrics
-from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, check_count, record_results, score
+from maskrcnn_benchmark.evaluation.results import OWN_AP, PER_CLASS, Metrics, Scores, format_metrics
+from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, score
 from maskrcnn_benchmark.utils.files import atomic_write
 
 _FILES = {"bbox": "boxResult.json", "segm": "maskResult.json"}
@@ -58,14 +58,15 @@ def score_cityscapes(
     *options: Any,
     **named_options: Any,
 ) -> Scores:
-    """Score against the instance images. `evaluate` returns each task's result document."""
+    """Put the benchmark's own `mAP` and `mAP50`, from the instance images, before COCO's metrics.
+
+    `evaluate` returns each task's result document.
+    """
+    tasks = [task for task in iou_types if task in (*_FILES, PROPOSALS)]
+    by_coco_rules = score.dispatch(object)
+    coco = by_coco_rules(dataset, detections, tasks, output_folder, *options, **named_options)
     if PROPOSALS in iou_types:
-        by_coco_rules = score.dispatch(object)
-        return by_coco_rules(
-            dataset, detections, iou_types, output_folder, *options, **named_options
-        )
-    check_count(dataset, detections)
-    record_results(dataset, detections, "bbox", output_folder)
+        return coco
     if others := [task for task in iou_types if task not in _FILES]:
         logger.warning("Cityscapes has boxes and masks only. Not scored: %s", ", ".join(others))
     scorer = official_scorer()
@@ -74,7 +75,6 @@ def score_cityscapes(
     void = {label.id for label in scorer.labels if label.ignoreInEval}
     names = dict(enumerate(dataset.classes.names, 1))
 
-    tasks = [task for task in iou_types if task in _FILES]
     matches = {task: {-1: _last_resort(settings.instLabels)} for task in tasks}
     for index, (row, found) in enumerate(zip(dataset.rows, detections, strict=True)):
         path = dataset.table.source / f"{dataset.table.image_ids[row]}{SUFFIXES['mask']}"
@@ -94,8 +94,9 @@ def score_cityscapes(
             warnings.filterwarnings("ignore", "Mean of empty slice")
             averages = scorer.computeAverages(precisions, settings)
         documents[task] = scorer.prepareJSONDataForResults(averages, precisions, settings)
-        metrics[task] = _metrics(averages)
-        logger.info("%s", format_metrics(f"{task}, by Cityscapes' rules", metrics[task]))
+        own, classes = _metrics(averages)
+        metrics[task] = own | coco.metrics[task]
+        logger.info("%s", format_metrics(f"{task}, by Cityscapes' rules", own | classes))
         if output_folder:
             folder = Path(output_folder, "evaluationResults")
             folder.mkdir(parents=True, exist_ok=True)
@@ -106,10 +107,11 @@ def score_cityscapes(
     return Scores(metrics, lambda: documents)
 
 
-def _metrics(averages: dict[str, Any]) -> dict[str, float]:
-    headline = {"AP": averages["allAp"], "AP50": averages["allAp50%"]}
+def _metrics(averages: dict[str, Any]) -> tuple[dict[str, float], dict[str, float]]:
+    """The means, and the AP of each class that has objects."""
+    headline = {OWN_AP: averages["allAp"], f"{OWN_AP}50": averages["allAp50%"]}
     classes = {PER_CLASS + name: values["ap"] for name, values in averages["classes"].items()}
-    return {name: -1.0 if np.isnan(ap) else float(ap) for name, ap in headline.items()} | {
+    return {name: -1.0 if np.isnan(ap) else float(ap) for name, ap in headline.items()}, {
         name: float(ap) for name, ap in classes.items() if not np.isnan(ap)
     }
 

@@ -25,14 +25,13 @@ def average_precision(
     """One task's metrics, counting the best `max_detections` of a class in each image."""
     if scorer not in _EVALUATORS:
         raise InputError(f"The scorer is {' or '.join(_EVALUATORS)}, not {scorer!r}.")
+    if not dataset.has_objects() or not dataset.has_truth(results.task):
+        return dict.fromkeys(COCOResults.METRICS[results.task], -1.0)
     num_keypoints = dataset.table.keypoints.shape[1]
     if results.task == "keypoints":
         _check_keypoints(dataset, results)
-    truth = truth_document(dataset, results.task)
-    if not truth["annotations"]:
-        return dict.fromkeys(COCOResults.METRICS[results.task], -1.0)
 
-    evaluator = _EVALUATORS[scorer](truth, results)
+    evaluator = _EVALUATORS[scorer](truth_document(dataset, results.task), results)
     evaluator.params.maxDets = [max_detections]
     if results.task == "keypoints" and num_keypoints != len(PersonKeypoints.NAMES):
         sigmas = [_OTHER_KEYPOINT_SIGMA] * num_keypoints
@@ -54,7 +53,7 @@ def average_precision(
 
 def _check_keypoints(dataset: TableDataset, results: Results) -> None:
     labelled = dataset.table.keypoints.shape[1]
-    if results.shapes and len(dataset.table.labels) and len(results.shapes[0]) != 3 * labelled:
+    if results.shapes and len(results.shapes[0]) != 3 * labelled:
         raise InputError(
             f"{dataset.table.source} has {labelled} keypoints an object, but the model predicts "
             f"{len(results.shapes[0]) // 3}. Check MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES."

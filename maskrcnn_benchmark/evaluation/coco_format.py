@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +18,14 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 
 _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
+
+CATEGORIES = "categories.json"
+"""The file that names the category ids of the result files beside it."""
+
+
+class Category(msgspec.Struct):
+    id: int
+    name: str
 
 
 @dataclass(frozen=True, eq=False)

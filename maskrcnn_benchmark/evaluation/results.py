@@ -4,17 +4,26 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.logger import escaped
 
+T = TypeVar("T")
+
 Metrics = dict[str, dict[str, float]]
-"""task -> metric -> fraction. A metric is -1 where there is no ground truth to compute it on."""
+"""task -> metric -> fraction. A metric is -1 where there is no ground truth to compute it on.
+
+A data set without objects also has the counts `FP` and `FP_per_image`, after the others.
+"""
 
 PER_CLASS = "AP/"
+OWN_AP = "mAP"
+"""The AP by the rules of VOC or Cityscapes. Names that start with "AP" are COCO's metrics."""
+USUAL_THRESHOLD = 0.5
+"""The score from which detections count where the labels suggest no other."""
 _CLASSES_PER_LINE = 3
 
 logger = logging.getLogger(__name__)
@@ -57,12 +66,28 @@ class COCOResults:
         return "\n" + "\n".join(format_metrics(*item) for item in self.results.items())
 
 
-def main_score(results: Mapping[str, Metrics]) -> tuple[str, float]:
-    """The name and value of the ranking metric: the first of the first data set's last task."""
-    dataset, tasks = next(iter(results.items()))
-    task = list(tasks)[-1]
-    metric, value = next(iter(tasks[task].items()))
-    return f"{dataset}/{task}/{metric}", value
+def main_score(results: Mapping[str, Metrics], preferred: str = "") -> tuple[str, float]:
+    """The name and value of the ranking metric: the first of the first data set's last task.
+
+    Data sets and tasks without ground truth are passed over, and the value is -1 if all are such.
+    A `preferred` metric comes before the others of its data set.
+    """
+    headlines = []
+    for dataset, tasks in results.items():
+        order = [(task, preferred) for task in reversed(list(tasks)) if preferred in tasks[task]]
+        order += [(task, next(iter(tasks[task]))) for task in reversed(list(tasks))]
+        headlines += [(f"{dataset}/{task}/{name}", tasks[task][name]) for task, name in order]
+    return next((pair for pair in headlines if pair[1] >= 0), headlines[0])
+
+
+def renamed(metrics: Mapping[str, T]) -> dict[str, T]:
+    """A task's stored metrics under today's names. VOC's and Cityscapes' own were once `AP`."""
+    headline = [name for name in metrics if not name.startswith(PER_CLASS)]
+    if headline == [OWN_AP, "AP", "AP50"]:
+        return {name: value for name, value in metrics.items() if name not in headline[1:]}
+    if headline == ["AP", "AP50"]:
+        return {f"m{name}" if name in headline else name: v for name, v in metrics.items()}
+    return dict(metrics)
 
 
 def top_accuracies(ranked: Sequence[Sequence[int]], labels: Any) -> dict[str, float]:

@@ -14,10 +14,11 @@ import torch
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco import average_precision
-from maskrcnn_benchmark.evaluation.coco_format import collect_results
+from maskrcnn_benchmark.evaluation.coco_format import CATEGORIES, Category, Results, collect_results
 from maskrcnn_benchmark.evaluation.detections import Detections, to_detections
 from maskrcnn_benchmark.evaluation.proposals import proposal_recall
 from maskrcnn_benchmark.evaluation.results import (
+    USUAL_THRESHOLD,
     COCOResults,
     Metrics,
     Scores,
@@ -109,18 +110,20 @@ def check_count(dataset: Any, detections: Sequence[Detections]) -> None:
         raise InputError(f"Cannot score {len(detections)} predictions on {len(dataset)} images.")
 
 
-def record_results(
-    dataset: TableDataset,
-    detections: Sequence[Detections],
-    task: str,
-    folder: str | os.PathLike[str] | None,
-) -> Any:
+def _record_results(
+    dataset: TableDataset, detections: Sequence[Detections], task: str, folder: Path | None
+) -> Results:
     """One task's results in COCO's form. With a `folder`, they also go to `<task>.json` there."""
     results = collect_results(dataset, detections, task)
     if folder:
-        os.makedirs(folder, exist_ok=True)
-        with atomic_write(Path(folder, f"{task}.json")) as file:
-            file.write(msgspec.json.encode(results.for_file(dataset)))
+        names = dataset.table.classes.names
+        categories = [Category(id, names[label - 1]) for label, id in dataset.category_ids.items()]
+        for name, content in {
+            CATEGORIES: categories,
+            f"{task}.json": results.for_file(dataset),
+        }.items():
+            with atomic_write(folder / name) as file:
+                file.write(msgspec.json.encode(content))
     return results
 
 
@@ -134,8 +137,13 @@ def _score_task(
 ) -> dict[str, float]:
     if task == "keypoints" and limit <= _COCO_LIMIT:
         limit = min(limit, _COCO_KEYPOINT_LIMIT)
-    results = record_results(dataset, detections, task, folder)
+    results = _record_results(dataset, detections, task, folder)
     metrics = average_precision(dataset, results, scorer, limit)
+    if not dataset.has_objects():
+        return metrics | (_false_positives(dataset, results) if task == "bbox" else {})
+    if not dataset.has_truth(task):
+        logger.info("%s has no labels for %s, which is not scored", dataset.table.source, task)
+        return metrics
     title = f"{task}, at most {limit} detections of a class in an image"
     logger.info("%s", format_metrics(title, metrics))
     if (most := _most_of_one_class(dataset)) > limit:
@@ -145,6 +153,18 @@ def _score_task(
             *(dataset.table.source, most, limit, task),
         )
     return metrics
+
+
+def _false_positives(dataset: TableDataset, results: Results) -> dict[str, float]:
+    """The counts for a data set without objects, on which no AP is defined."""
+    rows = results.rows[results.scores >= USUAL_THRESHOLD]
+    logger.info(
+        "%s has no objects, so it has no AP. False positives with a score of %g or more: %d, in %d "
+        "of %d images. With any score: %d, the highest at %.3f.",
+        *(dataset.table.source, USUAL_THRESHOLD, len(rows), len(np.unique(rows)), len(dataset)),
+        *(len(results.scores), results.scores.max(initial=0)),
+    )
+    return {"FP": len(rows), "FP_per_image": len(rows) / len(dataset)}
 
 
 def _most_of_one_class(dataset: TableDataset) -> int:

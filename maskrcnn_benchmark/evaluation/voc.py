@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.evaluation.detections import Detections
-from maskrcnn_benchmark.evaluation.results import PER_CLASS, Scores, format_metrics
-from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, check_count, record_results, score
+from maskrcnn_benchmark.evaluation.results import OWN_AP, PER_CLASS, Scores, format_metrics
+from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, score
 from maskrcnn_benchmark.utils.files import atomic_write
 
 _MIN_IOU = 0.5
@@ -32,28 +32,34 @@ def score_voc(
     *options: Any,
     **named_options: Any,
 ) -> Scores:
-    """Score by VOC's rules. `evaluate` returns `map`, and `ap` by label (NaN if no objects)."""
+    """Add VOC's `mAP` to COCO's metrics. It comes first unless the data was given by a path.
+
+    `evaluate` returns `map`, and `ap` by label (NaN if no objects).
+    """
+    tasks = iou_types
+    if PROPOSALS not in iou_types:
+        tasks = ["bbox", *(t for t in iou_types if t != "bbox" and dataset.has_truth(t))]
+    by_coco_rules = score.dispatch(object)
+    coco = by_coco_rules(dataset, detections, tasks, output_folder, *options, **named_options)
     if PROPOSALS in iou_types:
-        by_coco_rules = score.dispatch(object)
-        return by_coco_rules(
-            dataset, detections, iou_types, output_folder, *options, **named_options
-        )
-    check_count(dataset, detections)
-    record_results(dataset, detections, "bbox", output_folder)
-    if others := [task for task in iou_types if task != "bbox"]:
-        logger.warning("VOC annotations hold boxes only. Not scored: %s", ", ".join(others))
+        return coco
+    if others := [task for task in iou_types if task not in tasks]:
+        logger.warning("These VOC annotations hold boxes only. Not scored: %s", ", ".join(others))
 
     precisions = _average_precisions(dataset, detections)
     by_name = dict(zip(dataset.table.classes.names, precisions[1:].tolist(), strict=True))
     known = {PER_CLASS + name: value for name, value in by_name.items() if not np.isnan(value)}
     mean = float(np.nanmean(precisions)) if known else float("nan")
-    metrics = dict.fromkeys(("mAP", "AP", "AP50"), mean if known else -1.0) | known
-    logger.info("%s", format_metrics("bbox, VOC's 11-point AP at IoU 0.5", metrics))
+    own = {OWN_AP: mean if known else -1.0}
+    if known:
+        logger.info("%s", format_metrics("bbox, VOC's 11-point AP at IoU 0.5", own | known))
     if output_folder:
         lines = [f"mAP: {mean:.4f}\n", *(f"{n:<16}: {ap:.4f}\n" for n, ap in by_name.items())]
         with atomic_write(Path(output_folder, "result.txt")) as file:
             file.write("".join(lines).encode())
-    return Scores({"bbox": metrics}, lambda: {"ap": precisions, "map": mean})
+    boxes = coco.metrics["bbox"]
+    boxes = boxes | own if os.path.isabs(dataset.image_set) else own | boxes
+    return Scores(coco.metrics | {"bbox": boxes}, lambda: {"ap": precisions, "map": mean})
 
 
 def _average_precisions(

@@ -171,8 +171,8 @@ def test_mask_ap_equals_the_official_script(tree, tmp_path, official, monkeypatc
     settings.JSONOutput, settings.quiet = False, True
     truths = sorted(map(str, tree[1].glob("val/*/*.png")))
     theirs = official.evaluateImgLists([*map(str, lists)], truths, settings)["averages"]
-    assert 0.1 < ours["AP"] < 0.9
-    assert [ours["AP"], ours["AP50"]] == pytest.approx([theirs["allAp"], theirs["allAp50%"]])
+    assert 0.1 < ours["mAP"] < 0.9
+    assert [ours["mAP"], ours["mAP50"]] == pytest.approx([theirs["allAp"], theirs["allAp50%"]])
 
 
 def test_a_missing_extra_is_named(tree, monkeypatch):

@@ -92,7 +92,7 @@ def test_a_time_budget_fits_the_whole_schedule_and_resumes(train, tmp_path, monk
 def test_early_stopping(train, tmp_path, monkeypatch):
     scores = iter([0.0, 0.0, 0.0, 0.3, 0.2, 0.1, 0.9])
     monkeypatch.setattr(
-        "maskrcnn_benchmark.engine.hooks.validation.main_score", lambda _: ("s", next(scores))
+        "maskrcnn_benchmark.engine.hooks.validation.main_score", lambda *_: ("s", next(scores))
     )
     code, text = train({"SOLVER.MAX_ITER": 9, "SOLVER.EVALUATIONS": 9, "SOLVER.PATIENCE": 2})
     assert code == 0 and "Stopping early" in text and len(rows(tmp_path / "run")) == 6

@@ -153,7 +153,7 @@ def test_a_slow_write_holds_the_weights_of_its_own_step(train, tmp_path, monkeyp
 def test_the_last_and_the_best_are_kept(train, tmp_path, monkeypatch):
     scores = iter([0.1, 0.4, 0.2, 0.3])
     monkeypatch.setattr(
-        "maskrcnn_benchmark.engine.hooks.saving.main_score", lambda _: ("s", next(scores))
+        "maskrcnn_benchmark.engine.hooks.saving.main_score", lambda *_: ("s", next(scores))
     )
     settings = {"SOLVER.KEEP_CHECKPOINTS": 2, "SOLVER.TEST_PERIOD": 3, "SOLVER.MAX_ITER": 9}
     train(settings, test=True)

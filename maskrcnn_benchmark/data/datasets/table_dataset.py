@@ -62,6 +62,21 @@ class TableDataset(FastPath, Dataset[Any]):
         self.table = in_order(table, classes.keypoints)
         self.category_ids = {int(new[label]): id for label, id in self.category_ids.items()}
         self._classes = classes
+        if not self.has_objects():  # Then a detection of any class is false, listed or not.
+            ids = self.category_ids
+            listed = Classes(tuple(merged.names[n - 1] for n in ids), tuple(ids.values()))
+            every = Classes.union([listed, classes])
+            self.category_ids = {labels[name]: id for name, id in zip(every.names, every.ids)}
+
+    def has_objects(self) -> bool:
+        """Whether any item has an object, be it a crowd."""
+        return bool(np.diff(self.table.object_starts)[self.rows].any())
+
+    def has_truth(self, task: str) -> bool:
+        """Whether any object is labelled with what a task such as "segm" needs."""
+        if task == "keypoints":
+            return bool(self.table.keypoints.size)
+        return bool(self.table.has_mask().any()) if task == "segm" else self.has_objects()
 
     def trainable(self, objects: slice = slice(None)) -> NDArray[np.bool_]:
         """Which of the table's objects go into targets."""

@@ -157,9 +157,11 @@ class BestKeeper(Hook):
             self._candidate = snapshot({k: v for k, v in contents.items() if k not in solver})
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
-        (name, value), contents = main_score(evaluation.results), self._candidate
+        (name, value), contents = main_score(evaluation.results, trainer.ranking), self._candidate
         self._candidate = {}
-        if name in self.scores and value <= self.scores[name]:
+        # A run that has a `ranking` stored Cityscapes' own figure as AP.
+        former = name.replace("/mAP", "/AP") if trainer.ranking else name
+        if 0 <= value <= self.scores.get(name, self.scores.get(former, -1)):
             return
         try:
             self.checkpointer.write(BEST, contents | {"score": {name: value}}, resumable=False)

@@ -173,7 +173,7 @@ class EarlyStopping(Hook):
         self.patience, self.scores = patience, dict[int, float]()
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
-        name, self.scores[evaluation.iteration] = main_score(evaluation.results)
+        name, self.scores[evaluation.iteration] = main_score(evaluation.results, trainer.ranking)
         scores = list(self.scores.values())
         stalled = max(scores[-self.patience :]) < max(scores)
         if stalled and evaluation.iteration < trainer.max_iter:
