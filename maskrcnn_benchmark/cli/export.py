@@ -8,6 +8,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.checking import check
+from maskrcnn_benchmark.export.checksum import with_checksum
 from maskrcnn_benchmark.export.onnx_file import detector_graph
 from maskrcnn_benchmark.utils import env  # noqa: F401  (it runs a site's start-up code)
 from maskrcnn_benchmark.utils.files import atomic_write
@@ -39,7 +40,7 @@ def _write_onnx(arguments: Namespace, output: Path) -> None:
         raise ExportError(f"{error} {output} was not written.") from error
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(output) as file:
-        file.write(proto.SerializeToString())
+        file.write(with_checksum(proto))
 
 
 def _write_weights(arguments: Namespace, output: Path) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,7 @@ def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
     """A distinct folder name for each entry: its catalog name, or the split that its path names."""
     entries = _entries(cfg, is_train)
     paths = {e for e in entries if e not in DATASETS and (describe(cfg).classifies or is_path(e))}
+    paths |= {e for e in entries if (p := PureWindowsPath(e)).anchor or ".." in p.parts}
     taken = set(entries) - paths
     names = []
     for entry in entries:

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.export.checksum import verify
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.utils.imports import import_extra
+from maskrcnn_benchmark.weights.kinds import other_kind
 
 Tensors = dict[str, Tensor]
 """A graph's outputs by name."""
@@ -50,8 +52,15 @@ class ExportedModel:
         if not isinstance(model, bytes) and not (model := Path(model).expanduser()).is_file():
             raise InputError(f"{name} is not a file. {remedy}")
         try:
+            verify(model, name)
             self.session = Session(model)
+        except InputError:
+            raise
+        except PermissionError:
+            raise InputError(f"{name} may not be read.") from None
         except Exception as error:  # onnxruntime's errors have no other base in common.
+            if isinstance(model, Path) and (kind := other_kind(model, onnx=True)):
+                raise InputError(kind) from error
             cause = str(error).strip().splitlines()[0].rstrip(".")
             raise InputError(f"{name} cannot be loaded: {cause}. {remedy}") from error
         metadata = self.session.session.get_modelmeta().custom_metadata_map

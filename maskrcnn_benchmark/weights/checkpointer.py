@@ -25,7 +25,6 @@ from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import (
     FORMAT_VERSION,
     DamagedFileError,
-    verify,
     write_checkpoint,
 )
 
@@ -132,11 +131,13 @@ class Checkpointer(FastPath):
         """The newest sound checkpoint's path and contents."""
         named, faults = self.get_checkpoint_file(), list[str]()
         for path in (Path(named), *checkpoints_before(self.save_dir, named)):
+            if not os.path.isfile(path):
+                faults.append(f"{path} is missing")
+                continue
             try:
-                verify(path)
                 checkpoint = read_source(str(path), self.cfg)
             except DamagedFileError:
-                faults.append(f"{path} {'is damaged' if os.path.exists(path) else 'is missing'}")
+                faults.append(f"{path} is damaged")
                 continue
             if faults:
                 self.logger.warning("%s. Falling back to %s", "; ".join(faults), path)

@@ -13,6 +13,10 @@ def numbered(iteration: int) -> str:
     return f"model_{iteration:07d}"
 
 
+def is_numbered(name: str) -> bool:
+    return bool(_NUMBERED.fullmatch(f"{name}.pth"))
+
+
 def checkpoints_before(folder: str, newest: str) -> list[Path]:
     """What a run in `folder` can resume from if `newest` is of no use, the likeliest first."""
     name = Path(newest).name

@@ -1,11 +1,11 @@
 """Write a checkpoint, and read a weights file of any kind without running code from it."""
 
 import json
-import os
 import pickle
 import re
 import struct
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.pickles import RefusedObjectError, load_pickle, load_torch
 from maskrcnn_benchmark.utils.wrappers import bare_key
+from maskrcnn_benchmark.weights.kinds import other_archive, other_content, other_kind, other_objects
 from maskrcnn_benchmark.weights.names import FINAL
 
 FORMAT_VERSION = 1
@@ -33,12 +34,13 @@ _DESCRIPTION = {
 }
 """What a safetensors file keeps of a checkpoint besides the tensors, as JSON under `_OWNER`."""
 _OWNER = "maskrcnn_benchmark"
+_CHECKSUM = f"{_OWNER}.crc32"
 _ARRAY = torch.Tensor, np.ndarray
 _REFUSED_OBJECT = re.compile(r"[Uu]nsupported (?:global: )?GLOBAL ([\w.]+)")
 
 
 class DamagedFileError(InputError):
-    """A file is cut short, or is not weights at all."""
+    """A file is damaged, or is not weights at all."""
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
@@ -60,35 +62,53 @@ def write_safetensors(path: Path, checkpoint: Mapping[str, Any]) -> None:
     }
     description = {key: checkpoint[key] for key in _DESCRIPTION if key in checkpoint}
     metadata = {"format": "pt", _OWNER: json.dumps(description)}
+    metadata[_CHECKSUM] = _checksum(tensors, metadata[_OWNER])
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(tensors, metadata))
 
 
+def _checksum(tensors: Mapping[str, torch.Tensor], description: str) -> str:
+    crc = zlib.crc32(description.encode())
+    for key, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.cpu().flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
 def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
-        saved = json.loads((file.metadata() or {}).get(_OWNER, "{}"))
+        metadata = file.metadata() or {}
+    tensors, text = safetensors.torch.load_file(path), metadata.get(_OWNER, "{}")
+    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, text):
+        raise _mismatch(path)
+    saved = json.loads(text)
     description = {key: saved[key] for key in _DESCRIPTION if key in saved}
     if not all(isinstance(value, _DESCRIPTION[key]) for key, value in description.items()):
         raise ValueError("The metadata is not a checkpoint's.")
-    return description | {"model": safetensors.torch.load_file(path)}
+    return description | {"model": tensors}
 
 
-def verify(path: Path) -> None:
-    """Compare a checkpoint with its checksums, which `torch.load` ignores. Old files have none."""
-    if not os.path.isfile(path):
-        raise DamagedFileError(f"{path} does not exist.")
-    if zipfile.is_zipfile(path):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                is_sound = archive.testzip() is None
-        except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError):
-            is_sound = False
-        if not is_sound:
-            raise DamagedFileError(f"{path} does not match its checksums.")
+def _verify_archive(path: Path) -> None:
+    """`torch.load` ignores the checksums. Files from before torch 1.6 are no archives."""
+    with open(path, "rb") as file:
+        if file.read(4) not in (b"PK\3\4", b"PK\5\6"):
+            return
+    with zipfile.ZipFile(path) as archive:
+        if kind := other_archive(path, archive):
+            raise DamagedFileError(kind)
+        # After torch.serialization.set_crc32_options(False), all checksums are written as zero.
+        if any(record.CRC for record in archive.infolist()) and archive.testzip():
+            raise _mismatch(path)
+
+
+def _mismatch(path: Path) -> DamagedFileError:
+    return DamagedFileError(
+        f"{path} is damaged: it does not match its checksum. Download or copy it again."
+    )
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """The file as a checkpoint: a dictionary whose `model` holds the tensors as stored."""
+    """The verified file as a checkpoint: a dictionary whose `model` holds the tensors as stored."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a weights file, such as {path / FINAL}.pth.")
     if not path.is_file():
@@ -98,7 +118,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         content = {"model": content.get("state_dict", content.get("blobs", content))}
     state = content["model"] if isinstance(content, Mapping) else None
     if not isinstance(state, Mapping) or not any(isinstance(v, _ARRAY) for v in state.values()):
-        raise InputError(f"{path} holds neither a checkpoint nor a state dict.")
+        raise InputError(other_content(path, content))
     if content.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(
             f"{path} has checkpoint format {content['format_version']}, but this release reads "
@@ -111,9 +131,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> Any:
     try:
+        _verify_archive(path)
         if path.suffix.lower() == ".safetensors":
             return _read_safetensors(path)
         return load_pickle(path) if path.suffix.lower() == ".pkl" else load_torch(path)
+    except DamagedFileError:
+        raise
     except PermissionError:
         raise InputError(f"The weights file {path} may not be read.") from None
     except (
@@ -128,13 +151,14 @@ def _read(path: Path) -> Any:
         struct.error,
         pickle.UnpicklingError,
         safetensors.SafetensorError,
+        zipfile.BadZipFile,
+        zlib.error,
     ) as error:
+        if kind := other_kind(path):
+            raise DamagedFileError(kind) from error
         match = _REFUSED_OBJECT.search(str(error))
         if refused := error if isinstance(error, RefusedObjectError) else match and match[1]:
-            raise InputError(
-                f"{path} holds Python objects ({refused}), and loading those could run code. "
-                "Save the weights alone, with torch.save(model.state_dict(), ...)."
-            ) from error
+            raise InputError(other_objects(path, str(refused))) from error
         raise DamagedFileError(
             f"{path} is cut short, or is not a weights file ({path.stat().st_size:,} bytes). "
             "Download or copy it again."

@@ -18,7 +18,7 @@ from maskrcnn_benchmark.evaluation.results import main_score
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.threads import in_thread
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer
-from maskrcnn_benchmark.weights.names import BEST, FINAL, numbered
+from maskrcnn_benchmark.weights.names import BEST, FINAL, is_numbered, numbered
 from maskrcnn_benchmark.weights.storage import DamagedFileError, read_checkpoint
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
@@ -132,7 +132,10 @@ class Saver(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
-        self._is_spare = dict(state["is_spare"])
+        # These files get deleted, and the checkpoint may be a stranger's.
+        self._is_spare = {
+            name: spare for name, spare in state["is_spare"].items() if is_numbered(name)
+        }
 
 
 class BestKeeper(Hook):
