@@ -74,14 +74,18 @@ class GivenData:
 
 
 def settings_to_score(path: str | os.PathLike[str], cfg: Config) -> dict[str, Any]:
-    """Every labelled split but the training one is scored, or else the only one."""
+    """Every labelled split but the training one is scored, or else the only one.
+
+    Labels that say that there are no objects count, since they show the false positives.
+    """
     if describe(cfg).classifies:
         return classifier_settings(path)
     with reading_once():
         given = GivenData.at(path, cfg)
-    accept(path, given.findings)
-    labelled = [s for s in given.found.sources if s.split != "train" and s.has_labels]
-    return {"DATASETS.TEST": _entries(labelled or given.training)}
+    tests = [source for source in given.found.sources if source.split != "train"]
+    entries = _entries([s for s in tests if s.has_labels or s.states_no_objects] or given.training)
+    accept(path, [f for f in given.findings if f.level != "note" or not set(entries) & {*f.cases}])
+    return {"DATASETS.TEST": entries}
 
 
 def classifier_settings(path: str | os.PathLike[str]) -> dict[str, Any]:

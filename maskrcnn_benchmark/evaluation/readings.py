@@ -54,11 +54,8 @@ def class_readings(
 ) -> list[Reading]:
     """The readings that know every key: by name, or by the data set's ids or order from 0 or 1."""
     used = list(dict.fromkeys(keys))
-    if are_names and not dataset.has_objects():
-        named = Classes(tuple(map(str, used)), tuple(range(1, len(used) + 1)))
-        dataset.use_classes(Classes.union([dataset.table.classes, named]))
+    known: list[Reading] = [{**labels_by_name(list(map(str, used)), dataset)}] if are_names else []
     ids, names = dataset.category_ids, dataset.table.classes.names
-    known: list[Reading] = [{names[label - 1]: label for label in ids}]
     if not are_names:
         known = [{id: label for label, id in ids.items()}]
         known += [dict(enumerate(ids, first)) for first in (0, 1)]
@@ -71,6 +68,14 @@ def class_readings(
         "annotation file that the results were made for, or give each detection the "
         "category_name of one of these classes."
     )
+
+
+def labels_by_name(names: Sequence[str], dataset: TableDataset) -> dict[str, int]:
+    """The labels of the data set's classes. One without objects first takes on these `names`."""
+    if not dataset.has_objects():
+        named = Classes(tuple(names), tuple(range(1, len(names) + 1)))
+        dataset.use_classes(Classes.union([dataset.table.classes, named]))
+    return {dataset.table.classes.names[label - 1]: label for label in dataset.category_ids}
 
 
 def _parts(path: str) -> tuple[str, ...]:

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.results import Metrics
+from maskrcnn_benchmark.evaluation.results import OWN_AP, Metrics, renamed
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
 from maskrcnn_benchmark.utils.files import atomic_write
 
 _SUMMARY = "summary.json"
-_CURVES = ("AP", "AP50", "AR@100", "AR@1000", "top1", "top5")
+_CURVES = (OWN_AP, "AP", "AP50", "AR@100", "AR@1000", "top1", "top5", "FP_per_image")
 _NOT_LOSSES = ("loss", "lr", "step_seconds", "data_seconds")
 
 
@@ -51,7 +51,7 @@ class History:
             except (msgspec.DecodeError, UnicodeDecodeError):
                 continue
             step = row.pop("iteration", None) or 0
-            for name, value in row.items():
+            for name, value in _with_current_names(row).items():
                 if value is not None:
                     self.series[name].append((step, value))
 
@@ -77,7 +77,7 @@ class History:
             curves = {
                 f"{task} {metric}": [p for p in series[f"{dataset}/{task}/{metric}"] if p[1] >= 0]
                 for task, metrics in tasks.items()
-                for metric in _drawn(list(metrics))
+                for metric in [m for m in metrics if m in _CURVES] or list(metrics)[:1]
             }
             curves = dict(list(curves.items())[: len(COLOURS)])
             charts.append(line_chart(f"Scores on {dataset}", "step", curves))
@@ -85,6 +85,9 @@ class History:
         return [chart for chart in charts if chart]
 
 
-def _drawn(metrics: list[str]) -> list[str]:
-    """The metrics that get a curve. VOC's AP and AP50 are only other names of its mAP."""
-    return ["mAP"] if "mAP" in metrics else [m for m in metrics if m in _CURVES] or metrics[:1]
+def _with_current_names(row: dict[str, float | None]) -> dict[str, float | None]:
+    tasks: dict[str, dict[str, float | None]] = defaultdict(dict)
+    for name, value in row.items():
+        task, slash, metric = name.rpartition("/")
+        tasks[task + slash][metric] = value
+    return {task + m: value for task, own in tasks.items() for m, value in renamed(own).items()}

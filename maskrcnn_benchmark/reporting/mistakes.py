@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.evaluation.results import USUAL_THRESHOLD
 
 RECALLS = np.linspace(0, 1, 101)
 NOTHING = 0
@@ -20,7 +21,6 @@ NOTHING = 0
 
 _MIN_IOU, _NEAR_IOU = 0.5, 0.1
 _FALSE, _IGNORED = -1, -2
-_USUAL_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def analyse(dataset: TableDataset, detections: Mapping[int, Detections]) -> Anal
     # The middle of equally good thresholds is the safest on new images.
     best = max(tally.f1 for tally in by_threshold.values())
     equals = [threshold for threshold, tally in by_threshold.items() if tally.f1 == best]
-    threshold = equals[len(equals) // 2] if best else _USUAL_THRESHOLD
+    threshold = equals[len(equals) // 2] if best else USUAL_THRESHOLD
 
     order = np.argsort(-scores, kind="stable")
     labels, correct = labels[order], correct[order]

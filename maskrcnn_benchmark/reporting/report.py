@@ -27,7 +27,7 @@ from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
+from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, renamed
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.reporting import charts
 from maskrcnn_benchmark.reporting.history import History, read_summary
@@ -55,7 +55,7 @@ class ScoredSet:
 
     def headline(self) -> Metrics:
         return {
-            task: {name: value for name, value in values.items() if not name.startswith(PER_CLASS)}
+            task: {n: value for n, value in renamed(values).items() if not n.startswith(PER_CLASS)}
             for task, values in self.metrics.items()
         }
 

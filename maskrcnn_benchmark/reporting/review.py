@@ -12,7 +12,10 @@ import numpy as np
 
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.coco_format import CATEGORIES, Category
 from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.evaluation.readings import labels_by_name
+from maskrcnn_benchmark.evaluation.results_file import decode
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
 from maskrcnn_benchmark.reporting.mistakes import NOTHING, RECALLS, Analysis, Tally, analyse
 from maskrcnn_benchmark.reporting.pictures import data_uri, truth_and_prediction
@@ -47,7 +50,7 @@ class ResultFiles:
 
     def __init__(self, folder: Path, dataset: TableDataset, tasks: Iterable[str] = ()) -> None:
         self._folder, self._ids = folder, dataset.table.image_ids
-        self._labels = {id: label for label, id in dataset.category_ids.items()}
+        self._labels = _labels_by_id(folder, dataset)
         self._boxes = self._read("bbox", _Box)
         self._tasks = [task for task in tasks if task in ("segm", "keypoints")]
         categories = {box.category_id for boxes in self._boxes.values() for box in boxes}
@@ -101,6 +104,18 @@ class ResultFiles:
         return images
 
 
+def _labels_by_id(folder: Path, dataset: TableDataset) -> dict[int, int]:
+    """The label of each category id of the result files that the data set knows."""
+    if (folder / CATEGORIES).is_file():
+        listed = decode(folder / CATEGORIES, list[Category])
+        labels = labels_by_name([category.name for category in listed], dataset)
+        return {one.id: labels[one.name] for one in listed if one.name in labels}
+    # Runs that did not name their categories counted YOLO's classes from 1.
+    if any(path.lower().endswith(".txt") for path in dataset.table.accounts.labels[:1]):
+        return dict(enumerate(dataset.category_ids, 1))
+    return {id: label for label, id in dataset.category_ids.items()}
+
+
 @dataclass(frozen=True)
 class Example:
     file_name: str
@@ -134,7 +149,8 @@ class Review:
 
 def review(dataset: TableDataset, folder: Path, tasks: Sequence[str]) -> Review:
     """From the result files of `tasks` in `folder`."""
-    table, files = dataset.table, ResultFiles(folder, dataset, tasks)
+    files = ResultFiles(folder, dataset, tasks)
+    table = dataset.table
     if not len(dataset):
         raise InputError(f"{table.source} lists no images.")
     places = np.linspace(0, len(dataset) - 1, min(len(dataset), MOST_IMAGES)).round().astype(int)
@@ -161,7 +177,8 @@ def _best_and_worst(images: dict[int, Tally]) -> dict[str, list[int]]:
     """The worst have the most errors; the best, of the others, the highest F1."""
     faulty = [row for row, tally in images.items() if tally.false + tally.missed]
     faulty.sort(key=lambda row: (-images[row].false - images[row].missed, images[row].f1))
-    worst = faulty[: min(_EXAMPLES, (len(images) + 1) // 2)]
+    has_best = any(tally.correct for tally in images.values())
+    worst = faulty[: min(_EXAMPLES, (len(images) + 1) // 2) if has_best else _EXAMPLES]
     good = [row for row, tally in images.items() if tally.correct and row not in worst]
     good.sort(key=lambda row: (-images[row].f1, -images[row].correct))
     return {"Worst images": worst, "Best images": good[:_EXAMPLES]}
@@ -176,6 +193,10 @@ def _charts(analysis: Analysis, names: dict[int, str], common: list[int]) -> lis
         curves = {f"mean of {len(precisions):,} classes": zip(RECALLS, mean), **curves}
     if len(precisions) > len(shown):
         title += f", with the {len(shown)} commonest classes"
+    if not precisions:
+        false = {"false positives": [(s, t.false) for s, t in analysis.by_threshold.items()]}
+        chart = line_chart("False positives by threshold", "score threshold", false)
+        return [chart] if chart else []
     measures = {
         name: [(score, getattr(t, name.lower())) for score, t in analysis.by_threshold.items()]
         for name in ("F1", "precision", "recall")

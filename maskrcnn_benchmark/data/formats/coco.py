@@ -131,6 +131,11 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
     return builder
 
 
+def withholds_labels(path: Path) -> bool:
+    """Whether the file has no list of annotations at all, as those of COCO's test sets."""
+    return read_json(path, _File, "a COCO annotation file").annotations is None
+
+
 def _plain_id(value: int | str) -> int | str:
     """Make "7" and 7 the same id. "007" stays text, so that results can repeat it."""
     if type(value) is str and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):

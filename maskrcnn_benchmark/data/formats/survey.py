@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from maskrcnn_benchmark.data.formats import FORMATS
+from maskrcnn_benchmark.data.formats import FORMATS, coco
 from maskrcnn_benchmark.data.formats.entries import SUFFIXES, format_of, is_path, read_entry
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.pairing import Pairs, pair_files, real_paths, tree_of
@@ -70,6 +70,16 @@ class Source:
     def has_labels(self) -> bool:
         """One that cannot be read counts, and is reported where it is used."""
         return self.table is None or len(self.table.labels) > 0
+
+    @property
+    def states_no_objects(self) -> bool:
+        """Whether its labels say that its images are empty, unlike those that nobody labelled."""
+        if self.table is None or self.has_labels or not self.images:
+            return False
+        if self.form is coco.FORMAT and coco.withholds_labels(self.path):
+            return False
+        accounts = self.table.accounts
+        return self.finds_its_images() and bool(accounts.labels or not accounts.unlabelled)
 
     def finds_its_images(self) -> bool:
         return not self.images or any(map(os.path.exists, sorted(self.images)[:_PROBES]))
