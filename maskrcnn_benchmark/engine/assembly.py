@@ -61,9 +61,6 @@ from maskrcnn_benchmark.weights.trained import match_conventions
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
-_TEST_COST = 0.5
-"""The time of a test image, as a share of a training image's."""
-
 
 @dataclass
 class Run:
@@ -210,10 +207,9 @@ class Run:
         for name in solver.HOOKS:
             made = HOOKS[name](cfg)
             yield from [made] if isinstance(made, Hook) else made
+        budget = None
         if solver.MAX_MINUTES and hasattr(self.scheduler, "replan"):
-            images = sum(len(data.loader.dataset) for data in evaluator.sets) if evaluator else 0
-            reserve = _TEST_COST * images * max(solver.EVALUATIONS, 1) / solver.IMS_PER_BATCH
-            yield TimeBudget(solver, len(self.loader), reserve)
+            yield (budget := TimeBudget(solver, len(self.loader)))
         yield (monitor := Monitor(solver.LOG_PERIOD, self.folder, cfg.TRACKERS, flatten(cfg)))
         yield DataWatch()
         yield Interruption()
@@ -225,10 +221,10 @@ class Run:
             keep=solver.KEEP_CHECKPOINTS,
         )
         if evaluator:
-            yield from self._evaluation_hooks(evaluator, monitor, final_test)
+            yield from self._evaluation_hooks(evaluator, monitor, final_test, budget)
 
     def _evaluation_hooks(
-        self, evaluator: Evaluator, monitor: Monitor, final_test: bool
+        self, evaluator: Evaluator, monitor: Monitor, final_test: bool, budget: TimeBudget | None
     ) -> Iterator[Hook]:
         cfg, solver, mlperf = self.cfg, self.cfg.SOLVER, self.cfg.MLPERF
         periods, targets = [(0, solver.TEST_PERIOD)], {}
@@ -237,12 +233,15 @@ class Run:
             periods.append((first * self._epoch(), between * self._epoch()))
             targets = {"bbox": mlperf.MIN_BBOX_MAP, "segm": mlperf.MIN_SEGM_MAP}
             targets[CLASSIFICATION] = mlperf.MIN_TOP1
-        due = Timetable(periods, solver.EVALUATIONS, at_end=mlperf.LOG)
+        timetable = Timetable(periods, solver.EVALUATIONS, at_end=mlperf.LOG)
+        if budget:
+            budget.ration(evaluator, timetable, final_test)
+        due = budget.due if budget else timetable
         validation = Validation(
             evaluator, monitor, due, targets, solver.TEST_PERIOD, cfg.TEST.BACKGROUND
         )
         saves = self.folder and cfg.SAVE_CHECKPOINTS and isinstance(self.checkpointer, Checkpointer)
-        if saves and due.repeats and solver.KEEP_BEST and comm.is_main_process():
+        if saves and timetable.repeats and solver.KEEP_BEST and comm.is_main_process():
             yield BestKeeper(self.checkpointer)
         if not mlperf.LOG:  # It would be on the clock.
             yield Previews(validation)

@@ -6,8 +6,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -118,6 +120,29 @@ class Evaluator:
         seconds = time.perf_counter() - started
         each = seconds / max(count, 1)
         logger.info("Model inference time: %.1f s (%.4f s / img per device)", seconds, each)
+
+    def forecast(self, model: Model, seconds: float) -> float:
+        """How long `detect` would take on this rank, from trying it for about `seconds`."""
+        return sum(self._forecast(model, data, seconds / len(self.sets)) for data in self.sets)
+
+    def _forecast(self, model: Model, data: TestSet, seconds: float) -> float:
+        loader, times, last = data.loader, list[float](), time.perf_counter()
+        least = 2 if len(loader) > 10 else 1  # The first batch also pays for starting up.
+        with (
+            closing(on_device(((x, None, i) for x, _, i in loader), self.device)) as batches,
+            predicting(model, self.device, self.dtype, getattr(loader, "views", None)) as predict,
+        ):
+            for images, _, indices in batches:
+                with explaining_memory(f"on {data.name}", loader, images, indices, TESTING_MEMORY):
+                    found = self._kept(predict(images))
+                for index, one in zip(indices, found) if "segm" in self.tasks else ():
+                    info = loader.dataset.get_img_info(int(index))
+                    to_detections(one.to("cpu"), (int(info["width"]), int(info["height"])), True)
+                times.append(time.perf_counter() - last)
+                last += times[-1]
+                if len(times) >= least and sum(times) >= seconds:
+                    break
+        return sum(times) + (len(loader) - len(times)) * fmean(times[1:] or times or [0])
 
     def _kept(self, found: Any) -> Any:
         """What is kept of a batch's output, for each image."""

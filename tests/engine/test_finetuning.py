@@ -12,8 +12,8 @@ from tiny import THIN, tiny_config, words
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.data.preparation.shapes import write_shapes
-from maskrcnn_benchmark.engine import loop
 from maskrcnn_benchmark.engine.assembly import Run
+from maskrcnn_benchmark.engine.hooks import budget
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import DownloadError
@@ -77,15 +77,15 @@ def test_a_time_budget_fits_the_whole_schedule_and_resumes(train, tmp_path, monk
         if step == 9:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr(loop, "time", clock := Clock())
+    monkeypatch.setattr(budget, "time", clock := Clock())
     after_updates(monkeypatch, tick)
     settings = {"SOLVER.MAX_MINUTES": 35, "SOLVER.MAX_ITER": 1000, "SOLVER.STEPS": (750,)}
     code, text = train(settings)
-    assert code == 143 and "Planning 19 steps" in text
+    assert code == 143 and "Planning 20 steps" in text
     code, text = train(settings)
     assert code == 0 and "Planning" not in text
     assert [row["lr"] for row in rows(tmp_path / "run")[-6:]] == pytest.approx([1e-3] + [1e-4] * 5)
-    assert json.loads((tmp_path / "run/summary.json").read_text())["iteration"] == 19
+    assert json.loads((tmp_path / "run/summary.json").read_text())["iteration"] == 20
     assert "already complete" in train(settings)[1]
 
 

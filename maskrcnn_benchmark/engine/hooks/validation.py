@@ -2,6 +2,7 @@
 
 import logging
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -46,12 +47,21 @@ class Timetable:
 
     def __call__(self, trainer: Trainer) -> bool:
         step, last = trainer.iteration, max(trainer.max_iter, 1)
-        spread = step * self.times // last > (step - 1) * self.times // last
-        return (
-            spread
-            or (self.at_end and step == last)
-            or any(n and step >= first and not (step - first) % n for first, n in self.periods)
-        )
+        spread = self.part(step, last) > self.part(step - 1, last)
+        return spread or (self.at_end and step == last) or self.is_periodic(step)
+
+    def part(self, step: int, last: int) -> int:
+        """How many of the evenly spread evaluations lie at or before `step`."""
+        return step * self.times // max(last, 1)
+
+    def is_periodic(self, step: int) -> bool:
+        return any(n and step >= first and not (step - first) % n for first, n in self.periods)
+
+    def between(self, step: int, last: int) -> int:
+        """The evaluations after `step` and before `last`. Those that coincide count twice."""
+        periodic = (range(first, last, n) for first, n in self.periods if n)
+        count = sum(len(steps) - bisect_right(steps, step) for steps in periodic)
+        return count + self.part(last - 1, last) - self.part(step, last)
 
 
 @dataclass
