@@ -116,11 +116,11 @@ def _convert(commands: Any) -> None:
 def _predict(commands: Any) -> None:
     summary = "find objects in images, folders and videos"
     add = _command(commands, "predict", "predict:run", summary).add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="a weights file, or a run's folder")
-    add("inputs", nargs="+", metavar="INPUT", help="an image, a video, or a folder of them")
-    add("--output", required=True, metavar="DIR", help="for predictions.json and the pictures")
+    add("checkpoint", metavar="MODEL", help="a weights file, or a run's folder")
+    add("inputs", nargs="+", metavar="INPUT", help="an image, video, folder or annotation file")
+    add("--output", required=True, metavar="DIR", help="for the JSON files and the pictures")
     add("--threshold", type=float, default=0.5, metavar="T", help="lowest score; default: 0.5")
-    add("--no-pictures", action="store_true", help="write only predictions.json")
+    add("--no-pictures", action="store_true", help="write only the JSON files")
     add("--device", metavar="NAME", help="default: CUDA where present, else the CPU")
     add("--config-file", metavar="F", help="for a checkpoint that does not hold its config")
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="overrides, after --output DIR")
@@ -129,7 +129,7 @@ def _predict(commands: Any) -> None:
 def _export(commands: Any) -> None:
     summary = "write a checkpoint as a checked ONNX model, or its weights as safetensors"
     add = _command(commands, "export", "export:run", summary).add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="such as model_final.pth")
+    add("checkpoint", metavar="MODEL", help="such as model_final.pth")
     add("--output", required=True, metavar="FILE", help="ends in .onnx or .safetensors")
     add("--image", metavar="FILE", help="check on this image instead of a generated one")
     add("--config-file", metavar="F", help="for weights that do not hold their config")

@@ -1,30 +1,37 @@
 """`maskrcnn predict`."""
 
-import json
 import os
 import sys
+import time
 import unicodedata
 from argparse import Namespace
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
-from maskrcnn_benchmark.data.media.finding import SKIP_MARKER, MediaFile, find_media
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.media.video import Video, writing_video
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.predicting.detector import Detector, check_threshold
+from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
+from maskrcnn_benchmark.predicting.output_folder import OutputFolder
 from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.predicting.result_files import NAMES, Record, writing_results
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.reporting.drawing import Picture
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
-from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
-from maskrcnn_benchmark.utils.miscellaneous import mkdir
+
+_LINE_SECONDS = 10
+"""The time between lines of progress, where there is no terminal to show a bar."""
+
+
+def _note(message: str) -> None:
+    print(escaped(message), file=sys.stderr, flush=True)
 
 
 class _Faults:
@@ -37,14 +44,18 @@ class _Faults:
         print(f"error: {escaped(message)}", file=sys.stderr, flush=True)
 
 
+@dataclass
 class _Job:
-    """Holds one image at a time. Its records go straight to `file`."""
+    """Holds one image at a time. Its records go straight to `add`."""
 
-    def __init__(
-        self, detector: Detector, threshold: float, file: IO[str], faults: _Faults
-    ) -> None:
-        self.detector, self.threshold, self.file, self.faults = detector, threshold, file, faults
-        self.images = self.records = 0
+    detector: Detector
+    threshold: float
+    folder: OutputFolder
+    add: Callable[[Record, Sequence[Record]], None]
+    faults: _Faults
+    last_id: int
+    images: int = 0
+    records: int = 0
 
     def steps(
         self, sources: Sequence[MediaFile], targets: Sequence[Path | None]
@@ -55,49 +66,70 @@ class _Job:
 
     def _image(self, source: MediaFile, target: Path | None) -> Iterator[None]:
         try:
-            pixels = read_image(source.path)
+            pixels = read_image(source.path, source.size)
         except InputError as error:
             self.faults(error)
         else:
-            found = self._predict(pixels, file_name=str(source.name))
+            found = self._predict(pixels, source)
             if target:
-                found.save(target)
+                found.save(draft := self.folder.draft(target))
+                self.folder.publish(draft, target)
         yield
 
     def _video(self, source: MediaFile, target: Path | None) -> Iterator[None]:
         with ExitStack() as stack:
             try:
-                video = Video(source.path)
+                video, due = Video(source.path), 0.0
                 if target:
-                    mkdir(target.parent)
-                    add = stack.enter_context(writing_video(target, video.rate))
+                    draft = stack.enter_context(self._kept_if_it_plays(target))
+                    add = stack.enter_context(writing_video(draft, video.rate))
                 for number, frame in enumerate(video):
-                    found = self._predict(frame, file_name=str(source.name), frame=number)
+                    found = self._predict(frame, source, frame=number)
                     if target:
                         add(np.asarray(found.draw()))
+                    if time.monotonic() >= due and not sys.stdout.isatty():
+                        length = f" of about {video.length}" if video.length else ""
+                        _note(f"{source.name}: frame {number + 1}{length}")
+                        due = time.monotonic() + _LINE_SECONDS
                     yield
             except InputError as error:
                 self.faults(error)
 
-    def _predict(self, pixels: Picture, **place: object) -> Prediction:
+    @contextmanager
+    def _kept_if_it_plays(self, target: Path) -> Iterator[Path]:
+        draft, plays = self.folder.draft(target), False
+        try:
+            yield draft
+        finally:
+            with suppress(InputError):
+                plays = next(iter(Video(draft)), None) is not None
+            if plays:
+                self.folder.publish(draft, target)
+            draft.unlink(missing_ok=True)
+
+    def _predict(self, pixels: Picture, source: MediaFile, **place: int) -> Prediction:
         found = self.detector.predict(pixels, self.threshold)
-        self.images += 1
-        for record in found.to_coco(self.images):
-            line = json.dumps({"image_id": self.images, **place, **record})
-            self.file.write(f"{',' if self.records else ''}\n{line}")
-            self.records += 1
+        self.last_id += source.id is None
+        image_id = self.last_id if source.id is None else source.id
+        named = {"file_name": str(source.name), **place}
+        image = {"id": image_id, **named, "width": pixels.shape[1], "height": pixels.shape[0]}
+        image |= {"source": source.source} if source.source else {}
+        self.add(image, [{"image_id": image_id} | named | r for r in found.to_coco(image_id)])
+        self.images, self.records = self.images + 1, self.records + len(found)
         return found
 
 
 def run(arguments: Namespace) -> None:
     check_threshold(arguments.threshold)
     output, faults = Path(arguments.output).expanduser(), _Faults()
-    sources = find_media(arguments.inputs, faults)
-    if not sources:
+    inputs = Inputs(arguments.inputs, faults, _note)
+    if not (sources := inputs.files):
         raise InputError("There is nothing to predict on. Name images, videos or their folders.")
     targets = [None] * len(sources) if arguments.no_pictures else _targets(sources, output)
-    results = output / "predictions.json"
-    _refuse_overwriting(sources, [results, *targets])
+    folder, results = OutputFolder(output), output / NAMES[0]
+    written = [*(output / name for name in NAMES), *filter(None, targets)]
+    _refuse_overwriting(sources, written)
+    folder.refuse_foreign(written)
     keep_freed_pages()
     detector = Detector.load(
         arguments.checkpoint,
@@ -105,21 +137,37 @@ def run(arguments: Namespace) -> None:
         device=arguments.device,
         config_file=arguments.config_file,
     )
-    mkdir(output)
-    if not any(output.iterdir()):
-        (output / SKIP_MARKER).touch()
-    with atomic_write(results, "w") as file:
-        job = _Job(detector, arguments.threshold, file, faults)
-        file.write("[")
-        with closing(job.steps(sources, targets)) as steps:
-            for _ in progress(steps, "Predicting", sum(map(_length, sources))):
-                pass
-        file.write("\n]\n")
-        if not job.images:
-            raise InputError(f"No input could be read, so {results} was not written.")
+    _advise_on_scoring(inputs, detector, arguments.threshold)
+    total, job = sum(map(_length, sources)), None
+    try:
+        with folder.claimed(), writing_results(folder, detector.classes) as add:
+            job = _Job(detector, arguments.threshold, folder, add, faults, inputs.last_id)
+            with closing(job.steps(sources, targets)) as steps:
+                for _ in progress(steps, "Predicting", total):
+                    pass
+    except (KeyboardInterrupt, OSError):
+        if job and job.images and results.exists():
+            _note(f"Stopped early. {results} has the first {job.images} image(s) or frame(s).")
+        raise
+    if not job.images:
+        raise InputError(f"No input could be read, so {results} was not written.")
     print(f"{job.records} detection(s) in {job.images} image(s) or frame(s): {escaped(results)}")
     if faults.count:
         raise InputError(f"{faults.count} input(s), named above, failed. The rest are done.")
+
+
+def _advise_on_scoring(inputs: Inputs, detector: Detector, threshold: float) -> None:
+    if inputs.tables and threshold:
+        _note(f"Scores below {threshold} are left out. To compute AP, add --threshold 0.")
+    trained = dict(zip(detector.classes.names, detector.classes.ids, strict=True))
+    for table in inputs.tables:
+        for name, id in zip(table.classes.names, table.classes.ids, strict=True):
+            if trained.get(name, id) != id:
+                _note(
+                    f"{name!r} has the category id {trained[name]} of the training data, but {id} "
+                    f"in {table.source}. Match them by name, as `maskrcnn test` does."
+                )
+                return
 
 
 def _length(source: MediaFile) -> int:
@@ -142,10 +190,10 @@ def _targets(sources: Sequence[MediaFile], output: Path) -> list[Path]:
     return targets
 
 
-def _refuse_overwriting(sources: Sequence[MediaFile], targets: Sequence[Path | None]) -> None:
+def _refuse_overwriting(sources: Sequence[MediaFile], targets: Sequence[Path]) -> None:
     inputs = {_identity(source.path) for source in sources} - {None}
     for target in targets:
-        if target and _identity(target) in inputs:
+        if _identity(target) in inputs:
             raise InputError(f"The input {target} would be overwritten. Choose another --output.")
 
 

@@ -30,7 +30,8 @@ class Detector:
         self.cfg, self.model, self.device = cfg, model, self._predictor.device
         self._classes = self._predictor.classes
         numbered = Classes.numbered(describe(cfg).class_count(cfg) or 1)
-        self.class_names = list((self._classes or numbered).names)
+        self.classes = self._classes or numbered
+        self.class_names = list(self.classes.names)
         self.results: dict[str, Metrics] = {}
         """After `fit`, the run's `results[dataset][task][metric]`."""
 

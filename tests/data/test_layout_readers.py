@@ -17,7 +17,7 @@ from maskrcnn_benchmark.data.catalog import (
 from maskrcnn_benchmark.data.checks.overview import check_data
 from maskrcnn_benchmark.data.formats.entries import format_of
 from maskrcnn_benchmark.data.given_data import GivenData
-from maskrcnn_benchmark.data.media.finding import find_media
+from maskrcnn_benchmark.data.media.finding import search_media
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
@@ -264,4 +264,4 @@ def test_readers_take_the_images_that_predict_finds(tmp_path, suffix):
     (tmp_path / "a.txt").write_text("0 0.5 0.5 0.5 0.4")
     table = format_of(tmp_path).read(tmp_path, None)
     assert table.boxes.tolist() == [pytest.approx([5, 3, 10, 4])]
-    assert [file.path for file in find_media([str(tmp_path)], pytest.fail)] == [table.image_path(0)]
+    assert search_media(tmp_path, pytest.fail) == [table.image_path(0)]

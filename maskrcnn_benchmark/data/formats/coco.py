@@ -24,6 +24,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
 )
 from maskrcnn_benchmark.data.formats.via import is_via
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
+from maskrcnn_benchmark.data.media.finding import WRITTEN_LIST
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.sides import swap_by_names
@@ -158,6 +159,8 @@ def _recognises(path: Path) -> bool:
 def _excuse(path: Path) -> str:
     if path.name.lower().startswith(_OTHER_COCO_TASKS):
         return "it is for another of COCO's tasks"
+    if path.name in ("images.json", "predictions.json") and path.with_name(WRITTEN_LIST).exists():
+        return "it holds predictions"
     twin = path.with_name(path.name.replace("person_keypoints", "instances", 1))
     if twin != path and twin.is_file():
         return "the instances beside it are read. To train on keypoints, name it"

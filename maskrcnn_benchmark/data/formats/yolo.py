@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, corners, tabulate
+from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, corners, plain, tabulate
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.mask_pairing import pair_masks
 from maskrcnn_benchmark.data.formats.pairing import (
@@ -47,6 +47,7 @@ from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.data.splits import split_in, split_named
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.classes import Classes
 
 _LABEL_LINE = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.,\deE]+){4}")
 _DECIMALS = 8
@@ -94,6 +95,7 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
     numbers = {shape.name for drawing in drawings for shape in drawing.shapes}
     names = [name for own in every for name in _distinct(own.classes).values()]
     table = tabulate(source, Path(root), drawings, names or sorted(numbers, key=int))
+    table = _with_own_ids(table, [_distinct(own.classes) for own in every])
     if lists := every[0].kpt_names:
         by_name = {
             name: lists.get(str(n)) or lists.get(name) for n, name in every[0].classes.items()
@@ -106,6 +108,15 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
     if every[0].flip_idx and table.keypoints.shape[1]:
         return replace(table, keypoint_flips=tuple(every[0].flip_idx))
     return table
+
+
+def _with_own_ids(table: AnnotationTable, lists: Sequence[dict[int, str]]) -> AnnotationTable:
+    """A class's id is its number in the label files. Without a list, that is also its name."""
+    if any(lists):
+        ids = Classes.union(Classes(tuple(map(plain, n.values())), tuple(n)) for n in lists).ids
+    else:
+        ids = tuple(map(int, table.classes.names))
+    return replace(table, classes=replace(table.classes, ids=ids))
 
 
 def _folder(folder: Path, is_given: bool, split: str | None = None) -> Pairs:

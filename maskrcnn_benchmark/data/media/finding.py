@@ -3,19 +3,21 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_named
 
 SKIP_MARKER = ".maskrcnn-output"
 """A folder that holds this file was filled with drawn pictures, and is not searched."""
+WRITTEN_LIST = ".maskrcnn-written"
+"""The list of the files that `predict` wrote into a folder."""
 
-_VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mts"}
-
-
+_VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"}
+_VIDEOS |= {".ts", ".mts", ".m2ts", ".3gp", ".3g2"}
 _RUN_FILES = {"last_checkpoint", "metrics.jsonl"}
 _ULTRALYTICS_TASKS = {"detect", "segment", "pose", "obb"}
 
@@ -86,43 +88,22 @@ def _kind_of_output(folder: Path, names: Sequence[str]) -> str:
     return "installed packages" if "pyvenv.cfg" in names or folder.name == "node_modules" else ""
 
 
-@dataclass(frozen=True, slots=True)
-class MediaFile:
-    path: Path
-    name: PurePosixPath
-    """Its path from the deepest folder that holds all inputs, so no two files share one."""
-
-    @property
-    def is_video(self) -> bool:
-        return self.path.suffix.lower() in _VIDEOS
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in _VIDEOS
 
 
-def find_media(inputs: Sequence[str], complain: Callable[[str], None]) -> list[MediaFile]:
-    """Each file once, in the inputs' order. `complain` is told of inputs that give none."""
-    paths: list[Path] = []
-    folders: list[tuple[str, ...]] = []
-    for given in inputs:
-        path = Path(os.path.abspath(os.path.expanduser(given)))
-        if not os.path.exists(path):
-            complain(f"{given} does not exist.")
-        elif found := _search(path, complain) if path.is_dir() else [path]:
-            paths += found
-            folders.append((path if path.is_dir() else path.parent).parts)
-        else:
-            complain(f"There are no images or videos in {given}.")
-    depth = len(os.path.commonprefix(folders))
-    return [
-        MediaFile(path, PurePosixPath(*(path.parts[depth:] if depth else _with_drive(path))))
-        for path in dict.fromkeys(paths)
-    ]
-
-
-def _with_drive(path: Path) -> tuple[str, ...]:
-    return ("".join(filter(str.isalnum, path.drive)), *path.parts[1:])
-
-
-def _search(folder: Path, complain: Callable[[str], None]) -> list[Path]:
+def search_media(folder: Path, complain: Callable[[str], None]) -> list[Path]:
+    """The images and videos at any depth, sorted."""
     tree = walk(folder)
     for path, cause in tree.unreadable.items():
         complain(f"The folder {path} cannot be read ({cause}).")
-    return sorted(map(Path, tree.paths(*IMAGE_SUFFIXES, *_VIDEOS)))
+    paths = map(Path, tree.paths(*IMAGE_SUFFIXES, *_VIDEOS))
+    return sorted(path for path in paths if not _is_typescript(path))
+
+
+def _is_typescript(path: Path) -> bool:
+    """It shares two suffixes with MPEG's transport streams, which unlike text have zero bytes."""
+    if path.suffix.lower() in (".ts", ".mts"):
+        with suppress(OSError), open(path, "rb") as file:
+            return b"\0" not in file.read(4096)
+    return False

@@ -1,0 +1,129 @@
+"""From the inputs of `predict` to images and videos, with the ids that their data sets give."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.formats.entries import is_path
+from maskrcnn_benchmark.data.formats.survey import Source, survey
+from maskrcnn_benchmark.data.media.finding import is_video, search_media
+from maskrcnn_benchmark.data.splits import parse_entry
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
+
+Tell = Callable[[str], None]
+_FIRST_TO_KEEP_IDS = {"val": 0, "test": 1}
+
+
+@dataclass(frozen=True, slots=True)
+class MediaFile:
+    path: Path
+    id: int | str | None = None
+    size: tuple[int, int] | None = None
+    """The width and height in which it was labelled."""
+    source: str | None = None
+    """The annotations that list it."""
+    name: PurePosixPath = PurePosixPath()
+    """Its path from the deepest folder that holds all inputs, so no two files share one."""
+
+    @property
+    def is_video(self) -> bool:
+        return is_video(self.path)
+
+
+class Inputs:
+    """`files` has each once, in order. `complain` is told of inputs that give none."""
+
+    def __init__(self, given: Sequence[str], complain: Tell, note: Tell) -> None:
+        self._complain, self._note = complain, note
+        self.tables: list[AnnotationTable] = []
+        self._folders: list[tuple[str, ...]] = []
+        with reading_once():
+            files = [file for entry in given for file in self._find(entry)]
+        listed = {file.path for file in files if file.source}
+        once = {(f.path, f.id): f for f in files if f.source or f.path not in listed}
+        depth = len(os.path.commonprefix(self._folders))
+        self.files = [replace(file, name=_name(file.path, depth)) for file in once.values()]
+        self.last_id = max([0, *(file.id for file in self.files if isinstance(file.id, int))])
+        """Images and frames without an id count on from here."""
+        self._keep_ids_apart()
+
+    def _find(self, given: str) -> list[MediaFile]:
+        path = Path(os.path.abspath(os.path.expanduser(given)))
+        if path.is_dir():
+            self._folders.append(path.parts)
+            files = self._in_folder(path)
+        elif is_path(given) and os.path.exists(parse_entry(given)[0]):
+            sources = _readable(given, self._complain)
+            return [file for source in sources for file in self._listed(source)]
+        elif os.path.exists(path):
+            self._folders.append(path.parent.parts)
+            return [MediaFile(path)]
+        else:
+            self._complain(f"{given} does not exist.")
+            return []
+        if not files:
+            self._complain(f"There are no images or videos in {given}.")
+        return files
+
+    def _in_folder(self, folder: Path) -> list[MediaFile]:
+        sources = _readable(str(folder), lambda cause: self._note(f"Ids are not taken: {cause}"))
+        sources = [source for source in sources if source.finds_its_images()]
+        files = [file for source in sources for file in self._listed(source)]
+        known = {image for source in sources for image in source.images}
+        for accounts in (source.table.accounts for source in sources if source.table):
+            known.update(map(os.path.realpath, (*accounts.labels, *accounts.others)))
+        others = search_media(folder, self._complain)
+        others = [p for p in others if not known or os.path.realpath(p) not in known]
+        # COCO's scorer refuses results for an image that the annotation file lacks.
+        if others and any(isinstance(file.id, int) for file in files):
+            self._note(
+                f"{len(others)} file(s) that the annotations in {folder} do not list are left out, "
+                f"such as {others[0]}. Name them, or their own folder, to predict on them."
+            )
+            return files
+        return files + [MediaFile(path) for path in others]
+
+    def _listed(self, source: Source) -> list[MediaFile]:
+        if not (table := source.table):
+            return []
+        self.tables.append(table)
+        paths = [Path(os.path.abspath(table.image_path(row))) for row in range(len(table))]
+        self._folders += {Path(os.path.abspath(table.root)).parts, *(p.parent.parts for p in paths)}
+        return [
+            MediaFile(path, table.image_ids[row], table.size(row), source.entry)
+            for row, path in enumerate(paths)
+        ]
+
+    def _keep_ids_apart(self) -> None:
+        owners: dict[int | str, MediaFile] = {}
+        clashes = []
+        for row, file in enumerate(self.files):
+            if file.id is not None and owners.setdefault(file.id, file) is not file:
+                clashes.append(file)
+                self.files[row] = replace(file, id=None)
+        if clashes:
+            self._note(
+                f"{len(clashes)} image(s), first in {clashes[0].source}, get new ids, since other "
+                "images have theirs. To score a split, name its annotations alone."
+            )
+
+
+def _readable(given: str, tell: Tell) -> list[Source]:
+    try:
+        sources = survey(given).sources
+    except InputError as error:
+        tell(str(error))
+        return []
+    for source in sources:
+        if source.table is None:
+            tell(source.error)
+    readable = [source for source in sources if source.table]
+    return sorted(readable, key=lambda source: _FIRST_TO_KEEP_IDS.get(source.split, 2))
+
+
+def _name(path: Path, depth: int) -> PurePosixPath:
+    drive = "".join(filter(str.isalnum, path.drive))
+    return PurePosixPath(*(path.parts[depth:] if depth else (drive, *path.parts[1:])))
