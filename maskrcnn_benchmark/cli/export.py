@@ -24,6 +24,9 @@ _FOR_ONNX = ["DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
 def _load(arguments: Namespace, overrides: list[Any]) -> tuple[Config, Any]:
     overrides = [*arguments.opts, "MODEL.DEVICE", "cpu", *overrides]
     trained = Trained(arguments.checkpoint, arguments.config_file, overrides)
+    output = Path(arguments.output).expanduser()
+    if output.exists() and Path(trained.source).exists() and output.samefile(trained.source):
+        raise InputError(f"{output} is the model that is read. Choose another --output.")
     return trained.cfg, trained.build()
 
 

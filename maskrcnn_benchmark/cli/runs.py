@@ -23,9 +23,7 @@ from maskrcnn_benchmark.weights.trained import Trained
 
 def configure(arguments: Namespace) -> Config:
     """Into the global config, where users' components written for the original look for it."""
-    if arguments.config_file:
-        cfg.merge_from_file(arguments.config_file)
-    cfg.merge_from_list(arguments.opts)
+    cfg.merge_from_user(arguments.config_file, arguments.opts)
     return cfg
 
 

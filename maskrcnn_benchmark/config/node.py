@@ -13,6 +13,7 @@ from maskrcnn_benchmark.config import forks
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.files import Setting, find_config, read_settings
 from maskrcnn_benchmark.config.imports import run_import
+from maskrcnn_benchmark.config.sizes import end_of_recipe, raised_limits
 from maskrcnn_benchmark.config.values import Unacceptable, convert
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.spelling import suggest
@@ -78,6 +79,16 @@ class Config(CfgNode):
         """Apply `[KEY, VALUE, KEY, VALUE, ...]`; values may be text."""
         _merge(self, _pairs(cfg_list))
 
+    def merge_from_user(
+        self, file: str | os.PathLike[str] | None, overrides: Sequence[Any], is_stored: bool = False
+    ) -> None:
+        """Apply a file and overrides, and say which limits grew with the sizes that they set.
+
+        `is_stored` means that this config comes from a run, so that its own limits may grow.
+        """
+        for key, value in _merge_given(self, file, overrides, is_stored).items():
+            logger.warning("%s becomes %s, to suit the INPUT.MIN_SIZE that is set.", key, value)
+
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Apply another config, or a dictionary with nested or dotted keys."""
         values = flatten(cfg_other)
@@ -98,9 +109,19 @@ def load_config(
 ) -> Config:
     """The defaults, then a file or a shipped config, then `KEY, VALUE` overrides. Not frozen."""
     config = default_config()
-    settings = read_settings(find_config(file)) if file else []
-    _merge(config, [*settings, *_pairs(overrides)])
+    _merge_given(config, file, overrides)
     return config
+
+
+def _merge_given(
+    config: Config,
+    file: str | os.PathLike[str] | None,
+    overrides: Sequence[Any],
+    is_stored: bool = False,
+) -> dict[str, Any]:
+    settings = read_settings(find_config(file)) if file else []
+    start = 0 if is_stored else end_of_recipe(settings)
+    return _merge(config, [*settings, *_pairs(overrides)], start)
 
 
 def flatten(cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,13 +164,16 @@ def _imported(
     return changes
 
 
-def _merge(config: Config, settings: Sequence[Setting]) -> None:
+def _merge(config: Config, settings: Sequence[Setting], start: int | None = None) -> dict[str, Any]:
+    """The settings from `start` on are the user's. Returns the limits that grew with them."""
     current = flatten(config)
     changes = _imported(config, current, settings)
     current |= changes
     origins: dict[str, Setting] = {}
-    ignored = set()
-    for setting in settings:
+    ignored, before = set(), None
+    for number, setting in enumerate(settings):
+        if number == start:
+            before = current | changes
         if setting.key == "IMPORTS" or config.key_is_deprecated(setting.key):
             continue
         if config.key_is_renamed(setting.key):
@@ -165,12 +189,15 @@ def _merge(config: Config, settings: Sequence[Setting]) -> None:
                     f"{earlier.line}; they are the same setting. Remove one."
                 )
             changes[key], origins[key] = value, setting
-    for key, value in changes.items():
+    given = {setting.key for setting in settings[start:]}
+    raised = raised_limits(before, current | changes, given) if before else {}
+    for key, value in (changes | raised).items():
         _store(config, key, value)
     if ignored:
         logger.warning(
             "Ignoring keys that only tuned a fork's speed: %s", ", ".join(sorted(ignored))
         )
+    return raised
 
 
 def _resolve(config: Config, current: dict[str, Any], setting: Setting) -> tuple[str, Any] | None:

@@ -70,6 +70,8 @@ class Plan:
         cfg, device = self.cfg, select_device(self.cfg.MODEL.DEVICE)
         values = flatten(cfg) | {"DTYPE": dtype_name(resolve_dtype(cfg.DTYPE, device))}
         keys = [*self.choices, "MODEL.WEIGHT", "SOLVER.IMS_PER_BATCH", "MODEL.DEVICE", "DTYPE"]
+        if any(str(key).startswith("INPUT.MIN_SIZE") for key in self.overrides[::2]):
+            keys += ["INPUT.MAX_SIZE_TRAIN", "INPUT.MAX_SIZE_TEST", "INPUT.CROP_SIZE"]
         lines = [f"{key} {values[key]}" for key in dict.fromkeys(keys)][:30]
         saved = f"All settings go to {Path(cfg.OUTPUT_DIR, 'config.yml')}, which repeats this run."
         return "\n  ".join(map(escaped, [f"Recipe: {self.base}", *self.notes, *lines, saved]))
@@ -239,6 +241,7 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
         "INPUT.MAX_SIZE_TRAIN": long,
         "INPUT.MIN_SIZE_TEST": short,
         "INPUT.MAX_SIZE_TEST": long,
+        "INPUT.CROP_SIZE": options.CROP_SIZE,  # Or it would grow with the sizes.
     }
 
 

@@ -91,7 +91,7 @@ def stored_config(stored: Mapping[str, Any], overrides: Sequence[Any] = ()) -> C
     cfg.set_new_allowed(True)  # for the keys that a script or a module added
     cfg.merge_from_other_cfg({key: v for key, v in stored.items() if key not in NAMES_CODE})
     cfg.set_new_allowed(False)
-    cfg.merge_from_list(overrides)
+    cfg.merge_from_user(None, overrides, is_stored=True)
     return cfg
 
 

@@ -4,8 +4,10 @@ import io
 import json
 import os
 import shutil
+import struct
 from pathlib import Path
 
+import av
 import cv2
 import numpy as np
 import pytest
@@ -13,9 +15,12 @@ import torch
 from commands import python
 from PIL import Image
 from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 from tiny import THIN, tiny_config, tiny_data
 
 from maskrcnn_benchmark import Detector, fit
+from maskrcnn_benchmark.data.media.finding import search_media
 from maskrcnn_benchmark.data.media.video import Video, writing_video
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
@@ -261,3 +266,199 @@ def test_a_video_that_breaks_off_is_named_and_its_frames_are_kept(predict, tmp_p
     assert code == 2 and "cut.avi breaks off" in text
     frames = {record["frame"] for record in records(tmp_path / "out")}
     assert 0 < len(frames) == Video(tmp_path / "out/cut.avi.mp4").length < 8
+
+
+def images(folder):
+    return json.loads((folder / "images.json").read_bytes())
+
+
+def test_a_data_set_gives_its_ids_and_the_true_ap(predict, fitted, data, tmp_path):
+    """The truth is what the model finds, so only right ids give AP 1."""
+    folder = shutil.copytree(data / "val", tmp_path / "set")
+    listed, objects = [], []
+    for id, path in zip((0, 5, 70), sorted(folder.iterdir(), reverse=True), strict=True):
+        found = fitted.predict(path, 0)
+        height, width = found.image.shape[:2]
+        listed.append({"id": id, "file_name": path.name, "width": width, "height": height})
+        objects += [r | {"area": 9, "iscrowd": 0} for r in found.to_coco(id)]
+    categories = [{"id": 10 * n + 3, "name": name} for n, name in enumerate(NAMES, 1)]
+    keys = "image_id", "category_id", "bbox", "area", "iscrowd"
+    objects = [{key: r[key] for key in keys} | {"id": n} for n, r in enumerate(objects, 1)]
+    file = folder / "instances.json"
+    file.write_text(
+        json.dumps({"images": listed, "categories": categories, "annotations": objects})
+    )
+    shutil.copy(path, folder / "unlisted.jpg")
+    for given in (file, folder):
+        code, text = predict(given, "--output", tmp_path / "out", "--no-pictures")
+        assert code == 0 and ("unlisted.jpg" in text) == (given == folder)
+        assert images(tmp_path / "out") == {
+            "categories": categories,
+            "images": [image | {"source": str(file)} for image in listed],
+            "complete": True,
+        }
+        truth = COCO(file)
+        scorer = COCOeval(truth, truth.loadRes(records(tmp_path / "out")), "bbox")
+        scorer.evaluate(), scorer.accumulate(), scorer.summarize()
+        assert scorer.stats[0] == pytest.approx(1)
+
+
+def test_of_splits_with_the_same_ids_val_keeps_them(maskrcnn, run, data, tmp_path):
+    folder = shutil.copytree(data, tmp_path / "set")
+    for file in folder.glob("annotations/*.json"):
+        document = json.loads(file.read_bytes())
+        ids = {image["id"]: n for n, image in enumerate(document["images"])}
+        for image in document["images"]:
+            image["id"] = ids[image["id"]]
+        for annotation in document["annotations"]:
+            annotation["image_id"] = ids[annotation["image_id"]]
+        file.write_text(json.dumps(document))
+    code, text = maskrcnn("predict", run, folder, "--output", tmp_path / "out", "--threshold", 1)
+    assert code == 0 and "3 image(s), first in" in text and records(tmp_path / "out") == []
+    found = {i["id"]: i["file_name"].split("/")[0] for i in images(tmp_path / "out")["images"]}
+    assert found == dict(enumerate(["val"] * 3 + ["train"] * 4))
+
+
+@pytest.mark.parametrize("name", ["predictions.json", "images.json", "1.jpg"])
+def test_only_its_own_files_are_replaced(predict, photo, tmp_path, name):
+    given, output = shutil.copy(photo, tmp_path / "1.jpg"), tmp_path / "out"
+    output.mkdir()
+    for _ in range(2):  # First the file is the user's, and then one that the user changed.
+        (output / name).write_text("mine")
+        code, text = predict(given, "--output", output)
+        assert code == 2 and f"{name} would be overwritten" in text
+        assert (output / name).read_text() == "mine"
+        (output / name).unlink()
+        for limit in (2, 1):
+            words = "--output", output, "MODEL.ROI_HEADS.DETECTIONS_PER_IMG", limit
+            assert predict(given, *words)[0] == 0 and len(records(output)) == limit
+
+
+def noise(path, count=6, shape=(64, 96, 3), **options):
+    with av.open(path, "w", options=options) as container:
+        stream = container.add_stream("libx264", 10)
+        stream.height, stream.width = shape[:2]
+        for pixels in np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def test_an_interruption_keeps_what_is_done(predict, monkeypatch, tmp_path):
+    calls, detect = iter([None] * 3), Detector.predict
+
+    def thrice(*arguments):
+        if next(calls, True):
+            raise KeyboardInterrupt
+        return detect(*arguments)
+
+    monkeypatch.setattr(Detector, "predict", thrice)
+    code, text = predict(noise(tmp_path / "a.mp4"), "--output", tmp_path / "out")
+    assert code == 130 and "a.mp4: frame 1 of about 6" in text and "the first 3 image" in text
+    assert {r["frame"] for r in records(tmp_path / "out")} == {0, 1, 2}
+    listed = images(tmp_path / "out")
+    assert len(listed["images"]) == 3 and not listed["complete"]
+    assert len(list(Video(tmp_path / "out/a.mp4"))) == 3
+
+
+@pytest.mark.parametrize("threshold", [0, 1], ids=["in the results", "in the video"])
+def test_a_full_disk_keeps_what_is_done(maskrcnn, run, tmp_path, threshold):
+    resource = pytest.importorskip("resource")
+    words = "predict", run, noise(tmp_path / "a.mp4", 60), "--output", tmp_path / "out"
+    words += "--threshold", threshold, "MODEL.ROI_HEADS.DETECTIONS_PER_IMG", 30
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (70_000, limits[1]))
+    try:
+        code, text = maskrcnn(*words)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    done = {image["id"] for image in images(tmp_path / "out")["images"]}
+    assert code == 1 and 0 < len(done) < 60 and f"the first {len(done)} image" in text
+    assert {r["image_id"] for r in records(tmp_path / "out")} == (set() if threshold else done)
+    assert next(iter(Video(tmp_path / "out/a.mp4"))).shape == (64, 96, 3)
+
+
+def test_a_killed_run_can_be_repeated(predict, run, data, tmp_path):
+    words = ["predict", str(run), str(data / "val"), "--output", str(tmp_path)]
+    python(
+        "-c",
+        "import os, maskrcnn_benchmark.cli as cli\n"
+        "from maskrcnn_benchmark.predicting.output_folder import OutputFolder as Folder\n"
+        "publish = Folder.publish\n"
+        "Folder.publish = lambda *given: (publish(*given), os._exit(0))\n"
+        f"cli.main({words})",
+    )
+    assert len(list(tmp_path.glob("[!.]*"))) == 1 and list(tmp_path.glob(".*draft*"))
+    assert predict(data / "val", "--output", tmp_path)[0] == 0
+    assert len(list(tmp_path.glob("[!.]*"))) == 5 and not list(tmp_path.glob(".*draft*"))
+
+
+@pytest.mark.parametrize("suffix", ["ts", "m2ts", "3gp", "mkv", "mov", "flv", "avi"])
+def test_containers_are_found_and_read(tmp_path, suffix):
+    clip = noise(tmp_path / f"a.{suffix}")
+    (tmp_path / "code.ts").write_text("export {};")
+    assert search_media(tmp_path, pytest.fail) == [clip]
+    assert (len(list(Video(clip))), Video(clip).rate) == (6, 10)
+
+
+@pytest.mark.parametrize(("suffix", "options"), [("mkv", {}), ("mp4", {"movflags": "faststart"})])
+def test_a_cut_file_is_damaged(tmp_path, suffix, options):
+    clip = noise(tmp_path / f"a.{suffix}", 20, **options)
+    os.truncate(clip, clip.stat().st_size // 2)
+    with pytest.raises(InputError, match="breaks off after"):
+        list(Video(clip))
+
+
+def test_a_trimmed_video_and_one_with_longer_sound_are_whole(tmp_path):
+    with av.open(noise(tmp_path / "a.mp4", 20)) as whole, av.open(tmp_path / "b.mp4", "w") as cut:
+        stream = cut.add_stream_from_template(whole.streams.video[0])
+        for packet in (packet for packet in whole.demux() if packet.size):
+            shift = int(1.5 / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
+            cut.mux(packet)
+    assert len(list(Video(tmp_path / "b.mp4"))) == Video(tmp_path / "b.mp4").length == 5
+    with av.open(tmp_path / "a.mp4") as whole, av.open(tmp_path / "c.mkv", "w") as joined:
+        stream = joined.add_stream_from_template(whole.streams.video[0])
+        sound = joined.add_stream("pcm_s16le", 8000, layout="mono")
+        for packet in (packet for packet in whole.demux() if packet.size):
+            packet.stream = stream
+            joined.mux(packet)
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 64_000), np.int16), layout="mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        joined.mux(sound.encode(silence))
+    assert len(list(Video(tmp_path / "c.mkv"))) == 20
+
+
+@pytest.mark.parametrize("matrix", [(0, 1, -1, 0), (-1, 0, 0, -1), (0, -1, 1, 0)])
+def test_a_phone_video_is_turned_as_opencv_turns_it(tmp_path, matrix):
+    clip = noise(tmp_path / "a.mp4", 1)
+    content, plain = bytearray(clip.read_bytes()), next(iter(Video(clip)))
+    a, b, c, d = (value << 16 for value in matrix)
+    struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, a, b, 0, c, d)
+    clip.write_bytes(content)
+    (turned,), wanted = Video(clip), cv2.VideoCapture(str(clip)).read()[1][..., ::-1]
+    assert not np.array_equal(turned, plain)
+    assert np.corrcoef(turned[..., 1].ravel(), wanted[..., 1].ravel())[0, 1] > 0.95
+
+
+def test_written_video_is_what_browsers_play(tmp_path):
+    with writing_video(tmp_path / "a.mp4", 30) as add:
+        add(np.full((33, 47, 3), (200, 40, 90), np.uint8))
+    with av.open(tmp_path / "a.mp4") as container:
+        codec = container.streams.video[0].codec_context
+        assert (codec.name, codec.pix_fmt, codec.width, codec.height) == ("h264", "yuv420p", 48, 34)
+    assert abs(next(iter(Video(tmp_path / "a.mp4"))) - np.array([200, 40, 90])).max() <= 3
+
+
+def test_a_stored_cap_grows_with_the_size_that_is_set(run, photo):
+    wide = Image.open(photo).resize((180, 100))
+    detector = Detector.load(run, {"INPUT.MIN_SIZE_TEST": 200})
+    assert detector._predictor.detect(np.asarray(wide), False).size == (360, 200)
+
+
+def test_export_does_not_replace_its_model(maskrcnn, run, tmp_path):
+    model = tmp_path / "w.safetensors"
+    write_safetensors(model, read_checkpoint(run / "model_final.pth"))
+    before = model.read_bytes()
+    code, text = maskrcnn("export", model, "--output", tmp_path / "." / model.name)
+    assert code == 2 and "is the model that is read" in text and model.read_bytes() == before
