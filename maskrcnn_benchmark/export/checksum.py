@@ -19,9 +19,9 @@ def with_checksum(proto: Any) -> bytes:
     return body + entry.SerializeToString()
 
 
-def verify(model: Path | bytes, name: str) -> None:
+def verify(model: str | Path | bytes, name: str) -> None:
     """A tool that rewrites the graph keeps the entry, but not its place, and that file passes."""
-    data = model if isinstance(model, bytes) else model.read_bytes()
+    data = model if isinstance(model, bytes) else Path(model).read_bytes()
     entry = _ENTRY.search(data, max(len(data) - 100, 0))
     is_as_written = entry and entry.start() == int(entry[2])
     if entry and is_as_written and entry[1] != b"%08x" % zlib.crc32(data[: entry.start()]):

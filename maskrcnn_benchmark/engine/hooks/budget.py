@@ -164,7 +164,7 @@ class TimeBudget(Hook):
 
     def _pace(self) -> float:
         """The seconds of a recent step. The longest is left out, as it may hold a one-off cost."""
-        recent, total = [], 0.0
+        recent, total = list[float](), 0.0
         for seconds in reversed(self._times):
             if total >= _WINDOW * self.seconds and len(recent) >= 3:
                 break
