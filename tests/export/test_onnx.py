@@ -13,7 +13,9 @@ from PIL import Image
 from tiny import tiny_config
 from torch import nn
 
+from maskrcnn_benchmark.config import default_config
 from maskrcnn_benchmark.data.loading.views import augmentation
+from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.checking import check, textured, unmatched
 from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of, resizing_graph
@@ -192,6 +194,26 @@ def test_a_file_is_called_as_the_eager_model_is():
     wanted = eager(cfg, model, image)
     assert (type(found), found.size, len(found)) == (type(wanted), (301, 235), 10)
     assert unmatched(*(outputs_of(boxes, torch.ones(2)) for boxes in (found, wanted)), 1) == 0
+
+
+def test_the_evaluator_takes_a_file_with_the_default_config(tmp_path):
+    """The truth is what the eager model finds, so other sizes or classes would score less."""
+    cfg, model, proto = exported("keypoints_and_masks")
+    Image.fromarray(image := textured(235, 311)).save(tmp_path / "1.png")
+    found = eager(cfg, model, image).convert("xywh")
+    objects = zip(found.bbox.tolist(), found.get_field("labels").tolist(), strict=True)
+    truth = {
+        "images": [{"id": 1, "file_name": "1.png"}],
+        "categories": [{"id": 9 - n, "name": name} for n, name in enumerate(NAMES, 1)],
+        "annotations": [{"image_id": 1, "category_id": 9 - n, "bbox": box} for box, n in objects],
+    }
+    (tmp_path / "val.json").write_text(json.dumps(truth))
+    cfg, file = default_config(), ExportedModel(proto.SerializeToString())
+    cfg.merge_from_list(["DATASETS.TEST", (str(tmp_path / "val.json"),), "OUTPUT_DIR", ""])
+    evaluator = build_evaluator(cfg, file, torch.device("cpu"), False)
+    scores = {task: metrics["AP"] for task, metrics in evaluator(file)["val"].items()}
+    assert scores == pytest.approx({"bbox": 1, "segm": -1, "keypoints": -1})
+    assert next(iter(evaluator.sets[0].loader))[0].pixels.shape == (1, 235, 311, 3)
 
 
 def test_a_file_that_is_no_export_is_named(tmp_path):
