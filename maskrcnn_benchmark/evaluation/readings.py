@@ -1,8 +1,9 @@
 """What the names and ids in a results file can stand for in a data set."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from maskrcnn_benchmark.data.checks.findings import examples
 from maskrcnn_benchmark.data.datasets import TableDataset
@@ -54,8 +55,9 @@ def class_readings(
 ) -> list[Reading]:
     """The readings that know every key: by name, or by the data set's ids or order from 0 or 1."""
     used = list(dict.fromkeys(keys))
-    known: list[Reading] = [{**labels_by_name(list(map(str, used)), dataset)}] if are_names else []
+    by_name = labels_by_name(list(map(str, used)) if are_names else [], dataset)
     ids, names = dataset.category_ids, dataset.table.classes.names
+    known: list[Mapping[Any, int]] = [by_name]
     if not are_names:
         known = [{id: label for label, id in ids.items()}]
         known += [dict(enumerate(ids, first)) for first in (0, 1)]

@@ -184,7 +184,8 @@ class _Content:
         self, dataset: TableDataset, row: int, numbers: list[int], labels: Reading
     ) -> Detections:
         size, count = dataset.table.size(row), dataset.table.keypoints.shape[1]
-        count = count or len(self.records[0].keypoints or ()) // 3 if numbers else count
+        if numbers and not count:
+            count = len(self.records[0].keypoints or ()) // 3
         boxes, masks, points = [], [], []
         for number in numbers:
             record = self.records[number]
@@ -272,7 +273,7 @@ def _box(record: _Record, mask: list[str], points: list[Any], size: tuple[int, i
     if record.bbox or not (mask or points):
         raise InputError("has no bbox of four numbers. Give x, y, width and height.")
     if mask:
-        return rle.bounding_box(np.cumsum(rle.decompress(mask)[0] if mask[0] else []), size[1])
+        return hotcoco.mask.to_bbox({"size": [size[1], size[0]], "counts": mask[0]})
     places = points[0][:, :2]
     return [*places.min(axis=0), *np.ptp(places, axis=0)]
 
