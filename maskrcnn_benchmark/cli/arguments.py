@@ -148,9 +148,17 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--skip-test", action="store_true", help="do not test the final model")
     _fork_flags(train)
 
-    test = _configured(commands, "test", "runs:test", "score a checkpoint on DATASETS.TEST")
+    test = _configured(commands, "test", "test:run", "score a model, or a file of results")
+    test.usage = "%(prog)s [MODEL | --results FILE] [--data PATH] [--output DIR] [KEY VALUE ...]"
+    test.epilog = (
+        "MODEL is a run's folder (its best model), a weights file, an ONNX file or a name."
+    )
+    test.add_argument("--results", metavar="FILE", help="any tool's detections, in COCO's form")
+    test.add_argument("--output", metavar="DIR", help="default: a new folder beside the model")
     test.add_argument("--data", metavar="PATH", help="score on its validation and test splits")
-    test.add_argument("--ckpt", metavar="FILE", help="default: the last one in OUTPUT_DIR")
+    test.add_argument(
+        "--ckpt", metavar="FILE", help="as MODEL; default: the last one in OUTPUT_DIR"
+    )
 
     timing = _configured(commands, "benchmark", "benchmark:run", "time steps and project the run")
     timing.add_argument("--steps", type=int, default=20, metavar="N", help="default: 20")
@@ -181,7 +189,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments, rest = parser.parse_known_args(words)
     # Overrides after a flag, and values such as -1e-3, are left over.
     # So are all overrides, where a flag stands between them and a path.
-    overrides = arguments.opts or "checkpoint" in arguments or "path" in arguments
+    overrides = arguments.opts or any(name in arguments for name in ("checkpoint", "path", "ckpt"))
     if unknown := [word for word in rest if word.startswith("--") or not overrides]:
         parser.error(f"unrecognized arguments: {escaped(' '.join(unknown))}")
     arguments.opts = [*arguments.opts, *rest]

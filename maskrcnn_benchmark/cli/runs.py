@@ -1,4 +1,4 @@
-"""`maskrcnn train` and `maskrcnn test`."""
+"""`maskrcnn train`, and how a command joins its ranks."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,16 +9,13 @@ import torch
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, cfg
-from maskrcnn_benchmark.data.given_data import settings_to_score
 from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.distributed import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.run_folder import claim
-from maskrcnn_benchmark.engine.tester import score_trained
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import escaped, setup_logger
-from maskrcnn_benchmark.weights.trained import Trained
 
 
 def configure(arguments: Namespace) -> Config:
@@ -65,19 +62,7 @@ def train(arguments: Namespace) -> None:
     with launched(config, arguments.local_rank, config.OUTPUT_DIR) as distributed:
         if plan:
             plan.log()
-        training.train(config, arguments.local_rank, distributed, arguments.skip_test)
+        training.train(config, arguments.local_rank, distributed, arguments.skip_test, plan)
         if arguments.json_summary and config.OUTPUT_DIR and comm.is_main_process():
             summary = Path(config.OUTPUT_DIR, "summary.json").read_bytes()
             Path(arguments.json_summary).write_bytes(summary)
-
-
-def test(arguments: Namespace) -> None:
-    config = configure(arguments)
-    with launched(config, arguments.local_rank, "") as distributed:
-        holds_config = arguments.ckpt and not arguments.config_file
-        trained = Trained(arguments.ckpt, None if holds_config else config, arguments.opts)
-        if arguments.data:
-            trained.cfg.merge_from_other_cfg(settings_to_score(arguments.data, trained.cfg))
-            trained.cfg.merge_from_list(arguments.opts)
-        cfg.merge_from_other_cfg(trained.cfg)
-        score_trained(trained, arguments.local_rank, distributed)

@@ -537,6 +537,7 @@ KEYS: dict[str, Key] = {
         "A classifier averages its logits of each test image and of its mirror image."),
     "TEST.MAX_DETECTIONS": Key(100, "The scorer's limit on detections per image and class.",
         POSITIVE),
+    "TEST.SKIP_TRAINED": Key(False, "Leave out the images that the weights were trained on."),
     "TEST.KEEP_CROWDS": Key(False,
         "Score crowd annotations and difficult objects as ordinary objects."),
     "TEST.EXPECTED_RESULTS": Key([],

@@ -33,6 +33,7 @@ from maskrcnn_benchmark.data.formats.entries import (
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.image_places import split_name
 from maskrcnn_benchmark.data.media.images import check_image
+from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.splits import held_out, parse_entry
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -55,13 +56,14 @@ def build_datasets(
     is_train: bool,
     classes: Classes | None = None,
     transforms: Transforms | None = None,
+    record: DataRecord | None = None,
 ) -> list[Dataset[Any]]:
     """One data set for each entry, all labelled by `classes` or else by the union of their own."""
     entries = _entries(cfg, is_train)
     if is_train and not entries:
         raise InputError("DATASETS.TRAIN is empty. Name a data set or an annotation file there.")
     with reading_once():
-        datasets = [build_dataset(cfg, entry, is_train, transforms) for entry in entries]
+        datasets = [build_dataset(cfg, entry, is_train, transforms, record) for entry in entries]
     tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
     own = Classes.union(dataset.classes for dataset in tabled)
     classes = own if classes is None else classes.with_keypoints_of([own])
@@ -134,16 +136,31 @@ def _is_divided(cfg: CfgNode, entry: str) -> bool:
     return cfg.DATASETS.HOLD_OUT > 0 and all(identity(entry) in map(identity, s) for s in sides)
 
 
-def _held(cfg: CfgNode, entry: str, table: AnnotationTable) -> NDArray[np.bool_]:
+@once
+def _division(
+    tables: tuple[AnnotationTable, ...], shares: tuple[float, ...], record: DataRecord | None
+) -> list[NDArray[np.bool_]]:
+    earlier = [(record.has_trained(t), record.has_held_out(t)) for t in tables] if record else ()
+    return held_out(tables, shares, earlier)
+
+
+def _held(
+    cfg: CfgNode, entry: str, table: AnnotationTable, record: DataRecord | None
+) -> NDArray[np.bool_]:
     """The other training entries that are paths count too, since they may have copies."""
     entries = {identity(e): e for e in cfg.DATASETS.TRAIN if is_path(e) and e not in DATASETS}
     entries[identity(entry)] = entry
     tables = tuple(table if e == entry else read_entry(e) for e in entries.values())
     tested = set(map(identity, cfg.DATASETS.TEST))
     shares = tuple(cfg.DATASETS.HOLD_OUT * (key in tested) for key in entries)
-    held = once(held_out)(tables, shares)[list(entries).index(identity(entry))]
+    held = _division(tables, shares, record)[list(entries).index(identity(entry))]
     if not len(table.labels):
         raise InputError(f"{table.source} has no labelled images. Export it with its labels.")
+    if not held.any() and record and record.has_trained(table).any():
+        raise InputError(
+            f"The weights were trained on the labelled images of {table.source}, so none can be "
+            'held out for validation. Label more, or set DATASETS.TEST "()".'
+        )
     if not held.any():
         raise InputError(
             f"{table.source} has one labelled image, or only copies of others, too few to hold "
@@ -158,9 +175,16 @@ def _short_name(path: Path, split: str | None) -> str:
 
 
 def build_dataset(
-    cfg: CfgNode, entry: str, is_train: bool, transforms: Transforms | None = None
+    cfg: CfgNode,
+    entry: str,
+    is_train: bool,
+    transforms: Transforms | None = None,
+    record: DataRecord | None = None,
 ) -> Dataset[Any]:
-    """One entry's data set, with its own classes, and with its images not yet checked."""
+    """One entry's data set, with its own classes, and with its images not yet checked.
+
+    A hold-out follows the `record` of the weights that it is for.
+    """
     skip_empty = is_train and not cfg.DATALOADER.KEEP_EMPTY_IMAGES
     keep_crowds = is_train and cfg.DATALOADER.KEEP_CROWDS
     steps = list(getattr(transforms, "transforms", ()))  # A data set may edit them in place.
@@ -179,10 +203,11 @@ def build_dataset(
                 f"DATASETS.HOLD_OUT cannot divide {entry}, a data set of your own kind. "
                 "Set it to 0, and name another in DATASETS.TEST."
             )
-        kept = np.flatnonzero(_held(cfg, entry, dataset.table) != is_train)
-        dataset.table = dataset.table.select(kept)
-        dataset.rows = np.searchsorted(kept, dataset.rows[np.isin(dataset.rows, kept)])
+        dataset.keep(_held(cfg, entry, dataset.table, record) != is_train)
+        dataset.is_divided = True
     if isinstance(dataset, TableDataset):
+        if record and cfg.TEST.SKIP_TRAINED and not is_train:
+            dataset.keep(~record.has_trained(dataset.table))
         edited = steps != list(getattr(transforms, "transforms", ()))
         dataset.has_own_transforms = edited or dataset.transforms is not transforms
         dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)

@@ -14,7 +14,8 @@ from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import NAMES, find_classifier_splits
 from maskrcnn_benchmark.data.formats.parsing import folders_in
 from maskrcnn_benchmark.data.formats.survey import Source, Survey, survey
-from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out
+from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out, parse_entry
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 
@@ -73,19 +74,28 @@ class GivenData:
         return settings | {"DATASETS.TEST": _entries(divisible), "DATASETS.HOLD_OUT": HOLD_OUT}
 
 
-def settings_to_score(path: str | os.PathLike[str], cfg: Config) -> dict[str, Any]:
+def settings_to_score(
+    path: str | os.PathLike[str], cfg: Config, record: DataRecord
+) -> dict[str, Any]:
     """Every labelled split but the training one is scored, or else the only one.
 
-    Labels that say that there are no objects count, since they show the false positives.
+    Labels that say that there are no objects count, since they show the false positives. If the
+    only split has images that were held out from the weights, the trained ones are left out.
     """
     if describe(cfg).classifies:
         return classifier_settings(path)
     with reading_once():
         given = GivenData.at(path, cfg)
     tests = [source for source in given.found.sources if source.split != "train"]
-    entries = _entries([s for s in tests if s.has_labels or s.states_no_objects] or given.training)
+    labelled = [source for source in tests if source.has_labels or source.states_no_objects]
+    entries = _entries(sources := labelled or given.training)
     accept(path, [f for f in given.findings if f.level != "note" or not set(entries) & {*f.cases}])
-    return {"DATASETS.TEST": entries}
+    settings: dict[str, Any] = {"DATASETS.TEST": entries}
+    if record.trained:
+        tables = (s.table for s in sources if s.table and not labelled and not parse_entry(path)[1])
+        was_divided = any(record.has_held_out(table).any() for table in tables)
+        settings |= {"DATASETS.HOLD_OUT": 0.0, "TEST.SKIP_TRAINED": was_divided}
+    return settings
 
 
 def classifier_settings(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -99,15 +99,21 @@ def split_at(place: Place, folders: Mapping[Place, str]) -> str | None:
     return next((folders[folder] for folder in above if folder in folders), None)
 
 
-def held_out(tables: Sequence[AnnotationTable], shares: Sequence[float]) -> list[NDArray[np.bool_]]:
+def held_out(
+    tables: Sequence[AnnotationTable],
+    shares: Sequence[float],
+    earlier: Sequence[tuple[NDArray[np.bool_], NDArray[np.bool_]]] = (),
+) -> list[NDArray[np.bool_]]:
     """Which images of each training table are for validation, [I]. Copies stay together.
 
     They are those whose names have the lowest hashes. Both sides get labelled images, so a table
-    with too few gives none. Where it can be, every class stays in training.
+    with too few gives none. Where it can be, every class stays in training. `earlier` says for
+    each table which images were trained on and which were held out before. Those keep their side.
     """
+    earlier = earlier or [(none := np.zeros(len(table), bool), none) for table in tables]
     hashes = [[_hash_of(name) for name in table.file_names] for table in tables]
     families = _families(tables, hashes)
-    held = [_lowest(*each) for each in zip(tables, shares, hashes, families, strict=True)]
+    held = [_lowest(*each) for each in zip(tables, shares, hashes, families, earlier, strict=True)]
     trained = np.concatenate([own[~is_held] for own, is_held in zip(families, held, strict=True)])
     return [~np.isin(own, trained) for own in families]
 
@@ -141,20 +147,28 @@ def _families(
 
 
 def _lowest(
-    table: AnnotationTable, share: float, hashes: Sequence[bytes], families: NDArray[np.int64]
+    table: AnnotationTable,
+    share: float,
+    hashes: Sequence[bytes],
+    families: NDArray[np.int64],
+    earlier: tuple[NDArray[np.bool_], NDArray[np.bool_]],
 ) -> NDArray[np.bool_]:
     copies = defaultdict(list)
     for row in sorted(range(len(table)), key=hashes.__getitem__):
         copies[families[row]].append(row)
     groups, held = list(copies.values()), np.zeros(len(table), bool)
     labels = [{n for row in g for n in table.labels[table.objects(row)].tolist()} for g in groups]
-    labelled = [index for index, own in enumerate(labels) if own]
-    empty = [index for index, own in enumerate(labels) if not own]
-    if not share or len(labelled) < 2:
+    if not share or sum(map(bool, labels)) < 2:
         return held
-    wanted = min(max(round(share * len(labelled)), 1), len(labelled) - 1)
+    trained, kept = (set(families[rows].tolist()) for rows in earlier)
+    free = [index for index, family in enumerate(copies) if family not in trained]
+    chosen = sorted(set(free) & {index for index, family in enumerate(copies) if family in kept})
+    new = sorted(set(free) - set(chosen))
+    labelled, empty = ([i for i in new if bool(labels[i]) == side] for side in (True, False))
+    most = sum(map(bool, labels)) - 1
+    wanted = min(max(len(chosen) + round(share * len(labelled)), 1), max(most, len(chosen)))
     left = Counter(label for own in labels for label in own)
-    chosen: list[int] = []
+    left.subtract(label for index in chosen for label in labels[index])
     for index in labelled:
         if len(chosen) < wanted and all(left[label] > 1 for label in labels[index]):
             chosen.append(index)

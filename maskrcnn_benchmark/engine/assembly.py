@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -22,6 +22,8 @@ from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, follow_classes
 from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.engine.distributed import parallelise, watching_ranks
 from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
@@ -30,7 +32,7 @@ from maskrcnn_benchmark.engine.hooks.freezing import Freezer, parameters_named
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.hooks.previews import Previews
 from maskrcnn_benchmark.engine.hooks.profiling import DataWatch, Tracer
-from maskrcnn_benchmark.engine.hooks.saving import BestKeeper, Saver
+from maskrcnn_benchmark.engine.hooks.saving import BestKeeper, Saver, best_in
 from maskrcnn_benchmark.engine.hooks.signals import Interruption
 from maskrcnn_benchmark.engine.hooks.validation import (
     EarlyStopping,
@@ -39,6 +41,7 @@ from maskrcnn_benchmark.engine.hooks.validation import (
     Validation,
 )
 from maskrcnn_benchmark.engine.loop import HOOKS, Hook, Trainer
+from maskrcnn_benchmark.engine.resuming import EarlierRun
 from maskrcnn_benchmark.engine.steps.build import build_step, is_own_loader
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.errors import DownloadError, InputError
@@ -73,6 +76,10 @@ class Run:
     device: torch.device
     arguments: dict[str, Any] = field(default_factory=dict)
     """`iteration`, and whatever else `checkpointer.load` returned."""
+    earlier: EarlierRun | None = None
+    """The run that is resumed, without its tensors."""
+    trained_images: dict[str, int] = field(default_factory=dict)
+    """How many images of each test set were trained on."""
     step: Step = field(init=False)
     loader: Any = None
 
@@ -87,7 +94,9 @@ class Run:
                 *(cfg.SOLVER.BASE_LR, cfg.SOLVER.MAX_ITER),
             )
         device = select_device(cfg.MODEL.DEVICE, local_rank if distributed else None)
-        source, checkpoint, resumes = _read_weights(cfg)
+        earlier = EarlierRun.at(cfg.OUTPUT_DIR, cfg)
+        source, checkpoint = _read_weights(cfg, earlier)
+        resumes = earlier is not None
         match_conventions(cfg, checkpoint)
         if cfg.SEED < 0:
             is_seeded = resumes and "trainer" in checkpoint
@@ -106,7 +115,10 @@ class Run:
         if distributed:
             allow_unused = cfg.MODEL.ALLOW_UNUSED_PARAMETERS or cfg.MODEL.UNFREEZE_AT > 0
             model = parallelise(model, device, allow_unused)
-        return Run(cfg, model, optimizer, scheduler, checkpointer, device, arguments)
+        if earlier:
+            kept = {k: v for k, v in checkpoint.items() if k not in ("model", "optimizer")}
+            earlier = replace(earlier, checkpoint=kept)
+        return Run(cfg, model, optimizer, scheduler, checkpointer, device, arguments, earlier)
 
     @property
     def iteration(self) -> int:
@@ -166,6 +178,21 @@ class Run:
         if hasattr(self.loader, "iters_per_epoch"):
             return self.loader.iters_per_epoch
         return -(-len(self.loader.dataset) // self.cfg.SOLVER.IMS_PER_BATCH)
+
+    def record_data(self, evaluator: Evaluator | None) -> DataRecord:
+        """Give the model the record of the run's data."""
+        network: Any = unwrap(self.model)
+        training, tests = (
+            getattr(self.loader, "dataset", None),
+            evaluator.datasets if evaluator else {},
+        )
+        with reading_once():
+            record = DataRecord.of([training], tests.values(), record_of(network)).with_scored(
+                tests
+            )
+            self.trained_images = count_trained(record, tests)
+        network.data_record = record.plain()
+        return record
 
     def execute(
         self,
@@ -242,7 +269,7 @@ class Run:
         )
         saves = self.folder and cfg.SAVE_CHECKPOINTS and isinstance(self.checkpointer, Checkpointer)
         if saves and timetable.repeats and solver.KEEP_BEST and comm.is_main_process():
-            yield BestKeeper(self.checkpointer)
+            yield BestKeeper(self.checkpointer, [data.folder for data in evaluator.sets])
         if not mlperf.LOG:  # It would be on the clock.
             yield Previews(validation)
         if solver.PATIENCE:
@@ -254,15 +281,7 @@ class Run:
     def _train(self, trainer: Trainer) -> None:
         started, interruption = time.perf_counter(), trainer.hook_of(Interruption)
         assert interruption is not None
-        if trainer.iteration >= trainer.max_iter > 0:
-            limit = "MAX_EPOCHS" if self.cfg.SOLVER.MAX_EPOCHS else "MAX_ITER"
-            logger.info(
-                "This run is already complete, after %d steps. To train anew, choose another "
-                "OUTPUT_DIR; to go on, raise SOLVER.%s.",
-                trainer.iteration,
-                "MAX_MINUTES" if trainer.max_iter < len(self.loader) else limit,
-            )
-        else:
+        if trainer.iteration < trainer.max_iter:
             precision = dtype_name(self.step.options.dtype)
             logger.info("Start training on %s in %s", self.device, precision)
         with (
@@ -294,6 +313,8 @@ class Run:
         validation = trainer.hook_of(Validation)
         is_scored = validation and validation.latest.iteration == trainer.iteration
         images = trainer.images * comm.get_world_size()
+        results = validation.latest.results if validation and is_scored else {}
+        best = best_in(self.folder) or {"iteration": trainer.iteration}
         write_summary(
             self.folder,
             status=trainer.status,
@@ -309,7 +330,12 @@ class Run:
             operators=operator_status(trainer.device),
             dtype=dtype_name(trainer.step.options.dtype),
             seed=trainer.seed,
-            results=validation.latest.results if validation and is_scored else {},
+            results=results,
+            best=best.get("results")
+            or (results if best.get("iteration") == trainer.iteration else {}),
+            best_iteration=best.get("iteration"),
+            trained_images=self.trained_images,
+            changes=self.arguments.get("changes", []),
         )
 
 
@@ -320,22 +346,21 @@ def own_copy(cfg: Config) -> Config:
     return cfg
 
 
-def _read_weights(cfg: Config) -> tuple[str, dict[str, Any], bool]:
-    """The source and contents of what a run goes on from, and whether that resumes it.
+def _read_weights(cfg: Config, earlier: EarlierRun | None) -> tuple[str, dict[str, Any]]:
+    """The source and contents of what a run goes on from.
 
     If MODEL.FALLBACK_WEIGHT is or was used, it becomes `cfg`'s MODEL.WEIGHT.
     """
-    model, folder = cfg.MODEL, DetectronCheckpointer(cfg, nn.Module(), save_dir=cfg.OUTPUT_DIR)
-    if folder.has_checkpoint():
-        source, checkpoint = folder.read_latest()
-        if checkpoint.get("config", {}).get("MODEL.WEIGHT") == model.FALLBACK_WEIGHT != "":
+    model = cfg.MODEL
+    if earlier:
+        if earlier.settings.get("MODEL.WEIGHT") == model.FALLBACK_WEIGHT != "":
             model.WEIGHT = model.FALLBACK_WEIGHT
-        return source, checkpoint, True
+        return earlier.source, earlier.checkpoint
     try:
-        return model.WEIGHT, read_source(model.WEIGHT, cfg) if model.WEIGHT else {}, False
+        return model.WEIGHT, read_source(model.WEIGHT, cfg) if model.WEIGHT else {}
     except DownloadError as error:
         if not model.FALLBACK_WEIGHT:
             raise
         logger.warning("%s Starting from %s instead.", error, model.FALLBACK_WEIGHT)
         model.WEIGHT = model.FALLBACK_WEIGHT
-        return model.WEIGHT, read_source(model.WEIGHT, cfg), False
+        return model.WEIGHT, read_source(model.WEIGHT, cfg)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, datas
 from maskrcnn_benchmark.data.checks.mirroring import allows_mirrored_views
 from maskrcnn_benchmark.data.datasets import CityScapesDataset, TableDataset
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders
+from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.distributed import Channel
 from maskrcnn_benchmark.engine.faults import TESTING_MEMORY, explaining_memory
 from maskrcnn_benchmark.engine.prefetch import on_device
@@ -92,6 +93,15 @@ class Evaluator:
         self.channel = Channel("scoring")
         self.scores: list[Scores] = []
         """Of the last `score`, on rank 0."""
+
+    @property
+    def datasets(self) -> dict[str, Any]:
+        return {data.name: data.loader.dataset for data in self.sets}
+
+    def write_to(self, folder: str) -> None:
+        self.sets = [
+            replace(data, folder=Path(folder, "inference", data.name)) for data in self.sets
+        ]
 
     def detect(self, model: Model) -> list[Share]:
         """Run the model over this rank's share of each set."""
@@ -270,7 +280,7 @@ def build_evaluator(
         classes = classes_of_model(model)
         if classes and isinstance(bare := unwrap(model), Classifier) and bare.flip_average:
             bare.flip_average = allows_mirrored_views(cfg, classes)
-    loaders = evaluation_loaders(cfg, distributed, classes)
+    loaders = evaluation_loaders(cfg, distributed, classes, record_of(model))
     if classes is None:
         check_class_count(cfg, classes_of(loader.dataset for loader in loaders))
     if PROPOSALS not in describe(cfg).tasks and any(

@@ -1,32 +1,30 @@
 """From a folder of labelled images to a config: the data and the machine decide."""
 
-import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from maskrcnn_benchmark.config import Config, load_config
-from maskrcnn_benchmark.config.files import find_config, read_settings
+from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.config.files import find_config
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
-from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.overview import check_given, refuse_errors
 from maskrcnn_benchmark.data.checks.validation import START_UP, Budget
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import GivenData, classifier_settings
 from maskrcnn_benchmark.data.loading.views import resized_size
 from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.engine.placing import place
+from maskrcnn_benchmark.engine.plan import CONFIG_FILE, Plan
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype, select_device
-from maskrcnn_benchmark.utils.logger import escaped
+from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks
 from maskrcnn_benchmark.weights.sources import read_source
 
@@ -40,43 +38,6 @@ _TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoin
 _NOT_ARCHITECTURE = ("WEIGHT", "FALLBACK_WEIGHT", "DEVICE", "SKIP_WEIGHTS", "FREEZE", "UNFREEZE_AT")
 
 
-@dataclass
-class Plan:
-    """Each choice is made with the user's `overrides` in force, and yields to them."""
-
-    base: str | os.PathLike[str] | None
-    overrides: Sequence[Any]
-    choices: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    """About the files that the run will not read."""
-
-    @property
-    def words(self) -> list[Any]:
-        return [*(word for pair in self.choices.items() for word in pair), *self.overrides]
-
-    @property
-    def cfg(self) -> Config:
-        return load_config(self.base, self.words)
-
-    def is_given(self, key: str) -> bool:
-        return key in self.overrides[::2]
-
-    def log(self) -> None:
-        accept("The data", self.findings)
-        logging.getLogger("maskrcnn_benchmark").info("%s", self)
-
-    def __str__(self) -> str:
-        cfg, device = self.cfg, select_device(self.cfg.MODEL.DEVICE)
-        values = flatten(cfg) | {"DTYPE": dtype_name(resolve_dtype(cfg.DTYPE, device))}
-        keys = [*self.choices, "MODEL.WEIGHT", "SOLVER.IMS_PER_BATCH", "MODEL.DEVICE", "DTYPE"]
-        if any(str(key).startswith("INPUT.MIN_SIZE") for key in self.overrides[::2]):
-            keys += ["INPUT.MAX_SIZE_TRAIN", "INPUT.MAX_SIZE_TEST", "INPUT.CROP_SIZE"]
-        lines = [f"{key} {values[key]}" for key in dict.fromkeys(keys)][:30]
-        saved = f"All settings go to {Path(cfg.OUTPUT_DIR, 'config.yml')}, which repeats this run."
-        return "\n  ".join(map(escaped, [f"Recipe: {self.base}", *self.notes, *lines, saved]))
-
-
 def plan_for_data(
     data: str | os.PathLike[str],
     config_file: str | os.PathLike[str] | None = None,
@@ -84,23 +45,22 @@ def plan_for_data(
 ) -> Plan:
     """With a `config_file`, only the data and what it decides are filled in."""
     plan = Plan(config_file, list(overrides))
-    if plan.cfg.OUTPUT_DIR == ".":
-        place = Path(data).expanduser().resolve()
-        folders = [part for part in (place, *place.parents) if part.is_dir()]
-        name = next(part.name for part in folders if part.name.lower() != "annotations")
-        plan.choices["OUTPUT_DIR"] = f"runs/{name}"
-    if describe(plan.cfg).classifies:
-        return _plan_classifier(plan, data)
+    plan.command = {str(key): str(value) for key, value in zip(overrides[::2], overrides[1::2])}
+    plan.command |= {CONFIG_FILE: Path(config_file).stem} if config_file else {}
     with reading_once():
-        return _plan_detector(plan, data)
+        if describe(plan.cfg).classifies:
+            plan.choices |= classifier_settings(data)
+            return place(plan, data, _plan_classifier)
+        given = GivenData.at(data, plan.cfg)
+        plan.choices |= given.training_settings()
+        _refuse_as_check_does(plan, given)
+        if not plan.cfg.DATASETS.TRAIN:
+            raise InputError(f"DATASETS.TRAIN is empty. Leave it out to train on {data}.")
+        return place(plan, data, _plan_detector)
 
 
-def _plan_detector(plan: Plan, data: str | os.PathLike[str]) -> Plan:
-    config_file, given = plan.base, GivenData.at(data, plan.cfg)
-    plan.choices |= given.training_settings()
-    _refuse_as_check_does(plan, given)
-    if not plan.cfg.DATASETS.TRAIN:
-        raise InputError(f"DATASETS.TRAIN is empty. Leave it out to train on {data}.")
+def _plan_detector(plan: Plan) -> Plan:
+    config_file = plan.base
     datasets: list[Any] = [build_dataset(plan.cfg, e, True) for e in plan.cfg.DATASETS.TRAIN]
     tables: list[AnnotationTable] = [dataset.table for dataset in datasets]
     table, classes = max(tables, key=len), Classes.union(table.classes for table in tables)
@@ -149,8 +109,7 @@ def _choose_heads(plan: Plan, switches: dict[str, bool]) -> None:
             plan.choices[key] = value
 
 
-def _plan_classifier(plan: Plan, data: str | os.PathLike[str]) -> Plan:
-    plan.choices |= classifier_settings(data)
+def _plan_classifier(plan: Plan) -> Plan:
     cfg = plan.cfg
     is_speed_run = plan.base and find_config(plan.base).samefile(find_config(_SPEED_RUN))
     if is_speed_run and cfg.SOLVER.MAX_MINUTES and cfg.MODEL.DEVICE.startswith("cpu"):
@@ -174,21 +133,13 @@ def _choose_recipe(plan: Plan, has_keypoints: bool) -> None:
     if has_keypoints and (plan.cfg.MODEL.KEYPOINT_ON or not plan.is_given("MODEL.KEYPOINT_ON")):
         plan.choices["MODEL.WEIGHT"] = _KEYPOINT_WEIGHTS
     cfg = plan.cfg
-    earlier = Path(cfg.OUTPUT_DIR, "config.yml")
-    if earlier.is_file() and earlier.with_name("last_checkpoint").is_file():
-        # A run under way keeps its model, whatever can be downloaded today.
-        if any(
-            setting[:2] == ("MODEL.WEIGHT", cfg.MODEL.WEIGHT) for setting in read_settings(earlier)
-        ):
-            return
-    else:
-        try:
-            read_source(cfg.MODEL.WEIGHT, cfg)
-            return
-        except DownloadError as error:
-            plan.notes += [
-                f"COCO weights cannot be downloaded, so this starts from ImageNet weights. {error}"
-            ]
+    try:
+        read_source(cfg.MODEL.WEIGHT, cfg)
+        return
+    except DownloadError as error:
+        plan.notes += [
+            f"COCO weights cannot be downloaded, so this starts from ImageNet weights. {error}"
+        ]
     plan.choices["MODEL.WEIGHT"] = cfg.MODEL.FALLBACK_WEIGHT
     if on_cpu:
         plan.base = _SMALL

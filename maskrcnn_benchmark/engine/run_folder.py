@@ -16,7 +16,10 @@ from maskrcnn_benchmark.utils.miscellaneous import mkdir
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
-_RECORDS = ("config.yml", "labels.json", "metrics.jsonl", "summary.json", "report.html")
+RECORDS = (
+    *("config.yml", "labels.json", "metrics.jsonl", "summary.json", "report.html"),
+    *("data_record.json", "inference"),
+)
 
 
 @contextmanager
@@ -49,7 +52,7 @@ def set_aside_earlier_run(folder: str, starting_weights: str) -> None:
     place = next(place for place in places if not place.exists())
     place.mkdir()
     needed = Path(starting_weights).expanduser().resolve()
-    for file in filter(Path.is_file, [*checkpoints, *(Path(folder, name) for name in _RECORDS)]):
+    for file in filter(Path.exists, [*checkpoints, *(Path(folder, name) for name in RECORDS)]):
         if file.resolve() == needed:
             shutil.copy2(file, place)
         else:

@@ -76,6 +76,7 @@ def _config_first(
         evaluator = evaluator_for(cfg, [TestSet("validation", data_loader_val)], run.device)
     callbacks = _Callbacks(per_iter_start_callback_fn, per_iter_end_callback_fn)
     with claim(run.folder):
+        run.record_data(evaluator)
         status = run.execute(evaluator, last_hooks=[callbacks])
     return None if per_iter_end_callback_fn is None else status == "target_reached"
 

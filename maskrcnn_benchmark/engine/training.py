@@ -4,16 +4,21 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.loading.build import training_loader
+from maskrcnn_benchmark.data.loading.build import training_loader, write_labels
+from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.distributed import process_group
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
+from maskrcnn_benchmark.engine.hooks.validation import EarlyStopping
+from maskrcnn_benchmark.engine.plan import Plan
 from maskrcnn_benchmark.engine.recipes import plan_for_data
+from maskrcnn_benchmark.engine.resuming import EarlierRun
 from maskrcnn_benchmark.engine.run_folder import claim, set_aside_earlier_run
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf.timing import MLPerfRun
@@ -29,10 +34,16 @@ from maskrcnn_benchmark.utils.miscellaneous import save_config
 logger = logging.getLogger("maskrcnn_benchmark")
 
 
-def train(cfg: Config, local_rank: int, distributed: bool, skip_test: bool = False) -> nn.Module:
+def train(
+    cfg: Config,
+    local_rank: int,
+    distributed: bool,
+    skip_test: bool = False,
+    plan: Plan | None = None,
+) -> nn.Module:
     """Train or resume in OUTPUT_DIR, then score on DATASETS.TEST. Returns the model.
 
-    If `distributed`, the process group must exist.
+    If `distributed`, the process group must exist. A finished run is left as it is.
     """
     with ExitStack() as stack:
         stack.enter_context(claim(cfg.OUTPUT_DIR))
@@ -42,13 +53,17 @@ def train(cfg: Config, local_rank: int, distributed: bool, skip_test: bool = Fal
             setup_logger(logger.name, cfg.OUTPUT_DIR, comm.get_rank())
         timed = stack.enter_context(closing(MLPerfRun(cfg))) if cfg.MLPERF.LOG else None
         run = Run.of(cfg, local_rank, distributed)
-        cfg, solver = run.cfg, run.cfg.SOLVER
+        cfg, solver, earlier = run.cfg, run.cfg.SOLVER, run.earlier
+        is_over = earlier is not None and earlier.is_finished and not earlier.is_lengthened(cfg)
+        if earlier and is_over:
+            earlier.refuse_changes(cfg)
+        _note_start(run, plan)
         if cfg.SAVE_CHECKPOINTS and not run.checkpointer.has_checkpoint():
             set_aside_earlier_run(cfg.OUTPUT_DIR, cfg.MODEL.WEIGHT)
         if timed:
             timed.start(cfg, run.choose_step())
-        classes = classes_of_model(run.model)
-        run.feed(training_loader(cfg, distributed, run.iteration, cfg.SEED, classes))
+        known = classes_of_model(run.model), record_of(run.model)
+        run.feed(training_loader(cfg, distributed, run.iteration, cfg.SEED, *known))
 
         final_test, evaluator = bool(cfg.DATASETS.TEST) and not skip_test, None
         repeatedly = solver.EVALUATIONS and cfg.DATASETS.TEST
@@ -56,12 +71,57 @@ def train(cfg: Config, local_rank: int, distributed: bool, skip_test: bool = Fal
             evaluator = build_evaluator(cfg, run.model, run.device, distributed)
         if timed and evaluator:
             timed.describe(cfg, run.loader, evaluator.sets[0].loader)
-        if cfg.OUTPUT_DIR:
+        record = run.record_data(evaluator)
+        if earlier:
+            _compare_data(run, earlier, record, is_over)
+        if earlier and is_over and comm.broadcast(earlier.is_concluded()):
+            logger.info(
+                "This run is already complete, after %d steps. To train anew, choose another "
+                "OUTPUT_DIR; to go on, %s.",
+                *(earlier.iteration, earlier.remedy()),
+            )
+            if comm.is_main_process() and not (earlier.folder / "report.html").exists():
+                report_on_run(cfg)
+            return run.model
+        if cfg.OUTPUT_DIR and comm.is_main_process():
+            Path(cfg.OUTPUT_DIR, "summary.json").unlink(missing_ok=True)  # It is of another end.
             save_config(cfg, os.path.join(cfg.OUTPUT_DIR, "config.yml"))
+            write_labels(cfg, run.loader.dataset)
+            record.write(cfg.OUTPUT_DIR)
         run.execute(evaluator, final_test, first_hooks=[timed] if timed else [])
         if cfg.OUTPUT_DIR and comm.is_main_process():
             report_on_run(cfg)
     return run.model
+
+
+def _note_start(run: Run, plan: Plan | None) -> None:
+    """Keep the command, and the settings that change at this step, for the checkpoints."""
+    if plan:
+        commands = [c for c in run.arguments.get("commands", []) if c != plan.command]
+        run.arguments["commands"] = [*commands, plan.command]
+    changes = run.earlier.changes(run.cfg) if run.earlier else {}
+    if "MODEL.WEIGHT" in changes:  # It is not read, so the record must not name it.
+        run.cfg.MODEL.WEIGHT = run.checkpointer.cfg.MODEL.WEIGHT = changes.pop("MODEL.WEIGHT")[0]
+    for key, (old, new) in changes.items():
+        change = {"iteration": run.iteration, "key": key, "old": old, "new": new}
+        run.arguments.setdefault("changes", []).append(change)
+
+
+def _compare_data(run: Run, earlier: EarlierRun, record: DataRecord, is_over: bool) -> None:
+    """A run keeps its training data. On other test data, its earlier scores no longer rank."""
+    if record.differs(earlier.record, "training"):
+        raise earlier.other_data("training")
+    if record.differs(earlier.record, "testing"):
+        if is_over:
+            raise InputError(
+                f"The run in {earlier.folder} has finished, and was scored on other images or "
+                f"labels. To score it on these, use `maskrcnn test {earlier.folder} --data PATH`."
+            )
+        logger.warning("The test data has changed, so the best model is chosen anew")
+        run.arguments["trainer"]["hooks"].pop(EarlyStopping.state_key, None)
+        old, new = earlier.settings["DATASETS.TEST"], run.cfg.DATASETS.TEST
+        change = {"iteration": run.iteration, "key": "DATASETS.TEST", "old": old, "new": new}
+        run.arguments.setdefault("changes", []).append(change)
 
 
 def fit(
@@ -75,7 +135,7 @@ def fit(
 ) -> Detector:
     """Train on the labelled images in `data`, or resume the run in `output`.
 
-    Returns the final model, with the run's scores in `results`.
+    Returns the run's best model, with its scores in `results`.
     """
     named = {
         "OUTPUT_DIR": None if output is None else os.path.expanduser(output),
@@ -97,10 +157,11 @@ def fit(
         _logging_to(cfg.OUTPUT_DIR),
     ):
         plan.log()
-        trained_on = next(train(cfg, local_rank, distributed).parameters()).device
+        trained_on = next(train(cfg, local_rank, distributed, plan=plan).parameters()).device
         comm.synchronize()
     detector = Detector.load(cfg.OUTPUT_DIR, {"IMPORTS": cfg.IMPORTS}, device=trained_on)
-    detector.results = read_summary(cfg.OUTPUT_DIR).get("results") or {}
+    summary = read_summary(cfg.OUTPUT_DIR)
+    detector.results = summary.get("best", summary.get("results")) or {}
     return detector
 
 

@@ -281,7 +281,8 @@ def detector_graph(cfg: Config, model: nn.Module) -> Any:
 def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
     numbers = range(1, (describe(cfg).class_count(cfg) or 0) + 1)
     classes = classes_of_model(model) or Classes(tuple(map(str, numbers)), tuple(numbers))
-    return {
+    record = getattr(model, "data_record", None)
+    return ({"data_record": json.dumps(record)} if record else {}) | {
         "class_names": json.dumps(classes.names),
         "class_ids": json.dumps(classes.ids),
         "box_convention": cfg.MODEL.BOX_CONVENTION,

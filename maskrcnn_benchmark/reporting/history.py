@@ -14,6 +14,8 @@ from maskrcnn_benchmark.utils.files import atomic_write
 _SUMMARY = "summary.json"
 _CURVES = (OWN_AP, "AP", "AP50", "AR@100", "AR@1000", "top1", "top5", "FP_per_image")
 _NOT_LOSSES = ("loss", "lr", "step_seconds", "data_seconds")
+TESTED = "tested"
+"""The status in the summary that `maskrcnn test` writes."""
 
 
 def write_summary(folder: str | Path, **fields: Any) -> None:

@@ -26,11 +26,12 @@ from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import augmentation
+from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, renamed
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.reporting import charts
-from maskrcnn_benchmark.reporting.history import History, read_summary
+from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary
 from maskrcnn_benchmark.reporting.pictures import data_uri, sample_picture
 from maskrcnn_benchmark.reporting.review import Review, review
 from maskrcnn_benchmark.structures.image_list import InputFormat
@@ -50,6 +51,8 @@ class ScoredSet:
     metrics: Metrics
     origin: str
     """Which weights were scored."""
+    files: str = ""
+    """The subfolder of its result files, if they are not those of the last evaluation."""
     review: Review | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -110,6 +113,13 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+class _Change(msgspec.Struct):
+    iteration: int
+    key: str
+    old: Any
+    new: Any
+
+
 class _Summary(msgspec.Struct):
     """The fields of `summary.json` that the page computes with."""
 
@@ -117,6 +127,10 @@ class _Summary(msgspec.Struct):
     images_per_second: float | None = None
     seconds: dict[str, float] = {}
     results: dict[str, dict[str, dict[str, float | None]]] = {}
+    best: dict[str, dict[str, dict[str, float | None]]] = {}
+    best_iteration: int | None = None
+    trained_images: dict[str, int] = {}
+    changes: list[_Change] = []
 
 
 def write_report(folder: str | Path, overrides: Sequence[Any] = ()) -> Path:
@@ -146,7 +160,7 @@ def write_report(folder: str | Path, overrides: Sequence[Any] = ()) -> Path:
         defaults = flatten(default_config())
         page.settings = {k: v for k, v in sorted(flatten(cfg).items()) if v != defaults.get(k)}
         if not describe(cfg).classifies:
-            _add_data(page, folder, cfg)
+            _add_data(page, folder, cfg, DataRecord.read(folder))
     page.write(folder / "report.html")
     return folder / "report.html"
 
@@ -182,15 +196,29 @@ def _summary(folder: Path, last_step: int) -> dict[str, Any]:
 
 
 def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> list[ScoredSet]:
-    """The scores that go with the result files: the run's last, or a later `maskrcnn test`'s."""
+    """The scores of the best model, or else of the last, or those of `maskrcnn test`."""
     sets = {}
     for name, metrics in (history.latest_scores() | summary.get("results", {})).items():
         step = history.last_step(f"{name}/") or summary.get("iteration", 0)
         sets[name] = ScoredSet(name, metrics, f"Of the model after step {step:,}.")
+        if summary.get("status") == TESTED:
+            sets[name].origin = f"Of {summary.get('model')}."
+        elif name in summary.get("best", {}) and (folder / "model_best.pth").exists():
+            origin = f"Of the best model, after step {summary.get('best_iteration') or 0:,}."
+            sets[name] = ScoredSet(name, summary["best"][name], origin, "best")
+        elif (folder / "model_best.pth").exists():
+            sets[name].notes.append("The folder's model is model_best.pth, which may score higher.")
+        if count := summary.get("trained_images", {}).get(name):
+            sets[name].notes.append(
+                f"{count:,} of these images were trained on, so the scores are too high."
+            )
+    if summary.get("status") == TESTED:
+        return list(sets.values())
     metrics_file = folder / "metrics.jsonl"
     trained = metrics_file.stat().st_mtime if metrics_file.is_file() else 0
     for path in sorted(folder.glob("inference/*/results.json")):
-        if path.stat().st_mtime >= trained and (tested := _tested_set(path)):
+        is_own = "best" in summary and path.parent.name in sets
+        if not is_own and path.stat().st_mtime >= trained and (tested := _tested_set(path)):
             sets[tested.name] = tested
     return list(sets.values())
 
@@ -208,35 +236,42 @@ def _tested_set(path: Path) -> ScoredSet | None:
     return ScoredSet(path.parent.name, tested.results, f"Of {tested.weights}, by maskrcnn test.")
 
 
-def _add_data(page: Page, folder: Path, cfg: Config) -> None:
+def _add_data(page: Page, folder: Path, cfg: Config, record: DataRecord) -> None:
     entries = dict(zip(dataset_names(cfg, False), cfg.DATASETS.TEST, strict=True))
     for scored in page.sets:
         if "bbox" in scored.metrics:
             with _optional("The analysis of errors is", scored.notes):
                 if scored.name not in entries:
                     raise InputError(f"No entry of DATASETS.TEST has the name {scored.name}.")
-                dataset = _table(cfg, entries[scored.name], False)
+                dataset = _table(cfg, entries[scored.name], False, record)
+                if record.scored.get(scored.name) not in (None, record.listing(dataset)):
+                    raise InputError(
+                        "The images or labels have changed since they were scored. Run `maskrcnn "
+                        "test` to score them as they are now."
+                    )
                 own_rules = isinstance(dataset, PascalVOCDataset | CityScapesDataset)
                 tasks = [] if own_rules else list(scored.metrics)
-                scored.review = review(dataset, folder / "inference" / scored.name, tasks)
-    if cfg.DATASETS.TRAIN:
+                scored.review = review(
+                    dataset, folder / "inference" / scored.name / scored.files, tasks
+                )
+    if cfg.DATASETS.TRAIN and page.summary.get("status") != TESTED:
         with _optional("Training samples are", page.notes):
-            page.samples = _samples(cfg)
+            page.samples = _samples(cfg, record)
     if cfg.DATASETS.TRAIN or cfg.DATASETS.TEST:
         with _optional("The data check is", page.notes):
-            page.check = check_data(cfg, _CHECK_BUDGET)
+            page.check = check_data(cfg, _CHECK_BUDGET, record=record)
 
 
-def _table(cfg: Config, entry: str, is_train: bool) -> TableDataset:
-    dataset = build_dataset(cfg, entry, is_train)
+def _table(cfg: Config, entry: str, is_train: bool, record: DataRecord) -> TableDataset:
+    dataset = build_dataset(cfg, entry, is_train, record=record)
     if not isinstance(dataset, TableDataset) or (is_train and not is_read_as_table(dataset)):
         raise InputError(f"{entry} is a data set of your own kind, {type(dataset).__name__}.")
     return dataset
 
 
-def _samples(cfg: Config) -> list[tuple[str, str]]:
+def _samples(cfg: Config, record: DataRecord) -> list[tuple[str, str]]:
     """Of the first training set, through the training loader's own code."""
-    dataset = _table(cfg, cfg.DATASETS.TRAIN[0], True)
+    dataset = _table(cfg, cfg.DATASETS.TRAIN[0], True, record)
     views = augmentation(cfg, True)
     source = TableBatches([dataset], views, InputFormat.of(cfg.INPUT), 0, workers=0, pin=False)
     chosen = np.random.default_rng(0).permutation(len(dataset))[:_SAMPLES].tolist()

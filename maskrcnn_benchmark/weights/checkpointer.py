@@ -30,8 +30,16 @@ from maskrcnn_benchmark.weights.storage import (
 
 _POINTER = "last_checkpoint"
 _CLASS_KEYS = ("class_names", "class_ids", "class_keypoints")
-_OWN_KEYS = ("model", "optimizer", "scheduler", "format_version", "config", "conventions")
-_PROGRESS_KEYS = ("iteration", "trainer")
+_OWN_KEYS = (
+    "model",
+    "optimizer",
+    "scheduler",
+    "format_version",
+    "config",
+    "conventions",
+    "data_record",
+)
+_PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands")
 
 
 class Checkpointer(FastPath):
@@ -68,7 +76,7 @@ class Checkpointer(FastPath):
             data["scheduler"] = self.scheduler.state_dict()
         if self.cfg is not None:
             data["config"] = flatten(self.cfg)
-        for key in ("conventions", *_CLASS_KEYS):
+        for key in ("conventions", "data_record", *_CLASS_KEYS):
             if getattr(model, key, None):
                 data[key] = getattr(model, key)
         return data | extras
@@ -168,7 +176,7 @@ class Checkpointer(FastPath):
             )
         self.logger.info("%s", self.report)
         self._adopt(model, checkpoint.get("conventions", {}))
-        for key in () if starting else _CLASS_KEYS:
+        for key in ("data_record", *(() if starting else _CLASS_KEYS)):
             if key in checkpoint:
                 setattr(model, key, checkpoint[key])
 

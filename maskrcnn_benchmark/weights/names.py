@@ -1,5 +1,6 @@
-"""The names of a run's checkpoints."""
+"""The names of a run's checkpoints, and of later runs' folders."""
 
+import glob
 import math
 import re
 from pathlib import Path
@@ -26,3 +27,14 @@ def checkpoints_before(folder: str, newest: str) -> list[Path]:
     found = sorted((file for file in steps if steps[file] < limit), key=steps.__getitem__)[::-1]
     final = Path(folder, f"{FINAL}.pth")
     return [*found, final] if final.name != name and final.is_file() else found
+
+
+def namesakes(folder: Path) -> list[Path]:
+    """A run's folder, and then those that are named `NAME-2`, `NAME-3` and so on beside it."""
+    beside = folder.parent.glob(f"{glob.escape(folder.name)}-*")
+    ends = {path: path.name.removeprefix(f"{folder.name}-") for path in beside}
+    numbers = {path: int(end) for path, end in ends.items() if re.fullmatch(r"[1-9]\d{0,2}", end)}
+    return [
+        folder,
+        *sorted((path for path in numbers if numbers[path] > 1), key=numbers.__getitem__),
+    ]

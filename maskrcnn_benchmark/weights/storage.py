@@ -28,6 +28,7 @@ _DESCRIPTION = {
     "format_version": int,
     "config": dict,
     "conventions": dict,
+    "data_record": dict,
     "class_names": list,
     "class_ids": list,
     "class_keypoints": list,

@@ -15,7 +15,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
 from maskrcnn_benchmark.weights.matching import layers
-from maskrcnn_benchmark.weights.names import BEST, FINAL
+from maskrcnn_benchmark.weights.names import BEST, FINAL, namesakes
 from maskrcnn_benchmark.weights.sources import read_source
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Trained:
             here = {"MODEL.DEVICE": cfg.MODEL.DEVICE, "OUTPUT_DIR": Path(self.source).parent}
             cfg = stored_config(self._checkpoint["config"] | here, overrides)
         match_conventions(cfg, self._checkpoint)
-        self.cfg = cfg
+        self.cfg, self.iteration = cfg, self._checkpoint.get("iteration")
 
     def build(self) -> nn.Module:
         """The network with all its weights, on the CPU and in evaluation mode."""
@@ -72,17 +72,25 @@ class Trained:
 
 
 def weights_at(path: str | os.PathLike[str]) -> str:
-    """Of a folder, its last checkpoint, or else one that was copied there."""
+    """Of a folder: its best model, its newest checkpoint, or else one that was copied there."""
     path = os.path.expanduser(path)
     if not os.path.isdir(path):
         if "://" not in path and not os.path.exists(path):
             raise InputError(f"{path} does not exist. Name a checkpoint or a run's folder.")
         return path
+    mention_newer_run(path)
     last = Checkpointer(nn.Module(), save_dir=path).get_checkpoint_file()
-    for name in (Path(last).name, f"{FINAL}.pth", f"{BEST}.pth"):
+    for name in (f"{BEST}.pth", Path(last).name, f"{FINAL}.pth"):
         if (file := Path(path, name)).is_file():
             return str(file)
     raise InputError(f"There is no checkpoint in {path}. Name the file, or a run's OUTPUT_DIR.")
+
+
+def mention_newer_run(folder: str | os.PathLike[str]) -> None:
+    _, *later = namesakes(Path(os.path.abspath(folder)))
+    if runs := [run for run in later if Checkpointer(nn.Module(), save_dir=run).has_checkpoint()]:
+        newest = Path(os.path.normpath(folder)).parent / runs[-1].name
+        logger.warning("This uses %s. There is a newer run, %s", folder, newest)
 
 
 def stored_config(stored: Mapping[str, Any], overrides: Sequence[Any] = ()) -> Config:

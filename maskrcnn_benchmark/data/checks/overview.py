@@ -20,6 +20,7 @@ from maskrcnn_benchmark.data.checks.validation import (
 )
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.given_data import GivenData
+from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.classes import Classes
@@ -85,7 +86,12 @@ def refuse_errors(result: DataCheck) -> None:
         accept(found["entry"], errors)
 
 
-def check_data(cfg: Config, budget: Budget = THOROUGH, keypoints: bool = False) -> DataCheck:
+def check_data(
+    cfg: Config,
+    budget: Budget = THOROUGH,
+    keypoints: bool = False,
+    record: DataRecord | None = None,
+) -> DataCheck:
     """Check DATASETS.TRAIN and DATASETS.TEST. Faults are in the result, and raise nothing.
 
     With `keypoints`, those are checked even if the config's model has none.
@@ -98,7 +104,7 @@ def check_data(cfg: Config, budget: Budget = THOROUGH, keypoints: bool = False) 
             result = SetCheck(name=name, entry=entry, training=is_train, contents=None, findings=[])
             sets.append(result)
             try:
-                dataset = build_dataset(cfg, entry, is_train)
+                dataset = build_dataset(cfg, entry, is_train, record=record)
             except InputError as error:
                 result["findings"] = _plain([Finding("error", str(error).removesuffix("."))])
                 continue

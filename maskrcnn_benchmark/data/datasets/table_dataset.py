@@ -31,6 +31,8 @@ class TableDataset(FastPath, Dataset[Any]):
     fast_path = True
     has_own_transforms = False
     """Whether `transforms` differ from those that the config asks for."""
+    is_divided = False
+    """Whether it is one side of a hold-out."""
     keep_crowds = False
     """Whether crowds are objects like any other, in targets and in `drop_empty_images`."""
     pixels = Pixels.INCLUSIVE
@@ -38,6 +40,8 @@ class TableDataset(FastPath, Dataset[Any]):
 
     def __init__(self, table: AnnotationTable, transforms: Transforms | None = None) -> None:
         self.table = table
+        self.whole = table
+        """The table as it was read, before any images were held out or left out."""
         self.rows: NDArray[np.int64] = np.arange(len(table))
         """The table row of each item."""
         self.transforms = transforms
@@ -77,6 +81,12 @@ class TableDataset(FastPath, Dataset[Any]):
         if task == "keypoints":
             return bool(self.table.keypoints.size)
         return bool(self.table.has_mask().any()) if task == "segm" else self.has_objects()
+
+    def keep(self, wanted: NDArray[np.bool_]) -> None:
+        """Narrow the table to the images that are `wanted`, [I]."""
+        kept = np.flatnonzero(wanted)
+        self.table = self.table.select(kept)
+        self.rows = np.searchsorted(kept, self.rows[wanted[self.rows]])
 
     def trainable(self, objects: slice = slice(None)) -> NDArray[np.bool_]:
         """Which of the table's objects go into targets."""

@@ -28,6 +28,7 @@ from maskrcnn_benchmark.data.loading.order import (
 )
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import TestViews, augmentation, padded
+from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.transforms import build_transforms
 from maskrcnn_benchmark.data.transforms.transforms import Compose, RandomView
 from maskrcnn_benchmark.errors import InputError
@@ -106,7 +107,9 @@ def make_data_loader(
     if is_train:
         seed = cfg.SEED if cfg.SEED >= 0 else draw_seed()
         seed = comm.broadcast(seed) if is_distributed else seed
-        return training_loader(cfg, is_distributed, start_iter, seed)
+        loader = training_loader(cfg, is_distributed, start_iter, seed)
+        write_labels(cfg, loader.dataset)
+        return loader
     if not is_for_period:
         return evaluation_loaders(cfg, is_distributed)
     datasets = build_datasets(cfg, False, None, build_transforms(cfg, False))
@@ -116,7 +119,12 @@ def make_data_loader(
 
 
 def training_loader(
-    cfg: Config, distributed: bool, start: int, seed: int, classes: Classes | None = None
+    cfg: Config,
+    distributed: bool,
+    start: int,
+    seed: int,
+    classes: Classes | None = None,
+    record: DataRecord | None = None,
 ) -> TrainingLoader:
     rank, ranks = _place(distributed)
     total = cfg.SOLVER.IMS_PER_BATCH
@@ -133,7 +141,7 @@ def training_loader(
     else:
         transforms = build_transforms(cfg, True)
         drawing = [step for step in transforms.transforms if isinstance(step, RandomView)]
-        datasets = _training_sets(cfg, classes, transforms)
+        datasets = _training_sets(cfg, classes, transforms, record)
         cfg, safe_flips = _with_safe_flips(cfg, datasets)
         for step in drawing if safe_flips else ():
             step.views = replace(step.views, flip_chances=augmentation(cfg, True).flip_chances)
@@ -163,15 +171,21 @@ def _with_safe_flips(cfg: Config, datasets: Sequence[Any]) -> tuple[Config, dict
     return cfg, settings
 
 
-def _training_sets(cfg: Config, classes: Classes | None, transforms: Compose) -> Sequence[Any]:
-    datasets: Sequence[Any] = build_datasets(cfg, True, classes, transforms)
+def _training_sets(
+    cfg: Config, classes: Classes | None, transforms: Compose, record: DataRecord | None
+) -> Sequence[Any]:
+    datasets: Sequence[Any] = build_datasets(cfg, True, classes, transforms, record)
     _check_tasks(cfg, datasets)
     if not any(map(len, datasets)):
         raise InputError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no images.")
-    if cfg.OUTPUT_DIR and classes_of(datasets):
-        mkdir(cfg.OUTPUT_DIR)
-        save_labels(datasets, cfg.OUTPUT_DIR)
     return datasets
+
+
+def write_labels(cfg: Config, dataset: Any) -> None:
+    """Write a detector's `labels.json`."""
+    if cfg.OUTPUT_DIR and classes_of([dataset]) and not describe(cfg).classifies:
+        mkdir(cfg.OUTPUT_DIR)
+        save_labels(getattr(dataset, "datasets", [dataset]), cfg.OUTPUT_DIR)
 
 
 def _groups(cfg: Config, datasets: Sequence[Any]) -> NDArray[np.bool_]:
@@ -182,7 +196,7 @@ def _groups(cfg: Config, datasets: Sequence[Any]) -> NDArray[np.bool_]:
 
 
 def evaluation_loaders(
-    cfg: Config, distributed: bool, classes: Classes | None = None
+    cfg: Config, distributed: bool, classes: Classes | None = None, record: DataRecord | None = None
 ) -> list[EvaluationLoader]:
     if describe(cfg).classifies:
         return [_class_loader(cfg, entry, distributed, classes) for entry in cfg.DATASETS.TEST]
@@ -191,7 +205,7 @@ def evaluation_loaders(
         cfg = cfg.clone()
         cfg.defrost()
         cfg.INPUT.MIN_SIZE_TEST = 0
-    datasets = build_datasets(cfg, False, classes, build_transforms(cfg, False))
+    datasets = build_datasets(cfg, False, classes, build_transforms(cfg, False), record)
     loaders = [_evaluation_loader(cfg, [dataset], distributed) for dataset in datasets]
     views = merged_views(given, classes or classes_of(datasets))
     for loader in loaders:

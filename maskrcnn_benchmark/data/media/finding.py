@@ -18,7 +18,7 @@ WRITTEN_LIST = ".maskrcnn-written"
 
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"}
 _VIDEOS |= {".ts", ".mts", ".m2ts", ".3gp", ".3g2"}
-_RUN_FILES = {"last_checkpoint", "metrics.jsonl"}
+_RUN_FILES = {"last_checkpoint", "metrics.jsonl", "data_record.json"}
 _ULTRALYTICS_TASKS = {"detect", "segment", "pose", "obb"}
 
 

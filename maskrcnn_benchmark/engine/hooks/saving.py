@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,13 +10,16 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
+from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.evaluation.results import main_score
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
+from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.threads import in_thread
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer
 from maskrcnn_benchmark.weights.names import BEST, FINAL, is_numbered, numbered
@@ -139,19 +143,22 @@ class Saver(Hook):
 
 
 class BestKeeper(Hook):
-    """Writes the weights with the highest main score so far. That file holds its score."""
+    """Writes the weights with the highest main score so far, the later of equals.
 
-    def __init__(self, checkpointer: Any) -> None:
+    That file holds its scores. Each test set's result files are copied to `best/` in its folder.
+    """
+
+    def __init__(self, checkpointer: Any, folders: Sequence[Any] = ()) -> None:
         self.checkpointer, self.scores = checkpointer, dict[str, float]()
+        self.folders = [Path(folder) for folder in folders if folder]
         self._candidate: dict[str, Any] = {}
 
     def before_train(self, trainer: Trainer) -> None:
-        path = Path(self.checkpointer.save_dir, f"{BEST}.pth")
-        if trainer.iteration and path.is_file():
-            try:
-                self.scores = read_checkpoint(path).get("score", {})
-            except DamagedFileError:
-                logger.warning("%s is damaged, and the next evaluation will replace it", path)
+        best = best_in(self.checkpointer.save_dir) if trainer.iteration else {}
+        if not DataRecord.stored(best.get("data_record")).differs(
+            record_of(trainer.model), "testing"
+        ):
+            self.scores = best.get("score", {})
 
     def before_evaluation(self, trainer: Trainer) -> None:
         with trainer.published():
@@ -164,13 +171,35 @@ class BestKeeper(Hook):
         self._candidate = {}
         # A run that has a `ranking` stored Cityscapes' own figure as AP.
         former = name.replace("/mAP", "/AP") if trainer.ranking else name
-        if 0 <= value <= self.scores.get(name, self.scores.get(former, -1)):
+        if 0 <= value < self.scores.get(name, self.scores.get(former, -1)):
             return
+        results = msgspec.to_builtins(evaluation.results, enc_hook=float)
         try:
-            self.checkpointer.write(BEST, contents | {"score": {name: value}}, resumable=False)
+            for folder in self.folders:
+                _copy_results(folder)
+            contents |= {"score": {name: value}, "results": results}
+            self.checkpointer.write(BEST, contents, resumable=False)
             self.scores = {name: value}
         except OSError as error:
             logger.warning("%s", _not_written(self.checkpointer.save_dir, BEST, error))
+
+
+def best_in(folder: str) -> dict[str, Any]:
+    """The folder's `model_best.pth`, or nothing if it has no sound one."""
+    path = Path(folder, f"{BEST}.pth")
+    try:
+        return read_checkpoint(path) if path.is_file() else {}
+    except DamagedFileError:
+        logger.warning("%s is damaged, and the next evaluation will replace it", path)
+        return {}
+
+
+def _copy_results(folder: Path) -> None:
+    for name in ("bbox.json", "segm.json", "keypoints.json"):
+        if (folder / name).is_file():
+            (folder / "best").mkdir(exist_ok=True)
+            with (folder / name).open("rb") as source, atomic_write(folder / "best" / name) as file:
+                shutil.copyfileobj(source, file)
 
 
 def _not_written(folder: str, name: str, error: OSError) -> str:

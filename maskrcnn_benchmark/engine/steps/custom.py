@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import TrainingLoader, training_loader
+from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.distributed import parallelise
 from maskrcnn_benchmark.engine.prefetch import on_device
 from maskrcnn_benchmark.engine.steps.plain import Losses, Step, StepOptions
@@ -31,7 +32,9 @@ def loader_for(
     cfg.defrost()
     cfg.merge_from_other_cfg({"DATASETS.TRAIN": datasets, "OUTPUT_DIR": ""})
     seed = max(cfg.SEED, 0)
-    loader = training_loader(cfg, comm.get_world_size() > 1, start, seed, classes_of_model(model))
+    loader = training_loader(
+        cfg, comm.get_world_size() > 1, start, seed, classes_of_model(model), record_of(model)
+    )
     loader.end = sys.maxsize
     return loader
 

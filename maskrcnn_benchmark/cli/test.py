@@ -1,0 +1,157 @@
+"""`maskrcnn test`: score a model or a results file, apart from any run's own results."""
+
+import json
+import logging
+import os
+import re
+from argparse import Namespace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maskrcnn_benchmark.cli.runs import configure, launched
+from maskrcnn_benchmark.config import Config, cfg
+from maskrcnn_benchmark.data.catalog import build_datasets, dataset_names
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.given_data import settings_to_score
+from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
+from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
+from maskrcnn_benchmark.engine.run_folder import RECORDS
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.results_file import read_results
+from maskrcnn_benchmark.evaluation.scoring import score
+from maskrcnn_benchmark.export.runtime import ExportedModel
+from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, write_summary
+from maskrcnn_benchmark.reporting.report import report_on_run
+from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.devices import select_device
+from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_config
+from maskrcnn_benchmark.weights.trained import Trained
+
+logger = logging.getLogger("maskrcnn_benchmark")
+
+_KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.\w+)*")
+
+
+def run(arguments: Namespace) -> None:
+    words = arguments.opts
+    is_model = words and (
+        not _KEY.fullmatch(words[0]) or (len(words) % 2 and os.path.exists(words[0]))
+    )
+    named = words.pop(0) if is_model else None
+    if sum(map(bool, (named, arguments.ckpt, arguments.results))) > 1:
+        raise InputError("Name one thing to score: MODEL, --ckpt or --results.")
+    config = configure(arguments)
+    with launched(config, arguments.local_rank, "") as distributed, reading_once():
+        if not arguments.results:
+            _score_model(arguments, config, named, distributed)
+        elif comm.is_main_process():
+            _score_file(arguments, config)
+
+
+def _score_model(
+    arguments: Namespace, config: Config, named: str | None, distributed: bool
+) -> None:
+    source, given_folder = named or arguments.ckpt, config.OUTPUT_DIR
+    model: Any
+    if source and source.lower().endswith(".onnx"):
+        if fixed := [key for key in arguments.opts[::2] if key.startswith(("MODEL.", "INPUT."))]:
+            raise InputError(f"{source} holds its settings. Export anew to change {fixed[0]}.")
+        model, device = ExportedModel(source), torch.device("cpu")
+    else:
+        trained = Trained(
+            source, config if arguments.config_file or not source else None, arguments.opts
+        )
+        config, source = trained.cfg, trained.source
+        cfg.merge_from_other_cfg(config)
+        device = select_device(config.MODEL.DEVICE, arguments.local_rank if distributed else None)
+        model = trained.build().to(device)
+    record = record_of(model)
+    _choose_data(arguments, config, record)
+
+    # As in the original, its command writes to OUTPUT_DIR/inference, unless a run's results are there.
+    is_originals = not (named or arguments.output) and (arguments.config_file or not arguments.ckpt)
+    own = History(Path(given_folder)).latest_scores().keys() & set(dataset_names(config, False))
+    in_place = is_originals and not own
+    evaluator = build_evaluator(config, model, device, distributed)
+    if not in_place:
+        beside = given_folder if given_folder != "." else Path(source).parent
+        config.OUTPUT_DIR = _output(arguments, Path("runs") if "://" in source else Path(beside))
+        evaluator.write_to(config.OUTPUT_DIR)
+    results = evaluator(model)
+    if comm.is_main_process():
+        counts = count_trained(record, evaluator.datasets)
+        for data in (data for data in evaluator.sets if data.folder):
+            with atomic_write(Path(data.folder or "", "results.json"), "w") as file:
+                json.dump({"weights": source, "results": results[data.name]}, file, indent=2)
+        if not in_place:
+            _conclude(config, record.with_scored(evaluator.datasets), source, results, counts)
+
+
+def _score_file(arguments: Namespace, config: Config) -> None:
+    _choose_data(arguments, config, DataRecord())
+    entries = dict(zip(dataset_names(config, False), config.DATASETS.TEST, strict=True))
+    datasets: Any = dict(zip(entries, build_datasets(config, False), strict=True))
+    name, detections, tasks = read_results(Path(arguments.results).expanduser(), datasets)
+    config.DATASETS.TEST = (entries[name],)
+    (shown,) = dataset_names(config, False)
+    config.OUTPUT_DIR = _output(arguments, Path("runs"))
+    folder, options = Path(config.OUTPUT_DIR, "inference", shown), config.TEST
+    scores = score(
+        datasets[name], detections, tasks, folder, options.SCORER, options.MAX_DETECTIONS
+    )
+    record = DataRecord().with_scored({shown: datasets[name]})
+    _conclude(config, record, arguments.results, {shown: scores.metrics}, {})
+
+
+def _choose_data(arguments: Namespace, config: Config, record: DataRecord) -> None:
+    if "DATASETS.TEST" in arguments.opts[::2]:  # A set that the user names is scored whole.
+        config.DATASETS.HOLD_OUT = 0.0
+    elif arguments.data:
+        config.merge_from_other_cfg(settings_to_score(arguments.data, config, record))
+    config.merge_from_list(arguments.opts)
+    if not config.DATASETS.TEST:
+        raise InputError("There is nothing to evaluate on. Give --data, or DATASETS.TEST.")
+    cfg.DATASETS.merge_from_other_cfg(config.DATASETS)
+
+
+def _output(arguments: Namespace, parent: Path) -> str:
+    """The folder of --output, or a new one in `parent`. It is marked as a test's at once."""
+    if arguments.output:
+        folder = Path(arguments.output).expanduser()
+        taken = [name for name in (*RECORDS, "last_checkpoint") if (folder / name).exists()]
+        taken = taken if taken and not _is_a_tests(folder) else []
+        if taken := comm.broadcast(taken):
+            raise InputError(
+                f"{folder / taken[0]} is not from an earlier test, and would be replaced. "
+                "Choose another --output."
+            )
+    else:
+        folders = (parent / f"scores_{number}" for number in count(1))
+        folder = comm.broadcast(next(folder for folder in folders if not folder.exists()))
+    if comm.is_main_process():
+        mkdir(folder)
+        write_summary(folder, status=TESTED, results={})
+    return str(folder)
+
+
+def _is_a_tests(folder: Path) -> bool:
+    try:
+        return read_summary(folder).get("status") == TESTED
+    except InputError:
+        return False
+
+
+def _conclude(
+    config: Config, record: DataRecord, source: str, results: Results, counts: dict[str, int]
+) -> None:
+    if not config.DATASETS.HOLD_OUT:
+        config.DATASETS.TRAIN = ()
+    save_config(config, Path(config.OUTPUT_DIR, "config.yml"))
+    record.write(config.OUTPUT_DIR)
+    fields = {"status": TESTED, "model": source, "results": results, "trained_images": counts}
+    write_summary(config.OUTPUT_DIR, **fields)
+    report_on_run(config)

@@ -1,0 +1,136 @@
+"""Which folder `train --data` uses: one whose run it goes on with, or else a new one."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.imports import NAMES_CODE
+from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
+from maskrcnn_benchmark.data.formats.entries import identity
+from maskrcnn_benchmark.data.formats.format import LabelledImages
+from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.engine.plan import CONFIG_FILE, Plan
+from maskrcnn_benchmark.engine.resuming import CIRCUMSTANCES, LENGTHENING, EarlierRun
+from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.weights.names import namesakes
+from maskrcnn_benchmark.weights.trained import match_conventions
+
+
+def place(plan: Plan, data: str | os.PathLike[str], complete: Callable[[Plan], Plan]) -> Plan:
+    """The whole plan, given one that has only its data. `complete` makes a new run's choices."""
+    cfg = plan.cfg
+    is_named = cfg.OUTPUT_DIR != "."
+    folders = [Path(cfg.OUTPUT_DIR)] if is_named else namesakes(Path("runs", _name_of(data)))
+    runs = [run for folder in folders if cfg.OUTPUT_DIR and (run := EarlierRun.at(folder, cfg))]
+    record = _record(cfg) if runs else DataRecord()
+    reasons = {run.folder: _other_side(run, record, cfg) for run in runs}
+    if is_named:
+        if runs and (side := reasons[runs[0].folder]):
+            raise runs[0].other_data(side)
+        return _resumed(plan, runs[0], complete) if runs else complete(plan)
+
+    options = []
+    for run in reversed([run for run in runs if not reasons[run.folder]]):
+        if _has_config_file(run, plan):
+            resumed = _resumed(plan, run, complete)
+            resumed.choices["OUTPUT_DIR"] = str(run.folder)
+            options.append((_distance(run, resumed), resumed))
+    if fitting := [option for option in options if option[0] is not None]:
+        return min(fitting, key=lambda option: option[0] or 0)[1]
+
+    first, taken = folders[0], {run.folder for run in runs}
+    names = (first.with_name(f"{first.name}-{n}") if n > 1 else first for n in count(1))
+    plan.choices["OUTPUT_DIR"] = str(folder := next(name for name in names if name not in taken))
+    if runs:
+        cause = "other data" if all(reasons.values()) else "this data with other settings"
+        last = next((run for run in reversed(runs) if not reasons[run.folder]), runs[-1])
+        plan.notes.append(f"{last.folder} holds a run on {cause}, so this one goes to {folder}.")
+    return complete(plan)
+
+
+def _name_of(data: str | os.PathLike[str]) -> str:
+    path = Path(data).expanduser().resolve()
+    folders = [part for part in (path, *path.parents) if part.is_dir()]
+    return next(part.name for part in folders if part.name.lower() != "annotations")
+
+
+def _record(cfg: Config) -> DataRecord:
+    sides: list[list[Any]] = []
+    for is_train, entries in ((True, cfg.DATASETS.TRAIN), (False, cfg.DATASETS.TEST)):
+        if describe(cfg).classifies:
+            parts = [read_labelled_images(cfg, entry, is_train) for entry in entries]
+            sides.append(parts if len(parts) < 2 else [_joined(parts)])
+        else:
+            sides.append([build_dataset(cfg, entry, is_train) for entry in entries])
+    return DataRecord.of(sides[0], sides[1], DataRecord())
+
+
+def _joined(parts: list[LabelledImages]) -> LabelledImages:
+    return LabelledImages.joined(parts, sorted({name for part in parts for name in part.names}))
+
+
+def _other_side(run: EarlierRun, record: DataRecord, cfg: Config) -> str:
+    """The side, "training" or "test", on which the run has other data, if there is one."""
+    if run.record.training:
+        if record.differs(run.record, "training"):
+            return "training"
+        return "test" if record.differs(run.record, "testing") else ""
+    # A run of format 1 has only its paths. If those are gone, the data may have moved.
+    stored = [identity(entry)[0] for entry in run.settings.get("DATASETS.TRAIN", ())]
+    given = [identity(entry)[0] for entry in cfg.DATASETS.TRAIN]
+    is_near = any(
+        os.path.commonpath([a, b]) in (a, b)
+        for a in filter(os.path.isabs, stored)
+        for b in filter(os.path.isabs, given)
+    )
+    return "training" if any(map(os.path.exists, stored)) and not is_near else ""
+
+
+def _commands(run: EarlierRun) -> list[dict[str, str]]:
+    return run.checkpoint.get("commands", [])
+
+
+def _has_config_file(run: EarlierRun, plan: Plan) -> bool:
+    """Whether the run was started from the plan's config file, or both are without one."""
+    files = {command.get(CONFIG_FILE) for command in _commands(run)}
+    return not files or plan.command.get(CONFIG_FILE, files.copy().pop()) in files
+
+
+def _resumed(plan: Plan, run: EarlierRun, complete: Callable[[Plan], Plan]) -> Plan:
+    """Without a config file, the run's stored settings take the place of all choices."""
+    plan = replace(plan, choices=dict(plan.choices), notes=list(plan.notes))
+    if plan.base or not run.settings:
+        return complete(plan)
+    last, known = (_commands(run) or [{}])[-1], flatten(plan.cfg)
+    placed = {*CIRCUMSTANCES[:4], *NAMES_CODE, *(key for key in plan.choices if key not in last)}
+    placed.discard("DATASETS.HOLD_OUT")
+    # What the last command gave is among the stored settings already, and may have been scaled.
+    pairs = zip(plan.overrides[::2], plan.overrides[1::2], strict=True)
+    given = [(k, v) for k, v in pairs if k in CIRCUMSTANCES or last.get(k) != str(v)]
+    plan.stored = {k: v for k, v in run.settings.items() if k in known and k not in placed}
+    plan.choices = {key: value for key, value in plan.choices.items() if key in placed}
+    plan.overrides = [word for pair in given for word in pair]
+    plan.notes.append(f"The settings are those of the run in {run.folder}.")
+    return plan
+
+
+def _distance(run: EarlierRun, resumed: Plan) -> int | None:
+    """0 if the command repeats one of the run's, 1 if it can go on with the run, or else None."""
+    cfg = rescaled(resumed.cfg).clone()
+    cfg.defrost()
+    match_conventions(cfg, run.checkpoint)
+    changes, commands = run.changes(cfg), _commands(run) or [{}]
+    given = {*resumed.command, *CIRCUMSTANCES}
+    is_whole = any(command.keys() <= given for command in commands)
+    if is_whole and not changes:
+        return 0
+    if not run.is_finished:
+        return None if "MODEL.WEIGHT" in changes else 1
+    is_longer = is_whole and changes.keys() <= set(LENGTHENING) and run.is_lengthened(cfg)
+    return 1 if is_longer else None
