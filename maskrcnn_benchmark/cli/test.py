@@ -72,7 +72,7 @@ def _score_model(
     record = record_of(model)
     _choose_data(arguments, config, record)
 
-    # As in the original, its command writes to OUTPUT_DIR/inference, unless a run's results are there.
+    # The original's command writes to OUTPUT_DIR/inference, unless a run's results are there.
     is_originals = not (named or arguments.output) and (arguments.config_file or not arguments.ckpt)
     own = History(Path(given_folder)).latest_scores().keys() & set(dataset_names(config, False))
     in_place = is_originals and not own

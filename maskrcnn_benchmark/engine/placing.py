@@ -111,7 +111,7 @@ def _resumed(plan: Plan, run: EarlierRun, complete: Callable[[Plan], Plan]) -> P
     placed = {*CIRCUMSTANCES[:4], *NAMES_CODE, *(key for key in plan.choices if key not in last)}
     placed.discard("DATASETS.HOLD_OUT")
     # What the last command gave is among the stored settings already, and may have been scaled.
-    pairs = zip(plan.overrides[::2], plan.overrides[1::2], strict=True)
+    pairs = dict(zip(plan.overrides[::2], plan.overrides[1::2], strict=True)).items()
     given = [(k, v) for k, v in pairs if k in CIRCUMSTANCES or last.get(k) != str(v)]
     plan.stored = {k: v for k, v in run.settings.items() if k in known and k not in placed}
     plan.choices = {key: value for key, value in plan.choices.items() if key in placed}

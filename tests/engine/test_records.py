@@ -141,14 +141,15 @@ def test_moved_and_renamed_data_resumes_with_its_recipe_and_hold_out(train, mask
     held = DataRecord.read(Path("runs/d")).held_out
     shutil.rmtree("d")
     label("elsewhere/d", range(10), prefix="IMG_")
-    code, text = maskrcnn("train", "--data", "elsewhere/d", "SOLVER.BASE_LR", 0.5e-3)
+    command = "train", "--data", "elsewhere/d", "SOLVER.BASE_LR", 0.5e-3
+    code, text = maskrcnn(*command)
     assert code == 0 and "Resuming after step 3" in text and runs() == ["d"]
     assert final("runs/d")["config"]["SOLVER.WEIGHT_DECAY"] == 0.125
     assert [(c["iteration"], c["key"]) for c in summary("runs/d")["changes"]] == [
         (3, "SOLVER.BASE_LR")
     ]
     assert DataRecord.read(Path("runs/d")).held_out == held and len(held) == 2 * 8
-    assert "already complete" in maskrcnn("train", "--data", "elsewhere/d")[1]
+    assert "already complete" in maskrcnn(*command)[1]
 
 
 def test_trained_images_are_left_out_or_counted(train, maskrcnn):
