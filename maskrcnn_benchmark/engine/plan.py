@@ -12,6 +12,7 @@ from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype, select_device
 from maskrcnn_benchmark.utils.logger import escaped
+from maskrcnn_benchmark.weights.trained import stored_config
 
 CONFIG_FILE = "--config-file"
 
@@ -33,11 +34,12 @@ class Plan:
 
     @property
     def words(self) -> list[Any]:
-        settings = self.stored | self.choices
-        return [*(word for pair in settings.items() for word in pair), *self.overrides]
+        return [*(word for pair in self.choices.items() for word in pair), *self.overrides]
 
     @property
     def cfg(self) -> Config:
+        if self.stored:
+            return stored_config(self.stored, self.words)
         return load_config(self.base, self.words)
 
     def is_given(self, key: str) -> bool:
