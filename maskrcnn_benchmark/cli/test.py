@@ -73,7 +73,9 @@ def _score_model(
     _choose_data(arguments, config, record)
 
     # The original's command writes to OUTPUT_DIR/inference, unless a run's results are there.
-    is_originals = not (named or arguments.output) and (arguments.config_file or not arguments.ckpt)
+    is_originals = not (named or arguments.output) and bool(
+        arguments.config_file or given_folder != "." or not arguments.ckpt
+    )
     own = History(Path(given_folder)).latest_scores().keys() & set(dataset_names(config, False))
     in_place = is_originals and not own
     evaluator = build_evaluator(config, model, device, distributed)

@@ -98,7 +98,7 @@ def test_predictions_are_those_of_the_test_command(maskrcnn, run, data, tmp_path
     ours = [r | {"image_id": ids[r["file_name"]]} for r in records(tmp_path / "out")]
     assert ours and all(names[r["category_id"]] == r["category_name"] for r in ours)
     for task, field in (("bbox", "bbox"), ("segm", "segmentation")):
-        tested = json.loads((tmp_path / f"inference/val/{task}.json").read_bytes())
+        tested = json.loads((tmp_path / f"scores_1/inference/val/{task}.json").read_bytes())
         keys = "image_id", "category_id", "score", field
         first, second = (sorted(str([r[k] for k in keys]) for r in rs) for rs in (ours, tested))
         assert first == second

@@ -88,6 +88,7 @@ def test_two_ranks_stop_together_and_score_as_one(shapes, tmp_path, maskrcnn):
 
     checkpoint = tmp_path / "model_final.pth"
     assert maskrcnn("test", "--ckpt", checkpoint, "TEST.IMS_PER_BATCH", 1)[0] == 0
+    found = tmp_path / "scores_1/inference/val"
     assert json.loads((found / "segm.json").read_text()) == together != []
     assert json.loads((found / "results.json").read_text())["results"] == summary["results"]["val"]
 

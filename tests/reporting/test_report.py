@@ -137,7 +137,11 @@ def test_bad_arguments_are_errors(run, maskrcnn):
     assert code == 2 and "DATASETS.TESTS" in text
 
 
-def test_a_later_test_and_later_training_replace_the_summary(run):
+def test_a_later_test_and_later_training_replace_a_format_1_summary(run):
+    summary = json.loads((run / "summary.json").read_text())
+    (run / "summary.json").write_text(
+        json.dumps({k: summary[k] for k in summary.keys() - {"best"}})
+    )
     tested = {"weights": "best.pth", "results": {"bbox": {"AP": 0.789}}}
     (run / "inference/val/results.json").write_text(json.dumps(tested))
     report.write_report(run)

@@ -19,18 +19,22 @@ def _in_a_copy(tmp_path, monkeypatch):
 
 
 def detections(folder, task):
-    return json.loads(Path(folder, f"run/inference/val/{task}.json").read_text())
+    return json.loads(Path(folder, f"inference/val/{task}.json").read_text())
 
 
 def test_it_gives_the_recorded_detections(maskrcnn):
     code, text = maskrcnn("test", "--ckpt", "run/model_final.pth", "MODEL.DEVICE", "cpu")
     assert code == 0, text
-    assert len(detections(RECORDED, "bbox")) > 10
-    for found, old in zip(detections(".", "bbox"), detections(RECORDED, "bbox"), strict=True):
+    assert len(detections(RECORDED / "run", "bbox")) > 10
+    for found, old in zip(
+        detections("run/scores_1", "bbox"), detections(RECORDED / "run", "bbox"), strict=True
+    ):
         assert (found["image_id"], found["category_id"]) == (old["image_id"], old["category_id"])
         assert found["bbox"] == pytest.approx(old["bbox"], abs=1e-2)
         assert found["score"] == pytest.approx(old["score"], abs=1e-4)
-    for found, old in zip(detections(".", "segm"), detections(RECORDED, "segm"), strict=True):
+    for found, old in zip(
+        detections("run/scores_1", "segm"), detections(RECORDED / "run", "segm"), strict=True
+    ):
         first, second = (coco_mask.decode(each["segmentation"]) for each in (found, old))
         assert (first != second).sum() <= 2  # Pixels at the threshold depend on the CPU.
 
