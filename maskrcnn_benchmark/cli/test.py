@@ -34,6 +34,10 @@ from maskrcnn_benchmark.weights.trained import Trained
 logger = logging.getLogger("maskrcnn_benchmark")
 
 _KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.\w+)*")
+_RESULT_FILES = (
+    *("bbox.json", "segm.json", "keypoints.json", "categories.json", "results.json"),
+    *("predictions.pth", "coco_results.pth", "result.txt"),
+)
 
 
 def run(arguments: Namespace) -> None:
@@ -98,6 +102,11 @@ def _score_file(arguments: Namespace, config: Config) -> None:
     entries = dict(zip(dataset_names(config, False), config.DATASETS.TEST, strict=True))
     datasets: Any = dict(zip(entries, build_datasets(config, False), strict=True))
     name, detections, tasks = read_results(Path(arguments.results).expanduser(), datasets)
+    if 2 * (covered := sum(map(bool, detections))) < len(detections):
+        logger.warning(
+            "The file has detections in %d of the %d images. The others' objects count as missed",
+            *(covered, len(detections)),
+        )
     config.DATASETS.TEST = (entries[name],)
     (shown,) = dataset_names(config, False)
     config.OUTPUT_DIR = _output(arguments, Path("runs"))
@@ -124,6 +133,8 @@ def _output(arguments: Namespace, parent: Path) -> str:
     """The folder of --output, or a new one in `parent`. It is marked as a test's at once."""
     if arguments.output:
         folder = Path(arguments.output).expanduser()
+        if folder.is_file():
+            raise InputError(f"{folder} is a file. Name a folder as --output.")
         taken = [name for name in (*RECORDS, "last_checkpoint") if (folder / name).exists()]
         taken = taken if taken and not _is_a_tests(folder) else []
         if taken := comm.broadcast(taken):
@@ -136,6 +147,9 @@ def _output(arguments: Namespace, parent: Path) -> str:
         folder = comm.broadcast(next(folder for folder in folders if not folder.exists()))
     if comm.is_main_process():
         mkdir(folder)
+        for name in read_summary(folder).get("results", ()) if _is_a_tests(folder) else ():
+            for file in _RESULT_FILES:
+                Path(folder, "inference", Path(name).name, file).unlink(missing_ok=True)
         write_summary(folder, status=TESTED, results={})
     return str(folder)
 

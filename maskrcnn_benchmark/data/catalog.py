@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
@@ -274,6 +275,8 @@ def _factory(cfg: CfgNode, entry: str) -> tuple[str, dict[str, Any]]:
         if (form := format_of(path)).factory:
             return form.factory(path, split)
         return "TableDataset", {"table": read_entry(entry)}
+    if os.path.isabs(entry) and not os.path.exists(path := parse_entry(entry)[0]):
+        raise InputError(f"{path} does not exist. If the data has moved, name it with --data.")
     found = load_catalog(cfg).DatasetCatalog.get(entry)
     if not hasattr(factories, name := found["factory"]):
         raise InputError(

@@ -15,7 +15,7 @@ from maskrcnn_benchmark.data.formats.entries import NAMES, find_classifier_split
 from maskrcnn_benchmark.data.formats.parsing import folders_in
 from maskrcnn_benchmark.data.formats.survey import Source, Survey, survey
 from maskrcnn_benchmark.data.record import DataRecord
-from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out, parse_entry
+from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out, parse_entry, split_named
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 
@@ -83,7 +83,10 @@ def settings_to_score(
     only split has images that were held out from the weights, the trained ones are left out.
     """
     if describe(cfg).classifies:
-        return classifier_settings(path)
+        place = parse_entry(path)[0]
+        inner = folders_in(place)
+        are_classes = len(inner) > 1 and not any(split_named(folder.name) for folder in inner)
+        return {"DATASETS.TEST": [str(place)]} if are_classes else classifier_settings(path)
     with reading_once():
         given = GivenData.at(path, cfg)
     tests = [source for source in given.found.sources if source.split != "train"]

@@ -52,6 +52,8 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
     trained: bytes = b""
     """The keys of the training images, and of those that the starting weights were trained on."""
     held_out: bytes = b""
+    is_partial: bool = False
+    """Whether the weights go back to a checkpoint that has no record."""
     scored: dict[str, str] = {}
     """For each test set, the `listing` that its result files refer to."""
 
@@ -123,6 +125,7 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
             by_size or earlier.by_size,
             trained.tobytes(),
             np.setdiff1d(every, trained).tobytes(),
+            earlier.is_partial,
         )
 
 
@@ -139,6 +142,13 @@ def count_trained(record: DataRecord, sets: dict[str, Any]) -> dict[str, int]:
         for name, dataset in sets.items()
         if record.trained and hasattr(dataset, "whole")
     }
+    if record.is_partial:
+        logger.warning(
+            "The weights go back to a checkpoint with no record of its images. If the data has "
+            "changed or moved since, trained images may be scored unnoticed, and new ones need a "
+            "new OUTPUT_DIR"
+        )
+        counts = {name: count for name, count in counts.items() if count}
     for name in filter(counts.get, counts):
         logger.warning(
             "%d of the %d images of %s were trained on, so its scores are too high",

@@ -223,7 +223,10 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         hooks = {name: hook.state_dict() for name, hook in self._named_hooks().items()}
         return {
-            **{name: getattr(self, name) for name in ("seed", "status", *self._COUNTERS)},
+            **{
+                name: getattr(self, name)
+                for name in ("seed", "status", "max_iter", *self._COUNTERS)
+            },
             "step": self.step.state_dict(),
             "ranking": self.ranking,
             "hooks": {name: state for name, state in hooks.items() if state},

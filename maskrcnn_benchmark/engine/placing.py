@@ -131,6 +131,6 @@ def _distance(run: EarlierRun, resumed: Plan) -> int | None:
     if is_whole and not changes:
         return 0
     if not run.is_finished:
-        return None if "MODEL.WEIGHT" in changes else 1
+        return None if changes.keys() & {"MODEL.WEIGHT", "DATASETS.HOLD_OUT"} else 1
     is_longer = is_whole and changes.keys() <= set(LENGTHENING) and run.is_lengthened(cfg)
     return 1 if is_longer else None

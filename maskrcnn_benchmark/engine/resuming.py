@@ -1,5 +1,6 @@
 """The run that a folder already holds, and what a new start there may change about it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,10 +24,12 @@ CIRCUMSTANCES = (
 """Keys that say where a run takes place, not what it is. Data is compared by its content."""
 _LENGTHS = ("SOLVER.MAX_ITER", "SOLVER.MAX_EPOCHS", "SOLVER.MAX_MINUTES")
 _STOPS = (
-    *("SOLVER.PATIENCE", "SOLVER.HOOKS", "PER_EPOCH_EVAL"),
+    *("SOLVER.PATIENCE", "PER_EPOCH_EVAL"),
     *("MLPERF.MIN_BBOX_MAP", "MLPERF.MIN_SEGM_MAP", "MLPERF.MIN_TOP1"),
 )
-LENGTHENING = (*_LENGTHS, *_STOPS, "SOLVER.STEPS")
+_LIMITS = (*_LENGTHS, *_STOPS)
+"""Raising one of these, or turning it off, lets a run go on."""
+LENGTHENING = (*_LIMITS, "SOLVER.STEPS", "SOLVER.HOOKS")
 _ENDED = ("completed", "target_reached")
 
 Changes = dict[str, tuple[Any, Any]]
@@ -60,18 +63,22 @@ class EarlierRun:
         return self.checkpoint.get("iteration", 0)
 
     @property
-    def _last_step(self) -> float:
-        """Where epochs set the length, only the run's status can show that it has ended."""
-        budget = self.checkpoint["trainer"]["hooks"].get("TimeBudget", {})
-        in_epochs = self.settings["SOLVER.MAX_EPOCHS"]
-        return budget.get("steps") or (float("inf") if in_epochs else self.settings[_LENGTHS[0]])
+    def _lengths(self) -> tuple[float, float]:
+        """The last step as it was planned, and as it would be without a time budget."""
+        state = self.checkpoint["trainer"]
+        if budget := state["hooks"].get("TimeBudget"):
+            return budget["steps"], budget["given"][1]
+        last = state.get("max_iter", self.settings["SOLVER.MAX_ITER"])
+        if self.settings["SOLVER.MAX_EPOCHS"] and "max_iter" not in state:  # Format 1 may lack it.
+            last = self.iteration if state["status"] == "completed" else math.inf
+        return last, last
 
     @property
     def is_finished(self) -> bool:
         """The original's checkpoints do not say, so their runs never are."""
         if not self.settings or "trainer" not in self.checkpoint:
             return False
-        return self.checkpoint["trainer"]["status"] in _ENDED or self.iteration >= self._last_step
+        return self.checkpoint["trainer"]["status"] in _ENDED or self.iteration >= self._lengths[0]
 
     def is_concluded(self) -> bool:
         """Whether the last test and the summary were done too."""
@@ -106,27 +113,39 @@ class EarlierRun:
 
     def is_lengthened(self, cfg: Config) -> bool:
         """Whether `cfg` gives a finished run further steps."""
-        changes, solver = self.changes(cfg), cfg.SOLVER
-        raised = [key for key in _LENGTHS if key in changes and changes[key][1] > changes[key][0]]
-        if "SOLVER.MAX_MINUTES" in changes and not solver.MAX_MINUTES:
-            raised.append("SOLVER.MAX_MINUTES")
-        if solver.MAX_EPOCHS:
-            return "SOLVER.MAX_EPOCHS" in raised or bool(
-                "SOLVER.MAX_MINUTES" in raised or changes.keys() & _STOPS
-            )
-        has_stopped_early = self.iteration < self._last_step
-        is_eased = bool(changes.keys() & _STOPS if has_stopped_early else raised)
-        return is_eased and self.iteration < solver.MAX_ITER
+        changes, (planned, longest) = self.changes(cfg), self._lengths
+        eased = {
+            key
+            for key, (old, new) in changes.items()
+            if key in _LIMITS and _is_eased(key, old, new)
+        }
+        if self.iteration < planned:  # It stopped early.
+            return not eased.isdisjoint(_STOPS) or "SOLVER.HOOKS" in changes
+        length = _LENGTHS[bool(cfg.SOLVER.MAX_EPOCHS)]
+        is_longer = length in eased and bool(
+            cfg.SOLVER.MAX_EPOCHS or self.iteration < cfg.SOLVER.MAX_ITER
+        )
+        return is_longer or ("SOLVER.MAX_MINUTES" in eased and self.iteration < longest)
 
     def remedy(self) -> str:
         """How to lengthen the finished run."""
+        planned, longest = self._lengths
         if self.checkpoint["trainer"]["status"] == "target_reached":
             return "raise its targets"
-        if self.iteration < self._last_step < float("inf"):
+        if self.iteration < planned:
             return "set SOLVER.PATIENCE 0"
-        limit = _LENGTHS[bool(self.settings["SOLVER.MAX_EPOCHS"])]
-        is_cut = self.settings["SOLVER.MAX_MINUTES"] and self.iteration < self.settings[_LENGTHS[0]]
-        return f"raise {'SOLVER.MAX_MINUTES' if is_cut else limit}"
+        length = _LENGTHS[bool(self.settings["SOLVER.MAX_EPOCHS"])]
+        return f"raise {'SOLVER.MAX_MINUTES' if planned < longest else length}"
+
+    def refuse_futile_changes(self, changes: Changes, last_step: int) -> None:
+        """For a run that goes on: the changes that could not take effect."""
+        futile = [key for key in _LENGTHS[:2] if last_step <= self.iteration]
+        futile += ["DATASETS.HOLD_OUT"] if self.record.training else []
+        if refused := {key: changes[key] for key in futile if key in changes}:
+            raise InputError(
+                f"The run in {self.folder} has done {self.iteration} steps on its images, so it "
+                f"cannot take {listed(refused)}. Restore that, or choose another OUTPUT_DIR."
+            )
 
     def refuse_changes(self, cfg: Config) -> None:
         """For a finished run that is not lengthened."""
@@ -142,6 +161,12 @@ class EarlierRun:
             f"The run in {self.folder} has other {which} images or labels. Choose another "
             f"OUTPUT_DIR. To start there from this run's weights, add MODEL.WEIGHT {self.source}."
         )
+
+
+def _is_eased(key: str, old: Any, new: Any) -> bool:
+    """0 turns off every limit but a target or MAX_ITER."""
+    can_be_off = not key.startswith(("MLPERF.", "SOLVER.MAX_ITER", "SOLVER.MAX_EPOCHS"))
+    return (new or math.inf) > (old or math.inf) if can_be_off else new > old
 
 
 def listed(changes: Mapping[str, tuple[Any, Any]]) -> str:

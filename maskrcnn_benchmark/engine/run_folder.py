@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.files import remove_unfinished
 from maskrcnn_benchmark.utils.miscellaneous import mkdir
@@ -43,18 +44,35 @@ def claim(folder: str) -> Iterator[None]:
         yield
 
 
-def set_aside_earlier_run(folder: str, starting_weights: str) -> None:
-    """Before a new run starts among checkpoints that it would overwrite, move them out of reach."""
-    checkpoints = sorted(Path(folder).glob("model_*.pth")) if folder else []
-    if not checkpoints or not comm.is_main_process():
-        return
+def set_aside_earlier_run(folder: str, starting_weights: str, saves: bool) -> None:
+    """Before a new run starts, put what it would replace out of reach.
+
+    Only the files of a start that came to nothing are not kept. Without checkpoints, the files may
+    be the user's own, and are copied.
+    """
+    checkpoints = sorted(Path(folder).glob("model_*.pth")) if saves else []
+    records = [Path(folder, name) for name in RECORDS if Path(folder, name).exists()]
+    if not checkpoints:
+        records = [] if _is_false_start(folder) else [path for path in records if path.is_file()]
+        if not records:
+            return
     places = (Path(folder, f"earlier_run_{number}") for number in count(1))
     place = next(place for place in places if not place.exists())
     place.mkdir()
     needed = Path(starting_weights).expanduser().resolve()
-    for file in filter(Path.exists, [*checkpoints, *(Path(folder, name) for name in RECORDS)]):
-        if file.resolve() == needed:
+    for file in (*checkpoints, *records):
+        if file.resolve() == needed or not checkpoints:
             shutil.copy2(file, place)
         else:
             file.rename(place / file.name)
-    logger.warning("%s held the checkpoints of another run, which are now in %s", folder, place)
+    what = "the checkpoints of another run" if checkpoints else "files that this run replaces"
+    logger.warning("%s held %s, which are now in %s", folder, what, place)
+
+
+def _is_false_start(folder: str) -> bool:
+    if not Path(folder, "data_record.json").exists():
+        return False
+    try:
+        return read_summary(folder).get("status") in ("failed", "interrupted")
+    except InputError:
+        return True

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.formats.entries import identity
 from maskrcnn_benchmark.data.loading.build import training_loader, write_labels
 from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.assembly import Run
@@ -18,7 +19,7 @@ from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.engine.hooks.validation import EarlyStopping
 from maskrcnn_benchmark.engine.plan import Plan
 from maskrcnn_benchmark.engine.recipes import plan_for_data
-from maskrcnn_benchmark.engine.resuming import EarlierRun
+from maskrcnn_benchmark.engine.resuming import Changes, EarlierRun
 from maskrcnn_benchmark.engine.run_folder import claim, set_aside_earlier_run
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf.timing import MLPerfRun
@@ -57,9 +58,7 @@ def train(
         is_over = earlier is not None and earlier.is_finished and not earlier.is_lengthened(cfg)
         if earlier and is_over:
             earlier.refuse_changes(cfg)
-        _note_start(run, plan)
-        if cfg.SAVE_CHECKPOINTS and not run.checkpointer.has_checkpoint():
-            set_aside_earlier_run(cfg.OUTPUT_DIR, cfg.MODEL.WEIGHT)
+        changes = _note_start(run, plan)
         if timed:
             timed.start(cfg, run.choose_step())
         known = classes_of_model(run.model), record_of(run.model)
@@ -73,6 +72,7 @@ def train(
             timed.describe(cfg, run.loader, evaluator.sets[0].loader)
         record = run.record_data(evaluator)
         if earlier:
+            earlier.refuse_futile_changes(changes, len(run.loader))
             _compare_data(run, earlier, record, is_over)
         if earlier and is_over and comm.broadcast(earlier.is_concluded()):
             logger.info(
@@ -83,7 +83,16 @@ def train(
             if comm.is_main_process() and not (earlier.folder / "report.html").exists():
                 report_on_run(cfg)
             return run.model
+        labels = os.path.join(cfg.OUTPUT_DIR, "labels.json")
+        if cfg.OUTPUT_DIR and identity(labels) in map(
+            identity, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)
+        ):
+            raise InputError(
+                f"The run would replace the data's {labels}. Choose another OUTPUT_DIR."
+            )
         if cfg.OUTPUT_DIR and comm.is_main_process():
+            if not earlier:
+                set_aside_earlier_run(cfg.OUTPUT_DIR, cfg.MODEL.WEIGHT, cfg.SAVE_CHECKPOINTS)
             Path(cfg.OUTPUT_DIR, "summary.json").unlink(missing_ok=True)  # It is of another end.
             save_config(cfg, os.path.join(cfg.OUTPUT_DIR, "config.yml"))
             write_labels(cfg, run.loader.dataset)
@@ -94,7 +103,7 @@ def train(
     return run.model
 
 
-def _note_start(run: Run, plan: Plan | None) -> None:
+def _note_start(run: Run, plan: Plan | None) -> Changes:
     """Keep the command, and the settings that change at this step, for the checkpoints."""
     if plan:
         commands = [c for c in run.arguments.get("commands", []) if c != plan.command]
@@ -105,6 +114,7 @@ def _note_start(run: Run, plan: Plan | None) -> None:
     for key, (old, new) in changes.items():
         change = {"iteration": run.iteration, "key": key, "old": old, "new": new}
         run.arguments.setdefault("changes", []).append(change)
+    return changes
 
 
 def _compare_data(run: Run, earlier: EarlierRun, record: DataRecord, is_over: bool) -> None:
@@ -119,7 +129,8 @@ def _compare_data(run: Run, earlier: EarlierRun, record: DataRecord, is_over: bo
             )
         logger.warning("The test data has changed, so the best model is chosen anew")
         run.arguments["trainer"]["hooks"].pop(EarlyStopping.state_key, None)
-        old, new = earlier.settings["DATASETS.TEST"], run.cfg.DATASETS.TEST
+        old = f"{earlier.settings['DATASETS.TEST']}, fingerprint {earlier.record.testing[:8]}"
+        new = f"{run.cfg.DATASETS.TEST}, fingerprint {record.testing[:8]}"
         change = {"iteration": run.iteration, "key": "DATASETS.TEST", "old": old, "new": new}
         run.arguments.setdefault("changes", []).append(change)
 

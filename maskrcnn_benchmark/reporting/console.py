@@ -38,7 +38,9 @@ class TrainingConsole:
         self._bar.move(iteration, self.total, f"loss {loss.median:.4f}" if loss else "")
 
     def log(self, iteration: int, lr: float, max_memory_mb: float) -> None:
-        """Write the original's log line. At least one step must have been recorded."""
+        """Write the original's log line, unless no step has been recorded."""
+        if not self.meters.meters:
+            return
         remaining = timedelta(seconds=int(self.meters.time.global_avg * (self.total - iteration)))
         self.logger.info(
             f"eta: {remaining}  iter: {iteration}  {self.meters}  "

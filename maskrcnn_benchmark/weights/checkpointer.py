@@ -176,7 +176,9 @@ class Checkpointer(FastPath):
             )
         self.logger.info("%s", self.report)
         self._adopt(model, checkpoint.get("conventions", {}))
-        for key in ("data_record", *(() if starting else _CLASS_KEYS)):
+        if "config" in checkpoint:
+            model.data_record = checkpoint.get("data_record", {"is_partial": True})
+        for key in () if starting else _CLASS_KEYS:
             if key in checkpoint:
                 setattr(model, key, checkpoint[key])
 
@@ -226,7 +228,8 @@ class Checkpointer(FastPath):
             return ""
         written = pointer.read_text("utf-8-sig", "replace").strip("\0 \t\r\n")
         here = os.path.join(self.save_dir, PureWindowsPath(written).name)
-        if os.path.isfile(here):
+        # A copied folder still names the first one's file, which may have changed since.
+        if os.path.isfile(here) or (written and checkpoints_before(self.save_dir, here)):
             return here
         return written or next(map(str, checkpoints_before(self.save_dir, "")), "")
 

@@ -21,7 +21,7 @@ from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.pickles import RefusedObjectError, load_pickle, load_torch
 from maskrcnn_benchmark.utils.wrappers import bare_key
 from maskrcnn_benchmark.weights.kinds import other_archive, other_content, other_kind, other_objects
-from maskrcnn_benchmark.weights.names import FINAL
+from maskrcnn_benchmark.weights.names import BEST, FINAL
 
 FORMAT_VERSION = 1
 _DESCRIPTION = {
@@ -111,7 +111,8 @@ def _mismatch(path: Path) -> DamagedFileError:
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """The verified file as a checkpoint: a dictionary whose `model` holds the tensors as stored."""
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a weights file, such as {path / FINAL}.pth.")
+        name = BEST if (path / f"{BEST}.pth").is_file() else FINAL
+        raise InputError(f"{path} is a folder. Name a weights file, such as {path / name}.pth.")
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check MODEL.WEIGHT or --ckpt.")
     content = _read(path)

@@ -15,7 +15,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
 from maskrcnn_benchmark.weights.matching import layers
-from maskrcnn_benchmark.weights.names import BEST, FINAL, namesakes
+from maskrcnn_benchmark.weights.names import BEST, FINAL, checkpoints_before, namesakes
 from maskrcnn_benchmark.weights.sources import read_source
 
 logger = logging.getLogger(__name__)
@@ -80,8 +80,13 @@ def weights_at(path: str | os.PathLike[str]) -> str:
         return path
     mention_newer_run(path)
     last = Checkpointer(nn.Module(), save_dir=path).get_checkpoint_file()
-    for name in (f"{BEST}.pth", Path(last).name, f"{FINAL}.pth"):
-        if (file := Path(path, name)).is_file():
+    for name in (
+        f"{BEST}.pth",
+        Path(last).name,
+        f"{FINAL}.pth",
+        *map(str, checkpoints_before(path, "")),
+    ):
+        if (file := Path(path, Path(name).name)).is_file():
             return str(file)
     raise InputError(f"There is no checkpoint in {path}. Name the file, or a run's OUTPUT_DIR.")
 

@@ -123,6 +123,54 @@ def test_a_finished_run_never_changes(train, maskrcnn):
     assert "After step 4" in Path("runs/d/report.html").read_text()
 
 
+def test_only_a_change_that_gives_steps_lengthens_a_run(train):
+    label("d", range(10))
+    train("d", "SOLVER.MAX_EPOCHS", 0.5)
+    before = digests("runs/d")
+    for change in (["SOLVER.PATIENCE", 0], ["SOLVER.MAX_MINUTES", 9], ["SOLVER.MAX_EPOCHS", 0.25]):
+        assert "has finished" in train("d", *change, "OUTPUT_DIR", "runs/d", code=2)
+    assert digests("runs/d") == before
+    train("d", "SOLVER.MAX_EPOCHS", 1)
+    assert summary("runs/d")["iteration"] == 4
+
+
+def test_a_run_that_stopped_early_is_finished(train, monkeypatch):
+    falling = (("val/bbox/AP", 1 / n) for n in range(1, 99))
+    monkeypatch.setattr(
+        "maskrcnn_benchmark.engine.hooks.validation.main_score", lambda *_: next(falling)
+    )
+    label("d", range(10))
+    command = "d", "SOLVER.EVALUATIONS", 4, "SOLVER.PATIENCE", 1, "OUTPUT_DIR", "run"
+    train(*command)
+    assert summary("run")["iteration"] == 2
+    assert "set SOLVER.PATIENCE 0" in train(*command, "SOLVER.MAX_ITER", 8, code=2)
+    train(*command, "SOLVER.PATIENCE", 0)
+    assert summary("run")["iteration"] == 4
+
+
+def test_changes_that_cannot_take_effect_are_refused(train):
+    label("d", range(10))
+    train("d", killed_after=3)
+    for change in (["SOLVER.MAX_ITER", 3], ["DATASETS.HOLD_OUT", 0.5]):
+        assert "cannot take" in train("d", *change, "OUTPUT_DIR", "runs/d", code=2)
+
+
+def test_a_new_run_keeps_the_files_that_it_replaces(train):
+    label("d", range(10))
+    Path("mine").mkdir()
+    for name in ("config.yml", "summary.json"):
+        Path("mine", name).write_text("mine")
+    train("d", "OUTPUT_DIR", "mine")
+    assert [path.read_text() for path in Path("mine/earlier_run_1").iterdir()] == ["mine"] * 2
+
+
+def test_a_copied_run_resumes_from_its_own_files(train):
+    label("d", range(10))
+    train("d")
+    shutil.copytree("runs/d", "copy", ignore=shutil.ignore_patterns("model_final.pth"))
+    assert "from copy/model_0000004.pth" in train("d", "OUTPUT_DIR", "copy")
+
+
 def test_other_data_gets_another_folder(train, maskrcnn):
     label("a/data", range(10))
     label("b/data", range(10), box="0.4 0.4 0.5 0.5")
@@ -244,7 +292,9 @@ def test_a_run_of_format_1_keeps_its_hold_out_by_name(train, maskrcnn):
         new = ("data_record", "commands", "results")
         torch.save({k: v for k, v in torch.load(path).items() if k not in new}, path)
     Path("runs/d/data_record.json").unlink()
-    assert "Resuming after step 3" in train("d") and runs() == ["d"]
+    text = train("d")
+    assert "Resuming after step 3" in text and "no record of its images" in text
+    assert runs() == ["d"] and summary("runs/d")["trained_images"] == {}
     assert DataRecord.read(Path("runs/d")).held_out == held
     by_hash = sorted(range(10), key=lambda n: hashlib.sha256(f"{n}.png".encode()).digest())
     keys = {hashlib.sha256(Path(f"d/{n}.png").read_bytes()).digest()[:8] for n in by_hash[:2]}

@@ -195,7 +195,7 @@ def best_in(folder: str) -> dict[str, Any]:
 
 
 def _copy_results(folder: Path) -> None:
-    for name in ("bbox.json", "segm.json", "keypoints.json"):
+    for name in ("bbox.json", "segm.json", "keypoints.json", "categories.json"):
         if (folder / name).is_file():
             (folder / "best").mkdir(exist_ok=True)
             with (folder / name).open("rb") as source, atomic_write(folder / "best" / name) as file:
