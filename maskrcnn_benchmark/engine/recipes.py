@@ -34,6 +34,8 @@ _SPEED_RUN = "pretrain/cifar10_speedrun"
 _KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
 _SMALL_OBJECT, _SMALL_OBJECT_IN_CROPS = 16, 40
 """Input pixels that nine objects in ten should span. Crops make a larger size cost little."""
+_HELD_A_MINUTE, _LEAST_HELD = {"cpu": 100, "cuda": 2000}, 50
+"""With a time budget, the most images that are held out, since all of them are scored."""
 _TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoints": "keypoints"}
 _NOT_ARCHITECTURE = ("WEIGHT", "FALLBACK_WEIGHT", "DEVICE", "SKIP_WEIGHTS", "FREEZE", "UNFREEZE_AT")
 
@@ -84,6 +86,7 @@ def _plan_detector(plan: Plan) -> Plan:
         _choose_sizes(plan, table)
         _make_room_for_crowds(plan, tables)
         _choose_schedule(plan, sum(map(len, datasets)))
+        _limit_hold_out(plan, sum(len(dataset.whole) for dataset in datasets))
     return plan
 
 
@@ -227,3 +230,11 @@ def _choose_schedule(plan: Plan, images: int) -> None:
     if cfg.SOLVER.MAX_MINUTES:
         seen = max(seen, 300 * images)
     plan.choices["SOLVER.MAX_ITER"] = round(max(seen, 3 * images) / batch)
+
+
+def _limit_hold_out(plan: Plan, images: int) -> None:
+    cfg = plan.cfg
+    rate = _HELD_A_MINUTE["cuda" if cfg.MODEL.DEVICE.startswith("cuda") else "cpu"]
+    share = max(rate * cfg.SOLVER.MAX_MINUTES, _LEAST_HELD) / images
+    if cfg.SOLVER.MAX_MINUTES and share < cfg.DATASETS.HOLD_OUT:
+        plan.choices["DATASETS.HOLD_OUT"] = float(f"{share:.2g}")

@@ -28,6 +28,7 @@ from maskrcnn_benchmark.data import record as records
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.engine.loop import Trainer
+from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.weights.trained import weights_at
 
 SMALL = {key: value for key, value in THIN.items() if "NUM_CLASSES" not in key} | {
@@ -267,6 +268,17 @@ def test_added_images_never_move_others_across_the_hold_out(
         now, out = (set(side.table.file_names) for side in sides)
         assert trained <= now and held <= out and abs(len(out) - count / 5) <= 1
         record, trained, held = DataRecord.of(sides[:1], sides[1:], record), now, out
+
+
+def test_a_short_budget_holds_out_few_images(train):
+    label("d", range(300))
+    shares = [
+        plan_for_data(
+            "d", None, [*words(SMALL), "SOLVER.MAX_MINUTES", minutes]
+        ).cfg.DATASETS.HOLD_OUT
+        for minutes in (0, 0.1, 10)
+    ]
+    assert shares == [0.2, 0.17, 0.2]
 
 
 def test_hashes_are_cached_until_a_file_changes(tmp_path, monkeypatch):
