@@ -52,7 +52,9 @@ def run(arguments: Namespace) -> None:
     with launched(config, arguments.local_rank, "") as distributed, reading_once():
         if not arguments.results:
             _score_model(arguments, config, named, distributed)
-        elif comm.is_main_process():
+        elif distributed:
+            raise InputError("--results runs no model. Start it as one process.")
+        else:
             _score_file(arguments, config)
 
 

@@ -49,6 +49,8 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
     testing: str = ""
     """That of the other test entries."""
     by_size: bool = False
+    by_content: bool = False
+    """Which kinds of key there are. Inherited ones may be of the other kind."""
     trained: bytes = b""
     """The keys of the training images, and of those that the starting weights were trained on."""
     held_out: bytes = b""
@@ -65,8 +67,9 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
 
     def _among(self, table: AnnotationTable, packed: bytes) -> NDArray[np.bool_]:
         found, known = np.zeros(len(table), bool), np.frombuffer(packed, _KEY)
-        for by_size in {self.by_size, self.by_size and len(table) > MOST_HASHED} if packed else ():
-            found |= np.isin(image_keys(table, by_size), known)
+        for by_size, is_used in ((True, self.by_size), (False, self.by_content)):
+            if is_used and packed:
+                found |= np.isin(image_keys(table, by_size), known)
         return found
 
     def listing(self, dataset: Any) -> str:
@@ -114,15 +117,17 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
         training, tests = list(_parts(training)), list(_parts(tests))
         tabled = [dataset for dataset in training if hasattr(dataset, "whole")]
         by_size = sum(len(dataset.whole) for dataset in tabled) > MOST_HASHED
+        used = [d.table if len(d.table) < len(d.whole) else d.whole for d in tabled]
         trained, every = (
             np.concatenate([np.zeros(0, _KEY), *(image_keys(t, by_size) for t in tables)])
-            for tables in ([d.table for d in tabled], [d.whole for d in tabled])
+            for tables in (used, [dataset.whole for dataset in tabled])
         )
         trained = np.union1d(trained, np.frombuffer(earlier.trained, _KEY))
         return DataRecord(
             _fingerprint(training, by_size),
             _fingerprint([test for test in tests if not getattr(test, "is_divided", 0)], by_size),
             by_size or earlier.by_size,
+            not by_size or earlier.by_content,
             trained.tobytes(),
             np.setdiff1d(every, trained).tobytes(),
             earlier.is_partial,
