@@ -75,7 +75,7 @@ class GivenData:
 
 
 def settings_to_score(
-    path: str | os.PathLike[str], cfg: Config, record: DataRecord
+    path: str | os.PathLike[str], cfg: Config, record: DataRecord | None = None
 ) -> dict[str, Any]:
     """Every labelled split but the training one is scored, or else the only one.
 
@@ -94,7 +94,7 @@ def settings_to_score(
     entries = _entries(sources := labelled or given.training)
     accept(path, [f for f in given.findings if f.level != "note" or not set(entries) & {*f.cases}])
     settings: dict[str, Any] = {"DATASETS.TEST": entries}
-    if record.trained:
+    if record and record.trained:
         tables = (s.table for s in sources if s.table and not labelled and not parse_entry(path)[1])
         was_divided = any(record.has_held_out(table).any() for table in tables)
         settings |= {"DATASETS.HOLD_OUT": 0.0, "TEST.SKIP_TRAINED": was_divided}

@@ -245,9 +245,9 @@ def test_a_run_and_its_test_score_the_same_held_out_images(tmp_path, maskrcnn):
     }
     assert len(scored) == 1
     assert load_config(run / "config.yml").DATASETS.HOLD_OUT == 0.2
-    for name, count in ("pets", 1), ("others", 5):
+    for name, count in ("pets", 1), ("others", 1), ("others#train", 5):
         code, text = maskrcnn("test", "--ckpt", run / "model_final.pth", "--data", tmp_path / name)
-        assert code == 0 and f"{name}: {count} images" in text, text
+        assert code == 0 and f"dataset({count} images)" in text, text
 
 
 @pytest.mark.parametrize("far", [1e9, float("inf"), float("nan")])
