@@ -251,7 +251,7 @@ def test_images_are_resized_as_test_images_are(settings):
         assert wanted.size < 1000 or np.abs(found.numpy() - wanted).mean() < 0.25
 
 
-def test_the_command_writes_a_file_that_describes_itself(maskrcnn, shapes, tmp_path):
+def test_the_command_writes_a_file_that_describes_itself(maskrcnn, tmp_path):
     cfg, model = detector(MASK, {"MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS": True, "DTYPE": "auto"})
     model.adopt({"INPUT.TO_BGR255": False, "INPUT.PIXEL_STD": [0.4, 0.5, 0.6]})
     weights, output = tmp_path / "new/a.safetensors", tmp_path / "newer/a.onnx"
@@ -269,7 +269,11 @@ def test_the_command_writes_a_file_that_describes_itself(maskrcnn, shapes, tmp_p
     found = Session(str(output))(textured(200, 90))
     assert list(found) == list(json.loads(metadata["outputs"]))
     assert found["masks"].shape == (2, 1, 28, 28)
-    code, text = maskrcnn("test", output, "--data", shapes["DATASETS.TEST"][0])
+    (tmp_path / "val").mkdir()
+    (tmp_path / "a.png").rename(tmp_path / "val/a.png")
+    shape = {"label": NAMES[1], "points": [[5, 5], [50, 9], [30, 60]], "shape_type": "polygon"}
+    (tmp_path / "val/a.json").write_text(json.dumps({"shapes": [shape]}))
+    code, text = maskrcnn("test", output, "--data", tmp_path / "val")
     assert code == 0, text
     scores = json.loads((output.parent / "scores_1/summary.json").read_text())
     assert list(scores["results"]["val"]) == ["bbox", "segm"] and scores["model"] == str(output)
