@@ -10,11 +10,11 @@ from typing import Any
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.node import flatten
-from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
 from maskrcnn_benchmark.data.formats.entries import identity
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.engine.assembly import own_copy
 from maskrcnn_benchmark.engine.plan import CONFIG_FILE, Plan
 from maskrcnn_benchmark.engine.resuming import CIRCUMSTANCES, LENGTHENING, EarlierRun
 from maskrcnn_benchmark.modeling.detector import describe
@@ -122,8 +122,7 @@ def _resumed(plan: Plan, run: EarlierRun, complete: Callable[[Plan], Plan]) -> P
 
 def _distance(run: EarlierRun, resumed: Plan) -> int | None:
     """0 if the command repeats one of the run's, 1 if it can go on with the run, or else None."""
-    cfg = rescaled(resumed.cfg).clone()
-    cfg.defrost()
+    cfg = own_copy(resumed.cfg)
     match_conventions(cfg, run.checkpoint)
     changes, commands = run.changes(cfg), _commands(run) or [{}]
     given = {*resumed.command, *CIRCUMSTANCES}
