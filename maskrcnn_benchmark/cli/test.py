@@ -23,7 +23,13 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results_file import read_results
 from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.export.runtime import ExportedModel
-from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, write_summary
+from maskrcnn_benchmark.reporting.history import (
+    TESTED,
+    History,
+    read_summary,
+    summary_if_sound,
+    write_summary,
+)
 from maskrcnn_benchmark.reporting.report import report_on_run
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import select_device
@@ -157,10 +163,7 @@ def _output(arguments: Namespace, parent: Path) -> str:
 
 
 def _is_a_tests(folder: Path) -> bool:
-    try:
-        return read_summary(folder).get("status") == TESTED
-    except InputError:
-        return False
+    return summary_if_sound(folder).get("status") == TESTED
 
 
 def _conclude(

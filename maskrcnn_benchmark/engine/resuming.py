@@ -13,7 +13,7 @@ from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.reporting.history import summary_if_sound
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.trained import stored_config
 
@@ -82,10 +82,7 @@ class EarlierRun:
 
     def is_concluded(self) -> bool:
         """Whether the last test and the summary were done too."""
-        try:
-            summary = read_summary(self.folder)
-        except InputError:
-            return False
+        summary = summary_if_sound(self.folder)
         return summary.get("status") in _ENDED and summary.get("iteration") == self.iteration
 
     def changes(self, cfg: Config) -> Changes:

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.reporting.history import summary_if_sound
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.files import remove_unfinished
 from maskrcnn_benchmark.utils.miscellaneous import mkdir
@@ -72,7 +72,5 @@ def set_aside_earlier_run(folder: str, starting_weights: str, saves: bool) -> No
 def _is_false_start(folder: str) -> bool:
     if not Path(folder, "data_record.json").exists():
         return False
-    try:
-        return read_summary(folder).get("status") in ("failed", "interrupted")
-    except InputError:
-        return True
+    summary = summary_if_sound(folder)
+    return not summary or summary.get("status") in ("failed", "interrupted")

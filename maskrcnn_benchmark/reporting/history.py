@@ -41,6 +41,14 @@ def read_summary(folder: str | Path) -> dict[str, Any]:
         ) from error
 
 
+def summary_if_sound(folder: str | Path) -> dict[str, Any]:
+    """The summary's fields, or none if the file is missing or damaged."""
+    try:
+        return read_summary(folder)
+    except InputError:
+        return {}
+
+
 class History:
     """The metrics in `folder`, if it has any. A line that a crash cut short is skipped."""
 
