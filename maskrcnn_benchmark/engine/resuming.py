@@ -9,13 +9,11 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.reporting.history import summary_if_sound
+from maskrcnn_benchmark.reporting.history import saved_config, summary_if_sound
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
-from maskrcnn_benchmark.weights.trained import stored_config
 
 CIRCUMSTANCES = (
     *("OUTPUT_DIR", "PATHS_CATALOG", "IMPORTS", "MODEL.DEVICE", "DATALOADER.NUM_WORKERS"),
@@ -99,14 +97,9 @@ class EarlierRun:
             changes.pop("MODEL.WEIGHT", None)
         if changes and self.is_finished and self.is_concluded():
             # The folder's config also has the values that the data decided.
-            saved = self._saved_settings()
+            saved = flatten(saved_config(self.folder) or {})
             changes = {k: pair for k, pair in changes.items() if saved.get(k, pair[0]) != pair[1]}
         return changes
-
-    def _saved_settings(self) -> dict[str, Any]:
-        if not (path := self.folder / "config.yml").is_file():
-            return {}
-        return flatten(stored_config({s.key: s.written for s in read_settings(path)}))
 
     def is_lengthened(self, cfg: Config) -> bool:
         """Whether `cfg` gives a finished run further steps."""

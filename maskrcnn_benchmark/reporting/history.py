@@ -1,15 +1,19 @@
-"""A run's record: how it ended in `summary.json`, and its curves and scores in `metrics.jsonl`."""
+"""A run's record: its `config.yml`, its end in `summary.json`, its curves in `metrics.jsonl`."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import OWN_AP, Metrics, renamed
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.weights.trained import stored_config
 
 _SUMMARY = "summary.json"
 _CURVES = (OWN_AP, "AP", "AP50", "AR@100", "AR@1000", "top1", "top5", "FP_per_image")
@@ -47,6 +51,13 @@ def summary_if_sound(folder: str | Path) -> dict[str, Any]:
         return read_summary(folder)
     except InputError:
         return {}
+
+
+def saved_config(folder: Path, overrides: Sequence[Any] = ()) -> Config | None:
+    """The folder's `config.yml`, if it has one. Only `overrides` may name code."""
+    if not (path := folder / "config.yml").is_file():
+        return None
+    return stored_config({s.key: s.written for s in read_settings(path)}, overrides)
 
 
 class History:

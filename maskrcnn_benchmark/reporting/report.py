@@ -16,7 +16,6 @@ import numpy as np
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config, default_config
-from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
@@ -31,12 +30,11 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, renamed
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.reporting import charts
-from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary
+from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, saved_config
 from maskrcnn_benchmark.reporting.pictures import data_uri, sample_picture
 from maskrcnn_benchmark.reporting.review import Review, review
 from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.utils.files import atomic_write
-from maskrcnn_benchmark.weights.trained import stored_config
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
@@ -154,9 +152,8 @@ def write_report(folder: str | Path, overrides: Sequence[Any] = ()) -> Path:
     if not page.sets:
         page.notes.append("This run has not been evaluated, so there are no scores.")
     with _optional("Everything about the data is", page.notes):
-        if not (saved := folder / "config.yml").is_file():
-            raise InputError(f"There is no {saved}.")
-        cfg = stored_config({s.key: s.written for s in read_settings(saved)}, overrides)
+        if (cfg := saved_config(folder, overrides)) is None:
+            raise InputError(f"There is no {folder / 'config.yml'}.")
         defaults = flatten(default_config())
         page.settings = {k: v for k, v in sorted(flatten(cfg).items()) if v != defaults.get(k)}
         if not describe(cfg).classifies:
