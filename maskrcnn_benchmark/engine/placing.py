@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
 from maskrcnn_benchmark.data.formats.entries import identity
@@ -16,7 +15,7 @@ from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.engine.assembly import own_copy
 from maskrcnn_benchmark.engine.plan import CONFIG_FILE, Plan
-from maskrcnn_benchmark.engine.resuming import CIRCUMSTANCES, LENGTHENING, EarlierRun
+from maskrcnn_benchmark.engine.resuming import CIRCUMSTANCES, LENGTHENING, NOT_INHERITED, EarlierRun
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.weights.names import namesakes
 from maskrcnn_benchmark.weights.trained import match_conventions
@@ -97,7 +96,10 @@ def _commands(run: EarlierRun) -> list[dict[str, str]]:
 
 
 def _has_config_file(run: EarlierRun, plan: Plan) -> bool:
-    """Whether the run was started from the plan's config file, or both are without one."""
+    """False only if the plan has a config file, and none of the run's commands had that one.
+
+    A run that has no record of its commands suits any plan.
+    """
     files = {command.get(CONFIG_FILE) for command in _commands(run)}
     return not files or plan.command.get(CONFIG_FILE, files.copy().pop()) in files
 
@@ -108,7 +110,7 @@ def _resumed(plan: Plan, run: EarlierRun, complete: Callable[[Plan], Plan]) -> P
     if plan.base or not run.settings:
         return complete(plan)
     last, known = (_commands(run) or [{}])[-1], flatten(plan.cfg)
-    placed = {*CIRCUMSTANCES[:4], *NAMES_CODE, *(key for key in plan.choices if key not in last)}
+    placed = {*NOT_INHERITED, *(key for key in plan.choices if key not in last)}
     placed.discard("DATASETS.HOLD_OUT")
     # What the last command gave is among the stored settings already, and may have been scaled.
     pairs = dict(zip(plan.overrides[::2], plan.overrides[1::2], strict=True)).items()

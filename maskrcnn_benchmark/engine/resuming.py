@@ -9,15 +9,18 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.history import saved_config, summary_if_sound
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 
+NOT_INHERITED = ("OUTPUT_DIR", "MODEL.DEVICE", *NAMES_CODE)
+"""Keys that a command never takes from the run that it resumes."""
 CIRCUMSTANCES = (
-    *("OUTPUT_DIR", "PATHS_CATALOG", "IMPORTS", "MODEL.DEVICE", "DATALOADER.NUM_WORKERS"),
-    *("RANK_TIMEOUT", "TRACKERS", "DATASETS.TRAIN", "DATASETS.TEST"),
+    *NOT_INHERITED,
+    *("DATALOADER.NUM_WORKERS", "RANK_TIMEOUT", "TRACKERS", "DATASETS.TRAIN", "DATASETS.TEST"),
 )
 """Keys that say where a run takes place, not what it is. Data is compared by its content."""
 _LENGTHS = ("SOLVER.MAX_ITER", "SOLVER.MAX_EPOCHS", "SOLVER.MAX_MINUTES")
