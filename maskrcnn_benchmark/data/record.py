@@ -21,6 +21,7 @@ from torch.utils.data import ConcatDataset
 
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.identical import file_digest
+from maskrcnn_benchmark.data.media.finding import RECORD_FILE
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.files import atomic_write, cache_dir
@@ -31,7 +32,6 @@ logger = logging.getLogger(__name__)
 
 MOST_HASHED = 50_000
 """The most images of a run that are all told by their content."""
-FILE = "data_record.json"
 _SAMPLE, _READERS, _KEY = 200, 8, np.dtype("<u8")
 _GEOMETRY = (
     *("object_starts", "boxes", "crowd", "keypoints"),
@@ -91,15 +91,15 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
         return msgspec.to_builtins(self)
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        with atomic_write(Path(folder, FILE)) as file:
+        with atomic_write(Path(folder, RECORD_FILE)) as file:
             file.write(msgspec.json.encode(self))
 
     @staticmethod
     def read(folder: Path) -> "DataRecord":
         """An empty record if the folder has none."""
-        if not (folder / FILE).is_file():
+        if not (folder / RECORD_FILE).is_file():
             return DataRecord()
-        return msgspec.json.decode((folder / FILE).read_bytes(), type=DataRecord)
+        return msgspec.json.decode((folder / RECORD_FILE).read_bytes(), type=DataRecord)
 
     @staticmethod
     def stored(plain: Any) -> "DataRecord":

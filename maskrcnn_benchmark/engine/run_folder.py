@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from maskrcnn_benchmark.data.media.finding import RECORD_FILE
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.history import summary_if_sound
 from maskrcnn_benchmark.utils import comm
@@ -19,7 +20,7 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 RECORDS = (
     *("config.yml", "labels.json", "metrics.jsonl", "summary.json", "report.html"),
-    *("data_record.json", "inference"),
+    *(RECORD_FILE, "inference"),
 )
 
 
@@ -70,7 +71,7 @@ def set_aside_earlier_run(folder: str, starting_weights: str, saves: bool) -> No
 
 
 def _is_false_start(folder: str) -> bool:
-    if not Path(folder, "data_record.json").exists():
+    if not Path(folder, RECORD_FILE).exists():
         return False
     summary = summary_if_sound(folder)
     return not summary or summary.get("status") in ("failed", "interrupted")

@@ -15,10 +15,12 @@ SKIP_MARKER = ".maskrcnn-output"
 """A folder that holds this file was filled with drawn pictures, and is not searched."""
 WRITTEN_LIST = ".maskrcnn-written"
 """The list of the files that `predict` wrote into a folder."""
+RECORD_FILE = "data_record.json"
+"""A run's record of its data. A folder that holds it is a run's, and is not searched."""
 
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"}
 _VIDEOS |= {".ts", ".mts", ".m2ts", ".3gp", ".3g2"}
-_RUN_FILES = {"last_checkpoint", "metrics.jsonl", "data_record.json"}
+_RUN_FILES = {"last_checkpoint", "metrics.jsonl", RECORD_FILE}
 _ULTRALYTICS_TASKS = {"detect", "segment", "pose", "obb"}
 
 
