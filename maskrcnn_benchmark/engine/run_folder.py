@@ -1,6 +1,7 @@
 """One run to a folder."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.formats.entries import identity
 from maskrcnn_benchmark.data.media.finding import RECORD_FILE
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.history import summary_if_sound
@@ -43,6 +46,14 @@ def claim(folder: str) -> Iterator[None]:
                 f"Another process is training in {folder}. Stop it, or choose another OUTPUT_DIR."
             )
         yield
+
+
+def refuse_replacing_data(cfg: Config) -> None:
+    """A run writes `labels.json`, which may also be the name of its data's annotations."""
+    labels = os.path.join(cfg.OUTPUT_DIR, "labels.json")
+    entries = (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)
+    if cfg.OUTPUT_DIR and identity(labels) in map(identity, entries):
+        raise InputError(f"The run would replace the data's {labels}. Choose another OUTPUT_DIR.")
 
 
 def set_aside_earlier_run(folder: str, starting_weights: str, saves: bool) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.formats.entries import identity
 from maskrcnn_benchmark.data.loading.build import training_loader, write_labels
 from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.assembly import Run
@@ -20,7 +19,7 @@ from maskrcnn_benchmark.engine.hooks.validation import EarlyStopping
 from maskrcnn_benchmark.engine.plan import Plan
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.resuming import Changes, EarlierRun
-from maskrcnn_benchmark.engine.run_folder import claim, set_aside_earlier_run
+from maskrcnn_benchmark.engine.run_folder import claim, refuse_replacing_data, set_aside_earlier_run
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf.timing import MLPerfRun
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
@@ -83,13 +82,7 @@ def train(
             if comm.is_main_process() and not (earlier.folder / "report.html").exists():
                 report_on_run(cfg)
             return run.model
-        labels = os.path.join(cfg.OUTPUT_DIR, "labels.json")
-        if cfg.OUTPUT_DIR and identity(labels) in map(
-            identity, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)
-        ):
-            raise InputError(
-                f"The run would replace the data's {labels}. Choose another OUTPUT_DIR."
-            )
+        refuse_replacing_data(cfg)
         if cfg.OUTPUT_DIR and comm.is_main_process():
             if not earlier:
                 set_aside_earlier_run(cfg.OUTPUT_DIR, cfg.MODEL.WEIGHT, cfg.SAVE_CHECKPOINTS)
