@@ -26,7 +26,7 @@ def place(plan: Plan, data: str | os.PathLike[str], complete: Callable[[Plan], P
     cfg = plan.cfg
     is_named = cfg.OUTPUT_DIR != "."
     folders = [Path(cfg.OUTPUT_DIR)] if is_named else namesakes(Path("runs", _name_of(data)))
-    runs = [run for folder in folders if cfg.OUTPUT_DIR and (run := EarlierRun.at(folder, cfg))]
+    runs = [run for folder in folders if cfg.OUTPUT_DIR and (run := _run_in(folder, cfg))]
     record = _record(cfg) if runs else DataRecord()
     reasons = {run.folder: _other_side(run, record, cfg) for run in runs}
     if is_named:
@@ -51,6 +51,12 @@ def place(plan: Plan, data: str | os.PathLike[str], complete: Callable[[Plan], P
         last = next((run for run in reversed(runs) if not reasons[run.folder]), runs[-1])
         plan.notes.append(f"{last.folder} holds a run on {cause}, so this one goes to {folder}.")
     return complete(plan)
+
+
+def _run_in(folder: Path, cfg: Config) -> EarlierRun | None:
+    """There may be many runs to choose from, so each one's tensors are let go at once."""
+    run = EarlierRun.at(folder, cfg)
+    return run.without_tensors() if run else None
 
 
 def _name_of(data: str | os.PathLike[str]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ _LIMITS = (*_LENGTHS, *_STOPS)
 """Raising one of these, or turning it off, lets a run go on."""
 LENGTHENING = (*_LIMITS, "SOLVER.STEPS", "SOLVER.HOOKS")
 _ENDED = ("completed", "target_reached")
+_BUDGET = "TimeBudget"
+_DESCRIPTION = ("config", "conventions", "data_record", "iteration", "commands")
 
 Changes = dict[str, tuple[Any, Any]]
 """The old and the new value of each key."""
@@ -51,6 +53,14 @@ class EarlierRun:
             return None
         return EarlierRun(Path(folder), *checkpointer.read_latest())
 
+    def without_tensors(self) -> "EarlierRun":
+        """The run with as much of its checkpoint as describes it. It cannot be resumed from."""
+        kept = {key: self.checkpoint[key] for key in _DESCRIPTION if key in self.checkpoint}
+        if self.settings and (state := self.checkpoint.get("trainer")):
+            kept["trainer"] = {key: state[key] for key in ("status", "max_iter") if key in state}
+            kept["trainer"]["hooks"] = {_BUDGET: state["hooks"].get(_BUDGET)}
+        return replace(self, checkpoint=kept)
+
     @property
     def settings(self) -> dict[str, Any]:
         return self.checkpoint.get("config", {})
@@ -67,7 +77,7 @@ class EarlierRun:
     def _lengths(self) -> tuple[float, float]:
         """The last step as it was planned, and as it would be without a time budget."""
         state = self.checkpoint["trainer"]
-        if budget := state["hooks"].get("TimeBudget"):
+        if budget := state["hooks"].get(_BUDGET):
             return budget["steps"], budget["given"][1]
         last = state.get("max_iter", self.settings["SOLVER.MAX_ITER"])
         if self.settings["SOLVER.MAX_EPOCHS"] and "max_iter" not in state:  # Format 1 may lack it.

@@ -1,8 +1,10 @@
 """A run's record stays true whatever its user does next."""
 
+import gc
 import hashlib
 import json
 import shutil
+import weakref
 import zlib
 from pathlib import Path
 
@@ -27,8 +29,12 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data import record as records
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.engine import placing
 from maskrcnn_benchmark.engine.loop import Trainer
 from maskrcnn_benchmark.engine.recipes import plan_for_data
+from maskrcnn_benchmark.engine.resuming import EarlierRun
+from maskrcnn_benchmark.engine.run_folder import refuse_replacing_data
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.weights.trained import weights_at
 
 SMALL = {key: value for key, value in THIN.items() if "NUM_CLASSES" not in key} | {
@@ -182,6 +188,36 @@ def test_other_data_gets_another_folder(train, maskrcnn):
     label("a/data", [10])
     code, text = maskrcnn("train", "--config-file", "runs/data/config.yml")
     assert code == 2 and "other training images" in text and digests("runs/data") == before
+
+
+def test_choosing_a_folder_holds_no_tensors(train, monkeypatch):
+    label("d", range(10))
+    train("d", killed_after=3)
+    tensors, held = [], []
+    read, record = EarlierRun.at, placing._record
+
+    def reading(folder, cfg):
+        run = read(folder, cfg)
+        tensors.extend(map(weakref.ref, run.checkpoint["model"].values()))
+        return run
+
+    def recording(cfg):
+        gc.collect()
+        held.append(sum(tensor() is not None for tensor in tensors))
+        return record(cfg)
+
+    monkeypatch.setattr(EarlierRun, "at", reading)
+    monkeypatch.setattr(placing, "_record", recording)
+    assert plan_for_data("d", None, words(SMALL)).cfg.OUTPUT_DIR == "runs/d"
+    assert tensors and held == [0]
+
+
+def test_a_run_never_replaces_its_data(tmp_path):
+    labels = tmp_path / "labels.json"
+    labels.write_text("{}")
+    cfg = load_config(None, ["OUTPUT_DIR", str(tmp_path), "DATASETS.TEST", [str(labels)]])
+    with pytest.raises(InputError, match="would replace the data's .*labels.json"):
+        refuse_replacing_data(cfg)
 
 
 def test_moved_and_renamed_data_resumes_with_its_recipe_and_hold_out(train, maskrcnn):
