@@ -136,6 +136,13 @@ def _export(commands: Any) -> None:
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
 
 
+def _models(commands: Any) -> None:
+    summary = "list published weights, with their task, COCO AP and licence"
+    add = _command(commands, "models", "models:run", summary).add_argument
+    add("word", nargs="?", default="", metavar="WORD", help="part of a name, task or licence")
+    add("--json", action="store_true", help="print the list as JSON")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="maskrcnn", description="Train and test object detectors."
@@ -176,6 +183,7 @@ def _parser() -> argparse.ArgumentParser:
     _check(commands)
     _convert(commands)
     _export(commands)
+    _models(commands)
     _mlperf(commands)
     _prepare(commands)
     _command(commands, "doctor", "doctor:run", "show the devices, precision and kernels in use")
