@@ -23,6 +23,8 @@ Values = NDArray[np.int32]
 
 BORDER = 255
 """VOC's value for the unlabelled pixels around objects."""
+OBJECT_MASKS, CLASS_MASKS = "SegmentationObject", "SegmentationClass"
+"""VOC's folders for the two kinds of image."""
 
 _COLOUR = 1 << 24
 _NAME_LISTS = ("class_names.txt", "labelmap.txt", "classes.txt", "labels.txt")

@@ -23,10 +23,11 @@ from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.mask_images import (
+    CLASS_MASKS,
+    OBJECT_MASKS,
     Region,
     class_names_in,
     classes_under,
-    encode_values,
     read_values,
     regions_in,
 )
@@ -39,7 +40,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
     read_lines,
     read_xml,
 )
-from maskrcnn_benchmark.data.formats.writing import Destination, Item
+from maskrcnn_benchmark.data.formats.voc_writer import write_voc
 from maskrcnn_benchmark.data.splits import parse_entry, split_named
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -51,10 +52,7 @@ VOC_NAMES = (
 )
 _ROOT = re.compile(rb"<(\w+:)?annotation[\s>]")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_OBJECT_MASKS, _CLASS_MASKS = "SegmentationObject", "SegmentationClass"
 _MOSTLY = 0.8
-_UNWRITABLE = re.compile("[\\x00-\\x1f\\x85\\u2028\\u2029\\ud800-\\udfff\\ufffe\\uffff]")
-"""Characters that XML or a list of lines cannot hold."""
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
 
@@ -98,7 +96,7 @@ def read_voc(
     parsed = {label: _read_annotation(Path(label)) for _, label, _ in files}
     listed, others = _listed_names(pairs.top)
     for path in parsed if with_masks else ():
-        if _OBJECT_MASKS in (masks := _masks_of(path, pairs.top)):
+        if OBJECT_MASKS in (masks := _masks_of(path, pairs.top)):
             parsed[path], used = _with_masks(parsed[path], masks)
             others += used
     if with_masks and (twin := pairs.top / "ImageSets/Segmentation" / place.name).is_file():
@@ -206,7 +204,7 @@ def _masks_of(label: str, top: Path) -> dict[str, str]:
 @once
 def _mask_files(top: Path) -> dict[tuple[str, str], dict[str, str]]:
     """The masks of each id, in each folder that has VOC's folders of masks."""
-    kinds = {folded(kind): kind for kind in (_OBJECT_MASKS, _CLASS_MASKS)}
+    kinds = {folded(kind): kind for kind in (OBJECT_MASKS, CLASS_MASKS)}
     found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for folder, names in tree_of(top).files.items():
         place = Path(folder)
@@ -223,17 +221,17 @@ def _with_masks(annotation: _Annotation, masks: dict[str, str]) -> tuple[_Annota
     CVAT numbers its masks apart from its boxes, so the n-th mask must lie in the n-th box to be
     its own. Any other goes to the box that it fills best, or else is one more object.
     """
-    path, used = masks[_OBJECT_MASKS], list(masks.values())
+    path, used = masks[OBJECT_MASKS], list(masks.values())
     values = read_values(path)
     if annotation.width and values.shape != (annotation.height, annotation.width):
         repair = f"mask is not of its image's size, dropped: {path}"
         return annotation._replace(repairs=[repair]), used
-    top = next(up.parent for up in Path(path).parents if folded(up.name) == folded(_OBJECT_MASKS))
+    top = next(up.parent for up in Path(path).parents if folded(up.name) == folded(OBJECT_MASKS))
     regions, listed = regions_in(values, path), class_names_in(top)
     names = [""] * len(regions)
-    if listed and _CLASS_MASKS in masks:
+    if listed and CLASS_MASKS in masks:
         used.append(listed.file)
-        names = classes_under(regions, values, masks[_CLASS_MASKS], listed)
+        names = classes_under(regions, values, masks[CLASS_MASKS], listed)
     objects, spare, repairs = list(annotation.objects), [], []
 
     def fit(region: Region, name: str, one: _Object) -> tuple[float, float]:
@@ -335,69 +333,6 @@ def _parsed(text: str, place: str) -> float:
 
 def _named_image(path: Path) -> str:
     return _text(read_xml(path), "filename")
-
-
-def write_voc(destination: Destination) -> None:
-    names = [_UNWRITABLE.sub("_", name) for name in destination.classes.names]
-    if changed := len(set(destination.classes.names) - set(names)):
-        destination.lose("class names had control characters, which became _", changed)
-    destination.write("classes.txt", "".join(f"{name}\n" for name in names))
-    for split, items in destination.splits.items():
-        lists: dict[str, list[Item]] = {"Main": items}
-        for item in items:
-            if is_masked := any(one.has_mask for one in item.instances):
-                lists.setdefault("Segmentation", []).append(item)
-                _write_masks(item, destination)
-            destination.write(f"Annotations/{item.stem}.xml", _xml(item, is_masked, destination))
-            destination.add_image(item, "JPEGImages")
-        for task, listed in lists.items():
-            text = "".join(f"{item.stem}\n" for item in listed)
-            destination.write(f"ImageSets/{task}/{split}.txt", text)
-    if (destination.folder / _CLASS_MASKS).exists():
-        destination.write("class_names.txt", "".join(f"{n}\n" for n in ["_background_", *names]))
-
-
-def _xml(item: Item, is_masked: bool, destination: Destination) -> bytes:
-    def add(parent: ElementTree.Element, tag: str, **fields: object) -> ElementTree.Element:
-        element = ElementTree.SubElement(parent, tag) if tag else parent
-        for name, value in fields.items():
-            ElementTree.SubElement(element, name).text = _UNWRITABLE.sub("_", str(value))
-        return element
-
-    root = add(ElementTree.Element("annotation"), "", folder="JPEGImages", filename=item.name)
-    add(root, "size", width=item.size[0], height=item.size[1], depth=3)
-    add(root, "", segmented=int(is_masked))
-    for one in item.instances:
-        # Most readers of VOC take whole numbers only.
-        x1, y1, x2, y2 = map(round, one.corners)
-        x2, y2 = max(x2, x1 + 1), max(y2, y1 + 1)
-        if not np.allclose((x1, y1, x2, y2), one.corners, rtol=0, atol=0.01):
-            destination.lose("boxes were rounded to whole pixels")
-        if one.keypoints[:, 2].any():
-            destination.lose("objects lost their keypoints")
-        flags = {"pose": "Unspecified", "truncated": 0, "difficult": int(one.is_crowd)}
-        element = add(root, "object", name=one.name, **flags)
-        add(element, "bndbox", xmin=x1 + 1, ymin=y1 + 1, xmax=x2, ymax=y2)
-        for polygon in one.polygons:
-            tags = {f"{'xy'[n % 2]}{n // 2 + 1}": f"{v + 1:.10g}" for n, v in enumerate(polygon)}
-            add(element, "polygon", **tags)
-    ElementTree.indent(root)
-    return ElementTree.tostring(root, "unicode").encode() + b"\n"
-
-
-def _write_masks(item: Item, destination: Destination) -> None:
-    """A pixel has one object, so where masks overlap it goes to the smallest."""
-    instances, areas = item.instances, item.table.areas
-    values, drawn = np.zeros(item.size[::-1], np.int32), np.zeros(len(instances) + 1, int)
-    for number, one in sorted(enumerate(instances, 1), key=lambda pair: -areas[pair[1].index]):
-        if one.has_mask:
-            mask = one.bitmap().view(bool)
-            values[mask], drawn[number] = number, np.count_nonzero(mask)
-    if covered := int((np.bincount(values.ravel(), minlength=len(drawn)) < drawn).sum()):
-        destination.lose(f"masks lie partly under smaller ones in {_OBJECT_MASKS}/", covered)
-    labels = np.array([0, *(one.label for one in instances)], np.int32)
-    destination.write(f"{_OBJECT_MASKS}/{item.stem}.png", encode_values(values))
-    destination.write(f"{_CLASS_MASKS}/{item.stem}.png", encode_values(labels[values]))
 
 
 def _is_split_file(path: Path) -> bool:

@@ -1,0 +1,75 @@
+"""Write a data set in Pascal VOC's layout, with its masks as polygons and as images."""
+
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+
+from maskrcnn_benchmark.data.formats.mask_images import CLASS_MASKS, OBJECT_MASKS, encode_values
+from maskrcnn_benchmark.data.formats.writing import Destination, Item
+
+_UNWRITABLE = re.compile("[\\x00-\\x1f\\x85\\u2028\\u2029\\ud800-\\udfff\\ufffe\\uffff]")
+"""Characters that XML or a list of lines cannot hold."""
+
+
+def write_voc(destination: Destination) -> None:
+    names = [_UNWRITABLE.sub("_", name) for name in destination.classes.names]
+    if changed := len(set(destination.classes.names) - set(names)):
+        destination.lose("class names had control characters, which became _", changed)
+    destination.write("classes.txt", "".join(f"{name}\n" for name in names))
+    for split, items in destination.splits.items():
+        lists: dict[str, list[Item]] = {"Main": items}
+        for item in items:
+            if is_masked := any(one.has_mask for one in item.instances):
+                lists.setdefault("Segmentation", []).append(item)
+                _write_masks(item, destination)
+            destination.write(f"Annotations/{item.stem}.xml", _xml(item, is_masked, destination))
+            destination.add_image(item, "JPEGImages")
+        for task, listed in lists.items():
+            text = "".join(f"{item.stem}\n" for item in listed)
+            destination.write(f"ImageSets/{task}/{split}.txt", text)
+    if (destination.folder / CLASS_MASKS).exists():
+        destination.write("class_names.txt", "".join(f"{n}\n" for n in ["_background_", *names]))
+
+
+def _xml(item: Item, is_masked: bool, destination: Destination) -> bytes:
+    def add(parent: ElementTree.Element, tag: str, **fields: object) -> ElementTree.Element:
+        element = ElementTree.SubElement(parent, tag) if tag else parent
+        for name, value in fields.items():
+            ElementTree.SubElement(element, name).text = _UNWRITABLE.sub("_", str(value))
+        return element
+
+    root = add(ElementTree.Element("annotation"), "", folder="JPEGImages", filename=item.name)
+    add(root, "size", width=item.size[0], height=item.size[1], depth=3)
+    add(root, "", segmented=int(is_masked))
+    for one in item.instances:
+        # Most readers of VOC take whole numbers only.
+        x1, y1, x2, y2 = map(round, one.corners)
+        x2, y2 = max(x2, x1 + 1), max(y2, y1 + 1)
+        if not np.allclose((x1, y1, x2, y2), one.corners, rtol=0, atol=0.01):
+            destination.lose("boxes were rounded to whole pixels")
+        if one.keypoints[:, 2].any():
+            destination.lose("objects lost their keypoints")
+        flags = {"pose": "Unspecified", "truncated": 0, "difficult": int(one.is_crowd)}
+        element = add(root, "object", name=one.name, **flags)
+        add(element, "bndbox", xmin=x1 + 1, ymin=y1 + 1, xmax=x2, ymax=y2)
+        for polygon in one.polygons:
+            tags = {f"{'xy'[n % 2]}{n // 2 + 1}": f"{v + 1:.10g}" for n, v in enumerate(polygon)}
+            add(element, "polygon", **tags)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode").encode() + b"\n"
+
+
+def _write_masks(item: Item, destination: Destination) -> None:
+    """A pixel has one object, so where masks overlap it goes to the smallest."""
+    instances, areas = item.instances, item.table.areas
+    values, drawn = np.zeros(item.size[::-1], np.int32), np.zeros(len(instances) + 1, int)
+    for number, one in sorted(enumerate(instances, 1), key=lambda pair: -areas[pair[1].index]):
+        if one.has_mask:
+            mask = one.bitmap().view(bool)
+            values[mask], drawn[number] = number, np.count_nonzero(mask)
+    if covered := int((np.bincount(values.ravel(), minlength=len(drawn)) < drawn).sum()):
+        destination.lose(f"masks lie partly under smaller ones in {OBJECT_MASKS}/", covered)
+    labels = np.array([0, *(one.label for one in instances)], np.int32)
+    destination.write(f"{OBJECT_MASKS}/{item.stem}.png", encode_values(values))
+    destination.write(f"{CLASS_MASKS}/{item.stem}.png", encode_values(labels[values]))
