@@ -2,15 +2,25 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any
 
 import hotcoco
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 # A compressed count is a signed little-endian number, five bits to a character from "0" on.
 _MORE, _SIGN, _DIGIT = 0x20, 0x10, 0x1F
 _MAX_CHARACTERS = 7
+_Count = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class Rle(msgspec.Struct, gc=False):
+    """A COCO run-length mask, compressed or not."""
+
+    counts: str | list[_Count]
+    size: tuple[int, int]
+    """Height, width."""
 
 
 def compress(mask: NDArray[np.bool_]) -> str:

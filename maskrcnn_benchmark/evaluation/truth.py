@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.data.formats.builder import Rle, TableBuilder
+from maskrcnn_benchmark.data.formats.builder import TableBuilder
+from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.evaluation.detections import encode_bitmaps
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskrcnn_benchmark.data import rle
-from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, Rle, TableBuilder
+from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.mask_images import instance_runs
 from maskrcnn_benchmark.data.formats.pairing import tree_of
 from maskrcnn_benchmark.data.formats.parsing import folders_in, read_json
 from maskrcnn_benchmark.data.media.finding import Tree
+from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.threads import thread_map

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from maskrcnn_benchmark.data import rle
-from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, Rle, TableBuilder
+from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import cached, once
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import locate_images
@@ -25,6 +25,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
 from maskrcnn_benchmark.data.formats.via import is_via
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
 from maskrcnn_benchmark.data.media.finding import WRITTEN_LIST
+from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.sides import swap_by_names

@@ -13,7 +13,6 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import numpy as np
 
 from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
-from maskrcnn_benchmark.data.formats.builder import Rle
 from maskrcnn_benchmark.data.formats.cvat_tracks import GAP, frames_of
 from maskrcnn_benchmark.data.formats.drawings import (
     CROWD,
@@ -34,6 +33,7 @@ from maskrcnn_benchmark.data.formats.parsing import head, read_xml
 from maskrcnn_benchmark.data.formats.parts import Parts, keypoint_names, parts_of
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
+from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.splits import split_in
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError

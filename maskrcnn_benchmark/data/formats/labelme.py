@@ -15,7 +15,6 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from maskrcnn_benchmark.data.formats.builder import Rle
 from maskrcnn_benchmark.data.formats.drawings import (
     CROWD,
     CROWD_WORDS,
@@ -34,6 +33,7 @@ from maskrcnn_benchmark.data.formats.parsing import head, read_json, read_lines
 from maskrcnn_benchmark.data.formats.parts import keypoint_names, parts_of
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
+from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.files import atomic_write, cache_dir

@@ -12,10 +12,10 @@ from PIL import Image
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks.limits import MAX_OBJECTS
-from maskrcnn_benchmark.data.formats.builder import Rle
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.parsing import children, folded, read_lines
 from maskrcnn_benchmark.data.media.images import naming_faults
+from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.errors import InputError
 
 Values = NDArray[np.int32]

@@ -1,0 +1,390 @@
+"""Check and repair all of a reader's objects together, and make a table of them.
+
+Shapes are those of `maskrcnn_benchmark.data.table`.
+"""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.checks import limits
+from maskrcnn_benchmark.data.formats.cache import MEASURED
+from maskrcnn_benchmark.data.formats.categories import name_classes
+from maskrcnn_benchmark.data.formats.image_places import find_images
+from maskrcnn_benchmark.data.keypoint_lists import with_keypoint_lists
+from maskrcnn_benchmark.data.media.images import read_size
+from maskrcnn_benchmark.data.rle import Rle
+from maskrcnn_benchmark.data.table import AnnotationTable, starts_of, take_pieces
+from maskrcnn_benchmark.errors import InputError
+
+_AREA_FACTOR = 1.5
+_SUSPECT_FILL, _LEAST_FILL = 0.25, 0.02
+"""The shares of its box below which an area is compared with the mask, or without one is wrong."""
+_RARE_AREAS = 0.02
+"""Up to this share of a file's areas may look wrong, as those of COCO's thinnest objects do."""
+_RLE_BATCH = 256
+
+
+@dataclass
+class Collected:
+    """What a `TableBuilder` was given. Objects are in flat buffers, in their order of arrival."""
+
+    source: Path
+    root: Path | None
+    derives: bool
+    kept_repeats: float
+    repairs: list[str] = field(default_factory=list)
+
+    categories: dict[int, str] = field(default_factory=dict)
+    keypoint_names: dict[int, Sequence[str]] = field(default_factory=dict)
+
+    rows: dict[int | str, int] = field(default_factory=dict)
+    file_names: list[str] = field(default_factory=list)
+    sizes: list[tuple[int, int]] = field(default_factory=list)
+
+    ids: list[int | str | None] = field(default_factory=list)
+    object_rows: "array[int]" = field(default_factory=lambda: array("q"))
+    records: bytearray = field(default_factory=bytearray)
+    """Eight doubles an object: label, box, area, crowd, polygons. NaN is for what is missing."""
+    vertex_counts: "array[int]" = field(default_factory=lambda: array("q"))
+    vertices: bytearray = field(default_factory=bytearray)
+    rles: list[tuple[int, Rle]] = field(default_factory=list)
+    keypoints: list[tuple[int, bytes]] = field(default_factory=list)
+
+    def name(self, index: int) -> str:
+        id = self.ids[index]
+        file_name = self.file_names[self.object_rows[index]]
+        return f"{file_name}, annotation {f'number {index + 1}' if id is None else id}"
+
+    def note(self, repair: str, objects: Iterable[int]) -> None:
+        self.repairs += [f"{repair}: {self.name(index)}" for index in objects]
+
+
+def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTable:
+    """The table, with the sides of the images in `swapped` swapped. `found` is left as it is."""
+    found = replace(found, repairs=found.repairs.copy(), sizes=found.sizes.copy())
+    classes, renamings = name_classes(found.categories)
+    found.repairs += renamings
+    sizes = _checked_sizes(found, swapped)
+    rows = np.asarray(found.object_rows, np.int64)
+    records = np.frombuffer(found.records).reshape(-1, 8).copy()
+    labels, boxes, areas = records[:, 0], records[:, 1:5], records[:, 5]
+    crowd, polygon_counts = records[:, 6], records[:, 7].astype(np.int64)
+    _limit(found, "objects", rows, None, limits.MAX_OBJECTS)
+    found.note("no iscrowd, taken as 0", np.flatnonzero(np.isnan(crowd)))
+
+    vertices = np.frombuffer(found.vertices).reshape(-1, 2)
+    vertex_starts = starts_of(found.vertex_counts)
+    owners = np.repeat(np.arange(len(rows)), polygon_counts)
+    _limit(found, "vertices", rows[owners], np.diff(vertex_starts), limits.MAX_VERTICES)
+    sound = np.logical_and.reduceat(_in_range(vertices).ravel(), 2 * vertex_starts[:-1])
+    found.note("polygon has a coordinate out of range, dropped", owners[~sound])
+    if not sound.all():
+        vertex_starts, kept = take_pieces(vertex_starts, np.flatnonzero(sound))
+        vertices, owners = vertices[kept], owners[sound]
+    _limit_perimeters(found, vertices, vertex_starts, owners)
+    polygon_starts = starts_of(np.bincount(owners, minlength=len(rows)))
+
+    runs = _checked_runs(found, rows)
+    keypoints = _checked_keypoints(found)
+    usable = _fill_boxes(found, boxes, vertices, vertex_starts[polygon_starts], runs)
+
+    def details(index: int) -> tuple[bytes, ...]:
+        starts = vertex_starts[polygon_starts[index : index + 2]]
+        parts = vertices[starts[0] : starts[1]], runs.get(index, ()), keypoints[index]
+        return tuple(np.asarray(part).tobytes() for part in (*parts, crowd[index] == 1))
+
+    repeats = _find_repeats(found, rows, labels, boxes, usable, details)
+    usable[repeats], boxes[repeats] = False, 0
+    _fill_areas(found, areas, boxes, usable, vertices, vertex_starts, owners, runs)
+    degenerate = _find_degenerate(found, boxes, sizes[rows], usable)
+
+    image_ids = sorted(found.rows, key=lambda id: (isinstance(id, str), id))
+    image_order = np.array([found.rows[id] for id in image_ids], np.int64)
+    new_rows = np.argsort(image_order)[rows]
+    order = np.flatnonzero(usable)
+    order = order[np.argsort(new_rows[order], kind="stable")]
+    polygon_starts, polygon_order = take_pieces(polygon_starts, order)
+    vertex_starts, vertex_order = take_pieces(vertex_starts, polygon_order)
+    no_runs = np.zeros(0, np.int32)
+    ordered_runs = [runs.get(index, no_runs) for index in order.tolist()]
+    table = AnnotationTable(
+        source=found.source,
+        root=found.root or found.source.parent,
+        classes=classes,
+        image_ids=image_ids,
+        file_names=[found.file_names[row] for row in image_order.tolist()],
+        sizes=sizes[image_order],
+        object_starts=starts_of(np.bincount(new_rows[order], minlength=len(sizes))),
+        object_ids=_numeric_ids(found)[order],
+        labels=labels[order].astype(np.int64),
+        boxes=boxes[order],
+        areas=areas[order],
+        crowd=crowd[order] == 1,
+        degenerate=degenerate[order],
+        polygon_starts=polygon_starts,
+        vertex_starts=vertex_starts,
+        vertices=vertices.take(vertex_order, axis=0),
+        run_starts=starts_of([len(ends) for ends in ordered_runs]),
+        run_ends=np.concatenate([no_runs, *filter(len, ordered_runs)]),
+        keypoints=keypoints[order],
+        repairs=tuple(found.repairs),
+    )
+    return with_keypoint_lists(table, list(found.keypoint_names.values()))
+
+
+def _limit(
+    found: Collected,
+    what: str,
+    rows: NDArray[np.int64],
+    counts: NDArray[np.int64] | None,
+    limit: int,
+) -> None:
+    totals = np.bincount(rows, counts, minlength=1)
+    if totals.max() > limit:
+        raise InputError(
+            f"{found.source}: {found.file_names[totals.argmax()]} has {int(totals.max()):,} "
+            f"{what}, and the limit is {limit:,}. Cut the image into tiles."
+        )
+
+
+def _limit_perimeters(
+    found: Collected,
+    vertices: NDArray[np.float64],
+    starts: NDArray[np.int64],
+    owners: NDArray[np.int64],
+) -> None:
+    longest_edge = 2 * (vertices.max(initial=0) - vertices.min(initial=0))
+    for polygon in np.flatnonzero(np.diff(starts) * longest_edge > limits.MAX_PERIMETER):
+        points = vertices[starts[polygon] : starts[polygon + 1]]
+        perimeter = np.abs(points - np.roll(points, 1, axis=0)).sum()
+        if perimeter > limits.MAX_PERIMETER:
+            raise InputError(
+                f"{found.source}: a polygon of {found.name(owners[polygon])} is "
+                f"{perimeter:,.0f} pixels around, and the limit is {limits.MAX_PERIMETER:,}. "
+                "Check the order of its points, or give the mask as RLE."
+            )
+
+
+def _numeric_ids(found: Collected) -> NDArray[np.int64]:
+    """An object without a 64-bit id gets its position in the file."""
+    ids = [
+        id if type(id) is int and abs(id) < 2**63 else position
+        for position, id in enumerate(found.ids, 1)
+    ]
+    return np.array(ids, np.int64)
+
+
+def _checked_sizes(found: Collected, swapped: Collection[int | str]) -> NDArray[np.int32]:
+    unknown = [row for row, size in enumerate(found.sizes) if min(size) <= 0]
+    if unknown:
+        root, names = find_images(found.source, found.file_names, found.root)
+        for row in unknown:
+            try:
+                found.sizes[row] = read_size(root / names[row])
+            except InputError as error:
+                raise InputError(
+                    f"{found.source} gives no size for {names[row]}. {error}"
+                ) from error
+            if not found.derives or len(unknown) < len(found.sizes):
+                found.repairs.append(f"{MEASURED}: {names[row]}")
+    for id in swapped:
+        found.sizes[found.rows[id]] = found.sizes[found.rows[id]][::-1]
+    for name, (width, height) in zip(found.file_names, found.sizes, strict=True):
+        if width * height > limits.MAX_PIXELS or max(width, height) > limits.MAX_SIDE:
+            raise InputError(
+                f"{found.source}: {name} is {width}x{height}, and the limit is "
+                f"{limits.MAX_PIXELS:,} pixels and {limits.MAX_SIDE:,} a side. "
+                "Cut the image into tiles."
+            )
+    return np.array(found.sizes, np.int32).reshape(-1, 2)
+
+
+def _checked_runs(found: Collected, rows: NDArray[np.int64]) -> dict[int, NDArray[np.int32]]:
+    """The running sums of each object whose RLE covers exactly its image."""
+    owners = np.array([index for index, _ in found.rles], np.int64)
+    lengths = np.array([len(mask.counts) for _, mask in found.rles], np.int64)
+    _limit(found, "RLE counts or characters", rows[owners], lengths, limits.MAX_RUNS)
+    runs: dict[int, NDArray[np.int32]] = {}
+    for start in range(0, len(found.rles), _RLE_BATCH):
+        batch = found.rles[start : start + _RLE_BATCH]
+        texts = iter(rle.decompress([m.counts for _, m in batch if isinstance(m.counts, str)]))
+        for index, mask in batch:
+            width, height = found.sizes[rows[index]]
+            # As floats, counts of any magnitude compare and add up without wrapping around.
+            counts = next(texts) if isinstance(mask.counts, str) else np.array(mask.counts, float)
+            if mask.size != (height, width):
+                found.note("RLE size is not the image's [height, width], mask dropped", [index])
+            elif counts is None or counts.sum() != width * height or counts.min() < 0:
+                found.note("RLE counts do not add up to the image, mask dropped", [index])
+            else:
+                ends = counts.cumsum().astype(np.int32)
+                runs[index] = rle.unite(runs[index], ends) if index in runs else ends
+    return runs
+
+
+def _checked_keypoints(found: Collected) -> NDArray[np.float64]:
+    """[O, K, 3], where K is the most that any object has. What is missing is unlabelled."""
+    triples = {}
+    for index, packed in found.keypoints:
+        values = np.frombuffer(packed)
+        if len(values) > 3 * limits.MAX_KEYPOINTS:
+            raise InputError(
+                f"{found.source}: {found.name(index)} has {len(values) // 3:,} keypoints, "
+                f"and the limit is {limits.MAX_KEYPOINTS:,}."
+            )
+        if len(values) % 3:
+            found.note("keypoints are not x, y, visibility triples, dropped", [index])
+        else:
+            triples[index] = values.reshape(-1, 3)
+    keypoints = np.zeros((len(found.ids), max(map(len, triples.values()), default=0), 3))
+    for index, points in triples.items():
+        keypoints[index, : len(points)] = points
+    wild = ~np.all(_in_range(keypoints), axis=2)
+    keypoints[wild] = 0
+    found.note("keypoint out of range, unlabelled", np.flatnonzero(np.any(wild, axis=1)))
+    return keypoints
+
+
+def _fill_boxes(
+    found: Collected,
+    boxes: NDArray[np.float64],
+    vertices: NDArray[np.float64],
+    starts: NDArray[np.int64],
+    runs: dict[int, NDArray[np.int32]],
+) -> NDArray[np.bool_]:
+    """Derive missing and all-zero boxes in place, and say which objects have one, [O].
+
+    `starts` [O + 1] cuts `vertices` by object.
+    """
+    usable: NDArray[np.bool_] = np.all(_in_range(boxes), axis=1)
+    wanted = ~usable | ~boxes.any(axis=1)
+    outlined = np.flatnonzero(wanted & (np.diff(starts) > 0))
+    own_starts, own = take_pieces(starts, outlined)
+    corner = np.minimum.reduceat(vertices[own], own_starts[:-1])
+    far_corner = np.maximum.reduceat(vertices[own], own_starts[:-1])
+    boxes[outlined] = np.hstack([corner, far_corner - corner])
+    encoded = [index for index in runs if wanted[index]]
+    for index in encoded:
+        boxes[index] = rle.bounding_box(runs[index], found.sizes[found.object_rows[index]][1])
+    derived = [*outlined.tolist(), *encoded]
+    usable[derived] = True
+    if not found.derives:
+        found.note("no usable box, derived from the mask", derived)
+    what = "neither a usable box nor a mask, dropped, so it counts as background"
+    found.note(what, np.flatnonzero(~usable))
+    boxes[~usable] = 0
+    return usable
+
+
+def _find_repeats(
+    found: Collected,
+    rows: NDArray[np.int64],
+    labels: NDArray[np.float64],
+    boxes: NDArray[np.float64],
+    usable: NDArray[np.bool_],
+    details: Callable[[int], tuple[bytes, ...]],
+) -> list[int]:
+    """The objects to drop as copies. `details` is all of an object but its class and box."""
+    # Equal boxes in one image have equal sums, and few others do.
+    sums = sum(c * math.sqrt(n) for c, n in zip((rows, *boxes.T), (2, 3, 5, 7, 11)))
+    _, groups, counts = np.unique(sums, return_inverse=True, return_counts=True)
+    alike = defaultdict(list)
+    for index in np.flatnonzero(usable & (counts[groups] > 1)).tolist():
+        alike[rows[index], *boxes[index]].append(index)
+    repeats, names = [], list(found.categories.values())
+    for objects in alike.values():
+        firsts: dict[object, int] = {}
+        repeats += [n for n in objects if firsts.setdefault((labels[n], details(n)), n) != n]
+        if len(classes := sorted({int(labels[n]) for n in objects})) > 1:
+            listed = ", ".join(names[label - 1] for label in classes)
+            found.repairs.append(
+                f"same box is under several classes, all used: {found.name(objects[0])} ({listed})"
+            )
+    if len(repeats) <= found.kept_repeats * len(rows):
+        found.note("object is a rare duplicate, kept as published", repeats)
+        return []
+    found.note("object is a duplicate of another, used once", repeats)
+    return repeats
+
+
+def _fill_areas(
+    found: Collected,
+    areas: NDArray[np.float64],
+    boxes: NDArray[np.float64],
+    usable: NDArray[np.bool_],
+    vertices: NDArray[np.float64],
+    vertex_starts: NDArray[np.int64],
+    owners: NDArray[np.int64],
+    runs: dict[int, NDArray[np.int32]],
+) -> None:
+    """Derive missing and impossible areas in place. `owners` [P] is each polygon's object."""
+    missing = usable & ~(np.isfinite(areas) & (areas >= 0))
+    given = ~missing & (boxes[:, 2:] > 1).all(axis=1)
+    enclosed = boxes[:, 2:].clip(min=0).prod(axis=1)
+    most = _AREA_FACTOR * (boxes[:, 2:] + 1).prod(axis=1)
+    is_constant = (
+        given.any()
+        and np.ptp(areas[given]) == 0
+        and enclosed[given].max() > _AREA_FACTOR * enclosed[given].min()
+    )
+    suspect = given & (is_constant | (areas > most) | (areas < _SUSPECT_FILL * enclosed))
+
+    wanted, derived, has_mask = missing | suspect, enclosed.copy(), np.zeros_like(usable)
+    polygons = np.flatnonzero(wanted[owners])
+    starts, own = take_pieces(vertex_starts, polygons)
+    derived[owners[polygons]], has_mask[owners[polygons]] = 0, True
+    np.add.at(derived, owners[polygons], _polygon_areas(vertices[own], starts))
+    for index, ends in runs.items():
+        if wanted[index]:
+            derived[index], has_mask[index] = (ends[1::2] - ends[:-1:2]).sum(), True
+
+    differs = (areas > _AREA_FACTOR * derived) | (areas < derived / _AREA_FACTOR)
+    is_impossible = (areas > most) | (areas < _LEAST_FILL * enclosed)
+    wrong = suspect & differs & (has_mask | is_impossible | is_constant)
+    if wrong.sum() > _RARE_AREAS * given.sum():
+        wrong = given if is_constant else wrong
+        areas[wrong] = derived[wrong]
+        found.note("area contradicts the mask or box, derived from it", np.flatnonzero(wrong))
+    areas[missing] = derived[missing]
+    if not found.derives:
+        found.note("no area, derived from the mask or box", np.flatnonzero(missing))
+
+
+def _find_degenerate(
+    found: Collected,
+    boxes: NDArray[np.float64],
+    sizes: NDArray[np.int32],
+    usable: NDArray[np.bool_],
+) -> NDArray[np.bool_]:
+    """`sizes` [O, 2] is each object's image size."""
+    inside = np.minimum(boxes[:, :2] + boxes[:, 2:], sizes) - boxes[:, :2].clip(min=0)
+    degenerate: NDArray[np.bool_] = np.any((inside <= 1) | (boxes[:, 2:] <= 1), axis=1)
+    clipped = ~degenerate & (boxes[:, 2:] - inside > 1).any(axis=1)
+    found.note("box reaches outside the image, clipped for training", np.flatnonzero(clipped))
+    found.note(
+        "box has a side of one pixel or less inside the image, so it counts as background "
+        "and is not trained on",
+        np.flatnonzero(degenerate & usable),
+    )
+    return degenerate
+
+
+def _in_range(coordinates: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """False for NaN too."""
+    return (coordinates >= -limits.MAX_COORDINATE) & (coordinates <= limits.MAX_COORDINATE)
+
+
+def _polygon_areas(vertices: NDArray[np.float64], starts: NDArray[np.int64]) -> NDArray[np.float64]:
+    """The shoelace formula, [P]."""
+    following = np.arange(1, len(vertices) + 1)
+    following[starts[1:] - 1] = starts[:-1]
+    x, y = vertices.T
+    return np.abs(np.add.reduceat(x * y[following] - y * x[following], starts[:-1])) / 2
