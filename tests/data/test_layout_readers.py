@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import layout_writers as layouts
@@ -85,6 +86,47 @@ def test_yolo_keypoints(tmp_path):
     write(tmp_path / "data.yaml", settings + "[3, 2]")
     write(tmp_path / "labels/a.txt", "0 .5 .5 .5 .4 .25 .2 0 0 .75 .6")
     assert table_of(tmp_path).keypoints.tolist() == [[[20, 10, 2], [0, 0, 0], [60, 30, 2]]]
+
+
+def write_lines(top, lines):
+    draw(top / "images", ["a.png"])
+    write(top / "labels/a.txt", "".join(f"0 {' '.join(map(str, line))}\n" for line in lines))
+
+
+@pytest.mark.parametrize("objects", [1, 30])
+@pytest.mark.parametrize(("count", "step"), [(1, 2), (2, 2), (4, 2), (17, 2), (2, 3)])
+def test_yolo_poses_are_not_taken_for_polygons(tmp_path, objects, count, step):
+    rng, lines = np.random.default_rng(0), []
+    for number in range(objects):
+        centre, sides = rng.uniform(0.3, 0.7, 2), rng.uniform(0.1, 0.5, 2)
+        points = np.c_[centre + sides * rng.uniform(-0.5, 0.5, (count, 2)), np.ones(count)]
+        points[: number % 2] = 0
+        lines.append([*centre, *sides, *points[:, :step].ravel()])
+    write_lines(tmp_path, lines)
+    write(tmp_path / "classes.txt", "cat")
+    shape = f"kpt_shape: [{count}, {step}]"
+    with pytest.raises(InputError, match=f"a.txt may hold poses.*data.yaml.*{re.escape(shape)}"):
+        table_of(tmp_path)
+    write(tmp_path / "data.yaml", f"train: images\nnames: [cat]\n{shape}")
+    assert table_of(tmp_path).keypoints.shape == (objects, count, 3)
+    write(tmp_path / "data.yaml", "train: images\nnames: [cat]")
+    assert table_of(tmp_path).has_mask().all()
+
+
+@pytest.mark.parametrize(
+    ("vertices", "farthest"),
+    [([4] * 20, 0.5), ([24], 0.5), ([3, 5], 0.5), ([3] * 20, 0.9), ([5] * 20, 0.9)],
+    ids=["rectangles", "one outline", "two lengths", "triangles", "pentagons"],
+)
+def test_yolo_polygons_are_not_taken_for_poses(tmp_path, vertices, farthest):
+    rng, lines = np.random.default_rng(0), []
+    for count in vertices:
+        angles = rng.uniform(0, 7) + np.arange(count) * 2 * np.pi / count
+        ring = rng.uniform(0.3, farthest, 2) + 0.08 * np.c_[np.cos(angles), np.sin(angles)]
+        lines.append(ring.ravel())
+    write_lines(tmp_path, lines)
+    expected = np.concatenate(lines).reshape(-1, 2) * (WIDTH, HEIGHT)
+    np.testing.assert_allclose(table_of(tmp_path).vertices, expected)
 
 
 @pytest.mark.parametrize(

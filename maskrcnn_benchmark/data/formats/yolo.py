@@ -30,6 +30,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
     read_text,
 )
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
+from maskrcnn_benchmark.data.formats.yolo_poses import refuse_poses
 from maskrcnn_benchmark.data.formats.yolo_settings import (
     YAML_SUFFIXES,
     Settings,
@@ -92,6 +93,8 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
             f"The labels in {bare} have no class names, but those in other folders do. Put the "
             "right classes.txt there."
         )
+    if not any(_is_settings(Path(own.file)) for own in every):
+        refuse_poses(list(labels.values()), drawings)
     numbers = {shape.name for drawing in drawings for shape in drawing.shapes}
     names = [name for own in every for name in _distinct(own.classes).values()]
     table = tabulate(source, Path(root), drawings, names or sorted(numbers, key=int))
