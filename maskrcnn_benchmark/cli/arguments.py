@@ -116,7 +116,7 @@ def _convert(commands: Any) -> None:
 def _predict(commands: Any) -> None:
     summary = "find objects in images, folders and videos"
     add = _command(commands, "predict", "predict:run", summary).add_argument
-    add("checkpoint", metavar="MODEL", help="a weights file, or a run's folder")
+    add("checkpoint", metavar="MODEL", help="a weights file, a run's folder, or an hf:// name")
     add("inputs", nargs="+", metavar="INPUT", help="an image, video, folder or annotation file")
     add("--output", required=True, metavar="DIR", help="for the JSON files and the pictures")
     add("--threshold", type=float, default=0.5, metavar="T", help="lowest score; default: 0.5")
@@ -130,7 +130,12 @@ def _export(commands: Any) -> None:
     summary = "write a checkpoint as a checked ONNX model, or its weights as safetensors"
     add = _command(commands, "export", "export:run", summary).add_argument
     add("checkpoint", metavar="MODEL", help="such as model_final.pth")
-    add("--output", required=True, metavar="FILE", help="ends in .onnx or .safetensors")
+    add(
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="ends in .onnx or .safetensors; for a Hub detector, also a new folder",
+    )
     add("--image", metavar="FILE", help="check on this image instead of a generated one")
     add("--config-file", metavar="F", help="for weights that do not hold their config")
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")

@@ -15,9 +15,11 @@ from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.logger import printable
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.hub_folder import write_hub_folder
 from maskrcnn_benchmark.weights.storage import write_safetensors
 from maskrcnn_benchmark.weights.trained import Trained
 
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".engine", ".trt", ".tflite", ".zip")
 _FOR_ONNX = ["DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
 
 
@@ -54,10 +56,17 @@ def _write_weights(arguments: Namespace, output: Path) -> None:
     write_safetensors(output, DetectronCheckpointer(cfg, model).contents())
 
 
+def _write_folder(arguments: Namespace, output: Path) -> None:
+    if arguments.image:
+        raise InputError("--image checks an ONNX file. Leave it out to write a folder.")
+    write_hub_folder(output, *_load(arguments, []))
+
+
 def run(arguments: Namespace) -> None:
     output = Path(arguments.output).expanduser()
     write = {".onnx": _write_onnx, ".safetensors": _write_weights}.get(output.suffix.lower())
-    if write is None or output.is_dir():
+    if (write and output.is_dir()) or output.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"--output is {output}. Name a file that ends in .onnx or .safetensors.")
-    write(arguments, output)
-    print(printable(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)"))
+    (write or _write_folder)(arguments, output)
+    size = sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
+    print(printable(f"Wrote {output} ({size / 1e6:.1f} MB)"))

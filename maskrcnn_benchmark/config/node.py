@@ -20,6 +20,8 @@ from maskrcnn_benchmark.utils.spelling import suggest
 
 logger = logging.getLogger(__name__)
 
+_GIVEN = "__given__"
+
 
 class Config(CfgNode):
     """Settings by attribute, as in `cfg.SOLVER.BASE_LR`. A merge that fails changes nothing."""
@@ -71,6 +73,19 @@ class Config(CfgNode):
             return self._resnets, name
         return self[section] if section else self, name
 
+    def clear(self) -> None:
+        super().clear()
+        self.__dict__.pop(_GIVEN, None)
+
+    def unset(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the `settings` whose keys no merge has named, and that have their default."""
+        values, given = flatten(self), self.__dict__.get(_GIVEN, ())
+        return {
+            key: value
+            for key, value in settings.items()
+            if key in DEFAULTS and key not in given and values.get(key) == DEFAULTS[key]
+        }
+
     def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
         """Apply a YAML file or a shipped config, after its `_BASE_`."""
         _merge(self, read_settings(find_config(cfg_filename)))
@@ -88,6 +103,9 @@ class Config(CfgNode):
         """
         for key, value in _merge_given(self, file, overrides, is_stored).items():
             logger.warning("%s becomes %s, to suit the INPUT.MIN_SIZE that is set.", key, value)
+        for key in overrides[::2] if self.INPUT.FIXED_SIZE else ():
+            if str(key).startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE")):
+                logger.warning("%s has no effect, since INPUT.FIXED_SIZE is set.", key)
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Apply another config, or a dictionary with nested or dotted keys."""
@@ -193,6 +211,7 @@ def _merge(config: Config, settings: Sequence[Setting], start: int | None = None
     raised = raised_limits(before, current | changes, given) if before else {}
     for key, value in (changes | raised).items():
         _store(config, key, value)
+    config.__dict__[_GIVEN] = {*config.__dict__.get(_GIVEN, ()), *changes}
     if ignored:
         logger.warning(
             "Ignoring keys that only tuned a fork's speed: %s", ", ".join(sorted(ignored))

@@ -96,6 +96,10 @@ class AnnotationTable:
         """The (width, height) of the image in `row`."""
         return int(self.sizes[row, 0]), int(self.sizes[row, 1])
 
+    def most_objects(self) -> int:
+        """In any one image."""
+        return int(np.diff(self.object_starts).max(initial=0))
+
     def object_rows(self) -> NDArray[np.int64]:
         """The row of each object's image, [O]."""
         return np.repeat(np.arange(len(self)), np.diff(self.object_starts))

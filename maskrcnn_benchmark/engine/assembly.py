@@ -59,6 +59,7 @@ from maskrcnn_benchmark.utils.devices import deterministic, dtype_name, select_d
 from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything
 from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
+from maskrcnn_benchmark.weights.own_model import recipe_settings
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.trained import match_conventions
 
@@ -97,6 +98,7 @@ class Run:
         earlier = EarlierRun.at(cfg.OUTPUT_DIR, cfg)
         source, checkpoint = _read_weights(cfg, earlier)
         resumes = earlier is not None
+        cfg.merge_from_other_cfg(recipe_settings(cfg, checkpoint))
         match_conventions(cfg, checkpoint)
         if cfg.SEED < 0:
             is_seeded = resumes and "trainer" in checkpoint
@@ -114,6 +116,7 @@ class Run:
         arguments = {"iteration": 0, **checkpointer.restore(source, checkpoint, resumes)}
         if distributed:
             allow_unused = cfg.MODEL.ALLOW_UNUSED_PARAMETERS or cfg.MODEL.UNFREEZE_AT > 0
+            allow_unused |= isinstance(model, Network) and model.has_unused_parameters()
             model = parallelise(model, device, allow_unused)
         if earlier:
             kept = {k: v for k, v in checkpoint.items() if k not in ("model", "optimizer")}
@@ -144,6 +147,7 @@ class Run:
             passes = comm.get_world_size() * StepOptions.passes_of(self.cfg)
             if advice := network.advice(self.cfg, -(-self.cfg.SOLVER.IMS_PER_BATCH // passes)):
                 logger.warning("%s", advice)
+            _warn_of_crowds(network, getattr(loader, "dataset", None))
             if sample := getattr(getattr(loader, "source", None), "sample", None):
                 network.calibrate(sample)
         if not (hasattr(self, "step") and is_own_loader(loader)):
@@ -336,6 +340,19 @@ class Run:
             best_iteration=best.get("iteration"),
             trained_images=self.trained_images,
             changes=self.arguments.get("changes", []),
+        )
+
+
+def _warn_of_crowds(network: Network, dataset: Any) -> None:
+    tables = [
+        part.table for part in getattr(dataset, "datasets", [dataset]) if hasattr(part, "table")
+    ]
+    most = max((table.most_objects() for table in tables), default=0)
+    if most > (limit := network.most_objects() or most):
+        logger.warning(
+            "An image has %d objects, but this model learns and finds at most %d in each. Choose "
+            "one with more queries, or an R-CNN",
+            *(most, limit),
         )
 
 

@@ -54,6 +54,7 @@ logger = logging.getLogger("maskrcnn_benchmark.inference")
 T = TypeVar("T")
 
 _ENCODERS = 4
+_TOO_LARGE_TO_KEEP = ("query_features", "mask_logits")
 
 Results = dict[str, Metrics]
 """data set -> task -> metric -> fraction."""
@@ -111,7 +112,9 @@ class Evaluator:
             for index, found in self._predictions(model, data):
                 info = data.loader.dataset.get_img_info(index)
                 size = int(info["width"]), int(info["height"])
-                found = share.predictions[index] = found.to("cpu")
+                found = found.to("cpu")
+                kept = [name for name in found.fields() if name not in _TOO_LARGE_TO_KEEP]
+                share.predictions[index] = found.copy_with_fields(kept)
                 masks = "segm" in self.tasks
                 share.detections[index] = encoders.submit(to_detections, found, size, masks)
         encoders.shutdown(wait=False)

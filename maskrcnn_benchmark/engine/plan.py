@@ -55,7 +55,8 @@ class Plan:
         keys = [*self.choices, "MODEL.WEIGHT", "SOLVER.IMS_PER_BATCH", "MODEL.DEVICE", "DTYPE"]
         if any(str(key).startswith("INPUT.MIN_SIZE") for key in self.overrides[::2]):
             keys += ["INPUT.MAX_SIZE_TRAIN", "INPUT.MAX_SIZE_TEST", "INPUT.CROP_SIZE"]
-        lines = [f"{key} {values[key]}" for key in dict.fromkeys(keys)][:30]
+        shown = [key for key in dict.fromkeys(keys) if key != "MODEL.HUB.CONFIG"]
+        lines = [f"{key} {values[key]}" for key in shown][:30]
         saved = f"All settings go to {Path(cfg.OUTPUT_DIR, 'config.yml')}, which repeats this run."
         return "\n  ".join(
             map(escaped, [f"Recipe: {self.base or 'as stored'}", *self.notes, *lines, saved])

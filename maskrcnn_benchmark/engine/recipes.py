@@ -23,9 +23,11 @@ from maskrcnn_benchmark.engine.plan import CONFIG_FILE, Plan
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS
+from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks
+from maskrcnn_benchmark.weights.own_model import leaves_model_open, own_recipe, recipe_settings
 from maskrcnn_benchmark.weights.sources import read_source
 
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
@@ -69,14 +71,15 @@ def _plan_detector(plan: Plan) -> Plan:
     has_keypoints = any((table.keypoints[..., 2] > 0).any() for table in tables)
     masked = np.concatenate([table.has_mask() for table in tables])
     has_masks = 2 * masked.sum() >= max(len(masked), 1)
-    if not config_file:
+    has_own_model = _take_own_model(plan)
+    if not (config_file or has_own_model):
         _choose_recipe(plan, has_keypoints)
-    if not config_file or plan.cfg.MODEL.MATCH_WEIGHTS:
+    if not config_file or has_own_model or plan.cfg.MODEL.MATCH_WEIGHTS:
         _choose_heads(plan, {"MODEL.MASK_ON": bool(has_masks), "MODEL.KEYPOINT_ON": has_keypoints})
     elif describe(plan.cfg).masks and not masked.any():
         plan.choices["MODEL.MASK_ON"] = False
     plan.choices |= describe(plan.cfg).class_settings(max(len(classes), 1))
-    if has_keypoints:
+    if has_keypoints and not has_own_model:
         plan.choices["MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES"] = max(
             t.keypoints.shape[1] for t in tables
         )
@@ -107,7 +110,17 @@ def _refuse_as_check_does(plan: Plan, given: GivenData) -> None:
 def _choose_heads(plan: Plan, switches: dict[str, bool]) -> None:
     """Set those of the `switches` that change what the family outputs."""
     for key, value in switches.items():
-        on, off = (describe(load_config(plan.base, [*plan.words, key, v])) for v in (True, False))
+        try:
+            on, off = (
+                describe(load_config(plan.base, [*plan.words, key, v])) for v in (True, False)
+            )
+        except InputError:
+            if value:
+                labels = "masks" if key == "MODEL.MASK_ON" else "keypoints"
+                plan.notes.append(
+                    f"This model cannot learn the data's {labels}, so they are left out."
+                )
+            continue
         if on != off:
             plan.choices[key] = value
 
@@ -126,6 +139,18 @@ def _plan_classifier(plan: Plan) -> Plan:
 
 def _listed(names: Sequence[str]) -> str:
     return "Classes: " + ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+
+
+def _take_own_model(plan: Plan) -> bool:
+    """Whether the model is one that MODEL.WEIGHT brings, with a recipe of its own."""
+    cfg = plan.cfg
+    is_own = cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR
+    if not cfg.MODEL.WEIGHT or cfg.MODEL.HUB.CONFIG or not (is_own or leaves_model_open(cfg)):
+        return is_own
+    checkpoint = read_source(cfg.MODEL.WEIGHT, cfg)
+    plan.base = plan.base or own_recipe(cfg, checkpoint) or None
+    plan.choices |= recipe_settings(plan.cfg, checkpoint)
+    return plan.cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR
 
 
 def _choose_recipe(plan: Plan, has_keypoints: bool) -> None:
@@ -179,7 +204,11 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
     """The recipe's size: larger for small objects, smaller for those that its crops would cut."""
     options = plan.cfg.INPUT
     objects = ~table.degenerate & ~table.crowd
-    if not objects.any() or any(str(key).startswith("INPUT.M") for key in plan.overrides[::2]):
+    if (
+        options.FIXED_SIZE
+        or not objects.any()
+        or any(str(key).startswith("INPUT.M") for key in plan.overrides[::2])
+    ):
         return
     short, long = options.MIN_SIZE_TEST, options.MAX_SIZE_TEST
     scales = np.array([resized_size(w, h, short, long)[0] / w for w, h in table.sizes.tolist()])
@@ -200,10 +229,12 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
 
 
 def _make_room_for_crowds(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
-    most = max(int(np.diff(table.object_starts).max(initial=0)) for table in tables)
+    most = max(table.most_objects() for table in tables)
     if most > plan.cfg.TEST.MAX_DETECTIONS:
         limits = "TEST.MAX_DETECTIONS", describe(plan.cfg).limit_key
         plan.choices |= dict.fromkeys(limits, most * 3 // 2)
+        if plan.cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR:
+            return
         proposals = plan.cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST
         for name in ("PRE_NMS", "POST_NMS", "FPN_POST_NMS"):
             plan.choices[f"MODEL.RPN.{name}_TOP_N_TEST"] = max(1000, proposals, 4 * most)

@@ -62,6 +62,10 @@ def encode_bitmaps(bitmaps: Tensor, size: tuple[int, int]) -> list[str]:
 
 
 def _encode(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) -> list[str]:
+    if prediction.has_field("mask_logits"):  # They span the image.
+        logits = prediction.get_field("mask_logits").detach()[:, None, None]
+        whole = (F.interpolate(one, size[::-1], mode="bilinear")[0, 0] > 0 for one in logits)
+        return [compress(mask.numpy(force=True)) for mask in whole]
     masks = prediction.get_field("mask").detach()[:, 0]
     already_pasted = not masks.is_floating_point() or masks.shape[:0:-1] == tuple(prediction.size)
     if already_pasted:

@@ -36,6 +36,7 @@ _TOLERANCES = {
     "scores": 1e-3,
     "boxes": 0.1,
     "masks": 1e-2,
+    "mask_logits": 4e-2,  # as much as changes a probability by 1e-2
     "keypoints": 1.5,  # A peak can fall between two pixels.
     "keypoint_logits": 1e-2,
 }

@@ -110,6 +110,7 @@ _MEANINGS = {
     "scores": "float32 [N], from 0 to 1.",
     "labels": "int64 [N]. Label i means class_names[i - 1].",
     "masks": "float32 [N, 1, M, M]: probabilities, to be stretched over each box.",
+    "mask_logits": "float32 [N, H, W]: to be stretched over the image. Masks are above 0.",
     "keypoints": "float32 [N, K, 2]: x and y in the image's pixels.",
     "keypoint_logits": "float32 [N, K]: the height of each keypoint's peak.",
 }
@@ -143,6 +144,8 @@ def outputs_of(found: BoxList, ratios: Tensor) -> Tensors:
     outputs["labels"] = found.get_field("labels").long()
     if found.has_field("mask"):
         outputs["masks"] = found.get_field("mask").float()
+    if found.has_field("mask_logits"):
+        outputs["mask_logits"] = found.get_field("mask_logits")
     if found.has_field("keypoints"):
         points = found.get_field("keypoints")
         outputs["keypoints"] = points.keypoints[..., :2] * ratios

@@ -90,6 +90,8 @@ class ExportedModel:
         found.add_field("labels", outputs["labels"])
         if "masks" in outputs:
             found.add_field("mask", outputs["masks"])
+        if "mask_logits" in outputs:
+            found.add_field("mask_logits", outputs["mask_logits"])
         if "keypoints" in outputs:
             points, logits = outputs["keypoints"], outputs["keypoint_logits"]
             found.add_field("keypoints", predicted_keypoints(points, logits, found.size))

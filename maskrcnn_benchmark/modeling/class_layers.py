@@ -17,6 +17,10 @@ class ClassRows:
     """Rows of one class in a group, such as the four of a box."""
     background_varies: bool = False
     """Whether other weights of this layer may differ in having rows for the background."""
+    background_last: bool = False
+    """Whether a row for the background follows the classes."""
+    inherits: bool = False
+    """Whether a new class adds the mean of the old classes' weights to its own fresh ones."""
 
 
 ClassLayers = dict[str, ClassRows | None]

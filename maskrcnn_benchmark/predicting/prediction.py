@@ -54,8 +54,10 @@ class Prediction:
 
     def draw(self) -> Image.Image:
         shown = self._found.copy_with_fields(self._found.fields())
-        if shown.has_field("mask") and shown.get_field("mask").shape[2:] == self.image.shape[:2]:
-            # In an image of the mask head's own size, its output would pass for pasted masks.
+        # In an image of the mask head's own size, its output would pass for pasted masks.
+        if shown.has_field("mask_logits") or (
+            shown.has_field("mask") and shown.get_field("mask").shape[2:] == self.image.shape[:2]
+        ):
             shown.add_field("mask", torch.as_tensor(self.masks)[:, None])
         return Image.fromarray(draw_detections(self.image, shown, self._classes.names, -np.inf))
 

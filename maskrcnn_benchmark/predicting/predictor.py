@@ -20,6 +20,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork
+from maskrcnn_benchmark.modeling.detector.hub import HubDetector
 from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.modeling.suppression import Suppressor
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -187,9 +188,12 @@ class Predictor:
             predict = stack.enter_context(
                 predicting(self.model, self.device, self.dtype, self.views)
             )
-            passes = stack.enter_context(_recording_backbone(self.model)) if features else []
+            pools = features and not isinstance(self.model, HubDetector)
+            passes = stack.enter_context(_recording_backbone(self.model)) if pools else []
             (found,) = predict(self.prepare(image))
-            if features:
+            if features and not pools:
+                found.add_field("features", found.get_field("query_features"))
+            elif features:
                 with autocast(self.device, self.dtype):
                     found.add_field("features", _box_features(self.model, *passes[0], found))
         return found.to("cpu")

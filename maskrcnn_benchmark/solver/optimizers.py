@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
-from maskrcnn_benchmark.modeling.detector import in_backbone_body
+from maskrcnn_benchmark.modeling.detector import depth_in_body
 
 _TIMM_CLIP = 5.0
 
@@ -56,10 +56,11 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     members = defaultdict(list)
     for name, parameter in trainable.items():
-        in_body = in_backbone_body(name)
+        depth = depth_in_body(model, name)
+        factor = 1 if depth is None else options.BACKBONE_LR_FACTOR * options.LAYER_DECAY**depth
         # LARS treats the scales of norms as it does biases.
         is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
-        members[options.BACKBONE_LR_FACTOR if in_body else 1, is_bias].append(parameter)
+        members[factor, is_bias].append(parameter)
     groups = [
         {
             "params": members[factor, is_bias],

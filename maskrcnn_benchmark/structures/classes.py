@@ -7,6 +7,13 @@ from dataclasses import dataclass, replace
 
 _UNSEEN = re.compile("[\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f]")
 """What shows nothing, although Unicode counts it as printable."""
+_VOC_NAMES = {
+    "aeroplane": "airplane",
+    "motorbike": "motorcycle",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+}
+"""Many COCO models are published with these names in place of COCO's."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,12 @@ class Classes:
         keypoints = tuple(lists.get(name, ()) for name in self.names)
         return replace(self, keypoints=keypoints if any(keypoints) else ())
 
+    def spelled_as(self, other: "Classes") -> "Classes":
+        """These classes, under the names that `other` has for them where it spells them its way."""
+        theirs = {plain_name(name): name for name in other.names if name not in self.names}
+        names = (n if n in other.names else theirs.pop(plain_name(n), n) for n in self.names)
+        return replace(self, names=tuple(names))
+
     @staticmethod
     def numbered(count: int) -> "Classes":
         """For a model whose weights do not name their classes."""
@@ -51,6 +64,12 @@ class Classes:
                     ids[name] = max(taken) + 1 if wanted in taken else wanted
                     taken.add(ids[name])
         return Classes(tuple(ids), tuple(ids.values())).with_keypoints_of(lists)
+
+
+def plain_name(name: str) -> str:
+    """The same for the usual spellings of one class."""
+    plain = "".join(name.replace("_", " ").casefold().split())
+    return _VOC_NAMES.get(plain, plain)
 
 
 def near_names(names: Iterable[str]) -> list[list[str]]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.modeling.class_layers import ClassRows, class_layers_of
+from maskrcnn_benchmark.structures.classes import plain_name
 from maskrcnn_benchmark.utils.logger import escaped
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,13 @@ class SavedRows:
         fits = all(fresh.shape == saved.shape for _, fresh, saved in self.tensors.values())
         if not self.tensors or (fits and list(names) == self.names):
             return
-        old = {_plain(name): label for label, name in enumerate(self.names, 1)}
-        shared = {n: old[_plain(name)] for n, name in enumerate(names, 1) if _plain(name) in old}
+        old = {plain_name(name): label for label, name in enumerate(self.names, 1)}
+        exact = {name: label for label, name in enumerate(self.names, 1)}
+        shared = {
+            label: exact.get(name, old[plain_name(name)])
+            for label, name in enumerate(names, 1)
+            if plain_name(name) in old
+        }
         state = model.state_dict()
         for key, (layout, fresh, saved) in self.tensors.items():
             self._copy_rows(layout, saved, fresh, {0: 0} | shared)
@@ -48,10 +54,11 @@ class SavedRows:
         first = old_first = layout.first_label
         if layout.background_varies:
             old_first = 0 if old_rows.shape[1] == len(self.names) + 1 else 1
+        if layout.background_last:
+            rows[:, -1] = old_rows[:, -1]
+            rows, old_rows = rows[:, :-1], old_rows[:, :-1]
+        if layout.inherits and saved.dim() > 1:
+            rows += old_rows.mean(1, keepdim=True).to(rows)
         for label, old_label in old_labels.items():
             if first <= label and old_first <= old_label < old_first + old_rows.shape[1]:
                 rows[:, label - first] = old_rows[:, old_label - old_first]
-
-
-def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())

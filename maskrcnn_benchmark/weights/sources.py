@@ -8,6 +8,7 @@ from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.weights.downloads import read_url
 from maskrcnn_benchmark.weights.importers.detectron import catalog_conventions
+from maskrcnn_benchmark.weights.importers.hub import hub_folder, read_folder
 from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint
 from maskrcnn_benchmark.weights.storage import read_checkpoint
 
@@ -16,6 +17,8 @@ def read_source(source: str, cfg: Config | None) -> Checkpoint:
     """Fetch a file, a URL or a name. Its content alone says which importer it needs."""
     cfg = cfg or default_config()
     scheme, is_name, name = source.partition("://")
+    if not is_name and (folder := hub_folder(Path(source).expanduser())):
+        return read_folder(folder)
     if not is_name:
         checkpoint = read_checkpoint(Path(source).expanduser())
     elif scheme == "catalog":

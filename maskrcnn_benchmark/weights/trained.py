@@ -14,8 +14,10 @@ from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
+from maskrcnn_benchmark.weights.importers.hub import hub_folder
 from maskrcnn_benchmark.weights.matching import layers
 from maskrcnn_benchmark.weights.names import BEST, FINAL, checkpoints_before, namesakes
+from maskrcnn_benchmark.weights.own_model import own_settings
 from maskrcnn_benchmark.weights.sources import read_source
 
 logger = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ class Trained:
             here = {"MODEL.DEVICE": cfg.MODEL.DEVICE, "OUTPUT_DIR": Path(self.source).parent}
             cfg = stored_config(self._checkpoint["config"] | here, overrides)
         match_conventions(cfg, self._checkpoint)
-        self.cfg, self.iteration = cfg, self._checkpoint.get("iteration")
+        self.cfg = cfg
 
     def build(self) -> nn.Module:
         """The network with all its weights, on the CPU and in evaluation mode."""
@@ -77,6 +79,8 @@ def weights_at(path: str | os.PathLike[str]) -> str:
     if not os.path.isdir(path):
         if "://" not in path and not os.path.exists(path):
             raise InputError(f"{path} does not exist. Name a checkpoint or a run's folder.")
+        return path
+    if hub_folder(Path(path)):
         return path
     mention_newer_run(path)
     last = Checkpointer(nn.Module(), save_dir=path).get_checkpoint_file()
@@ -109,7 +113,8 @@ def stored_config(stored: Mapping[str, Any], overrides: Sequence[Any] = ()) -> C
 
 
 def match_conventions(cfg: Config, checkpoint: Mapping[str, Any]) -> None:
-    """Carry out MODEL.MATCH_WEIGHTS: change `cfg` to the box conventions of the weights."""
+    """Fill in the model that the weights bring, and carry out MODEL.MATCH_WEIGHTS."""
+    cfg.merge_from_other_cfg(own_settings(cfg, checkpoint))
     conventions = checkpoint.get("conventions", {}) if cfg.MODEL.MATCH_WEIGHTS else {}
     for key in conventions.keys() & FIXED:
         name, value = key.removeprefix("MODEL."), conventions[key]

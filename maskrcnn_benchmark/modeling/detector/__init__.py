@@ -8,7 +8,7 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.node import flatten
-from maskrcnn_benchmark.modeling.detector import classifier  # noqa: F401  (it registers)
+from maskrcnn_benchmark.modeling.detector import classifier, hub  # noqa: F401  (they register)
 from maskrcnn_benchmark.modeling.detector.family import Network, Outputs
 from maskrcnn_benchmark.modeling.detector.generalized_rcnn import GeneralizedRCNN
 from maskrcnn_benchmark.modeling.detector.retinanet import RetinaNet
@@ -56,6 +56,8 @@ def name_classes(model: nn.Module, classes: Classes) -> None:
     bare.class_keypoints = [list(names) for names in classes.keypoints]
 
 
-def in_backbone_body(parameter_name: str) -> bool:
-    """Whether a parameter is in the part that starts from ImageNet weights."""
-    return bare_key(parameter_name).startswith("backbone.body.")
+def depth_in_body(model: nn.Module, parameter_name: str) -> int | None:
+    """As `Network.depth_in_body`, for any module."""
+    bare: Any = unwrap(model)
+    family = type(bare) if isinstance(bare, Network) else Network
+    return family.depth_in_body(bare, bare_key(parameter_name))

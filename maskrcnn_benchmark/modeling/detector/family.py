@@ -150,6 +150,18 @@ class Network(FastPath, nn.Module):
             if module is not self and callable(adopt := getattr(module, "adopt", None)):
                 adopt(taken)
 
+    def depth_in_body(self, parameter_name: str) -> int | None:
+        """For a parameter of the pretrained body, its power of SOLVER.LAYER_DECAY. Else None."""
+        return 0 if parameter_name.startswith("backbone.body.") else None
+
+    def has_unused_parameters(self) -> bool:
+        """Whether a step may leave some parameters without a gradient."""
+        return False
+
+    def most_objects(self) -> int | None:
+        """The most objects of one image that the architecture can find, if it has a limit."""
+        return None
+
     def calibrate(self, sample: Callable[[int], ImageList]) -> None:
         """Before the first step, fit any layer that needs `sample(count)` training images."""
 

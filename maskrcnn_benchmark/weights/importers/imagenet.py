@@ -1,16 +1,13 @@
 """ImageNet weights: ResNets in the layout that timm and torchvision share, and any of timm's."""
 
-import json
 import logging
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.errors import DownloadError, InputError
-from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint, Importer
-from maskrcnn_benchmark.weights.storage import read_checkpoint
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, Checkpoint, Importer
 
 logger = logging.getLogger(__name__)
 
@@ -84,36 +81,19 @@ def has_bottlenecks(checkpoint: Checkpoint) -> bool:
     return any(".conv3." in key for key in checkpoint["model"])
 
 
-@SCHEMES.register("hf")
-def _fetch(place: str, cfg: Config) -> Checkpoint:
-    """A timm model named `hf://owner/name`, or one file named `hf://owner/name/file`."""
-    source, (owner, _, rest) = f"hf://{place}", place.partition("/")
-    name, _, file = rest.partition("/")
-    checkpoint = read_checkpoint(_download(source, f"{owner}/{name}", file or "model.safetensors"))
-    if file:
-        return checkpoint
+def from_timm(
+    source: str, checkpoint: Checkpoint, about: dict[str, Any], cfg: Config
+) -> Checkpoint:
+    """The weights of `hf://owner/name`, with the conventions in its config, `about`."""
+    name = source.rpartition("/")[2]
     if not (_has_timm_body(cfg) or _is_resnet(checkpoint, cfg)):
         raise InputError(
             f"{source} is not a ResNet or ResNeXt in timm's layout. For another of timm's models, "
             f"set MODEL.BACKBONE.CONV_BODY timm/{name.partition('.')[0]}."
         )
-    about = json.loads(_download(source, f"{owner}/{name}", "config.json").read_bytes())
     trained = about.get("pretrained_cfg", {})
     conventions = torch_conventions(trained.get("mean", _MEAN), trained.get("std", _STD))
     return checkpoint | {"conventions": conventions}
-
-
-def _download(source: str, repository: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download  # Slow to import.
-
-    try:
-        return Path(hf_hub_download(repository, file))
-    except Exception as error:  # The hub's errors, and its HTTP client's, share no base.
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise DownloadError(
-            f"Cannot get {file} of {source}: {cause} "
-            "Check the name and the network, or set MODEL.WEIGHT to a downloaded file."
-        ) from error
 
 
 IMPORTERS.register("ResNet", Importer(_is_resnet, _translate_resnet))

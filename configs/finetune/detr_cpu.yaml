@@ -1,0 +1,18 @@
+# DETR at a cost that a CPU can bear.
+_BASE_: ../finetune/detr.yaml
+MODEL:
+  HUB:
+    OPTIONS: [dropout=0.0]
+INPUT:
+  MIN_SIZE_TRAIN: [384]
+  MAX_SIZE_TRAIN: 640
+  MIN_SIZE_TEST: 384
+  MAX_SIZE_TEST: 640
+  SCALE_JITTER: [0.7, 1.2]
+DATALOADER:
+  NUM_WORKERS: 1
+SOLVER:
+  IMS_PER_BATCH: 2
+  MAX_ITER: 1000
+  BASE_LR: 0.00003
+  WARMUP_ITERS: 20

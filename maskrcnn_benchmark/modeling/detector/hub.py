@@ -1,0 +1,245 @@
+"""The query-based detectors of transformers: DETR, RT-DETR, D-FINE, DEIMv2, LW-DETR and RF-DETR.
+
+transformers computes the predictions. Losses, matching and detections are in `modeling.hub`.
+"""
+
+import math
+import re
+from functools import cached_property
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
+from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork, Outputs
+from maskrcnn_benchmark.modeling.hub.fusing import fuse
+from maskrcnn_benchmark.modeling.hub.kinds import KINDS, build_network, segments, stored_description
+from maskrcnn_benchmark.modeling.hub.losses import Predictions
+from maskrcnn_benchmark.modeling.hub.masks import MaskLosses, factors, within_boxes
+from maskrcnn_benchmark.modeling.hub.matching import Truth, corners
+from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.box_batch import BoxBatch, clip_boxes, take
+from maskrcnn_benchmark.structures.image_list import ImageBatch, ImageList, sizes_of
+from maskrcnn_benchmark.structures.targets import Targets
+
+HUB_DETECTOR = "HubDetector"
+
+_PRIOR = 0.01
+_MASK_SIDE = 56
+_BODY = re.compile(r"\.(backbone|conv_encoder)\.(model|backbone)\.")
+_BLOCK = re.compile(r"\.layers?\.(\d+)\.")
+_SCORES = re.compile(r"(class_embed(\.\d+)?|enc_score_head|class_labels_classifier)$")
+_HANDED = {
+    "enc_topk_logits": "encoder_logits",
+    "enc_topk_bboxes": "encoder_boxes",
+    "denoising_meta_values": "denoising",
+    "predicted_corners": "edges",
+    "initial_reference_points": "references",
+}
+
+
+def _hand_back(*arguments: Any, **named: Any) -> tuple[None, Any, None]:
+    """As a network's loss function, this makes its arguments the output's `loss_dict`."""
+    return None, (arguments, named), None
+
+
+def _float(value: Any) -> Any:
+    """At least float32."""
+    is_half = isinstance(value, Tensor) and value.element_size() < 4
+    return value.float() if is_half else value
+
+
+@META_ARCHITECTURES.register(HUB_DETECTOR)
+class HubDetector(DetectionNetwork):
+    """`network` is transformers' model, under its own names. Its class `c` is the label `c + 1`."""
+
+    @classmethod
+    def describe(cls, cfg: Config) -> Outputs:
+        model = cfg.MODEL
+        if model.HUB.CONFIG:
+            description = stored_description(cfg)
+            lacking = {"KEYPOINT_ON": "keypoints"}
+            lacking |= {} if segments(description) else {"MASK_ON": "masks"}
+            for key in filter(model.get, lacking):
+                raise InputError(
+                    f"This {KINDS[description['model_type']].title} model has no head for "
+                    f"{lacking[key]}. Leave out MODEL.{key} to train and score boxes, or choose "
+                    "another model from `maskrcnn models`."
+                )
+        return Outputs(
+            "MODEL.HUB.NUM_CLASSES",
+            masks=model.MASK_ON,
+            threshold_key="MODEL.HUB.SCORE_THRESH",
+            nms_key="MODEL.HUB.MERGING_NMS",
+            limit_key="MODEL.HUB.DETECTIONS_PER_IMG",
+        )
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        options, description = cfg.MODEL.HUB, stored_description(cfg)
+        self.kind, self.is_segmenter = KINDS[description["model_type"]], segments(description)
+        self.network = build_network(description, options.OPTIONS, options.NUM_CLASSES - 1)
+        self.config = self.network.config
+        self.fixed_size, self.pad_to = tuple(cfg.INPUT.FIXED_SIZE), tuple(options.PAD_TO)
+        self._check_sizes()
+        if self.is_segmenter and self.outputs.masks:
+            self.network.get_mask_logits = MethodType(factors, self.network)
+        elif self.is_segmenter:
+            for name, parameter in self.network.named_parameters():
+                parameter.requires_grad &= name.startswith("model.")
+        self.active.loss_function = _hand_back
+        fuse(self.network)
+        for name in self.class_layers():
+            layer = self.get_submodule(name)
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=0.01)
+                nn.init.constant_(layer.bias, math.log(_PRIOR / (1 - _PRIOR)))
+                if name.endswith("classifier"):  # Its last row stands for no object.
+                    nn.init.zeros_(layer.bias[-1])
+
+    @property
+    def active(self) -> Any:
+        """The network without a mask head that is turned off."""
+        return self.network.model if self.is_segmenter and not self.outputs.masks else self.network
+
+    @cached_property
+    def multiple(self) -> int:
+        """What the sides of the network's input must be multiples of."""
+        if not self.kind.is_square:
+            return 1 if self.kind.reads_padding else max(self.config.feat_strides)
+        body = self.config.backbone_config
+        return body.patch_size * getattr(body, "num_windows_side", body.num_windows)
+
+    def _check_sizes(self) -> None:
+        key = "MODEL.HUB.PAD_TO" if self.pad_to else "INPUT.FIXED_SIZE"
+        size, square = self.pad_to or self.fixed_size, self.kind.is_square
+        if any(side % self.multiple for side in size) or (square and len(set(size)) != 1):
+            raise InputError(
+                f"{key} is {size}, but this {self.kind.title} model needs a width and a height "
+                f"that are {'equal and ' * square}multiples of {self.multiple}."
+            )
+
+    def class_layers(self) -> ClassLayers:
+        return {
+            name: ClassRows(
+                background_last=name.endswith(("classifier", "denoising_class_embed")),
+                inherits=True,
+            )
+            for name, layer in self.named_modules(remove_duplicate=False)
+            if _SCORES.search(name) and isinstance(layer, nn.Linear | nn.Embedding)
+        }
+
+    def depth_in_body(self, parameter_name: str) -> int | None:
+        if not _BODY.search(parameter_name):
+            return None
+        blocks = getattr(self.config.backbone_config, "num_hidden_layers", 0)
+        if block := _BLOCK.search(parameter_name):
+            return max(blocks - int(block[1]), 0)
+        return blocks + 1 if blocks and "embeddings" in parameter_name else 0
+
+    def has_fixed_shapes(self, device: torch.device) -> bool:
+        """Matching runs on the host, and denoising queries follow the number of objects."""
+        return False
+
+    def has_unused_parameters(self) -> bool:
+        return True
+
+    def most_objects(self) -> int | None:
+        return self.config.num_queries
+
+    def _run(self, images: ImageList, labels: Any = None) -> tuple[Any, Tensor]:
+        """The network's output, and the heights and widths [N, 2] that its boxes are shares of."""
+        x, frames, mask = self.input_adapter(images), sizes_of(images), None
+        height, width = self._frame(images, x)
+        if self.kind.reads_padding and (len(x) > 1 or not torch.compiler.is_exporting()):
+            rows = torch.arange(height, device=x.device)[:, None] < frames[:, 0, None, None]
+            mask = rows & (torch.arange(width, device=x.device) < frames[:, 1, None, None])
+        if self.pad_to or not self.kind.reads_padding:
+            sides = [torch.scalar_tensor(side, device=x.device) for side in (height, width)]
+            frames = torch.stack(sides).expand(len(x), 2)
+            x = F.pad(x, (0, width - x.shape[3], 0, height - x.shape[2]))
+        try:
+            return self.active(x, mask, labels=labels and labels(frames)), frames
+        except RuntimeError as error:
+            if "out of range" not in str(error):
+                raise
+            raise InputError(
+                f"Images of {width}x{height} are too small for {self.config.num_queries} queries. "
+                "Raise INPUT.FIXED_SIZE."
+            ) from error
+
+    def _frame(self, images: ImageList, x: Tensor) -> tuple[int, int]:
+        """The height and width of the network's input. Images that jitter shrank stay small."""
+        if self.kind.reads_padding and not self.pad_to:
+            return x.shape[2], x.shape[3]
+        least = self.pad_to or (self.fixed_size if isinstance(images, ImageBatch) else ()) or (0, 0)
+        height, width = (
+            torch.sym_max((side + self.multiple - 1) // self.multiple * self.multiple, bound)
+            for side, bound in zip(x.shape[2:], reversed(least), strict=True)
+        )
+        side = torch.sym_max(height, width)
+        return (side, side) if self.kind.is_square else (height, width)
+
+    def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:
+        truths: list[Truth] = []
+
+        def labels(frames: Tensor) -> list[dict[str, Tensor]]:
+            start, end = targets.boxes[..., :2], targets.boxes[..., 2:] + self.pixels.extent
+            boxes = torch.cat([(start + end) / 2, end - start], 2)
+            boxes = (boxes / frames.flip(1).repeat(1, 2)[:, None]).to(self.network.dtype)
+            truths.append(Truth((targets.labels - 1).clamp(min=0), boxes, targets.counts.tolist()))
+            return [
+                {"class_labels": truths[0].labels[n, :count], "boxes": boxes[n, :count]}
+                for n, count in enumerate(truths[0].counts)
+            ]
+
+        output, frames = self._run(images, labels)
+        (logits, _, _, boxes, *rest), named = output.loss_dict
+        fields = {field: _float(named[name]) for name, field in _HANDED.items() if name in named}
+        with torch.autocast(logits.device.type, enabled=False):
+            if self.outputs.masks:
+                masks, _, layer_logits, layer_boxes, layer_masks, *encoder, encoder_masks = rest
+                further = [*layer_masks[:-1], encoder_masks] if self.config.auxiliary_loss else []
+                frame = frames[0].long().tolist()
+                fields["masks"] = MaskLosses([masks, *further], targets, frame, self.config)
+                rest = [None, layer_logits, layer_boxes, *encoder]
+            found = Predictions(*map(_float, (logits, boxes, *rest[1:])), **fields)
+            return self.kind.criterion(found, truths[0], self.config)
+
+    def detect(self, images: ImageList) -> list[BoxList]:
+        """Detections also have `query_features`, and masks of the whole image, `mask_logits`."""
+        output, frames = self._run(images)
+        logits, sizes = output.logits.float(), sizes_of(images)
+        count, classes = logits.shape[1:]
+        limit = self.suppressor.limit if self.suppressor.limit > 0 else count
+        if logits.shape[2] > (self.class_count or 0):  # One class a query, or none.
+            scores, labels = logits.softmax(2)[..., :-1].max(2)
+            scores, queries = scores.topk(min(limit, count))
+            labels = take(labels, queries)
+        else:
+            scores, places = logits.sigmoid().flatten(1).topk(min(limit, count * classes))
+            queries, labels = places // classes, places % classes
+        shares = corners(take(output.pred_boxes.float(), queries))
+        extents = frames.flip(1).repeat(1, 2)[:, None]
+        boxes = shares * extents - shares.new_tensor([0, 0, 1, 1]) * self.pixels.extent
+        boxes = clip_boxes(boxes, sizes[:, None], self.pixels)
+        fields = {"scores": scores, "labels": labels + 1, "queries": queries}
+        fields["query_features"] = take(output.last_hidden_state.float(), queries)
+        rois = BoxBatch(boxes, scores > self.min_score, fields, sizes, self.pixels).flatten()
+        detections = rois.select(rois.valid, None)[0].boxlists()
+        for image, found in enumerate(detections):
+            queries = found.extra_fields.pop("queries")
+            if self.outputs.masks:
+                masks = output.pred_masks.logits(image, queries)
+                found.add_field(
+                    "mask", within_boxes(masks, found.bbox / extents[image], _MASK_SIDE)
+                )
+                if self.fixed_size and not self.pad_to:
+                    found.add_field("mask_logits", masks)
+        return detections

@@ -1,0 +1,1 @@
+"""What `detector.hub` puts around transformers' query-based detectors."""

@@ -1,0 +1,201 @@
+"""`hf://` names and folders in transformers' format: detectors, and timm's backbones."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import DownloadError, InputError
+from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
+from maskrcnn_benchmark.modeling.hub.fusing import FROZEN_EPS
+from maskrcnn_benchmark.modeling.hub.kinds import (
+    KINDS,
+    TIES,
+    Kind,
+    config_of,
+    network_class,
+    quiet_transformers,
+    segments,
+    ties_of,
+)
+from maskrcnn_benchmark.weights.importers.imagenet import from_timm
+from maskrcnn_benchmark.weights.importers.registry import SCHEMES, Checkpoint
+from maskrcnn_benchmark.weights.storage import read_checkpoint
+
+logger = logging.getLogger(__name__)
+
+CONFIG, PROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
+
+_NOT_KEPT = ("id2label", "label2id", "_name_or_path", "transformers_version", "dtype")
+_BILINEAR = 2
+_OTHERS = "`maskrcnn models` lists those that can be used."
+
+Find = Callable[[str], Path | None]
+"""A model's file of this name, if it has one."""
+
+
+@SCHEMES.register("hf")
+def _fetch(place: str, cfg: Config) -> Checkpoint:
+    """A model named `hf://owner/name`, or one file named `hf://owner/name/file`."""
+    source, (owner, _, rest) = f"hf://{place}", place.partition("/")
+    name, _, file = rest.partition("/")
+    repository = f"{owner}/{name}"
+
+    def find(file: str, is_needed: bool = False) -> Any:
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        try:
+            return Path(hf_hub_download(repository, file))
+        except Exception as error:  # The hub's errors, and its HTTP client's, share no base.
+            is_absent = isinstance(error, errors.RemoteEntryNotFoundError)
+            if not is_needed and (is_absent or try_to_load_from_cache(repository, file)):
+                return None
+            cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+            raise DownloadError(
+                f"Cannot get {file} of {source}: {cause} "
+                "Check the name and the network, or name a downloaded copy."
+            ) from error
+
+    if file:
+        return read_checkpoint(find(file, True))
+    about = _read_json(find(CONFIG, True))
+    if "model_type" in about:
+        return _detector(source, about, find)
+    return from_timm(source, read_checkpoint(find(WEIGHTS, True)), about, cfg)
+
+
+def hub_folder(path: Path) -> Path | None:
+    """The folder in transformers' format that `path` names, itself or by one of its files."""
+    folder = path.parent if path.name in (CONFIG, WEIGHTS) else path
+    is_hubs = (folder / CONFIG).is_file() and b'"model_type"' in (folder / CONFIG).read_bytes()
+    return folder if is_hubs else None
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    def find(file: str) -> Path | None:
+        return folder / file if (folder / file).is_file() else None
+
+    return _detector(str(folder), _read_json(folder / CONFIG), find)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a JSON object ({error}). Fetch it again.") from None
+
+
+def _kind(source: str, about: dict[str, Any]) -> Kind:
+    name = str((about.get("architectures") or ["?ForObjectDetection"])[0])
+    kind = KINDS.get(str(about.get("model_type")))
+    if kind and (name.endswith("ForObjectDetection") or segments(about)):
+        return kind
+    if name.endswith(("Detection", "Segmentation")):
+        titles = ", ".join(known.title for known in KINDS.values())
+        raise InputError(
+            f"{source} is a {name.strip('?')} of the type {about.get('model_type')}, which is not "
+            f"supported. The supported detectors are {titles}; {_OTHERS}"
+        )
+    raise InputError(f"{source} is a {name}, which is no detector. {_OTHERS}")
+
+
+def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
+    kind = _kind(source, about)
+    with quiet_transformers() as library:
+        config = config_of(library, about)
+        processor = find(PROCESSOR)
+        state, ties = _tensors(source, network_class(library, about), config, find)
+        description = {k: v for k, v in config.to_dict().items() if k not in _NOT_KEPT}
+        if not processor:
+            logger.warning("%s has no %s, so its type's usual one is assumed", source, PROCESSOR)
+        given = _read_json(processor) if processor else {}
+        sizes, conventions = _preprocessing(source, library, kind, config, given)
+    names = [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
+    conventions |= {"MODEL.FROZEN_BN_EPS": FROZEN_EPS, "MODEL.BOX_CONVENTION": "continuous"}
+    settings = {
+        "MODEL.META_ARCHITECTURE": HUB_DETECTOR,
+        "MODEL.MASK_ON": segments(about),
+        "MODEL.HUB.CONFIG": json.dumps(description | {TIES: ties}, separators=(",", ":")),
+        "MODEL.HUB.NUM_CLASSES": len(names) + 1,
+        "MODEL.HUB.DETECTIONS_PER_IMG": 100 if kind.title == "LW-DETR" else config.num_queries,
+    }
+    return {
+        "model": {f"network.{key}": tensor for key, tensor in state.items()},
+        "config": settings | sizes | conventions,
+        "conventions": conventions,
+        "data_record": {},
+        "class_names": [f"{n} {i}" if names.count(n) > 1 else n for i, n in enumerate(names)],
+        "class_ids": list(range(len(names))),
+    }
+
+
+def _tensors(
+    source: str, network_type: Any, config: Any, find: Find
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Under today's names, which transformers works out from those of its older releases."""
+    if not (file := find(WEIGHTS) or find("pytorch_model.bin")):
+        raise InputError(f"{source} has no {WEIGHTS}. Save the model whole, in one file.")
+    state = read_checkpoint(file)["model"]
+    try:
+        network, report = network_type.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=torch.float32,
+            use_kernels=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    except (RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"transformers cannot load {source}: {cause}") from error
+    wrong = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    if wrong := [key for key in wrong if not key.endswith("num_batches_tracked")]:
+        raise InputError(
+            f"The weights of {source} do not fit its {CONFIG} in {len(wrong)} tensors, such as "
+            f"{min(wrong)}. "
+            "Take both files from one model."
+        )
+    return network.state_dict(), ties_of(network)
+
+
+def _preprocessing(
+    source: str, library: Any, kind: Kind, config: Any, given: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that resize images as the model's processor does, and those that scale them."""
+    types = {f"{known.processor}ImageProcessor" for known in KINDS.values()}
+    named = str(given.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
+    named = named if named in types else f"{kind.processor}ImageProcessor"
+    try:
+        processor = getattr(library, named).from_dict(given)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The {PROCESSOR} of {source} cannot be read: {error}") from error
+    if int(processor.resample) != _BILINEAR:
+        logger.warning("%s asks for another filter, but images are resized bilinearly", source)
+    unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    mean, std = (
+        (torch.tensor(v, dtype=torch.float64) / unit).expand(3).tolist() for v in (mean, std)
+    )
+    conventions = {"INPUT.TO_BGR255": False, "INPUT.PIXEL_MEAN": mean, "INPUT.PIXEL_STD": std}
+
+    size, pad = processor.size, processor.pad_size if processor.do_pad else None
+    sizes: dict[str, Any] = {"INPUT.ANTIALIAS": named != "RfDetrImageProcessor"}
+    short = size.shortest_edge or min(size.max_height or 0, size.max_width or 0)
+    long = size.longest_edge or max(size.max_height or 0, size.max_width or 0)
+    if size.height and size.width:
+        sizes["INPUT.FIXED_SIZE"] = size.width, size.height
+    elif kind.is_square and not pad:
+        sizes["INPUT.FIXED_SIZE"] = (config.backbone_config.image_size,) * 2
+    elif short and long:
+        sizes |= {"INPUT.MIN_SIZE_TRAIN": (short,), "INPUT.MAX_SIZE_TRAIN": long}
+        sizes |= {"INPUT.MIN_SIZE_TEST": short, "INPUT.MAX_SIZE_TEST": long}
+    else:
+        raise InputError(f"The {PROCESSOR} of {source} gives no size. Add a height and a width.")
+    if pad and (pad.width, pad.height) != sizes.get("INPUT.FIXED_SIZE"):
+        sizes["MODEL.HUB.PAD_TO"] = pad.width, pad.height
+    return sizes, conventions

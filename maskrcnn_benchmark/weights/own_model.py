@@ -1,0 +1,55 @@
+"""Weights that bring their architecture, and the recipe that fine-tunes it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import ADOPTED, FIXED
+from maskrcnn_benchmark.config.defaults import DEFAULTS
+from maskrcnn_benchmark.config.files import find_config, read_settings
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
+from maskrcnn_benchmark.modeling.hub.kinds import KINDS, stored_description
+
+_FAMILY = "MODEL.META_ARCHITECTURE"
+_OF_THE_MODEL = (
+    *(_FAMILY, "MODEL.MASK_ON", "MODEL.HUB.", *ADOPTED, *FIXED),
+    *("INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "INPUT.FIXED_SIZE", "INPUT.ANTIALIAS"),
+)
+
+
+def leaves_model_open(cfg: Config) -> bool:
+    marks = dict.fromkeys((_FAMILY, "MODEL.BACKBONE.CONV_BODY", "MODEL.RETINANET_ON"))
+    return cfg.unset(marks) == marks
+
+
+def own_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a Hub detector's weights that `cfg` leaves open. Empty for other weights."""
+    saved = checkpoint.get("config", {})
+    if saved.get(_FAMILY) != HUB_DETECTOR:
+        return {}
+    if cfg.MODEL.META_ARCHITECTURE != HUB_DETECTOR and not leaves_model_open(cfg):
+        raise InputError(
+            "These weights are of a Hub detector, which brings its own architecture, but the "
+            "config describes another. Leave out --config-file and the settings of that model."
+        )
+    own = {key: value for key, value in saved.items() if key.startswith(_OF_THE_MODEL)}
+    return {key: value for key, value in cfg.unset(own).items() if value != DEFAULTS.get(key)}
+
+
+def own_recipe(cfg: Config, checkpoint: Mapping[str, Any]) -> str:
+    """The name of the shipped config that fine-tunes these weights, if they have one."""
+    if not (settings := own_settings(cfg, checkpoint)) or "MODEL.HUB.CONFIG" not in settings:
+        return ""
+    cfg = cfg.clone()
+    cfg.merge_from_other_cfg(settings)
+    recipe = KINDS[stored_description(cfg)["model_type"]].recipe
+    is_slow = recipe == "detr" and not (cfg.MODEL.DEVICE.startswith("cuda") or cfg.INPUT.FIXED_SIZE)
+    return f"finetune/{recipe}{'_cpu' * is_slow}"
+
+
+def recipe_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """What that recipe and the weights say, where `cfg` leaves it open. The recipe comes first."""
+    recipe = own_recipe(cfg, checkpoint)
+    settings = read_settings(find_config(recipe)) if recipe else []
+    return own_settings(cfg, checkpoint) | cfg.unset({s.key: s.written for s in settings})

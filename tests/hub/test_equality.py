@@ -1,0 +1,126 @@
+"""On the same weights and batch, a Hub detector computes what transformers does."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from small_hub import MODELS, NAMES, SIDE, open_small
+
+from maskrcnn_benchmark import Detector
+from maskrcnn_benchmark.export.checking import textured
+from maskrcnn_benchmark.structures.bounding_box import Pixels, boxlist_type
+from maskrcnn_benchmark.structures.image_list import to_image_list
+from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
+from maskrcnn_benchmark.weights.trained import Trained
+
+
+def batch(counts, sizes, seed):
+    """Images, our targets, and transformers' labels."""
+    rng, images, targets, labels = np.random.default_rng(seed), [], [], []
+    for count, (width, height) in zip(counts, sizes):
+        images.append(torch.from_numpy(rng.normal(size=(3, height, width))).float())
+        start = torch.from_numpy(rng.uniform(0, 0.5, (count, 2))).float()
+        sides = torch.from_numpy(rng.uniform(0.1, 0.5, (count, 2))).float()
+        corners = torch.cat([start, start + sides], 1) * torch.tensor([width, height] * 2)
+        classes = torch.from_numpy(rng.integers(len(NAMES), size=count))
+        masks = torch.zeros(count, height, width, dtype=torch.uint8)
+        for mask, (x1, y1, x2, y2) in zip(masks, corners.long().tolist()):
+            mask[y1:y2, x1:x2] = torch.ones(y2 - y1, x2 - x1).tril()
+        targets.append(boxlist_type(Pixels.CONTINUOUS)(corners, (width, height)))
+        targets[-1].add_field("labels", classes + 1)
+        targets[-1].add_field("masks", SegmentationMask(masks, (width, height), "mask"))
+        boxes = torch.cat([start + sides / 2, sides], 1)
+        labels.append({"class_labels": classes, "boxes": boxes, "masks": masks.float()})
+    return to_image_list(images), targets, labels
+
+
+@contextmanager
+def in_float64():
+    """In float32, rounding alone moves a few activations across the kink of a ReLU."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def compare(name, folder, counts, seed=0):
+    ours, theirs = (
+        m.double().train() for m in (Trained(folder).build(), open_small(name, folder)[0])
+    )
+    sizes = [(128, 96), (96, 112)] if name.startswith("detr") else [(SIDE, SIDE)] * 2
+    images, targets, labels = batch(counts, sizes, seed)
+    mask = to_image_list([torch.ones(1, h, w) for w, h in sizes]).tensors[:, 0].long()
+    images.tensors = images.tensors.double()
+    labels = [one | {"boxes": one["boxes"].double()} for one in labels]
+    with in_float64():
+        torch.manual_seed(seed)
+        loss = sum(ours(images, targets).values())
+        torch.manual_seed(seed)
+        with patch.object(torch.Tensor, "float", torch.Tensor.double):
+            wanted = theirs(images.tensors, mask, labels=labels).loss
+    torch.testing.assert_close(loss, wanted.to(loss), rtol=1e-5, atol=0)
+    loss.backward()
+    wanted.backward()
+    own = dict(ours.network.named_parameters())
+    assert own.keys() == dict(theirs.named_parameters()).keys()
+    trained = {k: p.grad for k, p in theirs.named_parameters() if own[k].requires_grad}
+    largest = max(g.abs().max() for g in trained.values() if g is not None)
+    for key, gradient in trained.items():
+        pair = [torch.zeros_like(own[key]) if g is None else g for g in (own[key].grad, gradient)]
+        allowed = 1e-4 * pair[1].abs().max() + 1e-6 * largest
+        assert (pair[0] - pair[1]).abs().max() <= allowed, key
+
+
+@pytest.mark.parametrize("counts", [(3, 2), (0, 4), (15, 1)], ids=str)
+@pytest.mark.parametrize("name", MODELS)
+def test_losses_and_gradients(small, name, counts):
+    compare(name, small(name), counts, sum(counts))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, {"auxiliary_loss": False}) for name in ("rt_detr", "lw_detr", "rf_detr_seg")),
+        ("d_fine", {"num_denoising": 0, "max_num_bins": 16, "reg_scale": 8.0}),
+        ("d_fine", {"tie_word_embeddings": False}),
+        ("deimv2", {"use_dense_one_to_one": False, "mal_alpha": 0.5, "share_bbox_head": True}),
+        ("rt_detr_v2", {"use_focal_loss": False, "weight_loss_bbox": 3.0}),
+    ],
+)
+def test_other_configs(small, name, changes):
+    compare(name, small(name, **changes), (2, 3))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_batch_without_objects_teaches_the_background(small, name):
+    if name != "rf_detr_seg":  # transformers' loss of this one is an empty tensor.
+        compare(name, small(name), (0, 0))
+    images, targets, _ = batch((0, 0), [(SIDE, SIDE)] * 2, 0)
+    losses = Trained(small(name)).build().train()(images, targets)
+    assert losses.pop("loss_class") > 0
+    assert not any(loss for key, loss in losses.items() if key != "loss_distillation")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_detections(small, name):
+    theirs, processor = open_small(name, small(name))
+    image = textured(SIDE, 128 if name.startswith("detr") else SIDE)
+    found = Detector.load(small(name)).predict(image, threshold=0, features=True)
+    with torch.no_grad():
+        output = theirs(**processor(image, return_tensors="pt"))
+    (wanted,) = processor.post_process_object_detection(output, 0, [image.shape[:2]])
+    order = wanted["scores"].argsort(descending=True, stable=True)
+    np.testing.assert_allclose(found.scores, wanted["scores"][order], atol=1e-5)
+    assert found.class_names == [NAMES[label] for label in wanted["labels"][order]]
+    inside = wanted["boxes"][order].numpy().clip(0, image.shape[1::-1] * 2)
+    np.testing.assert_allclose(found.boxes, inside, atol=1e-2)
+    assert found.features.shape == (len(found), 32)
+    if name == "rf_detr_seg":
+        (wanted,) = processor.post_process_instance_segmentation(
+            output, 0, target_sizes=[image.shape[:2]], return_binary_maps=True
+        )
+        masks = found.masks[found.masks.any((1, 2))]
+        assert len(masks) and (masks != wanted["segmentation"].numpy()).mean() < 1e-4
