@@ -119,7 +119,9 @@ def steps_of(side: str, arguments: argparse.Namespace) -> dict[str, Any]:
     """Train on the plain loop's batches, for `--steps` if there are no `--minutes`."""
     cfg, model = plain_config(arguments), None
     torch.manual_seed(arguments.seed)
-    if side == "ours":
+    if side == "whole":
+        cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT, cfg.MODEL.HUB.OPTIONS = 0, ()
+    if side != "peer":
         step: Any = Run.of(cfg, 0, False).choose_step()
     else:
         model, step = build_peer(cfg, arguments.model)
@@ -141,6 +143,16 @@ def apart(side: str, minutes: float) -> dict[str, Any]:
     return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
 
 
+def fine_tune(arguments: argparse.Namespace) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        words = [*start(arguments), "OUTPUT_DIR", folder, "SOLVER.MAX_MINUTES", arguments.minutes]
+        command = ["-m", "maskrcnn_benchmark", "train", "--data", arguments.data, *words]
+        subprocess.run([sys.executable, *map(str, command)], check=True)
+        summary = read_summary(folder)
+    ap = next(iter(summary["results"].values()))["bbox"]["AP"]
+    return f"our recipe: box AP {ap:.3f} after {summary['iteration']} steps"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=SHARED / "data/balloon")
@@ -155,28 +167,19 @@ def main() -> None:
     if arguments.side:
         return print(json.dumps(steps_of(arguments.side, arguments)))
 
-    ours, peer = apart("ours", 0), apart("peer", arguments.minutes)
-    pairs = list(zip(peer["times"], ours["times"]))[UNTIMED:]
-    lines = [
-        describe(torch.device(plain_config(arguments).MODEL.DEVICE)),
-        f"On the same batches, our step is {median(a / b for a, b in pairs):.2f} times as fast: "
-        f"{median(b for _, b in pairs):.3f} s against {median(a for a, _ in pairs):.3f} s",
-    ]
+    lines = [describe(torch.device(plain_config(arguments).MODEL.DEVICE))]
+    if arguments.minutes:
+        lines.append(fine_tune(arguments))
+        print(lines[-1], flush=True)
+    peer = apart("peer", arguments.minutes)
     if arguments.minutes:
         lines.append(f"plain loop: box AP {peer['AP']:.3f} after {len(peer['times'])} steps")
-        with tempfile.TemporaryDirectory() as folder:
-            words = [
-                *start(arguments),
-                "OUTPUT_DIR",
-                folder,
-                "SOLVER.MAX_MINUTES",
-                arguments.minutes,
-            ]
-            command = ["-m", "maskrcnn_benchmark", "train", "--data", arguments.data, *words]
-            subprocess.run([sys.executable, *map(str, command)], check=True)
-            summary = read_summary(folder)
-        ap = next(iter(summary["results"].values()))["bbox"]["AP"]
-        lines.append(f"our recipe: box AP {ap:.3f} after {summary['iteration']} steps")
+    for side, title in (("recipe", "of the recipe"), ("whole", "with every layer trained")):
+        pairs = list(zip(peer["times"], apart(side, 0)["times"]))[UNTIMED:]
+        lines.append(
+            f"Our step {title} is {median(a / b for a, b in pairs):.2f} times as fast on the same "
+            f"batches: {median(b for _, b in pairs):.3f} s against {median(a for a, _ in pairs):.3f} s"
+        )
     print(*lines, sep="\n")
 
 

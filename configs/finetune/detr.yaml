@@ -1,30 +1,11 @@
-# DETR, with its authors' rates and clipping. The other Hub detectors' recipes start from this one.
-# The weights bring the architecture, the pixel format and the image size.
-DTYPE: auto
+# DETR. Its authors' clipping, frozen stages and backbone rate, with a faster class layer and
+# encoder and a slower decoder, which measured better.
+_BASE_: ../finetune/hub_detector.yaml
 MODEL:
-  META_ARCHITECTURE: HubDetector
   WEIGHT: hf://facebook/detr-resnet-50
-INPUT:
-  SCALE_JITTER: [0.6, 1.4]
-  BRIGHTNESS: 0.2
-  CONTRAST: 0.2
-  SATURATION: 0.2
-DATALOADER:
-  KEEP_EMPTY_IMAGES: True
+  BACKBONE:
+    FREEZE_CONV_BODY_AT: 2
 SOLVER:
-  OPTIMIZER: adamw
-  LR_SCHEDULE: cosine
-  IMS_PER_BATCH: 8
-  MAX_ITER: 3000
-  BASE_LR: 0.0001
-  BIAS_LR_FACTOR: 1
-  BACKBONE_LR_FACTOR: 0.1
-  WEIGHT_DECAY: 0.0001
-  WARMUP_ITERS: 100
-  WARMUP_FACTOR: 0.01
-  CLIP_GRAD_NORM: 0.1
-  EMA_DECAY: 0.999
-  EVALUATIONS: 10
-  PATIENCE: 5
-  CHECKPOINT_PERIOD: 500
-  KEEP_CHECKPOINTS: 2
+  BASE_LR: 0.00005
+  BACKBONE_LR_FACTOR: 0.2
+  LR_FACTORS: [class_labels_classifier=100, network.model.encoder=4, input_projection=4]

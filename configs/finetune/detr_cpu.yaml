@@ -1,6 +1,8 @@
-# DETR at a cost that a CPU can bear.
+# DETR at a cost that a CPU can bear: small images, and only the body's last stage is trained.
 _BASE_: ../finetune/detr.yaml
 MODEL:
+  BACKBONE:
+    FREEZE_CONV_BODY_AT: 4
   HUB:
     OPTIONS: [dropout=0.0]
 INPUT:
@@ -14,5 +16,5 @@ DATALOADER:
 SOLVER:
   IMS_PER_BATCH: 2
   MAX_ITER: 1000
-  BASE_LR: 0.00003
+  BACKBONE_LR_FACTOR: 0.4
   WARMUP_ITERS: 20

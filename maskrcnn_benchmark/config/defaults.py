@@ -34,6 +34,9 @@ CLASS_COUNT = Rule(lambda value: value >= 2, "at least 2, as it counts the backg
 NORM = one_of("", "FrozenBN", "BN", "SyncBN", "GN")
 BOX_LOSS = one_of("smooth_l1", "l1", "giou")
 ASSIGNMENT = Rule(re.compile(r"\s*\w+\s*=.+").fullmatch, "a list of name=value")
+LAYER_FACTOR = Rule(
+    re.compile(r"[^=]+=\s*(\d+\.?\d*|\.\d+)(e-?\d+)?\s*").fullmatch, "a list of layer=number"
+)
 DEVICE = Rule(
     re.compile(r"(cpu|cuda|mps|xpu|meta)(:\d+)?").fullmatch,
     "a device such as 'cpu', 'cuda' or 'cuda:1'",
@@ -485,6 +488,9 @@ KEYS: dict[str, Key] = {
     "SOLVER.LAYER_DECAY": Key(1.0,
         "In a Hub detector's ViT, multiplies that rate once more for each block from the top.",
         POSITIVE_FRACTION),
+    "SOLVER.LR_FACTORS": Key((),
+        'Multiply the rates of layers, by name or shell-style pattern, as in "decoder=0.7".',
+        LAYER_FACTOR, item=str),
     "SOLVER.MOMENTUM": Key(0.9, "Momentum of SGD and LARS.", FRACTION),
     "SOLVER.NESTEROV": Key(False, "SGD uses Nesterov's momentum."),
     "SOLVER.LARS_TRUST": Key(0.001, "The trust coefficient of LARS.", POSITIVE),

@@ -34,6 +34,7 @@ _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_c
 _SMALL = "finetune/mask_rcnn_R_18_FPN_cpu"
 _SPEED_RUN = "pretrain/cifar10_speedrun"
 _KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
+_CPU_BATCH = 4
 _SMALL_OBJECT, _SMALL_OBJECT_IN_CROPS = 16, 40
 """Input pixels that nine objects in ten should span. Crops make a larger size cost little."""
 _HELD_A_MINUTE, _LEAST_HELD = {"cpu": 100, "cuda": 2000}, 50
@@ -249,6 +250,8 @@ def _choose_schedule(plan: Plan, images: int) -> None:
         gibibytes = torch.cuda.get_device_properties(device).total_memory / 2**30
         pixels = cfg.INPUT.MIN_SIZE_TEST * cfg.INPUT.MAX_SIZE_TEST / (800 * 1333)
         each = int(np.clip((gibibytes - 2) / (1.75 * pixels), 1, each))
+    elif cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR:
+        each = min(each, _CPU_BATCH)
     plan.choices["SOLVER.IMS_PER_BATCH"] = (
         max(min(each, -(-tuned.IMS_PER_BATCH // ranks)), 1) * ranks
     )

@@ -19,8 +19,8 @@ class ClassRows:
     """Whether other weights of this layer may differ in having rows for the background."""
     background_last: bool = False
     """Whether a row for the background follows the classes."""
-    inherits: bool = False
-    """Whether a new class adds the mean of the old classes' weights to its own fresh ones."""
+    is_relative: bool = False
+    """Whether only the differences from that row count, so that a new class starts from it."""
 
 
 ClassLayers = dict[str, ClassRows | None]

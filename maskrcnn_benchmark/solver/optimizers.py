@@ -10,6 +10,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.modeling.detector import depth_in_body
+from maskrcnn_benchmark.utils.spelling import select
 
 _TIMM_CLIP = 5.0
 
@@ -55,9 +56,15 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     options = rescaled(cfg).SOLVER
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     members = defaultdict(list)
+    factors = dict.fromkeys(dict(model.named_parameters()), 1.0)
+    for pattern, number in (entry.split("=") for entry in options.LR_FACTORS):
+        for name in select(factors, [pattern.strip()], "SOLVER.LR_FACTORS"):
+            factors[name] *= float(number)
     for name, parameter in trainable.items():
         depth = depth_in_body(model, name)
-        factor = 1 if depth is None else options.BACKBONE_LR_FACTOR * options.LAYER_DECAY**depth
+        factor = factors[name]
+        if depth is not None:
+            factor *= options.BACKBONE_LR_FACTOR * options.LAYER_DECAY**depth
         # LARS treats the scales of norms as it does biases.
         is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
         members[factor, is_bias].append(parameter)

@@ -55,10 +55,10 @@ class SavedRows:
         if layout.background_varies:
             old_first = 0 if old_rows.shape[1] == len(self.names) + 1 else 1
         if layout.background_last:
+            if layout.is_relative:
+                rows += old_rows[:, -1:].to(rows) - rows[:, -1:]
             rows[:, -1] = old_rows[:, -1]
             rows, old_rows = rows[:, :-1], old_rows[:, :-1]
-        if layout.inherits and saved.dim() > 1:
-            rows += old_rows.mean(1, keepdim=True).to(rows)
         for label, old_label in old_labels.items():
             if first <= label and old_first <= old_label < old_first + old_rows.shape[1]:
                 rows[:, label - first] = old_rows[:, old_label - old_first]

@@ -12,6 +12,8 @@ from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
 from maskrcnn_benchmark.modeling.hub.kinds import KINDS, stored_description
 
 _FAMILY = "MODEL.META_ARCHITECTURE"
+_CPU_SIDE = 384
+"""The short side of DETR's recipe for a CPU."""
 _OF_THE_MODEL = (
     *(_FAMILY, "MODEL.MASK_ON", "MODEL.HUB.", *ADOPTED, *FIXED),
     *("INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "INPUT.FIXED_SIZE", "INPUT.ANTIALIAS"),
@@ -43,8 +45,11 @@ def own_recipe(cfg: Config, checkpoint: Mapping[str, Any]) -> str:
         return ""
     cfg = cfg.clone()
     cfg.merge_from_other_cfg(settings)
+    saved = DEFAULTS | checkpoint["config"]
     recipe = KINDS[stored_description(cfg)["model_type"]].recipe
-    is_slow = recipe == "detr" and not (cfg.MODEL.DEVICE.startswith("cuda") or cfg.INPUT.FIXED_SIZE)
+    is_large = saved["INPUT.MIN_SIZE_TEST"] >= _CPU_SIDE
+    is_large &= not (cfg.INPUT.FIXED_SIZE or cfg.MODEL.HUB.PAD_TO)
+    is_slow = recipe == "detr" and is_large and not cfg.MODEL.DEVICE.startswith("cuda")
     return f"finetune/{recipe}{'_cpu' * is_slow}"
 
 

@@ -49,6 +49,13 @@ def _hand_back(*arguments: Any, **named: Any) -> tuple[None, Any, None]:
     return None, (arguments, named), None
 
 
+def _stage(name: str) -> int:
+    """Of a convolutional body's parameter, in timm's or transformers' naming. The stem is 0."""
+    if found := re.search(r"\.(layer|stages[._])(\d)\.", name):
+        return int(found[2]) + (found[1] != "layer")
+    return 0
+
+
 def _float(value: Any) -> Any:
     """At least float32."""
     is_half = isinstance(value, Tensor) and value.element_size() < 4
@@ -93,6 +100,9 @@ class HubDetector(DetectionNetwork):
         elif self.is_segmenter:
             for name, parameter in self.network.named_parameters():
                 parameter.requires_grad &= name.startswith("model.")
+        for name, parameter in self.named_parameters():
+            if _BODY.search(name) and not self._blocks:
+                parameter.requires_grad &= _stage(name) >= cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
         self.active.loss_function = _hand_back
         fuse(self.network)
         for name in self.class_layers():
@@ -107,6 +117,11 @@ class HubDetector(DetectionNetwork):
     def active(self) -> Any:
         """The network without a mask head that is turned off."""
         return self.network.model if self.is_segmenter and not self.outputs.masks else self.network
+
+    @property
+    def _blocks(self) -> int:
+        """Of a ViT. A convolutional body has none."""
+        return getattr(self.config.backbone_config, "num_hidden_layers", 0)
 
     @cached_property
     def multiple(self) -> int:
@@ -129,7 +144,7 @@ class HubDetector(DetectionNetwork):
         return {
             name: ClassRows(
                 background_last=name.endswith(("classifier", "denoising_class_embed")),
-                inherits=True,
+                is_relative=name.endswith("classifier"),
             )
             for name, layer in self.named_modules(remove_duplicate=False)
             if _SCORES.search(name) and isinstance(layer, nn.Linear | nn.Embedding)
@@ -138,7 +153,7 @@ class HubDetector(DetectionNetwork):
     def depth_in_body(self, parameter_name: str) -> int | None:
         if not _BODY.search(parameter_name):
             return None
-        blocks = getattr(self.config.backbone_config, "num_hidden_layers", 0)
+        blocks = self._blocks
         if block := _BLOCK.search(parameter_name):
             return max(blocks - int(block[1]), 0)
         return blocks + 1 if blocks and "embeddings" in parameter_name else 0

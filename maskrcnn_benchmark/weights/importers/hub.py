@@ -119,6 +119,7 @@ def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
     settings = {
         "MODEL.META_ARCHITECTURE": HUB_DETECTOR,
         "MODEL.MASK_ON": segments(about),
+        "MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0,
         "MODEL.HUB.CONFIG": json.dumps(description | {TIES: ties}, separators=(",", ":")),
         "MODEL.HUB.NUM_CLASSES": len(names) + 1,
         "MODEL.HUB.DETECTIONS_PER_IMG": 100 if kind.title == "LW-DETR" else config.num_queries,

@@ -1,0 +1,120 @@
+"""Every type of Hub detector goes through the commands that an R-CNN does."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from commands import branch, final, launch
+from small_hub import MODELS, NAMES, SIDE, open_small, save_small
+
+from maskrcnn_benchmark import Detector
+from maskrcnn_benchmark.data.preparation.shapes import CLASS_NAMES, write_shapes
+from maskrcnn_benchmark.export.checking import textured
+
+TYPES = [name for name in MODELS if name != "detr_timm"]
+SHORT = ["SEED", 1, "SOLVER.MAX_ITER", 4, "SOLVER.CHECKPOINT_PERIOD", 2, "SOLVER.EVALUATIONS", 0]
+SHORT += ["SOLVER.WARMUP_ITERS", 0, "DATALOADER.NUM_WORKERS", 0]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Shapes, of which two training images have no objects."""
+    write_shapes(folder := tmp_path_factory.mktemp("shapes"), 8, 5, SIDE)
+    file = folder / "annotations/instances_train.json"
+    content = json.loads(file.read_text())
+    content["annotations"] = [one for one in content["annotations"] if one["image_id"] > 2]
+    file.write_text(json.dumps(content))
+    return folder
+
+
+def results(folder):
+    return next(iter(json.loads((folder / "summary.json").read_text())["results"].values()))
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path, name):
+    start = shutil.copytree(small(name), tmp_path / "start")
+    words = ["train", "--data", data, "MODEL.WEIGHT", start, *SHORT, "SOLVER.ACCUMULATE_STEPS", 2]
+    code, said = maskrcnn(*words, "OUTPUT_DIR", run := tmp_path / "run")
+    assert code == 0, said
+    assert "Rows kept by name: circle, square" in said
+    assert ("segm" in results(run)) == (name == "rf_detr_seg") != ("masks, so they are left" in said)
+    assert (run / "report.html").is_file()
+
+    shutil.rmtree(start)
+    code, said = maskrcnn(*words, "OUTPUT_DIR", again := branch(run, 2, tmp_path / "again"))
+    assert code == 0 and "Resuming after step 2" in said, said
+    torch.testing.assert_close(final(again)["model"], final(run)["model"], rtol=0, atol=0)
+
+    assert maskrcnn("export", run, "--output", folder := tmp_path / "for.hub")[0] == 0
+    theirs, processor = open_small(name, folder)
+    assert tuple(theirs.config.id2label.values()) == CLASS_NAMES
+    image = textured(SIDE, SIDE)
+    with torch.no_grad():
+        output = theirs(**processor(image, return_tensors="pt"))
+    (wanted,) = processor.post_process_object_detection(output, 0)
+    for model in (run, folder):
+        found = Detector.load(model).predict(image, 0)
+        np.testing.assert_allclose(found.scores, wanted["scores"].sort(descending=True)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["detr", "rt_detr", "deimv2", "rf_detr_seg"])
+def test_onnx(maskrcnn, small, tmp_path, name):
+    code, said = maskrcnn("export", small(name), "--output", file := tmp_path / "model.onnx")
+    assert code == 0, said
+    image = textured(SIDE, SIDE)
+    eager, exported = (Detector.load(m).predict(image, 0) for m in (small(name), file))
+    assert exported.class_names == eager.class_names and set(eager.class_names) <= set(NAMES)
+    np.testing.assert_allclose(exported.boxes, eager.boxes, atol=0.1)
+    if eager.masks is not None:
+        assert (exported.masks != eager.masks).mean() < 1e-3
+
+
+RANKS = """
+import sys, torch
+from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.engine.distributed import process_group
+from maskrcnn_benchmark.engine.training import train
+from maskrcnn_benchmark.utils import comm
+
+output, starts, *words = sys.argv[1:]
+with process_group("cpu", 0) as distributed:
+    for number, start in enumerate(starts.split(",")):
+        cfg = load_config(None, [*words, "MODEL.WEIGHT", start, "OUTPUT_DIR", f"{output}/{number}"])
+        own = torch.cat([p.detach().flatten() for p in train(cfg, 0, distributed).parameters()])
+        assert own.isfinite().all() and torch.equal(*comm.all_gather(own))
+"""
+
+
+def test_two_ranks(small, data, tmp_path):
+    """One image a rank, so that one has no objects; and test batches that differ in number."""
+    (script := tmp_path / "ranks.py").write_text(RANKS)
+    sets = [f"('{data}/annotations/instances_{split}.json',)" for split in ("train", "val")]
+    words = [*SHORT, "DATASETS.TRAIN", sets[0], "DATASETS.TEST", sets[1], "SOLVER.TEST_PERIOD", 3]
+    words += ["SOLVER.IMS_PER_BATCH", 2, "TEST.IMS_PER_BATCH", 2]
+    launch(script, tmp_path, ",".join(str(small(name)) for name in TYPES), *words)
+    for number in range(len(TYPES)):
+        assert final(tmp_path / str(number))["config"]["SOLVER.OPTIMIZER"] == "adamw"
+        assert 0 <= results(tmp_path / str(number))["bbox"]["AP"] <= 1
+
+
+@pytest.mark.parametrize("name", ["rt_detr", "d_fine", "rf_detr_seg"])
+def test_mixed_precision(maskrcnn, small, data, tmp_path, name):
+    words = ["MODEL.WEIGHT", small(name), *SHORT, "DTYPE", "bfloat16", "OUTPUT_DIR", tmp_path]
+    code, said = maskrcnn("train", "--data", data, *words, "SOLVER.MAX_ITER", 2)
+    assert code == 0 and "in bfloat16" in said, said
+    assert all(tensor.isfinite().all() for tensor in final(tmp_path)["model"].values())
+
+
+def learn(maskrcnn, name, folder, steps):
+    write_shapes(folder / "data", 300, 20, SIDE)
+    save_small(name, folder / "start", shaken=False)
+    words = ["MODEL.WEIGHT", folder / "start", "OUTPUT_DIR", folder / "run", *SHORT]
+    words += ["SOLVER.MAX_ITER", steps, "SOLVER.CHECKPOINT_PERIOD", 0, "SOLVER.BASE_LR", 0.002]
+    words += ["SOLVER.BACKBONE_LR_FACTOR", 1, "SOLVER.LR_FACTORS", (), "SOLVER.WARMUP_ITERS", 20]
+    words += ["MODEL.BACKBONE.FREEZE_CONV_BODY_AT", 0, "SOLVER.IMS_PER_BATCH", 8]
+    code, said = maskrcnn("train", "--data", folder / "data", *words)
+    assert code == 0, said
+    return results(folder / "run")
