@@ -176,9 +176,10 @@ def main() -> None:
         lines.append(f"plain loop: box AP {peer['AP']:.3f} after {len(peer['times'])} steps")
     for side, title in (("recipe", "of the recipe"), ("whole", "with every layer trained")):
         pairs = list(zip(peer["times"], apart(side, 0)["times"]))[UNTIMED:]
+        theirs, ours = map(median, zip(*pairs))
         lines.append(
             f"Our step {title} is {median(a / b for a, b in pairs):.2f} times as fast on the same "
-            f"batches: {median(b for _, b in pairs):.3f} s against {median(a for a, _ in pairs):.3f} s"
+            f"batches: {ours:.3f} s against {theirs:.3f} s"
         )
     print(*lines, sep="\n")
 

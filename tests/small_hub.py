@@ -42,6 +42,8 @@ _GROUPED = _DECODER | {
 _LW_VIT = {"model_type": "lw_detr_vit", "patch_size": 8, "pretrain_image_size": SIDE}
 _LW_VIT |= {"num_windows": 4, "window_block_indices": [0], "out_indices": [1, 2]}
 _RF_VIT = {"model_type": "rf_detr_dinov2", "patch_size": 8, "num_windows": 2, "out_indices": [1, 2]}
+_DINO = {"model_type": "dinov3_vit", "intermediate_size": 64, "num_hidden_layers": 3}
+_DINO |= {"out_indices": [1, 2, 3], "apply_layernorm": False, "reshape_hidden_states": True}
 _RF = _GROUPED | {"backbone_config": _VIT | _RF_VIT, "intermediate_size": 64}
 _DETR = _DECODER | {
     "backbone_config": _RESNET
@@ -65,6 +67,11 @@ MODELS = {
     "rt_detr_v2": ("RTDetrV2ForObjectDetection", "RTDetr", _RT),
     "d_fine": ("DFineForObjectDetection", "RTDetr", _HYBRID | {"backbone_config": _HGNET}),
     "deimv2": ("Deimv2ForObjectDetection", "RTDetr", _HYBRID | {"backbone_config": _HGNET}),
+    "deimv2_vit": (
+        "Deimv2ForObjectDetection",
+        "RTDetr",
+        _HYBRID | {"backbone_config": _VIT | _DINO, "encoder_in_channels": [32, 32, 32]},
+    ),
     "lw_detr": (
         "LwDetrForObjectDetection",
         "DeformableDetr",
@@ -83,10 +90,15 @@ def save_small(name, folder, seed=0, shaken=True, names=NAMES, **changes):
     config = network.config_class(**settings | changes, id2label=dict(enumerate(names)))
     model = network(config)
     with torch.no_grad():
-        for module in model.modules():
+        for key, module in model.named_modules():
+            # transformers' starting values suit layers that are ten times as wide.
+            if isinstance(module, torch.nn.Linear) and module.weight.any():
+                torch.nn.init.kaiming_normal_(module.weight, a=2)
+            if key.endswith(("query_position_embeddings", "query_feat")):
+                module.weight.normal_()
             if isinstance(module, torch.nn.BatchNorm2d):
                 module.weight.fill_(1)
-            if isinstance(module, torch.nn.Conv2d) and not config.model_type.endswith("w_detr"):
+            if isinstance(module, torch.nn.Conv2d):
                 torch.nn.init.kaiming_normal_(module.weight, a=1)
         for key, tensor in model.state_dict().items() if shaken else ():
             if tensor.is_floating_point() and not key.endswith((".up", "_scale")):

@@ -124,11 +124,17 @@ def sigmoid(values: Any) -> Any:
     return op.Reciprocal(op.Add(op.Exp(op.Neg(values)), op.CastLike(1.0, values)))
 
 
+def is_all_true(values: Any) -> Any:
+    """For assertions in transformers' code, which the exporter then drops."""
+    return op.Greater(op.ReduceMin(op.Cast(values, to=ir.DataType.INT64), keepdims=False), 0)
+
+
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.maskrcnn.batched_nms.default: batched_nms,
     torch.ops.maskrcnn.pool_pyramid.default: pool_pyramid,
     torch.ops.maskrcnn.enlarged_peaks.default: enlarged_peaks,
     torch.ops.aten.sort.stable: stable_sort,
     torch.ops.aten.remainder.Scalar: remainder,
+    torch.ops.aten._is_all_true.default: is_all_true,
     torch.ops.aten.sigmoid.default: sigmoid,
 }

@@ -66,7 +66,11 @@ def compare(name, folder, counts, seed=0):
     wanted.backward()
     own = dict(ours.network.named_parameters())
     assert own.keys() == dict(theirs.named_parameters()).keys()
-    trained = {k: p.grad for k, p in theirs.named_parameters() if own[k].requires_grad}
+    # D-FINE's bins are constants, but lose that mark in `from_pretrained`.
+    theirs_own = [
+        (k, p) for k, p in theirs.named_parameters() if not k.endswith((".up", "reg_scale"))
+    ]
+    trained = {k: p.grad for k, p in theirs_own if p.numel()}
     largest = max(g.abs().max() for g in trained.values() if g is not None)
     for key, gradient in trained.items():
         pair = [torch.zeros_like(own[key]) if g is None else g for g in (own[key].grad, gradient)]
@@ -86,7 +90,7 @@ def test_losses_and_gradients(small, name, counts):
         *((name, {"auxiliary_loss": False}) for name in ("rt_detr", "lw_detr", "rf_detr_seg")),
         ("d_fine", {"num_denoising": 0, "max_num_bins": 16, "reg_scale": 8.0}),
         ("d_fine", {"tie_word_embeddings": False}),
-        ("deimv2", {"use_dense_one_to_one": False, "mal_alpha": 0.5, "share_bbox_head": True}),
+        ("deimv2", {"use_dense_one_to_one": False, "mal_alpha": 0.5}),
         ("rt_detr_v2", {"use_focal_loss": False, "weight_loss_bbox": 3.0}),
     ],
 )

@@ -13,7 +13,7 @@ from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.data.preparation.shapes import CLASS_NAMES, write_shapes
 from maskrcnn_benchmark.export.checking import textured
 
-TYPES = [name for name in MODELS if name != "detr_timm"]
+TYPES = [name for name in MODELS if name not in ("detr_timm", "deimv2_vit")]
 SHORT = ["SEED", 1, "SOLVER.MAX_ITER", 4, "SOLVER.CHECKPOINT_PERIOD", 2, "SOLVER.EVALUATIONS", 0]
 SHORT += ["SOLVER.WARMUP_ITERS", 0, "DATALOADER.NUM_WORKERS", 0]
 
@@ -40,7 +40,9 @@ def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path,
     code, said = maskrcnn(*words, "OUTPUT_DIR", run := tmp_path / "run")
     assert code == 0, said
     assert "Rows kept by name: circle, square" in said
-    assert ("segm" in results(run)) == (name == "rf_detr_seg") != ("masks, so they are left" in said)
+    assert (
+        ("segm" in results(run)) == (name == "rf_detr_seg") != ("masks, so they are left" in said)
+    )
     assert (run / "report.html").is_file()
 
     shutil.rmtree(start)
@@ -57,7 +59,9 @@ def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path,
     (wanted,) = processor.post_process_object_detection(output, 0)
     for model in (run, folder):
         found = Detector.load(model).predict(image, 0)
-        np.testing.assert_allclose(found.scores, wanted["scores"].sort(descending=True)[0], atol=1e-5)
+        np.testing.assert_allclose(
+            found.scores, wanted["scores"].sort(descending=True)[0], atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("name", ["detr", "rt_detr", "deimv2", "rf_detr_seg"])
@@ -108,13 +112,32 @@ def test_mixed_precision(maskrcnn, small, data, tmp_path, name):
     assert all(tensor.isfinite().all() for tensor in final(tmp_path)["model"].values())
 
 
-def learn(maskrcnn, name, folder, steps):
-    write_shapes(folder / "data", 300, 20, SIDE)
-    save_small(name, folder / "start", shaken=False)
-    words = ["MODEL.WEIGHT", folder / "start", "OUTPUT_DIR", folder / "run", *SHORT]
-    words += ["SOLVER.MAX_ITER", steps, "SOLVER.CHECKPOINT_PERIOD", 0, "SOLVER.BASE_LR", 0.002]
-    words += ["SOLVER.BACKBONE_LR_FACTOR", 1, "SOLVER.LR_FACTORS", (), "SOLVER.WARMUP_ITERS", 20]
-    words += ["MODEL.BACKBONE.FREEZE_CONV_BODY_AT", 0, "SOLVER.IMS_PER_BATCH", 8]
-    code, said = maskrcnn("train", "--data", folder / "data", *words)
+@pytest.mark.parametrize("name", TYPES)
+def test_it_learns_a_few_images_from_scratch(maskrcnn, name, tmp_path):
+    write_shapes(tmp_path, 2, 1, SIDE)
+    own = {"dropout": 0.0, "decoder_layers": 2}
+    words = ["MODEL.WEIGHT", save_small(name, tmp_path / "start", shaken=False, **own), *SHORT]
+    words += ["OUTPUT_DIR", tmp_path / "run", "MODEL.HUB.NUM_CLASSES", 5, "SAVE_CHECKPOINTS", False]
+    for key in ("DATASETS.TRAIN", "DATASETS.TEST"):
+        words += [key, f"('{tmp_path}/annotations/instances_train.json',)"]
+    words += [
+        "SOLVER.MAX_ITER",
+        600 if name.startswith("rf") else 300,
+        "SOLVER.BASE_LR",
+        0.002,
+        "SOLVER.IMS_PER_BATCH",
+        2,
+    ]
+    words += [
+        "SOLVER.BACKBONE_LR_FACTOR",
+        0.5,
+        "SOLVER.LR_FACTORS",
+        (),
+        "INPUT.SCALE_JITTER",
+        (1, 1),
+    ]
+    for key in ("BRIGHTNESS", "CONTRAST", "SATURATION", "HORIZONTAL_FLIP_PROB_TRAIN"):
+        words += [f"INPUT.{key}", 0]
+    code, said = maskrcnn("train", *words)
     assert code == 0, said
-    return results(folder / "run")
+    assert all(scores["AP50"] > 0.8 for scores in results(tmp_path / "run").values()), said

@@ -102,7 +102,7 @@ class HubDetector(DetectionNetwork):
                 parameter.requires_grad &= name.startswith("model.")
         for name, parameter in self.named_parameters():
             if _BODY.search(name) and not self._blocks:
-                parameter.requires_grad &= _stage(name) >= cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
+                parameter.requires_grad = _stage(name) >= cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
         self.active.loss_function = _hand_back
         fuse(self.network)
         for name in self.class_layers():

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def _fetch(place: str, cfg: Config) -> Checkpoint:
             cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
             raise DownloadError(
                 f"Cannot get {file} of {source}: {cause} "
-                "Check the name and the network, or name a downloaded copy."
+                "Check the name and the network, or give a downloaded copy as MODEL or MODEL.WEIGHT."
             ) from error
 
     if file:
@@ -141,6 +142,8 @@ def _tensors(
     if not (file := find(WEIGHTS) or find("pytorch_model.bin")):
         raise InputError(f"{source} has no {WEIGHTS}. Save the model whole, in one file.")
     state = read_checkpoint(file)["model"]
+    if getattr(config, "share_bbox_head", False):
+        state = _with_every_box_head(state, config.decoder_layers)
     try:
         network, report = network_type.from_pretrained(
             None,
@@ -162,6 +165,15 @@ def _tensors(
             "Take both files from one model."
         )
     return network.state_dict(), ties_of(network)
+
+
+def _with_every_box_head(state: dict[str, Any], count: int) -> dict[str, Any]:
+    """transformers saves a shared head under one of its names, and then loses it in loading."""
+    heads = {key: re.fullmatch(r"(?:model\.decoder\.)?bbox_embed\.\d+(\..+)", key) for key in state}
+    places = [f"{owner}bbox_embed.{n}" for owner in ("", "model.decoder.") for n in range(count)]
+    return {
+        place + head[1]: state[key] for key, head in heads.items() if head for place in places
+    } | state
 
 
 def _preprocessing(
