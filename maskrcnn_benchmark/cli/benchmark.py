@@ -20,6 +20,7 @@ from maskrcnn_benchmark.engine.steps.build import (
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf.timing import benchmark_of
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.weights.own_model import may_bring_model
 
 _UNTIMED = 3
 # Images of an epoch, and the usual epochs to the target at NVIDIA's batch sizes.
@@ -32,7 +33,9 @@ def run(arguments: Namespace) -> None:
     config = configure(arguments)
     config.OUTPUT_DIR = ""
     if arguments.synthetic:  # Nothing is learned or downloaded, and nothing can diverge.
-        config.MODEL.WEIGHT, config.SOLVER.BASE_LR = "", 0.0
+        config.SOLVER.BASE_LR = 0.0
+        if not may_bring_model(config):
+            config.MODEL.WEIGHT = ""
     with launched(config, arguments.local_rank, "") as distributed:
         run = Run.of(config, arguments.local_rank, distributed)
         cfg = run.cfg

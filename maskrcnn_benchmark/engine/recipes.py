@@ -27,7 +27,7 @@ from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks
-from maskrcnn_benchmark.weights.own_model import leaves_model_open, own_recipe, recipe_settings
+from maskrcnn_benchmark.weights.own_model import may_bring_model, own_recipe, recipe_settings
 from maskrcnn_benchmark.weights.sources import read_source
 
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
@@ -145,12 +145,10 @@ def _listed(names: Sequence[str]) -> str:
 def _take_own_model(plan: Plan) -> bool:
     """Whether the model is one that MODEL.WEIGHT brings, with a recipe of its own."""
     cfg = plan.cfg
-    is_own = cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR
-    if not cfg.MODEL.WEIGHT or cfg.MODEL.HUB.CONFIG or not (is_own or leaves_model_open(cfg)):
-        return is_own
-    checkpoint = read_source(cfg.MODEL.WEIGHT, cfg)
-    plan.base = plan.base or own_recipe(cfg, checkpoint) or None
-    plan.choices |= recipe_settings(plan.cfg, checkpoint)
+    if cfg.MODEL.WEIGHT and may_bring_model(cfg):
+        checkpoint = read_source(cfg.MODEL.WEIGHT, cfg)
+        plan.base = plan.base or own_recipe(cfg, checkpoint) or None
+        plan.choices |= recipe_settings(plan.cfg, checkpoint)
     return plan.cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR
 
 
@@ -214,8 +212,10 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
     short, long = options.MIN_SIZE_TEST, options.MAX_SIZE_TEST
     scales = np.array([resized_size(w, h, short, long)[0] / w for w, h in table.sizes.tolist()])
     sides = table.boxes[objects, 2:] * scales[table.object_rows()[objects], None]
-    wanted = _SMALL_OBJECT_IN_CROPS if options.CROP_SIZE else _SMALL_OBJECT
-    least = min(wanted / np.quantile(np.sqrt(sides.prod(1)), 0.1), 2)
+    wanted, growth = (_SMALL_OBJECT_IN_CROPS if options.CROP_SIZE else _SMALL_OBJECT), 2.0
+    if plan.cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR:  # DETR has one map, of stride 32.
+        wanted, growth = max(wanted, 32), 1.5
+    least = min(wanted / np.quantile(np.sqrt(sides.prod(1)), 0.1), growth)
     most = max(min(options.CROP_SIZE or [np.inf]) / np.quantile(sides.max(1), 0.9), 0.5)
     factor = np.clip(1, least, most) if least <= most else np.sqrt(least * most)
     factor = min(factor, 2 / np.median(scales))

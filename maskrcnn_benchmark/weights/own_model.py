@@ -20,7 +20,10 @@ _OF_THE_MODEL = (
 )
 
 
-def leaves_model_open(cfg: Config) -> bool:
+def may_bring_model(cfg: Config) -> bool:
+    """Whether the config leaves the architecture to its weights."""
+    if cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR:
+        return not cfg.MODEL.HUB.CONFIG
     marks = dict.fromkeys((_FAMILY, "MODEL.BACKBONE.CONV_BODY", "MODEL.RETINANET_ON"))
     return cfg.unset(marks) == marks
 
@@ -30,7 +33,7 @@ def own_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     saved = checkpoint.get("config", {})
     if saved.get(_FAMILY) != HUB_DETECTOR:
         return {}
-    if cfg.MODEL.META_ARCHITECTURE != HUB_DETECTOR and not leaves_model_open(cfg):
+    if cfg.MODEL.META_ARCHITECTURE != HUB_DETECTOR and not may_bring_model(cfg):
         raise InputError(
             "These weights are of a Hub detector, which brings its own architecture, but the "
             "config describes another. Leave out --config-file and the settings of that model."

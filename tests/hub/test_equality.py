@@ -128,3 +128,15 @@ def test_detections(small, name):
         )
         masks = found.masks[found.masks.any((1, 2))]
         assert len(masks) and (masks != wanted["segmentation"].numpy()).mean() < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("name", ["detr", "lw_detr"])
+def test_a_gpu_gives_the_losses_of_the_cpu(small, name):
+    model = Trained(small(name), overrides=["MODEL.HUB.OPTIONS", ("dropout=0.0",)]).build().train()
+    images, targets, _ = batch((3, 0), [(SIDE, SIDE)] * 2, 0)
+    wanted = model(images, targets)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found = model.cuda()(images.to("cuda"), [target.to("cuda") for target in targets])
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=0, check_device=False)

@@ -76,8 +76,8 @@ def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
         return "its batches come from your own code"
     if not (isinstance(model, Network) and model.has_fixed_shapes(device)):
         return (
-            "its shapes depend on the data. That is so with users' own components, with batch "
-            "norm in RoI heads, and where MODEL.ROI_HEADS.PADDING drops the padding"
+            "its shapes depend on the data. That is so with Hub detectors, users' own components, "
+            "batch norm in RoI heads, and where MODEL.ROI_HEADS.PADDING drops the padding"
         )
     if comm.get_world_size() > 1 and any(isinstance(m, SYNCHRONISED) for m in model.modules()):
         return "SyncBN needs all ranks to run the same passes"

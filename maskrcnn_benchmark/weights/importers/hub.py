@@ -58,7 +58,7 @@ def _fetch(place: str, cfg: Config) -> Checkpoint:
             cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
             raise DownloadError(
                 f"Cannot get {file} of {source}: {cause} "
-                "Check the name and the network, or give a downloaded copy as MODEL or MODEL.WEIGHT."
+                "Check the name and the network, or give a local copy as MODEL or MODEL.WEIGHT."
             ) from error
 
     if file:
