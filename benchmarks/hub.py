@@ -171,11 +171,11 @@ def main() -> None:
     if arguments.minutes:
         lines.append(fine_tune(arguments))
         print(lines[-1], flush=True)
-    peer = apart("peer", arguments.minutes)
-    if arguments.minutes:
+        peer = apart("peer", arguments.minutes)
         lines.append(f"plain loop: box AP {peer['AP']:.3f} after {len(peer['times'])} steps")
+    times = {side: apart(side, 0)["times"] for side in ("recipe", "peer", "whole")}
     for side, title in (("recipe", "of the recipe"), ("whole", "with every layer trained")):
-        pairs = list(zip(peer["times"], apart(side, 0)["times"]))[UNTIMED:]
+        pairs = list(zip(times["peer"], times[side]))[UNTIMED:]
         theirs, ours = map(median, zip(*pairs))
         lines.append(
             f"Our step {title} is {median(a / b for a, b in pairs):.2f} times as fast on the same "

@@ -205,6 +205,7 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
     objects = ~table.degenerate & ~table.crowd
     if (
         options.FIXED_SIZE
+        or plan.cfg.MODEL.HUB.PAD_TO
         or not objects.any()
         or any(str(key).startswith("INPUT.M") for key in plan.overrides[::2])
     ):
