@@ -213,10 +213,8 @@ def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
     short, long = options.MIN_SIZE_TEST, options.MAX_SIZE_TEST
     scales = np.array([resized_size(w, h, short, long)[0] / w for w, h in table.sizes.tolist()])
     sides = table.boxes[objects, 2:] * scales[table.object_rows()[objects], None]
-    wanted, growth = (_SMALL_OBJECT_IN_CROPS if options.CROP_SIZE else _SMALL_OBJECT), 2.0
-    if plan.cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR:  # DETR has one map, of stride 32.
-        wanted, growth = max(wanted, 32), 1.5
-    least = min(wanted / np.quantile(np.sqrt(sides.prod(1)), 0.1), growth)
+    wanted = _SMALL_OBJECT_IN_CROPS if options.CROP_SIZE else _SMALL_OBJECT
+    least = min(wanted / np.quantile(np.sqrt(sides.prod(1)), 0.1), 2)
     most = max(min(options.CROP_SIZE or [np.inf]) / np.quantile(sides.max(1), 0.9), 0.5)
     factor = np.clip(1, least, most) if least <= most else np.sqrt(least * most)
     factor = min(factor, 2 / np.median(scales))

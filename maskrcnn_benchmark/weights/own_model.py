@@ -12,7 +12,7 @@ from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
 from maskrcnn_benchmark.modeling.hub.kinds import KINDS, stored_description
 
 _FAMILY = "MODEL.META_ARCHITECTURE"
-_CPU_SIDE = 384
+_CPU_SIDE = 512
 """The short side of DETR's recipe for a CPU."""
 _OF_THE_MODEL = (
     *(_FAMILY, "MODEL.MASK_ON", "MODEL.HUB.", *ADOPTED, *FIXED),
