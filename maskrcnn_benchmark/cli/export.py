@@ -19,7 +19,6 @@ from maskrcnn_benchmark.weights.hub_folder import write_hub_folder
 from maskrcnn_benchmark.weights.storage import write_safetensors
 from maskrcnn_benchmark.weights.trained import Trained
 
-_OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".engine", ".trt", ".tflite", ".zip")
 _FOR_ONNX = ["DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
 
 
@@ -65,8 +64,12 @@ def _write_folder(arguments: Namespace, output: Path) -> None:
 def run(arguments: Namespace) -> None:
     output = Path(arguments.output).expanduser()
     write = {".onnx": _write_onnx, ".safetensors": _write_weights}.get(output.suffix.lower())
-    if (write and output.is_dir()) or output.suffix.lower() in _OTHER_FORMATS:
-        raise InputError(f"--output is {output}. Name a file that ends in .onnx or .safetensors.")
+    is_folder = not output.suffix or arguments.output.endswith("/")
+    if (write and output.is_dir()) or not (write or is_folder):
+        raise InputError(
+            f"--output is {output}. Name a file that ends in .onnx or .safetensors, or for a Hub "
+            "detector a folder that ends in /."
+        )
     (write or _write_folder)(arguments, output)
     size = sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
     print(printable(f"Wrote {output} ({size / 1e6:.1f} MB)"))

@@ -39,6 +39,12 @@ def own_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
             "config describes another. Leave out --config-file and the settings of that model."
         )
     own = {key: value for key, value in saved.items() if key.startswith(_OF_THE_MODEL)}
+    sizes = {key: None for key in DEFAULTS if key.startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE"))}
+    if (fixed := cfg.unset(own).get("INPUT.FIXED_SIZE")) and cfg.unset(sizes) != sizes:
+        raise InputError(
+            f"This model stretches images to INPUT.FIXED_SIZE {tuple(fixed)}. Set that key in "
+            f"place of {min(sizes.keys() - cfg.unset(sizes).keys())}."
+        )
     return {key: value for key, value in cfg.unset(own).items() if value != DEFAULTS.get(key)}
 
 

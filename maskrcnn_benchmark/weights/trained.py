@@ -78,7 +78,9 @@ def weights_at(path: str | os.PathLike[str]) -> str:
     path = os.path.expanduser(path)
     if not os.path.isdir(path):
         if "://" not in path and not os.path.exists(path):
-            raise InputError(f"{path} does not exist. Name a checkpoint or a run's folder.")
+            raise InputError(
+                f"{path} does not exist. Name a checkpoint, a run's folder, or hf://OWNER/NAME."
+            )
         return path
     if hub_folder(Path(path)):
         return path
@@ -92,7 +94,10 @@ def weights_at(path: str | os.PathLike[str]) -> str:
     ):
         if (file := Path(path, Path(name).name)).is_file():
             return str(file)
-    raise InputError(f"There is no checkpoint in {path}. Name the file, or a run's OUTPUT_DIR.")
+    raise InputError(
+        f"There is no checkpoint in {path}, nor a config.json of transformers. Name the file, or "
+        "a run's OUTPUT_DIR."
+    )
 
 
 def mention_newer_run(folder: str | os.PathLike[str]) -> None:

@@ -50,7 +50,7 @@ def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path,
     assert code == 0 and "Resuming after step 2" in said, said
     torch.testing.assert_close(final(again)["model"], final(run)["model"], rtol=0, atol=0)
 
-    assert maskrcnn("export", run, "--output", folder := tmp_path / "for.hub")[0] == 0
+    assert maskrcnn("export", run, "--output", folder := tmp_path / "exported")[0] == 0
     theirs, processor = open_small(name, folder)
     assert tuple(theirs.config.id2label.values()) == CLASS_NAMES
     image = textured(SIDE, SIDE)

@@ -128,6 +128,26 @@ def test_padded_images_give_boxes_in_their_own_pixels(changed, small):
     np.testing.assert_allclose(found.boxes, whole.boxes.clip(0, [SIDE, 64] * 2), atol=1e-3)
 
 
+def test_a_padding_detr_exports(maskrcnn, changed, tmp_path):
+    size, pad = {"max_height": 128, "max_width": 128}, {"height": 128, "width": 128}
+    folder = changed("detr", "preprocessor_config.json", size=size, pad_size=pad)
+    code, said = maskrcnn("export", folder, "--output", tmp_path / "model.onnx")
+    assert code == 0, said
+
+
+@pytest.mark.parametrize(
+    "values", [{"do_resize": False}, {"size": {"max_height": 96, "max_width": 192}}]
+)
+def test_sizes_that_would_be_misread_are_refused(changed, values):
+    with pytest.raises(InputError, match="sizes images in a way"):
+        Trained(changed("detr", "preprocessor_config.json", **values))
+
+
+def test_ids_that_coco_never_used_have_no_name(small):
+    names = ["N/A", "person", *map(str, range(2, 68)), "window", *map(str, range(69, 91))]
+    assert Detector.load(small("detr", names=tuple(names))).class_names[67:69] == ["67", "N/A 68"]
+
+
 def test_no_code_or_kernel_is_fetched(changed, monkeypatch):
     code = {"auto_map": {"AutoModelForObjectDetection": "own.Model"}}
     folder = changed("rt_detr", **code, _attn_implementation="someone/kernel")
@@ -148,6 +168,7 @@ def test_no_code_or_kernel_is_fetched(changed, monkeypatch):
         ({"model_type": "yolos", "architectures": ["YolosForObjectDetection"]}, "type yolos"),
         ({"architectures": ["DetrForSegmentation"]}, "DetrForSegmentation of the type detr"),
         ({"decoder_layers": 4}, "do not fit its config.json"),
+        ({"decoder_layers": 2}, "do not fit its config.json"),
         ({"num_queries": "many"}, "num_queries"),
     ],
 )
@@ -171,6 +192,9 @@ def test_missing_tensors_are_refused(changed):
         (["MODEL.MASK_ON", True], "no head for masks"),
         (["MODEL.KEYPOINT_ON", True], "no head for keypoints"),
         (["INPUT.FIXED_SIZE", (100, 96)], "multiples of 32"),
+        (["INPUT.MIN_SIZE_TRAIN", (320,)], "Set that key in place of INPUT.MIN_SIZE_TRAIN"),
+        (["MODEL.HUB.PAD_TO", (64,)], "a width and a height"),
+        (["MODEL.HUB.OPTIONS", ("d_model=33",)], "cannot build"),
         (["MODEL.HUB.OPTIONS", ("num_query=5",)], "num_queries"),
         (["--config-file", "e2e_faster_rcnn_R_50_FPN_1x"], "brings its own architecture"),
     ],

@@ -5,7 +5,6 @@ transformers computes the predictions. Losses, matching and detections are in `m
 
 import math
 import re
-from functools import cached_property
 from types import MethodType
 from typing import Any
 
@@ -94,6 +93,7 @@ class HubDetector(DetectionNetwork):
         self.network = build_network(description, options.OPTIONS, options.NUM_CLASSES - 1)
         self.config = self.network.config
         self.fixed_size, self.pad_to = tuple(cfg.INPUT.FIXED_SIZE), tuple(options.PAD_TO)
+        self.multiple = self.kind.multiple(self.config)
         self._check_sizes()
         if self.is_segmenter and self.outputs.masks:
             self.network.get_mask_logits = MethodType(factors, self.network)
@@ -123,18 +123,11 @@ class HubDetector(DetectionNetwork):
         """Of a ViT. A convolutional body has none."""
         return getattr(self.config.backbone_config, "num_hidden_layers", 0)
 
-    @cached_property
-    def multiple(self) -> int:
-        """What the sides of the network's input must be multiples of."""
-        if not self.kind.is_square:
-            return 1 if self.kind.reads_padding else max(self.config.feat_strides)
-        body = self.config.backbone_config
-        return body.patch_size * getattr(body, "num_windows_side", body.num_windows)
-
     def _check_sizes(self) -> None:
         key = "MODEL.HUB.PAD_TO" if self.pad_to else "INPUT.FIXED_SIZE"
         size, square = self.pad_to or self.fixed_size, self.kind.is_square
-        if any(side % self.multiple for side in size) or (square and len(set(size)) != 1):
+        is_odd = len(size) not in (0, 2) or any(side % self.multiple for side in size)
+        if is_odd or (square and len(set(size)) != 1):
             raise InputError(
                 f"{key} is {size}, but this {self.kind.title} model needs a width and a height "
                 f"that are {'equal and ' * square}multiples of {self.multiple}."
@@ -172,7 +165,7 @@ class HubDetector(DetectionNetwork):
         """The network's output, and the heights and widths [N, 2] that its boxes are shares of."""
         x, frames, mask = self.input_adapter(images), sizes_of(images), None
         height, width = self._frame(images, x)
-        if self.kind.reads_padding and (len(x) > 1 or not torch.compiler.is_exporting()):
+        if self.kind.reads_padding and (self.pad_to or not torch.compiler.is_exporting()):
             rows = torch.arange(height, device=x.device)[:, None] < frames[:, 0, None, None]
             mask = rows & (torch.arange(width, device=x.device) < frames[:, 1, None, None])
         if self.pad_to or not self.kind.reads_padding:

@@ -40,6 +40,13 @@ class Kind:
     """Whether it masks a batch's padding. The others take it for a part of the image."""
     is_square: bool = False
 
+    def multiple(self, config: Any) -> int:
+        """What the sides of the network's input must be multiples of."""
+        if not self.is_square:
+            return 1 if self.reads_padding else max(config.feat_strides)
+        body = config.backbone_config
+        return body.patch_size * getattr(body, "num_windows_side", body.num_windows)
+
 
 KINDS = {
     "detr": Kind("DETR", "Detr", "Detr", "detr", losses.detr, reads_padding=True),
@@ -122,7 +129,9 @@ def _without_code(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_network(description: Mapping[str, Any], options: Sequence[str], classes: int) -> Any:
     """With fresh weights, and exactly those parameters shared that the loaded model shared."""
-    changes = {key: value for key, value in _OVERRULED.items() if key in description}
+    changes: dict[str, Any] = {
+        key: value for key, value in _OVERRULED.items() if key in description
+    }
     for option in options:
         key, _, text = map(str.strip, option.partition("="))
         if key not in description:
@@ -139,7 +148,12 @@ def build_network(description: Mapping[str, Any], options: Sequence[str], classe
         config = config_of(
             library, description, **changes, id2label=names, tie_word_embeddings=False
         )
-        network = network_class(library, description)(config)
+        try:
+            network = network_class(library, description)(config)
+        except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"transformers cannot build this model: {error}. Check MODEL.HUB.OPTIONS."
+            ) from error
     for name, first in description.get(TIES, {}).items():
         owner, _, attribute = name.rpartition(".")
         setattr(network.get_submodule(owner), attribute, network.get_parameter(first))

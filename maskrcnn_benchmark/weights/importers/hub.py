@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 CONFIG, PROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 
 _NOT_KEPT = ("id2label", "label2id", "_name_or_path", "transformers_version", "dtype")
+_NOT_IN_COCO = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+"""Ids that have names but no objects. Their rows have learned never to fire."""
 _BILINEAR = 2
 _OTHERS = "`maskrcnn models` lists those that can be used."
 
@@ -116,6 +118,8 @@ def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
         given = _read_json(processor) if processor else {}
         sizes, conventions = _preprocessing(source, library, kind, config, given)
     names = [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
+    if len(names) == 91 and names[1] == "person":
+        names = ["N/A" if index in _NOT_IN_COCO else name for index, name in enumerate(names)]
     conventions |= {"MODEL.FROZEN_BN_EPS": FROZEN_EPS, "MODEL.BOX_CONVENTION": "continuous"}
     settings = {
         "MODEL.META_ARCHITECTURE": HUB_DETECTOR,
@@ -123,7 +127,7 @@ def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
         "MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0,
         "MODEL.HUB.CONFIG": json.dumps(description | {TIES: ties}, separators=(",", ":")),
         "MODEL.HUB.NUM_CLASSES": len(names) + 1,
-        "MODEL.HUB.DETECTIONS_PER_IMG": 100 if kind.title == "LW-DETR" else config.num_queries,
+        "MODEL.HUB.DETECTIONS_PER_IMG": 100 if kind.title == "LW-DETR" else 0,
     }
     return {
         "model": {f"network.{key}": tensor for key, tensor in state.items()},
@@ -158,6 +162,7 @@ def _tensors(
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"transformers cannot load {source}: {cause}") from error
     wrong = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    wrong += [key for key in report["unexpected_keys"] if re.search(r"coder\.layers?\.\d", key)]
     if wrong := [key for key in wrong if not key.endswith("num_batches_tracked")]:
         raise InputError(
             f"The weights of {source} do not fit its {CONFIG} in {len(wrong)} tensors, such as "
@@ -200,15 +205,23 @@ def _preprocessing(
     sizes: dict[str, Any] = {"INPUT.ANTIALIAS": named != "RfDetrImageProcessor"}
     short = size.shortest_edge or min(size.max_height or 0, size.max_width or 0)
     long = size.longest_edge or max(size.max_height or 0, size.max_width or 0)
-    if size.height and size.width:
+    if not processor.do_resize or size.max_height != size.max_width:
+        short = 0
+    if processor.do_resize and size.height and size.width:
         sizes["INPUT.FIXED_SIZE"] = size.width, size.height
     elif kind.is_square and not pad:
-        sizes["INPUT.FIXED_SIZE"] = (config.backbone_config.image_size,) * 2
+        multiple = kind.multiple(config)
+        side = max(round(config.backbone_config.image_size / multiple), 1) * multiple
+        sizes["INPUT.FIXED_SIZE"] = side, side
     elif short and long:
         sizes |= {"INPUT.MIN_SIZE_TRAIN": (short,), "INPUT.MAX_SIZE_TRAIN": long}
         sizes |= {"INPUT.MIN_SIZE_TEST": short, "INPUT.MAX_SIZE_TEST": long}
     else:
-        raise InputError(f"The {PROCESSOR} of {source} gives no size. Add a height and a width.")
+        raise InputError(
+            f"The {PROCESSOR} of {source} sizes images in a way that is not supported. Set "
+            "do_resize, and a size with height and width, with shortest_edge and longest_edge, "
+            "or with equal max_height and max_width."
+        )
     if pad and (pad.width, pad.height) != sizes.get("INPUT.FIXED_SIZE"):
         sizes["MODEL.HUB.PAD_TO"] = pad.width, pad.height
     return sizes, conventions
