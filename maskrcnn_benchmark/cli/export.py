@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.given_data import name_given_classes
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.checking import check
@@ -28,7 +29,8 @@ def _load(arguments: Namespace, overrides: list[Any]) -> tuple[Config, Any]:
     output = Path(arguments.output).expanduser()
     if output.exists() and Path(trained.source).exists() and output.samefile(trained.source):
         raise InputError(f"{output} is the model that is read. Choose another --output.")
-    return trained.cfg, trained.build()
+    name_given_classes(trained.cfg, model := trained.build())
+    return trained.cfg, model
 
 
 def _write_onnx(arguments: Namespace, output: Path) -> None:

@@ -15,7 +15,7 @@ from maskrcnn_benchmark.cli.runs import configure, launched
 from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.data.catalog import build_datasets, dataset_names
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.given_data import settings_to_score
+from maskrcnn_benchmark.data.given_data import name_given_classes, settings_to_score
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.engine.run_folder import RECORDS
@@ -35,6 +35,7 @@ from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_config
+from maskrcnn_benchmark.weights.importers.detectron2 import own_config
 from maskrcnn_benchmark.weights.trained import Trained
 
 logger = logging.getLogger("maskrcnn_benchmark")
@@ -54,7 +55,13 @@ def run(arguments: Namespace) -> None:
     named = words.pop(0) if is_model else None
     if sum(map(bool, (named, arguments.ckpt, arguments.results))) > 1:
         raise InputError("Name one thing to score: MODEL, --ckpt or --results.")
-    config = configure(arguments)
+    if not arguments.config_file and own_config(named or arguments.ckpt or "://"):
+        # The other overrides may be in detectron2's spelling, which only that config knows.
+        pairs = zip(words[::2], words[1::2])
+        cfg.merge_from_other_cfg({k: v for k, v in pairs if k in ("MODEL.DEVICE", "OUTPUT_DIR")})
+        config = cfg
+    else:
+        config = configure(arguments)
     with launched(config, arguments.local_rank, "") as distributed, reading_once():
         if not arguments.results:
             _score_model(arguments, config, named, distributed)
@@ -80,7 +87,7 @@ def _score_model(
         config, source = trained.cfg, trained.source
         cfg.merge_from_other_cfg(config)
         device = select_device(config.MODEL.DEVICE, arguments.local_rank if distributed else None)
-        model = trained.build().to(device)
+        name_given_classes(config, model := trained.build().to(device))
     record = record_of(model)
     _choose_data(arguments, config, record)
 

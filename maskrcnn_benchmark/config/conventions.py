@@ -17,7 +17,7 @@ ADOPTED = (
 )
 """A built model takes these over from the weights that it loads."""
 
-FIXED = ("MODEL.BOX_CONVENTION", "MODEL.ANCHOR_STYLE")
+FIXED = ("MODEL.BOX_CONVENTION", "MODEL.ANCHOR_STYLE", "MODEL.RULES")
 """The data depends on these too, so the config decides, and a mismatch is reported."""
 
 _BUILT_INTO_WEIGHTS = (
@@ -27,9 +27,17 @@ _BUILT_INTO_WEIGHTS = (
     "*.ANCHOR_STRIDE*",
     "*.ASPECT_RATIOS",
     "*OCTAVE",
+    "*.ANCHOR_OFFSET",
+    "*.BODY_DILATION",
+    "*.FUSE_TYPE",
+    "*.POOLER_TYPE",
     "*.BBOX_REG_WEIGHTS",
 )
 _PATHS = ("OUTPUT_DIR", "PATHS_CATALOG")
+
+
+def follows_detectron2(cfg: Config) -> bool:
+    return cfg.MODEL.RULES == "detectron2"
 
 
 def conventions_of(cfg: Config) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from maskrcnn_benchmark.config.detectron2 import zoo
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.files import resource_dir
 from maskrcnn_benchmark.utils.spelling import suggest
@@ -19,9 +20,14 @@ MAX_BYTES = 256 * 1024
 MAX_NESTING = 16
 MAX_VALUES = 100_000
 MAX_BASES = 16
+_MAX_BRANCHING = 2
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 _NBSP = "\N{NO-BREAK SPACE}"
+
+
+class OwnKey(str):
+    """A key that has this project's meaning, even in a config of detectron2."""
 
 
 class Setting(NamedTuple):
@@ -39,6 +45,11 @@ class Setting(NamedTuple):
 def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
     """The file at `name`, relative to `folder`, or else the shipped config of that name."""
     path = folder / os.path.expanduser(name)
+    if path.suffix == ".py":
+        raise InputError(
+            f"{path} is a Python config, which is not supported. Give a YAML file, or a name from "
+            "`maskrcnn models detectron2`."
+        )
     if os.path.exists(path) and not os.path.isdir(path):
         return path
     root = resource_dir("configs")
@@ -53,6 +64,14 @@ def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
     )
 
 
+def named_settings(name: str | os.PathLike[str]) -> list[Setting]:
+    """Those of a file, of a shipped config, or of a model of detectron2's zoo."""
+    if os.fspath(name).startswith(zoo.SCHEME):
+        values = zoo.settings_of(model := os.fspath(name).removeprefix(zoo.SCHEME))
+        return [Setting(key, value, Path(model)) for key, value in values.items()]
+    return read_settings(find_config(name))
+
+
 def read_settings(path: Path, derived: tuple[Path, ...] = ()) -> list[Setting]:
     """The settings of a file, after those of its bases. `derived` files inherit from it."""
     chain = (*derived, path.resolve())
@@ -64,13 +83,21 @@ def read_settings(path: Path, derived: tuple[Path, ...] = ()) -> list[Setting]:
     base = settings.pop("_BASE_", None)
     if base is None:
         return list(settings.values())
-    if not isinstance(base.written, str) or _UNPRINTABLE.search(base.written):
+    names = base.written if isinstance(base.written, list) else [base.written]
+    if not all(isinstance(name, str) and not _UNPRINTABLE.search(name) for name in names):
         raise InputError(f"{base.place}_BASE_ must be one path or the name of a shipped config.")
-    try:
-        base_path = find_config(base.written, chain[-1].parent)
-    except InputError as error:
-        raise InputError(f"{base.place}_BASE_ {error}") from None
-    return [*read_settings(base_path, chain), *settings.values()]
+    if len(names) > 1 and len(derived) > _MAX_BRANCHING or len(names) > MAX_BASES:
+        raise InputError(f"{base.place}_BASE_ lists too many files, or lists too deep in a chain.")
+    inherited = []
+    for name in names:
+        try:
+            found = name if name.startswith(zoo.SCHEME) else find_config(name, chain[-1].parent)
+        except InputError as error:
+            raise InputError(f"{base.place}_BASE_ {error}") from None
+        inherited += (
+            read_settings(found, chain) if isinstance(found, Path) else named_settings(found)
+        )
+    return [*inherited, *settings.values()]
 
 
 class _Reader:

@@ -11,7 +11,8 @@ from yacs.config import CfgNode
 
 from maskrcnn_benchmark.config import forks
 from maskrcnn_benchmark.config.defaults import DEFAULTS
-from maskrcnn_benchmark.config.files import Setting, find_config, read_settings
+from maskrcnn_benchmark.config.detectron2.reading import is_detectron2s, translated
+from maskrcnn_benchmark.config.files import OwnKey, Setting, named_settings
 from maskrcnn_benchmark.config.imports import run_import
 from maskrcnn_benchmark.config.sizes import end_of_recipe, raised_limits
 from maskrcnn_benchmark.config.values import Unacceptable, convert
@@ -20,7 +21,7 @@ from maskrcnn_benchmark.utils.spelling import suggest
 
 logger = logging.getLogger(__name__)
 
-_GIVEN = "__given__"
+_GIVEN, _DETECTRON2 = "__given__", "__detectron2__"
 
 
 class Config(CfgNode):
@@ -75,7 +76,8 @@ class Config(CfgNode):
 
     def clear(self) -> None:
         super().clear()
-        self.__dict__.pop(_GIVEN, None)
+        for name in (_GIVEN, _DETECTRON2):
+            self.__dict__.pop(name, None)
 
     def unset(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the `settings` whose keys no merge has named, and that have their default."""
@@ -88,7 +90,7 @@ class Config(CfgNode):
 
     def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
         """Apply a YAML file or a shipped config, after its `_BASE_`."""
-        _merge(self, read_settings(find_config(cfg_filename)))
+        _merge(self, named_settings(cfg_filename))
 
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
         """Apply `[KEY, VALUE, KEY, VALUE, ...]`; values may be text."""
@@ -110,8 +112,8 @@ class Config(CfgNode):
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Apply another config, or a dictionary with nested or dotted keys."""
         values = flatten(cfg_other)
-        base = read_settings(find_config(values.pop("_BASE_"))) if "_BASE_" in values else []
-        _merge(self, [*base, *(Setting(key, value) for key, value in values.items())])
+        base = named_settings(values.pop("_BASE_")) if "_BASE_" in values else []
+        _merge(self, [*base, *(Setting(OwnKey(key), value) for key, value in values.items())])
 
 
 def default_config() -> Config:
@@ -137,7 +139,7 @@ def _merge_given(
     overrides: Sequence[Any],
     is_stored: bool = False,
 ) -> dict[str, Any]:
-    settings = read_settings(find_config(file)) if file else []
+    settings = named_settings(file) if file else []
     start = 0 if is_stored else end_of_recipe(settings)
     return _merge(config, [*settings, *_pairs(overrides)], start)
 
@@ -164,7 +166,8 @@ def _pairs(words: Sequence[Any]) -> list[Setting]:
             f"Overrides come in KEY VALUE pairs, but got {list(words)}. "
             "Add the missing value, or quote one that contains spaces."
         )
-    return [Setting(str(key), value) for key, value in zip(words[::2], words[1::2])]
+    keys = [key if isinstance(key, str) else str(key) for key in words[::2]]
+    return [Setting(key, value) for key, value in zip(keys, words[1::2])]
 
 
 def _imported(
@@ -184,7 +187,11 @@ def _imported(
 
 def _merge(config: Config, settings: Sequence[Setting], start: int | None = None) -> dict[str, Any]:
     """The settings from `start` on are the user's. Returns the limits that grew with them."""
-    current = flatten(config)
+    current, theirs = flatten(config), config.__dict__.get(_DETECTRON2)
+    is_ours = all(isinstance(setting.key, OwnKey) for setting in settings)
+    if (theirs and not is_ours) or is_detectron2s(settings, current):
+        (settings, theirs), start = translated(settings, theirs, current), None
+    settings = [setting._replace(key=str(setting.key)) for setting in settings]
     changes = _imported(config, current, settings)
     current |= changes
     origins: dict[str, Setting] = {}
@@ -212,6 +219,7 @@ def _merge(config: Config, settings: Sequence[Setting], start: int | None = None
     for key, value in (changes | raised).items():
         _store(config, key, value)
     config.__dict__[_GIVEN] = {*config.__dict__.get(_GIVEN, ()), *changes}
+    config.__dict__[_DETECTRON2] = theirs
     if ignored:
         logger.warning(
             "Ignoring keys that only tuned a fork's speed: %s", ", ".join(sorted(ignored))

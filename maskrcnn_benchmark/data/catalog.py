@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset
 from yacs.config import CfgNode
 
+from maskrcnn_benchmark.config.conventions import follows_detectron2
+from maskrcnn_benchmark.config.defaults import DEFAULTS
+from maskrcnn_benchmark.config.detectron2.zoo import dataset_named
 from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
 from maskrcnn_benchmark.data.checks.findings import accept
@@ -194,7 +197,9 @@ def build_dataset(
     else:
         name, args = _factory(cfg, entry)
         if name == "COCODataset":
-            args["remove_images_without_annotations"] = skip_empty and not keep_crowds
+            args["remove_images_without_annotations"] = (
+                skip_empty and not keep_crowds and cfg.DATALOADER.MIN_KEYPOINTS < 0
+            )
         if name == "PascalVOCDataset":
             args["use_difficult"] = not is_train
         dataset = getattr(factories, name)(**args, transforms=transforms)
@@ -218,7 +223,7 @@ def build_dataset(
             no_crowds = np.zeros_like(dataset.table.crowd)
             dataset.table = dataclasses.replace(dataset.table, crowd=no_crowds)
         if skip_empty and name in _SKIP_EMPTY_IMAGES:
-            dataset.drop_empty_images()
+            dataset.drop_empty_images(cfg.DATALOADER.MIN_KEYPOINTS)
     return dataset
 
 
@@ -277,7 +282,8 @@ def _factory(cfg: CfgNode, entry: str) -> tuple[str, dict[str, Any]]:
         return "TableDataset", {"table": read_entry(entry)}
     if os.path.isabs(entry) and not os.path.exists(path := parse_entry(entry)[0]):
         raise InputError(f"{path} does not exist. If the data has moved, name it with --data.")
-    found = load_catalog(cfg).DatasetCatalog.get(entry)
+    is_detectron2s = follows_detectron2(cfg) and DEFAULTS["PATHS_CATALOG"] == cfg.PATHS_CATALOG
+    found = (dataset_named if is_detectron2s else load_catalog(cfg).DatasetCatalog.get)(entry)
     if not hasattr(factories, name := found["factory"]):
         raise InputError(
             f"The catalog gives {entry} the factory {name}, which {factories.__name__} lacks. "

@@ -11,13 +11,14 @@ from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.leaks import mistaken_splits, untrained_folder
 from maskrcnn_benchmark.data.checks.ledger import ledger
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.formats.entries import NAMES, find_classifier_splits
+from maskrcnn_benchmark.data.formats.entries import NAMES, find_classifier_splits, read_entry
 from maskrcnn_benchmark.data.formats.parsing import folders_in
 from maskrcnn_benchmark.data.formats.survey import Source, Survey, survey
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out, parse_entry, split_named
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector import describe, name_classes
+from maskrcnn_benchmark.structures.classes import Classes
 
 
 @dataclass(frozen=True)
@@ -123,3 +124,25 @@ def classifier_folders(path: str | os.PathLike[str]) -> tuple[Path, Path] | None
 
 def _entries(sources: Sequence[Source]) -> list[str]:
     return [source.entry for source in sources]
+
+
+def given_classes(cfg: Config) -> Classes | None:
+    """Those of MODEL.CLASS_NAMES: the names themselves, or those of the data at that path."""
+    names = tuple(cfg.MODEL.CLASS_NAMES)
+    if len(names) == 1 and (os.sep in names[0] or Path(names[0]).expanduser().exists()):
+        with reading_once():
+            entries = _entries(GivenData.at(names[0], cfg).training)
+            return Classes.union(read_entry(entry).classes for entry in entries)
+    if len(set(names)) < len(names):
+        raise InputError("MODEL.CLASS_NAMES has a name twice. Give each class its own.")
+    return Classes(names, tuple(range(1, len(names) + 1))) if names else None
+
+
+def name_given_classes(cfg: Config, model: Any) -> None:
+    if classes := given_classes(cfg):
+        if len(classes) != (count := describe(cfg).class_count(cfg)):
+            raise InputError(
+                f"MODEL.CLASS_NAMES gives {len(classes)} classes, but the model has {count}. "
+                "List them all in order, as in \"('cat', 'dog')\"."
+            )
+        name_classes(model, classes)

@@ -23,7 +23,7 @@ class Rle(msgspec.Struct, gc=False):
     """Height, width."""
 
 
-def compress(mask: NDArray[np.bool_]) -> str:
+def compress(mask: NDArray[np.bool_ | np.uint8]) -> str:
     """The compressed counts of a mask [H, W]."""
     counts: bytes = hotcoco.mask.encode(np.asfortranarray(mask, np.uint8))["counts"]
     return counts.decode()

@@ -96,6 +96,11 @@ class AnnotationTable:
         """The (width, height) of the image in `row`."""
         return int(self.sizes[row, 0]), int(self.sizes[row, 1])
 
+    def images_of_labels(self) -> NDArray[np.int64]:
+        """The number of images with each label, the background's 0 among them."""
+        labels = np.unique(np.stack([self.object_rows(), self.labels]), axis=1)[1]
+        return np.bincount(labels, minlength=len(self.classes) + 1)
+
     def most_objects(self) -> int:
         """In any one image."""
         return int(np.diff(self.object_starts).max(initial=0))

@@ -22,8 +22,11 @@ from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, follow_classes
 from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
+from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.given_data import given_classes
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
+from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.engine.distributed import parallelise, watching_ranks
 from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
@@ -52,6 +55,7 @@ from maskrcnn_benchmark.modeling.detector import (
     name_classes,
 )
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Network
+from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.reporting.history import write_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
@@ -98,6 +102,8 @@ class Run:
         earlier = EarlierRun.at(cfg.OUTPUT_DIR, cfg)
         source, checkpoint = _read_weights(cfg, earlier)
         resumes = earlier is not None
+        if not resumes and (named := given_classes(given)):
+            checkpoint["class_names"] = list(named.names)
         cfg.merge_from_other_cfg(recipe_settings(cfg, checkpoint))
         match_conventions(cfg, checkpoint)
         if cfg.SEED < 0:
@@ -147,7 +153,12 @@ class Run:
             passes = comm.get_world_size() * StepOptions.passes_of(self.cfg)
             if advice := network.advice(self.cfg, -(-self.cfg.SOLVER.IMS_PER_BATCH // passes)):
                 logger.warning("%s", advice)
-            _warn_of_crowds(network, getattr(loader, "dataset", None))
+            dataset = getattr(loader, "dataset", None)
+            parts = getattr(dataset, "datasets", [dataset])
+            tables = [part.table for part in parts if isinstance(part, TableDataset)]
+            _warn_of_crowds(network, tables)
+            if tables and self.cfg.MODEL.ROI_BOX_HEAD.FEDERATED_CLASSES:
+                _count_classes(network, tables, self.device)
             if sample := getattr(getattr(loader, "source", None), "sample", None):
                 network.calibrate(sample)
         if not (hasattr(self, "step") and is_own_loader(loader)):
@@ -343,10 +354,18 @@ class Run:
         )
 
 
-def _warn_of_crowds(network: Network, dataset: Any) -> None:
-    tables = [
-        part.table for part in getattr(dataset, "datasets", [dataset]) if hasattr(part, "table")
-    ]
+def _count_classes(
+    network: Network, tables: Sequence[AnnotationTable], device: torch.device
+) -> None:
+    images = torch.zeros((network.class_count or 0) + 1, device=device)
+    for counts in (table.images_of_labels() for table in tables):
+        images[: len(counts)] += torch.from_numpy(counts).to(images)
+    for head in network.modules():
+        if isinstance(head, BoxHead):
+            head.count_classes(images)
+
+
+def _warn_of_crowds(network: Network, tables: Sequence[AnnotationTable]) -> None:
     most = max((table.most_objects() for table in tables), default=0)
     if most > (limit := network.most_objects() or most):
         logger.warning(
@@ -360,6 +379,7 @@ def own_copy(cfg: Config) -> Config:
     """A config that a run may change, with its schedule carried over to its batch size."""
     cfg = rescaled(cfg).clone()
     cfg.defrost()
+    cfg.MODEL.CLASS_NAMES = ()  # They are those of the starting weights.
     return cfg
 
 

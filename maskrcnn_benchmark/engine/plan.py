@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config.files import OwnKey
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype, select_device
@@ -34,7 +35,8 @@ class Plan:
 
     @property
     def words(self) -> list[Any]:
-        return [*(word for pair in self.choices.items() for word in pair), *self.overrides]
+        chosen = (word for key, value in self.choices.items() for word in (OwnKey(key), value))
+        return [*chosen, *self.overrides]
 
     @property
     def cfg(self) -> Config:

@@ -1,6 +1,7 @@
 """From a folder of labelled images to a config: the data and the machine decide."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,10 @@ _SMALL_OBJECT, _SMALL_OBJECT_IN_CROPS = 16, 40
 _HELD_A_MINUTE, _LEAST_HELD = {"cpu": 100, "cuda": 2000}, 50
 """With a time budget, the most images that are held out, since all of them are scored."""
 _TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoints": "keypoints"}
+_OF_THE_RECIPE = re.compile(
+    r"NMS|_TOP_N|BATCH_SIZE|BOX_LOSS|_BETA|SCORE_THRESH|INFERENCE_TH|FREEZE|MATCH_WEIGHTS|FEDERATED"
+)
+"""Settings of detectron2's models that fine-tuning does not take over."""
 _NOT_ARCHITECTURE = ("WEIGHT", "FALLBACK_WEIGHT", "DEVICE", "SKIP_WEIGHTS", "FREEZE", "UNFREEZE_AT")
 
 
@@ -147,8 +152,9 @@ def _take_own_model(plan: Plan) -> bool:
     cfg = plan.cfg
     if cfg.MODEL.WEIGHT and may_bring_model(cfg):
         checkpoint = read_source(cfg.MODEL.WEIGHT, cfg)
-        plan.base = plan.base or own_recipe(cfg, checkpoint) or None
-        plan.choices |= recipe_settings(plan.cfg, checkpoint)
+        if recipe := own_recipe(cfg, checkpoint):
+            plan.base = plan.base or recipe
+            plan.choices |= recipe_settings(plan.cfg, checkpoint)
     return plan.cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR
 
 
@@ -181,6 +187,11 @@ def _suit_given_weights(plan: Plan, on_cpu: bool) -> None:
         plan.base = _SMALL
     if not source:
         plan.choices |= {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0, "MODEL.RESNETS.NORM": "BN"}
+    now = flatten(plan.cfg)
+    for key, value in checkpoint.get("own_settings", {}).items():
+        is_architecture = key.startswith("MODEL.") and not _OF_THE_RECIPE.search(key)
+        if is_architecture and key[6:] not in _NOT_ARCHITECTURE and now[key] != value:
+            plan.choices[key] = value
     saved, now = checkpoint.get("config", {}), flatten(plan.cfg)
     for key, value in (
         saved.items()

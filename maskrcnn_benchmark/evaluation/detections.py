@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from maskrcnn_benchmark.data.rle import compress
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import mask_windows
+from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -44,6 +45,7 @@ def to_detections(prediction: BoxList, size: tuple[int, int], masks: bool) -> De
     keypoints = encoded = None
     if geometry.has_field("keypoints"):
         keypoints = _floats(geometry.get_field("keypoints").keypoints)
+        keypoints[..., :2] -= 0.5 * prediction.has_field(EXACT)
     if masks and (prediction.has_field("mask") or not len(prediction)):
         encoded = _encode(prediction, geometry.bbox, size) if len(prediction) else []
     boxes = _floats(geometry.convert("xywh").bbox)
@@ -64,12 +66,19 @@ def encode_bitmaps(bitmaps: Tensor, size: tuple[int, int]) -> list[str]:
 def _encode(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) -> list[str]:
     if prediction.has_field("mask_logits"):  # They span the image.
         logits = prediction.get_field("mask_logits").detach()[:, None, None]
-        whole = (F.interpolate(one, size[::-1], mode="bilinear")[0, 0] > 0 for one in logits)
-        return [compress(mask.numpy(force=True)) for mask in whole]
+        spread = (F.interpolate(one, size[::-1], mode="bilinear")[0, 0] > 0 for one in logits)
+        return [compress(mask.numpy(force=True)) for mask in spread]
     masks = prediction.get_field("mask").detach()[:, 0]
     already_pasted = not masks.is_floating_point() or masks.shape[:0:-1] == tuple(prediction.size)
     if already_pasted:
         return encode_bitmaps(masks, size)
+    if prediction.has_field(EXACT):
+        placed, encoded = prediction.copy_with_fields(EXACT).to("cpu").resize(size), []
+        for window, x0, y0 in mask_windows(masks.cpu(), placed):
+            whole = np.zeros(size[::-1], np.uint8, order="F")
+            whole[y0 : y0 + window.shape[0], x0 : x0 + window.shape[1]] = (window >= 0.5).numpy()
+            encoded.append(compress(whole))
+        return encoded
     return encode_masks(masks.float().cpu(), boxes.detach().cpu(), *size)
 
 

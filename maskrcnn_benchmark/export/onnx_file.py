@@ -86,6 +86,24 @@ _BY_SHORT_SIDE = """
     wanted = Where (has_width, scaled, sliver)
 """
 """`resized_size` in whole numbers."""
+_BY_ONE_FACTOR = """
+    least = Constant <value = double {$least}> ()
+    most = Constant <value = double {$most}> ()
+    half_double = Constant <value = double {0.5}> ()
+    given_double = Cast <to = 11> (given)
+    short = ReduceMin (given_double)
+    by_short = Div (least, short)
+    first_scaled = Mul (given_double, by_short)
+    long = ReduceMax (first_scaled)
+    by_long = Div (most, long)
+    capped = Mul (first_scaled, by_long)
+    is_too_long = Greater (long, most)
+    scaled = Where (is_too_long, capped, first_scaled)
+    scaled_raised = Add (scaled, half_double)
+    rounded = Cast <to = 7> (scaled_raised)
+    wanted = Max (rounded, one)
+"""
+"""`evenly_resized`."""
 _BILINEAR = 'exact = Resize <mode = "linear"> (maps, , , shape)'
 _ANTIALIASED = """
     given_height = Shape <end = 3> (maps)
@@ -125,7 +143,9 @@ def resizing_graph(cfg: Config) -> Any:
     if rule.fixed_size:
         sizing = f"wanted = Constant <value_ints = {list(rule.fixed_size[::-1])}> ()"
     else:
-        sizing = Template(_BY_SHORT_SIDE).substitute(least=rule.min_sizes[0], most=rule.max_size)
+        sizing = Template(_BY_ONE_FACTOR if rule.as_detectron2 else _BY_SHORT_SIDE).substitute(
+            least=rule.min_sizes[0], most=rule.max_size
+        )
     text = Template(_GRAPH).substitute(
         opset=OPSET,
         multiple=max(cfg.DATALOADER.SIZE_DIVISIBILITY, 1),
@@ -289,6 +309,7 @@ def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
         "class_names": json.dumps(classes.names),
         "class_ids": json.dumps(classes.ids),
         "box_convention": cfg.MODEL.BOX_CONVENTION,
+        "rules": cfg.MODEL.RULES,
         "inputs": json.dumps({value.name: value.doc_string for value in graph.input}),
         "outputs": json.dumps({value.name: value.doc_string for value in graph.output}),
     }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checksum import verify
-from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
+from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList, Pixels, boxlist_type
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
@@ -75,6 +75,7 @@ class ExportedModel:
             raise InputError(
                 f"{name} does not state its classes and box convention. {remedy}"
             ) from error
+        self.is_exact = metadata.get("rules") == "detectron2"
         self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
 
     def __call__(self, images: ImageBatch) -> list[BoxList]:
@@ -88,6 +89,8 @@ class ExportedModel:
         found = boxlist_type(self.pixels)(outputs["boxes"], (image.shape[1], image.shape[0]))
         found.add_field("scores", outputs["scores"])
         found.add_field("labels", outputs["labels"])
+        if self.is_exact:
+            found.add_field(EXACT, torch.ones(len(found), dtype=torch.bool))
         if "masks" in outputs:
             found.add_field("mask", outputs["masks"])
         if "mask_logits" in outputs:

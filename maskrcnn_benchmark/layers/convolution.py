@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
+from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d, LevelNorms
 
 Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation, groups
 
@@ -187,7 +187,13 @@ def conv_block(
     return F.relu(x) if relu else x
 
 
-_NORMS = (FrozenBatchNorm2d, nn.GroupNorm, nn.modules.batchnorm._BatchNorm)
+_NORMS = (
+    FrozenBatchNorm2d,
+    LevelNorms,
+    nn.GroupNorm,
+    nn.LayerNorm,
+    nn.modules.batchnorm._BatchNorm,
+)
 
 
 class ConvSequence(nn.Sequential):

@@ -32,9 +32,36 @@ class FrozenBatchNorm2d(torchvision.ops.FrozenBatchNorm2d):
         self.eps = conventions.get("MODEL.FROZEN_BN_EPS", self.eps)
 
 
+class ChannelNorm(nn.LayerNorm):
+    """Layer norm over the channels of each pixel of a map."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class LevelNorms(nn.ModuleList):
+    """Batch norm with one scale and shift, but statistics for each level that it meets in turn."""
+
+    def __init__(self, norm: "Norm", channels: int, levels: int) -> None:
+        super().__init__(norm(channels) for _ in range(levels))
+        for level in self:
+            level.weight = level.bias = None  # type: ignore[assignment]
+        self.weight, self.bias = (
+            nn.Parameter(torch.ones(channels)),
+            nn.Parameter(torch.zeros(channels)),
+        )
+        self.level = 0
+        """The caller sets it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(
+            self.bias[:, None, None], self[self.level](x), self.weight[:, None, None]
+        )
+
+
 @dataclass(frozen=True)
 class Norm:
-    """Makes norm layers of one kind: FrozenBN, BN, SyncBN or GN."""
+    """Makes norm layers of one kind: FrozenBN, BN, SyncBN, GN or LN."""
 
     kind: str
     frozen_eps: float = 0.0
@@ -50,6 +77,8 @@ class Norm:
             return layer
         if self.kind == "GN":
             return nn.GroupNorm(self.group_count(channels), channels, self.group_eps)
+        if self.kind == "LN":
+            return ChannelNorm(channels, 1e-6)
         synchronised = CpuSyncBatchNorm if self.on_cpu else nn.SyncBatchNorm
         return {"BN": nn.BatchNorm2d, "SyncBN": synchronised}[self.kind](channels)
 
@@ -100,8 +129,10 @@ class CpuSyncBatchNorm(nn.BatchNorm2d):
                 self.running_mean.lerp_(mean.to(self.running_mean), self.momentum)
                 unbiased = variance * (count / (count - 1))
                 self.running_var.lerp_(unbiased.to(self.running_var), self.momentum)
-        scale = self.weight * (variance + self.eps).rsqrt()
-        mean, scale, shift = (v.to(wide.dtype)[:, None, None] for v in (mean, scale, self.bias))
+        scale, shift = (variance + self.eps).rsqrt(), torch.zeros_like(mean)
+        if self.weight is not None:
+            scale, shift = self.weight * scale, self.bias
+        mean, scale, shift = (v.to(wide.dtype)[:, None, None] for v in (mean, scale, shift))
         return torch.addcmul(shift, wide - mean, scale).to(x.dtype)
 
 

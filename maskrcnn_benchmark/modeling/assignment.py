@@ -60,9 +60,9 @@ class Sampler:
         return Samples(index, keys >= 0, keys >= 2)
 
 
-def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    """Zero, with a gradient of zero, if nothing is valid."""
-    return torch.where(valid, values, 0).sum() / valid.sum().clamp(min=1)
+def masked_mean(values: Tensor, valid: Tensor, count: float | None = None) -> Tensor:
+    """Zero, with a gradient of zero, if nothing is valid. `count` replaces the number that are."""
+    return torch.where(valid, values, 0).sum() / (count or valid.sum().clamp(min=1))
 
 
 def wants_padding(choice: str, device: torch.device) -> bool:

@@ -67,9 +67,9 @@ class BoxLoss:
 
     def __call__(self, codes: Tensor, sources: Tensor, objects: Tensor, positive: Tensor) -> Tensor:
         """For `codes` [..., 4] of `sources`: each positive's loss, and zero for the others."""
-        if self.kind == "giou":
+        if self.kind.endswith("iou"):
             boxes = self.coder.decode(torch.where(positive[..., None], codes, 0), sources)
-            losses = 1 - generalised_iou(boxes, objects, self.coder.pixels.extent)
+            losses = 1 - generalised_iou(boxes, objects, self.coder.pixels.extent, self.kind)
         else:
             goals = torch.where(positive[..., None], self.coder.encode(objects, sources), 0)
             errors = F.smooth_l1_loss(
@@ -79,8 +79,11 @@ class BoxLoss:
         return torch.where(positive, losses * self.weight, 0)
 
 
-def generalised_iou(first: Tensor, second: Tensor, extent: float) -> Tensor:
-    """Of boxes [..., 4], pair by pair: the IoU, less the uncovered share of their hull."""
+def generalised_iou(first: Tensor, second: Tensor, extent: float, kind: str = "giou") -> Tensor:
+    """Of boxes [..., 4], pair by pair: the IoU, less the uncovered share of their hull.
+
+    "diou" takes off the distance of their centres instead, and "ciou" that of their shapes too.
+    """
 
     def area(start: Tensor, end: Tensor) -> Tensor:
         width, height = (end - start + extent).clamp(min=0).unbind(-1)
@@ -90,4 +93,13 @@ def generalised_iou(first: Tensor, second: Tensor, extent: float) -> Tensor:
     shared = area(start.maximum(other_start), end.minimum(other_end))
     hull = area(start.minimum(other_start), end.maximum(other_end)).clamp(min=1e-7)
     union = (area(start, end) + area(other_start, other_end) - shared).clamp(min=1e-7)
-    return shared / union - (hull - union) / hull
+    iou = shared / union
+    if kind == "giou":
+        return iou - (hull - union) / hull
+    diagonal = (end.maximum(other_end) - start.minimum(other_start) + extent).square().sum(-1)
+    distance = ((start + end - other_start - other_end) / 2).square().sum(-1) / (diagonal + 1e-7)
+    if kind == "diou":
+        return iou - distance
+    sides = torch.stack([end - start, other_end - other_start]).add(extent).clamp(min=1e-7)
+    gap = (torch.atan2(*sides.unbind(-1)).diff(dim=0)[0] * 2 / math.pi).square()
+    return iou - distance - gap * (gap / (1 - iou + gap + 1e-7)).detach()

@@ -1,13 +1,13 @@
 """The last steps of every detector: the best candidates, NMS within each class, and a cap."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.nms import batched_nms
-from maskrcnn_benchmark.structures.box_batch import Rois, take
+from maskrcnn_benchmark.structures.box_batch import Rois, box_sides, clip_boxes, take
 
 _LABEL_BOUND = 2**32
 
@@ -41,6 +41,8 @@ class Suppressor:
     """No suppression unless positive."""
     limit: int
     """Detections an image, and any that tie with the last. No limit unless positive."""
+    as_detectron2: bool = False
+    """Ties are dropped. After the limit, boxes are clipped, and those without an area dropped."""
 
     def __call__(self, candidates: Rois) -> Rois:
         """Takes RoIs in any order, with `scores` and `labels`. Groups by image, then by class."""
@@ -56,11 +58,18 @@ class Suppressor:
             settings = self.threshold, candidates.pixels.extent, limit
             return batched_nms(candidates.boxes[rows], valid, labels[rows], *settings)
 
-        if self.limit > 0:
+        if self.limit > 0 and not self.as_detectron2:
             # NMS stops at the limit, which is far cheaper than finishing. Ties take a second pass.
             best = scores[rows].masked_fill(~survivors(valid, self.limit), torch.inf)
             lowest = F.pad(best, (0, 1), value=torch.inf).amin(1)
             valid = valid & (scores[rows] >= lowest[:, None])
-        kept = rows[survivors(valid, rows.shape[1]).nonzero(as_tuple=True)]
+        valid = survivors(
+            valid, self.limit if self.as_detectron2 and self.limit > 0 else rows.shape[1]
+        )
+        if self.as_detectron2:
+            boxes = clip_boxes(candidates.boxes, candidates.sizes[images], candidates.pixels)
+            candidates = replace(candidates, boxes=boxes)
+            valid = valid & (box_sides(boxes, candidates.pixels) > 0).all(1)[rows]
+        kept = rows[valid.nonzero(as_tuple=True)]
         kept = kept[(images[kept] * _LABEL_BOUND + labels[kept]).argsort(stable=True)]
         return candidates.take(kept)

@@ -8,6 +8,7 @@ import torch
 
 from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.data.given_data import name_given_classes
 from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
@@ -59,7 +60,8 @@ class Detector:
         words += ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
         words += ["MODEL.DEVICE", str(device)] if device is not None else []
         trained = Trained(path, config_file, words)
-        return cls(trained.cfg, trained.build())
+        name_given_classes(trained.cfg, model := trained.build())
+        return cls(trained.cfg, model)
 
     @overload
     def predict(  # type: ignore[overload-overlap]  # Text and arrays are iterable too.

@@ -37,7 +37,9 @@ class Prediction:
         self.scores = self._coco.scores  # [N]
         self.labels = self._coco.labels  # [N] from 1
         self.class_names = [classes.names[label - 1] for label in self.labels]
-        self.keypoints = self._coco.keypoints  # [N, K, 3] x, y, 1
+        self.keypoints: NDArray[np.float32] | None = None  # [N, K, 3] x, y, 1
+        if found.has_field("keypoints"):
+            self.keypoints = self._found.get_field("keypoints").keypoints.float().numpy()
         self.features: NDArray[np.float32] | None = None  # [N, D]
         if found.has_field("features"):
             self.features = found.get_field("features").numpy()
@@ -85,8 +87,8 @@ class Prediction:
             }
             if self._coco.masks is not None:
                 record["segmentation"] = self._rle(self._coco.masks[row])
-            if self.keypoints is not None:
-                record["keypoints"] = self.keypoints[row].ravel().tolist()
+            if self._coco.keypoints is not None:
+                record["keypoints"] = self._coco.keypoints[row].ravel().tolist()
             records.append(record)
         return records
 

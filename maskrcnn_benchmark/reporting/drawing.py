@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import paste_window
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import mask_windows
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 
 logger = logging.getLogger(__name__)
@@ -104,11 +104,12 @@ def _captions(shown: BoxList, class_names: Sequence[str]) -> list[tuple[str, str
 def _mask_windows(shown: BoxList) -> Iterator[tuple[NDArray[np.bool_], int, int]]:
     """Each instance's mask in a window of the image, and that window's x0 and y0."""
     if shown.has_field("mask"):
-        for (mask,), box in zip(shown.get_field("mask").detach(), shown.bbox, strict=True):
-            if mask.is_floating_point() and mask.shape != tuple(shown.size)[::-1]:
-                window, x0, y0 = paste_window(mask, box, shown.size)
+        masks = shown.get_field("mask").detach()[:, 0]
+        if masks.is_floating_point() and masks.shape[1:] != tuple(shown.size)[::-1]:
+            for window, x0, y0 in mask_windows(masks, shown):
                 yield (window > 0.5).numpy(), x0, y0
-            else:  # Pasted already. Soft masks of bytes reach 255.
+        else:  # Pasted already. Soft masks of bytes reach 255.
+            for mask in masks:
                 yield (mask > (127 if mask.max() > 1 else 0.5)).numpy(), 0, 0
     elif shown.has_field("masks"):
         for instance in shown.get_field("masks"):

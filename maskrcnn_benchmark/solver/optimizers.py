@@ -13,6 +13,7 @@ from maskrcnn_benchmark.modeling.detector import depth_in_body
 from maskrcnn_benchmark.utils.spelling import select
 
 _TIMM_CLIP = 5.0
+_NORMS = (nn.modules.batchnorm._BatchNorm, nn.GroupNorm, nn.LayerNorm)
 
 
 class LARS(Optimizer):
@@ -56,6 +57,9 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     options = rescaled(cfg).SOLVER
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     members = defaultdict(list)
+    norms = [m for m in model.modules() if isinstance(m, _NORMS) and options.WEIGHT_DECAY_NORM >= 0]
+    in_norms = {parameter for norm in norms for parameter in norm.parameters()}
+    decays = options.WEIGHT_DECAY, options.WEIGHT_DECAY_BIAS
     factors = dict.fromkeys(dict(model.named_parameters()), 1.0)
     for pattern, number in (entry.split("=") for entry in options.LR_FACTORS):
         for name in select(factors, [pattern.strip()], "SOLVER.LR_FACTORS"):
@@ -67,14 +71,14 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
             factor *= options.BACKBONE_LR_FACTOR * options.LAYER_DECAY**depth
         # LARS treats the scales of norms as it does biases.
         is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
-        members[factor, is_bias].append(parameter)
+        members[factor, is_bias, parameter in in_norms].append(parameter)
     groups = [
         {
-            "params": members[factor, is_bias],
+            "params": members[factor, is_bias, in_norm],
             "lr": options.BASE_LR * factor * (options.BIAS_LR_FACTOR if is_bias else 1),
-            "weight_decay": options.WEIGHT_DECAY_BIAS if is_bias else options.WEIGHT_DECAY,
+            "weight_decay": options.WEIGHT_DECAY_NORM if in_norm else decays[is_bias],
         }
-        for factor, is_bias in sorted(members, key=lambda key: (key[0] != 1, key[1]))
+        for factor, is_bias, in_norm in sorted(members, key=lambda key: (key[0] != 1, *key[1:]))
     ]
     if options.OPTIMIZER == "lars":
         for group in groups:

@@ -100,12 +100,15 @@ class WarmupMultiStepLR(WarmupSchedule):
 class WarmupCosineLR(WarmupSchedule):
     """The rate falls along half a cosine, to zero after `max_iter` steps."""
 
-    def __init__(self, optimizer: Optimizer, max_iter: int, **warmup: Any) -> None:
-        self.max_iter = max_iter
+    def __init__(
+        self, optimizer: Optimizer, max_iter: int, end: float = 0.0, **warmup: Any
+    ) -> None:
+        self.max_iter, self.end = max_iter, end
         super().__init__(optimizer, **warmup)
 
     def decay(self, step: int) -> float:
-        return (1 + math.cos(math.pi * min(step / max(self.max_iter, 1), 1))) / 2
+        left = (1 + math.cos(math.pi * min(step / max(self.max_iter, 1), 1))) / 2
+        return self.end + (1 - self.end) * left
 
 
 class WarmupPolynomialLR(WarmupSchedule):
@@ -152,5 +155,5 @@ def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupSchedule:
         power, end_lr = options.POLY_POWER, options.END_LR
         return WarmupPolynomialLR(optimizer, options.MAX_ITER, power, end_lr, **warmup)
     if options.LR_SCHEDULE == "cosine":
-        return WarmupCosineLR(optimizer, options.MAX_ITER, **warmup)
+        return WarmupCosineLR(optimizer, options.MAX_ITER, options.COSINE_END, **warmup)
     return WarmupMultiStepLR(optimizer, options.STEPS, options.GAMMA, **warmup)

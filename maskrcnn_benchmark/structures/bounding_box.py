@@ -12,6 +12,10 @@ from torch import Tensor
 FLIP_LEFT_RIGHT = 0
 FLIP_TOP_BOTTOM = 1
 
+EXACT = "exact"
+"""Detections with this field are detectron2's kind: a mask's grid spans just its box, and a
+keypoint lies half a pixel beyond the place that COCO's files would give it."""
+
 
 class Pixels(enum.Enum):
     """The value of `MODEL.BOX_CONVENTION`. Every `+ 1` in the project comes from here."""

@@ -38,6 +38,8 @@ _OWN_KEYS = (
     "config",
     "conventions",
     "data_record",
+    "origin",
+    "own_settings",
 )
 _PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands")
 
@@ -116,6 +118,11 @@ class Checkpointer(FastPath):
         training = self.optimizer is not None
         resuming = training and resume
         starting = training and not resuming
+        if resuming and "origin" in checkpoint:
+            raise InputError(
+                f"{source} is a checkpoint of {checkpoint['origin']}, whose run cannot be resumed "
+                "and would be overwritten. Set another OUTPUT_DIR, and give it as MODEL.WEIGHT."
+            )
         if resuming:
             step = checkpoint.get("iteration", 0)
             self.logger.info("Resuming after step %d from %s", step, self.source)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,11 +23,13 @@ def read_url(url: str) -> dict[str, Any]:
     home = Path(os.environ.get("TORCH_HOME") or "~/.torch")
     folder = Path(os.environ.get("TORCH_MODEL_ZOO") or home / "models").expanduser()
     name, mark = _file_name(url), fingerprint(url)
+    of_zoo = re.fullmatch(r"model_(?:final|\d+)_([0-9a-f]{6})\.pkl", name)  # detectron2's
+    digest = ("md5", of_zoo[1]) if of_zoo else None
     note = folder / f".{name}.url"
     if note.is_file() and note.read_text("utf-8") != mark:
-        return _read(url, folder / f"{mark}_{name}")
+        return _read(url, folder / f"{mark}_{name}", digest)
     is_new = not (folder / name).exists()
-    checkpoint = _read(url, folder / name)
+    checkpoint = _read(url, folder / name, digest)
     if is_new:
         with atomic_write(note, "w") as file:
             file.write(mark)
@@ -36,7 +39,7 @@ def read_url(url: str) -> dict[str, Any]:
 def read_torch_hub_url(url: str) -> dict[str, Any]:
     """The file's name ends in the start of its SHA-256."""
     path = Path(torch.hub.get_dir(), "checkpoints", _file_name(url))
-    return _read(url, path, sha256=path.stem.rpartition("-")[2])
+    return _read(url, path, ("sha256", path.stem.rpartition("-")[2]))
 
 
 def _file_name(url: str) -> str:
@@ -50,14 +53,22 @@ def _file_name(url: str) -> str:
     return path.replace("/", "_") if name == "model_final.pkl" else name
 
 
-def _read(url: str, path: Path, sha256: str = "") -> dict[str, Any]:
+def _read(url: str, path: Path, digest: tuple[str, str] | None) -> dict[str, Any]:
+    """`digest` is the name of a hash, and how the file's must start."""
     checkpoint: dict[str, Any] = {}
     quarters = -1
 
     def check(file: Path) -> None:
         nonlocal checkpoint
-        if sha256 and not hashlib.sha256(file.read_bytes()).hexdigest().startswith(sha256):
-            raise InputError(f"The SHA-256 of {file} does not start with {sha256}. Try again.")
+        if digest:
+            kind, start = digest
+            if (
+                not hashlib.new(kind, file.read_bytes(), usedforsecurity=False)
+                .hexdigest()
+                .startswith(start)
+            ):
+                title = kind.upper().replace("SHA", "SHA-")
+                raise InputError(f"The {title} of {file} does not start with {start}. Try again.")
         checkpoint = read_checkpoint(file)
 
     def progress(done: int, total: int | None) -> None:

@@ -1,5 +1,6 @@
 """Give a model's tensors their saved values, and say what became of each."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
 from maskrcnn_benchmark.weights.importers.imagenet import backbone_names
 from maskrcnn_benchmark.weights.importers.original import ANCHORS, CLASS_LAYERS
 
-_DERIVED = (ANCHORS, "num_batches_tracked")
+_DERIVED = (ANCHORS, "num_batches_tracked", "mean_positives")
 _SHOWN = 8
 
 
@@ -69,6 +70,8 @@ def load_tensors(
     class_layers = tuple(f"{name}." for name in class_layers_of(model))
     for key, current in own.items():
         name = _longest_suffix(bare_key(key), saved)
+        if name is None and new_task:  # A cascade's later stages start from a plain box head.
+            name = _longest_suffix(re.sub(r"\.box\.later\.\d+\.", ".box.", bare_key(key)), saved)
         if key in skip or (new_task and ANCHORS in key):
             name = None
         if name is not None and isinstance(current, Tensor):

@@ -29,7 +29,12 @@ def may_bring_model(cfg: Config) -> bool:
 
 
 def own_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a Hub detector's weights that `cfg` leaves open. Empty for other weights."""
+    """What a Hub detector's or detectron2's weights say, where `cfg` leaves it open."""
+    if "own_settings" in checkpoint and may_bring_model(cfg):
+        theirs = checkpoint["own_settings"].items()
+        return cfg.unset(
+            {key: v for key, v in theirs if v != DEFAULTS[key] and key != "OUTPUT_DIR"}
+        )
     saved = checkpoint.get("config", {})
     if saved.get(_FAMILY) != HUB_DETECTOR:
         return {}

@@ -4,8 +4,11 @@ Each AP is the authors' own, on COCO val2017 without test-time augmentation. Eac
 that they state for the weights, or else that of their repository. A comment names the source.
 """
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,15 @@ def _backbone(name: str, licence: str) -> PublishedModel:
 _APACHE, _BSD, _CC_BY_SA = "Apache-2.0", "BSD-3-Clause", "CC-BY-SA-3.0"
 _DEIMV2 = "DEIMv2 License (non-commercial)"
 _DETECTRON = "catalog://Caffe2Detectron/COCO"
+
+
+def _detectron2() -> Iterator[PublishedModel]:
+    """From its MODEL_ZOO.md. Its LVIS, Cityscapes and VOC models are scored on those."""
+    table = Path(__file__).parents[1] / "config/detectron2/models.json"
+    for name, (_, box, mask, keypoint) in json.loads(table.read_bytes()).items():
+        task: Any = "person keypoints" if keypoint else "masks" if mask else "boxes"
+        yield PublishedModel(f"detectron2://{name}", task, _CC_BY_SA, box, mask, keypoint)
+
 
 MODELS = (
     # The README and documentation of github.com/roboflow/rf-detr
@@ -97,6 +109,7 @@ MODELS = (
     _masks("torchvision://maskrcnn_resnet50_fpn", _BSD, 37.9, 34.6),
     _masks("torchvision://maskrcnn_resnet50_fpn_v2", _BSD, 47.4, 41.8),
     _keypoints("torchvision://keypointrcnn_resnet50_fpn", _BSD, 54.6, 65.0),
+    *_detectron2(),
     # MODEL_ZOO.md of github.com/facebookresearch/Detectron
     _boxes(f"{_DETECTRON}/35857197/e2e_faster_rcnn_R-50-C4_1x", _CC_BY_SA, 34.8),
     _boxes(f"{_DETECTRON}/35857345/e2e_faster_rcnn_R-50-FPN_1x", _CC_BY_SA, 36.7),

@@ -8,6 +8,7 @@ from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.weights.downloads import read_url
 from maskrcnn_benchmark.weights.importers.detectron import catalog_conventions
+from maskrcnn_benchmark.weights.importers.detectron2 import ORIGIN, with_own_config
 from maskrcnn_benchmark.weights.importers.hub import hub_folder, read_folder
 from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint
 from maskrcnn_benchmark.weights.storage import read_checkpoint
@@ -34,7 +35,9 @@ def read_source(source: str, cfg: Config | None) -> Checkpoint:
         raise InputError(f"The weights {source} are neither a file nor a name in {known}.")
     for importer in IMPORTERS.values():
         if importer.recognises(checkpoint, cfg):
-            return importer.translate(checkpoint, cfg)
+            checkpoint = importer.translate(checkpoint, cfg)
+            is_theirs = checkpoint.get("origin") == ORIGIN
+            return with_own_config(checkpoint, source, cfg) if is_theirs else checkpoint
     return checkpoint
 
 

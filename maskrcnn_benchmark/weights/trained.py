@@ -14,6 +14,7 @@ from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
+from maskrcnn_benchmark.weights.importers.detectron2 import own_config
 from maskrcnn_benchmark.weights.importers.hub import hub_folder
 from maskrcnn_benchmark.weights.matching import layers
 from maskrcnn_benchmark.weights.names import BEST, FINAL, checkpoints_before, namesakes
@@ -39,6 +40,7 @@ class Trained:
         config: Config | str | os.PathLike[str] | None = None,
         overrides: Sequence[Any] = (),
     ) -> None:
+        config = config or (own_config(os.fspath(model)) if model else None)
         if isinstance(config, Config):
             cfg = config.clone()
             cfg.defrost()
@@ -46,7 +48,7 @@ class Trained:
         else:
             cfg = load_config(config, overrides)
         folder = DetectronCheckpointer(cfg, nn.Module(), save_dir=cfg.OUTPUT_DIR)
-        if not model and folder.has_checkpoint():
+        if not model and "MODEL.WEIGHTS" not in overrides[::2] and folder.has_checkpoint():
             self.source, self._checkpoint = folder.read_latest()
         elif model or cfg.MODEL.WEIGHT:
             self.source = weights_at(model) if model else cfg.MODEL.WEIGHT
@@ -68,9 +70,20 @@ class Trained:
         model = build_detection_model(self.cfg)
         checkpointer = DetectronCheckpointer(self.cfg, model)
         checkpointer.restore(self.source, self._checkpoint, resume=False)
+        if "origin" in self._checkpoint and (unused := _unused(checkpointer.report.skipped)):
+            raise InputError(
+                f"The config has no place for {layers(unused)} of {self.source}. Use its own."
+            )
         if missing := checkpointer.report.fresh:
             raise InputError(f"{self.source} has no weights for {layers(missing)}. {_REMEDY}")
         return model.eval()
+
+
+def _unused(skipped: Sequence[str]) -> list[str]:
+    """Those that would change the result. A mask or keypoint head may be turned off."""
+    return [
+        key for key in skipped if not key.startswith(("roi_heads.mask.", "roi_heads.keypoint."))
+    ]
 
 
 def weights_at(path: str | os.PathLike[str]) -> str:

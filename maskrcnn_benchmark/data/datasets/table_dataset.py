@@ -93,7 +93,7 @@ class TableDataset(FastPath, Dataset[Any]):
         """Which of the table's objects go into targets."""
         return ~self.table.degenerate[objects] & (self.keep_crowds | ~self.table.crowd[objects])
 
-    def drop_empty_images(self) -> None:
+    def drop_empty_images(self, min_keypoints: int = -1) -> None:
         """Keep the images that have an object and, if the table has keypoints, enough of them.
 
         Enough is ten of a person's 17, and one of any smaller set.
@@ -104,7 +104,7 @@ class TableDataset(FastPath, Dataset[Any]):
         if count := table.keypoints.shape[1]:
             visible = np.bincount(owners, (table.keypoints[..., 2] > 0).sum(axis=1), len(table))
             enough = _MIN_VISIBLE_PERSON_KEYPOINTS if count >= len(PersonKeypoints.NAMES) else 1
-            keep &= visible >= enough
+            keep &= visible >= (enough if min_keypoints < 0 else min_keypoints)
         self.rows = self.rows[keep[self.rows]]
 
     def __len__(self) -> int:

@@ -147,7 +147,9 @@ def training_loader(
             step.views = replace(step.views, flip_chances=augmentation(cfg, True).flip_chances)
         dataset, source = _joined(datasets), _source(cfg, datasets, True)
         groups = _groups(cfg, datasets)
-        repeats = repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD)
+        repeats = repeat_factors(
+            datasets, cfg.DATALOADER.REPEAT_THRESHOLD, cfg.DATALOADER.REPEAT_POWER
+        )
     share = slice(rank * total // ranks, (rank + 1) * total // ranks)
     order = TrainingOrder(groups, total, seed, cfg.DATALOADER.EPOCH_ROUNDING, repeats)
     end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER

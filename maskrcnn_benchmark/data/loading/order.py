@@ -76,7 +76,9 @@ class TrainingOrder:
         return self._batches(number)[position].tolist()
 
 
-def repeat_factors(datasets: Sequence[Any], threshold: float) -> NDArray[np.float64] | None:
+def repeat_factors(
+    datasets: Sequence[Any], threshold: float, power: float = 0.5
+) -> NDArray[np.float64] | None:
     """How often a pass shows each item, which is at least once.
 
     The factor is the square root of `threshold` over the share of items that have its rarest class.
@@ -97,7 +99,7 @@ def repeat_factors(datasets: Sequence[Any], threshold: float) -> NDArray[np.floa
         count += len(dataset)
     items, labels = np.unique(np.hstack(pairs), axis=1)
     factors = np.ones(count)
-    np.maximum.at(factors, items, np.sqrt(threshold * count / np.bincount(labels)[labels]))
+    np.maximum.at(factors, items, (threshold * count / np.bincount(labels)[labels]) ** power)
     return factors
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
@@ -39,6 +40,8 @@ class View:
     """The part of the stored image that is shown: x, y, width and height."""
     least_shown: float = 0.0
     """The share of its box that a crop must show for an object to count."""
+    as_detectron2: bool = False
+    """Pillow also enlarges, and labelled keypoints move to the centres of their pixels."""
 
     @property
     def window(self) -> tuple[int, int, int, int]:
@@ -53,7 +56,9 @@ class View:
         x, y, width, height = self.window
         # The original adjusts colours before it resizes. A crop has fewer pixels afterwards.
         image = image[y : y + height, x : x + width] if self.crop else self._coloured(image)
-        if self.antialias and (exact or self.size[0] < width or self.size[1] < height):
+        if self.antialias and (
+            exact or self.as_detectron2 or self.size[0] < width or self.size[1] < height
+        ):
             # Only Pillow averages when it shrinks, as the original's training did.
             image = np.asarray(Image.fromarray(image).resize(self.size, Image.Resampling.BILINEAR))
         if self.crop:
@@ -110,6 +115,7 @@ class View:
             objects.outlines = self._outlines(table, chosen, pixels)
         if table.keypoints.shape[1]:
             points = table.keypoints[chosen].astype(np.float32)
+            points[..., :2] += 0.5 * self.as_detectron2
             if self.crop:
                 places = points[..., :2] - first
                 points[..., 2] *= ((places >= 0) & (places <= extent)).all(-1)
@@ -171,12 +177,14 @@ class Augmentation:
     scale_jitter: tuple[float, float] = (1.0, 1.0)
     crop_size: tuple[int, int] | None = None
     least_shown: float = 0.0
+    window: tuple[str, float, float] | None = None
+    """INPUT.WINDOW_TYPE and WINDOW_SIZE."""
+    as_detectron2: bool = False
 
     def sizes(self, source: tuple[int, int]) -> list[tuple[int, int]]:
         """Each width and height that the image can get, before any scale jitter and crop."""
-        return [
-            self.fixed_size or resized_size(*source, side, self.max_size) for side in self.min_sizes
-        ]
+        resize = evenly_resized if self.as_detectron2 else resized_size
+        return [self.fixed_size or resize(*source, side, self.max_size) for side in self.min_sizes]
 
     def batch(self, image: NDArray[np.uint8], form: InputFormat, multiple: int) -> ImageBatch:
         """One RGB image [H, W, 3] as a test loader would give it, padded to a `multiple`."""
@@ -194,23 +202,40 @@ class Augmentation:
                 colours.append((which, float(rng.uniform(*limits))))
         return tuple(colours)
 
-    def draw(self, source: tuple[int, int], rng: np.random.Generator) -> View:
-        size = self.sizes(source)[rng.integers(len(self.min_sizes))]
-        horizontal, vertical = (rng.random(2) < self.flip_chances).tolist()
-        colours, crop = self.draw_colours(rng), None
-        if self.crop_size or self.scale_jitter != (1, 1):
-            scaled = (
-                np.multiply(size, rng.uniform(min(self.scale_jitter), max(self.scale_jitter)))
-                .round()
-                .clip(1)
+    def _draw_window(
+        self, source: tuple[int, int], rng: np.random.Generator
+    ) -> tuple[int, int, int, int]:
+        if self.window is None:
+            return 0, 0, *source
+        kind, height, width = self.window
+        whole, sides = np.array(source), np.array([width, height])
+        if kind == "relative_range":
+            sides = rng.uniform(sides.clip(max=1), 1)
+        if kind == "absolute_range":
+            sides = rng.integers(
+                whole.clip(max=int(sides.min())), whole.clip(max=int(sides.max())) + 1
             )
-            shown = np.minimum(scaled, self.crop_size or size)
-            sides = (shown / scaled * source).round().clip(1).astype(int)
-            crop = (*rng.integers(source - sides + 1).tolist(), *sides.tolist())
-            size = int(shown[0]), int(shown[1])
-        return View(
-            source, size, (horizontal, vertical), colours, self.antialias, crop, self.least_shown
+        sides = (
+            (whole * sides + 0.5 if kind.startswith("relative") else sides)
+            .astype(int)
+            .clip(1, whole)
         )
+        return *rng.integers(whole - sides + 1).tolist(), *sides.tolist()
+
+    def draw(self, source: tuple[int, int], rng: np.random.Generator) -> View:
+        window = self._draw_window(source, rng)
+        size = self.sizes(part := window[2:])[rng.integers(len(self.min_sizes))]
+        horizontal, vertical = (rng.random(2) < self.flip_chances).tolist()
+        colours, crop = self.draw_colours(rng), window if self.window else None
+        if self.crop_size or self.scale_jitter != (1, 1):
+            factor = rng.uniform(min(self.scale_jitter), max(self.scale_jitter))
+            scaled = np.multiply(size, factor).round().clip(1)
+            shown = np.minimum(scaled, self.crop_size or size)
+            sides = (shown / scaled * part).round().clip(1).astype(int)
+            crop = (*(rng.integers(part - sides + 1) + window[:2]).tolist(), *sides.tolist())
+            size = int(shown[0]), int(shown[1])
+        rest = self.antialias, crop, self.least_shown, self.as_detectron2
+        return View(source, size, (horizontal, vertical), colours, *rest)
 
 
 def augmentation(cfg: Config, is_train: bool) -> Augmentation:
@@ -219,6 +244,7 @@ def augmentation(cfg: Config, is_train: bool) -> Augmentation:
         if len(options[key]) not in (0, 2):
             raise InputError(f"INPUT.{key} is {options[key]}. Give a width and a height.")
     both: dict[str, Any] = {"fixed_size": options.FIXED_SIZE, "antialias": options.ANTIALIAS}
+    both["as_detectron2"] = follows_detectron2(cfg)
     if not is_train:
         return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, **both)
     return Augmentation(
@@ -229,6 +255,7 @@ def augmentation(cfg: Config, is_train: bool) -> Augmentation:
         scale_jitter=options.SCALE_JITTER,
         crop_size=options.CROP_SIZE,
         least_shown=options.LEAST_SHOWN,
+        window=(options.WINDOW_TYPE, *options.WINDOW_SIZE) if options.WINDOW_TYPE else None,
         **both,
     )
 
@@ -263,6 +290,15 @@ def resized_size(width: int, height: int, min_size: int, max_size: int | None) -
             return (1, max_size) if width < height else (max_size, 1)
     stretched = int(min_size * long / short)
     return (min_size, stretched) if width < height else (stretched, min_size)
+
+
+def evenly_resized(width: int, height: int, min_size: int, max_size: int) -> tuple[int, int]:
+    """As `resized_size`, but both sides take one factor, and are then rounded half up."""
+    factor = min_size / min(width, height) if min_size else 1
+    sides = [side * factor for side in (width, height)]
+    if min_size and max(sides) > max_size:
+        sides = [side * (max_size / max(sides)) for side in sides]
+    return max(int(sides[0] + 0.5), 1), max(int(sides[1] + 0.5), 1)
 
 
 def padded(sides: Sequence[int], multiple: int) -> tuple[int, int]:

@@ -27,6 +27,8 @@ class StepOptions:
     """The batch is split into this many parts, whose gradients are averaged."""
     loss_scale_window: int = 1000
     compile: bool = False
+    clip_each: tuple[float, float] = (0.0, 0.0)
+    """SOLVER.CLIP_EACH and CLIP_EACH_NORM."""
 
     @staticmethod
     def passes_of(cfg: Config) -> int:
@@ -40,6 +42,7 @@ class StepOptions:
             StepOptions.passes_of(cfg),
             cfg.SOLVER.LOSS_SCALE_WINDOW,
             cfg.SOLVER.COMPILE,
+            (cfg.SOLVER.CLIP_EACH, cfg.SOLVER.CLIP_EACH_NORM),
         )
 
 
@@ -122,12 +125,20 @@ class Step:
 
     def update(self) -> None:
         for optimizer in self.optimizers:
-            if self.options.clip:
+            if self.options.clip or self.options.clip_each[0]:
                 self.scaler.unscale_(optimizer)
-                trained = [p for group in optimizer.param_groups for p in group["params"]]
-                nn.utils.clip_grad_norm_(trained, self.options.clip)
+                self._clip([p for group in optimizer.param_groups for p in group["params"]])
             self.scaler.step(optimizer)
         self.scaler.update()
+
+    def _clip(self, trained: list[Tensor]) -> None:
+        limit, order = self.options.clip_each
+        if limit and not order:
+            nn.utils.clip_grad_value_(trained, limit)
+        for parameter in trained if limit and order else ():
+            nn.utils.clip_grad_norm_(parameter, limit, order if order > 0 else torch.inf)
+        if self.options.clip:
+            nn.utils.clip_grad_norm_(trained, self.options.clip)
 
     def close(self) -> None:
         """Called when the run ends."""

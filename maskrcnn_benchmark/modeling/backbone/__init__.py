@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.backbone.fpn import FPN, LastLevelMaxPool, LastLevelP6P7
 from maskrcnn_benchmark.modeling.backbone.resnet import BLOCK_COUNTS, ResNet
@@ -49,16 +50,20 @@ def _resnet(name: str, cfg: Config) -> Backbone:
 
 def _with_pyramid(cfg: Config, body: Any, for_retinanet: bool) -> Backbone:
     channels, out_channels = list(body.stage_channels), cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
-    top: nn.Module = LastLevelMaxPool()
+    top: Any = LastLevelMaxPool()
+    skipped = (cfg.MODEL.FPN.FIRST_STAGE or 1 + for_retinanet) - 1
+    channels[:skipped] = [0] * skipped
     if for_retinanet:
-        channels[0] = 0
         top = LastLevelP6P7(
             channels[-1] if cfg.MODEL.RETINANET.USE_C5 else out_channels, out_channels
         )
+        top.use_P5 &= not (cfg.MODEL.RETINANET.USE_C5 and follows_detectron2(cfg))
     norm, relu = section_norm(cfg, "FPN"), cfg.MODEL.FPN.USE_RELU
     make_conv = partial(conv_unit, init=fan_in_uniform, norm=norm, relu=relu)
-    backbone = backbone_of(out_channels, body=body, fpn=FPN(channels, out_channels, make_conv, top))
-    backbone.strides = (8, 16, 32, 64, 128) if for_retinanet else (4, 8, 16, 32, 64)
+    fpn = FPN(channels, out_channels, make_conv, top)
+    fpn.averages = cfg.MODEL.FPN.FUSE_TYPE == "avg"
+    backbone = backbone_of(out_channels, body=body, fpn=fpn)
+    backbone.strides = (4, 8, 16, 32, 64, 128)[skipped : 5 + for_retinanet]
     return backbone
 
 

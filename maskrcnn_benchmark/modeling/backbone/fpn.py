@@ -61,7 +61,7 @@ class FPN(FastPath, nn.Module):
                 self.layer_blocks.append(f"fpn_layer{number}")
                 self.add_module(self.inner_blocks[-1], conv_block(channels, out_channels, 1))
                 self.add_module(self.layer_blocks[-1], conv_block(out_channels, out_channels, 3, 1))
-        self.top_blocks = top_blocks
+        self.top_blocks, self.averages = top_blocks, False
 
     def forward(self, x: Sequence[Tensor]) -> tuple[Tensor, ...]:
         levels: list[Tensor] = []
@@ -69,6 +69,7 @@ class FPN(FastPath, nn.Module):
         for stage, inner, outer in zip(x[::-1], self.inner_blocks[::-1], self.layer_blocks[::-1]):
             above = None if merged is None else _enlarged(merged, stage)
             merged = conv_block(stage, getattr(self, inner), residual=above)
+            merged = merged / 2 if self.averages and above is not None else merged
             levels.insert(0, conv_block(merged, getattr(self, outer)))
         if isinstance(self.top_blocks, LastLevelP6P7):
             levels += self.top_blocks(x[-1], levels[-1])

@@ -130,7 +130,7 @@ def _norm(cfg: Config, key: str, frozen: bool) -> Norm:
             f"MODEL.RESNETS.{key} must be one of {', '.join(known)}, but is {options[key]!r}."
         )
     kind = options.NORM or known[options[key]]
-    return make_norm(cfg, "FrozenBN" if frozen and kind != "GN" else kind)
+    return make_norm(cfg, "FrozenBN" if frozen and kind not in ("GN", "LN") else kind)
 
 
 def depth_of(cfg: Config) -> int:
@@ -176,7 +176,9 @@ class ResNet(FastPath, nn.Module):
         self.stage_channels = []
         for index, stage_name in enumerate(self.stages):
             frozen = index + 1 < freeze_at
-            stage, channels = make_stage(cfg, index, channels, 2 if index else 1, frozen=frozen)
+            dilation = cfg.MODEL.RESNETS.BODY_DILATION if index == 3 else 1
+            stride = 2 if index and dilation == 1 else 1
+            stage, channels = make_stage(cfg, index, channels, stride, dilation, frozen)
             self.add_module(stage_name, stage)
             self.stage_channels.append(channels)
         self.last_only = "-C4" in name or "-C5" in name

@@ -64,6 +64,8 @@ class RetinaNet(AnchorNetwork):
     def describe(cls, cfg: Config) -> Outputs:
         if cfg.MODEL.ROI_HEADS.EXTRA:
             raise InputError("RetinaNet has no RoI heads, so MODEL.ROI_HEADS.EXTRA must be empty.")
+        if cfg.MODEL.CASCADE_ON:
+            raise InputError("RetinaNet has no RoI heads, so MODEL.CASCADE_ON must be False.")
         return Outputs(
             "MODEL.RETINANET.NUM_CLASSES",
             threshold_key="MODEL.RETINANET.INFERENCE_TH",

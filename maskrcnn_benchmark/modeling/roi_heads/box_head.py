@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.layers.matching import BACKGROUND
 from maskrcnn_benchmark.modeling.assignment import Sampler, Thresholds, masked_mean
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder, BoxLoss, make_coder
@@ -33,14 +34,25 @@ class BoxRules:
     min_score: float
     min_size: float
     suppressor: Suppressor
+    sigmoid: bool = False
+    """Whether each class is scored on its own. The background's logit is then unused."""
+    federated: tuple[int, float] = (0, 0.0)
+    """The classes in a step's loss, and the power of their frequency by which they are drawn."""
 
 
 class BoxHead(RoiHead):
+    class_images: Tensor | None
+
     def __init__(
         self, feature_extractor: nn.Module, last_layers: nn.Module, padding: str, rules: BoxRules
     ) -> None:
         super().__init__(feature_extractor, last_layers, padding)
         self.rules = rules
+        self.register_buffer("class_images", None, persistent=False)
+
+    def count_classes(self, images: Tensor) -> None:
+        """Told the number of training images [C] of each label."""
+        self.class_images = images
 
     def class_layers(self) -> ClassLayers:
         boxes = None if self.rules.class_agnostic else ClassRows(0, width=4)
@@ -58,27 +70,55 @@ class BoxHead(RoiHead):
         rois = replace(chosen, valid=valid, fields=fields).flatten()
         return rois if self.keeps_padding(valid.device) else rois.select(rois.valid, None)[0]
 
-    def losses(self, x: Tensor, samples: Rois, targets: Targets) -> dict[str, Tensor]:
+    def learn(
+        self, features: Sequence[Tensor], x: Tensor, samples: Rois, targets: Targets
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The losses, and each sample's codes [R, 4] for its own class."""
         logits, codes = self.predictor(x)
         labels = samples.fields["labels"]
         objects = targets.boxes[samples.images, samples.fields["matched_idxs"]]
         codes = take(codes.unflatten(1, (codes.shape[1] // 4, 4)), self._columns(labels)[:, None])
         box_losses = self.rules.box_loss(codes[:, 0], samples.boxes, objects, labels > 0)
-        class_losses = F.cross_entropy(logits.float(), labels, reduction="none")
-        return {
-            "loss_classifier": masked_mean(class_losses, samples.valid),
+        losses = {
+            "loss_classifier": masked_mean(
+                self._class_losses(logits.float(), labels), samples.valid
+            ),
             "loss_box_reg": masked_mean(box_losses, samples.valid),
         }
+        return losses, codes[:, 0]
+
+    def _class_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if not self.rules.sigmoid:
+            return F.cross_entropy(logits, labels, reduction="none")
+        goals = torch.zeros_like(logits).scatter(1, labels[:, None], 1)
+        losses = F.binary_cross_entropy_with_logits(logits, goals, reduction="none")
+        count, power = self.rules.federated
+        if count:
+            present = goals.sum(0) > 0
+            known = self.class_images if self.class_images is not None else torch.ones_like(present)
+            keys = known.float() ** power / -torch.rand_like(known, dtype=torch.float32).log()
+            drawn = keys.masked_fill(present, torch.inf).topk(min(count, len(keys))).indices
+            losses = losses * present.index_fill(0, drawn, True)
+        return losses[:, 1:].sum(1)
+
+    def predict(self, features: Sequence[Tensor], rois: Rois) -> tuple[Tensor, Tensor, Tensor]:
+        """Scores [R, C - 1], codes [R, 4 C] or [R, 8], and the boxes [R, 4] that those refer to."""
+        logits, codes = self.predictor(self.extract(features, rois))
+        scores = logits.float().sigmoid() if self.rules.sigmoid else logits.float().softmax(1)
+        return scores[:, 1:], codes, rois.boxes
+
+    def last_stage(self) -> "BoxHead":
+        """The head whose codes `predict` gives."""
+        return self
 
     def candidates(self, features: Sequence[Tensor], proposals: Rois) -> Rois:
         """Every proposal and class that scores enough, before NMS. Only those are decoded."""
-        outputs = [self.predictor(self.extract(features, p)) for p in self._parts(proposals)]
-        logits, codes = map(torch.cat, zip(*outputs, strict=True))
-        scores = logits.float().softmax(1)[:, 1:]
+        outputs = [self.predict(features, part) for part in self._parts(proposals)]
+        scores, codes, sources = map(torch.cat, zip(*outputs, strict=True))
         rows, columns = (scores > self.rules.min_score).nonzero(as_tuple=True)
         found, labels = proposals.take(rows), columns + 1
         codes = codes.unflatten(1, (codes.shape[1] // 4, 4))[rows, self._columns(labels)]
-        boxes = self.rules.coder.decode(codes, found.boxes)
+        boxes = self.last_stage().rules.coder.decode(codes, sources[rows])
         boxes = clip_boxes(boxes, found.sizes[found.images], found.pixels)
         valid = (box_sides(boxes, found.pixels) >= self.rules.min_size).all(1)
         fields = {"scores": scores[rows, columns], "labels": labels}
@@ -105,10 +145,12 @@ def build_box_head(cfg: Config, in_channels: int) -> BoxHead:
         Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, False, pixels),
         Sampler(options.BATCH_SIZE_PER_IMAGE, options.POSITIVE_FRACTION),
         coder,
-        BoxLoss.of(names, coder, 1.0),
+        BoxLoss.of(names, coder, names.SMOOTH_L1_BETA),
         cfg.MODEL.CLS_AGNOSTIC_BBOX_REG,
         options.SCORE_THRESH,
         options.MIN_SIZE,
-        Suppressor(options.NMS, options.DETECTIONS_PER_IMG),
+        Suppressor(options.NMS, options.DETECTIONS_PER_IMG, follows_detectron2(cfg)),
+        names.SIGMOID,
+        (names.FEDERATED_CLASSES, names.FEDERATED_POWER),
     )
     return BoxHead(extractor, last_layers, options.PADDING, rules)

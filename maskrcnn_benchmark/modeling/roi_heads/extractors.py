@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.convolution import ConvSequence, conv_block, is_plain, linear_of_maps
 from maskrcnn_benchmark.layers.norm import Norm
@@ -60,13 +61,23 @@ class TwoLinearExtractor(FastPath, nn.Module):
 class ConvLinearExtractor(FastPath, nn.Module):
     fast_path = True
 
-    def __init__(self, pooler: Pooler, convs: ConvSequence, conv_channels: int, width: int) -> None:
+    def __init__(
+        self, pooler: Pooler, convs: ConvSequence, conv_channels: int, widths: Sequence[int]
+    ) -> None:
         super().__init__()
-        self.pooler, self.xconvs, self.out_channels = pooler, convs, width
-        self.fc6 = linear_unit(conv_channels * pooler.output_size[0] ** 2, width)
+        self.pooler, self.xconvs = pooler, convs
+        self.out_channels = conv_channels * pooler.output_size[0] ** 2
+        self.linears = [f"fc{6 + number}" for number in range(len(widths))]
+        for name, width in zip(self.linears, widths, strict=True):
+            self.add_module(name, linear_unit(self.out_channels, width))
+            self.out_channels = width
 
     def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
-        return F.relu(_first_linear(self.xconvs(self.pooler(x, proposals)), self.fc6))
+        hidden = self.xconvs(self.pooler(x, proposals))
+        for name in self.linears:
+            layer = getattr(self, name)
+            hidden = F.relu(_first_linear(hidden, layer) if hidden.dim() == 4 else layer(hidden))
+        return hidden.flatten(1)
 
 
 @registry.ROI_MASK_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")
@@ -93,13 +104,13 @@ def _two_linear(cfg: Config, in_channels: int) -> TwoLinearExtractor:
 @registry.ROI_BOX_FEATURE_EXTRACTORS.register("FPNXconv1fcFeatureExtractor")
 def _convs_and_linear(cfg: Config, in_channels: int) -> ConvLinearExtractor:
     options, norm = cfg.MODEL.ROI_BOX_HEAD, section_norm(cfg, "ROI_BOX_HEAD")
-    convs = ConvSequence()
+    convs, init = ConvSequence(), fan_out_normal if follows_detectron2(cfg) else small_normal
     for _ in range(options.NUM_STACKED_CONVS):
         shape = in_channels, options.CONV_HEAD_DIM, 3, 1, options.DILATION
-        convs.extend(conv_layers(*shape, init=small_normal, norm=norm, relu=True))
+        convs.extend(conv_layers(*shape, init=init, norm=norm, relu=True))
         in_channels = options.CONV_HEAD_DIM
     pooler = make_pooler(cfg, "ROI_BOX_HEAD")
-    return ConvLinearExtractor(pooler, convs, in_channels, options.MLP_HEAD_DIM)
+    return ConvLinearExtractor(pooler, convs, in_channels, [options.MLP_HEAD_DIM] * options.NUM_FCS)
 
 
 class BoxPredictor(FastPath, nn.Module):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling import registry
 from maskrcnn_benchmark.modeling.assignment import masked_mean
@@ -17,7 +18,7 @@ from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.targets import Targets
@@ -84,9 +85,10 @@ def find_peaks(logits: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class KeypointHead(InstanceHead):
-    def __init__(self, *args: Any, resolution: int, count: int) -> None:
+    def __init__(self, *args: Any, options: Config, exact: bool) -> None:
         super().__init__(*args)
-        self.resolution, self.count = resolution, count
+        self.resolution, self.count, self.exact = options.RESOLUTION, options.NUM_CLASSES, exact
+        self.weight, self.over_visible = options.LOSS_WEIGHT, options.MEAN_OVER_VISIBLE
 
     def class_layers(self) -> ClassLayers:
         return {"predictor.kps_score_lowres": None}
@@ -103,7 +105,9 @@ class KeypointHead(InstanceHead):
                 f"{truth.shape[2]} keypoints. Set it to their number."
             )
         objects = samples.images, samples.fields["matched_idxs"]
-        wanted = _inside(truth[objects], targets.boxes[objects]).any(1)
+        wanted = _inside(
+            truth[objects], samples.boxes if self.exact else targets.boxes[objects]
+        ).any(1)
         wanted = wanted & (samples.fields["labels"] > 0)
         x, rois = self.extract_wanted(features, box_features, samples, wanted)
         logits = self.predictor(x).float()
@@ -111,7 +115,9 @@ class KeypointHead(InstanceHead):
         points = truth[rois.images, rois.fields["matched_idxs"]]
         cells = target_cells(points, rois.boxes, self.resolution)
         losses = -logits.flatten(2).log_softmax(2).gather(2, cells[..., None])[..., 0]
-        return {"loss_kp": masked_mean(losses, _inside(points, rois.boxes) & rois.valid[:, None])}
+        most = None if self.over_visible else len(targets) * self.slots_per_image * self.count
+        visible = _inside(points, rois.boxes) & rois.valid[:, None]
+        return {"loss_kp": self.weight * masked_mean(losses, visible, most)}
 
     def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Give the detections the field `keypoints`, which has the field `logits`."""
@@ -119,6 +125,8 @@ class KeypointHead(InstanceHead):
         peaks = rois.by_image(*find_peaks(logits, rois.boxes.detach()))
         for boxes, (points, heights) in zip(found, peaks, strict=True):
             boxes.add_field("keypoints", predicted_keypoints(points, heights, boxes.size))
+            if self.exact:
+                boxes.add_field(EXACT, torch.ones_like(heights[:, 0], dtype=torch.bool))
 
 
 @registry.ROI_KEYPOINT_FEATURE_EXTRACTORS.register("KeypointRCNNFeatureExtractor")
@@ -140,5 +148,6 @@ def build_keypoint_head(cfg: Config, in_channels: int, box: BoxHead) -> Keypoint
         make = registry.ROI_KEYPOINT_FEATURE_EXTRACTORS[options.FEATURE_EXTRACTOR]
         extractor = make(cfg, in_channels)
     predictor = registry.ROI_KEYPOINT_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels)
-    side, count = options.RESOLUTION, options.NUM_CLASSES
-    return KeypointHead(extractor, predictor, box, slots, resolution=side, count=count)
+    return KeypointHead(
+        extractor, predictor, box, slots, options=options, exact=follows_detectron2(cfg)
+    )

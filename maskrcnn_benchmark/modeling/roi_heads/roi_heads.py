@@ -1,6 +1,7 @@
 """The box head, followed by the heads that work on its output."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import ROI_HEADS
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead, build_box_head
+from maskrcnn_benchmark.modeling.roi_heads.cascade import build_cascade
 from maskrcnn_benchmark.modeling.roi_heads.head import ExtraHead
 from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import build_keypoint_head
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask_head
@@ -24,6 +26,8 @@ class RoiHeads(FastPath, nn.ModuleDict):
     fast_path = True
 
     box: BoxHead
+    follows_predictions = False
+    """Whether masks and keypoints are learned in the box head's boxes."""
 
     def _followers(self) -> list[Any]:
         return [head for head in self.values() if head is not self.box and head not in self.extras]
@@ -45,7 +49,11 @@ class RoiHeads(FastPath, nn.ModuleDict):
         truth = Targets.of(targets)
         samples = self.box.sample(BoxBatch.of(proposals), truth)
         x = self.box.extract(features, samples)
-        losses = self.box.losses(x, samples, truth)
+        losses, codes = self.box.learn(features, x, samples, truth)
+        if self.follows_predictions:
+            samples = replace(
+                samples, boxes=self.box.rules.coder.decode(codes.detach(), samples.boxes)
+            )
         for head in self._followers():
             losses.update(head.losses(features, x, samples, truth))
         if extras := self.extras:
@@ -82,11 +90,15 @@ class RoiHeads(FastPath, nn.ModuleDict):
 def build_roi_heads(cfg: Config, in_channels: int) -> Any:
     """As in the original, a model without RoI heads gets an empty list."""
     if cfg.MODEL.RETINANET_ON or cfg.MODEL.RPN_ONLY:
+        if cfg.MODEL.CASCADE_ON:
+            raise InputError("This model has no RoI heads, so MODEL.CASCADE_ON must be False.")
         if cfg.MODEL.ROI_HEADS.EXTRA:
             raise InputError("This model has no RoI heads, so MODEL.ROI_HEADS.EXTRA must be empty.")
         return []
     with building(cfg):
-        heads = RoiHeads({"box": build_box_head(cfg, in_channels)})
+        build = build_cascade if cfg.MODEL.CASCADE_ON else build_box_head
+        heads = RoiHeads({"box": build(cfg, in_channels)})
+        heads.follows_predictions = cfg.MODEL.ROI_HEADS.TRAIN_ON_PRED_BOXES
         if cfg.MODEL.MASK_ON:
             heads["mask"] = build_mask_head(cfg, in_channels, heads.box)
         if cfg.MODEL.KEYPOINT_ON:

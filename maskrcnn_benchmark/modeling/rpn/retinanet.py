@@ -1,22 +1,31 @@
 """RetinaNet's head, losses and decoding. Shapes: N images, A anchors, C classes, K candidates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.layers.convolution import ConvSequence, conv_block, is_plain
 from maskrcnn_benchmark.layers.focal_loss import focal_loss
 from maskrcnn_benchmark.layers.matching import BACKGROUND
+from maskrcnn_benchmark.layers.norm import LevelNorms
 from maskrcnn_benchmark.modeling.assignment import Thresholds, wants_padding
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder, BoxLoss, make_coder
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
-from maskrcnn_benchmark.modeling.make_layers import conv_layers, conv_unit, small_normal
-from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
+from maskrcnn_benchmark.modeling.make_layers import (
+    conv_layers,
+    conv_unit,
+    section_norm,
+    small_normal,
+)
+from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor, chosen_maps
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
 from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
@@ -30,18 +39,37 @@ Levels = tuple[list[Tensor], list[Tensor], list[Tensor]]
 
 
 class RetinaNetHead(nn.Module):
-    def __init__(self, channels: int, anchors: int, classes: int, depth: int, prior: float) -> None:
+    def __init__(
+        self,
+        channels: int,
+        anchors: int,
+        classes: int,
+        depth: int,
+        prior: float,
+        norm: Callable[[int], nn.Module] | None = None,
+    ) -> None:
         super().__init__()
         self.cls_tower, self.bbox_tower = ConvSequence(), ConvSequence()
         for tower in (self.cls_tower, self.bbox_tower) * depth:
-            tower.extend(conv_layers(channels, channels, 3, init=small_normal, relu=True))
+            conv, relu = conv_layers(channels, channels, 3, init=small_normal, relu=True)
+            tower.extend([conv, norm(channels), relu] if norm else [conv, relu])
+        self.has_norms = norm is not None
         self.cls_logits = conv_unit(channels, anchors * classes, 3, init=small_normal)
         self.bbox_pred = conv_unit(channels, anchors * 4, 3, init=small_normal)
         nn.init.constant_(self.cls_logits.get_parameter("bias"), math.log(prior / (1 - prior)))
 
     def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Each level's logits [N, anchors * C, H, W] and box codes [N, anchors * 4, H, W]."""
-        return [self.logits(level) for level in x], [self.codes(level) for level in x]
+        if not self.has_norms:
+            return [self.logits(level) for level in x], [self.codes(level) for level in x]
+        logits, codes = [], []
+        for number, level in enumerate(x):
+            for layer in (*self.cls_tower, *self.bbox_tower):
+                if isinstance(layer, LevelNorms):
+                    layer.level = number
+            logits.append(self.logits(level))
+            codes.append(self.codes(level))
+        return logits, codes
 
     def logits(self, level: Tensor) -> Tensor:
         return conv_block(self.cls_tower(level), self.cls_logits)
@@ -79,6 +107,9 @@ class RetinaNetRules:
     before_nms: int
     suppressor: Suppressor
     padding: str
+    maps: tuple[int, ...]
+    as_detectron2: bool
+    """Losses are divided by a moving mean of the positives, and NMS sees unclipped boxes."""
 
 
 class DenseDetector(FastPath, nn.Module):
@@ -86,9 +117,12 @@ class DenseDetector(FastPath, nn.Module):
 
     fast_path = True
 
+    mean_positives: Tensor
+
     def __init__(self, anchors: AnchorGenerator, head: nn.Module, rules: RetinaNetRules) -> None:
         super().__init__()
         self.anchor_generator, self.head, self.rules = anchors, head, rules
+        self.register_buffer("mean_positives", torch.tensor(100.0), persistent=rules.as_detectron2)
 
     def forward(
         self,
@@ -100,11 +134,12 @@ class DenseDetector(FastPath, nn.Module):
         if not self.training:
             return self.rules.suppressor(self.candidates(images, features)).boxlists(), {}
         assert targets is not None
-        return [], self._losses(images, features, Targets.of(targets))
+        return [], self._losses(images, chosen_maps(features, self.rules.maps), Targets.of(targets))
 
     def keeps_padding(self, device: torch.device) -> bool:
         """If not, the box tower runs only around positives, which are all that its loss reads."""
-        return wants_padding(self.rules.padding, device) or not is_plain(self.head, RetinaNetHead)
+        is_sparse = is_plain(self.head, RetinaNetHead) and not self.head.has_norms
+        return wants_padding(self.rules.padding, device) or not is_sparse
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
         return type(self.head) is RetinaNetHead and self.keeps_padding(device)
@@ -145,6 +180,11 @@ class DenseDetector(FastPath, nn.Module):
         if rules.per_image:
             class_loss = (classes / counts.clamp(min=1)).mean()
             box_loss = (boxes / (counts * rules.box_divisor).clamp(min=1)).mean()
+        elif rules.as_detectron2:
+            mean = self.mean_positives.lerp(counts.sum().clamp(min=1).float(), 0.1)
+            if torch.is_grad_enabled():
+                self.mean_positives.copy_(mean)
+            class_loss, box_loss = classes.sum() / mean, boxes.sum() / (mean * rules.box_divisor)
         else:
             class_loss = classes.sum() / (counts.sum() + len(counts))
             box_loss = boxes.sum() / (counts.sum() * rules.box_divisor).clamp(min=1)
@@ -152,6 +192,7 @@ class DenseDetector(FastPath, nn.Module):
 
     def candidates(self, images: ImageList, features: Sequence[Tensor]) -> Rois:
         """Each level's best pairs of anchor and class that score enough, before NMS."""
+        features = chosen_maps(features, self.rules.maps)
         return self.decode(self.predict(images, features), sizes_of(images))
 
     def decode(self, levels: Levels, sizes: Tensor) -> Rois:
@@ -161,7 +202,8 @@ class DenseDetector(FastPath, nn.Module):
             rows, columns, scores = best_pairs(logits, rules.before_nms)  # each [N, K]
             best.append((anchors[rows], scores, take(codes, rows), columns))
         chosen, scores, offsets, columns = (torch.cat(parts, 1) for parts in zip(*best))
-        boxes = clip_boxes(rules.coder.decode(offsets, chosen), sizes[:, None], pixels)
+        boxes = rules.coder.decode(offsets, chosen)
+        boxes = boxes if rules.as_detectron2 else clip_boxes(boxes, sizes[:, None], pixels)
         fields = {"scores": scores.sigmoid(), "labels": columns + rules.first_label}
         valid = (fields["scores"] > rules.min_score) & (box_sides(boxes, pixels) >= 0).all(-1)
         found = BoxBatch(boxes, valid, fields, sizes, pixels).flatten()
@@ -172,9 +214,9 @@ def build_retinanet(cfg: Config, in_channels: int) -> DenseDetector:
     options, pixels = cfg.MODEL.RETINANET, Pixels(cfg.MODEL.BOX_CONVENTION)
     steps = options.SCALES_PER_OCTAVE
     factors = [options.OCTAVE ** (step / steps) for step in range(steps)]
-    sizes = [[size * factor for factor in factors] for size in options.ANCHOR_SIZES]
+    sizes = [np.outer(level, factors) for level in options.ANCHOR_SIZES]
     shapes = sizes, options.ASPECT_RATIOS, options.ANCHOR_STRIDES
-    anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels)
+    anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels, cfg.MODEL.ANCHOR_OFFSET)
     first_label = 0 if options.BACKGROUND_CHANNEL else 1
     coder = make_coder(options.BBOX_REG_WEIGHTS, pixels)
     rules = RetinaNetRules(
@@ -189,8 +231,13 @@ def build_retinanet(cfg: Config, in_channels: int) -> DenseDetector:
         options.LOSS_PER_IMAGE,
         options.INFERENCE_TH,
         options.PRE_NMS_TOP_N,
-        Suppressor(options.NMS_TH, cfg.TEST.DETECTIONS_PER_IMG),
+        Suppressor(options.NMS_TH, cfg.TEST.DETECTIONS_PER_IMG, follows_detectron2(cfg)),
         cfg.MODEL.ROI_HEADS.PADDING,
+        cfg.MODEL.RPN.MAPS,
+        follows_detectron2(cfg),
     )
+    norm: Any = section_norm(cfg, "RETINANET")
+    if options.NORM in ("BN", "SyncBN"):
+        norm = partial(LevelNorms, norm, levels=len(sizes))
     layout = anchors.per_cell, rules.columns, options.NUM_CONVS, options.PRIOR_PROB
-    return DenseDetector(anchors, RetinaNetHead(in_channels, *layout), rules)
+    return DenseDetector(anchors, RetinaNetHead(in_channels, *layout, norm), rules)

@@ -6,6 +6,7 @@ Shapes: N images, L levels, A anchors, K candidates of a level, S samples an ima
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.layers.convolution import conv2d, conv_block
 from maskrcnn_benchmark.layers.matching import BACKGROUND
 from maskrcnn_benchmark.layers.nms import batched_nms
@@ -20,7 +22,7 @@ from maskrcnn_benchmark.modeling.assignment import Sampler, Thresholds, masked_m
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder, BoxLoss, make_coder
 from maskrcnn_benchmark.modeling.make_layers import building, initialised, small_normal
 from maskrcnn_benchmark.modeling.registry import RPN_HEADS
-from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor
+from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor, chosen_maps
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
 from maskrcnn_benchmark.modeling.rpn.retinanet import build_retinanet
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
@@ -46,6 +48,7 @@ class ProposalSelector:
     """Whether `over_levels` counts the whole batch rather than each image."""
     nms_threshold: float
     min_size: float
+    excludes_min_size: bool = False
 
     def __call__(
         self,
@@ -63,7 +66,8 @@ class ProposalSelector:
         scores = best[..., 0]
         boxes = self.coder.decode(best[..., 1:5], best[..., 5:])
         boxes = clip_boxes(boxes, sizes[:, None, None], pixels)
-        valid = (scores > -torch.inf) & (box_sides(boxes, pixels) >= self.min_size).all(-1)
+        is_large = torch.gt if self.excludes_min_size else torch.ge
+        valid = (scores > -torch.inf) & is_large(box_sides(boxes, pixels), self.min_size).all(-1)
         if self.nms_threshold > 0:
             settings = self.nms_threshold, pixels.extent, self.after_nms
             valid = batched_nms(boxes.flatten(0, 1), valid.flatten(0, 1), None, *settings)
@@ -109,9 +113,10 @@ class RPNHead(FastPath, nn.Module):
 
     fast_path = True
 
-    def __init__(self, channels: int, num_anchors: int, num_convs: int) -> None:
+    def __init__(self, channels: int, num_anchors: int, widths: Sequence[int]) -> None:
         super().__init__()
-        convs = [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(num_convs)]
+        convs = [nn.Conv2d(*pair, 3, padding=1) for pair in pairwise([channels, *widths])]
+        channels = widths[-1]
         self.conv = initialised(convs[0], small_normal)
         self.more_convs = nn.ModuleList(initialised(conv, small_normal) for conv in convs[1:])
         self.cls_logits = initialised(nn.Conv2d(channels, num_anchors, 1), small_normal)
@@ -154,7 +159,21 @@ class RPNHead(FastPath, nn.Module):
 
 @RPN_HEADS.register("SingleConvRPNHead")
 def _build(cfg: Config, in_channels: int, num_anchors: int) -> RPNHead:
-    return RPNHead(in_channels, num_anchors, cfg.MODEL.RPN.NUM_CONVS)
+    widths = cfg.MODEL.RPN.CONV_WIDTHS or [-1] * cfg.MODEL.RPN.NUM_CONVS
+    return RPNHead(in_channels, num_anchors, [in_channels if w < 0 else w for w in widths])
+
+
+@dataclass(frozen=True)
+class RpnRules:
+    thresholds: Thresholds
+    sampler: Sampler
+    straddle: float
+    """Negative keeps all anchors."""
+    box_loss: BoxLoss
+    objectness_weight: float
+    maps: tuple[int, ...]
+    appends_truth: bool
+    as_detectron2: bool
 
 
 class RPN(FastPath, nn.Module):
@@ -164,19 +183,15 @@ class RPN(FastPath, nn.Module):
         self,
         anchor_generator: AnchorGenerator,
         head: nn.Module,
-        thresholds: Thresholds,
-        sampler: Sampler,
-        straddle: float,
-        box_loss: BoxLoss,
+        rules: RpnRules,
         train_selector: ProposalSelector | None,
         test_selector: ProposalSelector,
     ) -> None:
         """Without a `train_selector`, training proposes nothing, as no head would use it."""
         super().__init__()
         self.anchor_generator, self.head = anchor_generator, head
-        self.thresholds, self.sampler, self.straddle = thresholds, sampler, straddle
         self.train_selector, self.test_selector = train_selector, test_selector
-        self.coder, self.box_loss = test_selector.coder, box_loss
+        self.coder, self.rules = test_selector.coder, rules
 
     def forward(
         self,
@@ -185,6 +200,7 @@ class RPN(FastPath, nn.Module):
         targets: Sequence[BoxList] | None = None,
     ) -> tuple[Sequence[BoxList], dict[str, Tensor]]:
         """The proposals and, in training, the losses."""
+        features = chosen_maps(features, self.rules.maps)
         anchors, sizes = self.anchor_generator(features, padded_size(images)), sizes_of(images)
         if not has_fast_path(self.head):  # Old heads call `view` on their maps.
             features = [level.contiguous() for level in features]
@@ -202,7 +218,7 @@ class RPN(FastPath, nn.Module):
         with torch.no_grad():
             logits, codes = dense or self.head(features)
             proposals = self.train_selector(anchors, logits, codes, sizes)
-        return with_truth(proposals, truth), losses
+        return with_truth(proposals, truth) if self.rules.appends_truth else proposals, losses
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
         return has_fast_path(self.head)
@@ -210,12 +226,13 @@ class RPN(FastPath, nn.Module):
     def _losses(
         self, anchors: Tensor, features: Sequence[Tensor], dense: Any, truth: Targets, sizes: Tensor
     ) -> dict[str, Tensor]:
-        matches = self.thresholds.match(anchors, truth)
+        rules = self.rules
+        matches = rules.thresholds.match(anchors, truth)
         positive, negative = matches >= 0, matches == BACKGROUND
-        if self.straddle >= 0:
+        if rules.straddle >= 0:
             usable = self._inside(anchors, sizes)
             positive, negative = positive & usable, negative & usable
-        index, valid, positive = self.sampler(positive, negative)
+        index, valid, positive = rules.sampler(positive, negative)
 
         if isinstance(self.head, RPNHead) and dense is None:
             logits, codes = self.head.at(features, index)
@@ -223,21 +240,25 @@ class RPN(FastPath, nn.Module):
             logits = take(torch.cat([by_anchor(level, 1) for level in dense[0]], 1), index)[..., 0]
             codes = take(torch.cat([by_anchor(level, 4) for level in dense[1]], 1), index)
         objects = take(truth.boxes, take(matches, index).clamp(min=0).long())
-        box_losses = self.box_loss(codes, anchors[index], objects, positive)
+        box_losses = rules.box_loss(codes, anchors[index], objects, positive)
         score_losses = F.binary_cross_entropy_with_logits(
             logits.float(), positive.float(), reduction="none"
         )
+        count = len(valid) * rules.sampler.size if rules.as_detectron2 else None
         return {
-            "loss_objectness": masked_mean(score_losses, valid),
-            "loss_rpn_box_reg": masked_mean(box_losses, valid),
+            "loss_objectness": rules.objectness_weight * masked_mean(score_losses, valid, count),
+            "loss_rpn_box_reg": masked_mean(box_losses, valid, count),
         }
 
     def _inside(self, anchors: Tensor, sizes: Tensor) -> Tensor:
         """Which anchors [N, A] leave their image by at most `straddle`."""
         x1, y1, x2, y2 = anchors.t().contiguous()
-        limits = sizes + (self.straddle + 1 - self.coder.pixels.extent)
+        straddle = self.rules.straddle
+        limits = (
+            sizes + straddle + (0 if self.rules.as_detectron2 else 1 - self.coder.pixels.extent)
+        )
         height, width = limits[..., None].unbind(1)
-        return (torch.minimum(x1, y1) >= -self.straddle) & (x2 < width) & (y2 < height)
+        return (torch.minimum(x1, y1) >= -straddle) & (x2 < width) & (y2 < height)
 
 
 def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
@@ -245,8 +266,8 @@ def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
         return build_retinanet(cfg, in_channels)
     options, pixels = cfg.MODEL.RPN, Pixels(cfg.MODEL.BOX_CONVENTION)
     shapes = options.ANCHOR_SIZES, options.ASPECT_RATIOS, options.ANCHOR_STRIDE
-    anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels)
-    coder = make_coder((1.0, 1.0, 1.0, 1.0), pixels)
+    anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels, cfg.MODEL.ANCHOR_OFFSET)
+    coder = make_coder(options.BBOX_REG_WEIGHTS, pixels)
 
     def selector(phase: str) -> ProposalSelector:
         return ProposalSelector(
@@ -257,17 +278,21 @@ def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
             options.FPN_POST_NMS_PER_BATCH and phase == "TRAIN",
             options.NMS_THRESH,
             options.MIN_SIZE,
+            follows_detectron2(cfg),
         )
 
     with building(cfg):
         head = RPN_HEADS[options.RPN_HEAD](cfg, in_channels, anchors.per_cell)
-    return RPN(
-        anchors,
-        head,
+    rules = RpnRules(
         Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, True, pixels),
         Sampler(options.BATCH_SIZE_PER_IMAGE, options.POSITIVE_FRACTION),
         options.STRADDLE_THRESH,
-        BoxLoss.of(options, coder, 1 / 9),
-        None if cfg.MODEL.RPN_ONLY else selector("TRAIN"),
-        selector("TEST"),
+        BoxLoss.of(options, coder, options.SMOOTH_L1_BETA),
+        options.OBJECTNESS_WEIGHT,
+        options.MAPS,
+        cfg.MODEL.ROI_HEADS.APPEND_TRUTH,
+        follows_detectron2(cfg),
+    )
+    return RPN(
+        anchors, head, rules, None if cfg.MODEL.RPN_ONLY else selector("TRAIN"), selector("TEST")
     )

@@ -2,6 +2,7 @@
 
 from maskrcnn_benchmark.weights.importers import (  # noqa: F401
     detectron,
+    detectron2,
     hub,
     imagenet,
     original,

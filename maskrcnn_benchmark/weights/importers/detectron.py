@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.weights.importers import detectron2
 from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, Checkpoint, Importer
 
 _BLOB = re.compile(r"(.+?)(?:_(bn|gn))?_([wsb])")
@@ -43,7 +44,8 @@ def _layer(name: str, is_norm: bool, has_group_norm: bool) -> str | None:
 
 def _recognises(checkpoint: Checkpoint, cfg: Config) -> bool:
     """Blobs are NumPy arrays."""
-    return not any(map(torch.is_tensor, checkpoint["model"].values()))
+    has_tensors = any(map(torch.is_tensor, checkpoint["model"].values()))
+    return not (has_tensors or detectron2.recognises(checkpoint, cfg))
 
 
 def import_blobs(blobs: Mapping[str, Any]) -> Checkpoint:

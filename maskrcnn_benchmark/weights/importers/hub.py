@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.detectron2.zoo import NOT_IN_COCO
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
 from maskrcnn_benchmark.modeling.hub.fusing import FROZEN_EPS
@@ -32,8 +33,6 @@ logger = logging.getLogger(__name__)
 CONFIG, PROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 
 _NOT_KEPT = ("id2label", "label2id", "_name_or_path", "transformers_version", "dtype")
-_NOT_IN_COCO = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
-"""Ids that have names but no objects. Their rows have learned never to fire."""
 _BILINEAR = 2
 _OTHERS = "`maskrcnn models` lists those that can be used."
 
@@ -118,8 +117,10 @@ def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
         given = _read_json(processor) if processor else {}
         sizes, conventions = _preprocessing(source, library, kind, config, given)
     names = [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
-    if len(names) == 91 and names[1] == "person":
-        names = ["N/A" if index in _NOT_IN_COCO else name for index, name in enumerate(names)]
+    if (
+        len(names) == 91 and names[1] == "person"
+    ):  # Rows without objects have learned never to fire.
+        names = ["N/A" if index in NOT_IN_COCO else name for index, name in enumerate(names)]
     conventions |= {"MODEL.FROZEN_BN_EPS": FROZEN_EPS, "MODEL.BOX_CONVENTION": "continuous"}
     settings = {
         "MODEL.META_ARCHITECTURE": HUB_DETECTOR,

@@ -51,7 +51,8 @@ def _translate_resnet(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
 
 
 def _is_for_timm(checkpoint: Checkpoint, cfg: Config) -> bool:
-    return _has_timm_body(cfg) and not any("body." in key for key in checkpoint["model"])
+    is_detector = any("body." in key or "res2.0." in key for key in checkpoint["model"])
+    return _has_timm_body(cfg) and not is_detector
 
 
 def _translate_for_timm(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:

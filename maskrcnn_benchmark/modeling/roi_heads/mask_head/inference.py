@@ -1,12 +1,14 @@
 """Paste the mask head's M x M probabilities into the image."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
 
 
 def paste_window(
@@ -34,6 +36,31 @@ def paste_window(
     return stretched[y0 - top : y1 - top, x0 - left : x1 - left], x0, y0
 
 
+def _exact_window(mask: Tensor, box: Tensor, image_size: Sequence[int]) -> tuple[Tensor, int, int]:
+    """As `paste_window`, but sampled at the centres of pixels, with zeros around the grid."""
+    side, corners, starts, weights = mask.shape[-1], box.nan_to_num().tolist(), [], []
+    for low, high, size in zip(corners[:2], corners[2:], image_size, strict=True):
+        cell = max(high - low, 1e-6) / side
+        first, end = (
+            min(max(math.floor(x), 0), size) for x in (low - cell / 2, high + cell / 2 + 1)
+        )
+        places = (torch.arange(first, max(end, first), device=mask.device) + 0.5 - low) / cell - 0.5
+        gaps = places[:, None] - torch.arange(side, device=mask.device)
+        weights.append((1 - gaps.abs()).clamp(min=0))
+        starts.append(first)
+    with torch.autocast(mask.device.type, enabled=False):
+        return weights[1] @ mask.float() @ weights[0].T, starts[0], starts[1]
+
+
+def mask_windows(
+    masks: Tensor, boxes: BoxList, padding: int = 1
+) -> Iterator[tuple[Tensor, int, int]]:
+    """Each of the `masks` [N, M, M] in a window of the image, by the rule of its detections."""
+    paste = _exact_window if boxes.has_field(EXACT) else partial(paste_window, padding=padding)
+    for mask, box in zip(masks, boxes.convert("xyxy").bbox.cpu(), strict=True):
+        yield paste(mask, box, boxes.size)
+
+
 class Masker:
     """Turn masks [N, 1, M, M] into masks [N, 1, H, W] of their boxes' image.
 
@@ -53,8 +80,7 @@ class Masker:
         pasted = masks.new_zeros(
             len(masks), 1, height, width, dtype=torch.uint8 if soft else torch.bool
         )
-        for row, box in enumerate(boxes.convert("xyxy").bbox.cpu()):
-            window, x0, y0 = paste_window(masks[row, 0], box, boxes.size, self.padding)
+        for row, (window, x0, y0) in enumerate(mask_windows(masks[:, 0], boxes, self.padding)):
             pasted[row, 0, y0 : y0 + window.shape[0], x0 : x0 + window.shape[1]] = (
                 (window * 255).round() if soft else window > self.threshold
             )

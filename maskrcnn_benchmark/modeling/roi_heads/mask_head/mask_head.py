@@ -1,6 +1,7 @@
 """The mask head's last layers, loss and predictions. Shapes: R RoIs, M pixels a side."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,17 +9,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.layers.convolution import conv2d, is_plain
 from maskrcnn_benchmark.modeling.assignment import masked_mean
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
-from maskrcnn_benchmark.modeling.make_layers import fan_out_normal, initialised, section_norm
+from maskrcnn_benchmark.modeling.make_layers import (
+    conv_unit,
+    fan_out_normal,
+    initialised,
+    section_norm,
+)
 from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.registry import ROI_MASK_FEATURE_EXTRACTORS, ROI_MASK_PREDICTOR
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois, take
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
@@ -61,25 +68,61 @@ class MaskPredictor(FastPath, nn.Module):
         return logits.reshape(count, height * factor, width * factor)
 
 
+class _DeepMaskPredictor(MaskPredictor):
+    """With convolutions of its own, for features that the box head shares."""
+
+    fast_path = True
+
+    def __init__(self, convs: nn.Sequential, *shape: Any) -> None:
+        super().__init__(*shape)
+        self.convs = convs
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self.convs(x))
+
+
+def _rows(cfg: Config) -> int:
+    return 2 if cfg.MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC else cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES
+
+
 @ROI_MASK_PREDICTOR.register("MaskRCNNC4Predictor")
 def _enlarging(cfg: Config, in_channels: int) -> MaskPredictor:
-    hidden = (in_channels, *cfg.MODEL.ROI_MASK_HEAD.CONV_LAYERS)[-1]
-    return MaskPredictor(in_channels, hidden, cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES)
+    options = cfg.MODEL.ROI_MASK_HEAD
+    hidden = options.UPSAMPLED_CHANNELS or (in_channels, *options.CONV_LAYERS)[-1]
+    return MaskPredictor(in_channels, hidden, _rows(cfg))
+
+
+@ROI_MASK_PREDICTOR.register("MaskRCNNConvsPredictor")
+def _deep(cfg: Config, in_channels: int) -> MaskPredictor:
+    options, norm = cfg.MODEL.ROI_MASK_HEAD, section_norm(cfg, "ROI_MASK_HEAD")
+    widths, convs = (in_channels, *options.CONV_LAYERS), nn.Sequential()
+    for pair in pairwise(widths):
+        convs.append(conv_unit(*pair, 3, init=fan_out_normal, norm=norm, relu=True))
+    return _DeepMaskPredictor(
+        convs, widths[-1], options.UPSAMPLED_CHANNELS or widths[-1], _rows(cfg)
+    )
 
 
 @ROI_MASK_PREDICTOR.register("MaskRCNNConv1x1Predictor")
 def _plain(cfg: Config, in_channels: int) -> MaskPredictor:
-    return MaskPredictor(in_channels, None, cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES)
+    return MaskPredictor(in_channels, None, _rows(cfg))
 
 
 class MaskHead(InstanceHead):
-    def __init__(self, *args: Any, resolution: int, masker: Masker | None) -> None:
+    def __init__(
+        self, *args: Any, resolution: int, masker: Masker | None, agnostic: bool, exact: bool
+    ) -> None:
         """With a `masker`, predictions are pasted into the image."""
         super().__init__(*args)
-        self.resolution, self.masker = resolution, masker
+        self.resolution, self.masker, self.agnostic, self.exact = (
+            resolution,
+            masker,
+            agnostic,
+            exact,
+        )
 
     def class_layers(self) -> ClassLayers:
-        return {"predictor.mask_fcn_logits": ClassRows(0)}
+        return {"predictor.mask_fcn_logits": None if self.agnostic else ClassRows(0)}
 
     def losses(
         self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets
@@ -98,10 +141,13 @@ class MaskHead(InstanceHead):
         """Give the detections the field `mask`, [R, 1, M, M]."""
         masks = self._logits(self.extract(features, rois), rois.fields["labels"]).sigmoid()
         for boxes, (part,) in zip(found, rois.by_image(masks[:, None]), strict=True):
+            if self.exact:
+                boxes.add_field(EXACT, torch.ones_like(part[:, 0, 0, 0], dtype=torch.bool))
             pasted = self.masker.forward_single_image(part, boxes) if self.masker else part
             boxes.add_field("mask", pasted)
 
     def _logits(self, x: Tensor, labels: Tensor) -> Tensor:
+        labels = torch.ones_like(labels) if self.agnostic else labels
         if isinstance(self.predictor, MaskPredictor) and is_plain(self.predictor, MaskPredictor):
             return self.predictor.of_classes(x, labels).float()
         return take(self.predictor(x), labels[:, None])[:, 0].float()
@@ -122,4 +168,7 @@ def build_mask_head(cfg: Config, in_channels: int, box: BoxHead) -> MaskHead:
     predictor = ROI_MASK_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels)
     slots = min(options.SLOTS_PER_IMAGE or worst_case, worst_case)
     masker = Masker(options.POSTPROCESS_MASKS_THRESHOLD) if options.POSTPROCESS_MASKS else None
-    return MaskHead(extractor, predictor, box, slots, resolution=options.RESOLUTION, masker=masker)
+    if (exact := follows_detectron2(cfg)) and isinstance(predictor, MaskPredictor):
+        nn.init.normal_(predictor.mask_fcn_logits.weight, std=0.001)
+    rules = {"resolution": options.RESOLUTION, "agnostic": options.CLS_AGNOSTIC, "exact": exact}
+    return MaskHead(extractor, predictor, box, slots, masker=masker, **rules)

@@ -1,0 +1,92 @@
+"""Cascade R-CNN: further box heads, each of which refines the boxes of the one before."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.layers.matching import match_boxes
+from maskrcnn_benchmark.modeling.poolers import Pooler
+from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead, build_box_head
+from maskrcnn_benchmark.structures.box_batch import Rois, box_sides, clip_boxes
+from maskrcnn_benchmark.structures.targets import Targets
+
+
+class CascadeHead(BoxHead):
+    """It is its own first stage, so that a plain model's weights fit it."""
+
+    def __init__(self, first: BoxHead, later: Sequence[BoxHead]) -> None:
+        super().__init__(first.feature_extractor, first.predictor, first.padding, first.rules)
+        self.later: Any = nn.ModuleList(later)
+        for module in self.modules():
+            if isinstance(module, Pooler):
+                module.gradient_share = 1 / (1 + len(later))
+
+    def learn(
+        self, features: Sequence[Tensor], x: Tensor, samples: Rois, targets: Targets
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        losses, codes = super().learn(features, x, samples, targets)
+        stage, last, rois = self, codes, samples
+        for number, following in enumerate(self.later, 2):
+            rois = _matched(following, _moved(stage, last, rois), targets)
+            own, last = following.learn(features, following.extract(features, rois), rois, targets)
+            losses |= {f"{name}_stage{number}": loss for name, loss in own.items()}
+            stage = following
+        return losses, codes
+
+    def predict(self, features: Sequence[Tensor], rois: Rois) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean of the stages' scores, with the last stage's codes and what they refer to."""
+        stage, (scores, codes, _) = self, super().predict(features, rois)
+        for following in self.later:
+            stage, rois = following, _moved(stage, codes[:, 4:], rois)
+            own, codes, _ = following.predict(features, rois)
+            scores = scores + own
+        return scores / (1 + len(self.later)), codes, rois.boxes
+
+    def last_stage(self) -> BoxHead:
+        return self.later[-1] if self.later else self
+
+
+def _moved(stage: BoxHead, codes: Tensor, rois: Rois) -> Rois:
+    boxes = stage.rules.coder.decode(codes.detach(), rois.boxes)
+    return replace(rois, boxes=clip_boxes(boxes, rois.sizes[rois.images], rois.pixels))
+
+
+def _matched(stage: BoxHead, rois: Rois, targets: Targets) -> Rois:
+    """The RoIs that have an area, labelled anew at the stage's IoU. None are sampled or added."""
+    iou, truth = (
+        stage.rules.thresholds.high,
+        (targets.boxes[rois.images], targets.counts[rois.images]),
+    )
+    matches = match_boxes(rois.boxes[:, None], *truth, iou, iou, False, rois.pixels.extent)[:, 0]
+    valid, slots = (
+        rois.valid & (box_sides(rois.boxes, rois.pixels) > 0).all(1),
+        matches.clamp(min=0).long(),
+    )
+    labels = torch.where(valid & (matches >= 0), targets.labels[rois.images, slots], 0)
+    rois = replace(rois, valid=valid, fields={"labels": labels, "matched_idxs": slots})
+    return rois if stage.keeps_padding(valid.device) else rois.select(valid, None)[0]
+
+
+def build_cascade(cfg: Config, in_channels: int) -> CascadeHead:
+    ious, weights = cfg.MODEL.CASCADE.IOUS, cfg.MODEL.CASCADE.BBOX_REG_WEIGHTS
+    if not ious or [len(row) if isinstance(row, Sequence) else 0 for row in weights] != [4] * len(
+        ious
+    ):
+        raise InputError(
+            f"MODEL.CASCADE.IOUS has {len(ious)} stages, but MODEL.CASCADE.BBOX_REG_WEIGHTS is "
+            f"{weights}. Give each stage one IoU and four weights."
+        )
+    stages = []
+    for iou, scales in zip(ious, weights, strict=True):
+        own = cfg.clone()
+        own.defrost()
+        own.MODEL.CLS_AGNOSTIC_BBOX_REG, heads = True, own.MODEL.ROI_HEADS
+        heads.FG_IOU_THRESHOLD = heads.BG_IOU_THRESHOLD = iou
+        heads.BBOX_REG_WEIGHTS = tuple(scales)
+        stages.append(build_box_head(own, in_channels))
+    return CascadeHead(stages[0], stages[1:])

@@ -1,0 +1,173 @@
+"""detectron2's weights: the zoo's pickles, and the checkpoints that its training writes."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config.conventions import ADOPTED, follows_detectron2
+from maskrcnn_benchmark.config.detectron2 import zoo
+from maskrcnn_benchmark.config.detectron2.reading import is_detectron2s
+from maskrcnn_benchmark.config.detectron2.translation import CONVENTIONS
+from maskrcnn_benchmark.config.files import read_settings
+from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.weights.downloads import read_url
+from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint, Importer
+
+logger = logging.getLogger(__name__)
+
+ORIGIN = "detectron2"
+"""An imported checkpoint's `origin`."""
+
+_MARK = re.compile(r"(backbone\.(bottom_up\.)?)?(stem\.conv1\.norm|res2\.0\.conv1)\.weight")
+_IGNORED = re.compile(r"cell_anchors|^pixel_(mean|std)$")
+_BODY = r"^(?:backbone\.(?:bottom_up\.)?)?"
+
+
+@SCHEMES.register("detectron2")
+def _fetch(name: str, cfg: Config) -> Checkpoint:
+    """MASKRCNN_DETECTRON2_URL names a mirror."""
+    home = os.environ.get("MASKRCNN_DETECTRON2_URL", zoo.HOME)
+    return read_url(f"{home.rstrip('/')}/{zoo.path_in_zoo(name)}")
+
+
+def recognises(checkpoint: Checkpoint, cfg: Config) -> bool:
+    return any(map(_MARK.fullmatch, checkpoint["model"]))
+
+
+def _renamed(key: str, keys: Mapping[str, Any]) -> str:
+    layer, _, leaf = key.rpartition(".")
+    if is_norm := layer.endswith(".norm"):
+        layer = layer.removesuffix(".norm")
+    has_norm = f"{layer}.norm.weight" in keys
+    unit = f".{int(is_norm)}" if has_norm else ""
+    kind, inner = (
+        "bn" if is_norm else "conv",
+        ".conv" * (f"{layer}_offset.weight" in keys and not is_norm),
+    )
+
+    def box(match: re.Match[str]) -> str:
+        stage = int(match["stage"] or 0)
+        return f"roi_heads.box.later.{stage - 1}" if stage else "roi_heads.box"
+
+    def block(match: re.Match[str]) -> str:
+        owner = "roi_heads.box.feature_extractor.head" if match["head"] else "backbone.body"
+        parts = {"shortcut": f"downsample.{int(is_norm)}", "conv2_offset": "conv2.offset"}
+        part = parts.get(match["part"], f"{kind}{match['part'][-1]}{inner}")
+        return f"{owner}.layer{int(match['res']) - 1}.{match['block']}.{part}"
+
+    shares = (
+        any(other.startswith("roi_heads.res5.") for other in keys) if "mask_fcn" in key else False
+    )
+    stage = r"(?:\.(?P<stage>\d+))?"
+    rules: dict[str, Any] = {
+        rf"{_BODY}stem\.conv1": f"backbone.body.stem.{kind}1",
+        rf"(?:{_BODY}|(?P<head>roi_heads\.))res(?P<res>\d)\.(?P<block>\d+)\.(?P<part>\w+)": block,
+        r"backbone\.fpn_lateral(\d)": lambda m: f"backbone.fpn.fpn_inner{int(m[1]) - 1}{unit}",
+        r"backbone\.fpn_output(\d)": lambda m: f"backbone.fpn.fpn_layer{int(m[1]) - 1}{unit}",
+        r"backbone\.top_block\.(p\d)": r"backbone.fpn.top_blocks.\1",
+        r"proposal_generator\.rpn_head\.conv(\.conv0)?": "rpn.head.conv",
+        r"proposal_generator\.rpn_head\.conv\.conv(\d+)": lambda m: (
+            f"rpn.head.more_convs.{int(m[1]) - 1}"
+        ),
+        r"proposal_generator\.rpn_head\.objectness_logits|head\.cls_score": "rpn.head.cls_logits",
+        r"proposal_generator\.rpn_head\.anchor_deltas|head\.bbox_pred": "rpn.head.bbox_pred",
+        r"head\.(cls|bbox)_subnet\.(.+)": r"rpn.head.\1_tower.\2",
+        rf"roi_heads\.box_head{stage}\.conv(\d+)": lambda m: (
+            f"{box(m)}.feature_extractor.xconvs.{(2 + has_norm) * (int(m[2]) - 1) + is_norm}"
+        ),
+        rf"roi_heads\.box_head{stage}\.fc(\d+)": lambda m: (
+            f"{box(m)}.feature_extractor.fc{int(m[2]) + 5}"
+        ),
+        rf"roi_heads\.box_predictor{stage}\.(\w+)": lambda m: f"{box(m)}.predictor.{m[2]}",
+        r"roi_heads\.mask_head\.mask_fcn(\d+)": lambda m: (
+            f"roi_heads.mask.predictor.convs.{int(m[1]) - 1}.{int(is_norm)}"
+            if shares
+            else f"roi_heads.mask.feature_extractor.mask_fcn{m[1]}{unit}"
+        ),
+        r"roi_heads\.mask_head\.deconv": "roi_heads.mask.predictor.conv5_mask",
+        r"roi_heads\.mask_head\.predictor": "roi_heads.mask.predictor.mask_fcn_logits",
+        r"roi_heads\.keypoint_head\.(conv_fcn\d+)": r"roi_heads.keypoint.feature_extractor.\1",
+        r"roi_heads\.keypoint_head\.score_lowres": "roi_heads.keypoint.predictor.kps_score_lowres",
+    }
+    for pattern, target in rules.items():
+        if match := re.fullmatch(pattern, layer):
+            return f"{target(match) if callable(target) else match.expand(target)}.{leaf}"
+    return key
+
+
+def _with_background_first(name: str, rows: Tensor) -> Tensor:
+    """detectron2 scores the background last, and has no box and no mask for it."""
+    if ".predictor.cls_score." in name:
+        return rows.roll(1, 0)
+    added = 4 if ".predictor.bbox_pred." in name else int(".mask_fcn_logits." in name)
+    return torch.cat([rows.new_zeros(added, *rows.shape[1:]), rows]) if added else rows
+
+
+def _translate(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
+    """A tensor that has no place here keeps its name, and so shows up as skipped."""
+    state, model = checkpoint["model"], {}
+    for key, value in state.items():
+        if isinstance(value, Tensor | np.ndarray) and not _IGNORED.search(key):
+            name = _renamed(key, state)
+            rows = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
+            model[name] = _with_background_first(name, rows)
+    for name in [
+        name for name in model if name.startswith("roi_heads.box.feature_extractor.head.")
+    ]:
+        if "roi_heads.mask.predictor.conv5_mask.weight" in model:  # The mask head shares it.
+            model[name.replace(".box.", ".mask.", 1)] = model[name]
+    if all(key.startswith(("stem.", "res", "linear.")) for key in state):
+        return {"model": model, "conventions": {"MODEL.FROZEN_BN_EPS": 1e-5}}
+    return {"model": model, "conventions": dict(CONVENTIONS), "origin": ORIGIN}
+
+
+def own_config(source: str) -> str | None:
+    """The config of a model of the zoo, or the one beside a checkpoint that detectron2 wrote."""
+    if name := zoo.model_named(source):
+        return zoo.SCHEME + name
+    path = Path(source).expanduser()
+    folder = path if path.is_dir() else path.parent
+    if "://" in source or not (file := folder / "config.yaml").is_file():
+        return None
+    is_theirs = path.suffix != ".onnx" and not (folder / "config.yml").exists()
+    return str(file) if is_theirs and is_detectron2s(read_settings(file)) else None
+
+
+def with_own_config(checkpoint: Checkpoint, source: str, cfg: Config) -> Checkpoint:
+    """Add what the weights do not hold. A `cfg` that is detectron2's takes the place of theirs."""
+    name, is_described = zoo.model_named(source), follows_detectron2(cfg)
+    file = own_config(source) if name or not is_described else None
+    own = load_config(file) if file else cfg
+    if file and not is_described:
+        checkpoint["own_settings"] = settings = flatten(own)
+        checkpoint["conventions"] |= {key: settings[key] for key in ADOPTED}
+    elif not is_described:
+        logger.warning(
+            "%s has no config.yaml beside it, so INPUT, MODEL.RESNETS.STRIDE_IN_1X1 and "
+            "MODEL.ROI_ALIGN_ALIGNED must say how it was trained.",
+            source,
+        )
+    known = zoo.classes_in("".join(own.DATASETS.TRAIN[:1])) if follows_detectron2(own) else None
+    if known and _class_count(checkpoint["model"], own) == len(known[0]):
+        checkpoint["class_names"], checkpoint["class_ids"] = known
+    return checkpoint
+
+
+def _class_count(model: Mapping[str, Tensor], cfg: Config) -> int:
+    if "roi_heads.box.predictor.cls_score.bias" in model:
+        return len(model["roi_heads.box.predictor.cls_score.bias"]) - 1
+    scores, codes = (
+        len(model.get(f"rpn.head.{name}.bias", ())) for name in ("cls_logits", "bbox_pred")
+    )
+    return 4 * scores // max(codes, 1) if cfg.MODEL.RETINANET_ON else 0
+
+
+IMPORTERS.register(ORIGIN, Importer(recognises, _translate))
