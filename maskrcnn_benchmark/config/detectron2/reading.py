@@ -55,7 +55,7 @@ def translated(
             own.append(setting)
         elif not key.startswith(WITHOUT_EFFECT):
             raise InputError(
-                f"{setting.place}{key} is a key neither of detectron2 nor of this project. The keys "
+                f"{setting.place}{key} is a key neither of detectron2 nor of this project. Keys "
                 f"of its projects are not supported.{suggest(key, [*DEFAULTS, *known])}"
             )
     before, after = _translate(earlier, ()) if earlier else {}, _translate(values, named)
