@@ -45,13 +45,20 @@ def conventions_of(cfg: Config) -> dict[str, Any]:
     return {key: values[key] for key in ADOPTED + FIXED}
 
 
+def differ(old: Any, new: Any) -> bool:
+    """Lists and tuples of the same values are the same setting, since files have only lists."""
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        return len(old) != len(new) or any(map(differ, old, new))
+    return bool(old != new)
+
+
 def changes_on_resume(saved: Mapping[str, Any], cfg: Config, source: str) -> list[str]:
     """A line for each changed setting. Raises InputError if one cannot apply to a run under way."""
     now = flatten(cfg)
     lines = {
         key: f"{key} {saved[key]!r} -> {value!r}"
         for key, value in now.items()
-        if key in saved and saved[key] != value and key not in _PATHS
+        if key in saved and differ(saved[key], value) and key not in _PATHS
     }
     if cfg.SEED < 0:
         lines.pop("SEED", None)

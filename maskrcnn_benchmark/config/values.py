@@ -59,7 +59,7 @@ def _scalar(written: Any, kind: type) -> Any:
         return int(number)
     value = _literal(written)
     if isinstance(value, tuple | list):
-        return type(value)(_scalar(item, object) for item in value)
+        return tuple(_scalar(item, object) for item in value)
     return value
 
 

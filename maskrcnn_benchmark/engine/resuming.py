@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import differ
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.record import DataRecord
@@ -102,7 +103,7 @@ class EarlierRun:
         changes = {
             key: (old[key], value)
             for key, value in new.items()
-            if old.get(key, value) != value and key not in CIRCUMSTANCES
+            if differ(old.get(key, value), value) and key not in CIRCUMSTANCES
         }
         if cfg.SEED < 0:
             changes.pop("SEED", None)
@@ -111,7 +112,9 @@ class EarlierRun:
         if changes and self.is_finished and self.is_concluded():
             # The folder's config also has the values that the data decided.
             saved = flatten(saved_config(self.folder) or {})
-            changes = {k: pair for k, pair in changes.items() if saved.get(k, pair[0]) != pair[1]}
+            changes = {
+                k: pair for k, pair in changes.items() if differ(saved.get(k, pair[0]), pair[1])
+            }
         return changes
 
     def is_lengthened(self, cfg: Config) -> bool:

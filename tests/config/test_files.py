@@ -131,7 +131,7 @@ def test_a_base_beside_the_file_comes_before_a_shipped_one(write):
     [
         ("_BASE_: config.yaml", "cycle: .*config.yaml -> .*base.yaml -> .*config.yaml"),
         ("_BASE_: gone.yaml", "base.yaml, line 1: _BASE_ .*gone.yaml is neither"),
-        ("_BASE_: [a.yaml, b.yaml]", "base.yaml, line 1: _BASE_ must be one path"),
+        ("_BASE_: [[a.yaml], b.yaml]", "base.yaml, line 1: _BASE_ must be one path"),
         ("SEED: 1\nDTYPE: half", "base.yaml, line 2: DTYPE"),
     ],
 )

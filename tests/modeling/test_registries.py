@@ -54,6 +54,7 @@ def test_box_predictors(name, build):
 def test_mask_and_keypoint_predictors(name, build):
     classes, factor = {
         "MaskRCNNC4Predictor": (81, 2),
+        "MaskRCNNConvsPredictor": (81, 2),
         "MaskRCNNConv1x1Predictor": (81, 1),
         "KeypointRCNNPredictor": (17, 4),
     }[name]
