@@ -70,6 +70,7 @@ def build_datasets(
         datasets = [build_dataset(cfg, entry, is_train, transforms, record) for entry in entries]
     tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
     own = Classes.union(dataset.classes for dataset in tabled)
+    own = own.by_id() if follows_detectron2(cfg) else own
     classes = own if classes is None else classes.with_keypoints_of([own])
     for dataset in tabled:
         _log_contents(dataset)

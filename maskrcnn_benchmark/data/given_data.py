@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.leaks import mistaken_splits, untrained_folder
 from maskrcnn_benchmark.data.checks.ledger import ledger
@@ -126,20 +127,21 @@ def _entries(sources: Sequence[Source]) -> list[str]:
     return [source.entry for source in sources]
 
 
-def given_classes(cfg: Config) -> Classes | None:
+def given_classes(cfg: Config, by_id: bool) -> Classes | None:
     """Those of MODEL.CLASS_NAMES: the names themselves, or those of the data at that path."""
     names = tuple(cfg.MODEL.CLASS_NAMES)
     if len(names) == 1 and (os.sep in names[0] or Path(names[0]).expanduser().exists()):
         with reading_once():
             entries = _entries(GivenData.at(names[0], cfg).training)
-            return Classes.union(read_entry(entry).classes for entry in entries)
+            classes = Classes.union(read_entry(entry).classes for entry in entries)
+        return classes.by_id() if by_id else classes
     if len(set(names)) < len(names):
         raise InputError("MODEL.CLASS_NAMES has a name twice. Give each class its own.")
     return Classes(names, tuple(range(1, len(names) + 1))) if names else None
 
 
 def name_given_classes(cfg: Config, model: Any) -> None:
-    if classes := given_classes(cfg):
+    if classes := given_classes(cfg, follows_detectron2(cfg)):
         if len(classes) != (count := describe(cfg).class_count(cfg)):
             raise InputError(
                 f"MODEL.CLASS_NAMES gives {len(classes)} classes, but the model has {count}. "

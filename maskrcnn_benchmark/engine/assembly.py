@@ -102,7 +102,7 @@ class Run:
         earlier = EarlierRun.at(cfg.OUTPUT_DIR, cfg)
         source, checkpoint = _read_weights(cfg, earlier)
         resumes = earlier is not None
-        if not resumes and (named := given_classes(given)):
+        if not resumes and (named := given_classes(given, "origin" in checkpoint)):
             checkpoint["class_names"] = list(named.names)
         cfg.merge_from_other_cfg(recipe_settings(cfg, checkpoint))
         match_conventions(cfg, checkpoint)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.errors import InputError
 
@@ -21,6 +22,8 @@ class WarmupSchedule(LRScheduler):
 
     max_iter: int
     milestones: tuple[int, ...]
+    aims_ahead = False
+    """As in detectron2, warm-up goes straight to the rate that the schedule has at its end."""
 
     def __init__(
         self,
@@ -40,7 +43,11 @@ class WarmupSchedule(LRScheduler):
         raise NotImplementedError
 
     def get_lr(self) -> list[Any]:
-        return [self._warmed(base) * self.decay(self.last_epoch) for base in self.base_lrs]
+        step, factor = self.last_epoch, self.warmup_factor
+        if self.aims_ahead and self.warmup_method == "linear" and step < self.warmup_iters:
+            share = factor + (self.decay(self.warmup_iters) - factor) * step / self.warmup_iters
+            return [base * share for base in self.base_lrs]
+        return [self._warmed(base) * self.decay(step) for base in self.base_lrs]
 
     def _warmed(self, base: Any) -> Any:
         left = self.warmup_iters - self.last_epoch
@@ -154,6 +161,10 @@ def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupSchedule:
     if options.LR_SCHEDULE == "polynomial":
         power, end_lr = options.POLY_POWER, options.END_LR
         return WarmupPolynomialLR(optimizer, options.MAX_ITER, power, end_lr, **warmup)
+    schedule: WarmupSchedule
     if options.LR_SCHEDULE == "cosine":
-        return WarmupCosineLR(optimizer, options.MAX_ITER, options.COSINE_END, **warmup)
-    return WarmupMultiStepLR(optimizer, options.STEPS, options.GAMMA, **warmup)
+        schedule = WarmupCosineLR(optimizer, options.MAX_ITER, options.COSINE_END, **warmup)
+    else:
+        schedule = WarmupMultiStepLR(optimizer, options.STEPS, options.GAMMA, **warmup)
+    schedule.aims_ahead = follows_detectron2(cfg)
+    return schedule

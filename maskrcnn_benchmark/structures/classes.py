@@ -40,6 +40,12 @@ class Classes:
         keypoints = tuple(lists.get(name, ()) for name in self.names)
         return replace(self, keypoints=keypoints if any(keypoints) else ())
 
+    def by_id(self) -> "Classes":
+        """In the order of their ids, which is how detectron2 numbers them."""
+        order = sorted(range(len(self)), key=self.ids.__getitem__)
+        keypoints = tuple(self.keypoints_of(n + 1) for n in order) if self.keypoints else ()
+        return Classes(tuple(self.names[n] for n in order), tuple(sorted(self.ids)), keypoints)
+
     def spelled_as(self, other: "Classes") -> "Classes":
         """These classes, under the names that `other` has for them where it spells them its way."""
         theirs = {plain_name(name): name for name in other.names if name not in self.names}

@@ -18,15 +18,18 @@ from maskrcnn_benchmark.weights.storage import read_checkpoint
 logger = logging.getLogger(__name__)
 
 
-def read_url(url: str) -> dict[str, Any]:
-    """A note beside the file tells its URL, as many URLs end in the same name."""
+def read_url(url: str, apart: bool = False) -> dict[str, Any]:
+    """A note beside the file tells its URL, as many URLs end in the same name.
+
+    With `apart`, a file of that name without a note is not trusted, unless it has a checksum.
+    """
     home = Path(os.environ.get("TORCH_HOME") or "~/.torch")
     folder = Path(os.environ.get("TORCH_MODEL_ZOO") or home / "models").expanduser()
     name, mark = _file_name(url), fingerprint(url)
     of_zoo = re.fullmatch(r"model_(?:final|\d+)_([0-9a-f]{6})\.pkl", name)  # detectron2's
     digest = ("md5", of_zoo[1]) if of_zoo else None
     note = folder / f".{name}.url"
-    if note.is_file() and note.read_text("utf-8") != mark:
+    if (apart and not digest) or (note.is_file() and note.read_text("utf-8") != mark):
         return _read(url, folder / f"{mark}_{name}", digest)
     is_new = not (folder / name).exists()
     checkpoint = _read(url, folder / name, digest)

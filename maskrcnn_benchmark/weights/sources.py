@@ -4,11 +4,16 @@ import os
 from pathlib import Path
 
 from maskrcnn_benchmark.config import Config, default_config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.weights.downloads import read_url
 from maskrcnn_benchmark.weights.importers.detectron import catalog_conventions
-from maskrcnn_benchmark.weights.importers.detectron2 import ORIGIN, with_own_config
+from maskrcnn_benchmark.weights.importers.detectron2 import (
+    ORIGIN,
+    backbone_conventions,
+    with_own_config,
+)
 from maskrcnn_benchmark.weights.importers.hub import hub_folder, read_folder
 from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint
 from maskrcnn_benchmark.weights.storage import read_checkpoint
@@ -36,6 +41,8 @@ def read_source(source: str, cfg: Config | None) -> Checkpoint:
     for importer in IMPORTERS.values():
         if importer.recognises(checkpoint, cfg):
             checkpoint = importer.translate(checkpoint, cfg)
+            if not follows_detectron2(cfg) and (expected := backbone_conventions(source)):
+                checkpoint["conventions"] = expected | checkpoint.get("conventions", {})
             is_theirs = checkpoint.get("origin") == ORIGIN
             return with_own_config(checkpoint, source, cfg) if is_theirs else checkpoint
     return checkpoint

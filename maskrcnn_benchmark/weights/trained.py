@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config, load_config
-from maskrcnn_benchmark.config.conventions import FIXED
+from maskrcnn_benchmark.config.conventions import FIXED, follows_detectron2
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
@@ -48,7 +48,8 @@ class Trained:
         else:
             cfg = load_config(config, overrides)
         folder = DetectronCheckpointer(cfg, nn.Module(), save_dir=cfg.OUTPUT_DIR)
-        if not model and "MODEL.WEIGHTS" not in overrides[::2] and folder.has_checkpoint():
+        is_named = follows_detectron2(cfg) and {"MODEL.WEIGHT", "MODEL.WEIGHTS"} & {*overrides[::2]}
+        if not (model or is_named) and folder.has_checkpoint():
             self.source, self._checkpoint = folder.read_latest()
         elif model or cfg.MODEL.WEIGHT:
             self.source = weights_at(model) if model else cfg.MODEL.WEIGHT

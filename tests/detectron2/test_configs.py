@@ -208,3 +208,21 @@ def test_distance_losses_are_torchvisions():
         torch.testing.assert_close(
             1 - generalised_iou(first, second, 0, kind), loss(first, second), atol=1e-4, rtol=0
         )
+
+
+def test_warm_up_aims_at_the_schedule():
+    words = ["SOLVER.LR_SCHEDULER_NAME", "WarmupCosineLR", "SOLVER.MAX_ITER", 2000]
+    cfg = load_config(MASK, [*words, "SOLVER.WARMUP_FACTOR", 0, "SOLVER.WEIGHT_DECAY_NORM", None])
+    schedule = make_lr_scheduler(cfg, torch.optim.SGD([torch.zeros(1)], 1.0))
+    schedule.load_state_dict({"last_epoch": 500})
+    assert schedule.get_last_lr() == pytest.approx([0.25])
+
+
+def test_a_negative_alpha_weighs_nothing():
+    def loss(alpha):
+        torch.manual_seed(0)
+        words = [word for key, value in THIN.items() for word in (f"MODEL.{key}", value)]
+        cfg = load_config(RETINANET, [*words, "MODEL.RETINANET.FOCAL_LOSS_ALPHA", alpha])
+        return build_detection_model(cfg)(*synthetic_batch(cfg, 1, (96, 64)))["loss_retina_cls"]
+
+    torch.testing.assert_close(loss(-1), loss(0) + loss(1))

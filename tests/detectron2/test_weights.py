@@ -1,6 +1,7 @@
 """detectron2's weights in every command."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -8,11 +9,16 @@ import numpy as np
 import pytest
 import torch
 from commands import final, python
+from tiny import tiny_config
 
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config.detectron2 import zoo
+from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.preparation.shapes import CLASS_NAMES, write_shapes
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.importers import detectron2
 from maskrcnn_benchmark.weights.sources import read_source
 
 NAMES = ("star", "a", "b", "circle", "c")
@@ -155,3 +161,34 @@ def test_a_download_is_verified(recorded, case, tmp_path, monkeypatch, fault):
                 assert read["own_settings"]["SOLVER.MAX_ITER"] == 270_000
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "names", [("gamma", "beta", "running_mean", "running_var"), ("s", "b", "rm", "riv")]
+)
+def test_backbones_keep_their_statistics(names, tmp_path, monkeypatch):
+    blobs = {f"res2_0_branch2a_bn_{name}": np.full(2, n + 2.0) for n, name in enumerate(names)}
+    monkeypatch.setattr(detectron2, "read_url", lambda url, apart: {"model": blobs})
+    read = read_source("detectron2://ImageNetPretrained/FAIR/X-101-32x8d.pkl", None)
+    leaves = ("weight", "bias", "running_mean", "running_var")
+    assert [read["model"][f"layer1.0.bn1.{leaf}"][0] for leaf in leaves] == [2, 3, 4, 5]
+    wanted = {"MODEL.FROZEN_BN_EPS": 1e-5, "MODEL.RESNETS.STRIDE_IN_1X1": False}
+    assert wanted.items() <= read["conventions"].items()
+
+
+def test_a_data_sets_classes_follow_their_ids(their_run, tmp_path):
+    write_shapes(tmp_path / "own", 2, 1)
+    for file in (tmp_path / "own/annotations").iterdir():
+        content = json.loads(file.read_text())
+        content["categories"].insert(0, {"id": 9, "name": "last"})
+        file.write_text(json.dumps(content))
+    detector = Detector.load(their_run, {"MODEL.CLASS_NAMES": str(tmp_path / "own")})
+    assert detector.class_names == [*CLASS_NAMES, "last"]
+    detector.cfg.DATASETS.TEST = (str(tmp_path / "own/annotations/instances_val.json"),)
+    assert build_datasets(detector.cfg, False)[0].classes == detector.classes
+
+
+def test_our_checkpoints_ignore_a_config_beside_them(their_run):
+    cfg = tiny_config()
+    DetectronCheckpointer(cfg, build_detection_model(cfg), save_dir=their_run).save("own")
+    assert Detector.load(their_run / "own.pth").cfg.MODEL.RULES == "original"

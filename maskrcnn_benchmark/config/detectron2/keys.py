@@ -91,6 +91,11 @@ WITHOUT_EFFECT = (
 )
 """How the keys start that tune its speed and logging, or belong to models that are refused."""
 
+_IF_NONE = {
+    "SOLVER.WEIGHT_DECAY_BIAS": -1.0,
+    "SOLVER.WEIGHT_DECAY_NORM": -1.0,
+    "SOLVER.BIAS_LR_FACTOR": 1.0,
+}
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -104,8 +109,10 @@ _LONGEST_EXPRESSION = 300
 def value_of(setting: Setting) -> Any:
     key, written = setting.key, setting.written
     try:
-        if key == "SOLVER.WEIGHT_DECAY_BIAS" and written in (None, "None"):
-            return DEFAULTS[key]
+        if key in _IF_NONE and written in (None, "None"):
+            return _IF_NONE[key]
+        if key.endswith(".NORM_TYPE") and str(written).lstrip(".").lower() == "inf":
+            return -1.0
         if key == "MODEL.ANCHOR_GENERATOR.SIZES" and " for " in str(written):
             return _sizes(written)
         return convert(f"detectron2's {key}", written, DEFAULTS[key])

@@ -14,6 +14,7 @@ from maskrcnn_benchmark.utils.spelling import suggest
 
 logger = logging.getLogger(__name__)
 
+_ORIGINALS = {"MODEL.WEIGHT", "MODEL.BACKBONE.CONV_BODY"}
 _LEFT_OUT = {
     "TEST.PRECISE_BN.ENABLED": "batch norms keep their running statistics",
     "TEST.KEYPOINT_OKS_SIGMAS": "keypoints are scored as docs/data.md says",
@@ -34,7 +35,7 @@ def is_detectron2s(settings: Sequence[Setting], known: Collection[str] = default
         }
         ours = {k for k in keys if k in known and k not in DEFAULTS and k.startswith("MODEL.")}
         if theirs or ours:
-            return "VERSION" in theirs or not ours
+            return not ours or ("VERSION" in theirs and not ours & _ORIGINALS)
     return False
 
 

@@ -21,6 +21,7 @@ CONVENTIONS = {
 _BACKBONES = ("build_resnet_backbone", "build_resnet_fpn_backbone")
 _RETINANET_BACKBONE = "build_retinanet_resnet_fpn_backbone"
 _SCHEDULES = "WarmupMultiStepLR", "WarmupCosineLR", "WarmupStepWithFixedGammaLR"
+_CATALOG_HOME = "https://dl.fbaipublicfiles.com/detectron/ImageNetPretrained/"
 _CATALOG = {
     "FAIR/R-50-GN": "47261647/R-50-GN",
     "FAIR/R-101-GN": "47592356/R-101-GN",
@@ -108,7 +109,7 @@ def _model(model: _Section, detections: int) -> Values:
     ours |= _under(
         "MODEL",
         META_ARCHITECTURE="GeneralizedRCNN",
-        WEIGHT=f"detectron2://ImageNetPretrained/{name}.pkl" if name else model.WEIGHTS,
+        WEIGHT=f"{_CATALOG_HOME}{name}.pkl" if name else model.WEIGHTS,
         RETINANET_ON=family == "RetinaNet",
         RPN_ONLY=family == "ProposalNetwork",
         ANCHOR_OFFSET=model.ANCHOR_GENERATOR.OFFSET,
@@ -315,6 +316,9 @@ def _data(root: _Section) -> Values:
         if len(sizes) != 2 or not 0 <= sizes[1] - sizes[0] < 10_000:
             given.refuse("MIN_SIZE_TRAIN", "the least and the greatest size, for a range")
         sizes = tuple(range(sizes[0], sizes[1] + 1))
+    for key in ("PIXEL_MEAN", "PIXEL_STD"):
+        if len(getattr(model, key)) != 3:
+            model.refuse(key, "three numbers")
     given.one_of("MASK_FORMAT", "polygon", "bitmask")
     sampler = loader.one_of("SAMPLER_TRAIN", "TrainingSampler", "RepeatFactorTrainingSampler")
     ours = root.DATASETS.same("TRAIN", "TEST") | loader.same("NUM_WORKERS", "ASPECT_RATIO_GROUPING")

@@ -134,6 +134,10 @@ def _known(name: str) -> str:
         return found
     if "regnet" in name:
         raise InputError(f"{SCHEME}{name} has a RegNet backbone, which is not supported.")
+    if re.search("panoptic|semantic|fast_rcnn", name, re.IGNORECASE):
+        raise InputError(
+            f"{SCHEME}{name} is a panoptic, semantic or Fast R-CNN model, which is not supported."
+        )
     raise InputError(
         f"{SCHEME}{name} is no supported model of the zoo.{suggest(name, _table('models'))} "
         "`maskrcnn models detectron2` lists them."

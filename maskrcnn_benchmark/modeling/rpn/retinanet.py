@@ -173,7 +173,10 @@ class DenseDetector(FastPath, nn.Module):
         columns = take(truth.labels, slots).int() + (1 - rules.first_label)
         labels = torch.where(positive, columns, matches - BACKGROUND)  # -1 where ignored
         pairs = zip(logits, labels.split(lengths, 1), strict=True)
-        classes = torch.stack([focal_loss(*p, rules.alpha, rules.gamma) for p in pairs]).sum(0)
+        is_even = rules.as_detectron2 and rules.alpha < 0  # Then both sides count in full.
+        alpha = 0.5 if is_even else rules.alpha
+        classes = torch.stack([focal_loss(*p, alpha, rules.gamma) for p in pairs]).sum(0)
+        classes = 2 * classes if is_even else classes
         objects = take(truth.boxes, slots)
         boxes = rules.box_loss(torch.cat(codes, 1), all_anchors, objects, positive).sum(1)
         counts = positive.sum(1)

@@ -11,7 +11,9 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.weights.importers import detectron2
 from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, Checkpoint, Importer
 
-_BLOB = re.compile(r"(.+?)(?:_(bn|gn))?_([wsb])")
+_BLOB = re.compile(r"(.+?)(?:_(bn|gn))?_(w|s|b|gamma|beta|rm|riv|running_mean|running_var)")
+_LEAVES = {"w": "weight", "s": "weight", "gamma": "weight", "b": "bias", "beta": "bias"}
+_LEAVES |= {"rm": "running_mean", "riv": "running_var"}
 _STAGE = r"res(\d)_(\d+)"
 _MSRA = re.compile(r"ImageNetPretrained/MSRA/R-\d+|Caffe2Detectron/COCO/\d+/\w+_R-\d+-(C4|FPN)_\w+")
 
@@ -62,8 +64,12 @@ def import_blobs(blobs: Mapping[str, Any]) -> Checkpoint:
         if not match or not layer:
             model[name] = tensor
             continue
-        model[f"{layer}.{'bias' if match[3] == 'b' else 'weight'}"] = tensor
-        if name.endswith("_bn_s"):  # The statistics and the epsilon are folded into it.
+        model[f"{layer}.{_LEAVES.get(match[3], match[3])}"] = tensor
+        if match[2] != "bn" or _LEAVES.get(match[3]) != "weight":
+            continue
+        if any(f"{match[1]}_bn_{variance}" in blobs for variance in ("riv", "running_var")):
+            conventions["MODEL.FROZEN_BN_EPS"] = 1e-5
+        else:  # The statistics and the epsilon are folded into it.
             model[f"{layer}.running_mean"] = torch.zeros_like(tensor)
             model[f"{layer}.running_var"] = torch.ones_like(tensor)
             conventions["MODEL.FROZEN_BN_EPS"] = 0.0

@@ -19,7 +19,9 @@ from maskrcnn_benchmark.config.detectron2.translation import CONVENTIONS
 from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.weights.downloads import read_url
+from maskrcnn_benchmark.weights.importers.imagenet import torch_conventions
 from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint, Importer
+from maskrcnn_benchmark.weights.storage import read_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +37,21 @@ _BODY = r"^(?:backbone\.(?:bottom_up\.)?)?"
 def _fetch(name: str, cfg: Config) -> Checkpoint:
     """MASKRCNN_DETECTRON2_URL names a mirror."""
     home = os.environ.get("MASKRCNN_DETECTRON2_URL", zoo.HOME)
-    return read_url(f"{home.rstrip('/')}/{zoo.path_in_zoo(name)}")
+    return read_url(f"{home.rstrip('/')}/{zoo.path_in_zoo(name)}", apart=True)
+
+
+def backbone_conventions(source: str) -> dict[str, Any]:
+    """What the zoo's ImageNet weights expect, by their folder."""
+    if not (found := re.match(rf"{zoo.SCHEME}ImageNetPretrained/(MSRA|FAIR|torchvision)/", source)):
+        return {}
+    if found[1] == "torchvision":
+        return torch_conventions()
+    return {
+        "INPUT.TO_BGR255": True,
+        "INPUT.PIXEL_MEAN": [103.53, 116.28, 123.675],
+        "INPUT.PIXEL_STD": [1.0] * 3 if found[1] == "MSRA" else [57.375, 57.12, 58.395],
+        "MODEL.RESNETS.STRIDE_IN_1X1": found[1] == "MSRA",
+    }
 
 
 def recognises(checkpoint: Checkpoint, cfg: Config) -> bool:
@@ -131,20 +147,28 @@ def _translate(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
 
 def own_config(source: str) -> str | None:
     """The config of a model of the zoo, or the one beside a checkpoint that detectron2 wrote."""
+    if zoo.model_named(source):
+        return _config_of(source)
+    path = Path(source).expanduser()
+    file = max(path.glob("model_*.pth"), default=path) if path.is_dir() else path
+    if file.suffix == ".onnx" or not (file.is_file() and file.with_name("config.yaml").is_file()):
+        return None
+    return (
+        _config_of(str(file)) if any(map(_MARK.fullmatch, read_checkpoint(file)["model"])) else None
+    )
+
+
+def _config_of(source: str) -> str | None:
     if name := zoo.model_named(source):
         return zoo.SCHEME + name
-    path = Path(source).expanduser()
-    folder = path if path.is_dir() else path.parent
-    if "://" in source or not (file := folder / "config.yaml").is_file():
-        return None
-    is_theirs = path.suffix != ".onnx" and not (folder / "config.yml").exists()
-    return str(file) if is_theirs and is_detectron2s(read_settings(file)) else None
+    file = Path(source).expanduser().with_name("config.yaml")
+    return str(file) if file.is_file() and is_detectron2s(read_settings(file)) else None
 
 
 def with_own_config(checkpoint: Checkpoint, source: str, cfg: Config) -> Checkpoint:
     """Add what the weights do not hold. A `cfg` that is detectron2's takes the place of theirs."""
     name, is_described = zoo.model_named(source), follows_detectron2(cfg)
-    file = own_config(source) if name or not is_described else None
+    file = _config_of(source) if name or not is_described else None
     own = load_config(file) if file else cfg
     if file and not is_described:
         checkpoint["own_settings"] = settings = flatten(own)
