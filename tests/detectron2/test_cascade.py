@@ -6,6 +6,7 @@ from commands import branch, final
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark import Detector
+from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.engine.steps.build import synthetic_batch
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checking import textured
@@ -54,3 +55,11 @@ def test_the_number_of_stages_is_free():
         build_detection_model(tiny_config(settings=ON | two))
     two["MODEL.CASCADE.BBOX_REG_WEIGHTS"] = "((10, 10, 5, 5), (20, 20, 10, 10))"
     assert len(build_detection_model(tiny_config(settings=ON | two)).roi_heads.box.later) == 1
+
+
+def test_the_recipe_has_the_architecture_of_its_weights():
+    recipe = load_config("finetune/cascade_mask_rcnn_R_50_FPN")
+    with torch.device("meta"):
+        models = [build_detection_model(cfg) for cfg in (recipe, load_config(recipe.MODEL.WEIGHT))]
+    ours, theirs = ({key: v.shape for key, v in model.state_dict().items()} for model in models)
+    assert ours == theirs
