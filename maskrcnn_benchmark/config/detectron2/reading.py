@@ -54,6 +54,8 @@ def translated(
             named.append(setting)
         elif key in known or any(other.key == "IMPORTS" for other in settings):
             own.append(setting)
+        elif setting.written is None and any(name.startswith(f"{key}.") for name in DEFAULTS):
+            continue  # an empty section
         elif not key.startswith(WITHOUT_EFFECT):
             raise InputError(
                 f"{setting.place}{key} is a key neither of detectron2 nor of this project. Keys "
