@@ -12,6 +12,7 @@ from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
 from maskrcnn_benchmark.modeling.hub.kinds import KINDS, stored_description
 
 _FAMILY = "MODEL.META_ARCHITECTURE"
+_OF_THE_MACHINE = ("OUTPUT_DIR", "MODEL.DEVICE", "TRACKERS")
 _CPU_SIDE = 512
 """The short side of DETR's recipe for a CPU."""
 _OF_THE_MODEL = (
@@ -30,12 +31,10 @@ def may_bring_model(cfg: Config) -> bool:
 
 def own_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """What a Hub detector's or detectron2's weights say, where `cfg` leaves it open."""
-    if "own_settings" in checkpoint and may_bring_model(cfg):
-        theirs = checkpoint["own_settings"].items()
-        return cfg.unset(
-            {key: v for key, v in theirs if v != DEFAULTS[key] and key != "OUTPUT_DIR"}
-        )
-    saved = checkpoint.get("config", {})
+    saved = checkpoint.get("own_settings") or checkpoint.get("config", {})
+    if saved.get("MODEL.RULES") == "detectron2" and may_bring_model(cfg):  # also in later runs
+        theirs = {key: value for key, value in saved.items() if key not in _OF_THE_MACHINE}
+        return {key: value for key, value in cfg.unset(theirs).items() if value != DEFAULTS[key]}
     if saved.get(_FAMILY) != HUB_DETECTOR:
         return {}
     if cfg.MODEL.META_ARCHITECTURE != HUB_DETECTOR and not may_bring_model(cfg):

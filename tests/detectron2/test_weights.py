@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 import torch
-from commands import final, python
+from commands import branch, final, python
 from tiny import tiny_config
 
 from maskrcnn_benchmark import Detector
@@ -192,3 +192,20 @@ def test_our_checkpoints_ignore_a_config_beside_them(their_run):
     cfg = tiny_config()
     DetectronCheckpointer(cfg, build_detection_model(cfg), save_dir=their_run).save("own")
     assert Detector.load(their_run / "own.pth").cfg.MODEL.RULES == "original"
+
+
+def test_weights_alone_start_a_run_that_resumes(maskrcnn, their_run, data, tmp_path):
+    words = ["MODEL.WEIGHT", their_run / "model_final.pth", "SOLVER.IMS_PER_BATCH", 1, "SEED", 0]
+    words += [
+        "DATASETS.TRAIN",
+        (str(data / "annotations/instances_train.json"),),
+        "DATASETS.TEST",
+        (),
+    ]
+    words += ["SOLVER.MAX_ITER", 2, "SOLVER.CHECKPOINT_PERIOD", 1, "INPUT.MIN_SIZE_TRAIN", (96,)]
+    assert maskrcnn("train", *words, "OUTPUT_DIR", run := tmp_path / "run")[0] == 0
+    code, said = maskrcnn(
+        "train", *words, "OUTPUT_DIR", again := branch(run, 1, tmp_path / "again")
+    )
+    assert code == 0 and final(again)["config"]["MODEL.CASCADE_ON"], said
+    torch.testing.assert_close(final(again)["model"], final(run)["model"], rtol=0, atol=0)
