@@ -72,9 +72,12 @@ def build_datasets(
     own = Classes.union(dataset.classes for dataset in tabled)
     own = own.by_id() if follows_detectron2(cfg) else own
     classes = own if classes is None else classes.with_keypoints_of([own])
+    # Published models spell their classes in their own way.
+    is_published = follows_detectron2(cfg) or bool(cfg.MODEL.HUB.CONFIG)
+    is_loose = is_published and not (is_train or (record and record.training))
     for dataset in tabled:
         _log_contents(dataset)
-        dataset.use_classes(classes)
+        dataset.use_classes(classes.spelled_as(dataset.classes) if is_loose else classes)
         _accept(dataset, is_train, cfg.DATALOADER.STRICT)
         if describe(cfg).keypoints:
             accept(dataset.table.source, validate_keypoints(dataset))

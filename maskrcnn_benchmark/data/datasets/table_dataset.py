@@ -58,7 +58,6 @@ class TableDataset(FastPath, Dataset[Any]):
 
     def use_classes(self, classes: Classes) -> None:
         """Relabel, and order keypoints, by name. The file's other classes come after `classes`."""
-        classes = classes.spelled_as(self.table.classes)
         merged = Classes.union([classes, self.table.classes])
         labels = {name: label for label, name in enumerate(merged.names, 1)}
         new = np.array([0, *(labels[name] for name in self.table.classes.names)])
