@@ -77,9 +77,12 @@ def _plan_detector(plan: Plan) -> Plan:
     has_keypoints = any((table.keypoints[..., 2] > 0).any() for table in tables)
     masked = np.concatenate([table.has_mask() for table in tables])
     has_masks = 2 * masked.sum() >= max(len(masked), 1)
-    has_own_model = _take_own_model(plan)
+    cfg = plan.cfg
+    reads = cfg.MODEL.WEIGHT and (not config_file or may_bring_model(cfg))
+    checkpoint = read_source(cfg.MODEL.WEIGHT, cfg) if reads else {"model": {}}
+    has_own_model = _take_own_model(plan, checkpoint)
     if not (config_file or has_own_model):
-        _choose_recipe(plan, has_keypoints)
+        _choose_recipe(plan, has_keypoints, checkpoint)
     if not config_file or has_own_model or plan.cfg.MODEL.MATCH_WEIGHTS:
         _choose_heads(plan, {"MODEL.MASK_ON": bool(has_masks), "MODEL.KEYPOINT_ON": has_keypoints})
     elif describe(plan.cfg).masks and not masked.any():
@@ -147,22 +150,20 @@ def _listed(names: Sequence[str]) -> str:
     return "Classes: " + ", ".join(names[:20]) + ", ..." * (len(names) > 20)
 
 
-def _take_own_model(plan: Plan) -> bool:
+def _take_own_model(plan: Plan, checkpoint: dict[str, Any]) -> bool:
     """Whether the model is one that MODEL.WEIGHT brings, with a recipe of its own."""
     cfg = plan.cfg
-    if cfg.MODEL.WEIGHT and may_bring_model(cfg):
-        checkpoint = read_source(cfg.MODEL.WEIGHT, cfg)
-        if recipe := own_recipe(cfg, checkpoint):
-            plan.base = plan.base or recipe
-            plan.choices |= recipe_settings(plan.cfg, checkpoint)
+    if may_bring_model(cfg) and (recipe := own_recipe(cfg, checkpoint)):
+        plan.base = plan.base or recipe
+        plan.choices |= recipe_settings(plan.cfg, checkpoint)
     return plan.cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR
 
 
-def _choose_recipe(plan: Plan, has_keypoints: bool) -> None:
+def _choose_recipe(plan: Plan, has_keypoints: bool, given_weights: dict[str, Any]) -> None:
     on_cpu = not plan.cfg.MODEL.DEVICE.startswith("cuda")
     plan.base = _ON_CPU if on_cpu else _ON_GPU
     if plan.is_given("MODEL.WEIGHT"):
-        return _suit_given_weights(plan, on_cpu)
+        return _suit_given_weights(plan, on_cpu, given_weights)
     if has_keypoints and (plan.cfg.MODEL.KEYPOINT_ON or not plan.is_given("MODEL.KEYPOINT_ON")):
         plan.choices["MODEL.WEIGHT"] = _KEYPOINT_WEIGHTS
     cfg = plan.cfg
@@ -179,10 +180,9 @@ def _choose_recipe(plan: Plan, has_keypoints: bool) -> None:
         del plan.choices["MODEL.WEIGHT"]
 
 
-def _suit_given_weights(plan: Plan, on_cpu: bool) -> None:
+def _suit_given_weights(plan: Plan, on_cpu: bool, checkpoint: dict[str, Any]) -> None:
     """A detector trained here brings its architecture. Other weights only show their ResNet."""
     source = plan.cfg.MODEL.WEIGHT
-    checkpoint = read_source(source, plan.cfg) if source else {"model": {}}
     if not has_bottlenecks(checkpoint) and (source or on_cpu):
         plan.base = _SMALL
     if not source:
@@ -190,7 +190,11 @@ def _suit_given_weights(plan: Plan, on_cpu: bool) -> None:
     now = flatten(plan.cfg)
     for key, value in checkpoint.get("own_settings", {}).items():
         is_architecture = key.startswith("MODEL.") and not _OF_THE_RECIPE.search(key)
-        if is_architecture and key[6:] not in _NOT_ARCHITECTURE and now[key] != value:
+        if (
+            is_architecture
+            and key.removeprefix("MODEL.") not in _NOT_ARCHITECTURE
+            and now[key] != value
+        ):
             plan.choices[key] = value
     saved, now = checkpoint.get("config", {}), flatten(plan.cfg)
     for key, value in (
