@@ -65,11 +65,8 @@ def _read(url: str, path: Path, digest: tuple[str, str] | None) -> dict[str, Any
         nonlocal checkpoint
         if digest:
             kind, start = digest
-            if (
-                not hashlib.new(kind, file.read_bytes(), usedforsecurity=False)
-                .hexdigest()
-                .startswith(start)
-            ):
+            found = hashlib.new(kind, file.read_bytes(), usedforsecurity=False).hexdigest()
+            if not found.startswith(start):
                 title = kind.upper().replace("SHA", "SHA-")
                 raise InputError(f"The {title} of {file} does not start with {start}. Try again.")
         checkpoint = read_checkpoint(file)

@@ -161,8 +161,8 @@ class HubDetector(DetectionNetwork):
     def most_objects(self) -> int | None:
         return self.config.num_queries
 
-    def _run(self, images: ImageList, labels: Any = None) -> tuple[Any, Tensor]:
-        """The network's output, and the heights and widths [N, 2] that its boxes are shares of."""
+    def _inputs(self, images: ImageList) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Pixels, their mask, and the heights and widths [N, 2] that boxes are shares of."""
         x, frames, mask = self.input_adapter(images), sizes_of(images), None
         height, width = self._frame(images, x)
         if self.kind.reads_padding and (self.pad_to or not torch.compiler.is_exporting()):
@@ -172,14 +172,17 @@ class HubDetector(DetectionNetwork):
             sides = [torch.scalar_tensor(side, device=x.device) for side in (height, width)]
             frames = torch.stack(sides).expand(len(x), 2)
             x = F.pad(x, (0, width - x.shape[3], 0, height - x.shape[2]))
+        return x, mask, frames
+
+    def _run(self, x: Tensor, mask: Tensor | None, labels: Any = None) -> Any:
         try:
-            return self.active(x, mask, labels=labels and labels(frames)), frames
+            return self.active(x, mask, labels=labels)
         except RuntimeError as error:
             if "out of range" not in str(error):
                 raise
             raise InputError(
-                f"Images of {width}x{height} are too small for {self.config.num_queries} queries. "
-                "Raise INPUT.FIXED_SIZE."
+                f"Images of {x.shape[3]}x{x.shape[2]} are too small for {self.config.num_queries} "
+                "queries. Raise INPUT.FIXED_SIZE."
             ) from error
 
     def _frame(self, images: ImageList, x: Tensor) -> tuple[int, int]:
@@ -195,20 +198,16 @@ class HubDetector(DetectionNetwork):
         return (side, side) if self.kind.is_square else (height, width)
 
     def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:
-        truths: list[Truth] = []
-
-        def labels(frames: Tensor) -> list[dict[str, Tensor]]:
-            start, end = targets.boxes[..., :2], targets.boxes[..., 2:] + self.pixels.extent
-            boxes = torch.cat([(start + end) / 2, end - start], 2)
-            boxes = (boxes / frames.flip(1).repeat(1, 2)[:, None]).to(self.network.dtype)
-            truths.append(Truth((targets.labels - 1).clamp(min=0), boxes, targets.counts.tolist()))
-            return [
-                {"class_labels": truths[0].labels[n, :count], "boxes": boxes[n, :count]}
-                for n, count in enumerate(truths[0].counts)
-            ]
-
-        output, frames = self._run(images, labels)
-        (logits, _, _, boxes, *rest), named = output.loss_dict
+        x, mask, frames = self._inputs(images)
+        start, end = targets.boxes[..., :2], targets.boxes[..., 2:] + self.pixels.extent
+        centred = torch.cat([(start + end) / 2, end - start], 2)
+        shares = (centred / frames.flip(1).repeat(1, 2)[:, None]).to(self.network.dtype)
+        truth = Truth((targets.labels - 1).clamp(min=0), shares, targets.counts.tolist())
+        labels = [
+            {"class_labels": truth.labels[n, :count], "boxes": shares[n, :count]}
+            for n, count in enumerate(truth.counts)
+        ]
+        (logits, _, _, boxes, *rest), named = self._run(x, mask, labels).loss_dict
         fields = {field: _float(named[name]) for name, field in _HANDED.items() if name in named}
         with torch.autocast(logits.device.type, enabled=False):
             if self.outputs.masks:
@@ -218,11 +217,12 @@ class HubDetector(DetectionNetwork):
                 fields["masks"] = MaskLosses([masks, *further], targets, frame, self.config)
                 rest = [None, layer_logits, layer_boxes, *encoder]
             found = Predictions(*map(_float, (logits, boxes, *rest[1:])), **fields)
-            return self.kind.criterion(found, truths[0], self.config)
+            return self.kind.criterion(found, truth, self.config)
 
     def detect(self, images: ImageList) -> list[BoxList]:
         """Detections also have `query_features`, and masks of the whole image, `mask_logits`."""
-        output, frames = self._run(images)
+        x, mask, frames = self._inputs(images)
+        output = self._run(x, mask)
         logits, sizes = output.logits.float(), sizes_of(images)
         count, classes = logits.shape[1:]
         limit = self.suppressor.limit if self.suppressor.limit > 0 else count

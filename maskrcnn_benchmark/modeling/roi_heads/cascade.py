@@ -58,15 +58,11 @@ def _moved(stage: BoxHead, codes: Tensor, rois: Rois) -> Rois:
 
 def _matched(stage: BoxHead, rois: Rois, targets: Targets) -> Rois:
     """The RoIs that have an area, labelled anew at the stage's IoU. None are sampled or added."""
-    iou, truth = (
-        stage.rules.thresholds.high,
-        (targets.boxes[rois.images], targets.counts[rois.images]),
-    )
+    iou = stage.rules.thresholds.high
+    truth = targets.boxes[rois.images], targets.counts[rois.images]
     matches = match_boxes(rois.boxes[:, None], *truth, iou, iou, False, rois.pixels.extent)[:, 0]
-    valid, slots = (
-        rois.valid & (box_sides(rois.boxes, rois.pixels) > 0).all(1),
-        matches.clamp(min=0).long(),
-    )
+    valid = rois.valid & (box_sides(rois.boxes, rois.pixels) > 0).all(1)
+    slots = matches.clamp(min=0).long()
     labels = torch.where(valid & (matches >= 0), targets.labels[rois.images, slots], 0)
     rois = replace(rois, valid=valid, fields={"labels": labels, "matched_idxs": slots})
     return rois if stage.keeps_padding(valid.device) else rois.select(valid, None)[0]
@@ -74,9 +70,8 @@ def _matched(stage: BoxHead, rois: Rois, targets: Targets) -> Rois:
 
 def build_cascade(cfg: Config, in_channels: int) -> CascadeHead:
     ious, weights = cfg.MODEL.CASCADE.IOUS, cfg.MODEL.CASCADE.BBOX_REG_WEIGHTS
-    if not ious or [len(row) if isinstance(row, Sequence) else 0 for row in weights] != [4] * len(
-        ious
-    ):
+    widths = [len(row) if isinstance(row, Sequence) else 0 for row in weights]
+    if not ious or widths != [4] * len(ious):
         raise InputError(
             f"MODEL.CASCADE.IOUS has {len(ious)} stages, but MODEL.CASCADE.BBOX_REG_WEIGHTS is "
             f"{weights}. Give each stage one IoU and four weights."

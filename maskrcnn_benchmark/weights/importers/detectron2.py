@@ -64,10 +64,8 @@ def _renamed(key: str, keys: Mapping[str, Any]) -> str:
         layer = layer.removesuffix(".norm")
     has_norm = f"{layer}.norm.weight" in keys
     unit = f".{int(is_norm)}" if has_norm else ""
-    kind, inner = (
-        "bn" if is_norm else "conv",
-        ".conv" * (f"{layer}_offset.weight" in keys and not is_norm),
-    )
+    kind = "bn" if is_norm else "conv"
+    inner = ".conv" if f"{layer}_offset.weight" in keys and not is_norm else ""
 
     def box(match: re.Match[str]) -> str:
         stage = int(match["stage"] or 0)
@@ -79,9 +77,7 @@ def _renamed(key: str, keys: Mapping[str, Any]) -> str:
         part = parts.get(match["part"], f"{kind}{match['part'][-1]}{inner}")
         return f"{owner}.layer{int(match['res']) - 1}.{match['block']}.{part}"
 
-    shares = (
-        any(other.startswith("roi_heads.res5.") for other in keys) if "mask_fcn" in key else False
-    )
+    shares = "mask_fcn" in key and any(other.startswith("roi_heads.res5.") for other in keys)
     stage = r"(?:\.(?P<stage>\d+))?"
     rules: dict[str, Any] = {
         rf"{_BODY}stem\.conv1": f"backbone.body.stem.{kind}1",
@@ -135,11 +131,9 @@ def _translate(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
             name = _renamed(key, state)
             rows = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
             model[name] = _with_background_first(name, rows)
-    for name in [
-        name for name in model if name.startswith("roi_heads.box.feature_extractor.head.")
-    ]:
-        if "roi_heads.mask.predictor.conv5_mask.weight" in model:  # The mask head shares it.
-            model[name.replace(".box.", ".mask.", 1)] = model[name]
+    if "roi_heads.mask.predictor.conv5_mask.weight" in model:  # The mask head shares res5.
+        res5 = [name for name in model if name.startswith("roi_heads.box.feature_extractor.head.")]
+        model |= {name.replace(".box.", ".mask.", 1): model[name] for name in res5}
     if all(key.startswith(("stem.", "res", "linear.")) for key in state):
         return {"model": model, "conventions": {"MODEL.FROZEN_BN_EPS": 1e-5}}
     return {"model": model, "conventions": dict(CONVENTIONS), "origin": ORIGIN}

@@ -117,9 +117,8 @@ def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
         given = _read_json(processor) if processor else {}
         sizes, conventions = _preprocessing(source, library, kind, config, given)
     names = [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
-    if (
-        len(names) == 91 and names[1] == "person"
-    ):  # Rows without objects have learned never to fire.
+    # COCO's ids without objects have rows that have learned never to fire.
+    if len(names) == 91 and names[1] == "person":
         names = ["N/A" if index in NOT_IN_COCO else name for index, name in enumerate(names)]
     conventions |= {"MODEL.FROZEN_BN_EPS": FROZEN_EPS, "MODEL.BOX_CONVENTION": "continuous"}
     settings = {

@@ -114,12 +114,8 @@ class MaskHead(InstanceHead):
     ) -> None:
         """With a `masker`, predictions are pasted into the image."""
         super().__init__(*args)
-        self.resolution, self.masker, self.agnostic, self.exact = (
-            resolution,
-            masker,
-            agnostic,
-            exact,
-        )
+        self.resolution, self.masker = resolution, masker
+        self.agnostic, self.exact = agnostic, exact
 
     def class_layers(self) -> ClassLayers:
         return {"predictor.mask_fcn_logits": None if self.agnostic else ClassRows(0)}
