@@ -174,7 +174,11 @@ def _parser() -> argparse.ArgumentParser:
 
     timing = _configured(commands, "benchmark", "benchmark:run", "time steps and project the run")
     timing.add_argument("--steps", type=int, default=20, metavar="N", help="default: 20")
-    timing.add_argument("--synthetic", action="store_true", help="read no data and no weights")
+    timing.add_argument(
+        "--synthetic",
+        action="store_true",
+        help="read no data, and weights only if they bring the model",
+    )
 
     demo = _command(commands, "demo", "demo:run", "train a small model on generated shapes")
     demo.add_argument("--output", default="runs/demo", metavar="DIR", help="default: runs/demo")

@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"--steps is {arguments.steps}. Time at least one step.")
     config = configure(arguments)
     config.OUTPUT_DIR = ""
-    if arguments.synthetic:  # Nothing is learned or downloaded, and nothing can diverge.
+    if arguments.synthetic:  # Nothing is learned, and nothing can diverge.
         config.SOLVER.BASE_LR = 0.0
         if not may_bring_model(config):
             config.MODEL.WEIGHT = ""
