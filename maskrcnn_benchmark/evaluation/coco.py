@@ -27,15 +27,7 @@ def average_precision(
         raise InputError(f"The scorer is {' or '.join(_EVALUATORS)}, not {scorer!r}.")
     if not dataset.has_objects() or not dataset.has_truth(results.task):
         return dict.fromkeys(COCOResults.METRICS[results.task], -1.0)
-    num_keypoints = dataset.table.keypoints.shape[1]
-    if results.task == "keypoints":
-        _check_keypoints(dataset, results)
-
-    evaluator = _EVALUATORS[scorer](truth_document(dataset, results.task), results)
-    evaluator.params.maxDets = [max_detections]
-    if results.task == "keypoints" and num_keypoints != len(PersonKeypoints.NAMES):
-        sigmas = [_OTHER_KEYPOINT_SIGMA] * num_keypoints
-        evaluator.params.kpt_oks_sigmas = sigmas if scorer == "hotcoco" else np.array(sigmas)
+    evaluator = coco_evaluator(dataset, results, scorer, max_detections)
     evaluator.evaluate()
     evaluator.accumulate()
     # `summarize` prints, and pycocotools' takes AP at 100 detections whatever the limit.
@@ -49,6 +41,22 @@ def average_precision(
         if (value := _mean(any_size[..., index])) >= 0:
             metrics[PER_CLASS + dataset.table.classes.names[label - 1]] = value
     return metrics
+
+
+def coco_evaluator(
+    dataset: TableDataset, results: Results, scorer: str, max_detections: int
+) -> Any:
+    """The scorer's `COCOeval` for one task, ready to `evaluate`."""
+    num_keypoints = dataset.table.keypoints.shape[1]
+    if results.task == "keypoints":
+        _check_keypoints(dataset, results)
+
+    evaluator = _EVALUATORS[scorer](truth_document(dataset, results.task), results)
+    evaluator.params.maxDets = [max_detections]
+    if results.task == "keypoints" and num_keypoints != len(PersonKeypoints.NAMES):
+        sigmas = [_OTHER_KEYPOINT_SIGMA] * num_keypoints
+        evaluator.params.kpt_oks_sigmas = sigmas if scorer == "hotcoco" else np.array(sigmas)
+    return evaluator
 
 
 def _check_keypoints(dataset: TableDataset, results: Results) -> None:
