@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from maskrcnn_benchmark.engine.detector import Detector
     from maskrcnn_benchmark.engine.training import fit
-    from maskrcnn_benchmark.predicting.detector import Detector
     from maskrcnn_benchmark.predicting.prediction import Prediction
 
 __version__ = "1.0.0"
@@ -13,7 +13,7 @@ __all__ = ["Detector", "Prediction", "fit"]
 
 # These bring torch with them, so they are imported on first use.
 _HOMES = {
-    "Detector": "predicting.detector",
+    "Detector": "engine.detector",
     "Prediction": "predicting.prediction",
     "fit": "engine.training",
 }

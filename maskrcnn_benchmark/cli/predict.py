@@ -12,10 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.media.video import Video, writing_video
+from maskrcnn_benchmark.engine.detector import Detector, check_threshold
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.predicting.detector import Detector, check_threshold
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
 from maskrcnn_benchmark.predicting.output_folder import OutputFolder
 from maskrcnn_benchmark.predicting.prediction import Prediction
@@ -66,7 +65,7 @@ class _Job:
 
     def _image(self, source: MediaFile, target: Path | None) -> Iterator[None]:
         try:
-            pixels = read_image(source.path, source.size)
+            pixels = source.read()
         except InputError as error:
             self.faults(error)
         else:

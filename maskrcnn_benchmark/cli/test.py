@@ -15,7 +15,7 @@ from maskrcnn_benchmark.cli.runs import configure, launched
 from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.data.catalog import build_datasets, dataset_names
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.given_data import name_given_classes, settings_to_score
+from maskrcnn_benchmark.data.given_data import choose_test_data, name_given_classes
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.engine.run_folder import RECORDS
@@ -134,13 +134,7 @@ def _score_file(arguments: Namespace, config: Config) -> None:
 
 
 def _choose_data(arguments: Namespace, config: Config, record: DataRecord) -> None:
-    if "DATASETS.TEST" in arguments.opts[::2]:  # A set that the user names is scored whole.
-        config.DATASETS.HOLD_OUT = 0.0
-    elif arguments.data:
-        config.merge_from_other_cfg(settings_to_score(arguments.data, config, record))
-    config.merge_from_list(arguments.opts)
-    if not config.DATASETS.TEST:
-        raise InputError("There is nothing to evaluate on. Give --data, or DATASETS.TEST.")
+    choose_test_data(config, arguments.data, arguments.opts, record)
     cfg.DATASETS.merge_from_other_cfg(config.DATASETS)
 
 

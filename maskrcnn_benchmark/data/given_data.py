@@ -103,6 +103,19 @@ def settings_to_score(
     return settings
 
 
+def choose_test_data(
+    cfg: Config, path: str | os.PathLike[str] | None, overrides: Sequence[Any], record: DataRecord
+) -> None:
+    """Set DATASETS.TEST from the overrides, or else from the data at `path`, or else keep it."""
+    if "DATASETS.TEST" in overrides[::2]:  # A set that the user names is scored whole.
+        cfg.DATASETS.HOLD_OUT = 0.0
+    elif path:
+        cfg.merge_from_other_cfg(settings_to_score(path, cfg, record))
+    cfg.merge_from_list(overrides)
+    if not cfg.DATASETS.TEST:
+        raise InputError("There is nothing to evaluate on. Give --data, or DATASETS.TEST.")
+
+
 def classifier_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     train, test = find_classifier_splits(path)
     return {"DATASETS.TRAIN": [str(train)], "DATASETS.TEST": [str(test)]}

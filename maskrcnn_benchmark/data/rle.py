@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import hotcoco
 import msgspec
@@ -23,10 +23,52 @@ class Rle(msgspec.Struct, gc=False):
     """Height, width."""
 
 
+class Window(NamedTuple):
+    """The part of a mask that holds all its pixels, [h, w], and that part's place in the image."""
+
+    mask: NDArray[np.bool_]
+    x0: int
+    y0: int
+
+    @property
+    def place(self) -> tuple[slice, slice]:
+        """The index of the window in an image [H, W]."""
+        height, width = self.mask.shape
+        return slice(self.y0, self.y0 + height), slice(self.x0, self.x0 + width)
+
+
 def compress(mask: NDArray[np.bool_ | np.uint8]) -> str:
     """The compressed counts of a mask [H, W]."""
     counts: bytes = hotcoco.mask.encode(np.asfortranarray(mask, np.uint8))["counts"]
     return counts.decode()
+
+
+def compress_lengths(lengths: NDArray[np.integer], size: tuple[int, int]) -> str:
+    """The compressed counts of run lengths. `size` is (width, height)."""
+    plain = {"size": [size[1], size[0]], "counts": lengths.tolist()}
+    counts: bytes = hotcoco.mask.frPyObjects([plain], size[1], size[0])[0]["counts"]
+    return counts.decode()
+
+
+def lengths_of(window: Window, size: tuple[int, int]) -> NDArray[np.int64]:
+    """The run lengths of a window's mask in an image of `size`, which is never drawn."""
+    width, height = size
+    x, y = np.nonzero(np.diff(window.mask.T, prepend=False, append=False))
+    edges, times = np.unique((x + window.x0) * height + y + window.y0, return_counts=True)
+    # An edge comes twice where a run goes on in the next column.
+    edges = edges[(times == 1) & (edges < width * height)]
+    return np.diff(edges, prepend=0, append=width * height)
+
+
+def window_of(run_ends: NDArray[np.integer], height: int) -> Window:
+    """A mask within its bounds, from its running sums. That of an empty mask has no pixels."""
+    left, top, columns, rows = bounding_box(run_ends, height)
+    first, last = run_ends[:-1:2], run_ends[1::2] - 1
+    x, y = np.divmod(np.stack([first, last], 1)[last >= first], height)
+    edges = ((x - left) * rows + y - top + (0, 1)).ravel()
+    lengths = np.diff(edges, prepend=0, append=columns * rows)
+    pixels = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
+    return Window(np.ascontiguousarray(pixels.reshape(columns, rows).T), left, top)
 
 
 def rasterise(segmentation: Any, size: tuple[int, int]) -> NDArray[np.uint8]:

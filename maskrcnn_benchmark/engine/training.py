@@ -13,6 +13,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import training_loader, write_labels
 from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.assembly import Run
+from maskrcnn_benchmark.engine.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.engine.distributed import process_group
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.engine.hooks.validation import EarlyStopping
@@ -23,7 +24,6 @@ from maskrcnn_benchmark.engine.run_folder import claim, refuse_replacing_data, s
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf.timing import MLPerfRun
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
-from maskrcnn_benchmark.predicting.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.reporting.report import report_on_run
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from maskrcnn_benchmark.data.rle import compress
+from maskrcnn_benchmark.data.rle import Window, compress, compress_lengths, lengths_of
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import mask_windows
 from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
@@ -75,9 +75,8 @@ def _encode(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) -> list[s
     if prediction.has_field(EXACT):
         placed, encoded = prediction.copy_with_fields(EXACT).to("cpu").resize(size), []
         for window, x0, y0 in mask_windows(masks.cpu(), placed):
-            whole = np.zeros(size[::-1], np.uint8, order="F")
-            whole[y0 : y0 + window.shape[0], x0 : x0 + window.shape[1]] = (window >= 0.5).numpy()
-            encoded.append(compress(whole))
+            lengths = lengths_of(Window((window >= 0.5).numpy(), x0, y0), size)
+            encoded.append(compress_lengths(lengths, size))
         return encoded
     return encode_masks(masks.float().cpu(), boxes.detach().cpu(), *size)
 

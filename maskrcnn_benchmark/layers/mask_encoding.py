@@ -11,7 +11,8 @@ from maskrcnn_benchmark.layers.native import Kernel, launch
 
 def _native(masks: Tensor, windows: Tensor, width: int, height: int, threshold: float) -> list[str]:
     lengths = torch.empty(len(masks), dtype=torch.long)
-    capacity = 16 * width  # enough for all but very ragged masks, which get a second pass
+    widest = int((windows[:, 2] - windows[:, 0]).max().clamp(0, width)) + 1
+    capacity = 16 * widest  # enough for all but very ragged masks, which get a second pass
     while True:
         text = torch.empty(len(masks), capacity, dtype=torch.uint8)
         sizes = [len(masks), masks.shape[-1], width, height, capacity]

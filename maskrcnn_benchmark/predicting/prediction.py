@@ -2,41 +2,57 @@
 
 import io
 import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from maskrcnn_benchmark.data.rle import rasterise
+from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.formats.drawings import corners
+from maskrcnn_benchmark.data.outlines import Ring, trace
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.reporting.drawing import Picture, draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.imports import import_extra
+from maskrcnn_benchmark.utils.memory import sparse_zeros
 
 _NOTEBOOK_SIZE = (1024, 1024)
 
 
 class Prediction:
-    """N detections, best first, in the pixels of `image`. What the model does not give is None."""
+    """N detections, best first, in the pixels of `image`. What the model does not give is None.
+
+    Masks are kept as run lengths, and each is only ever drawn within its own bounds.
+    """
 
     def __init__(
-        self, image: Picture, found: BoxList, classes: Classes, file_name: str | None = None
+        self,
+        image: Picture,
+        found: BoxList,
+        classes: Classes,
+        file_name: str | None = None,
+        frame: int | None = None,
     ) -> None:
         """`found` is on the CPU, at the size that the model saw."""
-        self.image, self.file_name = image, file_name
+        self.image, self.file_name, self.frame = image, file_name, frame
         self._size = image.shape[1], image.shape[0]
-        self._found, self._classes = found.convert("xyxy").resize(self._size), classes
-        self._coco = to_detections(found, self._size, found.has_field("mask"))
+        self._as_seen, self._classes = found, classes
+        self._found = found.convert("xyxy").resize(self._size)
+        self._coco = to_detections(found, self._size, masks=False)
         self.boxes: NDArray[np.float32] = self._found.bbox.numpy()  # [N, 4] x1, y1, x2, y2
         self.scores = self._coco.scores  # [N]
         self.labels = self._coco.labels  # [N] from 1
         self.class_names = [classes.names[label - 1] for label in self.labels]
+        self.has_masks = found.has_field("mask")
         self.keypoints: NDArray[np.float32] | None = None  # [N, K, 3] x, y, 1
         if found.has_field("keypoints"):
             self.keypoints = self._found.get_field("keypoints").keypoints.float().numpy()
@@ -44,24 +60,129 @@ class Prediction:
         if found.has_field("features"):
             self.features = found.get_field("features").numpy()
 
+    def __getitem__(self, index: Any) -> Self:
+        """Select by a number, a slice, indices, booleans or a class's name. One is a list too."""
+        if isinstance(index, str):
+            return self.filter(index)
+        if isinstance(index, bool | np.bool_):
+            raise InputError(
+                "Select with one boolean for each detection, or by name, as in found['cat']."
+            )
+        index = index.numpy(force=True) if isinstance(index, torch.Tensor) else index
+        found = self._as_seen[torch.from_numpy(np.arange(len(self))[index].flatten())]
+        return type(self)(self.image, found, self._classes, self.file_name, self.frame)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
+
+    def filter(
+        self,
+        classes: str | Iterable[str] | None = None,
+        threshold: float | Mapping[str, float] = 0,
+    ) -> Self:
+        """Those of these classes that score `threshold` or more: one for all, or by class name."""
+        lowest = np.zeros(len(self._classes) + 1, self.scores.dtype)
+        if isinstance(threshold, Mapping):
+            lowest[self._labels_of(threshold)] = list(threshold.values())
+        else:
+            lowest[:] = threshold
+        kept = self.scores >= lowest[self.labels]
+        if classes is not None:
+            names = [classes] if isinstance(classes, str) else classes
+            kept &= np.isin(self.labels, self._labels_of(names))
+        return self[kept]
+
+    def _labels_of(self, names: Iterable[str]) -> list[int]:
+        labels = {name: label for label, name in enumerate(self._classes.names, 1)}
+        try:
+            return [labels[name] for name in names]
+        except KeyError as error:
+            raise InputError(f"There is no class {error}. Name one of {list(labels)}.") from None
+
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:
-        """[N, H, W]. They take this much memory only once they are read."""
-        if self._coco.masks is None:
+        """[N, H, W]. Only the pages of memory that a mask's window touches are in use."""
+        if not self.has_masks:
             return None
-        masks = np.empty((len(self), *self.image.shape[:2]), np.bool_)
-        for mask, counts in zip(masks, self._coco.masks, strict=True):
-            mask[:] = rasterise(self._rle(counts), self._size)
+        masks = sparse_zeros((len(self), *self._size[::-1]))
+        for mask, window in zip(masks, self.windows(), strict=True):
+            mask[window.place] = window.mask
         return masks
 
+    def windows(self) -> Iterator[rle.Window]:
+        """Each mask within its bounds, with their x0 and y0. Without masks, each box is filled."""
+        return map(self._window, range(len(self)))
+
+    @cached_property
+    def areas(self) -> NDArray[np.float64]:
+        """[N] the pixels of each mask, or without masks the area of each box."""
+        if not self.has_masks:
+            return self._coco.boxes[:, 2:].prod(axis=1, dtype=np.float64)
+        return np.array([self._lengths(row)[1::2].sum() for row in range(len(self))], np.float64)
+
+    @cached_property
+    def polygons(self) -> list[list[Ring]]:
+        """For each detection the outlines [V, 2] of its mask's parts and holes, or of its box."""
+        if not self.has_masks:
+            boxes = self._coco.boxes.tolist()
+            return [[np.array(corners(x, y, x + w, y + h))] for x, y, w, h in boxes]
+        return [
+            [ring + np.array([x0, y0]) for ring in trace(mask.view(np.uint8))] if mask.size else []
+            for mask, x0, y0 in self.windows()
+        ]
+
+    def crops(self, padding: int = 0, masked: bool = False) -> list[Picture]:
+        """Copies of the image in each box and `padding` pixels around it.
+
+        With `masked`, what is outside the mask is black.
+        """
+        if padding < 0:
+            raise InputError(f"The padding is {padding}. Give 0 or more pixels.")
+        crops = []
+        for row in range(len(self)):
+            x0, y0, x1, y1 = self._bounds(row, padding)
+            crop = np.array(self.image[y0:y1, x0:x1])
+            if masked:
+                mask, left, top = self._window(row)
+                part = mask[
+                    max(y0 - top, 0) : max(y1 - top, 0), max(x0 - left, 0) : max(x1 - left, 0)
+                ]
+                inside = np.zeros(crop.shape[:2], np.bool_)
+                inside[rle.Window(part, max(left - x0, 0), max(top - y0, 0)).place] = part
+                crop[~inside] = 0
+            crops.append(crop)
+        return crops
+
+    def _bounds(self, row: int, padding: int = 0) -> list[int]:
+        """The x0, y0, x1 and y1 of the pixels that a box touches, at least one, in the image."""
+        corner, sides = self._coco.boxes[row].reshape(2, 2)
+        first = (np.floor(corner) - padding).clip(0, np.subtract(self._size, 1))
+        end = (np.ceil(corner + sides) + padding).clip(first + 1, self._size)
+        return [int(side) for side in (*first, *end)]
+
+    @cached_property
+    def _counts(self) -> list[str]:
+        """The masks' compressed counts. Those of detections that are filtered out are not made."""
+        return to_detections(self._as_seen, self._size, masks=True).masks or []
+
+    def _lengths(self, row: int) -> NDArray[np.int64]:
+        (lengths,) = rle.decompress([self._counts[row]])
+        assert lengths is not None
+        return lengths
+
+    def _window(self, row: int) -> rle.Window:
+        if self.has_masks:
+            return rle.window_of(self._lengths(row).cumsum(), self._size[1])
+        x0, y0, x1, y1 = self._bounds(row)
+        return rle.Window(np.ones((y1 - y0, x1 - x0), np.bool_), x0, y0)
+
     def draw(self) -> Image.Image:
-        shown = self._found.copy_with_fields(self._found.fields())
-        # In an image of the mask head's own size, its output would pass for pasted masks.
-        if shown.has_field("mask_logits") or (
-            shown.has_field("mask") and shown.get_field("mask").shape[2:] == self.image.shape[:2]
-        ):
-            shown.add_field("mask", torch.as_tensor(self.masks)[:, None])
-        return Image.fromarray(draw_detections(self.image, shown, self._classes.names, -np.inf))
+        shown = self._found.copy_with_fields(["labels", "scores", "keypoints"], skip_missing=True)
+        window_of = self._window if self.has_masks else None
+        drawn = draw_detections(
+            self.image, shown, self._classes.names, -np.inf, window_of=window_of
+        )
+        return Image.fromarray(drawn)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the drawn picture, in the format that the suffix names."""
@@ -80,23 +201,42 @@ class Prediction:
             record = {
                 "image_id": image_id,
                 **({"file_name": self.file_name} if self.file_name else {}),
+                **({} if self.frame is None else {"frame": self.frame}),
                 "category_id": self._classes.ids[label - 1],
                 "category_name": self._classes.names[label - 1],
                 "bbox": self._coco.boxes[row].tolist(),
                 "score": float(self.scores[row]),
             }
-            if self._coco.masks is not None:
-                record["segmentation"] = self._rle(self._coco.masks[row])
+            if self.has_masks:
+                record["segmentation"] = {"size": [*self._size[::-1]], "counts": self._counts[row]}
             if self._coco.keypoints is not None:
                 record["keypoints"] = self._coco.keypoints[row].ravel().tolist()
             records.append(record)
         return records
 
+    def to_supervision(self) -> Any:
+        """A `supervision.Detections`. Its `class_id` counts from 0, and its masks are compact."""
+        supervision, masks = import_extra("supervision", "supervision"), None
+        if self.has_masks:
+            windows = list(self.windows())
+            masks = supervision.CompactMask.from_crops(
+                [w.mask if w.mask.size else np.zeros((1, 1), np.bool_) for w in windows],
+                np.array([(w.x0, w.y0) for w in windows], np.int64).reshape(-1, 2),
+                self._size[::-1],
+            )
+        return supervision.Detections(
+            xyxy=self.boxes.copy(),
+            mask=masks,
+            confidence=self.scores.copy(),
+            class_id=self.labels - 1,
+            data={"class_name": np.array(self.class_names, str)},
+        )
+
     def __len__(self) -> int:
         return len(self.scores)
 
     def __repr__(self) -> str:
-        counts = [f"{self.class_names.count(n)} {n}" for n in dict.fromkeys(self.class_names)]
+        counts = [f"{count} {name}" for name, count in Counter(self.class_names).items()]
         return f"<Prediction on {self._size[0]}x{self._size[1]}: {', '.join(counts) or 'nothing'}>"
 
     def _repr_png_(self) -> bytes:
@@ -104,6 +244,3 @@ class Prediction:
         picture.thumbnail(_NOTEBOOK_SIZE)
         picture.save(file, "PNG")
         return file.getvalue()
-
-    def _rle(self, counts: str) -> dict[str, Any]:
-        return {"size": list(self.image.shape[:2]), "counts": counts}

@@ -4,16 +4,20 @@ import colorsys
 import logging
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import cv2
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from maskrcnn_benchmark.data.rle import Window
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import mask_windows
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -25,6 +29,8 @@ Colour = tuple[int, ...]
 Rectangle = tuple[int, int, int, int]
 
 _MASK_OPACITY = 0.4
+_CROWD = 50
+"""Beyond this many objects, lines and captions get smaller, so that they cover no more."""
 _WHITE, _BLACK = (255, 255, 255), (16, 16, 16)
 
 # Pillow's own font has little beyond ASCII. It looks for these in the system's font folders.
@@ -42,11 +48,13 @@ def draw_detections(
     class_names: Sequence[str],
     threshold: float = 0.5,
     parts: Sequence[str] = ("masks", "boxes", "keypoints", "captions"),
+    window_of: Callable[[int], Window] | None = None,
 ) -> Picture:
     """A copy of `image` [H, W, 3], RGB, showing the detections that score `threshold` or more.
 
     `detections` are at the image's size. Label `n` is `class_names[n - 1]`. The fields read, all
     optional, are `labels`, `scores`, `keypoints`, and `mask` (M x M or pasted) or `masks`.
+    `window_of` gives the mask of each row of `detections`, in place of those fields.
     """
     height, width = image.shape[:2]
     if tuple(detections.size) != (width, height):
@@ -55,17 +63,19 @@ def draw_detections(
             f"{(width, height)}. Call detections.resize({(width, height)}) first."
         )
     shown = detections.to("cpu").convert("xyxy")
+    rows: torch.Tensor = shown.area().argsort(descending=True, stable=True)  # Small ones on top.
     if shown.has_field("scores"):
-        shown = shown[shown.get_field("scores") >= threshold]
-    shown = shown[shown.area().argsort(descending=True, stable=True)]  # Small ones end up on top.
+        rows = rows[shown.get_field("scores")[rows] >= threshold]
+    shown = shown[rows]
+    windows = map(window_of, rows.tolist()) if window_of else _mask_windows(shown)
     labels = shown.get_field("labels").tolist() if shown.has_field("labels") else [0] * len(shown)
     colours = [class_colour(label) for label in labels]
     boxes = shown.bbox.detach().round().int().tolist()
-    scale = (width * height) ** 0.5
+    scale = (width * height / max(len(shown) / _CROWD, 1)) ** 0.5
     line = max(round(scale / 400), 1)
 
     canvas = image.copy()
-    for (mask, x0, y0), colour in zip(_mask_windows(shown) if "masks" in parts else (), colours):
+    for (mask, x0, y0), colour in zip(windows if "masks" in parts else (), colours):
         _draw_mask(canvas, mask, x0, y0, colour, line)
     for box, colour in zip(boxes if "boxes" in parts else (), colours):
         cv2.rectangle(canvas, box[:2], box[2:], colour, line)
@@ -74,12 +84,14 @@ def draw_detections(
         limbs = getattr(keypoints, "CONNECTIONS", ())
         for points, colour in zip(keypoints.keypoints.tolist(), colours, strict=True):
             _draw_keypoints(canvas, points, limbs, colour, line)
-    taken: list[Rectangle] = []
+    font_size = max(round(scale / 42), 10)
+    taken = _Tags(4 * font_size)
     captions = _captions(shown, class_names) if "captions" in parts else []
     for box, (text, font_file), colour in zip(boxes, captions, colours):
         if text:
-            font = load_font(font_file, max(round(scale / 42), 10))
-            taken.append(_draw_label(canvas, text, box, colour, font, taken))
+            taken.add(
+                _draw_label(canvas, text, box, colour, load_font(font_file, font_size), taken)
+            )
     return canvas
 
 
@@ -146,8 +158,28 @@ def _draw_keypoints(
         cv2.circle(canvas, place, 2 * line, colour, cv2.FILLED, cv2.LINE_AA)
 
 
+class _Tags:
+    """The tags that are drawn, filed in a grid, so that each is compared only with near ones."""
+
+    def __init__(self, cell: int) -> None:
+        self._cell = cell
+        self._grid: dict[tuple[int, int], list[Rectangle]] = defaultdict(list)
+
+    def add(self, tag: Rectangle) -> None:
+        for cell in self._cells(tag):
+            self._grid[cell].append(tag)
+
+    def covered_by(self, tag: Rectangle) -> int:
+        near = {other for cell in self._cells(tag) for other in self._grid[cell]}
+        return sum(_overlap(tag, other) for other in near)
+
+    def _cells(self, tag: Rectangle) -> Iterator[tuple[int, int]]:
+        left, top, right, bottom = (side // self._cell for side in tag)
+        return product(range(left, right + 1), range(top, bottom + 1))
+
+
 def _draw_label(
-    canvas: Picture, text: str, box: list[int], colour: Colour, font: Any, taken: list[Rectangle]
+    canvas: Picture, text: str, box: list[int], colour: Colour, font: Any, taken: _Tags
 ) -> Rectangle:
     """Write `text` on a tag at the edge of `box` that covers least of the `taken` tags."""
     size = int(font.size)
@@ -160,7 +192,7 @@ def _draw_label(
         (left, top, left + width, top + height)
         for top in (max(min(top, canvas.shape[0] - height), 0) for top in tops)
     ]
-    tag = min(places, key=lambda place: sum(_overlap(place, other) for other in taken))
+    tag = min(places, key=taken.covered_by)
     ink = _BLACK if np.dot(colour, (0.299, 0.587, 0.114)) > 125 else _WHITE
     label = Image.new("RGB", (width, height), colour)
     ImageDraw.Draw(label).text((margin, height // 2), text, ink, font, anchor="lm")

@@ -3,11 +3,18 @@
 import ctypes
 import functools
 import gc
+import math
+import mmap
 import platform
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from numpy.typing import NDArray
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_MAP_NORESERVE = 0x4000  # from Linux's mman.h; Python names it from 3.13 on
 
 
 @functools.cache
@@ -17,6 +24,17 @@ def keep_freed_pages() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def sparse_zeros(shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    """An array of False, of which only the pages that are written take memory."""
+    if sys.platform != "linux" or not (size := math.prod(shape)):
+        return np.zeros(shape, np.bool_)
+    # NumPy would ask Linux for huge pages, of which one written byte takes 2 MB.
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    with suppress(OSError):  # The kernel has no huge pages.
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.ndarray(shape, np.bool_, pages)
 
 
 @contextmanager

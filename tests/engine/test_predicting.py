@@ -135,7 +135,9 @@ def test_every_form_of_an_image_gives_the_same(fitted, photo, tmp_path):
         (np.zeros((2, 20, 20, 3), np.uint8), "as a list"),
         (np.zeros((0, 20, 3), np.uint8), r"\[0, 20, 3\]"),
         (np.zeros((20, 20, 3)), "float64"),
-        (torch.zeros(3, 20, 20), "not a Tensor"),
+        (torch.zeros(20, 20, 3), "channels first"),
+        (torch.full((3, 20, 20), -2.0), "from -2 to -2"),
+        (torch.full((3, 20, 20), torch.nan), "from 0 to 1"),
         (None, "not a NoneType"),
         ("absent.jpg", "absent.jpg does not exist"),
         (".", "is a folder"),
@@ -462,3 +464,52 @@ def test_export_does_not_replace_its_model(maskrcnn, run, tmp_path):
     before = model.read_bytes()
     code, text = maskrcnn("export", model, "--output", tmp_path / "." / model.name)
     assert code == 2 and "is the model that is read" in text and model.read_bytes() == before
+
+
+def test_tensors_give_what_their_images_give(fitted, photo):
+    pixels = torch.from_numpy(np.array(Image.open(photo))).permute(2, 0, 1)
+    wanted = fitted.predict(np.array(Image.open(photo)), 0).to_coco()
+    assert wanted and fitted.predict(pixels, 0).to_coco() == wanted
+    batch = (torch.stack([pixels, pixels.flip(2)]) / 255).requires_grad_()
+    first, second = fitted.predict(batch, 0)
+    assert first.to_coco() == wanted and np.array_equal(second.image, first.image[:, ::-1])
+
+
+def test_a_stream_reads_each_file_in_its_turn(fitted, photo, tmp_path):
+    first, clip = shutil.copy(photo, tmp_path / "a.jpg"), noise(tmp_path / "b.mp4", 2)
+    (tmp_path / "c.png").touch()
+    stream = fitted.stream(tmp_path, 0)
+    assert next(stream).to_coco() == fitted.predict(first, 0).to_coco()
+    for number, frame in enumerate(Video(clip)):
+        found = next(stream)
+        assert (found.file_name, found.frame) == (str(clip), number)
+        assert np.array_equal(found.image, frame)
+    with pytest.raises(InputError, match=r"c\.png"):
+        next(stream)
+    frames = iter([frame] * 3)
+    assert np.array_equal(next(fitted.stream(frames)).image, frame) and len(list(frames)) == 2
+    with pytest.raises(InputError, match="does not exist"):
+        next(fitted.stream(tmp_path / "absent"))
+
+
+def test_evaluate_and_export_do_what_the_commands_do(maskrcnn, fitted, run, data, photo, tmp_path):
+    """The truth is a part of what the model finds, so the scores are not all zero."""
+    folder = shutil.copytree(data, tmp_path / "set")
+    file = folder / "annotations/instances_val.json"
+    document = json.loads(file.read_bytes())
+    found = fitted.predict(folder / "val" / document["images"][0]["file_name"], 0)[1::2]
+    objects = found.to_coco(document["images"][0]["id"])
+    objects = [one | {"id": n, "iscrowd": 0} for n, one in enumerate(objects, 1)]
+    file.write_text(json.dumps(document | {"annotations": objects}))
+    before = sorted(run.rglob("*"))
+    results = fitted.evaluate(folder)
+    assert results["val"]["bbox"]["AP"] > 0 and sorted(run.rglob("*")) == before
+    assert maskrcnn("test", run, "--data", folder, "--output", tmp_path / "scores")[0] == 0
+    assert results == json.loads((tmp_path / "scores/summary.json").read_bytes())["results"]
+    assert fitted.evaluate() == fitted.results
+    with pytest.raises(InputError, match=r"Detector\.load"):
+        fitted.evaluate(folder, {"INPUT.MIN_SIZE_TEST": 32})
+    loaded = Detector.load(fitted.export(tmp_path / "new/w.safetensors"))
+    assert loaded.predict(photo, 0).to_coco() == fitted.predict(photo, 0).to_coco()
+    with pytest.raises(InputError, match="is the model that is read"):
+        loaded.export(tmp_path / "new/w.safetensors")

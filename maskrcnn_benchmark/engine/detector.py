@@ -1,0 +1,203 @@
+"""A trained model, ready for a user's images."""
+
+import copy
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn, Self, overload
+
+import torch
+
+from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.given_data import choose_test_data, name_given_classes
+from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
+from maskrcnn_benchmark.data.media.video import Video
+from maskrcnn_benchmark.data.record import record_of
+from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.results import Metrics
+from maskrcnn_benchmark.export.runtime import ExportedModel
+from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
+from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.predicting.inputs import Inputs
+from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.predicting.predictor import Model, Predictor
+from maskrcnn_benchmark.predicting.tensors import channels_last
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.weights.trained import Trained
+
+logger = logging.getLogger(__name__)
+
+Overrides = Mapping[str, Any] | Iterable[Any]
+"""Config values by key, or `KEY, VALUE, KEY, VALUE, ...`."""
+
+
+class Detector:
+    """Made by `Detector.load` or `fit`. Label `n` is `class_names[n - 1]`."""
+
+    def __init__(self, cfg: Config, model: Model, source: str = "") -> None:
+        self._source = source
+        self._predictor = Predictor(cfg, model)
+        self.cfg, self.model, self.device = cfg, model, self._predictor.device
+        self._classes = self._predictor.classes
+        numbered = Classes.numbered(describe(cfg).class_count(cfg) or 1)
+        self.classes = self._classes or numbered
+        self.class_names = list(self.classes.names)
+        self.results: dict[str, Metrics] = {}
+        """After `fit`, the run's `results[dataset][task][metric]`."""
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        overrides: Overrides = (),
+        *,
+        device: str | torch.device | None = None,
+        config_file: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """From a checkpoint, a run's folder, or an exported file.
+
+        `config_file` takes the place of the config in the file, which older ones do not have.
+        """
+        words = as_words(overrides)
+        if os.fspath(path).lower().endswith(".onnx"):
+            if words or config_file or str(device or "cpu") != "cpu":
+                raise InputError(
+                    f"{path} holds its settings, and runs on the CPU. Export anew to change them."
+                )
+            exported = ExportedModel(source := os.path.abspath(os.path.expanduser(path)))
+            return cls(load_config(None, ["MODEL.DEVICE", "cpu"]), exported, source)
+        words += ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
+        words += ["MODEL.DEVICE", str(device)] if device is not None else []
+        trained = Trained(path, config_file, words)
+        name_given_classes(trained.cfg, model := trained.build())
+        return cls(trained.cfg, model, os.path.abspath(trained.source))
+
+    @overload
+    def predict(  # type: ignore[overload-overlap]  # Text and arrays are iterable too.
+        self, images: GivenImage, threshold: float = ..., features: bool = ...
+    ) -> Prediction: ...
+
+    @overload
+    def predict(  # type: ignore[overload-overlap]
+        self, images: torch.Tensor, threshold: float = ..., features: bool = ...
+    ) -> Any: ...
+
+    @overload
+    def predict(
+        self, images: Iterable[GivenImage], threshold: float = ..., features: bool = ...
+    ) -> list[Prediction]: ...
+
+    def predict(self, images: Any, threshold: float = 0.5, features: bool = False) -> Any:
+        """The detections that score `threshold` or more: for one image, or a list for several.
+
+        An image is a path, a PIL image, or an RGB, grey or RGBA array with the channels last or
+        tensor with the channels first. A tensor [N, C, H, W] is several.
+        """
+        check_threshold(threshold)
+        if _is_one(images):
+            return self._predict(images, threshold, features)
+        return [self._predict(image, threshold, features) for image in images]
+
+    def stream(
+        self, inputs: Any, threshold: float = 0.5, features: bool = False
+    ) -> Iterator[Prediction]:
+        """One prediction for each image and frame, which is read only when its turn comes.
+
+        `inputs` is a folder, a video, an annotation file, an image, or any iterable of those.
+        """
+        check_threshold(threshold)
+        for given in [inputs] if _is_one(inputs) else inputs:
+            if not isinstance(given, str | os.PathLike):
+                yield self._predict(given, threshold, features)
+                continue
+            for file in Inputs([os.fspath(given)], _refuse, logger.warning).files:
+                frames = enumerate(Video(file.path)) if file.is_video else [(None, file.read())]
+                for frame, pixels in frames:
+                    found = self._predict(pixels, threshold, features)
+                    found.file_name, found.frame = str(file.path), frame
+                    yield found
+
+    def evaluate(
+        self, data: str | os.PathLike[str] | None = None, overrides: Overrides = ()
+    ) -> Results:
+        """The `results[dataset][task][metric]` that `maskrcnn test` gives. No file is written.
+
+        Without `data`, the model is scored on the test data of its run.
+        """
+        words = as_words(overrides)
+        if fixed := [key for key in words[::2] if key.startswith(("MODEL.", "INPUT."))]:
+            raise InputError(f"The model is already built. Give {fixed[0]} to Detector.load.")
+        cfg = self._config(["OUTPUT_DIR", "", *words])
+        with reading_once():
+            choose_test_data(cfg, data, words, record_of(self.model))
+            evaluator = build_evaluator(cfg, self.model, self.device, False)
+        return evaluator(self.model)
+
+    def export(self, output: str | os.PathLike[str], image: GivenImage | None = None) -> Path:
+        """Write what `maskrcnn export` writes, and give its path. `image` checks an ONNX file."""
+        refuse_replacing(self._source, path := Path(output).expanduser())
+        if not isinstance(model := self.model, ExportedModel):
+            return export_model(
+                lambda words: (self._config(words), copy.deepcopy(model).cpu()),
+                *(output, image, logger.info),
+            )
+        if path.suffix.lower() != ".onnx":
+            raise InputError(f"An ONNX file cannot become {path}. Load its checkpoint.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(Path(self._source).read_bytes())
+        return path
+
+    def _config(self, words: list[Any]) -> Config:
+        cfg = self.cfg.clone()
+        cfg.defrost()
+        cfg.merge_from_list(words)
+        return cfg
+
+    def _predict(self, image: Any, threshold: float, features: bool) -> Prediction:
+        pixels = to_rgb(channels_last(image) if isinstance(image, torch.Tensor) else image)
+        found = self._predictor.detect(pixels, features)
+        if not found.has_field("scores"):  # A model of proposals only.
+            found.add_field("scores", found.get_field("objectness"))
+            found.add_field("labels", torch.ones(len(found), dtype=torch.int64))
+        scores, labels = found.get_field("scores"), found.get_field("labels")
+        # A head may have more outputs than the data had classes. Scoring leaves those out too.
+        classes = self._classes or Classes.numbered(max([len(self.classes), *labels.tolist()]))
+        known = (labels >= 1) & (labels <= len(classes))
+        wanted = (scores >= threshold) & known & found.bbox.isfinite().all(1)
+        order = scores.argsort(descending=True, stable=True)
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+        return Prediction(pixels, found[order[wanted[order]]], classes, name)
+
+    def __repr__(self) -> str:
+        names = ", ".join(self.class_names[:10]) + ", ..." * (len(self.class_names) > 10)
+        return f"<Detector of {names} on {self.device}>"
+
+
+def _is_one(images: Any) -> bool:
+    if isinstance(images, torch.Tensor):
+        return images.ndim != 4
+    is_one = isinstance(images, str | bytes) or hasattr(images, "shape")
+    return is_one or not isinstance(images, Iterable)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise InputError(message)
+
+
+def as_words(overrides: Overrides) -> list[Any]:
+    if isinstance(overrides, str):
+        raise InputError(f"Give the overrides {overrides!r} as a dictionary, {{KEY: VALUE}}.")
+    if isinstance(overrides, Mapping):
+        overrides = [word for pair in flatten(overrides).items() for word in pair]
+    return [os.fspath(word) if isinstance(word, os.PathLike) else word for word in overrides]
+
+
+def check_threshold(threshold: float) -> None:
+    if not 0 <= threshold <= 1:
+        raise InputError(f"The threshold is {threshold}, but scores go from 0 to 1.")

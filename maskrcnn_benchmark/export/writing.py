@@ -1,0 +1,76 @@
+"""Write a trained model in the form that the output's name asks for."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
+from maskrcnn_benchmark.errors import ExportError, InputError
+from maskrcnn_benchmark.export.checking import check
+from maskrcnn_benchmark.export.checksum import with_checksum
+from maskrcnn_benchmark.export.onnx_file import detector_graph
+from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.imports import import_extra
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.weights.hub_folder import write_hub_folder
+from maskrcnn_benchmark.weights.storage import write_safetensors
+
+Load = Callable[[list[Any]], tuple[Config, Any]]
+"""Gives the config and the model under these `KEY, VALUE, ...` overrides."""
+
+_ON_CPU = ["MODEL.DEVICE", "cpu"]
+_FOR_ONNX = [*_ON_CPU, "DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
+
+
+def export_model(
+    load: Load, name: str | os.PathLike[str], image: GivenImage | None, tell: Callable[[str], None]
+) -> Path:
+    """Write an ONNX file that is checked on `image`, a safetensors file, or a Hub folder."""
+    output = Path(name).expanduser()
+    kind = output.suffix.lower()
+    is_file = kind in (".onnx", ".safetensors")
+    is_folder = not kind or os.fspath(name).endswith("/")
+    if (is_file and output.is_dir()) or not (is_file or is_folder):
+        raise InputError(
+            f"--output is {output}. Name a file that ends in .onnx or .safetensors, or for a Hub "
+            "detector a folder that ends in /."
+        )
+    if kind == ".onnx":
+        _write_onnx(load, output, image, tell)
+    elif image is not None:
+        purpose = "save .safetensors" if is_file else "write a folder"
+        raise InputError(f"--image checks an ONNX file. Leave it out to {purpose}.")
+    elif is_file:
+        cfg, model = load(_ON_CPU)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write_safetensors(output, DetectronCheckpointer(cfg, model).contents())
+    else:
+        write_hub_folder(output, *load(_ON_CPU))
+    size = sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
+    tell(f"Wrote {output} ({size / 1e6:.1f} MB)")
+    return output
+
+
+def refuse_replacing(source: str, output: Path) -> None:
+    if source and output.exists() and Path(source).exists() and output.samefile(source):
+        raise InputError(f"{output} is the model that is read. Choose another --output.")
+
+
+def _write_onnx(
+    load: Load, output: Path, image: GivenImage | None, tell: Callable[[str], None]
+) -> None:
+    for package in ("onnx", "onnxruntime"):
+        import_extra(package, "export")
+    pixels = None if image is None else to_rgb(image)
+    cfg, model = load(_FOR_ONNX)
+    proto = detector_graph(cfg, model)
+    try:
+        for line in check(cfg, model, proto, pixels):
+            tell(f"Checked {line}")
+    except ExportError as error:
+        raise ExportError(f"{error} {output} was not written.") from error
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(output) as file:
+        file.write(with_checksum(proto))
