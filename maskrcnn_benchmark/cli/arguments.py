@@ -42,6 +42,31 @@ def _fork_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_argument("--json-summary", metavar="FILE", help="also write summary.json here")
 
 
+def _label_images(parser: argparse.ArgumentParser) -> None:
+    def count(text: str) -> int:
+        if (number := int(text)) < 0:
+            raise ValueError(text)
+        return number
+
+    parser.add_argument(
+        "--label-images",
+        type=count,
+        metavar="N",
+        help="seek label errors in N images of each set; default: 2000, or a minute's worth",
+    )
+
+
+def _report(commands: Any) -> None:
+    summary = "write a run's report.html, or compare runs"
+    parser = _command(commands, "report", "report:run", summary)
+    parser.add_argument("folder", metavar="RUN", help="the folder of a run or of a test")
+    parser.add_argument(
+        "opts", nargs="*", metavar="RUN | KEY VALUE", help="runs to compare, then config overrides"
+    )
+    parser.add_argument("--output", metavar="DIR", help="for comparison.html; default: .")
+    _label_images(parser)
+
+
 def _mlperf(commands: Any) -> None:
     summary = "train several seeds, check their MLPerf logs and print the time to train"
     add = _command(commands, "mlperf", "mlperf:run", summary).add_argument
@@ -171,6 +196,7 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument(
         "--ckpt", metavar="FILE", help="as MODEL; default: the last one in OUTPUT_DIR"
     )
+    _label_images(test)
 
     timing = _configured(commands, "benchmark", "benchmark:run", "time steps and project the run")
     timing.add_argument("--steps", type=int, default=20, metavar="N", help="default: 20")
@@ -185,10 +211,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
 
     _predict(commands)
-    report = _command(commands, "report", "report:run", "write a run's report.html")
-    report.add_argument("folder", metavar="RUN_DIR", help="the run's OUTPUT_DIR")
-    report.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
-
+    _report(commands)
     _check(commands)
     _convert(commands)
     _export(commands)
@@ -206,7 +229,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments, rest = parser.parse_known_args(words)
     # Overrides after a flag, and values such as -1e-3, are left over.
     # So are all overrides, where a flag stands between them and a path.
-    overrides = arguments.opts or any(name in arguments for name in ("checkpoint", "path", "ckpt"))
+    overrides = arguments.opts or any(
+        name in arguments for name in ("checkpoint", "path", "ckpt", "folder")
+    )
     if unknown := [word for word in rest if word.startswith("--") or not overrides]:
         parser.error(f"unrecognized arguments: {escaped(' '.join(unknown))}")
     arguments.opts = [*arguments.opts, *rest]

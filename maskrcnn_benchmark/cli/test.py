@@ -19,6 +19,7 @@ from maskrcnn_benchmark.data.given_data import choose_test_data, name_given_clas
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.engine.run_folder import RECORDS
+from maskrcnn_benchmark.engine.training_labels import detecting_for_test
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results_file import read_results
 from maskrcnn_benchmark.evaluation.scoring import score
@@ -110,6 +111,9 @@ def _score_model(
                 json.dump({"weights": source, "results": results[data.name]}, file, indent=2)
         if not in_place:
             _conclude(config, record.with_scored(evaluator.datasets), source, results, counts)
+            data = None if "DATASETS.TEST" in arguments.opts[::2] else arguments.data
+            detect = detecting_for_test(config, model, data, arguments.label_images)
+            report_on_run(config, detect, arguments.label_images)
 
 
 def _score_file(arguments: Namespace, config: Config) -> None:
@@ -131,6 +135,7 @@ def _score_file(arguments: Namespace, config: Config) -> None:
     )
     record = DataRecord().with_scored({shown: datasets[name]})
     _conclude(config, record, arguments.results, {shown: scores.metrics}, {})
+    report_on_run(config, label_images=arguments.label_images)
 
 
 def _choose_data(arguments: Namespace, config: Config, record: DataRecord) -> None:
@@ -176,4 +181,3 @@ def _conclude(
     record.write(config.OUTPUT_DIR)
     fields = {"status": TESTED, "model": source, "results": results, "trained_images": counts}
     write_summary(config.OUTPUT_DIR, **fields)
-    report_on_run(config)

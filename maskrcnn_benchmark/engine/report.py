@@ -1,5 +1,26 @@
-"""The public path of `write_report`."""
+"""Write a run's report on request, which may run its model."""
 
-from maskrcnn_benchmark.reporting.report import write_report
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-__all__ = ["write_report"]
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.engine.training_labels import detecting_for_run
+from maskrcnn_benchmark.reporting import report
+from maskrcnn_benchmark.reporting.saved_run import SavedRun
+
+
+def write_report(
+    folder: str | Path, overrides: Sequence[Any] = (), label_images: int | None = None
+) -> Path:
+    """Write `folder/report.html` and `label_errors.csv`, and return the page's path.
+
+    Label errors are sought in `label_images` of each set, or by default in a bounded sample. No
+    code of the folder runs, so keys that name code count only as `overrides`.
+    """
+    run = SavedRun(folder, overrides)
+    # A run without a summary may still be training, and needs its device for itself.
+    detects = not run.is_test and bool(run.summary or label_images)
+    with reading_once():
+        detect = detecting_for_run(label_images) if detects else None
+        return report.write_report(run, detect, label_images)

@@ -23,7 +23,7 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 RECORDS = (
     *("config.yml", "labels.json", "metrics.jsonl", "summary.json", "report.html"),
-    *(RECORD_FILE, "inference"),
+    *(RECORD_FILE, "label_errors.csv", "inference"),
 )
 
 

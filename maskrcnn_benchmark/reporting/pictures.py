@@ -23,6 +23,12 @@ Size = tuple[int, int]
 
 _LONG_SIDE, _MOST_ZOOM = 512, 3
 _MOST_CAPTIONS, _MOST_MASKS = 25, 100
+_CROP_SIDE, _LEAST_CROP, _CROP_MARGIN = 256, 48, 2.0
+_LABEL, _MODEL, _OTHER, _EDGE = (0, 160, 255), (255, 140, 0), (255, 255, 255), (20, 20, 20)
+
+
+def image_of(table: AnnotationTable, row: int) -> Picture:
+    return read_image(table.image_path(row), table.size(row))
 
 
 def truth_and_prediction(
@@ -30,7 +36,7 @@ def truth_and_prediction(
 ) -> tuple[Picture, Picture]:
     """The image in `row` with its ground truth, and with its detections. Crowds are left out."""
     full, span = table.size(row), table.objects(row)
-    image = _shrunk(read_image(table.image_path(row), full))
+    image = _shrunk(image_of(table, row))
     size = image.shape[1], image.shape[0]
 
     objects = span.start + np.flatnonzero(~table.crowd[span])
@@ -51,6 +57,38 @@ def truth_and_prediction(
     return _draw(image, truth, table.classes.names), _draw(image, predicted, table.classes.names)
 
 
+def close_up(
+    image: Picture, labelled: NDArray[Any], index: int | None, detected: Sequence[float] | None
+) -> Picture:
+    """A square crop around the box `labelled[index]` and the `detected` one, if they are given.
+
+    Those are drawn in blue and orange, and the rest of `labelled` [G, 4] in thin white.
+    """
+    marked = [(labelled[index], _LABEL)] if index is not None else []
+    marked += [(np.array(detected), _MODEL)] if detected is not None else []
+    size = np.array(image.shape[1::-1])
+    low = np.min([box[:2] for box, _ in marked], axis=0).clip(0, size)
+    high = np.max([box[:2] + box[2:] for box, _ in marked], axis=0).clip(0, size)
+    extent = np.minimum(round(max(_CROP_MARGIN * (high - low).max(), _LEAST_CROP)), size)
+    origin = ((low + high - extent) / 2).clip(0, size - extent).astype(np.int64)
+    (left, top), (right, bottom) = origin, origin + extent
+    crop = _resized(image[top:bottom, left:right], _CROP_SIDE / extent.max())
+    scale = np.divide(crop.shape[1::-1], extent)
+
+    def draw(box: NDArray[Any], colour: tuple[int, int, int], width: int) -> None:
+        corners = (np.array([box[:2], box[:2] + box[2:]]) - origin) * scale
+        start, end = corners.clip(-_CROP_SIDE, 2 * _CROP_SIDE).round().astype(int).tolist()
+        cv2.rectangle(crop, start, end, colour, width)
+
+    starts, ends = labelled[:, :2], labelled[:, :2] + labelled[:, 2:]
+    for box in labelled[((starts < origin + extent) & (ends > origin)).all(axis=1)]:
+        draw(box, _OTHER, 1)
+    for (box, colour), width in zip(marked, (5, 2) if len(marked) > 1 else (2,), strict=True):
+        draw(box, _EDGE, width + 2)
+        draw(box, colour, width)
+    return crop
+
+
 def sample_picture(image: Picture, target: BoxList, class_names: Sequence[str]) -> Picture:
     """A picture of an image and its target, as a loader gives them."""
     image = _shrunk(image)
@@ -68,8 +106,11 @@ def data_uri(picture: Picture) -> str:
 
 def _shrunk(image: Picture) -> Picture:
     """The image at picture size. A tiny one is enlarged, to have room for captions."""
+    return _resized(image, min(_LONG_SIDE / max(image.shape[:2]), _MOST_ZOOM))
+
+
+def _resized(image: Picture, scale: float) -> Picture:
     height, width = image.shape[:2]
-    scale = min(_LONG_SIDE / max(height, width), _MOST_ZOOM)
     size = max(round(width * scale), 1), max(round(height * scale), 1)
     method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
     return np.asarray(cv2.resize(image, size, interpolation=method), np.uint8)

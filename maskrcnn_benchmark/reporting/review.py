@@ -143,6 +143,7 @@ class Review:
     classes: dict[str, Tally]
     charts: list[Chart]
     matrix: Matrix
+    files: ResultFiles
     galleries: dict[str, list[Example]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -153,13 +154,14 @@ def review(dataset: TableDataset, folder: Path, tasks: Sequence[str]) -> Review:
     table = dataset.table
     if not len(dataset):
         raise InputError(f"{table.source} lists no images.")
-    places = np.linspace(0, len(dataset) - 1, min(len(dataset), MOST_IMAGES)).round().astype(int)
-    analysis = analyse(dataset, {row: files.boxes(row) for row in dataset.rows[places].tolist()})
+    analysis = analyse(
+        dataset, {row: files.boxes(row) for row in spaced_rows(dataset, MOST_IMAGES)}
+    )
     names, tallies = dict(enumerate(table.classes.names, 1)), analysis.of_classes()
     common = sorted(tallies, key=lambda n: -tallies[n].correct - tallies[n].missed)
     classes = {names[label]: tally for label, tally in tallies.items()}
     charts, matrix = _charts(analysis, names, common), _matrix(analysis, names, common)
-    result = Review(analysis, len(dataset), classes, charts, matrix)
+    result = Review(analysis, len(dataset), classes, charts, matrix, files)
 
     for title, rows in _best_and_worst(analysis.images).items():
         for row in rows:
@@ -171,6 +173,12 @@ def review(dataset: TableDataset, folder: Path, tasks: Sequence[str]) -> Review:
             example = Example(table.file_names[row], analysis.images[row], *map(data_uri, pair))
             result.galleries.setdefault(title, []).append(example)
     return result
+
+
+def spaced_rows(dataset: TableDataset, most: int) -> list[int]:
+    """The table rows of the data set's images, or of `most` evenly spaced ones."""
+    places = np.linspace(0, len(dataset) - 1, min(len(dataset), most)).round().astype(int)
+    return dataset.rows[places].tolist()
 
 
 def _best_and_worst(images: dict[int, Tally]) -> dict[str, list[int]]:

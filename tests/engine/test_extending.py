@@ -8,10 +8,10 @@ from tiny import tiny_config
 
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.engine.report import write_report
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.extend import HOOKS, TRANSFORMS, Hook
-from maskrcnn_benchmark.reporting.report import write_report
 
 
 def module(path, code):

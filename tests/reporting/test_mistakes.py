@@ -1,35 +1,10 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
+from reports import data_set, detections, square
 
-from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.reporting.mistakes import NOTHING, Tally, analyse
-
-
-def data_set(images, classes=2):
-    """Each image is a list of (label, box) or (label, box, crowd)."""
-    builder = TableBuilder(Path("made"))
-    for label in range(1, classes + 1):
-        builder.add_class(label, f"class {label}")
-    for id, objects in enumerate(images):
-        builder.add_image(id, f"{id}.png", 1000, 1000)
-        for label, box, *crowd in objects:
-            builder.add_object(id, label, box=box, crowd=bool(crowd))
-    return TableDataset(builder.build())
-
-
-def detections(*rows):
-    """From (label, box, score)."""
-    labels, boxes, scores = zip(*rows) if rows else ((), (), ())
-    return Detections(np.reshape(boxes, (-1, 4)) * 1.0, np.array(scores), np.array(labels, int))
-
-
-def square(x, y=0):
-    return [x, y, 50, 50]
 
 
 def test_each_kind_of_error_is_told_apart():

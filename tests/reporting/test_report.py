@@ -1,44 +1,27 @@
 import json
 import os
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from reports import Page
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import tiny_config, tiny_data
 
 from maskrcnn_benchmark.data.datasets import COCODataset
 from maskrcnn_benchmark.data.rle import compress
+from maskrcnn_benchmark.engine import report
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.evaluation.detections import Detections
-from maskrcnn_benchmark.reporting import charts, report, review
+from maskrcnn_benchmark.reporting import charts, review
 from maskrcnn_benchmark.reporting.pictures import truth_and_prediction
 
 HOSTILE = ['"><script>alert(1)</script>', "' onload='x' {{ 7 * 7 }}", "</svg></style>猫 &amp;"]
 HOSTILE_FILE = '"><img src=x onerror=alert(1)>.png'
 ANALYSIS = {"Errors by kind", "Confusion matrix", "Precision by recall", "Worst images"}
 DATA = {"Training samples", "Data check"}
-
-
-class Page(HTMLParser):
-    def __init__(self, folder):
-        super().__init__()
-        self.tags, self.attributes, self.texts = set(), [], []
-        self.feed((folder / "report.html").read_text("utf-8"))
-        self.text = " ".join(" ".join(self.texts).split())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes += attributes
-
-    def handle_data(self, data):
-        self.texts.append(data.strip())
-
-    def has(self, titles):
-        return titles & set(self.texts)
 
 
 @pytest.fixture(scope="module")

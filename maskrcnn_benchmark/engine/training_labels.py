@@ -1,0 +1,105 @@
+"""Detect in a bounded sample of the training images, for the report's likely label errors."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.catalog import dataset_names
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.formats.entries import identity
+from maskrcnn_benchmark.data.given_data import GivenData
+from maskrcnn_benchmark.data.media.images import read_size
+from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.engine.detector import Detector
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.predicting.predictor import Model
+from maskrcnn_benchmark.reporting.console import progress
+from maskrcnn_benchmark.reporting.label_section import Detected
+from maskrcnn_benchmark.reporting.pictures import image_of
+from maskrcnn_benchmark.reporting.report import DetectTraining
+from maskrcnn_benchmark.reporting.review import MOST_IMAGES
+from maskrcnn_benchmark.reporting.saved_run import SavedRun, table_dataset
+
+logger = logging.getLogger("maskrcnn_benchmark")
+
+SECONDS = 60.0
+"""The time for all training sets together, unless a number of images is asked for."""
+
+
+def detecting_for_run(images: int | None) -> DetectTraining:
+    """With the run's own model, in the sets that it was trained on."""
+
+    def detect(run: SavedRun) -> Iterator[Detected]:
+        if sets := _training_sets(run.cfg, run.record):
+            yield from _detect(Detector.load(run.folder, run.overrides), sets, images)
+
+    return detect
+
+
+def detecting_for_test(
+    cfg: Config, model: Model, data: str | None, images: int | None
+) -> DetectTraining:
+    """With the tested model, in those training images at the path `data` that were not scored."""
+
+    def detect(run: SavedRun) -> Iterator[Detected]:
+        if not data:
+            return
+        own, scored = cfg.clone(), set(map(identity, cfg.DATASETS.TEST))
+        entries = [one.entry for one in GivenData.at(data, cfg).training if one.has_labels]
+        is_divided = cfg.TEST.SKIP_TRAINED
+        own.DATASETS.TRAIN = [e for e in entries if is_divided or identity(e) not in scored]
+        own.DATASETS.HOLD_OUT = 0.0
+        sets = _training_sets(own, run.record)
+        for dataset in sets.values() if is_divided else ():
+            dataset.keep(run.record.has_trained(dataset.table))
+        if sets:
+            yield from _detect(Detector(cfg, model), sets, images)
+
+    return detect
+
+
+def _training_sets(cfg: Config, record: DataRecord) -> dict[str, TableDataset]:
+    entries = zip(dataset_names(cfg, True), cfg.DATASETS.TRAIN, strict=True)
+    return {name: table_dataset(cfg, entry, True, record) for name, entry in entries}
+
+
+def _detect(
+    detector: Detector, sets: dict[str, TableDataset], images: int | None
+) -> Iterator[Detected]:
+    """The images come in a seeded order, so that those before the time is up are a fair sample."""
+    for name, dataset in sets.items():
+        rows = np.random.default_rng(0).permutation(np.unique(dataset.rows))
+        rows = rows[: MOST_IMAGES if images is None else images]
+        end = time.monotonic() + (SECONDS / len(sets) if images is None else math.inf)
+        logger.info("Looking for label errors in %s. --label-images 0 leaves that out", name)
+        found = {}
+        for row in progress(rows.tolist(), f"Searching {name}", len(rows)):
+            found[row] = _detections(detector, dataset.table, row)
+            if time.monotonic() >= end:
+                break
+        yield Detected(name, dataset, found, is_training=True)
+
+
+def _detections(detector: Detector, table: AnnotationTable, row: int) -> Detections:
+    """An image's boxes of the classes that the table has, with its labels."""
+    path = table.image_path(row)
+    # Labels may be of the stored pixels, which a path's EXIF orientation would turn.
+    image = path if read_size(path) == table.size(row) else image_of(table, row)
+    try:
+        records = detector.predict(image, threshold=0).to_coco()
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"The GPU has no memory for {path}. Set MODEL.DEVICE cpu.") from error
+    labels = {name: label for label, name in enumerate(table.classes.names, 1)}
+    records = [record for record in records if record["category_name"] in labels]
+    return Detections(
+        np.array([record["bbox"] for record in records], np.float64).reshape(-1, 4),
+        np.array([record["score"] for record in records], np.float64),
+        np.array([labels[record["category_name"]] for record in records], np.int64),
+    )

@@ -1,0 +1,120 @@
+"""The likely label errors of a report's data sets: one ranking, its pictures and its CSV file."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.detections import Detections
+from maskrcnn_benchmark.reporting.label_errors import Suspect, rank_label_errors
+from maskrcnn_benchmark.reporting.pictures import close_up, data_uri, image_of
+from maskrcnn_benchmark.utils.spreadsheets import write_csv
+
+CSV_FILE = "label_errors.csv"
+
+_SHOWN = 12
+_SIDES = "x", "y", "width", "height"
+_HEADER = (
+    *("rank", "score", "kind", "set", "file_name", "image_id"),
+    *("label", *(f"label_{side}" for side in _SIDES)),
+    *("suggested", *(f"suggested_{side}" for side in _SIDES), "model_score"),
+)
+
+
+@dataclass(frozen=True)
+class Detected:
+    """A model's detections in some of a data set's images, by table row and with its labels."""
+
+    name: str
+    dataset: TableDataset
+    detections: Mapping[int, Detections]
+    is_training: bool
+
+
+class Entry:
+    """A suspect in the data set's own names."""
+
+    def __init__(self, suspect: Suspect, set_name: str, table: AnnotationTable) -> None:
+        self.suspect, self.kind, self.score = suspect, suspect.kind, suspect.score
+        self.rank, self.set_name = 0, set_name
+        self.file_name, self.image_id = table.file_names[suspect.row], table.image_ids[suspect.row]
+        self.label = self.suggested = self.box = None
+        if suspect.index is not None:
+            self.label = table.classes.names[table.labels[suspect.index] - 1]
+            self.box = tuple(table.boxes[suspect.index].tolist())
+        if suspect.label is not None:
+            self.suggested = table.classes.names[suspect.label - 1]
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """The middle of the label's box, or else of the model's."""
+        x, y, width, height = self.box or self.suspect.box or ()
+        return round(x + width / 2), round(y + height / 2)
+
+    def cells(self) -> list[object]:
+        cells: list[object] = [self.rank, round(self.score, 4), self.kind, self.set_name]
+        cells += [self.file_name, self.image_id]
+        for name, box in ((self.label, self.box), (self.suggested, self.suspect.box)):
+            cells += [name, *(round(side, 2) for side in box)] if box else [None] * 5
+        return [*cells, self.suspect.model_score and round(self.suspect.model_score, 4)]
+
+
+@dataclass
+class SearchedSet:
+    name: str
+    is_training: bool
+    searched: int
+    images: int
+    entries: list[Entry]
+    shown: list[tuple[Entry, str]]
+    """The first entries with the data URIs of their pictures, which may be empty."""
+
+    @property
+    def kinds(self) -> Counter[str]:
+        return Counter(entry.kind for entry in self.entries)
+
+
+@dataclass
+class LabelSection:
+    sets: list[SearchedSet] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    file: str = ""
+    """The name of the CSV file, once it is written."""
+
+    def add(self, data: Detected) -> None:
+        if not data.detections:
+            return
+        table, counts = data.dataset.table, (len(data.detections), len(set(data.dataset.rows)))
+        suspects = rank_label_errors(data.dataset, data.detections)
+        entries = [Entry(suspect, data.name, table) for suspect in suspects]
+        pictures = self._pictures(table, suspects[:_SHOWN])
+        shown = [(entry, pictures.get(entry.suspect, "")) for entry in entries[:_SHOWN]]
+        self.sets.append(SearchedSet(data.name, data.is_training, *counts, entries, shown))
+
+    def conclude(self, folder: Path) -> None:
+        """Rank the entries of all sets together, and write them to `folder`."""
+        entries = sorted((e for one in self.sets for e in one.entries), key=lambda e: -e.score)
+        for rank, entry in enumerate(entries, 1):
+            entry.rank = rank
+        if self.sets:
+            write_csv(folder / CSV_FILE, _HEADER, (entry.cells() for entry in entries))
+            self.file = CSV_FILE
+
+    def _pictures(self, table: AnnotationTable, suspects: list[Suspect]) -> dict[Suspect, str]:
+        by_row, pictures, faults = defaultdict(list), {}, []
+        for suspect in suspects:
+            by_row[suspect.row].append(suspect)
+        for row, own in by_row.items():
+            try:
+                image, span = image_of(table, row), table.objects(row)
+            except InputError as error:
+                faults.append(f"Pictures are left out. {error}")
+                continue
+            for suspect in own:
+                index = None if suspect.index is None else suspect.index - span.start
+                pictures[suspect] = data_uri(close_up(image, table.boxes[span], index, suspect.box))
+        self.notes += faults[:1]
+        return pictures

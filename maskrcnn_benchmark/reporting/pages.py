@@ -1,0 +1,33 @@
+"""Turn a page's content into one HTML file, which needs no script, other file or network."""
+
+from pathlib import Path
+
+import jinja2
+
+from maskrcnn_benchmark import __version__
+from maskrcnn_benchmark.reporting import charts
+from maskrcnn_benchmark.utils.files import atomic_write
+
+
+def write_page(path: Path, template: str, page: object) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(score=_score, duration=_duration, number="{:,}".format)
+    text = environment.get_template(template).render(page=page, frame=charts, version=__version__)
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="replace"))  # A file's name need not be Unicode.
+
+
+def _score(value: float | None) -> str:
+    return "\N{EN DASH}" if value is None or value < 0 else f"{value:.3f}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,188 @@
+"""What the folder of a run or of a test holds, as far as it can be read. No code of it runs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from maskrcnn_benchmark.config import Config, default_config
+from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
+from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, renamed
+from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, saved_config
+from maskrcnn_benchmark.reporting.review import Review
+
+_RECORDS = "metrics.jsonl", "summary.json"
+
+
+@dataclass
+class ScoredSet:
+    name: str
+    metrics: Metrics
+    origin: str
+    """Which weights were scored."""
+    files: str = ""
+    """The subfolder of its result files, if they are not those of the last evaluation."""
+    review: Review | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def headline(self) -> Metrics:
+        return {
+            task: {n: value for n, value in renamed(values).items() if not n.startswith(PER_CLASS)}
+            for task, values in self.metrics.items()
+        }
+
+    def by_class(self) -> dict[str, dict[str, float]]:
+        """Class -> task -> AP, the weakest class first."""
+        classes: dict[str, dict[str, float]] = {}
+        for task, values in self.metrics.items():
+            for name, value in values.items():
+                if name.startswith(PER_CLASS) and value is not None:
+                    classes.setdefault(name.removeprefix(PER_CLASS), {})[task] = value
+        return dict(sorted(classes.items(), key=lambda item: list(item[1].values())[-1]))
+
+
+class SavedRun:
+    """Keys that name code count only as `overrides`."""
+
+    def __init__(self, folder: str | Path, overrides: Sequence[Any] = ()) -> None:
+        self.folder, self.overrides = Path(folder).expanduser(), overrides
+        if not any((self.folder / name).is_file() for name in _RECORDS):
+            raise InputError(
+                f"{self.folder} has neither metrics.jsonl nor summary.json. Name the OUTPUT_DIR "
+                "of a run."
+            )
+        default_config().merge_from_list(overrides)  # Their faults are errors, not notes.
+        self.history = History(self.folder)
+        self.steps = self.history.last_step() or 0
+        self.summary: dict[str, Any] = {}
+        """Empty if the run is unfinished."""
+        self.notes: list[str] = []
+        """Notes on which parts are missing, and why."""
+        if (self.folder / "summary.json").exists():
+            with optional("The summary is", self.notes):
+                self.summary = _summary(self.folder, self.steps)
+                self.steps = self.summary.get("iteration", self.steps)
+        self.is_test = self.summary.get("status") == TESTED
+        self.sets = _scored_sets(self.folder, self.summary, self.history)
+
+    @cached_property
+    def cfg(self) -> Config:
+        if (cfg := saved_config(self.folder, self.overrides)) is None:
+            raise InputError(f"There is no {self.folder / 'config.yml'}.")
+        return cfg
+
+    @cached_property
+    def record(self) -> DataRecord:
+        return DataRecord.read(self.folder)
+
+    def test_set(self, scored: ScoredSet) -> TableDataset:
+        """The data that was scored, unless it has changed since."""
+        entries = dict(zip(dataset_names(self.cfg, False), self.cfg.DATASETS.TEST, strict=True))
+        if scored.name not in entries:
+            raise InputError(f"No entry of DATASETS.TEST has the name {scored.name}.")
+        dataset = table_dataset(self.cfg, entries[scored.name], False, self.record)
+        if self.record.scored.get(scored.name) not in (None, self.record.listing(dataset)):
+            raise InputError(
+                "The images or labels have changed since they were scored. Run `maskrcnn "
+                "test` to score them as they are now."
+            )
+        return dataset
+
+    def result_folder(self, scored: ScoredSet) -> Path:
+        return self.folder / "inference" / scored.name / scored.files
+
+
+def table_dataset(cfg: Config, entry: str, is_train: bool, record: DataRecord) -> TableDataset:
+    dataset = build_dataset(cfg, entry, is_train, record=record)
+    if not isinstance(dataset, TableDataset) or (is_train and not is_read_as_table(dataset)):
+        raise InputError(f"{entry} is a data set of your own kind, {type(dataset).__name__}.")
+    return dataset
+
+
+class _Change(msgspec.Struct):
+    iteration: int
+    key: str
+    old: Any
+    new: Any
+
+
+class _Summary(msgspec.Struct):
+    """The fields of `summary.json` that the page computes with."""
+
+    iteration: int = 0
+    images_per_second: float | None = None
+    seconds: dict[str, float] = {}
+    results: dict[str, dict[str, dict[str, float | None]]] = {}
+    best: dict[str, dict[str, dict[str, float | None]]] = {}
+    best_iteration: int | None = None
+    trained_images: dict[str, int] = {}
+    changes: list[_Change] = []
+
+
+@contextmanager
+def optional(subject: str, notes: list[str]) -> Iterator[None]:
+    """A block that makes one part of a page. Bad input ends it with a note."""
+    try:
+        yield
+    except (InputError, OSError, msgspec.DecodeError) as error:
+        notes.append(f"{subject} left out. {error}")
+
+
+def _summary(folder: Path, last_step: int) -> dict[str, Any]:
+    """Empty if the run has been resumed since it was written."""
+    summary = read_summary(folder)
+    known = msgspec.convert(summary, _Summary)
+    if known.iteration >= last_step:
+        return summary
+    # A run that went back to its best step has later rows too, but wrote them before the summary.
+    rows, summarised = ((folder / name).stat().st_mtime for name in _RECORDS)
+    return {} if rows > summarised else summary
+
+
+def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> list[ScoredSet]:
+    """The scores of the best model, or else of the last, or those of `maskrcnn test`."""
+    sets = {}
+    for name, metrics in (history.latest_scores() | summary.get("results", {})).items():
+        step = history.last_step(f"{name}/") or summary.get("iteration", 0)
+        sets[name] = ScoredSet(name, metrics, f"Of the model after step {step:,}.")
+        if summary.get("status") == TESTED:
+            sets[name].origin = f"Of {summary.get('model')}."
+        elif name in summary.get("best", {}) and (folder / "model_best.pth").exists():
+            origin = f"Of the best model, after step {summary.get('best_iteration') or 0:,}."
+            sets[name] = ScoredSet(name, summary["best"][name], origin, "best")
+        elif (folder / "model_best.pth").exists():
+            sets[name].notes.append("The folder's model is model_best.pth, which may score higher.")
+        if count := summary.get("trained_images", {}).get(name):
+            sets[name].notes.append(
+                f"{count:,} of these images were trained on, so the scores are too high."
+            )
+    if summary.get("status") == TESTED:
+        return list(sets.values())
+    metrics_file = folder / "metrics.jsonl"
+    trained = metrics_file.stat().st_mtime if metrics_file.is_file() else 0
+    for path in sorted(folder.glob("inference/*/results.json")):
+        is_own = "best" in summary and path.parent.name in sets
+        if not is_own and path.stat().st_mtime >= trained and (tested := _tested_set(path)):
+            sets[tested.name] = tested
+    return list(sets.values())
+
+
+class _Tested(msgspec.Struct):
+    weights: str
+    results: Metrics
+
+
+def _tested_set(path: Path) -> ScoredSet | None:
+    try:
+        tested = msgspec.json.decode(path.read_bytes(), type=_Tested)
+    except msgspec.DecodeError:
+        return None
+    return ScoredSet(path.parent.name, tested.results, f"Of {tested.weights}, by maskrcnn test.")
