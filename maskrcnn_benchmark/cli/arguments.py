@@ -2,12 +2,15 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.utils.logger import escaped
 
+KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.\w+)*")
+"""What tells a config key from a path."""
 _WRITTEN = ("coco", "yolo", "voc", "cvat", "labelme", "label-studio")
 
 

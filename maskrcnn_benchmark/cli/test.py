@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 from argparse import Namespace
 from itertools import count
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from maskrcnn_benchmark.cli.arguments import KEY
 from maskrcnn_benchmark.cli.runs import configure, launched
 from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.data.catalog import build_datasets, dataset_names
@@ -41,7 +41,6 @@ from maskrcnn_benchmark.weights.trained import Trained
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
-_KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.\w+)*")
 _RESULT_FILES = (
     *("bbox.json", "segm.json", "keypoints.json", "categories.json", "results.json"),
     *("predictions.pth", "coco_results.pth", "result.txt"),
@@ -51,7 +50,7 @@ _RESULT_FILES = (
 def run(arguments: Namespace) -> None:
     words = arguments.opts
     is_model = words and (
-        not _KEY.fullmatch(words[0]) or (len(words) % 2 and os.path.exists(words[0]))
+        not KEY.fullmatch(words[0]) or (len(words) % 2 and os.path.exists(words[0]))
     )
     named = words.pop(0) if is_model else None
     if sum(map(bool, (named, arguments.ckpt, arguments.results))) > 1:

@@ -127,6 +127,12 @@ def _record_results(
     return results
 
 
+def detection_limit(task: str, limit: int) -> int:
+    """How many detections of a class in an image count, where TEST.MAX_DETECTIONS is `limit`."""
+    is_cocos = task == "keypoints" and limit <= _COCO_LIMIT
+    return min(limit, _COCO_KEYPOINT_LIMIT) if is_cocos else limit
+
+
 def _score_task(
     dataset: TableDataset,
     detections: Sequence[Detections],
@@ -135,8 +141,7 @@ def _score_task(
     scorer: str,
     limit: int,
 ) -> dict[str, float]:
-    if task == "keypoints" and limit <= _COCO_LIMIT:
-        limit = min(limit, _COCO_KEYPOINT_LIMIT)
+    limit = detection_limit(task, limit)
     results = _record_results(dataset, detections, task, folder)
     metrics = average_precision(dataset, results, scorer, limit)
     if not dataset.has_objects():

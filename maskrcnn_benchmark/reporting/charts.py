@@ -45,6 +45,7 @@ def line_chart(
     series: Mapping[str, Points],
     top: float | None = None,
     mark: float | None = None,
+    colours: Mapping[str, str] | None = None,
 ) -> Chart | None:
     """A line chart, or None without points. Both axes include 0; `top` ends the y axis."""
     arrays = {name: _thinned(points) for name, points in series.items()}
@@ -63,7 +64,8 @@ def line_chart(
     lines = []
     for number, (name, points) in enumerate(arrays.items()):
         placed = zip(across(points[:, 0]), up(points[:, 1]), strict=True)
-        lines.append(Line(name, COLOURS[number % len(COLOURS)], list(map(list, placed))))
+        colour = colours[name] if colours else COLOURS[number % len(COLOURS)]
+        lines.append(Line(name, colour, list(map(list, placed))))
     return Chart(
         title,
         x_label,

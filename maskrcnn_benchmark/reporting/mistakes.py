@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import USUAL_THRESHOLD
+from maskrcnn_benchmark.reporting.overlaps import one_to_one, overlapping
 
 RECALLS = np.linspace(0, 1, 101)
 NOTHING = 0
@@ -71,25 +71,23 @@ class _Matches:
     def __init__(self, dataset: TableDataset, row: int, found: Detections) -> None:
         table, span = dataset.table, dataset.table.objects(row)
         order, crowd = np.argsort(-found.scores, kind="stable"), table.crowd[span]
-        iou = np.zeros((len(order), len(crowd)))
-        if iou.size:
-            # Any box within a crowd is on it, but VOC's difficult objects are single ones.
-            regions = (crowd & (not isinstance(dataset, PascalVOCDataset))).tolist()
-            boxes = found.boxes[order].astype(np.float64)
-            iou = np.nan_to_num(hotcoco.mask.bbox_iou(boxes, table.boxes[span], regions))
-        labels = found.labels[order]
-        hits = iou * ((iou >= _MIN_IOU) & (labels[:, None] == table.labels[span]))
-        targets = np.where(hits[:, crowd].any(axis=1), _IGNORED, _FALSE)
-        hits = hits[:, ~crowd]
-        for index in np.flatnonzero(hits.any(axis=1)):
-            if hits[index].any():
-                targets[index] = hits[index].argmax()
-                hits[:, targets[index]] = 0
+        # Any box within a crowd is on it, but VOC's difficult objects are single ones.
+        regions = crowd & (not isinstance(dataset, PascalVOCDataset))
+        pairs = overlapping(found.boxes[order], table.boxes[span], _NEAR_IOU, regions)
+        pairs = pairs.where(np.lexsort((-pairs.iou, pairs.first)))
+        labels, on_crowd = found.labels[order], crowd[pairs.second]
+        hits = (pairs.iou >= _MIN_IOU) & (labels[pairs.first] == table.labels[span][pairs.second])
+        pairs = pairs._replace(second=(~crowd).cumsum()[pairs.second] - 1)
+        taken, targets = one_to_one(pairs.where(hits & ~on_crowd)), np.full(len(order), _FALSE)
+        targets[pairs.first[hits & on_crowd]] = _IGNORED
+        targets[taken.first] = taken.second
         counted = targets != _IGNORED
         self.scores, self.labels = found.scores[order][counted], labels[counted]  # [R]
         self.targets = targets[counted]  # [R] the object, or _FALSE
         self.truth = table.labels[span][~crowd]  # [G]
-        self.iou = iou[counted][:, ~crowd].astype(np.float32)  # [R, G]
+        pairs = pairs.where(counted[pairs.first] & ~on_crowd)
+        self.pairs = pairs._replace(first=counted.cumsum()[pairs.first] - 1)
+        """The objects near each detection, the nearest first."""
 
     def count(self, analysis: Analysis) -> Tally:
         """Add to the confusion matrix and the kinds of error."""
@@ -98,21 +96,23 @@ class _Matches:
         taken_for[targets[targets >= 0]] = self.truth[targets[targets >= 0]]
         correct = int((targets >= 0).sum())
         explained = taken_for != NOTHING
+        starts = np.searchsorted(self.pairs.first, np.arange(len(targets) + 1))
         for index in np.flatnonzero(targets == _FALSE):
-            label, iou = int(self.labels[index]), self.iou[index]
-            own, other = iou * (self.truth == label), iou * (self.truth != label)
-            if (own >= _MIN_IOU).any():
+            label, span = int(self.labels[index]), slice(starts[index], starts[index + 1])
+            near, is_on = self.pairs.second[span], self.pairs.iou[span] >= _MIN_IOU
+            is_own = self.truth[near] == label
+            if (is_on & is_own).any():
                 kind = "duplicate"
-            elif (other >= _MIN_IOU).any():
+            elif is_on.any():
                 kind = "class"
-            elif (own >= _NEAR_IOU).any():
-                kind, explained[own.argmax()] = "box", True
+            elif is_own.any():
+                kind, explained[near[is_own][0]] = "box", True
             else:
                 kind = "background"
             analysis.kinds[kind] += 1
-            free = other * (taken_for == NOTHING)
-            if kind == "class" and free.max() >= _MIN_IOU:
-                taken_for[free.argmax()], explained[free.argmax()] = label, True
+            free = near[is_on & (taken_for[near] == NOTHING)]
+            if kind == "class" and len(free):
+                taken_for[free[0]], explained[free[0]] = label, True
             else:
                 analysis.confusion[NOTHING, label] += 1
         analysis.kinds["missed"] += int((~explained).sum())

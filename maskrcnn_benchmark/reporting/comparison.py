@@ -1,0 +1,183 @@
+"""Put several runs, or tests, side by side in `comparison.html`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
+from maskrcnn_benchmark.reporting.differences import Difference, Side, difference, how_data_differs
+from maskrcnn_benchmark.reporting.pages import write_page
+from maskrcnn_benchmark.reporting.resampling import SAMPLES
+from maskrcnn_benchmark.reporting.saved_run import SavedRun, optional
+
+FILE = "comparison.html"
+
+Row = tuple[str, list[float | None]]
+"""The name of a metric or a class, and its value in each run."""
+
+
+@dataclass
+class ComparedSet:
+    """A set that the baseline was scored on, beside the most similar set of each other run."""
+
+    sides: list[Side]
+    differences: list[Difference] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.sides[0].scored.name
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(dict.fromkeys(task for side in self.sides for task in side.scored.metrics))
+
+    def scores(self) -> list[Row]:
+        return _rows(
+            [
+                {
+                    f"{t} {name}": v
+                    for t, own in side.scored.headline().items()
+                    for name, v in own.items()
+                }
+                for side in self.sides
+            ]
+        )
+
+    def classes(self, task: str) -> list[Row]:
+        """The classes whose AP differs most come first."""
+
+        def spread(row: Row) -> float:
+            known = [value for value in row[1] if value is not None]
+            return max(known) - min(known)
+
+        by_class = [side.scored.by_class().items() for side in self.sides]
+        rows = _rows([{name: aps.get(task) for name, aps in own} for own in by_class])
+        return sorted(rows, key=spread, reverse=True)
+
+
+@dataclass
+class Comparison:
+    runs: dict[str, SavedRun]
+    sets: list[ComparedSet] = field(default_factory=list)
+    curves: list[Chart] = field(default_factory=list)
+    settings: dict[str, list[Any]] = field(default_factory=dict)
+    """The keys that differ, with each run's value, or None where it has none."""
+    notes: list[str] = field(default_factory=list)
+    samples: int = SAMPLES
+
+    def colour(self, name: str) -> str:
+        return COLOURS[list(self.runs).index(name) % len(COLOURS)]
+
+    def write(self, folder: str | Path) -> Path:
+        folder = Path(folder).expanduser()
+        if folder.is_file() or folder.suffix.lower() == ".html":
+            raise InputError(f"{folder} names a file. Name a folder for {FILE} as --output.")
+        folder.mkdir(parents=True, exist_ok=True)
+        write_page(folder / FILE, FILE, self)
+        return folder / FILE
+
+
+def compare(folders: Sequence[str | Path], overrides: Sequence[Any] = ()) -> Comparison:
+    """The first run that has scores is the baseline. Nothing in the folders changes or runs."""
+    runs = [SavedRun(folder, overrides) for folder in folders]
+    for first, second in combinations((run.folder for run in runs), 2):
+        if first.samefile(second):
+            raise InputError(f"{first} and {second} are the same run. Name each run once.")
+    page = Comparison(dict(zip(_names([run.folder for run in runs]), runs, strict=True)))
+    for name, run in page.runs.items():
+        page.notes += [f"{name}: {note}" for note in run.notes]
+        if not run.sets:
+            page.notes.append(f"{name} has not been evaluated, so it has no scores.")
+    with reading_once():
+        sides = [
+            [Side(n, run, one) for one in run.sets] for n, run in page.runs.items() if run.sets
+        ]
+    for baseline in sides[0] if sides else ():
+        page.sets.append(_compared(baseline, [_most_similar(baseline, own) for own in sides[1:]]))
+    page.curves = _curves(page)
+    page.settings = _settings(page)
+    return page
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """The shortest ends of their paths that tell the folders apart."""
+    paths = [Path(os.path.abspath(folder)).parts for folder in folders]
+    depth = 1
+    while len({parts[-depth:] for parts in paths}) < len(set(paths)):
+        depth += 1
+    return [str(Path(*parts[-depth:])) for parts in paths]
+
+
+def _most_similar(baseline: Side, sides: Sequence[Side]) -> Side:
+    def similarity(side: Side) -> tuple[bool, int, bool]:
+        is_same = not how_data_differs(baseline, side)
+        return is_same, len(baseline.shared(side)), side.scored.name == baseline.scored.name
+
+    return max(sides, key=similarity)
+
+
+def _compared(baseline: Side, others: list[Side]) -> ComparedSet:
+    result = ComparedSet([baseline, *others])
+    for side in result.sides:
+        result.notes += [f"{side.name}: {note}" for note in side.scored.notes]
+        if side.fault and others:
+            result.notes.append(f"{side.name} is not resampled. {side.fault}")
+    for other in others:
+        if note := how_data_differs(baseline, other):
+            result.notes.append(note)
+        if not baseline.scored.metrics.keys() & other.scored.metrics.keys():
+            result.notes.append(f"{baseline.name} and {other.name} have no task in common.")
+        for task in baseline.tasks if baseline.shared(other) else ():
+            if task in other.tasks:
+                with optional(f"The difference in {task} AP of {other.name} is", result.notes):
+                    result.differences.append(difference(baseline, other, task))
+    return result
+
+
+def _rows(columns: Sequence[dict[str, Any]]) -> list[Row]:
+    """The rows that any column has a score for."""
+    known = [{n: v for n, v in own.items() if v is not None and v >= 0} for own in columns]
+    names = dict.fromkeys(name for own in known for name in own)
+    return [(name, [own.get(name) for own in known]) for name in names]
+
+
+def _curves(page: Comparison) -> list[Chart]:
+    def chart(title: str, keys: dict[str, str]) -> Chart | None:
+        series = {name: page.runs[name].history.series.get(key, []) for name, key in keys.items()}
+        series = {name: [p for p in points if p[1] >= 0] for name, points in series.items()}
+        return line_chart(title, "step", series, colours={n: page.colour(n) for n in series})
+
+    charts = [chart("Loss", dict.fromkeys(page.runs, "loss"))]
+    for compared in page.sets:
+        sets = {side.name: side.scored.name for side in compared.sides}
+        headlines = [side.scored.headline() for side in compared.sides]
+        for task in compared.tasks:
+            metrics = [own[task] for own in headlines if task in own]
+            common = [name for name in metrics[0] if all(name in own for own in metrics)]
+            for metric in (common or list(metrics[0]))[:1]:
+                keys = {name: f"{own}/{task}/{metric}" for name, own in sets.items()}
+                charts.append(chart(f"{task} {metric} on {compared.name}", keys))
+        keys = {name: f"{own}/loss" for name, own in sets.items()}
+        charts.append(chart(f"Loss on {compared.name}", keys))
+    charts.append(chart("Learning rate", dict.fromkeys(page.runs, "lr")))
+    return [chart for chart in charts if chart]
+
+
+def _settings(page: Comparison) -> dict[str, list[Any]]:
+    configs: dict[str, dict[str, Any]] = {}
+    for name, run in page.runs.items():
+        with optional(f"The settings of {name} are", page.notes):
+            configs[name] = flatten(run.cfg)
+    differing = {}
+    for key in sorted({key for own in configs.values() for key in own} - {"OUTPUT_DIR"}):
+        first, *others = (own.get(key) for own in configs.values())
+        if any(value != first for value in others):
+            differing[key] = [configs.get(name, {}).get(key) for name in page.runs]
+    return differing
