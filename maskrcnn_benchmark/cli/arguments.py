@@ -142,13 +142,28 @@ def _convert(commands: Any) -> None:
 
 
 def _predict(commands: Any) -> None:
+    def threshold(text: str) -> float | str:
+        return text if text == "auto" else float(text)
+
     summary = "find objects in images, folders and videos"
     add = _command(commands, "predict", "predict:run", summary).add_argument
     add("checkpoint", metavar="MODEL", help="a weights file, a run's folder, or an hf:// name")
     add("inputs", nargs="+", metavar="INPUT", help="an image, video, folder or annotation file")
-    add("--output", required=True, metavar="DIR", help="for the JSON files and the pictures")
-    add("--threshold", type=float, default=0.5, metavar="T", help="lowest score; default: 0.5")
-    add("--no-pictures", action="store_true", help="write only the JSON files")
+    add("--output", required=True, metavar="DIR", help="for the results and the pictures")
+    add(
+        "--format",
+        choices=_WRITTEN,
+        metavar="NAME",
+        help=f"also write a data set to correct and train on: {', '.join(_WRITTEN)}",
+    )
+    add(
+        "--threshold",
+        type=threshold,
+        default=0.5,
+        metavar="T",
+        help="the lowest score, or auto for the model's own for each class; default: 0.5",
+    )
+    add("--no-pictures", action="store_true", help="draw nothing")
     add("--device", metavar="NAME", help="default: CUDA where present, else the CPU")
     add("--config-file", metavar="F", help="for a checkpoint that does not hold its config")
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="overrides, after --output DIR")

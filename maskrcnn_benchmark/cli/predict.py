@@ -5,20 +5,23 @@ import sys
 import time
 import unicodedata
 from argparse import Namespace
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES
 from maskrcnn_benchmark.data.media.video import Video, writing_video
 from maskrcnn_benchmark.engine.detector import Detector, check_threshold
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
 from maskrcnn_benchmark.predicting.output_folder import OutputFolder
 from maskrcnn_benchmark.predicting.prediction import Prediction
-from maskrcnn_benchmark.predicting.result_files import NAMES, Record, writing_results
+from maskrcnn_benchmark.predicting.prelabels import Prelabels, refuse_data_set
+from maskrcnn_benchmark.predicting.result_files import Record, writing_results
+from maskrcnn_benchmark.predicting.tables import Tables
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.reporting.drawing import Picture
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
@@ -48,9 +51,11 @@ class _Job:
     """Holds one image at a time. Its records go straight to `add`."""
 
     detector: Detector
-    threshold: float
+    threshold: float | Mapping[str, float]
     folder: OutputFolder
     add: Callable[[Record, Sequence[Record]], None]
+    tables: Tables
+    labels: Prelabels | None
     faults: _Faults
     last_id: int
     images: int = 0
@@ -107,7 +112,8 @@ class _Job:
             draft.unlink(missing_ok=True)
 
     def _predict(self, pixels: Picture, source: MediaFile, **place: int) -> Prediction:
-        found = self.detector.predict(pixels, self.threshold)
+        everything = self.detector.predict(pixels, 0)
+        found = everything.filter(threshold=self.threshold)
         self.last_id += source.id is None
         image_id = self.last_id if source.id is None else source.id
         named = {"file_name": str(source.name), **place}
@@ -115,18 +121,31 @@ class _Job:
         image |= {"source": source.source} if source.source else {}
         self.add(image, [{"image_id": image_id} | named | r for r in found.to_coco(image_id)])
         self.images, self.records = self.images + 1, self.records + len(found)
+        self.tables.add(image, found, None if source.is_labelled else everything.scores)
+        if self.labels:
+            try:
+                self.labels.add(source, image, found)
+            except InputError as error:
+                self.faults(error)
         return found
 
 
 def run(arguments: Namespace) -> None:
-    check_threshold(arguments.threshold)
+    if arguments.threshold != "auto":
+        check_threshold(arguments.threshold)
     output, faults = Path(arguments.output).expanduser(), _Faults()
     inputs = Inputs(arguments.inputs, faults, _note)
     if not (sources := inputs.files):
         raise InputError("There is nothing to predict on. Name images, videos or their folders.")
-    targets = [None] * len(sources) if arguments.no_pictures else _targets(sources, output)
-    folder, results = OutputFolder(output), output / NAMES[0]
-    written = [*(output / name for name in NAMES), *filter(None, targets)]
+    pictures = output / PICTURES if arguments.format else output
+    targets = [None] * len(sources) if arguments.no_pictures else _targets(sources, pictures)
+    folder, results, labels = OutputFolder(output), output / RESULT_FILES[0], None
+    written = [*(output / name for name in RESULT_FILES), *filter(None, targets)]
+    if arguments.format:
+        labels = Prelabels(folder, arguments.format, inputs)
+        _refuse_overwriting(sources, labels.replaced())
+    else:
+        refuse_data_set(folder)
     _refuse_overwriting(sources, written)
     folder.refuse_foreign(written)
     keep_freed_pages()
@@ -136,11 +155,16 @@ def run(arguments: Namespace) -> None:
         device=arguments.device,
         config_file=arguments.config_file,
     )
+    threshold = detector.lowest_scores(arguments.threshold)
     _advise_on_scoring(inputs, detector, arguments.threshold)
     total, job = sum(map(_length, sources)), None
     try:
-        with folder.claimed(), writing_results(folder, detector.classes) as add:
-            job = _Job(detector, arguments.threshold, folder, add, faults, inputs.last_id)
+        with folder.claimed(), ExitStack() as stack:
+            if labels:
+                stack.enter_context(labels.writing(detector.classes, written, _note))
+            tables = stack.enter_context(Tables(folder, detector.classes).writing())
+            add = stack.enter_context(writing_results(folder, detector.classes))
+            job = _Job(detector, threshold, folder, add, tables, labels, faults, inputs.last_id)
             with closing(job.steps(sources, targets)) as steps:
                 for _ in progress(steps, "Predicting", total):
                     pass
@@ -155,9 +179,9 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"{faults.count} input(s), named above, failed. The rest are done.")
 
 
-def _advise_on_scoring(inputs: Inputs, detector: Detector, threshold: float) -> None:
+def _advise_on_scoring(inputs: Inputs, detector: Detector, threshold: float | str) -> None:
     if inputs.tables and threshold:
-        _note(f"Scores below {threshold} are left out. To compute AP, add --threshold 0.")
+        _note(f"--threshold {threshold} leaves out low scores. To compute AP, add --threshold 0.")
     trained = dict(zip(detector.classes.names, detector.classes.ids, strict=True))
     for table in inputs.tables:
         for name, id in zip(table.classes.names, table.classes.ids, strict=True):

@@ -73,6 +73,8 @@ class AnnotationTable:
     swaps: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The same by class name, where the names of the keypoints do not give it."""
 
+    scores: NDArray[np.float64] | None = None  # [O] if the objects are a model's detections
+
     repairs: tuple[str, ...] = ()
     """What the reader changed or dropped, each as "what happened: image and annotation"."""
     accounts: Accounts = Accounts()
@@ -162,6 +164,7 @@ class AnnotationTable:
             vertices=self.vertices[vertices],
             run_starts=run_starts,
             run_ends=self.run_ends[runs],
+            scores=None if self.scores is None else self.scores[objects],
             **{name: getattr(self, name)[objects] for name in by_object},
         )
 

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, Self, overload
+from typing import Any, Literal, NoReturn, Self, overload
 
 import torch
 
@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 Overrides = Mapping[str, Any] | Iterable[Any]
 """Config values by key, or `KEY, VALUE, KEY, VALUE, ...`."""
+Threshold = float | Literal["auto"] | Mapping[str, float]
+"""The lowest score: one for all classes, those stored with the model, or by class name."""
 
 
 class Detector:
@@ -49,6 +51,10 @@ class Detector:
         self.class_names = list(self.classes.names)
         self.results: dict[str, Metrics] = {}
         """After `fit`, the run's `results[dataset][task][metric]`."""
+        stored = getattr(model, "thresholds", [])
+        is_sound = isinstance(stored, list) and len(stored) == len(self.classes)
+        self.thresholds: dict[str, float] = dict(zip(self.class_names, stored if is_sound else []))
+        """The suggested threshold of each class, if the model's run stored them."""
 
     @classmethod
     def load(
@@ -79,46 +85,46 @@ class Detector:
 
     @overload
     def predict(  # type: ignore[overload-overlap]  # Text and arrays are iterable too.
-        self, images: GivenImage, threshold: float = ..., features: bool = ...
+        self, images: GivenImage, threshold: Threshold = ..., features: bool = ...
     ) -> Prediction: ...
 
     @overload
     def predict(  # type: ignore[overload-overlap]
-        self, images: torch.Tensor, threshold: float = ..., features: bool = ...
+        self, images: torch.Tensor, threshold: Threshold = ..., features: bool = ...
     ) -> Any: ...
 
     @overload
     def predict(
-        self, images: Iterable[GivenImage], threshold: float = ..., features: bool = ...
+        self, images: Iterable[GivenImage], threshold: Threshold = ..., features: bool = ...
     ) -> list[Prediction]: ...
 
-    def predict(self, images: Any, threshold: float = 0.5, features: bool = False) -> Any:
+    def predict(self, images: Any, threshold: Threshold = 0.5, features: bool = False) -> Any:
         """The detections that score `threshold` or more: for one image, or a list for several.
 
         An image is a path, a PIL image, or an RGB, grey or RGBA array with the channels last or
         tensor with the channels first. A tensor [N, C, H, W] is several.
         """
-        check_threshold(threshold)
+        lowest = self.lowest_scores(threshold)
         if _is_one(images):
-            return self._predict(images, threshold, features)
-        return [self._predict(image, threshold, features) for image in images]
+            return self._predict(images, lowest, features)
+        return [self._predict(image, lowest, features) for image in images]
 
     def stream(
-        self, inputs: Any, threshold: float = 0.5, features: bool = False
+        self, inputs: Any, threshold: Threshold = 0.5, features: bool = False
     ) -> Iterator[Prediction]:
         """One prediction for each image and frame, which is read only when its turn comes.
 
         `inputs` is a folder, a video, an annotation file, an image, or any iterable of those.
         """
-        check_threshold(threshold)
+        lowest = self.lowest_scores(threshold)
         for given in [inputs] if _is_one(inputs) else inputs:
             if not isinstance(given, str | os.PathLike):
-                yield self._predict(given, threshold, features)
+                yield self._predict(given, lowest, features)
                 continue
             for file in Inputs([os.fspath(given)], _refuse, logger.warning).files:
                 frames = enumerate(Video(file.path)) if file.is_video else [(None, file.read())]
                 for frame, pixels in frames:
-                    found = self._predict(pixels, threshold, features)
+                    found = self._predict(pixels, lowest, features)
                     found.file_name, found.frame = str(file.path), frame
                     yield found
 
@@ -153,13 +159,28 @@ class Detector:
             file.write(Path(self._source).read_bytes())
         return path
 
+    def lowest_scores(self, threshold: Threshold) -> float | Mapping[str, float]:
+        """The threshold as `Prediction.filter` takes it."""
+        if threshold == "auto" and not self.thresholds:
+            raise InputError(
+                f"{self._source or 'This model'} holds no suggested thresholds. They are stored "
+                "when a run with validation data ends. Give a number as the threshold, such as "
+                "the one in the report of `maskrcnn test MODEL --data PATH`."
+            )
+        lowest: Any = self.thresholds if threshold == "auto" else threshold
+        for value in lowest.values() if isinstance(lowest, Mapping) else [lowest]:
+            check_threshold(value)
+        return lowest
+
     def _config(self, words: list[Any]) -> Config:
         cfg = self.cfg.clone()
         cfg.defrost()
         cfg.merge_from_list(words)
         return cfg
 
-    def _predict(self, image: Any, threshold: float, features: bool) -> Prediction:
+    def _predict(
+        self, image: Any, lowest: float | Mapping[str, float], features: bool
+    ) -> Prediction:
         pixels = to_rgb(channels_last(image) if isinstance(image, torch.Tensor) else image)
         found = self._predictor.detect(pixels, features)
         if not found.has_field("scores"):  # A model of proposals only.
@@ -169,10 +190,10 @@ class Detector:
         # A head may have more outputs than the data had classes. Scoring leaves those out too.
         classes = self._classes or Classes.numbered(max([len(self.classes), *labels.tolist()]))
         known = (labels >= 1) & (labels <= len(classes))
-        wanted = (scores >= threshold) & known & found.bbox.isfinite().all(1)
+        wanted = known & found.bbox.isfinite().all(1)
         order = scores.argsort(descending=True, stable=True)
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-        return Prediction(pixels, found[order[wanted[order]]], classes, name)
+        return Prediction(pixels, found[order[wanted[order]]], classes, name).filter(None, lowest)
 
     def __repr__(self) -> str:
         names = ", ".join(self.class_names[:10]) + ", ..." * (len(self.class_names) > 10)
@@ -199,5 +220,7 @@ def as_words(overrides: Overrides) -> list[Any]:
 
 
 def check_threshold(threshold: float) -> None:
+    if isinstance(threshold, str):
+        raise InputError(f"The threshold is {threshold!r}. Give a number from 0 to 1, or auto.")
     if not 0 <= threshold <= 1:
         raise InputError(f"The threshold is {threshold}, but scores go from 0 to 1.")

@@ -15,12 +15,13 @@ from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.engine.distributed import process_group
-from maskrcnn_benchmark.engine.evaluator import build_evaluator
+from maskrcnn_benchmark.engine.evaluator import Evaluator, build_evaluator
 from maskrcnn_benchmark.engine.hooks.validation import EarlyStopping
 from maskrcnn_benchmark.engine.plan import Plan
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.resuming import Changes, EarlierRun
 from maskrcnn_benchmark.engine.run_folder import claim, refuse_replacing_data, set_aside_earlier_run
+from maskrcnn_benchmark.engine.thresholds import store_thresholds
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.mlperf.timing import MLPerfRun
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
@@ -80,7 +81,7 @@ def train(
                 *(earlier.iteration, earlier.remedy()),
             )
             if comm.is_main_process() and not (earlier.folder / "report.html").exists():
-                report_on_run(cfg)
+                _conclude(cfg, evaluator)
             return run.model
         refuse_replacing_data(cfg)
         if cfg.OUTPUT_DIR and comm.is_main_process():
@@ -92,8 +93,14 @@ def train(
             record.write(cfg.OUTPUT_DIR)
         run.execute(evaluator, final_test, first_hooks=[timed] if timed else [])
         if cfg.OUTPUT_DIR and comm.is_main_process():
-            report_on_run(cfg)
+            _conclude(cfg, evaluator)
     return run.model
+
+
+def _conclude(cfg: Config, evaluator: Evaluator | None) -> None:
+    if evaluator and cfg.SAVE_CHECKPOINTS:
+        store_thresholds(cfg.OUTPUT_DIR, evaluator)
+    report_on_run(cfg)
 
 
 def _note_start(run: Run, plan: Plan | None) -> Changes:

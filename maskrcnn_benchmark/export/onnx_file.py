@@ -308,6 +308,7 @@ def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
     return ({"data_record": json.dumps(record)} if record else {}) | {
         "class_names": json.dumps(classes.names),
         "class_ids": json.dumps(classes.ids),
+        "thresholds": json.dumps(getattr(model, "thresholds", [])),
         "box_convention": cfg.MODEL.BOX_CONVENTION,
         "rules": cfg.MODEL.RULES,
         "inputs": json.dumps({value.name: value.doc_string for value in graph.input}),

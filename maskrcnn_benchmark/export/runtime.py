@@ -71,6 +71,7 @@ class ExportedModel:
             names, ids = (tuple(json.loads(metadata[key])) for key in ("class_names", "class_ids"))
             self.classes, self.pixels = Classes(names, ids), Pixels(metadata["box_convention"])
             self.data_record = json.loads(metadata.get("data_record", "{}"))
+            self.thresholds = json.loads(metadata.get("thresholds", "[]"))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{name} does not state its classes and box convention. {remedy}"

@@ -45,7 +45,8 @@ def export_model(
     elif is_file:
         cfg, model = load(_ON_CPU)
         output.parent.mkdir(parents=True, exist_ok=True)
-        write_safetensors(output, DetectronCheckpointer(cfg, model).contents())
+        thresholds = getattr(model, "thresholds", [])
+        write_safetensors(output, DetectronCheckpointer(cfg, model).contents(thresholds=thresholds))
     else:
         write_hub_folder(output, *load(_ON_CPU))
     size = sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))

@@ -29,6 +29,8 @@ class MediaFile:
     """The width and height in which it was labelled."""
     source: str | None = None
     """The annotations that list it."""
+    is_labelled: bool = False
+    """Whether they give it any object."""
     name: PurePosixPath = PurePosixPath()
     """Its path from the deepest folder that holds all inputs, so no two files share one."""
 
@@ -48,6 +50,7 @@ class Inputs:
         self._complain, self._note = complain, note
         self.tables: list[AnnotationTable] = []
         self._folders: list[tuple[str, ...]] = []
+        self._searched: list[Path] = []
         with reading_once():
             files = [file for entry in given for file in self._find(entry)]
         listed = {file.path for file in files if file.source}
@@ -58,10 +61,15 @@ class Inputs:
         """Images and frames without an id count on from here."""
         self._keep_ids_apart()
 
+    def would_find(self, path: Path) -> bool:
+        """Whether the path lies in a folder that was given."""
+        return any(path.resolve().is_relative_to(folder.resolve()) for folder in self._searched)
+
     def _find(self, given: str) -> list[MediaFile]:
         path = Path(os.path.abspath(os.path.expanduser(given)))
         if path.is_dir():
             self._folders.append(path.parts)
+            self._searched.append(path)
             files = self._in_folder(path)
         elif is_path(given) and os.path.exists(parse_entry(given)[0]):
             sources = _readable(given, self._complain)
@@ -100,8 +108,9 @@ class Inputs:
         self.tables.append(table)
         paths = [Path(os.path.abspath(table.image_path(row))) for row in range(len(table))]
         self._folders += {Path(os.path.abspath(table.root)).parts, *(p.parent.parts for p in paths)}
+        labelled = (np.diff(table.object_starts) > 0).tolist()
         return [
-            MediaFile(path, table.image_ids[row], table.size(row), source.entry)
+            MediaFile(path, table.image_ids[row], table.size(row), source.entry, labelled[row])
             for row, path in enumerate(paths)
         ]
 

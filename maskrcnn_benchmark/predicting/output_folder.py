@@ -25,10 +25,14 @@ class OutputFolder:
         self.path, self._list = path, path / WRITTEN_LIST
         self._written = set(self._list.read_bytes().split() if self._list.is_file() else ())
 
+    def owns(self, file: Path) -> bool:
+        """Whether the file was written here, and has not changed since."""
+        is_plain = file.is_file() and not file.is_symlink()
+        return is_plain and self._entry(file, file) in self._written
+
     def refuse_foreign(self, targets: Iterable[Path]) -> None:
         for target in filter(os.path.lexists, targets):
-            is_plain = target.is_file() and not target.is_symlink()
-            if not is_plain or self._entry(target, target) not in self._written:
+            if not self.owns(target):
                 raise InputError(
                     f"{target} would be overwritten, and is not as `predict` wrote it. "
                     "Move it, or choose another --output."

@@ -126,10 +126,7 @@ class Prediction:
         if not self.has_masks:
             boxes = self._coco.boxes.tolist()
             return [[np.array(corners(x, y, x + w, y + h))] for x, y, w, h in boxes]
-        return [
-            [ring + np.array([x0, y0]) for ring in trace(mask.view(np.uint8))] if mask.size else []
-            for mask, x0, y0 in self.windows()
-        ]
+        return list(map(trace, self.windows()))
 
     def crops(self, padding: int = 0, masked: bool = False) -> list[Picture]:
         """Copies of the image in each box and `padding` pixels around it.

@@ -5,15 +5,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from maskrcnn_benchmark.data.media.finding import RESULT_FILES
 from maskrcnn_benchmark.predicting.output_folder import OutputFolder, write_at
 from maskrcnn_benchmark.structures.classes import Classes
 
-NAMES = "predictions.json", "images.json"
+NAMES = RESULT_FILES[:2]
 Record = dict[str, Any]
 
 
 def _endings(is_complete: bool) -> tuple[bytes, bytes]:
     return b"\n]\n", b'\n], "complete": %s}\n' % json.dumps(is_complete).encode()
+
+
+def read_detections(folder: OutputFolder) -> Iterator[Record]:
+    """The records that were written, one at a time. Each has a line of its own."""
+    with open(folder.path / NAMES[0], "rb") as file:
+        texts = (line.strip(b"[],\n") for line in file)
+        yield from map(json.loads, filter(None, texts))
 
 
 @contextmanager

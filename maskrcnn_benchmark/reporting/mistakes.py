@@ -21,6 +21,8 @@ NOTHING = 0
 
 _MIN_IOU, _NEAR_IOU = 0.5, 0.1
 _FALSE, _IGNORED = -1, -2
+_LEAST_OBJECTS = 20
+"""A class with fewer says too little about a threshold of its own."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Analysis:
     """(true label, predicted label) -> count. Each object and each detection is in it once."""
     kinds: Counter[str] = field(default_factory=Counter)
     """`class`, `box`, `duplicate` and `background` count detections, `missed` counts objects."""
+    class_thresholds: dict[int, float] = field(default_factory=dict)
+    """Label -> the score with that class's best F1, for the classes with enough objects."""
 
     def of_classes(self) -> dict[int, Tally]:
         objects, detections = Counter[int](), Counter[int]()
@@ -126,15 +130,15 @@ def analyse(dataset: TableDataset, detections: Mapping[int, Detections]) -> Anal
     columns = ((m.scores, m.labels, m.targets >= 0, m.truth) for m in images.values())
     scores, labels, correct, truth = map(np.concatenate, zip(*columns, strict=True))
 
-    by_threshold = {}
-    for threshold in (percent / 100 for percent in range(1, 100)):
-        kept = correct[scores >= threshold]
-        hits = int(kept.sum())
-        by_threshold[threshold] = Tally(hits, len(kept) - hits, len(truth) - hits)
-    # The middle of equally good thresholds is the safest on new images.
-    best = max(tally.f1 for tally in by_threshold.values())
-    equals = [threshold for threshold, tally in by_threshold.items() if tally.f1 == best]
-    threshold = equals[len(equals) // 2] if best else USUAL_THRESHOLD
+    by_threshold = _tallies(scores, correct, len(truth))
+    threshold = _best_threshold(by_threshold, USUAL_THRESHOLD)
+    class_thresholds = {
+        label: _best_threshold(
+            _tallies(scores[labels == label], correct[labels == label], objects), threshold
+        )
+        for label, objects in Counter(truth.tolist()).items()
+        if objects >= _LEAST_OBJECTS
+    }
 
     order = np.argsort(-scores, kind="stable")
     labels, correct = labels[order], correct[order]
@@ -142,9 +146,27 @@ def analyse(dataset: TableDataset, detections: Mapping[int, Detections]) -> Anal
         label: _precision_curve(correct[labels == label], objects)
         for label, objects in sorted(Counter(truth.tolist()).items())
     }
-    analysis = Analysis(threshold, by_threshold, precisions)
+    analysis = Analysis(threshold, by_threshold, precisions, class_thresholds=class_thresholds)
     analysis.images = {row: matches.count(analysis) for row, matches in images.items()}
     return analysis
+
+
+def _tallies(
+    scores: NDArray[np.floating], correct: NDArray[np.bool_], objects: int
+) -> dict[float, Tally]:
+    by_threshold = {}
+    for threshold in (percent / 100 for percent in range(1, 100)):
+        kept = correct[scores >= threshold]
+        hits = int(kept.sum())
+        by_threshold[threshold] = Tally(hits, len(kept) - hits, objects - hits)
+    return by_threshold
+
+
+def _best_threshold(by_threshold: dict[float, Tally], otherwise: float) -> float:
+    """The middle of equally good thresholds is the safest on new images."""
+    best = max(tally.f1 for tally in by_threshold.values())
+    equals = [threshold for threshold, tally in by_threshold.items() if tally.f1 == best]
+    return equals[len(equals) // 2] if best else otherwise
 
 
 def _precision_curve(correct: NDArray[np.bool_], objects: int) -> NDArray[np.float64]:

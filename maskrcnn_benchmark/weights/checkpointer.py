@@ -40,6 +40,7 @@ _OWN_KEYS = (
     "data_record",
     "origin",
     "own_settings",
+    "thresholds",
 )
 _PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands")
 

@@ -32,6 +32,7 @@ _DESCRIPTION = {
     "class_names": list,
     "class_ids": list,
     "class_keypoints": list,
+    "thresholds": list,
 }
 """What a safetensors file keeps of a checkpoint besides the tensors, as JSON under `_OWNER`."""
 _OWNER = "maskrcnn_benchmark"

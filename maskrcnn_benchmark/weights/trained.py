@@ -68,7 +68,7 @@ class Trained:
 
     def build(self) -> nn.Module:
         """The network with all its weights, on the CPU and in evaluation mode."""
-        model = build_detection_model(self.cfg)
+        model: Any = build_detection_model(self.cfg)
         checkpointer = DetectronCheckpointer(self.cfg, model)
         checkpointer.restore(self.source, self._checkpoint, resume=False)
         if "origin" in self._checkpoint and (unused := _unused(checkpointer.report.skipped)):
@@ -77,6 +77,8 @@ class Trained:
             )
         if missing := checkpointer.report.fresh:
             raise InputError(f"{self.source} has no weights for {layers(missing)}. {_REMEDY}")
+        # No checkpointer takes these over or saves them, since further training outdates them.
+        model.thresholds = self._checkpoint.get("thresholds", [])
         return model.eval()
 
 

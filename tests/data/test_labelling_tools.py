@@ -16,6 +16,7 @@ from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.formats import brush
 from maskrcnn_benchmark.data.formats.drawings import patch_rle
 from maskrcnn_benchmark.data.formats.survey import survey
+from maskrcnn_benchmark.data.rle import Window
 from maskrcnn_benchmark.errors import InputError
 
 SIZE = WIDTH, HEIGHT
@@ -228,7 +229,9 @@ def test_a_brush_mask_with_runs_of_both_kinds():
         brush.decode(data[:-2], (3, 1))
     mask = np.zeros((300, 200), np.uint8)
     mask[0, :2] = mask[250:, 5:9] = mask[-1] = 1
-    np.testing.assert_array_equal(brush.decode(brush.encode(mask), (200, 300)), mask)
+    np.testing.assert_array_equal(
+        brush.decode(brush.encode(Window(mask > 0, 0, 0), (200, 300)), (200, 300)), mask
+    )
 
 
 def test_label_studio_regions_within_regions(tmp_path):

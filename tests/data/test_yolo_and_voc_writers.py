@@ -11,7 +11,7 @@ from PIL import Image
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset
 from maskrcnn_benchmark.data.formats.entries import read_entry
 from maskrcnn_benchmark.data.outlines import bridged, trace
-from maskrcnn_benchmark.data.rle import compress, rasterise
+from maskrcnn_benchmark.data.rle import Window, compress, rasterise
 
 SIZE = (80, 50)
 NAMES = ["no", "unused", 'a & <b>: "1"', "螺丝"]
@@ -58,7 +58,9 @@ def convert(maskrcnn, tmp_path):
 def test_one_polygon_holds_any_mask_exactly(seed):
     rng = np.random.default_rng(seed)
     mask = (rng.random(SIZE[::-1]) < rng.uniform(0.05, 0.95)).astype(np.uint8)
-    assert (rasterise([bridged(trace(mask)).ravel().tolist()], SIZE) == mask).all()
+    assert (
+        rasterise([bridged(trace(Window(mask > 0, 0, 0))).ravel().tolist()], SIZE) == mask
+    ).all()
 
 
 def test_yolo_boxes(convert):

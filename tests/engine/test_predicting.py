@@ -392,7 +392,7 @@ def test_a_killed_run_can_be_repeated(predict, run, data, tmp_path):
     )
     assert len(list(tmp_path.glob("[!.]*"))) == 1 and list(tmp_path.glob(".*draft*"))
     assert predict(data / "val", "--output", tmp_path)[0] == 0
-    assert len(list(tmp_path.glob("[!.]*"))) == 5 and not list(tmp_path.glob(".*draft*"))
+    assert len(list(tmp_path.glob("[!.]*"))) == 8 and not list(tmp_path.glob(".*draft*"))
 
 
 @pytest.mark.parametrize("suffix", ["ts", "m2ts", "3gp", "mkv", "mov", "flv", "avi"])

@@ -6,9 +6,12 @@ its length, and its value or values. Widths and lengths are stored less one.
 """
 
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data.rle import Window, lengths_of
 
 _CHANNELS = 4
 _LENGTH_WIDTHS = (3, 4, 8, 16)
@@ -42,13 +45,11 @@ def decode(data: Sequence[int], size: tuple[int, int]) -> NDArray[np.bool_]:
     return np.frombuffer(values, bool, count).reshape(size[1], size[0], _CHANNELS)[..., -1]
 
 
-def encode(mask: NDArray[np.uint8]) -> list[int]:
-    """The bytes of a mask [H, W]."""
-    flat = mask.ravel() > 0
-    starts = np.flatnonzero(np.diff(flat, prepend=~flat[:1]))
-    lengths = np.diff(starts, append=flat.size) * _CHANNELS
-    fields = [f"{flat.size * _CHANNELS:032b}{8 - 1:05b}", *(f"{w - 1:04b}" for w in _LENGTH_WIDTHS)]
-    for is_inside, length in zip(flat[starts].tolist(), lengths.tolist(), strict=True):
+def encode(window: Window, size: tuple[int, int]) -> list[int]:
+    """The bytes of a mask in an image of `size` (width, height)."""
+    lengths = lengths_of(Window(window.mask.T, window.y0, window.x0), size[::-1]) * _CHANNELS
+    fields = [f"{lengths.sum():032b}{8 - 1:05b}", *(f"{w - 1:04b}" for w in _LENGTH_WIDTHS)]
+    for is_inside, length in zip(cycle((False, True)), lengths.tolist()):
         for left in range(length, 0, -_LONGEST):
             stored = min(left, _LONGEST) - 1
             choice = next(n for n, width in enumerate(_LENGTH_WIDTHS) if stored < 2**width)

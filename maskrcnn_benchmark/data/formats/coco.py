@@ -24,7 +24,6 @@ from maskrcnn_benchmark.data.formats.parsing import (
 )
 from maskrcnn_benchmark.data.formats.via import is_via
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
-from maskrcnn_benchmark.data.media.finding import WRITTEN_LIST
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -160,8 +159,6 @@ def _recognises(path: Path) -> bool:
 def _excuse(path: Path) -> str:
     if path.name.lower().startswith(_OTHER_COCO_TASKS):
         return "it is for another of COCO's tasks"
-    if path.name in ("images.json", "predictions.json") and path.with_name(WRITTEN_LIST).exists():
-        return "it holds predictions"
     twin = path.with_name(path.name.replace("person_keypoints", "instances", 1))
     if twin != path and twin.is_file():
         return "the instances beside it are read. To train on keypoints, name it"
@@ -208,13 +205,14 @@ def _annotation(instance: Instance, destination: Destination) -> dict[str, Any]:
     table, index = instance.table, instance.index
     mask = table.segmentation(index, instance.size)
     if instance.has_pixels and not instance.is_crowd:  # COCO lists the counts of crowds alone.
-        mask["counts"] = rle.compress(instance.bitmap() > 0)
+        mask["counts"] = rle.compress_lengths(table.run_lengths(index), instance.size)
     annotation = {
         "category_id": destination.classes.ids[instance.label - 1],
         "bbox": table.boxes[index].tolist(),
         "area": float(table.areas[index]),
         "iscrowd": int(instance.is_crowd),
         "segmentation": mask,
+        **({} if instance.score is None else {"score": instance.score}),
     }
     if names := destination.classes.keypoints_of(instance.label) or destination.keypoint_names:
         points = [(x, y, math.ceil(seen)) for x, y, seen in instance.keypoints.tolist()]

@@ -239,7 +239,9 @@ def write_cvat(destination: Destination) -> None:
             if parts.keypoints:
                 shapes.append(_skeleton(skeleton, keypoints, parts))
             for shape in shapes:
-                shape.attrib.update(source="file", z_order="0")
+                shape.attrib.update(
+                    source="file" if instance.score is None else "auto", z_order="0"
+                )
                 if parts.are_several:
                     shape.set("group_id", str(group))
             image.extend(shapes)
@@ -261,6 +263,9 @@ def _labels(destination: Destination, skeleton: str, keypoints: Sequence[str]) -
         if has_crowds:
             crowd = _fill(SubElement(attributes, "attribute"), name=CROWD, mutable="False")
             _fill(crowd, input_type="checkbox", default_value="false", values="false")
+        if destination.has_scores:  # A shape that the user adds is certain.
+            score = _fill(SubElement(attributes, "attribute"), name="score", mutable="False")
+            _fill(score, input_type="number", default_value="1", values="0\n1\n0.0001")
         yield label
     if keypoints:
         svg = "\n".join(_nodes(keypoints))
@@ -289,6 +294,8 @@ def _shapes(instance: Instance, parts: Parts) -> Iterator[Element]:
         element = Element(tag, {"label": instance.name, "occluded": "0"} | values)
         if instance.is_crowd:
             SubElement(element, "attribute", name=CROWD).text = "true"
+        if instance.score is not None:
+            SubElement(element, "attribute", name="score").text = str(instance.score)
         return element
 
     if parts.box:

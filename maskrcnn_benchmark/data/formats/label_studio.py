@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from urllib.parse import quote, unquote
 from xml.etree.ElementTree import Element, SubElement
@@ -35,6 +36,7 @@ from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 _KEY = re.compile(rb'\s*\[.*?"(annotations|annotation_id|original_width)"\s*:', re.DOTALL)
+_TO_IMPORT = re.compile(rb'\s*\[.*?"data"\s*:.*?"predictions"\s*:', re.DOTALL)
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
 _KINDS = ("rectangle", "polygon", "ellipse", "brush", "magicwand", "keypoint")
 _CONTROLS = {
@@ -44,6 +46,7 @@ _CONTROLS = {
     "keypoint": "KeyPointLabels",
 }
 _CONFIG = "label_config.xml"
+_MODEL = "maskrcnn"
 _HIDDEN = "occluded"
 _NOT_SHAPES = ("labels", "choices", "textarea", "taxonomy", "rating", "number", "relation")
 
@@ -101,13 +104,23 @@ class _Task(msgspec.Struct):
     annotations: list[_Annotation] | None = None
 
 
+class _Prelabelled(msgspec.Struct):
+    """A task to be imported. An export has `annotations`, and its predictions never count."""
+
+    data: dict[str, Any]
+    predictions: list[_Annotation] | None = None
+
+
 def _is_export(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and bool(_KEY.match(head(path)))
+    return path.suffix.lower() == ".json" and any(k.match(head(path)) for k in (_KEY, _TO_IMPORT))
 
 
 def read_label_studio(source: Path) -> AnnotationTable:
     """Of a task's annotations, the one marked as ground truth counts, or else the last."""
     tasks = read_json(source, list[_Task], "Label Studio's JSON export (JSON-MIN is not read)")
+    if all(task.annotations is None for task in tasks):
+        given = read_json(source, list[_Prelabelled], "a list of tasks for Label Studio")
+        tasks = [_Task(task.data, task.predictions) for task in given]
     written = [_image_of(task, f"{source}: task {n}") for n, task in enumerate(tasks, 1)]
     root, names = _locate(source, written)
     drawings, repairs = [], []
@@ -245,7 +258,10 @@ def _points(kind: str, value: Any, across: float, down: float) -> Sequence[tuple
 
 
 def write_label_studio(destination: Destination) -> None:
-    """Write the tasks of each split, their images as local files, and the labelling config."""
+    """Write the tasks of each split, their images as local files, and the labelling config.
+
+    Objects with scores are predictions, so that their tasks are still to be done.
+    """
     used, count = {"rectangle"}, 0
     for split, items in destination.splits.items():
         tasks = []
@@ -259,9 +275,16 @@ def write_label_studio(destination: Destination) -> None:
             used.update(result["from_name"] for result in results)
             url = "/data/local-files/?d=" + quote(f"images/{split}/{item.name}")
             count += 1
-            annotation = {"id": count, "result": results}
-            tasks.append({"id": count, "data": {"image": url}, "annotations": [annotation]})
-        destination.write(f"{split}.json", msgspec.json.encode(tasks))
+            task: dict[str, Any] = {"id": count, "data": {"image": url}}
+            if destination.has_scores:
+                mean = round(fmean([one.score or 0 for one in item.instances] or [0]), 4)
+                task["predictions"] = [{"model_version": _MODEL, "score": mean, "result": results}]
+            else:
+                task["annotations"] = [{"id": count, "result": results}]
+            tasks.append(task)
+        # Under a split's name, predictions would be preferred to a corrected export beside them.
+        name = "tasks" if destination.has_scores and split == "train" else split
+        destination.write(f"{name}.json", msgspec.json.encode(tasks))
     view = Element("View")
     SubElement(view, "Image", name="image", value="$image", zoom="true")
     keypoints = keypoint_names(destination)
@@ -294,7 +317,9 @@ def _results(instance: Instance, id: str, destination: Destination) -> Iterator[
     for polygon in parts.polygons:
         shapes.append(("polygon", {"points": [percent(*xy) for xy in polygon], "closed": True}))
     if parts.patch is not None:
-        shapes.append(("brush", {"format": "rle", "rle": brush.encode(instance.bitmap())}))
+        shapes.append(
+            ("brush", {"format": "rle", "rle": brush.encode(instance.window(), instance.size)})
+        )
     regions = [(*shape, instance.name, CROWD if instance.is_crowd else "") for shape in shapes]
     for name, (x, y, visibility) in parts.keypoints.items():
         value = dict(zip(("x", "y", "width"), (*percent(x, y), 0.5)))
@@ -310,6 +335,7 @@ def _results(instance: Instance, id: str, destination: Destination) -> Iterator[
             "image_rotation": 0,
             "value": value | {f"{kind}labels": [label]},
             **({"meta": {"text": [note]}} if note else {}),
+            **({} if instance.score is None else {"score": instance.score}),
         }
 
 

@@ -271,6 +271,7 @@ def _shapes(instance: Instance, group: int, destination: Destination) -> Iterato
             "shape_type": kind,
             "flags": {CROWD: True} if instance.is_crowd else {},
             "mask": None,
+            **({} if instance.score is None else {"score": instance.score}),
         } | more
 
     if parts.box:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.drawings import Keypoint, Point
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.structures.sides import swap_by_names
@@ -39,11 +38,10 @@ def parts_of(instance: Instance, destination: Destination) -> Parts:
         vertices = np.concatenate(polygons)
         bounds = (*vertices.min(axis=0), *vertices.max(axis=0))
     elif instance.has_pixels:
-        ends = instance.table.run_lengths(instance.index).cumsum()
-        left, top, width, height = rle.bounding_box(ends, instance.size[1])
-        if width:
-            bounds = left, top, left + width, top + height
-            patch = instance.bitmap()[top : top + height, left : left + width]
+        mask, left, top = instance.window()
+        if mask.size:
+            bounds = left, top, left + mask.shape[1], top + mask.shape[0]
+            patch = mask.view(np.uint8)
         else:
             destination.lose("masks without any pixel became boxes")
     named = zip(

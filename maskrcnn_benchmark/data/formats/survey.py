@@ -14,6 +14,7 @@ from maskrcnn_benchmark.data.formats import FORMATS, coco
 from maskrcnn_benchmark.data.formats.entries import SUFFIXES, format_of, is_path, read_entry
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.pairing import Pairs, pair_files, real_paths, tree_of
+from maskrcnn_benchmark.data.media.finding import is_result
 from maskrcnn_benchmark.data.splits import (
     SPLITS,
     parse_entry,
@@ -165,7 +166,7 @@ def _listing_sources(found: Survey) -> list[Source]:
     names = [name for name in tree.paths(*SUFFIXES) if name not in single]
     for file in map(Path, dict(zip(real_paths(reversed(names)), reversed(names))).values()):
         for form in (form for form in FORMATS if file.suffix.lower() in form.suffixes):
-            if excuse := form.excuse(file):
+            if excuse := "it holds predictions" if is_result(file) else form.excuse(file):
                 found.excused[str(file)] = excuse
             elif form.recognises(file):
                 places.append((form, file))

@@ -66,8 +66,8 @@ def _write_masks(item: Item, destination: Destination) -> None:
     values, drawn = np.zeros(item.size[::-1], np.int32), np.zeros(len(instances) + 1, int)
     for number, one in sorted(enumerate(instances, 1), key=lambda pair: -areas[pair[1].index]):
         if one.has_mask:
-            mask = one.bitmap().view(bool)
-            values[mask], drawn[number] = number, np.count_nonzero(mask)
+            window = one.window()
+            values[window.place][window.mask], drawn[number] = number, np.count_nonzero(window.mask)
     if covered := int((np.bincount(values.ravel(), minlength=len(drawn)) < drawn).sum()):
         destination.lose(f"masks lie partly under smaller ones in {OBJECT_MASKS}/", covered)
     labels = np.array([0, *(one.label for one in instances)], np.int32)

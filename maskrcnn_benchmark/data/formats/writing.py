@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskrcnn_benchmark.data.formats.parsing import folded
-from maskrcnn_benchmark.data.media.images import read_image, read_size
-from maskrcnn_benchmark.data.rle import rasterise
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_image, read_size
+from maskrcnn_benchmark.data.rle import Window, rasterise, window_of
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
 
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
+_NOT_IN_NAMES = re.compile(r"[\x00-\x1f\x85\u2028\u2029\ud800-\udfff\ufffe\uffff\\]|^\s|\s$")
+"""What a file's name loses on its way through XML, JSON or a list of lines."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Instance:
         return bool(self.table.crowd[self.index])
 
     @property
+    def score(self) -> float | None:
+        """Only a model's detection has one."""
+        return None if self.table.scores is None else round(float(self.table.scores[self.index]), 4)
+
+    @property
     def polygons(self) -> list[list[float]]:
         """Each as x, y, x, y, ... There are none for a box alone, or for a mask of pixels."""
         return self.table.polygons(self.index)
@@ -61,9 +68,11 @@ class Instance:
     def has_mask(self) -> bool:
         return self.has_pixels or bool(self.polygons)
 
-    def bitmap(self) -> NDArray[np.uint8]:
-        """Its mask [H, W], of either kind."""
-        return rasterise(self.table.segmentation(self.index, self.size), self.size)
+    def window(self) -> Window:
+        """Its mask, of either kind. One of pixels is cut to its bounds."""
+        if self.has_pixels:
+            return window_of(self.table.run_lengths(self.index).cumsum(), self.size[1])
+        return Window(rasterise(self.polygons, self.size).view(np.bool_), 0, 0)
 
     @property
     def keypoints(self) -> NDArray[np.float64]:
@@ -109,20 +118,23 @@ class Destination:
         }
         named = (table.keypoint_names for parts in tables.values() for table in parts)
         self.keypoint_names = max(named, key=len, default=())
+        self.has_scores = any(t.scores is not None for parts in tables.values() for t in parts)
 
     def _items(self, table: AnnotationTable) -> Iterator[Item]:
         for row, written in enumerate(table.file_names):
             path = PurePath(written)
-            stem, number = path.stem.lstrip(".") or "image", 1
-            if folded(stem) in self._stems and path.parent.name.strip("."):
-                stem = f"{path.parent.name.strip('.')}_{stem}"
+            stem, number = _NOT_IN_NAMES.sub("_", path.stem.lstrip(".")) or "image", 1
+            if folded(stem) in self._stems and (folder := path.parent.name.strip(".")):
+                stem = f"{_NOT_IN_NAMES.sub('_', folder)}_{stem}"
             base = stem
             while folded(stem) in self._stems:
                 stem = f"{base}_{(number := number + 1)}"
             self._stems.add(folded(stem))
             if stem != path.stem:
-                self.lose("images were renamed, since their names were not distinct")
-            suffix = path.suffix if _is_upright(table, row) and path.suffix else ".png"
+                self.lose(
+                    "images were renamed, since their names were not distinct, or not plain text"
+                )
+            suffix = path.suffix if _can_be_copied(table, row) else ".png"
             yield Item(table, row, stem + suffix)
 
     def lose(self, what: str, count: int = 1) -> None:
@@ -144,7 +156,7 @@ class Destination:
     def add_image(self, item: Item, folder: str) -> None:
         """Put the item's image, under its name, into this subfolder."""
         source, target = item.table.image_path(item.row), self._new(f"{folder}/{item.name}")
-        if _is_upright(item.table, item.row):
+        if _can_be_copied(item.table, item.row):
             shutil.copyfile(source, target)
         else:
             Image.fromarray(read_image(source, item.size)).save(target)
@@ -155,6 +167,7 @@ class Destination:
         return path
 
 
-def _is_upright(table: AnnotationTable, row: int) -> bool:
-    """False if the labels ignore the image's EXIF orientation, which other tools would apply."""
-    return read_size(table.image_path(row)) == table.size(row)
+def _can_be_copied(table: AnnotationTable, row: int) -> bool:
+    """Other tools find images by their suffix, and apply an EXIF orientation that labels ignore."""
+    path = table.image_path(row)
+    return path.suffix.lower() in IMAGE_SUFFIXES and read_size(path) == table.size(row)

@@ -293,7 +293,7 @@ def _outline(one: Instance, destination: Destination) -> Ring | None:
         covers = sum(rasterise([polygon], one.size).astype(int) for polygon in one.polygons)
         is_inside = is_inside and np.max(covers) < 2
     if one.has_pixels or not is_inside:
-        rings = trace(one.bitmap())
+        rings = trace(one.window())
     if len(rings) > 1:
         destination.lose("masks with several parts or holes became one polygon, joined by lines")
     return bridged(rings).clip(0, one.size) if rings else None

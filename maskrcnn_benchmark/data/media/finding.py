@@ -13,8 +13,12 @@ from maskrcnn_benchmark.data.splits import split_named
 
 SKIP_MARKER = ".maskrcnn-output"
 """A folder that holds this file was filled with drawn pictures, and is not searched."""
+PICTURES = "drawn_predictions"
+"""The folder of drawn pictures within a data set that `predict` wrote. It is not searched."""
 WRITTEN_LIST = ".maskrcnn-written"
 """The list of the files that `predict` wrote into a folder."""
+RESULT_FILES = "predictions.json", "images.json", "objects.csv", "counts.csv", "to_label.csv"
+"""The names of the results that `predict` writes."""
 RECORD_FILE = "data_record.json"
 """A run's record of its data. A folder that holds it is a run's, and is not searched."""
 
@@ -80,7 +84,7 @@ def _leads_up(link: str) -> bool:
 
 
 def _kind_of_output(folder: Path, names: Sequence[str]) -> str:
-    if (folder / SKIP_MARKER).exists():
+    if folder.name == PICTURES or (folder / SKIP_MARKER).exists():
         return "predictions"
     is_run = _RUN_FILES.intersection(names) or {"args.yaml", "results.csv"}.issubset(names)
     if is_run and not split_named(folder.name):  # A run may have been started in a split's folder.
@@ -88,6 +92,14 @@ def _kind_of_output(folder: Path, names: Sequence[str]) -> str:
     if folder.parent.name == "runs" and folder.name in _ULTRALYTICS_TASKS:
         return "runs of Ultralytics"
     return "installed packages" if "pyvenv.cfg" in names or folder.name == "node_modules" else ""
+
+
+def is_result(path: Path) -> bool:
+    """Whether `predict` wrote the file. A copy of its folder may lack the hidden list."""
+    if path.name not in RESULT_FILES:
+        return False
+    folder = path.parent
+    return (folder / WRITTEN_LIST).exists() or all((folder / n).exists() for n in RESULT_FILES[:2])
 
 
 def is_video(path: Path) -> bool:

@@ -1,0 +1,171 @@
+"""Write predictions as a model-labelled data set, for the user to correct and train on."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from maskrcnn_benchmark.data.formats import WRITERS
+from maskrcnn_benchmark.data.formats.builder import TableBuilder
+from maskrcnn_benchmark.data.formats.writing import Destination
+from maskrcnn_benchmark.data.media.finding import SKIP_MARKER
+from maskrcnn_benchmark.data.outlines import Ring, bridged, clockwise, simplified
+from maskrcnn_benchmark.data.rle import Rle
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
+from maskrcnn_benchmark.predicting.output_folder import OutputFolder
+from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.predicting.result_files import Record
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
+from maskrcnn_benchmark.utils.files import atomic_write
+
+_SOURCES = ".maskrcnn-sources"
+"""The list of the files whose labels a folder holds."""
+_STAGING = ".maskrcnn-draft"
+_BOX_IN_RECORD = "coco", "voc"
+"""In other formats a box would be a second shape to correct, so a mask's bounds are its box."""
+_TOLERANCE = 0.5
+"""How many pixels a polygon for labelme, whose masks cannot be edited, may be from the mask."""
+_FRAME_QUALITY = 95
+_VISIBLE = 2
+
+
+def refuse_data_set(folder: OutputFolder) -> None:
+    """Drawn pictures could take the place of its images."""
+    if (folder.path / _SOURCES).exists() and _files_in(folder.path):
+        raise InputError(
+            f"{folder.path} holds a data set from `predict --format`. Choose another --output."
+        )
+
+
+class Prelabels:
+    """Fills a folder that is new, or that holds nothing but unchanged results for these inputs."""
+
+    def __init__(self, folder: OutputFolder, form: str, inputs: Inputs) -> None:
+        self._folder, self._form = folder, form
+        self._staging = folder.path.absolute() / _STAGING
+        self._sources = {os.path.realpath(file.path) for file in inputs.files}
+        self._is_among_inputs = inputs.would_find(folder.path)
+        self._tables: list[AnnotationTable] = []
+
+    def replaced(self) -> list[Path]:
+        """All files in the folder. One that holds any work of the user's is refused."""
+        path, files = self._folder.path, _files_in(self._folder.path)
+        if changed := next((file for file in files if not self._folder.owns(file)), None):
+            raise InputError(
+                f"{changed} is not as `predict` wrote it, and --format replaces all that is in "
+                f"{path}. Choose a new --output."
+            )
+        if files and (path / _SOURCES).exists():
+            listed = (path / _SOURCES).read_text("ascii", "replace").splitlines()
+            if others := set(listed) - set(map(json.dumps, self._sources)):
+                raise InputError(
+                    f"{path} holds the labels of other files, such as {min(others)}, which would "
+                    "be lost. Choose a new --output."
+                )
+        return files
+
+    @contextmanager
+    def writing(
+        self, classes: Classes, results: Collection[Path], note: Callable[[str], None]
+    ) -> Iterator[None]:
+        """The data set is written after the block, if that succeeds. The `results` stay."""
+        self._classes = classes
+        shutil.rmtree(self._staging, ignore_errors=True)
+        try:
+            yield
+            if self._tables:
+                self._write(set(results), note)
+        finally:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def add(self, source: MediaFile, image: Record, found: Prediction) -> None:
+        """A video's frame is saved as an image."""
+        path = source.path
+        if "frame" in image:
+            path = self._staging / "frames" / source.name / f"{path.stem}_{image['frame']:06d}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(found.image).save(path, quality=_FRAME_QUALITY)
+        builder, classes = TableBuilder(source.path, derives=True), self._classes
+        count = 0 if found.keypoints is None else found.keypoints.shape[1]
+        if count and not classes.keypoints:
+            is_person = count == len(PersonKeypoints.NAMES)
+            names = PersonKeypoints.NAMES if is_person else map(str, range(1, count + 1))
+            classes = replace(classes, keypoints=(tuple(names),) * len(classes))
+        for label, (id, name) in enumerate(zip(classes.ids, classes.names, strict=True), 1):
+            builder.add_class(id, name, classes.keypoints_of(label) if count else ())
+        builder.add_image(image["id"], path.name, image["width"], image["height"])
+        for row, record in enumerate(found.to_coco()):
+            points = np.reshape(record.get("keypoints", ()), (-1, 3))
+            points = points[: len(classes.keypoints_of(found.labels[row]))]
+            points[:, 2] = _VISIBLE
+            mask = self._mask(found, row, record)
+            has_box = not mask or self._form in _BOX_IN_RECORD
+            builder.add_object(
+                image["id"],
+                record["category_id"],
+                id=row,
+                box=record["bbox"] if has_box else None,
+                mask=mask,
+                keypoints=points.ravel().tolist(),
+            )
+        table = builder.assemble()
+        scores = found.scores[table.object_ids].astype(np.float64)
+        self._tables.append(replace(table, file_names=[str(path)], scores=scores))
+
+    def _mask(self, found: Prediction, row: int, record: Record) -> Any:
+        if not found.has_masks or not found.areas[row]:
+            return None
+        if self._form == "labelme":
+            return [ring.ravel().tolist() for ring in _editable(found.polygons[row])]
+        return Rle(record["segmentation"]["counts"], tuple(record["segmentation"]["size"]))
+
+    def _write(self, results: set[Path], note: Callable[[str], None]) -> None:
+        folder, staged = self._folder, self._staging / "data"
+        classes = Classes.union(table.classes for table in self._tables)
+        destination = Destination(staged, {"train": self._tables}, classes)
+        WRITERS[self._form](destination)
+        drafts = {folder.path / file.relative_to(staged): file for file in _files_in(staged)}
+        # The user may have begun to correct the earlier labels while the model ran.
+        for stale in set(self.replaced()) - results - drafts.keys():
+            stale.unlink()
+            with suppress(OSError):
+                os.removedirs(stale.parent)
+        with atomic_write(folder.path / _SOURCES, "w") as file:
+            file.writelines(f"{json.dumps(source)}\n" for source in sorted(self._sources))
+        for target, draft in drafts.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            folder.publish(draft, target)
+        if self._is_among_inputs:  # Its copies of the images would be found a second time.
+            (folder.path / SKIP_MARKER).touch()
+        else:
+            (folder.path / SKIP_MARKER).unlink(missing_ok=True)
+        for what, count in destination.losses.items():
+            note(f"Not kept: {count} {what}.")
+        note(f"{folder.path} is a model-labelled data set of {len(self._tables)} image(s).")
+
+
+def _editable(rings: list[Ring]) -> list[Ring]:
+    """Polygons of few vertices. A hole needs them joined into one."""
+    has_hole = len({clockwise(ring) is ring for ring in rings}) > 1
+    rings = [simplified(ring, _TOLERANCE) for ring in rings]
+    return [bridged(rings)] if has_hole else rings
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """The files and links at any depth, without hidden ones."""
+    files = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        links = (name for name in folders if os.path.islink(os.path.join(parent, name)))
+        files += [Path(parent, name) for name in (*names, *links) if not name.startswith(".")]
+    return sorted(files)

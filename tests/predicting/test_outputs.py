@@ -1,0 +1,231 @@
+"""The tables and data sets that `predict` writes, for a model whose detections are fixed."""
+
+import csv
+import json
+import os
+import shutil
+from xml.etree import ElementTree
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from maskrcnn_benchmark import Detector
+from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.data.formats import WRITERS
+from maskrcnn_benchmark.data.formats.survey import survey
+from maskrcnn_benchmark.data.media.images import read_image
+from maskrcnn_benchmark.data.media.video import writing_video
+from maskrcnn_benchmark.data.rle import rasterise
+from maskrcnn_benchmark.modeling.detector import name_classes
+from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
+
+CLASSES = Classes(("=1+1", "шар <b>", "007"), (3, 5, 9))
+SIZE = (96, 64)
+BOXES = [[10, 5, 40, 35], [50, 20, 90, 60], [2, 40, 12, 50]]
+SURE, UNSURE, EMPTY = 200, 120, 0
+SCORES = {SURE: [0.95, 0.9, 0.02], UNSURE: [0.7, 0.45, 0.3], EMPTY: []}
+
+
+class Fixed(torch.nn.Module):
+    """An image's brightness chooses the scores. The first mask has a hole."""
+
+    kind = "box"
+
+    def forward(self, images):
+        scores = SCORES[min(SCORES, key=lambda grey: abs(grey - images.pixels.float().mean()))]
+        found = ContinuousBoxList(BOXES, SIZE)
+        found.add_field("labels", torch.tensor([1, 2, 1]))
+        if self.kind == "mask":
+            found.add_field("mask", masks := torch.ones(3, 1, 14, 14))
+            masks[0, 0, 4:10, 4:10] = 0
+        if self.kind == "keypoints":
+            points = found.bbox.reshape(-1, 2, 2)
+            found.add_field("keypoints", predicted_keypoints(points, points[..., 0], SIZE))
+        found = found[: len(scores)]
+        found.add_field("scores", torch.tensor(scores))
+        return [found]
+
+
+@pytest.fixture
+def detector(monkeypatch):
+    name_classes(model := Fixed(), CLASSES)
+    made = Detector(load_config(None, ["MODEL.DEVICE", "cpu", "INPUT.MIN_SIZE_TEST", 64]), model)
+    monkeypatch.setattr(Detector, "load", lambda *_, **__: made)
+    return made
+
+
+@pytest.fixture
+def predict(maskrcnn, detector, tmp_path):
+    """From `in` to `out`."""
+    for name, grey in (("a.png", EMPTY), ("b.png", SURE), ("c.png", UNSURE)):
+        save(tmp_path / "in" / name, grey)
+    given, output = tmp_path / "in", tmp_path / "out"
+    return lambda *words: maskrcnn("predict", "model", given, "--output", output, *words)
+
+
+def save(path, grey):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", SIZE, (grey,) * 3).save(path, "PNG")
+
+
+def rows(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.reader(file, quoting=csv.QUOTE_NONNUMERIC))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def test_the_tables_count_measure_and_rank(predict, detector, tmp_path):
+    assert predict()[0] == 0
+    assert rows(tmp_path / "out/counts.csv") == [
+        ["file_name", "frame", "image_id", "'=1+1", "шар <b>", "007", "total"],
+        ["a.png", "", 1, 0, 0, 0, 0],
+        ["b.png", "", 2, 1, 1, 0, 2],
+        ["c.png", "", 3, 1, 0, 0, 1],
+    ]
+    objects = rows(tmp_path / "out/objects.csv")
+    assert len(objects) == 4
+    assert objects[2] == ["b.png", "", 2, "шар <b>", 0.9, 50, 20, 40, 40, 1600]
+    ranked = [(row[0], row[3]) for row in rows(tmp_path / "out/to_label.csv")[1:]]
+    assert ranked == [("c.png", 1.05), ("b.png", 0.15), ("a.png", 0)]
+    detector.model.kind = "mask"
+    assert predict()[0] == 0
+    pixels = detector.predict(tmp_path / "in/b.png").masks.sum((1, 2)).tolist()
+    assert [row[-1] for row in rows(tmp_path / "out/objects.csv")[1:3]] == pixels != [900, 1600]
+
+
+def test_labelled_images_are_not_ranked(predict, tmp_path):
+    (tmp_path / "in/c.txt").write_text("0 0.5 0.5 0.2 0.2\n")
+    assert predict()[0] == 0
+    assert [row[0] for row in rows(tmp_path / "out/to_label.csv")[1:]] == ["b.png", "a.png"]
+
+
+def test_auto_takes_each_class_own_threshold(predict, detector, tmp_path):
+    code, text = predict("--threshold", "auto")
+    assert code == 2 and "holds no suggested thresholds" in text and not (tmp_path / "out").exists()
+    detector.thresholds = dict(zip(CLASSES.names, (0.8, 0.4, 0.5)))
+    assert predict("--threshold", "auto")[0] == 0
+    assert [row[4] for row in rows(tmp_path / "out/objects.csv")[1:]] == [0.95, 0.9, 0.45]
+    assert detector.predict(tmp_path / "in/c.png", "auto").class_names == ["шар <b>"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["box", "mask", "keypoints"])
+@pytest.mark.parametrize("form", WRITERS)
+def test_prelabels_are_read_back_as_they_were_found(
+    maskrcnn, predict, detector, tmp_path, form, kind
+):
+    odd = ["sub/b.png", "sub/B.jpg", " é #?%\\.png", "x\ny.png", os.fsdecode(b"\xe9.png")]
+    for name in (*odd, "classes.png", "train.png"):
+        save(tmp_path / "in" / name, SURE)
+    with writing_video(tmp_path / "in/clip.mp4", 10) as add:
+        for grey in (SURE, EMPTY):
+            add(np.full((*SIZE[::-1], 3), grey, np.uint8))
+    detector.model.kind = kind
+    code, text = predict("--format", form)
+    assert code == 0 and "model-labelled data set of 12 image" in text, text
+    code, text = maskrcnn("check", tmp_path / "out", "--json")
+    assert code == 0 and "is not read, since it holds predictions" in text
+    (source,) = survey(tmp_path / "out").sources
+    table = source.table
+    assert len(table) == 12 and table.classes.names == CLASSES.names and not table.repairs
+    for row in range(len(table)):
+        pixels, span = read_image(table.image_path(row)), table.objects(row)
+        found = detector.predict(pixels)
+        assert np.ptp(pixels) < 5 and table.labels[span].tolist() == found.labels.tolist()
+        for index, one in zip(range(span.start, span.stop), found, strict=True):
+            box = one.to_coco()[0]["bbox"]
+            if one.has_masks and form not in ("coco", "voc"):
+                box = cv2.boundingRect(one.masks[0].view(np.uint8))
+            assert np.allclose(table.boxes[index], box, atol=0.01)
+            if one.has_masks:
+                wrong = rasterise(table.segmentation(index, SIZE), SIZE) != one.masks[0]
+                assert wrong.sum() <= (0.05 * one.areas[0] if form == "labelme" else 0)
+            elif kind == "keypoints" and form != "voc":
+                assert np.allclose(table.keypoints[index], one.keypoints[0] * (1, 1, 2), atol=0.01)
+
+
+def test_scores_are_where_each_tool_reads_them(predict, tmp_path):
+    def written(form, name):
+        assert predict("--format", form)[0] == 0
+        return (tmp_path / "out" / name).read_text("utf-8")
+
+    wanted = [0.95, 0.9, 0.7]
+    coco = json.loads(written("coco", "annotations/instances_train.json"))
+    assert [one["score"] for one in coco["annotations"]] == wanted
+    labelme = json.loads(written("labelme", "train/b.json"))
+    assert [shape["score"] for shape in labelme["shapes"]] == wanted[:2]
+    cvat = ElementTree.fromstring(written("cvat", "annotations.xml"))
+    assert [float(a.text) for a in cvat.findall(".//box/attribute[@name='score']")] == wanted
+    assert [name.text for name in cvat.findall(".//label//attribute/name")] == ["score"] * 3
+    tasks = json.loads(written("label-studio", "tasks.json"))
+    assert [task["predictions"][0]["score"] for task in tasks] == [0, 0.925, 0.7]
+    assert [r["score"] for task in tasks for r in task["predictions"][0]["result"]] == wanted
+    lines = written("yolo", "labels/train/b.txt").splitlines()
+    assert [len(line.split()) for line in lines] == [5, 5]
+    folders = {path.name for path in (tmp_path / "out").glob("[!.]*") if path.is_dir()}
+    assert folders == {"images", "labels", "drawn_predictions"}  # None is of an earlier format.
+
+
+def test_an_export_of_label_studio_gives_no_predictions(maskrcnn, predict, tmp_path):
+    assert predict("--format", "label-studio")[0] == 0
+    tasks = json.loads((file := tmp_path / "out/tasks.json").read_bytes())
+    exported = [task | {"annotations": []} for task in tasks]
+    exported[2]["annotations"] = exported[2]["predictions"]
+    (tmp_path / "out/project-1.json").write_text(json.dumps(exported))
+    code, text = maskrcnn("check", tmp_path / "out")
+    assert code == 2 and "several candidates" in text
+    file.unlink()
+    assert len(survey(tmp_path / "out").sources[0].table.labels) == 1
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_corrections_are_never_replaced(predict, monkeypatch, tmp_path, form):
+    assert predict("--format", form)[0] == 0
+    names = "instances_train.json", "b.txt", "b.xml", "annotations.xml", "b.json", "tasks.json"
+    (file,) = (path for path in contents(tmp_path / "out") if path.name in names)
+    original, detect = file.read_bytes(), Detector.predict
+    file.write_bytes(original + b"\n")
+    before = contents(tmp_path / "out")
+    for words in (["--format", form], ["--format", "coco"], ["--format", "yolo"], []):
+        code, text = predict(*words, "--threshold", 0)
+        assert code == 2 and "--output" in text and contents(tmp_path / "out") == before
+
+    def meanwhile(*arguments):
+        file.write_bytes(original + b"\n")
+        return detect(*arguments)
+
+    file.write_bytes(original)
+    monkeypatch.setattr(Detector, "predict", meanwhile)
+    assert predict("--format", form)[0] == 2 and file.read_bytes() == original + b"\n"
+
+
+def test_labels_of_other_images_are_not_lost(predict, tmp_path):
+    assert predict("--format", "yolo")[0] == 0
+    (tmp_path / "in/c.png").rename(tmp_path / "in/d.png")
+    code, text = predict("--format", "yolo")
+    assert code == 2 and "c.png" in text and (tmp_path / "out/labels/train/c.txt").exists()
+
+
+def test_only_an_output_among_its_inputs_is_passed_over(maskrcnn, predict, tmp_path):
+    assert predict("--format", "coco")[0] == 0
+    assert [len(source.table) for source in survey(tmp_path).sources] == [3]
+    for _ in range(2):
+        code, text = predict("--format", "coco", "--output", tmp_path / "in/labelled")
+        assert code == 0 and "data set of 3 image" in text
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_a_copy_without_hidden_files_is_the_same_data(maskrcnn, predict, tmp_path, form):
+    assert predict("--format", form)[0] == 0
+    copy = shutil.copytree(tmp_path / "out", tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    (source,) = survey(copy).sources
+    assert len(source.table) == 3 and not any("drawn" in path for path in source.images)
+    assert maskrcnn("check", copy)[0] == 0
