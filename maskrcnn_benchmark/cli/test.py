@@ -110,8 +110,8 @@ def _score_model(
                 json.dump({"weights": source, "results": results[data.name]}, file, indent=2)
         if not in_place:
             _conclude(config, record.with_scored(evaluator.datasets), source, results, counts)
-            data = None if "DATASETS.TEST" in arguments.opts[::2] else arguments.data
-            detect = detecting_for_test(config, model, data, arguments.label_images)
+            given = None if "DATASETS.TEST" in arguments.opts[::2] else arguments.data
+            detect = detecting_for_test(config, model, given, arguments.label_images)
             report_on_run(config, detect, arguments.label_images)
 
 

@@ -28,6 +28,8 @@ class ComparedSet:
 
     sides: list[Side]
     differences: list[Difference] = field(default_factory=list)
+    on_other_data: list[Side] = field(default_factory=list)
+    """The sides that are not known to have the baseline's images and labels."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -132,6 +134,7 @@ def _compared(baseline: Side, others: list[Side]) -> ComparedSet:
     for other in others:
         if note := how_data_differs(baseline, other):
             result.notes.append(note)
+            result.on_other_data.append(other)
         if not baseline.scored.metrics.keys() & other.scored.metrics.keys():
             result.notes.append(f"{baseline.name} and {other.name} have no task in common.")
         for task in baseline.tasks if baseline.shared(other) else ():

@@ -83,7 +83,10 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
     renamed, kept = matched.where(is_renamed), matched.where(~is_renamed)
     unmatched = np.setdiff1d(np.arange(len(found)), matched.first)
     nearness = _highest(pairs.first, pairs.iou, len(found))[unmatched]
+    # A model may give touching objects one box, and then still sees something under each label.
+    covering = pairs.where(is_alike & (_covered(pairs, found.boxes, table.boxes) >= _SAME_IOU))
     seen = _highest(matched.second, trust[matched.first], len(table.labels))
+    seen = np.maximum(seen, _highest(covering.second, trust[covering.first], len(table.labels)))
 
     # If the label is right, a detection apart from all labels is false.
     missed = odds[unmatched] * (1 - nearness) * (nearness < _SAME_IOU)
@@ -95,7 +98,6 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
     by_chance = _iou_density(kept.iou, found.labels[kept.first], trust[kept.first] >= 0.5)
     loose = odds[kept.first] / (odds[kept.first] * by_chance + overlooked[kept.second])
     # Without a detection, the model has overlooked the object.
-    seen = np.maximum(seen, support)
     empty = ((seen < _LEAST_TRUST) * (1 - seen) / rarity)[objects]
 
     suspects, owners = [], table.object_rows()
@@ -152,6 +154,12 @@ def _gathered(
 def _matched(pairs: Pairs, weights: NDArray[Any]) -> Pairs:
     """Each object with one detection at most, the surest and closest pairs first."""
     return one_to_one(pairs.where(np.argsort(-weights[pairs.first] * pairs.iou, kind="stable")))
+
+
+def _covered(pairs: Pairs, first: NDArray[Any], second: Floats) -> Floats:
+    """The share of each pair's second box that lies within its first."""
+    areas = first[pairs.first, 2:].prod(axis=1), second[pairs.second, 2:].prod(axis=1)
+    return pairs.iou * (areas[0] + areas[1]) / (1 + pairs.iou) / areas[1]
 
 
 def _highest(places: Indices, values: Floats, size: int) -> Floats:

@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.evaluation.coco import coco_evaluator
 from maskrcnn_benchmark.evaluation.coco_format import Results
 from maskrcnn_benchmark.reporting.mistakes import RECALLS
+from maskrcnn_benchmark.utils.memory import collection_paused
 
 SAMPLES = 1000
 _MOST_CELLS = 2_000_000
@@ -28,9 +29,10 @@ class Matches:
         evaluator.params.areaRng = evaluator.params.areaRng[:1]  # Objects of any size.
         evaluator.evaluate()
         by_label = defaultdict(list)
-        for image in filter(None, evaluator.evalImgs):
-            by_label[image["category_id"]].append(image)
-        self._classes = [_Class(images) for images in by_label.values()]
+        with collection_paused():
+            for image in filter(None, evaluator.evalImgs):
+                by_label[image["category_id"]].append(image)
+            self._classes = [_Class(images) for images in by_label.values()]
 
     def average_precision(self, rows: NDArray[np.int64], counts: NDArray[Any]) -> NDArray[Any]:
         """The AP [S] when each of the table's `rows` counts as often as `counts` [S, rows] says.

@@ -95,7 +95,8 @@ def test_other_images_or_labels_are_named_and_left_out(scored):
     assert "30 are in both, and 30 of those have other labels" in one.notes[1]
     assert [(d.name, d.images, d.value) for d in one.differences] == [("b", 23, 0)]
     page.write(".")
-    assert "<i>other – – 0.505" in Page(Path(), "comparison.html").text
+    text = Page(Path(), "comparison.html").text.replace("\N{EN DASH}", "-")
+    assert "cell 0.505 0.287 - <i>other - - 0.505" in text
 
     labels = Path("b_data/val.json")
     labels.write_text(labels.read_text().replace("50]", "49]"))

@@ -65,6 +65,8 @@ def test_the_models_own_faults_are_not_blamed_on_the_labels():
     found[1] += [(1, [np.nan] * 4, 0.9), (1, square(0, 700), np.nan)]
     truth[2].append((1, [0, 500, 400, 400], True))
     found[2].append((1, square(100, 600), 0.99))  # within that crowd
+    truth[3].append((1, square(20)))  # The model gives it one box with its neighbour.
+    assert ranked(truth, found) == []
     for image in truth:  # The model never finds these.
         image.append((2, [900, 900, 5, 5]))
     assert ranked(truth, found) == []
