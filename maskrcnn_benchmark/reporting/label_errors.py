@@ -93,7 +93,8 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
     # One of another class is false, lies on a label of all places, and the object was overlooked.
     is_on_other = np.isin(np.arange(len(found)), pairs.first[is_on & ~is_alike])
     on_others = _shares(is_on_other, found.labels, ~is_confirmed)
-    wrong = (odds / on_others)[renamed.first] * ((1 - support) / rarity)[renamed.second]
+    is_learnt = _highest(found.labels, trust, len(table.classes) + 1)[found.labels] >= 0.5
+    wrong = (is_learnt * odds / on_others)[renamed.first] * ((1 - support) / rarity)[renamed.second]
     # One of its class is as far off by chance, or else is false beside an overlooked object.
     by_chance = _iou_density(kept.iou, found.labels[kept.first], trust[kept.first] >= 0.5)
     loose = odds[kept.first] / (odds[kept.first] * by_chance + overlooked[kept.second])

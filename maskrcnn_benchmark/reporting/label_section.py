@@ -18,7 +18,7 @@ CSV_FILE = "label_errors.csv"
 _SHOWN = 12
 _SIDES = "x", "y", "width", "height"
 _HEADER = (
-    *("rank", "score", "kind", "set", "file_name", "image_id"),
+    *("rank", "score", "kind", "set", "used_for", "file_name", "image_id"),
     *("label", *(f"label_{side}" for side in _SIDES)),
     *("suggested", *(f"suggested_{side}" for side in _SIDES), "model_score"),
 )
@@ -37,9 +37,11 @@ class Detected:
 class Entry:
     """A suspect in the data set's own names."""
 
-    def __init__(self, suspect: Suspect, set_name: str, table: AnnotationTable) -> None:
+    def __init__(self, suspect: Suspect, data: Detected) -> None:
+        table = data.dataset.table
         self.suspect, self.kind, self.score = suspect, suspect.kind, suspect.score
-        self.rank, self.set_name = 0, set_name
+        self.rank, self.set_name = 0, data.name
+        self.used_for = "training" if data.is_training else "test"
         self.file_name, self.image_id = table.file_names[suspect.row], table.image_ids[suspect.row]
         self.label = self.suggested = self.box = None
         if suspect.index is not None:
@@ -56,7 +58,7 @@ class Entry:
 
     def cells(self) -> list[object]:
         cells: list[object] = [self.rank, round(self.score, 4), self.kind, self.set_name]
-        cells += [self.file_name, self.image_id]
+        cells += [self.used_for, self.file_name, self.image_id]
         for name, box in ((self.label, self.box), (self.suggested, self.suspect.box)):
             cells += [name, *(round(side, 2) for side in box)] if box else [None] * 5
         return [*cells, self.suspect.model_score and round(self.suspect.model_score, 4)]
@@ -89,7 +91,7 @@ class LabelSection:
             return
         table, counts = data.dataset.table, (len(data.detections), len(set(data.dataset.rows)))
         suspects = rank_label_errors(data.dataset, data.detections)
-        entries = [Entry(suspect, data.name, table) for suspect in suspects]
+        entries = [Entry(suspect, data) for suspect in suspects]
         pictures = self._pictures(table, suspects[:_SHOWN])
         shown = [(entry, pictures.get(entry.suspect, "")) for entry in entries[:_SHOWN]]
         self.sets.append(SearchedSet(data.name, data.is_training, *counts, entries, shown))

@@ -73,6 +73,12 @@ def test_the_models_own_faults_are_not_blamed_on_the_labels():
     assert ranked(truth, [[] for _ in truth]) == []
 
 
+def test_a_model_that_has_learnt_nothing_suggests_no_class():
+    truth, _ = sound_images(2)
+    guesses = [(1, square(100 * n, 300), 0.25) for n in range(9)] * 10
+    assert ranked(truth, [[(1, square(100), 0.4), *guesses], guesses]) == []
+
+
 def test_objects_are_missed_where_half_or_all_lack_labels():
     truth, found = sound_images()
     for left, count in ((4, 80), (0, 160)):
@@ -151,9 +157,9 @@ def release(tmp_path, monkeypatch):
 def test_the_commands_search_training_labels_within_bounds(release, maskrcnn, monkeypatch):
     assert maskrcnn("report", release)[0] == 0
     assert "train (training labels) All 6 images were searched" in Page(release).text
-    of_run = [row for row in listed(release) if row["set"] == "train"]
+    of_run = [row for row in listed(release) if row["used_for"] == "training"]
     assert maskrcnn("test", release, "--data", "shapes", "--output", "out")[0] == 0
-    of_test = [row for row in listed(Path("out")) if row["set"] == "train"]
+    of_test = [row for row in listed(Path("out")) if row["used_for"] == "training"]
     assert of_run and [r["suggested_x"] for r in of_run] == [r["suggested_x"] for r in of_test]
 
     monkeypatch.setattr(training_labels, "SECONDS", 0)
