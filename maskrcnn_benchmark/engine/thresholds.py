@@ -10,7 +10,7 @@ from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
 from maskrcnn_benchmark.evaluation.truth import as_table_dataset
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.reporting.mistakes import analyse
-from maskrcnn_benchmark.reporting.review import ResultFiles
+from maskrcnn_benchmark.reporting.review import MOST_IMAGES, ResultFiles, spaced_rows
 from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.weights.names import BEST, FINAL
 from maskrcnn_benchmark.weights.storage import read_checkpoint, write_checkpoint
@@ -43,7 +43,7 @@ def _has_objects(metrics: Metrics) -> bool:
 
 def _store(path: Path, dataset: TableDataset, results: Path) -> None:
     files = ResultFiles(results, dataset)
-    found = analyse(dataset, {row: files.boxes(row) for row in dataset.rows.tolist()})
+    found = analyse(dataset, {row: files.boxes(row) for row in spaced_rows(dataset, MOST_IMAGES)})
     own = {dataset.table.classes.names[n - 1]: t for n, t in found.class_thresholds.items()}
     checkpoint = read_checkpoint(path)
     if names := checkpoint.get("class_names"):

@@ -1,5 +1,7 @@
 """Predicted masks to COCO's compressed run lengths, without pasting them into whole images."""
 
+from typing import Any
+
 import numpy as np
 import pycocotools.mask
 import torch
@@ -26,13 +28,18 @@ def _native(masks: Tensor, windows: Tensor, width: int, height: int, threshold: 
 def _twin(masks: Tensor, windows: Tensor, width: int, height: int, threshold: float) -> list[str]:
     counts = []
     for mask, (x1, y1, x2, y2) in zip(masks, windows.tolist(), strict=True):
-        image = np.zeros((height, width), np.uint8, order="F")
         left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2 + 1, width), min(y2 + 1, height)
+        edges = np.zeros(0, np.int64)
         if left < right and top < bottom:
             resized = F.interpolate(mask[None, None], (y2 - y1 + 1, x2 - x1 + 1), mode="bilinear")
             visible = resized[0, 0, top - y1 : bottom - y1, left - x1 : right - x1]
-            image[top:bottom, left:right] = (visible > threshold).numpy()
-        counts.append(pycocotools.mask.encode(image)["counts"].decode())
+            columns = np.zeros((right - left, height), np.bool_)
+            columns[:, top:bottom] = (visible > threshold).numpy().T
+            changes = np.diff(columns.ravel(), prepend=False, append=False)
+            edges = left * height + np.flatnonzero(changes)
+        lengths = np.diff(edges[edges < width * height], prepend=0, append=width * height)
+        plain: Any = {"size": [height, width], "counts": lengths.tolist()}
+        counts.append(pycocotools.mask.frPyObjects(plain, height, width)["counts"].decode())
     return counts
 
 

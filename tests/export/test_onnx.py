@@ -13,6 +13,7 @@ from PIL import Image
 from tiny import tiny_config
 from torch import nn
 
+from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config import default_config
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
@@ -255,7 +256,9 @@ def test_the_command_writes_a_file_that_describes_itself(maskrcnn, tmp_path):
     cfg, model = detector(MASK, {"MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS": True, "DTYPE": "auto"})
     model.adopt({"INPUT.TO_BGR255": False, "INPUT.PIXEL_STD": [0.4, 0.5, 0.6]})
     weights, output = tmp_path / "new/a.safetensors", tmp_path / "newer/a.onnx"
-    assert maskrcnn("export", saved(tmp_path, cfg, model), "--output", weights)[0] == 0
+    lowest = [0.1, 0.2, 0.3, 0.4]
+    DetectronCheckpointer(cfg, model, save_dir=tmp_path).save("model", thresholds=lowest)
+    assert maskrcnn("export", tmp_path / "model.pth", "--output", weights)[0] == 0
     assert read_checkpoint(weights)["config"]["DTYPE"] == "auto"
     Image.fromarray(textured(90, 70)).save(tmp_path / "a.png")
     flags = "--output", output, "--image", tmp_path / "a.png"
@@ -266,6 +269,9 @@ def test_the_command_writes_a_file_that_describes_itself(maskrcnn, tmp_path):
     metadata = {entry.key: entry.value for entry in onnx.load(output).metadata_props}
     assert json.loads(metadata["class_names"]) == NAMES
     assert json.loads(metadata["class_ids"]) == [3, 5, 8, 13]
+    loaded = Detector.load(output)
+    assert loaded.thresholds == dict(zip(NAMES, lowest, strict=True))
+    assert loaded.export(tmp_path / "copy.onnx").read_bytes() == output.read_bytes()
     found = Session(str(output))(textured(200, 90))
     assert list(found) == list(json.loads(metadata["outputs"]))
     assert found["masks"].shape == (2, 1, 28, 28)
@@ -277,6 +283,7 @@ def test_the_command_writes_a_file_that_describes_itself(maskrcnn, tmp_path):
     assert code == 0, text
     scores = json.loads((output.parent / "scores_1/summary.json").read_text())
     assert list(scores["results"]["val"]) == ["bbox", "segm"] and scores["model"] == str(output)
+    assert loaded.evaluate(tmp_path / "val") == scores["results"]
 
 
 def test_the_check_notices_one_wrong_attribute():
