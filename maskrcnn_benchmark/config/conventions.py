@@ -1,5 +1,6 @@
 """The settings that belong to a set of weights, and that a resumed run cannot change."""
 
+import math
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -33,11 +34,27 @@ _BUILT_INTO_WEIGHTS = (
     "*.POOLER_TYPE",
     "*.BBOX_REG_WEIGHTS",
 )
+_FITTED = ("INPUT.INTENSITY_RANGE", "INPUT.TILE_SCALE")
 _PATHS = ("OUTPUT_DIR", "PATHS_CATALOG")
 
 
 def follows_detectron2(cfg: Config) -> bool:
     return cfg.MODEL.RULES == "detectron2"
+
+
+def intensity_range_of(cfg: Config) -> tuple[float, ...]:
+    limits = tuple(map(float, cfg.INPUT.INTENSITY_RANGE))
+    if limits and not (len(limits) == 2 and -math.inf < limits[0] < limits[1] < math.inf):
+        raise InputError(
+            f"INPUT.INTENSITY_RANGE is {limits}. Give the value of black, then a higher one of "
+            'white, such as "(0, 4095)".'
+        )
+    return limits
+
+
+def fitted_input(cfg: Config, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The `saved` settings that were fitted to the training data, where `cfg` leaves them open."""
+    return cfg.unset({key: saved[key] for key in _FITTED if saved.get(key)})
 
 
 def conventions_of(cfg: Config) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset
 from yacs.config import CfgNode
 
-from maskrcnn_benchmark.config.conventions import follows_detectron2
+from maskrcnn_benchmark.config.conventions import follows_detectron2, intensity_range_of
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.detectron2.zoo import dataset_named
 from maskrcnn_benchmark.config.imports import load_catalog
@@ -36,6 +36,7 @@ from maskrcnn_benchmark.data.formats.entries import (
 )
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.image_places import split_name
+from maskrcnn_benchmark.data.measuring import fit_intensities
 from maskrcnn_benchmark.data.media.images import check_image
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.splits import held_out, parse_entry
@@ -61,6 +62,7 @@ def build_datasets(
     classes: Classes | None = None,
     transforms: Transforms | None = None,
     record: DataRecord | None = None,
+    measures: bool = False,
 ) -> list[Dataset[Any]]:
     """One data set for each entry, all labelled by `classes` or else by the union of their own."""
     entries = _entries(cfg, is_train)
@@ -75,6 +77,8 @@ def build_datasets(
     # Published models spell their classes in their own way.
     is_published = follows_detectron2(cfg) or bool(cfg.MODEL.HUB.CONFIG)
     is_loose = is_published and not (is_train or (record and record.training))
+    if measures and not cfg.INPUT.INTENSITY_RANGE:
+        fit_intensities(tabled)
     for dataset in tabled:
         _log_contents(dataset)
         dataset.use_classes(classes.spelled_as(dataset.classes) if is_loose else classes)
@@ -221,6 +225,7 @@ def build_dataset(
         edited = steps != list(getattr(transforms, "transforms", ()))
         dataset.has_own_transforms = edited or dataset.transforms is not transforms
         dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
+        dataset.use_range(intensity_range_of(cfg))
         if keep_crowds:
             dataset.keep_crowds = True
         if not is_train and cfg.TEST.KEEP_CROWDS:
@@ -261,6 +266,7 @@ def build_labelled_images(
             f"Set it to {len(names)}."
         )
     dataset = LabelledImages.joined(parts, names)
+    dataset = dataclasses.replace(dataset, intensity_range=intensity_range_of(cfg))
     if not cfg.DATALOADER.ON_DEVICE:  # Else they are all about to be decoded.
         for item in dataset.items[:: -(-len(dataset) // _CHECKED_FILES)]:
             if isinstance(item, str):

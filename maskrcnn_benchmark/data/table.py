@@ -14,6 +14,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from maskrcnn_benchmark.data.media.images import Raster, open_image
+from maskrcnn_benchmark.data.media.intensities import Range
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.sides import swap_by_names
 
@@ -78,12 +80,19 @@ class AnnotationTable:
     repairs: tuple[str, ...] = ()
     """What the reader changed or dropped, each as "what happened: image and annotation"."""
     accounts: Accounts = Accounts()
+    intensity_range: Range = ()
+    """How its deep images become bytes, for the model that reads them."""
 
     def __len__(self) -> int:
         return len(self.image_ids)
 
     def image_path(self, row: int) -> Path:
         return self.root / self.file_names[row]
+
+    def image(self, row: int) -> Raster:
+        """Under a range, one odd image ends no run. `checks.validation` tells if most are odd."""
+        limits = self.intensity_range
+        return open_image(self.image_path(row), self.size(row), limits, vet=not limits)
 
     def image_paths(self, rows: NDArray[np.int64]) -> list[str]:
         """As text, which is much quicker to make for many."""

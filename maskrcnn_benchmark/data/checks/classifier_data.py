@@ -15,7 +15,12 @@ from maskrcnn_benchmark.data.checks.validation import Budget, find_near_names
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.pairing import real_paths, tree_of
 from maskrcnn_benchmark.data.identical import identical
-from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, check_image, read_image, read_size
+from maskrcnn_benchmark.data.media.images import (
+    IMAGE_SUFFIXES,
+    check_image,
+    read_size,
+    read_values,
+)
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.threads import thread_map
 
@@ -97,7 +102,7 @@ def _size(item: str | np.ndarray) -> tuple[int, int] | str:
 def _decoding_fault(item: str | np.ndarray) -> str:
     try:
         if isinstance(item, str):
-            read_image(item)
+            read_values(item)
     except InputError as error:
         return str(error).removesuffix(".")
     return ""

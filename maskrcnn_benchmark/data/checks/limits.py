@@ -3,7 +3,9 @@
 from maskrcnn_benchmark.structures import segmentation_mask
 
 MAX_PIXELS = 150_000_000
-"""The pixels of one image, and so of one RLE mask."""
+"""The pixels of an image that is decoded whole."""
+MAX_TIFF_PIXELS = 2_000_000_000
+"""The pixels of a TIFF that is read by window. A mask's runs are counted in 32 bits."""
 MAX_SIDE = 65_535
 MAX_OBJECTS = 50_000
 """The objects in one image."""

@@ -20,6 +20,7 @@ from maskrcnn_benchmark.data.checks.validation import (
 )
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.given_data import GivenData
+from maskrcnn_benchmark.data.measuring import fit_intensities
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
@@ -113,6 +114,10 @@ def check_data(
 
     training = [dataset for result, dataset in read if result["training"]]
     classes = Classes.union(dataset.classes for dataset in training or [d for _, d in read])
+    if not cfg.INPUT.INTENSITY_RANGE:
+        limits = fit_intensities(training or [dataset for _, dataset in read])
+        for _, dataset in read:
+            dataset.use_range(limits)
     tests = [dataset for result, dataset in read if not result["training"]]
     copies = find_overlap(training, tests, budget.compared)
     for (result, dataset), own_copies in zip(read, copies, strict=True):

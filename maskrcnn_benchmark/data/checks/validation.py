@@ -15,7 +15,13 @@ from maskrcnn_benchmark.data.checks.ledger import too_many_unread
 from maskrcnn_benchmark.data.datasets import COCODataset, PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.data.formats.image_places import missing_images, usual_folders
 from maskrcnn_benchmark.data.keypoint_lists import are_displaced
-from maskrcnn_benchmark.data.media.images import check_image, read_image
+from maskrcnn_benchmark.data.media.images import (
+    check_image,
+    patches,
+    read_header,
+    read_values,
+)
+from maskrcnn_benchmark.data.media.intensities import misfit, to_bytes
 from maskrcnn_benchmark.data.table import AnnotationTable, take_pieces
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import near_names
@@ -23,7 +29,12 @@ from maskrcnn_benchmark.utils.threads import thread_map
 
 _THREADS = 4
 _MANY_CROWDS, _MANY_UNLABELLED = 0.05, 0.1
-_DARK = 16  # 12-bit data in a 16-bit file stays below this
+_DARK = 16
+_IMAGE_WARNINGS = {
+    "dark": "image is nearly black",
+    "misfit": "image is outside the intensity range",
+    "partly read": "image is read in part: its first page, and one channel or three. Left out",
+}
 _SLACK_PIXELS, _SLACK_SHARE = 3, 0.2
 
 
@@ -175,25 +186,34 @@ def _images(
 
     to_decode = set(decoded.tolist())
 
-    def examine(row: int) -> tuple[str, str]:
-        path, size = table.image_path(row), table.size(row)
+    def examine(row: int) -> list[tuple[str, str]]:
+        path, size, name = table.image_path(row), table.size(row), table.file_names[row]
         try:
+            check_image(path, size)
+            header = read_header(path)
+            notes = [("partly read", f"{name}: {header.dropped}")] * bool(header.dropped)
             if row not in to_decode:
-                check_image(path, size)
-            elif read_image(path, size).max() < _DARK:
-                return "dark", table.file_names[row]
+                return notes
+            values = patches(read_values(path, size))
         except InputError as error:
-            return "unusable", str(error).removesuffix(".")
-        return "sound", ""
+            return [("unusable", str(error).removesuffix("."))]
+        if problem := misfit(values, table.intensity_range):
+            return [*notes, ("misfit", f"{name} {problem}")]
+        return notes + [("dark", name)] * bool(
+            to_bytes(values, table.intensity_range).max() < _DARK
+        )
 
     cases = defaultdict(list)
-    for verdict, case in thread_map(examine, np.setdiff1d(opened, absent).tolist(), _THREADS):
-        cases[verdict].append(case)
-    if "unusable" in cases:
+    for notes in thread_map(examine, np.setdiff1d(opened, absent).tolist(), _THREADS):
+        for verdict, case in notes:
+            cases[verdict].append(case)
+    if not table.intensity_range or 2 * len(cases["misfit"]) > len(decoded):
+        cases["unusable"] += cases.pop("misfit", [])
+    if cases["unusable"]:
         yield Finding("error", "images cannot be used", cases["unusable"])
-    if "dark" in cases:
-        what = "image is nearly black; stretch 10- or 12-bit data to the range of 16 bits"
-        yield Finding("warning", what, cases["dark"])
+    for verdict, what in _IMAGE_WARNINGS.items():
+        if cases[verdict]:
+            yield Finding("warning", what, cases[verdict])
 
 
 def _accounts(table: AnnotationTable, strict: bool) -> Iterator[Finding]:

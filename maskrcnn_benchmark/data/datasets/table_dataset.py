@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from maskrcnn_benchmark.data.keypoint_lists import in_order
-from maskrcnn_benchmark.data.media.images import read_image
+from maskrcnn_benchmark.data.media.intensities import Range
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
@@ -72,6 +72,10 @@ class TableDataset(FastPath, Dataset[Any]):
             every = Classes.union([listed, classes])
             self.category_ids = {labels[name]: id for name, id in zip(every.names, every.ids)}
 
+    def use_range(self, limits: Range) -> None:
+        if limits != self.table.intensity_range:
+            self.table = dataclasses.replace(self.table, intensity_range=limits)
+
     def has_objects(self) -> bool:
         """Whether any item has an object, be it a crowd."""
         return bool(np.diff(self.table.object_starts)[self.rows].any())
@@ -111,7 +115,7 @@ class TableDataset(FastPath, Dataset[Any]):
 
     def __getitem__(self, idx: int) -> tuple[Any, Any, int]:
         row = self.rows[idx]
-        image = Image.fromarray(read_image(self.table.image_path(row), self.table.size(row)))
+        image = Image.fromarray(np.asarray(self.table.image(row)))
         target = self.get_groundtruth(idx)
         if self.transforms is not None:
             image, target = self.transforms(image, target)

@@ -19,7 +19,7 @@ from maskrcnn_benchmark.data.formats.cache import MEASURED
 from maskrcnn_benchmark.data.formats.categories import name_classes
 from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.keypoint_lists import with_keypoint_lists
-from maskrcnn_benchmark.data.media.images import read_size
+from maskrcnn_benchmark.data.media.images import most_pixels, read_size
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import AnnotationTable, starts_of, take_pieces
 from maskrcnn_benchmark.errors import InputError
@@ -198,11 +198,11 @@ def _checked_sizes(found: Collected, swapped: Collection[int | str]) -> NDArray[
     for id in swapped:
         found.sizes[found.rows[id]] = found.sizes[found.rows[id]][::-1]
     for name, (width, height) in zip(found.file_names, found.sizes, strict=True):
-        if width * height > limits.MAX_PIXELS or max(width, height) > limits.MAX_SIDE:
+        if width * height > most_pixels(name) or max(width, height) > limits.MAX_SIDE:
             raise InputError(
                 f"{found.source}: {name} is {width}x{height}, and the limit is "
-                f"{limits.MAX_PIXELS:,} pixels and {limits.MAX_SIDE:,} a side. "
-                "Cut the image into tiles."
+                f"{most_pixels(name):,} pixels and {limits.MAX_SIDE:,} a side. "
+                f"Cut the image into tiles. A TIFF may have {limits.MAX_TIFF_PIXELS:,} pixels."
             )
     return np.array(found.sizes, np.int32).reshape(-1, 2)
 

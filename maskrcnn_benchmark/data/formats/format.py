@@ -12,6 +12,7 @@ from maskrcnn_benchmark.data.formats.pairing import LabelFiles
 from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.data.media.finding import Tree
 from maskrcnn_benchmark.data.media.images import read_image
+from maskrcnn_benchmark.data.media.intensities import Range
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
 
@@ -51,6 +52,7 @@ class LabelledImages:
     """Each is a path, an RGB array, or a user's data set with an index into it."""
     labels: NDArray[np.int64]
     names: tuple[str, ...]
+    intensity_range: Range = ()
 
     def __len__(self) -> int:
         return len(self.items)
@@ -63,7 +65,7 @@ class LabelledImages:
         item = self.items[index]
         if isinstance(item, tuple):
             return np.asarray(item[0][item[1]][0], np.uint8)
-        return read_image(item) if isinstance(item, str) else item
+        return read_image(item, None, self.intensity_range) if isinstance(item, str) else item
 
     def get_img_info(self, index: int) -> dict[str, Any]:
         return {"file_name": self.items[index]} if isinstance(self.items[index], str) else {}

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from xml.etree import ElementTree
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from maskrcnn_benchmark.data.formats.parsing import folded
-from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_image, read_size
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size, read_values
 from maskrcnn_benchmark.data.rle import Window, rasterise, window_of
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
@@ -159,7 +159,8 @@ class Destination:
         if _can_be_copied(item.table, item.row):
             shutil.copyfile(source, target)
         else:
-            Image.fromarray(read_image(source, item.size)).save(target)
+            values = read_values(source, item.size)[:, :]
+            cv2.imencode(".png", values[..., ::-1])[1].tofile(target)
 
     def _new(self, name: str) -> Path:
         path = self.folder / name

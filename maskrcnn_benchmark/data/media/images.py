@@ -3,25 +3,34 @@
 import io
 import mmap
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
+from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS, MAX_SIDE, MAX_TIFF_PIXELS
+from maskrcnn_benchmark.data.media import tiff
+from maskrcnn_benchmark.data.media.intensities import Range, Values, misfit, to_bytes
+from maskrcnn_benchmark.data.media.tiff import Tiff
 from maskrcnn_benchmark.errors import InputError
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".avif", ".gif"),
     *(".jp2", ".ppm", ".pgm", ".heic", ".heif"),
 )
-GivenImage = str | os.PathLike[str] | Image.Image | NDArray[Any]
+FileName = str | os.PathLike[str]
+GivenImage = FileName | Image.Image | NDArray[Any]
 
+_READ_WHOLE = 2**24
+"""A TIFF of more pixels is read by window."""
+_PATCHES, _PATCH_SIDE = 6, 192
 _JPEG_END = b"\xff\xd9"
 _END_MARKERS = {"JPEG": _JPEG_END, "PNG": b"IEND"}
 _UPRIGHT = 1
@@ -38,73 +47,183 @@ _TURNS = {
 }
 
 
+@dataclass(frozen=True)
+class Windows:
+    """A large TIFF as an RGB array, of which only slices `[top:bottom, left:right]` are read."""
+
+    file: Tiff
+    limits: Range
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return *self.file.shape[:2], 3
+
+    def __getitem__(self, window: tuple[slice, slice]) -> NDArray[np.uint8]:
+        with naming_faults(self.file.path):
+            return to_bytes(self.file[window], self.limits)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.uint8]:
+        if self.shape[0] * self.shape[1] > MAX_PIXELS:
+            raise InputError(
+                f"The image {self.file.path} has over {MAX_PIXELS:,} pixels, so it is only read in "
+                "windows. Use it with tiles."
+            )
+        return self[:, :]
+
+
+Raster = NDArray[np.uint8] | Windows
+"""RGB [H, W, 3], in memory or on disk."""
+
+
+class Header(NamedTuple):
+    is_deep: bool
+    dropped: str
+    """What the file holds and is not read, such as "further pages"."""
+
+
+def open_image(
+    path: FileName, size: tuple[int, int] | None = None, limits: Range = (), vet: bool = True
+) -> Raster:
+    """`size` is as in `read_values`. With `vet`, a deep image must fit the `limits`."""
+    return _as_raster(read_values(path, size), limits, path if vet else None)
+
+
 def read_image(
-    path: str | os.PathLike[str], size: tuple[int, int] | None = None
+    path: FileName, size: tuple[int, int] | None = None, limits: Range = ()
 ) -> NDArray[np.uint8]:
-    """Decode a file to contiguous RGB, [H, W, 3].
+    """Decode a whole file to contiguous RGB, [H, W, 3]."""
+    return np.asarray(open_image(path, size, limits))
+
+
+def read_values(path: FileName, size: tuple[int, int] | None = None) -> Values | Tiff:
+    """The first page's colours or grey values, [H, W, 3 or 1], in the file's own depth.
 
     `size` is the annotated (width, height). The EXIF orientation is applied unless only the
-    stored pixels have that size. Alpha is dropped, and 16-bit values keep their high byte.
+    stored pixels have that size.
     """
     with naming_faults(path):
+        if file := _for_tifffile(path, size):
+            return file if file.size[0] * file.size[1] > _READ_WHOLE else file[:, :]
         data = Path(path).read_bytes()
         with Image.open(io.BytesIO(data)) as image:
             swap, row_step, column_step = _TURNS[_orientation(image, size, path)]
-            pixels = _decode_plain_jpeg(image, data)
-            if pixels is None:
-                pixels = decode(image, path)
+            values = _decode_in_opencv(image, data, path)
+            if values is None:
+                values = _decode(image)
     if swap:
-        pixels = pixels.swapaxes(0, 1)
-    return np.ascontiguousarray(pixels[::row_step, ::column_step])
+        values = values.swapaxes(0, 1)
+    return np.ascontiguousarray(values[::row_step, ::column_step])
 
 
-def read_size(path: str | os.PathLike[str], size: tuple[int, int] | None = None) -> tuple[int, int]:
+def patches(values: Values | Tiff) -> Values:
+    """An array that stands for the whole image: itself, or patches from all over a large TIFF."""
+    if not isinstance(values, Tiff):
+        return values
+    high, wide = (min(side, _PATCH_SIDE) for side in values.shape[:2])
+    tops = np.linspace(0, values.shape[0] - high, _PATCHES, dtype=int).tolist()
+    lefts = np.linspace(0, values.shape[1] - wide, _PATCHES, dtype=int).tolist()
+    with naming_faults(values.path):
+        return np.vstack([values[y : y + high, x : x + wide] for y in tops for x in lefts])
+
+
+def _as_raster(values: Values | Tiff, limits: Range, vetted: FileName | None) -> Raster:
+    if vetted and values.dtype != np.uint8 and (problem := misfit(patches(values), limits)):
+        raise InputError(f"The image {vetted} {problem}.")
+    return Windows(values, limits) if isinstance(values, Tiff) else to_bytes(values, limits)
+
+
+def read_size(path: FileName, size: tuple[int, int] | None = None) -> tuple[int, int]:
     """The (width, height) that `read_image` would give, from the file's header."""
-    with naming_faults(path), Image.open(path) as image:
-        return _turned_size(image, _orientation(image, size, path))
+    with naming_faults(path):
+        if file := _for_tifffile(path, size):
+            return file.size
+        with Image.open(path) as image:
+            return _turned_size(image, _orientation(image, size, path))
 
 
-def turned_size(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+def read_header(path: FileName) -> Header:
+    if os.fspath(path).lower().endswith((".jpg", ".jpeg")):
+        return Header(False, "")
+    with naming_faults(path):
+        if file := _for_tifffile(path, None):
+            return Header(file.dtype != np.uint8, _dropped(file.has_pages, file.channels))
+        with Image.open(path) as image:
+            return _header(image)
+
+
+def _header(image: Any) -> Header:
+    is_deep = image.mode[0] in "IF" or _has_deep_colours(image)
+    if image.format != "TIFF":
+        return Header(is_deep, _dropped(getattr(image, "is_animated", False), 1))
+    extra = len(image.tag_v2.get(ExifTags.Base.ExtraSamples, ()))
+    channels, has_pages = (1 if image.mode[0] in "LIF" else 3) + extra, False
+    with suppress(EOFError):
+        for page in range(1, tiff.PAGES_SEARCHED):
+            image.seek(page)
+            has_pages |= not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101
+    return Header(is_deep, _dropped(has_pages, channels))
+
+
+def _dropped(has_pages: bool, channels: int) -> str:
+    unread = channels - (3 if channels >= 3 else 1)
+    parts = ["further pages"] * has_pages + [f"{unread} of its {channels} channels"] * bool(unread)
+    return " and ".join(parts)
+
+
+def turned_size(path: FileName) -> tuple[int, int] | None:
     """The upright size of an image whose EXIF tag swaps its sides. None for any other file."""
-    with suppress(InputError), naming_faults(path), Image.open(path) as image:
-        if (size := _turned_size(image, _orientation(image, None, path))) != image.size:
-            return size
+    with suppress(InputError), naming_faults(path):
+        if not _for_tifffile(path, None):
+            with Image.open(path) as image:
+                if (size := _turned_size(image, _orientation(image, None, path))) != image.size:
+                    return size
     return None
 
 
-def check_image(path: str | os.PathLike[str], size: tuple[int, int] | None = None) -> None:
-    """Refuse a file of another size, or a JPEG or PNG that was cut short, decoding no sound one."""
-    with naming_faults(path), open(path, "rb") as file, Image.open(file) as image:
-        header_end = file.tell()  # a thumbnail in the header has an end marker of its own
-        _orientation(image, size, path)
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            marker = _END_MARKERS.get(image.format or "")
-            suspect = marker is not None and data.rfind(marker, header_end) < 0
+def check_image(path: FileName, size: tuple[int, int] | None = None) -> None:
+    """Refuse a file of another size, or one that was cut short, decoding no sound one."""
+    with naming_faults(path):
+        if _for_tifffile(path, size):
+            return
+        with open(path, "rb") as file, Image.open(file) as image:
+            header_end = file.tell()  # a thumbnail in the header has an end marker of its own
+            _orientation(image, size, path)
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                marker = _END_MARKERS.get(image.format or "")
+                suspect = marker is not None and data.rfind(marker, header_end) < 0
     if suspect:
-        read_image(path, size)
+        read_values(path, size)
 
 
-def to_rgb(image: GivenImage) -> NDArray[np.uint8]:
-    """Upright RGB pixels [H, W, 3] that share no memory with `image`."""
+def most_pixels(path: FileName) -> int:
+    return MAX_TIFF_PIXELS if _is_tiff(path) else MAX_PIXELS
+
+
+def to_rgb(image: GivenImage | Windows, limits: Range = ()) -> Raster:
+    """Upright RGB pixels that share no memory with `image`."""
+    if isinstance(image, Windows):
+        return image
     if isinstance(image, str | os.PathLike):
         if os.path.isdir(path := os.path.expanduser(image)):
             raise InputError(f"{path} is a folder. Give a list of its images.")
-        return read_image(path)
+        return open_image(path, None, limits)
     if isinstance(image, np.ndarray):
-        image = _from_array(image)
+        return _as_raster(_from_array(image), limits, "array")
     if not isinstance(image, Image.Image):
         raise InputError(
             f"An image is a path, a PIL image or a NumPy array, not a {type(image).__name__}."
         )
-    name = getattr(image, "filename", "") or "in memory"
+    if (name := getattr(image, "filename", "")) and _has_deep_colours(image):
+        return open_image(name, None, limits)
+    name = name or "in memory"
     if 0 in image.size:
         raise InputError(f"The image {name} has no pixels.")
     with naming_faults(name):
-        return decode(ImageOps.exif_transpose(image) or image, name)
+        return _as_raster(_decode(ImageOps.exif_transpose(image) or image), limits, name)
 
 
 @contextmanager
-def naming_faults(path: str | os.PathLike[str]) -> Iterator[None]:
+def naming_faults(path: FileName) -> Iterator[None]:
     """Turn a decoder's failure into an error that names the file."""
     try:
         yield
@@ -113,20 +232,55 @@ def naming_faults(path: str | os.PathLike[str]) -> Iterator[None]:
     except FileNotFoundError:
         raise InputError(f"The image {path} does not exist.") from None
     except UnidentifiedImageError:
-        raise InputError(f"{path} is not an image of a known format. Replace it.") from None
+        raise InputError(
+            f"{path} is not an image of a known format. Replace it{_or_install(path)}."
+        ) from None
     except Image.DecompressionBombError:
         raise _too_large(path) from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, RuntimeError, LookupError, struct.error) as error:
         raise InputError(f"The image {path} cannot be read ({error}). Replace it.") from error
 
 
-def _too_large(path: str | os.PathLike[str]) -> InputError:
-    return InputError(f"The image {path} has over {MAX_PIXELS:,} pixels. Cut it into tiles.")
+def _is_tiff(path: FileName) -> bool:
+    return os.fspath(path).lower().endswith(tiff.SUFFIXES)
 
 
-def _orientation(
-    image: Image.Image, size: tuple[int, int] | None, path: str | os.PathLike[str]
-) -> int:
+def _or_install(path: FileName) -> str:
+    return f", or {tiff.INSTALL}" * (_is_tiff(path) and not tiff.is_installed())
+
+
+def _too_large(path: FileName) -> InputError:
+    return InputError(
+        f"The image {path} has over {MAX_PIXELS:,} pixels. Cut it up, or save it as a tiled TIFF, "
+        f"which is read by window after {tiff.INSTALL}."
+    )
+
+
+def _for_tifffile(path: FileName, size: tuple[int, int] | None) -> Tiff | None:
+    """A TIFF that is large or deep, or has several channels. Any other file is left to Pillow."""
+    if not (_is_tiff(path) and tiff.is_installed()):
+        return None
+    with open(path, "rb") as stream:
+        if stream.read(2) not in (b"II", b"MM"):
+            return None
+    file = Tiff(path)
+    width, height = file.size
+    is_usual = file.dtype == np.uint8 and file.channels == 1 and width * height <= _READ_WHOLE
+    if is_usual or not file.is_plain:
+        return None
+    if file.is_cut_short:
+        raise ValueError("it was cut short")
+    if width * height > MAX_TIFF_PIXELS or max(file.size) > MAX_SIDE:
+        raise InputError(
+            f"The image {path} is {width}x{height}, and the limit is {MAX_TIFF_PIXELS:,} pixels "
+            f"and {MAX_SIDE:,} a side. Cut it up."
+        )
+    if size is not None and tuple(size) != file.size:
+        raise _other_size(path, file.size, size)
+    return file
+
+
+def _orientation(image: Image.Image, size: tuple[int, int] | None, path: FileName) -> int:
     if image.width * image.height > MAX_PIXELS:
         raise _too_large(path)
     # Asked for a tag that its header lacks, a PNG decodes itself. Pillow turns a TIFF unasked.
@@ -137,9 +291,13 @@ def _orientation(
     for orientation in (tagged, _UPRIGHT):
         if _turned_size(image, orientation) == tuple(size):
             return orientation
-    raise InputError(
-        f"The image {path} is {image.width}x{image.height}, but its annotations say "
-        f"{size[0]}x{size[1]}. Use the image that was labelled, or correct the annotations."
+    raise _other_size(path, image.size, size)
+
+
+def _other_size(path: FileName, stored: tuple[int, int], stated: tuple[int, int]) -> InputError:
+    return InputError(
+        f"The image {path} is {stored[0]}x{stored[1]}, but its annotations say "
+        f"{stated[0]}x{stated[1]}. Use the image that was labelled, or correct the annotations."
     )
 
 
@@ -147,43 +305,49 @@ def _turned_size(image: Image.Image, orientation: int) -> tuple[int, int]:
     return (image.height, image.width) if _TURNS[orientation][0] else image.size
 
 
-def _decode_plain_jpeg(image: Image.Image, data: bytes) -> NDArray[np.uint8] | None:
-    """Decode to the same pixels as Pillow, but without the GIL. None leaves the file to Pillow.
+def _has_deep_colours(image: Any) -> bool:
+    """Whether Pillow, which has yet to decode this file, would keep only its high bytes."""
+    if image.mode not in ("RGB", "RGBA", "RGBX") or not getattr(image, "tile", None):
+        return False
+    if image.format == "TIFF":
+        return max(image.tag_v2.get(ExifTags.Base.BitsPerSample, (8,))) > 8
+    raw_mode = image.tile[0][3]
+    return raw_mode == ("RGB", 65535) or (image.format == "PNG" and ";16" in raw_mode)
 
-    A file without its end marker goes to Pillow, which says whether it was cut short.
+
+def _decode_in_opencv(image: Any, data: bytes, path: FileName) -> Values | None:
+    """Deep colours, and a JPEG to Pillow's pixels but without the GIL. None is left to Pillow.
+
+    That is also a JPEG without its end marker, so that Pillow says whether it was cut short.
     """
-    if image.format != "JPEG" or image.mode not in ("RGB", "L") or not data.endswith(_JPEG_END):
-        return None
     flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    return None if pixels is None else np.asarray(pixels, np.uint8)
+    if image.format == "JPEG" and image.mode in ("RGB", "L") and data.endswith(_JPEG_END):
+        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if not _has_deep_colours(image):
+        return None
+    values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    has_planes = getattr(image, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2
+    if has_planes or values is None or values.shape[1::-1] != image.size:
+        raise InputError(f"The image {path} cannot be decoded. Replace it{_or_install(path)}.")
+    return values[..., 2::-1]
 
 
-def decode(image: Image.Image, path: str | os.PathLike[str]) -> NDArray[np.uint8]:
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
-            raise InputError(
-                f"The image {path} has 32-bit values, whose range is unknown. "
-                "Save it with 8 or 16 bits."
-            )
-        image = Image.fromarray((values >> 8).astype(np.uint8))
-    elif image.mode == "P":
+def _decode(image: Image.Image) -> Values:
+    if image.mode[0] in "IF":
+        return _from_array(np.asarray(image))
+    if image.mode == "P":
         image = image.convert("RGBA")  # going straight to RGB warns of a transparent palette
     return np.array(image.convert("RGB"))
 
 
-def _from_array(array: NDArray[Any]) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    if array.ndim < 2 or array.shape[2:] not in ((), (2,), (3,), (4,)) or not array.size:
+def _from_array(array: NDArray[Any]) -> Values:
+    if array.ndim < 2 or array.shape[2:] not in ((), (1,), (2,), (3,), (4,)) or not array.size:
         raise InputError(
             f"An image array is [H, W], [H, W, 3] or [H, W, 4], but this one is "
             f"{list(array.shape)}. Put the channels last, and give several images as a list."
         )
-    if array.dtype.kind != "u" or array.itemsize > 2:
-        raise InputError(
-            f"The range of an image array of {array.dtype} is unknown. "
-            "Scale it to 0-255 and convert it with astype('uint8')."
-        )
-    return Image.fromarray((array >> 8).astype(np.uint8) if array.itemsize == 2 else array)
+    if array.dtype.kind not in "uif":
+        raise InputError(f"An image array holds numbers, not {array.dtype}. Use astype('uint8').")
+    array = np.atleast_3d(array)
+    shown = array[..., : 3 if array.shape[2] >= 3 else 1]
+    return np.array(shown, array.dtype.newbyteorder("="), order="C")

@@ -1,0 +1,104 @@
+"""Deep images, which have more than 8 bits a value, become bytes through an intensity range."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[Any]
+"""An image [H, W, C] as its file holds it. NaN is no data."""
+Range = tuple[float, ...]
+"""The values that become black and white. Without any, 16 bits keep their high byte."""
+
+_HIGH_BYTE = (0.0, 65536.0)
+_DIM, _FLAT = 2**14, 2**12
+"""16-bit values that stay below the first, or within the second, lose most of what they show."""
+_SAMPLED_SIDE = 512
+_BACKGROUND, _OBJECTS, _IMAGES = 0.005, 0.001, 0.02
+"""The shares at each end that a range may clip: of an image, of its objects, and of all images."""
+
+
+def to_bytes(values: Values, limits: Range) -> NDArray[np.uint8]:
+    """RGB from one channel or three. Bytes stay as they are."""
+    if values.dtype == np.uint16:
+        values = _table(limits or _HIGH_BYTE).take(values)
+    elif values.dtype != np.uint8:
+        values = _scaled(values, limits or _HIGH_BYTE)
+    return values.repeat(3, 2) if values.shape[2] == 1 else values
+
+
+@functools.lru_cache(maxsize=4)
+def _table(limits: Range) -> NDArray[np.uint8]:
+    return _scaled(np.arange(2**16, dtype=np.float32), limits)
+
+
+def _scaled(values: Values, limits: Range) -> NDArray[np.uint8]:
+    low, high = limits
+    with np.errstate(over="ignore"):
+        levels = np.subtract(values, low, dtype=np.result_type(values, np.float32))
+        levels *= 256 / (high - low)
+    return np.nan_to_num(levels, copy=False).clip(0, 255).astype(np.uint8)
+
+
+def misfit(values: Values, limits: Range) -> str:
+    """Why `to_bytes` would not show this image, with a remedy. It follows the image's name."""
+    if values.dtype == np.uint8:
+        return ""
+    least, most = _extremes(values)
+    if limits:
+        if least == most or (most >= limits[0] and np.median(_sample(values)) <= limits[1]):
+            return ""
+        problem = f"mostly outside the model's range, {limits[0]:g} to {limits[1]:g}"
+    elif values.dtype.kind == "f" or values.min() < 0 or int(values.max()) >= 2**16:
+        problem = f"whose range is unknown, as they are {values.dtype}"
+    else:
+        is_stretched_from_bytes = not (values % np.int32(257)).any()
+        if is_stretched_from_bytes or (most >= _DIM and not 0 < most - least < _FLAT):
+            return ""
+        problem = f"which their high byte leaves nearly {'black' if most < _DIM else 'flat'}"
+    return (
+        f"has values from {least:g} to {most:g}, {problem}. Set INPUT.INTENSITY_RANGE to the values "
+        'of black and white, such as "(0, 4095)" for 12 bits, or convert it to uint8'
+    )
+
+
+def _extremes(values: Values) -> tuple[float, float]:
+    """The lowest and highest value, other than those of lone hot and dead pixels."""
+    if min(values.shape[:2]) > 2:
+        kind = np.uint16 if values.dtype == np.uint16 else np.float32
+        with np.errstate(over="ignore"):
+            values = cv2.medianBlur(np.ascontiguousarray(values, kind), 3)
+    known = values[_is_known(values)] if values.dtype.kind == "f" else values
+    return (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
+
+
+def _is_known(values: Values) -> NDArray[np.bool_]:
+    """Rasters also mark missing data with the largest floats."""
+    return np.abs(values) < np.float32(1e30)
+
+
+def _sample(values: Values) -> NDArray[np.float64]:
+    rows, columns = (-(-side // _SAMPLED_SIDE) for side in values.shape[:2])
+    spaced = values[::rows, ::columns]
+    return spaced[_is_known(spaced)].astype(np.float64)
+
+
+def span_of(image: Values, objects: Sequence[Values]) -> Range:
+    """What holds the bulk of an image, and its objects however few their pixels. May be empty."""
+    inside = np.concatenate([np.empty(0), *map(_sample, objects)])
+    parts = (_sample(image), _BACKGROUND), (inside, _OBJECTS)
+    ends = [np.quantile(part, (share, 1 - share)) for part, share in parts if part.size]
+    return (float(np.min(ends)), float(np.max(ends))) if ends else ()
+
+
+def range_of(spans: Sequence[Range]) -> Range:
+    """What holds nearly all of these spans."""
+    lows, highs = np.array(spans).T
+    low = float(np.quantile(lows, _IMAGES, method="lower"))
+    high = float(np.quantile(highs, 1 - _IMAGES, method="higher"))
+    high = high if high > low else low + max(abs(low), 1)
+    digits = 4 - int(np.floor(np.log10(high - low)))
+    return round(low, digits), round(high, digits)
