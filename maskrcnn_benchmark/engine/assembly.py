@@ -18,6 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import fitted_input
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, follow_classes
@@ -25,6 +26,7 @@ from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import given_classes
+from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.engine.distributed import parallelise, watching_ranks
@@ -106,6 +108,8 @@ class Run:
             checkpoint["class_names"] = list(named.names)
         cfg.merge_from_other_cfg(recipe_settings(cfg, checkpoint))
         match_conventions(cfg, checkpoint)
+        if earlier:
+            cfg.merge_from_other_cfg(fitted_input(cfg, earlier.settings))
         if cfg.SEED < 0:
             is_seeded = resumes and "trainer" in checkpoint
             cfg.SEED = comm.broadcast(checkpoint["trainer"]["seed"] if is_seeded else draw_seed())
@@ -145,18 +149,23 @@ class Run:
 
     def feed(self, loader: Any) -> None:
         """Fit the classes, the schedule, the model and the step to the training data."""
-        self.loader, network = loader, unwrap(self.model)
+        self.loader = loader
+        network: Any = unwrap(self.model)
         self._name_classes(getattr(loader, "dataset", None))
-        self.cfg.merge_from_other_cfg(getattr(loader, "safe_flips", {}))
+        self.cfg.merge_from_other_cfg(fitted := getattr(loader, "fitted", {}))
+        if limits := fitted.get("INPUT.INTENSITY_RANGE"):
+            self.checkpointer.cfg.INPUT.INTENSITY_RANGE = limits
         self._count_epochs()
+        dataset = getattr(loader, "dataset", None)
+        parts = getattr(dataset, "datasets", [dataset])
+        tables = [part.table for part in parts if isinstance(part, TableDataset)]
+        if tables and (scale := TrainedScale.of(tables, len(tables[0].classes))):
+            network.trained_scale = scale.plain()
         if isinstance(network, Network):
             passes = comm.get_world_size() * StepOptions.passes_of(self.cfg)
             if advice := network.advice(self.cfg, -(-self.cfg.SOLVER.IMS_PER_BATCH // passes)):
                 logger.warning("%s", advice)
-            dataset = getattr(loader, "dataset", None)
-            parts = getattr(dataset, "datasets", [dataset])
-            tables = [part.table for part in parts if isinstance(part, TableDataset)]
-            _warn_of_crowds(network, tables)
+            _warn_of_crowds(network, [] if self.cfg.INPUT.TILE_SCALE else tables)
             if tables and self.cfg.MODEL.ROI_BOX_HEAD.FEDERATED_CLASSES:
                 _count_classes(network, tables, self.device)
             if sample := getattr(getattr(loader, "source", None), "sample", None):

@@ -1,5 +1,6 @@
 """Detect on all ranks, and score on the first."""
 
+import functools
 import logging
 import os
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,6 +21,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
 from maskrcnn_benchmark.data.checks.mirroring import allows_mirrored_views
 from maskrcnn_benchmark.data.datasets import CityScapesDataset, TableDataset
+from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders
 from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.distributed import Channel
@@ -39,7 +42,14 @@ from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.modeling.detector.classifier import Classifier
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, PROPOSALS
-from maskrcnn_benchmark.predicting.predictor import Model, evaluating, predicting
+from maskrcnn_benchmark.predicting.predictor import (
+    Model,
+    Predict,
+    evaluating,
+    predicting,
+    tiler_for,
+)
+from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.targets import Targets
@@ -75,6 +85,7 @@ class Share:
 
     predictions: dict[int, Any] = field(default_factory=dict)
     detections: dict[int, Future[Detections]] = field(default_factory=dict)
+    is_tiled: bool = False
 
 
 @dataclass
@@ -91,7 +102,7 @@ class Evaluator:
     def __post_init__(self) -> None:
         if self.device.type == "cpu":
             keep_freed_pages()
-        self.channel = Channel("scoring")
+        self.channel, self._notes = Channel("scoring"), Notes()
         self.scores: list[Scores] = []
         """Of the last `score`, on rank 0."""
 
@@ -109,6 +120,7 @@ class Evaluator:
         encoders = ThreadPoolExecutor(_ENCODERS if self.device.type == "cuda" else 1, "encoder")
         shares = [Share() for _ in self.sets]
         for data, share in zip(self.sets, shares, strict=True):
+            share.is_tiled = bool(_tiled_images(model, data))
             for index, found in self._predictions(model, data):
                 info = data.loader.dataset.get_img_info(index)
                 size = int(info["width"]), int(info["height"])
@@ -123,6 +135,8 @@ class Evaluator:
     def _predictions(self, model: Model, data: TestSet) -> Iterator[tuple[int, Any]]:
         name, loader, count, started = data.name, data.loader, 0, time.perf_counter()
         logger.info("Start evaluation on %s dataset(%d images).", name, len(loader.dataset))
+        tiled = _tiled_images(model, data)
+        loader = loader.without(tiled) if tiled else loader
         batches = on_device(((images, None, indices) for images, _, indices in loader), self.device)
         with predicting(model, self.device, self.dtype, getattr(loader, "views", None)) as predict:
             for images, _, indices in progress(batches, f"Testing {name}", len(loader)):
@@ -130,9 +144,40 @@ class Evaluator:
                     found = predict(images)
                 count += len(indices)
                 yield from zip(map(int, indices), self._kept(found), strict=True)
+            if getattr(loader, "tiling", None) and isinstance(loader.dataset, TableDataset):
+                for index, one in self._in_tiles(self._tiler(model, loader, predict), data, tiled):
+                    count += 1
+                    yield index, one
         seconds = time.perf_counter() - started
         each = seconds / max(count, 1)
         logger.info("Model inference time: %.1f s (%.4f s / img per device)", seconds, each)
+
+    def _tiler(self, model: Model, loader: Any, predict: Predict) -> Tiler:
+        has_views = loader.views is not None
+        return tiler_for(model, loader.tiling, predict, self.device, has_views, self._notes)
+
+    def _in_tiles(
+        self, tiler: Tiler, data: TestSet, tiled: dict[int, int]
+    ) -> Iterator[tuple[int, Any]]:
+        """Ranks take an image each while there are enough, and then share each image's tiles."""
+        table, (rank, ranks) = data.loader.dataset.table, data.loader.place
+        if (
+            not rank
+            and (whole := np.setdiff1d(data.loader.dataset.rows, list(tiled.values()))).size
+        ):
+            largest = whole[table.sizes[whole].prod(1, dtype=np.int64).argmax()]
+            tiler.note_shrinking(table.file_names[largest], table.size(largest))
+            counts = np.diff(table.object_starts)[whole]
+            if 0 < tiler.tiling.limit < counts.max():
+                tiler.note_limit(table.file_names[whole[counts.argmax()]])
+        indices, even = list(tiled), len(tiled) // ranks * ranks
+        own = [*indices[rank:even:ranks], *indices[even:]]
+        for index in progress(own, f"Testing {data.name} in tiles", len(own)) if own else ():
+            is_shared, row = index in indices[even:], tiled[index]
+            tiler.place = (rank, ranks) if is_shared else (0, 1)
+            found = tiler(table.image(row), table.file_names[row])
+            if not (is_shared and rank):
+                yield index, found
 
     def forecast(self, model: Model, seconds: float) -> float:
         """How long `detect` would take on this rank, from trying it for about `seconds`."""
@@ -140,6 +185,8 @@ class Evaluator:
 
     def _forecast(self, model: Model, data: TestSet, seconds: float) -> float:
         loader, times, last = data.loader, list[float](), time.perf_counter()
+        tiled, in_tiles = _tiled_images(model, data), 0.0
+        loader = loader.without(tiled) if tiled else loader
         least = 2 if len(loader) > 10 else 1  # The first batch also pays for starting up.
         with (
             closing(on_device(((x, None, i) for x, _, i in loader), self.device)) as batches,
@@ -155,7 +202,11 @@ class Evaluator:
                 last += times[-1]
                 if len(times) >= least and sum(times) >= seconds:
                     break
-        return sum(times) + (len(loader) - len(times)) * fmean(times[1:] or times or [0])
+            if rows := list(tiled.values()):
+                table, tiler = loader.dataset.table, self._tiler(model, loader, predict)
+                in_tiles = tiler.forecast(table.image(rows[0]), list(map(table.size, rows)))
+                in_tiles /= loader.place[1]
+        return in_tiles + sum(times) + (len(loader) - len(times)) * fmean(times[1:] or times or [0])
 
     def _kept(self, found: Any) -> Any:
         """What is kept of a batch's output, for each image."""
@@ -169,7 +220,7 @@ class Evaluator:
             lacks_labels = isinstance(dataset, TableDataset) and not all(
                 map(dataset.has_truth, self.tasks)
             )
-            if lacks_labels or getattr(data.loader, "views", None):
+            if lacks_labels or getattr(data.loader, "views", None) or _tiled_images(model, data):
                 continue
             with evaluating(model) as bare:
                 shares = all_gather(self._summed_losses(bare, data.loader))
@@ -207,9 +258,11 @@ class Evaluator:
             own = {index: future.result() for index, future in share.detections.items()}
             detections = self._in_order(own)
             if is_main_process():
-                found = score(
-                    data.loader.dataset, detections, self.tasks, data.folder, **self.scoring
-                )
+                options = dict(self.scoring)
+                if share.is_tiled:  # The limit is meant for one view.
+                    limit = options.get("max_detections", 100)
+                    options["max_detections"] = max(limit, *map(len, detections))
+                found = score(data.loader.dataset, detections, self.tasks, data.folder, **options)
                 self.scores.append(found)
         return self.channel.broadcast({d.name: s.metrics for d, s in zip(self.sets, self.scores)})
 
@@ -234,6 +287,24 @@ class Evaluator:
         """On rank 0, everyone's items. One that a script's sampler repeated counts once."""
         merged = {index: item for part in self.channel.gather(own) for index, item in part.items()}
         return [merged[index] for index in sorted(merged)]
+
+
+def _tiled_images(model: Any, data: TestSet) -> dict[int, int]:
+    """The table rows of the items for which tiles are used or tried, on whichever rank."""
+    dataset, tiling = data.loader.dataset, getattr(data.loader, "tiling", None)
+    if not tiling:
+        return {}
+    tiling = tiling.for_model(model if isinstance(model, ExportedModel) else unwrap(model))
+    if not is_read_as_table(dataset):
+        if tiling.mode == "always" or (tiling.given_scale and tiling.mode != "never"):
+            raise InputError(
+                f"Tiles are cut from image files, but {data.name} is a data set of your own kind "
+                "or with its own transforms. Name its annotation file, or set TEST.TILES never."
+            )
+        return {}
+    has_scales = functools.cache(lambda size: bool(tiling.scales(size)))
+    rows = enumerate(dataset.rows.tolist())
+    return {index: row for index, row in rows if has_scales(dataset.table.size(row))}
 
 
 class ClassEvaluator(Evaluator):
@@ -278,12 +349,14 @@ def build_evaluator(
         raise InputError("There is nothing to evaluate on. Name a data set in DATASETS.TEST.")
     classes: Classes | None
     if isinstance(model, ExportedModel):
-        cfg, classes = _at_own_size(cfg), model.classes
+        classes = model.classes
     else:
         classes = classes_of_model(model)
         if classes and isinstance(bare := unwrap(model), Classifier) and bare.flip_average:
             bare.flip_average = allows_mirrored_views(cfg, classes)
-    loaders = evaluation_loaders(cfg, distributed, classes, record_of(model))
+    loaders = evaluation_loaders(
+        cfg, distributed, classes, record_of(model), isinstance(model, ExportedModel)
+    )
     if classes is None:
         check_class_count(cfg, classes_of(loader.dataset for loader in loaders))
     if PROPOSALS not in describe(cfg).tasks and any(
@@ -298,10 +371,3 @@ def build_evaluator(
     if isinstance(model, ExportedModel):
         evaluator.tasks = model.tasks
     return evaluator
-
-
-def _at_own_size(cfg: Config) -> Config:
-    cfg = cfg.clone()
-    cfg.defrost()
-    cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.FIXED_SIZE, cfg.TEST.BBOX_AUG.ENABLED = 0, (), False
-    return cfg

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import fitted_input
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
 from maskrcnn_benchmark.data.formats.entries import identity
@@ -132,6 +133,7 @@ def _distance(run: EarlierRun, resumed: Plan) -> int | None:
     """0 if the command repeats one of the run's, 1 if it can go on with the run, or else None."""
     cfg = own_copy(resumed.cfg)
     match_conventions(cfg, run.checkpoint)
+    cfg.merge_from_other_cfg(fitted_input(cfg, run.settings))
     changes, commands = run.changes(cfg), _commands(run) or [{}]
     given = {*resumed.command, *CIRCUMSTANCES}
     is_whole = any(command.keys() <= given for command in commands)

@@ -17,10 +17,12 @@ from maskrcnn_benchmark.data.checks.overview import check_given, refuse_errors
 from maskrcnn_benchmark.data.checks.validation import START_UP, Budget
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import GivenData, classifier_settings
-from maskrcnn_benchmark.data.loading.views import resized_size
+from maskrcnn_benchmark.data.loading.build import image_sizes
+from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.engine.placing import place
 from maskrcnn_benchmark.engine.plan import CONFIG_FILE, Plan
+from maskrcnn_benchmark.engine.sizing import choose_sizes, make_room_for_crowds
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS
@@ -36,8 +38,6 @@ _SMALL = "finetune/mask_rcnn_R_18_FPN_cpu"
 _SPEED_RUN = "pretrain/cifar10_speedrun"
 _KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
 _CPU_BATCH = 4
-_SMALL_OBJECT, _SMALL_OBJECT_IN_CROPS = 16, 40
-"""Input pixels that nine objects in ten should span. Crops make a larger size cost little."""
 _HELD_A_MINUTE, _LEAST_HELD = {"cpu": 100, "cuda": 2000}, 50
 """With a time budget, the most images that are held out, since all of them are scored."""
 _TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoints": "keypoints"}
@@ -94,10 +94,11 @@ def _plan_detector(plan: Plan) -> Plan:
         )
     tasks = ", ".join(_TASK_NAMES[task] for task in describe(plan.cfg).tasks)
     plan.notes += [f"Task: {tasks}", _listed(classes.names)]
+    choose_sizes(plan, table, is_recipe=not config_file)
     if not config_file:
-        _choose_sizes(plan, table)
-        _make_room_for_crowds(plan, tables)
-        _choose_schedule(plan, sum(map(len, datasets)))
+        make_room_for_crowds(plan, tables)
+        windows = augmentation(plan.cfg, True).windows(image_sizes(datasets))
+        _choose_schedule(plan, round(windows.sum()))
         _limit_hold_out(plan, sum(len(dataset.whole) for dataset in datasets))
     return plan
 
@@ -212,47 +213,6 @@ def _suit_given_weights(plan: Plan, on_cpu: bool, checkpoint: dict[str, Any]) ->
             and now.get(key, value) != value
         ):
             plan.choices[key] = value
-
-
-def _choose_sizes(plan: Plan, table: AnnotationTable) -> None:
-    """The recipe's size: larger for small objects, smaller for those that its crops would cut."""
-    options = plan.cfg.INPUT
-    objects = ~table.degenerate & ~table.crowd
-    if (
-        options.FIXED_SIZE
-        or plan.cfg.MODEL.HUB.PAD_TO
-        or not objects.any()
-        or any(str(key).startswith("INPUT.M") for key in plan.overrides[::2])
-    ):
-        return
-    short, long = options.MIN_SIZE_TEST, options.MAX_SIZE_TEST
-    scales = np.array([resized_size(w, h, short, long)[0] / w for w, h in table.sizes.tolist()])
-    sides = table.boxes[objects, 2:] * scales[table.object_rows()[objects], None]
-    wanted = _SMALL_OBJECT_IN_CROPS if options.CROP_SIZE else _SMALL_OBJECT
-    least = min(wanted / np.quantile(np.sqrt(sides.prod(1)), 0.1), 2)
-    most = max(min(options.CROP_SIZE or [np.inf]) / np.quantile(sides.max(1), 0.9), 0.5)
-    factor = np.clip(1, least, most) if least <= most else np.sqrt(least * most)
-    factor = min(factor, 2 / np.median(scales))
-    short, long = (max(round(side * factor / 32), 2) * 32 for side in (short, long))
-    plan.choices |= {
-        "INPUT.MIN_SIZE_TRAIN": (short,),
-        "INPUT.MAX_SIZE_TRAIN": long,
-        "INPUT.MIN_SIZE_TEST": short,
-        "INPUT.MAX_SIZE_TEST": long,
-        "INPUT.CROP_SIZE": options.CROP_SIZE,  # Or it would grow with the sizes.
-    }
-
-
-def _make_room_for_crowds(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
-    most = max(table.most_objects() for table in tables)
-    if most > plan.cfg.TEST.MAX_DETECTIONS:
-        limits = "TEST.MAX_DETECTIONS", describe(plan.cfg).limit_key
-        plan.choices |= dict.fromkeys(limits, most * 3 // 2)
-        if plan.cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR:
-            return
-        proposals = plan.cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST
-        for name in ("PRE_NMS", "POST_NMS", "FPN_POST_NMS"):
-            plan.choices[f"MODEL.RPN.{name}_TOP_N_TEST"] = max(1000, proposals, 4 * most)
 
 
 def _choose_schedule(plan: Plan, images: int) -> None:

@@ -62,7 +62,7 @@ def train(
         if timed:
             timed.start(cfg, run.choose_step())
         known = classes_of_model(run.model), record_of(run.model)
-        run.feed(training_loader(cfg, distributed, run.iteration, cfg.SEED, *known))
+        run.feed(training_loader(cfg, distributed, run.iteration, cfg.SEED, *known, not earlier))
 
         final_test, evaluator = bool(cfg.DATASETS.TEST) and not skip_test, None
         repeatedly = solver.EVALUATIONS and cfg.DATASETS.TEST

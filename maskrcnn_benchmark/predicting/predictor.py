@@ -3,9 +3,10 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,8 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
 from maskrcnn_benchmark.data.loading.build import merged_views
-from maskrcnn_benchmark.data.loading.views import TestViews, augmentation, resized_size
+from maskrcnn_benchmark.data.loading.tiling import Tiling
+from maskrcnn_benchmark.data.loading.views import TestViews, resized_size
+from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
@@ -23,12 +27,14 @@ from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork
 from maskrcnn_benchmark.modeling.detector.hub import HubDetector
 from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.modeling.suppression import Suppressor
+from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.structures.image_list import (
     ImageBatch,
     ImageList,
     InputFormat,
+    slice_images,
     to_image_list,
 )
 from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype, select_device
@@ -38,6 +44,9 @@ Predict = Callable[[ImageBatch], list[BoxList]]
 """A model, an ONNX file, or test-time views around a model."""
 
 Model = nn.Module | ExportedModel
+
+_WORTH_KEEPING = 0.2
+"""Below this score, models fill their limit on detections in any image."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +160,28 @@ def predicting(
         yield predict
 
 
+def tiler_for(
+    model: Any,
+    tiling: Tiling,
+    predict: Predict,
+    device: torch.device,
+    has_views: bool,
+    notes: Notes,
+) -> Tiler:
+    """Tiles around the `Predict` that `predicting` gave for this model."""
+    is_exported = isinstance(model, ExportedModel)
+    zoom = tiling.resize.scale if is_exported else 0.0
+    resizes = has_views or (is_exported and not zoom)
+    return Tiler(
+        tiling.for_model(model if is_exported else unwrap(model)),
+        predict,
+        device,
+        notes,
+        zoom or 1.0,
+        resizes,
+    )
+
+
 class Predictor:
     """Prepares RGB images [H, W, 3] exactly as test images are, and detects in one at a time."""
 
@@ -169,34 +200,58 @@ class Predictor:
             resolve_dtype(cfg.DTYPE, self.device),
             merged_views(cfg, self.classes),
         )
-        self.resize = augmentation(cfg, False)
+        self.tiling, self.notes = Tiling.of(cfg), Notes()
+        self.resize = self.tiling.resize
         if self.views or isinstance(model, ExportedModel):
-            self.resize = replace(self.resize, min_sizes=(0,))
+            self.resize = replace(self.resize, min_sizes=(0,), fixed_size=None, scale=0.0)
 
-    def prepare(self, image: NDArray[np.uint8]) -> Any:
+    def prepare(self, image: Raster) -> Any:
         """A batch of this one image, on the device."""
         form, multiple = InputFormat.of(self.cfg.INPUT), self.cfg.DATALOADER.SIZE_DIVISIBILITY
-        return self.resize.batch(image, form, multiple).to(self.device)
+        resize = self.resize
+        if math.prod(image.shape[:2]) > MAX_PIXELS:
+            resize = replace(self.tiling.resize, scale=0.0)
+        return resize.batch(image, form, multiple).to(self.device)
 
     def __call__(self, image: NDArray[np.uint8]) -> BoxList:
         """Detections in the image's own pixels, on the CPU. Masks are those of their boxes."""
         return self.detect(image).resize((image.shape[1], image.shape[0]))
 
-    def detect(self, image: NDArray[np.uint8], features: bool = False) -> BoxList:
-        """Detections at the size that the model saw, on the CPU. `features` adds that field."""
-        with ExitStack() as stack:
-            predict = stack.enter_context(
-                predicting(self.model, self.device, self.dtype, self.views)
-            )
-            pools = features and not isinstance(self.model, HubDetector)
-            passes = stack.enter_context(_recording_backbone(self.model)) if pools else []
-            (found,) = predict(self.prepare(image))
-            if features and not pools:
-                found.add_field("features", found.get_field("query_features"))
-            elif features:
+    def detect(
+        self, image: Raster, features: bool = False, name: str = "An image", threshold: float = 0
+    ) -> BoxList:
+        """Detections on the CPU, at any size. `features` adds that field.
+
+        It is said if the model's limit cuts off detections that score `threshold`.
+        """
+        size = image.shape[1], image.shape[0]
+        with predicting(self.model, self.device, self.dtype, self.views) as predict:
+            predict = partial(self._with_features, predict) if features else predict
+            has_views = self.views is not None
+            tiler = tiler_for(self.model, self.tiling, predict, self.device, has_views, self.notes)
+            if tiler.tiling.scales(size):
+                return tiler(image, name)
+            found = predict(self.prepare(image))[0].to("cpu")
+        tiler.note_shrinking(name, size)
+        if found.has_field("scores") and 0 < self.tiling.limit <= len(found):
+            if found.get_field("scores").min() >= max(threshold, _WORTH_KEEPING):
+                tiler.note_limit(name)
+        return found
+
+    def _with_features(self, predict: Predict, images: ImageBatch) -> list[BoxList]:
+        if isinstance(self.model, HubDetector):
+            results = predict(images)
+            features = [found.get_field("query_features") for found in results]
+        else:
+            results, features = [], []
+            for row in range(len(images.image_sizes)):
+                with _recording_backbone(self.model) as passes:
+                    results += predict(cast(ImageBatch, slice_images(images, slice(row, row + 1))))
                 with autocast(self.device, self.dtype):
-                    found.add_field("features", _box_features(self.model, *passes[0], found))
-        return found.to("cpu")
+                    features.append(_box_features(self.model, *passes[0], results[-1]))
+        for found, values in zip(results, features, strict=True):
+            found.add_field("features", values)
+        return results
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from maskrcnn_benchmark.config import Config, load_config
-from maskrcnn_benchmark.config.conventions import FIXED, follows_detectron2
+from maskrcnn_benchmark.config.conventions import FIXED, fitted_input, follows_detectron2
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
@@ -64,6 +64,7 @@ class Trained:
             here = {"MODEL.DEVICE": cfg.MODEL.DEVICE, "OUTPUT_DIR": Path(self.source).parent}
             cfg = stored_config(self._checkpoint["config"] | here, overrides)
         match_conventions(cfg, self._checkpoint)
+        cfg.merge_from_other_cfg(fitted_input(cfg, self._checkpoint.get("config", {})))
         self.cfg = cfg
 
     def build(self) -> nn.Module:

@@ -1,10 +1,12 @@
 """The loaders that a config asks for. They yield (images, targets, indices), as the original's."""
 
+import copy
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from maskrcnn_benchmark.data.checks.findings import accept
 from maskrcnn_benchmark.data.checks.mirroring import allows_mirrored_views, limit_flips
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
+from maskrcnn_benchmark.data.formats.entries import is_path
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
 from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.data.loading.order import (
@@ -27,6 +30,7 @@ from maskrcnn_benchmark.data.loading.order import (
     repeat_factors,
 )
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
+from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.loading.views import TestViews, augmentation, padded
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.transforms import build_transforms
@@ -57,8 +61,8 @@ class TrainingLoader:
         self.start, self.end = start, end
         self.seed, self.batch_size = order.seed, share.stop - share.start
         self.iters_per_epoch = order.steps_per_epoch
-        self.safe_flips: dict[str, Any] = {}
-        """The settings that it follows in place of the config's, to keep the labels right."""
+        self.fitted: dict[str, Any] = {}
+        """The settings that it follows in place of the config's, as the data asks for them."""
         self.replan(end)
 
     def _requests(self) -> Iterator[list[Request]]:
@@ -82,12 +86,25 @@ class TrainingLoader:
 
 
 class EvaluationLoader:
-    """One rank's `batches`. Over all ranks, each image comes once."""
+    """One rank's share of the `batches`. Over all ranks, each image comes once."""
 
     views: TestViews | None = None
+    tiling: Tiling | None = None
 
-    def __init__(self, dataset: Any, source: Source, batches: list[list[int]]) -> None:
-        self.dataset, self.source, self.batches = dataset, source, batches
+    def __init__(
+        self, dataset: Any, source: Source, batches: list[list[int]], place: tuple[int, int]
+    ) -> None:
+        self.dataset, self.source, self.place, self._all = dataset, source, place, batches
+
+    @property
+    def batches(self) -> list[list[int]]:
+        return self._all[self.place[0] :: self.place[1]]
+
+    def without(self, indices: Collection[int]) -> Self:
+        other = copy.copy(self)
+        batches = ([index for index in batch if index not in indices] for batch in self._all)
+        other._all = list(filter(None, batches))
+        return other
 
     def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
         return self.source([[(index, (index,)) for index in batch] for batch in self.batches])
@@ -125,7 +142,9 @@ def training_loader(
     seed: int,
     classes: Classes | None = None,
     record: DataRecord | None = None,
+    measures: bool = False,
 ) -> TrainingLoader:
+    """With `measures`, deep images get an intensity range if the config has none."""
     rank, ranks = _place(distributed)
     total = cfg.SOLVER.IMS_PER_BATCH
     if total % ranks:
@@ -135,26 +154,35 @@ def training_loader(
         )
     if describe(cfg).classifies:
         dataset = build_labelled_images(cfg, cfg.DATASETS.TRAIN, True, classes)
-        cfg, safe_flips = _with_safe_flips(cfg, [dataset])
+        cfg, fitted = _with_safe_flips(cfg, [dataset])
         source: Source = ClassBatches(cfg, dataset, True)
         groups, repeats = np.zeros(len(dataset), bool), None
     else:
         transforms = build_transforms(cfg, True)
         drawing = [step for step in transforms.transforms if isinstance(step, RandomView)]
-        datasets = _training_sets(cfg, classes, transforms, record)
-        cfg, safe_flips = _with_safe_flips(cfg, datasets)
-        for step in drawing if safe_flips else ():
+        datasets = _training_sets(cfg, classes, transforms, record, measures)
+        cfg, fitted = _with_safe_flips(cfg, datasets)
+        for step in drawing if fitted else ():
             step.views = replace(step.views, flip_chances=augmentation(cfg, True).flip_chances)
         dataset, source = _joined(datasets), _source(cfg, datasets, True)
         groups = _groups(cfg, datasets)
         repeats = repeat_factors(
             datasets, cfg.DATALOADER.REPEAT_THRESHOLD, cfg.DATALOADER.REPEAT_POWER
         )
+        if cfg.INPUT.TILE_SCALE:
+            windows = augmentation(cfg, True).windows(image_sizes(datasets))
+            repeats = windows if repeats is None else windows * repeats
+        tables = [part.table for part in datasets if isinstance(part, TableDataset)]
+        if tables and (limits := tables[0].intensity_range) != tuple(cfg.INPUT.INTENSITY_RANGE):
+            logger.info(
+                "The images are deep. From their values, INPUT.INTENSITY_RANGE is %s", limits
+            )
+            fitted["INPUT.INTENSITY_RANGE"] = limits
     share = slice(rank * total // ranks, (rank + 1) * total // ranks)
     order = TrainingOrder(groups, total, seed, cfg.DATALOADER.EPOCH_ROUNDING, repeats)
     end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER
     loader = TrainingLoader(dataset, source, order, share, start, end)
-    loader.safe_flips = safe_flips
+    loader.fitted = fitted
     return loader
 
 
@@ -174,9 +202,13 @@ def _with_safe_flips(cfg: Config, datasets: Sequence[Any]) -> tuple[Config, dict
 
 
 def _training_sets(
-    cfg: Config, classes: Classes | None, transforms: Compose, record: DataRecord | None
+    cfg: Config,
+    classes: Classes | None,
+    transforms: Compose,
+    record: DataRecord | None,
+    measures: bool,
 ) -> Sequence[Any]:
-    datasets: Sequence[Any] = build_datasets(cfg, True, classes, transforms, record)
+    datasets: Sequence[Any] = build_datasets(cfg, True, classes, transforms, record, measures)
     _check_tasks(cfg, datasets)
     if not any(map(len, datasets)):
         raise InputError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no images.")
@@ -193,25 +225,31 @@ def write_labels(cfg: Config, dataset: Any) -> None:
 def _groups(cfg: Config, datasets: Sequence[Any]) -> NDArray[np.bool_]:
     """Whether each image is tall, if those are batched apart."""
     if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
-        return np.less_equal(*_image_sizes(datasets).T)
+        return np.less_equal(*image_sizes(datasets).T)
     return np.zeros(sum(map(len, datasets)), bool)
 
 
 def evaluation_loaders(
-    cfg: Config, distributed: bool, classes: Classes | None = None, record: DataRecord | None = None
+    cfg: Config,
+    distributed: bool,
+    classes: Classes | None = None,
+    record: DataRecord | None = None,
+    at_own_size: bool = False,
 ) -> list[EvaluationLoader]:
+    """`at_own_size` is for a model that resizes images itself."""
     if describe(cfg).classifies:
         return [_class_loader(cfg, entry, distributed, classes) for entry in cfg.DATASETS.TEST]
     given = cfg
-    if merged_views(cfg):
+    if at_own_size or merged_views(cfg):
         cfg = cfg.clone()
         cfg.defrost()
-        cfg.INPUT.MIN_SIZE_TEST = 0
+        cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.FIXED_SIZE, cfg.INPUT.TILE_SCALE = 0, (), 0.0
     datasets = build_datasets(cfg, False, classes, build_transforms(cfg, False), record)
     loaders = [_evaluation_loader(cfg, [dataset], distributed) for dataset in datasets]
-    views = merged_views(given, classes or classes_of(datasets))
-    for loader in loaders:
-        loader.views = views
+    views = None if at_own_size else merged_views(given, classes or classes_of(datasets))
+    for entry, loader in zip(cfg.DATASETS.TEST, loaders, strict=True):
+        # A data set of the catalog is a benchmark, and keeps its protocol unless told otherwise.
+        loader.views, loader.tiling = views, replace(Tiling.of(given), tries=is_path(entry))
     return loaders
 
 
@@ -243,15 +281,17 @@ def _class_loader(
     rank, ranks = _place(distributed)
     dataset = build_labelled_images(cfg, [entry], False, classes)
     batches = batches_of_one_shape([None] * len(dataset), max(cfg.TEST.IMS_PER_BATCH // ranks, 1))
-    return EvaluationLoader(dataset, ClassBatches(cfg, dataset, False), batches[rank::ranks])
+    return EvaluationLoader(dataset, ClassBatches(cfg, dataset, False), batches, (rank, ranks))
 
 
 def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) -> EvaluationLoader:
     rank, ranks = _place(distributed)
     resize, multiple = augmentation(cfg, False), cfg.DATALOADER.SIZE_DIVISIBILITY
-    shapes = [padded(resize.sizes(size)[0], multiple) for size in _image_sizes(datasets).tolist()]
+    shapes = [padded(resize.sizes(size)[0], multiple) for size in image_sizes(datasets).tolist()]
     batches = batches_of_one_shape(shapes, max(cfg.TEST.IMS_PER_BATCH // ranks, 1))
-    return EvaluationLoader(_joined(datasets), _source(cfg, datasets, False), batches[rank::ranks])
+    return EvaluationLoader(
+        _joined(datasets), _source(cfg, datasets, False), batches, (rank, ranks)
+    )
 
 
 def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
@@ -275,7 +315,9 @@ def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
     pin = torch.device(cfg.MODEL.DEVICE).type == "cuda" and torch.cuda.is_available()
     views = augmentation(cfg, is_train)
     input_format = InputFormat.of(cfg.INPUT)
-    return TableBatches(datasets, views, input_format, multiple, workers, pin, pasting)
+    cache = cfg.DATALOADER.CACHE_MEGABYTES * 10**6 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    options = multiple, workers, pin, pasting, cache * is_train
+    return TableBatches(datasets, views, input_format, *options)
 
 
 def _place(distributed: bool) -> tuple[int, int]:
@@ -286,7 +328,7 @@ def _joined(datasets: Sequence[Any]) -> Any:
     return datasets[0] if len(datasets) == 1 else ConcatDataset(datasets)
 
 
-def _image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
+def image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
     """Widths and heights, [I, 2]."""
     parts = []
     for dataset in datasets:

@@ -1,8 +1,10 @@
 """Batches of annotation tables. Threads decode straight into the batch, which is never copied."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.loading.copy_paste import paste
 from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, padded
-from maskrcnn_benchmark.data.media.images import read_image
+from maskrcnn_benchmark.data.media.images import Raster
+from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.targets import Objects, Targets
 from maskrcnn_benchmark.utils.threads import Work, in_threads
@@ -31,9 +34,12 @@ class TableBatches:
     workers: int
     pin: bool
     paste_chance: float = 0.0
+    cache_bytes: int = 0
 
     def __post_init__(self) -> None:
         self._joined = ConcatDataset(self.datasets)
+        self._decoded: dict[Path, Raster] = {}
+        self._room, self._lock = self.cache_bytes, threading.Lock()
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
         return in_threads(map(self._work, batches), self.workers)
@@ -42,7 +48,10 @@ class TableBatches:
         which, position = self._joined.get_idxs(index)
         dataset = self.datasets[which]
         row = int(dataset.rows[position])
-        return dataset, row, views.draw(dataset.table.size(row), rng)
+        span, boxes = dataset.table.objects(row), None
+        if views.scale:
+            boxes = dataset.table.boxes[span][dataset.trainable(span)]
+        return dataset, row, views.draw(dataset.table.size(row), rng, boxes)
 
     def _work(self, batch: list[Request]) -> Work:
         rngs = [np.random.default_rng(seed) for _, seed in batch]
@@ -61,16 +70,32 @@ class TableBatches:
         return [partial(self._fill, *parts) for parts in zip(items, pixels.numpy(), rngs)], finish
 
     def _fill(self, item: _Shown, out: NDArray[np.uint8], rng: np.random.Generator) -> Objects:
-        objects = _load(*item, out)
+        objects = self._load(*item, out)
         if rng.random() >= self.paste_chance:
             return objects
         fitting = replace(self.augmentation, crop_size=objects.size)
         dataset, row, view = self._draw(int(rng.integers(len(self._joined))), fitting, rng)
         picture = np.empty((*view.size[::-1], 3), np.uint8)
-        return paste(out, objects, picture, _load(dataset, row, view, picture), dataset.pixels, rng)
+        pasted = self._load(dataset, row, view, picture)
+        return paste(out, objects, picture, pasted, dataset.pixels, rng)
 
+    def _load(self, dataset: TableDataset, row: int, view: View, out: NDArray[np.uint8]) -> Objects:
+        table, span = dataset.table, dataset.table.objects(row)
+        view.render(self._image(table, row), out)
+        chosen = span.start + np.flatnonzero(dataset.trainable(span))
+        return view.objects(table, chosen, dataset.pixels)
 
-def _load(dataset: TableDataset, row: int, view: View, out: NDArray[np.uint8]) -> Objects:
-    table, span = dataset.table, dataset.table.objects(row)
-    view.render(read_image(table.image_path(row), view.source), out)
-    return view.objects(table, span.start + np.flatnonzero(dataset.trainable(span)), dataset.pixels)
+    def _image(self, table: AnnotationTable, row: int) -> Raster:
+        """The first images that fit stay decoded. In a random order, no others would hit more."""
+        if not self.cache_bytes:
+            return table.image(row)
+        if (image := self._decoded.get(path := table.image_path(row))) is None or (
+            image.shape[1::-1] != table.size(row)
+        ):
+            image = table.image(row)
+            with self._lock:
+                if (
+                    size := getattr(image, "nbytes", 0)
+                ) <= self._room and path not in self._decoded:
+                    self._decoded[path], self._room = image, self._room - size
+        return image

@@ -1,5 +1,6 @@
 """Augmentation: draw a view of an image, and apply it to pixels and to objects alike."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -14,6 +15,7 @@ from PIL import Image
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import follows_detectron2
+from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
@@ -23,6 +25,9 @@ from maskrcnn_benchmark.structures.targets import Objects, Outlines
 
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
 _HUE = 3
+_BAND_PIXELS = 2**23
+_AT_OBJECTS, _LARGEST_IN_CROP = 0.5, 0.8
+"""The share of a tiled image's crops that are laid over an object, and how much of one it may fill."""
 _FLIPS = (Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM)
 
 
@@ -47,26 +52,43 @@ class View:
     def window(self) -> tuple[int, int, int, int]:
         return self.crop or (0, 0, *self.source)
 
-    def render(self, image: NDArray[np.uint8], out: NDArray[np.uint8], exact: bool = False) -> None:
+    def render(self, image: Raster, out: NDArray[np.uint8], exact: bool = False) -> None:
         """Draw RGB `image` into the top left corner of `out`.
 
         With `exact`, Pillow enlarges too, as in the original. OpenCV is faster, and rounds to
         within one grey level of it.
         """
         x, y, width, height = self.window
+        is_cut = bool(self.crop) or not isinstance(image, np.ndarray)
         # The original adjusts colours before it resizes. A crop has fewer pixels afterwards.
-        image = image[y : y + height, x : x + width] if self.crop else self._coloured(image)
+        image = self._cut(image) if is_cut else self._coloured(np.asarray(image))
         if self.antialias and (
             exact or self.as_detectron2 or self.size[0] < width or self.size[1] < height
         ):
             # Only Pillow averages when it shrinks, as the original's training did.
             image = np.asarray(Image.fromarray(image).resize(self.size, Image.Resampling.BILINEAR))
-        if self.crop:
+        if is_cut:
             image = self._coloured(image)
         if any(self.flips):
             image = np.asarray(cv2.flip(image, -1 if all(self.flips) else int(self.flips[0])))
         window = out[: self.size[1], : self.size[0]]
         cv2.resize(image, self.size, dst=window, interpolation=cv2.INTER_LINEAR)
+
+    def _cut(self, image: Raster) -> NDArray[np.uint8]:
+        """The window. A large one is narrowed band by band, which is how Pillow's resizing begins."""
+        x, y, width, height = self.window
+        if width * height <= _BAND_PIXELS or width <= self.size[0]:
+            return image[y : y + height, x : x + width]
+        rows, narrowed = -(-_BAND_PIXELS // width), np.empty((height, self.size[0], 3), np.uint8)
+        for top in range(0, height, rows):
+            band = image[y + top : y + min(top + rows, height), x : x + width]
+            size = self.size[0], len(band)
+            narrowed[top : top + rows] = (
+                Image.fromarray(band).resize(size, Image.Resampling.BILINEAR)
+                if self.antialias
+                else cv2.resize(band, size, interpolation=cv2.INTER_LINEAR)
+            )
+        return narrowed
 
     def _coloured(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
         if not self.colours:
@@ -180,18 +202,22 @@ class Augmentation:
     window: tuple[str, float, float] | None = None
     """INPUT.WINDOW_TYPE and WINDOW_SIZE."""
     as_detectron2: bool = False
+    scale: float = 0.0
+    """INPUT.TILE_SCALE, which takes the place of the sizes."""
 
     def sizes(self, source: tuple[int, int]) -> list[tuple[int, int]]:
         """Each width and height that the image can get, before any scale jitter and crop."""
+        if self.scale:
+            return [(max(round(source[0] * self.scale), 1), max(round(source[1] * self.scale), 1))]
         resize = evenly_resized if self.as_detectron2 else resized_size
         return [self.fixed_size or resize(*source, side, self.max_size) for side in self.min_sizes]
 
-    def batch(self, image: NDArray[np.uint8], form: InputFormat, multiple: int) -> ImageBatch:
+    def batch(self, image: Raster, form: InputFormat, multiple: int) -> ImageBatch:
         """One RGB image [H, W, 3] as a test loader would give it, padded to a `multiple`."""
         view = self.draw((image.shape[1], image.shape[0]), np.random.default_rng(0))
         sizes = [view.size[::-1]]
         pixels = torch.zeros(1, *padded(sizes[0], multiple), image.shape[2], dtype=torch.uint8)
-        view.render(np.ascontiguousarray(image), pixels.numpy()[0])
+        view.render(image, pixels.numpy()[0])
         return ImageBatch(pixels, torch.tensor(sizes).float(), sizes, form)
 
     def draw_colours(self, rng: np.random.Generator) -> tuple[tuple[int, float], ...]:
@@ -222,20 +248,42 @@ class Augmentation:
         )
         return *rng.integers(whole - sides + 1).tolist(), *sides.tolist()
 
-    def draw(self, source: tuple[int, int], rng: np.random.Generator) -> View:
+    def draw(
+        self,
+        source: tuple[int, int],
+        rng: np.random.Generator,
+        boxes: NDArray[np.float64] | None = None,
+    ) -> View:
+        """`boxes` are the image's objects as x, y, width and height, which attract a tile."""
         window = self._draw_window(source, rng)
-        size = self.sizes(part := window[2:])[rng.integers(len(self.min_sizes))]
+        sizes = self.sizes(part := window[2:])
+        size = sizes[rng.integers(len(sizes))]
         horizontal, vertical = (rng.random(2) < self.flip_chances).tolist()
         colours, crop = self.draw_colours(rng), window if self.window else None
         if self.crop_size or self.scale_jitter != (1, 1):
             factor = rng.uniform(min(self.scale_jitter), max(self.scale_jitter))
+            box, room = None, self.crop_size or size
+            if self.scale and boxes is not None and len(boxes) and rng.random() < _AT_OBJECTS:
+                box = boxes[rng.integers(len(boxes))]
+                # An object that no crop could hold is learned as a coarser level will show it.
+                fitting = _LARGEST_IN_CROP * np.min(room / box[2:].clip(1)) / self.scale
+                factor *= min(fitting, 1)
             scaled = np.multiply(size, factor).round().clip(1)
-            shown = np.minimum(scaled, self.crop_size or size)
+            shown = np.minimum(scaled, room)
             sides = (shown / scaled * part).round().clip(1).astype(int)
-            crop = (*(rng.integers(part - sides + 1) + window[:2]).tolist(), *sides.tolist())
+            start = rng.integers(part - sides + 1)
+            if box is not None:
+                start = box[:2] - window[:2] + rng.random(2) * (box[2:] - sides)
+                start = start.clip(0, part - sides).astype(int)
+            crop = (*(start + window[:2]).tolist(), *sides.tolist())
             size = int(shown[0]), int(shown[1])
         rest = self.antialias, crop, self.least_shown, self.as_detectron2
         return View(source, size, (horizontal, vertical), colours, *rest)
+
+    def windows(self, sizes: NDArray[np.integer]) -> NDArray[np.float64]:
+        """How many images of the test size each image of these `sizes` [I, 2] is worth."""
+        area = math.prod(self.fixed_size or (max(self.min_sizes) * 4 / 3, max(self.min_sizes)))
+        return ((sizes * self.scale).prod(1) / area).clip(1)
 
 
 def augmentation(cfg: Config, is_train: bool) -> Augmentation:
@@ -244,16 +292,18 @@ def augmentation(cfg: Config, is_train: bool) -> Augmentation:
         if len(options[key]) not in (0, 2):
             raise InputError(f"INPUT.{key} is {options[key]}. Give a width and a height.")
     both: dict[str, Any] = {"fixed_size": options.FIXED_SIZE, "antialias": options.ANTIALIAS}
-    both["as_detectron2"] = follows_detectron2(cfg)
+    both |= {"as_detectron2": follows_detectron2(cfg), "scale": options.TILE_SCALE}
     if not is_train:
         return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, **both)
+    sides = tuple(np.ravel(options.MIN_SIZE_TRAIN).tolist())
+    tile = options.TILE_SCALE and (options.FIXED_SIZE or (max(sides), max(sides)))
     return Augmentation(
-        tuple(np.ravel(options.MIN_SIZE_TRAIN).tolist()),
+        sides,
         options.MAX_SIZE_TRAIN,
         (options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
         (options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
         scale_jitter=options.SCALE_JITTER,
-        crop_size=options.CROP_SIZE,
+        crop_size=options.CROP_SIZE or tile or (),
         least_shown=options.LEAST_SHOWN,
         window=(options.WINDOW_TYPE, *options.WINDOW_SIZE) if options.WINDOW_TYPE else None,
         **both,

@@ -60,8 +60,8 @@ def misfit(values: Values, limits: Range) -> str:
             return ""
         problem = f"which their high byte leaves nearly {'black' if most < _DIM else 'flat'}"
     return (
-        f"has values from {least:g} to {most:g}, {problem}. Set INPUT.INTENSITY_RANGE to the values "
-        'of black and white, such as "(0, 4095)" for 12 bits, or convert it to uint8'
+        f"has values from {least:g} to {most:g}, {problem}. Set INPUT.INTENSITY_RANGE to the "
+        'values of black and white, such as "(0, 4095)" for 12 bits, or convert it to uint8'
     )
 
 

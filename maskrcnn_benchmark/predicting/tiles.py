@@ -1,0 +1,219 @@
+"""Detect in an image that is too large to be seen whole, a few tiles at a time."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from maskrcnn_benchmark.data.loading.tiling import Size, Tiling
+from maskrcnn_benchmark.data.loading.views import View, padded
+from maskrcnn_benchmark.data.media.images import Raster
+from maskrcnn_benchmark.predicting.seams import Tile, merged, owned
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.image_list import ImageBatch
+from maskrcnn_benchmark.utils.comm import all_gather
+from maskrcnn_benchmark.utils.logger import escaped
+from maskrcnn_benchmark.utils.threads import Work, in_threads
+
+logger = logging.getLogger(__name__)
+
+_BATCH_PIXELS_ON_CPU = 2**20
+_TRIED = 0.5, 0.2, 0.8
+"""Where, in the order of a level's tiles, those lie that are tried."""
+_JUDGED, _CONVINCING, _DOUBTFUL = 5, 0.6, 0.3
+"""A window is judged by its best few detections. These are two levels of that judgement."""
+_LEAST_SPREAD = 0.5
+"""Octaves of size that augmentation teaches, however alike a class's objects are."""
+_PLAUSIBLE, _CROWDED, _SPLITS = 0.3, 0.6, 2
+"""A tile is split, up to twice, if detections of this score fill this share of the model's limit."""
+_MUCH_SHRUNK, _GREY = 4, 114
+
+
+class Notes:
+    """Warnings, each given for the first image to which it applies."""
+
+    def __init__(self) -> None:
+        self._given: set[Hashable] = set()
+
+    def once(self, key: Hashable, message: str) -> None:
+        if key not in self._given:
+            self._given.add(key)
+            logger.warning("%s", escaped(message))
+
+
+@dataclass
+class Tiler:
+    tiling: Tiling
+    predict: Callable[[ImageBatch], list[BoxList]]
+    device: torch.device
+    notes: Notes
+    zoom: float = 1.0
+    """The factor by which `predict` scales whatever it is given."""
+    resizes: bool = False
+    """Whether `predict` resizes whatever it is given to the test size."""
+    place: tuple[int, int] = (0, 1)
+    """This rank, and the number of ranks that share each image's tiles."""
+
+    def __call__(self, image: Raster, name: str) -> BoxList:
+        """Detections on the CPU, for an image for which `tiling.scales` has any."""
+        size, tiling = (image.shape[1], image.shape[0]), self.tiling
+        seen: dict[View, Tile] = {}
+        whole = functools.cache(lambda: next(self._detect(image, [tiling.whole(size)], False)))
+        if not (scale := self._choose(image, name, seen, whole)):
+            return whole()
+        tiles, smallest = [], 0.0
+        for level in tiling.levels(size, scale):
+            for tile in owned(self._cover(image, tiling.grid(size, level), seen), tiling.overlap):
+                tiles.append(tile[(tile.boxes[:, 2:] - tile.boxes[:, :2]).max(1) > smallest])
+            smallest = tiling.reach / level
+        return merged(tiles, tiling.nms_threshold)
+
+    def forecast(self, image: Raster, sizes: Sequence[Size]) -> float:
+        """The seconds that one rank would take for images of these sizes, from a few tiles."""
+        tiling, size = self.tiling, (image.shape[1], image.shape[0])
+        views = tiling.grid(size, tiling.scales(size)[0])[: self._batch_size()]
+        started = time.perf_counter()
+        list(self._detect(image, views))
+        each = (time.perf_counter() - started) / len(views)
+        levels = ((s, level) for s in sizes for level in tiling.levels(s, tiling.scales(s)[0]))
+        return each * sum(len(tiling.grid(*level)) for level in levels)
+
+    def _choose(
+        self, image: Raster, name: str, seen: dict[View, Tile], whole: Callable[[], BoxList]
+    ) -> float:
+        """The scale at which the detections are surest and of the sizes that the model learned."""
+        size, tiling = (image.shape[1], image.shape[0]), self.tiling
+        if len(scales := tiling.scales(size)) == 1:
+            return scales[0]
+        merits: dict[float, float] = {}
+        for scale in sorted(scales, key=bool):
+            if scale:
+                grid = tiling.grid(size, scale)
+                views = list(dict.fromkeys(grid[int(share * len(grid))] for share in _TRIED))
+                tried = self._tiles(image, views, seen)
+                seen |= zip(views, tried)
+            else:
+                tried = [Tile.of(tiling.whole(size), whole())]
+            merits[scale] = max(map(self._merit, tried))
+            if self.place[1] > 1:  # Each rank saw the whole image for itself, and all must agree.
+                merits[scale] = all_gather(merits[scale])[0]
+            if tiling.trained and merits[scale] >= _CONVINCING:
+                break
+        best = max(merits.values())
+        # Without known sizes, the scale that shows more objects in a window would always win.
+        enough = best if tiling.trained else 0.9 * best
+        scale = max(s for s, merit in merits.items() if merit >= enough or best < _DOUBTFUL)
+        if not self.place[0]:
+            self._tell_choice(name, size, scale, scales[0])
+        return scale
+
+    def _tell_choice(self, name: str, size: Size, scale: float, finest: float) -> None:
+        whole = "--no-tiles (TEST.TILES never) shows it whole"
+        if scale:
+            kind = "a wider scene" if scale == finest else "a wider and sharper scene"
+            choice = f"{kind}, and is seen in tiles at scale {scale:g}. {whole}"
+        else:
+            choice = "a sharper photo, and is seen whole. --tiles (TEST.TILES always) cuts it up"
+        self.notes.once(
+            (size, scale),
+            f"{name} is {size[0]}x{size[1]}. A few windows show that it is {choice}, and "
+            "TEST.TILE_SCALE sets the scale. Further images of this size and kind are not named",
+        )
+
+    def note_shrinking(self, name: str, size: Size) -> None:
+        """For an image that is seen whole, though nothing has shown that this is right."""
+        tiling = self.tiling
+        is_untried = tiling.mode == "auto" and not (tiling.trained and tiling.tries)
+        if is_untried and (factor := tiling.own_scale / tiling.whole_scale(size)) >= _MUCH_SHRUNK:
+            self.notes.once(
+                "shrunk",
+                f"{name} is {size[0]}x{size[1]} and is shrunk {factor:.0f} times, which hides small "
+                "objects. If it is a wide scene, add --tiles (TEST.TILES always)",
+            )
+
+    def note_limit(self, what: str) -> None:
+        limit, key = self.tiling.limit, self.tiling.limit_key
+        self.notes.once(
+            "limit",
+            f"{what} has more objects than the model's limit of {limit} detections, so some are "
+            f"left out. Raise {key}, or use tiles at a larger TEST.TILE_SCALE",
+        )
+
+    def _merit(self, tile: Tile) -> float:
+        trained = self.tiling.trained
+        count = min(trained.objects, _JUDGED) if trained else 3
+        best = np.argsort(-tile.scores, kind="stable")[:count]
+        weights = tile.scores[best].astype(np.float64)
+        if trained:
+            rows = (tile.labels[best] - 1).clip(0, len(trained.sizes) - 1)
+            means, spreads = np.array(trained.sizes)[rows].T
+            sides = (tile.boxes[best, 2:] - tile.boxes[best, :2]).clip(1e-3)
+            octaves = np.log2(sides * tile.scale / self.tiling.own_scale).mean(1) - means
+            weights *= np.exp(-((octaves / spreads.clip(_LEAST_SPREAD)) ** 2) / 2)
+        # An image may hold fewer objects than the training images did.
+        return float(weights.sum() / count + weights[:1].sum()) / 2
+
+    def _cover(self, image: Raster, views: list[View], seen: dict[View, Tile]) -> list[Tile]:
+        """These tiles, or smaller ones where the model's limit on detections would cut them."""
+        done: list[Tile] = []
+        for splits in range(_SPLITS + 1):
+            tiles, views = self._tiles(image, views, seen), []
+            for tile in tiles:
+                if splits < _SPLITS and self._is_crowded(tile):
+                    views += self.tiling.quarters(tile.view)
+                else:
+                    done.append(tile)
+        if any(0 < self.tiling.limit <= (tile.scores >= _PLAUSIBLE).sum() for tile in tiles):
+            self.note_limit("Even a small tile")
+        return done
+
+    def _is_crowded(self, tile: Tile) -> bool:
+        """An untrained model fills its limit too, but with boxes that lie over each other."""
+        boxes = tile.boxes[tile.scores >= _PLAUSIBLE]
+        covered = (boxes[:, 2:] - boxes[:, :2]).prod(1).sum() / math.prod(tile.view.window[2:])
+        return 0 < _CROWDED * self.tiling.limit <= len(boxes) and covered < 2
+
+    def _tiles(self, image: Raster, views: list[View], seen: dict[View, Tile]) -> list[Tile]:
+        rank, ranks = self.place
+        own = [view for view in views if view not in seen][rank::ranks]
+        tiles = list(map(Tile.of, own, self._detect(image, own)))
+        shares = all_gather(tiles) if ranks > 1 else [tiles]
+        found = seen | {tile.view: tile for share in shares for tile in share}
+        return [found[view] for view in views]
+
+    def _batch_size(self) -> int:
+        fitting = _BATCH_PIXELS_ON_CPU // math.prod(self.tiling.tile)
+        most = self.tiling.batch_size
+        return min(max(fitting, 1), most) if self.device.type == "cpu" else most
+
+    def _detect(self, image: Raster, views: list[View], pads: bool = True) -> Iterator[BoxList]:
+        """Each view's detections, on the CPU and in the network's pixels."""
+        count, batches = self._batch_size(), []
+        for _, group in groupby(views, lambda view: view.size):
+            alike = list(group)
+            batches += [alike[start : start + count] for start in range(0, len(alike), count)]
+        work = (self._work(image, batch, pads and self.resizes) for batch in batches)
+        for images, size in in_threads(work, self.tiling.workers if len(batches) > 1 else 0):
+            for found in self.predict(images.to(self.device)):
+                yield found.to("cpu").resize(size) if found.size != size else found.to("cpu")
+
+    def _work(self, image: Raster, views: list[View], pads: bool) -> Work:
+        """The jobs that draw a batch. With `pads`, no resizing changes the size of its objects."""
+        seen = self.tiling.tile if pads else views[0].size
+        drawn, given = (
+            (max(round(width / self.zoom), 1), max(round(height / self.zoom), 1))
+            for width, height in (views[0].size, seen)
+        )
+        shape = len(views), *padded(given[::-1], self.tiling.size_divisible), 3
+        pixels, sizes = torch.full(shape, _GREY, dtype=torch.uint8), [given[::-1]] * len(views)
+        batch = ImageBatch(pixels, torch.tensor(sizes).float(), sizes, self.tiling.input_format)
+        pairs = zip(views, pixels.numpy(), strict=True)
+        jobs = [partial(replace(view, size=drawn).render, image, out) for view, out in pairs]
+        return jobs, lambda _: (batch, seen)
