@@ -114,6 +114,8 @@ def _has_config_file(run: EarlierRun, plan: Plan) -> bool:
 def _resumed(plan: Plan, run: EarlierRun, complete: Callable[[Plan], Plan]) -> Plan:
     """Without a config file, the run's stored settings take the place of all choices."""
     plan = replace(plan, choices=dict(plan.choices), notes=list(plan.notes))
+    if plan.base and run.settings and not run.settings.get("INPUT.TILE_SCALE"):
+        plan.choices["INPUT.TILE_SCALE"] = 0.0
     if plan.base or not run.settings:
         return complete(plan)
     last, known = (_commands(run) or [{}])[-1], flatten(plan.cfg)

@@ -19,11 +19,11 @@ _HARD_TO_SEE, _WORTH_TILES = 20, 1.5
 """Tiles are for objects below this size, and must show them this many times as large."""
 _MOST_ENLARGED = 2
 _CACHE_MEGABYTES = 2000
-_SIZE_KEYS = ("INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "INPUT.FIXED_SIZE", "INPUT.TILE_SCALE")
+_SIZE_KEYS = ("INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "INPUT.FIXED_SIZE")
 
 
 def choose_sizes(plan: Plan, table: AnnotationTable, is_recipe: bool) -> None:
-    """A recipe's sizes are fitted to the objects. Under any config, tiles keep tiny ones visible."""
+    """A recipe's sizes are fitted to the objects. Under any config, tiles keep them visible."""
     objects = ~table.degenerate & ~table.crowd
     if not objects.any():
         return
@@ -49,10 +49,8 @@ def choose_sizes(plan: Plan, table: AnnotationTable, is_recipe: bool) -> None:
         f"Shrinking these images would leave small objects {seen:.1f} of {small:.0f} pixels wide"
     )
     scale = float(f"{min(scale, np.sqrt(scale * room)):.2g}")
-    if given:
-        plan.notes.append(
-            f"{problem}. Without {given[0]}, or with INPUT.TILE_SCALE {scale}, it would use tiles."
-        )
+    if given or not cfg.unset({"INPUT.TILE_SCALE": scale}):
+        plan.notes.append(f"{problem}. INPUT.TILE_SCALE {scale} would train on windows instead.")
         return
     plan.notes.append(
         f"{problem}, so the model trains on windows at scale {scale} and predicts in tiles. "

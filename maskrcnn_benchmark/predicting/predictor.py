@@ -233,9 +233,9 @@ class Predictor:
                 return tiler(image, name)
             found = predict(self.prepare(image))[0].to("cpu")
         tiler.note_shrinking(name, size)
-        if found.has_field("scores") and 0 < self.tiling.limit <= len(found):
-            if found.get_field("scores").min() >= max(threshold, _WORTH_KEEPING):
-                tiler.note_limit(name)
+        is_full = found.has_field("scores") and 0 < self.tiling.limit <= len(found)
+        if is_full and found.get_field("scores").min() >= max(threshold, _WORTH_KEEPING):
+            tiler.note_limit(name)
         return found
 
     def _with_features(self, predict: Predict, images: ImageBatch) -> list[BoxList]:

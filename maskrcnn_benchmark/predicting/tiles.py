@@ -32,7 +32,7 @@ _JUDGED, _CONVINCING, _DOUBTFUL = 5, 0.6, 0.3
 _LEAST_SPREAD = 0.5
 """Octaves of size that augmentation teaches, however alike a class's objects are."""
 _PLAUSIBLE, _CROWDED, _SPLITS = 0.3, 0.6, 2
-"""A tile is split, up to twice, if detections of this score fill this share of the model's limit."""
+"""A tile is split, up to twice, if detections of this score fill this share of the limit."""
 _MUCH_SHRUNK, _GREY = 4, 114
 
 
@@ -134,8 +134,8 @@ class Tiler:
         if is_untried and (factor := tiling.own_scale / tiling.whole_scale(size)) >= _MUCH_SHRUNK:
             self.notes.once(
                 "shrunk",
-                f"{name} is {size[0]}x{size[1]} and is shrunk {factor:.0f} times, which hides small "
-                "objects. If it is a wide scene, add --tiles (TEST.TILES always)",
+                f"{name} is {size[0]}x{size[1]} and is shrunk {factor:.0f} times, which hides "
+                "small objects. If it is a wide scene, add --tiles (TEST.TILES always)",
             )
 
     def note_limit(self, what: str) -> None:

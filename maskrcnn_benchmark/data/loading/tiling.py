@@ -107,7 +107,7 @@ class Tiling:
 
     @property
     def reach(self) -> float:
-        """The long side, in the network's pixels, past which a coarser level must find an object."""
+        """The long side, in the network's pixels, past which objects are a coarser level's."""
         known = 1.3 * self.trained.large_object * self.own_scale if self.trained else math.inf
         return min(max(known, self.overlap), min(self.tile) * 0.6)
 

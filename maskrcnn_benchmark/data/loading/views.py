@@ -27,7 +27,7 @@ _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.a
 _HUE = 3
 _BAND_PIXELS = 2**23
 _AT_OBJECTS, _LARGEST_IN_CROP = 0.5, 0.8
-"""The share of a tiled image's crops that are laid over an object, and how much of one it may fill."""
+"""With tiles: the share of crops that are laid over an object, and how much of one it fills."""
 _FLIPS = (Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM)
 
 
@@ -75,7 +75,7 @@ class View:
         cv2.resize(image, self.size, dst=window, interpolation=cv2.INTER_LINEAR)
 
     def _cut(self, image: Raster) -> NDArray[np.uint8]:
-        """The window. A large one is narrowed band by band, which is how Pillow's resizing begins."""
+        """The window. A large one is narrowed band by band, as Pillow's resizing begins."""
         x, y, width, height = self.window
         if width * height <= _BAND_PIXELS or width <= self.size[0]:
             return image[y : y + height, x : x + width]
