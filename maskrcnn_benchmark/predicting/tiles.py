@@ -14,6 +14,7 @@ import torch
 
 from maskrcnn_benchmark.data.loading.tiling import Size, Tiling
 from maskrcnn_benchmark.data.loading.views import View, padded
+from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.predicting.seams import Tile, merged, owned
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -27,8 +28,9 @@ logger = logging.getLogger(__name__)
 _BATCH_PIXELS_ON_CPU = 2**20
 _TRIED = 0.5, 0.2, 0.8
 """Where, in the order of a level's tiles, those lie that are tried."""
-_JUDGED, _CONVINCING, _DOUBTFUL = 5, 0.6, 0.3
-"""A window is judged by its best few detections. These are two levels of that judgement."""
+_JUDGED = 5
+_CONVINCING, _DOUBTFUL, _FADED = 0.6, 0.3, 0.85
+"""Two levels of a scale's merit, and the share of the best at which coarser ones are not tried."""
 _LEAST_SPREAD = 0.5
 """Octaves of size that augmentation teaches, however alike a class's objects are."""
 _PLAUSIBLE, _CROWDED, _SPLITS = 0.3, 0.6, 2
@@ -101,15 +103,15 @@ class Tiler:
                 seen |= zip(views, tried)
             else:
                 tried = [Tile.of(tiling.whole(size), whole())]
-            merits[scale] = max(map(self._merit, tried))
+            merits[scale] = self._merit(tried)
             if self.place[1] > 1:  # Each rank saw the whole image for itself, and all must agree.
                 merits[scale] = all_gather(merits[scale])[0]
-            if tiling.trained and merits[scale] >= _CONVINCING:
+            is_past_best = merits[scale] < _FADED * max(merits.values()) >= _DOUBTFUL
+            if merits[scale] >= _CONVINCING if tiling.trained else is_past_best:
                 break
-        best = max(merits.values())
-        # Without known sizes, the scale that shows more objects in a window would always win.
-        enough = best if tiling.trained else 0.9 * best
-        scale = max(s for s, merit in merits.items() if merit >= enough or best < _DOUBTFUL)
+        # Where no window shows anything, only the finest tiles can still find something.
+        scale = max(merits, key=merits.__getitem__)
+        scale = scale if merits[scale] >= _DOUBTFUL else scales[0]
         if not self.place[0]:
             self._tell_choice(name, size, scale, scales[0])
         return scale
@@ -117,7 +119,8 @@ class Tiler:
     def _tell_choice(self, name: str, size: Size, scale: float, finest: float) -> None:
         whole = "--no-tiles (TEST.TILES never) shows it whole"
         if scale:
-            kind = "a wider scene" if scale == finest else "a wider and sharper scene"
+            is_sharper = self.tiling.trained and scale < finest
+            kind = "a wider and sharper scene" if is_sharper else "a wider scene"
             choice = f"{kind}, and is seen in tiles at scale {scale:g}. {whole}"
         else:
             choice = "a sharper photo, and is seen whole. --tiles (TEST.TILES always) cuts it up"
@@ -146,17 +149,22 @@ class Tiler:
             f"left out. Raise {key}, or use tiles at a larger TEST.TILE_SCALE",
         )
 
-    def _merit(self, tile: Tile) -> float:
-        trained = self.tiling.trained
-        count = min(trained.objects, _JUDGED) if trained else 3
+    def _merit(self, tiles: Sequence[Tile]) -> float:
+        """From 0 to 1. Without known sizes, it is how decided the scores are."""
+        if trained := self.tiling.trained:
+            return max(self._familiarity(tile, trained) for tile in tiles)
+        scores = np.concatenate([tile.scores for tile in tiles])
+        return float((scores**2).sum() / (scores.sum() + 1))
+
+    def _familiarity(self, tile: Tile, trained: TrainedScale) -> float:
+        """The best few scores, each lowered as far as its size is unusual for its class."""
+        count = min(trained.objects, _JUDGED)
         best = np.argsort(-tile.scores, kind="stable")[:count]
-        weights = tile.scores[best].astype(np.float64)
-        if trained:
-            rows = (tile.labels[best] - 1).clip(0, len(trained.sizes) - 1)
-            means, spreads = np.array(trained.sizes)[rows].T
-            sides = (tile.boxes[best, 2:] - tile.boxes[best, :2]).clip(1e-3)
-            octaves = np.log2(sides * tile.scale / self.tiling.own_scale).mean(1) - means
-            weights *= np.exp(-((octaves / spreads.clip(_LEAST_SPREAD)) ** 2) / 2)
+        rows = (tile.labels[best] - 1).clip(0, len(trained.sizes) - 1)
+        means, spreads = np.array(trained.sizes)[rows].T
+        sides = (tile.boxes[best, 2:] - tile.boxes[best, :2]).clip(1e-3)
+        octaves = np.log2(sides * tile.scale / self.tiling.own_scale).mean(1) - means
+        weights = tile.scores[best] * np.exp(-((octaves / spreads.clip(_LEAST_SPREAD)) ** 2) / 2)
         # An image may hold fewer objects than the training images did.
         return float(weights.sum() / count + weights[:1].sum()) / 2
 

@@ -93,7 +93,8 @@ class Tiling:
         ratio = own / self.whole_scale(size)
         if ratio <= _ALIKE or not (is_wanted or (self.tries and self.trained and may_differ)):
             return [own] if self.resize.scale else []
-        steps = math.ceil(math.log2(ratio / _ALIKE)) if may_differ else 1
+        octaves = math.log2(ratio / _ALIKE)
+        steps = math.ceil(octaves if self.trained else 2 * octaves) if may_differ else 1
         finer = [float(f"{own / ratio ** (step / steps):.3g}") for step in range(steps)]
         return finer if self.mode == "always" else [*finer, 0.0]
 
