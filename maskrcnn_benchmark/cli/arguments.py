@@ -141,6 +141,11 @@ def _convert(commands: Any) -> None:
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
 
 
+def _tiles(add: Any) -> None:
+    text = "detect in overlapping tiles, or never; default: where the model's scale asks for it"
+    add("--tiles", action=argparse.BooleanOptionalAction, help=text)
+
+
 def _predict(commands: Any) -> None:
     def threshold(text: str) -> float | str:
         return text if text == "auto" else float(text)
@@ -163,6 +168,7 @@ def _predict(commands: Any) -> None:
         metavar="T",
         help="the lowest score, or auto for the model's own for each class; default: 0.5",
     )
+    _tiles(add)
     add("--no-pictures", action="store_true", help="draw nothing")
     add("--device", metavar="NAME", help="default: CUDA where present, else the CPU")
     add("--config-file", metavar="F", help="for a checkpoint that does not hold its config")
@@ -204,10 +210,13 @@ def _parser() -> argparse.ArgumentParser:
     _fork_flags(train)
 
     test = _configured(commands, "test", "test:run", "score a model, or a file of results")
-    test.usage = "%(prog)s [MODEL | --results FILE] [--data PATH] [--output DIR] [KEY VALUE ...]"
+    test.usage = (
+        "%(prog)s [MODEL | --results FILE] [--data PATH] [--output DIR] [--tiles] [KEY VALUE ...]"
+    )
     test.epilog = (
         "MODEL is a run's folder (its best model), a weights file, an ONNX file or a name."
     )
+    _tiles(test.add_argument)
     test.add_argument("--results", metavar="FILE", help="any tool's detections, in COCO's form")
     test.add_argument("--output", metavar="DIR", help="default: a new folder beside the model")
     test.add_argument("--data", metavar="PATH", help="score on its validation and test splits")
@@ -253,4 +262,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if unknown := [word for word in rest if word.startswith("--") or not overrides]:
         parser.error(f"unrecognized arguments: {escaped(' '.join(unknown))}")
     arguments.opts = [*arguments.opts, *rest]
+    if getattr(arguments, "tiles", None) is not None:
+        arguments.opts += ["TEST.TILES", "always" if arguments.tiles else "never"]
     return arguments

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES
+from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.data.media.video import Video, writing_video
 from maskrcnn_benchmark.engine.detector import Detector, check_threshold
 from maskrcnn_benchmark.errors import InputError
@@ -23,7 +24,6 @@ from maskrcnn_benchmark.predicting.prelabels import Prelabels, refuse_data_set
 from maskrcnn_benchmark.predicting.result_files import Record, writing_results
 from maskrcnn_benchmark.predicting.tables import Tables
 from maskrcnn_benchmark.reporting.console import progress
-from maskrcnn_benchmark.reporting.drawing import Picture
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
@@ -70,11 +70,10 @@ class _Job:
 
     def _image(self, source: MediaFile, target: Path | None) -> Iterator[None]:
         try:
-            pixels = source.read()
+            found = self._predict(self.detector.read(source), source)
         except InputError as error:
             self.faults(error)
         else:
-            found = self._predict(pixels, source)
             if target:
                 found.save(draft := self.folder.draft(target))
                 self.folder.publish(draft, target)
@@ -111,8 +110,9 @@ class _Job:
                 self.folder.publish(draft, target)
             draft.unlink(missing_ok=True)
 
-    def _predict(self, pixels: Picture, source: MediaFile, **place: int) -> Prediction:
-        everything = self.detector.predict(pixels, 0)
+    def _predict(self, pixels: Raster, source: MediaFile, **place: int) -> Prediction:
+        everything = self.detector.find(pixels, 0, name=str(source.name))
+        everything.file_name = None
         found = everything.filter(threshold=self.threshold)
         self.last_id += source.id is None
         image_id = self.last_id if source.id is None else source.id

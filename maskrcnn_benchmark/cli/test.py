@@ -22,7 +22,7 @@ from maskrcnn_benchmark.engine.run_folder import RECORDS
 from maskrcnn_benchmark.engine.training_labels import detecting_for_test
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results_file import read_results
-from maskrcnn_benchmark.evaluation.scoring import score
+from maskrcnn_benchmark.evaluation.scoring import most_of_one_class, score
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.reporting.history import (
     TESTED,
@@ -77,9 +77,8 @@ def _score_model(
     source, given_folder = named or arguments.ckpt, config.OUTPUT_DIR
     model: Any
     if source and source.lower().endswith(".onnx"):
-        if fixed := [key for key in arguments.opts[::2] if key.startswith(("MODEL.", "INPUT."))]:
-            raise InputError(f"{source} holds its settings. Export anew to change {fixed[0]}.")
         model, device = ExportedModel(source), torch.device("cpu")
+        config = model.fit(config, arguments.opts)
     else:
         trained = Trained(
             source, config if arguments.config_file or not source else None, arguments.opts
@@ -118,7 +117,7 @@ def _score_model(
 def _score_file(arguments: Namespace, config: Config) -> None:
     _choose_data(arguments, config, DataRecord())
     entries = dict(zip(dataset_names(config, False), config.DATASETS.TEST, strict=True))
-    datasets: Any = dict(zip(entries, build_datasets(config, False), strict=True))
+    datasets: Any = dict(zip(entries, build_datasets(config, False, measures=True), strict=True))
     name, detections, tasks = read_results(Path(arguments.results).expanduser(), datasets)
     if 2 * (covered := sum(map(bool, detections))) < len(detections):
         logger.warning(
@@ -126,6 +125,13 @@ def _score_file(arguments: Namespace, config: Config) -> None:
             *(covered, len(detections)),
         )
     config.DATASETS.TEST = (entries[name],)
+    if most_of_one_class(datasets[name]) > config.TEST.MAX_DETECTIONS:
+        config.merge_from_other_cfg(
+            config.unset(
+                {"TEST.MAX_DETECTIONS": max(config.TEST.MAX_DETECTIONS, *map(len, detections))}
+            )
+        )
+    config.INPUT.INTENSITY_RANGE = datasets[name].table.intensity_range
     (shown,) = dataset_names(config, False)
     config.OUTPUT_DIR = _output(arguments, Path("runs"))
     folder, options = Path(config.OUTPUT_DIR, "inference", shown), config.TEST

@@ -10,10 +10,11 @@ from typing import Any, Literal, NoReturn, Self, overload
 import torch
 
 from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import choose_test_data, name_given_classes
-from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
+from maskrcnn_benchmark.data.media.images import GivenImage, Raster, open_image, read_header, to_rgb
 from maskrcnn_benchmark.data.media.video import Video
 from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
@@ -22,12 +23,13 @@ from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
 from maskrcnn_benchmark.modeling.detector import describe
-from maskrcnn_benchmark.predicting.inputs import Inputs
+from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
 from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.predicting.predictor import Model, Predictor
 from maskrcnn_benchmark.predicting.tensors import channels_last
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.weights.trained import Trained
 
 logger = logging.getLogger(__name__)
@@ -45,7 +47,7 @@ class Detector:
         self._source = source
         self._predictor = Predictor(cfg, model)
         self.cfg, self.model, self.device = cfg, model, self._predictor.device
-        self._classes = self._predictor.classes
+        self._classes, self._range = self._predictor.classes, intensity_range_of(cfg)
         numbered = Classes.numbered(describe(cfg).class_count(cfg) or 1)
         self.classes = self._classes or numbered
         self.class_names = list(self.classes.names)
@@ -64,19 +66,22 @@ class Detector:
         *,
         device: str | torch.device | None = None,
         config_file: str | os.PathLike[str] | None = None,
+        tiles: bool | None = None,
     ) -> Self:
         """From a checkpoint, a run's folder, or an exported file.
 
         `config_file` takes the place of the config in the file, which older ones do not have.
+        `tiles` turns tiles on or off, where the model would decide.
         """
         words = as_words(overrides)
+        words += [] if tiles is None else ["TEST.TILES", "always" if tiles else "never"]
         if os.fspath(path).lower().endswith(".onnx"):
-            if words or config_file or str(device or "cpu") != "cpu":
+            if config_file or str(device or "cpu") != "cpu":
                 raise InputError(
                     f"{path} holds its settings, and runs on the CPU. Export anew to change them."
                 )
             exported = ExportedModel(source := os.path.abspath(os.path.expanduser(path)))
-            return cls(load_config(None, ["MODEL.DEVICE", "cpu"]), exported, source)
+            return cls(exported.fit(load_config(None), words), exported, source)
         words += ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
         words += ["MODEL.DEVICE", str(device)] if device is not None else []
         trained = Trained(path, config_file, words)
@@ -106,8 +111,8 @@ class Detector:
         """
         lowest = self.lowest_scores(threshold)
         if _is_one(images):
-            return self._predict(images, lowest, features)
-        return [self._predict(image, lowest, features) for image in images]
+            return self.find(images, lowest, features)
+        return [self.find(image, lowest, features) for image in images]
 
     def stream(
         self, inputs: Any, threshold: Threshold = 0.5, features: bool = False
@@ -119,13 +124,13 @@ class Detector:
         lowest = self.lowest_scores(threshold)
         for given in [inputs] if _is_one(inputs) else inputs:
             if not isinstance(given, str | os.PathLike):
-                yield self._predict(given, lowest, features)
+                yield self.find(given, lowest, features)
                 continue
             for file in Inputs([os.fspath(given)], _refuse, logger.warning).files:
-                frames = enumerate(Video(file.path)) if file.is_video else [(None, file.read())]
+                frames = enumerate(Video(file.path)) if file.is_video else [(None, self.read(file))]
                 for frame, pixels in frames:
-                    found = self._predict(pixels, lowest, features)
-                    found.file_name, found.frame = str(file.path), frame
+                    found = self.find(pixels, lowest, features, str(file.path))
+                    found.frame = frame
                     yield found
 
     def evaluate(
@@ -172,17 +177,37 @@ class Detector:
             check_threshold(value)
         return lowest
 
+    def read(self, file: MediaFile) -> Raster:
+        """An image as this model sees it. What is left out of the file is said."""
+        image = open_image(file.path, file.size, self._range)
+        self._mention_dropped(file.path)
+        return image
+
+    def _mention_dropped(self, path: str | os.PathLike[str]) -> None:
+        if dropped := read_header(os.path.expanduser(path)).dropped:
+            logger.warning("%s is read without %s", escaped(path), dropped)
+
     def _config(self, words: list[Any]) -> Config:
         cfg = self.cfg.clone()
         cfg.defrost()
         cfg.merge_from_list(words)
         return cfg
 
-    def _predict(
-        self, image: Any, lowest: float | Mapping[str, float], features: bool
+    def find(
+        self,
+        image: Any,
+        lowest: float | Mapping[str, float],
+        features: bool = False,
+        name: str | None = None,
     ) -> Prediction:
-        pixels = to_rgb(channels_last(image) if isinstance(image, torch.Tensor) else image)
-        found = self._predictor.detect(pixels, features)
+        """`predict` for one image, which messages call `name`."""
+        if isinstance(image, torch.Tensor):
+            image = channels_last(image, is_deep=bool(self._range))
+        pixels = to_rgb(image, self._range)
+        if isinstance(image, str | os.PathLike):
+            self._mention_dropped(name := os.fspath(image))
+        least = min(lowest.values(), default=0) if isinstance(lowest, Mapping) else lowest
+        found = self._predictor.detect(pixels, features, name or "An image", least)
         if not found.has_field("scores"):  # A model of proposals only.
             found.add_field("scores", found.get_field("objectness"))
             found.add_field("labels", torch.ones(len(found), dtype=torch.int64))
@@ -192,7 +217,6 @@ class Detector:
         known = (labels >= 1) & (labels <= len(classes))
         wanted = known & found.bbox.isfinite().all(1)
         order = scores.argsort(descending=True, stable=True)
-        name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
         return Prediction(pixels, found[order[wanted[order]]], classes, name).filter(None, lowest)
 
     def __repr__(self) -> str:

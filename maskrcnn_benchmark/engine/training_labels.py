@@ -22,7 +22,6 @@ from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.predicting.predictor import Model
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.reporting.label_section import Detected
-from maskrcnn_benchmark.reporting.pictures import image_of
 from maskrcnn_benchmark.reporting.report import DetectTraining
 from maskrcnn_benchmark.reporting.review import MOST_IMAGES
 from maskrcnn_benchmark.reporting.saved_run import SavedRun, table_dataset
@@ -91,7 +90,7 @@ def _detections(detector: Detector, table: AnnotationTable, row: int) -> Detecti
     """An image's boxes of the classes that the table has, with its labels."""
     path = table.image_path(row)
     # Labels may be of the stored pixels, which a path's EXIF orientation would turn.
-    image = path if read_size(path) == table.size(row) else image_of(table, row)
+    image = path if read_size(path) == table.size(row) else table.image(row)
     try:
         records = detector.predict(image, threshold=0).to_coco()
     except torch.OutOfMemoryError as error:

@@ -151,7 +151,7 @@ def _score_task(
         return metrics
     title = f"{task}, at most {limit} detections of a class in an image"
     logger.info("%s", format_metrics(title, metrics))
-    if (most := _most_of_one_class(dataset)) > limit:
+    if (most := most_of_one_class(dataset)) > limit:
         logger.warning(
             "%s has an image with %d objects of one class, but only %d detections count towards "
             "%s AP. Raise TEST.MAX_DETECTIONS, and the model's DETECTIONS_PER_IMG.",
@@ -172,7 +172,7 @@ def _false_positives(dataset: TableDataset, results: Results) -> dict[str, float
     return {"FP": len(rows), "FP_per_image": len(rows) / len(dataset)}
 
 
-def _most_of_one_class(dataset: TableDataset) -> int:
+def most_of_one_class(dataset: TableDataset) -> int:
     table = dataset.table
     pairs = table.object_rows() * (len(table.classes) + 1) + table.labels
     return int(np.unique(pairs[~table.crowd], return_counts=True)[1].max(initial=0))

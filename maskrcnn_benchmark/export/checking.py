@@ -19,9 +19,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.errors import ExportError
-from maskrcnn_benchmark.export.onnx_file import outputs_of, resizing_graph
+from maskrcnn_benchmark.export.onnx_file import outputs_of, resizing_graph, resizing_rule
 from maskrcnn_benchmark.export.runtime import Session, Tensors
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
@@ -118,7 +117,7 @@ class _WithoutThreshold(TorchFunctionMode):
 
 class _Comparison:
     def __init__(self, cfg: Config, model: Any, proto: Any) -> None:
-        self.model, self.rule = model, augmentation(cfg, False)
+        self.model, self.rule = model, resizing_rule(cfg)
         self.form, self.multiple = InputFormat.of(cfg.INPUT), cfg.DATALOADER.SIZE_DIVISIBILITY
         self.detect = Session(proto.SerializeToString())
         self.resize = Session(resizing_graph(cfg).SerializeToString())

@@ -13,6 +13,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from string import Template
 from typing import Any
 
@@ -23,7 +24,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.loading.views import augmentation
+from maskrcnn_benchmark.config.conventions import intensity_range_of
+from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.runtime import Tensors
 from maskrcnn_benchmark.layers.deformable import DFConv2d
@@ -39,7 +42,7 @@ OPSET = 18
 
 _GRAPH = """
 <ir_version: 8, opset_import: ["": $opset]>
-resizing (uint8[height, width, 3] image)
+resizing ($type[height, width, 3] image)
     => (uint8[1, ?, ?, 3] pixels, uint8[?, ?, 3] resized, float[2] ratios)
 <int64 zero = {0}, int64 one = {1}, float half = {0.5}, int64[1] first = {0},
  int64[2] leading = {1, 3}, int64[2] swap = {1, 0},
@@ -49,7 +52,7 @@ resizing (uint8[height, width, 3] image)
     $sizing
     planes = Transpose <perm = [2, 0, 1]> (image)
     batch = Unsqueeze (planes, first)
-    maps = Cast <to = 1> (batch)
+    $levels
     shape = Concat <axis = 0> (leading, wanted)
     $resizing
     raised = Add (exact, half)
@@ -65,6 +68,28 @@ resizing (uint8[height, width, 3] image)
     ratios_yx = Div (given_float, wanted_float)
     ratios = Gather (ratios_yx, swap)
 }
+"""
+_FROM_BYTES = "maps = Cast <to = 1> (batch)"
+_FROM_DEEP = """
+    low = Constant <value = float {$low}> ()
+    gain = Constant <value = float {$gain}> ()
+    black = Constant <value = float {0}> ()
+    white = Constant <value = float {255}> ()
+    is_missing = IsNaN (batch)
+    known = Where (is_missing, low, batch)
+    lowered = Sub (known, low)
+    levels = Mul (lowered, gain)
+    clipped = Clip (levels, black, white)
+    maps = Floor (clipped)
+"""
+"""`intensities.to_bytes`."""
+_BY_SCALE = """
+    scale = Constant <value = double {$scale}> ()
+    given_double = Cast <to = 11> (given)
+    scaled = Mul (given_double, scale)
+    scaled_rounded = Round (scaled)
+    rounded = Cast <to = 7> (scaled_rounded)
+    wanted = Max (rounded, one)
 """
 _BY_SHORT_SIDE = """
     least = Constant <value_int = $least> ()
@@ -122,6 +147,16 @@ _ANTIALIASED = """
 """Pillow, which does the shrinking, takes the width first and rounds in between."""
 
 _SAMPLE = (480, 720, 3)
+_DEEP_IMAGE = (
+    "One RGB image of any size, float32 [height, width, 3], with its file's own values. The graph "
+    "applies `intensity_range`, and resizes it."
+)
+_STORED = (
+    *("INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "INPUT.FIXED_SIZE", "INPUT.ANTIALIAS"),
+    *("INPUT.TILE_SCALE", "INPUT.INTENSITY_RANGE", "TEST.TILES", "TEST.TILE_SCALE"),
+    "TEST.MAX_DETECTIONS",
+)
+"""The settings that whoever runs the file needs, to read images and cut tiles."""
 _MEANINGS = {
     "image": "One RGB image of any size, uint8 [height, width, 3]. The graph resizes it.",
     "boxes": "float32 [N, 4]: x1, y1, x2, y2 in the image's pixels, best first. N can be 0.",
@@ -134,13 +169,24 @@ _MEANINGS = {
 }
 
 
+def resizing_rule(cfg: Config) -> Augmentation:
+    """A network of one size keeps it, and gets tiles of that size."""
+    rule = augmentation(cfg, False)
+    return replace(rule, scale=0.0) if rule.fixed_size else rule
+
+
 def resizing_graph(cfg: Config) -> Any:
     """An `onnx.ModelProto` from `image` to the `resized` image and its padded batch, `pixels`.
 
     `ratios` are the factors of x and y that lead back to the image's own pixels.
     """
-    rule = augmentation(cfg, False)
-    if rule.fixed_size:
+    rule, limits, levels = resizing_rule(cfg), intensity_range_of(cfg), _FROM_BYTES
+    if limits:
+        gain = 256 / (limits[1] - limits[0])
+        levels = Template(_FROM_DEEP).substitute(low=f"{limits[0]:.9e}", gain=f"{gain:.9e}")
+    if rule.scale:
+        sizing = Template(_BY_SCALE).substitute(scale=f"{rule.scale:.17e}")
+    elif rule.fixed_size:
         sizing = f"wanted = Constant <value_ints = {list(rule.fixed_size[::-1])}> ()"
     else:
         sizing = Template(_BY_ONE_FACTOR if rule.as_detectron2 else _BY_SHORT_SIDE).substitute(
@@ -149,11 +195,14 @@ def resizing_graph(cfg: Config) -> Any:
     text = Template(_GRAPH).substitute(
         opset=OPSET,
         multiple=max(cfg.DATALOADER.SIZE_DIVISIBILITY, 1),
+        type="float" if limits else "uint8",
+        levels=levels,
         sizing=sizing,
         resizing=_ANTIALIASED if rule.antialias else _BILINEAR,
     )
     model = import_extra("onnx", "export").parser.parse_model(text)
     import_extra("onnxscript", "export").optimizer.remove_unused_nodes(model)
+    model.metadata_props.add(key="intensity_range", value=json.dumps(limits))
     return model
 
 
@@ -241,8 +290,10 @@ def _network_graph(cfg: Config, model: nn.Module) -> Any:
     onnxscript = import_extra("onnxscript", "export")
     from maskrcnn_benchmark.export.translations import TRANSLATIONS
 
-    rule, multiple = augmentation(cfg, False), cfg.DATALOADER.SIZE_DIVISIBILITY
-    batch = rule.batch(np.zeros(_SAMPLE, np.uint8), InputFormat.of(cfg.INPUT), multiple)
+    rule, multiple = resizing_rule(cfg), cfg.DATALOADER.SIZE_DIVISIBILITY
+    batch = replace(rule, scale=0.0).batch(
+        np.zeros(_SAMPLE, np.uint8), InputFormat.of(cfg.INPUT), multiple
+    )
     resized = torch.zeros(*batch.image_sizes[0], 3, dtype=torch.uint8)
     inputs = {"pixels": batch.pixels, "resized": resized, "ratios": torch.ones(2)}
     free = torch.export.Dim.DYNAMIC
@@ -293,6 +344,8 @@ def detector_graph(cfg: Config, model: nn.Module) -> Any:
     for value in (*proto.graph.input, *proto.graph.output):
         value.doc_string = _MEANINGS[value.name]
         del value.metadata_props[:]
+    if cfg.INPUT.INTENSITY_RANGE:
+        proto.graph.input[0].doc_string = _DEEP_IMAGE
     onnx.helper.set_model_props(proto, _metadata(cfg, model, proto.graph))
     try:
         onnx.checker.check_model(proto)
@@ -305,10 +358,17 @@ def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
     numbers = range(1, (describe(cfg).class_count(cfg) or 0) + 1)
     classes = classes_of_model(model) or Classes(tuple(map(str, numbers)), tuple(numbers))
     record = getattr(model, "data_record", None)
+    values, outputs = flatten(cfg), describe(cfg)
+    settings = {key: values[key] for key in _STORED}
+    settings["MODEL.ROI_HEADS.NMS"] = values[outputs.nms_key]
+    settings["MODEL.ROI_HEADS.DETECTIONS_PER_IMG"] = values[outputs.limit_key]
     return ({"data_record": json.dumps(record)} if record else {}) | {
         "class_names": json.dumps(classes.names),
         "class_ids": json.dumps(classes.ids),
         "thresholds": json.dumps(getattr(model, "thresholds", [])),
+        "intensity_range": json.dumps(intensity_range_of(cfg)),
+        "trained_scale": json.dumps(getattr(model, "trained_scale", {})),
+        "settings": json.dumps(settings),
         "box_convention": cfg.MODEL.BOX_CONVENTION,
         "rules": cfg.MODEL.RULES,
         "inputs": json.dumps({value.name: value.doc_string for value in graph.input}),

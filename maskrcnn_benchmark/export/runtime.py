@@ -1,6 +1,7 @@
 """Run an exported model in onnxruntime, on the CPU, with as many threads as torch."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checksum import verify
 from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList, Pixels, boxlist_type
@@ -21,6 +23,9 @@ from maskrcnn_benchmark.weights.kinds import other_kind
 Tensors = dict[str, Tensor]
 """A graph's outputs by name."""
 
+_OF_THE_FILE = ("INPUT.", "MODEL.ROI_HEADS.")
+_UNSTATED = {"INPUT.MIN_SIZE_TEST": 480, "INPUT.MAX_SIZE_TEST": 640}
+"""The size of the tiles for a file that does not state its own. It resizes them to that."""
 _TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
 
 
@@ -33,9 +38,14 @@ class Session:
         options.intra_op_num_threads = torch.get_num_threads()
         self.session: Any = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self.names = [output.name for output in self.session.get_outputs()]
+        self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
 
     def __call__(self, image: NDArray[np.uint8]) -> Tensors:
-        arrays = self.session.run(None, {"image": image})
+        """A file for deep images gets the values that it turns back into these bytes."""
+        given: NDArray[Any] = image
+        if limits := json.loads(self.metadata.get("intensity_range", "[]")):
+            given = np.linspace(limits[0], limits[1], 513, dtype=np.float32)[1::2].take(image)
+        arrays = self.session.run(None, {"image": given})
         return dict(zip(self.names, map(torch.from_numpy, arrays), strict=True))
 
 
@@ -63,7 +73,7 @@ class ExportedModel:
                 raise InputError(kind) from error
             cause = str(error).strip().splitlines()[0].rstrip(".")
             raise InputError(f"{name} cannot be loaded: {cause}. {remedy}") from error
-        metadata = self.session.session.get_modelmeta().custom_metadata_map
+        self.name, metadata = name, self.session.metadata
         inputs = [value.name for value in self.session.session.get_inputs()]
         if inputs != ["image"] or not {"boxes", "scores", "labels"} <= set(self.session.names):
             raise InputError(f"{name} does not map `image` to boxes, scores and labels. {remedy}")
@@ -72,12 +82,27 @@ class ExportedModel:
             self.classes, self.pixels = Classes(names, ids), Pixels(metadata["box_convention"])
             self.data_record = json.loads(metadata.get("data_record", "{}"))
             self.thresholds = json.loads(metadata.get("thresholds", "[]"))
+            self.trained_scale = json.loads(metadata.get("trained_scale", "{}"))
+            self._settings = _UNSTATED | json.loads(metadata.get("settings", "{}"))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{name} does not state its classes and box convention. {remedy}"
             ) from error
         self.is_exact = metadata.get("rules") == "detectron2"
         self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
+
+    def fit(self, cfg: Config, overrides: Sequence[Any]) -> Config:
+        """A copy of `cfg` with the file's settings, and the `overrides` that can apply to it."""
+        for key in overrides[::2]:
+            if key.startswith(("MODEL.", "INPUT.")) and key != "INPUT.INTENSITY_RANGE":
+                raise InputError(f"{self.name} holds its settings. Export anew to change {key}.")
+        cfg = cfg.clone()
+        cfg.defrost()
+        own = {key: value for key, value in self._settings.items() if key.startswith(_OF_THE_FILE)}
+        kept = cfg.unset({k: v for k, v in self._settings.items() if k.startswith("TEST.")})
+        cfg.merge_from_other_cfg(own | kept | {"MODEL.DEVICE": "cpu"})
+        cfg.merge_from_list(overrides)
+        return cfg
 
     def __call__(self, images: ImageBatch) -> list[BoxList]:
         if (channels := images.pixels.shape[3]) != 3:

@@ -5,7 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import intensity_range_of
+from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.checking import check
@@ -64,11 +68,14 @@ def _write_onnx(
 ) -> None:
     for package in ("onnx", "onnxruntime"):
         import_extra(package, "export")
-    pixels = None if image is None else to_rgb(image)
     cfg, model = load(_FOR_ONNX)
+    pixels = None if image is None else to_rgb(image, intensity_range_of(cfg))
+    if pixels is not None and (scale := cfg.INPUT.TILE_SCALE):
+        width, height = (round(side / scale) for side in Tiling.of(cfg).tile)
+        pixels = pixels[:height, :width]
     proto = detector_graph(cfg, model)
     try:
-        for line in check(cfg, model, proto, pixels):
+        for line in check(cfg, model, proto, None if pixels is None else np.asarray(pixels)):
             tell(f"Checked {line}")
     except ExportError as error:
         raise ExportError(f"{error} {output} was not written.") from error

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import is_path
 from maskrcnn_benchmark.data.formats.survey import Source, survey
 from maskrcnn_benchmark.data.media.finding import is_video, search_media
-from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.splits import parse_entry
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -37,10 +35,6 @@ class MediaFile:
     @property
     def is_video(self) -> bool:
         return is_video(self.path)
-
-    def read(self) -> NDArray[np.uint8]:
-        """The pixels of a file that is no video."""
-        return read_image(self.path, self.size)
 
 
 class Inputs:

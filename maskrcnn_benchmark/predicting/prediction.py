@@ -15,6 +15,8 @@ from PIL import Image
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.drawings import corners
+from maskrcnn_benchmark.data.loading.views import overview
+from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.data.outlines import Ring, trace
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import to_detections
@@ -25,7 +27,7 @@ from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.memory import sparse_zeros
 
-_NOTEBOOK_SIZE = (1024, 1024)
+_NOTEBOOK_SIZE, _DRAWN_SIDE = (1024, 1024), 8192
 
 
 class Prediction:
@@ -36,7 +38,7 @@ class Prediction:
 
     def __init__(
         self,
-        image: Picture,
+        image: Raster,
         found: BoxList,
         classes: Classes,
         file_name: str | None = None,
@@ -174,11 +176,13 @@ class Prediction:
         return rle.Window(np.ones((y1 - y0, x1 - x0), np.bool_), x0, y0)
 
     def draw(self) -> Image.Image:
-        shown = self._found.copy_with_fields(["labels", "scores", "keypoints"], skip_missing=True)
-        window_of = self._window if self.has_masks else None
-        drawn = draw_detections(
-            self.image, shown, self._classes.names, -np.inf, window_of=window_of
-        )
+        """A TIFF that is read by window is drawn at a reduced size."""
+        image, fields = overview(self.image, _DRAWN_SIDE), ["labels", "scores", "keypoints"]
+        is_reduced = image.shape != self.image.shape
+        shown = self._found.copy_with_fields(fields + ["mask"] * is_reduced, skip_missing=True)
+        shown = shown.resize(image.shape[1::-1]) if is_reduced else shown
+        window_of = self._window if self.has_masks and not is_reduced else None
+        drawn = draw_detections(image, shown, self._classes.names, -np.inf, window_of=window_of)
         return Image.fromarray(drawn)
 
     def save(self, path: str | os.PathLike[str]) -> None:

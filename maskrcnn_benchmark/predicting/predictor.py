@@ -170,7 +170,7 @@ def tiler_for(
 ) -> Tiler:
     """Tiles around the `Predict` that `predicting` gave for this model."""
     is_exported = isinstance(model, ExportedModel)
-    zoom = tiling.resize.scale if is_exported else 0.0
+    zoom = tiling.resize.scale if is_exported and not tiling.resize.fixed_size else 0.0
     resizes = has_views or (is_exported and not zoom)
     return Tiler(
         tiling.for_model(model if is_exported else unwrap(model)),

@@ -94,7 +94,7 @@ class Prelabels:
         if "frame" in image:
             path = self._staging / "frames" / source.name / f"{path.stem}_{image['frame']:06d}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(found.image).save(path, quality=_FRAME_QUALITY)
+            Image.fromarray(found.image[:, :]).save(path, quality=_FRAME_QUALITY)
         builder, classes = TableBuilder(source.path, derives=True), self._classes
         count = 0 if found.keypoints is None else found.keypoints.shape[1]
         if count and not classes.keypoints:

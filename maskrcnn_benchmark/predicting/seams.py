@@ -111,7 +111,7 @@ def _clearances(boxes: Boxes, frames: Boxes) -> NDArray[np.float64]:
 
 
 def _meeting(frames: Boxes, frame: Boxes) -> NDArray[np.bool_]:
-    return ((frames[:, :2] < frame[2:]) & (frames[:, 2:] > frame[:2])).all(1)
+    return np.all((frames[:, :2] < frame[2:]) & (frames[:, 2:] > frame[:2]), axis=1)
 
 
 def owned(tiles: Sequence[Tile], overlap: float) -> list[Tile]:
@@ -167,8 +167,8 @@ def _same_objects(
     starts = np.cumsum([0, *map(len, cut)])
     has_any = np.diff(starts) > 0
     labels, scores = [tile.labels for tile in tiles], [tile.scores for tile in tiles]
-    for a in np.flatnonzero(has_any):
-        for b in np.flatnonzero(_meeting(frames[:a], frames[a]) & has_any[:a]):
+    for a in np.flatnonzero(has_any).tolist():
+        for b in np.flatnonzero(_meeting(frames[:a], frames[a]) & has_any[:a]).tolist():
             # A box is compared with a piece only as far as that piece's tile shows it.
             first, second = tiles[a].boxes[:, None], tiles[b].boxes[None]
             first = np.where(cut[b][None, :, None], _within(first, frames[b]), first)
@@ -196,7 +196,8 @@ def _iou(first: Boxes, second: Boxes) -> NDArray[np.float64]:
 
     starts, ends = (first[..., :2], second[..., :2]), (first[..., 2:], second[..., 2:])
     shared = area(np.maximum(*starts), np.minimum(*ends))
-    return shared / (sum(map(area, starts, ends)) - shared).clip(1e-9)  # type: ignore[union-attr]
+    one, other = map(area, starts, ends)
+    return shared / (one + other - shared).clip(1e-9)
 
 
 def _join(leader: int, rows: list[int], boxes: Boxes, fields: dict[str, Tensor]) -> None:

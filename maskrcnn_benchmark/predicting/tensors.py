@@ -11,15 +11,20 @@ from maskrcnn_benchmark.errors import InputError
 _ROUNDING = 0.5 / 255
 
 
-def channels_last(image: Tensor) -> NDArray[Any]:
-    """The array [H, W, C] of a tensor [C, H, W] or [H, W]. Floats from 0 to 1 become bytes."""
+def channels_last(image: Tensor, is_deep: bool = False) -> NDArray[Any]:
+    """The array [H, W, C] of a tensor [C, H, W] or [H, W].
+
+    Floats from 0 to 1 become bytes, unless they are for a model of deep images.
+    """
     planes = image[None] if image.ndim == 2 else image
     if planes.ndim != 3 or not 1 <= len(planes) <= 4 or not planes.numel():
         raise InputError(
             f"An image tensor is [C, H, W] with 1 to 4 channels, but this one is "
             f"{list(image.shape)}. Put the channels first."
         )
-    if planes.is_floating_point():
+    if planes.is_floating_point() and is_deep:
+        planes = planes.double() if planes.dtype == torch.float64 else planes.float()
+    elif planes.is_floating_point():
         low, high = map(float, planes.detach().aminmax())
         if not -_ROUNDING <= low <= high <= 1 + _ROUNDING:
             raise InputError(

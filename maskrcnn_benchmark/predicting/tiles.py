@@ -29,8 +29,10 @@ _BATCH_PIXELS_ON_CPU = 2**20
 _TRIED = 0.5, 0.2, 0.8
 """Where, in the order of a level's tiles, those lie that are tried."""
 _JUDGED = 5
-_CONVINCING, _DOUBTFUL, _FADED = 0.6, 0.3, 0.85
-"""Two levels of a scale's merit, and the share of the best at which coarser ones are not tried."""
+_CONVINCING, _FOUND, _DOUBTFUL = 0.6, 0.4, 0.3
+"""Levels of a scale's merit."""
+_FADED = 0.85
+"""Without known sizes, no coarser scale is tried after one with this share of the best merit."""
 _LEAST_SPREAD = 0.5
 """Octaves of size that augmentation teaches, however alike a class's objects are."""
 _PLAUSIBLE, _CROWDED, _SPLITS = 0.3, 0.6, 2
@@ -109,9 +111,12 @@ class Tiler:
             is_past_best = merits[scale] < _FADED * max(merits.values()) >= _DOUBTFUL
             if merits[scale] >= _CONVINCING if tiling.trained else is_past_best:
                 break
-        # Where no window shows anything, only the finest tiles can still find something.
         scale = max(merits, key=merits.__getitem__)
-        scale = scale if merits[scale] >= _DOUBTFUL else scales[0]
+        if merits[scale] < _DOUBTFUL:  # The scene may be sparse, so all the finest tiles are asked.
+            grid = tiling.grid(size, scales[0])
+            seen |= zip(grid, tiles := self._tiles(image, grid, seen))
+            is_found = max(self._merit([tile]) for tile in tiles) >= _FOUND
+            scale = scales[0] if is_found or tiling.resize.scale else scale
         if not self.place[0]:
             self._tell_choice(name, size, scale, scales[0])
         return scale
@@ -121,12 +126,12 @@ class Tiler:
         if scale:
             is_sharper = self.tiling.trained and scale < finest
             kind = "a wider and sharper scene" if is_sharper else "a wider scene"
-            choice = f"{kind}, and is seen in tiles at scale {scale:g}. {whole}"
+            choice = f"{kind}, so it is seen in tiles at scale {scale:g}. {whole}"
         else:
-            choice = "a sharper photo, and is seen whole. --tiles (TEST.TILES always) cuts it up"
+            choice = "a sharper photo, so it is seen whole. --tiles (TEST.TILES always) cuts it up"
         self.notes.once(
             (size, scale),
-            f"{name} is {size[0]}x{size[1]}. A few windows show that it is {choice}, and "
+            f"{name} is {size[0]}x{size[1]}. Trying windows of it suggests {choice}, and "
             "TEST.TILE_SCALE sets the scale. Further images of this size and kind are not named",
         )
 

@@ -10,7 +10,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.reporting.label_errors import Suspect, rank_label_errors
-from maskrcnn_benchmark.reporting.pictures import close_up, data_uri, image_of
+from maskrcnn_benchmark.reporting.pictures import close_up, data_uri
 from maskrcnn_benchmark.utils.spreadsheets import write_csv
 
 CSV_FILE = "label_errors.csv"
@@ -111,7 +111,7 @@ class LabelSection:
             by_row[suspect.row].append(suspect)
         for row, own in by_row.items():
             try:
-                image, span = image_of(table, row), table.objects(row)
+                image, span = table.image(row), table.objects(row)
             except InputError as error:
                 faults.append(f"Pictures are left out. {error}")
                 continue

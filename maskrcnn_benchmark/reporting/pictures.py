@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskrcnn_benchmark.data import rle
-from maskrcnn_benchmark.data.media.images import read_image
+from maskrcnn_benchmark.data.loading.views import overview
+from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.reporting.drawing import Picture, class_colour, draw_detections
@@ -27,16 +28,12 @@ _CROP_SIDE, _LEAST_CROP, _CROP_MARGIN = 256, 48, 2.0
 _LABEL, _MODEL, _OTHER, _EDGE = (0, 160, 255), (255, 140, 0), (255, 255, 255), (20, 20, 20)
 
 
-def image_of(table: AnnotationTable, row: int) -> Picture:
-    return read_image(table.image_path(row), table.size(row))
-
-
 def truth_and_prediction(
     table: AnnotationTable, row: int, found: Detections, threshold: float
 ) -> tuple[Picture, Picture]:
     """The image in `row` with its ground truth, and with its detections. Crowds are left out."""
     full, span = table.size(row), table.objects(row)
-    image = _shrunk(image_of(table, row))
+    image = _shrunk(overview(table.image(row), 4 * _LONG_SIDE))
     size = image.shape[1], image.shape[0]
 
     objects = span.start + np.flatnonzero(~table.crowd[span])
@@ -58,7 +55,7 @@ def truth_and_prediction(
 
 
 def close_up(
-    image: Picture, labelled: NDArray[Any], index: int | None, detected: Sequence[float] | None
+    image: Raster, labelled: NDArray[Any], index: int | None, detected: Sequence[float] | None
 ) -> Picture:
     """A square crop around the box `labelled[index]` and the `detected` one, if they are given.
 

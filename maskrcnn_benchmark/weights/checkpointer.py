@@ -38,6 +38,7 @@ _OWN_KEYS = (
     "config",
     "conventions",
     "data_record",
+    "trained_scale",
     "origin",
     "own_settings",
     "thresholds",
@@ -79,7 +80,7 @@ class Checkpointer(FastPath):
             data["scheduler"] = self.scheduler.state_dict()
         if self.cfg is not None:
             data["config"] = flatten(self.cfg)
-        for key in ("conventions", "data_record", *_CLASS_KEYS):
+        for key in ("conventions", "data_record", "trained_scale", *_CLASS_KEYS):
             if getattr(model, key, None):
                 data[key] = getattr(model, key)
         return data | extras
@@ -186,7 +187,7 @@ class Checkpointer(FastPath):
         self._adopt(model, checkpoint.get("conventions", {}))
         if "config" in checkpoint:
             model.data_record = checkpoint.get("data_record", {"is_partial": True})
-        for key in () if starting else _CLASS_KEYS:
+        for key in () if starting else (*_CLASS_KEYS, "trained_scale"):
             if key in checkpoint:
                 setattr(model, key, checkpoint[key])
 

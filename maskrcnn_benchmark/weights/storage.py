@@ -29,6 +29,7 @@ _DESCRIPTION = {
     "config": dict,
     "conventions": dict,
     "data_record": dict,
+    "trained_scale": dict,
     "class_names": list,
     "class_ids": list,
     "class_keypoints": list,

@@ -83,11 +83,9 @@ class View:
         for top in range(0, height, rows):
             band = image[y + top : y + min(top + rows, height), x : x + width]
             size = self.size[0], len(band)
-            narrowed[top : top + rows] = (
-                Image.fromarray(band).resize(size, Image.Resampling.BILINEAR)
-                if self.antialias
-                else cv2.resize(band, size, interpolation=cv2.INTER_LINEAR)
-            )
+            if self.antialias:
+                band = np.asarray(Image.fromarray(band).resize(size, Image.Resampling.BILINEAR))
+            cv2.resize(band, size, dst=narrowed[top : top + rows], interpolation=cv2.INTER_LINEAR)
         return narrowed
 
     def _coloured(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -286,6 +284,16 @@ class Augmentation:
         return ((sizes * self.scale).prod(1) / area).clip(1)
 
 
+def overview(image: Raster, long_side: int) -> NDArray[np.uint8]:
+    """An array as it is. A file that is read by window is shrunk to this side, if it is longer."""
+    if isinstance(image, np.ndarray):
+        return image
+    source = image.shape[1], image.shape[0]
+    size = evenly_resized(*source, min(source), long_side)
+    View(source, size).render(image, shrunk := np.empty((*size[::-1], 3), np.uint8))
+    return shrunk
+
+
 def augmentation(cfg: Config, is_train: bool) -> Augmentation:
     options = cfg.INPUT
     for key in ("FIXED_SIZE", "CROP_SIZE"):
@@ -303,7 +311,7 @@ def augmentation(cfg: Config, is_train: bool) -> Augmentation:
         (options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
         (options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
         scale_jitter=options.SCALE_JITTER,
-        crop_size=options.CROP_SIZE or tile or (),
+        crop_size=options.CROP_SIZE or tile or None,
         least_shown=options.LEAST_SHOWN,
         window=(options.WINDOW_TYPE, *options.WINDOW_SIZE) if options.WINDOW_TYPE else None,
         **both,
