@@ -104,9 +104,9 @@ def _score_model(
     results = evaluator(model)
     if comm.is_main_process():
         counts = count_trained(record, evaluator.datasets)
-        for data in (data for data in evaluator.sets if data.folder):
-            with atomic_write(Path(data.folder or "", "results.json"), "w") as file:
-                json.dump({"weights": source, "results": results[data.name]}, file, indent=2)
+        for tested in (tested for tested in evaluator.sets if tested.folder):
+            with atomic_write(Path(tested.folder or "", "results.json"), "w") as file:
+                json.dump({"weights": source, "results": results[tested.name]}, file, indent=2)
         if not in_place:
             _conclude(config, record.with_scored(evaluator.datasets), source, results, counts)
             given = None if "DATASETS.TEST" in arguments.opts[::2] else arguments.data

@@ -13,7 +13,6 @@ from maskrcnn_benchmark.data.catalog import dataset_names
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.entries import identity
 from maskrcnn_benchmark.data.given_data import GivenData
-from maskrcnn_benchmark.data.media.images import read_size
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.engine.detector import Detector
@@ -89,10 +88,8 @@ def _detect(
 def _detections(detector: Detector, table: AnnotationTable, row: int) -> Detections:
     """An image's boxes of the classes that the table has, with its labels."""
     path = table.image_path(row)
-    # Labels may be of the stored pixels, which a path's EXIF orientation would turn.
-    image = path if read_size(path) == table.size(row) else table.image(row)
     try:
-        records = detector.predict(image, threshold=0).to_coco()
+        records = detector.find(table.image(row), 0, name=str(path)).to_coco()
     except torch.OutOfMemoryError as error:
         raise InputError(f"The GPU has no memory for {path}. Set MODEL.DEVICE cpu.") from error
     labels = {name: label for label, name in enumerate(table.classes.names, 1)}

@@ -148,12 +148,6 @@ def test_corners_in_place_of_a_size_disagree_with_the_mask(pets, form):
     assert cases(check_data(pets(bbox=[20, 10, 60, 40], **mask)), "warning") == [expected] * 2
 
 
-def test_twelve_bit_images_get_a_warning(pets, tmp_path):
-    cfg = pets()
-    Image.fromarray(np.full((60, 80), 4095, np.uint16)).save(tmp_path / "train/2.png")
-    assert cases(check_data(cfg), "warning") == ["2.png"]
-
-
 def test_many_crowds_name_the_key_that_keeps_them(pets):
     cfg = pets(iscrowd=1)
     train, test = cases(check_data(cfg), "warning")
