@@ -17,7 +17,7 @@ _SMALL_OBJECT, _SMALL_OBJECT_IN_CROPS = 16, 40
 """Input pixels that nine objects in ten should span. Crops make a larger size cost little."""
 _HARD_TO_SEE, _WORTH_TILES = 20, 1.5
 """Tiles are for objects below this size, and must show them this many times as large."""
-_MOST_ENLARGED = 2
+_MOST_ENLARGED, _A_CLASS = 2, 10
 _CACHE_MEGABYTES = 2000
 _SIZE_KEYS = ("INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "INPUT.FIXED_SIZE")
 
@@ -36,17 +36,18 @@ def choose_sizes(plan: Plan, table: AnnotationTable, is_recipe: bool) -> None:
     if is_free and not any(key.startswith("INPUT.M") for key in given):
         _fit_whole_images(plan, table, sides, rows)
 
-    shrinking = _scales(plan.cfg, table)[rows]
+    now = float(np.median(_scales(plan.cfg, table)[rows]))
     small, large = _extremes(sides)
-    seen = _extremes(sides * shrinking[:, None])[0]
+    smallest = min(small, _smallest_class(sides, table.labels[objects]))
+    small, seen = min(small, _WORTH_TILES * smallest), smallest * now
     room = min(cfg.INPUT.CROP_SIZE or Tiling.of(cfg).tile) / large
     scale = min(_SMALL_OBJECT_IN_CROPS / small, max(_HARD_TO_SEE / small, 1), _MOST_ENLARGED)
     is_hidden = seen < (_HARD_TO_SEE if cfg.INPUT.CROP_SIZE else _SMALL_OBJECT * 0.75)
-    now = float(np.median(shrinking))
-    if not (is_hidden and now < 1 and min(scale, room) >= _WORTH_TILES * now):
+    # Photographs have small objects too, but beside large ones that every window would cut.
+    if not (is_hidden and now < 1 and min(scale, room / 2) >= _WORTH_TILES * now):
         return
     problem = (
-        f"Shrinking these images would leave small objects {seen:.1f} of {small:.0f} pixels wide"
+        f"Shrinking these images would leave small objects {seen:.1f} of {smallest:.0f} pixels wide"
     )
     scale = float(f"{min(scale, np.sqrt(scale * room)):.2g}")
     if given or not cfg.unset({"INPUT.TILE_SCALE": scale}):
@@ -87,6 +88,12 @@ def _extremes(sides: NDArray[np.float64]) -> tuple[float, float]:
     """The root area that nine boxes in ten exceed, and the long side that nine stay within."""
     small, large = np.quantile(np.sqrt(sides.prod(1)), 0.1), np.quantile(sides.max(1), 0.9)
     return max(float(small), 1e-3), max(float(large), 1e-3)
+
+
+def _smallest_class(sides: NDArray[np.float64], labels: NDArray[np.int64]) -> float:
+    """The least median root area of a class, which counts in a mean AP however rare it is."""
+    roots, common = np.sqrt(sides.prod(1)), np.flatnonzero(np.bincount(labels) >= _A_CLASS)
+    return min((float(np.median(roots[labels == label])) for label in common), default=np.inf)
 
 
 def _fit_whole_images(

@@ -347,14 +347,14 @@ def noise(path, count=6, shape=(64, 96, 3), **options):
 
 
 def test_an_interruption_keeps_what_is_done(predict, monkeypatch, tmp_path):
-    calls, detect = iter([None] * 3), Detector.predict
+    calls, detect = iter([None] * 3), Detector.find
 
-    def thrice(*arguments):
+    def thrice(*arguments, **named):
         if next(calls, True):
             raise KeyboardInterrupt
-        return detect(*arguments)
+        return detect(*arguments, **named)
 
-    monkeypatch.setattr(Detector, "predict", thrice)
+    monkeypatch.setattr(Detector, "find", thrice)
     code, text = predict(noise(tmp_path / "a.mp4"), "--output", tmp_path / "out")
     assert code == 130 and "a.mp4: frame 1 of about 6" in text and "the first 3 image" in text
     assert {r["frame"] for r in records(tmp_path / "out")} == {0, 1, 2}
