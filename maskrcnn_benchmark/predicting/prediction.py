@@ -27,7 +27,7 @@ from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.memory import sparse_zeros
 
-_NOTEBOOK_SIZE, _DRAWN_SIDE = (1024, 1024), 8192
+_NOTEBOOK_SIZE, _DRAWN_SIDE = (1024, 1024), 4096
 
 
 class Prediction:

@@ -213,9 +213,10 @@ class Tiler:
             alike = list(group)
             batches += [alike[start : start + count] for start in range(0, len(alike), count)]
         work = (self._work(image, batch, pads and self.resizes) for batch in batches)
-        for images, size in in_threads(work, self.tiling.workers if len(batches) > 1 else 0):
+        workers = min(self.tiling.workers, 1) if self.device.type == "cpu" else self.tiling.workers
+        for images, size in in_threads(work, workers if len(batches) > 1 else 0):
             for found in self.predict(images.to(self.device)):
-                yield found.to("cpu").resize(size) if found.size != size else found.to("cpu")
+                yield found.to("cpu").resize(size)
 
     def _work(self, image: Raster, views: list[View], pads: bool) -> Work:
         """The jobs that draw a batch. With `pads`, no resizing changes the size of its objects."""

@@ -25,7 +25,7 @@ from maskrcnn_benchmark.structures.targets import Objects, Outlines
 
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
 _HUE = 3
-_BAND_PIXELS = 2**23
+_BAND_PIXELS = 2**21
 _AT_OBJECTS, _LARGEST_IN_CROP = 0.5, 0.8
 """With tiles: the share of crops that are laid over an object, and how much of one it fills."""
 _FLIPS = (Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM)

@@ -18,7 +18,7 @@ SUFFIXES = (".tif", ".tiff")
 INSTALL = 'pip install "maskrcnn-benchmark[tiff]"'
 PAGES_SEARCHED = 32
 """Past these, a file is not searched for a page that is more than a smaller copy of the first."""
-_KEPT_BYTES = 2**28
+_KEPT_BYTES = 2**27
 _GREY, _RGB, _YCBCR, _JPEG, _NO_DATA = 1, 2, 6, 7, 42113
 _ROWS_OF_RAW = 16
 
