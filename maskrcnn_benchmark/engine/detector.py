@@ -14,7 +14,13 @@ from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import choose_test_data, name_given_classes
-from maskrcnn_benchmark.data.media.images import GivenImage, Raster, open_image, read_header, to_rgb
+from maskrcnn_benchmark.data.media.images import (
+    GivenImage,
+    Raster,
+    dropped_from,
+    open_image,
+    to_rgb,
+)
 from maskrcnn_benchmark.data.media.video import Video
 from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
@@ -29,7 +35,6 @@ from maskrcnn_benchmark.predicting.predictor import Model, Predictor
 from maskrcnn_benchmark.predicting.tensors import channels_last
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write
-from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.weights.trained import Trained
 
 logger = logging.getLogger(__name__)
@@ -180,12 +185,12 @@ class Detector:
     def read(self, file: MediaFile) -> Raster:
         """An image as this model sees it. What is left out of the file is said."""
         image = open_image(file.path, file.size, self._range)
-        self._mention_dropped(file.path)
+        self._mention_dropped(file.path, str(file.path))
         return image
 
-    def _mention_dropped(self, path: str | os.PathLike[str]) -> None:
-        if dropped := read_header(os.path.expanduser(path)).dropped:
-            logger.warning("%s is read without %s", escaped(path), dropped)
+    def _mention_dropped(self, image: Any, name: str) -> None:
+        if dropped := dropped_from(image):
+            self._predictor.notes.once((name, dropped), f"{name} is read without {dropped}")
 
     def _config(self, words: list[Any]) -> Config:
         cfg = self.cfg.clone()
@@ -204,8 +209,8 @@ class Detector:
         if isinstance(image, torch.Tensor):
             image = channels_last(image, is_deep=bool(self._range))
         pixels = to_rgb(image, self._range)
-        if isinstance(image, str | os.PathLike):
-            self._mention_dropped(name := os.fspath(image))
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else name
+        self._mention_dropped(image, name or "An image")
         least = min(lowest.values(), default=0) if isinstance(lowest, Mapping) else lowest
         found = self._predictor.detect(pixels, features, name or "An image", least)
         if not found.has_field("scores"):  # A model of proposals only.

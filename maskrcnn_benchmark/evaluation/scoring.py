@@ -151,7 +151,8 @@ def _score_task(
         return metrics
     title = f"{task}, at most {limit} detections of a class in an image"
     logger.info("%s", format_metrics(title, metrics))
-    if (most := most_of_one_class(dataset)) > limit:
+    is_full = max(map(len, detections)) >= limit
+    if is_full and (most := most_of_one_class(dataset)) > limit:
         logger.warning(
             "%s has an image with %d objects of one class, but only %d detections count towards "
             "%s AP. Raise TEST.MAX_DETECTIONS, and the model's DETECTIONS_PER_IMG.",

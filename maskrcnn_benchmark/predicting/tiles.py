@@ -97,26 +97,28 @@ class Tiler:
         if len(scales := tiling.scales(size)) == 1:
             return scales[0]
         merits: dict[float, float] = {}
+        tried: list[Tile] = []
         for scale in sorted(scales, key=bool):
             if scale:
                 grid = tiling.grid(size, scale)
-                views = list(dict.fromkeys(grid[int(share * len(grid))] for share in _TRIED))
+                views = [grid[int(share * len(grid))] for share in _TRIED]
+                views = list(dict.fromkeys([*_over_best(grid, tried), *views]))[: len(_TRIED)]
                 tried = self._tiles(image, views, seen)
                 seen |= zip(views, tried)
             else:
                 tried = [Tile.of(tiling.whole(size), whole())]
+                tried = all_gather(tried)[0] if self.place[1] > 1 else tried  # Ranks must agree.
             merits[scale] = self._merit(tried)
-            if self.place[1] > 1:  # Each rank saw the whole image for itself, and all must agree.
-                merits[scale] = all_gather(merits[scale])[0]
             is_past_best = merits[scale] < _FADED * max(merits.values()) >= _DOUBTFUL
             if merits[scale] >= _CONVINCING if tiling.trained else is_past_best:
                 break
         scale = max(merits, key=merits.__getitem__)
-        if merits[scale] < _DOUBTFUL:  # The scene may be sparse, so all the finest tiles are asked.
-            grid = tiling.grid(size, scales[0])
+        if merits[scale] < (_CONVINCING if tiling.trained else _DOUBTFUL):
+            grid = tiling.grid(size, scales[0])  # The scene may be sparse, so every tile is asked.
             seen |= zip(grid, tiles := self._tiles(image, grid, seen))
-            is_found = max(self._merit([tile]) for tile in tiles) >= _FOUND
-            scale = scales[0] if is_found or tiling.resize.scale else scale
+            is_found = max(self._merit([tile]) for tile in tiles) > max(merits[scale], _FOUND)
+            is_own = tiling.resize.scale and merits[scale] < _DOUBTFUL
+            scale = scales[0] if is_found or is_own else scale
         if not self.place[0]:
             self._tell_choice(name, size, scale, scales[0])
         return scale
@@ -231,3 +233,13 @@ class Tiler:
         pairs = zip(views, pixels.numpy(), strict=True)
         jobs = [partial(replace(view, size=drawn).render, image, out) for view, out in pairs]
         return jobs, lambda _: (batch, seen)
+
+
+def _over_best(grid: Sequence[View], tiles: Sequence[Tile]) -> list[View]:
+    """The view nearest to the best detection of other `tiles`, if they have any."""
+    if not (found := [tile for tile in tiles if len(tile.boxes)]):
+        return []
+    best = max(found, key=lambda tile: tile.scores.max())
+    windows, box = np.array([view.window for view in grid]), best.boxes[best.scores.argmax()]
+    gaps = windows[:, :2] + windows[:, 2:] / 2 - (box[:2] + box[2:]) / 2
+    return [grid[int(np.abs(gaps).sum(1).argmin())]]

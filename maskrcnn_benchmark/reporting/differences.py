@@ -138,7 +138,7 @@ def difference(baseline: Side, other: Side, task: str) -> Difference:
 def how_data_differs(baseline: Side, other: Side) -> str:
     """A note, unless both were scored on the same images and labels."""
     names = f"{baseline.name} and {other.name}"
-    remedy = "Score each with `maskrcnn test RUN --data PATH --output DIR`, and compare those."
+    remedy = 'Score each with "maskrcnn test RUN --data PATH --output DIR", and compare those.'
     if baseline.fault or other.fault:
         if not (baseline.listing and other.listing):
             return f"Whether {names} were scored on the same data is not known."

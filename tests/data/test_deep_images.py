@@ -19,6 +19,9 @@ TWELVE = BYTES.astype(np.uint16) * 16
 WRITERS = {
     "rgb.png": lambda path, values: cv2.imwrite(path, values[..., ::-1]),
     "rgb.ppm": lambda path, values: cv2.imwrite(path, values[..., ::-1]),
+    "rgb.jp2": lambda path, values: cv2.imwrite(
+        path, values[..., ::-1], [cv2.IMWRITE_JPEG2000_COMPRESSION_X1000, 1000]
+    ),
     "lzw.tif": lambda path, values: cv2.imwrite(path, values[..., ::-1]),
     "raw.tif": lambda path, values: tifffile.imwrite(path, values, photometric="rgb"),
     "big-endian.TIFF": lambda path, values: tifffile.imwrite(path, values, byteorder=">"),
@@ -33,6 +36,8 @@ def test_deep_colours_keep_their_low_bits(tmp_path, monkeypatch, name, has_extra
     assert read_header(path) == (True, "")
     np.testing.assert_array_equal(read_image(path, (90, 70), (0, 4096)), BYTES)
     with Image.open(path) as opened:
+        np.testing.assert_array_equal(to_rgb(opened, (0, 4096)), BYTES)
+        opened.load()
         np.testing.assert_array_equal(to_rgb(opened, (0, 4096)), BYTES)
     with pytest.raises(InputError, match="nearly black. Set INPUT.INTENSITY_RANGE"):
         read_image(path)
@@ -63,10 +68,29 @@ def test_without_a_range_the_high_byte_is_kept_if_it_shows_the_image():
         to_rgb(BYTES / 255)
 
 
-@pytest.mark.parametrize("limits", [(0, 255), (20000, 60000)])
+@pytest.mark.parametrize("limits", [(0, 255), (20000, 60000), (3800, 16000), (0, 80000)])
 def test_an_image_of_another_depth_is_refused(limits):
-    with pytest.raises(InputError, match="outside the model's range"):
+    with pytest.raises(InputError, match="leaves mostly"):
         to_rgb(TWELVE, limits)
+
+
+def test_an_empty_frame_and_the_high_byte_on_request_are_not():
+    assert to_rgb(TWELVE // 200 + 205, (200, 3000)).max() <= 2
+    np.testing.assert_array_equal(to_rgb(TWELVE, (0, 65536)), BYTES // 16)
+
+
+def test_stacks_behind_one_header_are_named(tmp_path):
+    stack = np.stack([TWELVE[..., 0]] * 16)
+    tifffile.imwrite(tmp_path / "a.tif", stack, imagej=True, truncate=True)
+    tifffile.imwrite(tmp_path / "b.tif", stack, volumetric=True, tile=(16, 16, 16))
+    assert {read_header(path).dropped for path in tmp_path.iterdir()} == {"further pages"}
+
+
+def test_no_data_is_black_in_a_file_that_keeps_its_high_byte(tmp_path):
+    values = TWELVE[..., 0] * 16
+    values[0, 0] = 65535
+    tifffile.imwrite(tmp_path / "a.tif", values, extratags=[(42113, "s", 0, "65535")])
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif")[0, :3, 0], [0, *BYTES[0, 1:3, 0]])
 
 
 @pytest.mark.parametrize("has_extra", [True, False])

@@ -133,8 +133,16 @@ def test_one_object_in_a_wide_scene_is_found_though_no_window_tried_shows_it():
     assert_found(tiler(finder(sizes=(8, 60)))(scene((1280, 960), boxes), "a"), boxes)
 
 
+def test_a_sparse_scene_that_looks_like_one_object_from_afar_is_tiled():
+    boxes = np.array([(x, y, x + 16, y + 16) for x in (900, 930, 960) for y in (40, 70)])
+    image = scene((1280, 960), [*boxes, (200, 600, 300, 700)])
+    found = tiler(finder(sizes=(8, 60)))(image, "a")
+    assert_found(found[found.area() < 400], boxes)
+
+
 def test_images_like_the_training_images_and_older_models_are_seen_whole():
     assert not tiler(None).tiling.scales((200, 150))
+    assert tiler(None).tiling.scales((400, 60))[0] == 1
     assert not tiler(None, trained=None).tiling.scales((2000, 1500))
     assert not tiler(None, "TEST.TILES", "never").tiling.scales((2000, 1500))
     assert tiler(None, "TEST.TILES", "always").tiling.scales((200, 150)) == [1]

@@ -87,7 +87,7 @@ class Tiling:
         if self.mode == "never" or self.given_scale:
             return [] if self.mode == "never" else [self.given_scale]
         own, is_wanted = self.own_scale, self.mode == "always" or bool(self.resize.scale)
-        may_differ = not self.trained or math.prod(size) >= _FAR_LARGER * self.trained.large_image
+        may_differ = not self.trained or _is_far_larger(size, self.trained)
         if self.resize.scale and not (may_differ and self.trained):
             return [own]
         ratio = own / self.whole_scale(size)
@@ -134,6 +134,12 @@ class Tiling:
         share = (1 + np.minimum(self.overlap / shown, 0.25)) / 2
         smaller = replace(view, size=_whole_numbers(np.ceil(shown * share)))
         return _spread(smaller, np.ceil(view.window[2:] * share), np.array([2, 2]))
+
+
+def _is_far_larger(size: Size, trained: TrainedScale) -> bool:
+    """A strip counts as the image of the usual shape that is as long."""
+    as_usual = max(size) ** 2 * min(trained.image) / max(trained.image)
+    return max(math.prod(size), as_usual) >= _FAR_LARGER * trained.large_image
 
 
 def _whole_numbers(pair: Any) -> Size:

@@ -145,8 +145,10 @@ def read_header(path: FileName) -> Header:
     if os.fspath(path).lower().endswith((".jpg", ".jpeg")):
         return Header(False, "")
     with naming_faults(path):
-        if file := _for_tifffile(path, None):
-            return Header(file.dtype != np.uint8, _dropped(file.has_pages, file.channels))
+        if (file := _as_tiff(path)) and (file.is_plain or file.has_pages):
+            return Header(
+                file.is_plain and file.dtype != np.uint8, _dropped(file.has_pages, file.channels)
+            )
         with Image.open(path) as image:
             return _header(image)
 
@@ -213,13 +215,37 @@ def to_rgb(image: GivenImage | Windows, limits: Range = ()) -> Raster:
         raise InputError(
             f"An image is a path, a PIL image or a NumPy array, not a {type(image).__name__}."
         )
-    if (name := getattr(image, "filename", "")) and _has_deep_colours(image):
-        return open_image(name, None, limits)
-    name = name or "in memory"
+    name = getattr(image, "filename", "") or "in memory"
+    if (values := _deep_original(image)) is not None:
+        return _as_raster(values, limits, name)
     if 0 in image.size:
         raise InputError(f"The image {name} has no pixels.")
     with naming_faults(name):
         return _as_raster(_decode(ImageOps.exif_transpose(image) or image), limits, name)
+
+
+def dropped_from(image: GivenImage | Windows) -> str:
+    """What `to_rgb` leaves out. An array's last channel does not count if it is constant."""
+    if isinstance(image, str | os.PathLike):
+        return read_header(os.path.expanduser(image)).dropped
+    if isinstance(image, np.ndarray) and image.shape[2:] in ((2,), (4,)):
+        return _dropped(False, image.shape[2]) * bool(np.ptp(image[..., -1]))
+    has_pages = getattr(image, "is_animated", False) and getattr(image, "format", "") != "MPO"
+    return _dropped(has_pages and isinstance(image, Image.Image) and not image.tell(), 1)
+
+
+def _deep_original(image: Any) -> Values | None:
+    """The values of an unchanged image's file, if Pillow keeps only their high bytes."""
+    with suppress(InputError):
+        if image.mode[:3] == "RGB" and (name := getattr(image, "filename", "")):
+            if not read_header(name).is_deep:
+                return None
+            values = read_values(name)[:, :]
+            with naming_faults(name):
+                shown = _decode(image)
+            is_same = shown.shape == values.shape and np.abs(values / 257 - shown).max() <= 1
+            return values if is_same else None
+    return None
 
 
 @contextmanager
@@ -256,14 +282,17 @@ def _too_large(path: FileName) -> InputError:
     )
 
 
-def _for_tifffile(path: FileName, size: tuple[int, int] | None) -> Tiff | None:
-    """A TIFF that is large or deep, or has several channels. Any other file is left to Pillow."""
+def _as_tiff(path: FileName) -> Tiff | None:
     if not (_is_tiff(path) and tiff.is_installed()):
         return None
     with open(path, "rb") as stream:
-        if stream.read(2) not in (b"II", b"MM"):
-            return None
-    file = Tiff(path)
+        return Tiff(path) if stream.read(2) in (b"II", b"MM") else None
+
+
+def _for_tifffile(path: FileName, size: tuple[int, int] | None) -> Tiff | None:
+    """A TIFF that is large or deep, or has several channels. Any other file is left to Pillow."""
+    if not (file := _as_tiff(path)):
+        return None
     width, height = file.size
     is_usual = file.dtype == np.uint8 and file.channels == 1 and width * height <= _READ_WHOLE
     if is_usual or not file.is_plain:
@@ -311,6 +340,9 @@ def _has_deep_colours(image: Any) -> bool:
         return False
     if image.format == "TIFF":
         return max(image.tag_v2.get(ExifTags.Base.BitsPerSample, (8,))) > 8
+    if image.format == "JPEG2000":  # Pillow stretches any depth below 16 bits as it should.
+        image.fp.seek(0)
+        return image.fp.read(256).partition(b"ihdr")[2][10:11] == b"\x0f"
     raw_mode = image.tile[0][3]
     return raw_mode == ("RGB", 65535) or (image.format == "PNG" and ";16" in raw_mode)
 

@@ -16,7 +16,7 @@ Range = tuple[float, ...]
 _HIGH_BYTE = (0.0, 65536.0)
 _DIM, _FLAT = 2**14, 2**12
 """16-bit values that stay below the first, or within the second, lose most of what they show."""
-_SAMPLED_SIDE = 512
+_DARK, _SAMPLED_SIDE = 16, 512
 _BACKGROUND, _OBJECTS, _IMAGES = 0.005, 0.001, 0.02
 """The shares at each end that a range may clip: of an image, of its objects, and of all images."""
 
@@ -49,9 +49,14 @@ def misfit(values: Values, limits: Range) -> str:
         return ""
     least, most = _extremes(values)
     if limits:
-        if least == most or (most >= limits[0] and np.median(_sample(values)) <= limits[1]):
+        (low, high), usual = limits, float(np.median(_sample(values))) if least < most else least
+        # An empty frame is dark too, but lies at the lower end of a measured range.
+        is_dark = most < low + (high - low) / _DARK and (usual < low or low <= 0 < usual)
+        if least == most or limits == _HIGH_BYTE or not (is_dark or usual > high):
             return ""
-        problem = f"mostly outside the model's range, {limits[0]:g} to {limits[1]:g}"
+        problem = (
+            f"which the range {low:g} to {high:g} leaves mostly {'black' if is_dark else 'white'}"
+        )
     elif values.dtype.kind == "f" or values.min() < 0 or int(values.max()) >= 2**16:
         problem = f"whose range is unknown, as they are {values.dtype}"
     else:
@@ -61,7 +66,8 @@ def misfit(values: Values, limits: Range) -> str:
         problem = f"which their high byte leaves nearly {'black' if most < _DIM else 'flat'}"
     return (
         f"has values from {least:g} to {most:g}, {problem}. Set INPUT.INTENSITY_RANGE to the "
-        'values of black and white, such as "(0, 4095)" for 12 bits, or convert it to uint8'
+        'values of black and white, such as "(0, 4095)" for 12 bits or "(0, 1)", or'
+        " convert it to uint8"
     )
 
 

@@ -58,6 +58,7 @@ class Tiff:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         import tifffile
 
+        tifffile.logger().disabled = True  # Its lines name no file. Faults are raised here.
         self.path, status = path, os.stat(path)
         self._identity = os.path.abspath(path), status.st_mtime_ns, status.st_size
         with tifffile.TiffFile(path) as file:
@@ -66,6 +67,9 @@ class Tiff:
             page: Any = file.pages.first
             others: Any = itertools.islice(file.pages, 1, PAGES_SEARCHED)
             self.has_pages = any(not (other.is_reduced or other.is_mask) for other in others)
+            self.has_pages |= (file.imagej_metadata or {}).get(
+                "images", 1
+            ) > 1 or page.imagedepth > 1
             self._decode, self._tables = page.decode, page.jpegtables
             self._places = np.array([page.dataoffsets, page.databytecounts], np.int64).T
             self._no_data = page.nodata if _NO_DATA in page.tags else None
@@ -108,6 +112,8 @@ class Tiff:
                 target[tuple(map(slice, part.shape))] = part
         if self._no_data is None or self.dtype == np.uint8:
             return out
+        if self.dtype.kind == "u":
+            return out * (out != self._no_data)
         return np.where(out == self._no_data, np.nan, out.astype(np.result_type(out, np.float32)))
 
     def _segment(self, file: Any, plane: int, row: int, column: int) -> Values:
