@@ -49,6 +49,9 @@ class StepOptions:
 class Step:
     """Call it with a batch on the model's device. It returns the named losses, detached."""
 
+    preparations = 0
+    """The shapes prepared and graphs dropped so far. A step that raises it paid a one-off cost."""
+
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, device: torch.device, options: StepOptions
     ) -> None:
