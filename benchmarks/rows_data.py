@@ -6,10 +6,13 @@ import itertools
 import json
 import logging
 import os
+import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+import cv2
 import msgspec
 import numpy as np
 import psutil
@@ -18,7 +21,7 @@ import workloads
 from PIL import Image
 from pycocotools.coco import COCO as Reference
 from pycocotools.cocoeval import COCOeval
-from timing import COCO, CPU, Rows, in_new_process, race, seconds, versus
+from timing import COCO, CPU, SHARED, Rows, in_new_process, race, seconds, versus
 
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data import make_data_loader
@@ -31,6 +34,8 @@ from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
 
 _SOURCE = COCO / "annotations/instances_train2017.json"
+_BALLOONS = SHARED / "data/balloon"
+_BALLOON_LABELS = _BALLOONS / "annotations/instances_train.json"
 
 
 def loader() -> Rows:
@@ -51,6 +56,67 @@ def loader() -> Rows:
 
     times = race({"ours": lambda: sum(1 for _ in ours), "a Pillow loader": theirs}, 3)
     return [("Loading 48 images on one core", versus(times, "a Pillow loader"))]
+
+
+def _photos(folder: Path, side: int = 2048) -> Path:
+    """The balloons, enlarged. Each gets the fine detail that it lacks from its own small self."""
+    content = json.loads(_BALLOON_LABELS.read_bytes())
+    (folder / "images").mkdir(parents=True)
+    rng, factors = np.random.default_rng(0), {}
+    for image in content["images"]:
+        small = cv2.imread(str(_BALLOONS / "train" / image["file_name"])).astype(np.float32)
+        factor = factors[image["id"]] = side / max(small.shape)
+        large = cv2.resize(small, None, fx=factor, fy=factor, interpolation=cv2.INTER_CUBIC)
+        height, width = image["height"], image["width"] = large.shape[:2]
+        detail = small - cv2.GaussianBlur(small, (0, 0), 1)
+        below, beside = height - len(small), width - small.shape[1]
+        large += cv2.copyMakeBorder(detail, 0, below, 0, beside, cv2.BORDER_WRAP) / 2
+        large += rng.standard_normal((height, width, 1), np.float32)
+        path = str(folder / "images" / image["file_name"])
+        cv2.imwrite(path, large.clip(0, 255).astype(np.uint8), [cv2.IMWRITE_JPEG_QUALITY, 90])
+    for entry in content["annotations"]:
+        factor = factors[entry["image_id"]]
+        entry["bbox"] = [value * factor for value in entry["bbox"]]
+        entry["segmentation"] = [[v * factor for v in part] for part in entry["segmentation"]]
+    (folder / "instances.json").write_text(json.dumps(content))
+    return folder / "instances.json"
+
+
+def _loading_times(recipe: str, annotations: Path) -> str:
+    """The processor time of an image, as the median of three turns of 64 images each."""
+    settings = ["DATASETS.TRAIN", [str(annotations)], "OUTPUT_DIR", "", "MODEL.DEVICE", "cpu"]
+    settings += ["SEED", 0, "SOLVER.IMS_PER_BATCH", 8, "DATALOADER.NUM_WORKERS", 0]
+    uncached = ["DATALOADER.CACHE_MEGABYTES", 0]
+    streams = [
+        iter(make_data_loader(load_config(recipe, [*settings, *changes])))
+        for changes in ([*uncached, "INPUT.FAST_TRAIN", False], uncached, [])
+    ]
+
+    def turn(stream: Iterator, batches: int = 8) -> float:
+        started = time.process_time()
+        images = sum(len(indices) for *_, indices in itertools.islice(stream, batches))
+        return 1000 * (time.process_time() - started) / images
+
+    turn(streams[-1], 64)  # This fills the cache.
+    turns = [[turn(stream) for stream in streams] for _ in range(3)]
+    plain, fast, cached = map(statistics.median, zip(*turns, strict=True))
+    return (
+        f"{plain / fast:.1f} times as fast with `INPUT.FAST_TRAIN` ({fast:.1f} ms an image against "
+        f"{plain:.1f} ms); {cached:.1f} ms from the cache"
+    )
+
+
+def photos() -> Rows:
+    """The fine-tuning recipes' loaders, on one thread."""
+    torch.set_num_threads(1)
+    cv2.setNumThreads(0)
+    with tempfile.TemporaryDirectory() as folder:
+        large = _loading_times("finetune/mask_rcnn_R_50_FPN", _photos(Path(folder)))
+    small = _loading_times("finetune/mask_rcnn_R_18_FPN_cpu", _BALLOON_LABELS)
+    return [
+        ("Loading 2048-pixel photos for the GPU recipe", large),
+        ("Loading the balloons for the small recipe", small),
+    ]
 
 
 def _repeated(folder: Path, images: int, objects: int) -> Path:

@@ -21,6 +21,7 @@ ROWS = {
     "roi_align": rows_operators.roi_align,
     "nms": rows_operators.nms,
     "loader": rows_data.loader,
+    "photos": rows_data.photos,
     "scoring": rows_data.scoring,
     "annotations": rows_data.annotations,
 }

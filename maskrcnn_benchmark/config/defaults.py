@@ -166,6 +166,9 @@ KEYS: dict[str, Key] = {
         "Chance of pasting some objects of another image, by their masks, onto a training image.",
         FRACTION),
     "INPUT.ANTIALIAS": Key(True, "Average over pixels when shrinking an image."),
+    "INPUT.FAST_TRAIN": Key(False,
+        "Decode a detector's training JPEGs at reduced size, and resize and jitter in OpenCV. "
+        "Pixels differ slightly."),
     "INPUT.TO_BGR255": Key(True, "Feed the network BGR in 0..255 instead of RGB in 0..1."),
     "INPUT.PIXEL_MEAN": Key([102.9801, 115.9465, 122.7717],
         "Subtracted from each channel, after TO_BGR255."),

@@ -110,6 +110,9 @@ class Run:
         match_conventions(cfg, checkpoint)
         if earlier:
             cfg.merge_from_other_cfg(fitted_input(cfg, earlier.settings))
+            if cfg.INPUT.FAST_TRAIN and not earlier.settings.get("INPUT.FAST_TRAIN"):
+                logger.info("INPUT.FAST_TRAIN stays off, since the run began without it")
+                cfg.INPUT.FAST_TRAIN = False
         if cfg.SEED < 0:
             is_seeded = resumes and "trainer" in checkpoint
             cfg.SEED = comm.broadcast(checkpoint["trainer"]["seed"] if is_seeded else draw_seed())

@@ -438,3 +438,15 @@ def test_any_order_of_commands_keeps_records_and_files(train, maskrcnn, tmp_path
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(User, settings=options)
+
+
+@pytest.mark.parametrize("recipe", [(), ("--config-file", "finetune/mask_rcnn_R_18_FPN_cpu")])
+def test_a_run_from_before_fast_loading_keeps_its_pixels(train, recipe):
+    label("d", range(6))
+    train("d", *recipe, killed_after=2)
+    for path in Path("runs/d").glob("*.pth"):
+        checkpoint = torch.load(path)
+        assert checkpoint["config"].pop("INPUT.FAST_TRAIN")
+        torch.save(checkpoint, path)
+    assert "Resuming after step 2" in train("d", *recipe)
+    assert torch.load("runs/d/model_final.pth")["config"]["INPUT.FAST_TRAIN"] is False

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.loading.copy_paste import paste
+from maskrcnn_benchmark.data.loading.fast_rendering import reduction_for, render
 from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, padded
-from maskrcnn_benchmark.data.media.images import Raster
+from maskrcnn_benchmark.data.media.images import JPEG_SUFFIXES, Reduced, open_reduced
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.targets import Objects, Targets
@@ -38,7 +39,7 @@ class TableBatches:
 
     def __post_init__(self) -> None:
         self._joined = ConcatDataset(self.datasets)
-        self._decoded: dict[Path, Raster] = {}
+        self._decoded: dict[tuple[Path, tuple[int, int], int], Reduced] = {}
         self._room, self._lock = self.cache_bytes, threading.Lock()
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
@@ -81,21 +82,26 @@ class TableBatches:
 
     def _load(self, dataset: TableDataset, row: int, view: View, out: NDArray[np.uint8]) -> Objects:
         table, span = dataset.table, dataset.table.objects(row)
-        view.render(self._image(table, row), out)
+        if self.augmentation.is_fast:
+            render(view, self._image(table, row, reduction_for(view)), out)
+        else:
+            view.render(self._image(table, row, 1).pixels, out)
         chosen = span.start + np.flatnonzero(dataset.trainable(span))
         return view.objects(table, chosen, dataset.pixels)
 
-    def _image(self, table: AnnotationTable, row: int) -> Raster:
-        """The first images that fit stay decoded. In a random order, no others would hit more."""
-        if not self.cache_bytes:
-            return table.image(row)
-        if (image := self._decoded.get(path := table.image_path(row))) is None or (
-            image.shape[1::-1] != table.size(row)
-        ):
-            image = table.image(row)
-            with self._lock:
-                if (
-                    size := getattr(image, "nbytes", 0)
-                ) <= self._room and path not in self._decoded:
-                    self._decoded[path], self._room = image, self._room - size
+    def _image(self, table: AnnotationTable, row: int, factor: int) -> Reduced:
+        """The first images that fit stay decoded. In a random order, no others would hit more.
+
+        Each reduction is kept apart, so that a view's pixels do not depend on what came before.
+        """
+        path, size = table.image_path(row), table.size(row)
+        if path.suffix.lower() not in JPEG_SUFFIXES:
+            factor = 1
+        if (image := self._decoded.get(key := (path, size, factor))) is not None:
+            return image
+        image = (factor > 1 and open_reduced(path, size, factor)) or Reduced(table.image(row))
+        needed = getattr(image.pixels, "nbytes", 0)
+        with self._lock:
+            if self.cache_bytes and needed <= self._room and key not in self._decoded:
+                self._decoded[key], self._room = image, self._room - needed
         return image

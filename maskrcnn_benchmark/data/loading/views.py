@@ -24,7 +24,7 @@ from maskrcnn_benchmark.structures.segmentation_mask import HALF
 from maskrcnn_benchmark.structures.targets import Objects, Outlines
 
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
-_HUE = 3
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(len(_ADJUSTMENTS))
 _BAND_PIXELS = 2**21
 _AT_OBJECTS, _LARGEST_IN_CROP = 0.5, 0.8
 """With tiles: the share of crops that are laid over an object, and how much of one it fills."""
@@ -202,6 +202,8 @@ class Augmentation:
     as_detectron2: bool = False
     scale: float = 0.0
     """INPUT.TILE_SCALE, which takes the place of the sizes."""
+    is_fast: bool = False
+    """INPUT.FAST_TRAIN, which the loader of annotation tables follows."""
 
     def sizes(self, source: tuple[int, int]) -> list[tuple[int, int]]:
         """Each width and height that the image can get, before any scale jitter and crop."""
@@ -222,7 +224,7 @@ class Augmentation:
         colours = []
         for which in rng.permutation(len(self.jitter)).tolist():
             if reach := self.jitter[which]:
-                limits = (-reach, reach) if which == _HUE else (max(1 - reach, 0), 1 + reach)
+                limits = (-reach, reach) if which == HUE else (max(1 - reach, 0), 1 + reach)
                 colours.append((which, float(rng.uniform(*limits))))
         return tuple(colours)
 
@@ -314,6 +316,7 @@ def augmentation(cfg: Config, is_train: bool) -> Augmentation:
         crop_size=options.CROP_SIZE or tile or None,
         least_shown=options.LEAST_SHOWN,
         window=(options.WINDOW_TYPE, *options.WINDOW_SIZE) if options.WINDOW_TYPE else None,
+        is_fast=options.FAST_TRAIN,
         **both,
     )
 

@@ -28,10 +28,19 @@ IMAGE_SUFFIXES = (
 FileName = str | os.PathLike[str]
 GivenImage = FileName | Image.Image | NDArray[Any]
 
+REDUCTIONS = {
+    1: 0,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
+}
+"""The factors by which a JPEG's decoder can shrink it, with OpenCV's bit for each."""
+JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
+
 _READ_WHOLE = 2**24
 """A TIFF of more pixels is read by window."""
 _PATCHES, _PATCH_SIDE = 6, 192
-_JPEG_END = b"\xff\xd9"
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _END_MARKERS = {"JPEG": _JPEG_END, "PNG": b"IEND"}
 _UPRIGHT = 1
 # EXIF orientation -> (swap the axes, then step of the rows, step of the columns)
@@ -75,6 +84,15 @@ Raster = NDArray[np.uint8] | Windows
 """RGB [H, W, 3], in memory or on disk."""
 
 
+class Reduced(NamedTuple):
+    """An upright image, each of whose `pixels` is the mean of a square with a side of `factor`."""
+
+    pixels: Raster
+    factor: int = 1
+    origin: tuple[int, int] = (0, 0)
+    """The first square's corner in the full image. A turn can put a partial square first."""
+
+
 class Header(NamedTuple):
     is_deep: bool
     dropped: str
@@ -95,6 +113,27 @@ def read_image(
     return np.asarray(open_image(path, size, limits))
 
 
+def open_reduced(path: FileName, size: tuple[int, int], factor: int) -> Reduced | None:
+    """Decode a JPEG smaller by a `factor` of `REDUCTIONS`. Any other file gives None.
+
+    So does a JPEG with a side below the factor. `size` is as in `read_values`.
+    """
+    with naming_faults(path):
+        data = Path(path).read_bytes()
+        if not data.startswith(_JPEG_START) or min(size) < factor:
+            return None
+        with Image.open(io.BytesIO(data)) as image:
+            orientation = _orientation(image, size, path)
+            values = _decode_in_opencv(image, data, path, factor)
+            if values is None:
+                image.draft(None, (image.width // factor, image.height // factor))
+                values = _decode(image)
+    _, row_step, column_step = _TURNS[orientation]
+    left = -(-size[0] % factor) if column_step < 0 else 0
+    top = -(-size[1] % factor) if row_step < 0 else 0
+    return Reduced(_turned(values, orientation), factor, (left, top))
+
+
 def read_values(path: FileName, size: tuple[int, int] | None = None) -> Values | Tiff:
     """The first page's colours or grey values, [H, W, 3 or 1], in the file's own depth.
 
@@ -106,10 +145,20 @@ def read_values(path: FileName, size: tuple[int, int] | None = None) -> Values |
             return file if file.size[0] * file.size[1] > _READ_WHOLE else file[:, :]
         data = Path(path).read_bytes()
         with Image.open(io.BytesIO(data)) as image:
-            swap, row_step, column_step = _TURNS[_orientation(image, size, path)]
+            orientation = _orientation(image, size, path)
             values = _decode_in_opencv(image, data, path)
             if values is None:
                 values = _decode(image)
+    return _turned(values, orientation)
+
+
+def _turned(values: Values, orientation: int) -> Values:
+    swap, row_step, column_step = _TURNS[orientation]
+    if values.dtype == np.uint8 and values.shape[2] == 3:  # OpenCV is many times as fast on these.
+        values = cv2.transpose(values) if swap else values
+        if row_step < 0 or column_step < 0:
+            values = cv2.flip(values, -1 if row_step == column_step else int(column_step < 0))
+        return values
     if swap:
         values = values.swapaxes(0, 1)
     return np.ascontiguousarray(values[::row_step, ::column_step])
@@ -347,12 +396,12 @@ def _has_deep_colours(image: Any) -> bool:
     return raw_mode == ("RGB", 65535) or (image.format == "PNG" and ";16" in raw_mode)
 
 
-def _decode_in_opencv(image: Any, data: bytes, path: FileName) -> Values | None:
+def _decode_in_opencv(image: Any, data: bytes, path: FileName, factor: int = 1) -> Values | None:
     """Deep colours, and a JPEG to Pillow's pixels but without the GIL. None is left to Pillow.
 
     That is also a JPEG without its end marker, so that Pillow says whether it was cut short.
     """
-    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | REDUCTIONS[factor]
     if image.format == "JPEG" and image.mode in ("RGB", "L") and data.endswith(_JPEG_END):
         return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     if not _has_deep_colours(image):
