@@ -32,13 +32,14 @@ def paste(
     pasted = np.zeros((len(chosen), *objects.size[::-1]), bool)
     pasted[:, *window] = masks[chosen]
     cover = np.asarray(pasted.any(0))
-    np.copyto(image[window], donor_image, where=cover[window][..., None])
+    cv2.copyTo(donor_image, cover[window].view(np.uint8), image[window])
 
     kept, boxes, left = _uncovered(objects, cover, pixels)
-    bitmaps = np.concatenate([left, pasted])
-    as_masks = SegmentationMask(torch.from_numpy(bitmaps.view(np.uint8)), objects.size, "mask")
+    # Run lengths go down the columns, and OpenCV transposes far faster than NumPy.
+    columns = np.stack([cv2.transpose(mask.view(np.uint8)) for mask in (*left, *pasted)])
+    as_masks = SegmentationMask(torch.from_numpy(columns).mT, objects.size, "mask")
     outlines = Outlines.from_masks(as_masks)
-    outlines.spans[~bitmaps.any((1, 2))] = 0
+    outlines.spans[~columns.any((1, 2))] = 0
     boxes = np.vstack([boxes, donor.boxes[chosen] + np.array([x, y, x, y], np.float32)])
     labels = np.hstack([objects.labels[kept], donor.labels[chosen]])
     result = Objects(objects.size, boxes, labels, outlines)
