@@ -1,17 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST ?= .venv-lowest
+PYTEST_FLAGS ?= -n 2 --durations 10
+PYTEST = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(1)/bin/python -m pytest $(PYTEST_FLAGS)
 
 # A change to any of these calls for a new install, which rebuilds the CPU kernels.
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.h csrc/cpu/*)
 
-.PHONY: demo test lint
+.PHONY: demo test test-lowest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m maskrcnn_benchmark demo --output runs/demo
 
 test: lint
-	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --durations 10
+	$(call PYTEST,$(VENV))
+
+test-lowest: $(LOWEST)/.installed-lowest
+	$(call PYTEST,$(LOWEST))
 
 lint: $(VENV)/.installed-all
 	$(BIN)/ruff check .
@@ -29,3 +35,11 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 $(VENV)/.installed-all: $(BUILD_INPUTS) | $(BIN)/pip
 	MASKRCNN_REQUIRE_NATIVE=1 $(BIN)/python -m pip install --editable ".[all]"
 	touch $@ $(VENV)/.installed
+
+# Every dependency and extra at its lower bound in pyproject.toml, which pip alone cannot resolve.
+$(LOWEST)/.installed-lowest: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install "uv>=0.9"
+	MASKRCNN_REQUIRE_NATIVE=1 $(LOWEST)/bin/uv pip install --python $(LOWEST) --upgrade \
+		--resolution lowest-direct --requirements pyproject.toml --all-extras --editable .
+	touch $@
