@@ -12,6 +12,7 @@ from maskrcnn_benchmark.engine import evaluator, loop
 from maskrcnn_benchmark.engine.hooks import budget, validation
 from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
 from maskrcnn_benchmark.engine.hooks.validation import FinalTest, Timetable, Validation
+from maskrcnn_benchmark.engine.steps.plain import StepOptions
 from maskrcnn_benchmark.solver import make_lr_scheduler
 
 SECONDS, LONGEST = 600, 5000
@@ -42,7 +43,7 @@ def clock(monkeypatch):
 class Simulated(loop.Hook):
     """The step, the evaluator and a hook of a run whose steps take about a second."""
 
-    device = torch.device("cpu")
+    device, options, preparations = torch.device("cpu"), StepOptions(), 0
 
     def __init__(self, clock, cost, slowness=SPEEDS["steady"], times=5, period=0, stop=0):
         self.clock, self.cost, self.slowness, self.stop = clock, cost, slowness, stop
@@ -96,6 +97,83 @@ class Simulated(loop.Hook):
 
     def conclude(self, shares, results):
         pass
+
+
+class Preparing(Simulated):
+    """Steps take 0.2 s, and those in `new` take `each` seconds more, for a new shape."""
+
+    def __init__(self, clock, new, each, at_start=0, **more):
+        super().__init__(clock, 2, **more)
+        self.new, self.each, self.at_start = new, each, at_start
+
+    def before_train(self, trainer):
+        self.preparations += bool(self.at_start)
+        self.work(self.at_start)
+
+    def __call__(self, images, targets):
+        self.optimizer.step()
+        self.preparations += self.iteration in self.new
+        self.work(0.1 + self.each * (self.iteration in self.new))
+
+    def check_schedule(self, seconds_of_steps):
+        """The time went into steps, and the rate dropped once, after three quarters of them."""
+        steps = self.trainer.iteration
+        assert steps == pytest.approx((seconds_of_steps - 0.03 * SECONDS - 5 * 2) / 0.2, rel=0.07)
+        assert self.rates.count(1.0) == pytest.approx(0.75 * steps, rel=0.05)
+        assert self.rates[2:] == sorted(self.rates[2:], reverse=True)
+
+
+NEW_SHAPES = (0, 1, 2, 3, 5, 6, 8, 11, 12, 40)
+
+
+@pytest.mark.parametrize("each", [5, 20, 28])
+def test_steps_that_prepare_a_shape_do_not_set_the_pace(clock, each, caplog):
+    run = Preparing(clock, NEW_SHAPES, each).run()
+    run.check_schedule(SECONDS - len(NEW_SHAPES) * each)
+    assert 0.9 * SECONDS <= clock.now <= SECONDS and len(run.evaluated) == 5
+    assert "Raise that" not in caplog.text
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+def test_nor_do_those_that_wait_for_another_ranks_shape(clock, delay):
+    first, other, sent = Preparing(clock, (), 0), TimeBudget(tiny_config().SOLVER, LONGEST), []
+    other_step = SimpleNamespace(preparations=0)
+    other_trainer = SimpleNamespace(step=other_step, evaluation_seconds=0.0, iteration=0)
+    other.spent = 1.0
+    other.before_train(other_trainer)
+    other.before_step(other_trainer)
+
+    class OtherRank(loop.Hook):
+        def before_step(self, trainer):
+            first.work(20 * (trainer.iteration - delay in NEW_SHAPES))
+            other_step.preparations += trainer.iteration in NEW_SHAPES
+            other._note_step(other_trainer)
+
+    def gather(own):
+        sent[:], other._unsorted = other._unsorted, []
+        return [own, sent]
+
+    first.trainer.hooks.append(OtherRank())
+    first.trainer.channel.gather = gather
+    first.run().check_schedule(SECONDS - len(NEW_SHAPES) * 20)
+
+
+def test_a_resumed_run_prepares_its_shapes_again_and_keeps_its_rate(clock):
+    first = Preparing(clock, (), 0, stop=1000).run()
+    second = Preparing(clock, [1000 + step for step in NEW_SHAPES], 10)
+    second.rates = list(first.rates)
+    second.resume(1000, first.saved).check_schedule(SECONDS - len(NEW_SHAPES) * 10)
+
+
+@pytest.mark.parametrize(("at_start", "counted"), [(200, 200), (900, 300)])
+def test_preparing_at_the_start_takes_at_most_half_the_budget(clock, caplog, at_start, counted):
+    Preparing(clock, (), 0, at_start).run().check_schedule(SECONDS - counted)
+    assert ("will overrun" in caplog.text) == (at_start > counted)
+
+
+def test_a_run_that_only_prepares_shapes_ends_in_time_and_says_so(clock, caplog):
+    Preparing(clock, range(LONGEST), 10).run()
+    assert SECONDS <= clock.now <= 1.05 * SECONDS and "left little for training" in caplog.text
 
 
 @pytest.mark.parametrize("speed", SPEEDS)

@@ -14,6 +14,10 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 _SETTLED_AT = 0.1
 """The share of the budget after which the plan stands, for as long as its forecast is good."""
+_ENOUGH_STEPS, _ENOUGH_SHARE = 20, 0.25
+"""Before that, the pace must also rest on this many steps, or on this share of the budget."""
+_FOR_START = 0.5
+"""The share of the time left that preparing the first step may use up. Any more overruns."""
 _AIM, _SLACK = 0.97, 0.03
 """The share that a plan aims for, and by how much its forecast may miss that."""
 _NOISE = 0.1
@@ -26,6 +30,7 @@ _WINDOW, _SAMPLE = 0.04, 0.01
 """The shares over which the pace is averaged, and for which a sample of test images is timed."""
 _SCORING = 1.1
 """A sample cannot be scored, so its time is multiplied by this."""
+_PREPARE_LESS = "Raise that, or set SOLVER.COMPILE and SOLVER.CUDA_GRAPHS False."
 
 
 class TimeBudget(Hook):
@@ -33,6 +38,7 @@ class TimeBudget(Hook):
 
     Rank 0's clock decides. An evaluation's cost is kept in steps, so it follows the machine's
     speed. Evaluations are dropped but never made smaller, so their scores stay comparable.
+    A step in which any rank prepares a shape uses up time, but says nothing about the pace.
     """
 
     state_key = "TimeBudget"
@@ -41,7 +47,8 @@ class TimeBudget(Hook):
         self.solver, self.longest, self.seconds = solver, longest, 60 * solver.MAX_MINUTES
         self.steps, self.settled = longest, False
         self.spent = 0.0
-        """Seconds from the first step to the latest, with everything between them."""
+        """Seconds from this hook's making to the latest step, with everything between them."""
+        self._clock, self._has_started = time.perf_counter(), False
         self._evaluator: Evaluator | None = None
         self._timetable, self._final_test = Timetable((), 0, False), False
         self._cost, self._timed_at, self._granted = 0.0, 0, 0
@@ -50,6 +57,10 @@ class TimeBudget(Hook):
         self._drops: list[int] = []
         """The drops of the rate that have happened. A longer plan does not undo them."""
         self._times: deque[float] = deque(maxlen=2000)
+        self._paced_seconds = self._one_off_seconds = 0.0
+        """Since this start: the sum of all `_times`, and that of the other steps."""
+        self._unsorted: list[tuple[float, bool]] = []
+        """Each step's seconds since the last look, and whether this rank had a one-off cost."""
         self._next_look = 0
 
     def ration(self, evaluator: Evaluator, timetable: Timetable, final_test: bool) -> None:
@@ -79,9 +90,22 @@ class TimeBudget(Hook):
         self.spent = self.spent or (
             trainer.train_seconds + trainer.evaluation_seconds + trainer.checkpoint_seconds
         )
-        self._clock, self._evaluating = time.perf_counter(), trainer.evaluation_seconds
-        self._resumed_at = self.spent
+        self._evaluating = trainer.evaluation_seconds
         self._part = self._timetable.part(trainer.iteration, self.steps)
+
+    def before_step(self, trainer: Trainer) -> None:
+        if self._has_started:
+            return
+        self._has_started, self._has_just_prepared = True, False
+        self._preparations = trainer.step.preparations
+        allowed = _FOR_START * max(self.seconds - self.spent, 0)
+        seconds = self._tick(trainer)
+        self.spent -= max(seconds - allowed, 0)
+        if seconds > allowed and self._preparations:
+            logger.warning(
+                "Preparing the step took %.0f s, so this run will overrun SOLVER.MAX_MINUTES. %s",
+                *(seconds, _PREPARE_LESS),
+            )
 
     def _tick(self, trainer: Trainer) -> float:
         """Count the time since the last call. Returns what was not spent on evaluation."""
@@ -90,8 +114,26 @@ class TimeBudget(Hook):
         self._clock, self._evaluating, self.spent = clock, evaluating, self.spent + passed
         return max(passed - evaluated, 1e-6)
 
+    def _note_step(self, trainer: Trainer) -> None:
+        """The host runs ahead of a GPU, so other ranks may feel a cost in the next step."""
+        has_prepared = trainer.step.preparations != self._preparations
+        self._unsorted.append((self._tick(trainer), has_prepared or self._has_just_prepared))
+        self._preparations, self._has_just_prepared = trainer.step.preparations, has_prepared
+
+    def _sort_steps(self, trainer: Trainer) -> bool:
+        """Keep the times of the steps that no rank held up. Returns whether there were others."""
+        own, self._unsorted, before = self._unsorted, [], self._one_off_seconds
+        for step in zip(own, *trainer.channel.gather(own), strict=True):
+            seconds = step[0][0]
+            if any(is_one_off for _, is_one_off in step):
+                self._one_off_seconds += seconds
+            else:
+                self._times.append(seconds)
+                self._paced_seconds += seconds
+        return self._one_off_seconds > before
+
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
-        self._times.append(self._tick(trainer))
+        self._note_step(trainer)
         if (done := record.iteration) >= self.steps:
             return
         # A new plan moves the evenly spread steps, but each part is still evaluated once.
@@ -100,7 +142,8 @@ class TimeBudget(Hook):
         self._part = max(part, self._part)
         if not wanted and done < self._next_look:
             return
-        self._next_look = done + 1 + min(done // 8, self.steps // 200)
+        is_unsteady = trainer.channel.broadcast(self._sort_steps(trainer))
+        self._next_look = done + 1 + (0 if is_unsteady else min(done // 8, self.steps // 200))
         if self._evaluator and trainer.channel.broadcast(self._needs_timing(trainer, wanted)):
             self._time_a_sample(trainer, self._evaluator)
         steps, settled, granted = trainer.channel.broadcast(self._plan(trainer, wanted))
@@ -122,13 +165,26 @@ class TimeBudget(Hook):
         if self._times:
             self._note_cost(time.perf_counter() - self._evaluation_started, evaluation.iteration)
 
+    def after_train(self, trainer: Trainer) -> None:
+        if self._one_off_seconds > self.seconds / 2:
+            logger.warning(
+                "Steps that prepared a shape took %.0f s of SOLVER.MAX_MINUTES, which left "
+                "little for training. %s",
+                *(self._one_off_seconds, _PREPARE_LESS),
+            )
+
     def _note_cost(self, seconds: float, step: int) -> None:
         self._timed_at, self._timed_pace = step, self._pace()
         self._cost = seconds / self._timed_pace
 
     def _is_warming_up(self) -> bool:
         """The first steps after resuming say too little about the pace."""
-        return self.spent - self._resumed_at < _WINDOW * self.seconds / 2
+        return self._paced_seconds < _WINDOW * self.seconds / 2
+
+    def _may_settle(self) -> bool:
+        return self.spent >= _SETTLED_AT * self.seconds and (
+            len(self._times) >= _ENOUGH_STEPS or self._paced_seconds >= _ENOUGH_SHARE * self.seconds
+        )
 
     def _needs_timing(self, trainer: Trainer, wanted: bool) -> bool:
         """Once early, and again before a cost that may be out of date decides the run's end.
@@ -136,10 +192,10 @@ class TimeBudget(Hook):
         The cost follows the number of detections, and is wrong if the speed changed meanwhile.
         """
         done, pace = trainer.iteration, self._pace()
-        if self.settled and self._is_warming_up() and not wanted:
+        if not self._times or (self.settled and self._is_warming_up() and not wanted):
             return False
         if not self._timed_at:
-            return wanted or self.spent >= _SETTLED_AT * self.seconds
+            return wanted or self._may_settle()
         left = _AIM * self.seconds - self.spent - self._cost * pace
         is_stale = self._timed_at < done / 2 or 0 < self._timed_pace < pace / 1.5
         return self.settled and is_stale and left < 0.15 * self.seconds
@@ -180,12 +236,14 @@ class TimeBudget(Hook):
         spare = allowed - trainer.evaluation_seconds - 2 * final  # The machine may slow down.
         granted = (
             wanted
+            and bool(self._times)
             and cost <= min(spare, _AIM * self.seconds - self.spent - final)
             # What is allowed is released as the run goes on, which spreads the evaluations.
             and trainer.evaluation_seconds + cost <= allowed * done / self.steps
         )
         if len(self._times) < 2 or (self.settled and self._is_warming_up()):
-            return self.steps, self.settled, granted
+            is_late = self.spent + final >= (_AIM + _SLACK) * self.seconds
+            return done + 1 if is_late else self.steps, self.settled, granted
         count = min(granted + timetable.between(done, self.steps), max(spare, 0) // (cost or 1))
         reserve = min(count * cost + final, (_AIM - _LEAST_TRAINING) * self.seconds)
         forecast = (self.spent + (self.steps - done) * pace + reserve) / self.seconds
@@ -193,8 +251,7 @@ class TimeBudget(Hook):
         if self.settled and abs(forecast - _AIM) <= slack:
             return self.steps, True, granted
         steps = done + max(int((_AIM * self.seconds - self.spent - reserve) / pace), 1)
-        settled = self.settled or self.spent >= _SETTLED_AT * self.seconds
-        return min(steps, self.longest), settled, granted
+        return min(steps, self.longest), self.settled or self._may_settle(), granted
 
     def state_dict(self) -> dict[str, Any]:
         return {
