@@ -23,6 +23,7 @@ from maskrcnn_benchmark.utils.devices import select_device
 T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=24)
+"""How long a rank waits for one that compiles, scores or reports. The heartbeat finds lost ones."""
 _POLL_SECONDS = 0.02
 _FINISHED, _WORKING, _FAILED = range(3)
 _BEAT_SECONDS, _GRACE_SECONDS = 1.0, 5.0
@@ -41,10 +42,15 @@ def process_group(device_name: str, local_rank: int) -> Iterator[bool]:
     device = select_device(device_name, local_rank)
     store, rank, ranks = next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))
     store = fresh_keys(store, rank, ranks, dist.default_pg_timeout)
-    if device.type == "cuda":
-        dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks, device_id=device)
-    else:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    on_nccl = device.type == "cuda" and dist.is_nccl_available()
+    dist.init_process_group(
+        "nccl" if on_nccl else "gloo",
+        store=store,
+        rank=rank,
+        world_size=ranks,
+        timeout=_PATIENCE,
+        device_id=device if on_nccl else None,
+    )
     yield True
     # After a failure the others may never arrive, so only a clean end waits for them.
     comm.synchronize()
@@ -81,7 +87,7 @@ def _channel(name: str, world: Any, patience: timedelta) -> Any:
 
 
 class Channel:
-    """Objects between ranks, apart from training's collectives and their timeout.
+    """Objects between ranks, apart from training's collectives.
 
     All ranks must create their channels in one order. One thread at a time may use each.
     """

@@ -13,6 +13,7 @@ from maskrcnn_benchmark.engine.faults import TRAINING_MEMORY, explaining_memory
 from maskrcnn_benchmark.engine.prefetch import Pace, on_device
 from maskrcnn_benchmark.engine.steps.plain import Losses, Step
 from maskrcnn_benchmark.utils.comm import get_rank
+from maskrcnn_benchmark.utils.devices import tf32_products
 from maskrcnn_benchmark.utils.registry import Registry
 from maskrcnn_benchmark.utils.seeds import seed_everything
 
@@ -157,7 +158,10 @@ class Trainer:
         lr = float(self.optimizer.param_groups[0]["lr"])
         self.step.iteration = self.iteration
         when = f"at step {self.iteration + 1}"
-        with explaining_memory(when, self.loader, images, indices, TRAINING_MEMORY):
+        with (
+            explaining_memory(when, self.loader, images, indices, TRAINING_MEMORY),
+            tf32_products(self.device, self.step.options.dtype),
+        ):
             losses = self.step(images, targets)
         if self.scheduler is not None:
             self.scheduler.step()

@@ -11,7 +11,7 @@ from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.files import OwnKey
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
-from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype, select_device
+from maskrcnn_benchmark.utils.devices import dtype_name, find_device, resolve_dtype
 from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.weights.trained import stored_config
 
@@ -52,7 +52,8 @@ class Plan:
         logging.getLogger("maskrcnn_benchmark").info("%s", self)
 
     def __str__(self) -> str:
-        cfg, device = self.cfg, select_device(self.cfg.MODEL.DEVICE)
+        cfg = self.cfg
+        device = find_device(cfg.MODEL.DEVICE)
         values = flatten(cfg) | {"DTYPE": dtype_name(resolve_dtype(cfg.DTYPE, device))}
         keys = [*self.choices, "MODEL.WEIGHT", "SOLVER.IMS_PER_BATCH", "MODEL.DEVICE", "DTYPE"]
         if any(str(key).startswith("INPUT.MIN_SIZE") for key in self.overrides[::2]):

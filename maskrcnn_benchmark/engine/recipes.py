@@ -16,6 +16,7 @@ from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
 from maskrcnn_benchmark.data.checks.overview import check_given, refuse_errors
 from maskrcnn_benchmark.data.checks.validation import START_UP, Budget
 from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.formats.yolo import holds_rotated_boxes
 from maskrcnn_benchmark.data.given_data import GivenData, classifier_settings
 from maskrcnn_benchmark.data.loading.build import image_sizes
 from maskrcnn_benchmark.data.loading.views import augmentation
@@ -28,7 +29,7 @@ from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS
 from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.utils.devices import select_device
+from maskrcnn_benchmark.utils.devices import find_device
 from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks
 from maskrcnn_benchmark.weights.own_model import may_bring_model, own_recipe, recipe_settings
 from maskrcnn_benchmark.weights.sources import read_source
@@ -40,6 +41,10 @@ _KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
 _CPU_BATCH = 4
 _HELD_A_MINUTE, _LEAST_HELD = {"cpu": 100, "cuda": 2000}, 50
 """With a time budget, the most images that are held out, since all of them are scored."""
+_ROTATED = (
+    "The labels are rotated boxes, so the model learns the upright boxes around them. "
+    "To learn the rotated ones as masks too, set MODEL.MASK_ON True."
+)
 _TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoints": "keypoints"}
 _OF_THE_RECIPE = re.compile(
     r"NMS|_TOP_N|BATCH_SIZE|BOX_LOSS|_BETA|SCORE_THRESH|INFERENCE_TH|FREEZE|MATCH_WEIGHTS|FEDERATED"
@@ -84,6 +89,10 @@ def _plan_detector(plan: Plan) -> Plan:
     if not (config_file or has_own_model):
         _choose_recipe(plan, has_keypoints, checkpoint)
     if not config_file or has_own_model or plan.cfg.MODEL.MATCH_WEIGHTS:
+        if has_masks and all(map(holds_rotated_boxes, tables)):
+            has_masks = False
+            if not plan.is_given("MODEL.MASK_ON"):
+                plan.notes.append(_ROTATED)
         _choose_heads(plan, {"MODEL.MASK_ON": bool(has_masks), "MODEL.KEYPOINT_ON": has_keypoints})
     elif describe(plan.cfg).masks and not masked.any():
         plan.choices["MODEL.MASK_ON"] = False
@@ -220,7 +229,8 @@ def _choose_schedule(plan: Plan, images: int) -> None:
     cfg, ranks = plan.cfg, int(os.environ.get("WORLD_SIZE", 1))
     tuned = load_config(plan.base).SOLVER
     each = tuned.IMS_PER_BATCH
-    if (device := select_device(cfg.MODEL.DEVICE)).type == "cuda":
+    # Every rank sizes the batch by the same GPU, so that they agree, and none opens it.
+    if (device := find_device(cfg.MODEL.DEVICE)).type == "cuda":
         gibibytes = torch.cuda.get_device_properties(device).total_memory / 2**30
         pixels = cfg.INPUT.MIN_SIZE_TEST * cfg.INPUT.MAX_SIZE_TEST / (800 * 1333)
         each = int(np.clip((gibibytes - 2) / (1.75 * pixels), 1, each))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -17,9 +17,10 @@ def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         return torch.bfloat16 if device.type == "cpu" and is_native else torch.float32
-    if torch.cuda.is_bf16_supported(including_emulation=False):
+    capability = torch.cuda.get_device_capability(device)
+    if torch.version.hip or capability >= (8, 0):  # `is_bf16_supported` asks the current GPU.
         return torch.bfloat16
-    has_tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
+    has_tensor_cores = capability >= (7, 0)
     return torch.float16 if has_tensor_cores else torch.float32
 
 
@@ -50,8 +51,38 @@ def deterministic() -> Iterator[None]:
         torch.backends.cudnn.benchmark = searching
 
 
+@contextmanager
+def tf32_products(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Let a float32 network's matrix products use TF32 on a GPU, as its convolutions do.
+
+    Nothing changes in deterministic mode, or if the caller has chosen a precision for either.
+    """
+    matmul, cudnn = torch.backends.cuda.matmul, cast(Any, torch.backends.cudnn)
+    if (
+        (device.type, dtype) != ("cuda", torch.float32)
+        or (matmul.fp32_precision, cudnn.conv.fp32_precision) != ("none", "tf32")
+        or torch.are_deterministic_algorithms_enabled()
+    ):
+        yield
+        return
+    # The old flag sets the new one too. Setting only the new one makes reading the old an error.
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = "none"
+
+
 def select_device(name: str, local_rank: int | None = None) -> torch.device:
-    """The device for MODEL.DEVICE, made current. A rank takes the GPU of its `local_rank`."""
+    """The device that `find_device` gives, made current. That opens a context on a GPU."""
+    if (device := find_device(name, local_rank)).type == "cuda":
+        torch.cuda.set_device(device.index)
+    return device
+
+
+def find_device(name: str, local_rank: int | None = None) -> torch.device:
+    """The device for MODEL.DEVICE. A rank takes the GPU of its `local_rank`."""
     device = torch.device(name)
     if device.type != "cuda":
         return device
@@ -64,5 +95,4 @@ def select_device(name: str, local_rank: int | None = None) -> torch.device:
             f"GPU {index} was asked for, but there are {torch.cuda.device_count()}. "
             "Start at most one process for each GPU."
         )
-    torch.cuda.set_device(index)
     return torch.device("cuda", index)

@@ -6,14 +6,21 @@ import numpy as np
 import torch
 
 
-def seed_everything(*numbers: int, cuda: bool = True) -> None:
-    """Seed the global generators of Python, NumPy and torch."""
+def seed_everything(*numbers: int, accelerators: bool = True) -> None:
+    """Seed the global generators of Python, NumPy and torch.
+
+    This runs at every step, where `torch.manual_seed` would format a traceback for each kind of
+    accelerator that is not in use.
+    """
     state = int(np.random.SeedSequence(numbers).generate_state(1)[0])
     random.seed(state)
     np.random.seed(state)
     torch.default_generator.manual_seed(state)
-    if cuda and torch.cuda.is_initialized():
-        torch.cuda.manual_seed(state)
+    if accelerators:
+        torch.mps.manual_seed(state)  # It does nothing in a build without MPS.
+        for backend in (torch.cuda, torch.xpu):
+            if backend.is_initialized():
+                backend.manual_seed(state)
 
 
 def draw_seed() -> int:

@@ -20,6 +20,7 @@ from maskrcnn_benchmark.data.formats.entries import format_of
 from maskrcnn_benchmark.data.given_data import GivenData
 from maskrcnn_benchmark.data.media.finding import search_media
 from maskrcnn_benchmark.data.rle import rasterise
+from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 
@@ -127,6 +128,22 @@ def test_yolo_polygons_are_not_taken_for_poses(tmp_path, vertices, farthest):
     write_lines(tmp_path, lines)
     expected = np.concatenate(lines).reshape(-1, 2) * (WIDTH, HEIGHT)
     np.testing.assert_allclose(table_of(tmp_path).vertices, expected)
+
+
+@pytest.mark.parametrize(
+    ("last", "given", "has_masks"),
+    [((20, 30), [], False), ((20, 30), ["MODEL.MASK_ON", True], True), ((10, 40), [], True)],
+    ids=["rotated boxes", "asked for as masks", "other quadrilaterals"],
+)
+def test_yolo_rotated_boxes_train_no_mask_head(tmp_path, last, given, has_masks):
+    ring = np.array([(30, 10), (50, 20), (40, 40), last])
+    write_lines(tmp_path / "data", [(ring / (WIDTH, HEIGHT)).ravel()])
+    write(tmp_path / "data/data.yaml", "train: images\nnames: [ship]")
+    settings = ["MODEL.WEIGHT", "", "OUTPUT_DIR", str(tmp_path / "run"), *given]
+    plan = plan_for_data(tmp_path / "data", overrides=settings)
+    assert has_masks == plan.cfg.MODEL.MASK_ON
+    assert has_masks != ("rotated boxes" in str(plan))
+    np.testing.assert_allclose(table_of(tmp_path / "data").boxes, [[last[0], 10, 50 - last[0], 30]])
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,19 @@ def test_an_unknown_swap_turns_mirroring_off(tmp_path, first_target, caplog, nam
 
 
 @pytest.mark.parametrize(
+    ("flip_idx", "expected"), [("", [[20, 15], [40, 25]]), ("[1, 0]", [[40, 25], [60, 15]])]
+)
+def test_yolo_poses_are_mirrored_only_with_flip_idx(tmp_path, first_target, flip_idx, expected):
+    cfg = config(posed(tmp_path / "coco", {"bar": ("", FACE[:2])}))
+    draw(tmp_path / "yolo/images", ["a.png"])
+    write(tmp_path / "yolo/labels/a.txt", "0 .4 .5 .5 .8 .25 .3 .5 .5")
+    settings = f"train: images\nnames: [bar]\nkpt_shape: [2, 2]\nflip_idx: {flip_idx}"
+    write(tmp_path / "yolo/data.yaml", settings)
+    cfg.DATASETS.TRAIN = (f"{tmp_path}/yolo/data.yaml#train",)
+    np.testing.assert_allclose(places_of(first_target(cfg)), [expected], atol=1e-3)
+
+
+@pytest.mark.parametrize(
     ("names", "expected"),
     [("left_eye right_eye", [[40, 35], [20, 35]]), ("tl tr", [[20, 15], [40, 15]])],
 )

@@ -346,6 +346,18 @@ def noise(path, count=6, shape=(64, 96, 3), **options):
     return path
 
 
+def test_a_phones_video_is_turned_upright(tmp_path):
+    clip = noise(tmp_path / "a.mp4", 1)
+    (stored,) = Video(clip)
+    # The track's matrix in ISO 14496-12. Phones write this one for a quarter turn clockwise.
+    one, data = 2**16, clip.read_bytes()
+    place = data.rindex(b"tkhd") + 44
+    matrix = struct.pack(">9i", 0, one, 0, -one, 0, 0, 0, 0, 2**30)
+    clip.write_bytes(data[:place] + matrix + data[place + len(matrix) :])
+    (upright,) = Video(clip)
+    np.testing.assert_array_equal(upright, stored.transpose(1, 0, 2)[:, ::-1])
+
+
 def test_an_interruption_keeps_what_is_done(predict, monkeypatch, tmp_path):
     calls, detect = iter([None] * 3), Detector.find
 

@@ -51,6 +51,9 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import Classes
 
 _LABEL_LINE = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.,\deE]+){4}")
+_LABEL_SUFFIX = ".txt"
+_ASKEW, _MOSTLY = 0.05, 0.9
+"""A rotated box may be askew by this share of its diagonal, and this share must be rectangles."""
 _DECIMALS = 8
 _MOST_SHARE = 2
 """A coordinate beyond this many image sizes is in pixels or percent."""
@@ -111,6 +114,21 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
     if every[0].flip_idx and table.keypoints.shape[1]:
         return replace(table, keypoint_flips=tuple(every[0].flip_idx))
     return table
+
+
+def holds_rotated_boxes(table: AnnotationTable) -> bool:
+    """Whether a table is of YOLO's OBB lines, which differ from polygons only in being rectangles.
+
+    Some may have been cut off at the edge of their image.
+    """
+    labels, vertices = table.accounts.labels, np.diff(table.vertex_starts)
+    if not (labels and labels[0].lower().endswith(_LABEL_SUFFIX) and set(vertices) == {4}):
+        return False
+    a, b, c, d = table.vertices.reshape(-1, 4, 2).transpose(1, 0, 2)
+    # A rectangle's diagonals have one middle and one length.
+    first, second, apart = np.linalg.norm([c - a, d - b, a + c - b - d], axis=2)
+    is_rectangle = np.maximum(apart, np.abs(first - second)) <= _ASKEW * first
+    return bool(is_rectangle.mean() >= _MOSTLY)
 
 
 def _with_own_ids(table: AnnotationTable, lists: Sequence[dict[int, str]]) -> AnnotationTable:
@@ -347,7 +365,7 @@ def _excuse(path: Path) -> str:
     return ""
 
 
-_LABEL_FILES = LabelFiles(".txt", _is_labels)
+_LABEL_FILES = LabelFiles(_LABEL_SUFFIX, _is_labels)
 FORMAT = Format(
     "YOLO",
     read=read_yolo,

@@ -54,7 +54,7 @@ class DatasetBatches(Dataset[Any]):
         samples = []
         try:
             for index, seed in batch:
-                seed_everything(*seed, cuda=False)
+                seed_everything(*seed, accelerators=False)
                 image, target, *_ = self.dataset[index]
                 samples.append((image, target, index))
         except InputError as error:
