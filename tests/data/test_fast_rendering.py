@@ -16,7 +16,14 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
 from maskrcnn_benchmark.data.loading.fast_rendering import reduction_for, render
 from maskrcnn_benchmark.data.loading.views import Augmentation, View
-from maskrcnn_benchmark.data.media.images import REDUCTIONS, Reduced, open_reduced, read_image
+from maskrcnn_benchmark.data.media.images import (
+    REDUCTIONS,
+    Reduced,
+    Windows,
+    open_image,
+    open_reduced,
+    read_image,
+)
 from maskrcnn_benchmark.errors import InputError
 
 # What an EXIF orientation's stored pixels are, given the upright ones.
@@ -157,6 +164,15 @@ def test_views_that_do_not_average_or_shrink_keep_their_pixels():
     for view in window, View((70, 90), (20, 25), antialias=False):
         assert reduction_for(view) == 1
         np.testing.assert_array_equal(drawn(view, Reduced(image)), plainly_drawn(view, image))
+
+
+def test_a_file_that_is_read_by_window_gets_the_same_colours(tmp_path, monkeypatch):
+    monkeypatch.setattr("maskrcnn_benchmark.data.media.images._READ_WHOLE", 0)
+    image = scenery(np.random.default_rng(0), (70, 90))
+    pytest.importorskip("tifffile").imwrite(tmp_path / "a.tif", image, tile=(16, 16))
+    assert isinstance(windows := open_image(tmp_path / "a.tif"), Windows)
+    view = View((70, 90), (31, 40), (True, False), ((0, 1.2), (1, 0.8)), crop=(7, 50, 31, 40))
+    np.testing.assert_array_equal(drawn(view, Reduced(windows)), drawn(view, Reduced(image)))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ A view shows the same part of the image as under `View.render`, so its objects a
 """
 
 from dataclasses import replace
+from typing import Any
 
 import cv2
 import numpy as np
@@ -51,7 +52,8 @@ def _resample(view: View, image: Reduced, out: NDArray[np.uint8]) -> None:
     step = np.divide(view.window[2:], view.size) / image.factor
     left, top = first = (start - _MARGIN * step.clip(1)).clip(0).astype(int)
     right, bottom = np.ceil(start + step * view.size + _MARGIN * step.clip(1)).astype(int)
-    pixels, start = image.pixels[top:bottom, left:right], start - first
+    pixels: NDArray[Any] = image.pixels[top:bottom, left:right]
+    start -= first
     while (halved := (step * _MOST_ENLARGED >= 2) & (np.array(pixels.shape[1::-1]) > 1)).any():
         scale = np.where(halved, 0.5, 1)
         pixels = cv2.resize(pixels, None, fx=scale[0], fy=scale[1], interpolation=cv2.INTER_AREA)
