@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from maskrcnn_benchmark.layers import epilogue, winograd
+from maskrcnn_benchmark.layers.folding import can_fold, fold
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d, LevelNorms
 
 Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation, groups
@@ -19,9 +21,7 @@ def channels_last(tensor: Tensor) -> Tensor:
 def _unfused(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, *rest: Any
 ) -> Tensor:
-    y = F.conv2d(x, weight, bias, *rest)
-    y = y if residual is None else y.add_(residual)
-    return y.relu_() if relu else y
+    return epilogue.twin_forward(F.conv2d(x, weight, bias, *rest), residual, None, relu)
 
 
 def _is_traced() -> bool:
@@ -52,7 +52,9 @@ def _fused_conv2d(
     geometry: Geometry = stride, padding, dilation, groups
     # With groups or one channel, torch adds the residual by a route that lacks bfloat16.
     fusable = residual is None or (groups == 1 and x.shape[1] > 1)
-    if x.device.type == "cpu" and _onednn_supports(x.dtype) and fusable:
+    if winograd.suits(x, weight, *geometry):
+        y = winograd.FORWARD(x, weight, bias, residual, relu, False)
+    elif x.device.type == "cpu" and _onednn_supports(x.dtype) and fusable:
         pointwise = torch.ops.mkldnn._convolution_pointwise
         rest = weight, bias, padding, stride, dilation, groups
         if residual is None:
@@ -61,13 +63,10 @@ def _fused_conv2d(
             y = pointwise.binary(
                 x, residual, *rest, "add", None, "relu" if relu else None, [], None
             )
-    elif x.is_cuda and relu and bias is not None and torch.backends.cudnn.is_acceptable(x):
-        if residual is None:
-            y = torch.cudnn_convolution_relu(x, weight, bias, *geometry)
-        else:
-            y = torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
     else:
-        y = _unfused(x, weight, bias, residual, relu, *geometry)
+        y = channels_last(F.conv2d(x, weight, None, *geometry))
+        if relu or bias is not None or residual is not None:
+            y = epilogue.FORWARD(y, residual, bias, relu)
     return channels_last(y)
 
 
@@ -85,20 +84,24 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     x, weight, output = ctx.saved_tensors
     stride, padding, dilation, groups = ctx.geometry
-    wanted = [*ctx.needs_input_grad, False, False]
+    needed = [*ctx.needs_input_grad, False, False][:4]
+    gradient, wanted, of_bias = channels_last(gradient), needed[:3], []
+    is_final = not torch.is_grad_enabled()  # The kernels have no derivatives of their own.
     if output is not None:
-        gradient = torch.ops.aten.threshold_backward(gradient, output, 0)
-    gradient = channels_last(gradient)
+        gate = epilogue.gate if is_final else epilogue.twin_backward
+        (gradient, *of_bias), wanted[2] = gate(gradient, output, wanted[2]), False
     if x.is_cpu and x.dtype == torch.bfloat16 and stride[1] > 1 and x.shape[3] < weight.shape[3]:
         # For a strided kernel wider than its map, oneDNN's bfloat16 weight gradient is garbage.
         gradient, x, weight = gradient.float(), x.float(), weight.float()
-    gradients = torch.ops.aten.convolution_backward(
-        gradient, x, weight, weight.shape[:1], stride, padding, dilation, False, [0, 0], groups,
-        wanted[:3],
-    )  # fmt: skip
-    gradients = [
-        g if want else None for g, want in zip((*gradients, gradient), wanted, strict=False)
-    ]
+    if winograd.suits(x, weight, *ctx.geometry) and is_final:
+        gradients = winograd.gradients(gradient, x, weight, wanted)
+    else:
+        gradients = torch.ops.aten.convolution_backward(
+            gradient, x, weight, weight.shape[:1], stride, padding, dilation, False, [0, 0], groups,
+            wanted,
+        )  # fmt: skip
+    gradients = [*gradients[:2], *(of_bias or gradients[2:]), gradient]
+    gradients = [found if need else None for found, need in zip(gradients, needed, strict=True)]
     if gradients[1] is not None and weight.shape[2:] == (1, 1):
         # The same memory with the parameter's strides, which DDP compares literally.
         gradients[1] = gradients[1].flatten(1)[:, :, None, None]
@@ -126,30 +129,47 @@ def conv2d(
     *,
     residual: Tensor | None = None,
     relu: bool = False,
+    norm: FrozenBatchNorm2d | None = None,
 ) -> Tensor:
-    """`relu(conv2d(x) + residual)`, channels-last."""
+    """`relu(norm(conv2d(x)) + residual)`, channels-last."""
     geometry: Geometry = list(stride), list(padding), list(dilation), groups
-    if _is_traced() or x.shape[0] == 0:
+    dtype, is_unfused = compute_dtype(x), _is_traced() or x.shape[0] == 0
+    if norm is not None and (is_unfused or bias is not None or not can_fold(weight, dtype, norm)):
+        scale, shift = norm.scale_and_shift()
+        weight = weight * scale[:, None, None, None]
+        bias, norm = shift if bias is None else shift + bias * scale, None
+    if is_unfused:
         return _unfused(x, weight, bias, residual, relu, *geometry)
-    dtype = compute_dtype(x)
     if x.is_cpu and x.shape[1] < 16 and weight.shape[2:] == (1, 1) and not any(padding):
         # Given a stride and so few channels, oneDNN's weight gradient writes past its buffer.
         x, geometry = x[:, :, :: stride[0], :: stride[1]], ([1, 1], *geometry[1:])
 
-    def prepare(tensor: Tensor) -> Tensor:
-        return channels_last(tensor.to(dtype, memory_format=torch.channels_last))
-
+    x, residual = _cast(x, dtype), None if residual is None else _cast(residual, dtype)
+    if norm is not None:
+        weight, bias = fold(weight, dtype, norm)
+    elif weight.dtype != dtype or not winograd.suits(x, weight, *geometry):
+        weight = _laid_out(weight, dtype)
     bias = None if bias is None else bias.to(dtype).contiguous()
-    residual = None if residual is None else prepare(residual)
-    return _fused_conv2d(prepare(x), prepare(weight), bias, residual, relu, *geometry)
+    if x.is_cuda and torch.compiler.is_compiling():  # The compiler fuses what it can see.
+        return _unfused(x, weight, bias, residual, relu, *geometry)
+    return _fused_conv2d(x, weight, bias, residual, relu, *geometry)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return channels_last(tensor.to(dtype, memory_format=torch.channels_last))
+
+
+def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Its gradient comes back in the parameter's own layout."""
+    is_reordered = weight.shape[2:] != (1, 1) and can_fold(weight, dtype, None)
+    return fold(weight, dtype, None)[0] if is_reordered else _cast(weight, dtype)
 
 
 def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, or a small `x`."""
     if _is_traced() or (not torch.is_grad_enabled() and len(x) < len(weight)):
         return F.linear(x.flatten(1), weight, bias)
-    weight = weight.reshape(len(weight), *x.shape[1:])
-    weight = channels_last(weight.to(compute_dtype(x), memory_format=torch.channels_last))
+    weight = _laid_out(weight.reshape(len(weight), *x.shape[1:]), compute_dtype(x))
     x, weight = (tensor.permute(0, 2, 3, 1).flatten(1) for tensor in (x, weight))
     return F.linear(x, weight, bias)
 
@@ -175,12 +195,9 @@ def conv_block(
     else:
         weight, bias = layer.weight, layer.bias
         geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-        if isinstance(norm, FrozenBatchNorm2d) and is_plain(norm, FrozenBatchNorm2d):
-            scale, shift = norm.scale_and_shift()
-            weight = weight * scale[:, None, None, None]
-            bias, norm = shift if bias is None else shift + bias * scale, None
-        if norm is None:
-            return conv2d(x, weight, bias, *geometry, residual=residual, relu=relu)
+        if norm is None or is_plain(norm, FrozenBatchNorm2d):
+            frozen: Any = norm
+            return conv2d(x, weight, bias, *geometry, residual=residual, relu=relu, norm=frozen)
         x = conv2d(x, weight, bias, *geometry)
     x = x if norm is None else norm(x)
     x = x if residual is None else x + residual

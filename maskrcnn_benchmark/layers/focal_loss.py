@@ -71,8 +71,10 @@ def _backward_example(generator: torch.Generator) -> tuple[Any, ...]:
     return logits, labels, torch.tensor([0.5, 2.0]), alpha, gamma
 
 
-FORWARD = Kernel("focal_loss", _native_forward, _twin_forward, _forward_example)
-BACKWARD = Kernel("focal_loss_backward", _native_backward, _twin_backward, _backward_example)
+FORWARD = Kernel("focal_loss", _native_forward, _twin_forward, _forward_example, typed=1)
+BACKWARD = Kernel(
+    "focal_loss_backward", _native_backward, _twin_backward, _backward_example, typed=1
+)
 
 
 @torch.library.custom_op("maskrcnn::focal_loss", mutates_args=())

@@ -30,7 +30,8 @@ class Kernel(Generic[P, R]):
     """Calls `native` wherever it works, and otherwise `twin`, saying why once.
 
     `example` makes small CPU arguments from a generator. On first use on a GPU, the kernel must
-    reproduce its twin's result for them. A kernel without an example runs on the CPU only.
+    reproduce its twin's result for them, with the first `typed` of them in the precision of that
+    use. A kernel without an example runs on the CPU only.
     """
 
     all: ClassVar[list["Kernel[..., Any]"]] = []
@@ -42,63 +43,78 @@ class Kernel(Generic[P, R]):
         native: Callable[P, R],
         twin: Callable[P, R],
         example: Callable[[torch.Generator], tuple[Any, ...]] | None = None,
+        typed: int = 0,
     ) -> None:
         self.name, self.native, self.twin, self.example = name, native, twin, example
-        self._causes: dict[torch.device, str] = {}
+        self.typed = typed
+        self._causes: dict[tuple[torch.device, torch.dtype], str] = {}
         self.all.append(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first = args[0][0] if isinstance(args[0], list | tuple) else args[0]
         assert isinstance(first, Tensor)
-        use_twin = first.dtype == torch.float64 or self.fallback_cause(first.device)
+        use_twin = first.dtype == torch.float64 or self.fallback_cause(first.device, first.dtype)
         return (self.twin if use_twin else self.native)(*args, **kwargs)
 
-    def fallback_cause(self, device: torch.device) -> str:
-        """Why the native kernel is not used on `device`; empty if it is."""
-        if device not in self._causes:
-            cause = self._causes[device] = self._try(device)
+    def fallback_cause(self, device: torch.device, dtype: torch.dtype = torch.float32) -> str:
+        """Why the native kernel is not used on `device` in this precision; empty if it is."""
+        if (use := (device, dtype if self.typed else torch.float32)) not in self._causes:
+            cause = self._causes[use] = self._try(*use)
             if cause and cause not in self._announced:
                 self._announced.add(cause)
                 logger.warning("Using slower PyTorch operators on %s: %s", device, cause)
-        return self._causes[device]
+        return self._causes[use]
 
-    def _try(self, device: torch.device) -> str:
+    def _try(self, device: torch.device, dtype: torch.dtype) -> str:
         if os.environ.get("MASKRCNN_OPERATORS") == "fallback":
             return "MASKRCNN_OPERATORS is 'fallback'"
         try:
             if device.type == "cpu":
                 cpu_library()
             elif device.type == "cuda" and torch.version.hip is None:
-                self.check(device)
+                self.check(device, 0, dtype)
             else:
                 return "there are no native kernels for this device"
         except AssertionError:
             return f"the {self.name} kernel disagrees with its reference"
+        except ModuleNotFoundError as error:
+            return f"{error}. Install it with: pip install cuda-bindings"
         except (ImportError, OSError, RuntimeError) as error:
             return str(error)
         return ""
 
-    def check(self, device: torch.device, seed: int = 0) -> None:
+    def check(
+        self, device: torch.device, seed: int = 0, dtype: torch.dtype = torch.float32
+    ) -> None:
         """Raise AssertionError unless the kernel on `device` equals the twin on the CPU."""
         assert self.example is not None
         arguments: Any = self.example(torch.Generator().manual_seed(seed))
-        moved = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
+        rounded = tree_map_only(Tensor, lambda tensor: tensor.to(dtype), arguments[: self.typed])
+        rest = arguments[self.typed :]
+        moved = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), rounded + rest)
         native: Callable[..., R] = self.native
         twin: Callable[..., R] = self.twin
-        found, expected = tree_leaves(native(*moved)), tree_leaves(twin(*arguments))
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_device=False)
+        found = tree_leaves(native(*moved))
+        expected = tree_leaves(twin(*tree_map_only(Tensor, Tensor.float, rounded), *rest))
+        slack, is_exact = max(torch.finfo(dtype).eps, 1e-4), dtype == torch.float32
+        torch.testing.assert_close(
+            found, expected, rtol=slack, atol=slack, check_device=False, check_dtype=is_exact
+        )
 
 
-def fallback_causes(device: torch.device) -> dict[str, str]:
+def fallback_causes(device: torch.device, dtype: torch.dtype = torch.float32) -> dict[str, str]:
     """For each kernel that exists for `device`, why it is not used; empty where it is."""
     device = torch.empty(0, device=device).device  # with its index
     kernels = [kernel for kernel in Kernel.all if kernel.example or device.type == "cpu"]
-    return {kernel.name: kernel.fallback_cause(device) for kernel in kernels}
+    return {
+        kernel.name: kernel.fallback_cause(device) or kernel.fallback_cause(device, dtype)
+        for kernel in kernels
+    }
 
 
-def operator_status(device: torch.device) -> str:
-    """`native` if every kernel works on `device`, else `fallback`."""
-    return "fallback" if any(fallback_causes(device).values()) else "native"
+def operator_status(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
+    """`native` if every kernel works on `device` in a run of this precision, else `fallback`."""
+    return "fallback" if any(fallback_causes(device, dtype).values()) else "native"
 
 
 @functools.cache

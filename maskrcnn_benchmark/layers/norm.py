@@ -1,5 +1,6 @@
 """Normalisation layers, and the choice between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,12 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils import comm
 
 
+def scale_and_shift(statistics: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor]:
+    gain, bias, mean, variance = statistics
+    scale = gain * (variance + eps).rsqrt()
+    return scale, torch.addcmul(bias, mean, scale, value=-1)
+
+
 class FrozenBatchNorm2d(torchvision.ops.FrozenBatchNorm2d):
     """Batch norm with fixed statistics and scales. As in the original, `eps` starts at zero."""
 
@@ -20,9 +27,11 @@ class FrozenBatchNorm2d(torchvision.ops.FrozenBatchNorm2d):
     def __init__(self, n: int) -> None:
         super().__init__(n, eps=0.0)
 
+    def statistics(self) -> list[Tensor]:
+        return [self.weight, self.bias, self.running_mean, self.running_var]
+
     def scale_and_shift(self) -> tuple[Tensor, Tensor]:
-        scale = self.weight * (self.running_var + self.eps).rsqrt()
-        return scale, torch.addcmul(self.bias, self.running_mean, scale, value=-1)
+        return scale_and_shift(self.statistics(), self.eps)
 
     def forward(self, x: Tensor) -> Tensor:
         scale, shift = (values.to(x.dtype)[:, None, None] for values in self.scale_and_shift())

@@ -124,8 +124,10 @@ def _backward_example(generator: torch.Generator) -> tuple[Any, ...]:
     return torch.randn(40, 16, *rois.size, generator=generator), maps, rois, True
 
 
-FORWARD = Kernel("roi_align", _native_forward, _twin_forward, _forward_example)
-BACKWARD = Kernel("roi_align_backward", _native_backward, _twin_backward, _backward_example)
+FORWARD = Kernel("roi_align", _native_forward, _twin_forward, _forward_example, typed=1)
+BACKWARD = Kernel(
+    "roi_align_backward", _native_backward, _twin_backward, _backward_example, typed=2
+)
 
 
 @torch.library.custom_op("maskrcnn::pool_pyramid", mutates_args=())
@@ -240,6 +242,23 @@ class _CollectGradients(torch.autograd.Function):
         return None, *totals
 
 
+@torch.library.custom_op("maskrcnn::pool_pyramid_backward_into", mutates_args=["maps"])
+def _spread_into(
+    gradient: Tensor,
+    maps: list[Tensor],
+    boxes: Tensor,
+    planes: Tensor,
+    scales: list[float],
+    size: list[int],
+    sampling_ratio: int,
+    aligned: bool,
+    accumulate: bool,
+) -> None:
+    _spread(
+        gradient, maps, _Pooling(boxes, planes, scales, size, sampling_ratio, aligned), accumulate
+    )
+
+
 class _PoolInto(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -263,7 +282,7 @@ class _PoolInto(torch.autograd.Function):
                 buffer = _empty_map(gradient, shape)
                 ctx.gradients[level] = buffer.zero_() if accumulate else buffer
         maps = [ctx.gradients[level] for level in range(len(ctx.shapes))]
-        _spread(gradient, maps, _Pooling(*ctx.saved_tensors, *ctx.settings), accumulate)
+        _spread_into(gradient, maps, *ctx.saved_tensors, *ctx.settings, accumulate)
         return (None,) * (4 + len(maps))
 
 

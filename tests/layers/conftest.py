@@ -14,9 +14,13 @@ from maskrcnn_benchmark.layers.native import Kernel, fallback_causes, pack
 from maskrcnn_benchmark.utils.files import resource_dir
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
-LAUNCHING_MODULES = ("focal_loss", "mask_targets", "matching", "nms", "pyramid_pooling")
+LAUNCHING_MODULES = (
+    *("epilogue", "focal_loss", "folding", "mask_targets", "matching", "nms", "pyramid_pooling"),
+)
 ARGUMENT_STRUCTS = {
+    "epilogue": "EpilogueArgs",
     "focal_loss": "FocalArgs",
+    "folding": "FoldArgs",
     "mask_targets": "MaskTargetArgs",
     "match": "MatchArgs",
     "nms": "NmsArgs",

@@ -8,7 +8,10 @@
 #include <initializer_list>
 
 #include "cpu/mask_encoding.h"
+#include "cpu/winograd.h"
+#include "epilogue.h"
 #include "focal_loss.h"
+#include "folding.h"
 #include "mask_targets.h"
 #include "roi_align.h"
 
@@ -18,7 +21,13 @@ void match_best(const MatchArgs*, int);
 void match_assign(const MatchArgs*, int);
 void mask_targets(const MaskTargetArgs*, int);
 void encode_masks(const EncodeArgs*, int);
+void winograd_forward(const WinogradArgs*, int);
+void winograd_weight_gradient(const WinogradArgs*, int);
 #define DECLARE(T)                                      \
+  void epilogue_forward_##T(const EpilogueArgs*, int);  \
+  void epilogue_backward_##T(const EpilogueArgs*, int); \
+  void fold_forward_##T(const FoldArgs*, int);          \
+  void fold_backward_##T(const FoldArgs*, int);         \
   void focal_loss_forward_##T(const FocalArgs*, int);   \
   void focal_loss_backward_##T(const FocalArgs*, int);  \
   void roi_align_forward_##T(const RoiAlignArgs*, int); \
@@ -204,6 +213,37 @@ template <class T, auto forward, auto backward> void fuzz_roi_align() {
   }
 }
 
+template <class T, void forward(const EpilogueArgs*, int), void backward(const EpilogueArgs*, int)> void fuzz_epilogue() {
+  const i64 rows = length(5, 32), channels = between(1, 9), chunks = (rows + EPILOGUE_ROWS - 1) / EPILOGUE_ROWS;
+  auto values = [](i64 count) { return array(count, [] { return narrowed<T>(real(-1, 1)); }); };
+  T* y = values(rows * channels);
+  const EpilogueArgs a{y, wild() ? nullptr : values(rows * channels), wild() ? nullptr : values(channels), nullptr, rows, channels, 1};
+  forward(&a, 1);
+  for (i64 i = 0; i < rows * channels; ++i) REQUIRE(!(widen(y[i]) < 0));
+  const EpilogueArgs b{values(rows * channels), values(rows * channels), y, wild() ? nullptr : filled(chunks * channels, NAN), rows, channels, 1};
+  backward(&b, 1);
+}
+
+template <class T, void forward(const FoldArgs*, int), void backward(const FoldArgs*, int)> void fuzz_fold() {
+  const i64 outputs = between(0, 3), inputs = between(0, 4), window = between(1, 4), count = outputs * inputs * window;
+  const float* norm = wild() ? nullptr : array(outputs, [] { return real(0, 1); });
+  const FoldArgs a{filled(count, 1.f), filled(count, T{}), norm, norm, norm, norm, norm ? filled(outputs, T{}) : nullptr, outputs, inputs, window, 1e-5};
+  forward(&a, 1), backward(&a, 1);
+  for (i64 i = 0; i < count && !norm; ++i) REQUIRE(a.weight[i] == 1);
+}
+
+// Its values steer nothing, so only shapes vary. Few cases run, since each is slow unoptimised.
+void fuzz_winograd() {
+  if (between(0, 199)) return;
+  const i64 images = between(1, 3), height = between(1, 5), width = between(0, 1) ? between(1, 9) : between(390, 400);
+  const i64 pixels = images * height * width, inputs = 16, outputs = 16 * between(1, 2);
+  const WinogradArgs a{filled(pixels * inputs, 1.f), filled(9 * inputs * outputs, 1.f), filled(outputs, 0.f), nullptr,
+                       filled(pixels * outputs, NAN), images, height, width, inputs, outputs, {9 * inputs, 9, 3, 1}, between(0, 1), 1};
+  winograd_forward(&a, int(between(1, 3)));
+  for (i64 i = 0; i < pixels * outputs; ++i) REQUIRE(a.y[i] > 15.9f && a.y[i] < 144.1f);
+  winograd_weight_gradient(&a, 1);
+}
+
 const struct {
   const char* entries;
   void (*run)();
@@ -212,9 +252,10 @@ const struct {
     {"match_best match_assign", fuzz_match},
     {"mask_targets", fuzz_mask_targets},
     {"encode_masks", fuzz_encode_masks},
+    {"winograd_forward winograd_weight_gradient", fuzz_winograd},
 #define BOTH_WAYS(name, T) \
   {#name "_forward_" #T " " #name "_backward_" #T, fuzz_##name<T, name##_forward_##T, name##_backward_##T>},
-#define TYPED(T) BOTH_WAYS(focal_loss, T) BOTH_WAYS(roi_align, T)
+#define TYPED(T) BOTH_WAYS(focal_loss, T) BOTH_WAYS(roi_align, T) BOTH_WAYS(epilogue, T) BOTH_WAYS(fold, T)
     FOR_EACH_FLOAT_TYPE(TYPED)};
 
 }  // namespace

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from maskrcnn_benchmark.layers import epilogue
 from maskrcnn_benchmark.layers.convolution import ConvSequence, conv2d, conv_block, linear_of_maps
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
 
@@ -166,3 +167,43 @@ def test_linear_of_maps_equals_linear(device, strided, layout, count):
     given = {"contiguous": x, "channels_last": last, "strided": strided(x)}[layout]
     want = F.linear(x.flatten(1), weight, bias)
     assert_same(linear_of_maps(given, weight, bias), want, [x, weight, bias])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("norm", ["none", "frozen"])
+def test_a_weights_gradient_arrives_in_its_own_layout(device, dtype, norm):
+    conv, norm = nn.Conv2d(4, 8, 3, bias=False).to(device), NORMS[norm]()
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        y = conv_block(leaf(device, 2, 4, 6, 6), conv, norm and norm.to(device), relu=True)
+    (gradient,) = torch.autograd.grad(y.sum(), conv.weight)
+    assert (gradient.stride(), gradient.dtype) == (conv.weight.stride(), torch.float32)
+
+
+def test_a_folded_convolution_has_a_second_derivative(device):
+    conv, norm, x = (
+        nn.Conv2d(4, 8, 3, bias=False).to(device),
+        FrozenBatchNorm2d(8),
+        leaf(device, 2, 4, 6, 6),
+    )
+    norm.to(device).weight.uniform_(1, 2)
+
+    def penalty(y):
+        slopes = torch.autograd.grad(y.square().sum(), [x, conv.weight], create_graph=True)
+        return sum(slope.square().mean() for slope in slopes)
+
+    assert_same(
+        penalty(conv_block(x, conv, norm, relu=True)),
+        penalty(norm(conv(x)).relu()),
+        [x, conv.weight],
+    )
+
+
+@pytest.mark.parametrize("channels", [5, 16, 20])
+def test_the_epilogue_takes_any_width_and_alignment(backend, misaligned, channels):
+    y, residual = (torch.randn(3, 4, 5, channels).permute(0, 3, 1, 2) for _ in range(2))
+    bias, residual = torch.randn(channels), misaligned(residual) if channels == 16 else residual
+    y[0, 0, 0, 0] = torch.nan
+    result = backend(epilogue.FORWARD, y, residual, bias, True)
+    torch.testing.assert_close(result, (y + bias[:, None, None] + residual).relu(), equal_nan=True)
+    found = backend(epilogue.BACKWARD, residual, result, True)
+    torch.testing.assert_close(found, epilogue.twin_backward(residual, result, True))

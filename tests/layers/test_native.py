@@ -27,6 +27,10 @@ SOURCES = sorted(path.stem for path in (resource_dir("csrc") / "cuda").glob("*.c
 def test_kernel_equals_its_twin(backend, name):
     for seed in range(3):
         KERNELS[name].check(torch.device(backend.device), seed)
+    for dtype in (
+        (torch.float16, torch.bfloat16) if KERNELS[name].typed and backend.variant != "twin" else ()
+    ):
+        KERNELS[name].check(torch.device(backend.device), 0, dtype)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
@@ -121,7 +125,18 @@ def test_the_fallback_can_be_asked_for(warnings, monkeypatch):
 
 def test_a_gpu_kernel_that_fails_its_self_check_is_not_used(warnings, monkeypatch):
     kernel = Kernel("faulty", torch.sin, torch.cos, lambda _: (torch.zeros(3),))
-    monkeypatch.setattr(kernel, "check", lambda _: Kernel.check(kernel, CPU))
+    monkeypatch.setattr(kernel, "check", lambda *_: Kernel.check(kernel, CPU))
     for _ in range(2):
         assert "disagrees" in kernel.fallback_cause(torch.device("cuda", 0))
     assert len(warnings) == 1 and "faulty" in warnings[0]
+
+
+def test_a_gpu_kernel_is_checked_in_the_precision_of_its_use(warnings, monkeypatch):
+    def wrong_in_half(x):
+        return x + (x.dtype == torch.bfloat16)
+
+    kernel = Kernel("half", wrong_in_half, torch.clone, lambda _: (torch.zeros(3),), typed=1)
+    monkeypatch.setattr(kernel, "check", lambda _, *rest: Kernel.check(kernel, CPU, *rest))
+    gpu = torch.device("cuda", 0)
+    assert not kernel.fallback_cause(gpu) and not kernel.fallback_cause(gpu, torch.float16)
+    assert "disagrees" in kernel.fallback_cause(gpu, torch.bfloat16)

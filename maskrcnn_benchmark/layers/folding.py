@@ -1,0 +1,129 @@
+"""A convolution's weights in its layout and precision, with a frozen norm folded in.
+
+One kernel does that, and one takes the gradient back to the parameter's layout. Nothing is kept
+between steps, so no change to the weights or the norm can be missed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, launch
+from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d, scale_and_shift
+
+_THREADS = 256
+
+
+def _launch(direction: str, weight: Tensor, folded: Tensor, *rest: Any) -> None:
+    norm, shift, eps = rest
+    shape = *weight.shape[:2], weight.shape[2] * weight.shape[3]
+    fields = [weight, folded, *(norm or [None] * 4), shift, *shape, float(eps)]
+    entry = f"fold_{direction}_{TYPE_SUFFIXES[folded.dtype]}"
+    launch("folding", entry, fields, (len(weight), 1), _THREADS)
+
+
+def _native_forward(
+    out: Tensor, weight: Tensor, norm: Sequence[Tensor], eps: float
+) -> tuple[Tensor, Tensor]:
+    _launch("forward", weight, out, norm, shift := out.new_empty(len(out) if norm else 0), eps)
+    return out, shift
+
+
+def _twin_forward(
+    out: Tensor, weight: Tensor, norm: Sequence[Tensor], eps: float
+) -> tuple[Tensor, Tensor]:
+    if not norm:
+        return out.copy_(weight), out.new_empty(0)
+    scale, shift = scale_and_shift(norm, eps)
+    return out.copy_(weight * scale[:, None, None, None]), shift.to(out.dtype)
+
+
+def _native_backward(gradient: Tensor, norm: Sequence[Tensor], eps: float) -> Tensor:
+    result = gradient.new_empty(gradient.shape, dtype=torch.float32)
+    _launch("backward", result, gradient, norm, None, eps)
+    return result
+
+
+def _twin_backward(gradient: Tensor, norm: Sequence[Tensor], eps: float) -> Tensor:
+    result = gradient.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return result * scale_and_shift(norm, eps)[0][:, None, None, None] if norm else result
+
+
+def _example(generator: torch.Generator) -> tuple[Any, ...]:
+    weight, norm = (
+        torch.randn(6, 3, 2, 50, generator=generator),
+        torch.rand(4, 6, generator=generator),
+    )
+    return weight.permute(0, 3, 1, 2), [*norm], 1e-2
+
+
+def _forward_example(generator: torch.Generator) -> tuple[Any, ...]:
+    weight, *norm = _example(generator)
+    return torch.zeros_like(weight), weight.contiguous(), *norm
+
+
+FORWARD = Kernel("folding", _native_forward, _twin_forward, _forward_example, typed=1)
+BACKWARD = Kernel("folding_backward", _native_backward, _twin_backward, _example, typed=1)
+
+
+def _room(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last)
+
+
+@torch.library.custom_op("maskrcnn::fold", mutates_args=())
+def _fold(
+    weight: Tensor, norm: list[Tensor], eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    return FORWARD(_room(weight, dtype), weight, norm, eps)
+
+
+@_fold.register_fake
+def _(weight: Tensor, norm: list[Tensor], eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _room(weight, dtype), weight.new_empty(len(weight) if norm else 0, dtype=dtype)
+
+
+@torch.library.custom_op("maskrcnn::unfold", mutates_args=())
+def _unfold(gradient: Tensor, norm: list[Tensor], eps: float) -> Tensor:
+    return BACKWARD(gradient.contiguous(memory_format=torch.channels_last), norm, eps)
+
+
+@_unfold.register_fake
+def _(gradient: Tensor, norm: list[Tensor], eps: float) -> Tensor:
+    return gradient.new_empty(gradient.shape, dtype=torch.float32)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _, ctx.norm, ctx.eps, _ = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Any, ...]:
+    unfold = _twin_backward if torch.is_grad_enabled() else _unfold
+    found = None if gradient is None else unfold(gradient, ctx.norm, ctx.eps)
+    return found, [None] * len(ctx.norm), None, None
+
+
+_fold.register_autograd(_differentiate, setup_context=_remember)
+
+
+def can_fold(weight: Tensor, dtype: torch.dtype, norm: FrozenBatchNorm2d | None) -> bool:
+    """Whether `fold` takes these. A compiler fuses the plain operators by itself."""
+    tensors = weight, *(norm.statistics() if norm else ())
+    return (
+        dtype in TYPE_SUFFIXES
+        and not torch.compiler.is_compiling()
+        and all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
+        and not any(tensor.requires_grad for tensor in tensors[1:])
+    )
+
+
+def fold(
+    weight: Tensor, dtype: torch.dtype, norm: FrozenBatchNorm2d | None
+) -> tuple[Tensor, Tensor | None]:
+    """The channels-last weights, and the bias that stands for the rest of the norm."""
+    if norm is None:
+        return _fold(weight, [], 0.0, dtype)[0], None
+    return _fold(weight, norm.statistics(), norm.eps, dtype)

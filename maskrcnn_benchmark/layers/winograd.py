@@ -1,0 +1,90 @@
+"""Winograd's 3x3 convolution in float32, for CPUs whose widest vectors are AVX2's.
+
+With wider vectors or bfloat16, oneDNN's direct convolution does more at once, and is kept.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch
+
+_PANEL, _LEAST_CHANNELS, _LEAST_TILES = 16, 32, 12
+"""Channels come in panels. With fewer of them or of tiles, the transforms outweigh the gain."""
+
+
+@functools.cache
+def _is_worthwhile_here() -> bool:
+    is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return is_avx2 and not FORWARD.fallback_cause(torch.device("cpu"))
+
+
+def suits(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
+    """For a channels-last `x`, and a convolution's stride, padding, dilation and groups."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor:
+        return False
+    if not (x.is_cpu and x.dtype == torch.float32 and weight.shape[2:] == (3, 3)):
+        return False
+    count, _, height, width = x.shape
+    tiles = count * ceil_div(height, 4) * ceil_div(width, 4)
+    return (
+        [*map(list, geometry[:3]), geometry[3]] == [[1, 1], [1, 1], [1, 1], 1]
+        and all(n % _PANEL == 0 and n >= _LEAST_CHANNELS for n in weight.shape[:2])
+        and tiles >= _LEAST_TILES
+        and 2 * count * height * width >= 16 * tiles
+        and _is_worthwhile_here()
+    )
+
+
+def _launch(entry: str, x: Tensor, weight: Tensor, *rest: Any) -> None:
+    *tensors, flipped, relu = rest
+    outputs, inputs = weight.shape[:2]
+    shape = len(x), *x.shape[2:], inputs, outputs, *weight.stride()
+    launch("winograd", entry, [x, weight, *tensors, *shape, int(flipped), int(relu)])
+
+
+def _native_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, flip: bool
+) -> Tensor:
+    y = x.new_empty(len(x), *x.shape[2:], len(weight)).permute(0, 3, 1, 2)
+    _launch("winograd_forward", x, weight, bias, residual, y, flip, relu)
+    return y
+
+
+def _twin_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, flip: bool
+) -> Tensor:
+    y = F.conv2d(x, weight.flip(2, 3) if flip else weight, bias, padding=1)
+    y = y if residual is None else y + residual
+    return y.relu() if relu else y
+
+
+def _native_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
+    result = torch.empty_like(weight)
+    _launch("winograd_weight_gradient", x, result, None, None, gradient, False, False)
+    return result
+
+
+def _twin_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
+    return torch.nn.grad.conv2d_weight(x, weight.shape, gradient, padding=1)
+
+
+FORWARD = Kernel("winograd", _native_forward, _twin_forward)
+WEIGHT_GRADIENT = Kernel("winograd_weight_gradient", _native_weight_gradient, _twin_weight_gradient)
+
+
+@torch.library.custom_op("maskrcnn::winograd_gradient", mutates_args=())
+def _gradient(gradient: Tensor, x: Tensor, weight: Tensor, of_weight: bool) -> Tensor:
+    if of_weight:
+        return WEIGHT_GRADIENT(x, gradient, weight)
+    return FORWARD(gradient, weight.transpose(0, 1), None, None, False, True)
+
+
+def gradients(gradient: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> list[Any]:
+    """Those of the input, the weight and the bias that are `wanted`, each in its layout."""
+    found = [_gradient(gradient, x, weight, bool(n)) if wanted[n] else None for n in range(2)]
+    return [*found, gradient.sum((0, 2, 3)) if wanted[2] else None]

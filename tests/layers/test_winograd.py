@@ -1,0 +1,56 @@
+"""Winograd's convolution against torch's in float64. Its kernels run on any CPU here."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from maskrcnn_benchmark.layers import winograd
+from maskrcnn_benchmark.layers.convolution import channels_last, conv2d
+
+
+@pytest.fixture(autouse=True)
+def _in_use(monkeypatch):
+    monkeypatch.setattr(winograd, "_is_worthwhile_here", lambda: True)
+
+
+def results(convolve, tensors, upstream):
+    y = convolve(*(leaves := [tensor.detach().requires_grad_() for tensor in tensors]))
+    return [y, *torch.autograd.grad(y, leaves, upstream.to(y))]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_values_and_gradients_are_within_rounding(seed):
+    torch.manual_seed(seed)
+    inputs, outputs = (16 * torch.randint(2, 5, (2,))).tolist()
+    count, height, width = 1 + seed % 3, *torch.randint(13, 20 + 4 * seed, (2,)).tolist()
+    x, weight = torch.randn(count, inputs, height, width), torch.randn(outputs, inputs, 3, 3)
+    weight = channels_last(weight) if seed % 2 else weight
+    residual, upstream = torch.randn(2, count, outputs, height, width)
+    tensors = [x, weight, torch.randn(outputs), residual]
+    assert winograd.suits(x, weight, [1, 1], [1, 1], [1, 1], 1)
+
+    def ours(x, weight, bias, residual):
+        return conv2d(x, weight, bias, (1, 1), (1, 1), residual=residual, relu=True)
+
+    found = results(ours, tensors, upstream)
+
+    def plain(x, weight, bias, residual):  # A sum within rounding of zero may fall on either side.
+        return (F.conv2d(x, weight, bias, padding=1) + residual) * (found[0] > 0)
+
+    for got, want in zip(found, results(plain, [t.double() for t in tensors], upstream)):
+        assert (got - want).norm() < 3e-6 * want.norm()
+    assert found[2].stride() == weight.stride()
+
+
+@pytest.mark.parametrize("side", [16, 70])
+def test_the_number_of_threads_changes_nothing(side):
+    x, weight = channels_last(torch.randn(2, 32, side, side)), torch.randn(32, 32, 3, 3)
+    before, found = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            y = winograd.FORWARD(x, weight, None, None, False, False)
+            found.append([y, winograd.WEIGHT_GRADIENT(x, y, weight)])
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*found, rtol=0, atol=0)
