@@ -89,6 +89,8 @@ class Run:
     """How many images of each test set were trained on."""
     step: Step = field(init=False)
     loader: Any = None
+    has_callbacks: bool = False
+    """Whether a script's own code runs between the steps."""
 
     @staticmethod
     def of(cfg: Config, local_rank: int, distributed: bool) -> "Run":
@@ -147,7 +149,9 @@ class Run:
 
     def choose_step(self) -> Step:
         """Before `feed`, the step is chosen for batches that are made here from files."""
-        self.step = build_step(self.cfg, self.model, self.optimizer, self.device, self.loader)
+        self.step = build_step(
+            self.cfg, self.model, self.optimizer, self.device, self.loader, self.has_callbacks
+        )
         return self.step
 
     def feed(self, loader: Any) -> None:
@@ -354,7 +358,7 @@ class Run:
                 "evaluation": trainer.evaluation_seconds,
                 "checkpoints": trainer.checkpoint_seconds,
             },
-            operators=operator_status(trainer.device),
+            operators=operator_status(trainer.device, trainer.step.options.dtype),
             dtype=dtype_name(trainer.step.options.dtype),
             seed=trainer.seed,
             results=results,

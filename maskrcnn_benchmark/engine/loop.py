@@ -53,6 +53,9 @@ class Hook:
     state_key: ClassVar[str]
     """Where checkpoints keep a built-in hook's state. It is part of their format, so it stays."""
 
+    allows_graphs: ClassVar[bool] = False
+    """Of a user's hook: it changes nothing in the model, or calls `trainer.step.reset()` then."""
+
     def before_train(self, trainer: "Trainer") -> None:
         """Called once, after any saved state was restored."""
 

@@ -12,6 +12,7 @@ from maskrcnn_benchmark.config import Config, default_config
 from maskrcnn_benchmark.engine.assembly import Run, own_copy
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
+from maskrcnn_benchmark.engine.mlperf import mlperf_log_epoch_start, mlperf_test_early_exit
 from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import select_device
@@ -70,6 +71,9 @@ def _config_first(
     if use_amp or hasattr(optimizer, "amp_scaling"):
         cfg.DTYPE = "float16"
     run = Run(cfg, model, optimizer, scheduler, checkpointer, select_device(str(device)), arguments)
+    given = filter(None, (per_iter_start_callback_fn, per_iter_end_callback_fn))
+    known = mlperf_log_epoch_start, mlperf_test_early_exit
+    run.has_callbacks = any(getattr(call, "func", call) not in known for call in given)
     run.feed(data_loader)
     evaluator = None
     if data_loader_val is not None and test_period > 0:

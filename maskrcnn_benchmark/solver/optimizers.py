@@ -90,11 +90,11 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
         return kind(groups, options.BASE_LR, fused=fused)
     nesterov = options.NESTEROV and options.MOMENTUM > 0
     optimizer = SGD(groups, options.BASE_LR, options.MOMENTUM, nesterov=nesterov, fused=fused)
-    optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    optimizer.register_step_pre_hook(start_momentum_at_zero)
     return optimizer
 
 
-def _start_momentum_at_zero(optimizer: Optimizer, *_: Any) -> None:
+def start_momentum_at_zero(optimizer: Optimizer, *_: Any) -> None:
     """Create the momentum buffers, which fused SGD leaves unset if it skips its first step."""
     for group in optimizer.param_groups:
         for parameter in group["params"] if group["momentum"] else ():

@@ -1,16 +1,23 @@
 import copy
 import logging
+from contextlib import nullcontext
 
 import pytest
 import torch
+import torchvision
+from commands import branch
 from tiny import tiny_config, tiny_data
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from maskrcnn_benchmark.data import make_data_loader
 from maskrcnn_benchmark.engine.distributed import parallelise
+from maskrcnn_benchmark.engine.loop import HOOKS, Hook
+from maskrcnn_benchmark.engine.steps.build import build_step
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
-from maskrcnn_benchmark.engine.steps.static import Ladder, StaticBatch, StaticStep, static_shapes
+from maskrcnn_benchmark.engine.steps.shapes import Ladder, StaticBatch, static_shapes
+from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.reporting.history import read_summary
@@ -28,8 +35,11 @@ EXHAUSTIVE = {
 }
 
 
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
 def gpu(test):
-    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")(test))
+    return ON_GPU[0](ON_GPU[1](test))
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +77,18 @@ def assert_same(found, expected, tolerance=1e-4):
 
 
 def test_ladder_reaches_every_size_with_few_rungs():
-    assert Ladder.between([800], 1334, 1, 32).rungs == (800, 1344)
-    ladder = Ladder.between([640, 800], 1334, 4, 32)
-    assert len(ladder.rungs) == 8
-    assert all(0 <= ladder(side) - side < 160 for side in range(640, 1345))
-    assert ladder(2000) == 2000
+    assert Ladder.between([800], 1334, 1, 32, False).rungs == ((800, 800), (800, 1344), (1344, 800))
+    ladder = Ladder.between([640, 800], 1334, 4, 32, False)
+    assert all(0 <= ladder(700, side)[1] - side < 160 for side in range(640, 1345))
+    assert ladder(800, 2000) == (800, 2000)
+
+
+def test_rungs_come_from_the_data():
+    assert Ladder.fitted([(416, 1344)] * 9, 4, 0).rungs == ((416, 1344),)
+    frames = [(800, 1088)] * 50 + [(800, 1216)] * 30 + [(768, 1344), (800, 1184), (1088, 800)]
+    ladder = Ladder.fitted(frames, 2, 0)
+    assert set(ladder.rungs) == {(800, 1088), (800, 1216), (800, 1344), (1088, 800)}
+    assert ladder(800, 1184) == (800, 1216) and ladder(1120, 768) == (1120, 800)
 
 
 @pytest.mark.parametrize("name", [MASK, RETINA])
@@ -127,23 +144,138 @@ def exact_cuda(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 
-@gpu
-@pytest.mark.parametrize("name", [MASK, RETINA])
+@pytest.fixture(params=[CPU, pytest.param(CUDA, marks=ON_GPU)], ids=["stand-in", "cuda"])
+def device(request, exact_cuda, monkeypatch):
+    """On the CPU, a stand-in takes the place of CUDA's graphs."""
+    monkeypatch.setenv("MASKRCNN_GRAPHS", "rehearse")
+    return request.param
+
+
+def is_captured(step):
+    return not step.failure and step._update and all(one.replay for one in step.passes.values())
+
+
+def has_no_graph(step):
+    return not (step.recorder or step._update or any(one.replay for one in step.passes.values()))
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("name", "settings"),
     [
-        {},
-        {"DTYPE": "float16", "SOLVER.CLIP_GRAD_NORM": 1},
-        {"DTYPE": "bfloat16", "SOLVER.ACCUMULATE_STEPS": 2, "SOLVER.OPTIMIZER": "adamw"},
-        {"INPUT.MIN_SIZE_TRAIN": (64, 96), "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 16},
+        (RETINA, {"MODEL.RESNETS.NORM": "BN"}),
+        (MASK, {"DTYPE": "float16", "SOLVER.CLIP_GRAD_NORM": 1}),
+        (MASK, {"DTYPE": "bfloat16", "SOLVER.ACCUMULATE_STEPS": 2, "SOLVER.OPTIMIZER": "adamw"}),
+        (MASK, {"INPUT.MIN_SIZE_TRAIN": (64, 96), "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 16}),
     ],
-    ids=["float32", "float16", "bfloat16", "shapes"],
+    ids=["batch norm", "float16", "bfloat16", "shapes"],
 )
-def test_graphs_replay_the_step(data, exact_cuda, name, settings):
-    parts = setup(data, name, settings | {"SOLVER.MAX_ITER": 6}, CUDA)
+def test_graphs_replay_the_step(data, device, name, settings):
+    parts = setup(data, name, settings, device)
+    found, expected = run(*parts, "graph"), run(*parts, "eager")
+    assert is_captured(found[2])
+    assert_same(found, expected, 1e-3)
+    torch.testing.assert_close(
+        *([*step.model.buffers()] for *_, step in (found, expected)), rtol=1e-3, atol=1e-4
+    )
+
+
+def test_a_replay_runs_no_python(data, device):
+    calls, parts = [], setup(data, device=device)
+    parts[1].backbone.register_forward_pre_hook(lambda *_: calls.append(1))
+    step, count = run(*parts, "graph")[2], len(calls)
+    step(*parts[2][0])
+    assert is_captured(step) and len(calls) == count
+
+
+def test_a_graph_that_leaves_out_an_operator_is_dropped(data, device, caplog):
+    def behind_the_graphs_back(module, inputs):
+        other = torch.cuda.stream(torch.cuda.Stream()) if inputs[0].is_cuda else nullcontext()
+        with _disable_current_modes(), other:
+            return inputs[0].clone()
+
+    parts = setup(data, device=device)
+    parts[1].backbone.register_forward_pre_hook(behind_the_graphs_back)
     found = run(*parts, "graph")
-    assert found[2].recorder.failure == "" and found[2]._update is not None
-    assert_same(found, run(*parts, "eager"), 1e-3)
+    assert has_no_graph(found[2]) and "Going on without CUDA graphs" in caplog.text
+    if device == CPU:  # On a GPU, that other stream also races the eager step.
+        assert "differs from the eager step in loss" in caplog.text
+        assert_same(found, run(*parts))
+
+
+def test_a_late_failure_drops_the_earlier_graphs_too(data, device, caplog):
+    def wait_for_the_device(module, inputs):
+        if inputs[0].shape[2] > 64:
+            inputs[0].sum().item()
+
+    cfg, model, batches = setup(data, device=device)
+    batches[3:] = setup(data, settings={"INPUT.MIN_SIZE_TRAIN": (72,)}, device=device)[2][:2]
+    model.backbone.register_forward_pre_hook(wait_for_the_device)
+    found = run(cfg, model, batches, "graph")
+    assert has_no_graph(found[2]) and "since capture failed with" in caplog.text
+    assert_same(found, run(cfg, model, batches, "eager"), 1e-3)
+
+
+def test_an_update_that_keeps_its_rate_is_dropped(data, monkeypatch, caplog):
+    monkeypatch.setattr(StaticStep, "_replay_update", lambda _, replay: replay())
+    parts = setup(data)
+    found = run(*parts, "graph")
+    assert has_no_graph(found[2]) and "in the update of" in caplog.text
+    assert_same(found, run(*parts))
+
+
+def test_a_changed_momentum_is_followed(data, device):
+    parts, weights = setup(data, device=device), []
+    for kind in ("graph", "eager"):
+        step = run(*parts, kind)[2]
+        for group in step.optimizer.param_groups:
+            group["momentum"] = 0.1
+        step(*parts[2][0])
+        weights.append([*step.model.parameters()])
+    torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-6)
+
+
+def built(data, device, name=MASK, settings=None, change=lambda model: None):
+    cfg = tiny_config(name, data | EXHAUSTIVE | (settings or {}))
+    change(model := build_detection_model(cfg).to(device))
+    loader = make_data_loader(cfg)
+    return build_step(cfg, model, make_optimizer(cfg, model), device, loader), loader
+
+
+def test_all_shapes_are_prepared_by_the_first_step(data, device):
+    step, loader = built(
+        data, device, settings={"INPUT.MIN_SIZE_TRAIN": (32, 64), "SOLVER.MAX_ITER": 8}
+    )
+    counts = []
+    for images, targets, _ in loader:
+        step(images.to(device), targets.to(device))
+        counts.append(len(step.passes))
+    assert is_captured(step) and set(counts) == {2}
+
+
+def test_users_hooks_keep_the_step_eager(data, device, monkeypatch):
+    class Mine(Hook):
+        pass
+
+    monkeypatch.setitem(HOOKS, "mine", Mine)
+    assert type(built(data, device, settings={"SOLVER.HOOKS": ("mine",)})[0]) is Step
+    Mine.allows_graphs = True
+    assert built(data, device, settings={"SOLVER.HOOKS": ("mine",)})[0].recorder
+    for change in (
+        lambda model: model.rpn.head.conv.weight.register_hook(torch.neg),
+        lambda model: model.backbone.register_forward_hook(print),
+    ):
+        assert type(built(data, device, change=change)[0]) is Step
+
+
+@pytest.mark.parametrize(("version", "captured"), [("0.26.0+cu128", False), ("0.29.1", True)])
+def test_deformable_convolutions_are_captured_only_on_their_stream(
+    data, device, monkeypatch, version, captured
+):
+    monkeypatch.setattr(torchvision, "__version__", version)
+    step, _ = built(
+        data, device, settings={"MODEL.RESNETS.STAGE_WITH_DCN": (False, False, False, True)}
+    )
+    assert bool(step.recorder) == captured
 
 
 @gpu
@@ -157,19 +289,8 @@ def test_graphs_under_ddp_never_wait_for_the_device(data, exact_cuda, tmp_path):
     finally:
         torch.cuda.set_sync_debug_mode("default")
         torch.distributed.destroy_process_group()
-    assert found[2].recorder.failure == "" and found[2].group is not None
+    assert is_captured(found[2]) and found[2].group is not None
     assert_same(found, run(*parts), 1e-3)
-
-
-@gpu
-def test_a_failed_capture_is_named_and_training_goes_on(data, exact_cuda, caplog):
-    def wait_for_the_device(module, inputs):
-        inputs[0].sum().item()
-
-    parts = setup(data, device=CUDA)
-    parts[1].backbone.register_forward_pre_hook(wait_for_the_device)
-    assert_same(run(*parts, "graph"), run(*parts), 1e-3)
-    assert "Going on without CUDA graphs" in caplog.text
 
 
 @gpu
@@ -183,3 +304,16 @@ def test_the_demo_learns_in_each_precision(tmp_path, dtype):
     summary = read_summary(cfg.OUTPUT_DIR)
     assert summary["operators"] == "native"
     assert summary["results"]["val"]["segm"]["AP"] > 0.4
+
+
+def test_a_whole_run_is_captured_and_resumes(data, device, tmp_path, caplog):
+    settings = {"MODEL.DEVICE": device.type, "SOLVER.CHECKPOINT_PERIOD": 2, "SOLVER.EMA_DECAY": 0.9}
+    settings |= {"MODEL.FREEZE": ("rpn",), "MODEL.UNFREEZE_AT": 1, "MODEL.ROI_HEADS.NEAR_TRUTH": 4}
+    cfg = tiny_config(MASK, data | EXHAUSTIVE | settings | {"OUTPUT_DIR": str(tmp_path / "a")})
+    with caplog.at_level(logging.INFO):
+        whole = train(cfg, 0, False, True)
+        cfg.OUTPUT_DIR = str(branch(tmp_path / "a", 2, tmp_path / "b"))
+        resumed = train(cfg, 0, False, True)
+    log = caplog.text + (tmp_path / "a/log.txt").read_text()
+    assert "Preparing the step" in log and "Going on without" not in log
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=1e-4, atol=1e-6)

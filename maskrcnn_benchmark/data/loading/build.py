@@ -65,13 +65,17 @@ class TrainingLoader:
         """The settings that it follows in place of the config's, as the data asks for them."""
         self.replan(end)
 
-    def _requests(self) -> Iterator[list[Request]]:
-        for step in range(self.start, self.end):
-            batch = list(enumerate(self.order[step]))[self.share]
-            yield [
-                (index, Seed(self.seed, _AUGMENTATION_STREAM, step, place))
-                for place, index in batch
-            ]
+    def _requests(self, step: int) -> list[Request]:
+        batch = enumerate(self.order[step])
+        return [
+            (index, Seed(self.seed, _AUGMENTATION_STREAM, step, place)) for place, index in batch
+        ]
+
+    def shares_of_all_ranks(self) -> Iterator[list[Request]]:
+        """From the run's first step, wherever this loader starts."""
+        for batch in map(self._requests, range(max(self.end, 1))):
+            for first in range(0, len(batch), self.batch_size):
+                yield batch[first : first + self.batch_size]
 
     def replan(self, steps: int) -> None:
         """Tell augmentation that follows the run's progress how long the run is."""
@@ -79,7 +83,7 @@ class TrainingLoader:
             self.source.steps = steps
 
     def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
-        return self.source(self._requests())
+        return self.source(self._requests(step)[self.share] for step in range(self.start, self.end))
 
     def __len__(self) -> int:
         return self.end

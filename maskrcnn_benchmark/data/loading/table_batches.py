@@ -54,11 +54,19 @@ class TableBatches:
             boxes = dataset.table.boxes[span][dataset.trainable(span)]
         return dataset, row, views.draw(dataset.table.size(row), rng, boxes)
 
+    def frame(self, batch: list[Request]) -> tuple[int, int]:
+        """The height and width that this batch will have. No image is read."""
+        drawn = (self._draw(i, self.augmentation, np.random.default_rng(seed)) for i, seed in batch)
+        return self._frame([view.size[::-1] for *_, view in drawn])
+
+    def _frame(self, sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+        return padded([max(sides) for sides in zip(*sizes)], self.size_divisible)
+
     def _work(self, batch: list[Request]) -> Work:
         rngs = [np.random.default_rng(seed) for _, seed in batch]
         items = [self._draw(index, self.augmentation, rng) for (index, _), rng in zip(batch, rngs)]
         sizes = [view.size[::-1] for *_, view in items]
-        shape = padded([max(sides) for sides in zip(*sizes)], self.size_divisible)
+        shape = self._frame(sizes)
         pixels = torch.empty(len(batch), *shape, 3, dtype=torch.uint8, pin_memory=self.pin)
 
         def finish(objects: list[Objects]) -> tuple[ImageBatch, Targets, tuple[int, ...]]:

@@ -2,10 +2,14 @@
 
 import itertools
 import logging
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import torchvision
+from packaging.version import Version
 from torch import nn
 from torch.optim import Optimizer
 
@@ -13,12 +17,17 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import padded
+from maskrcnn_benchmark.engine.loop import HOOKS
+from maskrcnn_benchmark.engine.prefetch import on_device
+from maskrcnn_benchmark.engine.steps.graphs import can_capture
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
-from maskrcnn_benchmark.engine.steps.static import Ladder, StaticStep
+from maskrcnn_benchmark.engine.steps.shapes import Ladder
+from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.layers.norm import SYNCHRONISED
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import Network
+from maskrcnn_benchmark.solver.optimizers import start_momentum_at_zero
 from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.targets import Objects, Outlines, Targets
@@ -33,42 +42,89 @@ STEPS = Registry()
 """Users' steps. An entry is called with (cfg, model, optimizer, device), and gives a CustomStep."""
 
 _OBJECTS = 7  # COCO's mean
+_SAMPLED_IMAGES, _MOST_ROOM = 4000, 2048
+_DEFORMS_ON_STREAM = Version("0.29.1")
+_TORCH_HOOKS = (
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    "_post_accumulate_grad_hooks",
+)
 
 
 def build_step(
-    cfg: Config, model: nn.Module, optimizer: Optimizer, device: torch.device, loader: Any
+    cfg: Config,
+    model: nn.Module,
+    optimizer: Optimizer,
+    device: torch.device,
+    loader: Any,
+    has_callbacks: bool = False,
 ) -> Step:
     """Without a `loader`, the batches are taken to be those of `is_own_loader`."""
     options = StepOptions.of(cfg, device)
-    capture = cfg.SOLVER.CUDA_GRAPHS and device.type == "cuda"
+    capture = cfg.SOLVER.CUDA_GRAPHS and can_capture(device)
     if device.type == "cpu":
         keep_freed_pages()
     if cfg.SOLVER.STEP:
         return STEPS[cfg.SOLVER.STEP](cfg, model, optimizer, device)
     if not (capture or options.compile):
         return Step(model, optimizer, device, options)
-    if obstacle := _obstacle(unwrap(model), device, loader):
+    obstacle = "your callbacks may change what a graph would freeze" * has_callbacks
+    obstacle = obstacle or _hooked(cfg, unwrap(model), optimizer)
+    if obstacle := obstacle or _obstacle(unwrap(model), device, loader):
         logger.info("The step is neither compiled nor captured, since %s", obstacle)
         return Step(model, optimizer, device, options)
-    if capture and operator_status(device) != "native":
-        logger.info("The step is not captured, since fallback operators wait for the device")
+    if capture and (cause := _unsafe_operators(model, device, options.dtype)):
+        logger.info("The step is not captured, since %s", cause)
         capture = False
     torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
-    return StaticStep(model, optimizer, device, options, ladder_of(cfg), capture)
+    if not isinstance(getattr(loader, "source", None), TableBatches):
+        return StaticStep(model, optimizer, device, options, ladder_of(cfg), capture)
+    ladder, requests = _fitted_ladder(cfg, loader)
+
+    def examples() -> Iterator[Any]:
+        return on_device(loader.source(requests), device)
+
+    return StaticStep(model, optimizer, device, options, ladder, capture, examples)
 
 
 def ladder_of(cfg: Config) -> Ladder:
+    """For a run whose data may not be looked at yet."""
+    multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
     if size := cfg.INPUT.CROP_SIZE or cfg.INPUT.FIXED_SIZE:
-        return Ladder(tuple(sorted(padded(size, cfg.DATALOADER.SIZE_DIVISIBILITY))))
+        return Ladder((padded(size[::-1], multiple),))
     short_sides = np.ravel(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
     long_side = cfg.INPUT.MAX_SIZE_TRAIN + 1  # Rounding can pass the cap by a pixel.
-    multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
-    return Ladder.between(short_sides, long_side, cfg.SOLVER.GRAPH_SHAPES, multiple)
+    is_mixed = not cfg.DATALOADER.ASPECT_RATIO_GROUPING
+    return Ladder.between(short_sides, long_side, cfg.SOLVER.GRAPH_SHAPES, multiple, is_mixed)
+
+
+def _fitted_ladder(cfg: Config, loader: Any) -> tuple[Ladder, list[Any]]:
+    """From the run's first batches, alike on all ranks, with one for each rung, largest first."""
+    batches = list(
+        itertools.islice(loader.shares_of_all_ranks(), _SAMPLED_IMAGES // loader.batch_size + 1)
+    )
+    frames = list(map(loader.source.frame, batches))
+    most = max(dataset.table.most_objects() for dataset in loader.source.datasets)
+    most *= 0 if cfg.INPUT.TILE_SCALE else 2 if loader.source.paste_chance else 1
+    ladder = Ladder.fitted(frames, cfg.SOLVER.GRAPH_SHAPES, min(most, _MOST_ROOM))
+    examples = {ladder(*frame): batch for frame, batch in zip(frames, batches, strict=True)}
+    return ladder, [examples[rung] for rung in sorted(examples, key=math.prod, reverse=True)]
 
 
 def is_own_loader(loader: Any) -> bool:
     """Whether its batches are made here from files, and so have a known form."""
     return isinstance(getattr(loader, "source", None), TableBatches | ClassBatches)
+
+
+def _hooked(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
+    """The user's code that would run once at capture, or change what a graph keeps as it was."""
+    for name in cfg.SOLVER.HOOKS:
+        if not getattr(HOOKS[name], "allows_graphs", False):
+            return f"the hook {name!r} does not declare `allows_graphs = True`"
+    for name, part in (*model.named_modules(), *model.named_parameters()):
+        if any(getattr(part, kind, None) for kind in _TORCH_HOOKS):
+            return f"{name or 'the model'} has a hook of torch's"
+    before = set(optimizer._optimizer_step_pre_hooks.values()) - {start_momentum_at_zero}
+    return "the optimizer has a hook" * bool(before or optimizer._optimizer_step_post_hooks)
 
 
 def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
@@ -84,6 +140,17 @@ def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
     return ""
 
 
+def _unsafe_operators(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str:
+    if operator_status(device, dtype) != "native":
+        return "fallback operators wait for the device"
+    is_deformable = any(isinstance(m, torchvision.ops.DeformConv2d) for m in model.modules())
+    if is_deformable and Version(torchvision.__version__) < _DEFORMS_ON_STREAM:
+        return (
+            f"torchvision before {_DEFORMS_ON_STREAM} leaves deformable convolutions out of a graph"
+        )
+    return ""
+
+
 def largest_size(cfg: Config) -> tuple[int, int]:
     """The (width, height) of the largest wide training image."""
     if size := cfg.INPUT.CROP_SIZE or cfg.INPUT.FIXED_SIZE:
@@ -96,11 +163,7 @@ def warm_up(cfg: Config, step: Step) -> None:
     """Pay the step's one-off costs on synthetic batches: for a static step, those of each shape."""
     sizes = [largest_size(cfg)]
     if isinstance(step, StaticStep) and not cfg.INPUT.FIXED_SIZE:
-        rungs = step.ladder.rungs
-        short = step.ladder(sizes[0][1])
-        pairs = itertools.product(reversed(rungs), repeat=2)
-        mixed = not cfg.DATALOADER.ASPECT_RATIO_GROUPING
-        sizes = [(width, height) for width, height in pairs if mixed or min(width, height) <= short]
+        sizes = [rung[::-1] for rung in sorted(step.ladder.rungs, key=math.prod, reverse=True)]
     for size in sizes:
         images, targets = synthetic_batch(
             cfg, cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), size

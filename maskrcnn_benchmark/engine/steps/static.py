@@ -3,153 +3,54 @@
 Batches are padded into buffers whose addresses never change. Gradients gather in one flat buffer
 that the ranks average in one collective. So the ranks need not agree on their shapes, or on whether
 compiling and capture worked.
+
+No graph is trusted before its first replay has given what the eager step gives.
 """
 
 import logging
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
+from maskrcnn_benchmark.engine.steps.graphs import recorder_for
 from maskrcnn_benchmark.engine.steps.plain import Losses, Step, StepOptions, add_losses
-from maskrcnn_benchmark.structures.image_list import ImageBatch
-from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.engine.steps.shapes import Ladder, StaticBatch, static_shapes
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
-# The least that there is room for. Unused room costs memory, but next to no time.
-_OBJECT_SLOTS, _OUTLINE_ENTRIES = 128, 2**20
-_BY_OBJECT = ("boxes", "labels", "spans", "keypoints")
-_OUTLINES = ("vertex_starts", "vertices", "run_ends")
-_BARE = "classes"
-"""A classifier's targets, which are one tensor."""
 _ALIGNMENT = 16  # elements; fused optimizers are slower on tensors that start elsewhere
 _MOST_COMPILED_SHAPES = 64
-
-Shapes = tuple[tuple[int, ...], ...]
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Ladder:
-    """The lengths that a batch's sides are padded to. A side above them all stays as it is."""
-
-    rungs: tuple[int, ...]
-
-    @staticmethod
-    def between(short_sides: Sequence[int], long_side: int, steps: int, multiple: int) -> "Ladder":
-        """`steps` rungs for the short side, and as many above them for the long side."""
-        least, most = min(short_sides), max(short_sides)
-        sides = [*np.linspace(most, least, steps), *np.linspace(long_side, most, steps + 1)]
-        multiple = max(multiple, 1)
-        return Ladder(tuple(sorted({int(-(-side // multiple)) * multiple for side in sides})))
-
-    def __call__(self, side: int) -> int:
-        return (*self.rungs, side)[bisect_left(self.rungs, side)]
-
-
-def _room(needed: int, least: int) -> int:
-    while least < needed:
-        least *= 4
-    return least
-
-
-def static_shapes(images: ImageBatch, targets: Targets | Tensor, ladder: Ladder) -> Shapes:
-    """The shapes of the buffers for this batch: its pixels', then each target tensor's."""
-    count, height, width, channels = images.pixels.shape
-    shapes = [[count, ladder(height), ladder(width), channels]]
-    for name, tensor in _named(targets).items():
-        shapes.append(list(tensor.shape))
-        if name in _BY_OBJECT:
-            shapes[-1][1] = _room(tensor.shape[1], _OBJECT_SLOTS)
-        elif name in _OUTLINES:
-            shapes[-1][0] = _room(len(tensor), _OUTLINE_ENTRIES)
-    return tuple(map(tuple, shapes))
-
-
-class StaticBatch:
-    """Holds any batch of these `static_shapes`. What an earlier one left behind is never read."""
-
-    def __init__(self, shapes: Shapes, images: ImageBatch, targets: Targets | Tensor) -> None:
-        tensors = zip(_named(targets).items(), shapes[1:], strict=True)
-        buffers: dict[str, Any] = {name: like.new_zeros(shape) for (name, like), shape in tensors}
-        self.targets: Any = (
-            buffers[_BARE]
-            if isinstance(targets, Tensor)
-            else replace(targets, **buffers, sources=())
-        )
-        pixels, sizes = images.pixels.new_zeros(shapes[0]), torch.zeros_like(images.sizes)
-        self.images = ImageBatch(pixels, sizes, (), images.input_format)
-
-    def fill(self, images: ImageBatch, targets: Targets | Tensor) -> None:
-        for buffer, values in zip(_tensors(self.images, self.targets), _tensors(images, targets)):
-            buffer[tuple(map(slice, values.shape))].copy_(values)
-
-
-def _tensors(images: ImageBatch, targets: Targets | Tensor) -> list[Tensor]:
-    return [images.pixels, images.sizes, *_named(targets).values()]
-
-
-def _named(targets: Targets | Tensor) -> dict[str, Tensor]:
-    return {_BARE: targets} if isinstance(targets, Tensor) else targets.tensors()
+_TOLERANCE, _HALF_TOLERANCE, _NOISE_FACTOR = 2e-3, 3e-2, 4
+"""A replay may differ by a share of a tensor's norm, and by a multiple of what eager runs do."""
 
 
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 
-class Recorder:
-    """CUDA graphs in one pool. A replay may overwrite any other's results, so copy them first."""
+@dataclass
+class _Pass:
+    """Forward and backward for one shape."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-        self.failure = ""
-        """Why nothing more is captured."""
-
-    def warm_up(self, work: Callable[[], Any]) -> None:
-        """Run `work` on the stream of capture, so that libraries set themselves up for it."""
-        main = torch.cuda.current_stream()
-        self.stream.wait_stream(main)
-        with torch.cuda.stream(self.stream):
-            work()
-        main.wait_stream(self.stream)
-
-    def capture(self, work: Callable[[], T]) -> Callable[[], T] | None:
-        """A function that replays `work`, which has not run yet. None if it cannot be captured."""
-        if self.failure:
-            return None
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        random_state = torch.cuda.default_generators[main.device.index].clone_state()
-        try:
-            # Loader threads pin memory meanwhile, which the default mode would take for a fault.
-            with torch.cuda.graph(graph, self._pool, self.stream, "thread_local"):
-                result = work()
-        except RuntimeError as error:
-            # A broken capture leaves its stream current, and the generator in capture mode.
-            torch.cuda.set_stream(main)
-            torch.cuda.default_generators[main.device.index].graphsafe_set_state(random_state)
-            self.failure = first_line(error.__context__ or error)
-            logger.warning("Going on without CUDA graphs, since capture failed: %s", self.failure)
-            return None
-
-        def replay() -> T:
-            graph.replay()
-            return result
-
-        return replay
+    batch: StaticBatch
+    work: Callable[[], Losses]
+    replay: Callable[[], Losses] | None = None
 
 
 class StaticStep(Step):
-    """Takes the batches of annotation tables. Each shape is prepared when it first comes."""
+    """Takes the batches of annotation tables.
+
+    Its first call prepares the shapes of all `examples`, and any other is prepared when it comes.
+    """
 
     def __init__(
         self,
@@ -159,10 +60,13 @@ class StaticStep(Step):
         options: StepOptions,
         ladder: Ladder,
         capture: bool,
+        examples: Callable[[], Iterable[Any]] = tuple,
     ) -> None:
         super().__init__(model, optimizer, device, options)
         self.ladder, self.capture, self.compiled = ladder, capture, options.compile
-        self.group = getattr(model, "process_group", None)
+        self.examples, self.group = examples, getattr(model, "process_group", None)
+        self.failure = ""
+        """Why all graphs were dropped."""
         self.network: Any = unwrap(model)
         if options.compile:
             self.network = torch.compile(self.network, fullgraph=True, dynamic=False)
@@ -180,22 +84,24 @@ class StaticStep(Step):
         ]
         # Stand-ins share the parameters' memory, but not the hooks and streams that DDP gave them.
         self._stand_ins = {p: nn.Parameter(p.detach()) for p in self.trained}
-        self.recorder = Recorder(self.device) if self.capture else None
-        self.passes: dict[Any, tuple[StaticBatch, Callable[[], Losses]]] = {}
+        self.recorder = recorder_for(self.device) if self.capture and not self.failure else None
+        self.passes: dict[Any, _Pass] = {}
         self._update: Callable[[], None] | None = None
-        self._updates = 0
+        self._updates, self._settings, self._has_examples = 0, self._solver_settings(), False
         self._rates = torch.zeros(len(self.optimizer.param_groups), device=self.device).unbind()
 
     def __call__(self, images: Any, targets: Any) -> Losses:
-        parts = list(self.split(images, targets))
+        for example in () if self._has_examples else self.examples():
+            self.warm_up(*example[:2])
+        self._has_examples, parts = True, list(self.split(images, targets))
         prepared = [self._prepared(*part) for part in parts]
         for parameter, gradient in zip(self.trained, self.gradients, strict=True):
             parameter.grad = gradient
         self.flat.zero_()
         total = Losses()
-        for (images, targets, _), (batch, run) in zip(parts, prepared, strict=True):
-            batch.fill(images, targets)
-            losses = run()
+        for (images, targets, _), one in zip(parts, prepared, strict=True):
+            one.batch.fill(images, targets)
+            losses = (one.replay or one.work)()
             add_losses(total, dict(zip(losses, torch.stack([*losses.values()]), strict=True)))
         if self.group is not None:
             dist.all_reduce(self.flat.div_(self.group.size()), group=self.group)
@@ -223,50 +129,150 @@ class StaticStep(Step):
         torch._foreach_add_(self.gradients, alike)
         return losses
 
-    def _prepared(self, images: Any, targets: Any, weight: float) -> tuple[StaticBatch, Any]:
+    def _prepared(self, images: Any, targets: Any, weight: float) -> _Pass:
         shapes = static_shapes(images, targets, self.ladder)
         if (shapes, weight) not in self.passes:
             logger.info("Preparing the step for %d images of %dx%d", *shapes[0][:3])
+            self.preparations += 1
             batch = StaticBatch(shapes, images, targets)
             batch.fill(images, targets)
-            work = partial(self._accumulate, batch, weight)
-            with (
-                self.without_effect(),
-                torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_SHAPES),
-            ):
-                self._warm_up(work)
-                replay = self.recorder.capture(work) if self.recorder else None
-            self.passes[shapes, weight] = batch, replay or work
+            one = self.passes[shapes, weight] = _Pass(
+                batch, partial(self._accumulate, batch, weight)
+            )
+            with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_SHAPES):
+                self._warm_up(one.work)
+                if self.recorder:
+                    with self._or_eagerly():
+                        self._capture_pass(one)
         return self.passes[shapes, weight]
 
     def _warm_up(self, work: Callable[[], Losses]) -> None:
         try:
-            self.recorder.warm_up(work) if self.recorder else work()
+            with self.without_effect():
+                self.recorder.warm_up(work) if self.recorder else work()
         except torch._dynamo.exc.TorchDynamoException as error:
             logger.warning("Going on without compiling, which failed: %s", first_line(error))
             self.network, self.compiled = unwrap(self.model), False
             self._warm_up(work)
         except torch.OutOfMemoryError:
-            if self.recorder is None or not self.passes:
+            if not any(one.replay for one in self.passes.values()):
                 raise
-            logger.warning(
-                "Going on without CUDA graphs, whose memory leaves no room for this shape"
-            )
-            self.recorder = self._update = None
-            self.passes.clear()  # The pool goes with the last graph.
+            self._drop_graphs("their memory leaves no room for this shape")
+
+    def _capture_pass(self, one: _Pass) -> None:
+        def outcome(run: Callable[[], Losses]) -> dict[str, Tensor]:
+            self.flat.zero_()
+            with self.without_effect():
+                losses = run()
+            named = dict(zip(self._names("the gradient of "), self.gradients, strict=True))
+            return {name: tensor.clone() for name, tensor in (losses | named).items()}
+
+        assert self.recorder is not None
+        expected = outcome(one.work)
+        noise = _gaps(outcome(one.work), expected)
+        # Other pixels are captured, so that whatever the graph leaves out is wrong afterwards.
+        one.batch.images.pixels.bitwise_not_()
+        try:
+            with self.without_effect():
+                replay = self.recorder.capture(one.work)
+        finally:
+            one.batch.images.pixels.bitwise_not_()
+        self._compare(outcome(replay), expected, noise)
+        one.replay = replay
+
+    def _names(self, prefix: str) -> list[str]:
+        names = {parameter: name for name, parameter in unwrap(self.model).named_parameters()}
+        return [prefix + names.get(p, f"parameter {n}") for n, p in enumerate(self.trained)]
+
+    def _compare(self, found: dict[str, Tensor], expected: dict[str, Tensor], noise: Any) -> None:
+        share = _TOLERANCE if self.options.dtype == torch.float32 else _HALF_TOLERANCE
+        sizes = _norms([*expected.values()])
+        # Where the eager step overflows, as float16 does while its scale settles, nothing is known.
+        is_off = sizes.isfinite() & ~(
+            _gaps(found, expected) <= share * sizes + _NOISE_FACTOR * noise
+        )
+        if names := [name for name, differs in zip(expected, is_off.tolist()) if differs]:
+            raise _Mismatch(f"a replay differs from the eager step in {names[0]}")
+
+    @contextmanager
+    def _or_eagerly(self) -> Iterator[None]:
+        try:
+            yield
+        except _Mismatch as error:
+            self._drop_graphs(str(error))
+        except RuntimeError as error:
+            self._drop_graphs(f"capture failed with {first_line(error.__context__ or error)}")
+
+    def _drop_graphs(self, cause: str) -> None:
+        logger.warning("Going on without CUDA graphs, since %s", cause)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.failure, self.recorder, self._update = cause, None, None
+        self.preparations += 1
+        for one in self.passes.values():
+            one.replay = None  # The pool goes with the last graph.
+
+    def _solver_settings(self) -> tuple[Any, ...]:
+        """What the update's graph holds on to."""
+        groups = self.optimizer.param_groups
+        plain = [{k: v for k, v in group.items() if k not in ("lr", "params")} for group in groups]
+        return id(self.optimizer.state), plain
 
     def update(self) -> None:
         """The first update runs eagerly, as it creates the optimizer's state."""
         groups = self.optimizer.param_groups
         self._updates += 1
         if self._updates == 2 and self.recorder and all(group.get("fused") for group in groups):
-            with _rates_on_device(self.optimizer, self._rates):
-                self._update = self.recorder.capture(super().update)
-        if self._update is None:
-            return super().update()
-        for rate, group in zip(self._rates, groups, strict=True):
+            return self._capture_update()
+        if self._update and self._settings != self._solver_settings():
+            logger.info("The update is no longer captured, since the optimizer's settings change")
+            self._update = None
+        self._replay_update(self._update) if self._update else super().update()
+
+    def _replay_update(self, replay: Callable[[], None]) -> None:
+        for rate, group in zip(self._rates, self.optimizer.param_groups, strict=True):
             rate.fill_(group["lr"])
-        self._update()
+        replay()
+
+    def _capture_update(self) -> None:
+        """The replay is tried and taken back. What counts is the eager update that follows."""
+        assert self.recorder is not None
+        self.preparations += 1
+        weights, found = [p.detach() for p in self.trained], None
+        scaling = [value for value in vars(self.scaler).values() if isinstance(value, Tensor)]
+        states = tree_leaves([self.optimizer.state[p] for p in self.trained])
+        live = [*weights, self.flat, *scaling, *(x for x in states if isinstance(x, Tensor))]
+        before = [tensor.clone() for tensor in live]
+
+        def changes() -> dict[str, Tensor]:
+            moves = [new - old for new, old in zip(weights, before)]
+            return dict(zip(self._names("the update of "), moves, strict=True))
+
+        with self._or_eagerly():
+            with _rates_on_device(self.optimizer, self._rates):
+                replay = self.recorder.capture(super().update)
+            self._replay_update(replay)
+            found = changes()
+        torch._foreach_copy_(live, before)
+        getattr(self.scaler, "_per_optimizer_states", {}).clear()  # A failure may be halfway.
+        super().update()
+        if found is not None:
+            with self._or_eagerly():
+                # A change is rounded as its weight is.
+                self._compare(found, changes(), torch.finfo().eps * _norms(weights))
+                self._update, self._settings = replay, self._solver_settings()
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def _norms(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([norm.float() for norm in torch._foreach_norm(list(tensors))])
+
+
+def _gaps(first: dict[str, Tensor], second: dict[str, Tensor]) -> Tensor:
+    return _norms([first[name] - tensor for name, tensor in second.items()])
 
 
 @contextmanager
