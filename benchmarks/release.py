@@ -27,7 +27,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from timing import COCO, CPU, describe
+from timing import COCO, CPU, SHARED, describe
 
 _CHECKOUT = Path(__file__).resolve().parents[1]
 _KERNELS = "maskrcnn_benchmark/layers/_kernels.so"
@@ -141,7 +141,22 @@ def exported(work: Work, turn: Turn) -> None:
 
 
 _RETINANET_SETTINGS = ["MODEL.BACKBONE.CONV_BODY", "R-18-FPN-RETINANET"]
+_SMALL_RECIPE = {
+    "DTYPE": "auto",
+    "SOLVER.IMS_PER_BATCH": 4,
+    "MODEL.ROI_BOX_HEAD.NUM_CLASSES": 2,
+    "DATASETS.TRAIN": [str(SHARED / "data/balloon/annotations/instances_train.json")],
+}
+
+
+def small_step(work: Work, turn: Turn) -> None:
+    """Both sides follow the earlier commit's small recipe, on the balloons."""
+    recipe = str(work.folder / "earlier/configs/finetune/mask_rcnn_R_18_FPN_cpu.yaml")
+    training_step(recipe, [word for pair in _SMALL_RECIPE.items() for word in pair], work, turn)
+
+
 ROWS: dict[str, Row] = {
+    "small-step": small_step,
     "maskrcnn-step": partial(training_step, _MASK_RCNN, []),
     "retinanet-step": partial(training_step, _RETINANET, _RETINANET_SETTINGS),
     "test": scoring,

@@ -5,7 +5,7 @@ import re
 import resource
 
 import torch
-from step import OURS, STOCK, TUNED, contestants
+from step import OURS, STOCK, TRAINED, TUNED, contestants
 from timing import COCO, CPU, Rows, in_new_process, race, seconds, versus
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -21,6 +21,16 @@ def mask_rcnn() -> Rows:
         ("Mask R-CNN training step", versus(times, TUNED)),
         ("The same step, against torchvision's defaults", versus(times, STOCK)),
     ]
+
+
+def full_mask_head() -> Rows:
+    rows = []
+    for name, work in (("maskrcnn", "The same step"), ("small", "The small recipe's step")):
+        cfg, steps = contestants(name, COCO, CPU, [OURS, TUNED], TRAINED)
+        rois = cfg.SOLVER.IMS_PER_BATCH * cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE // 4
+        times = race(steps, 2 if name == "maskrcnn" else 7)
+        rows.append((f"{work}, with a trained model's {rois} mask RoIs", versus(times, TUNED)))
+    return rows
 
 
 def retinanet() -> Rows:

@@ -13,6 +13,7 @@ from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype
 
 ROWS = {
     "step": rows_training.mask_rcnn,
+    "trained": rows_training.full_mask_head,
     "memory": rows_training.peak_memory,
     "profile": rows_training.profile,
     "retinanet": rows_training.retinanet,

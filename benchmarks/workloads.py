@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ CONFIGS = {
     "maskrcnn": ("torchvision/maskrcnn_resnet50_fpn", "MODEL.ROI_BOX_HEAD.NUM_CLASSES", 81),
     "retinanet": ("torchvision/retinanet_resnet50_fpn", "MODEL.RETINANET.NUM_CLASSES", 264),
     "mlperf-retinanet": ("mlperf/retinanet",),
+    "small": (
+        *("finetune/mask_rcnn_R_18_FPN_cpu", "MODEL.ROI_BOX_HEAD.NUM_CLASSES", 81),
+        *("SOLVER.OPTIMIZER", "adamw", "SOLVER.CLIP_GRAD_NORM", 0),
+    ),
 }
 
 
@@ -41,6 +46,8 @@ def configure(name: str, coco: Path, device: torch.device, overrides: Sequence[A
 def peer(cfg: Config) -> nn.Module:
     """torchvision's model of the config's shape, with seeded weights of a trained net's scale."""
     torch.manual_seed(0)
+    if cfg.MODEL.BACKBONE.CONV_BODY == "R-18-FPN":
+        return _small_peer(cfg)
     kind = models.resnext50_32x4d if cfg.MODEL.RESNETS.NUM_GROUPS > 1 else models.resnet50
     body = kind(norm_layer=FrozenBatchNorm2d)
     for name, scale in body.named_buffers():
@@ -52,12 +59,51 @@ def peer(cfg: Config) -> nn.Module:
         model = models.detection.RetinaNet(backbone, columns)
     else:
         backbone = _resnet_fpn_extractor(body, 3)
-        model = models.detection.MaskRCNN(backbone, cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES)
+        model = models.detection.MaskRCNN(
+            backbone,
+            cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES,
+            box_batch_size_per_image=cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE,
+        )
     return model
+
+
+def _small_peer(cfg: Config) -> nn.Module:
+    """The small recipe's layers and numbers of proposals and RoIs, in torchvision's parts."""
+    model, parts, body = cfg.MODEL, models.detection, models.resnet18()
+    width, hidden = model.RESNETS.BACKBONE_OUT_CHANNELS, model.ROI_BOX_HEAD.MLP_HEAD_DIM
+    layers, classes = model.ROI_MASK_HEAD.CONV_LAYERS, model.ROI_BOX_HEAD.NUM_CLASSES
+    for frozen in (body.conv1, body.bn1, body.layer1):
+        frozen.requires_grad_(False)
+    stages = {f"layer{n + 1}": str(n) for n in range(4)}
+    return parts.MaskRCNN(
+        parts.backbone_utils.BackboneWithFPN(body, stages, [64, 128, 256, 512], width),
+        rpn_pre_nms_top_n_train=model.RPN.PRE_NMS_TOP_N_TRAIN,
+        rpn_post_nms_top_n_train=model.RPN.FPN_POST_NMS_TOP_N_TRAIN,
+        rpn_batch_size_per_image=model.RPN.BATCH_SIZE_PER_IMAGE,
+        box_batch_size_per_image=model.ROI_HEADS.BATCH_SIZE_PER_IMAGE,
+        box_head=parts.faster_rcnn.TwoMLPHead(width * 49, hidden),
+        box_predictor=parts.faster_rcnn.FastRCNNPredictor(hidden, classes),
+        mask_head=parts.mask_rcnn.MaskRCNNHeads(width, layers, 1),
+        mask_predictor=parts.mask_rcnn.MaskRCNNPredictor(layers[-1], layers[-1], classes),
+    )
+
+
+def _add_proposals_near_objects(heads: Any, count: int) -> None:
+    """What MODEL.ROI_HEADS.NEAR_TRUTH does for this project's model."""
+    add = heads.add_gt_proposals
+
+    def near(boxes: torch.Tensor) -> torch.Tensor:
+        chosen = boxes[torch.randint(len(boxes), (count,))] if len(boxes) else boxes
+        reach = 0.25 * (chosen[:, 2:] - chosen[:, :2]).repeat(1, 2)
+        return torch.cat([boxes, chosen + (2 * torch.rand_like(chosen) - 1) * reach])
+
+    heads.add_gt_proposals = lambda proposals, truth: add(proposals, list(map(near, truth)))
 
 
 def ours(cfg: Config, like: nn.Module) -> nn.Module:
     model = build_detection_model(cfg)
+    if cfg.MODEL.BACKBONE.CONV_BODY == "R-18-FPN":  # Its mask head is full whatever the weights.
+        return model.to(cfg.MODEL.DEVICE)
     assert not load_tensors(model, import_detector(like.state_dict())["model"], "The peer").fresh
     return model.to(cfg.MODEL.DEVICE)
 
@@ -73,7 +119,7 @@ def our_step(cfg: Config, model: nn.Module, batches: list[Any]) -> Callable[[], 
     device = torch.empty(0, device=cfg.MODEL.DEVICE).device
     step = build_step(cfg, model.train(), make_optimizer(cfg, model), device, None)
     turns = itertools.cycle(batches)
-    return lambda: step(*next(turns))
+    return partial(lambda step: step(*next(turns)), step)
 
 
 def for_peer(images: Any, targets: Any, masks: bool) -> tuple[list[Any], list[Any]]:
@@ -101,6 +147,8 @@ def peer_step(
     device = torch.device(cfg.MODEL.DEVICE)
     model.transform.resize = lambda image, target: (image, target)
     model.to(device).train()
+    if count := cfg.MODEL.ROI_HEADS.NEAR_TRUTH:
+        _add_proposals_near_objects(model.roi_heads, count)
     if tuned:
         tune(model)
     trained = [p for p in model.parameters() if p.requires_grad]

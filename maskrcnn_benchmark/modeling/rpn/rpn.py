@@ -31,6 +31,8 @@ from maskrcnn_benchmark.structures.image_list import ImageList, padded_size, siz
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
 
+_NEAR = 0.25
+"""The share of its length by which each side of a box near an object moves at most."""
 _CHANNEL_MULTIPLE = 8  # what matrix units want
 
 
@@ -100,12 +102,21 @@ def _best(anchors: Tensor, logits: Tensor, codes: Tensor, count: int) -> Tensor:
     return torch.cat([scores[..., None], rest], dim=2)
 
 
-def with_truth(proposals: BoxBatch, targets: Targets) -> BoxBatch:
-    """Append the objects themselves, so that the heads have positives from the first step."""
-    objectness = F.pad(proposals.fields["objectness"], (0, targets.boxes.shape[1]), value=1.0)
-    boxes = torch.cat([proposals.boxes, targets.boxes], dim=1)
-    valid = torch.cat([proposals.valid, targets.valid], dim=1)
+def _with_more(proposals: BoxBatch, boxes: Tensor, valid: Tensor) -> BoxBatch:
+    """The `boxes` [N, G, 4] become proposals too."""
+    objectness = F.pad(proposals.fields["objectness"], (0, boxes.shape[1]), value=1.0)
+    boxes, valid = torch.cat([proposals.boxes, boxes], 1), torch.cat([proposals.valid, valid], 1)
     return replace(proposals, boxes=boxes, valid=valid, fields={"objectness": objectness})
+
+
+def _near(truth: Targets, count: int, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """`count` boxes an image, each a random object's with its sides moved. And which are valid."""
+    draws = torch.rand(len(sizes), count, 5, device=sizes.device)
+    slots = (draws[..., 4] * truth.counts[:, None]).long().clamp(max=truth.boxes.shape[1] - 1)
+    boxes = take(truth.boxes, slots)
+    reach = _NEAR * box_sides(boxes, truth.pixels).repeat(1, 1, 2)
+    boxes = clip_boxes(boxes + (2 * draws[..., :4] - 1) * reach, sizes[:, None], truth.pixels)
+    return boxes, take(truth.valid, slots)
 
 
 class RPNHead(FastPath, nn.Module):
@@ -173,6 +184,7 @@ class RpnRules:
     objectness_weight: float
     maps: tuple[int, ...]
     appends_truth: bool
+    near_truth: int
     as_detectron2: bool
 
 
@@ -218,7 +230,11 @@ class RPN(FastPath, nn.Module):
         with torch.no_grad():
             logits, codes = dense or self.head(features)
             proposals = self.train_selector(anchors, logits, codes, sizes)
-        return with_truth(proposals, truth) if self.rules.appends_truth else proposals, losses
+        if self.rules.appends_truth:
+            proposals = _with_more(proposals, truth.boxes, truth.valid)
+        if self.rules.near_truth:
+            proposals = _with_more(proposals, *_near(truth, self.rules.near_truth, sizes))
+        return proposals, losses
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
         return has_fast_path(self.head)
@@ -291,6 +307,7 @@ def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
         options.OBJECTNESS_WEIGHT,
         options.MAPS,
         cfg.MODEL.ROI_HEADS.APPEND_TRUTH,
+        cfg.MODEL.ROI_HEADS.NEAR_TRUTH,
         follows_detectron2(cfg),
     )
     return RPN(

@@ -164,7 +164,8 @@ def build_mask_head(cfg: Config, in_channels: int, box: BoxHead) -> MaskHead:
     predictor = ROI_MASK_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels)
     slots = min(options.SLOTS_PER_IMAGE or worst_case, worst_case)
     masker = Masker(options.POSTPROCESS_MASKS_THRESHOLD) if options.POSTPROCESS_MASKS else None
-    if (exact := follows_detectron2(cfg)) and isinstance(predictor, MaskPredictor):
+    exact = follows_detectron2(cfg)
+    if (exact or options.START_AT_CHANCE) and isinstance(predictor, MaskPredictor):
         nn.init.normal_(predictor.mask_fcn_logits.weight, std=0.001)
     rules = {"resolution": options.RESOLUTION, "agnostic": options.CLS_AGNOSTIC, "exact": exact}
     return MaskHead(extractor, predictor, box, slots, masker=masker, **rules)
