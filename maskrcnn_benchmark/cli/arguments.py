@@ -186,6 +186,10 @@ def _export(commands: Any) -> None:
         help="ends in .onnx or .safetensors; for a Hub detector, also a new folder",
     )
     add("--image", metavar="FILE", help="check on this image instead of a generated one")
+    add("--batch", action="store_true", help="take padded images and their sizes, not one image")
+    add("--int8", action="store_true", help="quantise for CPUs, and score the result")
+    add("--data", metavar="PATH", help="for --int8; default: the data of the model's run")
+    add("--max-ap-loss", type=float, metavar="AP", help="what --int8 may cost; default: 0.01")
     add("--config-file", metavar="F", help="for weights that do not hold their config")
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
 

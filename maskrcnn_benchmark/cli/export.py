@@ -6,6 +6,7 @@ from typing import Any
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.given_data import name_given_classes
+from maskrcnn_benchmark.engine.int8 import Int8
 from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
 from maskrcnn_benchmark.utils import env  # noqa: F401  (it runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import printable
@@ -22,4 +23,5 @@ def run(arguments: Namespace) -> None:
     def tell(line: str) -> None:
         print(printable(line), flush=True)
 
-    export_model(load, arguments.output, arguments.image, tell)
+    int8 = Int8.of(arguments.int8, arguments.data, arguments.max_ap_loss, arguments.opts, tell)
+    export_model(load, arguments.output, arguments.image, tell, arguments.batch, int8)

@@ -24,6 +24,7 @@ from maskrcnn_benchmark.data.media.images import (
 from maskrcnn_benchmark.data.media.video import Video
 from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
+from maskrcnn_benchmark.engine.int8 import Int8
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.export.runtime import ExportedModel
@@ -154,14 +155,26 @@ class Detector:
             evaluator = build_evaluator(cfg, self.model, self.device, False)
         return evaluator(self.model)
 
-    def export(self, output: str | os.PathLike[str], image: GivenImage | None = None) -> Path:
-        """Write what `maskrcnn export` writes, and give its path. `image` checks an ONNX file."""
+    def export(
+        self,
+        output: str | os.PathLike[str],
+        image: GivenImage | None = None,
+        *,
+        batch: bool = False,
+        int8: bool = False,
+        data: str | os.PathLike[str] | None = None,
+        max_ap_loss: float | None = None,
+    ) -> Path:
+        """Write what `maskrcnn export` writes with the flags of these names, and give its path."""
+        quantise = Int8.of(int8, data, max_ap_loss, (), logger.info)
         refuse_replacing(self._source, path := Path(output).expanduser())
         if not isinstance(model := self.model, ExportedModel):
             return export_model(
                 lambda words: (self._config(words), copy.deepcopy(model).cpu()),
-                *(output, image, logger.info),
+                *(output, image, logger.info, batch, quantise),
             )
+        if batch or int8:
+            raise InputError("An ONNX file is copied as it is. Load its checkpoint to change it.")
         if path.suffix.lower() != ".onnx":
             raise InputError(f"An ONNX file cannot become {path}. Load its checkpoint.")
         path.parent.mkdir(parents=True, exist_ok=True)

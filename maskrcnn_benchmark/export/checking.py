@@ -7,6 +7,7 @@ So the resized images are compared first, and the eager model is then given the 
 import copy
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import ExportError
+from maskrcnn_benchmark.export.batching import batched
 from maskrcnn_benchmark.export.onnx_file import outputs_of, resizing_graph, resizing_rule
 from maskrcnn_benchmark.export.runtime import Session, Tensors
 from maskrcnn_benchmark.modeling.detector import describe
@@ -115,6 +117,15 @@ class _WithoutThreshold(TorchFunctionMode):
         return proto
 
 
+@contextmanager
+def _running(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors have no other base in common.
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise ExportError(f"On {name}, onnxruntime fails: {cause}.") from error
+
+
 class _Comparison:
     def __init__(self, cfg: Config, model: Any, proto: Any) -> None:
         self.model, self.rule = model, resizing_rule(cfg)
@@ -141,11 +152,8 @@ class _Comparison:
             return outputs_of(self.model(images)[0], ratios)
 
         wanted, pixel = eager(batch.pixels), max(image.shape) / max(own.shape)
-        try:
+        with _running(name):
             found = self.detect(image)
-        except Exception as error:  # onnxruntime's errors have no other base in common.
-            cause = str(error).strip().splitlines()[0].rstrip(".")
-            raise ExportError(f"On {name}, onnxruntime fails: {cause}.") from error
         count = len(found["scores"])
         if not (different := unmatched(wanted, found, pixel)):
             return count, f"{name}: {count} detections, as in the eager model"
@@ -162,15 +170,18 @@ class _Comparison:
         return count, f"{name}: {count} detections; they differ as little as rounding explains"
 
 
+def _cases(image: Image | None) -> dict[str, Image]:
+    name, image = ("a textured image", textured(480, 640)) if image is None else ("--image", image)
+    other_size = (301, 437) if image.shape[1] >= image.shape[0] else (437, 301)
+    second = np.asarray(cv2.resize(image, other_size, interpolation=cv2.INTER_AREA), np.uint8)
+    return {name: image, "a second size": second, "a blank image": np.zeros_like(image)}
+
+
 def check(cfg: Config, model: Any, proto: Any, image: Image | None = None) -> Iterator[str]:
     """A line for each image that passes. `cfg` asks for float32 on the CPU, and unpasted masks."""
     model = copy.deepcopy(model).eval()
     compare = _Comparison(cfg, model, proto)
-    name, image = ("a textured image", textured(480, 640)) if image is None else ("--image", image)
-    other_size = (301, 437) if image.shape[1] >= image.shape[0] else (437, 301)
-    second = np.asarray(cv2.resize(image, other_size, interpolation=cv2.INTER_AREA), np.uint8)
-    images = {name: image, "a second size": second, "a blank image": np.zeros_like(image)}
-    total = 0
+    images, total = _cases(image), 0
     for case in images.items():
         count, line = compare(*case)
         total += count
@@ -178,6 +189,26 @@ def check(cfg: Config, model: Any, proto: Any, image: Image | None = None) -> It
     if not total:  # Two empty results would agree whatever the networks computed.
         mode = _WithoutThreshold(attrgetter(describe(cfg).threshold_key)(cfg))
         compare = _Comparison(cfg, model, mode.lowered(proto))
+        name, image = next(iter(images.items()))
         with mode:
             _, line = compare(f"{name} without the score threshold", image)
         yield line
+
+
+def check_batch(cfg: Config, single: Any, image: Image | None = None) -> str:
+    """A line, if `batched(single)` gives the rows of `single` for images of mixed sizes."""
+    images = list(_cases(image).values())
+    sizes = [one.shape[:2] for one in images]
+    padded = np.full((len(images), *np.max(sizes, 0), 3), 255, np.uint8)
+    for place, one in zip(padded, images, strict=True):
+        place[: one.shape[0], : one.shape[1]] = one
+    wanted = Session(single.SerializeToString()).each(padded, sizes)
+    if not any(len(rows["scores"]) for rows in wanted):
+        single = _WithoutThreshold(attrgetter(describe(cfg).threshold_key)(cfg)).lowered(single)
+        wanted = Session(single.SerializeToString()).each(padded, sizes)
+    name = f"a batch of {len(images)} images of mixed sizes"
+    with _running(name):
+        found = Session(batched(single).SerializeToString()).each(padded, sizes)
+    if different := sum(unmatched(*pair, 1) for pair in zip(wanted, found, strict=True)):
+        raise ExportError(f"On {name}, {different} detections differ from those of single images.")
+    return f"{name}: {sum(len(rows['scores']) for rows in found)} detections, as one by one"

@@ -256,6 +256,11 @@ def _refusal(reason: str) -> InputError:
     )
 
 
+def refuse_obstacles(cfg: Config, model: nn.Module) -> None:
+    if reason := _obstacle(cfg, model):
+        raise _refusal(reason)
+
+
 def _cause(error: BaseException) -> str:
     """The first line of the innermost error, after the line of the model that raised it."""
     while error.__cause__:
@@ -323,8 +328,7 @@ def _network_graph(cfg: Config, model: nn.Module) -> Any:
 def detector_graph(cfg: Config, model: nn.Module) -> Any:
     """An `onnx.ModelProto` of `model`, which is on the CPU and stays as it is."""
     onnx = import_extra("onnx", "export")
-    if reason := _obstacle(cfg, model):
-        raise _refusal(reason)
+    refuse_obstacles(cfg, model)
     try:
         with _silenced():
             network = _network_graph(cfg, model)

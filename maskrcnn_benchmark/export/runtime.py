@@ -26,26 +26,42 @@ Tensors = dict[str, Tensor]
 _OF_THE_FILE = ("INPUT.", "MODEL.ROI_HEADS.")
 _UNSTATED = {"INPUT.MIN_SIZE_TEST": 480, "INPUT.MAX_SIZE_TEST": 640}
 """The size of the tiles for a file that does not state its own. It resizes them to that."""
+_BATCH = ["images", "sizes"]
 _TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
 
 
 class Session:
-    """Any ONNX model whose input is `image`, from a file's path or its bytes."""
+    """Any ONNX model whose input is `image`, or `images` and `sizes`, from its path or bytes."""
 
     def __init__(self, model: str | Path | bytes) -> None:
         runtime = import_extra("onnxruntime", "export")
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         self.session: Any = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self.inputs = [value.name for value in self.session.get_inputs()]
         self.names = [output.name for output in self.session.get_outputs()]
         self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
 
     def __call__(self, image: NDArray[np.uint8]) -> Tensors:
-        """A file for deep images gets the values that it turns back into these bytes."""
-        given: NDArray[Any] = image
+        return self.each(image[None], [image.shape[:2]])[0]
+
+    def each(self, padded: NDArray[np.uint8], sizes: Sequence[Sequence[int]]) -> list[Tensors]:
+        """The outputs for each image of a batch [B, H, W, 3], which has these heights and widths.
+
+        A file for deep images gets the values that it turns back into these bytes.
+        """
+        given: NDArray[Any] = padded
         if limits := json.loads(self.metadata.get("intensity_range", "[]")):
-            given = np.linspace(limits[0], limits[1], 513, dtype=np.float32)[1::2].take(image)
-        arrays = self.session.run(None, {"image": given})
+            given = np.linspace(limits[0], limits[1], 513, dtype=np.float32)[1::2].take(padded)
+        if self.inputs != _BATCH:
+            pairs = zip(given, sizes, strict=True)
+            return [self._run(image=image[:height, :width]) for image, (height, width) in pairs]
+        found = self._run(images=given, sizes=np.array(sizes, np.int64))
+        indices = found.pop("image_indices")
+        return [{k: rows[indices == n] for k, rows in found.items()} for n in range(len(sizes))]
+
+    def _run(self, **inputs: NDArray[Any]) -> Tensors:
+        arrays = self.session.run(None, {k: np.ascontiguousarray(v) for k, v in inputs.items()})
         return dict(zip(self.names, map(torch.from_numpy, arrays), strict=True))
 
 
@@ -74,8 +90,9 @@ class ExportedModel:
             cause = str(error).strip().splitlines()[0].rstrip(".")
             raise InputError(f"{name} cannot be loaded: {cause}. {remedy}") from error
         self.name, metadata = name, self.session.metadata
-        inputs = [value.name for value in self.session.session.get_inputs()]
-        if inputs != ["image"] or not {"boxes", "scores", "labels"} <= set(self.session.names):
+        inputs, outputs = self.session.inputs, set(self.session.names)
+        is_known = inputs == (_BATCH if "image_indices" in outputs else ["image"])
+        if not is_known or not {"boxes", "scores", "labels"} <= outputs:
             raise InputError(f"{name} does not map `image` to boxes, scores and labels. {remedy}")
         try:
             names, ids = (tuple(json.loads(metadata[key])) for key in ("class_names", "class_ids"))
@@ -107,12 +124,12 @@ class ExportedModel:
     def __call__(self, images: ImageBatch) -> list[BoxList]:
         if (channels := images.pixels.shape[3]) != 3:
             raise InputError(f"An ONNX file reads RGB images, but these have {channels} channels.")
-        pairs = zip(images.pixels.cpu().numpy(), images.image_sizes, strict=True)
-        return [self._detect(pixels[:height, :width]) for pixels, (height, width) in pairs]
+        each = self.session.each(images.pixels.cpu().numpy(), images.image_sizes)
+        pairs = zip(each, images.image_sizes, strict=True)
+        return [self._boxlist(outputs, (width, height)) for outputs, (height, width) in pairs]
 
-    def _detect(self, image: NDArray[np.uint8]) -> BoxList:
-        outputs = self.session(np.ascontiguousarray(image))
-        found = boxlist_type(self.pixels)(outputs["boxes"], (image.shape[1], image.shape[0]))
+    def _boxlist(self, outputs: Tensors, size: tuple[int, int]) -> BoxList:
+        found = boxlist_type(self.pixels)(outputs["boxes"], size)
         found.add_field("scores", outputs["scores"])
         found.add_field("labels", outputs["labels"])
         if self.is_exact:

@@ -12,9 +12,10 @@ from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
 from maskrcnn_benchmark.errors import ExportError, InputError
-from maskrcnn_benchmark.export.checking import check
+from maskrcnn_benchmark.export.batching import batched
+from maskrcnn_benchmark.export.checking import check, check_batch
 from maskrcnn_benchmark.export.checksum import with_checksum
-from maskrcnn_benchmark.export.onnx_file import detector_graph
+from maskrcnn_benchmark.export.onnx_file import detector_graph, refuse_obstacles
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
@@ -23,13 +24,20 @@ from maskrcnn_benchmark.weights.storage import write_safetensors
 
 Load = Callable[[list[Any]], tuple[Config, Any]]
 """Gives the config and the model under these `KEY, VALUE, ...` overrides."""
+Quantise = Callable[[Config, Any], Callable[[Any], Any]]
+"""For a config and its model, gives the step from their float32 `onnx.ModelProto` to int8."""
 
 _ON_CPU = ["MODEL.DEVICE", "cpu"]
 _FOR_ONNX = [*_ON_CPU, "DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
 
 
 def export_model(
-    load: Load, name: str | os.PathLike[str], image: GivenImage | None, tell: Callable[[str], None]
+    load: Load,
+    name: str | os.PathLike[str],
+    image: GivenImage | None,
+    tell: Callable[[str], None],
+    batch: bool = False,
+    int8: Quantise | None = None,
 ) -> Path:
     """Write an ONNX file that is checked on `image`, a safetensors file, or a Hub folder."""
     output = Path(name).expanduser()
@@ -42,7 +50,9 @@ def export_model(
             "detector a folder that ends in /."
         )
     if kind == ".onnx":
-        _write_onnx(load, output, image, tell)
+        _write_onnx(load, output, image, tell, batch, int8)
+    elif batch or int8:
+        raise InputError(f"--batch and --int8 are for an .onnx file, but --output is {output}.")
     elif image is not None:
         purpose = "save .safetensors" if is_file else "write a folder"
         raise InputError(f"--image checks an ONNX file. Leave it out to {purpose}.")
@@ -64,7 +74,12 @@ def refuse_replacing(source: str, output: Path) -> None:
 
 
 def _write_onnx(
-    load: Load, output: Path, image: GivenImage | None, tell: Callable[[str], None]
+    load: Load,
+    output: Path,
+    image: GivenImage | None,
+    tell: Callable[[str], None],
+    batch: bool,
+    int8: Quantise | None,
 ) -> None:
     for package in ("onnx", "onnxruntime"):
         import_extra(package, "export")
@@ -73,10 +88,18 @@ def _write_onnx(
     if pixels is not None and (scale := cfg.INPUT.TILE_SCALE):
         width, height = (round(side / scale) for side in Tiling.of(cfg).tile)
         pixels = pixels[:height, :width]
+    sample = None if pixels is None else np.asarray(pixels)
+    refuse_obstacles(cfg, model)
+    quantised = int8(cfg, model) if int8 else None
     proto = detector_graph(cfg, model)
     try:
-        for line in check(cfg, model, proto, None if pixels is None else np.asarray(pixels)):
+        for line in check(cfg, model, proto, sample):
             tell(f"Checked {line}")
+        if quantised:
+            proto = quantised(proto)
+        if batch:
+            tell(f"Checked {check_batch(cfg, proto, sample)}")
+            proto = batched(proto)
     except ExportError as error:
         raise ExportError(f"{error} {output} was not written.") from error
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -2,24 +2,32 @@
 
 import copy
 import json
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
+from onnx.numpy_helper import from_array, to_array
 from PIL import Image
 from tiny import tiny_config
 from torch import nn
+from torchvision.ops import box_iou
 
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config import default_config
 from maskrcnn_benchmark.data.loading.views import augmentation
+from maskrcnn_benchmark.engine import int8
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.errors import ExportError, InputError
-from maskrcnn_benchmark.export.checking import check, textured, unmatched
+from maskrcnn_benchmark.export import checking, writing
+from maskrcnn_benchmark.export.batching import batched
+from maskrcnn_benchmark.export.checking import check, check_batch, textured, unmatched
 from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of, resizing_graph
+from maskrcnn_benchmark.export.quantising import Quantiser
 from maskrcnn_benchmark.export.runtime import ExportedModel, Session
 from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, build_detection_model
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
@@ -183,6 +191,134 @@ def test_every_detection_is_the_eager_models(family):
         }
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_batch_has_the_rows_of_its_images(family):
+    proto = exported(family)[2]
+    onnx.checker.check_model(batch := batched(proto), full_check=True)
+    images = [textured(50, 70), np.zeros((20, 20, 3), np.uint8), textured(64, 60)]
+    padded = np.full((3, 64, 80, 3), 200, np.uint8)
+    for place, image in zip(padded, images):
+        place[: len(image), : image.shape[1]] = image
+    session, sizes = Session(batch.SerializeToString()), np.array([x.shape[:2] for x in images])
+    found = dict(zip(session.names, session.session.run(None, {"images": padded, "sizes": sizes})))
+    wanted = list(map(Session(proto.SerializeToString()), images))
+    counts = [len(rows["scores"]) for rows in wanted]
+    assert counts[0] and counts[2]
+    assert found.pop("image_indices").tolist() == np.repeat(range(3), counts).tolist()
+    assert list(found) == list(wanted[0])
+    for name, values in found.items():
+        np.testing.assert_array_equal(values, torch.cat([rows[name] for rows in wanted]))
+
+
+def test_the_check_notices_a_batch_that_reads_its_padding(monkeypatch):
+    def careless(single):
+        proto = batched(single)
+        (loop,) = (node for node in proto.graph.node if node.op_type == "Loop")
+        cut = next(node for node in loop.attribute[0].g.node if node.op_type == "Slice")
+        cut.op_type, cut.input[:] = "Identity", cut.input[:1]
+        return proto
+
+    monkeypatch.setattr(checking, "batched", careless)
+    cfg, _, proto = exported("plain")
+    with pytest.raises(ExportError, match="differ from those of single images"):
+        check_batch(cfg, proto)
+
+
+@cache
+def quantiser(family):
+    return Quantiser(exported(family)[2], [textured(235, 240 + 10 * n) for n in range(3)])
+
+
+def operators_that_run(proto, folder):
+    """Those of the graph that onnxruntime makes of a file, within its loop if it has one."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "run.onnx"), 3
+    onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    graph = onnx.load(folder / "run.onnx").graph
+    graph = next((n.attribute[0].g for n in graph.node if n.op_type == "Loop"), graph)
+    return Counter(node.op_type for node in graph.node)
+
+
+@pytest.mark.parametrize("form", [copy.copy, batched])
+def test_int8_layers_run_on_integers_from_the_stem_to_the_heads(form, tmp_path):
+    proto = quantiser("retinanet")(0)
+    assert {node.domain for node in proto.graph.node} == {""}
+    weights = [to_array(v) for v in proto.graph.initializer if v.data_type == v.INT8]
+    assert max(np.abs(values.astype(int)).max() for values in weights) == 64
+    convs = sum(node.op_type == "Conv" for node in exported("retinanet")[2].graph.node)
+    counts, last = operators_that_run(form(proto), tmp_path), 2 * 5  # two heads on five levels
+    assert (counts["QLinearConv"], counts["Conv"]) == (convs - last, last)
+    assert counts["QLinearAdd"] == 8 + 2  # the residual blocks, and the pyramid's sums
+    assert counts["DequantizeLinear"] == last + 1  # P7 reads a ReLU of P6, which the heads read too
+    assert counts["QuantizeLinear"] == 1 + 1
+
+
+@pytest.mark.parametrize("family", ["keypoints_and_masks", "subclass_gn", "fcos_vit"])
+def test_int8_finds_the_best_boxes_of_float32(family):
+    protos = exported(family)[2], quantiser(family)(0)
+    onnx.checker.check_model(protos[1], full_check=True)
+    sessions = [Session(proto.SerializeToString()) for proto in protos]
+    wanted, found = (session(textured(235, 255)) for session in sessions)
+    assert {k: v.shape for k, v in found.items()} == {k: v.shape for k, v in wanted.items()}
+    assert box_iou(wanted["boxes"], found["boxes"]).amax(1).median() > 0.9
+    torch.testing.assert_close(found["scores"], wanted["scores"], rtol=0, atol=0.05)
+    blank = [len(session(np.zeros((9, 9, 3), np.uint8))["scores"]) for session in sessions]
+    assert blank[0] == blank[1]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """A checkpoint whose run had data in `data`, with the model's own detections as the truth."""
+    cfg, model, proto = exported("retinanet")
+    monkeypatch.setattr(writing, "detector_graph", lambda *_: proto)
+    monkeypatch.setattr(writing, "check", lambda *_: [])
+    for split, width in ("train", 250), ("val", 260):
+        (folder := tmp_path / "data" / split).mkdir(parents=True)
+        Image.fromarray(image := textured(235, width)).save(folder / "a.png")
+        found = eager(cfg, model, image)
+        shapes = [
+            {"label": NAMES[n - 1], "points": box.view(2, 2).tolist(), "shape_type": "rectangle"}
+            for box, n in zip(found.bbox, found.get_field("labels"))
+        ]
+        (folder / "a.json").write_text(json.dumps({"shapes": shapes}))
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = ([str(tmp_path / "data" / s)] for s in ("train", "val"))
+    DetectronCheckpointer(cfg, model, save_dir=tmp_path).save("model", thresholds=[0.3] * 4)
+    return tmp_path / "model.pth"
+
+
+def test_an_int8_batch_file_scores_what_its_export_said(maskrcnn, run, tmp_path):
+    flags = "--output", (output := tmp_path / "a.onnx"), "--int8", "--batch", "--max-ap-loss", 0.5
+    (tmp_path / "data").rename(moved := tmp_path / "moved")
+    code, text = maskrcnn("export", run, *flags)
+    assert code == 2 and "--data" in text and not output.exists()
+    code, text = maskrcnn("export", run, *flags, "--data", moved)
+    assert code == 0 and "Calibrating on 1 " in text and "images of mixed sizes" in text, text
+    loaded = Detector.load(output)
+    assert loaded.thresholds == dict.fromkeys(NAMES, 0.3)
+    facts = json.loads(loaded.model.session.metadata["int8"])
+    before, after = facts["float32_AP"]["val bbox"], loaded.evaluate(moved)["val"]["bbox"]["AP"]
+    assert before > 0.9 and facts["AP"] == {"val bbox": after}
+    assert f"val bbox AP: float32 {before:.4f}, int8 {after:.4f}" in text
+    assert len(loaded.predict(textured(235, 260), 0)) == 10
+
+
+def test_fewer_layers_are_tried_before_a_loss_is_refused(run, tmp_path, monkeypatch):
+    """Any task counts. The first AP is the float32 file's."""
+    given = iter([0.5, 0.4, 0.47, 0.4895, 0.48, 0.5, 0.4, 0.495])
+    monkeypatch.setattr(int8, "_scorer", lambda *_: lambda _: {"a": 0.5, "b": next(given)})
+    monkeypatch.setattr(int8, "Quantiser", lambda *_: quantiser("retinanet"))
+    loaded, output = Detector.load(run), tmp_path / "a.onnx"
+    with pytest.raises(ExportError, match="loses 0.0105 of b AP.*loss 0.011. .* was not written"):
+        loaded.export(output, int8=True)
+    assert not output.exists()
+    proto = onnx.load(loaded.export(output, int8=True))
+    layers = json.loads(Session(str(output)).metadata["int8"])["layers"]
+    assert layers == operators_that_run(proto, tmp_path)["QLinearConv"]
+    assert layers == len(quantiser("retinanet").layers) - 5
+
+
 def test_a_file_is_called_as_the_eager_model_is():
     cfg, model, proto = exported("keypoints_and_masks")
     loaded = ExportedModel(proto.SerializeToString())
@@ -315,13 +451,12 @@ def test_a_wrong_graph_is_not_written(maskrcnn, tmp_path, monkeypatch, threshold
 
 
 def test_ties_do_not_fail_the_check():
-    """An untrained RetinaNet gives all anchors one score, but for rounding."""
-    torch.manual_seed(0)
-    cfg = tiny_config(
-        RETINANET, {"INPUT.MIN_SIZE_TEST": 200, "MODEL.BACKBONE.CONV_BODY": "R-18-FPN-RETINANET"}
-    )
-    model = build_detection_model(cfg).eval()
-    *empty, tied = check(cfg, model, detector_graph(cfg, model))
+    """As when it is untrained, this RetinaNet gives all anchors one score, but for rounding."""
+    cfg, model, proto = copy.deepcopy(exported("retinanet"))
+    weight = model.rpn.head.cls_logits.weight.data
+    (stored,) = (v for v in proto.graph.initializer if np.array_equal(to_array(v), weight))
+    stored.CopyFrom(from_array(weight.mul_(1e-6).numpy(), stored.name))
+    *empty, tied = check(cfg, model, proto)
     assert len(empty) == 3 and all(": 0 detections" in line for line in empty)
     assert "without the score threshold" in tied and "rounding" in tied
 
@@ -385,6 +520,9 @@ def test_a_size_that_python_reads_is_refused_unless_it_is_fixed(monkeypatch):
         (["absent.pth", "--output", "a.onnx"], "absent.pth does not exist"),
         (["model.pth", "--output", "a.onnx"], "--config-file"),
         (["model.pth", "--output", "a.onnx", "--image", "absent.jpg"], "absent.jpg"),
+        (["model.pth", "--output", "a.safetensors", "--batch"], "for an .onnx file"),
+        (["model.pth", "--output", "a.onnx", "--data", "."], "Add --int8"),
+        (["model.pth", "--output", "a.onnx", "--int8", "--max-ap-loss", "nan"], "from 0 to 1"),
     ],
 )
 def test_bad_arguments_are_named(maskrcnn, tmp_path, monkeypatch, words, cause):
