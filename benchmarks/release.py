@@ -145,6 +145,7 @@ _SMALL_RECIPE = {
     "DTYPE": "auto",
     "SOLVER.IMS_PER_BATCH": 4,
     "MODEL.ROI_BOX_HEAD.NUM_CLASSES": 2,
+    "DATASETS.TEST": [],
     "DATASETS.TRAIN": [str(SHARED / "data/balloon/annotations/instances_train.json")],
 }
 

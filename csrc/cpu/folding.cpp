@@ -10,8 +10,9 @@ template <class T, bool BACKWARD, int WINDOW> VECTORISED void run_output(const F
   const float scale = fold_norm<T>(a, output, !BACKWARD);
   float* __restrict weight = a.weight + output * inputs * window;
   T* __restrict folded = static_cast<T*>(a.folded) + output * inputs * window;
-  for (i64 place = 0; place < window; ++place) {
-    for (i64 c = 0; c < inputs; ++c) {
+  for (i64 outer = 0; outer < (BACKWARD ? inputs : window); ++outer) {  // Writes go in order.
+    for (i64 inner = 0; inner < (BACKWARD ? window : inputs); ++inner) {
+      const i64 c = BACKWARD ? outer : inner, place = BACKWARD ? inner : outer;
       if (BACKWARD) weight[c * window + place] = widen(folded[place * inputs + c]) * scale;
       else store(folded[place * inputs + c], weight[c * window + place] * scale);
     }
@@ -20,7 +21,9 @@ template <class T, bool BACKWARD, int WINDOW> VECTORISED void run_output(const F
 
 template <class T, bool BACKWARD> void run(const FoldArgs& a, int threads) {
   parallel_for(a.outputs, threads, [&](i64 output) {
-    a.window == 1 ? run_output<T, BACKWARD, 1>(a, output) : run_output<T, BACKWARD, 0>(a, output);
+    if (a.window == 1) run_output<T, BACKWARD, 1>(a, output);
+    else if (a.window == 9) run_output<T, BACKWARD, 9>(a, output);
+    else run_output<T, BACKWARD, 0>(a, output);
   });
 }
 

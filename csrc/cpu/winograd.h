@@ -2,12 +2,12 @@
 #include "../common.h"
 
 struct WinogradArgs {
-  const float* x;         // [images, height, width, inputs]
+  const void* x;          // [images, height, width, inputs]
   float* weight;          // [outputs, inputs, 3, 3] by `strides`; written by the weight gradient
   const float* bias;      // [outputs], or null
-  const float* residual;  // like `y`, or null
-  float* y;               // [images, height, width, outputs]; read by the weight gradient
+  const void* residual;   // like `y`, or null
+  void* y;                // [images, height, width, outputs]; read by the weight gradient
   i64 images, height, width, inputs, outputs, strides[4];
   i64 flipped;  // the kernel is turned by half a circle, as for the input's gradient
-  i64 relu;
+  i64 relu, lanes;
 };

@@ -72,7 +72,7 @@ def _fused_conv2d(
 
 @_fused_conv2d.register_fake
 def _(x: Tensor, weight: Tensor, bias: Any, residual: Any, relu: bool, *geometry: Any) -> Tensor:
-    shape = F.conv2d(x, weight, None, *geometry).shape
+    shape = F.conv2d(x, weight.to(x.dtype), None, *geometry).shape
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
 
 
@@ -97,8 +97,8 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         gradients = winograd.gradients(gradient, x, weight, wanted)
     else:
         gradients = torch.ops.aten.convolution_backward(
-            gradient, x, weight, weight.shape[:1], stride, padding, dilation, False, [0, 0], groups,
-            wanted,
+            gradient, x, weight.to(x.dtype), weight.shape[:1], stride, padding, dilation, False,
+            [0, 0], groups, wanted,
         )  # fmt: skip
     gradients = [*gradients[:2], *(of_bias or gradients[2:]), gradient]
     gradients = [found if need else None for found, need in zip(gradients, needed, strict=True)]
@@ -145,9 +145,11 @@ def conv2d(
         x, geometry = x[:, :, :: stride[0], :: stride[1]], ([1, 1], *geometry[1:])
 
     x, residual = _cast(x, dtype), None if residual is None else _cast(residual, dtype)
+    is_winograd = winograd.suits(x, weight, *geometry)
+    dtype = torch.float32 if is_winograd else dtype
     if norm is not None:
         weight, bias = fold(weight, dtype, norm)
-    elif weight.dtype != dtype or not winograd.suits(x, weight, *geometry):
+    elif weight.dtype != dtype or not is_winograd:
         weight = _laid_out(weight, dtype)
     bias = None if bias is None else bias.to(dtype).contiguous()
     if x.is_cuda and torch.compiler.is_compiling():  # The compiler fuses what it can see.

@@ -1,7 +1,4 @@
-"""Winograd's 3x3 convolution in float32, for CPUs whose widest vectors are AVX2's.
-
-With wider vectors or bfloat16, oneDNN's direct convolution does more at once, and is kept.
-"""
+"""Winograd's 3x3 convolution for x86 CPUs. Maps may be bfloat16; weights and sums are float32."""
 
 import functools
 from collections.abc import Sequence
@@ -11,32 +8,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch
+from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, cpu_library, launch
 
-_PANEL, _LEAST_CHANNELS, _LEAST_TILES = 16, 32, 12
-"""Channels come in panels. With fewer of them or of tiles, the transforms outweigh the gain."""
+_LEAST_CHANNELS, _LEAST_TILES = 32, 12
+"""With fewer, the transforms outweigh the gain."""
 
 
 @functools.cache
-def _is_worthwhile_here() -> bool:
-    is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return is_avx2 and not FORWARD.fallback_cause(torch.device("cpu"))
+def lanes_for(dtype: torch.dtype) -> int:
+    """The floats in a vector here, or 0 where oneDNN is faster, as it is with matrix units."""
+    is_half = dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
+    if not (dtype == torch.float32 or is_half) or FORWARD.fallback_cause(torch.device("cpu")):
+        return 0
+    return int(cpu_library().winograd_lanes())
 
 
 def suits(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
     """For a channels-last `x`, and a convolution's stride, padding, dilation and groups."""
     if torch.compiler.is_compiling() or type(x) is not Tensor:
         return False
-    if not (x.is_cpu and x.dtype == torch.float32 and weight.shape[2:] == (3, 3)):
+    if not (x.is_cpu and weight.shape[2:] == (3, 3) and (panel := 2 * lanes_for(x.dtype))):
         return False
     count, _, height, width = x.shape
     tiles = count * ceil_div(height, 4) * ceil_div(width, 4)
     return (
         [*map(list, geometry[:3]), geometry[3]] == [[1, 1], [1, 1], [1, 1], 1]
-        and all(n % _PANEL == 0 and n >= _LEAST_CHANNELS for n in weight.shape[:2])
+        and all(n % panel == 0 and n >= _LEAST_CHANNELS for n in weight.shape[:2])
         and tiles >= _LEAST_TILES
         and 2 * count * height * width >= 16 * tiles
-        and _is_worthwhile_here()
     )
 
 
@@ -44,7 +43,8 @@ def _launch(entry: str, x: Tensor, weight: Tensor, *rest: Any) -> None:
     *tensors, flipped, relu = rest
     outputs, inputs = weight.shape[:2]
     shape = len(x), *x.shape[2:], inputs, outputs, *weight.stride()
-    launch("winograd", entry, [x, weight, *tensors, *shape, int(flipped), int(relu)])
+    fields = [x, weight, *tensors, *shape, int(flipped), int(relu), lanes_for(x.dtype)]
+    launch("winograd", f"{entry}_{TYPE_SUFFIXES[x.dtype]}", fields)
 
 
 def _native_forward(
@@ -58,9 +58,9 @@ def _native_forward(
 def _twin_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, flip: bool
 ) -> Tensor:
-    y = F.conv2d(x, weight.flip(2, 3) if flip else weight, bias, padding=1)
+    y = F.conv2d(x.float(), weight.flip(2, 3) if flip else weight, bias, padding=1)
     y = y if residual is None else y + residual
-    return y.relu() if relu else y
+    return (y.relu() if relu else y).to(x.dtype)
 
 
 def _native_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def _native_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tens
 
 
 def _twin_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
-    return torch.nn.grad.conv2d_weight(x, weight.shape, gradient, padding=1)
+    return torch.nn.grad.conv2d_weight(x.float(), weight.shape, gradient.float(), padding=1)
 
 
 FORWARD = Kernel("winograd", _native_forward, _twin_forward)

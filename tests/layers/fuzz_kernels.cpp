@@ -21,9 +21,10 @@ void match_best(const MatchArgs*, int);
 void match_assign(const MatchArgs*, int);
 void mask_targets(const MaskTargetArgs*, int);
 void encode_masks(const EncodeArgs*, int);
-void winograd_forward(const WinogradArgs*, int);
-void winograd_weight_gradient(const WinogradArgs*, int);
+int winograd_lanes();
 #define DECLARE(T)                                      \
+  void winograd_forward_##T(const WinogradArgs*, int);  \
+  void winograd_weight_gradient_##T(const WinogradArgs*, int); \
   void epilogue_forward_##T(const EpilogueArgs*, int);  \
   void epilogue_backward_##T(const EpilogueArgs*, int); \
   void fold_forward_##T(const FoldArgs*, int);          \
@@ -233,15 +234,19 @@ template <class T, void forward(const FoldArgs*, int), void backward(const FoldA
 }
 
 // Its values steer nothing, so only shapes vary. Few cases run, since each is slow unoptimised.
-void fuzz_winograd() {
-  if (between(0, 199)) return;
+template <class T, auto forward, auto weight_gradient> void fuzz_winograd() {
+  if (between(0, 299) || !winograd_lanes()) return;
   const i64 images = between(1, 3), height = between(1, 5), width = between(0, 1) ? between(1, 9) : between(390, 400);
-  const i64 pixels = images * height * width, inputs = 16, outputs = 16 * between(1, 2);
-  const WinogradArgs a{filled(pixels * inputs, 1.f), filled(9 * inputs * outputs, 1.f), filled(outputs, 0.f), nullptr,
-                       filled(pixels * outputs, NAN), images, height, width, inputs, outputs, {9 * inputs, 9, 3, 1}, between(0, 1), 1};
-  winograd_forward(&a, int(between(1, 3)));
-  for (i64 i = 0; i < pixels * outputs; ++i) REQUIRE(a.y[i] > 15.9f && a.y[i] < 144.1f);
-  winograd_weight_gradient(&a, 1);
+  const i64 lanes = between(0, 1) ? 8 : winograd_lanes(), pixels = images * height * width;
+  const i64 inputs = 2 * lanes, outputs = lanes == 8 ? 16 * between(1, 2) : 32;
+  T one, unset;
+  store(one, 1), store(unset, NAN);
+  T* y = filled(pixels * outputs, unset);
+  const WinogradArgs a{filled(pixels * inputs, one), filled(9 * inputs * outputs, 1.f), filled(outputs, 0.f), nullptr, y,
+                       images, height, width, inputs, outputs, {9 * inputs, 9, 3, 1}, between(0, 1), 1, lanes};
+  forward(&a, int(between(1, 3)));
+  for (i64 i = 0; i < pixels * outputs; ++i) REQUIRE(widen(y[i]) > inputs - 0.1f && widen(y[i]) < 9 * inputs + 0.1f);
+  weight_gradient(&a, 1);
 }
 
 const struct {
@@ -252,7 +257,10 @@ const struct {
     {"match_best match_assign", fuzz_match},
     {"mask_targets", fuzz_mask_targets},
     {"encode_masks", fuzz_encode_masks},
-    {"winograd_forward winograd_weight_gradient", fuzz_winograd},
+#define WINOGRAD(T)                                                       \
+  {"winograd_lanes winograd_forward_" #T " winograd_weight_gradient_" #T, \
+   fuzz_winograd<T, winograd_forward_##T, winograd_weight_gradient_##T>},
+    WINOGRAD(f32) WINOGRAD(bf16)
 #define BOTH_WAYS(name, T) \
   {#name "_forward_" #T " " #name "_backward_" #T, fuzz_##name<T, name##_forward_##T, name##_backward_##T>},
 #define TYPED(T) BOTH_WAYS(focal_loss, T) BOTH_WAYS(roi_align, T) BOTH_WAYS(epilogue, T) BOTH_WAYS(fold, T)

@@ -1,4 +1,4 @@
-"""Winograd's convolution against torch's in float64. Its kernels run on any CPU here."""
+"""Winograd's convolution against torch's in float64."""
 
 import pytest
 import torch
@@ -8,9 +8,12 @@ from maskrcnn_benchmark.layers import winograd
 from maskrcnn_benchmark.layers.convolution import channels_last, conv2d
 
 
-@pytest.fixture(autouse=True)
-def _in_use(monkeypatch):
-    monkeypatch.setattr(winograd, "_is_worthwhile_here", lambda: True)
+@pytest.fixture(autouse=True, params=[8, 16])
+def lanes(request, monkeypatch):
+    if winograd.lanes_for(torch.float32) < request.param:
+        pytest.skip("this processor has no such vectors")
+    monkeypatch.setattr(winograd, "lanes_for", lambda dtype: request.param * (dtype.itemsize < 8))
+    return request.param
 
 
 def results(convolve, tensors, upstream):
@@ -19,9 +22,9 @@ def results(convolve, tensors, upstream):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_values_and_gradients_are_within_rounding(seed):
+def test_values_and_gradients_are_within_rounding(seed, lanes):
     torch.manual_seed(seed)
-    inputs, outputs = (16 * torch.randint(2, 5, (2,))).tolist()
+    inputs, outputs = (2 * lanes * torch.randint(2, 5, (2,))).tolist()
     count, height, width = 1 + seed % 3, *torch.randint(13, 20 + 4 * seed, (2,)).tolist()
     x, weight = torch.randn(count, inputs, height, width), torch.randn(outputs, inputs, 3, 3)
     weight = channels_last(weight) if seed % 2 else weight
@@ -40,6 +43,25 @@ def test_values_and_gradients_are_within_rounding(seed):
     for got, want in zip(found, results(plain, [t.double() for t in tensors], upstream)):
         assert (got - want).norm() < 3e-6 * want.norm()
     assert found[2].stride() == weight.stride()
+
+
+@pytest.mark.parametrize("side", [15, 46])
+def test_bfloat16_maps_are_computed_in_float32_and_rounded_once(side):
+    torch.manual_seed(side)
+    x, residual, upstream = map(channels_last, torch.randn(3, 2, 32, side, side).bfloat16())
+    tensors = [x, torch.randn(32, 32, 3, 3), torch.randn(32), residual]
+
+    def convolve(x, weight, bias, residual):
+        return conv2d(x, weight, bias, (1, 1), (1, 1), residual=residual, relu=True)
+
+    found = results(convolve, tensors, upstream)
+    wanted = results(convolve, [tensor.float() for tensor in tensors], upstream)
+    assert [t.dtype for t in found] == [t.dtype for t in (x, *tensors)]
+    wanted[3] = wanted[3].bfloat16()
+    for got, want in zip(found, wanted, strict=True):
+        torch.testing.assert_close(got, want.to(got), rtol=0, atol=0)
+    x[0, 0, 0, 0] = torch.nan
+    assert convolve(*tensors)[0, :, 0, 0].isnan().all()
 
 
 @pytest.mark.parametrize("side", [16, 70])

@@ -1,0 +1,317 @@
+// Winograd's transforms and products. winograd.cpp includes this once for each width of vectors,
+// after defining LANES, and ROWS: the tiles whose sums fit in the registers.
+
+typedef float Lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef unsigned Words __attribute__((vector_size(4 * LANES)));
+typedef unsigned short Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+constexpr int PANEL = 2 * LANES, POINTS = 36;
+constexpr i64 BLOCK_TILES = 48, FEW_TILES = 96, SUMMED_TILES = 96;
+constexpr i64 PIECE = 48;  // With few tiles, the weights of this many channels are transformed at a time.
+constexpr i64 AHEAD = 8;  // Weights come from memory at long strides, so they are fetched this early.
+constexpr i64 SKEW = 16;  // keeps the planes of the points out of each other's cache sets
+
+// The points are 0, +-A, +-B and infinity. These round several times less than +-1 and +-2.
+constexpr float A = 0.625f, B = 1.5f, A2 = A * A, B2 = B * B;
+constexpr float N0 = 1 / (A2 * B2), NA = 1 / (2 * A2 * (A2 - B2)), NB = 1 / (2 * B2 * (B2 - A2));
+struct OfInput {
+  static constexpr int rows = 6, columns = 6;
+  static constexpr float at[6][6] = {
+      {A2 * B2, 0, -A2 - B2, 0, 1, 0}, {0, -A * B2, -B2, A, 1, 0}, {0, A * B2, -B2, -A, 1, 0},
+      {0, -B * A2, -A2, B, 1, 0},      {0, B * A2, -A2, -B, 1, 0}, {0, A2 * B2, 0, -A2 - B2, 0, 1}};
+};
+struct OfWeight {
+  static constexpr int rows = 6, columns = 3;
+  static constexpr float at[6][3] = {{N0, 0, 0},            {NA, NA * A, NA * A2},  {NA, -NA * A, NA * A2},
+                                     {NB, NB * B, NB * B2}, {NB, -NB * B, NB * B2}, {0, 0, 1}};
+};
+struct ToOutput {
+  static constexpr int rows = 4, columns = 6;
+  static constexpr float at[4][6] = {
+      {1, 1, 1, 1, 1, 0}, {0, A, -A, B, -B, 0}, {0, A2, A2, B2, B2, 0}, {0, A * A2, -A * A2, B * B2, -B * B2, 1}};
+};
+
+// Multiplies a square by the matrix M, or by its transpose, from both sides.
+template <class M, bool TRANSPOSED, class Load, class Store> SHARED_FN void transform(Load load, Store store) {
+  constexpr int OUT = TRANSPOSED ? M::columns : M::rows, IN = TRANSPOSED ? M::rows : M::columns;
+  auto along = [](const Lanes* line, int row, Lanes& sum) __attribute__((always_inline)) {
+    bool is_first = true;
+#pragma GCC unroll 6
+    for (int i = 0; i < IN; ++i) {
+      const float factor = TRANSPOSED ? M::at[i][row] : M::at[row][i];
+      if (factor == 0) continue;
+      sum = is_first ? factor * line[i] : sum + factor * line[i];
+      is_first = false;
+    }
+  };
+  Lanes half[OUT][IN], line[IN], value;
+  for (int x = 0; x < IN; ++x) {
+#pragma GCC unroll 6
+    for (int y = 0; y < IN; ++y) load(y, x, line[y]);
+#pragma GCC unroll 6
+    for (int y = 0; y < OUT; ++y) along(line, y, half[y][x]);
+  }
+  for (int y = 0; y < OUT; ++y) {
+#pragma GCC unroll 6
+    for (int x = 0; x < OUT; ++x) along(half[y], x, value), store(y, x, value);
+  }
+}
+
+SHARED_FN Lanes& lanes(const float* at) { return *reinterpret_cast<Lanes*>(const_cast<float*>(at)); }
+SHARED_FN Lanes read(const float* at) { return lanes(at); }
+SHARED_FN void write(float* at, const Lanes& value) { lanes(at) = value; }
+SHARED_FN Lanes read(const bf16* at) {
+  return Lanes(__builtin_convertvector(*reinterpret_cast<const Halves*>(at), Words) << 16);
+}
+SHARED_FN void write(bf16* at, const Lanes& value) {
+  const Words bits = Words(value), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  *reinterpret_cast<Halves*>(at) = __builtin_convertvector(value == value ? rounded : Words{} + 0x7fc0, Halves);
+}
+
+// `out` [ROWS, PANEL] becomes, or gains, `left` [ROWS, depth] times `right` [depth, PANEL].
+// Meanwhile, what a later product needs is fetched from `ahead`.
+template <bool ADDS>
+SHARED_FN void multiply(const float* left, i64 row_step, i64 depth_step, const float* right, i64 depth, float* out,
+                        const float* ahead, i64 ahead_step) {
+  Lanes sums[ROWS][2] = {};
+  for (int line = 0; line < ROWS * PANEL; line += 16) __builtin_prefetch(out + line, 1);
+#pragma GCC unroll 2
+  for (i64 i = 0; i < depth; ++i, left += depth_step, right += PANEL) {
+    const Lanes low = lanes(right), high = lanes(right + LANES);
+    __builtin_prefetch(ahead + i * ahead_step, 0, 2);
+#pragma GCC unroll 8
+    for (int row = 0; row < ROWS; ++row) {
+      sums[row][0] += left[row * row_step] * low;
+      sums[row][1] += left[row * row_step] * high;
+    }
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < ROWS; ++row) {
+    Lanes &low = lanes(out + row * PANEL), &high = lanes(out + row * PANEL + LANES);
+    low = ADDS ? low + sums[row][0] : sums[row][0];
+    high = ADDS ? high + sums[row][1] : sums[row][1];
+  }
+}
+
+struct Tile {
+  i64 pixel, top, left;  // `pixel` counts through all images, to the tile's first output
+
+  SHARED_FN Tile(const WinogradArgs& a, i64 index) {
+    const i64 columns = ceil_div(a.width, 4), rows = ceil_div(a.height, 4);
+    top = index / columns % rows * 4, left = index % columns * 4;
+    pixel = (index / (columns * rows) * a.height + top) * a.width + left;
+  }
+  SHARED_FN bool has(const WinogradArgs& a, int y, int x) const {
+    return u64(top + y) < u64(a.height) && u64(left + x) < u64(a.width);
+  }
+};
+
+SHARED_FN i64 tile_count(const WinogradArgs& a) { return a.images * ceil_div(a.height, 4) * ceil_div(a.width, 4); }
+
+// One tile of a map to its points. A point's channels go in panels, `panel_step` apart.
+template <class M, bool TRANSPOSED, int MARGIN, class T>
+SHARED_FN void spread(const WinogradArgs& a, const T* map, i64 channels, i64 index, float* out, i64 plane,
+                      i64 panel_step) {
+  const Tile tile(a, index);
+  const bool is_inside = tile.has(a, -MARGIN, -MARGIN) && tile.has(a, 3 + MARGIN, 3 + MARGIN);
+  const i64 width = a.width, start = (tile.pixel - MARGIN * (width + 1)) * channels;
+  for (i64 c = 0; c < channels; c += LANES) {
+    float* to = out + c / PANEL * panel_step + c % PANEL;
+    transform<M, TRANSPOSED>(
+        [&](int y, int x, Lanes& value) INLINE {
+          const bool exists = is_inside || tile.has(a, y - MARGIN, x - MARGIN);
+          value = exists ? read(map + (start + (y * width + x) * channels + c)) : Lanes{};
+        },
+        [&](int y, int x, const Lanes& value) INLINE { lanes(to + (6 * y + x) * plane) = value; });
+  }
+}
+
+template <size_t... LANE> SHARED_FN Lanes strided(const float* at, i64 step, std::index_sequence<LANE...>) {
+  return Lanes{at[i64(LANE) * step]...};
+}
+
+// The weights from `count` inputs to one panel of outputs, as [36, count, PANEL].
+struct Weights {
+  i64 panel, first, count;
+  float* points;
+
+  SHARED_FN i64 plane() const { return count * PANEL + SKEW; }
+};
+
+void spread_weights(const WinogradArgs& a, const Weights& w) {
+  const i64 plane = w.plane(), *steps = a.strides, s = steps[0];
+  float* out = w.points;
+  for (i64 c = 0; c < w.count; ++c) {
+    for (i64 k = 0; k < PANEL; k += LANES) {
+      const float* from = a.weight + (w.panel * PANEL + k) * s + (w.first + c) * steps[1];
+      transform<OfWeight, false>(
+          [&](int y, int x, Lanes& value) INLINE {
+            const float* at = from + (a.flipped ? 2 - y : y) * steps[2] + (a.flipped ? 2 - x : x) * steps[3];
+            __builtin_prefetch(at + AHEAD * steps[1] + (3 * y + x) * LANES / 9 * s);
+            value = s == 1 ? lanes(at) : strided(at, s, std::make_index_sequence<LANES>());
+          },
+          [&](int y, int x, const Lanes& value) INLINE { lanes(out + (6 * y + x) * plane + c * PANEL + k) = value; });
+    }
+  }
+}
+
+// The points of some tiles of the input, [36, rows, inputs]. The last tile fills up the rows.
+struct Block {
+  i64 first, count, rows, line, plane, product_plane;
+  float* points = nullptr;
+
+  Block(const WinogradArgs& a, i64 first, i64 count) : first(first), count(count) {
+    rows = ceil_div(count, ROWS) * ROWS, line = a.inputs + SKEW;
+    plane = rows * line + SKEW, product_plane = rows * PANEL + SKEW;
+  }
+};
+
+template <class T> void spread_row(const WinogradArgs& a, const Block& b, i64 t) {
+  spread<OfInput, false, 1>(a, static_cast<const T*>(a.x), a.inputs, b.first + lesser(t, b.count - 1),
+                            b.points + t * b.line, b.plane, PANEL);
+}
+
+template <bool ADDS> void convolve(const Block& b, const Weights& w, float* products) {
+  for (int point = 0; point < POINTS; ++point) {
+    for (i64 t = 0; t < b.rows; t += ROWS) {
+      const float *left = b.points + point * b.plane + t * b.line + w.first, *right = w.points + point * w.plane();
+      const float* ahead = t < LANES ? right + w.plane() + t / ROWS * w.count * 16 : left + ROWS * b.line;
+      for (int row = 0; row < ROWS && w.count <= PIECE; ++row) {
+        for (i64 c = 0; c < w.count; c += 16) __builtin_prefetch(left + b.plane + row * b.line + c);
+      }
+      multiply<ADDS>(left, b.line, 1, right, w.count, products + point * b.product_plane + t * PANEL, ahead, 16);
+    }
+  }
+}
+
+template <class T> void gather_outputs(const WinogradArgs& a, const Block& b, i64 panel, const float* products) {
+  const i64 plane = b.product_plane, width = a.width, outputs = a.outputs;
+  const T* residual = static_cast<const T*>(a.residual);
+  T* result = static_cast<T*>(a.y);
+  const bool relu = a.relu;
+  for (i64 t = 0; t < b.count; ++t) {
+    const Tile tile(a, b.first + t);
+    const bool is_inside = tile.has(a, 3, 3);
+    for (i64 k = 0; k < PANEL; k += LANES) {
+      const i64 channel = panel * PANEL + k;
+      const Lanes bias = a.bias ? lanes(a.bias + channel) : Lanes{};
+      transform<ToOutput, false>(
+          [&](int y, int x, Lanes& value) INLINE { value = lanes(products + (6 * y + x) * plane + t * PANEL + k); },
+          [&](int y, int x, const Lanes& value) INLINE {
+            if (!is_inside && !tile.has(a, y, x)) return;
+            const i64 at = (tile.pixel + y * width + x) * outputs + channel;
+            const Lanes sum = residual ? value + bias + read(residual + at) : value + bias;
+            write(result + at, relu ? (sum < 0 ? Lanes{} : sum) : sum);
+          });
+    }
+  }
+}
+
+// The points of up to SUMMED_TILES tiles: of the input in panels, and of the output's gradient.
+struct Summands {
+  i64 first, count, input_plane, output_plane;
+  float *inputs, *outputs;
+};
+
+template <class T> void spread_both(const WinogradArgs& a, const Summands& s, i64 t) {
+  const T *x = static_cast<const T*>(a.x), *y = static_cast<const T*>(a.y);
+  spread<OfInput, false, 1>(a, x, a.inputs, s.first + t, s.inputs + t * PANEL, s.input_plane, s.count * PANEL);
+  spread<ToOutput, true, 0>(a, y, a.outputs, s.first + t, s.outputs + t * (a.outputs + SKEW), s.output_plane, PANEL);
+}
+
+// The gradient from one panel of inputs to `count` outputs, as [36, rows, PANEL]. Further rows mean nothing.
+struct Sums {
+  i64 panel, first, count;
+  float* points;
+
+  SHARED_FN i64 plane() const { return ceil_div(count, ROWS) * ROWS * PANEL + SKEW; }
+};
+
+void add_up(const WinogradArgs& a, const Summands& s, i64 point, const Sums& sums) {
+  const float* right = s.inputs + point * s.input_plane + sums.panel * s.count * PANEL;
+  const float* ahead = right + (sums.count < a.outputs ? s.input_plane : s.count * PANEL);
+  const i64 step = ceil_div(PANEL * ROWS, sums.count);
+  for (i64 k = 0; k < sums.count; k += ROWS, ahead += step * s.count) {
+    const float* left = s.outputs + point * s.output_plane + sums.first + k;
+    float* out = sums.points + point * sums.plane() + k * PANEL;
+    s.first ? multiply<true>(left, 1, a.outputs + SKEW, right, s.count, out, ahead, step)
+            : multiply<false>(left, 1, a.outputs + SKEW, right, s.count, out, ahead, step);
+  }
+}
+
+void gather_weights(const WinogradArgs& a, const Sums& of) {
+  const i64 s = a.strides[1], plane = of.plane();
+  const float* sums = of.points;
+  for (i64 k = 0; k < of.count; ++k) {
+    for (i64 c = 0; c < PANEL; c += LANES) {
+      float* to = a.weight + (of.first + k) * a.strides[0] + (of.panel * PANEL + c) * s;
+      transform<OfWeight, true>(
+          [&](int y, int x, Lanes& value) INLINE { value = lanes(sums + (6 * y + x) * plane + k * PANEL + c); },
+          [&](int y, int x, const Lanes& value) INLINE {
+            float* at = to + y * a.strides[2] + x * a.strides[3];
+            __builtin_prefetch(at + AHEAD * a.strides[0] + (3 * y + x) * LANES / 9 * s, 1);
+            if (s == 1) lanes(at) = value;
+            for (int lane = 0; lane < LANES && s != 1; ++lane) at[lane * s] = value[lane];
+          });
+    }
+  }
+}
+
+// Whichever is smaller, the tiles or the weights, is transformed once and shared. The other is
+// transformed a piece at a time, and used while it is in the cache.
+template <class T> void forward(const WinogradArgs& a, int threads) {
+  const i64 tiles = tile_count(a), panels = a.outputs / PANEL;
+  if (tiles <= FEW_TILES) {
+    Block all(a, 0, tiles);
+    all.points = scratch<SHARED>(POINTS * all.plane);
+    parallel_for(all.rows, threads, [&](i64 t) { spread_row<T>(a, all, t); });
+    return parallel_for(panels, threads, [&](i64 panel) {
+      float* products = scratch<OWN>(POINTS * (all.product_plane + PIECE * PANEL + SKEW));
+      for (i64 first = 0; first < a.inputs; first += PIECE) {
+        const Weights piece{panel, first, lesser(PIECE, a.inputs - first), products + POINTS * all.product_plane};
+        spread_weights(a, piece);
+        first ? convolve<true>(all, piece, products) : convolve<false>(all, piece, products);
+      }
+      gather_outputs<T>(a, all, panel, products);
+    });
+  }
+  const i64 each_panel = POINTS * (a.inputs * PANEL + SKEW);
+  float* points = scratch<SHARED>(panels * each_panel);
+  auto weights = [&](i64 panel) { return Weights{panel, 0, a.inputs, points + panel * each_panel}; };
+  parallel_for(panels, threads, [&](i64 panel) { spread_weights(a, weights(panel)); });
+  const i64 rounds = ceil_div(tiles, BLOCK_TILES * threads), each = ceil_div(tiles, rounds * threads * ROWS) * ROWS;
+  parallel_for(ceil_div(tiles, each), threads, [&](i64 index) {
+    Block block(a, index * each, lesser(each, tiles - index * each));
+    block.points = scratch<OWN>(POINTS * (block.plane + block.product_plane));
+    for (i64 t = 0; t < block.rows; ++t) spread_row<T>(a, block, t);
+    for (i64 panel = 0; panel < panels; ++panel) {
+      convolve<false>(block, weights(panel), block.points + POINTS * block.plane);
+      gather_outputs<T>(a, block, panel, block.points + POINTS * block.plane);
+    }
+  });
+}
+
+template <class T> void weight_gradient(const WinogradArgs& a, int threads) {
+  const i64 tiles = tile_count(a), each = ceil_div(tiles, ceil_div(tiles, SUMMED_TILES)), panels = a.inputs / PANEL;
+  Summands s = {0, 0, each * a.inputs + SKEW, each * (a.outputs + SKEW) + SKEW};
+  const i64 each_panel = POINTS * Sums{0, 0, a.outputs}.plane(), kept = tiles > each ? panels * each_panel : 0;
+  float* points = scratch<SHARED>(kept + POINTS * (s.input_plane + s.output_plane));
+  auto sums = [&](i64 panel) { return Sums{panel, 0, a.outputs, points + panel * each_panel}; };
+  s.inputs = points + kept, s.outputs = s.inputs + POINTS * s.input_plane;
+  for (; s.first < tiles; s.first += each) {
+    s.count = lesser(each, tiles - s.first);
+    parallel_for(s.count, threads, [&](i64 t) { spread_both<T>(a, s, t); });
+    if (!kept) break;
+    parallel_for(POINTS, threads, [&](i64 point) {
+      for (i64 panel = 0; panel < panels; ++panel) add_up(a, s, point, sums(panel));
+    });
+  }
+  if (kept) return parallel_for(panels, threads, [&](i64 panel) { gather_weights(a, sums(panel)); });
+  parallel_for(ceil_div(a.outputs, PIECE), threads, [&](i64 index) {
+    Sums piece{0, index * PIECE, lesser(PIECE, a.outputs - index * PIECE)};
+    piece.points = scratch<OWN>(POINTS * piece.plane());
+    for (; piece.panel < panels; ++piece.panel) {
+      for (int point = 0; point < POINTS; ++point) add_up(a, s, point, piece);
+      gather_weights(a, piece);
+    }
+  });
+}
