@@ -2,16 +2,16 @@
 //
 // A tile is 4x4 outputs and their 6x6 inputs. Tiles and weights are transformed to 36 points, where
 // the convolution is one matrix product a point. Maps are channels-last, with channels in multiples
-// of two vectors, and the padding is 1. The arithmetic is float32, also for maps in bfloat16, and no
-// sum's order depends on the number of threads.
-#if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__)
+// of two vectors, and the padding is 1. No sum's order depends on the number of threads.
+//
+// The arithmetic is float32, also for maps in bfloat16. Only the gradients of those may round the
+// points to bfloat16 too, which doubles the products' speed and errs by about one part in 100.
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 11
+#define HAS_TARGETS
+#include <immintrin.h>
 #define TARGET(names) _Pragma("GCC pop_options") _Pragma("GCC push_options") _Pragma(#names)
 #pragma GCC optimize("fp-contract=fast")
 #pragma GCC push_options
-#define WIDEST (__builtin_cpu_supports("avx512bw") ? 16 : __builtin_cpu_supports("avx2") ? 8 : 0)
-#else
-#define TARGET(names)
-#define WIDEST 0
 #endif
 #include "winograd.h"
 
@@ -21,6 +21,7 @@
 
 #define INLINE __attribute__((always_inline))
 
+#ifdef HAS_TARGETS
 namespace {
 
 // Each thread keeps its scratch memory, whose pages would otherwise fault at every call.
@@ -31,27 +32,44 @@ template <Use> float* scratch(i64 count) {
   return reinterpret_cast<float*>((reinterpret_cast<u64>(memory.data()) + 63) / 64 * 64);
 }
 
+#define ADD_PRODUCT(sum, one, many) sum += one * many
+
 TARGET(GCC target("avx2,fma"))
 namespace narrow {
-constexpr int LANES = 8, ROWS = 6;
+constexpr int LANES = 8, ROWS = 6, PER_WORD = 1;
 #include "winograd_tiles.h"
 }  // namespace narrow
 
 TARGET(GCC target("avx512f,avx512bw,fma"))
 namespace wide {
-constexpr int LANES = 16, ROWS = 8;
+constexpr int LANES = 16, ROWS = 8, PER_WORD = 1;
 #include "winograd_tiles.h"
 }  // namespace wide
 
-TARGET(GCC target("sse2"))
+#undef ADD_PRODUCT
+#define ADD_PRODUCT(sum, one, many) sum = _mm512_dpbf16_ps(sum, __m512bh(many), __m512bh(_mm512_set1_ps(one)))
 
+TARGET(GCC target("avx512f,avx512bw,avx512bf16,fma"))
+namespace paired {
+constexpr int LANES = 16, ROWS = 8, PER_WORD = 2;
+#include "winograd_tiles.h"
+}  // namespace paired
+
+#pragma GCC pop_options
 }  // namespace
 
-// The widest vectors that this build can use on this processor, in floats; 0 if none pays.
-EXPORT int winograd_lanes() { return WIDEST; }
+EXPORT int winograd_lanes() {
+  if (__builtin_cpu_supports("avx512bw")) return __builtin_cpu_supports("avx512bf16") ? 32 : 16;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? 8 : 0;
+}
 
-#define DEFINE(name, T)                                                               \
-  EXPORT void winograd_##name##_##T(const WinogradArgs* a, int threads) {             \
-    a->lanes == 16 ? wide::name<T>(*a, threads) : narrow::name<T>(*a, threads);       \
+#define DEFINE(name, T)                                                         \
+  EXPORT void winograd_##name##_##T(const WinogradArgs* a, int threads) {       \
+    if (a->lanes == 32) return paired::name<bf16>(*a, threads);                 \
+    a->lanes == 16 ? wide::name<T>(*a, threads) : narrow::name<T>(*a, threads); \
   }
+#else
+EXPORT int winograd_lanes() { return 0; }
+#define DEFINE(name, T) EXPORT void winograd_##name##_##T(const WinogradArgs*, int) {}
+#endif
 DEFINE(forward, f32) DEFINE(forward, bf16) DEFINE(weight_gradient, f32) DEFINE(weight_gradient, bf16)

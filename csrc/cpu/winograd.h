@@ -9,5 +9,6 @@ struct WinogradArgs {
   void* y;                // [images, height, width, outputs]; read by the weight gradient
   i64 images, height, width, inputs, outputs, strides[4];
   i64 flipped;  // the kernel is turned by half a circle, as for the input's gradient
-  i64 relu, lanes;
+  i64 relu;
+  i64 lanes;  // products an instruction: 8, 16, or 32 for points in bfloat16; at most winograd_lanes()
 };

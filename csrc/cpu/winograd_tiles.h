@@ -1,5 +1,6 @@
-// Winograd's transforms and products. winograd.cpp includes this once for each width of vectors,
-// after defining LANES, and ROWS: the tiles whose sums fit in the registers.
+// Winograd's transforms and products. winograd.cpp includes this once for each instruction set. It
+// defines LANES; ROWS, the tiles whose sums fit in the registers; and PER_WORD, which is 2 where a
+// word of points holds a pair of bfloat16 that a product sums over.
 
 typedef float Lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef unsigned Words __attribute__((vector_size(4 * LANES)));
@@ -67,6 +68,21 @@ SHARED_FN void write(bf16* at, const Lanes& value) {
   *reinterpret_cast<Halves*>(at) = __builtin_convertvector(value == value ? rounded : Words{} + 0x7fc0, Halves);
 }
 
+// `transform` for the PER_WORD squares that share their words. `load` first gets which one it is.
+template <class M, bool TRANSPOSED, class Load> SHARED_FN void to_words(Load load, float* out, i64 plane) {
+  Lanes held[POINTS];
+  if (PER_WORD == 2) {
+    transform<M, TRANSPOSED>([&](int y, int x, Lanes& value) INLINE { value = load(1, y, x); },
+                             [&](int y, int x, const Lanes& value) INLINE { held[6 * y + x] = value; });
+  }
+  auto put = [&](int y, int x, const Lanes& value) INLINE {
+    Lanes& to = lanes(out + (6 * y + x) * plane);
+    if (PER_WORD == 1) to = value;
+    else to = Lanes((Words(value) + 0x8000) >> 16 | ((Words(held[6 * y + x]) + 0x8000) & 0xffff0000));
+  };
+  transform<M, TRANSPOSED>([&](int y, int x, Lanes& value) INLINE { value = load(0, y, x); }, put);
+}
+
 // `out` [ROWS, PANEL] becomes, or gains, `left` [ROWS, depth] times `right` [depth, PANEL].
 // Meanwhile, what a later product needs is fetched from `ahead`.
 template <bool ADDS>
@@ -80,8 +96,8 @@ SHARED_FN void multiply(const float* left, i64 row_step, i64 depth_step, const f
     __builtin_prefetch(ahead + i * ahead_step, 0, 2);
 #pragma GCC unroll 8
     for (int row = 0; row < ROWS; ++row) {
-      sums[row][0] += left[row * row_step] * low;
-      sums[row][1] += left[row * row_step] * high;
+      ADD_PRODUCT(sums[row][0], left[row * row_step], low);
+      ADD_PRODUCT(sums[row][1], left[row * row_step], high);
     }
   }
 #pragma GCC unroll 8
@@ -92,36 +108,41 @@ SHARED_FN void multiply(const float* left, i64 row_step, i64 depth_step, const f
   }
 }
 
+SHARED_FN i64 tile_count(const WinogradArgs& a) { return a.images * ceil_div(a.height, 4) * ceil_div(a.width, 4); }
+
+// One past the last has no pixels.
 struct Tile {
   i64 pixel, top, left;  // `pixel` counts through all images, to the tile's first output
 
   SHARED_FN Tile(const WinogradArgs& a, i64 index) {
-    const i64 columns = ceil_div(a.width, 4), rows = ceil_div(a.height, 4);
-    top = index / columns % rows * 4, left = index % columns * 4;
-    pixel = (index / (columns * rows) * a.height + top) * a.width + left;
+    const i64 columns = ceil_div(a.width, 4), rows = ceil_div(a.height, 4), image = index / (columns * rows);
+    top = image < a.images ? index / columns % rows * 4 : a.height + 1, left = index % columns * 4;
+    pixel = (image * a.height + top) * a.width + left;
   }
   SHARED_FN bool has(const WinogradArgs& a, int y, int x) const {
     return u64(top + y) < u64(a.height) && u64(left + x) < u64(a.width);
   }
 };
 
-SHARED_FN i64 tile_count(const WinogradArgs& a) { return a.images * ceil_div(a.height, 4) * ceil_div(a.width, 4); }
-
-// One tile of a map to its points. A point's channels go in panels, `panel_step` apart.
+// One tile of a map to its points. A point's words go in panels, `panel_step` apart. Words pair
+// the tile with the one `partner` further on, or if that is 0 the two halves of its channels.
 template <class M, bool TRANSPOSED, int MARGIN, class T>
-SHARED_FN void spread(const WinogradArgs& a, const T* map, i64 channels, i64 index, float* out, i64 plane,
+SHARED_FN void spread(const WinogradArgs& a, const T* map, i64 channels, i64 index, i64 partner, float* out, i64 plane,
                       i64 panel_step) {
-  const Tile tile(a, index);
-  const bool is_inside = tile.has(a, -MARGIN, -MARGIN) && tile.has(a, 3 + MARGIN, 3 + MARGIN);
-  const i64 width = a.width, start = (tile.pixel - MARGIN * (width + 1)) * channels;
-  for (i64 c = 0; c < channels; c += LANES) {
-    float* to = out + c / PANEL * panel_step + c % PANEL;
-    transform<M, TRANSPOSED>(
-        [&](int y, int x, Lanes& value) INLINE {
-          const bool exists = is_inside || tile.has(a, y - MARGIN, x - MARGIN);
-          value = exists ? read(map + (start + (y * width + x) * channels + c)) : Lanes{};
-        },
-        [&](int y, int x, const Lanes& value) INLINE { lanes(to + (6 * y + x) * plane) = value; });
+  const Tile tiles[] = {{a, index}, {a, index + partner}};
+  const i64 width = a.width, words = partner ? channels : channels / PER_WORD;
+  bool is_inside = true;
+  i64 starts[2];
+  for (int part = 0; part < PER_WORD; ++part) {
+    is_inside &= tiles[part].has(a, -MARGIN, -MARGIN) && tiles[part].has(a, 3 + MARGIN, 3 + MARGIN);
+    starts[part] = (tiles[part].pixel - MARGIN * (width + 1)) * channels + part * (channels - words);
+  }
+  for (i64 c = 0; c < words; c += LANES) {
+    auto load = [&](int part, int y, int x) INLINE {
+      const bool exists = is_inside || tiles[part].has(a, y - MARGIN, x - MARGIN);
+      return exists ? read(map + (starts[part] + (y * width + x) * channels + c)) : Lanes{};
+    };
+    to_words<M, TRANSPOSED>(load, out + c / PANEL * panel_step + c % PANEL, plane);
   }
 }
 
@@ -129,7 +150,7 @@ template <size_t... LANE> SHARED_FN Lanes strided(const float* at, i64 step, std
   return Lanes{at[i64(LANE) * step]...};
 }
 
-// The weights from `count` inputs to one panel of outputs, as [36, count, PANEL].
+// The weights from `count` words of inputs to one panel of outputs, as [36, count, PANEL].
 struct Weights {
   i64 panel, first, count;
   float* points;
@@ -139,34 +160,33 @@ struct Weights {
 
 void spread_weights(const WinogradArgs& a, const Weights& w) {
   const i64 plane = w.plane(), *steps = a.strides, s = steps[0];
-  float* out = w.points;
+  const i64 to_partner = a.inputs / PER_WORD * steps[1];
   for (i64 c = 0; c < w.count; ++c) {
     for (i64 k = 0; k < PANEL; k += LANES) {
       const float* from = a.weight + (w.panel * PANEL + k) * s + (w.first + c) * steps[1];
-      transform<OfWeight, false>(
-          [&](int y, int x, Lanes& value) INLINE {
-            const float* at = from + (a.flipped ? 2 - y : y) * steps[2] + (a.flipped ? 2 - x : x) * steps[3];
-            __builtin_prefetch(at + AHEAD * steps[1] + (3 * y + x) * LANES / 9 * s);
-            value = s == 1 ? lanes(at) : strided(at, s, std::make_index_sequence<LANES>());
-          },
-          [&](int y, int x, const Lanes& value) INLINE { lanes(out + (6 * y + x) * plane + c * PANEL + k) = value; });
+      auto load = [&](int part, int y, int x) INLINE {
+        const float* at = from + part * to_partner + (a.flipped ? 2 - y : y) * steps[2] + (a.flipped ? 2 - x : x) * steps[3];
+        __builtin_prefetch(at + AHEAD * steps[1] + (3 * y + x) * LANES / 9 * s);
+        return s == 1 ? read(at) : strided(at, s, std::make_index_sequence<LANES>());
+      };
+      to_words<OfWeight, false>(load, w.points + c * PANEL + k, plane);
     }
   }
 }
 
-// The points of some tiles of the input, [36, rows, inputs]. The last tile fills up the rows.
+// The points of some tiles of the input, [36, rows, words]. The last tile fills up the rows.
 struct Block {
   i64 first, count, rows, line, plane, product_plane;
   float* points = nullptr;
 
   Block(const WinogradArgs& a, i64 first, i64 count) : first(first), count(count) {
-    rows = ceil_div(count, ROWS) * ROWS, line = a.inputs + SKEW;
+    rows = ceil_div(count, ROWS) * ROWS, line = a.inputs / PER_WORD + SKEW;
     plane = rows * line + SKEW, product_plane = rows * PANEL + SKEW;
   }
 };
 
 template <class T> void spread_row(const WinogradArgs& a, const Block& b, i64 t) {
-  spread<OfInput, false, 1>(a, static_cast<const T*>(a.x), a.inputs, b.first + lesser(t, b.count - 1),
+  spread<OfInput, false, 1>(a, static_cast<const T*>(a.x), a.inputs, b.first + lesser(t, b.count - 1), 0,
                             b.points + t * b.line, b.plane, PANEL);
 }
 
@@ -206,7 +226,7 @@ template <class T> void gather_outputs(const WinogradArgs& a, const Block& b, i6
   }
 }
 
-// The points of up to SUMMED_TILES tiles: of the input in panels, and of the output's gradient.
+// The points of up to SUMMED_TILES words of tiles: of the input in panels, and of the output's gradient.
 struct Summands {
   i64 first, count, input_plane, output_plane;
   float *inputs, *outputs;
@@ -214,8 +234,9 @@ struct Summands {
 
 template <class T> void spread_both(const WinogradArgs& a, const Summands& s, i64 t) {
   const T *x = static_cast<const T*>(a.x), *y = static_cast<const T*>(a.y);
-  spread<OfInput, false, 1>(a, x, a.inputs, s.first + t, s.inputs + t * PANEL, s.input_plane, s.count * PANEL);
-  spread<ToOutput, true, 0>(a, y, a.outputs, s.first + t, s.outputs + t * (a.outputs + SKEW), s.output_plane, PANEL);
+  const i64 index = s.first + t, partner = ceil_div(tile_count(a), PER_WORD);
+  spread<OfInput, false, 1>(a, x, a.inputs, index, partner, s.inputs + t * PANEL, s.input_plane, s.count * PANEL);
+  spread<ToOutput, true, 0>(a, y, a.outputs, index, partner, s.outputs + t * (a.outputs + SKEW), s.output_plane, PANEL);
 }
 
 // The gradient from one panel of inputs to `count` outputs, as [36, rows, PANEL]. Further rows mean nothing.
@@ -259,24 +280,24 @@ void gather_weights(const WinogradArgs& a, const Sums& of) {
 // Whichever is smaller, the tiles or the weights, is transformed once and shared. The other is
 // transformed a piece at a time, and used while it is in the cache.
 template <class T> void forward(const WinogradArgs& a, int threads) {
-  const i64 tiles = tile_count(a), panels = a.outputs / PANEL;
+  const i64 tiles = tile_count(a), panels = a.outputs / PANEL, words = a.inputs / PER_WORD;
   if (tiles <= FEW_TILES) {
     Block all(a, 0, tiles);
     all.points = scratch<SHARED>(POINTS * all.plane);
     parallel_for(all.rows, threads, [&](i64 t) { spread_row<T>(a, all, t); });
     return parallel_for(panels, threads, [&](i64 panel) {
       float* products = scratch<OWN>(POINTS * (all.product_plane + PIECE * PANEL + SKEW));
-      for (i64 first = 0; first < a.inputs; first += PIECE) {
-        const Weights piece{panel, first, lesser(PIECE, a.inputs - first), products + POINTS * all.product_plane};
+      for (i64 first = 0; first < words; first += PIECE) {
+        const Weights piece{panel, first, lesser(PIECE, words - first), products + POINTS * all.product_plane};
         spread_weights(a, piece);
         first ? convolve<true>(all, piece, products) : convolve<false>(all, piece, products);
       }
       gather_outputs<T>(a, all, panel, products);
     });
   }
-  const i64 each_panel = POINTS * (a.inputs * PANEL + SKEW);
+  const i64 each_panel = POINTS * (words * PANEL + SKEW);
   float* points = scratch<SHARED>(panels * each_panel);
-  auto weights = [&](i64 panel) { return Weights{panel, 0, a.inputs, points + panel * each_panel}; };
+  auto weights = [&](i64 panel) { return Weights{panel, 0, words, points + panel * each_panel}; };
   parallel_for(panels, threads, [&](i64 panel) { spread_weights(a, weights(panel)); });
   const i64 rounds = ceil_div(tiles, BLOCK_TILES * threads), each = ceil_div(tiles, rounds * threads * ROWS) * ROWS;
   parallel_for(ceil_div(tiles, each), threads, [&](i64 index) {
@@ -291,7 +312,8 @@ template <class T> void forward(const WinogradArgs& a, int threads) {
 }
 
 template <class T> void weight_gradient(const WinogradArgs& a, int threads) {
-  const i64 tiles = tile_count(a), each = ceil_div(tiles, ceil_div(tiles, SUMMED_TILES)), panels = a.inputs / PANEL;
+  const i64 tiles = ceil_div(tile_count(a), PER_WORD), panels = a.inputs / PANEL;
+  const i64 each = ceil_div(tiles, ceil_div(tiles, SUMMED_TILES));
   Summands s = {0, 0, each * a.inputs + SKEW, each * (a.outputs + SKEW) + SKEW};
   const i64 each_panel = POINTS * Sums{0, 0, a.outputs}.plane(), kept = tiles > each ? panels * each_panel : 0;
   float* points = scratch<SHARED>(kept + POINTS * (s.input_plane + s.output_plane));

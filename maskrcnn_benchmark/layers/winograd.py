@@ -1,4 +1,4 @@
-"""Winograd's 3x3 convolution for x86 CPUs. Maps may be bfloat16; weights and sums are float32."""
+"""Winograd's 3x3 convolution for x86 CPUs. Maps may be bfloat16; weights are float32."""
 
 import functools
 from collections.abc import Sequence
@@ -16,18 +16,18 @@ _LEAST_CHANNELS, _LEAST_TILES = 32, 12
 
 @functools.cache
 def lanes_for(dtype: torch.dtype) -> int:
-    """The floats in a vector here, or 0 where oneDNN is faster, as it is with matrix units."""
+    """The products of one instruction here; 0 where oneDNN is faster, as with matrix units."""
     is_half = dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
     if not (dtype == torch.float32 or is_half) or FORWARD.fallback_cause(torch.device("cpu")):
         return 0
-    return int(cpu_library().winograd_lanes())
+    return min(int(cpu_library().winograd_lanes()), 64 // dtype.itemsize)
 
 
 def suits(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
     """For a channels-last `x`, and a convolution's stride, padding, dilation and groups."""
     if torch.compiler.is_compiling() or type(x) is not Tensor:
         return False
-    if not (x.is_cpu and weight.shape[2:] == (3, 3) and (panel := 2 * lanes_for(x.dtype))):
+    if not (x.is_cpu and weight.shape[2:] == (3, 3) and (panel := min(2 * lanes_for(x.dtype), 32))):
         return False
     count, _, height, width = x.shape
     tiles = count * ceil_div(height, 4) * ceil_div(width, 4)
@@ -43,7 +43,9 @@ def _launch(entry: str, x: Tensor, weight: Tensor, *rest: Any) -> None:
     *tensors, flipped, relu = rest
     outputs, inputs = weight.shape[:2]
     shape = len(x), *x.shape[2:], inputs, outputs, *weight.stride()
-    fields = [x, weight, *tensors, *shape, int(flipped), int(relu), lanes_for(x.dtype)]
+    # Only gradients bear the rounding of 32 lanes.
+    lanes = min(lanes_for(x.dtype), 32 if flipped or entry == "winograd_weight_gradient" else 16)
+    fields = [x, weight, *tensors, *shape, int(flipped), int(relu), lanes]
     launch("winograd", f"{entry}_{TYPE_SUFFIXES[x.dtype]}", fields)
 
 

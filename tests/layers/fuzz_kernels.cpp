@@ -237,15 +237,15 @@ template <class T, void forward(const FoldArgs*, int), void backward(const FoldA
 template <class T, auto forward, auto weight_gradient> void fuzz_winograd() {
   if (between(0, 299) || !winograd_lanes()) return;
   const i64 images = between(1, 3), height = between(1, 5), width = between(0, 1) ? between(1, 9) : between(390, 400);
-  const i64 lanes = between(0, 1) ? 8 : winograd_lanes(), pixels = images * height * width;
-  const i64 inputs = 2 * lanes, outputs = lanes == 8 ? 16 * between(1, 2) : 32;
+  const i64 lanes = std::min<i64>(8 << between(0, sizeof(T) == 2 ? 2 : 1), winograd_lanes()), pixels = images * height * width;
+  const i64 inputs = lanes == 8 ? 16 : 32, outputs = lanes == 8 ? 16 * between(1, 2) : 32;
   T one, unset;
   store(one, 1), store(unset, NAN);
   T* y = filled(pixels * outputs, unset);
   const WinogradArgs a{filled(pixels * inputs, one), filled(9 * inputs * outputs, 1.f), filled(outputs, 0.f), nullptr, y,
                        images, height, width, inputs, outputs, {9 * inputs, 9, 3, 1}, between(0, 1), 1, lanes};
   forward(&a, int(between(1, 3)));
-  for (i64 i = 0; i < pixels * outputs; ++i) REQUIRE(widen(y[i]) > inputs - 0.1f && widen(y[i]) < 9 * inputs + 0.1f);
+  for (i64 i = 0; i < pixels * outputs; ++i) REQUIRE(widen(y[i]) > 0.8f * inputs && widen(y[i]) < 9.5f * inputs);
   weight_gradient(&a, 1);
 }
 

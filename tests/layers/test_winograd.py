@@ -8,11 +8,15 @@ from maskrcnn_benchmark.layers import winograd
 from maskrcnn_benchmark.layers.convolution import channels_last, conv2d
 
 
-@pytest.fixture(autouse=True, params=[8, 16])
-def lanes(request, monkeypatch):
-    if winograd.lanes_for(torch.float32) < request.param:
+def use(lanes, monkeypatch):
+    if winograd.cpu_library().winograd_lanes() < lanes:
         pytest.skip("this processor has no such vectors")
-    monkeypatch.setattr(winograd, "lanes_for", lambda dtype: request.param * (dtype.itemsize < 8))
+    monkeypatch.setattr(winograd, "lanes_for", lambda dtype: lanes * (dtype.itemsize < 8))
+
+
+@pytest.fixture(params=[8, 16])
+def lanes(request, monkeypatch):
+    use(request.param, monkeypatch)
     return request.param
 
 
@@ -46,7 +50,7 @@ def test_values_and_gradients_are_within_rounding(seed, lanes):
 
 
 @pytest.mark.parametrize("side", [15, 46])
-def test_bfloat16_maps_are_computed_in_float32_and_rounded_once(side):
+def test_bfloat16_maps_are_computed_in_float32_and_rounded_once(side, lanes):
     torch.manual_seed(side)
     x, residual, upstream = map(channels_last, torch.randn(3, 2, 32, side, side).bfloat16())
     tensors = [x, torch.randn(32, 32, 3, 3), torch.randn(32), residual]
@@ -64,14 +68,34 @@ def test_bfloat16_maps_are_computed_in_float32_and_rounded_once(side):
     assert convolve(*tensors)[0, :, 0, 0].isnan().all()
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_only_gradients_round_their_points_and_without_bias(seed, monkeypatch):
+    torch.manual_seed(seed)
+    inputs, outputs = (32 * torch.randint(1, 5, (2,))).tolist()
+    side = 4 * (5 + 2 * seed) - seed % 4  # an odd number of tiles, which leaves one unpaired
+    x, upstream = (torch.randn(1, n, side, side).bfloat16() for n in (inputs, outputs))
+    tensors, found = [x.relu(), torch.randn(outputs, inputs, 3, 3)], []
+    for lanes in (32, 16):
+        use(lanes, monkeypatch)
+        found.append(results(lambda *both: conv2d(*both, padding=(1, 1)), tensors, upstream))
+    assert torch.equal(found[0][0], found[1][0])
+    for got, want in zip(found[0][1:], found[1][1:]):
+        error, want = got.double() - want, want.double()
+        assert 0 < error.norm() < 0.015 * want.norm()
+        assert (error * want).sum().abs() < 1e-3 * want.square().sum()
+
+
+@pytest.mark.parametrize("width", [8, 16, 32])
 @pytest.mark.parametrize("side", [16, 70])
-def test_the_number_of_threads_changes_nothing(side):
+def test_the_number_of_threads_changes_nothing(side, width, monkeypatch):
+    use(width, monkeypatch)
     x, weight = channels_last(torch.randn(2, 32, side, side)), torch.randn(32, 32, 3, 3)
+    x = x.bfloat16() if width == 32 else x
     before, found = torch.get_num_threads(), []
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            y = winograd.FORWARD(x, weight, None, None, False, False)
+            y = winograd.FORWARD(x, weight, None, None, False, True)
             found.append([y, winograd.WEIGHT_GRADIENT(x, y, weight)])
     finally:
         torch.set_num_threads(before)
