@@ -63,13 +63,16 @@ EXPORT int winograd_lanes() {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? 8 : 0;
 }
 
-#define DEFINE(name, T)                                                         \
-  EXPORT void winograd_##name##_##T(const WinogradArgs* a, int threads) {       \
-    if (a->lanes == 32) return paired::name<bf16>(*a, threads);                 \
-    a->lanes == 16 ? wide::name<T>(*a, threads) : narrow::name<T>(*a, threads); \
-  }
+#define RUN(name, T)                                        \
+  if (a->lanes == 32) paired::name<bf16>(*a, threads);      \
+  else if (a->lanes == 16) wide::name<T>(*a, threads);      \
+  else narrow::name<T>(*a, threads)
 #else
 EXPORT int winograd_lanes() { return 0; }
-#define DEFINE(name, T) EXPORT void winograd_##name##_##T(const WinogradArgs*, int) {}
+#define RUN(name, T)
 #endif
-DEFINE(forward, f32) DEFINE(forward, bf16) DEFINE(weight_gradient, f32) DEFINE(weight_gradient, bf16)
+
+EXPORT void winograd_forward_f32(const WinogradArgs* a, int threads) { RUN(forward, f32); }
+EXPORT void winograd_forward_bf16(const WinogradArgs* a, int threads) { RUN(forward, bf16); }
+EXPORT void winograd_weight_gradient_f32(const WinogradArgs* a, int threads) { RUN(weight_gradient, f32); }
+EXPORT void winograd_weight_gradient_bf16(const WinogradArgs* a, int threads) { RUN(weight_gradient, bf16); }

@@ -258,7 +258,7 @@ const struct {
     {"mask_targets", fuzz_mask_targets},
     {"encode_masks", fuzz_encode_masks},
 #define WINOGRAD(T)                                                       \
-  {"winograd_lanes winograd_forward_" #T " winograd_weight_gradient_" #T, \
+  {"winograd_forward_" #T " winograd_weight_gradient_" #T,                \
    fuzz_winograd<T, winograd_forward_##T, winograd_weight_gradient_##T>},
     WINOGRAD(f32) WINOGRAD(bf16)
 #define BOTH_WAYS(name, T) \
