@@ -8,8 +8,8 @@ _STEP_COUNTS = ("MAX_ITER", "WARMUP_ITERS", "CHECKPOINT_PERIOD", "TEST_PERIOD")
 def rescaled(cfg: Config) -> Config:
     """`cfg`, or a copy whose schedule trains on as many images, at the matching rate.
 
-    The rate follows the batch size, or for Adam its square root. The copy's REFERENCE_BATCH is its
-    own batch size, so it is not scaled twice.
+    The rate follows the batch size, or for Adam and Muon its square root. The copy's
+    REFERENCE_BATCH is its own batch size, so it is not scaled twice.
     """
     if cfg.SOLVER.REFERENCE_BATCH in (0, cfg.SOLVER.IMS_PER_BATCH):
         return cfg
@@ -17,7 +17,7 @@ def rescaled(cfg: Config) -> Config:
     cfg.defrost()
     solver = cfg.SOLVER
     ratio = solver.IMS_PER_BATCH / solver.REFERENCE_BATCH
-    gain = ratio**0.5 if solver.OPTIMIZER.startswith("adam") else ratio
+    gain = ratio**0.5 if solver.OPTIMIZER in ("adam", "adamw", "muon") else ratio
 
     def steps(count: int) -> int:
         return count and max(round(count / ratio), 1)

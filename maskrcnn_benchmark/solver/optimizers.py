@@ -9,10 +9,13 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.modeling.class_layers import class_layers_of
 from maskrcnn_benchmark.modeling.detector import depth_in_body
+from maskrcnn_benchmark.solver.muon import Muon
 from maskrcnn_benchmark.utils.spelling import select
 
 _TIMM_CLIP = 5.0
+_LEAST_HIDDEN = 32
 _NORMS = (nn.modules.batchnorm._BatchNorm, nn.GroupNorm, nn.LayerNorm)
 
 
@@ -53,6 +56,18 @@ class LARS(Optimizer):
         torch._foreach_add_(weights, velocities)
 
 
+def _hidden_matrices(model: nn.Module) -> set[str]:
+    """The weights between two wide layers of features. Rows of classes learn at their own pace."""
+    last = class_layers_of(model)
+    return {
+        f"{name}.weight".lstrip(".")
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d)
+        and name not in last
+        and min(layer.weight.flatten(1).shape) >= _LEAST_HIDDEN
+    }
+
+
 def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     options = rescaled(cfg).SOLVER
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -64,6 +79,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     for pattern, number in (entry.split("=") for entry in options.LR_FACTORS):
         for name in select(factors, [pattern.strip()], "SOLVER.LR_FACTORS"):
             factors[name] *= float(number)
+    matrices = _hidden_matrices(model) if options.OPTIMIZER == "muon" else set()
     for name, parameter in trainable.items():
         depth = depth_in_body(model, name)
         factor = factors[name]
@@ -71,19 +87,24 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
             factor *= options.BACKBONE_LR_FACTOR * options.LAYER_DECAY**depth
         # LARS treats the scales of norms as it does biases.
         is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
-        members[factor, is_bias, parameter in in_norms].append(parameter)
+        members[factor, is_bias, parameter in in_norms, name in matrices].append(parameter)
     groups = [
         {
-            "params": members[factor, is_bias, in_norm],
+            "params": members[factor, is_bias, in_norm, is_matrix],
             "lr": options.BASE_LR * factor * (options.BIAS_LR_FACTOR if is_bias else 1),
             "weight_decay": options.WEIGHT_DECAY_NORM if in_norm else decays[is_bias],
         }
-        for factor, is_bias, in_norm in sorted(members, key=lambda key: (key[0] != 1, *key[1:]))
+        | ({"is_matrix": True} if is_matrix else {})
+        for factor, is_bias, in_norm, is_matrix in sorted(
+            members, key=lambda key: (key[0] != 1, *key[1:])
+        )
     ]
     if options.OPTIMIZER == "lars":
         for group in groups:
             group["trust"] = options.LARS_TRUST * (group["params"][0].dim() > 1)
         return LARS(groups, options.BASE_LR, options.MOMENTUM, options.LARS_TRUST)
+    if options.OPTIMIZER == "muon":
+        return Muon(groups, options.BASE_LR, options.MOMENTUM)
     fused = all(p.device.type in ("cpu", "cuda") for p in trainable.values())
     if options.OPTIMIZER != "sgd":
         kind = AdamW if options.OPTIMIZER == "adamw" else Adam

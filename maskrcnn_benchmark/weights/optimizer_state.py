@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
-_KIND = {"betas", "trust"}
-"""The settings that tell Adam and LARS from SGD."""
+_KIND = {"betas", "trust", "is_matrix"}
+"""The settings that tell Adam, LARS and Muon from SGD."""
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -1,0 +1,81 @@
+"""Muon (Jordan et al.): a matrix steps along its momentum with all singular values near one."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.adamw import adamw
+
+from maskrcnn_benchmark.utils.devices import resolve_dtype
+
+_POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_BLOCK = 64
+"""Rows are made orthogonal in blocks of this many, whose cost stays linear in the weights."""
+_ADAM_STEP = 0.2
+"""The usual root mean square of an AdamW step, which Muon's is scaled to. So they share a rate."""
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """Newton-Schulz iteration on [N, rows, columns]. It is stable in bfloat16."""
+    shape = matrices.shape
+    if shape[1] > shape[2]:
+        return orthogonalised(matrices.mT).mT
+    x = matrices.reshape(-1, shape[1] if shape[1] % _BLOCK else _BLOCK, shape[2])
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    if resolve_dtype("auto", x.device) == torch.bfloat16:
+        x = x.bfloat16()
+    a, b, c = _POLYNOMIAL
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, factor, x, beta=a)
+    return x.reshape(shape)
+
+
+class Muon(Optimizer):
+    """Groups with `is_matrix` take Muon's step, with Nesterov momentum, and the others AdamW's."""
+
+    def __init__(self, params: Any, lr: float, momentum: float) -> None:
+        settings = {"lr": lr, "momentum": momentum, "weight_decay": 0, "is_matrix": False}
+        super().__init__(params, settings)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if weights := [p for p in group["params"] if p.grad is not None]:
+                (self._step_matrices if group["is_matrix"] else self._step_adam)(weights, group)
+        return loss
+
+    def _kept(self, weights: list[Any], name: str) -> list[Tensor]:
+        for weight in (weight for weight in weights if name not in self.state[weight]):
+            zeros = torch.zeros((), device=weight.device)
+            self.state[weight][name] = zeros if name == "step" else torch.zeros_like(weight)
+        return [self.state[weight][name] for weight in weights]
+
+    def _step_adam(self, weights: list[Any], group: dict[str, Any]) -> None:
+        means, squares = self._kept(weights, "exp_avg"), self._kept(weights, "exp_avg_sq")
+        # Loading a state leaves the counts on the CPU, where the fused kernel cannot read them.
+        for weight, count in zip(weights, self._kept(weights, "step"), strict=True):
+            self.state[weight]["step"] = count.to(weight.device)
+        adamw(
+            weights, [p.grad for p in weights], means, squares, [], self._kept(weights, "step"),
+            fused=weights[0].device.type in ("cpu", "cuda"), amsgrad=False, maximize=False,
+            beta1=0.9, beta2=0.999, eps=1e-8, lr=group["lr"], weight_decay=group["weight_decay"],
+        )  # fmt: skip
+
+    def _step_matrices(self, weights: list[Any], group: dict[str, Any]) -> None:
+        rate, momentum, alike = group["lr"], group["momentum"], defaultdict(list)
+        for weight, velocity in zip(weights, self._kept(weights, "momentum_buffer"), strict=True):
+            ahead = weight.grad.lerp(velocity.lerp_(weight.grad, 1 - momentum), momentum).flatten(1)
+            alike[ahead.shape].append((weight, ahead))
+        for shape, pairs in alike.items():
+            directions = orthogonalised(torch.stack([ahead for _, ahead in pairs]))
+            for (weight, _), direction in zip(pairs, directions, strict=True):
+                weight.mul_(1 - rate * group["weight_decay"])
+                weight.add_(
+                    direction.reshape_as(weight), alpha=-rate * _ADAM_STEP * max(shape) ** 0.5
+                )
