@@ -1,49 +1,54 @@
-"""Score a checkpoint and its ONNX export on the same image files. Exits non-zero if they differ."""
+"""Score a checkpoint and its ONNX files on the same images, and time int8 against float32.
+
+Exits non-zero if the float32 file's scores differ from the checkpoint's.
+"""
 
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import torch
-from timing import SHARED
+import numpy as np
+from timing import CPU, SHARED, describe, race, versus
 
-from maskrcnn_benchmark.cli import main as maskrcnn
-from maskrcnn_benchmark.config import Config, default_config
-from maskrcnn_benchmark.engine.evaluator import build_evaluator
-from maskrcnn_benchmark.evaluation.results import Metrics
-from maskrcnn_benchmark.export.runtime import ExportedModel
-from maskrcnn_benchmark.predicting.predictor import Model
-from maskrcnn_benchmark.weights.trained import Trained
+from maskrcnn_benchmark import Detector
+from maskrcnn_benchmark.data.media.images import read_image
+from maskrcnn_benchmark.export.runtime import Session
 
-_MOST_GAP = 0.005
+_MOST_GAP, _TIMED_IMAGES = 0.005, 8
+
+
+def detect(session: Session, images: list[np.ndarray]) -> None:
+    for image in images:
+        session(image)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint")
-    balloon = SHARED / "data/balloon/annotations/instances_val.json"
-    parser.add_argument("--annotations", default=str(balloon), help="default: balloon's val split")
+    parser.add_argument("--data", type=Path, default=SHARED / "data/balloon")
     arguments = parser.parse_args()
+    print(describe(CPU))
+    eager = Detector.load(arguments.checkpoint, {"DTYPE": "float32"}, device="cpu")
     with tempfile.TemporaryDirectory() as folder:
-        path = str(Path(folder, "model.onnx"))
-        maskrcnn(["export", arguments.checkpoint, "--output", path])
-        exported = ExportedModel(path)
+        files = {
+            "int8": eager.export(Path(folder, "int8.onnx"), int8=True, data=arguments.data),
+            "float32": eager.export(Path(folder, "float32.onnx")),
+        }
+        sessions = {name: Session(str(path)) for name, path in files.items()}
+        detectors = {"eager": eager} | {name: Detector.load(path) for name, path in files.items()}
 
-    data = ["OUTPUT_DIR", "", "DATASETS.TEST", (arguments.annotations,), "MODEL.DEVICE", "cpu"]
-    trained = Trained(arguments.checkpoint, None, [*data, "DTYPE", "float32"])
-    defaults, tasks = default_config(), exported.tasks
-    defaults.merge_from_list(data)
-
-    def metrics(cfg: Config, model: Model) -> Metrics:
-        (results,) = build_evaluator(cfg, model, torch.device("cpu"), False)(model).values()
-        return results
-
-    before, after = metrics(trained.cfg, trained.build()), metrics(defaults, exported)
-    for task in tasks:
-        print(f"{task} AP: eager {before[task]['AP']:.4f}, exported {after[task]['AP']:.4f}")
-    if any(abs(before[task]["AP"] - after[task]["AP"]) > _MOST_GAP for task in tasks):
-        sys.exit(f"They are more than {_MOST_GAP} apart")
+    scores = {}
+    for name, detector in detectors.items():
+        (tasks,) = detector.evaluate(arguments.data).values()
+        scores[name] = np.array([metrics["AP"] for metrics in tasks.values()])
+        print(f"{name:8}", *(f"{task} AP {ap:.4f}" for task, ap in zip(tasks, scores[name])))
+    images = list(map(read_image, sorted(arguments.data.rglob("*.jpg"))[:_TIMED_IMAGES]))
+    times = race({name: partial(detect, one, images) for name, one in sessions.items()}, 5)
+    print(f"int8 on {len(images)} images: {versus(times, 'float32')}")
+    if np.abs(scores["eager"] - scores["float32"]).max() > _MOST_GAP:
+        sys.exit(f"The float32 file is more than {_MOST_GAP} from the checkpoint")
 
 
 if __name__ == "__main__":

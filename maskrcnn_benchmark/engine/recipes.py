@@ -35,7 +35,7 @@ from maskrcnn_benchmark.weights.own_model import may_bring_model, own_recipe, re
 from maskrcnn_benchmark.weights.sources import read_source
 
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
-_SMALL = "finetune/mask_rcnn_R_18_FPN_cpu"
+_SMALL, _QUICK = "finetune/mask_rcnn_R_18_FPN_cpu", "finetune/mask_rcnn_R_18_FPN_muon_cpu"
 _SPEED_RUN = "pretrain/cifar10_speedrun"
 _KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
 _CPU_BATCH = 4
@@ -186,15 +186,25 @@ def _choose_recipe(plan: Plan, has_keypoints: bool, given_weights: dict[str, Any
         ]
     plan.choices["MODEL.WEIGHT"] = cfg.MODEL.FALLBACK_WEIGHT
     if on_cpu:
-        plan.base = _SMALL
         del plan.choices["MODEL.WEIGHT"]
+        _choose_small_recipe(plan)
+
+
+def _choose_small_recipe(plan: Plan) -> None:
+    """The quicker one's rates and frozen stage suit only its own body and weights."""
+    own, plan.base = load_config(_QUICK).MODEL, _SMALL
+    model = plan.cfg.MODEL
+    is_own = (model.WEIGHT, model.BACKBONE.CONV_BODY) == (own.WEIGHT, own.BACKBONE.CONV_BODY)
+    chosen = "SOLVER.OPTIMIZER", "MODEL.BACKBONE.FREEZE_CONV_BODY_AT"
+    if is_own and not any(map(plan.is_given, chosen)):
+        plan.base = _QUICK
 
 
 def _suit_given_weights(plan: Plan, on_cpu: bool, checkpoint: dict[str, Any]) -> None:
     """A detector trained here brings its architecture. Other weights only show their ResNet."""
     source = plan.cfg.MODEL.WEIGHT
     if not has_bottlenecks(checkpoint) and (source or on_cpu):
-        plan.base = _SMALL
+        _choose_small_recipe(plan)
     if not source:
         plan.choices |= {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0, "MODEL.RESNETS.NORM": "BN"}
     now = flatten(plan.cfg)

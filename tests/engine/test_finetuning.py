@@ -239,6 +239,31 @@ def test_the_data_decides_the_task(shared, offline):
         assert plan.cfg.SOLVER.MAX_ITER == 7 and plan.cfg.DATASETS.TEST
 
 
+@pytest.mark.parametrize(
+    "given, optimizer",
+    [
+        ([], "muon"),
+        (["MODEL.WEIGHT", "hf://timm/resnet18.a1_in1k"], "muon"),
+        (["MODEL.WEIGHT", "hf://timm/resnet18.tv_in1k"], "adamw"),
+        (["MODEL.WEIGHT", ""], "adamw"),
+        (["MODEL.BACKBONE.CONV_BODY", "R-34-FPN"], "adamw"),
+        (["MODEL.BACKBONE.FREEZE_CONV_BODY_AT", 0], "adamw"),
+        (["SOLVER.OPTIMIZER", "sgd"], "sgd"),
+    ],
+)
+def test_a_stage_is_frozen_only_with_the_weights_that_it_suits(offline, tmp_path, given, optimizer):
+    write_shapes(tmp_path, 4, 2)
+    cfg = plan_for_data(tmp_path, None, ["MODEL.DEVICE", "cpu", *given]).cfg
+    assert (optimizer, optimizer == "muon") == (cfg.SOLVER.OPTIMIZER, bool(cfg.MODEL.FREEZE))
+
+
+def test_the_muon_recipes_masks_start_at_chance(shapes):
+    cfg = load_config("finetune/mask_rcnn_R_18_FPN_muon_cpu", words(THIN | shapes))
+    images, targets, _ = next(iter(training_loader(cfg, False, 0, 0)))
+    loss = build_detection_model(cfg)(images, targets)["loss_mask"]
+    assert loss.item() == pytest.approx(np.log(2), abs=0.05)
+
+
 def test_a_recipe_falls_back_to_imagenet(offline, tmp_path, caplog):
     given = load_config("finetune/mask_rcnn_R_50_FPN", ["OUTPUT_DIR", str(tmp_path)])
     cfg = Run.of(given, 0, False).cfg
