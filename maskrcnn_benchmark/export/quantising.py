@@ -124,11 +124,8 @@ class Quantiser:
         """Set the range of each activation, and give the moments of each weight's inputs."""
         nodes = self._integer_nodes(self.layers)
         names = {name for node in nodes for name in (node.input[0], node.output[0])}
-        moments, drawn, ends = (
-            defaultdict[str, Moments](Moments),
-            defaultdict(list),
-            defaultdict(list),
-        )
+        moments = defaultdict[str, Moments](Moments)
+        drawn, ends = defaultdict[str, list[Tensor]](list), defaultdict[str, list[float]](list)
         for found in self._observed(names, images):
             for name, values in found.items():
                 drawn[name].append(values.ravel()[self._rng.integers(values.numel(), size=_VALUES)])
@@ -198,7 +195,7 @@ class Quantiser:
                 arrays[node.input[2]] = bias + shift
         from_array = self._onnx.numpy_helper.from_array
         proto.graph.initializer.extend(from_array(v.numpy(), name) for name, v in arrays.items())
-        ranges = {name: tuple(np.float32(ends)) for name, ends in self._ranges.items()}
+        ranges = {name: tuple(map(np.float32, ends)) for name, ends in self._ranges.items()}
         quantiser = quantization.QDQQuantizer(
             proto,
             per_channel=True,

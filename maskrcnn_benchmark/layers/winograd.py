@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, cpu_library, launch
 
@@ -72,7 +73,7 @@ def _native_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tens
 
 
 def _twin_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
-    return torch.nn.grad.conv2d_weight(x.float(), weight.shape, gradient.float(), padding=1)
+    return conv2d_weight(x.float(), weight.shape, gradient.float(), padding=1)
 
 
 FORWARD = Kernel("winograd", _native_forward, _twin_forward)

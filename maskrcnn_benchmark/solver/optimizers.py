@@ -88,7 +88,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
         # LARS treats the scales of norms as it does biases.
         is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
         members[factor, is_bias, parameter in in_norms, name in matrices].append(parameter)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {
             "params": members[factor, is_bias, in_norm, is_matrix],
             "lr": options.BASE_LR * factor * (options.BIAS_LR_FACTOR if is_bias else 1),

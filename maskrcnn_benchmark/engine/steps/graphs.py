@@ -82,7 +82,7 @@ class StandIn(Recorder):
 class _Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[tuple[Any, Any, Any, list[Any]]] = []
+        self._calls: list[tuple[Any, ...]] = []
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     @classmethod

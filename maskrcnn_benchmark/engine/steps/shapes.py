@@ -42,7 +42,7 @@ class Ladder:
         least, most, multiple = min(short_sides), max(short_sides), max(multiple, 1)
         spaced = [*np.linspace(most, least, steps), *np.linspace(long_side, most, steps + 1)]
         sides = sorted({int(-(-side // multiple)) * multiple for side in spaced})
-        pairs = itertools.product(sides, repeat=2)
+        pairs = itertools.product(sides, sides)
         return cls(tuple(pair for pair in pairs if mixed or min(pair) < most + multiple))
 
     @classmethod
