@@ -72,6 +72,8 @@ def main() -> None:
         step = steps[OURS].args[0]
         if cfg.SOLVER.CUDA_GRAPHS and not getattr(step, "recorder", None):
             sys.exit(f"The step was not captured. {getattr(step, 'failure', '')}")
+        if not all(loss.isfinite() for loss in steps[OURS]().values()):
+            sys.exit("The losses are not finite.")
         if cfg.SOLVER.COMPILE and not getattr(step, "compiled", False):
             sys.exit("The step was not compiled.")
     batch, precision = cfg.SOLVER.IMS_PER_BATCH, dtype_name(resolve_dtype(cfg.DTYPE, device))

@@ -36,6 +36,10 @@ from maskrcnn_benchmark.weights.sources import read_source
 
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
 _SMALL, _QUICK = "finetune/mask_rcnn_R_18_FPN_cpu", "finetune/mask_rcnn_R_18_FPN_muon_cpu"
+_OF_QUICK = (
+    *("MODEL.WEIGHT", "SOLVER.OPTIMIZER"),
+    *("MODEL.BACKBONE.CONV_BODY", "MODEL.BACKBONE.FREEZE_CONV_BODY_AT"),
+)
 _SPEED_RUN = "pretrain/cifar10_speedrun"
 _KEYPOINT_WEIGHTS = "torchvision://keypointrcnn_resnet50_fpn"
 _CPU_BATCH = 4
@@ -192,12 +196,10 @@ def _choose_recipe(plan: Plan, has_keypoints: bool, given_weights: dict[str, Any
 
 def _choose_small_recipe(plan: Plan) -> None:
     """The quicker one's rates and frozen stage suit only its own body and weights."""
-    own, plan.base = load_config(_QUICK).MODEL, _SMALL
-    model = plan.cfg.MODEL
-    is_own = (model.WEIGHT, model.BACKBONE.CONV_BODY) == (own.WEIGHT, own.BACKBONE.CONV_BODY)
-    chosen = "SOLVER.OPTIMIZER", "MODEL.BACKBONE.FREEZE_CONV_BODY_AT"
-    if is_own and not any(map(plan.is_given, chosen)):
-        plan.base = _QUICK
+    plan.base = _QUICK
+    own, given = flatten(load_config(_QUICK)), flatten(plan.cfg)
+    if any(own[key] != given[key] for key in _OF_QUICK):
+        plan.base = _SMALL
 
 
 def _suit_given_weights(plan: Plan, on_cpu: bool, checkpoint: dict[str, Any]) -> None:

@@ -52,7 +52,7 @@ def _fused_conv2d(
     geometry: Geometry = stride, padding, dilation, groups
     # With groups or one channel, torch adds the residual by a route that lacks bfloat16.
     fusable = residual is None or (groups == 1 and x.shape[1] > 1)
-    if winograd.suits(x, weight, *geometry):
+    if winograd.takes(x, weight, *geometry):
         y = winograd.FORWARD(x, weight, bias, residual, relu, False)
     elif x.device.type == "cpu" and _onednn_supports(x.dtype) and fusable:
         pointwise = torch.ops.mkldnn._convolution_pointwise
@@ -93,7 +93,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     if x.is_cpu and x.dtype == torch.bfloat16 and stride[1] > 1 and x.shape[3] < weight.shape[3]:
         # For a strided kernel wider than its map, oneDNN's bfloat16 weight gradient is garbage.
         gradient, x, weight = gradient.float(), x.float(), weight.float()
-    if winograd.suits(x, weight, *ctx.geometry) and is_final:
+    if winograd.takes(x, weight, *ctx.geometry) and is_final:
         gradients = winograd.gradients(gradient, x, weight, wanted)
     else:
         gradients = torch.ops.aten.convolution_backward(

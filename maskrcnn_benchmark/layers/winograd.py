@@ -40,6 +40,11 @@ def suits(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
     )
 
 
+def takes(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
+    """Whether it `suits`, and the weights were left in float32, which a traced call's are not."""
+    return weight.dtype == torch.float32 and suits(x, weight, *geometry)
+
+
 def _launch(entry: str, x: Tensor, weight: Tensor, *rest: Any) -> None:
     *tensors, flipped, relu = rest
     outputs, inputs = weight.shape[:2]

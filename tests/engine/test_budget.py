@@ -166,8 +166,12 @@ def test_a_resumed_run_prepares_its_shapes_again_and_keeps_its_rate(clock):
 
 
 @pytest.mark.parametrize(("at_start", "counted"), [(200, 200), (900, 300)])
-def test_preparing_at_the_start_takes_at_most_half_the_budget(clock, caplog, at_start, counted):
-    Preparing(clock, (), 0, at_start).run().check_schedule(SECONDS - counted)
+@pytest.mark.parametrize("is_in_step", [False, True])
+def test_preparing_at_the_start_takes_at_most_half_the_budget(
+    clock, caplog, at_start, counted, is_in_step
+):
+    run = Preparing(clock, (0,), at_start) if is_in_step else Preparing(clock, (), 0, at_start)
+    run.run().check_schedule(SECONDS - counted)
     assert ("will overrun" in caplog.text) == (at_start > counted)
 
 

@@ -243,6 +243,7 @@ def test_the_data_decides_the_task(shared, offline):
     "given, optimizer",
     [
         ([], "muon"),
+        (["SOLVER.OPTIMIZER", "muon"], "muon"),
         (["MODEL.WEIGHT", "hf://timm/resnet18.a1_in1k"], "muon"),
         (["MODEL.WEIGHT", "hf://timm/resnet18.tv_in1k"], "adamw"),
         (["MODEL.WEIGHT", ""], "adamw"),

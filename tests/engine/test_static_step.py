@@ -223,6 +223,22 @@ def test_an_update_that_keeps_its_rate_is_dropped(data, monkeypatch, caplog):
     assert_same(found, run(*parts))
 
 
+def test_an_update_is_proved_even_at_a_rate_of_zero(data, monkeypatch):
+    monkeypatch.setattr(StaticStep, "_replay_update", lambda *_: None)
+    assert has_no_graph(run(*setup(data, settings={"SOLVER.BASE_LR": 0}), "graph")[2])
+
+
+def test_nothing_is_captured_until_the_scale_gives_finite_gradients(data, device, monkeypatch):
+    monkeypatch.setattr("maskrcnn_benchmark.engine.steps.plain._FIRST_LOSS_SCALE", 2.0**60)
+    cfg, model, batches = setup(data, settings={"DTYPE": "float16"}, device=device)
+    step = run(cfg, model, batches[:2], "graph")[2]
+    assert not (step.failure or step._update or any(one.replay for one in step.passes.values()))
+    step.scaler.update(1.0)
+    for batch in batches[:2]:
+        step(*batch)
+    assert is_captured(step)
+
+
 def test_a_changed_momentum_is_followed(data, device):
     parts, weights = setup(data, device=device), []
     for kind in ("graph", "eager"):

@@ -100,3 +100,14 @@ def test_the_number_of_threads_changes_nothing(side, width, monkeypatch):
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_compiled_convolution_in_bfloat16_reads_its_weights_as_they_are(lanes):
+    x, weight = torch.randn(2, 32, 16, 16).bfloat16(), torch.randn(32, 32, 3, 3)
+
+    def convolve(x, weight):
+        return conv2d(x, weight, weight[:, 0, 0, 0], padding=(1, 1))
+
+    both = convolve, torch.compile(convolve, backend="aot_eager", fullgraph=True)
+    for want, got in zip(*(results(f, [x, weight], x) for f in both)):
+        assert (got - want).float().norm() < 0.01 * want.float().norm()

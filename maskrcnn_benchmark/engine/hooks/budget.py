@@ -98,10 +98,15 @@ class TimeBudget(Hook):
             return
         self._has_started, self._has_just_prepared = True, False
         self._preparations = trainer.step.preparations
-        allowed = _FOR_START * max(self.seconds - self.spent, 0)
-        seconds = self._tick(trainer)
-        self.spent -= max(seconds - allowed, 0)
-        if seconds > allowed and self._preparations:
+        self._for_start = _FOR_START * max(self.seconds - self.spent, 0)
+        self._first_step = trainer.iteration + 1
+        self._excuse(self._tick(trainer), bool(self._preparations))
+
+    def _excuse(self, seconds: float, has_prepared: bool) -> None:
+        """What the start takes beyond its share is not counted."""
+        self.spent -= (excess := max(seconds - self._for_start, 0))
+        self._for_start -= seconds - excess
+        if excess and has_prepared:
             logger.warning(
                 "Preparing the step took %.0f s, so this run will overrun SOLVER.MAX_MINUTES. %s",
                 *(seconds, _PREPARE_LESS),
@@ -134,6 +139,8 @@ class TimeBudget(Hook):
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
         self._note_step(trainer)
+        if record.iteration == self._first_step and self._has_just_prepared:
+            self._excuse(*self._unsorted[-1])
         if (done := record.iteration) >= self.steps:
             return
         # A new plan moves the evenly spread steps, but each part is still evaluated once.

@@ -97,10 +97,12 @@ class Step:
     def without_effect(self) -> Iterator[None]:
         """Passes in this block leave the model's buffers and the random state as they were."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            yield
-        for buffer, before in buffers:
-            buffer.copy_(before)
+        try:
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                yield
+        finally:
+            for buffer, before in buffers:
+                buffer.copy_(before)
 
     def split(self, images: Any, targets: Sequence[Any]) -> Iterator[tuple[Any, Any, float]]:
         """The batch's parts, each with its share of the images."""

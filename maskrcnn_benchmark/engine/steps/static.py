@@ -29,6 +29,8 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 _ALIGNMENT = 16  # elements; fused optimizers are slower on tensors that start elsewhere
 _MOST_COMPILED_SHAPES = 64
+_TRIAL_RATE = 0.1
+"""The rate at which an update is compared. At that of a warm-up, rounding would hide it."""
 _TOLERANCE, _HALF_TOLERANCE, _NOISE_FACTOR = 2e-3, 3e-2, 4
 """A replay may differ by a share of a tensor's norm, and by a multiple of what eager runs do."""
 
@@ -87,7 +89,8 @@ class StaticStep(Step):
         self.recorder = recorder_for(self.device) if self.capture and not self.failure else None
         self.passes: dict[Any, _Pass] = {}
         self._update: Callable[[], None] | None = None
-        self._updates, self._settings, self._has_examples = 0, self._solver_settings(), False
+        self._settings, self._has_examples = self._solver_settings(), False
+        self._has_state = self._has_tried_update = False
         self._rates = torch.zeros(len(self.optimizer.param_groups), device=self.device).unbind()
 
     def __call__(self, images: Any, targets: Any) -> Losses:
@@ -141,10 +144,13 @@ class StaticStep(Step):
             )
             with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_SHAPES):
                 self._warm_up(one.work)
-                if self.recorder:
-                    with self._or_eagerly():
-                        self._capture_pass(one)
-        return self.passes[shapes, weight]
+        one = self.passes[shapes, weight]
+        if self.recorder and not one.replay:
+            self.preparations += 1
+            one.batch.fill(images, targets)
+            with self._or_eagerly():
+                self._capture_pass(one)
+        return one
 
     def _warm_up(self, work: Callable[[], Losses]) -> None:
         try:
@@ -169,6 +175,8 @@ class StaticStep(Step):
 
         assert self.recorder is not None
         expected = outcome(one.work)
+        if not _norms([*expected.values()]).isfinite().all():
+            return  # Float16 overflows while its scale settles. A later batch can prove a graph.
         noise = _gaps(outcome(one.work), expected)
         # Other pixels are captured, so that whatever the graph leaves out is wrong afterwards.
         one.batch.images.pixels.bitwise_not_()
@@ -187,10 +195,7 @@ class StaticStep(Step):
     def _compare(self, found: dict[str, Tensor], expected: dict[str, Tensor], noise: Any) -> None:
         share = _TOLERANCE if self.options.dtype == torch.float32 else _HALF_TOLERANCE
         sizes = _norms([*expected.values()])
-        # Where the eager step overflows, as float16 does while its scale settles, nothing is known.
-        is_off = sizes.isfinite() & ~(
-            _gaps(found, expected) <= share * sizes + _NOISE_FACTOR * noise
-        )
+        is_off = ~(_gaps(found, expected) <= share * sizes + _NOISE_FACTOR * noise)
         if names := [name for name, differs in zip(expected, is_off.tolist()) if differs]:
             raise _Mismatch(f"a replay differs from the eager step in {names[0]}")
 
@@ -219,11 +224,13 @@ class StaticStep(Step):
         return id(self.optimizer.state), plain
 
     def update(self) -> None:
-        """The first update runs eagerly, as it creates the optimizer's state."""
-        groups = self.optimizer.param_groups
-        self._updates += 1
-        if self._updates == 2 and self.recorder and all(group.get("fused") for group in groups):
-            return self._capture_update()
+        """Updates run eagerly until one has created the optimizer's state."""
+        is_due = self.recorder and not self._has_tried_update
+        is_fused = all(group.get("fused") for group in self.optimizer.param_groups)
+        if is_due and is_fused and self.flat.norm().isfinite():
+            if self._has_state:
+                self._capture_update()
+            self._has_state = True
         if self._update and self._settings != self._solver_settings():
             logger.info("The update is no longer captured, since the optimizer's settings change")
             self._update = None
@@ -235,32 +242,35 @@ class StaticStep(Step):
         replay()
 
     def _capture_update(self) -> None:
-        """The replay is tried and taken back. What counts is the eager update that follows."""
+        """A replay and an eager update are compared, and both taken back."""
         assert self.recorder is not None
-        self.preparations += 1
-        weights, found = [p.detach() for p in self.trained], None
+        self.preparations, self._has_tried_update = self.preparations + 1, True
+        weights, groups = [p.detach() for p in self.trained], self.optimizer.param_groups
         scaling = [value for value in vars(self.scaler).values() if isinstance(value, Tensor)]
         states = tree_leaves([self.optimizer.state[p] for p in self.trained])
         live = [*weights, self.flat, *scaling, *(x for x in states if isinstance(x, Tensor))]
-        before = [tensor.clone() for tensor in live]
+        before, rates = [tensor.clone() for tensor in live], [group["lr"] for group in groups]
 
-        def changes() -> dict[str, Tensor]:
+        def changes(update: Callable[[], None]) -> dict[str, Tensor]:
+            torch._foreach_copy_(live, before)
+            update()
             moves = [new - old for new, old in zip(weights, before)]
             return dict(zip(self._names("the update of "), moves, strict=True))
 
+        for group in groups:
+            group["lr"] = _TRIAL_RATE
         with self._or_eagerly():
+            expected = changes(super().update)
             with _rates_on_device(self.optimizer, self._rates):
                 replay = self.recorder.capture(super().update)
-            self._replay_update(replay)
-            found = changes()
+            found = changes(partial(self._replay_update, replay))
+            # A change is rounded as its weight is.
+            self._compare(found, expected, torch.finfo().eps * _norms(weights))
+            self._update, self._settings = replay, self._solver_settings()
         torch._foreach_copy_(live, before)
         getattr(self.scaler, "_per_optimizer_states", {}).clear()  # A failure may be halfway.
-        super().update()
-        if found is not None:
-            with self._or_eagerly():
-                # A change is rounded as its weight is.
-                self._compare(found, changes(), torch.finfo().eps * _norms(weights))
-                self._update, self._settings = replay, self._solver_settings()
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
 
 
 class _Mismatch(Exception):
