@@ -157,8 +157,9 @@ class Quantiser:
         name, axis = sharing[0].input[1], _output_axis(sharing[0])
         weights = self._tensor(name).transpose(0, axis)
         rows = weights.reshape(len(moments.sums), -1, weights[0].numel())
+        largest = (rows.abs() * moments.are_live()[:, None]).amax(2)
         # A dead channel has next to no weights, and its bias must still fit in the sums.
-        steps = (rows.abs().amax(2).ravel() / MOST_STEPS).clamp(min=1e-12)
+        steps = (largest.ravel() / MOST_STEPS).clamp(min=1e-12)
         for layer in (layer for layer in sharing if len(layer.input) > 2):
             lowest, highest = self._ranges[layer.input[0]]
             unit = (highest - lowest) / 255 or 1

@@ -29,6 +29,10 @@ class Moments:
         for n, block in enumerate(inputs.split(_BLOCK, 2)):
             self.products[n] = (block.mT @ block).add_(self.products.get(n, 0))
 
+    def are_live(self) -> Tensor:
+        """Which inputs [G, K] were ever other than zero."""
+        return torch.cat([block.diagonal(0, 1, 2) for block in self.products.values()], 1) > 0
+
     def rounded(self, weights: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         """Multiples of `steps` [G, O] for `weights` [G, O, K], and what to add to the bias."""
         means, blocks = self.sums / self.count, []

@@ -10,7 +10,7 @@ import numpy as np
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.data.loading.tiling import Tiling
-from maskrcnn_benchmark.data.media.images import GivenImage, to_rgb
+from maskrcnn_benchmark.data.media.images import GivenImage, read_size, to_rgb
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.batching import batched
 from maskrcnn_benchmark.export.checking import check, check_batch
@@ -83,6 +83,8 @@ def _write_onnx(
 ) -> None:
     for package in ("onnx", "onnxruntime"):
         import_extra(package, "export")
+    if isinstance(image, str | os.PathLike):
+        read_size(Path(image).expanduser())  # A wrong name is refused before the model loads.
     cfg, model = load(_FOR_ONNX)
     pixels = None if image is None else to_rgb(image, intensity_range_of(cfg))
     if pixels is not None and (scale := cfg.INPUT.TILE_SCALE):

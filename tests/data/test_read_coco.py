@@ -13,6 +13,7 @@ from maskrcnn_benchmark.data.checks.validation import validate
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats import cache
 from maskrcnn_benchmark.data.formats.coco import read_coco
+from maskrcnn_benchmark.data.media import images
 from maskrcnn_benchmark.errors import InputError
 
 SQUARE = [2, 3, 12, 3, 12, 9, 2, 9]
@@ -201,10 +202,13 @@ def test_refusals_name_the_cause(tmp_path, text, message):
 
 
 @pytest.mark.parametrize(
-    "limit", [name for name in vars(limits) if name.startswith("MAX") and name != "MAX_COORDINATE"]
+    "limit",
+    sorted(
+        {n for n in vars(limits) if n.startswith("MAX")} - {"MAX_COORDINATE", "MAX_TIFF_PIXELS"}
+    ),
 )
 def test_limits(read, monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 1)
+    monkeypatch.setattr(images if limit == "MAX_PIXELS" else limits, limit, 1)
     mask = {"size": [20, 30], "counts": [1, 599]}
     with pytest.raises(InputError, match="the limit is 1"):
         read(document(annotation(), annotation(segmentation=mask, keypoints=[1, 1, 2] * 2)))

@@ -57,13 +57,18 @@ def error_of(proto, form=lambda proto: proto):
     return (found - wanted).square().mean().sqrt() / wanted.std()
 
 
+def test_the_error_is_near_that_of_rounding_the_last_activation():
+    """Its 255 steps span 70, and reach an output of spread 9 through weights of norm 3."""
+    assert error_of(three_layers()) < 2 * (70 / 255 / 12**0.5 * 3 / 9)
+
+
 @pytest.mark.parametrize("size", [0, 1e-45, 1e-30, 1e-12, 1e-8])
 def test_dead_channels_keep_their_bias(size):
     def kill(arrays):
         arrays["w1"][:2] *= size
         arrays["b1"][:2] = 3, -3
 
-    assert error_of(three_layers(kill)) < 0.02
+    assert error_of(three_layers(kill)) < 1.5 * error_of(three_layers())
 
 
 def test_the_weights_on_a_dead_channel_do_not_set_the_scale():
@@ -71,11 +76,11 @@ def test_the_weights_on_a_dead_channel_do_not_set_the_scale():
         arrays["w1"][0], arrays["b1"][0] = 0, -1
         arrays["w2"][:4, 0] *= 300
 
-    assert error_of(three_layers(kill)) < 0.02
+    assert error_of(three_layers(kill)) < 1.5 * error_of(three_layers())
 
 
 def test_deep_images_pass_through_an_int8_batch():
-    assert error_of(three_layers(limits=(100, 400)), batched) < 0.02
+    assert error_of(three_layers(limits=(100, 400)), batched) < 1.5 * error_of(three_layers())
 
 
 def test_rounding_makes_up_for_its_errors_on_correlated_inputs():

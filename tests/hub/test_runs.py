@@ -58,7 +58,7 @@ def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path,
         output = theirs(**processor(image, return_tensors="pt"))
     (wanted,) = processor.post_process_object_detection(output, 0)
     for model in (run, folder):
-        found = Detector.load(model).predict(image, 0)
+        found = Detector.load(model, {"DTYPE": "float32"}).predict(image, 0)
         np.testing.assert_allclose(
             found.scores, wanted["scores"].sort(descending=True)[0], atol=1e-5
         )

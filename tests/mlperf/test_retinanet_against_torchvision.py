@@ -31,7 +31,8 @@ def cfg():
 
 @pytest.fixture(scope="module")
 def images():
-    coarse = torch.rand(len(BOXES), 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    """Seed 0 gives two boxes an IoU within 1e-7 of the NMS threshold, which rounding decides."""
+    coarse = torch.rand(len(BOXES), 3, 16, 16, generator=torch.Generator().manual_seed(1))
     return list(nn.functional.interpolate(coarse, (SIDE, SIDE)))
 
 

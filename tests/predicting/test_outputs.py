@@ -191,19 +191,19 @@ def test_corrections_are_never_replaced(predict, monkeypatch, tmp_path, form):
     assert predict("--format", form)[0] == 0
     names = "instances_train.json", "b.txt", "b.xml", "annotations.xml", "b.json", "tasks.json"
     (file,) = (path for path in contents(tmp_path / "out") if path.name in names)
-    original, detect = file.read_bytes(), Detector.predict
+    original, detect = file.read_bytes(), Detector.find
     file.write_bytes(original + b"\n")
     before = contents(tmp_path / "out")
     for words in (["--format", form], ["--format", "coco"], ["--format", "yolo"], []):
         code, text = predict(*words, "--threshold", 0)
         assert code == 2 and "--output" in text and contents(tmp_path / "out") == before
 
-    def meanwhile(*arguments):
+    def meanwhile(*arguments, **named):
         file.write_bytes(original + b"\n")
-        return detect(*arguments)
+        return detect(*arguments, **named)
 
     file.write_bytes(original)
-    monkeypatch.setattr(Detector, "predict", meanwhile)
+    monkeypatch.setattr(Detector, "find", meanwhile)
     assert predict("--format", form)[0] == 2 and file.read_bytes() == original + b"\n"
 
 
