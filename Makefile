@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST ?= .venv-lowest
-PYTEST_FLAGS ?= -n 2 --durations 10
+# A file stays on one worker, so that what its tests share is built once.
+PYTEST_FLAGS ?= -n 2 --dist loadfile --durations 10
 PYTEST = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(1)/bin/python -m pytest $(PYTEST_FLAGS)
 
 # A change to any of these calls for a new install, which rebuilds the CPU kernels.
