@@ -1,18 +1,13 @@
 """The table's rows on the training step."""
 
-import math
 import re
 import resource
 
 import torch
 from step import OURS, STOCK, TRAINED, TUNED, contestants
 from timing import COCO, CPU, Rows, in_new_process, race, seconds, versus
-from torch.utils.flop_counter import FlopCounterMode
 
-from maskrcnn_benchmark.layers.convolution import conv2d
-from maskrcnn_benchmark.utils.devices import resolve_dtype
-
-_ARITHMETIC = re.compile(r"convolution|::(add|b|badd)?b?mm$")
+_ARITHMETIC = re.compile(r"convolution|winograd|fused_conv2d(_default)?$|::(add|b|badd)?b?mm$")
 
 
 def mask_rcnn() -> Rows:
@@ -46,37 +41,16 @@ def _peak_gigabytes(side: str) -> float:
 def peak_memory() -> Rows:
     ours, peer = (in_new_process(_peak_gigabytes, side) for side in (OURS, TUNED))
     found = f"{ours / peer:.2f} of {TUNED}'s ({ours:.2f} GiB against {peer:.2f} GiB)"
-    return [("Its peak memory, the whole process", found)]
-
-
-def _fused_flops(x: torch.Size, weight: torch.Size, *_: object, out_shape: torch.Size) -> int:
-    return 2 * math.prod(out_shape) * math.prod(weight[1:])
+    return [("The large step's peak memory, the whole process", found)]
 
 
 def profile() -> Rows:
-    step = contestants("maskrcnn", COCO, CPU, [OURS])[1][OURS]
-    fused = {torch.ops.maskrcnn.fused_conv2d: _fused_flops}
-    with FlopCounterMode(display=False, custom_mapping=fused) as counter:
-        step()
-    dtype = resolve_dtype("auto", CPU)
-    x, weight = torch.randn(2, 256, 100, 168), torch.randn(256, 256, 3, 3)
-    x, weight = (tensor.to(dtype, memory_format=torch.channels_last) for tensor in (x, weight))
-    times = race({"step": step, "peak": lambda: [conv2d(x, weight) for _ in range(10)]}, 2)
-    rate = counter.get_total_flops() / times["step"] / 1e9
-    peak = 10 * _fused_flops(x.shape, weight.shape, out_shape=conv2d(x, weight).shape)
-    peak /= times["peak"] * 1e9
-
+    seconds(step := contestants("maskrcnn", COCO, CPU, [OURS])[1][OURS], 2)
     with torch.profiler.profile() as profiler:
         whole = seconds(step)
     own = {event.key: event.self_cpu_time_total / 1e6 for event in profiler.key_averages()}
     inside = sum(time for name, time in own.items() if _ARITHMETIC.search(name))
     others = sorted((name for name in own if not _ARITHMETIC.search(name)), key=own.get)
     largest = ", ".join(f"`{name}` {own[name] / whole:.1%}" for name in others[:-4:-1])
-    share = f"{rate / peak:.0%} of a plain 3x3 convolution's ({rate:.0f} of {peak:.0f} GFLOP/s)"
-    return [
-        (
-            "Its time outside convolutions and matrix products",
-            f"{1 - inside / whole:.1%}, led by {largest}",
-        ),
-        ("Its arithmetic rate", share),
-    ]
+    found = f"{1 - inside / whole:.1%}, led by {largest}"
+    return [("The large step's time outside convolutions and matrix products", found)]

@@ -13,6 +13,7 @@ from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, cp
 
 _LEAST_CHANNELS, _LEAST_TILES = 32, 12
 """With fewer, the transforms outweigh the gain."""
+_WORTH_PADDING = 256
 
 
 @functools.cache
@@ -38,6 +39,14 @@ def suits(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
         and tiles >= _LEAST_TILES
         and 2 * count * height * width >= 16 * tiles
     )
+
+
+def lacking(x: Tensor, weight: Tensor, *geometry: Any) -> int:
+    """The outputs to add to a wide layer, as one of classes, so that it `suits`; or else 0."""
+    spare = -len(weight) % _LEAST_CHANNELS
+    if not spare or len(weight) < _WORTH_PADDING or suits(x, weight, *geometry):
+        return 0
+    return spare * suits(x, weight[:_LEAST_CHANNELS], *geometry)
 
 
 def takes(x: Tensor, weight: Tensor, *geometry: Any) -> bool:

@@ -111,3 +111,15 @@ def test_a_compiled_convolution_in_bfloat16_reads_its_weights_as_they_are(lanes)
     both = convolve, torch.compile(convolve, backend="aot_eager", fullgraph=True)
     for want, got in zip(*(results(f, [x, weight], x) for f in both)):
         assert (got - want).float().norm() < 0.01 * want.float().norm()
+
+
+def test_a_wide_layer_of_classes_is_padded_unseen(lanes):
+    torch.manual_seed(0)
+    tensors = [torch.randn(1, 32, 16, 16), torch.randn(261, 32, 3, 3), torch.randn(261)]
+    assert winograd.lacking(*tensors[:2], [1, 1], [1, 1], [1, 1], 1) == 27
+    upstream = torch.randn(1, 261, 16, 16)
+    found = results(lambda *given: conv2d(*given, padding=(1, 1)), tensors, upstream)
+    wanted = results(lambda *given: F.conv2d(*given, padding=1), tensors, upstream)
+    assert found[0].is_contiguous(memory_format=torch.channels_last)
+    for got, want in zip(found, wanted, strict=True):
+        assert (got - want).norm() < 3e-6 * want.norm()
