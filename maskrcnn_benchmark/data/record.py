@@ -69,7 +69,7 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
         found, known = np.zeros(len(table), bool), np.frombuffer(packed, _KEY)
         for by_size, is_used in ((True, self.by_size), (False, self.by_content)):
             if is_used and packed:
-                found |= np.isin(image_keys(table, by_size), known)
+                found |= np.isin(image_keys(table, by_size), known, kind="sort")
         return found
 
     def listing(self, dataset: Any) -> str:

@@ -51,7 +51,8 @@ def _fused_conv2d(
 ) -> Tensor:
     geometry: Geometry = stride, padding, dilation, groups
     # With groups or one channel, torch adds the residual by a route that lacks bfloat16.
-    fusable = residual is None or (groups == 1 and x.shape[1] > 1)
+    # With one pixel, whose layout is ambiguous, torch 2.11 fails on it.
+    fusable = residual is None or (groups == 1 and min(x.shape[1], residual.shape[2:].numel()) > 1)
     if winograd.takes(x, weight, *geometry):
         y = winograd.FORWARD(x, weight, bias, residual, relu, False)
     elif x.device.type == "cpu" and _onednn_supports(x.dtype) and fusable:

@@ -22,10 +22,14 @@ class FastPath:
 
 def overridden(component: object, base: type) -> set[str]:
     """The methods of `base` that a subclass, or the object itself, has replaced."""
-    kinds = (kind for kind in type(component).__mro__ if kind not in base.__mro__)
-    methods, own = _methods(base), vars(component)
-    replaced = {name for name in methods & own.keys() if callable(own[name])}
-    return replaced.union(*(methods & vars(kind).keys() for kind in kinds))
+    own = vars(component)
+    replaced = {name for name in _methods(base) & own.keys() if callable(own[name])}
+    return replaced | _overridden_by_class(type(component), base)
+
+
+def _overridden_by_class(subclass: type, base: type) -> set[str]:
+    kinds = (kind for kind in subclass.__mro__ if kind not in base.__mro__)
+    return {name for kind in kinds for name in _methods(base) & vars(kind).keys()}
 
 
 @functools.cache
@@ -35,9 +39,18 @@ def _methods(kind: type) -> set[str]:
     return names - {"__init__", "__init_subclass__", "__class_getitem__"}
 
 
-@torch.compiler.assume_constant_result
 def has_fast_path(component: object) -> bool:
+    if torch.compiler.is_dynamo_compiling():  # In torch 2.11, only a class can be a constant.
+        return _class_has_fast_path(type(component))
     if not getattr(component, "fast_path", False):
         return False
-    declaring = next(kind for kind in type(component).__mro__ if "fast_path" in vars(kind))
-    return not overridden(component, declaring)
+    return not overridden(component, _declaring(type(component)))
+
+
+def _declaring(kind: type) -> type:
+    return next(base for base in kind.__mro__ if "fast_path" in vars(base))
+
+
+@torch.compiler.assume_constant_result
+def _class_has_fast_path(kind: type) -> bool:
+    return getattr(kind, "fast_path", False) and not _overridden_by_class(kind, _declaring(kind))

@@ -450,7 +450,8 @@ def test_a_phone_video_is_turned_as_opencv_turns_it(tmp_path, matrix):
     a, b, c, d = (value << 16 for value in matrix)
     struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, a, b, 0, c, d)
     clip.write_bytes(content)
-    (turned,), wanted = Video(clip), cv2.VideoCapture(str(clip)).read()[1][..., ::-1]
+    (capture := cv2.VideoCapture(str(clip))).set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+    (turned,), wanted = Video(clip), capture.read()[1][..., ::-1]
     assert not np.array_equal(turned, plain)
     assert np.corrcoef(turned[..., 1].ravel(), wanted[..., 1].ravel())[0, 1] > 0.95
 

@@ -106,7 +106,8 @@ def test_a_compiled_convolution_in_bfloat16_reads_its_weights_as_they_are(lanes)
     x, weight = torch.randn(2, 32, 16, 16).bfloat16(), torch.randn(32, 32, 3, 3)
 
     def convolve(x, weight):
-        return conv2d(x, weight, weight[:, 0, 0, 0], padding=(1, 1))
+        with torch.autocast("cpu", torch.bfloat16):
+            return conv2d(x, weight, weight[:, 0, 0, 0], padding=(1, 1))
 
     both = convolve, torch.compile(convolve, backend="aot_eager", fullgraph=True)
     for want, got in zip(*(results(f, [x, weight], x) for f in both)):
