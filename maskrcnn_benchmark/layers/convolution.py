@@ -26,7 +26,8 @@ def _unfused(
 
 def _is_traced() -> bool:
     """An exported graph gets standard operators, and leaves layouts and fusion to its runtime."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    is_compiled = torch.compiler.is_dynamo_compiling()  # Torch 2.11 calls that exporting too.
+    return (torch.compiler.is_exporting() and not is_compiled) or torch.jit.is_tracing()
 
 
 def _onednn_supports(dtype: torch.dtype) -> bool:
@@ -177,7 +178,7 @@ def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, or a small `x`."""
     if _is_traced() or (not torch.is_grad_enabled() and len(x) < len(weight)):
-        return F.linear(x.flatten(1), weight, bias)
+        return F.linear(x.flatten(1), weight.flatten(1), bias)
     weight = _laid_out(weight.reshape(len(weight), *x.shape[1:]), compute_dtype(x))
     x, weight = (tensor.permute(0, 2, 3, 1).flatten(1) for tensor in (x, weight))
     return F.linear(x, weight, bias)

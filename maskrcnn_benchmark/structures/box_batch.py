@@ -49,7 +49,7 @@ class BoxBatch(Sequence[BoxList]):
         boxes = [boxlist.convert("xyxy").bbox for boxlist in boxlists]
         valid = [torch.ones_like(image[:, 0], dtype=torch.bool) for image in boxes]
         padded = pad_sequence(boxes, batch_first=True), pad_sequence(valid, batch_first=True)
-        sizes = boxes[0].new_tensor([[*map(torch.sym_float, b.size[::-1])] for b in boxlists])
+        sizes = torch.tensor([[b.size[1], b.size[0]] for b in boxlists]).to(boxes[0])
         return BoxBatch(*padded, {}, sizes, boxlists[0].pixels)
 
     def take(self, slots: Tensor) -> "BoxBatch":
