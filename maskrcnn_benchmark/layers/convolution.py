@@ -26,8 +26,7 @@ def _unfused(
 
 def _is_traced() -> bool:
     """An exported graph gets standard operators, and leaves layouts and fusion to its runtime."""
-    is_compiled = torch.compiler.is_dynamo_compiling()  # Torch 2.11 calls that exporting too.
-    return (torch.compiler.is_exporting() and not is_compiled) or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def _onednn_supports(dtype: torch.dtype) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
+from maskrcnn_benchmark.utils.symbols import greater, lesser
 
 
 def take(values: Tensor, slots: Tensor) -> Tensor:
@@ -60,12 +61,12 @@ class BoxBatch(Sequence[BoxList]):
     def best(self, field: str, count: int) -> "BoxBatch":
         """Each image's `count` valid slots that are highest in `field`, best first."""
         keys = self.fields[field].masked_fill(~self.valid, -torch.inf)
-        return self.take(keys.topk(torch.sym_min(count, keys.shape[1])).indices)
+        return self.take(keys.topk(lesser(count, keys.shape[1])).indices)
 
     def flatten(self) -> "Rois":
         count, slots = self.valid.shape
         position = torch.arange(count * slots, device=self.valid.device)
-        per_image: Any = torch.sym_max(slots, 1)
+        per_image: Any = greater(slots, 1)
         images, ranks = position // per_image, position % per_image
         fields = {name: values.flatten(0, 1) for name, values in self.fields.items()}
         boxes, valid = self.boxes.flatten(0, 1), self.valid.flatten()

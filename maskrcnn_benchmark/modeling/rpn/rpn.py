@@ -30,6 +30,7 @@ from maskrcnn_benchmark.structures.box_batch import BoxBatch, box_sides, clip_bo
 from maskrcnn_benchmark.structures.image_list import ImageList, padded_size, sizes_of
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
+from maskrcnn_benchmark.utils.symbols import greater, lesser
 
 _NEAR = 0.25
 """The share of its length by which each side of a box near an object moves at most."""
@@ -62,7 +63,7 @@ class ProposalSelector:
         """Takes the head's maps. The proposals have the field `objectness`."""
         pixels = self.coder.pixels
         lengths: list[Any] = [level.shape[0] for level in anchors]  # symbols, in an export
-        count: Any = torch.sym_min(self.before_nms, reduce(torch.sym_max, lengths))
+        count: Any = lesser(self.before_nms, reduce(greater, lengths))
         levels = [_best(*level, count) for level in zip(anchors, logits, codes, strict=True)]
         best = torch.stack(levels, dim=1)  # [N, L, K, 9]
         scores = best[..., 0]
@@ -91,7 +92,7 @@ class ProposalSelector:
 def _best(anchors: Tensor, logits: Tensor, codes: Tensor, count: int) -> Tensor:
     """A level's best anchors [N, count, 9]: logit, code and box. Padding has the logit -inf."""
     scores = by_anchor(logits, 1)[..., 0].float()
-    scores, index = scores.topk(torch.sym_min(count, scores.shape[1]))
+    scores, index = scores.topk(lesser(count, scores.shape[1]))
     per_cell, width = logits.shape[1], logits.shape[3]
     cells, images = index // per_cell, torch.arange(len(index), device=index.device)[:, None]
     codes = codes.unflatten(1, (per_cell, 4))
