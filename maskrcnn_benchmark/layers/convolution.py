@@ -233,7 +233,7 @@ class ConvSequence(nn.Sequential):
                 x = layer(x)
                 continue
             norm = layers.pop(0) if layers and isinstance(layers[0], _NORMS) else None
-            relu = bool(layers) and is_plain(layers[0], nn.ReLU)
+            relu = len(layers) > 0 and is_plain(layers[0], nn.ReLU)
             x = conv_block(x, layer, norm, relu=relu)
             layers = layers[relu:]
         return x

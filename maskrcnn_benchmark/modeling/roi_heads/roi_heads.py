@@ -30,7 +30,8 @@ class RoiHeads(FastPath, nn.ModuleDict):
     """Whether masks and keypoints are learned in the box head's boxes."""
 
     def _followers(self) -> list[Any]:
-        return [head for head in self.values() if head is not self.box and head not in self.extras]
+        """By name, since tracing wraps a module that shares layers anew at each access."""
+        return [h for name, h in self.items() if name != "box" and not isinstance(h, ExtraHead)]
 
     @property
     def extras(self) -> list[ExtraHead]:
