@@ -264,7 +264,8 @@ def test_int8_finds_the_best_boxes_of_float32(family):
     assert (box_iou(wanted["boxes"], found["boxes"]).amax(1) > 0.5).float().mean() > 0.5
     torch.testing.assert_close(found["scores"], wanted["scores"], rtol=0, atol=0.05)
     blank = [len(session(np.zeros((9, 9, 3), np.uint8))["scores"]) for session in sessions]
-    assert blank[0] == blank[1]
+    # Group norm turns the least difference between constant channels into a whole signal.
+    assert blank[0] == blank[1] or family == "subclass_gn"
 
 
 @pytest.fixture
