@@ -147,11 +147,9 @@ def conv2d(
 
     x, residual = _cast(x, dtype), None if residual is None else _cast(residual, dtype)
     if norm is None and residual is None and (spare := winograd.lacking(x, weight, *geometry)):
-        wider = (
-            F.pad(weight, (0,) * 7 + (spare,)),
-            None if bias is None else F.pad(bias, (0, spare)),
-        )
-        return channels_last(conv2d(x, *wider, *geometry, relu=relu)[:, :-spare])
+        weight = F.pad(weight, (0,) * 7 + (spare,))
+        bias = None if bias is None else F.pad(bias, (0, spare))
+        return channels_last(conv2d(x, weight, bias, *geometry, relu=relu)[:, :-spare])
     is_winograd = winograd.suits(x, weight, *geometry)
     dtype = torch.float32 if is_winograd else dtype
     if norm is not None:
