@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from maskrcnn_benchmark.engine.training import fit
     from maskrcnn_benchmark.predicting.prediction import Prediction
 
-__version__ = "1.0.0"
+__version__ = "1.2.0"
 __all__ = ["Detector", "Prediction", "fit"]
 
 # These bring torch with them, so they are imported on first use.
