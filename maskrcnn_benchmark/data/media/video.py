@@ -1,13 +1,13 @@
-"""Read and write video files, one RGB frame at a time."""
+"""Read and write video files, one RGB frame at a time. PyAV is imported only when one is opened."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,6 +24,7 @@ class Video:
     """`rate` is the frames in a second. `length` is the header's estimate of all frames, or 0."""
 
     def __init__(self, path: Path) -> None:
+        av = _import_av(path)
         self.path = path
         with self._opened() as (container, stream):
             rates = stream.average_rate, stream.guessed_rate
@@ -38,6 +39,7 @@ class Video:
 
     def __iter__(self) -> Iterator[NDArray[np.uint8]]:
         """Upright frames. A damaged video gives those that it has before the error."""
+        av = _import_av(self.path)
         count, lost, reached = 0, 0, 0.0
         with self._opened() as (container, stream):
             # All streams count towards the end, since the header may give the sound's length.
@@ -66,6 +68,7 @@ class Video:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
+        av = _import_av(self.path)
         try:
             with av.open(_for_ffmpeg(self.path), metadata_errors="replace") as container:
                 stream = container.streams.best("video")
@@ -84,6 +87,7 @@ def writing_video(path: Path, rate: Fraction) -> Iterator[Callable[[NDArray[np.u
 
     The file is written in fragments of a second, so it plays even if it cannot be finished.
     """
+    av = _import_av(path)
     flags = {"movflags": "hybrid_fragmented+frag_keyframe", "flush_packets": "1"}
     container = av.open(_for_ffmpeg(path), "w", "mp4", container_options=flags)
     options = {"preset": "veryfast", "tune": "zerolatency", "crf": "20", "g": str(int(rate) + 1)}
@@ -109,6 +113,14 @@ def writing_video(path: Path, rate: Fraction) -> Iterator[Callable[[NDArray[np.u
             finish()
         raise
     finish()
+
+
+def _import_av(video: Path) -> ModuleType:
+    try:
+        import av
+    except ImportError as error:
+        raise InputError(f"The video {video} needs PyAV ({error}). Run: pip install av") from error
+    return av
 
 
 def _for_ffmpeg(path: Path) -> str:

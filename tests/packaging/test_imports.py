@@ -1,0 +1,46 @@
+"""Packages that only some data or some models need are imported only for those."""
+
+import sys
+
+import pytest
+from commands import python
+from PIL import Image
+from tiny import THIN, words
+
+from maskrcnn_benchmark.data.media.video import Video
+from maskrcnn_benchmark.errors import InputError
+
+OPTIONAL = {
+    *("av", "tifffile", "imagecodecs", "onnx", "onnx_ir", "onnxruntime", "onnxscript", "openvino"),
+    *("transformers", "timm", "scipy", "wandb", "mlflow", "supervision", "trackers"),
+    *("mlperf_logging", "cityscapesscripts", "matplotlib", "pandas"),
+}
+
+TRAIN_AND_PREDICT = """
+import sys
+
+from maskrcnn_benchmark import Detector
+from maskrcnn_benchmark.cli import main
+
+run, images, output, *settings = sys.argv[1:]
+main(["train", "--config-file", "e2e_mask_rcnn_R_18_FPN_1x", "OUTPUT_DIR", run, *settings])
+main(["predict", run, images, "--output", output])
+assert list(Detector.load(run).stream(images))
+print(*{name.partition(".")[0] for name in sys.modules})
+"""
+
+
+def test_training_and_predicting_on_photos_import_no_optional_package(shapes, tmp_path):
+    (tmp_path / "images").mkdir()
+    Image.new("RGB", (64, 48), "teal").save(tmp_path / "images/a.jpg")
+    folders = [tmp_path / name for name in ("run", "images", "output")]
+    printed = python("-c", TRAIN_AND_PREDICT, *folders, *words(THIN | shapes))
+    imported = set(printed.splitlines()[-1].split())
+    assert "torch" in imported
+    assert not imported & OPTIONAL
+
+
+def test_a_video_without_pyav_is_one_clear_error(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(InputError, match="a.mp4 needs PyAV.*pip install av"):
+        Video(tmp_path / "a.mp4")
