@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from maskrcnn_benchmark.cli.arguments import parse
 from maskrcnn_benchmark.errors import ExportError, InputError, TrainingError
+from maskrcnn_benchmark.utils import slurm
 from maskrcnn_benchmark.utils.logger import escaped
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
@@ -14,12 +15,14 @@ EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. One that fails in a foreseen way prints one message and exits non-zero."""
+    slurm.export_ranks()
     arguments = parse(sys.argv[1:] if argv is None else argv)
     module, function = arguments.run.split(":")
     try:
         getattr(importlib.import_module(f"{__name__}.{module}"), function)(arguments)
     except (ExportError, InputError, TrainingError, OSError) as error:
-        rank = f" on rank {os.environ['RANK']}" if int(os.environ.get("WORLD_SIZE", 1)) > 1 else ""
+        has_rank = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+        rank = f" on rank {os.environ['RANK']}" if has_rank else ""
         print(f"error{rank}: {escaped(error)}", file=sys.stderr, flush=True)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import secrets
 import sys
 import threading
@@ -16,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from maskrcnn_benchmark.errors import TrainingError
-from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.errors import InputError, TrainingError
+from maskrcnn_benchmark.utils import comm, slurm
 from maskrcnn_benchmark.utils.devices import select_device
 
 T = TypeVar("T")
@@ -34,13 +35,13 @@ _LOST = (
 
 
 @contextmanager
-def process_group(device_name: str, local_rank: int) -> Iterator[bool]:
+def process_group(device_name: str, local_rank: int, output_dir: str = "") -> Iterator[bool]:
     """Join the group that a launcher describes. Yields whether this process is one of several."""
     if int(os.environ.get("WORLD_SIZE", 1)) <= 1 or dist.is_initialized():
         yield comm.get_world_size() > 1
         return
     device = select_device(device_name, local_rank)
-    store, rank, ranks = next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))
+    store, rank, ranks = _meet()
     store = fresh_keys(store, rank, ranks, dist.default_pg_timeout)
     on_nccl = device.type == "cuda" and dist.is_nccl_available()
     dist.init_process_group(
@@ -51,11 +52,40 @@ def process_group(device_name: str, local_rank: int) -> Iterator[bool]:
         timeout=_PATIENCE,
         device_id=device if on_nccl else None,
     )
+    if slurm.is_one_of_several_tasks():
+        _refuse_different_commands(output_dir)
     yield True
     # After a failure the others may never arrive, so only a clean end waits for them.
     comm.synchronize()
     _channel.cache_clear()
     dist.destroy_process_group()
+
+
+def _meet() -> tuple[dist.Store, int, int]:
+    """The store that all ranks share, this process's rank, and the number of ranks."""
+    try:
+        return next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))
+    except ValueError as error:
+        raise InputError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but no launcher describes the ranks. Start "
+            f"the command with torchrun or srun, or unset WORLD_SIZE. {error}"
+        ) from error
+    except dist.DistError as error:
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise TrainingError(
+            f"The ranks did not meet at {address}. See the others' output, or set MASTER_ADDR to "
+            f"the node of rank 0 and MASTER_PORT to a free port. {error}"
+        ) from error
+
+
+def _refuse_different_commands(output_dir: str) -> None:
+    """`srun` also starts sweeps, whose tasks must not mix their gradients or their detections."""
+    command = re.sub(r"--local[-_]rank[= ]\d+", "", " ".join(sys.argv[1:]))
+    if len(set(comm.all_gather((command, output_dir)))) > 1:
+        raise InputError(
+            "The tasks of one srun work together, but these were given different commands. "
+            "To let each work alone, set WORLD_SIZE=1."
+        )
 
 
 def parallelise(model: nn.Module, device: torch.device, allow_unused: bool = False) -> nn.Module:

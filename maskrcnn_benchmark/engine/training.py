@@ -27,7 +27,7 @@ from maskrcnn_benchmark.mlperf.timing import MLPerfRun
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.reporting.report import report_on_run
-from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
+from maskrcnn_benchmark.utils import comm, env, slurm  # noqa: F401  (`env` is a site's start-up)
 from maskrcnn_benchmark.utils.devices import deterministic
 from maskrcnn_benchmark.utils.logger import setup_logger
 from maskrcnn_benchmark.utils.miscellaneous import save_config
@@ -148,6 +148,7 @@ def fit(
 
     Returns the run's best model, with its scores in `results`.
     """
+    slurm.export_ranks()
     named = {
         "OUTPUT_DIR": None if output is None else os.path.expanduser(output),
         "SOLVER.MAX_MINUTES": minutes,
@@ -163,7 +164,7 @@ def fit(
             "fit returns the saved model, so it needs OUTPUT_DIR and SAVE_CHECKPOINTS."
         )
     with (
-        process_group(cfg.MODEL.DEVICE, local_rank) as distributed,
+        process_group(cfg.MODEL.DEVICE, local_rank, cfg.OUTPUT_DIR) as distributed,
         claim(cfg.OUTPUT_DIR),
         _logging_to(cfg.OUTPUT_DIR),
     ):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from maskrcnn_benchmark.utils import slurm
+
 _KEYS = {
     "--lr": (float, "SOLVER.BASE_LR"),
     "--warmup-epochs": (int, "SOLVER.WARMUP_EPOCHS"),
@@ -53,6 +55,7 @@ def _run_of(checkpoint: Path, output: str | None) -> Path:
 
 
 def translate(argv: Sequence[str]) -> list[str]:
+    slurm.export_ranks()
     flags, ranks = _parser().parse_intermixed_args(argv), int(os.environ.get("WORLD_SIZE", 1))
     keys: dict[str, Any] = {key: getattr(flags, key) for _, key in _KEYS.values()}
     keys["SOLVER.IMS_PER_BATCH"] = flags.batch_size * ranks
