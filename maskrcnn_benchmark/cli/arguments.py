@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from maskrcnn_benchmark import __version__
+from maskrcnn_benchmark.utils.flags import Parser
 from maskrcnn_benchmark.utils.logger import escaped
 
 KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.\w+)*")
@@ -141,9 +142,11 @@ def _convert(commands: Any) -> None:
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
 
 
-def _tiles(add: Any) -> None:
-    text = "detect in overlapping tiles, or never; default: where the model's scale asks for it"
-    add("--tiles", action=argparse.BooleanOptionalAction, help=text)
+def _tiles(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    text = "detect in overlapping tiles; default: where the model's scale asks for it"
+    add("--tiles", nargs=0, const=True, help=text)
+    add("--no-tiles", dest="tiles", nargs=0, const=False, help="never detect in tiles")
 
 
 def _predict(commands: Any) -> None:
@@ -151,7 +154,8 @@ def _predict(commands: Any) -> None:
         return text if text == "auto" else float(text)
 
     summary = "find objects in images, folders and videos"
-    add = _command(commands, "predict", "predict:run", summary).add_argument
+    parser = _command(commands, "predict", "predict:run", summary)
+    add = parser.add_argument
     add("checkpoint", metavar="MODEL", help="a weights file, a run's folder, or an hf:// name")
     add("inputs", nargs="+", metavar="INPUT", help="an image, video, folder or annotation file")
     add("--output", required=True, metavar="DIR", help="for the results and the pictures")
@@ -168,7 +172,7 @@ def _predict(commands: Any) -> None:
         metavar="T",
         help="the lowest score, or auto for the model's own for each class; default: 0.5",
     )
-    _tiles(add)
+    _tiles(parser)
     add("--no-pictures", action="store_true", help="draw nothing")
     add("--device", metavar="NAME", help="default: CUDA where present, else the CPU")
     add("--config-file", metavar="F", help="for a checkpoint that does not hold its config")
@@ -202,9 +206,7 @@ def _models(commands: Any) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="maskrcnn", description="Train and test object detectors."
-    )
+    parser = Parser(prog="maskrcnn", description="Train and test object detectors.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -220,7 +222,7 @@ def _parser() -> argparse.ArgumentParser:
     test.epilog = (
         "MODEL is a run's folder (its best model), a weights file, an ONNX file or a name."
     )
-    _tiles(test.add_argument)
+    _tiles(test)
     test.add_argument("--results", metavar="FILE", help="any tool's detections, in COCO's form")
     test.add_argument("--output", metavar="DIR", help="default: a new folder beside the model")
     test.add_argument("--data", metavar="PATH", help="score on its validation and test splits")
