@@ -10,6 +10,17 @@ from maskrcnn_benchmark.data.rle import Window
 
 Ring = NDArray[np.float64]
 
+_TOLERANCE = 0.5
+"""How far the middles of a mask's edges may be from the chords that replace them, in pixels."""
+_LEAST_KEPT = 0.5
+"""A ring is not simplified if that leaves less than this share of its area, as of a thin line."""
+_AREA_ERROR = 0.003
+"""The share by which a simplified ring's area may differ."""
+_CENTRE_ERROR = 0.03
+_FITTING_STEPS = 12
+_DECIMALS = 2
+"""CVAT exports this many, so a polygon that nobody edited comes back unchanged."""
+
 
 def trace(window: Window) -> list[Ring]:
     """The rings along the edges of a mask's pixels. Those of holes run the other way."""
@@ -25,21 +36,70 @@ def trace(window: Window) -> list[Ring]:
     return [ring[(ring != np.roll(ring, 1, 0)).any(1)] for ring in rings]
 
 
-def simplified(ring: Ring, tolerance: float) -> Ring:
-    """A traced ring with fewer vertices, within `tolerance` of the middles of its pixels' edges.
+def as_polygons(rings: Sequence[Ring]) -> list[Ring]:
+    """Traced rings as polygons whose union is their mask. If it has a hole, they become one."""
+    has_hole = len({_area(ring) > 0 for ring in rings}) > 1
+    return [bridged(rings)] if has_hole else list(rings)
 
-    A ring that is too small for that is kept.
+
+def simplified(ring: Ring) -> Ring:
+    """A traced ring with few enough vertices to be edited by hand, and the same area and centre.
+
+    It stays within a pixel of the ring. A ring that is too small or too plain for that is kept.
     """
     closed = np.concatenate([ring, ring[:1]])
     along = np.concatenate([[0], np.abs(np.diff(closed, axis=0)).max(axis=1).cumsum()])
     middles = [np.interp(np.arange(0.5, along[-1]), along, axis) for axis in closed.T]
-    fewer = cv2.approxPolyDP(np.stack(middles, 1, dtype=np.float32), tolerance, closed=True)[:, 0]
-    return fewer.astype(float) if len(fewer) > 3 else ring
+    fewer = cv2.approxPolyDP(np.stack(middles, 1, dtype=np.float32), _TOLERANCE, closed=True)
+    polygon = fewer[:, 0].astype(float)
+    if not 3 < len(polygon) < len(ring) or _area(polygon) / _area(ring) < _LEAST_KEPT:
+        return ring
+    fitted = _fitted(polygon, ring)
+    return ring if fitted is None else fitted
+
+
+def _fitted(polygon: Ring, ring: Ring) -> Ring | None:
+    """The polygon with the ring's centre and area, or None if the ring's bounds leave no room.
+
+    Dropping vertices cuts corners off, which takes up to a tenth of a small object's area.
+    """
+    area = _area(ring)
+    centre = _centre(ring)
+    for _ in range(_FITTING_STEPS):
+        missing = area - _area(polygon)
+        shift = centre - _centre(polygon)
+        if abs(missing / area) < _AREA_ERROR and np.abs(shift).max() < _CENTRE_ERROR:
+            return polygon
+        chords = np.roll(polygon, -1, axis=0) - np.roll(polygon, 1, axis=0)
+        lengths = np.linalg.norm(chords, axis=1, keepdims=True)
+        normals = chords[:, ::-1] * (1, -1) / lengths.clip(min=1e-9)
+        # A vertex that moves by one along its normal adds half its chord's length to the area.
+        moved = polygon + normals * missing / (lengths.sum() / 2) + shift
+        polygon = moved.clip(ring.min(axis=0), ring.max(axis=0)).round(_DECIMALS)
+    return None
+
+
+def _cross_products(ring: Ring) -> NDArray[np.float64]:
+    """Twice the signed area of the triangle between each edge and the first vertex, [V]."""
+    x, y = (ring - ring[0]).T
+    products: NDArray[np.float64] = x * np.roll(y, -1) - y * np.roll(x, -1)
+    return products
+
+
+def _area(ring: Ring) -> float:
+    """The enclosed area, which is positive if the ring runs clockwise on the screen."""
+    return float(_cross_products(ring).sum() / 2)
+
+
+def _centre(ring: Ring) -> NDArray[np.float64]:
+    """The x and y of the enclosed area's centre of mass."""
+    triangle_centres = (ring[0] + ring + np.roll(ring, -1, axis=0)) / 3
+    centre: NDArray[np.float64] = np.average(triangle_centres, 0, _cross_products(ring))
+    return centre
 
 
 def clockwise(ring: Ring) -> Ring:
-    x, y = ring.T
-    return ring if x @ np.roll(y, -1) >= y @ np.roll(x, -1) else ring[::-1]
+    return ring if _area(ring) >= 0 else ring[::-1]
 
 
 def bridged(rings: Sequence[Ring]) -> Ring:

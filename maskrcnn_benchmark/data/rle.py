@@ -71,16 +71,35 @@ def window_of(run_ends: NDArray[np.integer], height: int) -> Window:
     return Window(np.ascontiguousarray(pixels.reshape(columns, rows).T), left, top)
 
 
+def polygon_lengths(
+    polygons: Sequence[Sequence[float]], size: tuple[int, int]
+) -> NDArray[np.int64]:
+    """The run lengths of the union of polygons, each x, y, x, y, ... The image is never drawn."""
+    width, height = size
+    if not polygons:
+        return np.array([width * height])
+    (lengths,) = decompress([_merged(polygons, size)["counts"].decode()])
+    assert lengths is not None
+    return lengths
+
+
 def rasterise(segmentation: Any, size: tuple[int, int]) -> NDArray[np.uint8]:
-    """Draw a COCO RLE or list of polygons, [H, W]. `size` is (width, height)."""
+    """Draw a COCO RLE or list of polygons as a whole image, [H, W]. `size` is (width, height)."""
     width, height = size
     if not segmentation:
         return np.zeros((height, width), np.uint8)
     if isinstance(segmentation, list):
-        parts = [hotcoco.mask.fr_poly(polygon, height, width) for polygon in segmentation]
-        segmentation = hotcoco.mask.merge(parts)
+        segmentation = _merged(segmentation, size)
     mask: NDArray[np.uint8] = hotcoco.mask.decode(segmentation)
     return mask
+
+
+def _merged(polygons: Sequence[Sequence[float]], size: tuple[int, int]) -> dict[str, Any]:
+    """The compressed RLE of the union of polygons, filled by COCO's rule."""
+    width, height = size
+    parts = [hotcoco.mask.fr_poly(list(polygon), height, width) for polygon in polygons]
+    merged: dict[str, Any] = hotcoco.mask.merge(parts)
+    return merged
 
 
 def decompress(texts: Sequence[str]) -> list[NDArray[np.int64] | None]:

@@ -16,7 +16,7 @@ from maskrcnn_benchmark.data.formats import WRITERS
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.data.media.finding import SKIP_MARKER
-from maskrcnn_benchmark.data.outlines import Ring, bridged, clockwise, simplified
+from maskrcnn_benchmark.data.outlines import as_polygons, simplified
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -33,8 +33,8 @@ _SOURCES = ".maskrcnn-sources"
 _STAGING = ".maskrcnn-draft"
 _BOX_IN_RECORD = "coco", "voc"
 """In other formats a box would be a second shape to correct, so a mask's bounds are its box."""
-_TOLERANCE = 0.5
-"""How many pixels a polygon for labelme, whose masks cannot be edited, may be from the mask."""
+_EDITED_AS_POLYGONS = "cvat", "labelme"
+"""CVAT's import of a project drops masks of pixels, and labelme cannot edit them."""
 _FRAME_QUALITY = 95
 _VISIBLE = 2
 
@@ -125,8 +125,9 @@ class Prelabels:
     def _mask(self, found: Prediction, row: int, record: Record) -> Any:
         if not found.has_masks or not found.areas[row]:
             return None
-        if self._form == "labelme":
-            return [ring.ravel().tolist() for ring in _editable(found.polygons[row])]
+        if self._form in _EDITED_AS_POLYGONS:
+            rings = [simplified(ring) for ring in found.polygons[row]]
+            return [polygon.ravel().tolist() for polygon in as_polygons(rings)]
         return Rle(record["segmentation"]["counts"], tuple(record["segmentation"]["size"]))
 
     def _write(self, results: set[Path], note: Callable[[str], None]) -> None:
@@ -152,13 +153,6 @@ class Prelabels:
         for what, count in destination.losses.items():
             note(f"Not kept: {count} {what}.")
         note(f"{folder.path} is a model-labelled data set of {len(self._tables)} image(s).")
-
-
-def _editable(rings: list[Ring]) -> list[Ring]:
-    """Polygons of few vertices. A hole needs them joined into one."""
-    has_hole = len({clockwise(ring) is ring for ring in rings}) > 1
-    rings = [simplified(ring, _TOLERANCE) for ring in rings]
-    return [bridged(rings)] if has_hole else rings
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset
 from maskrcnn_benchmark.data.formats.entries import read_entry
+from maskrcnn_benchmark.data.media.images import read_values
 from maskrcnn_benchmark.data.outlines import bridged, trace
 from maskrcnn_benchmark.data.rle import Window, compress, rasterise
 
@@ -116,8 +117,9 @@ def test_voc_masks(convert, maskrcnn):
     top, table, text = convert("voc", [*objects, {"segmentation": large, "category_id": 4}])
     first, second, third = masks_of(table)
     assert table.polygons(0) == small and not second.any()
-    assert (third == rasterise(large, SIZE) - first).all() and "1 masks lie partly under" in text
-    assert (np.asarray(Image.open(top / "SegmentationClass/1.png")) == 3 * first + 4 * third).all()
+    assert (third == rasterise(large, SIZE)).all() and "1 masks lie partly under" in text
+    classes = np.asarray(Image.open(top / "SegmentationClass/1.png"))
+    assert (classes == 3 * first + 4 * (third - first)).all()
     assert "Segmentation" not in maskrcnn("check", top)[1]
     assert not PascalVOCDataset(top, "train").table.has_mask().any()
 
@@ -126,3 +128,23 @@ def test_voc_masks_of_more_objects_than_a_palette_has(convert):
     masks = [[square(4 * (n % 20), 3 * (n // 20), 3)] for n in range(300)]
     _, table, _ = convert("voc", [{"segmentation": pixels(rasterise(m, SIZE))} for m in masks])
     assert np.array_equal(masks_of(table), [rasterise(mask, SIZE) for mask in masks])
+
+
+@pytest.mark.parametrize(
+    "name, written, values",
+    [
+        ("a.jfif", "a.jpg", np.full((20, 30), 90, np.uint8)),
+        ("a.gif", "a.png", np.arange(600, dtype=np.uint8).reshape(20, 30)),
+        ("a.ppm", "a.png", np.arange(1800, dtype=np.uint8).reshape(20, 30, 3)),
+        ("a.pgm", "a.png", np.arange(600, dtype=np.uint16).reshape(20, 30) * 100),
+    ],
+)
+def test_images_get_a_suffix_that_other_tools_look_for(maskrcnn, tmp_path, name, written, values):
+    write(tmp_path / "in/a.txt", "0 0.5 0.5 0.5 0.5\n")
+    Image.fromarray(values).save(tmp_path / "in" / name)
+    top = tmp_path / "out"
+    code, text = maskrcnn("convert", tmp_path / "in", "--format", "yolo", "--output", top)
+    assert code == 0, text
+    (image,) = (top / "images/train").iterdir()
+    assert image.name == written
+    assert np.array_equal(read_values(image), read_values(tmp_path / "in" / name))

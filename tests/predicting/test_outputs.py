@@ -147,7 +147,8 @@ def test_prelabels_are_read_back_as_they_were_found(
             assert np.allclose(table.boxes[index], box, atol=0.01)
             if one.has_masks:
                 wrong = rasterise(table.segmentation(index, SIZE), SIZE) != one.masks[0]
-                assert wrong.sum() <= (0.05 * one.areas[0] if form == "labelme" else 0)
+                is_simplified = form in ("cvat", "labelme")
+                assert wrong.sum() <= (0.05 * one.areas[0] if is_simplified else 0)
             elif kind == "keypoints" and form != "voc":
                 assert np.allclose(table.keypoints[index], one.keypoints[0] * (1, 1, 2), atol=0.01)
 
@@ -218,7 +219,8 @@ def test_only_an_output_among_its_inputs_is_passed_over(maskrcnn, predict, tmp_p
     assert predict("--format", "coco")[0] == 0
     assert [len(source.table) for source in survey(tmp_path).sources] == [3]
     for _ in range(2):
-        code, text = predict("--format", "coco", "--output", tmp_path / "in/labelled")
+        options = "--format", "coco", "--output", tmp_path / "in/labelled"
+        code, text = maskrcnn("predict", "model", tmp_path / "in", *options)
         assert code == 0 and "data set of 3 image" in text
 
 

@@ -1,6 +1,7 @@
 """Divide an object into the shapes that a labelling tool draws, for the writers of such formats."""
 
 from dataclasses import dataclass, replace
+from math import inf
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,19 +32,23 @@ class Parts:
         return shapes > 1 or bool(self.keypoints)
 
 
-def parts_of(instance: Instance, destination: Destination) -> Parts:
+def parts_of(instance: Instance, destination: Destination, largest_patch: float = inf) -> Parts:
+    """A mask whose bounds hold more pixels than `largest_patch` is traced into polygons."""
     polygons = [list(zip(flat[::2], flat[1::2], strict=True)) for flat in instance.polygons]
     patch, left, top, bounds = None, 0, 0, None
+    if instance.has_pixels:
+        mask, left, top = instance.window()
+        if not mask.size:
+            destination.lose("masks without any pixel became boxes")
+        elif mask.size > largest_patch:
+            rings = destination.outline(instance)
+            polygons = [[(x, y) for x, y in ring.tolist()] for ring in rings]
+        else:
+            bounds = left, top, left + mask.shape[1], top + mask.shape[0]
+            patch = mask.view(np.uint8)
     if polygons:
         vertices = np.concatenate(polygons)
         bounds = (*vertices.min(axis=0), *vertices.max(axis=0))
-    elif instance.has_pixels:
-        mask, left, top = instance.window()
-        if mask.size:
-            bounds = left, top, left + mask.shape[1], top + mask.shape[0]
-            patch = mask.view(np.uint8)
-        else:
-            destination.lose("masks without any pixel became boxes")
     named = zip(
         _distinct(instance.table.classes.keypoints_of(instance.label)), instance.keypoints.tolist()
     )

@@ -1,12 +1,13 @@
 """Write a data set in Pascal VOC's layout, with its masks as polygons and as images."""
 
 import re
+from collections.abc import Collection
 from xml.etree import ElementTree
 
 import numpy as np
 
 from maskrcnn_benchmark.data.formats.mask_images import CLASS_MASKS, OBJECT_MASKS, encode_values
-from maskrcnn_benchmark.data.formats.writing import Destination, Item
+from maskrcnn_benchmark.data.formats.writing import MOST_PNG_PIXELS, Destination, Instance, Item
 
 _UNWRITABLE = re.compile("[\\x00-\\x1f\\x85\\u2028\\u2029\\ud800-\\udfff\\ufffe\\uffff]")
 """Characters that XML or a list of lines cannot hold."""
@@ -20,10 +21,18 @@ def write_voc(destination: Destination) -> None:
     for split, items in destination.splits.items():
         lists: dict[str, list[Item]] = {"Main": items}
         for item in items:
-            if is_masked := any(one.has_mask for one in item.instances):
+            masked = [one for one in item.instances if one.has_mask]
+            width, height = item.size
+            is_segmented = bool(masked) and width * height <= MOST_PNG_PIXELS
+            if is_segmented:
                 lists.setdefault("Segmentation", []).append(item)
-                _write_masks(item, destination)
-            destination.write(f"Annotations/{item.stem}.xml", _xml(item, is_masked, destination))
+                incomplete = _write_masks(item, destination)
+            else:
+                incomplete = set(masked)
+                if masked:
+                    destination.lose(f"images are too large for {OBJECT_MASKS}/, and have polygons")
+            xml = _xml(item, is_segmented, incomplete, destination)
+            destination.write(f"Annotations/{item.stem}.xml", xml)
             destination.add_image(item, "JPEGImages")
         for task, listed in lists.items():
             text = "".join(f"{item.stem}\n" for item in listed)
@@ -32,7 +41,11 @@ def write_voc(destination: Destination) -> None:
         destination.write("class_names.txt", "".join(f"{n}\n" for n in ["_background_", *names]))
 
 
-def _xml(item: Item, is_masked: bool, destination: Destination) -> bytes:
+def _xml(
+    item: Item, is_segmented: bool, incomplete: Collection[Instance], destination: Destination
+) -> bytes:
+    """The `incomplete` objects have no whole mask in an image, so their pixels are traced."""
+
     def add(parent: ElementTree.Element, tag: str, **fields: object) -> ElementTree.Element:
         element = ElementTree.SubElement(parent, tag) if tag else parent
         for name, value in fields.items():
@@ -41,7 +54,7 @@ def _xml(item: Item, is_masked: bool, destination: Destination) -> bytes:
 
     root = add(ElementTree.Element("annotation"), "", folder="JPEGImages", filename=item.name)
     add(root, "size", width=item.size[0], height=item.size[1], depth=3)
-    add(root, "", segmented=int(is_masked))
+    add(root, "", segmented=int(is_segmented))
     for one in item.instances:
         # Most readers of VOC take whole numbers only.
         x1, y1, x2, y2 = map(round, one.corners)
@@ -53,23 +66,35 @@ def _xml(item: Item, is_masked: bool, destination: Destination) -> bytes:
         flags = {"pose": "Unspecified", "truncated": 0, "difficult": int(one.is_crowd)}
         element = add(root, "object", name=one.name, **flags)
         add(element, "bndbox", xmin=x1 + 1, ymin=y1 + 1, xmax=x2, ymax=y2)
-        for polygon in one.polygons:
+        polygons = one.polygons
+        if one.has_pixels and one in incomplete:
+            polygons = [ring.ravel().tolist() for ring in destination.outline(one)]
+        for polygon in polygons:
             tags = {f"{'xy'[n % 2]}{n // 2 + 1}": f"{v + 1:.10g}" for n, v in enumerate(polygon)}
             add(element, "polygon", **tags)
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode").encode() + b"\n"
 
 
-def _write_masks(item: Item, destination: Destination) -> None:
-    """A pixel has one object, so where masks overlap it goes to the smallest."""
-    instances, areas = item.instances, item.table.areas
-    values, drawn = np.zeros(item.size[::-1], np.int32), np.zeros(len(instances) + 1, int)
-    for number, one in sorted(enumerate(instances, 1), key=lambda pair: -areas[pair[1].index]):
-        if one.has_mask:
-            window = one.window()
-            values[window.place][window.mask], drawn[number] = number, np.count_nonzero(window.mask)
-    if covered := int((np.bincount(values.ravel(), minlength=len(drawn)) < drawn).sum()):
-        destination.lose(f"masks lie partly under smaller ones in {OBJECT_MASKS}/", covered)
+def _write_masks(item: Item, destination: Destination) -> set[Instance]:
+    """Write the images of objects and of classes, and return the objects that they show in part.
+
+    A pixel has one object, so where masks overlap it goes to the smallest.
+    """
+    instances = item.instances
+    values = np.zeros(item.size[::-1], np.int32)
+    is_covered = np.zeros(len(instances) + 1, bool)
+    numbered = [(number, one) for number, one in enumerate(instances, 1) if one.has_mask]
+    for number, one in sorted(numbered, key=lambda pair: -item.table.areas[pair[1].index]):
+        window = one.window()
+        part = values[window.place]
+        is_covered[part[window.mask]] = True
+        part[window.mask] = number
+    covered = {one for number, one in numbered if is_covered[number]}
+    if covered:
+        what = f"masks lie partly under smaller ones in {OBJECT_MASKS}/, and are whole as polygons"
+        destination.lose(what, len(covered))
     labels = np.array([0, *(one.label for one in instances)], np.int32)
     destination.write(f"{OBJECT_MASKS}/{item.stem}.png", encode_values(values))
     destination.write(f"{CLASS_MASKS}/{item.stem}.png", encode_values(labels[values]))
+    return covered

@@ -12,15 +12,22 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.formats.parsing import folded
-from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size, read_values
-from maskrcnn_benchmark.data.rle import Window, rasterise, window_of
+from maskrcnn_benchmark.data.media.images import read_size, read_values
+from maskrcnn_benchmark.data.outlines import Ring, as_polygons, trace
+from maskrcnn_benchmark.data.rle import Window, polygon_lengths, window_of
 from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import Classes
 
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 _NOT_IN_NAMES = re.compile(r"[\x00-\x1f\x85\u2028\u2029\ud800-\udfff\ufffe\uffff\\]|^\s|\s$")
 """What a file's name loses on its way through XML, JSON or a list of lines."""
+_COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+"""Those of the images that other tools find. Ultralytics passes over the rest without a word."""
+MOST_PNG_PIXELS = 89_000_000
+"""The pixels of a mask that is saved as a PNG. Pillow, with which tools read it, warns of more."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +36,13 @@ class Instance:
 
     table: AnnotationTable
     index: int
-    size: tuple[int, int]
-    """The width and height of its image."""
+    row: int
+    """Its image's row in the table."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height of its image."""
+        return self.table.size(self.row)
 
     @property
     def label(self) -> int:
@@ -69,10 +81,10 @@ class Instance:
         return self.has_pixels or bool(self.polygons)
 
     def window(self) -> Window:
-        """Its mask, of either kind. One of pixels is cut to its bounds."""
+        """Its mask, of either kind, cut to its bounds."""
         if self.has_pixels:
             return window_of(self.table.run_lengths(self.index).cumsum(), self.size[1])
-        return Window(rasterise(self.polygons, self.size).view(np.bool_), 0, 0)
+        return window_of(polygon_lengths(self.polygons, self.size).cumsum(), self.size[1])
 
     @property
     def keypoints(self) -> NDArray[np.float64]:
@@ -100,7 +112,7 @@ class Item:
     @property
     def instances(self) -> list[Instance]:
         span = self.table.objects(self.row)
-        return [Instance(self.table, index, self.size) for index in range(span.start, span.stop)]
+        return [Instance(self.table, index, self.row) for index in range(span.start, span.stop)]
 
 
 class Destination:
@@ -112,6 +124,7 @@ class Destination:
         self.folder, self.classes = folder, classes
         self.losses = Counter[str]()
         self._stems: set[str] = set()
+        self._vertices = Counter[tuple[AnnotationTable, int]]()
         self.splits = {
             split: [item for table in parts for item in self._items(table)]
             for split, parts in tables.items()
@@ -134,12 +147,30 @@ class Destination:
                 self.lose(
                     "images were renamed, since their names were not distinct, or not plain text"
                 )
-            suffix = path.suffix if _can_be_copied(table, row) else ".png"
-            yield Item(table, row, stem + suffix)
+            yield Item(table, row, stem + (_suffix_of_copy(table, row) or ".png"))
 
     def lose(self, what: str, count: int = 1) -> None:
         """Count what the format cannot hold. `what` follows a number: "masks became boxes"."""
         self.losses[what] += count
+
+    def outline(self, instance: Instance) -> list[Ring]:
+        """Polygons that enclose exactly the pixels of an object's mask."""
+        polygons = as_polygons(trace(instance.window()))
+        self.count_polygons(instance, polygons)
+        return polygons
+
+    def count_polygons(self, instance: Instance, polygons: Sequence[Ring]) -> None:
+        """Count the polygons that stand for a mask, and refuse more than a reader would take."""
+        image = instance.table, instance.row
+        self._vertices[image] += sum(map(len, polygons))
+        perimeters = [np.abs(ring - np.roll(ring, 1, axis=0)).sum() for ring in polygons]
+        is_too_long = max(perimeters, default=0) > limits.MAX_PERIMETER
+        if is_too_long or self._vertices[image] > limits.MAX_VERTICES:
+            raise InputError(
+                f"The masks of {instance.table.image_path(instance.row)} are too intricate to be "
+                f"written as polygons. An image may have {limits.MAX_VERTICES:,} vertices, and a "
+                f"polygon may be {limits.MAX_PERIMETER:,} pixels around. Use --format coco."
+            )
 
     def write(self, name: str, content: str | bytes) -> None:
         """Write a file at this path in the folder. Text is UTF-8."""
@@ -156,11 +187,19 @@ class Destination:
     def add_image(self, item: Item, folder: str) -> None:
         """Put the item's image, under its name, into this subfolder."""
         source, target = item.table.image_path(item.row), self._new(f"{folder}/{item.name}")
-        if _can_be_copied(item.table, item.row):
+        if _suffix_of_copy(item.table, item.row):
             shutil.copyfile(source, target)
-        else:
-            values = read_values(source, item.size)[:, :]
-            cv2.imencode(".png", values[..., ::-1])[1].tofile(target)
+            return
+        values = read_values(source, item.size)[:, :]
+        if values.dtype != np.uint8:
+            stored = np.nan_to_num(values).clip(0, 2**16 - 1).astype(np.uint16)
+            if not np.array_equal(stored, values):
+                raise InputError(
+                    f"{source} has {values.dtype} values that a PNG cannot hold, and other tools "
+                    "do not find an image of its kind. Save it as a TIFF that ends in .tif."
+                )
+            values = stored
+        cv2.imencode(".png", values[..., ::-1])[1].tofile(target)
 
     def _new(self, name: str) -> Path:
         path = self.folder / name
@@ -168,7 +207,13 @@ class Destination:
         return path
 
 
-def _can_be_copied(table: AnnotationTable, row: int) -> bool:
-    """Other tools find images by their suffix, and apply an EXIF orientation that labels ignore."""
+def _suffix_of_copy(table: AnnotationTable, row: int) -> str | None:
+    """The suffix under which an image's file is copied, or None if it is to be saved as a PNG.
+
+    Other tools find images by their suffix, and apply an EXIF orientation that labels ignore.
+    """
     path = table.image_path(row)
-    return path.suffix.lower() in IMAGE_SUFFIXES and read_size(path) == table.size(row)
+    suffix = ".jpg" if path.suffix.lower() == ".jfif" else path.suffix
+    if suffix.lower() in _COMMON_SUFFIXES and read_size(path) == table.size(row):
+        return suffix
+    return None

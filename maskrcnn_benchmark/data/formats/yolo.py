@@ -44,7 +44,7 @@ from maskrcnn_benchmark.data.formats.yolo_settings import (
 from maskrcnn_benchmark.data.keypoint_lists import with_keypoint_lists
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.outlines import Ring, bridged, clockwise, trace
-from maskrcnn_benchmark.data.rle import rasterise
+from maskrcnn_benchmark.data.rle import polygon_lengths
 from maskrcnn_benchmark.data.splits import split_in, split_named
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -308,13 +308,21 @@ def _outline(one: Instance, destination: Destination) -> Ring | None:
     is_inside = all(np.abs(ring - ring.clip(0, one.size)).max() <= 1 for ring in rings)
     if len(rings) > 1:  # In one polygon, the overlap of two parts would be a hole.
         rings = list(map(clockwise, rings))
-        covers = sum(rasterise([polygon], one.size).astype(int) for polygon in one.polygons)
-        is_inside = is_inside and np.max(covers) < 2
+        apart = sum(_pixel_count([polygon], one.size) for polygon in one.polygons)
+        is_inside = is_inside and apart == _pixel_count(one.polygons, one.size)
     if one.has_pixels or not is_inside:
         rings = trace(one.window())
+    if not rings:
+        return None
     if len(rings) > 1:
         destination.lose("masks with several parts or holes became one polygon, joined by lines")
-    return bridged(rings).clip(0, one.size) if rings else None
+    outline = bridged(rings).clip(0, one.size)
+    destination.count_polygons(one, [outline])
+    return outline
+
+
+def _pixel_count(polygons: Sequence[Sequence[float]], size: tuple[int, int]) -> int:
+    return int(polygon_lengths(polygons, size)[1::2].sum())
 
 
 def _keypoint_list(destination: Destination, label: int) -> list[str]:
