@@ -77,6 +77,12 @@ class AnnotationTable:
 
     scores: NDArray[np.float64] | None = None  # [O] if the objects are a model's detections
 
+    incomplete: tuple[int | str, ...] = ()
+    """The ids of the images that show an object which is not in the table, or a region to ignore.
+    No model can ignore a region, so these images are neither trained on nor scored."""
+    predicted: tuple[int | str, ...] = ()
+    """The ids of the images whose objects were read with scores, as a model's detections are."""
+
     repairs: tuple[str, ...] = ()
     """What the reader changed or dropped, each as "what happened: image and annotation"."""
     accounts: Accounts = Accounts()
@@ -98,6 +104,15 @@ class AnnotationTable:
         """As text, which is much quicker to make for many."""
         root = str(self.root)
         return [os.path.join(root, self.file_names[row]) for row in rows.tolist()]
+
+    def is_complete(self) -> NDArray[np.bool_]:
+        """Whether the table has all the objects of each image, [I]."""
+        incomplete = set(self.incomplete)
+        return np.array([id not in incomplete for id in self.image_ids], bool)
+
+    def complete(self) -> Self:
+        """The table without its incomplete images."""
+        return self.select(np.flatnonzero(self.is_complete())) if self.incomplete else self
 
     def objects(self, row: int) -> slice:
         """The objects of the image in `row`."""

@@ -153,9 +153,12 @@ def test_one_box_under_two_classes_is_found(tmp_path):
     )
 
 
-@pytest.mark.parametrize("box", [[70, 8, 9, 9], [8, 8, -4, 9], [8, 8, 1e9, 9]])
-def test_an_unusable_object_is_said_to_be_background(tmp_path, box):
-    assert said(coco(tmp_path, [[EITHER, box]]), "counts as background") == [("repair", 1)]
+@pytest.mark.parametrize(
+    ("box", "word"),
+    [([70, 8, 9, 9], "not trained on"), ([8, 8, -4, 9], "dropped"), ([8, 8, 1e9, 9], "dropped")],
+)
+def test_an_unusable_object_is_named(tmp_path, box, word):
+    assert said(coco(tmp_path, [[EITHER, box]]), word) == [("repair", 1)]
 
 
 @pytest.mark.parametrize(

@@ -218,7 +218,7 @@ def test_vocs_masks_go_to_their_boxes(tmp_path, check):
     tables, said = check()
     masks = [rasterise(tables["train"].segmentation(n, (60, 40)), (60, 40)) for n in (0, 1)]
     assert np.array_equal(masks, [painted(0, 1), painted(1)])
-    assert re.search("no box and no class, left out.*value 3", said)
+    assert re.search("no box and no class, dropped.*value 3", said)
 
 
 def test_masks_beside_other_labels_are_neither_labels_nor_background(tmp_path, check):

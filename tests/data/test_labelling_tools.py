@@ -134,7 +134,7 @@ def test_x_anylabeling_poses_and_rotated_boxes(tmp_path):
 @pytest.mark.parametrize("kind", ["line", "linestrip", "points", "point", "new"])
 def test_an_image_of_unusable_shapes_is_named(tmp_path, kind):
     table = labelme(tmp_path, shape("a", kind, [[1, 1]]))
-    assert "image has no usable shape, and counts as background: a.png" in table.repairs
+    assert table.incomplete == ("a.png",) and "dropped: a.png, shape 1" in table.repairs[0]
 
 
 def test_labelme_list_orders_classes_and_points(tmp_path):

@@ -144,7 +144,7 @@ def test_a_polygon_needs_no_list_around_it(read):
 def test_unusable_boxes_are_flagged_or_dropped(read):
     boxes = [[2, 3, 0.5, 6], [9, 9, -4, 5], [40, 3, 5, 5], [-2, -2, 5, 5], ["inf", 0, 1, 1]]
     table = read(document(*(annotation(bbox=box, area=25, segmentation=[]) for box in boxes)))
-    assert table.degenerate.tolist() == [True, True, True, False]
+    assert table.degenerate.tolist() == [True, True, False] and len(table.incomplete) == 1
     assert len(table.repairs) == 5
 
 

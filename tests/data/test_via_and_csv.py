@@ -73,7 +73,8 @@ def test_the_class_attribute_is_found(read, attributes):
 
 def test_a_region_without_its_class_is_reported(read):
     table = read(export([(RECT, {"label": "cat"}), (POLYGON, {"label": ""})]))
-    assert len(table.labels) == 1 and "background: a.png, region 2" in table.repairs[0]
+    assert len(table.labels) == 1 and "dropped: a.png, region 2" in table.repairs[0]
+    assert table.incomplete == ("a.png",)
 
 
 def test_a_project_gives_the_classes_and_the_folder(tmp_path):

@@ -4,6 +4,7 @@ Shapes are those of `maskrcnn_benchmark.data.table`.
 """
 
 import math
+import os
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -16,13 +17,16 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.formats.cache import MEASURED
-from maskrcnn_benchmark.data.formats.categories import name_classes
+from maskrcnn_benchmark.data.formats.categories import name_classes, names_background, names_ignored
 from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.keypoint_lists import with_keypoint_lists
 from maskrcnn_benchmark.data.media.images import most_pixels, read_size
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import AnnotationTable, starts_of, take_pieces
 from maskrcnn_benchmark.errors import InputError
+
+BACKGROUND_DROPPED = "shape is labelled as background, dropped"
+IGNORED_DROPPED = "shape marks a region to ignore, dropped"
 
 _AREA_FACTOR = 1.5
 _SUSPECT_FILL, _LEAST_FILL = 0.25, 0.02
@@ -57,6 +61,9 @@ class Collected:
     vertices: bytearray = field(default_factory=bytearray)
     rles: list[tuple[int, Rle]] = field(default_factory=list)
     keypoints: list[tuple[int, bytes]] = field(default_factory=list)
+    scores: dict[int, float] = field(default_factory=dict)
+    incomplete: set[int | str] = field(default_factory=set)
+    """The ids of the images of which the reader could not add every object."""
 
     def name(self, index: int) -> str:
         id = self.ids[index]
@@ -95,6 +102,10 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
     runs = _checked_runs(found, rows)
     keypoints = _checked_keypoints(found)
     usable = _fill_boxes(found, boxes, vertices, vertex_starts[polygon_starts], runs)
+    is_background, is_ignored = _find_non_objects(found, labels)
+    is_lost = is_ignored | (~usable & ~is_background)
+    usable &= ~is_background & ~is_ignored
+    boxes[~usable] = 0
 
     def details(index: int) -> tuple[bytes, ...]:
         starts = vertex_starts[polygon_starts[index : index + 2]]
@@ -108,6 +119,8 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
 
     image_ids = sorted(found.rows, key=lambda id: (isinstance(id, str), id))
     image_order = np.array([found.rows[id] for id in image_ids], np.int64)
+    ids_by_row = list(found.rows)
+    incomplete = found.incomplete | {ids_by_row[row] for row in rows[is_lost].tolist()}
     new_rows = np.argsort(image_order)[rows]
     order = np.flatnonzero(usable)
     order = order[np.argsort(new_rows[order], kind="stable")]
@@ -135,6 +148,8 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
         run_starts=starts_of([len(ends) for ends in ordered_runs]),
         run_ends=np.concatenate([no_runs, *filter(len, ordered_runs)]),
         keypoints=keypoints[order],
+        incomplete=tuple(id for id in image_ids if id in incomplete),
+        predicted=tuple(ids_by_row[row] for row in _predicted_rows(found)),
         repairs=tuple(found.repairs),
     )
     return with_keypoint_lists(table, list(found.keypoint_names.values()))
@@ -265,6 +280,7 @@ def _fill_boxes(
     `starts` [O + 1] cuts `vertices` by object.
     """
     usable: NDArray[np.bool_] = np.all(_in_range(boxes), axis=1)
+    usable &= np.all(boxes[:, 2:] >= -1, axis=1)  # A box that ends before it starts is none.
     wanted = ~usable | ~boxes.any(axis=1)
     outlined = np.flatnonzero(wanted & (np.diff(starts) > 0))
     own_starts, own = take_pieces(starts, outlined)
@@ -278,10 +294,38 @@ def _fill_boxes(
     usable[derived] = True
     if not found.derives:
         found.note("no usable box, derived from the mask", derived)
-    what = "neither a usable box nor a mask, dropped, so it counts as background"
-    found.note(what, np.flatnonzero(~usable))
-    boxes[~usable] = 0
+    found.note("neither a usable box nor a mask, dropped", np.flatnonzero(~usable))
     return usable
+
+
+def _find_non_objects(
+    found: Collected, labels: NDArray[np.float64]
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Which annotations mark the background, and which a region to ignore, both [O]."""
+    names = list(enumerate(found.categories.values(), 1))
+    is_background = np.isin(labels, [label for label, name in names if names_background(name)])
+    is_ignored = np.isin(labels, [label for label, name in names if names_ignored(name)])
+    found.note(BACKGROUND_DROPPED, np.flatnonzero(is_background))
+    found.note(IGNORED_DROPPED, np.flatnonzero(is_ignored))
+    return is_background, is_ignored
+
+
+def _predicted_rows(found: Collected) -> list[int]:
+    """The images with objects, in those folders in which every object has a model's score.
+
+    Where only some have one, a person has added the others. Tools write 0 or 1 for no score.
+    """
+    if not found.scores:
+        return []
+    folders = [os.path.dirname(name) for name in found.file_names]
+    scored, drawn = set(), set()
+    for index, row in enumerate(found.object_rows):
+        if index not in found.scores:
+            drawn.add(folders[row])
+        elif found.scores[index] not in (0, 1):
+            scored.add(folders[row])
+    predicted = scored - drawn
+    return sorted({row for row in found.object_rows if folders[row] in predicted})
 
 
 def _find_repeats(
@@ -370,8 +414,7 @@ def _find_degenerate(
     clipped = ~degenerate & (boxes[:, 2:] - inside > 1).any(axis=1)
     found.note("box reaches outside the image, clipped for training", np.flatnonzero(clipped))
     found.note(
-        "box has a side of one pixel or less inside the image, so it counts as background "
-        "and is not trained on",
+        "box has a side of one pixel or less inside the image, and is not trained on",
         np.flatnonzero(degenerate & usable),
     )
     return degenerate

@@ -29,9 +29,12 @@ _SYNONYMS = {
     **dict(zip(("x1", "y1", "x2", "y2"), _CORNERS, strict=True)),
     **dict.fromkeys(("file", "image", "imagename", "imagepath", "filepath", "path"), "filename"),
     **dict.fromkeys(("label", "classname", "category"), "class"),
-    "confidence": "score",
     "subset": "split",
 }
+_SCORE = re.compile(
+    r"(pred(icted|iction)?|det(ection)?|model|class|cls|b?box|object|conf(idence)?)?"
+    r"(scores?|conf(idence)?s?|prob(ability|abilities|s)?|certainty)\W*"
+)
 _SWAPPED = "box has its corners in the wrong order, swapped"
 _MANY_SWAPPED = 0.1
 
@@ -74,7 +77,7 @@ def _recognises(path: Path) -> bool:
 
 
 def _excuse(path: Path) -> str:
-    has_scores = "score" in (_header(_first_row(path)) or ())
+    has_scores = any(map(_SCORE.fullmatch, _header(_first_row(path)) or ()))
     return "its boxes have scores, as predictions do. To use it, name it" if has_scores else ""
 
 

@@ -77,11 +77,13 @@ class TableBuilder:
         crowd: bool | None = False,
         mask: Sequence[Sequence[float]] | Sequence[Rle] | Rle | None = None,
         keypoints: Sequence[float] | None = None,
+        score: float | None = None,
     ) -> None:
         """Add an object. None for `box`, `area` or `crowd` is filled in and listed as a repair.
 
         `box` is x, y, width, height. `mask` is one or more RLEs, or polygons of x, y, x, y, ...
         `keypoints` is x, y, visibility, x, ... Values that are not numbers raise TypeError.
+        `score` is the confidence that the file gives, if it gives one.
         """
         found = self._found
         row = found.rows.get(image_id)
@@ -98,6 +100,8 @@ class TableBuilder:
         index = len(found.ids)
         found.ids.append(id)
         found.object_rows.append(row)
+        if score is not None:
+            found.scores[index] = score
 
         num_polygons = 0
         if isinstance(mask, Rle):
@@ -132,6 +136,10 @@ class TableBuilder:
     def add_repair(self, repair: str) -> None:
         """List what the reader itself changed or dropped, as "what happened: where"."""
         self._found.repairs.append(repair)
+
+    def mark_incomplete(self, image_id: int | str) -> None:
+        """Say that an image shows an object which could not be added, or a region to ignore."""
+        self._found.incomplete.add(image_id)
 
     def build(self) -> AnnotationTable:
         """The table, with its images sorted by id, and turned as their boxes show."""

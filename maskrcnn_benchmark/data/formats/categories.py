@@ -1,9 +1,23 @@
 """Turn the categories that a file lists into classes."""
 
+import re
 import unicodedata
 from collections.abc import Mapping
 
 from maskrcnn_benchmark.structures.classes import Classes
+
+_BACKGROUND = re.compile(r"_*background_*", re.IGNORECASE)
+_IGNORED = re.compile(r"_*(ignored?([-_ ]?regions?)?|don'?t[-_ ]?care)_*", re.IGNORECASE)
+
+
+def names_background(name: str) -> bool:
+    """Whether a class's name says that its shapes are background, and not objects."""
+    return bool(_BACKGROUND.fullmatch(name.strip()))
+
+
+def names_ignored(name: str) -> bool:
+    """Whether a class's name marks regions to ignore, as `__ignore__` and `DontCare` do."""
+    return bool(_IGNORED.fullmatch(name.strip()))
 
 
 def name_classes(categories: Mapping[int, str]) -> tuple[Classes, list[str]]:

@@ -34,6 +34,7 @@ _COCO_KEY = re.compile(rb'"(images|annotations|licenses)"\s*:\s*\[')
 _CATEGORIES_KEY = re.compile(rb'"categories"\s*:\s*\[')
 _COCO_NAME = re.compile(r"instances.*|.*\.coco|annotations|result")
 _OTHER_COCO_TASKS = ("captions_", "panoptic_", "stuff_", "image_info_")
+_ABSENT = msgspec.Raw()
 
 
 class _Category(msgspec.Struct):
@@ -47,6 +48,14 @@ class _Image(msgspec.Struct, gc=False):
     file_name: str = ""
     width: int | None = None
     height: int | None = None
+    coco_url: str | None = None
+    not_exhaustive_category_ids: list[int] | None = None
+    """LVIS lists the classes of which the image has objects that nobody labelled."""
+
+    @property
+    def name(self) -> str:
+        """LVIS names an image by its URL alone, which ends with its folder and file."""
+        return self.file_name or "/".join((self.coco_url or "").split("/")[-2:])
 
 
 class _Annotation(msgspec.Struct, gc=False):
@@ -60,6 +69,17 @@ class _Annotation(msgspec.Struct, gc=False):
     # the numbers never all exist as Python floats.
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
     keypoints: msgspec.Raw = msgspec.Raw(b"null")
+    score: msgspec.Raw = _ABSENT
+    attributes: msgspec.Raw = _ABSENT
+
+    def confidence(self) -> float | None:
+        """A detection's score. CVAT adds `attributes`, and keeps the score of a corrected shape."""
+        if not len(self.score) or len(self.attributes):
+            return None
+        try:
+            return msgspec.json.decode(self.score, type=float, strict=False)
+        except msgspec.ValidationError:
+            return None
 
 
 class _File(msgspec.Struct):
@@ -105,7 +125,9 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
     for category in content.categories:
         builder.add_class(category.id, str(category.name), [*map(str, category.keypoints or ())])
     for image in content.images:
-        builder.add_image(_plain_id(image.id), image.file_name, image.width, image.height)
+        builder.add_image(_plain_id(image.id), image.name, image.width, image.height)
+        if image.not_exhaustive_category_ids:
+            builder.mark_incomplete(_plain_id(image.id))
     for position, annotation in enumerate(content.annotations or ()):
         try:
             blank = annotation.segmentation in _BLANKS
@@ -122,6 +144,7 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
                 crowd=None if annotation.iscrowd is None else bool(annotation.iscrowd),
                 mask=mask,
                 keypoints=keypoints,
+                score=annotation.confidence(),
             )
         except (msgspec.ValidationError, TypeError) as error:
             raise InputError(

@@ -137,7 +137,7 @@ def _drawing(source: Path, image: Element, root: Path, name: str) -> Drawing:
             elif element.tag in ("skeleton", "points"):
                 drawing.poses.append(_pose(element, f"shape {number} ({element.tag})"))
             elif element.tag != "tag":
-                drawing.skip(element.tag, f"shape {number}")
+                drawing.skip(element.get("label", ""), element.tag, f"shape {number}")
     except InputError:
         raise
     except (KeyError, ValueError, OverflowError) as error:
@@ -200,7 +200,7 @@ def _rle(counts: list[int], place: list[int], size: tuple[int, int]) -> Rle:
 
 def _pose(element: Element, item: str) -> Pose:
     """A skeleton names its points. Those of another shape are numbered, if there are several."""
-    pose = Pose(item, _group(element), {})
+    pose = Pose(item, _group(element), {}, label=element.get("label", ""))
     if element.tag == "skeleton":
         pose.name = element.attrib["label"]
     for part in element.findall("points") if pose.name else [element]:

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks import limits
+from maskrcnn_benchmark.data.formats.assembling import BACKGROUND_DROPPED, IGNORED_DROPPED
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
+from maskrcnn_benchmark.data.formats.categories import names_background, names_ignored
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -43,6 +45,7 @@ class Shape:
     rle: Rle | None = None
     keypoints: Sequence[float] = ()
     is_crowd: bool = False
+    score: float | None = None
 
 
 @dataclass
@@ -54,6 +57,8 @@ class Pose:
     keypoints: dict[str, Keypoint]
     name: str | None = None
     """With a class name, keypoints that belong to no other object are one themselves."""
+    label: str = ""
+    """The label of the whole shape, where its keypoints are only numbered after it."""
 
 
 @dataclass
@@ -70,6 +75,14 @@ class _Object:
         """The points that its box encloses. Without any, the box follows from the mask."""
         return [xy for part in self.parts if not part.is_outline for xy in part.points]
 
+    def encloses(self, x: float, y: float) -> bool:
+        """Whether a point lies within the bounds of its boxes and polygons."""
+        points = [xy for part in self.parts for xy in part.points]
+        if not points or not (bounds := _bounds(points)):
+            return False
+        left, top, width, height = bounds
+        return left <= x <= left + width and top <= y <= top + height
+
 
 @dataclass
 class Drawing:
@@ -80,9 +93,16 @@ class Drawing:
     repairs: list[tuple[str, str]] = field(default_factory=list)
     """What happened, and to which item."""
     poses: list[Pose] = field(default_factory=list)
+    dropped: set[str] = field(default_factory=set)
+    """The labels of the shapes that could not be used. An empty one is of a shape without any."""
 
-    def skip(self, kind: str, item: str) -> None:
-        self.repairs.append(("shape is not a box or a mask, dropped", f"{item} ({kind})"))
+    def drop(self, name: str, what: str, item: str) -> None:
+        """List a shape that cannot be used. `tabulate` decides whether it was an object."""
+        self.dropped.add(plain(name))
+        self.repairs.append((what, item))
+
+    def skip(self, name: str, kind: str, item: str) -> None:
+        self.drop(name, "shape is not a box or a mask, dropped", f"{item} ({kind})")
 
 
 def tabulate(
@@ -96,6 +116,9 @@ def tabulate(
     """The classes are `names`, then the other names in use, sorted. An image's id is its name.
 
     Where there are poses, their keypoints are ordered likewise, by `keypoint_names`.
+
+    A dropped shape makes its image incomplete if it has no label, has that of some object, or is
+    all that was drawn there. Any other, such as a lane's line among cars, is of another task.
     """
     drawn = [(drawing, _objects(drawing)) for drawing in drawings]
     listed = dict.fromkeys(map(plain, names))
@@ -131,11 +154,12 @@ def tabulate(
                 crowd=any(part.is_crowd for part in found.parts),
                 mask=_mask(found.parts, drawing, number),
                 keypoints=keypoints,
+                score=found.parts[0].score,
             )
         for what, item in drawing.repairs:
             builder.add_repair(f"{what}: {image}, {item}")
-        if drawing.repairs and not objects:
-            builder.add_repair(f"image has no usable shape, and counts as background: {image}")
+        if any(not objects or not n or n in used for n in drawing.dropped):
+            builder.mark_incomplete(image)
     return builder.build()
 
 
@@ -181,6 +205,13 @@ def _objects(drawing: Drawing) -> list[_Object]:
     objects: list[_Object] = []
     groups: dict[Hashable, dict[str, _Object]] = defaultdict(dict)
     for shape in drawing.shapes:
+        # These are dropped before the classes are listed, so that they add none.
+        if names_background(shape.name):
+            drawing.repairs.append((BACKGROUND_DROPPED, shape.name))
+            continue
+        if names_ignored(shape.name):
+            drawing.drop("", IGNORED_DROPPED, shape.name)
+            continue
         found = _Object([])
         if shape.group is not None:
             found = groups[shape.group].setdefault(plain(shape.name), found)
@@ -206,6 +237,10 @@ def _objects(drawing: Drawing) -> list[_Object]:
         else:
             what = "point is not grouped with exactly one box or mask, dropped"
             drawing.repairs.append((what, pose.item))
+            for name, (x, y, _) in keypoints.items():
+                name = plain(pose.label or name)
+                if not any(found.name == name and found.encloses(x, y) for found in objects):
+                    drawing.dropped.add(name)
     return objects
 
 

@@ -48,7 +48,10 @@ _CONTROLS = {
 _CONFIG = "label_config.xml"
 _MODEL = "maskrcnn"
 _HIDDEN = "occluded"
-_NOT_SHAPES = ("labels", "choices", "textarea", "taxonomy", "rating", "number", "relation")
+_NOT_SHAPES = (
+    *("labels", "choices", "textarea", "taxonomy", "rating", "number", "relation"),
+    *("datetime", "pairwise", "ranker"),
+)
 
 
 class _Value(msgspec.Struct):
@@ -66,6 +69,7 @@ class _Value(msgspec.Struct):
     ellipselabels: list[str | int] | None = None
     brushlabels: list[str | int] | None = None
     keypointlabels: list[str | int] | None = None
+    vectorlabels: list[str | int] | None = None
     rle: list[int] | None = None
 
 
@@ -118,7 +122,8 @@ def _is_export(path: Path) -> bool:
 def read_label_studio(source: Path) -> AnnotationTable:
     """Of a task's annotations, the one marked as ground truth counts, or else the last."""
     tasks = read_json(source, list[_Task], "Label Studio's JSON export (JSON-MIN is not read)")
-    if all(task.annotations is None for task in tasks):
+    are_predictions = all(task.annotations is None for task in tasks)
+    if are_predictions:
         given = read_json(source, list[_Prelabelled], "a list of tasks for Label Studio")
         tasks = [_Task(task.data, task.predictions) for task in given]
     written = [_image_of(task, f"{source}: task {n}") for n, task in enumerate(tasks, 1)]
@@ -137,6 +142,8 @@ def read_label_studio(source: Path) -> AnnotationTable:
     config = next(filter(os.path.isfile, configs), None)
     classes, keypoints = _listed_names(config) if config else ([], [])
     table = tabulate(source, root, drawings, classes, keypoints, repairs)
+    if are_predictions:
+        table = replace(table, predicted=tuple(table.image_ids))
     return replace(table, accounts=Accounts(others=[os.path.abspath(config)] if config else []))
 
 
@@ -200,9 +207,11 @@ def _drawing(source: Path, root: Path, name: str, results: Sequence[_Result]) ->
         item, labels = f"result {number}", labels_of(result)
         if result.kind not in _KINDS:
             if result.type not in _NOT_SHAPES:
-                drawing.skip(result.type, item)
+                drawing.skip(labels[0] if labels else "", result.type, item)
+        elif not labels and result.kind == "keypoint" and result.parent is not None:
+            drawing.repairs.append(("keypoint without a label, dropped", item))
         elif not labels:
-            drawing.repairs.append(("region without a label, dropped", item))
+            drawing.drop("", "region without a label, dropped", item)
         else:
             try:
                 _add(drawing, result, labels, group_of(result), item, size)
@@ -234,7 +243,7 @@ def _add(
     shape = Shape("", group=group, is_crowd=result.is_noted(*CROWD_WORDS))
     if result.kind in ("brush", "magicwand"):
         if not value.rle:
-            drawing.repairs.append(("brush region has no rle, dropped", item))
+            drawing.drop("", "brush region has no rle, dropped", item)
             return
         if size[0] * size[1] > MAX_PIXELS:
             raise ValueError(f"the image has over {MAX_PIXELS:,} pixels")

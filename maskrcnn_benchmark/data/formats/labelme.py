@@ -57,6 +57,7 @@ class _Shape(msgspec.Struct):
     flags: dict[str, Any] | None = None
     difficult: bool | None = None
     mask: str | None = None
+    score: float | str | None = None
 
     def is_flagged(self, words: Sequence[str]) -> bool:
         """X-AnyLabeling's `difficult` counts as any flag."""
@@ -187,9 +188,9 @@ def _drawing(path: Path, content: _File, root: Path, file_name: str) -> Drawing:
         found = Shape(
             name, points, kind in _OUTLINES, group, is_crowd=shape.is_flagged(CROWD_WORDS)
         )
-        if name == _IGNORE:
-            drawing.repairs.append(("shape labelled __ignore__, dropped", item))
-        elif kind in _BOXES or kind in _OUTLINES:
+        if isinstance(shape.score, float):
+            found.score = shape.score
+        if kind in _BOXES or kind in _OUTLINES:
             drawing.shapes.append(found)
         elif kind == "circle":
             if len(points) != 2:
@@ -214,7 +215,7 @@ def _drawing(path: Path, content: _File, root: Path, file_name: str) -> Drawing:
             keypoint = (*points[0], 1 if is_hidden else 2)
             drawing.poses.append(Pose(f"{item} ({name})", group, {name: keypoint}))
         else:
-            drawing.skip(kind, item)
+            drawing.skip(name, kind, item)
     return drawing
 
 

@@ -2,13 +2,15 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks.limits import MAX_OBJECTS
@@ -30,6 +32,10 @@ _COLOUR = 1 << 24
 _NAME_LISTS = ("class_names.txt", "labelmap.txt", "classes.txt", "labels.txt")
 _SOLID = 0.05
 """A value that fills less of its box than this is scattered."""
+_VOID_VALUES = (BORDER, 999, 9_999, 10_000, 2**15 - 1, 2**16 - 1, 2**31 - 1)
+_VOID_GAP = 8
+_WIDEST_BORDER = 10
+_WHITE_IS_ZERO = 0
 _BLURRED_VALUES, _MOST_SCATTERED = 16, 0.8
 # VOC's palette deals the bits of an index out to red, green and blue, from their highest bit down.
 _PALETTE = [
@@ -71,7 +77,7 @@ def read_values(path: str, as_colours: bool = False) -> Values:
                 "as PNG."
             )
         if len(image.getbands()) == 1 and not (as_colours and image.mode == "P"):
-            return np.asarray(image).astype(np.int32)
+            return _stored_values(image)
         red, green, blue, alpha = np.asarray(image.convert("RGBA"), np.int32).transpose(2, 0, 1)
     values: Values = (_COLOUR | red << 16 | green << 8 | blue) * (alpha > 0)
     values[values == _COLOUR] = 0
@@ -83,6 +89,21 @@ def read_values(path: str, as_colours: bool = False) -> Values:
         indices = np.array([0, *(_INDICES[colour] for colour in colours[1:].tolist())], np.int32)
         return indices[np.searchsorted(colours, values)]
     return values & 0xFF if ((red == green) & (green == blue)).all() else values
+
+
+def _stored_values(image: Image.Image) -> Values:
+    """A mask's values are numbers, however they are shown. ImageJ's masks show 0 as white.
+
+    Pillow inverts such a TIFF if it has up to 8 bits.
+    """
+    pixels = np.asarray(image)
+    if (
+        isinstance(image, TiffImageFile)
+        and image.mode in ("1", "L")
+        and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION, _WHITE_IS_ZERO) == _WHITE_IS_ZERO
+    ):
+        pixels = np.invert(pixels)
+    return pixels.astype(np.int32)
 
 
 def encode_values(values: Values) -> bytes:
@@ -121,7 +142,7 @@ def regions_of(values: Values, path: str) -> list[Region]:
 
 
 def regions_in(values: Values, path: str) -> list[Region]:
-    """The objects. 255 is a border, not an object, where it stands apart from low numbers."""
+    """The regions of a mask. One whose values were blurred is refused."""
     regions = regions_of(values, path)
     scattered = sum(r.area < max(_SOLID * r.box[2] * r.box[3], 2) for r in regions)
     if scattered > max(_BLURRED_VALUES, _MOST_SCATTERED * len(regions)):
@@ -130,11 +151,38 @@ def regions_in(values: Values, path: str) -> list[Region]:
             "smoothing or compression. Export the masks again, and resize them only by nearest "
             "neighbour."
         )
-    found = [region.value for region in regions]
-    is_vocs = folded(os.path.basename(os.path.dirname(path))) == "segmentationobject"
-    if found[-1:] == [BORDER] and BORDER - 1 not in found and (is_vocs or found[0] < 8):
-        regions.pop()
     return regions
+
+
+def void_values(found: Collection[int], path: str) -> set[int]:
+    """Of the values of some masks in the folder of `path`, those that mark unlabelled pixels.
+
+    Such a value is negative, or a usual one such as 255 that stands far above the objects' numbers.
+    """
+    counted = sorted(value for value in found if value > 0)
+    void = {value for value in found if value < 0} if counted else set()
+    if not counted or counted[-1] not in _VOID_VALUES:
+        return void
+    *others, top = counted
+    is_vocs = folded(os.path.basename(os.path.dirname(path))) == folded(OBJECT_MASKS)
+    is_count = bool(others) and (others[0] < _VOID_GAP or 1 in np.diff(others))
+    if top == BORDER:
+        is_void = (is_vocs or is_count) and max(others, default=0) < BORDER - _VOID_GAP
+    else:
+        is_void = bool(others) and 3 * others[-1] < top
+    return void | {top} if is_void else void
+
+
+def hides_objects(values: Values, void: Collection[int]) -> bool:
+    """Whether the unlabelled pixels are more than thin borders around the objects."""
+    is_void = np.isin(values, list(void))
+    if not is_void.any():
+        return False
+    is_outside = is_void | (values == 0)
+    distances = cv2.distanceTransform(is_outside.view(np.uint8), cv2.DIST_C, 3)[is_void]
+    count, pieces = cv2.connectedComponents(is_void.view(np.uint8))
+    touching = np.unique(pieces[is_void][distances <= 1])
+    return bool(distances.max() > _WIDEST_BORDER or len(touching) < count - 1)
 
 
 @once

@@ -7,14 +7,14 @@ guesses made here are checked by `data.checks.ledger`, which accounts for every 
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from maskrcnn_benchmark.data.formats import FORMATS, coco
 from maskrcnn_benchmark.data.formats.entries import SUFFIXES, format_of, is_path, read_entry
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.pairing import Pairs, pair_files, real_paths, tree_of
-from maskrcnn_benchmark.data.media.finding import is_result
+from maskrcnn_benchmark.data.media.finding import RESULT_FILES, is_result
 from maskrcnn_benchmark.data.splits import (
     SPLITS,
     parse_entry,
@@ -27,6 +27,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 _PROBES = 8
+_SCORED = "its objects have scores, as predictions do. To use it, name it"
 
 
 @dataclass(eq=False)
@@ -72,6 +73,28 @@ class Source:
         """One that cannot be read counts, and is reported where it is used."""
         return self.table is None or len(self.table.labels) > 0
 
+    @cached_property
+    def predicted(self) -> list[str]:
+        """The images whose objects are a model's detections.
+
+        Those in the output of `predict --format` do not count, since they are to be corrected.
+        """
+        if self.table is None or not self.table.predicted:
+            return []
+        ids = set(self.table.predicted)
+        rows = (row for row, id in enumerate(self.table.image_ids) if id in ids)
+        paths = map(self.table.image_path, rows)
+        is_prelabelled = cache(_is_prelabelled)
+        if is_prelabelled(self.path):
+            return []
+        return [str(path) for path in paths if not is_prelabelled(path.parent)]
+
+    @property
+    def is_only_predictions(self) -> bool:
+        if self.table is None or not self.predicted:
+            return False
+        return len(self.predicted) >= len(set(self.table.object_rows().tolist()))
+
     @property
     def states_no_objects(self) -> bool:
         """Whether its labels say that its images are empty, unlike those that nobody labelled."""
@@ -84,6 +107,10 @@ class Source:
 
     def finds_its_images(self) -> bool:
         return not self.images or any(map(os.path.exists, sorted(self.images)[:_PROBES]))
+
+
+def _is_prelabelled(path: Path) -> bool:
+    return any(is_result(folder / RESULT_FILES[0]) for folder in (path, *path.parents[:2]))
 
 
 @dataclass
@@ -139,6 +166,8 @@ def _survey_folder(found: Survey) -> None:
     top = found.top
     found.pairs = {form: pair_files(top, form.label_files) for form in FORMATS if form.label_files}
     listing = _listing_sources(found)
+    predictions = [source for source in listing if source.is_only_predictions]
+    listing = [source for source in listing if source not in predictions]
     # A file with a fault is of no account if it names no split and there is other data.
     has_label_files = any(pairs for form, pairs in found.pairs.items() if not form.is_last_resort)
     has_other_data = has_label_files or any(source.table for source in listing)
@@ -150,8 +179,25 @@ def _survey_folder(found: Survey) -> None:
             if form.is_last_resort and any(source.has_labels for source in found.sources):
                 continue
             for source in _folder_sources(form, found):
-                if not _clashes(source, found):
+                if source.is_only_predictions:
+                    predictions.append(source)
+                elif not _clashes(source, found):
                     found.sources.append(source)
+    _place_predictions(predictions, found)
+
+
+def _place_predictions(predictions: Sequence[Source], found: Survey) -> None:
+    """Predictions give way to labels. Those that are left are refused by `checks.predictions`."""
+    labelled = [source for source in found.sources if source.has_labels]
+    for source in predictions:
+        if any(
+            source.named in (None, other.split) or not source.images.isdisjoint(other.images)
+            for other in labelled
+        ):
+            files = source.table.accounts.labels if source.table else ()
+            found.excused |= dict.fromkeys(files or [str(source.path)], _SCORED)
+        else:
+            found.sources.append(source)
 
 
 def _listing_sources(found: Survey) -> list[Source]:

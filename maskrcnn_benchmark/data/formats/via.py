@@ -195,13 +195,14 @@ def _drawing(
                 "Correct it, or export it again."
             ) from error
         labels = [_ONLY_CLASS] if key is None else _values(region, key)
-        if not points:
-            drawing.skip(kind, place)
-        elif not labels:
-            what = "region has no class, dropped, so it counts as background"
-            drawing.repairs.append((what, f"{place} has no {key}"))
-        else:
-            drawing.shapes += [Shape(options.get(n, n), points, kind != "rect") for n in labels]
+        labels = [options.get(n, n) for n in labels if n != _DEFAULTS.get(key or "")]
+        if not labels:
+            drawing.drop("", "region has no class, dropped", f"{place} has no {key}")
+        for label in labels:
+            if points:
+                drawing.shapes.append(Shape(label, points, kind != "rect"))
+            else:
+                drawing.skip(label, kind, place)
     return drawing
 
 

@@ -30,6 +30,7 @@ from maskrcnn_benchmark.data.formats.mask_images import (
     classes_under,
     read_values,
     regions_in,
+    void_values,
 )
 from maskrcnn_benchmark.data.formats.pairing import LabelFiles, Pairs, pair_files, tree_of
 from maskrcnn_benchmark.data.formats.parsing import (
@@ -52,6 +53,7 @@ VOC_NAMES = (
 )
 _ROOT = re.compile(rb"<(\w+:)?annotation[\s>]")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_SCORES = ("score", "confidence", "conf", "probability")
 _MOSTLY = 0.8
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
@@ -63,6 +65,7 @@ class _Object(NamedTuple):
     is_swapped: bool = False
     polygons: Sequence[Sequence[float]] = ()
     region: Region | None = None
+    score: float | None = None
 
 
 class _Files(NamedTuple):
@@ -76,6 +79,7 @@ class _Annotation(NamedTuple):
     height: int
     objects: list[_Object]
     repairs: Sequence[str] = ()
+    is_complete: bool = True
 
 
 @once
@@ -116,14 +120,17 @@ def read_voc(
     labels |= {name: label for label, name in enumerate(names, 1)}
     added = set()
     for id, path, image in files:
-        width, height, objects, repairs = parsed[path]
+        width, height, objects, repairs, is_complete = parsed[path]
         builder.add_image(id, image[len(os.path.join(root, "")) :], width, height)
         if id in added:
             continue
         added.add(id)
         for repair in repairs:
             builder.add_repair(repair)
-        for number, (name, box, difficult, is_swapped, polygons, region) in enumerate(objects, 1):
+        if not is_complete:
+            builder.mark_incomplete(id)
+        for number, one in enumerate(objects, 1):
+            name, box, difficult, is_swapped, polygons, region, score = one
             if is_swapped:
                 builder.add_repair(f"corners out of order, swapped: {path}, object {number}")
             label = labels.get(name) or labels.get(folded(name), 0)
@@ -133,7 +140,9 @@ def read_voc(
                     f"CLASSES ({', '.join(names)}). Correct the name, or add it there."
                 )
             mask = polygons if polygons and with_masks else region.mask if region else None
-            builder.add_object(id, label, id=number, box=box, crowd=difficult, mask=mask)
+            builder.add_object(
+                id, label, id=number, box=box, crowd=difficult, mask=mask, score=score
+            )
     table = replace(builder.build(), accounts=Accounts(list(parsed), others, unread))
     return table, list(dict.fromkeys(id for id, _, _ in files))
 
@@ -228,6 +237,8 @@ def _with_masks(annotation: _Annotation, masks: dict[str, str]) -> tuple[_Annota
         return annotation._replace(repairs=[repair]), used
     top = next(up.parent for up in Path(path).parents if folded(up.name) == folded(OBJECT_MASKS))
     regions, listed = regions_in(values, path), class_names_in(top)
+    void = void_values([region.value for region in regions], path)
+    regions = [region for region in regions if region.value not in void]
     names = [""] * len(regions)
     if listed and CLASS_MASKS in masks:
         used.append(listed.file)
@@ -252,8 +263,8 @@ def _with_masks(annotation: _Annotation, masks: dict[str, str]) -> tuple[_Annota
         elif name:
             objects.append(_Object(name, region.box, False, region=region))
         else:
-            repairs.append(f"mask has no box and no class, left out: {path}, value {region.value}")
-    return annotation._replace(objects=objects, repairs=repairs), used
+            repairs.append(f"mask has no box and no class, dropped: {path}, value {region.value}")
+    return annotation._replace(objects=objects, repairs=repairs, is_complete=not repairs), used
 
 
 def _overlap(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
@@ -311,7 +322,16 @@ def _object(element: ElementTree.Element, place: str) -> _Object:
         for polygon in element.findall("polygon")
         if polygon.find("x1") is not None
     ]
-    return _Object(name, box, _FLAGS[flag.lower()], is_swapped, polygons)
+    return _Object(name, box, _FLAGS[flag.lower()], is_swapped, polygons, score=_score(element))
+
+
+def _score(element: ElementTree.Element) -> float | None:
+    """The confidence that a detector adds to an object."""
+    for child in element:
+        if child.tag in _SCORES:
+            with suppress(ValueError):
+                return float(child.text or "")
+    return None
 
 
 def _text(element: ElementTree.Element, field: str) -> str:
