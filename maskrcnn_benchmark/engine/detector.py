@@ -150,6 +150,8 @@ class Detector:
         if fixed := [key for key in words[::2] if key.startswith(("MODEL.", "INPUT."))]:
             raise InputError(f"The model is already built. Give {fixed[0]} to Detector.load.")
         cfg = self._config(["OUTPUT_DIR", "", *words])
+        if isinstance(self.model, ExportedModel):
+            self.model.refuse_unsupported(cfg)
         with reading_once():
             choose_test_data(cfg, data, words, record_of(self.model))
             evaluator = build_evaluator(cfg, self.model, self.device, False)

@@ -28,7 +28,7 @@ from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.export.runtime import Tensors
+from maskrcnn_benchmark.export.runtime import Tensors, needs_tiles
 from maskrcnn_benchmark.layers.deformable import DFConv2d
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.modeling.detector.family import Network
@@ -36,6 +36,7 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.utils.imports import import_extra
+from maskrcnn_benchmark.weights.portable import portable_record
 
 OPSET = 18
 """The first in which Resize can antialias."""
@@ -154,7 +155,7 @@ _DEEP_IMAGE = (
 _STORED = (
     *("INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "INPUT.FIXED_SIZE", "INPUT.ANTIALIAS"),
     *("INPUT.TILE_SCALE", "INPUT.INTENSITY_RANGE", "TEST.TILES", "TEST.TILE_SCALE"),
-    "TEST.MAX_DETECTIONS",
+    *("INPUT.TO_BGR255", "INPUT.PIXEL_MEAN", "TEST.MAX_DETECTIONS", "TEST.KEEP_CROWDS"),
 )
 """The settings that whoever runs the file needs, to read images and cut tiles."""
 _MEANINGS = {
@@ -243,6 +244,8 @@ def _obstacle(cfg: Config, model: nn.Module) -> str:
         return "it is a classifier. Start a detector from it"
     if cfg.TEST.BBOX_AUG.ENABLED:
         return "it uses test-time augmentation. Add TEST.BBOX_AUG.ENABLED False to leave that out"
+    if needs_tiles(cfg) and cfg.TEST.TILES == "never":
+        return "its graph would take one window, but tiles are off. Add TEST.TILES auto"
     if any(isinstance(module, DFConv2d) for module in model.modules()):
         return "it has deformable convolutions. Train one without MODEL.RESNETS.STAGE_WITH_DCN"
     if (channels := len(cfg.INPUT.PIXEL_MEAN)) != 3:
@@ -361,14 +364,16 @@ def detector_graph(cfg: Config, model: nn.Module) -> Any:
 def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
     numbers = range(1, (describe(cfg).class_count(cfg) or 0) + 1)
     classes = classes_of_model(model) or Classes(tuple(map(str, numbers)), tuple(numbers))
-    record = getattr(model, "data_record", None)
-    values, outputs = flatten(cfg), describe(cfg)
+    record = portable_record(getattr(model, "data_record", {}))
+    values = flatten(cfg) | getattr(model, "conventions", {})
+    outputs = describe(cfg)
     settings = {key: values[key] for key in _STORED}
     settings["MODEL.ROI_HEADS.NMS"] = values[outputs.nms_key]
     settings["MODEL.ROI_HEADS.DETECTIONS_PER_IMG"] = values[outputs.limit_key]
     return ({"data_record": json.dumps(record)} if record else {}) | {
         "class_names": json.dumps(classes.names),
         "class_ids": json.dumps(classes.ids),
+        "class_keypoints": json.dumps(classes.keypoints),
         "thresholds": json.dumps(getattr(model, "thresholds", [])),
         "intensity_range": json.dumps(intensity_range_of(cfg)),
         "trained_scale": json.dumps(getattr(model, "trained_scale", {})),

@@ -24,10 +24,17 @@ Tensors = dict[str, Tensor]
 """A graph's outputs by name."""
 
 _OF_THE_FILE = ("INPUT.", "MODEL.ROI_HEADS.")
+_OF_THE_GRAPH = ("TEST.DETECTIONS_PER_IMG",)
+"""Settings outside MODEL and INPUT that are built into the graph."""
 _UNSTATED = {"INPUT.MIN_SIZE_TEST": 480, "INPUT.MAX_SIZE_TEST": 640}
 """The size of the tiles for a file that does not state its own. It resizes them to that."""
 _BATCH = ["images", "sizes"]
 _TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
+
+
+def needs_tiles(cfg: Config) -> bool:
+    """Whether the model was trained on windows, and its graph takes only their size."""
+    return bool(cfg.INPUT.TILE_SCALE and cfg.INPUT.FIXED_SIZE)
 
 
 class Session:
@@ -96,7 +103,9 @@ class ExportedModel:
             raise InputError(f"{name} does not map `image` to boxes, scores and labels. {remedy}")
         try:
             names, ids = (tuple(json.loads(metadata[key])) for key in ("class_names", "class_ids"))
-            self.classes, self.pixels = Classes(names, ids), Pixels(metadata["box_convention"])
+            keypoints = tuple(map(tuple, json.loads(metadata.get("class_keypoints", "[]"))))
+            self.classes = Classes(names, ids, keypoints)
+            self.pixels = Pixels(metadata["box_convention"])
             self.data_record = json.loads(metadata.get("data_record", "{}"))
             self.thresholds = json.loads(metadata.get("thresholds", "[]"))
             self.trained_scale = json.loads(metadata.get("trained_scale", "{}"))
@@ -111,7 +120,10 @@ class ExportedModel:
     def fit(self, cfg: Config, overrides: Sequence[Any]) -> Config:
         """A copy of `cfg` with the file's settings, and the `overrides` that can apply to it."""
         for key in overrides[::2]:
-            if key.startswith(("MODEL.", "INPUT.")) and key != "INPUT.INTENSITY_RANGE":
+            if (
+                key.startswith(("MODEL.", "INPUT.", *_OF_THE_GRAPH))
+                and key != "INPUT.INTENSITY_RANGE"
+            ):
                 raise InputError(f"{self.name} holds its settings. Export anew to change {key}.")
         cfg = cfg.clone()
         cfg.defrost()
@@ -119,7 +131,21 @@ class ExportedModel:
         kept = cfg.unset({k: v for k, v in self._settings.items() if k.startswith("TEST.")})
         cfg.merge_from_other_cfg(own | kept | {"MODEL.DEVICE": "cpu"})
         cfg.merge_from_list(overrides)
+        self.refuse_unsupported(cfg)
         return cfg
+
+    def refuse_unsupported(self, cfg: Config) -> None:
+        """Refuse the settings that the model's checkpoint would follow, and its graph cannot."""
+        if cfg.TEST.BBOX_AUG.ENABLED:
+            raise InputError(
+                f"{self.name} resizes images itself, so it has no test-time augmentation. Leave "
+                "out TEST.BBOX_AUG.ENABLED, or use the model's checkpoint."
+            )
+        if needs_tiles(cfg) and cfg.TEST.TILES == "never":
+            raise InputError(
+                f"{self.name} takes one window of a fixed size, and would squeeze a whole image "
+                "into that. Leave out --no-tiles (TEST.TILES never), or use the model's checkpoint."
+            )
 
     def __call__(self, images: ImageBatch) -> list[BoxList]:
         if (channels := images.pixels.shape[3]) != 3:

@@ -20,6 +20,7 @@ from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.hub_folder import write_hub_folder
+from maskrcnn_benchmark.weights.portable import without_paths
 from maskrcnn_benchmark.weights.storage import write_safetensors
 
 Load = Callable[[list[Any]], tuple[Config, Any]]
@@ -59,13 +60,18 @@ def export_model(
     elif is_file:
         cfg, model = load(_ON_CPU)
         output.parent.mkdir(parents=True, exist_ok=True)
-        thresholds = getattr(model, "thresholds", [])
-        write_safetensors(output, DetectronCheckpointer(cfg, model).contents(thresholds=thresholds))
+        write_safetensors(output, _portable_checkpoint(cfg, model))
     else:
-        write_hub_folder(output, *load(_ON_CPU))
+        cfg, model = load(_ON_CPU)
+        write_hub_folder(output, cfg, model, _portable_checkpoint(cfg, model))
     size = sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
     tell(f"Wrote {output} ({size / 1e6:.1f} MB)")
     return output
+
+
+def _portable_checkpoint(cfg: Config, model: Any) -> dict[str, Any]:
+    thresholds = getattr(model, "thresholds", [])
+    return without_paths(DetectronCheckpointer(cfg, model).contents(thresholds=thresholds))
 
 
 def refuse_replacing(source: str, output: Path) -> None:

@@ -37,7 +37,7 @@ _LEAST_SPREAD = 0.5
 """Octaves of size that augmentation teaches, however alike a class's objects are."""
 _PLAUSIBLE, _CROWDED, _SPLITS = 0.3, 0.6, 2
 """A tile is split, up to twice, if detections of this score fill this share of the limit."""
-_MUCH_SHRUNK, _GREY = 4, 114
+_MUCH_SHRUNK = 4
 
 
 class Notes:
@@ -69,9 +69,12 @@ class Tiler:
         """Detections on the CPU, for an image for which `tiling.scales` has any."""
         size, tiling = (image.shape[1], image.shape[0]), self.tiling
         seen: dict[View, Tile] = {}
-        whole = functools.cache(lambda: next(self._detect(image, [tiling.whole(size)], False)))
+        # A network of one size that learned from windows sees even the whole image as a tile.
+        is_padded = bool(tiling.resize.scale and tiling.resize.fixed_size)
+        view = tiling.whole(size)
+        whole = functools.cache(lambda: next(self._detect(image, [view], is_padded)))
         if not (scale := self._choose(image, name, seen, whole)):
-            return whole()
+            return merged([Tile.of(view, whole())], tiling.nms_threshold) if is_padded else whole()
         tiles, smallest = [], 0.0
         for level in tiling.levels(size, scale):
             for tile in owned(self._cover(image, tiling.grid(size, level), seen), tiling.overlap):
@@ -228,7 +231,8 @@ class Tiler:
             for width, height in (views[0].size, seen)
         )
         shape = len(views), *padded(given[::-1], self.tiling.size_divisible), 3
-        pixels, sizes = torch.full(shape, _GREY, dtype=torch.uint8), [given[::-1]] * len(views)
+        pixels = self.tiling.input_format.padding_colour().expand(shape).clone()
+        sizes = [given[::-1]] * len(views)
         batch = ImageBatch(pixels, torch.tensor(sizes).float(), sizes, self.tiling.input_format)
         pairs = zip(views, pixels.numpy(), strict=True)
         jobs = [partial(replace(view, size=drawn).render, image, out) for view, out in pairs]

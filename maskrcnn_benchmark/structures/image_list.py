@@ -63,6 +63,12 @@ class InputFormat:
         """From a config's INPUT section."""
         return InputFormat(options.TO_BGR255, tuple(options.PIXEL_MEAN), tuple(options.PIXEL_STD))
 
+    def padding_colour(self) -> Tensor:
+        """The RGB bytes [3] that come nearest to the zeros that a network pads its input with."""
+        mean = torch.tensor(self.mean[:3]).expand(3)
+        colour = mean.flip(0) if self.bgr255 else 255 * mean
+        return colour.round().clamp(0, 255).to(torch.uint8)
+
     def scale_and_shift(self) -> tuple[Tensor, Tensor]:
         """The map from bytes to input, in the input's channel order."""
         mean, std = (torch.tensor(values, dtype=torch.float64) for values in (self.mean, self.std))

@@ -42,6 +42,7 @@ _OWN_KEYS = (
     "origin",
     "own_settings",
     "thresholds",
+    "releases",
 )
 _PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands")
 
@@ -80,7 +81,7 @@ class Checkpointer(FastPath):
             data["scheduler"] = self.scheduler.state_dict()
         if self.cfg is not None:
             data["config"] = flatten(self.cfg)
-        for key in ("conventions", "data_record", "trained_scale", *_CLASS_KEYS):
+        for key in ("conventions", "data_record", "trained_scale", "releases", *_CLASS_KEYS):
             if getattr(model, key, None):
                 data[key] = getattr(model, key)
         return data | extras
@@ -177,6 +178,7 @@ class Checkpointer(FastPath):
         if starting and "class_names" in checkpoint:
             wanted = {k: v for k, v in checkpoint["model"].items() if k not in skipped}
             self.class_rows = SavedRows(model, checkpoint | {"model": wanted})
+        self._refuse_renamed_layers(model, checkpoint)
         self.report = load_tensors(model, checkpoint["model"], self.source, starting, skipped)
         if not self.report.loaded:
             raise InputError(
@@ -190,6 +192,20 @@ class Checkpointer(FastPath):
         for key in () if starting else (*_CLASS_KEYS, "trained_scale"):
             if key in checkpoint:
                 setattr(model, key, checkpoint[key])
+
+    def _refuse_renamed_layers(self, model: nn.Module, checkpoint: dict[str, Any]) -> None:
+        """A library that names a model's layers may name them otherwise in another release."""
+        for library, installed in getattr(model, "releases", {}).items():
+            saved = checkpoint.get("releases", {}).get(library, installed)
+            names = model.state_dict().keys()
+            unknown = sorted(checkpoint["model"].keys() - names)
+            if saved != installed and unknown and names - checkpoint["model"].keys():
+                raise InputError(
+                    f"{self.source} was saved with {library} {saved}, but {installed} is "
+                    f"installed, which has other names for {layers(unknown)}. Install "
+                    f"{library}=={saved}. With that, `maskrcnn export` can write a Hub folder, "
+                    "which later releases read."
+                )
 
     def _adopt(self, model: Any, conventions: dict[str, Any]) -> None:
         current = getattr(model, "conventions", {})

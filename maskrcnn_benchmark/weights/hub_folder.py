@@ -1,24 +1,43 @@
-"""Write a Hub detector as a folder that transformers' `from_pretrained` opens."""
+"""Write a Hub detector as a folder that transformers' `from_pretrained` opens.
+
+What transformers has no place for, such as thresholds and the record of the training images, is in
+the metadata of the weights file. So it is gone once transformers saves other weights there.
+"""
 
 import copy
+import json
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import safetensors.torch
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import classes_of_model
 from maskrcnn_benchmark.modeling.detector.hub import HubDetector
 from maskrcnn_benchmark.modeling.hub.kinds import quiet_transformers
+from maskrcnn_benchmark.weights.importers.hub import CONFIG, UNSMOOTHED_PROCESSOR, WEIGHTS
+from maskrcnn_benchmark.weights.portable import without_sources
+from maskrcnn_benchmark.weights.storage import write_safetensors
+
+_SMOOTHING_PROCESSOR = "DeformableDetrImageProcessor"
+"""It antialiases, and reads scores as RF-DETR's own processor does. DETR's takes a softmax."""
 
 
-def write_hub_folder(folder: Path, cfg: Config, model: Any) -> None:
-    """The folder appears whole or not at all."""
+def write_hub_folder(folder: Path, cfg: Config, model: Any, checkpoint: Mapping[str, Any]) -> None:
+    """The folder appears whole or not at all. `checkpoint` describes the model, without paths."""
     if not isinstance(model, HubDetector):
         raise InputError(
             f"--output is {folder}, but only a Hub detector can be written as a folder. "
             "Name a file that ends in .onnx or .safetensors."
+        )
+    if obstacle := _obstacle(cfg, model):
+        raise InputError(
+            f"transformers would not predict as this model does, since {obstacle}. Name a file "
+            "that ends in .safetensors or .onnx as --output."
         )
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} exists already. Name a new or empty folder as --output.")
@@ -32,11 +51,42 @@ def write_hub_folder(folder: Path, cfg: Config, model: Any) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with quiet_transformers() as library, tempfile.TemporaryDirectory(dir=folder.parent) as place:
         network.save_pretrained(draft := Path(place, "model"), state_dict=state)
-        processor = getattr(library, f"{model.kind.processor}ImageProcessor")
+        _describe(draft, checkpoint)
+        processor = getattr(library, _processor_name(cfg, model))
         processor(**_preprocessing(cfg, model)).save_pretrained(draft)
         if folder.exists():
             folder.rmdir()
         os.replace(draft, folder)
+
+
+def _obstacle(cfg: Config, model: HubDetector) -> str:
+    """What the model does to its images that no image processor of transformers does."""
+    if cfg.INPUT.INTENSITY_RANGE:
+        return "it cannot apply INPUT.INTENSITY_RANGE to deep images"
+    if cfg.INPUT.TILE_SCALE or cfg.TEST.TILE_SCALE or cfg.TEST.TILES == "always":
+        return "it cannot cut images into tiles"
+    if cfg.TEST.BBOX_AUG.ENABLED:
+        return "it has no test-time augmentation (TEST.BBOX_AUG.ENABLED)"
+    if model.input_adapter.wanted.bgr255:
+        return "it gives the network RGB, and INPUT.TO_BGR255 is set"
+    if not cfg.INPUT.ANTIALIAS and _processor_name(cfg, model) != UNSMOOTHED_PROCESSOR:
+        return "it antialiases when it shrinks an image, and INPUT.ANTIALIAS is off"
+    return ""
+
+
+def _processor_name(cfg: Config, model: HubDetector) -> str:
+    name = f"{model.kind.processor}ImageProcessor"
+    if name == UNSMOOTHED_PROCESSOR and cfg.INPUT.ANTIALIAS:
+        return _SMOOTHING_PROCESSOR
+    return name
+
+
+def _describe(draft: Path, checkpoint: Mapping[str, Any]) -> None:
+    """Add the checkpoint's description to the files that transformers wrote, and drop any path."""
+    tensors = safetensors.torch.load((draft / WEIGHTS).read_bytes())
+    write_safetensors(draft / WEIGHTS, {**checkpoint, "model": tensors})
+    description = without_sources(json.loads((draft / CONFIG).read_bytes()))
+    (draft / CONFIG).write_text(json.dumps(description, indent=2) + "\n")
 
 
 def _preprocessing(cfg: Config, model: HubDetector) -> dict[str, Any]:

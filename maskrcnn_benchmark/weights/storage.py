@@ -34,6 +34,7 @@ _DESCRIPTION = {
     "class_ids": list,
     "class_keypoints": list,
     "thresholds": list,
+    "releases": dict,
 }
 """What a safetensors file keeps of a checkpoint besides the tensors, as JSON under `_OWNER`."""
 _OWNER = "maskrcnn_benchmark"

@@ -194,6 +194,17 @@ def test_a_data_sets_classes_follow_their_ids(their_run, tmp_path):
     assert build_datasets(detector.cfg, False)[0].classes == detector.classes
 
 
+def test_a_stray_key_of_ours_does_not_hide_their_config(their_run, tmp_path):
+    (folder := tmp_path / "copy").mkdir()
+    (folder / "model_final.pth").write_bytes((their_run / "model_final.pth").read_bytes())
+    text = (their_run / "config.yaml").read_text()
+    (folder / "config.yaml").write_text(f"{text}\nMODEL.WEIGHT: start.pkl\n")
+    assert Detector.load(folder).cfg.MODEL.RULES == "detectron2"
+    (folder / "config.yaml").write_text("MODEL: {WEIGHT: start.pkl}")
+    with pytest.raises(InputError, match="config.yaml is not that project's config"):
+        Detector.load(folder)
+
+
 def test_our_checkpoints_ignore_a_config_beside_them(their_run):
     cfg = tiny_config()
     DetectronCheckpointer(cfg, build_detection_model(cfg), save_dir=their_run).save("own")

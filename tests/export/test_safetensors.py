@@ -1,11 +1,18 @@
 """Weights saved as safetensors work wherever their checkpoint does."""
 
+import re
+
 import pytest
 import safetensors.torch
 import torch
-from tiny import tiny_config
+from tiny import tiny_config, tiny_data
 
+from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.data.record import record_of
+from maskrcnn_benchmark.engine.training import train
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.export.checking import textured
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.storage import DamagedFileError, read_checkpoint, write_safetensors
@@ -30,6 +37,32 @@ def test_config_conventions_and_classes_come_back(tmp_path):
     assert loaded.conventions == model.conventions
     assert (loaded.class_names, loaded.class_ids) == (model.class_names, model.class_ids)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_an_export_predicts_as_its_run_and_holds_no_path(tmp_path):
+    secret = tmp_path / "secret"
+    data = tiny_data(secret, 2, 2)
+    settings = {"OUTPUT_DIR": str(secret / "run"), "MODEL.FALLBACK_WEIGHT": str(secret / "a.pth")}
+    train(tiny_config(settings=data | settings | {"SOLVER.MAX_ITER": 1}), 0, False)
+    run = Detector.load(secret / "run", {"MODEL.CLASS_NAMES": data["DATASETS.TRAIN"]})
+    file = run.export(tmp_path / "model.safetensors")
+    with safetensors.safe_open(file, "pt") as opened:
+        metadata = str(opened.metadata())
+    assert "secret" not in metadata and not re.search(r"/\w+/", metadata.split("data_record")[0])
+
+    exported = Detector.load(file)
+    ours, theirs = (model.predict(textured(80, 96), 0) for model in (run, exported))
+    assert ours.to_coco() == theirs.to_coco() != []
+    assert record_of(exported.model).trained == record_of(run.model).trained != b""
+
+
+@pytest.mark.parametrize("path", ["/home/me/a.json", "~/a.json", "C:\\me\\a.json"])
+def test_a_path_in_a_key_of_the_users_is_refused(tmp_path, path):
+    cfg = tiny_config()
+    cfg.MODEL.ANCHOR_FILES = [path]
+    with pytest.raises(InputError, match="MODEL.ANCHOR_FILES is"):
+        Detector(cfg, build_detection_model(cfg)).export(tmp_path / "model.safetensors")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("text", ["{", "3", '{"format_version": "1"}', '{"config": []}'])

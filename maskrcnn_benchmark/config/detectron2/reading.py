@@ -35,7 +35,9 @@ def is_detectron2s(settings: Sequence[Setting], known: Collection[str] = default
         }
         ours = {k for k in keys if k in known and k not in DEFAULTS and k.startswith("MODEL.")}
         if theirs or ours:
-            return not ours or ("VERSION" in theirs and not ours & _ORIGINALS)
+            # Forks of the original have a VERSION too, and detectron2's files have stray keys.
+            is_mostly_theirs = not ours & _ORIGINALS or len(theirs - {"VERSION"}) > len(ours)
+            return not ours or ("VERSION" in theirs and is_mostly_theirs)
     return False
 
 

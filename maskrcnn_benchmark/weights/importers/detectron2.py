@@ -18,6 +18,7 @@ from maskrcnn_benchmark.config.detectron2.reading import is_detectron2s
 from maskrcnn_benchmark.config.detectron2.translation import CONVENTIONS
 from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.weights.downloads import read_url
 from maskrcnn_benchmark.weights.importers.imagenet import torch_conventions
 from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint, Importer
@@ -147,8 +148,14 @@ def own_config(source: str) -> str | None:
     file = max(path.glob("model_*.pth"), default=path) if path.is_dir() else path
     if file.suffix == ".onnx" or not (file.is_file() and file.with_name("config.yaml").is_file()):
         return None
-    return (
-        _config_of(str(file)) if any(map(_MARK.fullmatch, read_checkpoint(file)["model"])) else None
+    if not any(map(_MARK.fullmatch, read_checkpoint(file)["model"])):
+        return None
+    if config := _config_of(str(file)):
+        return config
+    raise InputError(
+        f"{file} is a checkpoint of detectron2, but {file.with_name('config.yaml')} is not that "
+        "project's config, or has keys of this one such as MODEL.WEIGHT. Remove those keys, or "
+        "name the config with --config-file."
     )
 
 
@@ -169,8 +176,8 @@ def with_own_config(checkpoint: Checkpoint, source: str, cfg: Config) -> Checkpo
         checkpoint["conventions"] |= {key: settings[key] for key in ADOPTED}
     elif not is_described:
         logger.warning(
-            "%s has no config.yaml beside it, so INPUT, MODEL.RESNETS.STRIDE_IN_1X1 and "
-            "MODEL.ROI_ALIGN_ALIGNED must say how it was trained.",
+            "No config.yaml of detectron2 lies beside %s, so INPUT, MODEL.RESNETS.STRIDE_IN_1X1 "
+            "and MODEL.ROI_ALIGN_ALIGNED must say how it was trained.",
             source,
         )
     known = zoo.classes_in("".join(own.DATASETS.TRAIN[:1])) if follows_detectron2(own) else None

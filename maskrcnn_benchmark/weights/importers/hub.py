@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import torch
 
-from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config import Config, default_config
 from maskrcnn_benchmark.config.detectron2.zoo import NOT_IN_COCO
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
@@ -32,6 +33,15 @@ logger = logging.getLogger(__name__)
 
 CONFIG, PROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 
+UNSMOOTHED_PROCESSOR = "RfDetrImageProcessor"
+"""The only image processor that does not antialias."""
+
+_FROM_THE_RUN = (
+    *("DTYPE", "DATALOADER.SIZE_DIVISIBILITY"),
+    *("MODEL.HUB.SCORE_THRESH", "MODEL.HUB.DETECTIONS_PER_IMG", "MODEL.HUB.MERGING_NMS"),
+    *("TEST.TILES", "TEST.MAX_DETECTIONS", "TEST.KEEP_CROWDS"),
+)
+"""The settings that an exported folder has from its run, as transformers has no place for them."""
 _NOT_KEPT = ("id2label", "label2id", "_name_or_path", "transformers_version", "dtype")
 _BILINEAR = 2
 _OTHERS = "`maskrcnn models` lists those that can be used."
@@ -42,24 +52,31 @@ Find = Callable[[str], Path | None]
 
 @SCHEMES.register("hf")
 def _fetch(place: str, cfg: Config) -> Checkpoint:
-    """A model named `hf://owner/name`, or one file named `hf://owner/name/file`."""
-    source, (owner, _, rest) = f"hf://{place}", place.partition("/")
+    """A model named `hf://owner/name`, or one file named `hf://owner/name/file`.
+
+    The name may end in `@revision`, which is a branch, a tag or a commit.
+    """
+    source = f"hf://{place}"
+    owner, _, rest = place.partition("/")
     name, _, file = rest.partition("/")
+    name, _, revision = name.partition("@")
     repository = f"{owner}/{name}"
+    pinned = unquote(revision) or None
 
     def find(file: str, is_needed: bool = False) -> Any:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
-            return Path(hf_hub_download(repository, file))
+            return Path(hf_hub_download(repository, file, revision=pinned))
         except Exception as error:  # The hub's errors, and its HTTP client's, share no base.
             is_absent = isinstance(error, errors.RemoteEntryNotFoundError)
-            if not is_needed and (is_absent or try_to_load_from_cache(repository, file)):
+            if not is_needed and (
+                is_absent or try_to_load_from_cache(repository, file, revision=pinned)
+            ):
                 return None
-            cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
             raise DownloadError(
-                f"Cannot get {file} of {source}: {cause} "
-                "Check the name and the network, or give a local copy as MODEL or MODEL.WEIGHT."
+                f"Cannot get {file} of {source}: {_cause_and_remedy(error)}, or give a local copy "
+                "as MODEL or MODEL.WEIGHT."
             ) from error
 
     if file:
@@ -67,7 +84,23 @@ def _fetch(place: str, cfg: Config) -> Checkpoint:
     about = _read_json(find(CONFIG, True))
     if "model_type" in about:
         return _detector(source, about, find)
-    return from_timm(source, read_checkpoint(find(WEIGHTS, True)), about, cfg)
+    return from_timm(f"hf://{repository}", read_checkpoint(find(WEIGHTS, True)), about, cfg)
+
+
+def _cause_and_remedy(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "the model is gated. Accept its terms on its page and run `hf auth login`"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "there is no such model, or it is private. Check the name, run `hf auth login`"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "the model has no such revision. Name a branch, a tag or a commit after the @"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return "the model has no such file. Check the name"
+    # The first line is often only a status code, and the reason follows.
+    cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return f"{cause}. Check the name and the network"
 
 
 def hub_folder(path: Path) -> Path | None:
@@ -108,14 +141,24 @@ def _kind(source: str, about: dict[str, Any]) -> Kind:
 def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
     kind = _kind(source, about)
     with quiet_transformers() as library:
-        config = config_of(library, about)
+        config = config_of(library, _with_backbone_config(about))
         processor = find(PROCESSOR)
-        state, ties = _tensors(source, network_class(library, about), config, find)
+        if not (file := find(WEIGHTS) or find("pytorch_model.bin")):
+            raise InputError(f"{source} has no {WEIGHTS}. Save the model whole, in one file.")
+        saved = read_checkpoint(file)
+        state, ties = _tensors(source, network_class(library, about), config, saved["model"])
         description = {k: v for k, v in config.to_dict().items() if k not in _NOT_KEPT}
         if not processor:
             logger.warning("%s has no %s, so its type's usual one is assumed", source, PROCESSOR)
         given = _read_json(processor) if processor else {}
-        sizes, conventions = _preprocessing(source, library, kind, config, given)
+        try:
+            sizes, conventions = _preprocessing(source, library, kind, config, given)
+            default_config().merge_from_other_cfg(sizes | conventions)  # This checks the values.
+        except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise InputError(
+                f"The {PROCESSOR} of {source} cannot be used: {cause}. Correct that file."
+            ) from error
     names = [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
     # COCO's ids without objects have rows that have learned never to fire.
     if len(names) == 91 and names[1] == "person":
@@ -129,7 +172,7 @@ def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
         "MODEL.HUB.NUM_CLASSES": len(names) + 1,
         "MODEL.HUB.DETECTIONS_PER_IMG": 100 if kind.title == "LW-DETR" else 0,
     }
-    return {
+    checkpoint = {
         "model": {f"network.{key}": tensor for key, tensor in state.items()},
         "config": settings | sizes | conventions,
         "conventions": conventions,
@@ -137,15 +180,34 @@ def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
         "class_names": [f"{n} {i}" if names.count(n) > 1 else n for i, n in enumerate(names)],
         "class_ids": list(range(len(names))),
     }
+    return _with_what_the_run_knew(checkpoint, saved)
+
+
+def _with_what_the_run_knew(checkpoint: Checkpoint, saved: Checkpoint) -> Checkpoint:
+    """Add the description that `maskrcnn export` leaves in a folder's weights file, `saved`."""
+    settings = {key: v for key, v in saved.get("config", {}).items() if key in _FROM_THE_RUN}
+    fields = ["data_record", "trained_scale", "thresholds"]
+    names = saved.get("class_names", [])
+    if names == checkpoint["class_names"][: len(names)]:  # Otherwise config.json was edited.
+        fields += ["class_names", "class_ids"]
+    known = {field: saved[field] for field in fields if field in saved}
+    return checkpoint | known | {"config": checkpoint["config"] | settings}
+
+
+def _with_backbone_config(about: dict[str, Any]) -> dict[str, Any]:
+    """Spell out a timm backbone that an older config only names, or transformers asks the Hub."""
+    names_timms = about.get("use_timm_backbone") and about.get("backbone")
+    options = about.get("backbone_kwargs")
+    if about.get("backbone_config") or not (names_timms and options and isinstance(options, dict)):
+        return about
+    backbone = {"model_type": "timm_backbone", "backbone": about["backbone"]} | options
+    return about | {"backbone_config": backbone, "backbone": None, "backbone_kwargs": None}
 
 
 def _tensors(
-    source: str, network_type: Any, config: Any, find: Find
+    source: str, network_type: Any, config: Any, state: dict[str, Any]
 ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """Under today's names, which transformers works out from those of its older releases."""
-    if not (file := find(WEIGHTS) or find("pytorch_model.bin")):
-        raise InputError(f"{source} has no {WEIGHTS}. Save the model whole, in one file.")
-    state = read_checkpoint(file)["model"]
     if getattr(config, "share_bbox_head", False):
         state = _with_every_box_head(state, config.decoder_layers)
     try:
@@ -188,21 +250,19 @@ def _preprocessing(
     types = {f"{known.processor}ImageProcessor" for known in KINDS.values()}
     named = str(given.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
     named = named if named in types else f"{kind.processor}ImageProcessor"
-    try:
-        processor = getattr(library, named).from_dict(given)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The {PROCESSOR} of {source} cannot be read: {error}") from error
+    processor = getattr(library, named).from_dict(given)
     if int(processor.resample) != _BILINEAR:
         logger.warning("%s asks for another filter, but images are resized bilinearly", source)
     unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-    mean, std = (
-        (torch.tensor(v, dtype=torch.float64) / unit).expand(3).tolist() for v in (mean, std)
-    )
-    conventions = {"INPUT.TO_BGR255": False, "INPUT.PIXEL_MEAN": mean, "INPUT.PIXEL_STD": std}
+    conventions = {
+        "INPUT.TO_BGR255": False,
+        "INPUT.PIXEL_MEAN": [value / unit for value in _for_each_channel("image_mean", mean)],
+        "INPUT.PIXEL_STD": [value / unit for value in _for_each_channel("image_std", std)],
+    }
 
     size, pad = processor.size, processor.pad_size if processor.do_pad else None
-    sizes: dict[str, Any] = {"INPUT.ANTIALIAS": named != "RfDetrImageProcessor"}
+    sizes: dict[str, Any] = {"INPUT.ANTIALIAS": named != UNSMOOTHED_PROCESSOR}
     short = size.shortest_edge or min(size.max_height or 0, size.max_width or 0)
     long = size.longest_edge or max(size.max_height or 0, size.max_width or 0)
     if not processor.do_resize or size.max_height != size.max_width:
@@ -217,11 +277,18 @@ def _preprocessing(
         sizes |= {"INPUT.MIN_SIZE_TRAIN": (short,), "INPUT.MAX_SIZE_TRAIN": long}
         sizes |= {"INPUT.MIN_SIZE_TEST": short, "INPUT.MAX_SIZE_TEST": long}
     else:
-        raise InputError(
-            f"The {PROCESSOR} of {source} sizes images in a way that is not supported. Set "
-            "do_resize, and a size with height and width, with shortest_edge and longest_edge, "
-            "or with equal max_height and max_width."
+        raise ValueError(
+            "it sizes images in a way that is not supported. It needs do_resize, and a size with "
+            "height and width, with shortest_edge and longest_edge, or with equal max_height and "
+            "max_width"
         )
     if pad and (pad.width, pad.height) != sizes.get("INPUT.FIXED_SIZE"):
         sizes["MODEL.HUB.PAD_TO"] = pad.width, pad.height
     return sizes, conventions
+
+
+def _for_each_channel(name: str, given: object) -> list[float]:
+    values = list(given) if isinstance(given, list | tuple) else [given]
+    if len(values) not in (1, 3) or not all(isinstance(value, int | float) for value in values):
+        raise ValueError(f"{name} is {given!r}, but must be one number or three")
+    return values if len(values) == 3 else values * 3
