@@ -21,7 +21,7 @@ from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.engine.run_folder import RECORDS
 from maskrcnn_benchmark.engine.training_labels import detecting_for_test
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.results_file import read_results
+from maskrcnn_benchmark.evaluation.results_file import read_results, record_behind
 from maskrcnn_benchmark.evaluation.scoring import most_of_one_class, score
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.reporting.history import (
@@ -115,10 +115,13 @@ def _score_model(
 
 
 def _score_file(arguments: Namespace, config: Config) -> None:
-    _choose_data(arguments, config, DataRecord())
+    file = Path(arguments.results).expanduser()
+    record = record_behind(file)
+    _choose_data(arguments, config, record)
     entries = dict(zip(dataset_names(config, False), config.DATASETS.TEST, strict=True))
-    datasets: Any = dict(zip(entries, build_datasets(config, False, measures=True), strict=True))
-    name, detections, tasks = read_results(Path(arguments.results).expanduser(), datasets)
+    built = build_datasets(config, False, record=record, measures=True)
+    datasets: Any = dict(zip(entries, built, strict=True))
+    name, detections, tasks = read_results(file, datasets)
     if 2 * (covered := sum(map(bool, detections))) < len(detections):
         logger.warning(
             "The file has detections in %d of the %d images. The others' objects count as missed",
@@ -138,8 +141,9 @@ def _score_file(arguments: Namespace, config: Config) -> None:
     scores = score(
         datasets[name], detections, tasks, folder, options.SCORER, options.MAX_DETECTIONS
     )
-    record = DataRecord().with_scored({shown: datasets[name]})
-    _conclude(config, record, arguments.results, {shown: scores.metrics}, {})
+    scored = {shown: datasets[name]}
+    counts = count_trained(record, scored)
+    _conclude(config, record.with_scored(scored), str(file), {shown: scores.metrics}, counts)
     report_on_run(config, label_images=arguments.label_images)
 
 

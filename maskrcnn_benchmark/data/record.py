@@ -83,6 +83,11 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
         scored = {name: self.listing(dataset) for name, dataset in sets.items()}
         return msgspec.structs.replace(self, scored=scored)
 
+    def about(self, name: str) -> "DataRecord":
+        """This record, with only the test set of this name as scored."""
+        scored = {name: self.scored[name]} if name in self.scored else {}
+        return msgspec.structs.replace(self, scored=scored)
+
     def differs(self, other: "DataRecord", side: str) -> bool:
         """Whether both know the fingerprint of "training" or "testing", and those differ."""
         return len({getattr(self, side), getattr(other, side)} - {""}) == 2

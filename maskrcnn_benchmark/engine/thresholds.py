@@ -6,6 +6,7 @@ from pathlib import Path
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.readings import labels_by_name
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
 from maskrcnn_benchmark.evaluation.truth import as_table_dataset
 from maskrcnn_benchmark.reporting.history import read_summary
@@ -44,9 +45,10 @@ def _has_objects(metrics: Metrics) -> bool:
 def _store(path: Path, dataset: TableDataset, results: Path) -> None:
     files = ResultFiles(results, dataset)
     found = analyse(dataset, {row: files.boxes(row) for row in spaced_rows(dataset, MOST_IMAGES)})
-    own = {dataset.table.classes.names[n - 1]: t for n, t in found.class_thresholds.items()}
     checkpoint = read_checkpoint(path)
     if names := checkpoint.get("class_names"):
+        labels = labels_by_name(names, dataset)
+        own = {name: found.class_thresholds.get(n, found.threshold) for name, n in labels.items()}
         checkpoint["thresholds"] = [own.get(name, found.threshold) for name in names]
         write_checkpoint(path, checkpoint)
         pairs = zip(names[:_MOST_LOGGED], checkpoint["thresholds"])

@@ -1,91 +1,186 @@
-"""What the names and ids in a results file can stand for in a data set."""
+"""What the names, ids and boxes in a results file can stand for in a data set."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
 
-from maskrcnn_benchmark.data.checks.findings import examples
+import numpy as np
+from numpy.typing import NDArray
+
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.splits import split_named
-from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import Classes
 
 Key = int | str
-Reading = dict[Key, int]
-"""An image's name or id -> its item, or a class's name or id -> its label."""
+"""The name or the id by which a results file refers to an image or a class."""
+
+Boxes = NDArray[np.floating]
+
+_SIZES = "x, y, width, height"
+_CORNERS = "x1, y1, x2, y2"
+_CENTRES = "centre x, centre y, width, height"
+_ROWS_FIRST = "y1, x1, y2, x2"
+_UNITS = {"pixels": 0, "fractions": 1, "percent": 100, "thousandths": 1000}
+"""How many of each unit span an image."""
+_NEARLY_ALL = 0.95
+_OVERHANG = 1.1
+"""A box that is not clipped reaches up to this share of its image's side."""
 
 
-def image_readings(
-    keys: Sequence[Key], are_names: bool, dataset: TableDataset
-) -> tuple[list[Reading], int]:
-    """The readings of the keys that the data set has, and how many parts of their paths agree.
+@dataclass(frozen=True)
+class Reading:
+    """One way to understand a file's image keys or class keys."""
 
-    An id is the data set's own, or a file's stem, which Ultralytics makes a number if it can.
+    numbers: dict[Key, int]
+    """The data set's item for each image key, or its label for each class key."""
+    meaning: str
+    """What the keys are taken for, as in "the file names"."""
+    is_guess: bool = False
+    """Whether no convention supports it, so that only the labels can."""
+
+
+@dataclass(frozen=True)
+class BoxForm:
+    """What the four numbers of a box stand for. The default is COCO's form."""
+
+    layout: str = _SIZES
+    unit: str = "pixels"
+
+    def __str__(self) -> str:
+        return f"{self.layout} in {self.unit}"
+
+    def to_coco(self, boxes: Boxes, size: tuple[int, int]) -> Boxes:
+        """Turn boxes [N, 4] into x, y, width and height in the pixels of an image of `size`."""
+        first, second = boxes[:, :2], boxes[:, 2:]
+        if self.layout == _ROWS_FIRST:
+            first, second = first[:, ::-1], second[:, ::-1]
+        if self.layout == _CENTRES:
+            first = first - second / 2
+        elif self.layout != _SIZES:
+            second = second - first
+        boxes = np.hstack([first, second])
+        if whole := _UNITS[self.unit]:
+            return boxes * np.tile(size, 2) / whole
+        return boxes
+
+
+def box_forms(boxes: Boxes) -> list[BoxForm]:
+    """The forms that nearly all of these boxes [N, 4] could have, with COCO's first."""
+    if not len(boxes):
+        return [BoxForm()]
+    layouts = [_SIZES, _CENTRES]
+    if (boxes[:, 2:] >= boxes[:, :2]).all(axis=1).mean() >= _NEARLY_ALL:
+        layouts += [_CORNERS, _ROWS_FIRST]
+    reach = np.quantile(boxes.max(axis=1), _NEARLY_ALL)
+    units = [unit for unit, whole in _UNITS.items() if not whole or reach <= _OVERHANG * whole]
+    return [BoxForm(layout, unit) for unit in units for layout in layouts]
+
+
+def are_fractions(coordinates: Iterable[float]) -> bool:
+    """Whether points are given as shares of the image's sides, and not in pixels."""
+    has_fraction = False
+    for value in coordinates:
+        if value > _OVERHANG:
+            return False
+        has_fraction |= 0 < value < 1
+    return has_fraction
+
+
+def images_by_name(names: Iterable[Key], dataset: TableDataset) -> tuple[Reading, int]:
+    """The images that these paths name, and how many parts of the paths agree in all.
+
+    A path names the image whose own path shares the longest ending with it, if only one does.
     """
-    rows = dataset.rows.tolist()
-    paths = {row: _parts(str(dataset.table.image_path(row).absolute())) for row in rows}
-    items = {row: item for item, row in enumerate(rows)}
-    if are_names:
-        namesakes = _grouped((path[-1], row) for row, path in paths.items())
-        reading, agreement = {}, 0
-        for key in keys:
-            parts = _parts(str(key))
-            depths = {row: _depth(parts, paths[row]) for row in namesakes[parts[-1]]}
-            most = max(depths.values(), default=0)
-            if most and len(best := [row for row in depths if depths[row] == most]) == 1:
-                reading[key], agreement = items[best[0]], agreement + most
-        return [reading], agreement
-    ids = _grouped((str(dataset.table.image_ids[row]), row) for row in paths)
-    stems = _grouped((PurePosixPath(path[-1]).stem, row) for row, path in paths.items())
-    numbers = _grouped(
-        (int(s), row) for s, own in stems.items() for row in own if str(s).isdecimal()
+    paths = _paths(dataset)
+    endings = _grouped(
+        ("/".join(path[start:]), item)
+        for item, path in enumerate(paths)
+        for start in range(len(path))
     )
-    by_id = {key: ids[str(key)] for key in keys}
-    by_stem = {key: (numbers if isinstance(key, int) else stems)[key] for key in keys}
+    items: dict[Key, int] = {}
+    agreement = 0
+    for name in names:
+        parts = _parts(str(name))
+        own_endings = ("/".join(parts[start:]) for start in range(len(parts)))
+        matches = next(filter(None, map(endings.get, own_endings)), [])
+        if len(matches) == 1 and (depth := _shared_depth(parts, paths[matches[0]])):
+            items[name] = matches[0]
+            agreement += depth
+    return Reading(items, "the file names"), agreement
+
+
+def images_by_id(ids: Sequence[Key], dataset: TableDataset) -> list[Reading]:
+    """The readings of image ids, with the data set's own ids first. Each may lack some of them.
+
+    An id may also be a file's name, or its stem, which Ultralytics makes a number if it can.
+    """
+    paths = _paths(dataset)
+    own_ids = [dataset.table.image_ids[row] for row in dataset.rows]
+    by_id = _grouped((str(id), item) for item, id in enumerate(own_ids))
+    by_stem = _grouped(_stems(paths))
     readings = [
-        {key: items[own[0]] for key, own in found.items() if len(own) == 1}
-        for found in (by_id, by_stem)
+        Reading(_unique({id: by_id[str(id)] for id in ids}), "the data's ids"),
+        Reading(_unique({id: by_stem[id] for id in ids}), "the file names without suffixes"),
+        images_by_name(ids, dataset)[0],
     ]
-    return _distinct(readings), 0
+    orders = {
+        "the data's order": range(len(paths)),
+        "the order of the file names": sorted(range(len(paths)), key=paths.__getitem__),
+    }
+    for order, items in orders.items():
+        for first in (0, 1):
+            numbers = _restricted(dict(enumerate(items, first)), ids)
+            readings.append(Reading(numbers, f"places in {order}, from {first}", is_guess=True))
+    return _distinct(readings)
 
 
-def class_readings(
-    file: Path, keys: Sequence[Key], are_names: bool, dataset: TableDataset
-) -> list[Reading]:
-    """The readings that know every key: by name, or by the data set's ids or order from 0 or 1."""
-    used = list(dict.fromkeys(keys))
-    by_name = labels_by_name(list(map(str, used)) if are_names else [], dataset)
-    ids, names = dataset.category_ids, dataset.table.classes.names
-    known: list[Mapping[Any, int]] = [by_name]
-    if not are_names:
-        known = [{id: label for label, id in ids.items()}]
-        known += [dict(enumerate(ids, first)) for first in (0, 1)]
-    if fitting := [{key: r[key] for key in used} for r in known if r.keys() >= set(used)]:
-        return _distinct(fitting)
-    unknown = examples([repr(key) for key in used if key not in known[0]])
-    own = examples([f"{id}: {names[label - 1]}" for label, id in ids.items()]) or "none"
-    raise InputError(
-        f"{file} has classes ({unknown}) that {dataset.table.source} lacks; it has {own}. Name the "
-        "annotation file that the results were made for, or give each detection the "
-        "category_name of one of these classes."
-    )
+def classes_by_id(ids: Sequence[Key], dataset: TableDataset) -> list[Reading]:
+    """The readings of category ids, with the data set's own ids first. Each may lack some."""
+    own = {id: label for label, id in dataset.category_ids.items()}
+    readings = [Reading(_restricted(own, ids), "the data's ids")]
+    for first in (0, 1):
+        numbers = _restricted(dict(enumerate(dataset.category_ids, first)), ids)
+        readings.append(Reading(numbers, f"places in the data's order, from {first}"))
+    for shift, meaning in ((-1, "the data's ids minus 1"), (1, "the data's ids plus 1")):
+        numbers = _restricted({id + shift: label for id, label in own.items()}, ids)
+        readings.append(Reading(numbers, meaning, is_guess=True))
+    return _distinct(readings)
 
 
 def labels_by_name(names: Sequence[str], dataset: TableDataset) -> dict[str, int]:
-    """The labels of the data set's classes. One without objects first takes on these `names`."""
+    """The labels of those `names` that the data set has, in any spelling.
+
+    A data set without objects first takes on all the names.
+    """
+    named = Classes(tuple(names), tuple(range(1, len(names) + 1)))
+    respelled = dataset.respelled(named)
     if not dataset.has_objects():
-        named = Classes(tuple(names), tuple(range(1, len(names) + 1)))
-        dataset.use_classes(Classes.union([dataset.table.classes, named]))
-    return {dataset.table.classes.names[label - 1]: label for label in dataset.category_ids}
+        dataset.use_classes(Classes.union([dataset.table.classes, respelled]))
+    labels = {dataset.table.classes.names[label - 1]: label for label in dataset.category_ids}
+    return {name: labels[own] for name, own in zip(names, respelled.names) if own in labels}
+
+
+def _paths(dataset: TableDataset) -> list[tuple[str, ...]]:
+    """The parts of each item's absolute path."""
+    return [_parts(str(dataset.table.image_path(row).absolute())) for row in dataset.rows]
 
 
 def _parts(path: str) -> tuple[str, ...]:
     return PurePosixPath(path.replace("\\", "/")).parts or ("",)
 
 
-def _depth(first: Sequence[str], second: Sequence[str]) -> int:
-    """The parts that two paths share at their ends. None count if a split's folder parts them."""
+def _stems(paths: Sequence[Sequence[str]]) -> Iterator[tuple[Key, int]]:
+    """Each item under its file's stem, and under the number that the stem may be."""
+    for item, path in enumerate(paths):
+        stem = PurePosixPath(path[-1]).stem
+        yield stem, item
+        if stem.isdecimal():
+            yield int(stem), item
+
+
+def _shared_depth(first: Sequence[str], second: Sequence[str]) -> int:
+    """How many parts two paths share at their ends, or 0 if they lie in different splits."""
     for depth, (one, other) in enumerate(zip(reversed(first), reversed(second))):
         if one != other:
             splits = {split_named(one), split_named(other)}
@@ -95,10 +190,23 @@ def _depth(first: Sequence[str], second: Sequence[str]) -> int:
 
 def _grouped(pairs: Iterable[tuple[Key, int]]) -> defaultdict[Key, list[int]]:
     groups: defaultdict[Key, list[int]] = defaultdict(list)
-    for key, row in pairs:
-        groups[key].append(row)
+    for key, item in pairs:
+        groups[key].append(item)
     return groups
 
 
-def _distinct(readings: list[Reading]) -> list[Reading]:
-    return [reading for n, reading in enumerate(readings) if reading not in readings[:n]]
+def _unique(matches: Mapping[Key, Sequence[int]]) -> dict[Key, int]:
+    return {key: items[0] for key, items in matches.items() if len(items) == 1}
+
+
+def _restricted(numbers: Mapping[int, int], keys: Iterable[Key]) -> dict[Key, int]:
+    return {key: numbers[key] for key in keys if isinstance(key, int) and key in numbers}
+
+
+def _distinct(readings: Sequence[Reading]) -> list[Reading]:
+    """The first of each group of readings that come to the same."""
+    distinct: list[Reading] = []
+    for reading in readings:
+        if all(reading.numbers != earlier.numbers for earlier in distinct):
+            distinct.append(reading)
+    return distinct

@@ -1,59 +1,55 @@
 """Read the detections that any tool wrote in COCO's form, as those of a data set's images."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import hotcoco
-import msgspec
 import numpy as np
 
-from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.checks.findings import accept, examples
+from maskrcnn_benchmark.data.checks.unknown_classes import find_unknown_classes
 from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.coco_format import CATEGORIES, Category
 from maskrcnn_benchmark.evaluation.detections import Detections
-from maskrcnn_benchmark.evaluation.readings import Key, Reading, class_readings, image_readings
-from maskrcnn_benchmark.evaluation.results import COCOResults
-
-_DECISIVE = 3
-"""A reading wins if this many times more boxes lie on objects under it than under any other."""
+from maskrcnn_benchmark.evaluation.evidence import (
+    Interpretation,
+    Overlap,
+    best_overlap,
+    choose,
+    refuse_other_numbering,
+)
+from maskrcnn_benchmark.evaluation.readings import (
+    BoxForm,
+    Key,
+    Reading,
+    classes_by_id,
+    images_by_id,
+    images_by_name,
+    labels_by_name,
+)
+from maskrcnn_benchmark.evaluation.result_records import ResultRecords, is_own_result_file
+from maskrcnn_benchmark.structures.classes import plain_name
 
 logger = logging.getLogger(__name__)
 
-
-class _Rle(msgspec.Struct, gc=False):
-    size: tuple[int, int]
-    counts: str | list[int]
+_LEFT_OUT = 0
+"""The label of the detections of a class that the data lacks. They are not scored."""
 
 
-class _Record(msgspec.Struct, gc=False):
-    score: float
-    image_id: Key | None = None
-    file_name: str | None = None
-    category_id: int | None = None
-    category_name: str | None = None
-    bbox: list[float] | None = None
-    segmentation: _Rle | list[list[float]] | None = None
-    keypoints: list[float] | None = None
+def record_behind(file: Path) -> DataRecord:
+    """The data record of the run or test that wrote a results file, or an empty one.
 
-
-class _Image(msgspec.Struct, gc=False):
-    id: Key
-    file_name: str | None = None
-    width: float | None = None
-    height: float | None = None
-
-
-class _Lists(msgspec.Struct, kw_only=True):
-    images: list[_Image] = []
-    categories: list[Category] = []
-
-
-class _Document(_Lists):
-    annotations: list[_Record]
+    It tells which images were held out, and its `scored` has only the set that the file is about.
+    """
+    if is_own_result_file(file):
+        for folder in file.absolute().parents[:2]:  # The best model's files lie one folder deeper.
+            if folder.parent.name == "inference":
+                record = DataRecord.read(folder.parent.parent)
+                return record.about(folder.name)
+    return DataRecord()
 
 
 def read_results(
@@ -63,228 +59,185 @@ def read_results(
 
     Names count before ids. A data set without objects takes on the classes that the file names.
     """
-    content = _Content(file)
-    name, image_maps = content.data_set(datasets)
+    content = ResultRecords(file)
+    name, image_readings = _find_data_set(content, _narrowed(datasets, record_behind(file)))
     dataset = datasets[name]
-    class_maps = class_readings(file, content.classes, content.names_classes, dataset)
-    readings = [(items, labels) for items in image_maps for labels in class_maps]
-    best = content.detections(dataset, *readings[0])
-    if len(readings) > 1 and dataset.has_objects() and not content.has_ids_of(dataset):
-        others = [content.detections(dataset, *reading) for reading in readings[1:]]
-        ranked = sorted(
-            ((_hits(dataset, one), one) for one in (best, *others)), key=lambda p: -p[0]
-        )
-        (most, best), (next_most, _) = ranked[:2]
-        if most <= _DECISIVE * next_most:
-            doubt, field = "category ids count from 0 or from 1", "category_name"
-            if len(image_maps) > 1:
-                doubt, field = f"image ids are file names or the ids in {name}", "file_name"
-            raise InputError(
-                f"{file} does not show whether its {doubt}. Give each detection a {field}."
-            )
-        logger.info(
-            "The ids in %s have several readings. The one that fits the labels is used", file
-        )
-    if 0 < content.listed < len(dataset):
+    detections = _interpret(content, dataset, image_readings, _class_readings(content, dataset))
+    if 0 < len(content.listed_sizes) < len(dataset):
         logger.warning(
             "%s is about %d of the %d images of %s. Objects in the others count as missed.",
-            *(file, content.listed, len(dataset), name),
+            file,
+            len(content.listed_sizes),
+            len(dataset),
+            name,
         )
-    return name, best, content.tasks
+    return name, detections, content.tasks
 
 
-class _Content:
-    """A file's records, with the name or else the id of each one's image and class."""
-
-    def __init__(self, file: Path) -> None:
-        self.file = file
-        self.records, lists = _read(file)
-        names = {str(image.id): image.file_name for image in lists.images}
-        self.images, self.names_images = self._keys(
-            "image_id", [r.file_name or names.get(str(r.image_id)) for r in self.records]
-        )
-        names = {str(category.id): category.name for category in lists.categories}
-        self.classes, self.names_classes = self._keys(
-            "category_id", [r.category_name or names.get(str(r.category_id)) for r in self.records]
-        )
-        self.sizes = {
-            image.file_name or image.id: (image.width, image.height)
-            for image in lists.images
-            if bool(image.file_name) == self.names_images
-        }
-        self.listed = len(self.sizes)
-        fields = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
-        tasks = [t for t, field in fields.items() if any(getattr(r, field) for r in self.records)]
-        if self.records and not tasks:
-            raise InputError(f"{file} has no bbox, segmentation or keypoints. Name COCO results.")
-        self.tasks = tuple(dict.fromkeys(["bbox", *tasks] if tasks != ["keypoints"] else tasks))
-
-    def _keys(self, field: str, names: Sequence[str | None]) -> tuple[list[Key], bool]:
-        if all(names):
-            return [str(name) for name in names], True
-        ids = [getattr(record, field) for record in self.records]
-        if None in ids:
-            raise InputError(
-                f"{self.file}: detection {ids.index(None) + 1} has no {field}. Add it."
-            )
-        return ids, False
-
-    def has_ids_of(self, dataset: TableDataset) -> bool:
-        """Whether this is a plain list of results for a COCO file, as pycocotools reads it."""
-        is_ultralytics = self.file.name.endswith("predictions.json")
-        return (
-            dataset.table.source.suffix.lower() == ".json"
-            and not (is_ultralytics or self.names_images)
-            and set(map(str, self.images)) <= set(map(str, dataset.table.image_ids))
-            and (self.names_classes or set(self.classes) <= set(dataset.category_ids.values()))
-        )
-
-    def data_set(self, datasets: Mapping[str, TableDataset]) -> tuple[str, list[Reading]]:
-        """The data set that has all the file's images, and the ways to find them in it."""
-        keys = list(dict.fromkeys([*self.images, *self.sizes]))
-        found = {name: image_readings(keys, self.names_images, d) for name, d in datasets.items()}
-        whole = {name: [r for r in own if len(r) == len(keys)] for name, (own, _) in found.items()}
-        fits = {
-            name: (found[name][1], self.listed == len(datasets[name]))
-            for name in datasets
-            if whole[name]
-        }
-        if not fits:
-            pairs = [(name, reading) for name, (own, _) in found.items() for reading in own]
-            name, nearest = max(pairs, key=lambda pair: len(pair[1]))
-            unknown = [key for key in keys if key not in nearest]
-            raise InputError(
-                f"{self.file} has {len(keys)} images, and {len(unknown)} of them, such as "
-                f"{unknown[0]!r}, match no single image of {name} ({datasets[name].table.source}). "
-                "Name the annotation file or split that it was made for, as in --data PATH#val."
-            )
-        names = [name for name, fit in fits.items() if fit == max(fits.values())]
-        if len(names) > 1:
-            raise InputError(
-                f"{self.file} fits {' and '.join(names)} equally. Name the annotation file that "
-                f"it was made for, or the split, as in --data PATH#{names[0]}."
-            )
-        return names[0], whole[names[0]]
-
-    def detections(
-        self, dataset: TableDataset, items: Reading, labels: Reading
-    ) -> list[Detections]:
-        for key, size in self.sizes.items():
-            if all(size) and size != (own := dataset.table.size(dataset.rows[items[key]])):
-                raise InputError(
-                    f"{self.file} is about an image {key!r} of size {size[0]:g}x{size[1]:g}, but "
-                    f"that of {dataset.table.source} is {own[0]}x{own[1]}. Detect on those images."
-                )
-        numbers = defaultdict(list)
-        for number, key in enumerate(self.images):
-            numbers[dataset.rows[items[key]]].append(number)
-        return [self._of_image(dataset, row, numbers[row], labels) for row in dataset.rows]
-
-    def _of_image(
-        self, dataset: TableDataset, row: int, numbers: list[int], labels: Reading
-    ) -> Detections:
-        size, count = dataset.table.size(row), dataset.table.keypoints.shape[1]
-        if numbers and not count:
-            count = len(self.records[0].keypoints or ()) // 3
-        boxes, masks, points = [], [], []
-        for number in numbers:
-            record = self.records[number]
-            try:
-                if "segm" in self.tasks:
-                    masks.append(_mask(record.segmentation, size))
-                if "keypoints" in self.tasks:
-                    points.append(_points(record.keypoints or [], count))
-                boxes.append(_box(record, masks[-1:], points[-1:], size))
-            except InputError as error:
-                place = f"detection {number + 1}, on {dataset.table.file_names[row]}"
-                raise InputError(f"{self.file}: {place}, {error}") from error
-        return Detections(
-            np.array(boxes, np.float64).reshape(-1, 4),
-            np.array([self.records[number].score for number in numbers], np.float64),
-            np.array([labels[self.classes[number]] for number in numbers], np.int64),
-            masks if "segm" in self.tasks else None,
-            np.array(points) if points else None,
-        )
+def _narrowed(
+    datasets: Mapping[str, TableDataset], record: DataRecord
+) -> Mapping[str, TableDataset]:
+    """The data set that the record names as scored if it is among them, and otherwise all."""
+    for name, dataset in datasets.items():
+        if record.scored and record.listing(dataset) in record.scored.values():
+            return {name: dataset}
+    return datasets
 
 
-def _read(file: Path) -> tuple[list[_Record], _Lists]:
-    """The records, and the images and categories that the file or our own beside it lists."""
-    content = decode(file, list[_Record] | _Document)
-    if isinstance(content, _Document):
-        return content.annotations, content
-    images, categories = file.with_name("images.json"), file.with_name(CATEGORIES)
-    if file.stem in COCOResults.METRICS and categories.is_file():
-        return content, _Lists(categories=decode(categories, list[Category]))
-    if images.is_file() and all(record.category_name for record in content):
-        return content, decode(images, _Lists)
-    return content, _Lists()
-
-
-def decode(file: Path, kind: Any) -> Any:
-    try:
-        return msgspec.json.decode(file.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=kind)
-    except OSError as error:
-        raise InputError(f"Cannot read the detections in {file}: {error.strerror}.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+def _find_data_set(
+    content: ResultRecords, datasets: Mapping[str, TableDataset]
+) -> tuple[str, list[Reading]]:
+    """The data set that has all the file's images, and the readings that find them all in it."""
+    keys = content.image_keys
+    readings: dict[str, list[Reading]] = {}
+    fits: dict[str, tuple[int, bool]] = {}
+    for name, dataset in datasets.items():
+        if content.names_images:
+            by_name, agreement = images_by_name(keys, dataset)
+            readings[name] = [by_name]
+        else:
+            readings[name], agreement = images_by_id(keys, dataset), 0
+        if _complete(readings[name], keys):
+            fits[name] = agreement, len(content.listed_sizes) == len(dataset)
+    if not fits:
+        pairs = [(name, r) for name, own in readings.items() for r in own if not r.is_guess]
+        name, nearest = max(pairs, key=lambda pair: len(pair[1].numbers))
+        unknown = [key for key in keys if key not in nearest.numbers]
         raise InputError(
-            f"Cannot read the detections in {file}: {error}. COCO results are a JSON list, in "
-            "which each has an image_id, a category_id, a score, and a bbox, mask or keypoints."
-        ) from error
-
-
-def _mask(given: _Rle | list[list[float]] | None, size: tuple[int, int]) -> str:
-    """The compressed counts."""
-    width, height = size
-    if given is None:
-        raise InputError("has no segmentation, although others do. Give all of them one.")
-    if isinstance(given, list):
-        if any(len(polygon) % 2 for polygon in given):
-            raise InputError("has a polygon of an odd length. Give it as x, y, x, y, ...")
-        return rle.compress(rle.rasterise([p for p in given if len(p) >= 6], size) > 0)
-    if given.size != (height, width):
-        raise InputError(
-            f"has a mask of {given.size[1]}x{given.size[0]} pixels, but the image is "
-            f"{width}x{height}. Give masks at the size of their images."
+            f"{content.file} has {len(keys)} images, and {len(unknown)} of them, such as "
+            f"{unknown[0]!r}, match no single image of {name} ({datasets[name].table.source}). "
+            "Name the annotation file or split that it was made for, as in --data PATH#val."
         )
-    counts = given.counts
-    runs = rle.decompress([counts])[0] if isinstance(counts, str) else np.array(counts)
-    if runs is None or runs.sum() != width * height or runs.min() < 0:
-        raise InputError("has a mask whose counts do not cover the image. Write the file again.")
-    if isinstance(counts, str):
-        return counts
-    return rle.compress(rle.rasterise({"size": [height, width], "counts": counts}, size) > 0)
-
-
-def _points(values: list[float], count: int) -> Any:
-    """[K, 3]. Ultralytics leaves out the third number if the labels do."""
-    if not count or len(values) not in (2 * count, 3 * count):
+    names = [name for name, fit in fits.items() if fit == max(fits.values())]
+    if len(names) > 1:
         raise InputError(
-            f"has {len(values)} numbers for {count} keypoints. Give x, y and a score for each."
+            f"{content.file} fits {' and '.join(names)} equally. Name the annotation file that "
+            f"it was made for, or the split, as in --data PATH#{names[0]}."
         )
-    points = np.ones((count, 3))
-    points[:, : len(values) // count] = np.reshape(values, (count, -1))
-    return points
+    return names[0], _complete(readings[names[0]], keys)
 
 
-def _box(record: _Record, mask: list[str], points: list[Any], size: tuple[int, int]) -> Any:
-    """The record's own box, or else that around its mask or keypoints, as in pycocotools."""
-    if len(record.bbox or ()) == 4:
-        return record.bbox
-    if record.bbox or not (mask or points):
-        raise InputError("has no bbox of four numbers. Give x, y, width and height.")
-    if mask:
-        return hotcoco.mask.to_bbox({"size": [size[1], size[0]], "counts": mask[0]})
-    places = points[0][:, :2]
-    return [*places.min(axis=0), *np.ptp(places, axis=0)]
+def _complete(readings: Sequence[Reading], keys: Sequence[Key]) -> list[Reading]:
+    """The readings that explain every key, or none if only guesses do."""
+    complete = [reading for reading in readings if len(reading.numbers) == len(keys)]
+    return [] if all(reading.is_guess for reading in complete) else complete
 
 
-def _hits(dataset: TableDataset, detections: Sequence[Detections]) -> int:
-    """The objects for which the best-scored box that lies on them has their class."""
-    table, hits = dataset.table, 0
-    for row, found in zip(dataset.rows, detections, strict=True):
-        span = table.objects(row)
-        if len(found) and len(boxes := table.boxes[span]):
-            on = np.asarray(hotcoco.mask.bbox_iou(found.boxes, boxes, [False] * len(boxes))) >= 0.5
-            best = np.where(on, found.scores[:, None], -np.inf).argmax(axis=0)
-            hits += int((on.any(axis=0) & (found.labels[best] == table.labels[span])).sum())
-    return hits
+def _class_readings(content: ResultRecords, dataset: TableDataset) -> list[Reading]:
+    if content.names_classes:
+        return [_classes_by_name(content, dataset)]
+    readings = classes_by_id(content.class_keys, dataset)
+    if complete := _complete(readings, content.class_keys):
+        return complete
+    unknown = [key for key in content.class_keys if key not in readings[0].numbers]
+    raise _unknown_classes(content.file, unknown, dataset)
+
+
+def _classes_by_name(content: ResultRecords, dataset: TableDataset) -> Reading:
+    """Classes that the data lacks are left out, as a model's are, unless one may be misnamed."""
+    used = list(map(str, content.class_keys))
+    names = list(dict.fromkeys([*content.listed_classes, *used]))
+    labels = labels_by_name(names, dataset)
+    unknown = [name for name in used if name not in labels]
+    labelled = dataset.labelled_classes().names
+    matched = {dataset.table.classes.names[label - 1] for label in labels.values()}
+    unmatched = [name for name in labelled if name not in matched]
+    if not content.listed_classes:
+        is_misspelled = {*map(plain_name, unknown)} & {*map(plain_name, labelled)}
+        if unknown and (unmatched or is_misspelled):
+            raise _unknown_classes(content.file, unknown, dataset)
+        # Without a list, a class that was never detected is not known to be missing.
+        unmatched = [name for name in unmatched if plain_name(name) in map(plain_name, names)]
+    accept(dataset.table.source, find_unknown_classes(unmatched, names, len(labelled)))
+    if unknown:
+        logger.info("The data lacks these classes, so they are not scored: %s", examples(unknown))
+    return Reading({name: labels.get(name, _LEFT_OUT) for name in used}, "the class names")
+
+
+def _unknown_classes(file: Path, unknown: Sequence[Key], dataset: TableDataset) -> InputError:
+    names = dataset.table.classes.names
+    own = examples([f"{id}: {names[label - 1]}" for label, id in dataset.category_ids.items()])
+    return InputError(
+        f"{file} has classes ({examples([repr(key) for key in unknown])}) that "
+        f"{dataset.table.source} lacks; it has {own or 'none'}. Name the annotation file that the "
+        "results were made for, or give each detection the category_name of one of these classes."
+    )
+
+
+def _interpret(
+    content: ResultRecords,
+    dataset: TableDataset,
+    image_readings: Sequence[Reading],
+    class_readings: Sequence[Reading],
+) -> list[Detections]:
+    """Each item's detections, under the readings and in the box form that the labels support."""
+    placed = content.detections(dataset, image_readings[0])
+    usual = Interpretation(Overlap(image_readings[0], BoxForm()), class_readings[0])
+    if not dataset.has_objects() or not content.records:
+        return _in_datas_terms(content, dataset, placed, usual)
+
+    forms = content.box_forms()
+    overlaps = [best_overlap(dataset, placed, content.class_keys, image_readings[0], forms)]
+    for images in image_readings[1:]:
+        with suppress(InputError):  # The sizes of its images or masks rule this reading out.
+            moved = content.detections(dataset, images)
+            overlaps.append(best_overlap(dataset, moved, content.class_keys, images, forms))
+    candidates = [Interpretation(o, classes) for o in overlaps for classes in class_readings]
+    chosen = choose(content.file, candidates, _has_ids_of(content, dataset))
+    if not content.names_classes:
+        refuse_other_numbering(content.file, chosen, overlaps, dataset.table.classes.names)
+
+    _tell_reading(content, chosen, usual)
+    if chosen.overlap is not overlaps[0]:
+        placed = content.detections(dataset, chosen.overlap.images)
+    return _in_datas_terms(content, dataset, placed, chosen)
+
+
+def _has_ids_of(content: ResultRecords, dataset: TableDataset) -> bool:
+    """Whether the file is ours, or a plain list for a COCO file, as pycocotools reads it."""
+    is_for_coco = dataset.table.source.suffix.lower() == ".json" and not content.names_images
+    return (
+        (is_for_coco or is_own_result_file(content.file))
+        and set(map(str, content.image_keys)) <= set(map(str, dataset.table.image_ids))
+        and (content.names_classes or set(content.class_keys) <= {*dataset.category_ids.values()})
+    )
+
+
+def _tell_reading(content: ResultRecords, chosen: Interpretation, usual: Interpretation) -> None:
+    departures = []
+    if chosen.overlap.images is not usual.overlap.images:
+        departures.append(f"its image ids as {chosen.overlap.images.meaning}")
+    if chosen.classes is not usual.classes:
+        departures.append(f"its category ids as {chosen.classes.meaning}")
+    if chosen.overlap.form != usual.overlap.form:
+        departures.append(f"its boxes as {chosen.overlap.form}")
+    if departures:
+        logger.warning(
+            "%s fits the labels far better with %s, and is read so",
+            content.file,
+            " and ".join(departures),
+        )
+    elif "bbox" in content.tasks and not chosen.is_beyond_chance:
+        logger.warning(
+            "The boxes of %s lie on almost no objects, under any reading. Unless the detector is "
+            "that poor, they are for other images, or for resized ones",
+            content.file,
+        )
+
+
+def _in_datas_terms(
+    content: ResultRecords,
+    dataset: TableDataset,
+    placed: Sequence[Detections],
+    chosen: Interpretation,
+) -> list[Detections]:
+    """The detections with the data set's labels, and with boxes in COCO's form."""
+    labels = np.array([chosen.classes.numbers[key] for key in content.class_keys], np.int64)
+    return [
+        replace(
+            found,
+            boxes=chosen.overlap.form.to_coco(found.boxes, dataset.table.size(row)),
+            labels=labels[found.labels],
+        )
+        for row, found in zip(dataset.rows, placed, strict=True)
+    ]

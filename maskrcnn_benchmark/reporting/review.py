@@ -15,7 +15,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco_format import CATEGORIES, Category
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.readings import labels_by_name
-from maskrcnn_benchmark.evaluation.results_file import decode
+from maskrcnn_benchmark.evaluation.result_records import decode
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
 from maskrcnn_benchmark.reporting.mistakes import NOTHING, RECALLS, Analysis, Tally, analyse
 from maskrcnn_benchmark.reporting.pictures import data_uri, truth_and_prediction

@@ -47,10 +47,18 @@ class Classes:
         return Classes(tuple(self.names[n] for n in order), tuple(sorted(self.ids)), keypoints)
 
     def spelled_as(self, other: "Classes") -> "Classes":
-        """These classes, under the names that `other` has for them where it spells them its way."""
-        theirs = {plain_name(name): name for name in other.names if name not in self.names}
-        names = (n if n in other.names else theirs.pop(plain_name(n), n) for n in self.names)
-        return replace(self, names=tuple(names))
+        """These classes, under the names that `other` has for them where it spells them its way.
+
+        A name stays as it is if either side has two that it could be, such as `a` and `A`.
+        """
+        ours = _by_plain_name(set(self.names) - set(other.names))
+        theirs = _by_plain_name(set(other.names) - set(self.names))
+        renamed = {
+            names[0]: theirs[plain][0]
+            for plain, names in ours.items()
+            if len(names) == len(theirs.get(plain, ())) == 1
+        }
+        return replace(self, names=tuple(renamed.get(name, name) for name in self.names))
 
     @staticmethod
     def numbered(count: int) -> "Classes":
@@ -73,16 +81,27 @@ class Classes:
 
 
 def plain_name(name: str) -> str:
-    """The same for the usual spellings of one class."""
-    plain = "".join(name.replace("_", " ").casefold().split())
+    """A key that is the same for the usual spellings of one class."""
+    plain = _as_seen(name).replace("_", "")
     return _VOC_NAMES.get(plain, plain)
+
+
+def _by_plain_name(names: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(plain_name(name), []).append(name)
+    return groups
+
+
+def _as_seen(name: str) -> str:
+    """The name without its letter case, its Unicode form, and what cannot be seen."""
+    shown = "".join(c for c in _UNSEEN.sub("", name) if c.isprintable() and not c.isspace())
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", shown).casefold())
 
 
 def near_names(names: Iterable[str]) -> list[list[str]]:
     """The groups of names that differ only in letter case, Unicode form, or what cannot be seen."""
     groups: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
-        shown = "".join(c for c in _UNSEEN.sub("", name) if c.isprintable() and not c.isspace())
-        key = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", shown).casefold())
-        groups.setdefault(key, []).append(name)
+        groups.setdefault(_as_seen(name), []).append(name)
     return [group for group in groups.values() if len(group) > 1]

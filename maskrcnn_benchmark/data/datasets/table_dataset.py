@@ -56,6 +56,21 @@ class TableDataset(FastPath, Dataset[Any]):
         """What a model's labels mean."""
         return self._classes
 
+    def labelled_classes(self) -> Classes:
+        """The classes of the table that have objects."""
+        classes = self.table.classes
+        indices = (np.unique(self.table.labels) - 1).tolist()
+        names = tuple(classes.names[index] for index in indices)
+        return Classes(names, tuple(classes.ids[index] for index in indices))
+
+    def respelled(self, classes: Classes) -> Classes:
+        """A model's `classes` in this data set's spelling, such as `Cat` for `cat`.
+
+        Classes with objects are matched first, since some tools list an empty parent class whose
+        name differs from its child's only in case.
+        """
+        return classes.spelled_as(self.labelled_classes()).spelled_as(self.table.classes)
+
     def use_classes(self, classes: Classes) -> None:
         """Relabel, and order keypoints, by name. The file's other classes come after `classes`."""
         merged = Classes.union([classes, self.table.classes])
