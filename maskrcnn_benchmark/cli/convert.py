@@ -12,8 +12,8 @@ from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.checks.findings import Finding
 from maskrcnn_benchmark.data.checks.overview import check_given
 from maskrcnn_benchmark.data.checks.validation import START_UP
-from maskrcnn_benchmark.data.formats import WRITERS
 from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.formats.saving import write_data_set
 from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.data.given_data import GivenData
 from maskrcnn_benchmark.errors import InputError
@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".tmp", f".{output.name[:48]}.", output.parent) as staging:
         destination = Destination(Path(staging, "data"), tables, classes)
-        WRITERS[arguments.format](destination)
+        write_data_set(destination, arguments.format)
         output.mkdir(exist_ok=True)
         for entry in destination.folder.iterdir():
             os.rename(entry, output / entry.name)

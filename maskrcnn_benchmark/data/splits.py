@@ -28,6 +28,8 @@ _WORD = re.compile(
 )
 _AFFIXES = re.compile(r"(\d|[\W_]|data|set|split|obj|dir|folder|images?|imgs?|labels?)*")
 """What a split's folder may have in its name beside the split."""
+_SPLIT_DEPTH = 3
+"""How far below its split's folder an image may lie, as in `val/images/day1/`."""
 _COPY_SUFFIX = re.compile(r"\.rf\.[0-9a-f]{32}\.\w+$")
 """Roboflow's augmented copies of one image differ in this alone."""
 
@@ -97,6 +99,17 @@ def split_at(place: Place, folders: Mapping[Place, str]) -> str | None:
     """The split, by `split_folders`, of a place or the nearest folder above it."""
     above = (place[:depth] for depth in range(len(place), -1, -1))
     return next((folders[folder] for folder in above if folder in folders), None)
+
+
+def split_of_folder(folder: Path) -> str:
+    """The split of unlabelled images: "train", unless they lie in a split beside a training one."""
+    for place in (folder, *folder.parents)[:_SPLIT_DEPTH]:
+        if split_in(place.name):
+            _, beside, _ = next(os.walk(place.parent), ("", [], []))
+            splits = split_folders({(name,) for name in beside})
+            if "train" in splits.values() and (split := splits.get((place.name,))):
+                return split
+    return "train"
 
 
 def held_out(

@@ -82,6 +82,9 @@ class AnnotationTable:
     No model can ignore a region, so these images are neither trained on nor scored."""
     predicted: tuple[int | str, ...] = ()
     """The ids of the images whose objects were read with scores, as a model's detections are."""
+    prelabelled: tuple[int | str, ...] = ()
+    """The ids of the images whose labels a model made and nobody has changed. These are trained
+    on, but are no truth to score against. See `formats.provenance`."""
 
     repairs: tuple[str, ...] = ()
     """What the reader changed or dropped, each as "what happened: image and annotation"."""
@@ -109,6 +112,11 @@ class AnnotationTable:
         """Whether the table has all the objects of each image, [I]."""
         incomplete = set(self.incomplete)
         return np.array([id not in incomplete for id in self.image_ids], bool)
+
+    def is_prelabelled(self) -> NDArray[np.bool_]:
+        """Whether each image has only a model's untouched labels, [I]."""
+        prelabelled = set(self.prelabelled)
+        return np.array([id in prelabelled for id in self.image_ids], bool)
 
     def complete(self) -> Self:
         """The table without its incomplete images."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -11,7 +12,7 @@ from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import is_path
 from maskrcnn_benchmark.data.formats.survey import Source, survey
 from maskrcnn_benchmark.data.media.finding import is_video, search_media
-from maskrcnn_benchmark.data.splits import parse_entry
+from maskrcnn_benchmark.data.splits import parse_entry, split_of_folder
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -29,6 +30,8 @@ class MediaFile:
     """The annotations that list it."""
     is_labelled: bool = False
     """Whether they give it any object."""
+    split: str = "train"
+    """The split that its annotations or its folders put it in."""
     name: PurePosixPath = PurePosixPath()
     """Its path from the deepest folder that holds all inputs, so no two files share one."""
 
@@ -45,12 +48,14 @@ class Inputs:
         self.tables: list[AnnotationTable] = []
         self._folders: list[tuple[str, ...]] = []
         self._searched: list[Path] = []
+        self._splits: dict[Path, str] = {}
         with reading_once():
             files = [file for entry in given for file in self._find(entry)]
         listed = {file.path for file in files if file.source}
         once = {(f.path, f.id): f for f in files if f.source or f.path not in listed}
         depth = len(os.path.commonprefix(self._folders))
         self.files = [replace(file, name=_name(file.path, depth)) for file in once.values()]
+        self._add_splits()
         self.last_id = max([0, *(file.id for file in self.files if isinstance(file.id, int))])
         """Images and frames without an id count on from here."""
         self._keep_ids_apart()
@@ -103,10 +108,19 @@ class Inputs:
         paths = [Path(os.path.abspath(table.image_path(row))) for row in range(len(table))]
         self._folders += {Path(os.path.abspath(table.root)).parts, *(p.parent.parts for p in paths)}
         labelled = (np.diff(table.object_starts) > 0).tolist()
+        if source.named:
+            for path in paths:
+                self._splits.setdefault(path, source.named)
         return [
             MediaFile(path, table.image_ids[row], table.size(row), source.entry, labelled[row])
             for row, path in enumerate(paths)
         ]
+
+    def _add_splits(self) -> None:
+        by_folder = cache(split_of_folder)
+        for row, file in enumerate(self.files):
+            split = self._splits.get(file.path) or by_folder(file.path.parent)
+            self.files[row] = replace(file, split=split)
 
     def _keep_ids_apart(self) -> None:
         owners: dict[int | str, MediaFile] = {}

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from maskrcnn_benchmark.data.formats import WRITERS
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
+from maskrcnn_benchmark.data.formats.saving import write_data_set
 from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.data.media.finding import SKIP_MARKER
+from maskrcnn_benchmark.data.near_copies import FRAME_COMMENT
 from maskrcnn_benchmark.data.outlines import as_polygons, simplified
 from maskrcnn_benchmark.data.rle import Rle
+from maskrcnn_benchmark.data.splits import SPLITS
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
@@ -55,7 +57,7 @@ class Prelabels:
         self._staging = folder.path.absolute() / _STAGING
         self._sources = {os.path.realpath(file.path) for file in inputs.files}
         self._is_among_inputs = inputs.would_find(folder.path)
-        self._tables: list[AnnotationTable] = []
+        self._splits: dict[str, list[AnnotationTable]] = {split: [] for split in SPLITS}
 
     def replaced(self) -> list[Path]:
         """All files in the folder. One that holds any work of the user's is refused."""
@@ -83,18 +85,19 @@ class Prelabels:
         shutil.rmtree(self._staging, ignore_errors=True)
         try:
             yield
-            if self._tables:
+            if any(self._splits.values()):
                 self._write(set(results), note)
         finally:
             shutil.rmtree(self._staging, ignore_errors=True)
 
     def add(self, source: MediaFile, image: Record, found: Prediction) -> None:
-        """A video's frame is saved as an image."""
+        """The image keeps its split. A video's frame is saved as an image."""
         path = source.path
         if "frame" in image:
             path = self._staging / "frames" / source.name / f"{path.stem}_{image['frame']:06d}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(found.image[:, :]).save(path, quality=_FRAME_QUALITY)
+            frame = Image.fromarray(found.image[:, :])
+            frame.save(path, quality=_FRAME_QUALITY, comment=FRAME_COMMENT)
         builder, classes = TableBuilder(source.path, derives=True), self._classes
         count = 0 if found.keypoints is None else found.keypoints.shape[1]
         if count and not classes.keypoints:
@@ -104,6 +107,7 @@ class Prelabels:
         for label, (id, name) in enumerate(zip(classes.ids, classes.names, strict=True), 1):
             builder.add_class(id, name, classes.keypoints_of(label) if count else ())
         builder.add_image(image["id"], path.name, image["width"], image["height"])
+        builder.mark_prelabelled(image["id"])
         for row, record in enumerate(found.to_coco()):
             points = np.reshape(record.get("keypoints", ()), (-1, 3))
             points = points[: len(classes.keypoints_of(found.labels[row]))]
@@ -120,7 +124,7 @@ class Prelabels:
             )
         table = builder.assemble()
         scores = found.scores[table.object_ids].astype(np.float64)
-        self._tables.append(replace(table, file_names=[str(path)], scores=scores))
+        self._splits[source.split].append(replace(table, file_names=[str(path)], scores=scores))
 
     def _mask(self, found: Prediction, row: int, record: Record) -> Any:
         if not found.has_masks or not found.areas[row]:
@@ -132,9 +136,10 @@ class Prelabels:
 
     def _write(self, results: set[Path], note: Callable[[str], None]) -> None:
         folder, staged = self._folder, self._staging / "data"
-        classes = Classes.union(table.classes for table in self._tables)
-        destination = Destination(staged, {"train": self._tables}, classes)
-        WRITERS[self._form](destination)
+        splits = {split: tables for split, tables in self._splits.items() if tables}
+        tables = [table for own in splits.values() for table in own]
+        destination = Destination(staged, splits, Classes.union(table.classes for table in tables))
+        write_data_set(destination, self._form)
         drafts = {folder.path / file.relative_to(staged): file for file in _files_in(staged)}
         # The user may have begun to correct the earlier labels while the model ran.
         for stale in set(self.replaced()) - results - drafts.keys():
@@ -152,7 +157,7 @@ class Prelabels:
             (folder.path / SKIP_MARKER).unlink(missing_ok=True)
         for what, count in destination.losses.items():
             note(f"Not kept: {count} {what}.")
-        note(f"{folder.path} is a model-labelled data set of {len(self._tables)} image(s).")
+        note(f"{folder.path} is a model-labelled data set of {len(tables)} image(s).")
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -4,6 +4,8 @@ import csv
 import json
 import os
 import shutil
+from fractions import Fraction
+from pathlib import Path
 from xml.etree import ElementTree
 
 import cv2
@@ -15,9 +17,11 @@ from PIL import Image
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.formats import WRITERS
+from maskrcnn_benchmark.data.formats.provenance import with_provenance
 from maskrcnn_benchmark.data.formats.survey import survey
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.media.video import writing_video
+from maskrcnn_benchmark.data.near_copies import same_scene
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.modeling.detector import name_classes
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
@@ -231,3 +235,65 @@ def test_a_copy_without_hidden_files_is_the_same_data(maskrcnn, predict, tmp_pat
     (source,) = survey(copy).sources
     assert len(source.table) == 3 and not any("drawn" in path for path in source.images)
     assert maskrcnn("check", copy)[0] == 0
+
+
+def prelabelled(folder):
+    """Each split's images by stem, and whether each has untouched pre-labels."""
+    tables = [(source.split, with_provenance(source.table)) for source in survey(folder).sources]
+    return {
+        (split, Path(name).stem): bool(is_untouched)
+        for split, table in tables
+        for name, is_untouched in zip(table.file_names, table.is_prelabelled(), strict=True)
+    }
+
+
+@pytest.mark.parametrize("kind", ["box", "mask"])
+@pytest.mark.parametrize("form", WRITERS)
+def test_prelabels_are_known_as_such_and_keep_their_split(predict, detector, tmp_path, form, kind):
+    detector.model.kind = kind
+    shutil.rmtree(tmp_path / "in")
+    expected = {("train", "a"): EMPTY, ("train", "b"): SURE, ("val", "c"): SURE}
+    expected |= {("test", "d"): UNSURE}
+    for (split, stem), grey in expected.items():
+        save(tmp_path / f"in/{split}/images/{stem}.png", grey)
+    assert predict("--format", form)[0] == 0
+    assert prelabelled(tmp_path / "out") == dict.fromkeys(expected, True)
+
+
+def test_prelabels_take_their_split_from_the_annotations(predict, tmp_path):
+    for split, name in ("train", "b.png"), ("val", "c.png"):
+        (tmp_path / "in" / name).with_suffix(".txt").write_text("0 0.5 0.5 0.2 0.2\n")
+        (tmp_path / f"in/{split}.txt").write_text(f"./{name}\n")
+    (tmp_path / "in/data.yaml").write_text("train: train.txt\nval: val.txt\nnames: [x]\n")
+    assert predict("--format", "coco")[0] == 0
+    assert set(prelabelled(tmp_path / "out")) == {("train", "a"), ("train", "b"), ("val", "c")}
+
+
+@pytest.mark.parametrize(
+    "edit, is_untouched",
+    [
+        (lambda shapes: shapes.reverse(), True),
+        (lambda shapes: shapes[0]["points"][0].__setitem__(0, 10.004), True),
+        (lambda shapes: shapes[0]["points"][0].__setitem__(0, 11), False),
+        (lambda shapes: shapes[0].update(label="007"), False),
+        (lambda shapes: shapes.pop(), False),
+    ],
+)
+def test_an_edit_counts_though_its_shape_keeps_the_score(predict, tmp_path, edit, is_untouched):
+    assert predict("--format", "labelme")[0] == 0
+    (file,) = (tmp_path / "out").rglob("b.json")
+    content = json.loads(file.read_text("utf-8"))
+    edit(content["shapes"])
+    file.write_text(json.dumps(content))
+    found = prelabelled(tmp_path / "out")
+    assert found == {("train", "a"): True, ("train", "b"): is_untouched, ("train", "c"): True}
+
+
+def test_saved_frames_are_known_as_one_video_whatever_they_show(predict, tmp_path):
+    with writing_video(tmp_path / "in/clip.mp4", Fraction(10)) as add:
+        for grey in SURE, UNSURE, SURE:
+            add(np.full((*SIZE[::-1], 3), grey, np.uint8))
+    assert predict("--format", "yolo", "--no-pictures")[0] == 0
+    table = survey(tmp_path / "out").sources[0].table
+    linked = {Path(table.file_names[row]).stem for row in same_scene([table]).ravel()}
+    assert linked == {"clip_000000", "clip_000001", "clip_000002"}

@@ -64,6 +64,8 @@ class Collected:
     scores: dict[int, float] = field(default_factory=dict)
     incomplete: set[int | str] = field(default_factory=set)
     """The ids of the images of which the reader could not add every object."""
+    prelabelled: set[int | str] = field(default_factory=set)
+    """The ids of the images whose labels the format marks as a model's and unchanged."""
 
     def name(self, index: int) -> str:
         id = self.ids[index]
@@ -121,6 +123,7 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
     image_order = np.array([found.rows[id] for id in image_ids], np.int64)
     ids_by_row = list(found.rows)
     incomplete = found.incomplete | {ids_by_row[row] for row in rows[is_lost].tolist()}
+    prelabelled = found.prelabelled | {ids_by_row[row] for row in _scored_rows(found)}
     new_rows = np.argsort(image_order)[rows]
     order = np.flatnonzero(usable)
     order = order[np.argsort(new_rows[order], kind="stable")]
@@ -150,6 +153,7 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
         keypoints=keypoints[order],
         incomplete=tuple(id for id in image_ids if id in incomplete),
         predicted=tuple(ids_by_row[row] for row in _predicted_rows(found)),
+        prelabelled=tuple(id for id in image_ids if id in prelabelled),
         repairs=tuple(found.repairs),
     )
     return with_keypoint_lists(table, list(found.keypoint_names.values()))
@@ -308,6 +312,15 @@ def _find_non_objects(
     found.note(BACKGROUND_DROPPED, np.flatnonzero(is_background))
     found.note(IGNORED_DROPPED, np.flatnonzero(is_ignored))
     return is_background, is_ignored
+
+
+def _scored_rows(found: Collected) -> set[int]:
+    """The images in which every object has a model's score. Tools write 0 or 1 for no score."""
+    if not found.scores:
+        return set()
+    rows = found.object_rows
+    scored = {rows[index] for index, score in found.scores.items() if score not in (0, 1)}
+    return scored - {row for index, row in enumerate(rows) if index not in found.scores}
 
 
 def _predicted_rows(found: Collected) -> list[int]:

@@ -141,6 +141,10 @@ class TableBuilder:
         """Say that an image shows an object which could not be added, or a region to ignore."""
         self._found.incomplete.add(image_id)
 
+    def mark_prelabelled(self, image_id: int | str) -> None:
+        """Say that a model made an image's labels, and that nobody has changed them."""
+        self._found.prelabelled.add(image_id)
+
     def build(self) -> AnnotationTable:
         """The table, with its images sorted by id, and turned as their boxes show."""
         if self._found.root is None:

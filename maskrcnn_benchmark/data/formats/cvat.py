@@ -145,7 +145,15 @@ def _drawing(source: Path, image: Element, root: Path, name: str) -> Drawing:
         raise InputError(
             f"{source}: {place} {name} is malformed ({fault}). Correct it, or export it again."
         ) from error
+    shapes = [element for element in image if element.tag != "tag"]
+    drawing.is_prelabelled = bool(shapes) and all(map(_is_prelabel, shapes))
     return drawing
+
+
+def _is_prelabel(element: Element) -> bool:
+    """An edit makes a shape's source "semi-auto" or "manual". An import may make it "file"."""
+    is_scored = element.find("attribute[@name='score']") is not None
+    return element.get("source") == "auto" or (element.get("source") == "file" and is_scored)
 
 
 def _group(element: Element) -> int | None:

@@ -57,6 +57,7 @@ def _frames(source: Path, document: Element, subset: str, tracks: list[Element])
         for number in shown:
             shapes[number].set("label", track.attrib["label"])
             shapes[number].set("group_id", track.get("group_id", "0"))
+            shapes[number].set("source", track.get("source", ""))
             frames.setdefault(number, image(f"frame_{number:06d}")).append(shapes[number])
         for number, following in pairwise(sorted(shapes)):
             if number in shown:

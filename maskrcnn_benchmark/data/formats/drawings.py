@@ -95,6 +95,8 @@ class Drawing:
     poses: list[Pose] = field(default_factory=list)
     dropped: set[str] = field(default_factory=set)
     """The labels of the shapes that could not be used. An empty one is of a shape without any."""
+    is_prelabelled: bool = False
+    """Whether the tool says that a model made the shapes, and that nobody has changed them."""
 
     def drop(self, name: str, what: str, item: str) -> None:
         """List a shape that cannot be used. `tabulate` decides whether it was an object."""
@@ -160,6 +162,8 @@ def tabulate(
             builder.add_repair(f"{what}: {image}, {item}")
         if any(not objects or not n or n in used for n in drawing.dropped):
             builder.mark_incomplete(image)
+        if drawing.is_prelabelled:
+            builder.mark_prelabelled(image)
     return builder.build()
 
 

@@ -86,6 +86,8 @@ class _Result(msgspec.Struct):
     to_name: str | None = None
     parent: str | int | None = msgspec.field(default=None, name="parentID")
     meta: _Meta | None = None
+    origin: str | None = None
+    """It is "prediction" until the region is edited."""
 
     @property
     def kind(self) -> str:
@@ -97,10 +99,25 @@ class _Result(msgspec.Struct):
         return any(note in words for note in ([text] if isinstance(text, str) else text))
 
 
+class _Prediction(msgspec.Struct):
+    result: list[msgspec.Raw] | None = None
+
+
 class _Annotation(msgspec.Struct):
     result: list[_Result]
+    prediction: _Prediction | int | None = None
+    """What the annotation began as."""
     was_cancelled: bool | None = False
     ground_truth: bool | None = False
+
+    def is_unchanged(self) -> bool:
+        """Whether it is a prediction that was submitted with no region edited, added or deleted."""
+        regions = [result for result in self.result if result.kind in _KINDS]
+        offered = self.prediction.result if isinstance(self.prediction, _Prediction) else None
+        if offered is None:
+            return bool(regions) and all(region.origin == "prediction" for region in regions)
+        are_all_kept = len(self.result) >= len(offered)
+        return are_all_kept and all(region.origin == "prediction" for region in regions)
 
 
 class _Task(msgspec.Struct):
@@ -137,7 +154,9 @@ def read_label_studio(source: Path) -> AnnotationTable:
         if len(done) > 1:
             repairs.append(f"task has several annotations, one kept: {name}")
         chosen = max(reversed(done), key=lambda annotation: bool(annotation.ground_truth))
-        drawings.append(_drawing(source, root, name, chosen.result))
+        drawing = _drawing(source, root, name, chosen.result)
+        drawing.is_prelabelled = are_predictions or chosen.is_unchanged()
+        drawings.append(drawing)
     configs = (source.with_suffix(f".{_CONFIG}"), source.with_name(_CONFIG))
     config = next(filter(os.path.isfile, configs), None)
     classes, keypoints = _listed_names(config) if config else ([], [])
