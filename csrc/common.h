@@ -65,8 +65,12 @@ SHARED_FN void store(f16& out, float x) {
 
 SHARED_FN float widen(bf16 x) { return from_bits(unsigned(x.bits) << 16); }
 SHARED_FN void store(bf16& out, float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out.bits) : "f"(x));
+#else
   unsigned bits = bits_of(x);
   out.bits = x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+#endif
 }
 
 // N neighbouring values that a GPU thread moves in one instruction.

@@ -1,6 +1,8 @@
 // A thread takes N channels through a chunk of pixels. Sums have a fixed order, so results repeat.
 #include "../epilogue.h"
 
+constexpr int ROWS_IN_FLIGHT = 4;  // A thread loads this many rows before it waits for the first.
+
 template <class T, int N, bool BACKWARD> __device__ void run_pack(const EpilogueArgs& a, i64 chunk, i64 pack) {
   const i64 packs = a.channels / N, end = lesser((chunk + 1) * EPILOGUE_ROWS, a.rows);
   Pack<T, N>* values = static_cast<Pack<T, N>*>(a.values);
@@ -8,19 +10,27 @@ template <class T, int N, bool BACKWARD> __device__ void run_pack(const Epilogue
   const Pack<T, N>* operand = static_cast<const Pack<T, N>*>(a.operand);
   const Pack<T, N> zeros = {}, bias = !BACKWARD && operand ? operand[pack] : zeros;
   float sums[N] = {};
-#pragma unroll 4
-  for (i64 row = chunk * EPILOGUE_ROWS; row < end; ++row) {
-    const i64 at = row * packs + pack;
-    const Pack<T, N> other = addend ? addend[at] : zeros;
-    Pack<T, N> own = BACKWARD ? operand[at] : values[at];
+  for (i64 first = chunk * EPILOGUE_ROWS; first < end; first += ROWS_IN_FLIGHT) {
+    // The pointers may overlap, so the compiler would not move a load above an earlier store.
+    Pack<T, N> own[ROWS_IN_FLIGHT], other[ROWS_IN_FLIGHT];
 #pragma unroll
-    for (int c = 0; c < N; ++c) {
-      const float x = widen(own.at[c]), y = widen(other.at[c]);
-      const float result = BACKWARD ? gated(y, x) : rectified(x + widen(bias.at[c]) + y, a.relu);
-      store(own.at[c], result);
-      sums[c] += result;
+    for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
+      const i64 at = lesser(first + r, end - 1) * packs + pack;
+      own[r] = BACKWARD ? operand[at] : values[at];
+      other[r] = addend ? addend[at] : zeros;
     }
-    values[at] = own;
+#pragma unroll
+    for (int r = 0; r < ROWS_IN_FLIGHT; ++r) {
+      if (first + r >= end) break;
+#pragma unroll
+      for (int c = 0; c < N; ++c) {
+        const float x = widen(own[r].at[c]), y = widen(other[r].at[c]);
+        const float result = BACKWARD ? gated(y, x) : rectified(x + widen(bias.at[c]) + y, a.relu);
+        store(own[r].at[c], result);
+        sums[c] += result;
+      }
+      values[(first + r) * packs + pack] = own[r];
+    }
   }
   if (!BACKWARD || !a.sums) return;
 #pragma unroll

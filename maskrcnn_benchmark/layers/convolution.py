@@ -168,8 +168,10 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Its gradient comes back in the parameter's own layout."""
-    is_reordered = weight.shape[2:] != (1, 1) and can_fold(weight, dtype, None)
-    return fold(weight, dtype, None)[0] if is_reordered else _cast(weight, dtype)
+    needs_reordering = weight.shape[2:] != (1, 1) and weight.is_contiguous()
+    if needs_reordering and can_fold(weight, dtype, None):
+        return fold(weight, dtype, None)[0]
+    return _cast(weight, dtype)
 
 
 def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -111,12 +111,13 @@ _fold.register_autograd(_differentiate, setup_context=_remember)
 
 def can_fold(weight: Tensor, dtype: torch.dtype, norm: FrozenBatchNorm2d | None) -> bool:
     """Whether `fold` takes these. A compiler fuses the plain operators by itself."""
-    tensors = weight, *(norm.statistics() if norm else ())
+    statistics = norm.statistics() if norm else []
     return (
         dtype in TYPE_SUFFIXES
         and not torch.compiler.is_compiling()
-        and all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
-        and not any(tensor.requires_grad for tensor in tensors[1:])
+        and all(tensor.dtype == torch.float32 for tensor in (weight, *statistics))
+        and (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
+        and all(tensor.is_contiguous() and not tensor.requires_grad for tensor in statistics)
     )
 
 
@@ -124,6 +125,11 @@ def fold(
     weight: Tensor, dtype: torch.dtype, norm: FrozenBatchNorm2d | None
 ) -> tuple[Tensor, Tensor | None]:
     """The channels-last weights, and the bias that stands for the rest of the norm."""
+    if not weight.is_contiguous():
+        # It is channels-last already, so it folds as a 1x1 convolution on the same memory.
+        in_order = weight.permute(0, 2, 3, 1)
+        folded, shift = fold(in_order.reshape(len(weight), -1, 1, 1), dtype, norm)
+        return folded.reshape(in_order.shape).permute(0, 3, 1, 2), shift
     if norm is None:
         return _fold(weight, [], 0.0, dtype)[0], None
     return _fold(weight, norm.statistics(), norm.eps, dtype)

@@ -7,6 +7,7 @@ from torch import nn
 
 from maskrcnn_benchmark.layers import epilogue
 from maskrcnn_benchmark.layers.convolution import ConvSequence, conv2d, conv_block, linear_of_maps
+from maskrcnn_benchmark.layers.folding import can_fold
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
 
 GEOMETRIES = {  # kernel, then stride, padding, dilation and groups
@@ -63,6 +64,18 @@ def test_conv2d_equals_torch(device, name, bias, residual, relu):
     assert got.is_contiguous(memory_format=torch.channels_last)
     want = finish(F.conv2d(x, weight, bias, *geometry), residual, relu)
     assert_same(got, want, [x, weight, bias, residual])
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_channels_last_weights_fold_in_one_kernel(device, name):
+    x, weight, _, _, geometry = operands(device, name)
+    weight = weight.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    norm = FrozenBatchNorm2d(8).to(device)
+    for statistic in norm.buffers():
+        statistic.uniform_(0.5, 2)
+    assert can_fold(weight, torch.float32, norm)
+    got = conv2d(x, weight, None, *geometry, norm=norm)
+    assert_same(got, norm(F.conv2d(x, weight, None, *geometry)), [x, weight])
 
 
 @pytest.mark.parametrize("bias", [False, True])
