@@ -26,9 +26,10 @@ def launch(*arguments, ranks=2, launcher="torch.distributed.run"):
     return python("-m", launcher, *options, *arguments)
 
 
-def python(*arguments):
+def python(*arguments, **variables):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=CHECKOUT, env=ENVIRONMENT, capture_output=True, text=True)
+    environment = ENVIRONMENT | variables
+    done = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
 

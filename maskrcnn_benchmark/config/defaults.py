@@ -629,8 +629,11 @@ KEYS: dict[str, Key] = {
     "SOLVER.HOOKS": Key((), "Names in the HOOKS registry.", item=str),
     "SOLVER.CUDA_GRAPHS": Key(True, "On CUDA, capture the training step as a graph."),
     "SOLVER.GRAPH_SHAPES": Key(4,
-        "Shapes that a compiled or captured batch of each orientation may be padded to.",
+        "The most shapes that a compiled or captured batch of each orientation is padded to.",
         POSITIVE),
+    "SOLVER.CUDNN_SEARCH": Key("auto",
+        'Time cuDNN\'s kernels on each shape: "always", "never", or "auto" in runs that are long '
+        "enough to gain.", one_of("auto", "always", "never")),
     "SOLVER.LOG_PERIOD": Key(20, "Steps between log lines and metrics rows.", POSITIVE),
     "SOLVER.PROFILE_STEPS": Key(0, "Write a profiler trace of this many steps to OUTPUT_DIR.",
         NOT_NEGATIVE),

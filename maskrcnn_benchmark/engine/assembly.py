@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -253,7 +253,10 @@ class Run:
                 f"The ranks would resume after different steps, {sorted(starts)}. "
                 "Put OUTPUT_DIR on a file system that all nodes share."
             )
-        self._train(trainer)
+        try:
+            self._train(trainer)
+        finally:
+            self.step.release()
         return trainer.status
 
     def _hooks(self, evaluator: Evaluator | None, final_test: bool) -> Iterator[Hook]:
@@ -359,6 +362,8 @@ class Run:
                 "checkpoints": trainer.checkpoint_seconds,
             },
             operators=operator_status(trainer.device, trainer.step.options.dtype),
+            graphs=asdict(trainer.step.graph_status()),
+            preparation_seconds=trainer.step.preparation_seconds,
             dtype=dtype_name(trainer.step.options.dtype),
             seed=trainer.seed,
             results=results,

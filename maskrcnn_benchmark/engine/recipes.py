@@ -36,6 +36,7 @@ from maskrcnn_benchmark.weights.sources import read_source
 
 _ON_GPU, _ON_CPU = "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"
 _SMALL, _QUICK = "finetune/mask_rcnn_R_18_FPN_cpu", "finetune/mask_rcnn_R_18_FPN_muon_cpu"
+_SMALL_ON_GPU = "finetune/mask_rcnn_R_18_FPN"
 _OF_QUICK = (
     *("MODEL.WEIGHT", "SOLVER.OPTIMIZER"),
     *("MODEL.BACKBONE.CONV_BODY", "MODEL.BACKBONE.FREEZE_CONV_BODY_AT"),
@@ -205,8 +206,11 @@ def _choose_small_recipe(plan: Plan) -> None:
 def _suit_given_weights(plan: Plan, on_cpu: bool, checkpoint: dict[str, Any]) -> None:
     """A detector trained here brings its architecture. Other weights only show their ResNet."""
     source = plan.cfg.MODEL.WEIGHT
-    if not has_bottlenecks(checkpoint) and (source or on_cpu):
-        _choose_small_recipe(plan)
+    if not has_bottlenecks(checkpoint):
+        if on_cpu:
+            _choose_small_recipe(plan)
+        elif source:
+            plan.base = _SMALL_ON_GPU
     if not source:
         plan.choices |= {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0, "MODEL.RESNETS.NORM": "BN"}
     now = flatten(plan.cfg)

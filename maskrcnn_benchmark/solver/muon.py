@@ -37,6 +37,9 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class Muon(Optimizer):
     """Groups with `is_matrix` take Muon's step, with Nesterov momentum, and the others AdamW's."""
 
+    can_be_captured = True
+    """A rate may be a tensor, and a step reads nothing back from the device."""
+
     def __init__(self, params: Any, lr: float, momentum: float) -> None:
         settings = {"lr": lr, "momentum": momentum, "weight_decay": 0, "is_matrix": False}
         super().__init__(params, settings)
@@ -65,17 +68,27 @@ class Muon(Optimizer):
             weights, [p.grad for p in weights], means, squares, [], self._kept(weights, "step"),
             fused=weights[0].device.type in ("cpu", "cuda"), amsgrad=False, maximize=False,
             beta1=0.9, beta2=0.999, eps=1e-8, lr=group["lr"], weight_decay=group["weight_decay"],
+            capturable=group.get("capturable", False),
         )  # fmt: skip
 
     def _step_matrices(self, weights: list[Any], group: dict[str, Any]) -> None:
-        rate, momentum, alike = group["lr"], group["momentum"], defaultdict(list)
-        for weight, velocity in zip(weights, self._kept(weights, "momentum_buffer"), strict=True):
-            ahead = weight.grad.lerp(velocity.lerp_(weight.grad, 1 - momentum), momentum).flatten(1)
-            alike[ahead.shape].append((weight, ahead))
-        for shape, pairs in alike.items():
-            directions = orthogonalised(torch.stack([ahead for _, ahead in pairs]))
+        rate = group["lr"]
+        gradients = [weight.grad for weight in weights]
+        velocities = self._kept(weights, "momentum_buffer")
+        torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
+        lookaheads = torch._foreach_lerp(gradients, velocities, group["momentum"])
+        by_shape = defaultdict(list)
+        for weight, lookahead in zip(weights, lookaheads, strict=True):
+            matrix = lookahead.flatten(1)
+            by_shape[matrix.shape].append((weight, matrix))
+
+        moved, steps = [], []
+        for shape, pairs in by_shape.items():
+            directions = orthogonalised(torch.stack([matrix for _, matrix in pairs]))
+            directions = directions.to(weights[0].dtype, memory_format=torch.contiguous_format)
+            directions *= rate * (_ADAM_STEP * max(shape) ** 0.5)
             for (weight, _), direction in zip(pairs, directions, strict=True):
-                weight.mul_(1 - rate * group["weight_decay"])
-                weight.add_(
-                    direction.reshape_as(weight), alpha=-rate * _ADAM_STEP * max(shape) ** 0.5
-                )
+                moved.append(weight)
+                steps.append(direction.reshape_as(weight))
+        torch._foreach_mul_(moved, 1 - rate * group["weight_decay"])
+        torch._foreach_sub_(moved, steps)

@@ -52,6 +52,32 @@ def deterministic() -> Iterator[None]:
 
 
 @contextmanager
+def cudnn_search(is_on: bool | None) -> Iterator[None]:
+    """Set, for this block, whether cuDNN times its kernels on each new shape to pick the fastest.
+
+    None changes nothing, and neither does deterministic mode.
+    """
+    was_on = torch.backends.cudnn.benchmark
+    if is_on is not None and not torch.are_deterministic_algorithms_enabled():
+        torch.backends.cudnn.benchmark = is_on
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = was_on
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep attention away from cuDNN, which stalls to build a plan for each new length."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
 def tf32_products(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """Let a float32 network's matrix products use TF32 on a GPU, as its convolutions do.
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+import torchvision
 from layout_writers import draw, write
 from tiny import tiny_config
 
@@ -48,6 +49,16 @@ def test_planning_opens_no_gpu(opened, tmp_path):
     plan = plan_for_data(tmp_path / "data", overrides=settings)
     assert "DTYPE bfloat16" in str(plan) and plan.cfg.SOLVER.IMS_PER_BATCH % 4 == 0
     assert opened == []
+
+
+def test_small_weights_on_a_gpu_get_a_gpus_recipe(opened, tmp_path):
+    draw(tmp_path / "data/images", ["a.png"])
+    write(tmp_path / "data/labels/a.txt", "0 .5 .5 .4 .4")
+    torch.save(torchvision.models.resnet18().state_dict(), weights := tmp_path / "small.pth")
+    settings = ["MODEL.DEVICE", "cuda", "MODEL.WEIGHT", weights, "OUTPUT_DIR", tmp_path / "run"]
+    cfg = plan_for_data(tmp_path / "data", overrides=[str(word) for word in settings]).cfg
+    assert cfg.MODEL.BACKBONE.CONV_BODY == "R-18-FPN" and cfg.SOLVER.OPTIMIZER == "muon"
+    assert cfg.SOLVER.IMS_PER_BATCH == 8 and not cfg.INPUT.CROP_SIZE
 
 
 def test_the_precision_suits_the_gpu_that_is_named(opened):

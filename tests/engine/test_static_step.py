@@ -1,11 +1,15 @@
 import copy
+import gc
 import logging
+import os
+import weakref
 from contextlib import nullcontext
 
 import pytest
+import stand_in
 import torch
 import torchvision
-from commands import branch
+from commands import branch, python
 from tiny import tiny_config, tiny_data
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -19,6 +23,7 @@ from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.shapes import Ladder, StaticBatch, static_shapes
 from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.engine.training import train
+from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
@@ -144,15 +149,30 @@ def exact_cuda(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 
-@pytest.fixture(params=[CPU, pytest.param(CUDA, marks=ON_GPU)], ids=["stand-in", "cuda"])
-def device(request, exact_cuda, monkeypatch):
+@pytest.fixture(autouse=True)
+def _stand_in():
     """On the CPU, a stand-in takes the place of CUDA's graphs."""
-    monkeypatch.setenv("MASKRCNN_GRAPHS", "rehearse")
+    with stand_in.installed():
+        yield
+
+
+@pytest.fixture(params=[CPU, pytest.param(CUDA, marks=ON_GPU)], ids=["stand-in", "cuda"])
+def device(request, exact_cuda):
     return request.param
 
 
+def passed_in_a_process_of_its_own(request, device):
+    """A broken capture leaves torch's CUDA allocator in a state that later tests must not meet."""
+    if device == CPU or os.environ.get("MASKRCNN_TEST_IS_ALONE"):
+        return False
+    printed = python("-m", "pytest", "-q", request.node.nodeid, MASKRCNN_TEST_IS_ALONE="1")
+    assert "1 passed" in printed
+    return True
+
+
 def is_captured(step):
-    return not step.failure and step._update and all(one.replay for one in step.passes.values())
+    status = step.graph_status()
+    return status.captured and status.update and status.count == len(step.passes)
 
 
 def has_no_graph(step):
@@ -179,6 +199,16 @@ def test_graphs_replay_the_step(data, device, name, settings):
     )
 
 
+def test_graphs_replay_muons_update(data, device, monkeypatch):
+    parts = setup(data, MASK, {"SOLVER.OPTIMIZER": "muon", "SOLVER.WEIGHT_DECAY": 0.5}, device)
+    assert is_captured(run(*parts, "graph")[2])
+    # In bfloat16, Newton-Schulz turns a difference in a gradient's last bit into one of 1%.
+    monkeypatch.setattr("maskrcnn_benchmark.solver.muon.resolve_dtype", lambda *_: torch.float32)
+    found = run(*parts, "graph")
+    assert is_captured(found[2])
+    assert_same(found, run(*parts, "eager"), 1e-3)
+
+
 def test_a_replay_runs_no_python(data, device):
     calls, parts = [], setup(data, device=device)
     parts[1].backbone.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -187,7 +217,10 @@ def test_a_replay_runs_no_python(data, device):
     assert is_captured(step) and len(calls) == count
 
 
-def test_a_graph_that_leaves_out_an_operator_is_dropped(data, device, caplog):
+def test_a_graph_that_leaves_out_an_operator_is_dropped(data, device, caplog, request):
+    if passed_in_a_process_of_its_own(request, device):
+        return
+
     def behind_the_graphs_back(module, inputs):
         other = torch.cuda.stream(torch.cuda.Stream()) if inputs[0].is_cuda else nullcontext()
         with _disable_current_modes(), other:
@@ -202,7 +235,10 @@ def test_a_graph_that_leaves_out_an_operator_is_dropped(data, device, caplog):
         assert_same(found, run(*parts))
 
 
-def test_a_late_failure_drops_the_earlier_graphs_too(data, device, caplog):
+def test_a_late_failure_drops_the_earlier_graphs_too(data, device, caplog, request):
+    if passed_in_a_process_of_its_own(request, device):
+        return
+
     def wait_for_the_device(module, inputs):
         if inputs[0].shape[2] > 64:
             inputs[0].sum().item()
@@ -213,6 +249,41 @@ def test_a_late_failure_drops_the_earlier_graphs_too(data, device, caplog):
     found = run(cfg, model, batches, "graph")
     assert has_no_graph(found[2]) and "since capture failed with" in caplog.text
     assert_same(found, run(cfg, model, batches, "eager"), 1e-3)
+    status = found[2].graph_status()
+    assert not status.captured and status.reason.startswith("capture failed with")
+
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    found[2].network.backbone.register_forward_pre_hook(run_out_of_memory)
+    with pytest.raises(TrainingError, match="Start again with SOLVER.CUDA_GRAPHS False"):
+        found[2](*batches[0])
+
+
+def test_an_old_step_is_never_collected_during_a_capture(data, device):
+    """A step refers to itself, so only the garbage collector frees its graphs."""
+
+    def let_the_collector_run(*_):
+        if gc.isenabled() and (stand_in.StandIn.recording or device != CPU):
+            gc.collect()
+
+    parts = setup(data, device=device)
+    run(*parts, "graph")
+    parts[1].backbone.register_forward_pre_hook(let_the_collector_run)
+    assert is_captured(run(*parts, "graph")[2]) and gc.isenabled()
+
+
+def test_a_released_step_frees_its_graphs_at_once(data, device):
+    step = run(*setup(data, device=device), "graph")[2]
+    replays = [weakref.ref(step._update), *(weakref.ref(p.replay) for p in step.passes.values())]
+    step.release()
+    assert [replay() for replay in replays] == [None, None]
+
+
+def test_muon_stays_eager_in_float16_but_the_passes_are_captured(data, device):
+    parts = setup(data, settings={"SOLVER.OPTIMIZER": "muon", "DTYPE": "float16"}, device=device)
+    status = run(*parts, "graph")[2].graph_status()
+    assert status.captured and not status.update
 
 
 def test_an_update_that_keeps_its_rate_is_dropped(data, monkeypatch, caplog):
@@ -246,6 +317,9 @@ def test_a_changed_momentum_is_followed(data, device):
         for group in step.optimizer.param_groups:
             group["momentum"] = 0.1
         step(*parts[2][0])
+        if device == CUDA:
+            torch.cuda.empty_cache()  # It would free the workspace of a graph that was destroyed.
+        step(*parts[2][1])
         weights.append([*step.model.parameters()])
     torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-6)
 
@@ -257,15 +331,47 @@ def built(data, device, name=MASK, settings=None, change=lambda model: None):
     return build_step(cfg, model, make_optimizer(cfg, model), device, loader), loader
 
 
-def test_all_shapes_are_prepared_by_the_first_step(data, device):
+@pytest.mark.parametrize(("steps", "shapes"), [(90_000, 2), (1000, 1)])
+def test_the_first_step_prepares_the_shapes_that_the_run_is_long_enough_for(
+    data, device, steps, shapes
+):
     step, loader = built(
-        data, device, settings={"INPUT.MIN_SIZE_TRAIN": (32, 64), "SOLVER.MAX_ITER": 8}
+        data, device, settings={"INPUT.MIN_SIZE_TRAIN": (32, 64), "SOLVER.MAX_ITER": steps}
     )
     counts = []
-    for images, targets, _ in loader:
+    for _, (images, targets, _) in zip(range(8), loader):
         step(images.to(device), targets.to(device))
         counts.append(len(step.passes))
-    assert is_captured(step) and set(counts) == {2}
+    assert is_captured(step) and set(counts) == {shapes}
+
+
+@pytest.mark.parametrize(
+    ("settings", "searches"),
+    [
+        ({"SOLVER.MAX_ITER": 3000}, False),
+        ({"SOLVER.MAX_ITER": 90_000}, True),
+        ({"SOLVER.MAX_ITER": 90_000, "SOLVER.MAX_MINUTES": 3}, False),
+        ({"SOLVER.MAX_ITER": 90_000, "SOLVER.CUDNN_SEARCH": "never"}, False),
+        ({"SOLVER.CUDNN_SEARCH": "always", "SOLVER.CUDA_GRAPHS": False}, True),
+    ],
+)
+def test_cudnn_searches_only_in_the_passes_of_a_long_run(data, device, settings, searches):
+    step, loader = built(data, device, settings=settings)
+    seen = set()
+    step.model.backbone.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.benchmark))
+    images, targets, _ = next(iter(loader))
+    step(images.to(device), targets.to(device))
+    assert seen == {searches} and not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize(("padding", "searches"), [("keep", True), ("drop", None)])
+def test_an_eager_step_searches_too_unless_its_shapes_follow_the_data(data, padding, searches):
+    settings = {"SOLVER.MAX_ITER": 90_000, "SOLVER.CUDA_GRAPHS": False}
+    cfg = tiny_config(MASK, data | settings | {"MODEL.ROI_HEADS.PADDING": padding})
+    model = build_detection_model(cfg)
+    step = build_step(cfg, model, make_optimizer(cfg, model), CUDA, make_data_loader(cfg))
+    assert type(step) is Step and step.options.search is searches
+    assert step.graph_status().reason == "SOLVER.CUDA_GRAPHS is False"
 
 
 def test_users_hooks_keep_the_step_eager(data, device, monkeypatch):
@@ -318,7 +424,7 @@ def test_the_demo_learns_in_each_precision(tmp_path, dtype):
     cfg.merge_from_other_cfg(tiny_data(tmp_path, 400, 40) | {"OUTPUT_DIR": str(tmp_path / "run")})
     train(cfg, 0, False)
     summary = read_summary(cfg.OUTPUT_DIR)
-    assert summary["operators"] == "native"
+    assert summary["operators"] == "native" and summary["graphs"]["captured"], summary["graphs"]
     assert summary["results"]["val"]["segm"]["AP"] > 0.4
 
 
@@ -332,4 +438,7 @@ def test_a_whole_run_is_captured_and_resumes(data, device, tmp_path, caplog):
         resumed = train(cfg, 0, False, True)
     log = caplog.text + (tmp_path / "a/log.txt").read_text()
     assert "Preparing the step" in log and "Going on without" not in log
+    summary = read_summary(cfg.OUTPUT_DIR)
+    assert summary["graphs"] == {"captured": True, "count": 1, "update": True, "reason": None}
+    assert 0 < summary["preparation_seconds"] < summary["train_seconds"]
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=1e-4, atol=1e-6)

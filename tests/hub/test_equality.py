@@ -130,11 +130,38 @@ def test_detections(small, name):
         assert len(masks) and (masks != wanted["segmentation"].numpy()).mean() < 1e-4
 
 
+@pytest.mark.parametrize("name", ["rt_detr", "d_fine", "deimv2", "lw_detr", "rf_detr"])
+def test_bfloat16_does_not_move_the_anchors(small, name):
+    model = Trained(small(name)).build().eval()
+    owner = model.network.model
+    method = "gen_encoder_output_proposals" if model.kind.is_square else "generate_anchors"
+    grids, make = [], getattr(owner, method)
+    setattr(owner, method, lambda *a, **k: grids.append(make(*a, **k)) or grids[-1])
+    images = batch((0,), [(SIDE, SIDE)], 0)[0]
+    with torch.no_grad():
+        model(images)
+        with torch.autocast("cpu", torch.bfloat16):
+            model(images)
+    exact, mixed = (grid[0 if method == "generate_anchors" else 1] for grid in grids)
+    assert mixed.dtype == torch.float32 and torch.equal(mixed, exact)
+
+
+def test_d_fines_integral_is_exact_in_bfloat16(small):
+    integral = Trained(small("d_fine")).build().network.model.decoder.integral
+    logits, bins = torch.randn(2, 5, 4 * 33), torch.linspace(-4, 4, 33)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = integral(logits, bins)
+    assert torch.equal(mixed, integral(logits, bins))
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("name", ["detr", "lw_detr"])
+@pytest.mark.parametrize("name", ["detr", "lw_detr", "rf_detr", "rt_detr", "d_fine", "deimv2"])
 def test_a_gpu_gives_the_losses_of_the_cpu(small, name):
-    model = Trained(small(name), overrides=["MODEL.HUB.OPTIONS", ("dropout=0.0",)]).build().train()
+    """Dropout and denoising are off, since the devices draw other random numbers."""
+    denoises = name in ("rt_detr", "d_fine", "deimv2")
+    options = ("dropout=0.0", "num_denoising=0") if denoises else ("dropout=0.0",)
+    model = Trained(small(name), overrides=["MODEL.HUB.OPTIONS", options]).build().train()
     images, targets, _ = batch((3, 0), [(SIDE, SIDE)] * 2, 0)
     wanted = model(images, targets)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import sys
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from commands import final
+from commands import CHECKOUT, final
 from safetensors.torch import load_file, save_file
 from small_hub import NAMES, SIDE, open_small
 
@@ -215,8 +216,9 @@ def test_more_objects_than_queries_are_mentioned(maskrcnn, small, data, tmp_path
 
 def test_a_missing_or_old_extra_and_no_network(small, monkeypatch):
     folder = small("detr")
-    monkeypatch.setattr(kinds, "version", lambda name: "5.17.0")
-    with pytest.raises(InputError, match=r"transformers 5.18 or later, but 5.17.0"):
+    monkeypatch.setattr(kinds, "version", lambda name: "5.21.0")
+    bound = re.search(r'"transformers>=([\d.]+)', (CHECKOUT / "pyproject.toml").read_text())[1]
+    with pytest.raises(InputError, match=rf"transformers {bound} or later, but 5.21.0"):
         Trained(folder)
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match=r"maskrcnn-benchmark\[transformers\]"):

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,9 @@ from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import padded
 from maskrcnn_benchmark.engine.loop import HOOKS
 from maskrcnn_benchmark.engine.prefetch import on_device
-from maskrcnn_benchmark.engine.steps.graphs import can_capture
+from maskrcnn_benchmark.engine.steps import graphs
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
-from maskrcnn_benchmark.engine.steps.shapes import Ladder
+from maskrcnn_benchmark.engine.steps.shapes import Frame, Ladder
 from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.layers.norm import SYNCHRONISED
@@ -32,6 +33,7 @@ from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.targets import Objects, Outlines, Targets
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.devices import tf32_products
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
 from maskrcnn_benchmark.utils.registry import Registry
 from maskrcnn_benchmark.utils.wrappers import unwrap
@@ -43,6 +45,12 @@ STEPS = Registry()
 
 _OBJECTS = 7  # COCO's mean
 _SAMPLED_IMAGES, _MOST_ROOM = 4000, 2048
+_STEPS_A_MINUTE = 1200
+"""About what a GPU does while fine-tuning. It turns a time budget into the length of a run."""
+_STEPS_FOR_A_SHAPE = 2000
+"""The steps in which one more shape saves, in padding, the seconds that preparing it costs."""
+_STEPS_FOR_A_SEARCH = 5000
+"""The steps in which cuDNN's search on one shape, of about 15 s, pays for itself."""
 _DEFORMS_ON_STREAM = Version("0.29.1")
 _TORCH_HOOKS = (
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
@@ -59,31 +67,63 @@ def build_step(
     has_callbacks: bool = False,
 ) -> Step:
     """Without a `loader`, the batches are taken to be those of `is_own_loader`."""
-    options = StepOptions.of(cfg, device)
-    capture = cfg.SOLVER.CUDA_GRAPHS and can_capture(device)
     if device.type == "cpu":
         keep_freed_pages()
     if cfg.SOLVER.STEP:
         return STEPS[cfg.SOLVER.STEP](cfg, model, optimizer, device)
-    if not (capture or options.compile):
-        return Step(model, optimizer, device, options)
-    obstacle = "your callbacks may change what a graph would freeze" * has_callbacks
-    obstacle = obstacle or _hooked(cfg, unwrap(model), optimizer)
-    if obstacle := obstacle or _obstacle(unwrap(model), device, loader):
-        logger.info("The step is neither compiled nor captured, since %s", obstacle)
-        return Step(model, optimizer, device, options)
-    if capture and (cause := _unsafe_operators(model, device, options.dtype)):
-        logger.info("The step is not captured, since %s", cause)
-        capture = False
-    torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
-    if not isinstance(getattr(loader, "source", None), TableBatches):
-        return StaticStep(model, optimizer, device, options, ladder_of(cfg), capture)
-    ladder, requests = _fitted_ladder(cfg, loader)
+    options = StepOptions.of(cfg, device)
+    network = unwrap(model)
+    if not graphs.can_capture(device):
+        obstacle = f"the device {device.type} has no graphs"
+    else:
+        obstacle = "" if cfg.SOLVER.CUDA_GRAPHS else "SOLVER.CUDA_GRAPHS is False"
+    is_static = options.compile or not obstacle
+    if is_static and (
+        cause := _eager_cause(cfg, network, optimizer, device, loader, has_callbacks)
+    ):
+        logger.info("The step is neither compiled nor captured, since %s", cause)
+        is_static = False
+        obstacle = cause
+    if not obstacle and (obstacle := _unsafe_operators(model, device, options.dtype)):
+        logger.info("The step is not captured, since %s", obstacle)
 
-    def examples() -> Iterator[Any]:
-        return on_device(loader.source(requests), device)
+    step: Step
+    if is_static:
+        ladder, requests = _fitted_ladder(cfg, loader)
 
-    return StaticStep(model, optimizer, device, options, ladder, capture, examples)
+        def examples() -> Iterator[Any]:
+            return on_device(loader.source(requests), device) if requests else iter(())
+
+        options = _with_search(options, cfg, network, device, len(ladder.rungs))
+        step = StaticStep(model, optimizer, device, options, ladder, not obstacle, examples)
+    else:
+        if device.type == "cuda":
+            shapes = len(set(_first_batches(loader)[1])) or math.inf
+            options = _with_search(options, cfg, network, device, shapes)
+        step = Step(model, optimizer, device, options)
+    step.obstacle = obstacle
+    return step
+
+
+def _expected_steps(cfg: Config) -> float:
+    """The steps that the run will take, as far as is known before any is timed."""
+    if cfg.MLPERF.LOG:
+        return math.inf  # It prepares before its clock starts, so that any gain is worth it.
+    if cfg.SOLVER.MAX_MINUTES:
+        return min(cfg.SOLVER.MAX_ITER, _STEPS_A_MINUTE * cfg.SOLVER.MAX_MINUTES)
+    return cfg.SOLVER.MAX_ITER
+
+
+def _with_search(
+    options: StepOptions, cfg: Config, model: nn.Module, device: torch.device, shapes: float
+) -> StepOptions:
+    """Turn on cuDNN's search if the run is long enough for batches of this many `shapes`."""
+    if options.search is not None or not isinstance(model, Network):
+        return options
+    searches = model.convolution_shapes(shapes, device)
+    if searches < math.inf and searches * _STEPS_FOR_A_SEARCH <= _expected_steps(cfg):
+        return replace(options, search=True)
+    return options
 
 
 def ladder_of(cfg: Config) -> Ladder:
@@ -97,15 +137,27 @@ def ladder_of(cfg: Config) -> Ladder:
     return Ladder.between(short_sides, long_side, cfg.SOLVER.GRAPH_SHAPES, multiple, is_mixed)
 
 
+def _first_batches(loader: Any) -> tuple[list[Any], list[Frame]]:
+    """The requests for the run's first batches, alike on all ranks, and their padded sizes.
+
+    Both are empty unless the batches come from annotation tables.
+    """
+    if not isinstance(getattr(loader, "source", None), TableBatches):
+        return [], []
+    count = _SAMPLED_IMAGES // loader.batch_size + 1
+    batches = list(itertools.islice(loader.shares_of_all_ranks(), count))
+    return batches, [loader.source.frame(batch) for batch in batches]
+
+
 def _fitted_ladder(cfg: Config, loader: Any) -> tuple[Ladder, list[Any]]:
-    """From the run's first batches, alike on all ranks, with one for each rung, largest first."""
-    batches = list(
-        itertools.islice(loader.shares_of_all_ranks(), _SAMPLED_IMAGES // loader.batch_size + 1)
-    )
-    frames = list(map(loader.source.frame, batches))
+    """The shapes to pad to, and a request for one batch of each, largest first."""
+    batches, frames = _first_batches(loader)
+    if not batches:
+        return ladder_of(cfg), []
     most = max(dataset.table.most_objects() for dataset in loader.source.datasets)
     most *= 0 if cfg.INPUT.TILE_SCALE else 2 if loader.source.paste_chance else 1
-    ladder = Ladder.fitted(frames, cfg.SOLVER.GRAPH_SHAPES, min(most, _MOST_ROOM))
+    shapes = int(np.clip(_expected_steps(cfg) / _STEPS_FOR_A_SHAPE, 1, cfg.SOLVER.GRAPH_SHAPES))
+    ladder = Ladder.fitted(frames, shapes, min(most, _MOST_ROOM))
     examples = {ladder(*frame): batch for frame, batch in zip(frames, batches, strict=True)}
     return ladder, [examples[rung] for rung in sorted(examples, key=math.prod, reverse=True)]
 
@@ -113,6 +165,20 @@ def _fitted_ladder(cfg: Config, loader: Any) -> tuple[Ladder, list[Any]]:
 def is_own_loader(loader: Any) -> bool:
     """Whether its batches are made here from files, and so have a known form."""
     return isinstance(getattr(loader, "source", None), TableBatches | ClassBatches)
+
+
+def _eager_cause(
+    cfg: Config,
+    model: nn.Module,
+    optimizer: Optimizer,
+    device: torch.device,
+    loader: Any,
+    has_callbacks: bool,
+) -> str:
+    """Why the step can be neither compiled nor captured. Empty if it can."""
+    if has_callbacks:
+        return "your callbacks may change what a graph would freeze"
+    return _hooked(cfg, model, optimizer) or _obstacle(model, device, loader)
 
 
 def _hooked(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
@@ -168,7 +234,8 @@ def warm_up(cfg: Config, step: Step) -> None:
         images, targets = synthetic_batch(
             cfg, cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), size
         )
-        step.warm_up(images.to(step.device), targets.to(step.device))
+        with tf32_products(step.device, step.options.dtype):
+            step.warm_up(images.to(step.device), targets.to(step.device))
 
 
 def synthetic_batch(cfg: Config, count: int, size: tuple[int, int]) -> tuple[ImageBatch, Any]:

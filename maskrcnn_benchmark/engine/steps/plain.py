@@ -1,5 +1,6 @@
 """One training step: forward, backward and update, with nothing read back from the device."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.solver.optimizers import gradient_limit
 from maskrcnn_benchmark.structures.image_list import ImageList, slice_images
-from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
+from maskrcnn_benchmark.utils.devices import autocast, cudnn_search, resolve_dtype
 
 Losses = dict[str, Tensor]
 
@@ -29,6 +30,8 @@ class StepOptions:
     compile: bool = False
     clip_each: tuple[float, float] = (0.0, 0.0)
     """SOLVER.CLIP_EACH and CLIP_EACH_NORM."""
+    search: bool | None = None
+    """Whether cuDNN times its kernels for each new shape. None leaves torch's flag as it is."""
 
     @staticmethod
     def passes_of(cfg: Config) -> int:
@@ -43,7 +46,22 @@ class StepOptions:
             cfg.SOLVER.LOSS_SCALE_WINDOW,
             cfg.SOLVER.COMPILE,
             (cfg.SOLVER.CLIP_EACH, cfg.SOLVER.CLIP_EACH_NORM),
+            {"always": True, "never": False}.get(cfg.SOLVER.CUDNN_SEARCH),
         )
+
+
+@dataclass(frozen=True)
+class GraphStatus:
+    """How a step runs, as `summary.json` records it under `graphs`."""
+
+    captured: bool = False
+    """Whether the forward and backward passes are replayed from graphs."""
+    count: int = 0
+    """The graphs of those passes, one for each shape."""
+    update: bool = False
+    """Whether the optimizer's update is replayed too."""
+    reason: str | None = None
+    """Why the passes are not captured."""
 
 
 class Step:
@@ -51,6 +69,10 @@ class Step:
 
     preparations = 0
     """The shapes prepared and graphs dropped so far. A step that raises it paid a one-off cost."""
+    preparation_seconds = 0.0
+    """The time spent so far on warming up, compiling and capturing."""
+    obstacle = "the step is your own"
+    """What keeps this step from being captured."""
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, device: torch.device, options: StepOptions
@@ -88,10 +110,22 @@ class Step:
 
     def warm_up(self, images: Any, targets: Any) -> None:
         """Pay the one-off costs of such a batch now. Nothing is learned from it."""
-        with self.without_effect():
+        with self._timing_preparation(), self.without_effect():
             for part in self.split(images, targets):
                 self.backpropagate(*part)
         self._clear_gradients()
+
+    @contextmanager
+    def _timing_preparation(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.preparation_seconds += time.perf_counter() - started
+
+    def graph_status(self) -> GraphStatus:
+        return GraphStatus(reason=self.obstacle)
+
+    def release(self) -> None:
+        """Give back the memory that only training needs, once the run is over."""
 
     @contextmanager
     def without_effect(self) -> Iterator[None]:
@@ -124,8 +158,9 @@ class Step:
         return self.scaler.scale(terms.sum()), dict(zip(losses, terms.detach(), strict=True))
 
     def backpropagate(self, images: Any, targets: Any, weight: float) -> Losses:
-        objective, losses = self.losses(images, targets, weight)
-        objective.backward()
+        with cudnn_search(self.options.search):
+            objective, losses = self.losses(images, targets, weight)
+            objective.backward()
         return losses
 
     def update(self) -> None:

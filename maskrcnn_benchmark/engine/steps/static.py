@@ -20,9 +20,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from maskrcnn_benchmark.engine.steps.graphs import recorder_for
-from maskrcnn_benchmark.engine.steps.plain import Losses, Step, StepOptions, add_losses
+from maskrcnn_benchmark.engine.steps import graphs
+from maskrcnn_benchmark.engine.steps.plain import (
+    GraphStatus,
+    Losses,
+    Step,
+    StepOptions,
+    add_losses,
+)
 from maskrcnn_benchmark.engine.steps.shapes import Ladder, StaticBatch, static_shapes
+from maskrcnn_benchmark.errors import TrainingError
+from maskrcnn_benchmark.utils.devices import cudnn_search
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
@@ -69,6 +77,7 @@ class StaticStep(Step):
         self.examples, self.group = examples, getattr(model, "process_group", None)
         self.failure = ""
         """Why all graphs were dropped."""
+        self._has_broken_capture = False
         self.network: Any = unwrap(model)
         if options.compile:
             self.network = torch.compile(self.network, fullgraph=True, dynamic=False)
@@ -86,14 +95,40 @@ class StaticStep(Step):
         ]
         # Stand-ins share the parameters' memory, but not the hooks and streams that DDP gave them.
         self._stand_ins = {p: nn.Parameter(p.detach()) for p in self.trained}
-        self.recorder = recorder_for(self.device) if self.capture and not self.failure else None
+        self.recorder = graphs.Recorder(self.device) if self.capture and not self.failure else None
         self.passes: dict[Any, _Pass] = {}
         self._update: Callable[[], None] | None = None
+        self._retired_update: Callable[[], None] | None = None
+        """An update's graph that is out of date. It must live as long as the other graphs do."""
         self._settings, self._has_examples = self._solver_settings(), False
         self._has_state = self._has_tried_update = False
         self._rates = torch.zeros(len(self.optimizer.param_groups), device=self.device).unbind()
 
+    def graph_status(self) -> GraphStatus:
+        count = sum(one.replay is not None for one in self.passes.values())
+        if count:
+            return GraphStatus(captured=True, count=count, update=self._update is not None)
+        if not self.capture:
+            return GraphStatus(reason=self.obstacle)
+        waiting = "no step gave finite gradients" if self.passes else "no step was taken"
+        return GraphStatus(reason=self.failure or waiting)
+
+    def release(self) -> None:
+        self.passes = {}
+        self.recorder = self._update = self._retired_update = None
+
     def __call__(self, images: Any, targets: Any) -> Losses:
+        try:
+            return self._step(images, targets)
+        except torch.OutOfMemoryError as error:
+            if not self._has_broken_capture:
+                raise
+            raise TrainingError(
+                "Out of memory after a failed capture, whose memory torch does not give back. "
+                "Start again with SOLVER.CUDA_GRAPHS False."
+            ) from error
+
+    def _step(self, images: Any, targets: Any) -> Losses:
         for example in () if self._has_examples else self.examples():
             self.warm_up(*example[:2])
         self._has_examples, parts = True, list(self.split(images, targets))
@@ -121,9 +156,10 @@ class StaticStep(Step):
         return torch.func.functional_call(self.network, weights, (images, targets))
 
     def _accumulate(self, batch: StaticBatch, weight: float) -> Losses:
-        objective, losses = self.losses(batch.images, batch.targets, weight)
         leaves = [*self._stand_ins.values()]
-        found = torch.autograd.grad(objective, leaves, materialize_grads=True)
+        with cudnn_search(self.options.search):
+            objective, losses = self.losses(batch.images, batch.targets, weight)
+            found = torch.autograd.grad(objective, leaves, materialize_grads=True)
         # One gradient in another layout would turn the fused sum into a kernel for each.
         alike = [
             new if new.stride() == old.stride() else torch.empty_like(old).copy_(new)
@@ -142,13 +178,14 @@ class StaticStep(Step):
             one = self.passes[shapes, weight] = _Pass(
                 batch, partial(self._accumulate, batch, weight)
             )
-            with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_SHAPES):
+            more_shapes = torch._dynamo.config.patch(recompile_limit=_MOST_COMPILED_SHAPES)
+            with self._timing_preparation(), more_shapes:
                 self._warm_up(one.work)
         one = self.passes[shapes, weight]
         if self.recorder and not one.replay:
             self.preparations += 1
             one.batch.fill(images, targets)
-            with self._or_eagerly():
+            with self._timing_preparation(), self._or_eagerly():
                 self._capture_pass(one)
         return one
 
@@ -206,13 +243,15 @@ class StaticStep(Step):
         except _Mismatch as error:
             self._drop_graphs(str(error))
         except RuntimeError as error:
+            self._has_broken_capture = not isinstance(error, torch.OutOfMemoryError)
             self._drop_graphs(f"capture failed with {first_line(error.__context__ or error)}")
 
     def _drop_graphs(self, cause: str) -> None:
         logger.warning("Going on without CUDA graphs, since %s", cause)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self.failure, self.recorder, self._update = cause, None, None
+        self.failure = cause
+        self.recorder = self._update = self._retired_update = None
         self.preparations += 1
         for one in self.passes.values():
             one.replay = None  # The pool goes with the last graph.
@@ -226,15 +265,29 @@ class StaticStep(Step):
     def update(self) -> None:
         """Updates run eagerly until one has created the optimizer's state."""
         is_due = self.recorder and not self._has_tried_update
-        is_fused = all(group.get("fused") for group in self.optimizer.param_groups)
-        if is_due and is_fused and self.flat.norm().isfinite():
+        if is_due and self._can_capture_update() and self.flat.norm().isfinite():
             if self._has_state:
-                self._capture_update()
+                with self._timing_preparation():
+                    self._capture_update()
             self._has_state = True
         if self._update and self._settings != self._solver_settings():
             logger.info("The update is no longer captured, since the optimizer's settings change")
+            self._retired_update = self._update
             self._update = None
-        self._replay_update(self._update) if self._update else super().update()
+        if self._update:
+            self._replay_update(self._update)
+        else:
+            super().update()
+
+    def _can_capture_update(self) -> bool:
+        """Whether the update takes its rates from tensors, and reads nothing from the device.
+
+        That is so with torch's fused optimizers, and with any that declares `can_be_captured`.
+        Only the fused ones can skip a float16 overflow without asking the host.
+        """
+        if all(group.get("fused") for group in self.optimizer.param_groups):
+            return True
+        return getattr(self.optimizer, "can_be_captured", False) and not self.scaler.is_enabled()
 
     def _replay_update(self, replay: Callable[[], None]) -> None:
         for rate, group in zip(self._rates, self.optimizer.param_groups, strict=True):

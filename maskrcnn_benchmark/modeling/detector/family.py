@@ -4,6 +4,7 @@ A family is a subclass of `Network` in META_ARCHITECTURES. Its `describe` gives 
 config without building anything, so data, scoring and recipes ask for a task, never for a family.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -169,6 +170,10 @@ class Network(FastPath, nn.Module):
         """Whether the training step may be compiled and captured on `device`."""
         declaring = (part for part in self.modules() if isinstance(part, FastPath))
         return all(map(has_fast_path, (self.backbone, *declaring)))
+
+    def convolution_shapes(self, batch_shapes: float, device: torch.device) -> float:
+        """How many input shapes a convolution meets in training on batches of this many shapes."""
+        return batch_shapes if self.has_fixed_shapes(device) else math.inf
 
     def advice(self, cfg: Config, images: int) -> str:
         """A warning about training on this many `images` in one device's pass, or nothing."""

@@ -5,6 +5,7 @@ transformers computes the predictions. Losses, matching and detections are in `m
 
 import math
 import re
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any
 
@@ -26,6 +27,7 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, clip_boxes, take
 from maskrcnn_benchmark.structures.image_list import ImageBatch, ImageList, sizes_of
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils.devices import without_cudnn_attention
 
 HUB_DETECTOR = "HubDetector"
 
@@ -155,6 +157,14 @@ class HubDetector(DetectionNetwork):
         """Matching runs on the host, and denoising queries follow the number of objects."""
         return False
 
+    def convolution_shapes(self, batch_shapes: float, device: torch.device) -> float:
+        return 1 if self._has_one_size else batch_shapes
+
+    @property
+    def _has_one_size(self) -> bool:
+        """Whether every batch is padded to the same height and width."""
+        return bool(self.pad_to or (self.fixed_size and not self.kind.reads_padding))
+
     def has_unused_parameters(self) -> bool:
         return True
 
@@ -175,8 +185,11 @@ class HubDetector(DetectionNetwork):
         return x, mask, frames
 
     def _run(self, x: Tensor, mask: Tensor | None, labels: Any = None) -> Any:
+        denoises = self.training and getattr(self.config, "num_denoising", 0) > 0
+        lengths_vary = x.is_cuda and (denoises or not self._has_one_size)
         try:
-            return self.active(x, mask, labels=labels)
+            with without_cudnn_attention() if lengths_vary else nullcontext():
+                return self.active(x, mask, labels=labels)
         except RuntimeError as error:
             if "out of range" not in str(error):
                 raise

@@ -12,7 +12,7 @@ from maskrcnn_benchmark.layers.convolution import conv_block
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
 
 FROZEN_EPS = 1e-5
-_BOX_HEAD = re.compile(r"bbox_(predictor|embed|head)(\.\d+)?$")
+_BOX_HEAD = re.compile(r"bbox_(predictor|embed|head)(\.\d+)?$|\.integral$")
 
 
 def _conv_layer(layer: Any, x: Tensor) -> Tensor:
@@ -44,12 +44,24 @@ def _is_plain_timm_block(block: Any) -> bool:
     return all(type(part) in plain for part in parts) and len(block.downsample or "ab") == 2
 
 
-def _in_float32(head: nn.Module, x: Tensor) -> Tensor:
-    """Half precision would round a box's edges to several pixels."""
+def _in_float32(head: nn.Module, x: Tensor, *more: Tensor) -> Tensor:
+    """Run a layer that gives box coordinates. Half precision would round them to several pixels."""
     if not torch.is_autocast_enabled(x.device.type):
-        return type(head).forward(head, x)
+        return type(head).forward(head, x, *more)
     with torch.autocast(x.device.type, enabled=False):
-        return type(head).forward(head, x.float())
+        return type(head).forward(head, x.float(), *more)
+
+
+def _exact_anchors(model: Any, *arguments: Any, dtype: torch.dtype, **named: Any) -> Any:
+    """RT-DETR's and D-FINE's anchors in at least float32, whatever the maps' precision."""
+    exact = torch.promote_types(dtype, torch.float32)
+    return type(model).generate_anchors(model, *arguments, dtype=exact, **named)
+
+
+def _exact_proposals(model: Any, maps: Tensor, *rest: Any) -> Any:
+    """LW-DETR's and RF-DETR's grid of proposals in at least float32, like `_exact_anchors`."""
+    exact = maps.to(torch.promote_types(maps.dtype, torch.float32))
+    return type(model).gen_encoder_output_proposals(model, exact, *rest)
 
 
 def _contiguous(conv: nn.Module, x: Tensor) -> Tensor:
@@ -58,7 +70,7 @@ def _contiguous(conv: nn.Module, x: Tensor) -> Tensor:
 
 
 def fuse(network: nn.Module) -> None:
-    """Fold frozen norms into their convolutions, channels-last, and keep box heads in float32."""
+    """Fold frozen norms into their convolutions, channels-last, and keep boxes in float32."""
     for parent in list(network.modules()):
         for name, child in parent.named_children():
             if type(child).__name__.endswith("FrozenBatchNorm2d"):
@@ -77,5 +89,11 @@ def fuse(network: nn.Module) -> None:
             forward = _contiguous
         if forward:
             module.forward = MethodType(forward, module)
+        for method, exact in (
+            ("generate_anchors", _exact_anchors),
+            ("gen_encoder_output_proposals", _exact_proposals),
+        ):
+            if hasattr(module, method):
+                setattr(module, method, MethodType(exact, module))
         if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)

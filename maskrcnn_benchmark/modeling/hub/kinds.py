@@ -18,7 +18,7 @@ from maskrcnn_benchmark.modeling.hub import losses
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.spelling import suggest
 
-OLDEST = "5.18"
+OLDEST = "5.22"
 """The lower bound of the extra."""
 SEGMENTER = "RfDetrForInstanceSegmentation"
 TIES = "tied_parameters"

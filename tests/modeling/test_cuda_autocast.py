@@ -1,0 +1,83 @@
+"""Every family's forward pass under CUDA's autocast rules, on fake tensors. It needs no GPU.
+
+CUDA casts other operators than the CPU does, and refuses some, such as a cross entropy of
+probabilities. Fake tensors also refuse to mix devices.
+"""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from small_hub import MODELS, SIDE, save_small
+from tiny import tiny_config
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from maskrcnn_benchmark.engine.steps.build import synthetic_batch
+from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.weights.trained import Trained
+
+FAMILIES = {
+    "mask": ("e2e_mask_rcnn_R_18_FPN_1x", {}),
+    "small recipe": ("finetune/mask_rcnn_R_18_FPN", {}),
+    "c4": ("e2e_mask_rcnn_R_50_C4_1x", {}),
+    "keypoint": ("e2e_keypoint_rcnn_R_50_FPN_1x", {}),
+    "cascade": ("e2e_mask_rcnn_R_18_FPN_1x", {"MODEL.CASCADE_ON": True}),
+    "detectron2": ("e2e_mask_rcnn_R_18_FPN_1x", {"MODEL.RULES": "detectron2"}),
+    "group norm": ("gn_baselines/e2e_mask_rcnn_R_50_FPN_Xconv1fc_1x_gn", {}),
+    "deformable": ("dcn/e2e_mask_rcnn_mdconv_R_50_FPN_1x", {}),
+    "fbnet": ("e2e_mask_rcnn_fbnet", {"MODEL.FBNET.BN_TYPE": "af"}),
+    "proposals": ("rpn_R_50_FPN_1x", {}),
+    "retinanet": ("retinanet/retinanet_R-50-FPN_1x", {}),
+    "classifier": ("pretrain/cifar10_speedrun", {}),
+}
+
+
+@contextmanager
+def on_a_fake_gpu(model, dtype):
+    """`torch.autocast` turns itself off where there is no GPU, so its flags are set directly."""
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
+
+        def move(tensor):
+            return mode.from_tensor(tensor).to("cuda")
+
+        for module in model.modules():
+            for tensors in (module._parameters, module._buffers):
+                tensors.update({k: move(v) for k, v in tensors.items() if v is not None})
+        before = torch.get_autocast_dtype("cuda")
+        torch.set_autocast_enabled("cuda", True)
+        torch.set_autocast_dtype("cuda", dtype)
+        try:
+            yield move
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+            torch.set_autocast_dtype("cuda", before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_losses_are_float32_on_the_gpu(family, dtype):
+    cfg = tiny_config(*FAMILIES[family])
+    model = build_detection_model(cfg).train()
+    images, targets = synthetic_batch(cfg, 2, (32, 32) if family == "classifier" else (96, 64))
+    with on_a_fake_gpu(model, dtype) as move:
+        images.pixels = move(images.pixels)
+        images.sizes = move(images.sizes)
+        losses = model(images, move(targets) if family == "classifier" else targets.map(move))
+    assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_hub_detectors_boxes_are_float32_on_the_gpu(name, tmp_path, monkeypatch):
+    """Their losses are matched on the host, and run outside autocast."""
+    monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")  # Those checks read values.
+    model = Trained(save_small(name, tmp_path)).build().eval()
+    has_cudnn = set()
+    model.active.register_forward_hook(
+        lambda *_: has_cudnn.add(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    with on_a_fake_gpu(model, torch.bfloat16) as move:
+        output = model._run(move(torch.zeros(2, 3, SIDE, SIDE)), None)
+    assert has_cudnn == {not name.startswith("detr")}  # Only DETR's images vary in size.
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    assert output.logits.dtype == torch.bfloat16
+    assert output.pred_boxes.is_cuda and output.pred_boxes.dtype == torch.float32
