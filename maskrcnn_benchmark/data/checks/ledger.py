@@ -3,12 +3,14 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
 
 from maskrcnn_benchmark.data.checks.findings import Finding
 from maskrcnn_benchmark.data.checks.leaks import stems_of
+from maskrcnn_benchmark.data.formats import box_csv, foreign
+from maskrcnn_benchmark.data.formats.entries import NAMES
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.mask_pairing import pair_masks
 from maskrcnn_benchmark.data.formats.pairing import real_paths, tree_of
@@ -19,7 +21,7 @@ from maskrcnn_benchmark.data.splits import split_named
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
-_LABEL_SUFFIXES = (".json", ".jsonl", ".xml", ".txt", ".csv", ".mat", ".geojson")
+_LABEL_SUFFIXES = (".json", ".jsonl", ".xml", ".txt", ".csv", ".tsv", ".mat", ".geojson")
 _IMAGE_NAME = re.compile(rb"\w(%s)\b" % "|".join(map(re.escape, IMAGE_SUFFIXES)).encode(), re.I)
 _DOCUMENT = re.compile(r"readme|licen[cs]e|changelog|requirements", re.IGNORECASE)
 
@@ -32,6 +34,7 @@ _UNKNOWN = "file looks like labels, but is in no known format"
 _DIFFERS = "label file is not read, though it has objects that its image's other labels lack"
 _LINKED = "label file is read through a link"
 _NOT_NEEDED = "mask is not read, since other labels are used"
+_UNUSED_IMAGE = "image is in no annotation, and is not used"
 _NOT_LOST = (_COPY, _REPLACED)
 
 
@@ -49,14 +52,39 @@ def too_many_unread(unread: float, read: float, limit: float) -> str:
 def ledger(found: Survey, limit: float) -> list[Finding]:
     """The findings about what no source claims. Each source reports its own `accounts`."""
     accounts = [source.table.accounts for source in found.sources if source.table is not None]
-    if len(accounts) < len(found.sources):  # What that source would claim is not known.
-        return []
-    books = _Books(found, accounts)
     is_folder = bool(found.pairs)
+    if len(accounts) < len(found.sources):  # What that source would claim is not known.
+        archives = list(tree_of(found.top).paths(*foreign.ARCHIVES)) if is_folder else []
+        return [Finding("warning", _cause(path), [path]) for path in archives[:1]]
+    books = _Books(found, accounts)
     findings = list(books.findings()) if is_folder else []
     if error := books.error(limit):
         findings.insert(0, Finding("error", error, books.lost()))
     return findings
+
+
+def refusal(path: str | os.PathLike[str], findings: Sequence[Finding]) -> str:
+    """The error for a path without any data set. It names each file that may be the cause."""
+    causes = [f for f in findings if f.cases and f.level != "error" and f.what != _UNUSED_IMAGE]
+    text = f"Found no annotations in {path}."
+    text += "".join(f" Here, a {finding}." for finding in causes if not _is_of_folders(finding))
+    text += f" The known formats are {NAMES}."
+    if all(map(_is_of_folders, causes)):
+        text += (
+            " For a classifier, sort the images into train/CLASS/ and val/CLASS/, and train with a "
+            "--config-file in pretrain/."
+        )
+    return text
+
+
+def _is_of_folders(finding: Finding) -> bool:
+    return os.path.isdir(finding.cases[0])
+
+
+def _cause(path: str) -> str:
+    """The finding for a file that is plainly in another format, or nearly in one of ours."""
+    cause = foreign.why_not_read(Path(path)) or box_csv.why_not_read(Path(path))
+    return cause and f"file {cause}"
 
 
 def _objects_by_image(tables: Iterable[AnnotationTable | None]) -> dict[str, list[str]]:
@@ -132,9 +160,12 @@ class _Books:
                         self.unread[_NOT_LISTED].append(label)
         self.notes[_NOT_NEEDED] += self._unclaimed(sorted(pair_masks(found.top).files()))
         self._enter_unknown(list(self._unclaimed(tree.paths(*_LABEL_SUFFIXES))))
-        self.notes["image is in no annotation, and is not used"] += self._unclaimed(
-            tree.paths(*IMAGE_SUFFIXES)
-        )
+        for path in self._unclaimed(tree.paths(*foreign.SUFFIXES)):
+            self.notes[_cause(path) or _UNKNOWN].append(path)
+        if not found.sources:
+            strays = self._unclaimed(pair_masks(found.top).strays)
+            self.notes["file looks like a mask, but no image has its name"] += strays
+        self.notes[_UNUSED_IMAGE] += self._unclaimed(tree.paths(*IMAGE_SUFFIXES))
         for folder, kind in tree.passed_over.items():
             self.notes[f"folder holds {kind}, and is passed over"].append(folder)
 
@@ -194,18 +225,23 @@ class _Books:
         )
         for path in paths:
             stem = folded(os.path.basename(path)).rpartition(".")[0]
+            cause = _cause(path)
             if stem in bare:
-                self.unread[_UNKNOWN].append(path)
+                self.unread[cause or _UNKNOWN].append(path)
             elif stem in labelled:
-                self.notes["file beside a labelled image is in no known format"].append(path)
+                self.notes[cause or "file beside a labelled image is in no known format"].append(
+                    path
+                )
             elif not _DOCUMENT.match(stem) and _IMAGE_NAME.search(start := head(Path(path))):
                 text = folded(start.decode(errors="replace"))
                 mentioned = bare.intersection(re.findall(r"[^\s\"',;<>/\\]+\.\w+", text))
                 if mentioned - labelled:
-                    self.unread[_UNKNOWN].append(path)
+                    self.unread[cause or _UNKNOWN].append(path)
                     self.images_of[path] = len(mentioned)
                 else:
-                    self.notes["file names images, but is in no known format"].append(path)
+                    self.notes[cause or "file names images, but is in no known format"].append(path)
+            elif cause or not (self.found.sources or _DOCUMENT.match(stem)):
+                self.notes[cause or _UNKNOWN].append(path)
 
     def lost(self) -> list[str]:
         """The label files whose labels are not used at all."""

@@ -10,13 +10,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, corners, tabulate
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
-from maskrcnn_benchmark.data.formats.parsing import head, read_text
+from maskrcnn_benchmark.data.formats.parsing import HEAD_BYTES, head, read_text
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_in
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
@@ -37,66 +39,133 @@ _SCORE = re.compile(
 )
 _SWAPPED = "box has its corners in the wrong order, swapped"
 _MANY_SWAPPED = 0.1
+_SUFFIXES = (".csv", ".tsv")
+_DELIMITERS = ",;\t"
+_SEPARATOR = re.compile(r'"?sep=([^\w\r\n"])"?[,;\t]*[\r\n]', re.IGNORECASE)
+_MOST_TITLES = 10
+_NUMERIC = (*_CORNERS, "width", "height")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+
+Row = tuple[int, list[str]]
+"""A line number, and the cells of the row that ends there."""
 
 
-def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    """The line number and cells of each row that is not blank."""
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+class _Start(NamedTuple):
+    """A row with which the table may start, as one delimiter divides it."""
+
+    delimiter: str
+    line: int
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        """The columns, if it is a header."""
+        names = [re.sub(r"[-_\s]", "", cell.lower()) for cell in self.cells]
+        return [n if _SYNONYMS.get(n) in names else _SYNONYMS.get(n, n) for n in names]
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in _NEEDED if name not in self.names]
+
+    @property
+    def is_header(self) -> bool:
+        return not self.missing
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    """The rows that are not blank, without the line in which Excel states the delimiter."""
     lines = io.StringIO(text, newline="")
+    skipped = bool(_SEPARATOR.match(text) and lines.readline())
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     for row in reader:
         if any(cells := [cell.strip() for cell in row]):
-            yield reader.line_num, cells
+            yield reader.line_num + skipped, cells
 
 
-def _header(cells: list[str]) -> list[str] | None:
-    names = [re.sub(r"[-_ ]", "", cell.lower()) for cell in cells]
-    names = [name if _SYNONYMS.get(name) in names else _SYNONYMS.get(name, name) for name in names]
-    return names if set(_NEEDED) <= set(names) else None
+def _start(text: str) -> _Start:
+    """The header or the first row of boxes, which a title may precede. Or else the nearest row."""
+    stated = _SEPARATOR.match(text)
+    starts = [_Start(",", 0, [])]
+    for delimiter in stated[1] if stated else _DELIMITERS:
+        with suppress(csv.Error):
+            for line, cells in islice(_rows(text, delimiter), _MOST_TITLES + 1):
+                starts.append(_Start(delimiter, line, cells))
+    if fitting := [start for start in starts if start.is_header or _is_bare_row(start.cells)]:
+        first = min(fitting, key=lambda start: start.line)
+        earlier = (s for s in starts if s.delimiter == first.delimiter and s.line < first.line)
+        return next((start for start in earlier if not _is_title(start, first)), first)
+    return min(starts, key=lambda start: len(start.missing))
+
+
+def _is_title(row: _Start, below: _Start) -> bool:
+    """A faulty row of boxes is no title, and neither is a header with other names."""
+    if any(map(_is_image, row.cells)):
+        return False
+    return below.is_header or sum(map(bool, row.cells)) < len(_CORNERS)
+
+
+def _is_image(cell: str) -> bool:
+    return cell.lower().endswith(IMAGE_SUFFIXES)
 
 
 def _is_bare_row(cells: list[str]) -> bool:
     are_numbers = all(re.fullmatch(r"[-+.,\deE]*", cell) for cell in cells[1:5])
     has_six = len(cells) >= len(_NEEDED) and not any(cells[len(_NEEDED) :])
-    return has_six and cells[0].lower().endswith(IMAGE_SUFFIXES) and are_numbers
+    return has_six and _is_image(cells[0]) and are_numbers
 
 
-def _first_row(path: Path) -> list[str]:
-    with suppress(csv.Error):
-        for _, cells in _rows(head(path).decode(errors="replace")):
-            return cells
-    return []
+def _sniffed(path: Path) -> _Start:
+    """A file in another encoding is recognised too, so that it gets the reader's message."""
+    return _start(head(path).replace(b"\0", b"").decode(errors="ignore"))
 
 
 def _recognises(path: Path) -> bool:
-    if path.suffix.lower() != ".csv":
+    if path.suffix.lower() not in _SUFFIXES:
         return False
-    cells = _first_row(path)
+    start = _sniffed(path)
     # Roboflow's name is enough, so that a damaged file gets the reader's message.
-    return bool(_header(cells)) or _is_bare_row(cells) or path.name == "_annotations.csv"
+    return start.is_header or _is_bare_row(start.cells) or path.name == "_annotations.csv"
+
+
+def why_not_read(path: Path) -> str:
+    """What a table with some of the columns of boxes lacks, to follow "the file"."""
+    if path.suffix.lower() not in _SUFFIXES:
+        return ""
+    missing = _sniffed(path).missing
+    return _lacks(missing) if 0 < len(missing) < len(_NEEDED) else ""
+
+
+def _lacks(missing: list[str]) -> str:
+    return (
+        f"lacks the column{'s' if len(missing) > 1 else ''} {', '.join(missing)}. A table of "
+        f"boxes has {', '.join(_NEEDED)}"
+    )
 
 
 def _excuse(path: Path) -> str:
-    has_scores = any(map(_SCORE.fullmatch, _header(_first_row(path)) or ()))
+    start = _sniffed(path)
+    has_scores = start.is_header and any(map(_SCORE.fullmatch, start.names))
     return "its boxes have scores, as predictions do. To use it, name it" if has_scores else ""
 
 
 @once
 def _records(source: Path) -> list[tuple[str, dict[str, str]]]:
     """Each row's place in the file, and its cells by column."""
+    text = read_text(source)
+    start = _start(text[:HEAD_BYTES])
     try:
-        rows = list(_rows(read_text(source)))
+        rows = [row for row in _rows(text, start.delimiter) if row[0] >= start.line]
     except csv.Error as error:
         raise InputError(f"{source} is not valid CSV: {error}. Export it again.") from error
-    columns = _header(rows[0][1]) if rows else None
-    if rows and not columns and not _is_bare_row(rows[0][1]):
+    if rows and not start.is_header and not _is_bare_row(start.cells):
         raise InputError(
-            f"{source}, line {rows[0][0]} is neither a header with the columns "
-            f"{', '.join(_NEEDED)}, nor a row of those six. Start the file with one of them."
+            f"{source}, line {rows[0][0]} is neither a header nor a row of the six values of a "
+            f"box. As a header, it {_lacks(start.missing)}."
         )
-    records, names = [], columns or _NEEDED
+    records, names = [], start.names if start.is_header else _NEEDED
     for line, cells in rows:
-        if cells == rows[0][1] and columns:  # Files that were joined have several headers.
+        if cells == start.cells and start.is_header:  # Files that were joined have several headers.
             continue
         if len(cells) < len(names) or any(cells[len(names) :]):
             raise InputError(
@@ -104,7 +173,26 @@ def _records(source: Path) -> list[tuple[str, dict[str, str]]]:
                 f"{', '.join(names)}. Put a name that has a comma in quotes."
             )
         records.append((f"line {line}", dict(zip(names, cells))))
+    _replace_decimal_commas(source, records)
     return records
+
+
+def _replace_decimal_commas(source: Path, records: list[tuple[str, dict[str, str]]]) -> None:
+    """Turn 24,5 into 24.5 in place. 1,024 may be a thousand, so another number must settle it."""
+    cells = [(line, row, name) for line, row in records for name in _NUMERIC if name in row]
+    commas = [(line, row, name) for line, row, name in cells if "," in row[name]]
+    if not commas:
+        return
+    has_points = any("." in row[name] for _, row, name in cells)
+    if has_points or all(_THOUSANDS.fullmatch(row[name]) for _, row, name in commas):
+        line, row, name = commas[0]
+        raise InputError(
+            f"{source}, {line}: {name} is {row[name]!r}, and the file does not show whether a "
+            "comma marks decimals or thousands. Save numbers in the form 1024.5."
+        )
+    for _, row, name in commas:
+        if _DECIMAL_COMMA.fullmatch(row[name]):
+            row[name] = row[name].replace(",", ".")
 
 
 def _split(record: dict[str, str]) -> str:
@@ -166,7 +254,9 @@ def _number(record: dict[str, str], column: str, place: str) -> float:
 def _listed_classes(file: Path) -> tuple[list[str], list[str]]:
     """The classes in RetinaNet's file of names and numbers, which gives their order, and it."""
     with suppress(InputError, csv.Error, ValueError):  # Without such a file, they are sorted.
-        numbers = {name: int(number) for _, (name, number) in _rows(read_text(file))}
+        text = read_text(file)
+        rows = _rows(text, max(_DELIMITERS, key=text.count))
+        numbers = {name: int(number) for _, (name, number) in rows}
         return sorted(numbers, key=numbers.__getitem__), [str(file)]
     return [], []
 
@@ -175,7 +265,7 @@ FORMAT = Format(
     "CSV",
     read=read_box_csv,
     recognises=_recognises,
-    suffixes=(".csv",),
+    suffixes=_SUFFIXES,
     splits=_splits,
     excuse=_excuse,
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from maskrcnn_benchmark.data.formats import CLASSIFIER_FORMATS, FORMATS
 from maskrcnn_benchmark.data.formats.cache import once
+from maskrcnn_benchmark.data.formats.foreign import why_not_read
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.pairing import pair_files
 from maskrcnn_benchmark.data.formats.parsing import folders_in
@@ -56,7 +57,12 @@ def format_of(source: Path) -> Format:
 @once
 def read_entry(entry: str) -> AnnotationTable:
     path, split = parse_entry(entry)
-    return format_of(path).read(path, split)
+    try:
+        return format_of(path).read(path, split)
+    except InputError as error:
+        if path.is_file() and (cause := why_not_read(path)):
+            raise InputError(f"{path} {cause}.") from error
+        raise
 
 
 def find_classifier_splits(path: str | os.PathLike[str]) -> tuple[Path, Path]:

@@ -49,6 +49,8 @@ class MaskPairs(Pairs):
     listed: dict[str, str] = field(default_factory=dict)
     """The split of each mask, if VOC's `ImageSets/Segmentation` gives the splits."""
     lists: list[str] = field(default_factory=list)
+    strays: list[str] = field(default_factory=list)
+    """The files that look like masks, if none of them has an image."""
 
     def by_split(self) -> dict[str | None, Pairs]:
         if not self.listed:
@@ -103,7 +105,7 @@ def pair_masks(top: Path) -> MaskPairs:
         else:
             pairs.lone.append(mask.path)
     if not owned and not pairs.ambiguous:
-        return MaskPairs(top)
+        return MaskPairs(top, strays=pairs.lone)
     for image, own in owned.items():
         _choose(image, own, pairs)
     for picture in pictures:

@@ -110,7 +110,8 @@ def holds_images(name: str) -> bool:
     return any(map(_IMAGES.fullmatch, _words(name)))
 
 
-def _holds_labels(name: str) -> bool:
+def holds_labels(name: str) -> bool:
+    """Whether a folder's name says that it is for labels, as `annotations_v2` does."""
     return any(map(_LABELS.fullmatch, _words(name)))
 
 
@@ -187,7 +188,7 @@ def pair_files(top: Path, kind: LabelFiles) -> Pairs:
 def _twins(top: Path) -> list[Path]:
     """For a folder at or under `images/`, the `labels/` beside that; and the other way round."""
     for folder in (top, *top.parents):
-        for role, other in (holds_images, _holds_labels), (_holds_labels, holds_images):
+        for role, other in (holds_images, holds_labels), (holds_labels, holds_images):
             if role(folder.name):
                 siblings = (s for s in folders_in(folder.parent) if other(s.name) and s != folder)
                 return [s for s in siblings if _place(str(s)) == _place(str(folder))]
@@ -212,7 +213,7 @@ def _matches(
     serving = {label[0] for label, options in found.items() if options} | {f for f, _ in images}
     free: dict[str, list[File]] = defaultdict(list)
     for image in images if not all(found.values()) else ():
-        if image[0] not in served and not _is_derived(image[0]):
+        if image[0] not in served and not is_derived(image[0]):
             for name in _names_of(image):
                 free[name].append(image)
     is_near = functools.cache(
@@ -237,7 +238,8 @@ def _names_of(image: File) -> tuple[str, str]:
 
 
 @functools.lru_cache(maxsize=2**16)
-def _is_derived(folder: str) -> bool:
+def is_derived(folder: str) -> bool:
+    """Whether a folder's name, or its parent's, says that its pictures were made from images."""
     return any(
         _DERIVED.fullmatch(word) for part in Path(folder).parts[-2:] for word in _words(part)
     )

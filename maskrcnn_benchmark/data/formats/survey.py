@@ -12,6 +12,7 @@ from pathlib import Path
 
 from maskrcnn_benchmark.data.formats import FORMATS, coco
 from maskrcnn_benchmark.data.formats.entries import SUFFIXES, format_of, is_path, read_entry
+from maskrcnn_benchmark.data.formats.foreign import why_not_read
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.pairing import Pairs, pair_files, real_paths, tree_of
 from maskrcnn_benchmark.data.media.finding import RESULT_FILES, is_result
@@ -140,6 +141,8 @@ def survey(path: str | os.PathLike[str]) -> Survey:
     elif place.is_dir():
         _survey_folder(found)
     elif not is_path(str(place)):
+        if cause := why_not_read(place):
+            raise InputError(f"{path} {cause}.")
         raise InputError(
             f"{path} is neither a folder nor an annotation file ({', '.join(SUFFIXES)}). "
             "Name one of those."
@@ -229,6 +232,8 @@ def _listing_sources(found: Survey) -> list[Source]:
             form, path, split_at(above[path], folders) or split_named(top.name)
         )
     ]
+    # A file of another format may have looked like one of ours. The ledger names it.
+    sources = [s for s in sources if not why_not_read(s.path) or s.table is not None]
     sources.sort(key=lambda source: (FORMATS.index(source.form), not source.part, not source.named))
     return [source for source in sources if not _is_replaced(source, sources, found)]
 

@@ -15,7 +15,9 @@ import yaml
 from PIL import Image
 
 from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, corners, plain, tabulate
+from maskrcnn_benchmark.data.formats.foreign import why_not_read
 from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.formats.mask_pairing import pair_masks
 from maskrcnn_benchmark.data.formats.pairing import (
     LabelFiles,
@@ -175,7 +177,7 @@ def _is_decodable(image: str) -> bool:
 
 def _listed(file: Path) -> Pairs:
     """The pairs of the images in a list. Its folder may well hold others."""
-    images = [str(resolve(line, file.parent) or file.parent / line) for line in read_lines(file)]
+    images = _listed_images(file)
     inside, labels = os.path.join(file.parent, ""), dict[str, str]()
     scopes = {file.parent if i.startswith(inside) else Path(os.path.dirname(i)) for i in images}
     for pairs in (pair_files(scope, _LABEL_FILES) for scope in sorted(scopes)):
@@ -185,6 +187,16 @@ def _listed(file: Path) -> Pairs:
     found = dict(zip(real_paths(images), images, strict=True))
     paired = {labels[real]: image for real, image in found.items() if real in labels}
     return Pairs(file.parent, paired, unlabelled=[i for r, i in found.items() if r not in labels])
+
+
+def _listed_images(file: Path) -> list[str]:
+    """The paths in a list. Those of another machine are looked for as any format's images are."""
+    lines = read_lines(file)
+    paths = [resolve(line, file.parent) for line in lines]
+    if all(paths):
+        return list(map(str, paths))
+    root, names = find_images(file, [line.replace("\\", "/") for line in lines], None)
+    return [str(path or root / name) for path, name in zip(paths, names, strict=True)]
 
 
 def _distinct(names: dict[int, str]) -> dict[int, str]:
@@ -204,6 +216,8 @@ def _shapes(
         try:
             index, *values = map(float, line.split())
         except ValueError as error:
+            if cause := why_not_read(path):
+                raise InputError(f"{path} {cause}.") from error
             raise InputError(
                 f"{place}: {error}. A line is a class's number and coordinates such as 0.25, "
                 "with spaces between them."
@@ -226,7 +240,8 @@ def _shape(
         others = f"keypoints {count * step} more" if count else "a polygon three or more x, y pairs"
         raise InputError(
             f"{place} has {len(values)} numbers after the class. A box takes 4, and {others}. "
-            "Keypoints must match kpt_shape in data.yaml, and scores must be left out."
+            "Keypoints must match kpt_shape in data.yaml. If one number is a score, these are "
+            "predictions: correct them first, and then the scores must be left out."
         )
     outline = values if is_polygon else values[:4]
     if wild := [value for value in outline if not abs(value) < _MOST_SHARE]:

@@ -20,7 +20,8 @@ YAML_SUFFIXES = (".yaml", ".yml")
 _NAMES_KEY = re.compile(rb"""(^|[{,\r])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
 _NAME_LISTS = re.compile(r"classes\.txt|.*\.names|_darknet\.labels", re.IGNORECASE)
 _INNER_FOLDER = re.compile(r"images|labels|obj(_.*)?", re.IGNORECASE)
-_OF_ROBOFLOW = ("../valid/images", "../test/images")
+_OF_ROBOFLOW = ("../train/images", "../valid/images", "../test/images")
+_NO_VALUE = ("", "~", "null", "Null", "NULL")
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -58,8 +59,8 @@ def read_settings(path: Path) -> Settings:
         # This loader leaves every scalar as text, so a class may be called "no" or "007".
         content = yaml.load(read_text(path), yaml.BaseLoader)
         if isinstance(content, dict):
+            content = {key: value for key, value in content.items() if value not in _NO_VALUE}
             splits = {split_named(key): value for key, value in reversed(content.items())}
-            content = {key: value for key, value in content.items() if value not in ("", "null")}
             content["file"] = str(path)
             content["splits"] = {split: value for split, value in splits.items() if split and value}
         settings = msgspec.convert(content, Settings, strict=False)
@@ -104,7 +105,7 @@ def named_splits(path: Path) -> list[str]:
 
     def is_left_out(split: str) -> bool:
         places = [_place(name, path) for name in _names(splits[split])]
-        if is_roboflows and splits[split] in _OF_ROBOFLOW and not any(places):
+        if is_roboflows and splits[split] in _OF_ROBOFLOW[1:] and not any(places):
             return True
         trained = [_place(name, path) for name in _names(splits.get("train", []))]
         return split != "train" and places == trained and all(places)
@@ -129,6 +130,9 @@ def split_places(path: Path, split: str) -> list[Path]:
 def _place(name: str, file: Path) -> Path | None:
     """A path of another machine may not end up at a place that another path stands for."""
     settings, here = read_settings(file), file.parent
+    if name in _OF_ROBOFLOW and not settings.path and (here / "train/images").is_dir():
+        inside = Path(os.path.abspath(here / name.removeprefix("../")))
+        return inside if inside.is_dir() else None  # What lies above is another data set's.
     place = resolve(name, here, settings.path)
     if os.path.exists(here / settings.path / name) or os.path.exists(here / name):
         return place

@@ -47,8 +47,11 @@ class Tree:
             yield from (folder + os.sep + n for n in names if n.lower().endswith(suffixes))
 
 
-def walk(top: str | os.PathLike[str]) -> Tree:
-    """Links are followed, unless they lead to a folder above them or lie in one seen before."""
+def walk(top: str | os.PathLike[str], depth: int | None = None) -> Tree:
+    """The files under `top`, in folders down to `depth` levels below it if that is given.
+
+    Links are followed, unless they lead to a folder above them or lie in one seen before.
+    """
     tree, seen, top = Tree(), set(), os.fspath(top)
     plain, linked = deque([top]), deque[str]()
     while plain or linked:
@@ -69,6 +72,8 @@ def walk(top: str | os.PathLike[str]) -> Tree:
             tree.passed_over[folder] = kind
             continue
         tree.files[folder], real = names, os.path.realpath(folder)
+        if depth is not None and len(Path(folder).relative_to(top).parts) >= depth:
+            continue
         for entry in inner:
             if not entry.is_symlink():
                 plain.append(entry.path)
