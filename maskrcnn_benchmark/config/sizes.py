@@ -2,21 +2,45 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from maskrcnn_benchmark.config.files import Setting
+from maskrcnn_benchmark.config.files import Setting, read_settings
 from maskrcnn_benchmark.utils.files import resource_dir
 
 _WIDEST = 2
 """Images whose long side is up to this many short sides reach the size that the user sets."""
+_IN_EVERY_SAVED_CONFIG = {
+    *("PATHS_CATALOG", "RANK_TIMEOUT", "SAVE_CHECKPOINTS", "AMP_VERBOSE"),
+    *("MLPERF.MIN_BBOX_MAP", "MODEL.BOX_CONVENTION"),
+}
+"""A run of any release writes all its settings. Nobody writes these unrelated ones together."""
 
 
 def end_of_recipe(settings: Sequence[Setting]) -> int | None:
-    """How many of the settings come from a recipe or a run's `config.yml`, or from their bases."""
-    recipes = (resource_dir("configs") / "finetune").resolve()
+    """How many of the settings come from a recipe or a run's saved config, or from their bases.
+
+    Both are told by what they hold, so a copy behaves the same under any name.
+    """
     files = {setting.file for setting in settings if setting.file}
-    chosen = {f for f in files if f.name == "config.yml" or f.resolve().parent == recipes}
+    chosen = {file for file in files if _is_recipe_or_saved(_values_from(file, settings))}
     return max((n for n, setting in enumerate(settings, 1) if setting.file in chosen), default=None)
+
+
+def _is_recipe_or_saved(values: Mapping[str, object]) -> bool:
+    return values.keys() >= _IN_EVERY_SAVED_CONFIG or values in _recipes()
+
+
+@cache
+def _recipes() -> list[dict[str, object]]:
+    """What each shipped recipe sets, without its bases."""
+    files = (resource_dir("configs") / "finetune").glob("*.yaml")
+    return [_values_from(file, read_settings(file)) for file in files]
+
+
+def _values_from(file: Path, settings: Sequence[Setting]) -> dict[str, object]:
+    return {setting.key: setting.written for setting in settings if setting.file == file}
 
 
 def raised_limits(

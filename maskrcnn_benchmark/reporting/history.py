@@ -20,10 +20,17 @@ _CURVES = (OWN_AP, "AP", "AP50", "AR@100", "AR@1000", "top1", "top5", "FP_per_im
 _NOT_LOSSES = ("loss", "lr", "step_seconds", "data_seconds")
 TESTED = "tested"
 """The status in the summary that `maskrcnn test` writes."""
+LOGGED_STEP = "logged_step"
+"""In a summary and in `results.json`: the last step in `metrics.jsonl` when they were written."""
 
 
 def write_summary(folder: str | Path, **fields: Any) -> None:
-    """Replace the summary in one step. A number that is not finite becomes null."""
+    """Replace the summary in one step. A number that is not finite becomes null.
+
+    It notes the last step in `metrics.jsonl`, so that rows which are added later show it to be old.
+    """
+    if step := History(Path(folder)).last_step():
+        fields[LOGGED_STEP] = step
     content = msgspec.json.encode(fields, enc_hook=lambda array: array.tolist())
     Path(folder).mkdir(parents=True, exist_ok=True)
     with atomic_write(Path(folder, _SUMMARY)) as file:

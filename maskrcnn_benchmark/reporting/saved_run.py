@@ -68,7 +68,7 @@ class SavedRun:
         """Notes on which parts are missing, and why."""
         if (self.folder / "summary.json").exists():
             with optional("The summary is", self.notes):
-                self.summary = _summary(self.folder, self.steps)
+                self.summary = _summary(self.folder, self.history)
                 self.steps = self.summary.get("iteration", self.steps)
         self.is_test = self.summary.get("status") == TESTED
         self.sets = _scored_sets(self.folder, self.summary, self.history)
@@ -118,6 +118,7 @@ class _Summary(msgspec.Struct):
     """The fields of `summary.json` that the page computes with."""
 
     iteration: int = 0
+    logged_step: int | None = None
     images_per_second: float | None = None
     seconds: dict[str, float] = {}
     results: dict[str, dict[str, dict[str, float | None]]] = {}
@@ -136,15 +137,17 @@ def optional(subject: str, notes: list[str]) -> Iterator[None]:
         notes.append(f"{subject} left out. {error}")
 
 
-def _summary(folder: Path, last_step: int) -> dict[str, Any]:
-    """Empty if the run has been resumed since it was written."""
+def _summary(folder: Path, history: History) -> dict[str, Any]:
+    """The summary's fields, or none if the run has been resumed since it was written."""
     summary = read_summary(folder)
     known = msgspec.convert(summary, _Summary)
-    if known.iteration >= last_step:
-        return summary
-    # A run that went back to its best step has later rows too, but wrote them before the summary.
-    rows, summarised = ((folder / name).stat().st_mtime for name in _RECORDS)
-    return {} if rows > summarised else summary
+    last_step = history.last_step() or 0
+    if known.logged_step is not None:
+        return summary if last_step <= known.logged_step else {}
+    # A run that went back to the step that ended it has later losses, but no later scores.
+    scored = [history.last_step(f"{name}/") or 0 for name in history.latest_scores()]
+    went_back = max(scored, default=None) == known.iteration
+    return summary if last_step <= known.iteration or went_back else {}
 
 
 def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> list[ScoredSet]:
@@ -166,23 +169,30 @@ def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> lis
             )
     if summary.get("status") == TESTED:
         return list(sets.values())
-    metrics_file = folder / "metrics.jsonl"
-    trained = metrics_file.stat().st_mtime if metrics_file.is_file() else 0
     for path in sorted(folder.glob("inference/*/results.json")):
-        is_own = "best" in summary and path.parent.name in sets
-        if not is_own and path.stat().st_mtime >= trained and (tested := _tested_set(path)):
-            sets[tested.name] = tested
+        name = path.parent.name
+        if not (tested := _read_test(path)):
+            continue
+        if tested.logged_step is not None:
+            is_latest = tested.logged_step >= (history.last_step() or 0)
+        else:  # The scores of a run that is under way are newer than any test's.
+            is_latest = name not in sets or bool(summary)
+        is_own = "best" in summary and name in sets
+        if is_latest and not is_own:
+            sets[name] = ScoredSet(name, tested.results, f"Of {tested.weights}, by maskrcnn test.")
     return list(sets.values())
 
 
 class _Tested(msgspec.Struct):
+    """The `results.json` that `maskrcnn test` leaves with a data set's result files."""
+
     weights: str
     results: Metrics
+    logged_step: int | None = None
 
 
-def _tested_set(path: Path) -> ScoredSet | None:
+def _read_test(path: Path) -> _Tested | None:
     try:
-        tested = msgspec.json.decode(path.read_bytes(), type=_Tested)
+        return msgspec.json.decode(path.read_bytes(), type=_Tested)
     except msgspec.DecodeError:
         return None
-    return ScoredSet(path.parent.name, tested.results, f"Of {tested.weights}, by maskrcnn test.")

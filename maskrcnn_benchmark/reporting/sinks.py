@@ -7,6 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -166,12 +167,14 @@ class Tracker(Dashboard):
     """The tracker called `name`. If `start` is not 0, it goes on with the folder's tracked run.
 
     One that cannot be opened is an error. One that fails later is dropped, and training goes on.
+    It is written to from a thread, since a client may try a server that has gone for minutes.
     """
 
     def __init__(
         self, name: str, folder: str | Path, start: int, settings: Mapping[str, Any]
     ) -> None:
         self._name, self._failed = name, False
+        self._writer = ThreadPoolExecutor(1, name)
         path = Path(folder, f"{name}_run_id").absolute()
         path.parent.mkdir(parents=True, exist_ok=True)
         id = path.read_text().strip() if start and path.is_file() else None
@@ -189,15 +192,18 @@ class Tracker(Dashboard):
             file.write(self._sink.id)
 
     def write(self, iteration: int, values: Mapping[str, float]) -> None:
-        if not self._failed:
-            self._attempt(self._sink.write, iteration, values)
+        self._writer.submit(self._unless_failed, self._sink.write, iteration, dict(values))
 
     def write_picture(self, iteration: int, name: str, picture: Picture) -> None:
-        if not self._failed:
-            self._attempt(self._sink.write_picture, iteration, name, picture)
+        self._writer.submit(self._unless_failed, self._sink.write_picture, iteration, name, picture)
 
     def close(self, finished: bool = True) -> None:
+        self._writer.shutdown()
         self._attempt(self._sink.close, finished)
+
+    def _unless_failed(self, call: Callable[..., None], *arguments: Any) -> None:
+        if not self._failed:
+            self._attempt(call, *arguments)
 
     def _attempt(self, call: Callable[..., None], *arguments: Any) -> None:
         try:

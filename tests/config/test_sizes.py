@@ -1,8 +1,11 @@
 """A size that the user sets, against the limits that a config sets."""
 
+from pathlib import Path
+
 import pytest
 
 from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.config.files import find_config
 
 RECIPE = "finetune/mask_rcnn_R_18_FPN_cpu"
 
@@ -28,3 +31,17 @@ def test_only_a_recipes_limits_grow(file, words, wanted):
 def test_a_file_that_builds_on_a_recipe_is_the_users(tmp_path):
     (tmp_path / "mine.yaml").write_text(f"_BASE_: {RECIPE}\nINPUT: {{MIN_SIZE_TEST: 640}}")
     assert load_config(tmp_path / "mine.yaml").INPUT.MAX_SIZE_TEST == 1280
+
+
+@pytest.mark.parametrize("name", ["config.yml", "mine.yaml"])
+def test_a_files_content_decides_and_not_its_name(tmp_path, name):
+    def cap(text):
+        (tmp_path / name).write_text(text)
+        return load_config(tmp_path / name, ["INPUT.MIN_SIZE_TEST", 1000]).INPUT.MAX_SIZE_TEST
+
+    assert cap("INPUT: {MAX_SIZE_TEST: 1333}") == 1333
+    for recipe in (RECIPE, "finetune/mask_rcnn_R_50_FPN", "finetune/mask_rcnn_R_50_FPN_cpu"):
+        assert cap(find_config(recipe).read_text()) == 2000
+    assert cap(load_config("e2e_mask_rcnn_R_50_FPN_1x").dump()) == 2000
+    oldest = Path(__file__).parents[1] / "fixtures/format_1/run/config.yml"
+    assert cap(oldest.read_text()) >= 2000

@@ -16,7 +16,9 @@ from maskrcnn_benchmark.engine import report
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.reporting import charts, review
+from maskrcnn_benchmark.reporting.history import write_summary
 from maskrcnn_benchmark.reporting.pictures import truth_and_prediction
+from maskrcnn_benchmark.reporting.saved_run import SavedRun
 
 HOSTILE = ['"><script>alert(1)</script>', "' onload='x' {{ 7 * 7 }}", "</svg></style>猫 &amp;"]
 HOSTILE_FILE = '"><img src=x onerror=alert(1)>.png'
@@ -131,10 +133,34 @@ def test_a_later_test_and_later_training_replace_a_format_1_summary(run):
     assert "0.789 bbox AP" in Page(run).text and "Of best.pth" in Page(run).text
     with open(run / "metrics.jsonl", "a") as file:
         file.write('{"iteration": 9, "val/bbox/AP": 0.456}\n{"iteration": 10, "lo')
-    for name in ("summary.json", "inference/val/results.json"):
-        os.utime(run / name, (0, 0))
     report.write_report(run)
     assert "0.456 bbox AP" in Page(run).text and "Unfinished after 9 steps" in Page(run).text
+
+
+@pytest.mark.parametrize("rows_are_newer", [False, True])
+def test_the_files_times_do_not_choose_the_scores(tmp_path, rows_are_newer):
+    def log(*rows):
+        with open(tmp_path / "metrics.jsonl", "a") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+    def shown():
+        seconds = 4e9 if rows_are_newer else 0
+        os.utime(tmp_path / "metrics.jsonl", (seconds, seconds))
+        saved = SavedRun(tmp_path)
+        return bool(saved.summary), {one.name: one.metrics["bbox"]["AP"] for one in saved.sets}
+
+    # The scores of step 4 came late, and the run went back to it. Another set was tested then.
+    log({"iteration": 4, "val/bbox/AP": 0.5}, {"iteration": 6, "loss": 1})
+    summary = {"iteration": 4, "results": {"val": {"bbox": {"AP": 0.5}}}, "best": {}}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    assert shown() == (True, {"val": 0.5})
+    write_summary(tmp_path, **summary)
+    (tmp_path / "inference/new").mkdir(parents=True)
+    tested = {"weights": "a.pth", "logged_step": 6, "results": {"bbox": {"AP": 0.25}}}
+    (tmp_path / "inference/new/results.json").write_text(json.dumps(tested))
+    assert shown() == (True, {"val": 0.5, "new": 0.25})
+    log({"iteration": 8, "loss": 1})
+    assert shown() == (False, {"val": 0.5})
 
 
 def test_a_classifier_gets_its_scores_and_curves(tmp_path):

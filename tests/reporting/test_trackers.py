@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -46,8 +47,10 @@ def test_mlflow_takes_any_name_and_its_loss_does_not_end_training(tmp_path, capl
     client = pytest.importorskip("mlflow").MlflowClient()
     tracker = Tracker("mlflow", tmp_path, 0, {})
     tracker.write(1, {"val/AR@100": 0.5, "val/AP_<猫>" + "é" * 300: 0.25})
+    tracker.close()
     id = (tmp_path / "mlflow_run_id").read_text()
     assert sorted(client.get_run(id).data.metrics.values()) == [0.25, 0.5]
+    tracker = Tracker("mlflow", tmp_path, 1, {})
     shutil.rmtree(next((tmp_path / "store").glob(f"*/{id}")))
     for step in (2, 3):
         tracker.write(step, {"loss": 1.0})
@@ -55,6 +58,24 @@ def test_mlflow_takes_any_name_and_its_loss_does_not_end_training(tmp_path, capl
     assert caplog.text.count("mlflow failed") == 1
     with pytest.raises(InputError, match="delete .*mlflow_run_id"):
         Tracker("mlflow", tmp_path, 3, {})
+
+
+def test_a_server_that_does_not_answer_does_not_hold_up_training(tmp_path, monkeypatch):
+    mlflow = pytest.importorskip("mlflow")
+    tracker = Tracker("mlflow", tmp_path, 0, {})
+    is_back, steps = threading.Event(), []
+
+    def log_batch(client, id, metrics):
+        assert is_back.wait(60)
+        steps.append(metrics[0].step)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", log_batch)
+    for step in (1, 2):
+        tracker.write(step, {"loss": 1.0})
+    assert not steps
+    is_back.set()
+    tracker.close()
+    assert steps == [1, 2]
 
 
 def test_wandb_keeps_its_id_only_when_resuming(tmp_path, caplog):
