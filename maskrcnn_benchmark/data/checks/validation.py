@@ -1,6 +1,7 @@
 """What is wrong with a data set. Runs and `maskrcnn check` apply these same tests."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +14,9 @@ from maskrcnn_benchmark.data.checks.box_forms import corner_boxes, normalised_bo
 from maskrcnn_benchmark.data.checks.findings import Finding, examples
 from maskrcnn_benchmark.data.checks.ledger import too_many_unread
 from maskrcnn_benchmark.data.datasets import COCODataset, PascalVOCDataset, TableDataset
-from maskrcnn_benchmark.data.formats.image_places import missing_images, usual_folders
+from maskrcnn_benchmark.data.formats.image_places import missing_images, top_of, usual_folders
+from maskrcnn_benchmark.data.formats.image_search import namesakes_below
+from maskrcnn_benchmark.data.formats.parsing import folded
 from maskrcnn_benchmark.data.keypoint_lists import are_displaced
 from maskrcnn_benchmark.data.media.images import (
     check_image,
@@ -178,6 +181,7 @@ def _images(
         if len(absent) == len(table) and table.source.suffix.lower() == ".json":
             places = ", ".join(map(str, usual_folders(table.source)))
             what += f"Unless a catalog names their folder, they must be in one of {places}. "
+        what += _namesakes(table, table.file_names[needed[0]])
         what += "Put them in place, or correct the file names. Tried"
         yield Finding("error", what, [str(table.image_path(row)) for row in needed])
     if len(spare := np.setdiff1d(absent, needed)):
@@ -214,6 +218,14 @@ def _images(
     for verdict, what in _IMAGE_WARNINGS.items():
         if cases[verdict]:
             yield Finding("warning", what, cases[verdict])
+
+
+def _namesakes(table: AnnotationTable, name: str) -> str:
+    """A sentence on the files that have a missing image's name, if there are any."""
+    files = namesakes_below(top_of(table.source)) if table.source.is_file() else {}
+    if not (paths := files.get(folded(os.path.basename(name)))):
+        return ""
+    return f"It is not certain that {name} is any of the files of that name ({examples(paths)}). "
 
 
 def _accounts(table: AnnotationTable, strict: bool) -> Iterator[Finding]:

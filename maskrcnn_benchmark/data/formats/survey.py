@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.formats.entries import SUFFIXES, format_of, is_path
 from maskrcnn_benchmark.data.formats.foreign import why_not_read
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.pairing import Pairs, pair_files, real_paths, tree_of
+from maskrcnn_benchmark.data.formats.provenance import FINGERPRINTS
 from maskrcnn_benchmark.data.media.finding import RESULT_FILES, is_result
 from maskrcnn_benchmark.data.splits import (
     SPLITS,
@@ -111,7 +112,11 @@ class Source:
 
 
 def _is_prelabelled(path: Path) -> bool:
-    return any(is_result(folder / RESULT_FILES[0]) for folder in (path, *path.parents[:2]))
+    """Whether a path lies in a data set that was written from the predictions of this package."""
+    return any(
+        os.path.exists(folder / FINGERPRINTS) or is_result(folder / RESULT_FILES[0])
+        for folder in (path, *path.parents[:2])
+    )
 
 
 @dataclass
