@@ -60,6 +60,10 @@ def _label_images(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _data(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("--data", action="append", metavar="PATH", help=f"{text}; may be repeated")
+
+
 def _report(commands: Any) -> None:
     summary = "write a run's report.html, or compare runs"
     parser = _command(commands, "report", "report:run", summary)
@@ -124,8 +128,10 @@ def _prepare(commands: Any) -> None:
 
 def _check(commands: Any) -> None:
     summary = "describe a data set, and list what training would repair or refuse"
-    add = _command(commands, "check", "check:run", summary).add_argument
-    add("path", metavar="PATH", help="an annotation file, or a data set's folder")
+    parser = _command(commands, "check", "check:run", summary)
+    add = parser.add_argument
+    add("path", nargs="*", metavar="PATH", help="annotation files, or data sets' folders")
+    _data(parser, "as PATH")
     add("--strict", action="store_true", help="refuse instead of repairing")
     add("--all-images", action="store_true", help="decode every image, however many there are")
     add("--json", action="store_true", help="print the whole result as JSON")
@@ -181,7 +187,8 @@ def _predict(commands: Any) -> None:
 
 def _export(commands: Any) -> None:
     summary = "write a checkpoint as a checked ONNX model, or its weights as safetensors"
-    add = _command(commands, "export", "export:run", summary).add_argument
+    parser = _command(commands, "export", "export:run", summary)
+    add = parser.add_argument
     add("checkpoint", metavar="MODEL", help="such as model_final.pth")
     add(
         "--output",
@@ -192,7 +199,7 @@ def _export(commands: Any) -> None:
     add("--image", metavar="FILE", help="check on this image instead of a generated one")
     add("--batch", action="store_true", help="take padded images and their sizes, not one image")
     add("--int8", action="store_true", help="quantise for CPUs, and score the result")
-    add("--data", metavar="PATH", help="for --int8; default: the data of the model's run")
+    _data(parser, "for --int8; default: the data of the model's run")
     add("--max-ap-loss", type=float, metavar="AP", help="what --int8 may cost; default: 0.01")
     add("--config-file", metavar="F", help="for weights that do not hold their config")
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
@@ -211,7 +218,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = _configured(commands, "train", "runs:train", "train or resume, then test")
-    train.add_argument("--data", metavar="PATH", help="labelled images; needs no --config-file")
+    _data(train, "labelled images; needs no --config-file")
     train.add_argument("--skip-test", action="store_true", help="do not test the final model")
     _fork_flags(train)
 
@@ -225,7 +232,7 @@ def _parser() -> argparse.ArgumentParser:
     _tiles(test)
     test.add_argument("--results", metavar="FILE", help="any tool's detections, in COCO's form")
     test.add_argument("--output", metavar="DIR", help="default: a new folder beside the model")
-    test.add_argument("--data", metavar="PATH", help="score on its validation and test splits")
+    _data(test, "score on its validation and test splits")
     test.add_argument(
         "--ckpt", metavar="FILE", help="as MODEL; default: the last one in OUTPUT_DIR"
     )

@@ -1,18 +1,20 @@
 """`maskrcnn check`: what a data set holds, and what a run would repair or refuse."""
 
 import json
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 
 from rich.cells import cell_len
 
+from maskrcnn_benchmark.cli.arguments import KEY
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.checks.classifier_data import check_classifier_data
 from maskrcnn_benchmark.data.checks.findings import Finding
-from maskrcnn_benchmark.data.checks.overview import Contents, SetCheck, check_given
+from maskrcnn_benchmark.data.checks.overview import Contents, SetCheck, check_given, verdict
 from maskrcnn_benchmark.data.checks.validation import EVERYTHING, THOROUGH
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.given_data import GivenData, classifier_folders
+from maskrcnn_benchmark.data.given_data import GivenData, classifier_folders, paths_of
 from maskrcnn_benchmark.data.splits import parse_entry
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.logger import printable
@@ -21,15 +23,21 @@ _LISTED = 20
 
 
 def run(arguments: Namespace) -> None:
+    paths, overrides = _paths_and_overrides(arguments)
     # As in the recipes that `train --data` chooses.
-    cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *arguments.opts])
+    cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *overrides])
     cfg.DATALOADER.STRICT |= arguments.strict
     budget, given = EVERYTHING if arguments.all_images else THOROUGH, None
     with reading_once():
-        if folders := classifier_folders(arguments.path):
-            result = check_classifier_data(parse_entry(arguments.path)[0], folders, cfg, budget)
+        folders = {path: own for path in paths if (own := classifier_folders(path))}
+        if len(folders) == len(paths):
+            checks = (
+                check_classifier_data(parse_entry(path)[0], own, cfg, budget)
+                for path, own in folders.items()
+            )
+            result = verdict([found for check in checks for found in check["sets"]])
         else:
-            given = GivenData.at(arguments.path, cfg)
+            given = GivenData.at(paths, cfg)
             result = check_given(given, cfg, budget)
     if arguments.json:
         print(json.dumps(result, indent=1))
@@ -38,13 +46,23 @@ def run(arguments: Namespace) -> None:
             print(*map(printable, _lines(found)), "", sep="\n")
         if given is None:
             print("This is a classifier's data. Train on it with a --config-file in pretrain/.")
-        elif result["ok"] and not any(source.split == "val" for source in given.others):
+        elif result["ok"] and given.to_divide():
             held = sum(given.held_counts().values())
             print(f"Without a validation split, `train --data` holds out {held} image(s) for one.")
     if not result["ok"]:
-        raise InputError(f"Training would refuse {arguments.path}. Correct the errors listed.")
+        raise InputError(f"Training would refuse {', '.join(paths)}. Correct the errors listed.")
     if not arguments.json:
         print("Training would accept this data.")
+
+
+def _paths_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
+    """The overrides begin at the first word that looks like a key, and names no file."""
+    paths, words = list(arguments.data or ()), [*arguments.path, *arguments.opts]
+    while words and (not paths or not KEY.fullmatch(words[0]) or os.path.exists(words[0])):
+        paths.append(words.pop(0))
+    if not paths:
+        raise InputError("There is nothing to check. Name an annotation file or a folder.")
+    return paths_of(paths), words
 
 
 def _lines(found: SetCheck) -> Iterator[str]:

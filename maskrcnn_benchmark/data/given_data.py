@@ -1,8 +1,9 @@
-"""What a path that the user gives stands for, alike in `check`, `train`, `test` and `convert`."""
+"""What the paths that the user gives stand for, alike in `check`, `train`, `test` and `convert`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,73 +13,161 @@ from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.leaks import mistaken_splits, untrained_folder
 from maskrcnn_benchmark.data.checks.ledger import ledger
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.formats.entries import NAMES, find_classifier_splits, read_entry
+from maskrcnn_benchmark.data.formats.entries import (
+    NAMES,
+    find_classifier_splits,
+    identity,
+    read_entry,
+)
 from maskrcnn_benchmark.data.formats.parsing import folders_in
 from maskrcnn_benchmark.data.formats.survey import Source, Survey, survey
 from maskrcnn_benchmark.data.record import DataRecord
-from maskrcnn_benchmark.data.splits import HOLD_OUT, held_out, parse_entry, split_named
+from maskrcnn_benchmark.data.splits import HOLD_OUT, SPLITS, held_out, parse_entry, split_named
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe, name_classes
 from maskrcnn_benchmark.structures.classes import Classes
 
+Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+"""The path of a data set, or those of several."""
+
+
+def paths_of(data: Data) -> list[str]:
+    """Each path once, however it is spelled."""
+    given = [data] if isinstance(data, str | os.PathLike) else data
+    paths: dict[tuple[str, str | None], str] = {}
+    for path in map(os.fspath, given):
+        place, split = parse_entry(path)
+        paths.setdefault((os.path.realpath(place), split), path)
+    if not paths:
+        raise InputError("The list of data sets is empty. Name at least one.")
+    return list(paths.values())
+
 
 @dataclass(frozen=True)
 class GivenData:
-    found: Survey
+    surveys: list[Survey]
+    """One for each path."""
     findings: list[Finding]
     """About the files that no data set claims."""
 
     @staticmethod
-    def at(path: str | os.PathLike[str], cfg: Config) -> "GivenData":
+    def at(data: Data, cfg: Config) -> "GivenData":
         """Call it within `reading_once`, along with whatever else reads the same data."""
-        found = survey(path)
-        findings = ledger(found, cfg.DATASETS.MAX_UNREAD)
-        if not found.sources:
-            causes = "".join(f" Here, a {f}." for f in findings if f.level == "warning")
-            raise InputError(
-                f"Found no annotations in {path}.{causes} The known formats are {NAMES}. For a "
-                "classifier, sort the images into train/CLASS/ and val/CLASS/, and train with a "
-                "--config-file in pretrain/."
-            )
-        first = found.sources[0].split
-        findings += [
-            Finding("note", f"{source.split}: has no labels, and is not used", [source.entry])
-            for source in found.sources
-            if source.split != first and not source.has_labels
-        ]
-        return GivenData(found, findings)
+        surveys = [survey(path) for path in paths_of(data)]
+        return GivenData(surveys, [f for found in surveys for f in _account_for(found, cfg)])
+
+    @property
+    def found(self) -> Survey:
+        """The survey, where only one path can be given."""
+        (found,) = self.surveys
+        return found
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        """Those of all paths. One that lies under two of them counts once."""
+        sources: dict[tuple[str, str | None], Source] = {}
+        for source in (source for found in self.surveys for source in found.sources):
+            sources.setdefault(identity(source.entry), source)
+        return list(sources.values())
 
     @property
     def training(self) -> list[Source]:
-        """The training split, or else the first that there is."""
-        return self.found.of_split(self.found.sources[0].split)
+        """The training splits, or else those of the first split that there is."""
+        first = min((source.split for source in self.sources), key=SPLITS.index)
+        return [source for source in self.sources if source.split == first]
 
     @property
     def others(self) -> list[Source]:
         """The remaining sources that have labels."""
-        return [s for s in self.found.sources if s not in self.training and s.has_labels]
+        return [s for s in self.sources if s not in self.training and s.has_labels]
+
+    @property
+    def validation(self) -> list[Source]:
+        return [source for source in self.others if source.split == "val"]
+
+    def to_divide(self) -> list[Source]:
+        """The training sources of the paths without a validation split.
+
+        A path with such a split and nothing to train on validates all the others.
+        """
+        training, validation = set(self.training), set(self.validation)
+        validated = [found for found in self.surveys if not validation.isdisjoint(found.sources)]
+        if any(training.isdisjoint(found.sources) for found in validated):
+            return []
+        return [s for s in self.training if not any(s in found.sources for found in validated)]
 
     def held_counts(self) -> dict[Source, int]:
-        """The images that a hold-out takes from each source: none if it is too small to divide."""
+        """How many images a hold-out takes from each source of `to_divide` that can spare any."""
+        if not (divided := self.to_divide()):
+            return {}
         tables = {source: source.table for source in self.training if source.table is not None}
-        held = held_out([*tables.values()], [HOLD_OUT] * len(tables)) if tables else []
-        return {source: int(own.sum()) for source, own in zip(tables, held, strict=True)}
+        shares = [HOLD_OUT if source in divided else 0.0 for source in tables]
+        held = held_out([*tables.values()], shares) if tables else []
+        return {source: int(own.sum()) for source, own in zip(tables, held) if own.any()}
 
     def training_findings(self) -> list[Finding]:
-        return [*untrained_folder(self.found), *mistaken_splits(self.found), *self.findings]
+        findings = []
+        for found in self.surveys:
+            findings += [*untrained_folder(found), *mistaken_splits(found)]
+        return [*findings, *self._unlabelled_classes(), *self.findings]
+
+    def _unlabelled_classes(self) -> Iterator[Finding]:
+        """Classes are joined by name, so one data set may show what only another one labels."""
+        names = {
+            str(found.top): {name for table in tables for name in table.classes.names}
+            for found in self.surveys
+            if (tables := [s.table for s in self.training if s.table and s in found.sources])
+        }
+        for path, own in names.items():
+            if missing := sorted(set().union(*names.values()) - own):
+                what = f"{path} lacks classes of the other data, so there they count as background"
+                yield Finding("warning", what, missing)
 
     def training_settings(self) -> dict[str, Any]:
         """The DATASETS keys to train on the data. Without a `val`, images are held out."""
-        settings: dict[str, Any] = {"DATASETS.TRAIN": _entries(self.training)}
-        if validation := [source for source in self.others if source.split == "val"]:
-            return settings | {"DATASETS.TEST": _entries(validation)}
-        divisible = [source for source, count in self.held_counts().items() if count]
-        return settings | {"DATASETS.TEST": _entries(divisible), "DATASETS.HOLD_OUT": HOLD_OUT}
+        scored = {*self.validation, *self.held_counts()}
+        settings: dict[str, Any] = {
+            "DATASETS.TRAIN": _entries(self.training),
+            "DATASETS.TEST": _entries([source for source in self.sources if source in scored]),
+        }
+        return settings | {"DATASETS.HOLD_OUT": HOLD_OUT} if self.to_divide() else settings
 
 
-def settings_to_score(
-    path: str | os.PathLike[str], cfg: Config, record: DataRecord | None = None
-) -> dict[str, Any]:
+def _account_for(found: Survey, cfg: Config) -> list[Finding]:
+    """The findings about the files under one path. A path without annotations is refused."""
+    findings = ledger(found, cfg.DATASETS.MAX_UNREAD)
+    if not found.sources:
+        causes = "".join(f" Here, a {f}." for f in findings if f.level == "warning")
+        raise InputError(
+            f"Found no annotations in {found.top}.{causes} The known formats are {NAMES}. For a "
+            "classifier, sort the images into train/CLASS/ and val/CLASS/, and train with a "
+            "--config-file in pretrain/."
+        )
+    first = found.sources[0].split
+    return findings + [
+        Finding("note", f"{source.split}: has no labels, and is not used", [source.entry])
+        for source in found.sources
+        if source.split != first and not source.has_labels
+    ]
+
+
+def settings_to_score(data: Data, cfg: Config, record: DataRecord | None = None) -> dict[str, Any]:
+    """The keys to score a model on the data at each path."""
+    return _joined([_settings_to_score(path, cfg, record) for path in paths_of(data)])
+
+
+def _joined(settings: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The settings for several paths: all their entries, and each switch that any turns on."""
+    joined: dict[str, Any] = {}
+    for key, value in (pair for own in settings for pair in own.items()):
+        if isinstance(value, list):
+            joined[key] = list(dict.fromkeys([*joined.get(key, ()), *value]))
+        else:
+            joined[key] = joined.get(key) or value
+    return joined
+
+
+def _settings_to_score(path: str, cfg: Config, record: DataRecord | None) -> dict[str, Any]:
     """Every labelled split but the training one is scored, or else the only one.
 
     Labels that say that there are no objects count, since they show the false positives. If the
@@ -104,21 +193,21 @@ def settings_to_score(
 
 
 def choose_test_data(
-    cfg: Config, path: str | os.PathLike[str] | None, overrides: Sequence[Any], record: DataRecord
+    cfg: Config, data: Data | None, overrides: Sequence[Any], record: DataRecord
 ) -> None:
-    """Set DATASETS.TEST from the overrides, or else from the data at `path`, or else keep it."""
+    """Set DATASETS.TEST from the overrides, or else from the `data`, or else keep it."""
     if "DATASETS.TEST" in overrides[::2]:  # A set that the user names is scored whole.
         cfg.DATASETS.HOLD_OUT = 0.0
-    elif path:
-        cfg.merge_from_other_cfg(settings_to_score(path, cfg, record))
+    elif data:
+        cfg.merge_from_other_cfg(settings_to_score(data, cfg, record))
     cfg.merge_from_list(overrides)
     if not cfg.DATASETS.TEST:
         raise InputError("There is nothing to evaluate on. Give --data, or DATASETS.TEST.")
 
 
-def classifier_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    train, test = find_classifier_splits(path)
-    return {"DATASETS.TRAIN": [str(train)], "DATASETS.TEST": [str(test)]}
+def classifier_settings(data: Data) -> dict[str, Any]:
+    splits = map(find_classifier_splits, paths_of(data))
+    return _joined([{"DATASETS.TRAIN": [str(a)], "DATASETS.TEST": [str(b)]} for a, b in splits])
 
 
 def classifier_folders(path: str | os.PathLike[str]) -> tuple[Path, Path] | None:

@@ -13,7 +13,7 @@ from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.given_data import choose_test_data, name_given_classes
+from maskrcnn_benchmark.data.given_data import Data, choose_test_data, name_given_classes
 from maskrcnn_benchmark.data.media.images import (
     GivenImage,
     Raster,
@@ -139,9 +139,7 @@ class Detector:
                     found.frame = frame
                     yield found
 
-    def evaluate(
-        self, data: str | os.PathLike[str] | None = None, overrides: Overrides = ()
-    ) -> Results:
+    def evaluate(self, data: Data | None = None, overrides: Overrides = ()) -> Results:
         """The `results[dataset][task][metric]` that `maskrcnn test` gives. No file is written.
 
         Without `data`, the model is scored on the test data of its run.
@@ -164,7 +162,7 @@ class Detector:
         *,
         batch: bool = False,
         int8: bool = False,
-        data: str | os.PathLike[str] | None = None,
+        data: Data | None = None,
         max_ap_loss: float | None = None,
     ) -> Path:
         """Write what `maskrcnn export` writes with the flags of these names, and give its path."""

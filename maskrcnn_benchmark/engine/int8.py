@@ -1,7 +1,6 @@
 """Make an exported model int8: calibrate on training images, and guard its validation AP."""
 
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +15,7 @@ from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.given_data import GivenData, settings_to_score
+from maskrcnn_benchmark.data.given_data import Data, GivenData, settings_to_score
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.loading.views import overview
 from maskrcnn_benchmark.data.media.images import to_rgb
@@ -36,7 +35,7 @@ _FLOAT_SHARES = 0, 1 / 8, 1 / 4, 1 / 2
 class Int8:
     """What `--int8`, `--data` and `--max-ap-loss` ask for."""
 
-    data: str | os.PathLike[str] | None
+    data: Data | None
     max_loss: float
     overrides: Sequence[Any]
     """The user's `KEY, VALUE, ...`, whose data sets count before those of `data`."""
@@ -45,7 +44,7 @@ class Int8:
     @staticmethod
     def of(
         is_wanted: bool,
-        data: str | os.PathLike[str] | None,
+        data: Data | None,
         max_loss: float | None,
         overrides: Sequence[Any],
         tell: Callable[[str], None],

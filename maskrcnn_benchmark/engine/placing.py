@@ -13,6 +13,7 @@ from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
 from maskrcnn_benchmark.data.formats.entries import identity
 from maskrcnn_benchmark.data.formats.format import LabelledImages
+from maskrcnn_benchmark.data.given_data import Data, paths_of
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.engine.assembly import own_copy
 from maskrcnn_benchmark.engine.plan import CONFIG_FILE, Plan
@@ -21,8 +22,10 @@ from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.weights.names import namesakes
 from maskrcnn_benchmark.weights.trained import match_conventions
 
+_MOST_NAMED = 3
 
-def place(plan: Plan, data: str | os.PathLike[str], complete: Callable[[Plan], Plan]) -> Plan:
+
+def place(plan: Plan, data: Data, complete: Callable[[Plan], Plan]) -> Plan:
     """The whole plan, given one that has only its data. `complete` makes a new run's choices."""
     cfg = plan.cfg
     is_named = cfg.OUTPUT_DIR != "."
@@ -60,8 +63,13 @@ def _run_in(folder: Path, cfg: Config) -> EarlierRun | None:
     return run.without_tensors() if run else None
 
 
-def _name_of(data: str | os.PathLike[str]) -> str:
-    path = Path(data).expanduser().resolve()
+def _name_of(data: Data) -> str:
+    """The names of the first data sets' folders, as in `old+new`."""
+    return "+".join(list(dict.fromkeys(map(_folder_name, paths_of(data))))[:_MOST_NAMED])
+
+
+def _folder_name(given: str) -> str:
+    path = Path(given).expanduser().resolve()
     folders = [part for part in (path, *path.parents) if part.is_dir()]
     return next(part.name for part in folders if part.name.lower() != "annotations")
 

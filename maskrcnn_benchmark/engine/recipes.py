@@ -17,7 +17,7 @@ from maskrcnn_benchmark.data.checks.overview import check_given, refuse_errors
 from maskrcnn_benchmark.data.checks.validation import START_UP, Budget
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.yolo import holds_rotated_boxes
-from maskrcnn_benchmark.data.given_data import GivenData, classifier_settings
+from maskrcnn_benchmark.data.given_data import Data, GivenData, classifier_settings
 from maskrcnn_benchmark.data.loading.build import image_sizes
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -59,7 +59,7 @@ _NOT_ARCHITECTURE = ("WEIGHT", "FALLBACK_WEIGHT", "DEVICE", "SKIP_WEIGHTS", "FRE
 
 
 def plan_for_data(
-    data: str | os.PathLike[str],
+    data: Data,
     config_file: str | os.PathLike[str] | None = None,
     overrides: Sequence[Any] = (),
 ) -> Plan:
@@ -75,7 +75,7 @@ def plan_for_data(
         plan.choices |= given.training_settings()
         _refuse_as_check_does(plan, given)
         if not plan.cfg.DATASETS.TRAIN:
-            raise InputError(f"DATASETS.TRAIN is empty. Leave it out to train on {data}.")
+            raise InputError("DATASETS.TRAIN is empty. Leave it out to train on --data.")
         return place(plan, data, _plan_detector)
 
 
@@ -155,7 +155,8 @@ def _plan_classifier(plan: Plan) -> Plan:
     if is_speed_run and cfg.SOLVER.MAX_MINUTES and cfg.MODEL.DEVICE.startswith("cpu"):
         plan.base = f"{_SPEED_RUN}_cpu"
         plan.notes += ["On a CPU, a time budget is better spent on a narrower network."]
-    names = read_labelled_images(cfg, plan.choices["DATASETS.TRAIN"][0], True).names
+    parts = [read_labelled_images(cfg, entry, True) for entry in plan.choices["DATASETS.TRAIN"]]
+    names = Classes.union(part.classes for part in parts).names
     plan.choices |= describe(cfg).class_settings(len(names))
     plan.notes += ["Task: classification", _listed(names)]
     return plan

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.given_data import Data
 from maskrcnn_benchmark.data.loading.build import training_loader, write_labels
 from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.assembly import Run
@@ -136,7 +137,7 @@ def _compare_data(run: Run, earlier: EarlierRun, record: DataRecord, is_over: bo
 
 
 def fit(
-    data: str | os.PathLike[str],
+    data: Data,
     output: str | os.PathLike[str] | None = None,
     *,
     config_file: str | os.PathLike[str] | None = None,
@@ -144,7 +145,7 @@ def fit(
     device: str | torch.device | None = None,
     overrides: Overrides = (),
 ) -> Detector:
-    """Train on the labelled images in `data`, or resume the run in `output`.
+    """Train on the labelled images at a path or a list of paths, or resume the run in `output`.
 
     Returns the run's best model, with its scores in `results`.
     """

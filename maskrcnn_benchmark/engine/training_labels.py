@@ -12,7 +12,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import dataset_names
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.entries import identity
-from maskrcnn_benchmark.data.given_data import GivenData
+from maskrcnn_benchmark.data.given_data import Data, GivenData
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.engine.detector import Detector
@@ -42,9 +42,9 @@ def detecting_for_run(images: int | None) -> DetectTraining:
 
 
 def detecting_for_test(
-    cfg: Config, model: Model, data: str | None, images: int | None
+    cfg: Config, model: Model, data: Data | None, images: int | None
 ) -> DetectTraining:
-    """With the tested model, in those training images at the path `data` that were not scored."""
+    """With the tested model, in those training images of `data` that were not scored."""
 
     def detect(run: SavedRun) -> Iterator[Detected]:
         if not data:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.utils import slurm
+from maskrcnn_benchmark.utils.flags import Parser
 
 _KEYS = {
     "--lr": (float, "SOLVER.BASE_LR"),
@@ -20,7 +21,7 @@ _KEYS = {
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Train mlperf/retinanet.", allow_abbrev=False)
+    parser = Parser(description="Train mlperf/retinanet.", allow_abbrev=False)
     add = parser.add_argument
     for flag, (kind, key) in _KEYS.items():
         add(flag, type=kind, dest=key, metavar="X", help=key)

@@ -6,14 +6,14 @@ import pytest
 from PIL import Image
 
 from maskrcnn_benchmark.data.formats.entries import read_entry
-from maskrcnn_benchmark.data.formats.provenance import FINGERPRINTS, with_provenance
+from maskrcnn_benchmark.data.formats.provenance import FINGERPRINTS
 from maskrcnn_benchmark.errors import InputError
 
 
 def prelabelled(path, names):
     for name in names:
         Image.new("RGB", (40, 30)).save(path.parent / f"{name}.png")
-    table = with_provenance(read_entry(str(path)))
+    table = read_entry(str(path))
     assert len(table) == len(names)
     return {name[:-4] for name, is_so in zip(table.file_names, table.is_prelabelled()) if is_so}
 

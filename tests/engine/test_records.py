@@ -5,7 +5,6 @@ import hashlib
 import json
 import shutil
 import weakref
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +20,8 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from PIL import Image
-from tiny import THIN, words
+from noise_data import SMALL, label
+from tiny import words
 
 from maskrcnn_benchmark import Detector, fit
 from maskrcnn_benchmark.config import load_config
@@ -37,23 +36,7 @@ from maskrcnn_benchmark.engine.run_folder import refuse_replacing_data
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.weights.trained import weights_at
 
-SMALL = {key: value for key, value in THIN.items() if "NUM_CLASSES" not in key} | {
-    "DTYPE": "float32",
-    "INPUT.CROP_SIZE": (64, 64),
-    "SOLVER.EVALUATIONS": 2,
-    "SOLVER.CHECKPOINT_PERIOD": 1,
-    "SOLVER.KEEP_CHECKPOINTS": 2,
-}
 FREE = ("log.txt", "report.html", ".lock")
-
-
-def label(folder, numbers, box="0.5 0.5 0.5 0.5", seed="", prefix=""):
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    for number in numbers:
-        rng = np.random.default_rng(zlib.crc32(f"{seed}{number}".encode()))
-        pixels = rng.integers(90, size=(64, 64, 3), dtype=np.uint8)
-        Image.fromarray(pixels).save(Path(folder, f"{prefix}{number}.png"))
-        Path(folder, f"{prefix}{number}.txt").write_text(f"0 {box}\n")
 
 
 def digests(folder, free=FREE):

@@ -12,6 +12,7 @@ from maskrcnn_benchmark.data.formats.foreign import why_not_read
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.pairing import pair_files
 from maskrcnn_benchmark.data.formats.parsing import folders_in
+from maskrcnn_benchmark.data.formats.provenance import with_provenance
 from maskrcnn_benchmark.data.splits import parse_entry
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -58,7 +59,7 @@ def format_of(source: Path) -> Format:
 def read_entry(entry: str) -> AnnotationTable:
     path, split = parse_entry(entry)
     try:
-        return format_of(path).read(path, split)
+        return with_provenance(format_of(path).read(path, split))
     except InputError as error:
         if path.is_file() and (cause := why_not_read(path)):
             raise InputError(f"{path} {cause}.") from error
