@@ -6,11 +6,15 @@ from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
+import torch
+import transformers
 from huggingface_hub import errors
+from small_hub import MODELS, save_small
 
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checking import textured
+from maskrcnn_benchmark.weights.storage import read_checkpoint, write_safetensors
 from maskrcnn_benchmark.weights.trained import Trained
 
 
@@ -79,3 +83,28 @@ def test_an_odd_preprocessor_is_named(small, tmp_path, values):
     folder = edited(small("detr"), tmp_path, "preprocessor_config.json", **values)
     with pytest.raises(InputError, match="preprocessor_config.json of .* cannot be used"):
         Trained(folder)
+
+
+def test_layers_that_another_release_named_otherwise_name_that_release(small, tmp_path):
+    file = Detector.load(small("detr")).export(tmp_path / "model.safetensors")
+    checkpoint = read_checkpoint(file)
+    assert checkpoint["releases"] == {"transformers": transformers.__version__}
+    checkpoint["releases"] = {"transformers": "5.1.0"}
+    write_safetensors(file, checkpoint)
+    torch.testing.assert_close(Trained(file).build().state_dict(), checkpoint["model"])
+
+    tensors = checkpoint["model"].items()
+    checkpoint["model"] = {key.replace(".decoder.", ".reader."): value for key, value in tensors}
+    write_safetensors(file, checkpoint)
+    with pytest.raises(InputError, match=r"saved with transformers 5\.1\.0.*transformers==5\.1\.0"):
+        Trained(file).build()
+
+
+def test_a_light_deimv2_accepts_only_sizes_that_it_can_run(tmp_path):
+    light = {"encoder_type": "lite", "feat_strides": [16], "encoder_in_channels": [24]}
+    light |= {"decoder_in_channels": [32, 32], "num_feature_levels": 2}
+    light["backbone_config"] = MODELS["deimv2"][2]["backbone_config"] | {"out_indices": [3]}
+    folder = save_small("deimv2", tmp_path, **light)
+    with pytest.raises(InputError, match="multiples of 32"):
+        Detector.load(folder, {"INPUT.FIXED_SIZE": (112, 112)})
+    assert len(Detector.load(folder, {"INPUT.FIXED_SIZE": (128, 96)}).predict(textured(96, 96), 0))

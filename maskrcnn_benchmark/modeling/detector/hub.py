@@ -6,6 +6,7 @@ transformers computes the predictions. Losses, matching and detections are in `m
 import math
 import re
 from contextlib import nullcontext
+from importlib.metadata import version
 from types import MethodType
 from typing import Any
 
@@ -94,6 +95,8 @@ class HubDetector(DetectionNetwork):
         self.kind, self.is_segmenter = KINDS[description["model_type"]], segments(description)
         self.network = build_network(description, options.OPTIONS, options.NUM_CLASSES - 1)
         self.config = self.network.config
+        self.releases = {"transformers": version("transformers")}
+        """The releases of the libraries that name its layers. Checkpoints store them."""
         self.fixed_size, self.pad_to = tuple(cfg.INPUT.FIXED_SIZE), tuple(options.PAD_TO)
         self.multiple = self.kind.multiple(self.config)
         self._check_sizes()

@@ -42,8 +42,12 @@ class Kind:
 
     def multiple(self, config: Any) -> int:
         """What the sides of the network's input must be multiples of."""
+        if self.reads_padding:
+            return 1
         if not self.is_square:
-            return 1 if self.reads_padding else max(config.feat_strides)
+            # DEIMv2's light encoder halves its only map once more.
+            is_light = getattr(config, "encoder_type", "") == "lite"
+            return max(config.feat_strides) * (2 if is_light else 1)
         body = config.backbone_config
         return body.patch_size * getattr(body, "num_windows_side", body.num_windows)
 
