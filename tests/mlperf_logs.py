@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from maskrcnn_benchmark.mlperf import timing
+from maskrcnn_benchmark.engine.hooks import mlperf_timing
 
 
 def events(folder):
@@ -15,7 +15,7 @@ def events(folder):
 def objections(folder, entries, benchmark):
     log = folder / "checked.log"
     log.write_text("".join(f":::MLLOG {json.dumps(entry)}\n" for entry in entries))
-    flags = ["--usage", "training", "--ruleset", timing.RULESETS[benchmark], "--werror"]
+    flags = ["--usage", "training", "--ruleset", mlperf_timing.RULESETS[benchmark], "--werror"]
     command = [sys.executable, "-m", "mlperf_logging.compliance_checker", *flags, log]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     return done.stdout + done.stderr if done.returncode else ""

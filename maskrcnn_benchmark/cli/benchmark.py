@@ -9,6 +9,7 @@ from maskrcnn_benchmark.cli.runs import configure, launched
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.engine.assembly import Run
+from maskrcnn_benchmark.engine.hooks.mlperf_timing import benchmark_of
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.loop import Trainer
 from maskrcnn_benchmark.engine.steps.build import (
@@ -18,7 +19,6 @@ from maskrcnn_benchmark.engine.steps.build import (
     warm_up,
 )
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.mlperf.timing import benchmark_of
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.weights.own_model import may_bring_model
 

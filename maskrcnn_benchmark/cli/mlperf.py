@@ -16,9 +16,9 @@ from torch.distributed import TCPStore
 
 from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.engine.hooks.mlperf_timing import RULESETS, benchmark_of
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.mlperf import result as mlperf_result
-from maskrcnn_benchmark.mlperf.timing import RULESETS, benchmark_of
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra

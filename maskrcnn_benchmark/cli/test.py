@@ -25,6 +25,7 @@ from maskrcnn_benchmark.evaluation.results_file import read_results, record_behi
 from maskrcnn_benchmark.evaluation.scoring import most_of_one_class, score
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.reporting.history import (
+    LOGGED_STEP,
     TESTED,
     History,
     read_summary,
@@ -104,9 +105,10 @@ def _score_model(
     results = evaluator(model)
     if comm.is_main_process():
         counts = count_trained(record, evaluator.datasets)
+        origin = {"weights": source, LOGGED_STEP: History(Path(config.OUTPUT_DIR)).last_step() or 0}
         for tested in (tested for tested in evaluator.sets if tested.folder):
             with atomic_write(Path(tested.folder or "", "results.json"), "w") as file:
-                json.dump({"weights": source, "results": results[tested.name]}, file, indent=2)
+                json.dump(origin | {"results": results[tested.name]}, file, indent=2)
         if not in_place:
             _conclude(config, record.with_scored(evaluator.datasets), source, results, counts)
             given = None if "DATASETS.TEST" in arguments.opts[::2] else arguments.data

@@ -1,4 +1,4 @@
-"""A run that is timed and logged by MLPerf's rules, and the reference's two callbacks."""
+"""The two callbacks that MLPerf's reference script gives to `do_train`."""
 
 from collections.abc import Callable
 from typing import Any

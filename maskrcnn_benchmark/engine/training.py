@@ -17,6 +17,7 @@ from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.engine.distributed import process_group
 from maskrcnn_benchmark.engine.evaluator import Evaluator, build_evaluator
+from maskrcnn_benchmark.engine.hooks.mlperf_timing import MLPerfRun
 from maskrcnn_benchmark.engine.hooks.validation import EarlyStopping
 from maskrcnn_benchmark.engine.plan import Plan
 from maskrcnn_benchmark.engine.recipes import plan_for_data
@@ -24,7 +25,6 @@ from maskrcnn_benchmark.engine.resuming import Changes, EarlierRun
 from maskrcnn_benchmark.engine.run_folder import claim, refuse_replacing_data, set_aside_earlier_run
 from maskrcnn_benchmark.engine.thresholds import store_thresholds
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.mlperf.timing import MLPerfRun
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.reporting.report import report_on_run

@@ -1,1 +1,1 @@
-"""MLPerf: a run's timing and log, the result, the system description and the reference's flags."""
+"""MLPerf: the result of several runs, the system description and the reference's flags."""

@@ -9,10 +9,10 @@ from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.engine import evaluator, tester
+from maskrcnn_benchmark.engine.hooks import mlperf_timing
 from maskrcnn_benchmark.engine.loop import Hook
 from maskrcnn_benchmark.engine.mlperf import mlperf_test_early_exit
 from maskrcnn_benchmark.engine.training import train
-from maskrcnn_benchmark.mlperf import timing
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.utils.files import resource_dir
@@ -52,7 +52,7 @@ def test_two_ranks_write_a_compliant_log(shapes, tmp_path, benchmark):
     reached = {"BBOX": 0.4, "SEGM": 0.4} if benchmark == "maskrcnn" else 0.4
     for path in (resource_dir("configs") / "mlperf").glob(f"{benchmark}*.yaml"):
         cfg = load_config(path)
-        shipped = timing.submission(cfg) | timing.hyperparameters(cfg, 500)
+        shipped = mlperf_timing.submission(cfg) | mlperf_timing.hyperparameters(cfg, 500)
         assert objections(tmp_path, stating(shipped | {"eval_accuracy": reached}), benchmark) == ""
     assert "eval_accuracy" in objections(tmp_path, stating(shipped), benchmark)
 

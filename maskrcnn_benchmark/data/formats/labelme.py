@@ -28,7 +28,7 @@ from maskrcnn_benchmark.data.formats.drawings import (
     tabulate,
 )
 from maskrcnn_benchmark.data.formats.format import Format
-from maskrcnn_benchmark.data.formats.pairing import LabelFiles, pair_files
+from maskrcnn_benchmark.data.formats.pairing import LabelFiles, absent_image, pair_files
 from maskrcnn_benchmark.data.formats.parsing import head, read_json, read_lines
 from maskrcnn_benchmark.data.formats.parts import keypoint_names, parts_of
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
@@ -85,11 +85,13 @@ def is_labelme(path: Path) -> bool:
 
 def read_labelme(folder: Path, split: str | None = None) -> AnnotationTable:
     """The files at any depth. An image without one has not been labelled, and is left out."""
-    pairs = pair_files(folder, _LABEL_FILES).of_split(split)
+    every = pair_files(folder, _LABEL_FILES)
+    pairs = every.of_split(split)
     labels = sorted([*pairs.images, *pairs.lone])
     top = Path(os.path.commonpath({os.path.abspath(folder), *map(os.path.dirname, labels)}))
     unpacked = cache_dir("images").absolute() / hashlib.sha256(os.fsencode(top)).hexdigest()[:32]
     drawings, read, unread, embedded = [], [], [], []
+    imageless = []
     for label in labels:
         path = Path(label)
         content = read_json(path, _File, "a labelme file")
@@ -100,10 +102,20 @@ def read_labelme(folder: Path, split: str | None = None) -> AnnotationTable:
         elif copy := _unpack(path, unpacked / path.relative_to(top)):
             drawings.append(_drawing(path, content, folder, copy.as_posix()))
             embedded.append((drawings[-1], copy))
+        elif every.lacks_all_images and content.image_width and content.image_height:
+            imageless.append((path, content))
+            continue
         else:
             unread.append(label)
             continue
         read.append(label)
+    if drawings:
+        unread += [str(path) for path, _ in imageless]
+    else:  # Whatever needs the images says that they are missing.
+        for path, content in imageless:
+            name = os.path.relpath(absent_image(str(path), content.image_path), folder)
+            drawings.append(_drawing(path, content, folder, Path(name).as_posix()))
+            read.append(str(path))
     root = folder
     if embedded and len(embedded) == len(drawings):
         root = unpacked  # Names within it are the same on every machine, and so is a hold-out.

@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.parsing import folded, folders_in
@@ -56,6 +56,11 @@ class Pairs:
 
     def __len__(self) -> int:
         return len(self.images) + len(self.lone) + len(self.ambiguous)
+
+    @property
+    def lacks_all_images(self) -> bool:
+        """Whether there are only label files, as when results are scored on another machine."""
+        return not (self.images or self.unlabelled or self.ambiguous)
 
     def by_split(self) -> dict[str | None, "Pairs"]:
         """The parts that folders name as splits. None is all the rest, and "" is in no split."""
@@ -103,6 +108,12 @@ class Pairs:
         for message in pairs.ambiguous.values():
             raise InputError(message)
         return pairs
+
+
+def absent_image(label: str, written: str | None) -> str:
+    """Where a label file's image would lie: beside it, with the suffix of the `written` name."""
+    suffix = PureWindowsPath(written or "").suffix
+    return str(Path(label).with_suffix(suffix if suffix.lower() in IMAGE_SUFFIXES else ".jpg"))
 
 
 def holds_images(name: str) -> bool:

@@ -32,7 +32,13 @@ from maskrcnn_benchmark.data.formats.mask_images import (
     regions_in,
     void_values,
 )
-from maskrcnn_benchmark.data.formats.pairing import LabelFiles, Pairs, pair_files, tree_of
+from maskrcnn_benchmark.data.formats.pairing import (
+    LabelFiles,
+    Pairs,
+    absent_image,
+    pair_files,
+    tree_of,
+)
 from maskrcnn_benchmark.data.formats.parsing import (
     files_in,
     folded,
@@ -92,7 +98,12 @@ def read_voc(
     """
     place, split = parse_entry(source)
     if place.is_dir():
-        pairs = pair_files(place, _LABEL_FILES).of_split(split)
+        pairs = pair_files(place, _LABEL_FILES)
+        if pairs.lacks_all_images and all(map(_states_size, pairs.lone)):
+            # Whatever needs the images says that they are missing.
+            images = {label: absent_image(label, _named_image(Path(label))) for label in pairs.lone}
+            pairs = Pairs(pairs.top, images)
+        pairs = pairs.of_split(split)
         files, unread = _in_folder(pairs)
     else:
         pairs = pair_files(place.parent.parent.parent, _LABEL_FILES)
@@ -349,6 +360,11 @@ def _parsed(text: str, place: str) -> float:
             return number
     found = repr(text) if text else "missing"
     raise InputError(f"{place} is {found}. It must be a number such as 12 or 12.5.")
+
+
+def _states_size(label: str) -> bool:
+    annotation = _read_annotation(Path(label))
+    return bool(annotation.width and annotation.height)
 
 
 def _named_image(path: Path) -> str:
