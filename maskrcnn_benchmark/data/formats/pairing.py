@@ -59,8 +59,10 @@ class Pairs:
 
     @property
     def lacks_all_images(self) -> bool:
-        """Whether there are only label files, as when results are scored on another machine."""
-        return not (self.images or self.unlabelled or self.ambiguous)
+        """Whether there are only labels and masks, as when results are scored elsewhere."""
+        if self.images or self.ambiguous:
+            return False
+        return all(is_derived(os.path.dirname(image)) for image in self.unlabelled)
 
     def by_split(self) -> dict[str | None, "Pairs"]:
         """The parts that folders name as splits. None is all the rest, and "" is in no split."""
