@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES
-from maskrcnn_benchmark.data.media.images import Raster
-from maskrcnn_benchmark.data.media.video import Video, writing_video
+from maskrcnn_benchmark.data.media.frames import Frame, count_frames, read_frames, writing_frames
 from maskrcnn_benchmark.engine.detector import Detector, check_threshold
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
@@ -66,11 +65,12 @@ class _Job:
     ) -> Generator[None, None, None]:
         """One for each image or frame."""
         for source, target in zip(sources, targets, strict=True):
-            yield from (self._video if source.is_video else self._image)(source, target)
+            yield from (self._frames if source.has_frames else self._image)(source, target)
 
     def _image(self, source: MediaFile, target: Path | None) -> Iterator[None]:
         try:
-            found = self._predict(self.detector.read(source), source)
+            for frame in self.detector.frames(source):
+                found = self._predict(frame, source)
         except InputError as error:
             self.faults(error)
         else:
@@ -79,19 +79,20 @@ class _Job:
                 self.folder.publish(draft, target)
         yield
 
-    def _video(self, source: MediaFile, target: Path | None) -> Iterator[None]:
+    def _frames(self, source: MediaFile, target: Path | None) -> Iterator[None]:
         with ExitStack() as stack:
             try:
-                video, due = Video(source.path), 0.0
+                count = count_frames(source.path)
+                due = 0.0
                 if target:
                     draft = stack.enter_context(self._kept_if_it_plays(target))
-                    add = stack.enter_context(writing_video(draft, video.rate))
-                for number, frame in enumerate(video):
-                    found = self._predict(frame, source, frame=number)
+                    add = stack.enter_context(writing_frames(draft, source.path))
+                for number, frame in enumerate(self.detector.frames(source)):
+                    found = self._predict(frame, source)
                     if target:
-                        add(np.asarray(found.draw()))
+                        add(np.asarray(found.draw()), frame)
                     if time.monotonic() >= due and not sys.stdout.isatty():
-                        length = f" of about {video.length}" if video.length else ""
+                        length = f" of about {count}" if count else ""
                         _note(f"{source.name}: frame {number + 1}{length}")
                         due = time.monotonic() + _LINE_SECONDS
                     yield
@@ -105,12 +106,14 @@ class _Job:
             yield draft
         finally:
             with suppress(InputError):
-                plays = next(iter(Video(draft)), None) is not None
+                plays = next(read_frames(draft), None) is not None
             if plays:
                 self.folder.publish(draft, target)
             draft.unlink(missing_ok=True)
 
-    def _predict(self, pixels: Raster, source: MediaFile, **place: int) -> Prediction:
+    def _predict(self, frame: Frame, source: MediaFile) -> Prediction:
+        pixels = frame.pixels
+        place = {} if frame.number is None else {"frame": frame.number}
         everything = self.detector.find(pixels, 0, name=str(source.name))
         everything.file_name = None
         found = everything.filter(threshold=self.threshold)
@@ -124,7 +127,7 @@ class _Job:
         self.tables.add(image, found, None if source.is_labelled else everything.scores)
         if self.labels:
             try:
-                self.labels.add(source, image, found)
+                self.labels.add(source, image, found, frame)
             except InputError as error:
                 self.faults(error)
         return found
@@ -157,7 +160,7 @@ def run(arguments: Namespace) -> None:
     )
     threshold = detector.lowest_scores(arguments.threshold)
     _advise_on_scoring(inputs, detector, arguments.threshold)
-    total, job = sum(map(_length, sources)), None
+    total, job = sum(count_frames(source.path) for source in sources), None
     try:
         with folder.claimed(), ExitStack() as stack:
             if labels:
@@ -193,18 +196,11 @@ def _advise_on_scoring(inputs: Inputs, detector: Detector, threshold: float | st
                 return
 
 
-def _length(source: MediaFile) -> int:
-    try:
-        return Video(source.path).length if source.is_video else 1
-    except InputError:  # It is named when its turn comes.
-        return 0
-
-
 def _targets(sources: Sequence[MediaFile], output: Path) -> list[Path]:
     """Each one's picture. The names differ even on a disk that ignores case."""
     targets, taken = [], set()
     for source in sources:
-        kept = (".mp4",) if source.is_video else (".jpg", ".jpeg", ".png")
+        kept = source.drawn_suffixes
         name = str(source.name) + ("" if source.name.suffix.lower() in kept else kept[0])
         while (folded := unicodedata.normalize("NFC", name).casefold()) in taken:
             name += kept[0]

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.data.media.images import naming_faults, patches, read_header, read_values
+from maskrcnn_benchmark.data.media.images import is_deep, patches, read_values
 from maskrcnn_benchmark.data.media.intensities import Range, range_of, span_of
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -39,7 +39,7 @@ def fit_intensities(datasets: Sequence[Any]) -> Range:
 
 def _is_deep(table: AnnotationTable, row: int) -> bool:
     try:
-        return read_header(table.image_path(row)).is_deep
+        return is_deep(table.image_path(row))
     except InputError:  # Validation names it.
         return False
 
@@ -48,10 +48,9 @@ def _span(table: AnnotationTable, row: int) -> Range:
     path, boxes = table.image_path(row), table.boxes[table.objects(row)]
     boxes = boxes.clip(0, [np.inf, np.inf, _OBJECT_SIDE, _OBJECT_SIDE]).astype(int)
     try:
-        values = read_values(path, table.size(row))
-        with naming_faults(path):
-            chosen = _spaced(boxes.tolist(), _OBJECTS)
-            objects = [values[y : y + h + 1, x : x + w + 1] for x, y, w, h in chosen]
+        values = read_values(path, table.size(row), table.channels)
+        chosen = _spaced(boxes.tolist(), _OBJECTS)
+        objects = [values[y : y + h + 1, x : x + w + 1] for x, y, w, h in chosen]
         return span_of(patches(values), [part for part in objects if part.size])
     except InputError:
         return ()

@@ -18,7 +18,8 @@ from PIL import Image
 
 from maskrcnn_benchmark.data.file_facts import file_facts
 from maskrcnn_benchmark.data.formats.cache import once
-from maskrcnn_benchmark.data.media.images import open_reduced, read_values
+from maskrcnn_benchmark.data.media.frames import FRAME_COMMENT
+from maskrcnn_benchmark.data.media.images import open_reduced, read_leading_channels
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -26,8 +27,6 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 Thumbnails = NDArray[np.uint8]  # [I, S, S]
 Pairs = NDArray[np.int64]  # [N, 2] indices of images
 
-FRAME_COMMENT = b"video frame"
-"""The JPEG comment of the frames that `predict --format` saves."""
 COPY_SUFFIX = re.compile(r"\.rf\.[0-9a-f]{32}\.\w+$")
 """Roboflow's augmented copies of one image differ in this alone."""
 
@@ -94,7 +93,7 @@ def _thumbnail(table: AnnotationTable, row: int) -> bytes:
     factor = next((factor for factor in (8, 4, 2) if min(size) >= 3 * _SIDE * factor), None)
     try:
         reduced = open_reduced(path, size, factor) if factor else None
-        values = np.asarray(reduced.pixels if reduced else read_values(path, size)[:, :])
+        values = np.asarray(reduced.pixels if reduced else read_leading_channels(path, size)[:, :])
     except InputError:  # The checks report it.
         return bytes(_SIDE**2)
     is_deep = values.dtype != np.uint8
@@ -226,6 +225,8 @@ def _series(paths: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
 
 
 def _is_saved_frame(path: str) -> bool:
+    if re.search(r"_page_\d{6,}\.(png|tif)$", path):
+        return True
     if not re.search(r"_\d{6,}\.jpg$", path):
         return False
     try:

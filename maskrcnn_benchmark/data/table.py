@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from maskrcnn_benchmark.data.media.channels import Channels
 from maskrcnn_benchmark.data.media.images import Raster, open_image
 from maskrcnn_benchmark.data.media.intensities import Range
 from maskrcnn_benchmark.structures.classes import Classes
@@ -91,6 +92,8 @@ class AnnotationTable:
     accounts: Accounts = Accounts()
     intensity_range: Range = ()
     """How its deep images become bytes, for the model that reads them."""
+    channels: Channels = ()
+    """Which of their channels that model sees."""
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -101,7 +104,9 @@ class AnnotationTable:
     def image(self, row: int) -> Raster:
         """Under a range, one odd image ends no run. `checks.validation` tells if most are odd."""
         limits = self.intensity_range
-        return open_image(self.image_path(row), self.size(row), limits, vet=not limits)
+        return open_image(
+            self.image_path(row), self.size(row), limits, self.channels, vet=not limits
+        )
 
     def image_paths(self, rows: NDArray[np.int64]) -> list[str]:
         """As text, which is much quicker to make for many."""

@@ -14,14 +14,9 @@ from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import Data, choose_test_data, name_given_classes
-from maskrcnn_benchmark.data.media.images import (
-    GivenImage,
-    Raster,
-    dropped_from,
-    open_image,
-    to_rgb,
-)
-from maskrcnn_benchmark.data.media.video import Video
+from maskrcnn_benchmark.data.media.channels import channels_of
+from maskrcnn_benchmark.data.media.frames import Frame, read_frames
+from maskrcnn_benchmark.data.media.images import GivenImage, Raster, left_out_of, to_rgb
 from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.engine.int8 import Int8
@@ -54,6 +49,7 @@ class Detector:
         self._predictor = Predictor(cfg, model)
         self.cfg, self.model, self.device = cfg, model, self._predictor.device
         self._classes, self._range = self._predictor.classes, intensity_range_of(cfg)
+        self._channels = channels_of(cfg)
         numbered = Classes.numbered(describe(cfg).class_count(cfg) or 1)
         self.classes = self._classes or numbered
         self.class_names = list(self.classes.names)
@@ -117,26 +113,25 @@ class Detector:
         """
         lowest = self.lowest_scores(threshold)
         if _is_one(images):
-            return self.find(images, lowest, features)
-        return [self.find(image, lowest, features) for image in images]
+            return self._find_in_given(images, lowest, features)
+        return [self._find_in_given(image, lowest, features) for image in images]
 
     def stream(
         self, inputs: Any, threshold: Threshold = 0.5, features: bool = False
     ) -> Iterator[Prediction]:
-        """One prediction for each image and frame, which is read only when its turn comes.
+        """One prediction for each image, page and frame, which is read only when its turn comes.
 
         `inputs` is a folder, a video, an annotation file, an image, or any iterable of those.
         """
         lowest = self.lowest_scores(threshold)
         for given in [inputs] if _is_one(inputs) else inputs:
             if not isinstance(given, str | os.PathLike):
-                yield self.find(given, lowest, features)
+                yield self._find_in_given(given, lowest, features)
                 continue
             for file in Inputs([os.fspath(given)], _refuse, logger.warning).files:
-                frames = enumerate(Video(file.path)) if file.is_video else [(None, self.read(file))]
-                for frame, pixels in frames:
-                    found = self.find(pixels, lowest, features, str(file.path))
-                    found.frame = frame
+                for frame in self.frames(file):
+                    found = self.find(frame.pixels, lowest, features, str(file.path))
+                    found.frame = frame.number
                     yield found
 
     def evaluate(self, data: Data | None = None, overrides: Overrides = ()) -> Results:
@@ -195,15 +190,9 @@ class Detector:
             check_threshold(value)
         return lowest
 
-    def read(self, file: MediaFile) -> Raster:
-        """An image as this model sees it. What is left out of the file is said."""
-        image = open_image(file.path, file.size, self._range)
-        self._mention_dropped(file.path, str(file.path))
-        return image
-
-    def _mention_dropped(self, image: Any, name: str) -> None:
-        if dropped := dropped_from(image):
-            self._predictor.notes.once((name, dropped), f"{name} is read without {dropped}")
+    def frames(self, file: MediaFile) -> Iterator[Frame]:
+        """An image, or each page of a stack or frame of a video, as this model sees it."""
+        return read_frames(file.path, file.size, self._range, self._channels)
 
     def _config(self, words: list[Any]) -> Config:
         cfg = self.cfg.clone()
@@ -211,19 +200,25 @@ class Detector:
         cfg.merge_from_list(words)
         return cfg
 
+    def _find_in_given(
+        self, image: GivenImage | torch.Tensor, lowest: float | Mapping[str, float], features: bool
+    ) -> Prediction:
+        if isinstance(image, torch.Tensor):
+            image = channels_last(image, is_deep=bool(self._range))
+        pixels = to_rgb(image, self._range, self._channels)
+        if part := left_out_of(image, self._channels):
+            self._predictor.notes.once(part, f"An image is read without {part}")
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+        return self.find(pixels, lowest, features, name)
+
     def find(
         self,
-        image: Any,
+        pixels: Raster,
         lowest: float | Mapping[str, float],
         features: bool = False,
         name: str | None = None,
     ) -> Prediction:
-        """`predict` for one image, which messages call `name`."""
-        if isinstance(image, torch.Tensor):
-            image = channels_last(image, is_deep=bool(self._range))
-        pixels = to_rgb(image, self._range)
-        name = os.fspath(image) if isinstance(image, str | os.PathLike) else name
-        self._mention_dropped(image, name or "An image")
+        """`predict` for pixels that were read for this model, which messages call `name`."""
         least = min(lowest.values(), default=0) if isinstance(lowest, Mapping) else lowest
         found = self._predictor.detect(pixels, features, name or "An image", least)
         if not found.has_field("scores"):  # A model of proposals only.

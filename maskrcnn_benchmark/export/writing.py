@@ -10,6 +10,7 @@ import numpy as np
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.data.loading.tiling import Tiling
+from maskrcnn_benchmark.data.media.channels import channels_of
 from maskrcnn_benchmark.data.media.images import GivenImage, read_size, to_rgb
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.batching import batched
@@ -92,7 +93,7 @@ def _write_onnx(
     if isinstance(image, str | os.PathLike):
         read_size(Path(image).expanduser())  # A wrong name is refused before the model loads.
     cfg, model = load(_FOR_ONNX)
-    pixels = None if image is None else to_rgb(image, intensity_range_of(cfg))
+    pixels = None if image is None else to_rgb(image, intensity_range_of(cfg), channels_of(cfg))
     if pixels is not None and (scale := cfg.INPUT.TILE_SCALE):
         width, height = (round(side / scale) for side in Tiling.of(cfg).tile)
         pixels = pixels[:height, :width]

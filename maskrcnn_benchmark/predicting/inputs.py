@@ -1,6 +1,7 @@
 """From the inputs of `predict` to images and videos, with the ids that their data sets give."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,12 +13,14 @@ from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import is_path
 from maskrcnn_benchmark.data.formats.survey import Source, survey
 from maskrcnn_benchmark.data.media.finding import is_video, search_media
+from maskrcnn_benchmark.data.media.frames import count_pages
 from maskrcnn_benchmark.data.splits import parse_entry, split_of_folder
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 Tell = Callable[[str], None]
 _FIRST_TO_KEEP_IDS = {"val": 0, "test": 1}
+_NAMED_OF_A_SUFFIX = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +35,25 @@ class MediaFile:
     """Whether they give it any object."""
     split: str = "train"
     """The split that its annotations or its folders put it in."""
+    pages: int = 1
+    """More than one for a stack or an animation."""
     name: PurePosixPath = PurePosixPath()
     """Its path from the deepest folder that holds all inputs, so no two files share one."""
 
     @property
     def is_video(self) -> bool:
         return is_video(self.path)
+
+    @property
+    def has_frames(self) -> bool:
+        return self.is_video or self.pages > 1
+
+    @property
+    def drawn_suffixes(self) -> tuple[str, ...]:
+        """Those that its drawn copy may have. The first is added to a name with none of them."""
+        if self.is_video:
+            return (".mp4",)
+        return (".tif", ".tiff") if self.pages > 1 else (".jpg", ".jpeg", ".png")
 
 
 class Inputs:
@@ -56,6 +72,7 @@ class Inputs:
         depth = len(os.path.commonprefix(self._folders))
         self.files = [replace(file, name=_name(file.path, depth)) for file in once.values()]
         self._add_splits()
+        self._count_pages()
         self.last_id = max([0, *(file.id for file in self.files if isinstance(file.id, int))])
         """Images and frames without an id count on from here."""
         self._keep_ids_apart()
@@ -90,13 +107,25 @@ class Inputs:
         known = {image for source in sources for image in source.images}
         for accounts in (source.table.accounts for source in sources if source.table):
             known.update(map(os.path.realpath, (*accounts.labels, *accounts.others)))
-        others = search_media(folder, self._complain)
-        others = [p for p in others if not known or os.path.realpath(p) not in known]
+        known.update(os.path.realpath(source.table.source) for source in sources if source.table)
+
+        def unknown(paths: list[Path]) -> list[Path]:
+            return [path for path in paths if not known or os.path.realpath(path) not in known]
+
+        contents = search_media(folder, self._complain)
+        for path, kind in contents.passed_over.items():
+            self._note(f"The folder {path} holds {kind}, and is left out.")
+        if unread := unknown(contents.others):
+            self._note(
+                f"{len(unread)} file(s) in {folder} are left out, since their suffix is not that "
+                f"of an image or a video that is read: {_names(unread, folder)}."
+            )
+        others = unknown(contents.media)
         # COCO's scorer refuses results for an image that the annotation file lacks.
         if others and any(isinstance(file.id, int) for file in files):
             self._note(
-                f"{len(others)} file(s) that the annotations in {folder} do not list are left out, "
-                f"such as {others[0]}. Name them, or their own folder, to predict on them."
+                f"{len(others)} file(s) that the annotations in {folder} do not list are left out: "
+                f"{_names(others, folder)}. Name them, or their own folder, to predict on them."
             )
             return files
         return files + [MediaFile(path) for path in others]
@@ -121,6 +150,12 @@ class Inputs:
         for row, file in enumerate(self.files):
             split = self._splits.get(file.path) or by_folder(file.path.parent)
             self.files[row] = replace(file, split=split)
+
+    def _count_pages(self) -> None:
+        """Each page of a stack gets an id of its own, as a frame does."""
+        for row, file in enumerate(self.files):
+            if (pages := count_pages(file.path)) > 1:
+                self.files[row] = replace(file, pages=pages, id=None, size=None)
 
     def _keep_ids_apart(self) -> None:
         owners: dict[int | str, MediaFile] = {}
@@ -147,6 +182,19 @@ def _readable(given: str, tell: Tell) -> list[Source]:
             tell(source.error)
     readable = [source for source in sources if source.table]
     return sorted(readable, key=lambda source: _FIRST_TO_KEEP_IDS.get(source.split, 2))
+
+
+def _names(paths: Sequence[Path], folder: Path) -> str:
+    """Every file by name, unless there are many of its suffix, such as one beside each image."""
+    by_suffix = defaultdict(list)
+    for path in paths:
+        by_suffix[path.suffix.lower()].append(path)
+    names = []
+    for suffix, own in by_suffix.items():
+        names += [str(path.relative_to(folder)) for path in own[:_NAMED_OF_A_SUFFIX]]
+        if len(own) > _NAMED_OF_A_SUFFIX:
+            names.append(f"{len(own) - _NAMED_OF_A_SUFFIX} more like *{suffix}")
+    return ", ".join(names)
 
 
 def _name(path: Path, depth: int) -> PurePosixPath:

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.formats.saving import write_data_set
 from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.data.media.finding import SKIP_MARKER
-from maskrcnn_benchmark.data.near_copies import FRAME_COMMENT
+from maskrcnn_benchmark.data.media.frames import Frame
 from maskrcnn_benchmark.data.outlines import as_polygons, simplified
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.splits import SPLITS
@@ -37,7 +36,6 @@ _BOX_IN_RECORD = "coco", "voc"
 """In other formats a box would be a second shape to correct, so a mask's bounds are its box."""
 _EDITED_AS_POLYGONS = "cvat", "labelme"
 """CVAT's import of a project drops masks of pixels, and labelme cannot edit them."""
-_FRAME_QUALITY = 95
 _VISIBLE = 2
 
 
@@ -90,14 +88,11 @@ class Prelabels:
         finally:
             shutil.rmtree(self._staging, ignore_errors=True)
 
-    def add(self, source: MediaFile, image: Record, found: Prediction) -> None:
-        """The image keeps its split. A video's frame is saved as an image."""
+    def add(self, source: MediaFile, image: Record, found: Prediction, frame: Frame) -> None:
+        """The image keeps its split. A frame or a page is saved as an image."""
         path = source.path
-        if "frame" in image:
-            path = self._staging / "frames" / source.name / f"{path.stem}_{image['frame']:06d}.jpg"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            frame = Image.fromarray(found.image[:, :])
-            frame.save(path, quality=_FRAME_QUALITY, comment=FRAME_COMMENT)
+        if frame.number is not None:
+            path = frame.save_original(self._staging / "frames" / source.name, path.stem)
         builder, classes = TableBuilder(source.path, derives=True), self._classes
         count = 0 if found.keypoints is None else found.keypoints.shape[1]
         if count and not classes.keypoints:

@@ -6,6 +6,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from maskrcnn_benchmark.data.media.page import MOST_ARRAY_CHANNELS
 from maskrcnn_benchmark.errors import InputError
 
 _ROUNDING = 0.5 / 255
@@ -17,10 +18,10 @@ def channels_last(image: Tensor, is_deep: bool = False) -> NDArray[Any]:
     Floats from 0 to 1 become bytes, unless they are for a model of deep images.
     """
     planes = image[None] if image.ndim == 2 else image
-    if planes.ndim != 3 or not 1 <= len(planes) <= 4 or not planes.numel():
+    if planes.ndim != 3 or not 1 <= len(planes) <= MOST_ARRAY_CHANNELS or not planes.numel():
         raise InputError(
-            f"An image tensor is [C, H, W] with 1 to 4 channels, but this one is "
-            f"{list(image.shape)}. Put the channels first."
+            f"An image tensor is [C, H, W] with 1 to {MOST_ARRAY_CHANNELS} channels, but this one "
+            f"is {list(image.shape)}. Put the channels first."
         )
     if planes.is_floating_point() and is_deep:
         planes = planes.double() if planes.dtype == torch.float64 else planes.float()

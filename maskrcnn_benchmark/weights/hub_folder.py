@@ -63,6 +63,8 @@ def _obstacle(cfg: Config, model: HubDetector) -> str:
     """What the model does to its images that no image processor of transformers does."""
     if cfg.INPUT.INTENSITY_RANGE:
         return "it cannot apply INPUT.INTENSITY_RANGE to deep images"
+    if cfg.INPUT.CHANNELS:
+        return "it cannot choose INPUT.CHANNELS"
     if cfg.INPUT.TILE_SCALE or cfg.TEST.TILE_SCALE or cfg.TEST.TILES == "always":
         return "it cannot cut images into tiles"
     if cfg.TEST.BBOX_AUG.ENABLED:

@@ -10,8 +10,8 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.checks.overview import check_data
 from maskrcnn_benchmark.data.loading import views
-from maskrcnn_benchmark.data.media import images, tiff
-from maskrcnn_benchmark.data.media.images import open_image, read_header, read_image, to_rgb
+from maskrcnn_benchmark.data.media import images
+from maskrcnn_benchmark.data.media.images import is_deep, open_image, read_image, to_rgb
 from maskrcnn_benchmark.errors import InputError
 
 BYTES = np.random.default_rng(0).integers(0, 256, (70, 90, 3), np.uint8)
@@ -28,12 +28,10 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("has_extra", [True, False])
 @pytest.mark.parametrize("name", WRITERS)
-def test_deep_colours_keep_their_low_bits(tmp_path, monkeypatch, name, has_extra):
-    monkeypatch.setattr(tiff, "is_installed", lambda: has_extra)
+def test_deep_colours_keep_their_low_bits(tmp_path, name):
     WRITERS[name](str(path := tmp_path / name), TWELVE)
-    assert read_header(path) == (True, "")
+    assert is_deep(path)
     np.testing.assert_array_equal(read_image(path, (90, 70), (0, 4096)), BYTES)
     with Image.open(path) as opened:
         np.testing.assert_array_equal(to_rgb(opened, (0, 4096)), BYTES)
@@ -79,36 +77,11 @@ def test_an_empty_frame_and_the_high_byte_on_request_are_not():
     np.testing.assert_array_equal(to_rgb(TWELVE, (0, 65536)), BYTES // 16)
 
 
-def test_stacks_behind_one_header_are_named(tmp_path):
-    stack = np.stack([TWELVE[..., 0]] * 16)
-    tifffile.imwrite(tmp_path / "a.tif", stack, imagej=True, truncate=True)
-    tifffile.imwrite(tmp_path / "b.tif", stack, volumetric=True, tile=(16, 16, 16))
-    assert {read_header(path).dropped for path in tmp_path.iterdir()} == {"further pages"}
-
-
 def test_no_data_is_black_in_a_file_that_keeps_its_high_byte(tmp_path):
     values = TWELVE[..., 0] * 16
     values[0, 0] = 65535
     tifffile.imwrite(tmp_path / "a.tif", values, extratags=[(42113, "s", 0, "65535")])
     np.testing.assert_array_equal(read_image(tmp_path / "a.tif")[0, :3, 0], [0, *BYTES[0, 1:3, 0]])
-
-
-@pytest.mark.parametrize("has_extra", [True, False])
-def test_pages_and_channels_are_named(tmp_path, monkeypatch, has_extra):
-    monkeypatch.setattr(tiff, "is_installed", lambda: has_extra)
-    tifffile.imwrite(tmp_path / "stack.tif", np.stack([TWELVE[..., 0]] * 5))
-    tifffile.imwrite(tmp_path / "infrared.tif", np.dstack([BYTES, BYTES[..., :1]]))
-    with tifffile.TiffWriter(tmp_path / "pyramid.tif") as file:
-        file.write(BYTES)
-        file.write(BYTES[::2, ::2], subfiletype=1)
-    frames = [Image.fromarray(BYTES), Image.fromarray(~BYTES)]
-    frames[0].save(tmp_path / "film.gif", save_all=True, append_images=frames[1:])
-    assert {path.stem: read_header(path).dropped for path in tmp_path.iterdir()} == {
-        "stack": "further pages",
-        "infrared": "1 of its 4 channels",
-        "pyramid": "",
-        "film": "further pages",
-    }
 
 
 @pytest.mark.parametrize(
@@ -130,7 +103,7 @@ def test_windows_equal_slices_of_the_whole(tmp_path, monkeypatch, layout):
     stored = stored.transpose(2, 0, 1) if "planarconfig" in layout else stored
     options = {"planarconfig": "contig", "photometric": "minisblack"} | layout
     tifffile.imwrite(path := tmp_path / "a.tif", stored, **options)
-    image, rng = open_image(path, (90, 70), (0, 4096)), np.random.default_rng(0)
+    image, rng = open_image(path, (90, 70), (0, 4096), (1, 2, 3)), np.random.default_rng(0)
     assert not isinstance(image, np.ndarray) and image.shape == BYTES.shape
     for _ in range(30):
         window = tuple(slice(*sorted(rng.integers(100, size=2))) for _ in "yx")
@@ -154,7 +127,7 @@ def test_the_range_holds_sparse_objects_but_not_hot_pixels(tmp_path):
     for number in range(4):
         values = rng.integers(200, 260, (300, 300), np.uint16)
         values[100:106, 50:56], values[7, 9] = 3000, 65535
-        tifffile.imwrite(tmp_path / f"{number}.tif", np.stack([values] * (1 + (number == 2))))
+        tifffile.imwrite(tmp_path / f"{number}.tif", values)
         listed.append({"id": number, "file_name": f"{number}.tif", "width": 300, "height": 300})
         box = {"bbox": [50, 100, 6, 6], "area": 36, "iscrowd": 0}
         objects.append({"id": number + 1, "image_id": number, "category_id": 1, **box})
@@ -162,7 +135,6 @@ def test_the_range_holds_sparse_objects_but_not_hot_pixels(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(document))
     cfg = load_config(None, ["DATASETS.TRAIN", (str(tmp_path / "a.json"),)])
     assert build_datasets(cfg, True, measures=True)[0].table.intensity_range == (200, 3000)
-    (finding,) = check_data(cfg)["sets"][0]["findings"]
-    assert (finding["level"], finding["cases"]) == ("warning", ["2.tif: further pages"])
+    assert not check_data(cfg)["sets"][0]["findings"]
     with pytest.raises(InputError, match="INPUT.INTENSITY_RANGE"):
         build_datasets(cfg, True)

@@ -17,13 +17,13 @@ from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_l
 from maskrcnn_benchmark.data.loading.fast_rendering import reduction_for, render
 from maskrcnn_benchmark.data.loading.views import Augmentation, View
 from maskrcnn_benchmark.data.media.images import (
-    REDUCTIONS,
     Reduced,
     Windows,
     open_image,
     open_reduced,
     read_image,
 )
+from maskrcnn_benchmark.data.media.photos import REDUCTIONS
 from maskrcnn_benchmark.errors import InputError
 
 # What an EXIF orientation's stored pixels are, given the upright ones.

@@ -323,4 +323,4 @@ def test_readers_take_the_images_that_predict_finds(tmp_path, suffix):
     (tmp_path / "a.txt").write_text("0 0.5 0.5 0.5 0.4")
     table = format_of(tmp_path).read(tmp_path, None)
     assert table.boxes.tolist() == [pytest.approx([5, 3, 10, 4])]
-    assert search_media(tmp_path, pytest.fail) == [table.image_path(0)]
+    assert search_media(tmp_path, pytest.fail).media == [table.image_path(0)]

@@ -20,8 +20,10 @@ from pycocotools.cocoeval import COCOeval
 from tiny import THIN, tiny_config, tiny_data
 
 from maskrcnn_benchmark import Detector, fit
+from maskrcnn_benchmark.data.media.encoding import writing_video
 from maskrcnn_benchmark.data.media.finding import search_media
-from maskrcnn_benchmark.data.media.video import Video, writing_video
+from maskrcnn_benchmark.data.media.frames import read_frames
+from maskrcnn_benchmark.data.media.video import Video
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.storage import read_checkpoint, write_safetensors
@@ -244,14 +246,14 @@ def test_a_video_is_drawn_frame_by_frame(predict, fitted, photo, tmp_path):
         for shift in range(3):
             add(np.roll(pixels, 9 * shift, 1))
     assert predict(clip, "--output", tmp_path / "out")[0] == 0
-    drawn, found = Video(tmp_path / "out" / clip.name), fitted.predict(Video(clip), 0)
+    drawn, found = Video(tmp_path / "out" / clip.name), fitted.predict(pictures_of(clip), 0)
     assert (drawn.length, drawn.rate) == (3, 12)
     assert records(tmp_path / "out") == [
         record | {"file_name": clip.name, "frame": frame}
         for frame, prediction in enumerate(found)
         for record in prediction.to_coco(frame + 1)
     ]
-    for frame, prediction in zip(drawn, found, strict=True):
+    for frame, prediction in zip(pictures_of(drawn.path), found, strict=True):
         wanted = np.asarray(prediction.draw(), int)
         others = prediction.image, wanted[..., ::-1]
         assert all(abs(frame - wanted).mean() < abs(frame - o.astype(int)).mean() for o in others)
@@ -336,6 +338,10 @@ def test_only_its_own_files_are_replaced(predict, photo, tmp_path, name):
             assert predict(given, *words)[0] == 0 and len(records(output)) == limit
 
 
+def pictures_of(path):
+    return [frame.pixels for frame in read_frames(path)]
+
+
 def noise(path, count=6, shape=(64, 96, 3), **options):
     with av.open(path, "w", options=options) as container:
         stream = container.add_stream("libx264", 10)
@@ -348,13 +354,13 @@ def noise(path, count=6, shape=(64, 96, 3), **options):
 
 def test_a_phones_video_is_turned_upright(tmp_path):
     clip = noise(tmp_path / "a.mp4", 1)
-    (stored,) = Video(clip)
+    (stored,) = pictures_of(clip)
     # The track's matrix in ISO 14496-12. Phones write this one for a quarter turn clockwise.
     one, data = 2**16, clip.read_bytes()
     place = data.rindex(b"tkhd") + 44
     matrix = struct.pack(">9i", 0, one, 0, -one, 0, 0, 0, 0, 2**30)
     clip.write_bytes(data[:place] + matrix + data[place + len(matrix) :])
-    (upright,) = Video(clip)
+    (upright,) = pictures_of(clip)
     np.testing.assert_array_equal(upright, stored.transpose(1, 0, 2)[:, ::-1])
 
 
@@ -389,7 +395,7 @@ def test_a_full_disk_keeps_what_is_done(maskrcnn, run, tmp_path, threshold):
     done = {image["id"] for image in images(tmp_path / "out")["images"]}
     assert code == 1 and 0 < len(done) < 60 and f"the first {len(done)} image" in text
     assert {r["image_id"] for r in records(tmp_path / "out")} == (set() if threshold else done)
-    assert next(iter(Video(tmp_path / "out/a.mp4"))).shape == (64, 96, 3)
+    assert next(read_frames(tmp_path / "out/a.mp4")).pixels.shape == (64, 96, 3)
 
 
 def test_a_killed_run_can_be_repeated(predict, run, data, tmp_path):
@@ -411,7 +417,7 @@ def test_a_killed_run_can_be_repeated(predict, run, data, tmp_path):
 def test_containers_are_found_and_read(tmp_path, suffix):
     clip = noise(tmp_path / f"a.{suffix}")
     (tmp_path / "code.ts").write_text("export {};")
-    assert search_media(tmp_path, pytest.fail) == [clip]
+    assert search_media(tmp_path, pytest.fail).media == [clip]
     assert (len(list(Video(clip))), Video(clip).rate) == (6, 10)
 
 
@@ -446,12 +452,12 @@ def test_a_trimmed_video_and_one_with_longer_sound_are_whole(tmp_path):
 @pytest.mark.parametrize("matrix", [(0, 1, -1, 0), (-1, 0, 0, -1), (0, -1, 1, 0)])
 def test_a_phone_video_is_turned_as_opencv_turns_it(tmp_path, matrix):
     clip = noise(tmp_path / "a.mp4", 1)
-    content, plain = bytearray(clip.read_bytes()), next(iter(Video(clip)))
+    content, plain = bytearray(clip.read_bytes()), pictures_of(clip)[0]
     a, b, c, d = (value << 16 for value in matrix)
     struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, a, b, 0, c, d)
     clip.write_bytes(content)
     (capture := cv2.VideoCapture(str(clip))).set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-    (turned,), wanted = Video(clip), capture.read()[1][..., ::-1]
+    (turned,), wanted = pictures_of(clip), capture.read()[1][..., ::-1]
     assert not np.array_equal(turned, plain)
     assert np.corrcoef(turned[..., 1].ravel(), wanted[..., 1].ravel())[0, 1] > 0.95
 
@@ -462,7 +468,7 @@ def test_written_video_is_what_browsers_play(tmp_path):
     with av.open(tmp_path / "a.mp4") as container:
         codec = container.streams.video[0].codec_context
         assert (codec.name, codec.pix_fmt, codec.width, codec.height) == ("h264", "yuv420p", 48, 34)
-    assert abs(next(iter(Video(tmp_path / "a.mp4"))) - np.array([200, 40, 90])).max() <= 3
+    assert abs(pictures_of(tmp_path / "a.mp4")[0] - np.array([200, 40, 90])).max() <= 3
 
 
 def test_a_stored_cap_grows_with_the_size_that_is_set(run, photo):
@@ -493,7 +499,7 @@ def test_a_stream_reads_each_file_in_its_turn(fitted, photo, tmp_path):
     (tmp_path / "c.png").touch()
     stream = fitted.stream(tmp_path, 0)
     assert next(stream).to_coco() == fitted.predict(first, 0).to_coco()
-    for number, frame in enumerate(Video(clip)):
+    for number, frame in enumerate(pictures_of(clip)):
         found = next(stream)
         assert (found.file_name, found.frame) == (str(clip), number)
         assert np.array_equal(found.image, frame)

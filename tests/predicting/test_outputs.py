@@ -19,8 +19,8 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.formats import WRITERS
 from maskrcnn_benchmark.data.formats.provenance import with_provenance
 from maskrcnn_benchmark.data.formats.survey import survey
+from maskrcnn_benchmark.data.media.encoding import writing_video
 from maskrcnn_benchmark.data.media.images import read_image
-from maskrcnn_benchmark.data.media.video import writing_video
 from maskrcnn_benchmark.data.near_copies import same_scene
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.modeling.detector import name_classes

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from maskrcnn_benchmark.data.checks.validation import Budget, find_near_names
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.pairing import real_paths, tree_of
 from maskrcnn_benchmark.data.identical import identical
+from maskrcnn_benchmark.data.media.channels import Channels, channels_of
 from maskrcnn_benchmark.data.media.images import (
     IMAGE_SUFFIXES,
     check_image,
@@ -39,7 +41,7 @@ def check_classifier_data(
         except InputError as error:
             findings.append(Finding("error", str(error).removesuffix(".")))
         else:
-            contents, findings = _examine(folder, part, budget)
+            contents, findings = _examine(folder, part, budget, channels_of(cfg))
             if error_text := unknown_class(str(folder), part, parts[0].names):
                 findings.append(Finding("error", error_text.removesuffix(".")))
             findings += find_near_names([*parts[0].names, *part.names])
@@ -58,14 +60,16 @@ def check_classifier_data(
     return verdict(sets)
 
 
-def _examine(folder: Path, part: LabelledImages, budget: Budget) -> tuple[Contents, list[Finding]]:
+def _examine(
+    folder: Path, part: LabelledImages, budget: Budget, channels: Channels
+) -> tuple[Contents, list[Finding]]:
     opened = part.items[:: int(max(np.ceil(len(part) / budget.images), 1))]
-    sizes = list(thread_map(_size, opened, _THREADS))
+    sizes = list(thread_map(partial(_size, channels), opened, _THREADS))
     sound = [item for item, size in zip(opened, sizes, strict=True) if not isinstance(size, str)]
     sides = np.array([size for size in sizes if not isinstance(size, str)]).reshape(-1, 2)
     decoded = sound[:: int(max(np.ceil(sides.prod(axis=1).sum() / budget.pixels), 1))]
     faults = [size for size in sizes if isinstance(size, str)]
-    faults += filter(None, thread_map(_decoding_fault, decoded, _THREADS))
+    faults += filter(None, thread_map(partial(_decoding_fault, channels), decoded, _THREADS))
     counts = np.bincount(part.labels, minlength=len(part.names)).tolist()
     contents = Contents(
         image_folder=str(folder),
@@ -88,21 +92,21 @@ def _examine(folder: Path, part: LabelledImages, budget: Budget) -> tuple[Conten
     return contents, [Finding("error", "images cannot be used", faults)] if faults else []
 
 
-def _size(item: str | np.ndarray) -> tuple[int, int] | str:
+def _size(channels: Channels, item: str | np.ndarray) -> tuple[int, int] | str:
     """An image's width and height, or what is wrong with it."""
     if not isinstance(item, str):
         return item.shape[1], item.shape[0]
     try:
-        check_image(item)
+        check_image(item, None, channels)
         return read_size(item)
     except InputError as error:
         return str(error).removesuffix(".")
 
 
-def _decoding_fault(item: str | np.ndarray) -> str:
+def _decoding_fault(channels: Channels, item: str | np.ndarray) -> str:
     try:
         if isinstance(item, str):
-            read_values(item)
+            read_values(item, None, channels)
     except InputError as error:
         return str(error).removesuffix(".")
     return ""

@@ -7,6 +7,11 @@ MAX_PIXELS = 150_000_000
 MAX_TIFF_PIXELS = 2_000_000_000
 """The pixels of a TIFF that is read by window. A mask's runs are counted in 32 bits."""
 MAX_SIDE = 65_535
+MAX_DECODED_BYTES = 2**31
+"""The bytes of a TIFF, or of one of its tiles or strips, that are decoded at once."""
+MAX_CHANNELS = 1_024
+MAX_PAGES = 1_000_000
+"""The pages of a stack or an animation."""
 MAX_OBJECTS = 50_000
 """The objects in one image."""
 MAX_VERTICES = 2_000_000

@@ -18,12 +18,7 @@ from maskrcnn_benchmark.data.formats.image_places import missing_images, top_of,
 from maskrcnn_benchmark.data.formats.image_search import namesakes_below
 from maskrcnn_benchmark.data.formats.parsing import folded
 from maskrcnn_benchmark.data.keypoint_lists import are_displaced
-from maskrcnn_benchmark.data.media.images import (
-    check_image,
-    patches,
-    read_header,
-    read_values,
-)
+from maskrcnn_benchmark.data.media.images import check_image, patches, read_values
 from maskrcnn_benchmark.data.media.intensities import misfit, to_bytes
 from maskrcnn_benchmark.data.table import AnnotationTable, take_pieces
 from maskrcnn_benchmark.errors import InputError
@@ -36,7 +31,6 @@ _DARK = 16
 _IMAGE_WARNINGS = {
     "dark": "image is nearly black",
     "misfit": "image is outside the intensity range",
-    "partly read": "image is read in part: its first page, and one channel or three. Left out",
 }
 _SLACK_PIXELS, _SLACK_SHARE = 3, 0.2
 
@@ -193,19 +187,15 @@ def _images(
     def examine(row: int) -> list[tuple[str, str]]:
         path, size, name = table.image_path(row), table.size(row), table.file_names[row]
         try:
-            check_image(path, size)
-            header = read_header(path)
-            notes = [("partly read", f"{name}: {header.dropped}")] * bool(header.dropped)
+            check_image(path, size, table.channels)
             if row not in to_decode:
-                return notes
-            values = patches(read_values(path, size))
+                return []
+            values = patches(read_values(path, size, table.channels))
         except InputError as error:
             return [("unusable", str(error).removesuffix("."))]
         if problem := misfit(values, table.intensity_range):
-            return [*notes, ("misfit", f"{name} {problem}")]
-        return notes + [("dark", name)] * bool(
-            to_bytes(values, table.intensity_range).max() < _DARK
-        )
+            return [("misfit", f"{name} {problem}")]
+        return [("dark", name)] if to_bytes(values, table.intensity_range).max() < _DARK else []
 
     cases = defaultdict(list)
     for notes in thread_map(examine, np.setdiff1d(opened, absent).tolist(), _THREADS):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, TableBuilder
@@ -19,6 +18,7 @@ from maskrcnn_benchmark.data.formats.mask_images import instance_runs
 from maskrcnn_benchmark.data.formats.pairing import tree_of
 from maskrcnn_benchmark.data.formats.parsing import folders_in, read_json
 from maskrcnn_benchmark.data.media.finding import Tree
+from maskrcnn_benchmark.data.media.images import read_labels
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -97,14 +97,10 @@ def _accounts(annotations: Path, ids: list[str], suffix: str) -> Accounts:
 
 def read_instance_ids(path: Path) -> NDArray[np.int32]:
     """The instance id of each pixel, [H, W]."""
-    try:
-        with Image.open(path) as image:
-            ids = np.asarray(image, np.int32)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Unpack the annotations again.") from error
-    if ids.ndim != 2:
+    ids = read_labels(path).values
+    if ids.shape[2] != 1:
         raise InputError(f"{path} is in colour. It must hold one 16-bit instance id a pixel.")
-    return ids
+    return ids[..., 0].astype(np.int32)
 
 
 def _image_id(annotations: Path, image_name: str, suffix: str) -> str:

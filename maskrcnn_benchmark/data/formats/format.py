@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.formats.pairing import LabelFiles
 from maskrcnn_benchmark.data.formats.writing import Destination
+from maskrcnn_benchmark.data.media.channels import Channels
 from maskrcnn_benchmark.data.media.finding import Tree
 from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.media.intensities import Range
@@ -53,6 +54,7 @@ class LabelledImages:
     labels: NDArray[np.int64]
     names: tuple[str, ...]
     intensity_range: Range = ()
+    channels: Channels = ()
 
     def __len__(self) -> int:
         return len(self.items)
@@ -65,7 +67,9 @@ class LabelledImages:
         item = self.items[index]
         if isinstance(item, tuple):
             return np.asarray(item[0][item[1]][0], np.uint8)
-        return read_image(item, None, self.intensity_range) if isinstance(item, str) else item
+        if isinstance(item, str):
+            return read_image(item, None, self.intensity_range, self.channels)
+        return item
 
     def get_img_info(self, index: int) -> dict[str, Any]:
         return {"file_name": self.items[index]} if isinstance(self.items[index], str) else {}

@@ -1,6 +1,7 @@
 """Images whose pixels say which object, or which class, lies there. 0 is the background."""
 
 import io
+import itertools
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.checks.limits import MAX_OBJECTS
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.parsing import children, folded, read_lines
-from maskrcnn_benchmark.data.media.images import naming_faults
+from maskrcnn_benchmark.data.media.images import read_labels
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.errors import InputError
 
@@ -35,7 +35,7 @@ _SOLID = 0.05
 _VOID_VALUES = (BORDER, 999, 9_999, 10_000, 2**15 - 1, 2**16 - 1, 2**31 - 1)
 _VOID_GAP = 8
 _WIDEST_BORDER = 10
-_WHITE_IS_ZERO = 0
+_UNSIGNED_VOID = 2**32 - 1
 _BLURRED_VALUES, _MOST_SCATTERED = 16, 0.8
 # VOC's palette deals the bits of an index out to red, green and blue, from their highest bit down.
 _PALETTE = [
@@ -70,16 +70,17 @@ class ClassNames:
 
 def read_values(path: str, as_colours: bool = False) -> Values:
     """Colours that are all grey, or all of VOC's palette, are given as their indices."""
-    with naming_faults(path), Image.open(path) as image:
-        if image.format == "JPEG":
-            raise InputError(
-                f"{path} is a JPEG, whose compression changes a mask's values. Export the masks "
-                "as PNG."
-            )
-        if len(image.getbands()) == 1 and not (as_colours and image.mode == "P"):
-            return _stored_values(image)
-        red, green, blue, alpha = np.asarray(image.convert("RGBA"), np.int32).transpose(2, 0, 1)
-    values: Values = (_COLOUR | red << 16 | green << 8 | blue) * (alpha > 0)
+    stored, palette = read_labels(path)
+    if palette is not None and as_colours:
+        stored = palette.take(stored[..., 0], axis=0, mode="clip")
+    if stored.shape[2] == 1:
+        return _as_numbers(stored[..., 0], path)
+    red, green, blue = stored.transpose(2, 0, 1)
+    if stored.dtype != np.uint8:
+        if not ((red == green) & (green == blue)).all():
+            raise InputError(f"The mask {path} has deep colours. Save it as grey, or with 8 bits.")
+        return _as_numbers(red, path)
+    values: Values = _COLOUR | red.astype(np.int32) << 16 | green.astype(np.int32) << 8 | blue
     values[values == _COLOUR] = 0
     flat = values.ravel()
     colours = np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], [0, flat[0]]))
@@ -91,19 +92,28 @@ def read_values(path: str, as_colours: bool = False) -> Values:
     return values & 0xFF if ((red == green) & (green == blue)).all() else values
 
 
-def _stored_values(image: Image.Image) -> Values:
-    """A mask's values are numbers, however they are shown. ImageJ's masks show 0 as white.
-
-    Pillow inverts such a TIFF if it has up to 8 bits.
-    """
-    pixels = np.asarray(image)
-    if (
-        isinstance(image, TiffImageFile)
-        and image.mode in ("1", "L")
-        and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION, _WHITE_IS_ZERO) == _WHITE_IS_ZERO
-    ):
-        pixels = np.invert(pixels)
-    return pixels.astype(np.int32)
+def _as_numbers(stored: NDArray[np.number], path: str) -> Values:
+    """Numbers that need more than 32 bits are exchanged for unused ones."""
+    if stored.dtype.kind == "f":
+        stored = np.nan_to_num(stored, nan=0, posinf=0, neginf=0)
+        if (stored % 1).any():
+            raise InputError(
+                f"The mask {path} has fractions, as a map of probabilities does. Save it with a "
+                "whole number for each object."
+            )
+    bounds = np.iinfo(np.int32)
+    if bounds.min <= int(stored.min()) and int(stored.max()) <= bounds.max:
+        return stored.astype(np.int32)
+    found, places = np.unique(stored, return_inverse=True)
+    taken = set(found.tolist())
+    unused = (number for number in itertools.count(1) if number not in taken)
+    numbers = []
+    for value in map(int, found.tolist()):
+        if value < 0 or value == _UNSIGNED_VOID:
+            numbers.append(-1)
+        else:
+            numbers.append(value if value <= bounds.max else next(unused))
+    return np.array(numbers, np.int32)[places].reshape(stored.shape)
 
 
 def encode_values(values: Values) -> bytes:

@@ -13,13 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
-
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.formats.pairing import Pairs, holds_images, real_paths, tree_of
 from maskrcnn_benchmark.data.formats.parsing import folded, read_lines
-from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, naming_faults
+from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_all_channels
 from maskrcnn_benchmark.data.splits import split_named
 from maskrcnn_benchmark.errors import InputError
 
@@ -192,8 +189,7 @@ def _kind(words: Words) -> str:
 def _is_flat(path: str) -> bool:
     """Whether most pixels equal their neighbours. One that cannot be read is left to a reader."""
     try:
-        with naming_faults(path), Image.open(path) as image:
-            pixels = np.atleast_3d(np.asarray(image))
+        pixels = read_all_channels(path)
     except InputError:
         return True
     return bool((pixels[:, 1:] == pixels[:, :-1]).all(axis=2).sum() > _FLAT * pixels[..., 0].size)

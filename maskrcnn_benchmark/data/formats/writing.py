@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from xml.etree import ElementTree
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.formats.parsing import folded
-from maskrcnn_benchmark.data.media.images import read_size, read_values
+from maskrcnn_benchmark.data.media import tiff
+from maskrcnn_benchmark.data.media.encoding import write_values
+from maskrcnn_benchmark.data.media.images import read_all_channels, read_size
 from maskrcnn_benchmark.data.outlines import Ring, as_polygons, trace
 from maskrcnn_benchmark.data.rle import Window, polygon_lengths, window_of
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -147,7 +148,8 @@ class Destination:
                 self.lose(
                     "images were renamed, since their names were not distinct, or not plain text"
                 )
-            yield Item(table, row, stem + (_suffix_of_copy(table, row) or ".png"))
+            lossless = ".tif" if path.suffix.lower() in tiff.SUFFIXES else ".png"
+            yield Item(table, row, stem + (_suffix_of_copy(table, row) or lossless))
 
     def lose(self, what: str, count: int = 1) -> None:
         """Count what the format cannot hold. `what` follows a number: "masks became boxes"."""
@@ -189,17 +191,8 @@ class Destination:
         source, target = item.table.image_path(item.row), self._new(f"{folder}/{item.name}")
         if _suffix_of_copy(item.table, item.row):
             shutil.copyfile(source, target)
-            return
-        values = read_values(source, item.size)[:, :]
-        if values.dtype != np.uint8:
-            stored = np.nan_to_num(values).clip(0, 2**16 - 1).astype(np.uint16)
-            if not np.array_equal(stored, values):
-                raise InputError(
-                    f"{source} has {values.dtype} values that a PNG cannot hold, and other tools "
-                    "do not find an image of its kind. Save it as a TIFF that ends in .tif."
-                )
-            values = stored
-        cv2.imencode(".png", values[..., ::-1])[1].tofile(target)
+        else:
+            write_values(target, read_all_channels(source, item.size))
 
     def _new(self, name: str) -> Path:
         path = self.folder / name
@@ -208,12 +201,14 @@ class Destination:
 
 
 def _suffix_of_copy(table: AnnotationTable, row: int) -> str | None:
-    """The suffix under which an image's file is copied, or None if it is to be saved as a PNG.
+    """The suffix under which an image's file is copied, or None if it is to be saved anew.
 
     Other tools find images by their suffix, and apply an EXIF orientation that labels ignore.
     """
     path = table.image_path(row)
     suffix = ".jpg" if path.suffix.lower() == ".jfif" else path.suffix
+    if suffix.lower() in tiff.SUFFIXES and suffix.lower() not in _COMMON_SUFFIXES:
+        suffix = ".tif"
     if suffix.lower() in _COMMON_SUFFIXES and read_size(path) == table.size(row):
         return suffix
     return None

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.loading.views import BRIGHTNESS, CONTRAST, HUE, SATURATION, View
-from maskrcnn_benchmark.data.media.images import REDUCTIONS, Reduced
+from maskrcnn_benchmark.data.media.images import Reduced
+from maskrcnn_benchmark.data.media.photos import REDUCTIONS
 
 _MOST_ENLARGED = 1.25
 """An image is halved as long as the view would then enlarge it by no more than this."""

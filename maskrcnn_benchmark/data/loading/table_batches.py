@@ -103,7 +103,7 @@ class TableBatches:
         Each reduction is kept apart, so that a view's pixels do not depend on what came before.
         """
         path, size = table.image_path(row), table.size(row)
-        if path.suffix.lower() not in JPEG_SUFFIXES:
+        if path.suffix.lower() not in JPEG_SUFFIXES or table.channels:
             factor = 1
         if (image := self._decoded.get(key := (path, size, factor))) is not None:
             return image

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_named
@@ -23,7 +24,8 @@ RECORD_FILE = "data_record.json"
 """A run's record of its data. A folder that holds it is a run's, and is not searched."""
 
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"}
-_VIDEOS |= {".ts", ".mts", ".m2ts", ".3gp", ".3g2"}
+_VIDEOS |= {".ts", ".mts", ".m2ts", ".3gp", ".3g2", ".asf", ".ogv", ".mxf", ".vob", ".f4v", ".dv"}
+_VIDEOS |= {".h264", ".264", ".h265", ".265", ".hevc", ".m2v", ".mjpeg", ".mjpg", ".y4m", ".dav"}
 _RUN_FILES = {"last_checkpoint", "metrics.jsonl", RECORD_FILE}
 _ULTRALYTICS_TASKS = {"detect", "segment", "pose", "obb"}
 
@@ -111,13 +113,25 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in _VIDEOS
 
 
-def search_media(folder: Path, complain: Callable[[str], None]) -> list[Path]:
-    """The images and videos at any depth, sorted."""
+class FolderContents(NamedTuple):
+    """All that is in a folder at any depth, but for hidden files. The lists are sorted."""
+
+    media: list[Path]
+    """The images and videos."""
+    others: list[Path]
+    passed_over: dict[str, str]
+    """The folders that are not searched, with what each holds."""
+
+
+def search_media(folder: Path, complain: Callable[[str], None]) -> FolderContents:
     tree = walk(folder)
     for path, cause in tree.unreadable.items():
         complain(f"The folder {path} cannot be read ({cause}).")
-    paths = map(Path, tree.paths(*IMAGE_SUFFIXES, *_VIDEOS))
-    return sorted(path for path in paths if not _is_typescript(path))
+    candidates = map(Path, tree.paths(*IMAGE_SUFFIXES, *_VIDEOS))
+    media = {path for path in candidates if not _is_typescript(path)}
+    others = set(map(Path, tree.paths(""))) - media
+    shown = {path: kind for path, kind in tree.passed_over.items() if Path(path).name[0] != "."}
+    return FolderContents(sorted(media), sorted(others), shown)
 
 
 def _is_typescript(path: Path) -> bool:

@@ -22,12 +22,16 @@ _BACKGROUND, _OBJECTS, _IMAGES = 0.005, 0.001, 0.02
 
 
 def to_bytes(values: Values, limits: Range) -> NDArray[np.uint8]:
-    """RGB from one channel or three. Bytes stay as they are."""
+    """RGB from one to three channels: one is grey, and two have no blue. Bytes stay as they are."""
     if values.dtype == np.uint16:
         values = _table(limits or _HIGH_BYTE).take(values)
     elif values.dtype != np.uint8:
         values = _scaled(values, limits or _HIGH_BYTE)
-    return values.repeat(3, 2) if values.shape[2] == 1 else values
+    if values.shape[2] == 1:
+        return values.repeat(3, 2)
+    if values.shape[2] == 2:
+        return np.pad(values, ((0, 0), (0, 0), (0, 1)))
+    return values
 
 
 @functools.lru_cache(maxsize=4)
@@ -57,10 +61,10 @@ def misfit(values: Values, limits: Range) -> str:
         problem = (
             f"which the range {low:g} to {high:g} leaves mostly {'black' if is_dark else 'white'}"
         )
-    elif values.dtype.kind == "f" or values.min() < 0 or int(values.max()) >= 2**16:
+    elif not _fits_sixteen_bits(values):
         problem = f"whose range is unknown, as they are {values.dtype}"
     else:
-        is_stretched_from_bytes = not (values % np.int32(257)).any()
+        is_stretched_from_bytes = not (np.nan_to_num(values) % np.int32(257)).any()
         if is_stretched_from_bytes or (most >= _DIM and not 0 < most - least < _FLAT):
             return ""
         problem = f"which their high byte leaves nearly {'black' if most < _DIM else 'flat'}"
@@ -69,6 +73,14 @@ def misfit(values: Values, limits: Range) -> str:
         'values of black and white, such as "(0, 4095)" for 12 bits or "(0, 1)", or'
         " convert it to uint8"
     )
+
+
+def _fits_sixteen_bits(values: Values) -> bool:
+    """Floats count if they are whole numbers, since integers with missing data are read as such."""
+    known = np.nan_to_num(values)
+    if known.min() < 0 or float(known.max()) >= 2**16:
+        return False
+    return values.dtype.kind != "f" or (known.max() > 255 and not (known % 1).any())
 
 
 def _extremes(values: Values) -> tuple[float, float]:

@@ -1,137 +1,204 @@
-"""Read windows of a TIFF file through tifffile, decoding only the tiles or strips under them."""
+"""Find the pictures of a TIFF, through tifffile.
+
+A TIFF is a chain of directories, each with a plane of samples. A directory may be a picture, one
+channel of a picture, a volume, or a smaller copy. Metadata such as ImageJ's or OME's says which.
+"""
 
 import functools
-import itertools
-import os
-import threading
-from collections import OrderedDict
-from importlib.util import find_spec
-from typing import Any
+import math
+import re
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
-from maskrcnn_benchmark.data.media.intensities import Values
+from maskrcnn_benchmark.data.checks import limits
+from maskrcnn_benchmark.data.media.faults import FileName, check_count, check_size, naming_faults
+from maskrcnn_benchmark.data.media.page import Page
+from maskrcnn_benchmark.data.media.tiff_page import TiffPage
+from maskrcnn_benchmark.data.media.tiff_planes import FileVersion, Plane, RowPlanes
 from maskrcnn_benchmark.errors import InputError
 
-SUFFIXES = (".tif", ".tiff")
-INSTALL = 'pip install "maskrcnn-benchmark[tiff]"'
-PAGES_SEARCHED = 32
-"""Past these, a file is not searched for a page that is more than a smaller copy of the first."""
-_KEPT_BYTES = 2**27
-_GREY, _RGB, _YCBCR, _JPEG, _NO_DATA = 1, 2, 6, 7, 42113
-_ROWS_OF_RAW = 16
+if TYPE_CHECKING:
+    import tifffile
+
+SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".svs", ".qptiff", ".lsm", ".stk")
+"""Those of TIFF, of BigTIFF, and of the microscopes and slide scanners that write one."""
+SIGNATURES = (b"II", b"MM")
+
+_SLIDE_EXTRAS = ("Thumbnail", "Label", "Macro", "Map")
+"""tifffile's names for the overviews that a scanner stores beside a slide."""
+_SCANNERS = ("svs", "qpi", "ndpi", "bif", "philips", "avs")
+_MOST_BANDS = 16
+"""An array's last axis is its bands if it is the shortest, and no longer than this."""
+_OME_PIXELS = re.compile(r"<(?:\w+:)?Pixels\b[^>]*>")
+_OME_SIZE = re.compile(r"""\bSize[CTZ]\s*=\s*["']\s*(\d+)""")
+_OME_PLACE = re.compile(r"""\b(?:PlaneCount|NumPlanes|IFD)\s*=\s*["']\s*(\d+)""")
 
 
-@functools.cache
-def is_installed() -> bool:
-    return all(map(find_spec, ("tifffile", "imagecodecs")))
+class _Stack(NamedTuple):
+    """Pictures that share a header."""
+
+    header: "tifffile.TiffPage"
+    plane: Callable[[int], Plane | RowPlanes]
+    """Makes the plane of a number."""
+    pictures: Sequence[Sequence[int]]
+    """The numbers of the planes that are each picture's channels."""
 
 
-class _Recent:
-    """The segments that were last decoded, of all files together."""
+class TiffPages:
+    """Every picture at its full size, in the order of the file."""
 
-    def __init__(self) -> None:
-        self._segments, self._bytes = OrderedDict[Any, Values](), 0
-        self._lock = threading.Lock()
-
-    def get(self, key: Any) -> Values | None:
-        with self._lock:
-            if key in self._segments:
-                self._segments.move_to_end(key)
-            return self._segments.get(key)
-
-    def keep(self, key: Any, segment: Values) -> None:
-        with self._lock:
-            self._bytes += segment.nbytes * (key not in self._segments)
-            self._segments[key] = segment
-            while self._bytes > _KEPT_BYTES and len(self._segments) > 1:
-                self._bytes -= self._segments.popitem(last=False)[1].nbytes
-
-
-_recent = _Recent()
-
-
-class Tiff:
-    """The first page, as an array [H, W, 1 or 3] that can be sliced. It holds no file open."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, stream: IO[bytes], path: FileName) -> None:
         import tifffile
 
         tifffile.logger().disabled = True  # Its lines name no file. Faults are raised here.
-        self.path, status = path, os.stat(path)
-        self._identity = os.path.abspath(path), status.st_mtime_ns, status.st_size
-        with tifffile.TiffFile(path) as file:
-            if not file.pages:
-                raise ValueError("it has no pages")
-            page: Any = file.pages.first
-            others: Any = itertools.islice(file.pages, 1, PAGES_SEARCHED)
-            self.has_pages = any(not (other.is_reduced or other.is_mask) for other in others)
-            self.has_pages |= (file.imagej_metadata or {}).get(
-                "images", 1
-            ) > 1 or page.imagedepth > 1
-            self._decode, self._tables = page.decode, page.jpegtables
-            self._places = np.array([page.dataoffsets, page.databytecounts], np.int64).T
-            self._no_data = page.nodata if _NO_DATA in page.tags else None
-            self.dtype, self._order = page.dtype, file.byteorder
-            is_upright = page.tags.valueof("Orientation", 1) == 1
-            self._is_raw = page.is_final
-        self._planes, depth, height, width, self._samples = page.shaped
-        self.channels = self._planes * self._samples
-        self.size, self.shape = (width, height), (height, width, 3 if self.channels >= 3 else 1)
-        is_jpeg = (page.photometric, page.compression) == (_YCBCR, _JPEG)
-        self.is_plain = (
-            (is_upright and depth == 1 and page.bitspersample >= 8)
-            and (is_jpeg or page.photometric in (_GREY, _RGB))
-            and (self.dtype is not None and self.dtype.kind in "uif")
-        )
-        """Whether its values are intensities, in the order in which they are shown."""
-        self.is_cut_short = bool((self._places.sum(1) > status.st_size).any())
-        self._piece = (_ROWS_OF_RAW if self._is_raw else page.rowsperstrip or height), width
-        if page.is_tiled and not self._is_raw:
-            self._piece = page.tilelength, page.tilewidth
-        if min(self._piece[0], height) * self._piece[1] > MAX_PIXELS:
+        self._path = path
+        self._version = FileVersion.of(path)
+        # Each file stands for itself, though a microscope's metadata may name others.
+        self._file = tifffile.TiffFile(stream, _multifile=False, is_mmstack=False, is_ndtiff=False)
+        if not self._file.pages:
+            raise ValueError("it has no pages")
+        self._check_header(self._file.pages.first)
+        directories = self._count_directories(stream)
+        self._check_ome()
+        self._stacks = self._described_stacks(directories) or self._plain_stacks(directories)
+        self._count = sum(len(stack.pictures) for stack in self._stacks)
+        check_count(path, self._count, limits.MAX_PAGES, "pages")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Page]:
+        for stack in self._stacks:
+            for numbers in stack.pictures:
+                with naming_faults(self._path):
+                    page = TiffPage(self._path, stack.header, [*map(stack.plane, numbers)])
+                yield page
+
+    def _check_header(self, header: "tifffile.TiffPage") -> None:
+        check_size(self._path, (header.imagewidth, header.imagelength), by_window=True)
+        check_count(self._path, header.samplesperpixel, limits.MAX_CHANNELS, "channels")
+        check_count(self._path, header.imagedepth, limits.MAX_PAGES, "pages")
+        if not header.imagedepth:
+            raise ValueError("it has no pages")
+        if header.dtype is None or header.dtype.kind not in "buif":
+            kind = header.dtype or f"{header.bitspersample} bits"
             raise InputError(
-                f"The image {path} is compressed in pieces of over {MAX_PIXELS:,} pixels. "
-                "Save it as a tiled TIFF."
+                f"The image {self._path} has samples of {kind}, which are not read. Save it with "
+                "integers or floats."
             )
 
-    def __getitem__(self, window: tuple[slice, slice]) -> Values:
-        (top, bottom, _), (left, right, _) = map(slice.indices, window, self.shape)
-        shape = max(bottom - top, 0), max(right - left, 0), self.shape[2]
-        out, (high, wide) = np.zeros(shape, self.dtype), self._piece
-        planes = range(min(self._planes, self.shape[2]) if out.size else 0)
-        rows = range(top // high, -(-bottom // high))
-        columns = range(left // wide, -(-right // wide))
-        with open(self.path, "rb") as file:
-            for plane, row, column in itertools.product(planes, rows, columns):
-                y, x = row * high, column * wide
-                part = self._segment(file, plane, row, column)[..., : self.shape[2]]
-                part = part[max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
-                target = out[max(y - top, 0) :, max(x - left, 0) :, plane:]
-                target[tuple(map(slice, part.shape))] = part
-        if self._no_data is None or self.dtype == np.uint8:
-            return out
-        if self.dtype.kind == "u":
-            return out * (out != self._no_data)
-        return np.where(out == self._no_data, np.nan, out.astype(np.result_type(out, np.float32)))
+    def _count_directories(self, stream: IO[bytes]) -> int:
+        """Follow their chain. tifffile would end it without a word where the file was cut."""
+        form = self._file.tiff
+        offset = self._file.pages.first.offset
+        seen = set()
+        while offset and offset not in seen:
+            seen.add(offset)
+            check_count(self._path, len(seen), limits.MAX_PAGES, "pages or more")
+            try:
+                stream.seek(offset)
+                (tags,) = struct.unpack(form.tagnoformat, stream.read(form.tagnosize))
+                stream.seek(offset + form.tagnosize + tags * form.tagsize)
+                (offset,) = struct.unpack(form.offsetformat, stream.read(form.offsetsize))
+            except struct.error:
+                raise ValueError(f"it was cut short after {len(seen) - 1} page(s)") from None
+        if offset:
+            raise ValueError("its pages run in a circle")
+        return len(seen)
 
-    def _segment(self, file: Any, plane: int, row: int, column: int) -> Values:
-        if (segment := _recent.get(key := (self._identity, plane, row, column))) is not None:
-            return segment
-        (height, width, _), (high, wide) = self.shape, self._piece
-        if self._is_raw:
-            line, lines = width * self._samples, min(high, height - row * high)
-            start = (plane * height + row * high) * line * self.dtype.itemsize
-            file.seek(self._places[0, 0] + start)
-            segment = np.fromfile(file, self.dtype.newbyteorder(self._order), lines * line)
-            segment = segment.reshape(lines, width, self._samples)
-        else:
-            index = (plane * -(-height // high) + row) * -(-width // wide) + column
-            offset, length = self._places[index].tolist()
-            file.seek(offset)
-            data = file.read(length) if offset and length else None
-            decoded, _, shape = self._decode(data, index, jpegtables=self._tables)
-            segment = (np.zeros(shape, self.dtype) if decoded is None else decoded)[0]
-        _recent.keep(key, segment)
-        return segment
+    def _check_ome(self) -> None:
+        """tifffile makes a list as long as OME's metadata says."""
+        text = self._file.ome_metadata or ""
+        sizes = (_OME_SIZE.findall(pixels) for pixels in _OME_PIXELS.findall(text))
+        planes = sum(math.prod(map(int, sides)) for sides in sizes)
+        most = max([planes, *map(int, _OME_PLACE.findall(text))])
+        check_count(self._path, most, limits.MAX_PAGES, "pages")
+
+    def _described_stacks(self, directories: int) -> list[_Stack]:
+        """By the file's metadata. Empty if there is none, or if it leaves out any directory."""
+        if not self._file.flags - {"uniform", "geotiff", "gdal", "volumetric"}:
+            return []
+        every = self._file.series
+        if any(series.kind in ("generic", "uniform") for series in every):
+            return []
+        if sum(len(level) for series in every for level in series.levels) < directories:
+            return []
+        return [
+            self._stack_of(series)
+            for series in every
+            if not _is_copy(series.keyframe)
+            and not (series.kind in _SCANNERS and series.name in _SLIDE_EXTRAS)
+        ]
+
+    def _stack_of(self, series: "tifffile.TiffPageSeries") -> _Stack:
+        header = series.keyframe
+        self._check_header(header)
+        depth = header.imagedepth
+        count = series.size // header.size * depth
+        check_count(self._path, count, limits.MAX_PAGES, "pages")
+        is_behind_one_header = header.is_final and series.dataoffset is not None
+
+        def plane(number: int) -> Plane:
+            index, slice_number = divmod(number, depth)
+            if is_behind_one_header:
+                return Plane(self._version, header, slice_number, following=index)
+            directory = series[index]
+            assert directory is not None
+            return Plane(self._version, directory, slice_number)
+
+        sides, axes = _axes_of_planes(series, count)
+        numbers = np.arange(count).reshape(sides)
+        if axes.endswith("Q") and _has_bands_for_columns(header, sides[-1]):
+            rows = numbers.reshape(-1, sides[-1]).tolist()
+            pictures = [[number] for number in range(len(rows))]
+            return _Stack(header, lambda n: RowPlanes([*map(plane, rows[n])]), pictures)
+        if "C" in axes:
+            numbers = np.moveaxis(numbers, axes.index("C"), -1)
+            check_count(self._path, numbers.shape[-1], limits.MAX_CHANNELS, "channels")
+        pictures = numbers.reshape(-1, numbers.shape[-1] if "C" in axes else 1).tolist()
+        if not is_behind_one_header:  # The other planes of an OME series lie in other files.
+            own = ([n for n in picture if series[n // depth] is not None] for picture in pictures)
+            pictures = [picture for picture in own if picture]
+        return _Stack(header, plane, pictures)
+
+    def _plain_stacks(self, directories: int) -> list[_Stack]:
+        """Each directory is a picture, unless it is marked as a smaller copy or as a mask."""
+        import tifffile
+
+        pages = self._file.pages
+        first = pages.first
+        stated = (self._file.imagej_metadata or {}).get("images", 1)
+        if stated > directories and self._version.size > (directories + 1) * first.nbytes + 2**12:
+            raise ValueError(f"it was cut short of its {stated} pages")
+        headers = [pages.get(number) for number in range(directories)]
+        if all(map(_is_copy, headers)):  # The picture may hang below its thumbnail.
+            headers += (
+                [page.aspage() for page in tifffile.TiffPages(first)] if first.subifds else []
+            )
+        originals = [header for header in headers if not _is_copy(header)]
+        stacks = []
+        for header in originals or [max(headers, key=lambda header: header.size)]:
+            self._check_header(header)
+            plane = functools.partial(Plane, self._version, header)
+            stacks.append(_Stack(header, plane, np.arange(header.imagedepth)[:, None].tolist()))
+        return stacks
+
+
+def _is_copy(header: "tifffile.TiffPage") -> bool:
+    return header.is_reduced or header.is_mask
+
+
+def _axes_of_planes(series: "tifffile.TiffPageSeries", count: int) -> tuple[tuple[int, ...], str]:
+    """The lengths and letters of the leading axes, over which the `count` planes are spread."""
+    for leading in range(len(series.shape) + 1):
+        if math.prod(series.shape[:leading]) == count:
+            return series.shape[:leading], series.axes[:leading]
+    return (count,), "I"
+
+
+def _has_bands_for_columns(header: "tifffile.TiffPage", pages: int) -> bool:
+    is_narrow = header.imagewidth <= _MOST_BANDS and header.samplesperpixel == 1
+    return is_narrow and header.imagewidth < min(pages, header.imagelength)

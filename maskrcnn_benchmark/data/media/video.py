@@ -1,121 +1,210 @@
-"""Read and write video files, one RGB frame at a time. PyAV is imported only when one is opened."""
+"""Decode a video's frames as a player shows them. PyAV is imported only when a video is opened."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
+import cv2
 import numpy as np
-from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data.checks import limits
+from maskrcnn_benchmark.data.media.faults import check_size
+from maskrcnn_benchmark.data.media.intensities import Range, Values
+from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Turn
+from maskrcnn_benchmark.data.media.page import ArrayPage, Page
 from maskrcnn_benchmark.errors import InputError
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame, VideoStream
+    from av.container import InputContainer
 
 _USUAL_RATE = Fraction(25)
 _WHOLE = 0.9
 """Headers only estimate a video's length. One that ends before this share of it is damaged."""
-_BT601 = 6
-"""FFmpeg's number for the colour matrix that it converts RGB with. Players guess without it."""
+_MATROSKA_OVERHEAD = 64
+"""The most bytes that lie between two packets of a sound Matroska file."""
+
+
+class TimedPage(NamedTuple):
+    page: Page
+    time: Fraction
+    """The seconds since the first frame."""
+    duration: Fraction
+    """The seconds for which it is shown, if no frame follows."""
 
 
 class Video:
     """`rate` is the frames in a second. `length` is the header's estimate of all frames, or 0."""
 
     def __init__(self, path: Path) -> None:
-        av = _import_av(path)
         self.path = path
         with self._opened() as (container, stream):
             rates = stream.average_rate, stream.guessed_rate
             self.rate = next((rate for rate in rates if rate and rate <= 1000), _USUAL_RATE)
-            if container.format.name == "avi":  # FFmpeg fits the duration of a cut one to its size.
-                self._seconds = float(stream.frames * stream.time_base)
-            elif stream.duration:
-                self._seconds = float(stream.duration * stream.time_base)
-            else:
-                self._seconds = (container.duration or 0) / av.time_base
+            self._seconds = _stated_seconds(container, stream)
         self.length = round(self._seconds * self.rate)
 
-    def __iter__(self) -> Iterator[NDArray[np.uint8]]:
-        """Upright frames. A damaged video gives those that it has before the error."""
-        av = _import_av(self.path)
-        count, lost, reached = 0, 0, 0.0
+    def __iter__(self) -> Iterator[TimedPage]:
+        """A damaged video gives the frames that it has, and then the error."""
+        av = import_av(self.path)
+        damage = _Damage()
+        clock = _Clock(1 / self.rate)
+        count = 0
         with self._opened() as (container, stream):
+            aspect = stream.sample_aspect_ratio or Fraction(1)
+            is_matroska = "matroska" in container.format.name
             # All streams count towards the end, since the header may give the sound's length.
             for packet in container.demux():
-                if (start := packet.dts if packet.pts is None else packet.pts) is not None:
-                    end = (start + (packet.duration or 0)) * packet.time_base
-                    reached = max(reached, float(end))
+                damage.follow(packet, is_matroska)
                 if packet.stream.index != stream.index:
                     continue
+                # A recording may start between two key frames, which is no damage.
+                has_begun = count > 0
                 try:
-                    frames = packet.decode()
+                    frames = stream.codec_context.decode(packet)
                 except av.InvalidDataError:
-                    lost += count > 0  # A recording may start between two key frames.
+                    damage.frames += has_begun
                     continue
+                if has_begun and (packet.is_corrupt or any(f.is_corrupt for f in frames)):
+                    damage.frames += 1
                 for frame in frames:
+                    page = _page_of(frame, aspect, f"{self.path}, frame {count},")
+                    yield TimedPage(page, *clock.place(frame, stream.time_base))
                     count += 1
-                    pixels = frame.to_ndarray(format="rgb24")
-                    yield np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
+        self._report(damage, count)
+
+    def _report(self, damage: "_Damage", count: int) -> None:
         remedy = "Copy it again, or convert it to H.264."
-        if not count or reached + 1 / self.rate < _WHOLE * self._seconds:
+        if not count or damage.reached + 1 / self.rate < _WHOLE * self._seconds:
             raise InputError(
                 f"The video {self.path} breaks off after {count} of {self.length} frames. {remedy}"
             )
-        if lost:
-            raise InputError(f"{lost} frame(s) of the video {self.path} are damaged. {remedy}")
+        if damage.frames or (damage.has_holes and count < self.length):
+            raise InputError(
+                f"Some frames of the video {self.path} are damaged or lost, so the numbers of the "
+                f"{count} that were read may be too low. {remedy}"
+            )
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, Any]]:
-        av = _import_av(self.path)
+    def _opened(self) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+        av = import_av(self.path)
+        # Opening decodes a frame. With this option, no decoder allocates one over the limit.
+        options = {"max_pixels": str(limits.MAX_PIXELS)}
         try:
-            with av.open(_for_ffmpeg(self.path), metadata_errors="replace") as container:
-                stream = container.streams.best("video")
+            with av.open(for_ffmpeg(self.path), options=options, metadata_errors="replace") as file:
+                stream = file.streams.best("video")
                 if stream is None or stream.codec_context is None:
                     raise InputError(f"{self.path} has no pictures that can be read. Leave it out.")
-                yield container, stream
+                if stream.width and stream.height:
+                    check_size(self.path, (stream.width, stream.height))
+                stream.codec_context.options = options
+                yield file, stream
         except av.FFmpegError as error:
             raise InputError(
-                f"{self.path} is cut short, or is not a video ({error.strerror}). Replace it."
+                f"{self.path} is cut short, has frames of over {limits.MAX_PIXELS:,} pixels, or is "
+                f"not a video ({error.strerror}). Replace it."
             ) from error
 
 
-@contextmanager
-def writing_video(path: Path, rate: Fraction) -> Iterator[Callable[[NDArray[np.uint8]], None]]:
-    """Yields a function that adds a frame to an H.264 MP4. Without frames, no file is made.
+class _Damage:
+    """What the packets of a video tell of its being whole."""
 
-    The file is written in fragments of a second, so it plays even if it cannot be finished.
-    """
-    av = _import_av(path)
-    flags = {"movflags": "hybrid_fragmented+frag_keyframe", "flush_packets": "1"}
-    container = av.open(_for_ffmpeg(path), "w", "mp4", container_options=flags)
-    options = {"preset": "veryfast", "tune": "zerolatency", "crf": "20", "g": str(int(rate) + 1)}
-    stream: Any = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)
-    stream.pix_fmt, stream.codec_context.colorspace = "yuv420p", _BT601
+    def __init__(self) -> None:
+        self.frames = 0
+        """How many were marked as corrupt, or could not be decoded."""
+        self.reached = 0.0
+        """The time at which the latest packet ends."""
+        self.has_holes = False
+        """Whether bytes were passed over, as FFmpeg does without a word in a damaged Matroska."""
+        self._end: int | None = None
 
-    def add(pixels: NDArray[np.uint8]) -> None:
-        height, width = pixels.shape[:2]
-        even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
-        if not stream.codec_context.is_open:
-            stream.height, stream.width = even.shape[:2]
-        container.mux(stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
-
-    def finish() -> None:
-        with container:
-            if stream.codec_context.is_open:
-                container.mux(stream.encode())
-
-    try:
-        yield add
-    except BaseException:
-        with suppress(av.FFmpegError):  # The first error is the one to report.
-            finish()
-        raise
-    finish()
+    def follow(self, packet: "Packet", is_matroska: bool) -> None:
+        start = packet.dts if packet.pts is None else packet.pts
+        if start is not None and packet.time_base:
+            end = (start + (packet.duration or 0)) * packet.time_base
+            self.reached = max(self.reached, float(end))
+        if not is_matroska or packet.pos is None:
+            return
+        if self._end is not None and packet.pos > self._end + _MATROSKA_OVERHEAD:
+            self.has_holes = True
+        # The packets of one block share its position.
+        size = packet.size + sum(side.data_size for side in packet.iter_sidedata())
+        self._end = max(packet.pos, self._end or 0) + size
 
 
-def _import_av(video: Path) -> ModuleType:
+class _Clock:
+    """Gives frames times that rise from 0, also where their stamps are missing or start anew."""
+
+    def __init__(self, interval: Fraction) -> None:
+        self._interval = interval
+        self._stamp: Fraction | None = None
+        self._time: Fraction | None = None
+
+    def place(self, frame: "VideoFrame", unit: Fraction | None) -> tuple[Fraction, Fraction]:
+        """The next frame's time and duration."""
+        stamp = frame.pts * unit if frame.pts is not None and unit else None
+        step = self._interval
+        if stamp is not None and self._stamp is not None and stamp > self._stamp:
+            step = stamp - self._stamp
+        self._time = Fraction(0) if self._time is None else self._time + step
+        self._stamp = stamp
+        if stamp is not None and unit and frame.duration > 0:
+            return self._time, frame.duration * unit
+        return self._time, self._interval
+
+
+def _stated_seconds(container: "InputContainer", stream: "VideoStream") -> float:
+    unit = stream.time_base or 0
+    if container.format.name == "avi":  # FFmpeg fits the duration of a cut one to its size.
+        return float(stream.frames * unit)
+    if stream.duration:
+        return float(stream.duration * unit)
+    return (container.duration or 0) / 1e6
+
+
+def _page_of(frame: "VideoFrame", aspect: Fraction, name: str) -> Page:
+    """Pixels that are not square become so: the side on which they are longer is stretched."""
+    size = round(frame.width * max(aspect, 1)), round(frame.height / min(aspect, 1))
+    check_size(name, size)
+    values, shown_range = _values_of(frame)
+    if size != (frame.width, frame.height):
+        values = cv2.resize(values, size, interpolation=cv2.INTER_LINEAR)
+    page = ArrayPage(values, name)
+    page.turn = _turn_of(frame)
+    page.shown_range = shown_range
+    return page
+
+
+def _values_of(frame: "VideoFrame") -> tuple[Values, Range]:
+    """Grey or RGB in the frame's own depth, and the range that players show if that is certain."""
+    form = frame.format
+    bits = max(component.bits for component in form.components)
+    is_grey = form.name.startswith(("gray", "ya", "mono"))
+    if bits <= 8:
+        return frame.to_ndarray(format="gray" if is_grey else "rgb24"), ()
+    values = frame.to_ndarray(format="gray16le" if is_grey else "rgb48le")
+    if bits >= 16:
+        return values, ()
+    if is_grey or form.is_rgb:  # FFmpeg has stretched the camera's own numbers to 16 bits.
+        own = np.rint(values * np.float32((2**bits - 1) / (2**16 - 1))).astype(np.uint16)
+        return own, (0.0, 2.0**bits)
+    return values, (0.0, 2.0**16)
+
+
+def _turn_of(frame: "VideoFrame") -> Turn:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return UPRIGHT
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    return Turn.of_matrix(a, b, c, d)
+
+
+def import_av(video: Path) -> ModuleType:
     try:
         import av
     except ImportError as error:
@@ -123,6 +212,6 @@ def _import_av(video: Path) -> ModuleType:
     return av
 
 
-def _for_ffmpeg(path: Path) -> str:
+def for_ffmpeg(path: Path) -> str:
     """Absolute, since FFmpeg reads a name with a colon as a URL."""
     return os.path.abspath(path)

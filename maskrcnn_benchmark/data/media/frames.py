@@ -1,0 +1,108 @@
+"""Every picture of a file, be it an image, a stack of pages or a video."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from maskrcnn_benchmark.data.media.channels import Channels
+from maskrcnn_benchmark.data.media.encoding import (
+    StackWriter,
+    fits_png,
+    write_values,
+    writing_video,
+)
+from maskrcnn_benchmark.data.media.finding import is_video
+from maskrcnn_benchmark.data.media.images import JPEG_SUFFIXES, Raster, open_pages, raster_of
+from maskrcnn_benchmark.data.media.intensities import Range
+from maskrcnn_benchmark.data.media.page import Layout, Page
+from maskrcnn_benchmark.data.media.video import Video
+from maskrcnn_benchmark.errors import InputError
+
+FRAME_COMMENT = b"video frame"
+"""The JPEG comment of the frames that are saved as images."""
+_JPEG_QUALITY = 95
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One picture as a model sees it."""
+
+    pixels: Raster
+    page: Page
+    """What it was read from. It is valid until the file's next frame is read."""
+    number: int | None = None
+    """Its place in a video or a stack, from 0. A single image has none."""
+    time: Fraction | None = None
+    """In a video, the seconds since the first frame."""
+    duration: Fraction | None = None
+
+    def save_original(self, folder: Path, stem: str) -> Path:
+        """Write a numbered image with the page's own channels and depth, and give its path."""
+        page = self.page
+        count = page.channels - 1 if page.layout == Layout.WITH_ALPHA else page.channels
+        values = page.turn.apply(page.read(range(count)))
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.time is not None and not page.is_deep:
+            path = folder / f"{stem}_{self.number:06d}.jpg"
+            image = Image.fromarray(values[..., 0] if count == 1 else values)
+            image.save(path, quality=_JPEG_QUALITY, comment=FRAME_COMMENT)
+        else:
+            suffix = ".png" if fits_png(values) else ".tif"
+            path = folder / f"{stem}_page_{self.number:06d}{suffix}"
+            write_values(path, values)
+        return path
+
+
+def read_frames(
+    path: Path, size: tuple[int, int] | None = None, limits: Range = (), channels: Channels = ()
+) -> Iterator[Frame]:
+    """Each is read when its turn comes. The other arguments are those of `images.raster_of`."""
+    if is_video(path):
+        for number, (page, time, duration) in enumerate(Video(path)):
+            yield Frame(raster_of(page, None, limits, channels), page, number, time, duration)
+        return
+    with open_pages(path) as pages:
+        for number, page in enumerate(pages):
+            pixels = raster_of(page, size, limits, channels)
+            yield Frame(pixels, page, number if len(pages) > 1 else None)
+
+
+def count_pages(path: Path) -> int:
+    """The pages of an image file. One that cannot be read counts as one, and fails in its turn."""
+    if is_video(path) or path.suffix.lower() in JPEG_SUFFIXES:
+        return 1
+    try:
+        with open_pages(path) as pages:
+            return len(pages)
+    except InputError:
+        return 1
+
+
+def count_frames(path: Path) -> int:
+    """How many `read_frames` will give: an estimate for a video, and 0 if even that is unknown."""
+    try:
+        return Video(path).length if is_video(path) else count_pages(path)
+    except InputError:
+        return 0
+
+
+@contextmanager
+def writing_frames(
+    path: Path, source: Path
+) -> Iterator[Callable[[NDArray[np.uint8], Frame], None]]:
+    """Yields a function that adds the picture of a frame of `source` to a drawn copy of it.
+
+    That is an MP4 with the same times for a video, and a TIFF for a stack.
+    """
+    if is_video(source):
+        with writing_video(path, Video(source).rate) as add_frame:
+            yield lambda picture, frame: add_frame(picture, frame.time, frame.duration)
+    else:
+        with closing(StackWriter(path, count_pages(source))) as add_page:
+            yield lambda picture, frame: add_page(picture)

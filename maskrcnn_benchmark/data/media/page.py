@@ -1,0 +1,122 @@
+"""What every decoder gives: one picture, whose header is known before any of it is decoded."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data.media.faults import FileName, check_size
+from maskrcnn_benchmark.data.media.intensities import Range, Values
+from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Turn, Window
+from maskrcnn_benchmark.errors import InputError
+
+EVERYTHING: Window = (slice(None), slice(None))
+MOST_ARRAY_CHANNELS = 16
+"""An array with a longer last axis more likely has its channels first."""
+
+
+class Layout(Enum):
+    """What a page's channels are."""
+
+    COLOURS = auto()
+    """Grey, or red, green and blue."""
+    WITH_ALPHA = auto()
+    """Those, and then their transparency."""
+    WITH_ALPHA_OR_BAND = auto()
+    """Those, and then one more. Writers of TIFF call any fourth band alpha, infrared too."""
+    BANDS = auto()
+    """Measurements, which are not the colours of a picture."""
+
+
+_ARRAY_LAYOUTS = {
+    1: Layout.COLOURS,
+    2: Layout.WITH_ALPHA_OR_BAND,
+    3: Layout.COLOURS,
+    4: Layout.WITH_ALPHA,
+}
+
+
+class Labels(NamedTuple):
+    """The stored numbers of a mask image."""
+
+    values: Values
+    """[H, W, 1], or colours [H, W, 3], which are black where they are transparent."""
+    palette: NDArray[np.uint8] | None = None
+    """The colour of each value, [N, 3], if the file has them."""
+
+
+class Page(ABC):
+    """An image, a page of a stack or a frame of a video. Its size is within the limits."""
+
+    name: FileName
+    """What messages call it."""
+    size: tuple[int, int]
+    """The stored width and height."""
+    turn: Turn = UPRIGHT
+    channels: int
+    layout: Layout
+    is_deep: bool
+    """Whether its values are anything but bytes."""
+    shown_range: Range = ()
+    """The values of black and white by the file's own word, as for 10 or 12 bits."""
+    is_windowed = False
+    """Whether a window costs only its own pixels, and can be read after the file is closed."""
+
+    @abstractmethod
+    def read(self, channels: Sequence[int], window: Window = EVERYTHING) -> Values:
+        """These channels, counted from 0, in the stored orientation and the file's own depth."""
+
+    def read_labels(self) -> Labels:
+        colours = range(3 if self.channels >= 3 else 1)
+        if self.layout == Layout.COLOURS:
+            return Labels(self.read(colours))
+        values = self.read(range(self.channels))
+        return Labels(values[..., :-1] * (values[..., -1:] > 0))
+
+    def check_end(self) -> None:  # noqa: B027  (a page in memory has no end to check)
+        """Fail if the file was cut short, without decoding a sound one."""
+
+
+class Pages(Protocol):
+    """The pages of an open image file. There is at least one."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Page]: ...
+
+
+class ArrayPage(Page):
+    """Values in memory, [H, W] or [H, W, C]. What is read shares no memory with them."""
+
+    def __init__(self, values: Values, name: FileName) -> None:
+        has_channels_last = values.ndim == 3 and values.shape[2] <= MOST_ARRAY_CHANNELS
+        if not (values.ndim == 2 or has_channels_last) or not values.size:
+            raise InputError(
+                f"An image array is [H, W] or [H, W, C], but this one is {list(values.shape)}. "
+                "Put the channels last, and give several images as a list."
+            )
+        if values.dtype.kind not in "uif":
+            raise InputError(
+                f"An image array holds numbers, not {values.dtype}. Use astype('uint8')."
+            )
+        self._values = np.atleast_3d(values)
+        height, width, self.channels = self._values.shape
+        self.name = name
+        self.size = width, height
+        self.is_deep = values.dtype != np.uint8
+        self.layout = _ARRAY_LAYOUTS.get(self.channels, Layout.BANDS)
+        check_size(name, self.size)
+
+    def read(self, channels: Sequence[int], window: Window = EVERYTHING) -> Values:
+        values = select_channels(self._values[window], channels)
+        return np.array(values, values.dtype.newbyteorder("="), order="C")
+
+
+def select_channels(values: Values, channels: Sequence[int]) -> Values:
+    """The array itself, if those are all its channels in their order."""
+    if list(channels) == list(range(values.shape[2])):
+        return values
+    return values.take(channels, axis=2)
