@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,17 +15,9 @@ from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype
 
 OURS, TUNED, STOCK = "maskrcnn_benchmark", "tuned torchvision", "torchvision"
 _GPU_BATCHES = {"small": 4, "maskrcnn": 12, "retinanet": 12, "mlperf-retinanet": 32}
-_H100_GOALS = {"maskrcnn": 250, "mlperf-retinanet": 330}
-
 
 TRAINED = ["MODEL.ROI_HEADS.NEAR_TRUTH", 256]
 """Proposals near the objects fill the mask head, as a trained RPN's do. The peer gets them too."""
-_REHEARSAL = {
-    "INPUT.MIN_SIZE_TRAIN": [64],
-    "INPUT.MAX_SIZE_TRAIN": 96,
-    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 4,
-    "MODEL.ROI_HEADS.PADDING": "keep",
-}
 
 
 def contestants(
@@ -56,22 +47,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--skip-stock", action="store_true", help="only the tuned peer")
     parser.add_argument("--trained", action="store_true", help="with a full mask head")
-    parser.add_argument("--rehearse", action="store_true", help="tiny, with stand-ins for graphs")
     parser.add_argument("opts", nargs="*", metavar="KEY VALUE")
     arguments = parser.parse_args()
     device, sides = arguments.device, [OURS, TUNED, STOCK][: 3 - arguments.skip_stock]
     overrides = [*TRAINED * arguments.trained, *arguments.opts]
-    if arguments.rehearse:
-        os.environ["MASKRCNN_GRAPHS"], arguments.rounds = "rehearse", 1
-        torch.compiler.set_stance(force_backend="aot_eager")
-        overrides += [word for pair in _REHEARSAL.items() for word in pair]
-        overrides += ["INPUT.FIXED_SIZE", [96, 96]] * arguments.model.startswith("mlperf")
     cfg, steps = contestants(arguments.model, arguments.coco, device, sides, overrides)
     times = race(steps, arguments.rounds, 6 if device.type == "cuda" else 1)
-    if device.type == "cuda" or arguments.rehearse:
+    if device.type == "cuda":
         step = steps[OURS].args[0]
-        if cfg.SOLVER.CUDA_GRAPHS and not getattr(step, "recorder", None):
-            sys.exit(f"The step was not captured. {getattr(step, 'failure', '')}")
+        graphs = step.graph_status()
+        if cfg.SOLVER.CUDA_GRAPHS and not graphs.captured:
+            sys.exit(f"The step was not captured, since {graphs.reason}.")
         if not all(loss.isfinite() for loss in steps[OURS]().values()):
             sys.exit("The losses are not finite.")
         if cfg.SOLVER.COMPILE and not getattr(step, "compiled", False):
@@ -80,11 +66,6 @@ def main() -> None:
     print(f"{arguments.model}, batch {batch}, {precision}", *arguments.opts, "|", describe(device))
     for side, time in times.items():
         print(f"  {side:20}{time:9.4f} s{batch / time:9.2f} images/s{time / times[OURS]:7.2f}x")
-    if (device.type == "cuda" or arguments.rehearse) and (goal := _H100_GOALS.get(arguments.model)):
-        marks = {f"{goal} images/s on an H100": batch / times[OURS] / goal}
-        marks[f"twice {TUNED}"] = times[TUNED] / times[OURS] / 2
-        for mark, share in marks.items():
-            print(f"  goal of {mark}: {'met' if share >= 1 else 'MISSED'}, at {share:.0%}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from maskrcnn_benchmark.data import make_data_loader
 from maskrcnn_benchmark.engine.steps.build import build_step
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.solver import make_optimizer
-from maskrcnn_benchmark.utils.devices import autocast
+from maskrcnn_benchmark.utils.devices import autocast, cudnn_search
 from maskrcnn_benchmark.weights.importers.torchvision import import_detector
 from maskrcnn_benchmark.weights.matching import load_tensors
 
@@ -143,7 +143,11 @@ def tune(model: Any) -> None:
 def peer_step(
     cfg: Config, model: Any, batches: list[Any], dtype: torch.dtype, tuned: bool
 ) -> Callable[[], None]:
-    """Its images and masks come resized, like ours. Tuning is channels-last and a fused update."""
+    """Its images and masks come resized, like ours.
+
+    Tuning is channels-last, a fused update and cuDNN's search. The search stays off where the
+    number of mask RoIs is drawn at random, since each new number would start it again.
+    """
     device = torch.device(cfg.MODEL.DEVICE)
     model.transform.resize = lambda image, target: (image, target)
     model.to(device).train()
@@ -160,9 +164,10 @@ def peer_step(
 
     def step() -> None:
         optimizer.zero_grad()
-        with autocast(device, dtype):
-            losses = model(*next(turns))
-        sum(losses.values()).backward()
+        with cudnn_search(tuned and not count):
+            with autocast(device, dtype):
+                losses = model(*next(turns))
+            sum(losses.values()).backward()
         optimizer.step()
 
     return step

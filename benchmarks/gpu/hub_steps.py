@@ -1,0 +1,93 @@
+"""Time and profile the fine-tuning step of a Hub detector, with seeded weights and real batches.
+
+The model has the size of transformers' default config. On a CPU it is that of the tests.
+"""
+
+import itertools
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import small_hub
+import stand_in
+import torch
+import transformers
+from timing import seconds
+
+from gpu.findings import Findings, labels_for_timing, stage_parser
+from gpu.measuring import peak_gibibytes, profiled
+from maskrcnn_benchmark.data.loading.build import training_loader
+from maskrcnn_benchmark.engine.assembly import Run
+from maskrcnn_benchmark.engine.recipes import plan_for_data
+from maskrcnn_benchmark.utils.devices import dtype_name
+
+_SIDES = {"rf_detr": 560, "d_fine": 640, "rt_detr_v2": 640}
+
+
+def save_full_size(name: str, folder: Path) -> None:
+    network_name, processor_name, _ = small_hub.MODELS[name]
+    network = getattr(transformers, network_name)
+    torch.manual_seed(0)
+    network(network.config_class(num_labels=80)).save_pretrained(folder)
+    processor = getattr(transformers, f"{processor_name}ImageProcessor")
+    processor(size={"height": _SIDES[name], "width": _SIDES[name]}).save_pretrained(folder)
+
+
+def main() -> None:
+    parser = stage_parser(__doc__)
+    parser.add_argument("model", choices=_SIDES)
+    parser.add_argument("--full-size", action="store_true", help="on a CPU too")
+    arguments = parser.parse_args()
+    findings = Findings(arguments.folder)
+    on_gpu = arguments.device == "cuda"
+    weights = arguments.folder / "model"
+    if on_gpu or arguments.full_size:
+        save_full_size(arguments.model, weights)
+    else:
+        small_hub.save_small(arguments.model, weights)
+    data, labels = labels_for_timing(arguments.folder)
+    batch, count = (8, 24) if on_gpu else (2, 2)
+    settings: list[Any] = ["MODEL.WEIGHT", str(weights), "MODEL.DEVICE", arguments.device]
+    settings += ["SOLVER.IMS_PER_BATCH", batch, "OUTPUT_DIR", "", "SEED", 0]
+    settings += ["MODEL.MASK_ON", False, "DATASETS.TRAIN", [str(labels)], "DATASETS.TEST", []]
+    run = Run.of(plan_for_data(labels, None, settings).cfg, 0, False)
+    run.feed(training_loader(run.cfg, False, 0, run.cfg.SEED))
+    run.model.train()
+    findings.add(
+        data=data,
+        transformers=transformers.__version__,
+        million_parameters=round(sum(p.numel() for p in run.model.parameters()) / 1e6, 1),
+        image_size=run.cfg.INPUT.FIXED_SIZE,
+        batch=batch,
+        dtype=dtype_name(run.step.options.dtype),
+    )
+    batches = itertools.cycle(
+        [
+            (images.to(run.device), targets.to(run.device))
+            for images, targets, _ in itertools.islice(run.loader, count)
+        ]
+    )
+
+    def step() -> dict[str, torch.Tensor]:
+        return run.step(*next(batches))
+
+    # A new number of objects can make attention build a new plan, which the first pass shows.
+    first_pass = [seconds(step) for _ in range(count)]
+    each = seconds(step, count)
+    findings.add(
+        images_per_second=round(batch / each, 2),
+        step_ms=round(1000 * each, 2),
+        first_pass_step_ms=round(1000 * statistics.mean(first_pass[1:]), 2),
+        preparation_seconds=round(max(sum(first_pass) - count * each, 0), 1),
+        memory_gib=peak_gibibytes(run.device),
+        graphs=asdict(run.step.graph_status()),
+    )
+    findings.expect(all(loss.isfinite() for loss in step().values()), "A loss is not finite.")
+    findings.add(**profiled(step, run.device, 3 if on_gpu else 1))
+    findings.end()
+
+
+if __name__ == "__main__":
+    with stand_in.installed():
+        main()
