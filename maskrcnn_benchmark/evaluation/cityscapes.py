@@ -29,6 +29,7 @@ from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import OWN_AP, PER_CLASS, Metrics, Scores, format_metrics
 from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, score
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.imports import how_to_install
 
 _FILES = {"bbox": "boxResult.json", "segm": "maskResult.json"}
 
@@ -43,8 +44,7 @@ def official_scorer() -> Any:
         from cityscapesscripts.evaluation import evalInstanceLevelSemanticLabeling
     except ImportError as error:
         raise InputError(
-            "Scoring on Cityscapes needs cityscapesscripts. "
-            'Run: pip install "maskrcnn-benchmark[cityscapes]"'
+            f"Scoring on Cityscapes needs cityscapesscripts. {how_to_install('cityscapes')}"
         ) from error
     return evalInstanceLevelSemanticLabeling
 

@@ -8,6 +8,7 @@ import functools
 import logging
 import os
 import struct
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
@@ -120,8 +121,10 @@ def operator_status(device: torch.device, dtype: torch.dtype = torch.float32) ->
 @functools.cache
 def cpu_library() -> ctypes.CDLL:
     path = next(Path(__file__).parent.glob("_kernels*.so"), None)
+    if path is None and sys.platform == "win32":
+        raise OSError("the CPU kernels are not built on Windows, whose compiler cannot build them")
     if path is None:
-        raise OSError("the CPU kernels were not built; install a C++ compiler and reinstall")
+        raise OSError("the CPU kernels were not built; install GCC or Clang and reinstall")
     return ctypes.CDLL(str(path))
 
 

@@ -36,6 +36,9 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f'This needs {error.name}. Install it with: pip install "maskrcnn-benchmark[{extra}]"'
-        ) from error
+        raise InputError(f"This needs {error.name}. {how_to_install(extra)}") from error
+
+
+def how_to_install(extra: str) -> str:
+    """The project is on no package index, so its extras are installed from its source."""
+    return f'In the folder of this project\'s source, run: pip install ".[{extra}]"'

@@ -177,5 +177,5 @@ def test_mask_ap_equals_the_official_script(tree, tmp_path, official, monkeypatc
 
 def test_a_missing_extra_is_named(tree, monkeypatch):
     monkeypatch.setitem(sys.modules, "cityscapesscripts.evaluation", None)
-    with pytest.raises(InputError, match=r'pip install "maskrcnn-benchmark\[cityscapes\]"'):
+    with pytest.raises(InputError, match=r'pip install "\.\[cityscapes\]"'):
         score(CityScapesDataset(*tree), [detect([(0, 0, 9, 9)], [1], [1])] * 4, ("bbox",))

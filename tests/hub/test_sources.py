@@ -221,7 +221,7 @@ def test_a_missing_or_old_extra_and_no_network(small, monkeypatch):
     with pytest.raises(InputError, match=rf"transformers {bound} or later, but 5.21.0"):
         Trained(folder)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"maskrcnn-benchmark\[transformers\]"):
+    with pytest.raises(InputError, match=r"pip install .\.\[transformers\]"):
         Trained(folder)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match="Check the name and the network"):

@@ -58,7 +58,7 @@ def test_a_missing_extra_is_named(monkeypatch, capsys, tmp_path):
     monkeypatch.setitem(sys.modules, "mlperf_logging", None)
     with pytest.raises(SystemExit, match="2"):
         main(["mlperf", "--config-file", "mlperf/retinanet", "--output", str(tmp_path)])
-    assert 'pip install "maskrcnn-benchmark[mlperf]"' in capsys.readouterr().err
+    assert 'pip install ".[mlperf]"' in capsys.readouterr().err
 
 
 def test_runs_on_two_nodes_are_checked_and_not_repeated(tmp_path, capsys):

@@ -1,9 +1,10 @@
 """Packages that only some data or some models need are imported only for those."""
 
+import re
 import sys
 
 import pytest
-from commands import python
+from commands import CHECKOUT, python
 from PIL import Image
 from tiny import THIN, words
 
@@ -44,3 +45,11 @@ def test_a_video_without_pyav_is_one_clear_error(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(InputError, match="a.mp4 needs PyAV.*pip install av"):
         Video(tmp_path / "a.mp4")
+
+
+def test_nothing_says_to_install_the_project_by_name():
+    """It is not on PyPI, where anyone could take its name."""
+    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
+    sources = CHECKOUT.glob("maskrcnn_benchmark/**/*.py")
+    by_name = re.compile(r"maskrcnn.benchmark\[|pip install[^\n]{0,6}maskrcnn")
+    assert not [path for path in (*pages, *sources) if by_name.search(path.read_text("utf-8"))]

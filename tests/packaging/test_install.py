@@ -131,7 +131,7 @@ def test_without_a_compiler_the_install_works_and_says_why_it_is_slower(source, 
     target = tmp_path / "site"
     succeeded(pip("install", "--target", target, source, cwd=tmp_path, **NO_COMPILER))
     warnings = use(target, home=target, operators="fallback")
-    assert warnings.count("install a C++ compiler") == 1
+    assert warnings.count("install GCC or Clang") == 1
 
 
 def test_without_a_compiler_the_build_fails_if_native_kernels_are_required(source, tmp_path):

@@ -105,6 +105,6 @@ def test_wandb_keeps_its_id_only_when_resuming(tmp_path, caplog):
 def test_telemetry_is_off_before_the_import(tmp_path, monkeypatch, name, switch, off):
     monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delenv(switch)
-    with pytest.raises(InputError, match=rf"maskrcnn-benchmark\[{name}\]"):
+    with pytest.raises(InputError, match=rf"pip install .\.\[{name}\]"):
         Tracker(name, tmp_path, 0, {})
     assert os.environ[switch] == off

@@ -1,5 +1,6 @@
 """Decode a video's frames as a player shows them. PyAV is imported only when a video is opened."""
 
+import math
 import os
 import struct
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 _USUAL_RATE = Fraction(25)
 _WHOLE = 0.9
 """Headers only estimate a video's length. One that ends before this share of it is damaged."""
+_BROADCAST_JUMP = 10
+"""In an MPEG stream, players take a pause of more seconds for the joint of two recordings."""
 _MATROSKA_OVERHEAD = 64
 """The most bytes that lie between two packets of a sound Matroska file."""
 
@@ -53,10 +56,11 @@ class Video:
         """A damaged video gives the frames that it has, and then the error."""
         av = import_av(self.path)
         damage = _Damage()
-        clock = _Clock(1 / self.rate)
         count = 0
         with self._opened() as (container, stream):
             aspect = stream.sample_aspect_ratio or Fraction(1)
+            is_broadcast = container.format.name in ("mpegts", "mpeg")
+            clock = _Clock(1 / self.rate, _BROADCAST_JUMP if is_broadcast else math.inf)
             is_matroska = "matroska" in container.format.name
             # All streams count towards the end, since the header may give the sound's length.
             for packet in container.demux():
@@ -140,22 +144,24 @@ class _Damage:
 class _Clock:
     """Gives frames times that rise from 0, also where their stamps are missing or start anew."""
 
-    def __init__(self, interval: Fraction) -> None:
-        self._interval = interval
+    def __init__(self, interval: Fraction, longest_step: float) -> None:
+        self._duration = interval
+        self._longest_step = longest_step
         self._stamp: Fraction | None = None
         self._time: Fraction | None = None
 
     def place(self, frame: "VideoFrame", unit: Fraction | None) -> tuple[Fraction, Fraction]:
         """The next frame's time and duration."""
         stamp = frame.pts * unit if frame.pts is not None and unit else None
-        step = self._interval
-        if stamp is not None and self._stamp is not None and stamp > self._stamp:
-            step = stamp - self._stamp
+        step = self._duration
+        if stamp is not None and self._stamp is not None:
+            is_continuous = 0 < stamp - self._stamp <= self._longest_step
+            step = stamp - self._stamp if is_continuous else step
         self._time = Fraction(0) if self._time is None else self._time + step
         self._stamp = stamp
-        if stamp is not None and unit and frame.duration > 0:
-            return self._time, frame.duration * unit
-        return self._time, self._interval
+        if unit and frame.duration > 0:
+            self._duration = frame.duration * unit
+        return self._time, self._duration
 
 
 def _stated_seconds(container: "InputContainer", stream: "VideoStream") -> float:

@@ -15,7 +15,7 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.hub import losses
-from maskrcnn_benchmark.utils.imports import import_extra
+from maskrcnn_benchmark.utils.imports import how_to_install, import_extra
 from maskrcnn_benchmark.utils.spelling import suggest
 
 OLDEST = "5.22"
@@ -91,8 +91,8 @@ def quiet_transformers() -> Iterator[Any]:
         import_extra(needed, "transformers")
     if Version(found := version("transformers")) < Version(OLDEST):
         raise InputError(
-            f"This needs transformers {OLDEST} or later, but {found} is installed. Upgrade it "
-            'with: pip install -U "maskrcnn-benchmark[transformers]"'
+            f"This needs transformers {OLDEST} or later, but {found} is installed. "
+            f"{how_to_install('transformers')}"
         )
     logs = library.logging
     level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
