@@ -219,7 +219,7 @@ def _mask(
             for polygon in given
             if len(polygon) >= 6
         ]
-        return rle.compress(rle.rasterise(polygons, size) > 0)
+        return rle.compress_lengths(rle.polygon_lengths(polygons, size), size)
     if given.size != (height, width):
         raise InputError(
             f"has a mask of {given.size[1]}x{given.size[0]} pixels, but the image is "
@@ -231,7 +231,7 @@ def _mask(
         raise InputError("has a mask whose counts do not cover the image. Write the file again.")
     if isinstance(counts, str):
         return counts
-    return rle.compress(rle.rasterise({"size": [height, width], "counts": counts}, size) > 0)
+    return rle.compress_lengths(runs, size)
 
 
 def _points(values: list[float], count: int, size: tuple[int, int]) -> Points:

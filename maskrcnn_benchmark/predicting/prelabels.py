@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from maskrcnn_benchmark.data.formats.saving import write_data_set
 from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.data.media.finding import SKIP_MARKER
 from maskrcnn_benchmark.data.media.frames import Frame
-from maskrcnn_benchmark.data.outlines import as_polygons, simplified
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.splits import SPLITS
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -34,8 +32,6 @@ _SOURCES = ".maskrcnn-sources"
 _STAGING = ".maskrcnn-draft"
 _BOX_IN_RECORD = "coco", "voc"
 """In other formats a box would be a second shape to correct, so a mask's bounds are its box."""
-_EDITED_AS_POLYGONS = "cvat", "labelme"
-"""CVAT's import of a project drops masks of pixels, and labelme cannot edit them."""
 _VISIBLE = 2
 
 
@@ -107,7 +103,9 @@ class Prelabels:
             points = np.reshape(record.get("keypoints", ()), (-1, 3))
             points = points[: len(classes.keypoints_of(found.labels[row]))]
             points[:, 2] = _VISIBLE
-            mask = self._mask(found, row, record)
+            mask = None
+            if found.has_masks and found.areas[row]:
+                mask = Rle(record["segmentation"]["counts"], (image["height"], image["width"]))
             has_box = not mask or self._form in _BOX_IN_RECORD
             builder.add_object(
                 image["id"],
@@ -120,14 +118,6 @@ class Prelabels:
         table = builder.assemble()
         scores = found.scores[table.object_ids].astype(np.float64)
         self._splits[source.split].append(replace(table, file_names=[str(path)], scores=scores))
-
-    def _mask(self, found: Prediction, row: int, record: Record) -> Any:
-        if not found.has_masks or not found.areas[row]:
-            return None
-        if self._form in _EDITED_AS_POLYGONS:
-            rings = [simplified(ring) for ring in found.polygons[row]]
-            return [polygon.ravel().tolist() for polygon in as_polygons(rings)]
-        return Rle(record["segmentation"]["counts"], tuple(record["segmentation"]["size"]))
 
     def _write(self, results: set[Path], note: Callable[[str], None]) -> None:
         folder, staged = self._folder, self._staging / "data"

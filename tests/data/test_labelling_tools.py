@@ -13,7 +13,7 @@ from PIL import Image
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.catalog import build_dataset
-from maskrcnn_benchmark.data.formats import brush
+from maskrcnn_benchmark.data.formats import brush, label_studio_writer
 from maskrcnn_benchmark.data.formats.drawings import patch_rle
 from maskrcnn_benchmark.data.formats.survey import survey
 from maskrcnn_benchmark.data.rle import Window
@@ -224,14 +224,25 @@ def test_a_brush_mask_with_runs_of_both_kinds():
     single = "0" + "00" + "011" + "".join(f"{value:08b}" for value in (9, 0, 0, 100))
     bits = header + "1" + "00" + "111" + f"{0:08b}" + single
     data = np.packbits([int(bit) for bit in bits]).tolist()
-    assert brush.decode(data, (3, 1)).tolist() == [[False, False, True]]
+    mask, left, top = brush.decode(data, (3, 1))
+    assert (mask.tolist(), left, top) == ([[True]], 2, 0)
     with pytest.raises(ValueError, match="cut short"):
         brush.decode(data[:-2], (3, 1))
     mask = np.zeros((300, 200), np.uint8)
     mask[0, :2] = mask[250:, 5:9] = mask[-1] = 1
     np.testing.assert_array_equal(
-        brush.decode(brush.encode(Window(mask > 0, 0, 0), (200, 300)), (200, 300)), mask
+        brush.decode(brush.encode(Window(mask > 0, 0, 0), (200, 300)), (200, 300)).mask, mask
     )
+    blank = brush.encode(Window(np.zeros((0, 0), bool), 0, 0), (200, 300))
+    assert brush.decode(blank, (200, 300)).mask.size == 0
+
+
+def test_the_smooth_edge_of_a_stroke_does_not_widen_its_mask():
+    alphas = [0, 20, 127, 128, 255, 255, 200, 60]
+    header = f"{4 * len(alphas):032b}" + "00111" + "0010" + "0011" + "0111" + "1111"
+    bits = header + "".join(f"100011{alpha:08b}" for alpha in alphas)
+    mask, left, _ = brush.decode(np.packbits([int(bit) for bit in bits]).tolist(), (8, 1))
+    assert (left, mask.tolist()) == (3, [[True] * 4])
 
 
 def test_label_studio_regions_within_regions(tmp_path):
@@ -302,9 +313,13 @@ def test_nothing_is_lost_in_writing(tmp_path, everything, maskrcnn, name):
         assert found.classes.names == given.classes.names
         assert found.keypoint_names == given.keypoint_names
         assert [found.image_path(row).name for row in range(len(found))] == given.file_names
-        for field in "labels", "crowd", "object_starts", "polygon_starts", "run_ends":
+        for field in "labels", "crowd", "object_starts":
             np.testing.assert_array_equal(getattr(found, field), getattr(given, field))
-        for field in "boxes", "vertices", "keypoints":
+        for index in range(len(given.labels)):
+            np.testing.assert_array_equal(mask_of(found, index), mask_of(given, index))
+            if name != "cvat" or not len(given.run_lengths(index)):
+                np.testing.assert_allclose(found.polygons(index), given.polygons(index), atol=1e-9)
+        for field in "boxes", "keypoints":
             np.testing.assert_allclose(getattr(found, field), getattr(given, field), atol=1e-9)
     code, text = maskrcnn("check", tmp_path / "out")
     assert code == 0 and "not read" not in text and "no known format" not in text, text
@@ -316,6 +331,58 @@ def test_cvat_project_has_a_task_for_each_subset(tmp_path, everything, maskrcnn)
     tasks = {(t.findtext("id"), t.findtext("subset")) for t in document.iter("task")}
     assert tasks == {("1", "train"), ("2", "val")}
     assert tasks == {(i.get("task_id"), i.get("subset")) for i in document.iter("image")}
+
+
+def test_cvat_gets_only_what_its_import_of_a_project_reads(tmp_path, everything, maskrcnn):
+    maskrcnn("convert", everything, "--format", "cvat", "--output", tmp_path / "out")
+    document = ElementTree.parse(tmp_path / "out/annotations.xml")
+    shapes = [shape for image in document.iter("image") for shape in image]
+    assert {shape.tag for shape in shapes} == {"box", "polygon", "skeleton"}
+    *classes, skeleton = json.loads((tmp_path / "out/cvat_labels.json").read_bytes())
+    points = [label["name"] for label in skeleton["sublabels"]]
+    listed = [*(label["name"] for label in classes), skeleton["name"], *points]
+    assert listed == [label.findtext("name") for label in document.iter("label")]
+    assert {shape.get("label") for shape in shapes} <= set(listed)
+    assert [point.get("label") for point in document.find("image/skeleton")] == points
+    nodes = ElementTree.fromstring(f"<svg>{skeleton['svg']}</svg>")
+    assert [node.get("data-label-name") for node in nodes] == points == ["z", "never", "1"]
+    (crowd,) = classes[0]["attributes"]
+    assert (crowd["name"], crowd["mutable"], crowd["values"]) == ("iscrowd", False, ["false"])
+
+
+def test_a_correction_in_label_studio_outranks_what_was_imported(tmp_path, everything, maskrcnn):
+    maskrcnn("convert", everything, "--format", "label-studio", "--output", tmp_path / "out")
+    tasks = json.loads((tmp_path / "out/train.json").read_bytes())
+    (imported,) = tasks[0]["annotations"]
+    imported.setdefault("ground_truth", True)  # Label Studio's import does this.
+    tasks[0]["annotations"].append({"result": imported["result"][:1], "ground_truth": False})
+    write(tmp_path / "out/train.json", tasks)
+    assert len(table_of(tmp_path / "out").labels) == 1
+
+
+@pytest.mark.parametrize("name", ["a b.tif", "a b.png"])
+def test_label_studio_shows_a_preview_of_what_browsers_cannot(
+    tmp_path, maskrcnn, monkeypatch, name
+):
+    monkeypatch.setattr(label_studio_writer, "_PREVIEW_SIDE", WIDTH // 2)
+    values = np.full((HEIGHT, WIDTH), 100, np.uint16)
+    values[10:30, 20:60] = 4000
+    write(tmp_path / "in/a b.txt", "0 0.5 0.4 0.5 0.4")
+    Image.fromarray(values).save(tmp_path / "in" / name)
+    out = tmp_path / "out"
+    code, text = maskrcnn("convert", tmp_path / "in", "--format", "label-studio", "--output", out)
+    assert code == 0, text
+    (task,) = json.loads((out / "train.json").read_bytes())
+    assert task["data"]["image"] == "/data/local-files/?d=images/previews/a%20b.jpg"
+    shown = np.asarray(Image.open(out / "images/previews/a b.jpg").convert("L"))
+    np.testing.assert_allclose(shown, 255 * (values[::2, ::2] > 100), atol=20)
+    # An export states the size of the preview.
+    task["annotations"][0]["result"][0] |= {"original_width": 40, "original_height": 25}
+    write(out / "train.json", [task])
+    table = table_of(out)
+    assert table.image_path(0).read_bytes() == (tmp_path / "in" / name).read_bytes()
+    np.testing.assert_allclose(table.boxes, [[20, 10, 40, 20]])
+    assert "previews" not in maskrcnn("check", out)[1]
 
 
 def test_label_studio_regions_fit_the_written_config(tmp_path, everything, maskrcnn):

@@ -46,6 +46,7 @@ def test_masks_of_pixels_and_ids_that_are_text(maskrcnn, tmp_path):
     )
     assert code == 0, text
     new = opened(tmp_path / "o/annotations/instances_train.json")
-    assert [(c["id"], c["name"]) for c in new.cats.values()] == [(7, "unused"), (0, '螺 "丝"')]
-    assert (new.anns[1]["image_id"], new.anns[1]["category_id"]) == (1, 0)
+    assert [(c["id"], c["name"]) for c in new.cats.values()] == [(8, "unused"), (1, '螺 "丝"')]
+    assert (new.anns[1]["image_id"], new.anns[1]["category_id"]) == (1, 1)
+    assert "category ids were raised by 1" in text
     assert (new.annToMask(new.anns[1]) == bitmap).all()

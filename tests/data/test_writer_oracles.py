@@ -1,5 +1,8 @@
 """True geometry goes through tracing, rasterising and every writer, and comes back without bias."""
 
+import json
+from xml.etree import ElementTree
+
 import cv2
 import numpy as np
 import pytest
@@ -204,6 +207,27 @@ def test_keypoints_keep_their_place(convert, form):
     ]
     table = convert(form, objects, keypoints=["head", "tail"])
     assert table.keypoints == pytest.approx(points, abs=1e-4)
+
+
+def test_each_tool_gets_the_numbers_of_its_own_convention(convert, maskrcnn, tmp_path):
+    """The object is the pixels of columns 10 to 17 and rows 20 to 31, counted from 0."""
+    convert("coco", as_masks([rle.Window(np.ones((12, 8), bool), 10, 20)]))
+    corners = {(10, 20), (18, 20), (18, 32), (10, 32)}
+
+    def written(form, name):
+        maskrcnn("convert", tmp_path / "in", "--format", form, "--output", tmp_path / form)
+        return (tmp_path / form / name).read_text()
+
+    points = ElementTree.fromstring(written("cvat", "annotations.xml")).find("image/polygon")
+    pairs = [pair.split(",") for pair in points.get("points").split(";")]
+    assert {(float(x), float(y)) for x, y in pairs} == corners
+    shares = np.array(written("yolo", "labels/train/a.txt").split()[1:], float).reshape(-1, 2)
+    assert set(map(tuple, (shares * SIZE).round(3).tolist())) == corners
+    # VOC counts from 1, and names the last pixel. So does a labelme mask, which counts from 0.
+    box = ElementTree.fromstring(written("voc", "Annotations/a.xml")).find("object/bndbox")
+    assert [int(corner.text) for corner in box] == [11, 21, 18, 32]
+    (shape,) = json.loads(written("labelme", "train/a.json"))["shapes"]
+    assert shape["points"] == [[10, 20], [17, 31]]
 
 
 class Truthful(torch.nn.Module):

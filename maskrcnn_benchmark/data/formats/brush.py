@@ -11,15 +11,40 @@ from itertools import cycle
 import numpy as np
 from numpy.typing import NDArray
 
-from maskrcnn_benchmark.data.rle import Window, lengths_of
+from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
+from maskrcnn_benchmark.data.rle import Window, bounding_box, lengths_of, window_of
 
 _CHANNELS = 4
 _LENGTH_WIDTHS = (3, 4, 8, 16)
 _LONGEST = 2 ** _LENGTH_WIDTHS[-1]
 
 
-def decode(data: Sequence[int], size: tuple[int, int]) -> NDArray[np.bool_]:
-    """The pixels that are not transparent, [H, W]. A fault raises ValueError."""
+def decode(data: Sequence[int], size: tuple[int, int]) -> Window:
+    """The mask within its bounds. A fault raises ValueError.
+
+    A stroke has a smooth edge, so a pixel counts if its alpha is over half the highest.
+    """
+    lengths, values = _runs(data, size)
+    # A pixel belongs to the run that holds its last value, the alpha.
+    ends = np.minimum(lengths.cumsum() // _CHANNELS, size[0] * size[1])
+    has_alpha = np.diff(ends, prepend=0) > 0
+    starts = np.concatenate([[0], ends[has_alpha][:-1]])
+    alphas = values[has_alpha]
+    is_inside = 2 * alphas > alphas.max()
+    changes = starts[np.diff(is_inside, prepend=False)]
+    run_ends = np.append(changes, size[0] * size[1])
+    # These runs follow the rows, so they are those of the transposed mask.
+    *_, rows, columns = bounding_box(run_ends, size[0])
+    if rows * columns > MAX_PIXELS:
+        raise ValueError(f"it spans over {MAX_PIXELS:,} pixels")
+    mask, top, left = window_of(run_ends, size[0])
+    return Window(mask.T, left, top)
+
+
+def _runs(
+    data: Sequence[int], size: tuple[int, int]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The length and the value of each run. A value that is not repeated is a run of one."""
     bits = f"{int.from_bytes(bytes(data), 'big'):0{8 * len(data)}b}"
     position = 0
 
@@ -35,14 +60,19 @@ def decode(data: Sequence[int], size: tuple[int, int]) -> NDArray[np.bool_]:
         raise ValueError(f"its rle is not that of a {size[0]}x{size[1]} image")
     value_width = take(5) + 1
     length_widths = [take(4) + 1 for _ in range(4)]
-    values = bytearray()
-    while len(values) < count:
-        repeats, length = take(1), take(length_widths[take(2)]) + 1
+    lengths: list[int] = []
+    values: list[int] = []
+    while count > 0:
+        repeats = take(1)
+        length = take(length_widths[take(2)]) + 1
         if repeats:
-            values += bytes([take(value_width) > 0]) * length
+            lengths.append(length)
+            values.append(take(value_width))
         else:
-            values += bytes(take(value_width) > 0 for _ in range(length))
-    return np.frombuffer(values, bool, count).reshape(size[1], size[0], _CHANNELS)[..., -1]
+            lengths += [1] * length
+            values += [take(value_width) for _ in range(length)]
+        count -= length
+    return np.array(lengths), np.array(values)
 
 
 def encode(window: Window, size: tuple[int, int]) -> list[int]:

@@ -191,7 +191,8 @@ def _excuse(path: Path) -> str:
 def write_coco(destination: Destination) -> None:
     """Write COCO's own layout: `annotations/instances_SPLIT.json`, and the images in `SPLIT/`."""
     classes, categories = destination.classes, []
-    for label, (number, name) in enumerate(zip(classes.ids, classes.names, strict=True), 1):
+    category_ids = _category_ids(destination)
+    for label, (number, name) in enumerate(zip(category_ids, classes.names, strict=True), 1):
         names = classes.keypoints_of(label) or destination.keypoint_names
         posed = {"keypoints": names, "skeleton": []} if names else {}
         categories.append({"id": number, "name": name, "supercategory": "", **posed})
@@ -207,6 +208,7 @@ def write_coco(destination: Destination) -> None:
             for instance in item.instances:
                 # Ids count from 1, since pycocotools takes a match with the id 0 for a miss.
                 ids = {"id": len(annotations) + 1, "image_id": image_id}
+                ids["category_id"] = category_ids[instance.label - 1]
                 annotations.append(ids | _annotation(instance, destination))
         content = {"info": {}, "licenses": [], "categories": categories, "images": images}
         # Escaped to ASCII, since pycocotools opens a file in the locale's encoding.
@@ -215,6 +217,16 @@ def write_coco(destination: Destination) -> None:
     tables = {item.table for items in destination.splits.values() for item in items}
     if any(t.keypoint_flips not in ((), swap_by_names(t.keypoint_names)) for t in tables):
         destination.lose("list of mirrored keypoints (flip_idx), for which COCO has no field")
+
+
+def _category_ids(destination: Destination) -> Sequence[int]:
+    """CVAT takes the id 0 for no label, so ids among which it is are raised to count from 1."""
+    ids = destination.classes.ids
+    if 0 not in ids:
+        return ids
+    rise = 1 - min(ids)
+    destination.lose(f"category ids were raised by {rise}, since CVAT refuses the id 0", len(ids))
+    return [id + rise for id in ids]
 
 
 def _image_ids(items: Sequence[Item]) -> Sequence[int | str]:
@@ -230,7 +242,6 @@ def _annotation(instance: Instance, destination: Destination) -> dict[str, Any]:
     if instance.has_pixels and not instance.is_crowd:  # COCO lists the counts of crowds alone.
         mask["counts"] = rle.compress_lengths(table.run_lengths(index), instance.size)
     annotation = {
-        "category_id": destination.classes.ids[instance.label - 1],
         "bbox": table.boxes[index].tolist(),
         "area": float(table.areas[index]),
         "iscrowd": int(instance.is_crowd),

@@ -1,21 +1,21 @@
-"""Read CVAT's XML for images or video, and write it for images.
+"""Read CVAT's XML for images or video.
 
 One file holds a task, or a project with all its subsets.
 """
 
-import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from xml.etree.ElementTree import Element, SubElement, tostring
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
 from maskrcnn_benchmark.data.formats.cvat_tracks import GAP, frames_of
+from maskrcnn_benchmark.data.formats.cvat_writer import RAW_LABELS, write_cvat
 from maskrcnn_benchmark.data.formats.drawings import (
-    CROWD,
     CROWD_WORDS,
     Drawing,
     Point,
@@ -30,12 +30,10 @@ from maskrcnn_benchmark.data.formats.drawings import (
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.formats.parsing import head, read_xml
-from maskrcnn_benchmark.data.formats.parts import Parts, keypoint_names, parts_of
-from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.splits import split_in
-from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 _ROOT = re.compile(rb"<annotations[\s>]")
@@ -76,7 +74,10 @@ def read_cvat(source: Path, split: str | None = None) -> AnnotationTable:
         and (label.findtext("type") not in _NOT_CLASSES or _name(label) in alone)
     ]
     keypoints = [_name(label) for label in labels if (label.findtext("parent") or "") in posed]
-    return tabulate(source, root, drawings, classes, keypoints, repairs)
+    table = tabulate(source, root, drawings, classes, keypoints, repairs)
+    raw_labels = os.path.abspath(source.with_name(RAW_LABELS))
+    others = [raw_labels] if os.path.isfile(raw_labels) else []
+    return replace(table, accounts=Accounts(others=others))
 
 
 def _name(label: Element) -> str:
@@ -218,116 +219,6 @@ def _pose(element: Element, item: str) -> Pose:
                 name = f"{label} {number}" if len(points) > 1 else label
                 pose.keypoints[name] = x, y, 1 if part.get("occluded") == "1" else 2
     return pose
-
-
-def write_cvat(destination: Destination) -> None:
-    """Write a project with a subset for each split. Keypoints are skeletons grouped with boxes."""
-    keypoints, skeleton = keypoint_names(destination), "keypoints"
-    while skeleton in destination.classes.names:
-        skeleton += "_"
-    document = Element("annotations")
-    _fill(document, version="1.1")
-    project = SubElement(SubElement(document, "meta"), "project")
-    _fill(project, name="data", subsets="\n".join(destination.splits))
-    tasks = SubElement(project, "tasks")
-    task_ids = {split: str(number) for number, split in enumerate(destination.splits, 1)}
-    for split, own in destination.splits.items():
-        task = _fill(SubElement(tasks, "task"), id=task_ids[split], name=split, subset=split)
-        _fill(task, size=str(len(own)), mode="annotation")
-    SubElement(project, "labels").extend(list(_labels(destination, skeleton, keypoints)))
-    items = ((split, item) for split, own in destination.splits.items() for item in own)
-    for number, (split, item) in enumerate(items):
-        destination.add_image(item, f"images/{split}")
-        image = SubElement(document, "image", id=str(number), name=item.name, subset=split)
-        image.set("task_id", task_ids[split])
-        image.attrib.update(width=str(item.size[0]), height=str(item.size[1]))
-        for group, instance in enumerate(item.instances, 1):
-            parts = parts_of(instance, destination)
-            shapes = list(_shapes(instance, parts))
-            if parts.keypoints:
-                shapes.append(_skeleton(skeleton, keypoints, parts))
-            for shape in shapes:
-                shape.attrib.update(
-                    source="file" if instance.score is None else "auto", z_order="0"
-                )
-                if parts.are_several:
-                    shape.set("group_id", str(group))
-            image.extend(shapes)
-    destination.write_xml("annotations.xml", document)
-
-
-def _fill(parent: Element, /, **texts: str) -> Element:
-    for tag, text in texts.items():
-        SubElement(parent, tag).text = text
-    return parent
-
-
-def _labels(destination: Destination, skeleton: str, keypoints: Sequence[str]) -> Iterator[Element]:
-    tables = {item.table for items in destination.splits.values() for item in items}
-    has_crowds = any(table.crowd.any() for table in tables)
-    for name in destination.classes.names:
-        label = _fill(Element("label"), name=name, type="any")
-        attributes = SubElement(label, "attributes")
-        if has_crowds:
-            crowd = _fill(SubElement(attributes, "attribute"), name=CROWD, mutable="False")
-            _fill(crowd, input_type="checkbox", default_value="false", values="false")
-        if destination.has_scores:  # A shape that the user adds is certain.
-            score = _fill(SubElement(attributes, "attribute"), name="score", mutable="False")
-            _fill(score, input_type="number", default_value="1", values="0\n1\n0.0001")
-        yield label
-    if keypoints:
-        svg = "\n".join(_nodes(keypoints))
-        yield _fill(Element("label"), name=skeleton, type="skeleton", attributes="", svg=svg)
-    for name in keypoints:
-        yield _fill(Element("label"), name=name, type="points", attributes="", parent=skeleton)
-
-
-def _nodes(keypoints: Sequence[str]) -> Iterator[str]:
-    """CVAT draws a new skeleton from this picture, which has the points on a circle."""
-    for number, name in enumerate(keypoints, 1):
-        angle = math.tau * number / len(keypoints)
-        x, y = 50 + 40 * math.cos(angle), 50 + 40 * math.sin(angle)
-        node = Element("circle", r="1.5", cx=f"{x:.2f}", cy=f"{y:.2f}")
-        data = {"type": "element node", "element-id": number, "node-id": number, "label-name": name}
-        node.attrib.update({f"data-{key}": str(value) for key, value in data.items()})
-        yield tostring(node, "unicode", short_empty_elements=False)
-
-
-def _text(points: Iterable[Point]) -> str:
-    return ";".join(f"{x:.10g},{y:.10g}" for x, y in points)
-
-
-def _shapes(instance: Instance, parts: Parts) -> Iterator[Element]:
-    def shape(tag: str, **values: str) -> Element:
-        element = Element(tag, {"label": instance.name, "occluded": "0"} | values)
-        if instance.is_crowd:
-            SubElement(element, "attribute", name=CROWD).text = "true"
-        if instance.score is not None:
-            SubElement(element, "attribute", name="score").text = str(instance.score)
-        return element
-
-    if parts.box:
-        sides = zip(("xtl", "ytl", "xbr", "ybr"), parts.box, strict=True)
-        yield shape("box", **{side: f"{value:.10g}" for side, value in sides})
-    for polygon in parts.polygons:
-        yield shape("polygon", points=_text(polygon))
-    if parts.patch is not None:
-        changes = np.flatnonzero(np.diff(parts.patch.ravel() > 0, prepend=False))
-        counts = np.diff(changes, prepend=0, append=parts.patch.size).tolist()
-        place = zip(("left", "top", "height", "width"), (*parts.origin, *parts.patch.shape))
-        yield shape("mask", rle=", ".join(map(str, counts)), **{k: str(v) for k, v in place})
-
-
-def _skeleton(label: str, keypoints: Sequence[str], parts: Parts) -> Element:
-    """A point that is not labelled is outside. It lies on a labelled one, to stretch no bounds."""
-    skeleton = Element("skeleton", label=label)
-    unlabelled = (*next(iter(parts.keypoints.values()))[:2], 0)
-    for name in keypoints:
-        x, y, visibility = parts.keypoints.get(name, unlabelled)
-        point = SubElement(skeleton, "points", label=name, source="file", points=_text([(x, y)]))
-        point.set("outside", str(int(visibility == 0)))
-        point.set("occluded", str(int(0 < visibility < 2)))
-    return skeleton
 
 
 FORMAT = Format(

@@ -170,15 +170,11 @@ def tabulate(
 def patch_rle(patch: NDArray[np.bool_], left: int, top: int, size: tuple[int, int]) -> Rle:
     """The mask that has `patch` [H, W] at this place. What lies outside the image is cut off."""
     width, height = size
-    if min(size) <= 0 or width * height > limits.MAX_PIXELS:
+    if min(size) <= 0 or width * height > limits.MAX_TIFF_PIXELS:
         raise ValueError(f"the image's size is given as {width}x{height}")
     patch = patch[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)]
-    left, top = min(max(left, 0), width), max(top, 0)
-    columns = np.zeros((patch.shape[1], height), bool)
-    columns[:, top : top + len(patch)] = patch.T
-    changes = np.flatnonzero(np.diff(columns.ravel(), prepend=False, append=False)) + left * height
-    ends = changes[changes < width * height]
-    return Rle(np.diff(ends, prepend=0, append=width * height).tolist(), (height, width))
+    window = rle.Window(patch, min(max(left, 0), width), min(max(top, 0), height))
+    return Rle(rle.lengths_of(window, size).tolist(), (height, width))
 
 
 def corners(left: float, top: float, right: float, bottom: float) -> list[Point]:
@@ -276,9 +272,8 @@ def _mask(parts: Sequence[Shape], drawing: Drawing, number: int) -> list[list[fl
             and np.abs(vertices).max() <= limits.MAX_COORDINATE
             and np.abs(vertices - np.roll(vertices, 1, axis=0)).sum() <= limits.MAX_PERIMETER
         ):
-            masks.append(
-                Rle(rle.compress(rle.rasterise([polygon], (width, height)) > 0), (height, width))
-            )
+            lengths = rle.polygon_lengths([polygon], (width, height))
+            masks.append(Rle(lengths.tolist(), (height, width)))
         else:
             drawing.repairs.append(("polygon cannot be drawn, dropped", f"annotation {number}"))
     return masks

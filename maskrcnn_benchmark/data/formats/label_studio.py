@@ -1,21 +1,17 @@
-"""Read and write Label Studio's own JSON: a list of tasks, with coordinates in percent."""
+"""Read Label Studio's own JSON: a list of tasks, with coordinates in percent."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
-from urllib.parse import quote, unquote
-from xml.etree.ElementTree import Element, SubElement
+from urllib.parse import unquote
 
 import msgspec
 
-from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
 from maskrcnn_benchmark.data.formats import brush
 from maskrcnn_benchmark.data.formats.drawings import (
-    CROWD,
     CROWD_WORDS,
     Drawing,
     Pose,
@@ -28,9 +24,14 @@ from maskrcnn_benchmark.data.formats.drawings import (
 )
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
-from maskrcnn_benchmark.data.formats.parsing import head, read_json, read_xml
-from maskrcnn_benchmark.data.formats.parts import cut_to_image, keypoint_names, parts_of
-from maskrcnn_benchmark.data.formats.writing import Destination, Instance
+from maskrcnn_benchmark.data.formats.label_studio_writer import (
+    CONFIG,
+    HIDDEN,
+    PREVIEW_OF,
+    PREVIEWS,
+    write_label_studio,
+)
+from maskrcnn_benchmark.data.formats.parsing import files_in, head, read_json, read_xml
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -39,15 +40,6 @@ _KEY = re.compile(rb'\s*\[.*?"(annotations|annotation_id|original_width)"\s*:', 
 _TO_IMPORT = re.compile(rb'\s*\[.*?"data"\s*:.*?"predictions"\s*:', re.DOTALL)
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
 _KINDS = ("rectangle", "polygon", "ellipse", "brush", "magicwand", "keypoint")
-_CONTROLS = {
-    "rectangle": "RectangleLabels",
-    "polygon": "PolygonLabels",
-    "brush": "BrushLabels",
-    "keypoint": "KeyPointLabels",
-}
-_CONFIG = "label_config.xml"
-_MODEL = "maskrcnn"
-_HIDDEN = "occluded"
 _NOT_SHAPES = (
     *("labels", "choices", "textarea", "taxonomy", "rating", "number", "relation"),
     *("datetime", "pairwise", "ranker"),
@@ -154,16 +146,20 @@ def read_label_studio(source: Path) -> AnnotationTable:
         if len(done) > 1:
             repairs.append(f"task has several annotations, one kept: {name}")
         chosen = max(reversed(done), key=lambda annotation: bool(annotation.ground_truth))
-        drawing = _drawing(source, root, name, chosen.result)
+        size = _size_of(task, chosen.result, root / name)
+        drawing = _drawing(source, name, size, chosen.result)
         drawing.is_prelabelled = are_predictions or chosen.is_unchanged()
         drawings.append(drawing)
-    configs = (source.with_suffix(f".{_CONFIG}"), source.with_name(_CONFIG))
+    configs = (source.with_suffix(f".{CONFIG}"), source.with_name(CONFIG))
     config = next(filter(os.path.isfile, configs), None)
     classes, keypoints = _listed_names(config) if config else ([], [])
     table = tabulate(source, root, drawings, classes, keypoints, repairs)
     if are_predictions:
         table = replace(table, predicted=tuple(table.image_ids))
-    return replace(table, accounts=Accounts(others=[os.path.abspath(config)] if config else []))
+    others = files_in(source.parent / PREVIEWS, ".jpg")
+    if config:
+        others.append(config)
+    return replace(table, accounts=Accounts(others=[os.path.abspath(path) for path in others]))
 
 
 def _listed_names(config: Path) -> tuple[list[str], list[str]]:
@@ -179,7 +175,7 @@ def _listed_names(config: Path) -> tuple[list[str], list[str]]:
 
 def _image_of(task: _Task, place: str) -> str:
     """The path in the task's URL, which is never fetched."""
-    for value in (task.data.get("image"), *task.data.values()):
+    for value in (task.data.get(PREVIEW_OF), task.data.get("image"), *task.data.values()):
         if isinstance(value, str):
             path = unquote(value.split("?d=")[-1].partition("?")[0]).replace("\\", "/")
             if path.lower().endswith(IMAGE_SUFFIXES):
@@ -196,9 +192,16 @@ def _locate(source: Path, names: Sequence[str]) -> tuple[Path, list[str]]:
     )
 
 
-def _drawing(source: Path, root: Path, name: str, results: Sequence[_Result]) -> Drawing:
-    sizes = ((r.original_width or 0, r.original_height or 0) for r in results)
-    size = next((size for size in sizes if min(size) > 0), None) or read_size(root / name)
+def _size_of(task: _Task, results: Sequence[_Result], image: Path) -> tuple[int, int]:
+    """Regions state the size of the image that was shown, which a preview may not share."""
+    for result in results:
+        size = result.original_width or 0, result.original_height or 0
+        if min(size) > 0 and PREVIEW_OF not in task.data:
+            return size
+    return read_size(image)
+
+
+def _drawing(source: Path, name: str, size: tuple[int, int], results: Sequence[_Result]) -> Drawing:
     drawing = Drawing(name, *size)
     if len({result.to_name for result in results if result.kind in _KINDS} - {None}) > 1:
         raise InputError(
@@ -256,7 +259,7 @@ def _add(
     value: Any = result.value
     across, down = size[0] / 100, size[1] / 100
     if result.kind == "keypoint":
-        keypoint = value.x * across, value.y * down, 1 if result.is_noted(_HIDDEN) else 2
+        keypoint = value.x * across, value.y * down, 1 if result.is_noted(HIDDEN) else 2
         drawing.poses.append(Pose(item, group, dict.fromkeys(labels, keypoint)))
         return
     shape = Shape("", group=group, is_crowd=result.is_noted(*CROWD_WORDS))
@@ -264,9 +267,7 @@ def _add(
         if not value.rle:
             drawing.drop("", "brush region has no rle, dropped", item)
             return
-        if size[0] * size[1] > MAX_PIXELS:
-            raise ValueError(f"the image has over {MAX_PIXELS:,} pixels")
-        shape.rle = patch_rle(brush.decode(value.rle, size), 0, 0, size)
+        shape.rle = patch_rle(*brush.decode(value.rle, size), size)
     else:
         shape.points = _points(result.kind, value, across, down)
         shape.is_outline = result.kind != "rectangle"
@@ -283,88 +284,6 @@ def _points(kind: str, value: Any, across: float, down: float) -> Sequence[tuple
     else:
         points = corners(x, y, x + value.width * across, y + value.height * down)
     return rotated(points, (x, y), value.rotation or 0)
-
-
-def write_label_studio(destination: Destination) -> None:
-    """Write the tasks of each split, their images as local files, and the labelling config.
-
-    Objects with scores are predictions, so that their tasks are still to be done.
-    """
-    used, count = {"rectangle"}, 0
-    for split, items in destination.splits.items():
-        tasks = []
-        for item in items:
-            destination.add_image(item, f"images/{split}")
-            results = [
-                result
-                for number, instance in enumerate(item.instances, 1)
-                for result in _results(instance, f"object{number}", destination)
-            ]
-            used.update(result["from_name"] for result in results)
-            url = "/data/local-files/?d=" + quote(f"images/{split}/{item.name}")
-            count += 1
-            task: dict[str, Any] = {"id": count, "data": {"image": url}}
-            if destination.has_scores:
-                mean = round(fmean([one.score or 0 for one in item.instances] or [0]), 4)
-                task["predictions"] = [{"model_version": _MODEL, "score": mean, "result": results}]
-            else:
-                task["annotations"] = [{"id": count, "result": results}]
-            tasks.append(task)
-        # Under a split's name, predictions would be preferred to a corrected export beside them.
-        name = "tasks" if destination.has_scores and split == "train" else split
-        destination.write(f"{name}.json", msgspec.json.encode(tasks))
-    view = Element("View")
-    SubElement(view, "Image", name="image", value="$image", zoom="true")
-    keypoints = keypoint_names(destination)
-    for kind in filter(used.__contains__, _CONTROLS):
-        control = SubElement(view, _CONTROLS[kind], name=kind, toName="image")
-        for index, name in enumerate(
-            keypoints if kind == "keypoint" else destination.classes.names
-        ):
-            order = {"model_index": str(index)} if kind == "keypoint" else {}
-            SubElement(control, "Label", order, value=name)
-    destination.write_xml(_CONFIG, view)
-
-
-def _results(instance: Instance, id: str, destination: Destination) -> Iterator[dict[str, Any]]:
-    """An object's first region is the parent of its others."""
-    whole = parts_of(instance, destination)
-    parts = cut_to_image(whole, instance.size)
-    if (parts.box, parts.polygons, parts.keypoints) != (whole.box, whole.polygons, whole.keypoints):
-        destination.lose("objects were cut off at the edge of their image")
-    width, height = instance.size
-
-    def percent(x: float, y: float) -> tuple[float, float]:
-        return min(max(100 * x / width, 0), 100), min(max(100 * y / height, 0), 100)
-
-    shapes: list[tuple[str, dict[str, Any]]] = []
-    if parts.box:
-        left, top, right, bottom = parts.box
-        numbers = (*percent(left, top), *percent(right - left, bottom - top), 0)
-        shapes.append(("rectangle", dict(zip(("x", "y", "width", "height", "rotation"), numbers))))
-    for polygon in parts.polygons:
-        shapes.append(("polygon", {"points": [percent(*xy) for xy in polygon], "closed": True}))
-    if parts.patch is not None:
-        shapes.append(
-            ("brush", {"format": "rle", "rle": brush.encode(instance.window(), instance.size)})
-        )
-    regions = [(*shape, instance.name, CROWD if instance.is_crowd else "") for shape in shapes]
-    for name, (x, y, visibility) in parts.keypoints.items():
-        value = dict(zip(("x", "y", "width"), (*percent(x, y), 0.5)))
-        regions.append(("keypoint", value, name, _HIDDEN if visibility < 2 else ""))
-    for number, (kind, value, label, note) in enumerate(regions):
-        yield {
-            **({"id": f"{id}_{number}", "parentID": id} if number else {"id": id}),
-            "type": f"{kind}labels",
-            "from_name": kind,
-            "to_name": "image",
-            "original_width": width,
-            "original_height": height,
-            "image_rotation": 0,
-            "value": value | {f"{kind}labels": [label]},
-            **({"meta": {"text": [note]}} if note else {}),
-            **({} if instance.score is None else {"score": instance.score}),
-        }
 
 
 FORMAT = Format(

@@ -31,7 +31,7 @@ from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.pairing import LabelFiles, absent_image, pair_files
 from maskrcnn_benchmark.data.formats.parsing import head, read_json, read_lines
 from maskrcnn_benchmark.data.formats.parts import keypoint_names, parts_of
-from maskrcnn_benchmark.data.formats.writing import Destination, Instance
+from maskrcnn_benchmark.data.formats.writing import MOST_PNG_PIXELS, Destination, Instance
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
@@ -271,7 +271,9 @@ def write_labelme(destination: Destination) -> None:
 
 
 def _shapes(instance: Instance, group: int, destination: Destination) -> Iterator[dict[str, Any]]:
-    parts = parts_of(instance, destination)
+    # labelme cannot edit a mask of pixels, so a model's detections are polygons.
+    largest_patch = MOST_PNG_PIXELS if instance.score is None else 0
+    parts = parts_of(instance, destination, largest_patch)
     if instance.name == _IGNORE:
         destination.lose("objects of the class __ignore__, which labelme passes over")
 

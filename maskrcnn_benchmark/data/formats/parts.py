@@ -1,13 +1,14 @@
 """Divide an object into the shapes that a labelling tool draws, for the writers of such formats."""
 
 from dataclasses import dataclass, replace
-from math import inf
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.formats.drawings import Keypoint, Point
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
+from maskrcnn_benchmark.data.outlines import as_polygons, simplified, trace
+from maskrcnn_benchmark.data.rle import Window
 from maskrcnn_benchmark.structures.sides import swap_by_names
 
 _SAME_PLACE = 0.025
@@ -32,23 +33,27 @@ class Parts:
         return shapes > 1 or bool(self.keypoints)
 
 
-def parts_of(instance: Instance, destination: Destination, largest_patch: float = inf) -> Parts:
-    """A mask whose bounds hold more pixels than `largest_patch` is traced into polygons."""
+def parts_of(instance: Instance, destination: Destination, largest_patch: float) -> Parts:
+    """A mask whose bounds hold more pixels than `largest_patch` is traced into polygons.
+
+    Those of a model's detection are simplified, since they are there to be corrected.
+    """
     polygons = [list(zip(flat[::2], flat[1::2], strict=True)) for flat in instance.polygons]
     patch, left, top, bounds = None, 0, 0, None
-    if instance.has_pixels:
-        mask, left, top = instance.window()
-        if not mask.size:
-            destination.lose("masks without any pixel became boxes")
-        elif mask.size > largest_patch:
-            rings = destination.outline(instance)
-            polygons = [[(x, y) for x, y in ring.tolist()] for ring in rings]
-        else:
-            bounds = left, top, left + mask.shape[1], top + mask.shape[0]
-            patch = mask.view(np.uint8)
     if polygons:
         vertices = np.concatenate(polygons)
         bounds = (*vertices.min(axis=0), *vertices.max(axis=0))
+    elif instance.has_pixels:
+        window = instance.window()
+        mask, left, top = window
+        if mask.size:
+            bounds = left, top, left + mask.shape[1], top + mask.shape[0]
+        else:
+            destination.lose("masks without any pixel became boxes")
+        if mask.size > largest_patch:
+            polygons = _traced(window, instance, destination)
+        elif mask.size:
+            patch = mask.view(np.uint8)
     named = zip(
         _distinct(instance.table.classes.keypoints_of(instance.label)), instance.keypoints.tolist()
     )
@@ -56,6 +61,15 @@ def parts_of(instance: Instance, destination: Destination, largest_patch: float 
     is_implied = bounds is not None and np.allclose(bounds, instance.corners, 0, _SAME_PLACE)
     box = None if is_implied and not keypoints else instance.corners
     return Parts(box, polygons, patch, (left, top), keypoints)
+
+
+def _traced(window: Window, instance: Instance, destination: Destination) -> list[list[Point]]:
+    rings = trace(window)
+    if instance.score is not None:
+        rings = [simplified(ring) for ring in rings]
+    polygons = as_polygons(rings)
+    destination.count_polygons(instance, polygons)
+    return [[(x, y) for x, y in polygon.tolist()] for polygon in polygons]
 
 
 def cut_to_image(parts: Parts, size: tuple[int, int]) -> Parts:

@@ -26,10 +26,12 @@ from maskrcnn_benchmark.data.formats.mask_images import (
     CLASS_MASKS,
     OBJECT_MASKS,
     Region,
+    Values,
     class_names_in,
     classes_under,
     read_values,
     regions_in,
+    regions_of,
     void_values,
 )
 from maskrcnn_benchmark.data.formats.pairing import (
@@ -247,9 +249,8 @@ def _with_masks(annotation: _Annotation, masks: dict[str, str]) -> tuple[_Annota
         repair = f"mask is not of its image's size, dropped: {path}"
         return annotation._replace(repairs=[repair]), used
     top = next(up.parent for up in Path(path).parents if folded(up.name) == folded(OBJECT_MASKS))
-    regions, listed = regions_in(values, path), class_names_in(top)
-    void = void_values([region.value for region in regions], path)
-    regions = [region for region in regions if region.value not in void]
+    listed = class_names_in(top)
+    regions = _object_regions(values, path, len(annotation.objects))
     names = [""] * len(regions)
     if listed and CLASS_MASKS in masks:
         used.append(listed.file)
@@ -276,6 +277,15 @@ def _with_masks(annotation: _Annotation, masks: dict[str, str]) -> tuple[_Annota
         else:
             repairs.append(f"mask has no box and no class, dropped: {path}, value {region.value}")
     return annotation._replace(objects=objects, repairs=repairs, is_complete=not repairs), used
+
+
+def _object_regions(values: Values, path: str, count: int) -> list[Region]:
+    """The regions of a mask for `count` objects, without those of unlabelled pixels."""
+    if values.min() >= 0 and values.max() <= count:
+        return regions_of(values, path)  # Each value is an object's number, however thin it is.
+    regions = regions_in(values, path)
+    void = void_values([region.value for region in regions], path)
+    return [region for region in regions if region.value not in void]
 
 
 def _overlap(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:

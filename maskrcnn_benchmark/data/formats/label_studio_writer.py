@@ -1,0 +1,172 @@
+"""Write a data set as Label Studio's tasks, with its images as local files and a config."""
+
+import io
+from collections.abc import Iterator
+from math import ceil, inf
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from urllib.parse import quote
+from xml.etree.ElementTree import Element, SubElement
+
+import msgspec
+from PIL import Image
+
+from maskrcnn_benchmark.data.formats import brush
+from maskrcnn_benchmark.data.formats.drawings import CROWD
+from maskrcnn_benchmark.data.formats.parts import Parts, cut_to_image, keypoint_names, parts_of
+from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
+from maskrcnn_benchmark.data.media import tiff
+from maskrcnn_benchmark.data.media.images import is_deep, patches, read_leading_channels
+from maskrcnn_benchmark.data.media.intensities import range_of, span_of, to_bytes
+
+CONFIG = "label_config.xml"
+HIDDEN = "occluded"
+PREVIEWS = "images/previews"
+PREVIEW_OF = "preview_of"
+"""In a task whose `image` is only a preview, the key of the image that the labels belong to."""
+
+_CONTROLS = {
+    "rectangle": "RectangleLabels",
+    "polygon": "PolygonLabels",
+    "brush": "BrushLabels",
+    "keypoint": "KeyPointLabels",
+}
+_MODEL = "maskrcnn"
+_MOST_BRUSHES = 30
+_MOST_BRUSH_PIXELS = 100_000_000
+"""The editor keeps canvases of the whole image for each brush mask, and hangs on hundreds."""
+_PREVIEW_SIDE = 10_000
+"""A larger image is shrunk for its preview, which then fits no brush mask of the image."""
+_BAND_ROWS = 256
+_PREVIEW_QUALITY = 95
+
+
+def write_label_studio(destination: Destination) -> None:
+    """Write the tasks of each split, their images as local files, and the labelling config.
+
+    Objects with scores are predictions, so that their tasks are still to be done.
+    """
+    used, count = {"rectangle"}, 0
+    for split, items in destination.splits.items():
+        tasks = []
+        for item in items:
+            results = _regions(item, destination)
+            used.update(result["from_name"] for result in results)
+            count += 1
+            task: dict[str, Any] = {"id": count, "data": _add_image(item, split, destination)}
+            if destination.has_scores:
+                mean = round(fmean([one.score or 0 for one in item.instances] or [0]), 4)
+                task["predictions"] = [{"model_version": _MODEL, "score": mean, "result": results}]
+            else:
+                # An import is ground truth by default, which would outrank a later correction.
+                task["annotations"] = [{"id": count, "result": results, "ground_truth": False}]
+            tasks.append(task)
+        # Under a split's name, predictions would be preferred to a corrected export beside them.
+        name = "tasks" if destination.has_scores and split == "train" else split
+        destination.write(f"{name}.json", msgspec.json.encode(tasks))
+    view = Element("View")
+    SubElement(view, "Image", name="image", value="$image", zoom="true")
+    keypoints = keypoint_names(destination)
+    for kind in filter(used.__contains__, _CONTROLS):
+        control = SubElement(view, _CONTROLS[kind], name=kind, toName="image")
+        for index, name in enumerate(
+            keypoints if kind == "keypoint" else destination.classes.names
+        ):
+            order = {"model_index": str(index)} if kind == "keypoint" else {}
+            SubElement(control, "Label", order, value=name)
+    destination.write_xml(CONFIG, view)
+
+
+def _add_image(item: Item, split: str, destination: Destination) -> dict[str, str]:
+    """Copy an image, and return its task's data.
+
+    Browsers show no TIFF, and only the high bytes of a deep PNG, so those get a preview.
+    """
+    destination.add_image(item, f"images/{split}")
+    name = f"images/{split}/{item.name}"
+    is_tiff = item.name.lower().endswith(tiff.SUFFIXES)
+    if not is_tiff and not is_deep(destination.folder / name):
+        return {"image": _url(name)}
+    preview = f"{PREVIEWS}/{item.stem}.jpg"
+    destination.write(preview, _preview(destination.folder / name))
+    return {"image": _url(preview), PREVIEW_OF: quote(name)}
+
+
+def _url(name: str) -> str:
+    return f"/data/local-files/?d={quote(name)}"
+
+
+def _preview(path: Path) -> bytes:
+    """A JPEG of an image. Deep values are stretched over the range that this image uses."""
+    values = read_leading_channels(path)
+    span = span_of(patches(values), [])
+    limits = range_of([span]) if span else ()
+    height, width = values.shape[:2]
+    factor = ceil(max(width, height) / _PREVIEW_SIDE)
+    rows = _BAND_ROWS * factor
+    preview = Image.new("RGB", (ceil(width / factor), ceil(height / factor)))
+    for top in range(0, height, rows):
+        band = to_bytes(values[top : min(top + rows, height), :], limits)
+        preview.paste(Image.fromarray(band).reduce(factor), (0, top // factor))
+    file = io.BytesIO()
+    preview.save(file, "JPEG", quality=_PREVIEW_QUALITY)
+    return file.getvalue()
+
+
+def _regions(item: Item, destination: Destination) -> list[dict[str, Any]]:
+    """The regions of an image. Its masks are polygons if they would be too many brushes."""
+    brushes = sum(instance.has_pixels for instance in item.instances)
+    width, height = item.size
+    takes_brushes = (
+        brushes <= _MOST_BRUSHES
+        and brushes * width * height <= _MOST_BRUSH_PIXELS
+        and max(width, height) <= _PREVIEW_SIDE
+    )
+    regions: list[dict[str, Any]] = []
+    for number, instance in enumerate(item.instances, 1):
+        parts = parts_of(instance, destination, largest_patch=inf if takes_brushes else 0)
+        regions += _results(instance, parts, f"object{number}", destination)
+    return regions
+
+
+def _results(
+    instance: Instance, whole: Parts, id: str, destination: Destination
+) -> Iterator[dict[str, Any]]:
+    """An object's first region is the parent of its others."""
+    parts = cut_to_image(whole, instance.size)
+    if (parts.box, parts.polygons, parts.keypoints) != (whole.box, whole.polygons, whole.keypoints):
+        destination.lose("objects were cut off at the edge of their image")
+    width, height = instance.size
+
+    def percent(x: float, y: float) -> tuple[float, float]:
+        return min(max(100 * x / width, 0), 100), min(max(100 * y / height, 0), 100)
+
+    shapes: list[tuple[str, dict[str, Any]]] = []
+    if parts.box:
+        left, top, right, bottom = parts.box
+        numbers = (*percent(left, top), *percent(right - left, bottom - top), 0)
+        shapes.append(("rectangle", dict(zip(("x", "y", "width", "height", "rotation"), numbers))))
+    for polygon in parts.polygons:
+        shapes.append(("polygon", {"points": [percent(*xy) for xy in polygon], "closed": True}))
+    if parts.patch is not None:
+        shapes.append(
+            ("brush", {"format": "rle", "rle": brush.encode(instance.window(), instance.size)})
+        )
+    regions = [(*shape, instance.name, CROWD if instance.is_crowd else "") for shape in shapes]
+    for name, (x, y, visibility) in parts.keypoints.items():
+        value = dict(zip(("x", "y", "width"), (*percent(x, y), 0.5)))
+        regions.append(("keypoint", value, name, HIDDEN if visibility < 2 else ""))
+    for number, (kind, value, label, note) in enumerate(regions):
+        yield {
+            **({"id": f"{id}_{number}", "parentID": id} if number else {"id": id}),
+            "type": f"{kind}labels",
+            "from_name": kind,
+            "to_name": "image",
+            "original_width": width,
+            "original_height": height,
+            "image_rotation": 0,
+            "value": value | {f"{kind}labels": [label]},
+            **({"meta": {"text": [note]}} if note else {}),
+            **({} if instance.score is None else {"score": instance.score}),
+        }
