@@ -60,9 +60,15 @@ def read_results(
     Names count before ids. A data set without objects takes on the classes that the file names.
     """
     content = ResultRecords(file)
-    name, image_readings = _find_data_set(content, _narrowed(datasets, record_behind(file)))
-    dataset = datasets[name]
+    candidates = _narrowed(datasets, record_behind(file))
+    listed = {name: _with_incomplete_images(dataset) for name, dataset in candidates.items()}
+    name, image_readings = _find_data_set(content, listed)
+    dataset = listed[name]
     detections = _interpret(content, dataset, image_readings, _class_readings(content, dataset))
+    if dataset is not datasets[name]:
+        by_id = dict(zip(dataset.table.image_ids, detections, strict=True))
+        dataset = datasets[name]
+        detections = [by_id[dataset.table.image_ids[row]] for row in dataset.rows]
     if 0 < len(content.listed_sizes) < len(dataset):
         logger.warning(
             "%s is about %d of the %d images of %s. Objects in the others count as missed.",
@@ -72,6 +78,17 @@ def read_results(
             name,
         )
     return name, detections, content.tasks
+
+
+def _with_incomplete_images(dataset: TableDataset) -> TableDataset:
+    """The data set with the images that it left out as incomplete, on which a tool may have run."""
+    if set(dataset.whole.incomplete) <= set(dataset.table.image_ids):
+        return dataset
+    ids = {*dataset.table.image_ids, *dataset.whole.incomplete}
+    wider = TableDataset(dataset.whole)
+    wider.keep(np.array([id in ids for id in dataset.whole.image_ids]))
+    wider.use_classes(dataset.classes)
+    return wider
 
 
 def _narrowed(
