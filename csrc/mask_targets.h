@@ -8,6 +8,8 @@ struct Point { float x, y; };
 struct Span { int first_polygon, end_polygon, first_run, end_run; };
 
 // How a run-length bitmap lies in the network's input: input x is bitmap `x * scale_x + shift_x`.
+// With a threshold, a box is rounded to whole pixels and resized, as in the original. With a
+// negative one, each cell takes the bitmap's pixel under its centre.
 struct Frame { float width, height, scale_x, shift_x, scale_y, shift_y, threshold; };
 
 struct MaskTargetArgs {
@@ -95,10 +97,10 @@ SHARED_FN Blend blend(float low, float high, float size, int index, i64 side) {
   return {first + near, first + lesser(near + 1, length - 1), at - float(near)};
 }
 
-SHARED_FN float bitmap_pixel(const MaskTargetArgs& a, i64 roi, int x, int y) {
+SHARED_FN float bitmap_at(const MaskTargetArgs& a, i64 roi, float x, float y) {
   Frame frame = a.frames[roi];
-  float u = floorf((float(x) + 0.5f) * frame.scale_x + frame.shift_x);
-  float v = floorf((float(y) + 0.5f) * frame.scale_y + frame.shift_y);
+  float u = floorf(x * frame.scale_x + frame.shift_x);
+  float v = floorf(y * frame.scale_y + frame.shift_y);
   if (!(u >= 0 && u < frame.width && v >= 0 && v < frame.height)) return 0;
   double position = double(u) * frame.height + v;
   int first = greater(a.spans[roi].first_run, 0), end = lesser(a.spans[roi].end_run, int(a.num_runs));
@@ -108,6 +110,14 @@ SHARED_FN float bitmap_pixel(const MaskTargetArgs& a, i64 roi, int x, int y) {
     if (a.run_ends[middle] > position) high = middle; else low = middle + 1;
   }
   return low < end && (low - first) % 2;
+}
+
+SHARED_FN float bitmap_pixel(const MaskTargetArgs& a, i64 roi, int x, int y) {
+  return bitmap_at(a, roi, float(x) + 0.5f, float(y) + 0.5f);
+}
+
+SHARED_FN float cell_centre(float low, float high, int index, i64 side) {
+  return low + (float(index) + 0.5f) * ((high - low) / float(side));
 }
 
 SHARED_FN void draw_column(const MaskTargetArgs& a, i64 roi, int column) {
@@ -125,6 +135,13 @@ SHARED_FN void draw_column(const MaskTargetArgs& a, i64 roi, int column) {
     return;
   }
   Box box = a.boxes[roi];
+  if (a.frames[roi].threshold < 0) {
+    float x = cell_centre(box.x1, box.x2, column, a.side);
+    for (int row = 0; row < a.side; ++row) {
+      out[row * a.side] = bitmap_at(a, roi, x, cell_centre(box.y1, box.y2, row, a.side));
+    }
+    return;
+  }
   Blend x = blend(box.x1, box.x2, a.image_sizes[2 * roi + 1], column, a.side);
   for (int row = 0; row < a.side; ++row) {
     Blend y = blend(box.y1, box.y2, a.image_sizes[2 * roi], row, a.side);

@@ -37,9 +37,11 @@ struct Source {
   float beyond;
 };
 
-SHARED_FN Source source_of(i64 index, i64 length, i64 side) {
-  const float at = greater(float(side) / float(length) * (float(index) + 0.5f) - 0.5f, 0.f);
-  const int low = lesser(int(at), int(side - 1));
+// Where the centre of a window's pixel lies on a grid of `side` cells from `start` to `end`.
+SHARED_FN Source source_of(i64 index, float start, float end, i64 side) {
+  const float place = float(side) / (end - start) * (float(index) + 0.5f - start) - 0.5f;
+  const float at = clamp(place, 0.f, float(side - 1));
+  const int low = int(at);
   return {low, lesser(low + 1, int(side - 1)), at - float(low)};
 }
 
@@ -47,7 +49,7 @@ VECTORISED void encode(const EncodeArgs& a, i64 index) {
   i64 window[4];
   for (int i = 0; i < 4; ++i) window[i] = clamp(a.windows[4 * index + i], -FAR, FAR);
   const float* mask = a.masks + index * a.side * a.side;
-  const i64 width = greater(window[2] - window[0] + 1, 1ll), height = greater(window[3] - window[1] + 1, 1ll);
+  const float* span = a.spans + 4 * index;
   const i64 left = greater(window[0], 0ll), right = lesser(window[2] + 1, a.width);
   const i64 top = greater(window[1], 0ll), rows = greater(lesser(window[3] + 1, a.height) - top, 0ll);
   const float threshold = float(a.threshold);
@@ -56,7 +58,7 @@ VECTORISED void encode(const EncodeArgs& a, i64 index) {
   std::vector<Source> ys(rows);
   std::vector<i64> bands;
   for (i64 y = 0; y < rows; ++y) {
-    ys[y] = source_of(top + y - window[1], height, a.side);
+    ys[y] = source_of(top + y - window[1], span[1], span[3], a.side);
     if (y == 0 || ys[y].low != ys[y - 1].low) bands.push_back(y);
   }
   bands.push_back(rows);
@@ -69,7 +71,7 @@ VECTORISED void encode(const EncodeArgs& a, i64 index) {
     inside = value;
   };
   for (i64 x = left; x < right && rows > 0; ++x) {
-    const Source s = source_of(x - window[0], width, a.side);
+    const Source s = source_of(x - window[0], span[0], span[2], a.side);
     for (i64 y = 0; y < a.side; ++y) {
       column[y] = (1 - s.beyond) * mask[y * a.side + s.low] + s.beyond * mask[y * a.side + s.high];
     }

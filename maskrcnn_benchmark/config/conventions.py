@@ -1,7 +1,7 @@
 """The settings that belong to a set of weights, and that a resumed run cannot change."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -20,6 +20,9 @@ ADOPTED = (
 
 FIXED = ("MODEL.BOX_CONVENTION", "MODEL.ANCHOR_STYLE", "MODEL.RULES")
 """The data depends on these too, so the config decides, and a mismatch is reported."""
+
+ORIGINAL_PASTING = "MODEL.ROI_MASK_HEAD.ORIGINAL_PASTING"
+"""torchvision's weights ask for this. A model adopts it only to predict, so training ends it."""
 
 _BUILT_INTO_WEIGHTS = (
     *ADOPTED,
@@ -40,6 +43,14 @@ _PATHS = ("OUTPUT_DIR", "PATHS_CATALOG")
 
 def follows_detectron2(cfg: Config) -> bool:
     return cfg.MODEL.RULES == "detectron2"
+
+
+def has_torchvisions_classes(class_names: Sequence[str]) -> bool:
+    """Whether a model still has the classes of torchvision's COCO weights, with their gaps.
+
+    That tells an untouched model in the files that were exported before ORIGINAL_PASTING was.
+    """
+    return "N/A 12" in class_names
 
 
 def intensity_range_of(cfg: Config) -> tuple[float, ...]:

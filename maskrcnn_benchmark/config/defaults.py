@@ -461,6 +461,9 @@ KEYS: dict[str, Key] = {
     "MODEL.ROI_MASK_HEAD.SLOTS_PER_IMAGE": Key(0,
         "Training RoIs per image that the head has room for, shared by a batch; 0 is the "
         "worst case.", NOT_NEGATIVE),
+    "MODEL.ROI_MASK_HEAD.ORIGINAL_PASTING": Key(False,
+        "Paste the masks of continuous boxes by the original's rule, about a pixel too wide. "
+        "torchvision's own weights do so by themselves."),
     "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS": Key(False,
         "The model returns masks pasted into the image instead of probabilities per box."),
     "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD": Key(0.5,

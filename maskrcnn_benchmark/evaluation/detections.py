@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from maskrcnn_benchmark.data.rle import Window, compress, compress_lengths, lengths_of
+from maskrcnn_benchmark.data.rle import compress
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
-from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import mask_windows
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import pastes_exactly
 from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
 
 
@@ -72,13 +72,7 @@ def _encode(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) -> list[s
     already_pasted = not masks.is_floating_point() or masks.shape[:0:-1] == tuple(prediction.size)
     if already_pasted:
         return encode_bitmaps(masks, size)
-    if prediction.has_field(EXACT):
-        placed, encoded = prediction.copy_with_fields(EXACT).to("cpu").resize(size), []
-        for window, x0, y0 in mask_windows(masks.cpu(), placed):
-            lengths = lengths_of(Window((window >= 0.5).numpy(), x0, y0), size)
-            encoded.append(compress_lengths(lengths, size))
-        return encoded
-    return encode_masks(masks.float().cpu(), boxes.detach().cpu(), *size)
+    return encode_masks(masks, boxes, *size, is_exact=pastes_exactly(prediction))
 
 
 def _floats(tensor: Tensor) -> NDArray[np.float32]:

@@ -24,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import intensity_range_of
+from maskrcnn_benchmark.config.conventions import ORIGINAL_PASTING, intensity_range_of
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation
 from maskrcnn_benchmark.errors import InputError
@@ -380,6 +380,7 @@ def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
         "settings": json.dumps(settings),
         "box_convention": cfg.MODEL.BOX_CONVENTION,
         "rules": cfg.MODEL.RULES,
+        "original_pasting": json.dumps(values[ORIGINAL_PASTING]),
         "inputs": json.dumps({value.name: value.doc_string for value in graph.input}),
         "outputs": json.dumps({value.name: value.doc_string for value in graph.output}),
     }

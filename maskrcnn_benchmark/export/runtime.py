@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import has_torchvisions_classes
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checksum import verify
-from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList, Pixels, boxlist_type
+from maskrcnn_benchmark.structures.bounding_box import EXACT, WIDENED, BoxList, Pixels, boxlist_type
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
@@ -115,6 +116,8 @@ class ExportedModel:
                 f"{name} does not state its classes and box convention. {remedy}"
             ) from error
         self.is_exact = metadata.get("rules") == "detectron2"
+        self.is_widened = metadata.get("original_pasting") == "true"
+        self.is_widened |= has_torchvisions_classes(names)
         self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
 
     def fit(self, cfg: Config, overrides: Sequence[Any]) -> Config:
@@ -160,6 +163,8 @@ class ExportedModel:
         found.add_field("labels", outputs["labels"])
         if self.is_exact:
             found.add_field(EXACT, torch.ones(len(found), dtype=torch.bool))
+        if self.is_widened:
+            found.add_field(WIDENED, torch.ones(len(found), dtype=torch.bool))
         if "masks" in outputs:
             found.add_field("mask", outputs["masks"])
         if "mask_logits" in outputs:

@@ -11,28 +11,41 @@ from torch import Tensor
 from maskrcnn_benchmark.layers.native import Kernel, launch
 
 
-def _native(masks: Tensor, windows: Tensor, width: int, height: int, threshold: float) -> list[str]:
+def _native(
+    masks: Tensor, windows: Tensor, spans: Tensor, width: int, height: int, threshold: float
+) -> list[str]:
     lengths = torch.empty(len(masks), dtype=torch.long)
     widest = int((windows[:, 2] - windows[:, 0]).max().clamp(0, width)) + 1
     capacity = 16 * widest  # enough for all but very ragged masks, which get a second pass
     while True:
         text = torch.empty(len(masks), capacity, dtype=torch.uint8)
         sizes = [len(masks), masks.shape[-1], width, height, capacity]
-        launch("mask_encoding", "encode_masks", [masks, windows, text, lengths, *sizes, threshold])
+        fields: list[Any] = [masks, windows, spans, text, lengths, *sizes, threshold]
+        launch("mask_encoding", "encode_masks", fields)
         if lengths.max() <= capacity:
             rows = zip(text.numpy(), lengths.tolist(), strict=True)
             return [row[:length].tobytes().decode() for row, length in rows]
         capacity = int(lengths.max())
 
 
-def _twin(masks: Tensor, windows: Tensor, width: int, height: int, threshold: float) -> list[str]:
+def _blending(pixels: range, start: Tensor, end: Tensor, side: int) -> Tensor:
+    """Bilinear weights [pixels, side] of the cells of a grid that reaches from `start` to `end`."""
+    centres = torch.arange(pixels.start, pixels.stop) + 0.5
+    places = (side / (end - start) * (centres - start) - 0.5).nan_to_num().clamp(0, side - 1)
+    return (1 - (places[:, None] - torch.arange(side)).abs()).clamp(min=0)
+
+
+def _twin(
+    masks: Tensor, windows: Tensor, spans: Tensor, width: int, height: int, threshold: float
+) -> list[str]:
     counts = []
-    for mask, (x1, y1, x2, y2) in zip(masks, windows.tolist(), strict=True):
+    for mask, (x1, y1, x2, y2), span in zip(masks, windows.tolist(), spans, strict=True):
         left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2 + 1, width), min(y2 + 1, height)
         edges = np.zeros(0, np.int64)
         if left < right and top < bottom:
-            resized = F.interpolate(mask[None, None], (y2 - y1 + 1, x2 - x1 + 1), mode="bilinear")
-            visible = resized[0, 0, top - y1 : bottom - y1, left - x1 : right - x1]
+            across = _blending(range(left - x1, right - x1), span[0], span[2], len(mask))
+            down = _blending(range(top - y1, bottom - y1), span[1], span[3], len(mask))
+            visible = down @ mask @ across.T
             columns = np.zeros((right - left, height), np.bool_)
             columns[:, top:bottom] = (visible > threshold).numpy().T
             changes = np.diff(columns.ravel(), prepend=False, append=False)
@@ -47,9 +60,17 @@ KERNEL = Kernel("mask_encoding", _native, _twin)
 
 
 def encode_masks(
-    probabilities: Tensor, boxes: Tensor, width: int, height: int, threshold: float = 0.5
+    probabilities: Tensor,
+    boxes: Tensor,
+    width: int,
+    height: int,
+    threshold: float = 0.5,
+    is_exact: bool = False,
 ) -> list[str]:
-    """The counts of masks [R, M, M] pasted into their `boxes` [R, 4], as `Masker` pastes them."""
+    """The counts of masks [R, M, M] pasted into their `boxes` [R, 4], as `Masker` pastes them.
+
+    With `is_exact`, a mask spans just its box. Otherwise it spans whole pixels, as in the original.
+    """
     if len(probabilities) == 0:
         return []
     side = probabilities.shape[-1]
@@ -59,5 +80,9 @@ def encode_masks(
     boxes = boxes.detach().cpu().float().nan_to_num().clamp(-1e6, 1e6)
     centre = (boxes[:, 2:] + boxes[:, :2]) * 0.5
     half = (boxes[:, 2:] - boxes[:, :2]) * 0.5 * ((side + 2) / side)
-    windows = torch.cat([centre - half, centre + half], dim=1).long()
-    return KERNEL(masks, windows, int(width), int(height), float(threshold))
+    corners = torch.cat([centre - half, centre + half], dim=1)
+    windows = (corners.floor() if is_exact else corners).long()
+    if not is_exact:
+        corners = (windows + torch.tensor([0, 0, 1, 1])).float()
+    spans = corners - windows[:, :2].repeat(1, 2)
+    return KERNEL(masks, windows, spans, int(width), int(height), float(threshold))

@@ -20,6 +20,8 @@ _MARGIN = 2**16
 _FAR = 1e12
 
 SPAN_COLUMNS, FRAME_COLUMNS = 4, 7
+AT_CENTRES = -1.0
+"""In place of a frame's threshold: each cell takes the bitmap's pixel under its centre."""
 _FAN_LENGTH = 2**20  # roughly, the pixels of outline that the twin draws at once
 
 _Rois = tuple[Tensor, Tensor, Tensor, Tensor]  # boxes, image sizes, spans, frames
@@ -81,16 +83,22 @@ def _filled(outline: list[float], side: int) -> Tensor:
 
 def _from_runs(run_ends: Tensor, frame: Tensor, box: Tensor, size: Tensor, side: int) -> Tensor:
     def source(axis: int) -> Tensor:
-        limit = int(size[1 - axis])
-        first = min(max(round(box[axis].item()), 0), limit - 1)
-        end = max(min(round(box[axis + 2].item()), limit), first + 1)
+        low, high = box[axis], box[axis + 2]
+        if frame[6] < 0:
+            places = low + (torch.arange(side) + 0.5) * ((high - low) / side)
+        else:
+            limit = int(size[1 - axis])
+            first = min(max(round(low.item()), 0), limit - 1)
+            places = torch.arange(first, max(min(round(high.item()), limit), first + 1)) + 0.5
         scale, shift = frame[2 + 2 * axis : 4 + 2 * axis]
-        return ((torch.arange(first, end) + 0.5) * scale + shift).floor().long()
+        return (places * scale + shift).floor().long()
 
     x, y = source(0)[None], source(1)[:, None]
     run = torch.searchsorted(run_ends.long(), x * int(frame[1]) + y, right=True)
     inside = (x >= 0) & (x < frame[0]) & (y >= 0) & (y < frame[1]) & (run < len(run_ends))
     crop = (inside & (run % 2 == 1)).float()
+    if frame[6] < 0:
+        return crop
     return F.interpolate(crop[None, None], (side, side), mode="bilinear")[0, 0] > frame[6]
 
 
@@ -113,6 +121,7 @@ def _twin(rois: _Rois, outlines: _Outlines, side: int) -> Tensor:
 def _example(generator: torch.Generator) -> tuple[Any, ...]:
     spans = torch.tensor([[0, 1, 0, 0], [1, 3, 0, 0], [0, 0, 0, 0], [0, 0, 0, 60]] * 4).int()
     frames = torch.tensor([50, 40, -0.5, 50, 0.4, 0, 0.49]).repeat(16, 1)
+    frames[8:, 6] = AT_CENTRES
     starts = torch.tensor([0, 9, 12, 20]).int()
     vertices = torch.rand(20, 2, generator=generator) * 100
     run_ends = torch.randint(2000, (60,), generator=generator).sort().values.int()

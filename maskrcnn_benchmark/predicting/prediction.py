@@ -21,7 +21,7 @@ from maskrcnn_benchmark.data.outlines import Ring, trace
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.reporting.drawing import Picture, draw_detections
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.bounding_box import WIDENED, BoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
@@ -55,9 +55,7 @@ class Prediction:
         self.labels = self._coco.labels  # [N] from 1
         self.class_names = [classes.names[label - 1] for label in self.labels]
         self.has_masks = found.has_field("mask")
-        self.keypoints: NDArray[np.float32] | None = None  # [N, K, 3] x, y, 1
-        if found.has_field("keypoints"):
-            self.keypoints = self._found.get_field("keypoints").keypoints.float().numpy()
+        self.keypoints = self._coco.keypoints  # [N, K, 3] x, y, 1
         self.features: NDArray[np.float32] | None = None  # [N, D]
         if found.has_field("features"):
             self.features = found.get_field("features").numpy()
@@ -179,7 +177,9 @@ class Prediction:
         """A TIFF that is read by window is drawn at a reduced size."""
         image, fields = overview(self.image, _DRAWN_SIDE), ["labels", "scores", "keypoints"]
         is_reduced = image.shape != self.image.shape
-        shown = self._found.copy_with_fields(fields + ["mask"] * is_reduced, skip_missing=True)
+        if is_reduced:
+            fields += ["mask", WIDENED]
+        shown = self._found.copy_with_fields(fields, skip_missing=True)
         shown = shown.resize(image.shape[1::-1]) if is_reduced else shown
         window_of = self._window if self.has_masks and not is_reduced else None
         drawn = draw_detections(image, shown, self._classes.names, -np.inf, window_of=window_of)

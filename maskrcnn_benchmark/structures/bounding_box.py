@@ -15,6 +15,9 @@ FLIP_TOP_BOTTOM = 1
 EXACT = "exact"
 """Detections with this field are detectron2's kind: a mask's grid spans just its box, and a
 keypoint lies half a pixel beyond the place that COCO's files would give it."""
+WIDENED = "widened"
+"""Detections with this field have continuous boxes, but their masks are pasted by the original's
+rule, which makes them about a pixel wider. torchvision pastes its own models' masks so."""
 
 
 class Pixels(enum.Enum):

@@ -13,7 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.mask_targets import FRAME_COLUMNS, SPAN_COLUMNS, mask_targets
+from maskrcnn_benchmark.layers.mask_targets import (
+    AT_CENTRES,
+    FRAME_COLUMNS,
+    SPAN_COLUMNS,
+    mask_targets,
+)
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
 from maskrcnn_benchmark.structures.segmentation_mask import (
@@ -180,6 +185,8 @@ class Targets(Sequence[BoxList]):
                 num_polygons += len(starts[-1])
                 num_vertices += len(vertices[-1])
                 num_runs += len(run_ends[-1])
+        if pixels is Pixels.CONTINUOUS:
+            frames[:, -1] = AT_CENTRES
         sizes = np.array([objects.size[::-1] for objects in images], np.float32)
         arrays = [sizes, np.array(counts), boxes, labels, spans, frames, keypoints]
         arrays += [np.concatenate(parts) for parts in (starts, vertices, run_ends)]

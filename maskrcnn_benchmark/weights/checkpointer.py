@@ -9,7 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import ADOPTED, changes_on_resume
+from maskrcnn_benchmark.config.conventions import (
+    ADOPTED,
+    ORIGINAL_PASTING,
+    changes_on_resume,
+    has_torchvisions_classes,
+)
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.comm import is_main_process
@@ -186,7 +191,12 @@ class Checkpointer(FastPath):
                 "to this model. Use the config that these weights were trained with."
             )
         self.logger.info("%s", self.report)
-        self._adopt(model, checkpoint.get("conventions", {}))
+        conventions = dict(checkpoint.get("conventions", {}))
+        if self.optimizer is not None:
+            conventions.pop(ORIGINAL_PASTING, None)
+        elif has_torchvisions_classes(checkpoint.get("class_names", ())):
+            conventions[ORIGINAL_PASTING] = True
+        self._adopt(model, conventions)
         if "config" in checkpoint:
             model.data_record = checkpoint.get("data_record", {"is_partial": True})
         for key in () if starting else (*_CLASS_KEYS, "trained_scale"):

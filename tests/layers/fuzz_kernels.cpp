@@ -157,7 +157,8 @@ void fuzz_encode_masks() {
   if (between(0, 63) == 0) width = between(1, 3), height = 65535;
   if (between(0, 1)) std::swap(width, height);
   const EncodeArgs a{array(count * side * side, [] { return real(0, 1); }),
-                     array(4 * count, [] { return wide_integer(-20, 80); }), filled(count * capacity, '\0'),
+                     array(4 * count, [] { return wide_integer(-20, 80); }),
+                     array(4 * count, [] { return real(-20, 100); }), filled(count * capacity, '\0'),
                      filled(count, -1ll), count, side, width, height, capacity, real(0, 1)};
   encode_masks(&a, 1);
   for (i64 i = 0; i < count; ++i) {

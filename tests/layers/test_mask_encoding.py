@@ -9,7 +9,7 @@ from maskrcnn_benchmark.layers import mask_encoding
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
 from maskrcnn_benchmark.layers.native import random_boxes
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.bounding_box import BoxList, ContinuousBoxList
 
 
 @pytest.fixture(autouse=True, params=["native", "twin"])
@@ -17,8 +17,8 @@ def implementation(request, monkeypatch):
     monkeypatch.setattr(mask_encoding, "KERNEL", getattr(mask_encoding.KERNEL, request.param))
 
 
-def pasted_and_encoded(masks, boxes, width, height, threshold=0.5):
-    pasted = Masker(threshold).forward_single_image(masks[:, None], BoxList(boxes, (width, height)))
+def pasted_and_encoded(masks, boxes, width, height, threshold=0.5, kind=BoxList):
+    pasted = Masker(threshold).forward_single_image(masks[:, None], kind(boxes, (width, height)))
     stack = np.asfortranarray(pasted[:, 0].permute(1, 2, 0).numpy(), dtype=np.uint8)
     return [rle["counts"].decode() for rle in pycocotools.mask.encode(stack)]
 
@@ -30,6 +30,8 @@ def test_counts_equal_pycocotools_on_pasted_masks(generator, size, threshold):
     boxes[:20] -= 25
     expected = pasted_and_encoded(masks, boxes, *size, threshold)
     assert encode_masks(masks, boxes, *size, threshold) == expected
+    exact = pasted_and_encoded(masks, boxes, *size, threshold, ContinuousBoxList)
+    assert encode_masks(masks, boxes, *size, threshold, is_exact=True) == exact
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from maskrcnn_benchmark.layers.mask_targets import mask_targets
+from maskrcnn_benchmark.layers.mask_targets import AT_CENTRES, mask_targets
 from maskrcnn_benchmark.layers.native import random_boxes
 
 HEIGHT, WIDTH = 48, 64
@@ -142,3 +142,15 @@ def test_mismatched_input_is_refused():
     boxes, *rest = polygon_inputs([[], []], torch.ones(2, 4))
     with pytest.raises(ValueError, match="do not fit"):
         mask_targets(boxes[:1], *rest, 7)
+
+
+@pytest.mark.parametrize("side", [7, 28])
+def test_cells_can_take_the_pixels_under_their_centres(backend, generator, side):
+    bitmap = torch.rand(HEIGHT, WIDTH, generator=generator) > 0.5
+    boxes = random_boxes(generator, 30, span=60)
+    found = backend(mask_targets, *bitmap_inputs(bitmap, boxes, [*UNMOVED, AT_CENTRES]), side)
+    steps = (torch.arange(side) + 0.5) / side
+    padded = F.pad(bitmap, [100] * 4)
+    for target, (x1, y1, x2, y2) in zip(found, boxes.double()):
+        x, y = ((low + steps * (high - low) + 100).long() for low, high in ((x1, x2), (y1, y2)))
+        assert torch.equal(target.bool(), padded[y[:, None], x])

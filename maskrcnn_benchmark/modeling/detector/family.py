@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import ADOPTED, conventions_of
+from maskrcnn_benchmark.config.conventions import ADOPTED, ORIGINAL_PASTING, conventions_of
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
 from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs
@@ -146,6 +146,8 @@ class Network(FastPath, nn.Module):
     def adopt(self, conventions: dict[str, Any]) -> None:
         """Compute as weights with these conventions expect; see `config.conventions`."""
         taken = {k: v for k, v in conventions.items() if k in ADOPTED and k in self.conventions}
+        if conventions.get(ORIGINAL_PASTING):
+            taken[ORIGINAL_PASTING] = True
         self.conventions.update(taken)
         for module in self.modules():
             if module is not self and callable(adopt := getattr(module, "adopt", None)):

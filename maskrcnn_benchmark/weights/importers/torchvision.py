@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import ORIGINAL_PASTING
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.spelling import suggest
 from maskrcnn_benchmark.weights.downloads import read_torch_hub_url
@@ -88,6 +89,7 @@ def import_detector(state: Mapping[str, Tensor], name: str = "") -> Checkpoint:
         "MODEL.ROI_ALIGN_ALIGNED": False,
         "MODEL.BOX_CONVENTION": "continuous",
         "MODEL.ANCHOR_STYLE": "torchvision",
+        ORIGINAL_PASTING: True,
     }
     if name and not has_norms:
         conventions["MODEL.FROZEN_BN_EPS"] = 0.0  # as torchvision sets it for these weights

@@ -8,7 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
+from maskrcnn_benchmark.structures.bounding_box import EXACT, WIDENED, BoxList, Pixels
+
+
+def pastes_exactly(boxes: BoxList) -> bool:
+    """Whether these detections' masks span just their boxes.
+
+    Otherwise the original's rule holds, which counts a box's last pixel in and rounds its corners.
+    """
+    if boxes.has_field(EXACT):
+        return True
+    return boxes.pixels is Pixels.CONTINUOUS and not boxes.has_field(WIDENED)
 
 
 def paste_window(
@@ -18,7 +28,7 @@ def paste_window(
 
     Returns the float32 probabilities [h, w] of the window that lies inside the image, and the
     window's x0 and y0. The window of an inverted box, or of one outside the image, has no pixels.
-    The rule is the same under both pixel conventions.
+    This is the original's rule.
     """
     side = mask.shape[-1]
     box = box.float()
@@ -56,7 +66,7 @@ def mask_windows(
     masks: Tensor, boxes: BoxList, padding: int = 1
 ) -> Iterator[tuple[Tensor, int, int]]:
     """Each of the `masks` [N, M, M] in a window of the image, by the rule of its detections."""
-    paste = _exact_window if boxes.has_field(EXACT) else partial(paste_window, padding=padding)
+    paste = _exact_window if pastes_exactly(boxes) else partial(paste_window, padding=padding)
     for mask, box in zip(masks, boxes.convert("xyxy").bbox.cpu(), strict=True):
         yield paste(mask, box, boxes.size)
 

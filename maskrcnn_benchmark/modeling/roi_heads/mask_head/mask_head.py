@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import follows_detectron2
+from maskrcnn_benchmark.config.conventions import ORIGINAL_PASTING, follows_detectron2
 from maskrcnn_benchmark.layers.convolution import conv2d, is_plain
 from maskrcnn_benchmark.modeling.assignment import masked_mean
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
@@ -25,7 +25,7 @@ from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
-from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
+from maskrcnn_benchmark.structures.bounding_box import EXACT, WIDENED, BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois, take
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
@@ -110,12 +110,20 @@ def _plain(cfg: Config, in_channels: int) -> MaskPredictor:
 
 class MaskHead(InstanceHead):
     def __init__(
-        self, *args: Any, resolution: int, masker: Masker | None, agnostic: bool, exact: bool
+        self, *args: Any, resolution: int, masker: Masker | None, agnostic: bool, mark: str
     ) -> None:
-        """With a `masker`, predictions are pasted into the image."""
+        """With a `masker`, predictions are pasted into the image.
+
+        `mark` is the field, if any, by which detections ask for another project's pasting.
+        """
         super().__init__(*args)
         self.resolution, self.masker = resolution, masker
-        self.agnostic, self.exact = agnostic, exact
+        self.agnostic = agnostic
+        self.mark = mark
+
+    def adopt(self, conventions: dict[str, Any]) -> None:
+        if conventions.get(ORIGINAL_PASTING):
+            self.mark = WIDENED
 
     def class_layers(self) -> ClassLayers:
         return {"predictor.mask_fcn_logits": None if self.agnostic else ClassRows(0)}
@@ -137,8 +145,8 @@ class MaskHead(InstanceHead):
         """Give the detections the field `mask`, [R, 1, M, M]."""
         masks = self._logits(self.extract(features, rois), rois.fields["labels"]).sigmoid()
         for boxes, (part,) in zip(found, rois.by_image(masks[:, None]), strict=True):
-            if self.exact:
-                boxes.add_field(EXACT, torch.ones_like(part[:, 0, 0, 0], dtype=torch.bool))
+            if self.mark:
+                boxes.add_field(self.mark, torch.ones_like(part[:, 0, 0, 0], dtype=torch.bool))
             pasted = self.masker.forward_single_image(part, boxes) if self.masker else part
             boxes.add_field("mask", pasted)
 
@@ -164,8 +172,17 @@ def build_mask_head(cfg: Config, in_channels: int, box: BoxHead) -> MaskHead:
     predictor = ROI_MASK_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels)
     slots = min(options.SLOTS_PER_IMAGE or worst_case, worst_case)
     masker = Masker(options.POSTPROCESS_MASKS_THRESHOLD) if options.POSTPROCESS_MASKS else None
-    exact = follows_detectron2(cfg)
-    if (exact or options.START_AT_CHANCE) and isinstance(predictor, MaskPredictor):
+    as_detectron2 = follows_detectron2(cfg)
+    if (as_detectron2 or options.START_AT_CHANCE) and isinstance(predictor, MaskPredictor):
         nn.init.normal_(predictor.mask_fcn_logits.weight, std=0.001)
-    rules = {"resolution": options.RESOLUTION, "agnostic": options.CLS_AGNOSTIC, "exact": exact}
-    return MaskHead(extractor, predictor, box, slots, masker=masker, **rules)
+    mark = EXACT if as_detectron2 else ""
+    return MaskHead(
+        extractor,
+        predictor,
+        box,
+        slots,
+        resolution=options.RESOLUTION,
+        masker=masker,
+        agnostic=options.CLS_AGNOSTIC,
+        mark=WIDENED if options.ORIGINAL_PASTING else mark,
+    )
