@@ -35,10 +35,11 @@ def test_uneven_times_are_kept_by_every_encoder(tmp_path, monkeypatch, encoder):
         assert np.median(np.abs(frame.pixels - RGB.astype(int))) <= 6
 
 
-def test_frames_without_stamps_follow_at_the_rate(tmp_path):
-    clip = write_video(tmp_path / "a.h264", NOISE[:4], *H264)
+@pytest.mark.parametrize("suffix", ["h264", "avi"])
+def test_frames_without_stamps_follow_at_the_rate(tmp_path, suffix):
+    clip = write_video(tmp_path / f"a.{suffix}", [RGB] * 12, *H264, options={"bf": "3"})
     steps = np.diff([frame.time for frame in read_frames(clip)])
-    assert steps.tolist() == [Fraction(1, 20)] * 3
+    assert steps.tolist() == [Fraction(1, 20)] * 11
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,12 @@ def test_frames_are_not_lost_in_silence(tmp_path, suffix, place):
     clip.write_bytes(content)
     with pytest.raises(InputError, match=f"a.{suffix}"):
         list(read_frames(clip))
+
+
+def test_joined_recordings_play_one_after_the_other(tmp_path):
+    clip = write_video(tmp_path / "a.ts", NOISE[:7], *H264)
+    clip.write_bytes(clip.read_bytes() * 2)
+    assert [frame.time * 20 for frame in read_frames(clip)] == list(range(14))
 
 
 def test_a_recording_may_start_between_key_frames(tmp_path):

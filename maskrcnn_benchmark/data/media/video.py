@@ -1,6 +1,5 @@
 """Decode a video's frames as a player shows them. PyAV is imported only when a video is opened."""
 
-import math
 import os
 import struct
 from collections.abc import Iterator
@@ -18,19 +17,16 @@ from maskrcnn_benchmark.data.media.faults import check_size
 from maskrcnn_benchmark.data.media.intensities import Range, Values
 from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Turn
 from maskrcnn_benchmark.data.media.page import ArrayPage, Page
+from maskrcnn_benchmark.data.media.video_timeline import Clock, Damage
 from maskrcnn_benchmark.errors import InputError
 
 if TYPE_CHECKING:
-    from av import Packet, VideoFrame, VideoStream
+    from av import VideoFrame, VideoStream
     from av.container import InputContainer
 
 _USUAL_RATE = Fraction(25)
 _WHOLE = 0.9
 """Headers only estimate a video's length. One that ends before this share of it is damaged."""
-_BROADCAST_JUMP = 10
-"""In an MPEG stream, players take a pause of more seconds for the joint of two recordings."""
-_MATROSKA_OVERHEAD = 64
-"""The most bytes that lie between two packets of a sound Matroska file."""
 
 
 class TimedPage(NamedTuple):
@@ -55,40 +51,32 @@ class Video:
     def __iter__(self) -> Iterator[TimedPage]:
         """A damaged video gives the frames that it has, and then the error."""
         av = import_av(self.path)
-        damage = _Damage()
         count = 0
         with self._opened() as (container, stream):
             aspect = stream.sample_aspect_ratio or Fraction(1)
-            is_broadcast = container.format.name in ("mpegts", "mpeg")
-            clock = _Clock(1 / self.rate, _BROADCAST_JUMP if is_broadcast else math.inf)
-            is_matroska = "matroska" in container.format.name
+            damage = Damage(container.format.name)
+            clock = Clock(container.format.name, stream.time_base or 1 / self.rate, 1 / self.rate)
             # All streams count towards the end, since the header may give the sound's length.
             for packet in container.demux():
-                damage.follow(packet, is_matroska)
+                damage.follow(packet)
                 if packet.stream.index != stream.index:
                     continue
-                # A recording may start between two key frames, which is no damage.
-                has_begun = count > 0
                 try:
                     frames = stream.codec_context.decode(packet)
                 except av.InvalidDataError:
-                    damage.frames += has_begun
-                    continue
-                if has_begun and (packet.is_corrupt or any(f.is_corrupt for f in frames)):
-                    damage.frames += 1
-                for frame in frames:
+                    frames = None
+                if count:  # A recording may start between two key frames, which is no damage.
+                    damage.judge(packet, frames)
+                for frame in frames or ():
                     page = _page_of(frame, aspect, f"{self.path}, frame {count},")
-                    yield TimedPage(page, *clock.place(frame, stream.time_base))
+                    yield TimedPage(page, *clock.place(frame))
                     count += 1
-        self._report(damage, count)
-
-    def _report(self, damage: "_Damage", count: int) -> None:
         remedy = "Copy it again, or convert it to H.264."
         if not count or damage.reached + 1 / self.rate < _WHOLE * self._seconds:
             raise InputError(
                 f"The video {self.path} breaks off after {count} of {self.length} frames. {remedy}"
             )
-        if damage.frames or (damage.has_holes and count < self.length):
+        if damage.has_lost_frames(clock.has_gaps, is_short=count < self.length):
             raise InputError(
                 f"Some frames of the video {self.path} are damaged or lost, so the numbers of the "
                 f"{count} that were read may be too low. {remedy}"
@@ -113,55 +101,6 @@ class Video:
                 f"{self.path} is cut short, has frames of over {limits.MAX_PIXELS:,} pixels, or is "
                 f"not a video ({error.strerror}). Replace it."
             ) from error
-
-
-class _Damage:
-    """What the packets of a video tell of its being whole."""
-
-    def __init__(self) -> None:
-        self.frames = 0
-        """How many were marked as corrupt, or could not be decoded."""
-        self.reached = 0.0
-        """The time at which the latest packet ends."""
-        self.has_holes = False
-        """Whether bytes were passed over, as FFmpeg does without a word in a damaged Matroska."""
-        self._end: int | None = None
-
-    def follow(self, packet: "Packet", is_matroska: bool) -> None:
-        start = packet.dts if packet.pts is None else packet.pts
-        if start is not None and packet.time_base:
-            end = (start + (packet.duration or 0)) * packet.time_base
-            self.reached = max(self.reached, float(end))
-        if not is_matroska or packet.pos is None:
-            return
-        if self._end is not None and packet.pos > self._end + _MATROSKA_OVERHEAD:
-            self.has_holes = True
-        # The packets of one block share its position.
-        size = packet.size + sum(side.data_size for side in packet.iter_sidedata())
-        self._end = max(packet.pos, self._end or 0) + size
-
-
-class _Clock:
-    """Gives frames times that rise from 0, also where their stamps are missing or start anew."""
-
-    def __init__(self, interval: Fraction, longest_step: float) -> None:
-        self._duration = interval
-        self._longest_step = longest_step
-        self._stamp: Fraction | None = None
-        self._time: Fraction | None = None
-
-    def place(self, frame: "VideoFrame", unit: Fraction | None) -> tuple[Fraction, Fraction]:
-        """The next frame's time and duration."""
-        stamp = frame.pts * unit if frame.pts is not None and unit else None
-        step = self._duration
-        if stamp is not None and self._stamp is not None:
-            is_continuous = 0 < stamp - self._stamp <= self._longest_step
-            step = stamp - self._stamp if is_continuous else step
-        self._time = Fraction(0) if self._time is None else self._time + step
-        self._stamp = stamp
-        if unit and frame.duration > 0:
-            self._duration = frame.duration * unit
-        return self._time, self._duration
 
 
 def _stated_seconds(container: "InputContainer", stream: "VideoStream") -> float:
