@@ -52,6 +52,8 @@ class BoxForm:
 
     def to_coco(self, boxes: Boxes, size: tuple[int, int]) -> Boxes:
         """Turn boxes [N, 4] into x, y, width and height in the pixels of an image of `size`."""
+        if self == BoxForm():
+            return boxes
         first, second = boxes[:, :2], boxes[:, 2:]
         if self.layout == _ROWS_FIRST:
             first, second = first[:, ::-1], second[:, ::-1]
@@ -61,8 +63,8 @@ class BoxForm:
             second = second - first
         boxes = np.hstack([first, second])
         if whole := _UNITS[self.unit]:
-            return boxes * np.tile(size, 2) / whole
-        return boxes
+            boxes = boxes * np.tile(size, 2) / whole
+        return boxes.round(9)  # An error in the last bit can move an IoU across a threshold.
 
 
 def box_forms(boxes: Boxes) -> list[BoxForm]:
@@ -75,6 +77,12 @@ def box_forms(boxes: Boxes) -> list[BoxForm]:
     reach = np.quantile(boxes.max(axis=1), _NEARLY_ALL)
     units = [unit for unit, whole in _UNITS.items() if not whole or reach <= _OVERHANG * whole]
     return [BoxForm(layout, unit) for unit in units for layout in layouts]
+
+
+def count_outside(boxes: Boxes, size: tuple[int, int]) -> int:
+    """How many boxes [N, 4] in COCO's form end far outside an image of `size`."""
+    ends = boxes[:, :2] + boxes[:, 2:]
+    return int((ends > np.multiply(size, _OVERHANG)).any(axis=1).sum())
 
 
 def are_fractions(coordinates: Iterable[float]) -> bool:

@@ -26,6 +26,7 @@ from maskrcnn_benchmark.evaluation.readings import (
     Key,
     Reading,
     classes_by_id,
+    count_outside,
     images_by_id,
     images_by_name,
     labels_by_name,
@@ -37,6 +38,10 @@ logger = logging.getLogger(__name__)
 
 _LEFT_OUT = 0
 """The label of the detections of a class that the data lacks. They are not scored."""
+_POOR_FIT = 0.25
+"""Below this share of the possible fit, boxes outside their images show a misreading."""
+_MANY_OUTSIDE = 0.2
+"""The share of the boxes that may then be outside."""
 
 
 def record_behind(file: Path) -> DataRecord:
@@ -204,10 +209,26 @@ def _interpret(
     if not content.names_classes:
         refuse_other_numbering(content.file, chosen, overlaps, dataset.table.classes.names)
 
-    _tell_reading(content, chosen, usual)
     if chosen.overlap is not overlaps[0]:
         placed = content.detections(dataset, chosen.overlap.images)
-    return _in_datas_terms(content, dataset, placed, chosen)
+    detections = _in_datas_terms(content, dataset, placed, chosen)
+    if chosen.overlap.total < _POOR_FIT * chosen.overlap.possible:
+        _refuse_boxes_outside(content, dataset, detections)
+    _tell_reading(content, chosen, usual)
+    return detections
+
+
+def _refuse_boxes_outside(
+    content: ResultRecords, dataset: TableDataset, detections: Sequence[Detections]
+) -> None:
+    pairs = zip(dataset.rows, detections, strict=True)
+    outside = sum(count_outside(found.boxes, dataset.table.size(row)) for row, found in pairs)
+    if outside > _MANY_OUTSIDE * len(content.records):
+        raise InputError(
+            f"{outside} of the {len(content.records)} boxes in {content.file} end far outside "
+            "their images, and few lie on objects. Give x, y, width and height in the pixels of "
+            "each image's file, not of a resized copy."
+        )
 
 
 def _has_ids_of(content: ResultRecords, dataset: TableDataset) -> bool:

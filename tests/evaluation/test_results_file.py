@@ -162,6 +162,13 @@ def test_every_box_form_gets_the_same_ap(tmp_path, layout, whole):
     assert scored(tmp_path, content, val=val) == expected
 
 
+def test_boxes_on_resized_images_are_refused(tmp_path):
+    val, truth = scene(tmp_path)
+    content = [record | {"bbox": [2 * value for value in record["bbox"]]} for record in truth]
+    with pytest.raises(InputError, match="far outside their images"):
+        scored(tmp_path, content, val=val)
+
+
 def test_polygons_and_keypoints_may_be_fractions(tmp_path):
     content = records(
         segmentation=lambda n: [(outline(n)[0] / np.tile((60, 40), 4)).tolist()],
