@@ -85,6 +85,8 @@ def _describe(contents: Contents) -> Iterator[str]:
     if contents["images_decoded"] < contents["images_used"]:
         sampled = "{images_opened} opened and {images_decoded} decoded".format_map(contents)
         yield f"{sampled}; --all-images decodes the rest"
+    if contents.get("images_prelabelled"):
+        yield "{images_prelabelled} with pre-labels that nobody has changed".format_map(contents)
     used = {name: counts for name, counts in contents["classes"].items() if counts["images"]}
     if contents["objects"] or not used:  # A classifier's images have a class, but no objects.
         yield (

@@ -26,6 +26,7 @@ def run(arguments: Namespace) -> None:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is not empty. Choose a new folder for --output.")
     cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *arguments.opts])
+    cfg.DATASETS.TRUST_PRELABELS = True  # They are converted too, and stay marked.
     with reading_once():
         given = GivenData.at(arguments.path, cfg)
         roots = [source.table.root for source in given.found.sources if source.table is not None]

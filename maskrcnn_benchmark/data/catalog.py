@@ -4,7 +4,8 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -18,7 +19,7 @@ from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.detectron2.zoo import dataset_named
 from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
-from maskrcnn_benchmark.data.checks.findings import accept
+from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.validation import (
     find_near_names,
     validate,
@@ -27,7 +28,7 @@ from maskrcnn_benchmark.data.checks.validation import (
 )
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
 from maskrcnn_benchmark.data.formats import CLASSIFIER_FORMATS
-from maskrcnn_benchmark.data.formats.cache import once, reading_once
+from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import (
     format_of,
     identity,
@@ -36,10 +37,12 @@ from maskrcnn_benchmark.data.formats.entries import (
 )
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.image_places import split_name
+from maskrcnn_benchmark.data.formats.provenance import with_provenance
+from maskrcnn_benchmark.data.hold_out import copies_in, held_out
 from maskrcnn_benchmark.data.measuring import fit_intensities
 from maskrcnn_benchmark.data.media.images import check_image
 from maskrcnn_benchmark.data.record import DataRecord
-from maskrcnn_benchmark.data.splits import held_out, parse_entry
+from maskrcnn_benchmark.data.splits import parse_entry
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
@@ -70,7 +73,9 @@ def build_datasets(
         raise InputError("DATASETS.TRAIN is empty. Name a data set or an annotation file there.")
     with reading_once():
         datasets = [build_dataset(cfg, entry, is_train, transforms, record) for entry in entries]
-    tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
+        tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
+        for dataset in tabled:
+            accept(dataset.table.source, _left_out(cfg, dataset, is_train))
     own = Classes.union(dataset.classes for dataset in tabled)
     own = own.by_id() if follows_detectron2(cfg) else own
     classes = own if classes is None else classes.with_keypoints_of([own])
@@ -111,6 +116,16 @@ def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
     return names
 
 
+def with_final_test(cfg: CfgNode) -> CfgNode:
+    """A copy of the config whose DATASETS.TEST goes on with the sets of DATASETS.FINAL_TEST."""
+    used = set(map(identity, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)))
+    cfg = cfg.clone()
+    cfg.defrost()
+    final = [entry for entry in cfg.DATASETS.FINAL_TEST if identity(entry) not in used]
+    cfg.DATASETS.TEST = (*cfg.DATASETS.TEST, *final)
+    return cfg
+
+
 def classes_of(datasets: Iterable[Dataset[Any]]) -> Classes | None:
     """The classes that `build_datasets` gave them. None if all are of the user's own kind."""
     for dataset in datasets:
@@ -148,37 +163,85 @@ def _is_divided(cfg: CfgNode, entry: str) -> bool:
     return cfg.DATASETS.HOLD_OUT > 0 and all(identity(entry) in map(identity, s) for s in sides)
 
 
-@once
-def _division(
-    tables: tuple[AnnotationTable, ...], shares: tuple[float, ...], record: DataRecord | None
-) -> list[NDArray[np.bool_]]:
-    earlier = [(record.has_trained(t), record.has_held_out(t)) for t in tables] if record else ()
-    return held_out(tables, shares, earlier)
+def _reserved(cfg: CfgNode) -> tuple[AnnotationTable, ...]:
+    """The tables of DATASETS.RESERVED, without those that are trained on or are gone."""
+    trained = set(map(identity, cfg.DATASETS.TRAIN))
+    entries = (entry for entry in cfg.DATASETS.RESERVED if identity(entry) not in trained)
+    return tuple(read_entry(entry) for entry in entries if parse_entry(entry)[0].exists())
+
+
+def _side(
+    cfg: CfgNode, entry: str, table: AnnotationTable, is_train: bool, record: DataRecord | None
+) -> NDArray[np.bool_]:
+    """Which of an entry's images may be trained on, or else scored, [I]."""
+    is_divided = _is_divided(cfg, entry)
+    if is_train:
+        if record and record.is_settled and (not is_divided or _is_recorded(table, record)):
+            return ~record.has_held_out(table)
+        wanted = ~copies_in(table, _reserved(cfg))
+        return wanted & ~_held(cfg, entry, table, record) if is_divided else wanted
+    wanted = np.ones(len(table), bool)
+    if is_divided:
+        wanted = _held(cfg, entry, table, record) & ~copies_in(table, _reserved(cfg))
+    if table.prelabelled and not cfg.DATASETS.TRUST_PRELABELS:
+        wanted &= ~table.is_prelabelled()
+        if not wanted.any():
+            raise InputError(
+                f"The images to score in {table.source} have only a model's pre-labels, which "
+                "nobody has changed. Correct them, or if they have all been checked, set "
+                "DATASETS.TRUST_PRELABELS True."
+            )
+    return wanted
+
+
+def _is_recorded(table: AnnotationTable, record: DataRecord) -> bool:
+    """Whether the record is that of a run which held out some of just these images."""
+    held = record.has_held_out(table)
+    return record.is_settled and bool(held.any() and (held | record.has_trained(table)).all())
 
 
 def _held(
     cfg: CfgNode, entry: str, table: AnnotationTable, record: DataRecord | None
 ) -> NDArray[np.bool_]:
     """The other training entries that are paths count too, since they may have copies."""
+    if record and _is_recorded(table, record):
+        return record.has_held_out(table)
     entries = {identity(e): e for e in cfg.DATASETS.TRAIN if is_path(e) and e not in DATASETS}
     entries[identity(entry)] = entry
     tables = tuple(table if e == entry else read_entry(e) for e in entries.values())
     tested = set(map(identity, cfg.DATASETS.TEST))
     shares = tuple(cfg.DATASETS.HOLD_OUT * (key in tested) for key in entries)
-    held = _division(tables, shares, record)[list(entries).index(identity(entry))]
+    division = held_out(tables, shares, _reserved(cfg), record, cfg.DATASETS.TRUST_PRELABELS)
+    held = division[list(entries).index(identity(entry))]
     if not len(table.labels):
         raise InputError(f"{table.source} has no labelled images. Export it with its labels.")
     if not held.any() and record and record.has_trained(table).any():
         raise InputError(
-            f"The weights were trained on the labelled images of {table.source}, so none can be "
-            'held out for validation. Label more, or set DATASETS.TEST "()".'
+            f"The weights were trained on the labelled images of {table.source}, or on near "
+            'copies, so none can be held out for validation. Label more, or set DATASETS.TEST "()".'
         )
     if not held.any():
         raise InputError(
-            f"{table.source} has one labelled image, or only copies of others, too few to hold "
-            "some out for validation. Label more, or set DATASETS.HOLD_OUT 0."
+            f"{table.source} has one labelled image, too few to hold some out for validation. "
+            "Copies, frames of one video and pre-labels that nobody has changed do not count. "
+            "Label more, or set DATASETS.HOLD_OUT 0."
         )
     return held
+
+
+def _left_out(cfg: CfgNode, dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
+    """The images that `_side` takes from a data set, besides those of a hold-out."""
+    whole = dataset.whole
+    if is_train and len(dataset.table) < len(whole):
+        what = "image is in a validation or test split too, so it is not trained on"
+        are_left_out = copies_in(whole, _reserved(cfg))
+    elif not (is_train or dataset.is_divided or cfg.DATASETS.TRUST_PRELABELS):
+        what = "image has only pre-labels that nobody has changed, so it is not scored"
+        are_left_out = whole.is_prelabelled()
+    else:
+        return
+    if names := list(compress(whole.file_names, are_left_out)):
+        yield Finding("warning", what, names)
 
 
 def _short_name(path: Path, split: str | None) -> str:
@@ -211,15 +274,19 @@ def build_dataset(
         if name == "PascalVOCDataset":
             args["use_difficult"] = not is_train
         dataset = getattr(factories, name)(**args, transforms=transforms)
-    if _is_divided(cfg, entry):
-        if not isinstance(dataset, TableDataset):
-            raise InputError(
-                f"DATASETS.HOLD_OUT cannot divide {entry}, a data set of your own kind. "
-                "Set it to 0, and name another in DATASETS.TEST."
-            )
-        dataset.keep(_held(cfg, entry, dataset.table, record) != is_train)
-        dataset.is_divided = True
+    if _is_divided(cfg, entry) and not isinstance(dataset, TableDataset):
+        raise InputError(
+            f"DATASETS.HOLD_OUT cannot divide {entry}, a data set of your own kind. "
+            "Set it to 0, and name another in DATASETS.TEST."
+        )
     if isinstance(dataset, TableDataset):
+        with reading_once():
+            dataset.whole = with_provenance(dataset.whole)
+            dataset.table = with_provenance(dataset.table)
+            wanted = _side(cfg, entry, dataset.table, is_train, record)
+        dataset.is_divided = _is_divided(cfg, entry)
+        if not wanted.all():
+            dataset.keep(wanted)
         if record and cfg.TEST.SKIP_TRAINED and not is_train:
             dataset.keep(~record.has_trained(dataset.table))
         edited = steps != list(getattr(transforms, "transforms", ()))

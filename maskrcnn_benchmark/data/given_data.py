@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from maskrcnn_benchmark.data.formats.entries import (
 )
 from maskrcnn_benchmark.data.formats.parsing import folders_in
 from maskrcnn_benchmark.data.formats.survey import Source, Survey, survey
+from maskrcnn_benchmark.data.hold_out import HOLD_OUT, copies_in, held_out
 from maskrcnn_benchmark.data.record import DataRecord
-from maskrcnn_benchmark.data.splits import HOLD_OUT, SPLITS, held_out, parse_entry, split_named
+from maskrcnn_benchmark.data.splits import SPLITS, parse_entry, split_named
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe, name_classes
 from maskrcnn_benchmark.structures.classes import Classes
@@ -49,12 +51,14 @@ class GivenData:
     """One for each path."""
     findings: list[Finding]
     """About the files that no data set claims."""
+    trusts_prelabels: bool
 
     @staticmethod
     def at(data: Data, cfg: Config) -> "GivenData":
         """Call it within `reading_once`, along with whatever else reads the same data."""
         surveys = [survey(path) for path in paths_of(data)]
-        return GivenData(surveys, [f for found in surveys for f in _account_for(found, cfg)])
+        findings = [finding for found in surveys for finding in _account_for(found, cfg)]
+        return GivenData(surveys, findings, cfg.DATASETS.TRUST_PRELABELS)
 
     @property
     def found(self) -> Survey:
@@ -81,16 +85,31 @@ class GivenData:
         """The remaining sources that have labels."""
         return [s for s in self.sources if s not in self.training and s.has_labels]
 
-    @property
-    def validation(self) -> list[Source]:
-        return [source for source in self.others if source.split == "val"]
+    @cached_property
+    def reserved(self) -> list[Source]:
+        """The validation and test splits, whose images are never trained on.
+
+        One that has all the training images only repeats them, and is no split.
+        """
+        training = [source.table for source in self.training if source.table]
+        return [
+            source
+            for source in self.sources
+            if source.table and source not in self.training
+            if not all(copies_in(table, (source.table,)).all() for table in training)
+        ]
+
+    def to_score(self, split: str) -> list[Source]:
+        """The sources of a split that have truth to score against."""
+        sources = [s for s in self.reserved if s.split == split and s.has_labels]
+        return [s for s in sources if self.trusts_prelabels or not _is_only_prelabels(s)]
 
     def to_divide(self) -> list[Source]:
         """The training sources of the paths without a validation split.
 
         A path with such a split and nothing to train on validates all the others.
         """
-        training, validation = set(self.training), set(self.validation)
+        training, validation = set(self.training), set(self.to_score("val"))
         validated = [found for found in self.surveys if not validation.isdisjoint(found.sources)]
         if any(training.isdisjoint(found.sources) for found in validated):
             return []
@@ -101,15 +120,38 @@ class GivenData:
         if not (divided := self.to_divide()):
             return {}
         tables = {source: source.table for source in self.training if source.table is not None}
-        shares = [HOLD_OUT if source in divided else 0.0 for source in tables]
-        held = held_out([*tables.values()], shares) if tables else []
-        return {source: int(own.sum()) for source, own in zip(tables, held) if own.any()}
+        if not tables:
+            return {}
+        shares = tuple(HOLD_OUT if source in divided else 0.0 for source in tables)
+        reserved = tuple(source.table for source in self.reserved if source.table)
+        held = held_out(tuple(tables.values()), shares, reserved, None, self.trusts_prelabels)
+        counts = {}
+        for (source, table), is_held in zip(tables.items(), held, strict=True):
+            is_scored = is_held & (self.trusts_prelabels | ~table.is_prelabelled())
+            counts[source] = int(is_scored.sum())
+        return {source: count for source, count in counts.items() if count}
 
     def training_findings(self) -> list[Finding]:
         findings = []
         for found in self.surveys:
             findings += [*untrained_folder(found), *mistaken_splits(found)]
-        return [*findings, *self._unlabelled_classes(), *self.findings]
+        return [*findings, *self._unlabelled_classes(), *self._unscored(), *self.findings]
+
+    def _unscored(self) -> Iterator[Finding]:
+        """The labels that would flatter a score, and so give none."""
+        for source in self.others:
+            if source.table and source not in self.reserved:
+                what = f"{source.split}: has all the training images, and is not scored"
+                yield Finding("warning", what, [source.entry])
+        if self.trusts_prelabels:
+            return
+        for source in filter(_is_only_prelabels, self.reserved):
+            what = f"{source.split}: has only pre-labels that nobody has changed, and is not scored"
+            yield Finding("warning", what, [source.entry])
+        tables = [source.table for source in self.training if source.table]
+        if names := [n for t in tables for n in compress(t.file_names, t.is_prelabelled())]:
+            what = "image has only pre-labels that nobody has changed: trained on, but never scored"
+            yield Finding("warning", what, names)
 
     def _unlabelled_classes(self) -> Iterator[Finding]:
         """Classes are joined by name, so one data set may show what only another one labels."""
@@ -125,12 +167,23 @@ class GivenData:
 
     def training_settings(self) -> dict[str, Any]:
         """The DATASETS keys to train on the data. Without a `val`, images are held out."""
-        scored = {*self.validation, *self.held_counts()}
+        scored = {*self.to_score("val"), *self.held_counts()}
         settings: dict[str, Any] = {
             "DATASETS.TRAIN": _entries(self.training),
             "DATASETS.TEST": _entries([source for source in self.sources if source in scored]),
+            "DATASETS.FINAL_TEST": _entries(self.to_score("test")),
+            "DATASETS.RESERVED": _entries(self.reserved),
         }
+        if len(self.surveys) > 1 and len(scored) > 1:
+            settings["SOLVER.BEST_BY_MEAN"] = True
         return settings | {"DATASETS.HOLD_OUT": HOLD_OUT} if self.to_divide() else settings
+
+
+def _is_only_prelabels(source: Source) -> bool:
+    """Whether it has pre-labels, and no object that a person has drawn or checked."""
+    if source.table is None or not source.table.prelabelled:
+        return False
+    return bool(source.table.is_prelabelled()[source.table.object_rows()].all())
 
 
 def _account_for(found: Survey, cfg: Config) -> list[Finding]:
@@ -182,7 +235,13 @@ def _settings_to_score(path: str, cfg: Config, record: DataRecord | None) -> dic
         given = GivenData.at(path, cfg)
     tests = [source for source in given.found.sources if source.split != "train"]
     labelled = [source for source in tests if source.has_labels or source.states_no_objects]
-    entries = _entries(sources := labelled or given.training)
+    sources = labelled or given.training
+    prelabels = [] if given.trusts_prelabels else list(filter(_is_only_prelabels, sources))
+    if 0 < len(prelabels) < len(sources):  # If they are all there is, they are refused later.
+        what = "split has only pre-labels that nobody has changed, and is not scored"
+        accept(path, [Finding("warning", what, _entries(prelabels))])
+        sources = [source for source in sources if source not in prelabels]
+    entries = _entries(sources)
     accept(path, [f for f in given.findings if f.level != "note" or not set(entries) & {*f.cases}])
     settings: dict[str, Any] = {"DATASETS.TEST": entries}
     if record and record.trained:
@@ -196,6 +255,10 @@ def choose_test_data(
     cfg: Config, data: Data | None, overrides: Sequence[Any], record: DataRecord
 ) -> None:
     """Set DATASETS.TEST from the overrides, or else from the `data`, or else keep it."""
+    cfg.DATASETS.FINAL_TEST = ()
+    if data or "DATASETS.TEST" in overrides[::2]:  # A run's trust was in its own data.
+        cfg.DATASETS.TRUST_PRELABELS = False
+    cfg.merge_from_list(overrides)
     if "DATASETS.TEST" in overrides[::2]:  # A set that the user names is scored whole.
         cfg.DATASETS.HOLD_OUT = 0.0
     elif data:

@@ -8,31 +8,30 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import ConcatDataset
 
+from maskrcnn_benchmark.data.file_facts import file_facts, file_status
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.identical import file_digest
 from maskrcnn_benchmark.data.media.finding import RECORD_FILE
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.utils.files import atomic_write, cache_dir
-from maskrcnn_benchmark.utils.threads import thread_map
+from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
 logger = logging.getLogger(__name__)
 
 MOST_HASHED = 50_000
 """The most images of a run that are all told by their content."""
-_SAMPLE, _READERS, _KEY = 200, 8, np.dtype("<u8")
+_SAMPLE = 200
+_KEY = np.dtype("<u8")
 _GEOMETRY = (
     *("object_starts", "boxes", "crowd", "keypoints"),
     *("polygon_starts", "vertex_starts", "vertices", "run_starts", "run_ends"),
@@ -54,8 +53,11 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
     trained: bytes = b""
     """The keys of the training images, and of those that the starting weights were trained on."""
     held_out: bytes = b""
+    """The keys of the images in the training entries that the run did not train on."""
     is_partial: bool = False
     """Whether the weights go back to a checkpoint that has no record."""
+    is_inherited: bool = False
+    """Whether it is that of a new run's starting weights, and not yet the run's own."""
     scored: dict[str, str] = {}
     """For each test set, the `listing` that its result files refer to."""
 
@@ -64,6 +66,14 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
 
     def has_held_out(self, table: AnnotationTable) -> NDArray[np.bool_]:
         return self._among(table, self.held_out)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it holds a run's own hold-out, which then stays as it is."""
+        return bool(self.training) and not self.is_inherited
+
+    def inherited(self) -> "DataRecord":
+        return msgspec.structs.replace(self, is_inherited=True)
 
     def _among(self, table: AnnotationTable, packed: bytes) -> NDArray[np.bool_]:
         found, known = np.zeros(len(table), bool), np.frombuffer(packed, _KEY)
@@ -127,6 +137,7 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
             np.concatenate([np.zeros(0, _KEY), *(image_keys(t, by_size) for t in tables)])
             for tables in (used, [dataset.whole for dataset in tabled])
         )
+        held_out = np.setdiff1d(every, trained)
         trained = np.union1d(trained, np.frombuffer(earlier.trained, _KEY))
         return DataRecord(
             _fingerprint(training, by_size),
@@ -134,7 +145,7 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
             by_size or earlier.by_size,
             not by_size or earlier.by_content,
             trained.tobytes(),
-            np.setdiff1d(every, trained).tobytes(),
+            held_out.tobytes(),
             earlier.is_partial,
         )
 
@@ -223,27 +234,15 @@ def image_keys(table: AnnotationTable, by_size: bool) -> Keys:
     if not by_size:
         return _content_keys(table.root, table.file_names)
     root = os.path.join(table.root, "")
-    marks = (f"{name}/{_status(root + name)[0]}" for name in table.file_names)
+    marks = (f"{name}/{file_status(root + name)[0]}" for name in table.file_names)
     digests = (hashlib.sha256(os.fsencode(mark)).digest()[:8] for mark in marks)
     return np.frombuffer(b"".join(digests), _KEY)
 
 
 def _content_keys(root: Path, names: Sequence[str]) -> Keys:
-    """They are cached by size and time. Under the cache's lock one rank reads, and others wait."""
-    cache = cache_dir("image_keys") / _digest(os.path.abspath(root))
     paths = [os.path.join(root, name) for name in names]
-    marks = [f"{name!a} {_status(path)}" for name, path in zip(names, paths, strict=True)]
-    known: dict[str, bytes] = {}
-    with ExitStack() as stack:
-        with suppress(OSError, msgspec.DecodeError):  # Without a cache, all files are read.
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(f"{cache}.lock"))
-            known = msgspec.json.decode(cache.read_bytes(), type=dict[str, bytes])
-        if new := {mark: path for mark, path in zip(marks, paths) if mark not in known}:
-            known.update(zip(new, thread_map(_content_key, new.values(), _READERS), strict=True))
-            with suppress(OSError), atomic_write(cache) as file:
-                file.write(msgspec.json.encode(known))
-    return np.frombuffer(b"".join(known[mark] for mark in marks), _KEY)
+    keys = file_facts("image_keys", root, names, lambda index: _content_key(paths[index]))
+    return np.frombuffer(b"".join(keys), _KEY)
 
 
 def _content_key(path: str) -> bytes:
@@ -251,11 +250,3 @@ def _content_key(path: str) -> bytes:
         return file_digest(path)[:8]
     except OSError:  # The checks report it, unless the image is not needed.
         return hashlib.sha256(os.fsencode(os.path.basename(path))).digest()[:8]
-
-
-def _status(path: str) -> tuple[int, int]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return -1, 0
-    return status.st_size, status.st_mtime_ns

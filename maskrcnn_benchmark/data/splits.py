@@ -1,25 +1,15 @@
-"""Tell splits by their names, and hold images out where a data set has no validation split."""
+"""Tell splits by their names."""
 
-import hashlib
 import os
 import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
-
-from maskrcnn_benchmark.data.identical import identical
-from maskrcnn_benchmark.data.table import AnnotationTable
 
 Place = tuple[str, ...]
 """The names of the folders from the top of a data set down to one in it."""
 
 SPLITS = ("train", "val", "test")
-HOLD_OUT = 0.2
-"""The share of images that validates a data set without a validation split."""
 
 _WORD = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing|val)?)"
@@ -30,8 +20,6 @@ _AFFIXES = re.compile(r"(\d|[\W_]|data|set|split|obj|dir|folder|images?|imgs?|la
 """What a split's folder may have in its name beside the split."""
 _SPLIT_DEPTH = 3
 """How far below its split's folder an image may lie, as in `val/images/day1/`."""
-_COPY_SUFFIX = re.compile(r"\.rf\.[0-9a-f]{32}\.\w+$")
-"""Roboflow's augmented copies of one image differ in this alone."""
 
 
 def split_in(name: str) -> str | None:
@@ -110,82 +98,3 @@ def split_of_folder(folder: Path) -> str:
             if "train" in splits.values() and (split := splits.get((place.name,))):
                 return split
     return "train"
-
-
-def held_out(
-    tables: Sequence[AnnotationTable],
-    shares: Sequence[float],
-    earlier: Sequence[tuple[NDArray[np.bool_], NDArray[np.bool_]]] = (),
-) -> list[NDArray[np.bool_]]:
-    """Which images of each training table are for validation, [I]. Copies stay together.
-
-    They are those whose names have the lowest hashes. Both sides get labelled images, so a table
-    with too few gives none. Where it can be, every class stays in training. `earlier` says for
-    each table which images were trained on and which were held out before. Those keep their side.
-    """
-    earlier = earlier or [(none := np.zeros(len(table), bool), none) for table in tables]
-    hashes = [[_hash_of(name) for name in table.file_names] for table in tables]
-    families = _families(tables, hashes)
-    held = [_lowest(*each) for each in zip(tables, shares, hashes, families, earlier, strict=True)]
-    trained = np.concatenate([own[~is_held] for own, is_held in zip(families, held, strict=True)])
-    return [~np.isin(own, trained) for own in families]
-
-
-def _hash_of(name: str) -> bytes:
-    original = unicodedata.normalize("NFC", _COPY_SUFFIX.sub("", name))
-    return hashlib.sha256(original.encode(errors="replace")).digest()
-
-
-def _families(
-    tables: Sequence[AnnotationTable], hashes: Sequence[Sequence[bytes]]
-) -> list[NDArray[np.int64]]:
-    """For each table, [I]: a number that an image shares with its copies, by name or by content."""
-    numbers: dict[tuple[int, bytes], int] = {}
-    keys = [(place, key) for place, own in enumerate(hashes) for key in own]
-    originals = [numbers.setdefault(key, len(numbers)) for key in keys]
-    parents = list(range(len(numbers)))
-
-    def root(number: int) -> int:
-        while parents[number] != number:
-            parents[number] = parents[parents[number]]
-            number = parents[number]
-        return number
-
-    paths = [path for table in tables for path in table.image_paths(np.arange(len(table)))]
-    for first, *copies in identical(paths):
-        for copy in copies:
-            parents[root(originals[copy])] = root(originals[first])
-    families = np.array([root(number) for number in originals], np.int64)
-    return np.split(families, np.cumsum([len(table) for table in tables])[:-1])
-
-
-def _lowest(
-    table: AnnotationTable,
-    share: float,
-    hashes: Sequence[bytes],
-    families: NDArray[np.int64],
-    earlier: tuple[NDArray[np.bool_], NDArray[np.bool_]],
-) -> NDArray[np.bool_]:
-    copies = defaultdict(list)
-    for row in sorted(range(len(table)), key=hashes.__getitem__):
-        copies[families[row]].append(row)
-    groups, held = list(copies.values()), np.zeros(len(table), bool)
-    labels = [{n for row in g for n in table.labels[table.objects(row)].tolist()} for g in groups]
-    if not share or sum(map(bool, labels)) < 2:
-        return held
-    trained, kept = (set(families[rows].tolist()) for rows in earlier)
-    free = [index for index, family in enumerate(copies) if family not in trained]
-    chosen = sorted(set(free) & {index for index, family in enumerate(copies) if family in kept})
-    new = sorted(set(free) - set(chosen))
-    labelled, empty = ([i for i in new if bool(labels[i]) == side] for side in (True, False))
-    most = sum(map(bool, labels)) - 1
-    wanted = min(max(len(chosen) + round(share * len(labelled)), 1), max(most, len(chosen)))
-    left = Counter(label for own in labels for label in own)
-    left.subtract(label for index in chosen for label in labels[index])
-    for index in labelled:
-        if len(chosen) < wanted and all(left[label] > 1 for label in labels[index]):
-            chosen.append(index)
-            left.subtract(labels[index])
-    for index in (chosen or labelled[:1]) + empty[: round(share * len(empty))]:
-        held[groups[index]] = True
-    return held

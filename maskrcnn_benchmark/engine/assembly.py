@@ -11,6 +11,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,10 +30,12 @@ from maskrcnn_benchmark.data.given_data import given_classes
 from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.engine.diagnosis import Outcome, diagnose
 from maskrcnn_benchmark.engine.distributed import parallelise, watching_ranks
-from maskrcnn_benchmark.engine.evaluator import Evaluator
+from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
 from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
 from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
+from maskrcnn_benchmark.engine.hooks.final_scores import BestModelTest
 from maskrcnn_benchmark.engine.hooks.freezing import Freezer, parameters_named
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.hooks.previews import Previews
@@ -58,7 +61,7 @@ from maskrcnn_benchmark.modeling.detector import (
 )
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Network
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
-from maskrcnn_benchmark.reporting.history import write_summary
+from maskrcnn_benchmark.reporting.history import History, write_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import deterministic, dtype_name, select_device
@@ -87,6 +90,8 @@ class Run:
     """The run that is resumed, without its tensors."""
     trained_images: dict[str, int] = field(default_factory=dict)
     """How many images of each test set were trained on."""
+    final_evaluator: Evaluator | None = None
+    """For DATASETS.FINAL_TEST."""
     step: Step = field(init=False)
     loader: Any = None
     has_callbacks: bool = False
@@ -115,6 +120,9 @@ class Run:
             if cfg.INPUT.FAST_TRAIN and not earlier.settings.get("INPUT.FAST_TRAIN"):
                 logger.info("INPUT.FAST_TRAIN stays off, since the run began without it")
                 cfg.INPUT.FAST_TRAIN = False
+            # A run keeps its validation truth. Those that lack the key scored any labels.
+            if earlier.settings and earlier.settings.get("DATASETS.TRUST_PRELABELS", True):
+                cfg.DATASETS.TRUST_PRELABELS = True
         if cfg.SEED < 0:
             is_seeded = resumes and "trainer" in checkpoint
             cfg.SEED = comm.broadcast(checkpoint["trainer"]["seed"] if is_seeded else draw_seed())
@@ -129,6 +137,8 @@ class Run:
         scheduler = make_lr_scheduler(cfg, optimizer)
         checkpointer = DetectronCheckpointer(cfg, model, optimizer, scheduler, cfg.OUTPUT_DIR)
         arguments = {"iteration": 0, **checkpointer.restore(source, checkpoint, resumes)}
+        if not resumes:
+            model.data_record = record_of(model).inherited().plain()
         if distributed:
             allow_unused = cfg.MODEL.ALLOW_UNUSED_PARAMETERS or cfg.MODEL.UNFREEZE_AT > 0
             allow_unused |= isinstance(model, Network) and model.has_unused_parameters()
@@ -163,9 +173,7 @@ class Run:
         if limits := fitted.get("INPUT.INTENSITY_RANGE"):
             self.checkpointer.cfg.INPUT.INTENSITY_RANGE = limits
         self._count_epochs()
-        dataset = getattr(loader, "dataset", None)
-        parts = getattr(dataset, "datasets", [dataset])
-        tables = [part.table for part in parts if isinstance(part, TableDataset)]
+        tables = self._training_tables()
         if tables and (scale := TrainedScale.of(tables, len(tables[0].classes))):
             network.trained_scale = scale.plain()
         if isinstance(network, Network):
@@ -180,6 +188,11 @@ class Run:
         if not (hasattr(self, "step") and is_own_loader(loader)):
             self.choose_step()
 
+    def _training_tables(self) -> list[AnnotationTable]:
+        dataset = getattr(self.loader, "dataset", None)
+        parts = getattr(dataset, "datasets", [dataset])
+        return [part.table for part in parts if isinstance(part, TableDataset)]
+
     def _name_classes(self, dataset: Any) -> None:
         """A model that has learned these classes keeps their order. Any other takes the data's."""
         classes, known = classes_of([dataset]), classes_of_model(self.model)
@@ -190,6 +203,9 @@ class Run:
             follow_classes(dataset, classes, is_train=True)
         check_class_count(self.cfg, classes)
         if rows := getattr(self.checkpointer, "class_rows", None):
+            tables = self._training_tables()
+            taught = [t.classes.names[n - 1] for t in tables for n in set(t.labels.tolist())]
+            rows.warn_of_lost(taught or classes.names)
             rows.carry_over(unwrap(self.model), classes.names)
             self.checkpointer.class_rows = None
         name_classes(self.model, classes)
@@ -218,10 +234,10 @@ class Run:
             evaluator.datasets if evaluator else {},
         )
         with reading_once():
-            record = DataRecord.of([training], tests.values(), record_of(network)).with_scored(
-                tests
-            )
-            self.trained_images = count_trained(record, tests)
+            record = DataRecord.of([training], tests.values(), record_of(network))
+            scored = tests | (self.final_evaluator.datasets if self.final_evaluator else {})
+            record = record.with_scored(scored)
+            self.trained_images = count_trained(record, scored)
         network.data_record = record.plain()
         return record
 
@@ -283,6 +299,12 @@ class Run:
         )
         if evaluator:
             yield from self._evaluation_hooks(evaluator, monitor, final_test, budget)
+        if last := self.final_evaluator:
+            if budget and evaluator:
+                budget.closing_evaluations = _images_of(last) / _images_of(evaluator)
+            elif budget:
+                budget.ration(last, Timetable((), 0, False), final_test=True)
+            yield BestModelTest(last, self.folder)
 
     def _evaluation_hooks(
         self, evaluator: Evaluator, monitor: Monitor, final_test: bool, budget: TimeBudget | None
@@ -303,11 +325,12 @@ class Run:
         )
         saves = self.folder and cfg.SAVE_CHECKPOINTS and isinstance(self.checkpointer, Checkpointer)
         if saves and timetable.repeats and solver.KEEP_BEST and comm.is_main_process():
-            yield BestKeeper(self.checkpointer, [data.folder for data in evaluator.sets])
+            folders = [data.folder for data in evaluator.sets]
+            yield BestKeeper(self.checkpointer, folders, solver.BEST_BY_MEAN)
         if not mlperf.LOG:  # It would be on the clock.
             yield Previews(validation)
         if solver.PATIENCE:
-            yield EarlyStopping(solver.PATIENCE)
+            yield EarlyStopping(solver.PATIENCE, solver.BEST_BY_MEAN)
         yield validation
         if final_test:
             yield FinalTest(validation)
@@ -349,6 +372,14 @@ class Run:
         images = trainer.images * comm.get_world_size()
         results = validation.latest.results if validation and is_scored else {}
         best = best_in(self.folder) or {"iteration": trainer.iteration}
+        is_last = best.get("iteration") == trainer.iteration
+        best_results = best.get("results") or (results if is_last else {})
+        final = trainer.hook_of(BestModelTest)
+        tested = final.results if final else {}
+        diagnosis = None
+        if trainer.status in ("completed", "target_reached"):
+            files = "best" if "model" in best else ""
+            diagnosis = diagnose(self._outcome(trainer, best_results or tested, files))
         write_summary(
             self.folder,
             status=trainer.status,
@@ -366,13 +397,31 @@ class Run:
             preparation_seconds=trainer.step.preparation_seconds,
             dtype=dtype_name(trainer.step.options.dtype),
             seed=trainer.seed,
-            results=results,
-            best=best.get("results")
-            or (results if best.get("iteration") == trainer.iteration else {}),
+            results=results | tested if is_last else results,
+            best=best_results | tested,
             best_iteration=best.get("iteration"),
+            chosen_by=next(iter(best.get("score", {})), None),
+            learned_nothing=diagnosis,
             trained_images=self.trained_images,
             changes=self.arguments.get("changes", []),
         )
+
+    def _outcome(self, trainer: Trainer, results: Results, files: str) -> Outcome:
+        """`files` is the subfolder that has the result files of those scores."""
+        folder = Path(self.folder)
+        inference = folder / "inference"
+        return Outcome(
+            cfg=self.cfg,
+            steps=trainer.iteration,
+            results=results,
+            losses=[loss for _, loss in History(folder).series["loss"]],
+            tables=self._training_tables(),
+            mask_files={name: inference / name / files / "segm.json" for name in results},
+        )
+
+
+def _images_of(evaluator: Evaluator) -> int:
+    return sum(map(len, evaluator.datasets.values()))
 
 
 def _count_classes(

@@ -18,7 +18,12 @@ import torch
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, dataset_names
+from maskrcnn_benchmark.data.catalog import (
+    check_class_count,
+    classes_of,
+    dataset_names,
+    with_final_test,
+)
 from maskrcnn_benchmark.data.checks.mirroring import allows_mirrored_views
 from maskrcnn_benchmark.data.datasets import CityScapesDataset, TableDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
@@ -370,4 +375,23 @@ def build_evaluator(
     evaluator = evaluator_for(cfg, sets, device)
     if isinstance(model, ExportedModel):
         evaluator.tasks = model.tasks
+    return evaluator
+
+
+def build_final_evaluator(
+    cfg: Config, model: Model, device: torch.device, distributed: bool
+) -> Evaluator | None:
+    """For DATASETS.FINAL_TEST, if it has any. Their names differ from those of DATASETS.TEST."""
+    count = len(cfg.DATASETS.TEST)
+    cfg = with_final_test(cfg)
+    if not (names := dataset_names(cfg, False)[count:]):
+        return None
+    cfg.DATASETS.TEST = cfg.DATASETS.TEST[count:]
+    cfg.TEST.EXPECTED_RESULTS = []
+    evaluator = build_evaluator(cfg, model, device, distributed)
+    evaluator.sets = [
+        TestSet(name, data.loader) for name, data in zip(names, evaluator.sets, strict=True)
+    ]
+    if cfg.OUTPUT_DIR:
+        evaluator.write_to(cfg.OUTPUT_DIR)
     return evaluator

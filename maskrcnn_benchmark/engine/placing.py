@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.formats.entries import identity
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.given_data import Data, paths_of
 from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.data.splits import parse_entry
 from maskrcnn_benchmark.engine.assembly import own_copy
 from maskrcnn_benchmark.engine.plan import CONFIG_FILE, Plan
 from maskrcnn_benchmark.engine.resuming import CIRCUMSTANCES, LENGTHENING, NOT_INHERITED, EarlierRun
@@ -122,6 +123,7 @@ def _has_config_file(run: EarlierRun, plan: Plan) -> bool:
 def _resumed(plan: Plan, run: EarlierRun, complete: Callable[[Plan], Plan]) -> Plan:
     """Without a config file, the run's stored settings take the place of all choices."""
     plan = replace(plan, choices=dict(plan.choices), notes=list(plan.notes))
+    plan.choices |= _own_hold_out(run, plan)
     if plan.base and run.settings and not run.settings.get("INPUT.TILE_SCALE"):
         plan.choices["INPUT.TILE_SCALE"] = 0.0
     if plan.base or not run.settings:
@@ -137,6 +139,21 @@ def _resumed(plan: Plan, run: EarlierRun, complete: Callable[[Plan], Plan]) -> P
     plan.overrides = [word for pair in given for word in pair]
     plan.notes.append(f"The settings are those of the run in {run.folder}.")
     return plan
+
+
+def _own_hold_out(run: EarlierRun, plan: Plan) -> dict[str, Any]:
+    """The run's validation data, if a new run on its data would hold images out of other sets."""
+    old_train, old_test = (run.settings.get(f"DATASETS.{side}", ()) for side in ("TRAIN", "TEST"))
+    new_train, new_test = (plan.choices[f"DATASETS.{side}"] for side in ("TRAIN", "TEST"))
+    share = run.settings.get("DATASETS.HOLD_OUT", 0.0)
+    was_divided = {*old_train} & {*old_test} if share else ()
+    is_same = len(was_divided) == len({*new_train} & {*new_test})
+    if is_same or not old_test or len(old_train) != len(new_train):
+        return {}
+    moved = dict(zip(old_train, new_train, strict=True))
+    entries = [moved.get(entry, entry) for entry in old_test]
+    entries = [entry for entry in entries if parse_entry(entry)[0].exists()]
+    return {"DATASETS.TEST": entries, "DATASETS.HOLD_OUT": share}
 
 
 def _distance(run: EarlierRun, resumed: Plan) -> int | None:

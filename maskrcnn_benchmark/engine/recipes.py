@@ -50,6 +50,10 @@ _ROTATED = (
     "The labels are rotated boxes, so the model learns the upright boxes around them. "
     "To learn the rotated ones as masks too, set MODEL.MASK_ON True."
 )
+_NO_HOLD_OUT = (
+    "There are too few labelled images to hold some out, so none are scored. Near copies, frames "
+    "of one video and pre-labels that nobody has changed do not count."
+)
 _TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoints": "keypoints"}
 _OF_THE_RECIPE = re.compile(
     r"NMS|_TOP_N|BATCH_SIZE|BOX_LOSS|_BETA|SCORE_THRESH|INFERENCE_TH|FREEZE|MATCH_WEIGHTS|FEDERATED"
@@ -128,7 +132,7 @@ def _refuse_as_check_does(plan: Plan, given: GivenData) -> None:
         keypoints = cfg.MODEL.KEYPOINT_ON or not plan.is_given("MODEL.KEYPOINT_ON")
         refuse_errors(check_given(given, cfg, budget, keypoints))
     if not plan.cfg.DATASETS.TEST:
-        plan.notes.append("There are too few labelled images to hold some out, so none are scored.")
+        plan.notes.append(_NO_HOLD_OUT)
 
 
 def _choose_heads(plan: Plan, switches: dict[str, bool]) -> None:

@@ -1,10 +1,10 @@
 """Store the suggested score thresholds with a run's models, once the run has ended."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.engine.evaluator import Evaluator
+from maskrcnn_benchmark.engine.evaluator import Evaluator, TestSet
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.readings import labels_by_name
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
@@ -24,16 +24,15 @@ _MOST_LOGGED = 10
 def store_thresholds(folder: str, evaluator: Evaluator) -> None:
     """The best and the final model each get those of their own detections, if they were scored.
 
-    The first test set with objects counts. A fault here does not fail the run.
+    For each class, the first test set with its objects counts. A fault here does not fail the run.
     """
     summary = read_summary(folder)
     for name, scores, files in ((FINAL, "results", ""), (BEST, "best", "best")):
         path, results = Path(folder, f"{name}.pth"), summary.get(scores) or {}
-        scored = (data for data in evaluator.sets if _has_objects(results.get(data.name, {})))
-        if path.is_file() and (data := next(scored, None)):
+        scored = [data for data in evaluator.sets if _has_objects(results.get(data.name, {}))]
+        if path.is_file() and scored:
             try:
-                dataset = as_table_dataset(data.loader.dataset, masks=False)
-                _store(path, dataset, Path(data.folder or "", files))
+                _store(path, scored, files)
             except (InputError, OSError) as error:
                 logger.warning("No thresholds were stored in %s: %s", path, error)
 
@@ -42,14 +41,22 @@ def _has_objects(metrics: Metrics) -> bool:
     return any(name.startswith(PER_CLASS) for name in metrics.get("bbox", ()))
 
 
-def _store(path: Path, dataset: TableDataset, results: Path) -> None:
-    files = ResultFiles(results, dataset)
-    found = analyse(dataset, {row: files.boxes(row) for row in spaced_rows(dataset, MOST_IMAGES)})
+def _store(path: Path, sets: Sequence[TestSet], subfolder: str) -> None:
     checkpoint = read_checkpoint(path)
     if names := checkpoint.get("class_names"):
-        labels = labels_by_name(names, dataset)
-        own = {name: found.class_thresholds.get(n, found.threshold) for name, n in labels.items()}
-        checkpoint["thresholds"] = [own.get(name, found.threshold) for name in names]
+        own: dict[str, float] = {}
+        overall = []
+        for data in sets:
+            dataset = as_table_dataset(data.loader.dataset, masks=False)
+            files = ResultFiles(Path(data.folder or "", subfolder), dataset)
+            rows = spaced_rows(dataset, MOST_IMAGES)
+            found = analyse(dataset, {row: files.boxes(row) for row in rows})
+            overall.append(found.threshold)
+            labelled = set(dataset.table.labels.tolist())
+            for name, label in labels_by_name(names, dataset).items():
+                if label in labelled:
+                    own.setdefault(name, found.class_thresholds.get(label, found.threshold))
+        checkpoint["thresholds"] = [own.get(name, overall[0]) for name in names]
         write_checkpoint(path, checkpoint)
         pairs = zip(names[:_MOST_LOGGED], checkpoint["thresholds"])
         listed = ", ".join(f"{escaped(name)} {threshold}" for name, threshold in pairs)

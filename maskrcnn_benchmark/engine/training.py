@@ -16,7 +16,7 @@ from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.detector import Detector, Overrides, as_words
 from maskrcnn_benchmark.engine.distributed import process_group
-from maskrcnn_benchmark.engine.evaluator import Evaluator, build_evaluator
+from maskrcnn_benchmark.engine.evaluator import Evaluator, build_evaluator, build_final_evaluator
 from maskrcnn_benchmark.engine.hooks.mlperf_timing import MLPerfRun
 from maskrcnn_benchmark.engine.hooks.validation import EarlyStopping
 from maskrcnn_benchmark.engine.plan import Plan
@@ -27,6 +27,7 @@ from maskrcnn_benchmark.engine.thresholds import store_thresholds
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.reporting.outcome import log_outcome
 from maskrcnn_benchmark.reporting.report import report_on_run
 from maskrcnn_benchmark.utils import comm, env, slurm  # noqa: F401  (`env` is a site's start-up)
 from maskrcnn_benchmark.utils.devices import deterministic
@@ -69,6 +70,8 @@ def train(
         repeatedly = solver.EVALUATIONS and cfg.DATASETS.TEST
         if final_test or repeatedly or cfg.PER_EPOCH_EVAL or solver.TEST_PERIOD:
             evaluator = build_evaluator(cfg, run.model, run.device, distributed)
+        if not skip_test:
+            run.final_evaluator = build_final_evaluator(cfg, run.model, run.device, distributed)
         if timed and evaluator:
             timed.describe(cfg, run.loader, evaluator.sets[0].loader)
         record = run.record_data(evaluator)
@@ -83,6 +86,8 @@ def train(
             )
             if comm.is_main_process() and not (earlier.folder / "report.html").exists():
                 _conclude(cfg, evaluator)
+            elif comm.is_main_process():
+                log_outcome(read_summary(cfg.OUTPUT_DIR))
             return run.model
         refuse_replacing_data(cfg)
         if cfg.OUTPUT_DIR and comm.is_main_process():
@@ -102,6 +107,7 @@ def _conclude(cfg: Config, evaluator: Evaluator | None) -> None:
     if evaluator and cfg.SAVE_CHECKPOINTS:
         store_thresholds(cfg.OUTPUT_DIR, evaluator)
     report_on_run(cfg)
+    log_outcome(read_summary(cfg.OUTPUT_DIR))
 
 
 def _note_start(run: Run, plan: Plan | None) -> Changes:

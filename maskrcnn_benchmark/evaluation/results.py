@@ -66,12 +66,19 @@ class COCOResults:
         return "\n" + "\n".join(format_metrics(*item) for item in self.results.items())
 
 
-def main_score(results: Mapping[str, Metrics], preferred: str = "") -> tuple[str, float]:
+def main_score(
+    results: Mapping[str, Metrics], preferred: str = "", by_mean: bool = False
+) -> tuple[str, float]:
     """The name and value of the ranking metric: the first of the first data set's last task.
 
     Data sets and tasks without ground truth are passed over, and the value is -1 if all are such.
-    A `preferred` metric comes before the others of its data set.
+    A `preferred` metric comes before the others of its data set. With `by_mean`, the value is the
+    mean of all data sets' own.
     """
+    if by_mean:
+        own = (main_score({dataset: tasks}, preferred) for dataset, tasks in results.items())
+        if scores := {name: value for name, value in own if value >= 0}:
+            return " + ".join(scores), sum(scores.values()) / len(scores)
     headlines = []
     for dataset, tasks in results.items():
         order = [(task, preferred) for task in reversed(list(tasks)) if preferred in tasks[task]]

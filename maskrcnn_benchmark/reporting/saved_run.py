@@ -10,13 +10,14 @@ from typing import Any
 import msgspec
 
 from maskrcnn_benchmark.config import Config, default_config
-from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
+from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names, with_final_test
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, renamed
 from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, saved_config
+from maskrcnn_benchmark.reporting.outcome import role_of
 from maskrcnn_benchmark.reporting.review import Review
 
 _RECORDS = "metrics.jsonl", "summary.json"
@@ -85,7 +86,8 @@ class SavedRun:
 
     def test_set(self, scored: ScoredSet) -> TableDataset:
         """The data that was scored, unless it has changed since."""
-        entries = dict(zip(dataset_names(self.cfg, False), self.cfg.DATASETS.TEST, strict=True))
+        cfg = with_final_test(self.cfg)
+        entries = dict(zip(dataset_names(cfg, False), cfg.DATASETS.TEST, strict=True))
         if scored.name not in entries:
             raise InputError(f"No entry of DATASETS.TEST has the name {scored.name}.")
         dataset = table_dataset(self.cfg, entries[scored.name], False, self.record)
@@ -114,6 +116,11 @@ class _Change(msgspec.Struct):
     new: Any
 
 
+class _Diagnosis(msgspec.Struct):
+    symptom: str
+    causes: list[str]
+
+
 class _Summary(msgspec.Struct):
     """The fields of `summary.json` that the page computes with."""
 
@@ -124,6 +131,8 @@ class _Summary(msgspec.Struct):
     results: dict[str, dict[str, dict[str, float | None]]] = {}
     best: dict[str, dict[str, dict[str, float | None]]] = {}
     best_iteration: int | None = None
+    chosen_by: str | None = None
+    learned_nothing: _Diagnosis | None = None
     trained_images: dict[str, int] = {}
     changes: list[_Change] = []
 
@@ -153,13 +162,16 @@ def _summary(folder: Path, history: History) -> dict[str, Any]:
 def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> list[ScoredSet]:
     """The scores of the best model, or else of the last, or those of `maskrcnn test`."""
     sets = {}
-    for name, metrics in (history.latest_scores() | summary.get("results", {})).items():
+    last = history.latest_scores() | summary.get("results", {})
+    only_best = {name: own for name, own in summary.get("best", {}).items() if name not in last}
+    for name, metrics in (last | only_best).items():
         step = history.last_step(f"{name}/") or summary.get("iteration", 0)
         sets[name] = ScoredSet(name, metrics, f"Of the model after step {step:,}.")
         if summary.get("status") == TESTED:
             sets[name].origin = f"Of {summary.get('model')}."
         elif name in summary.get("best", {}) and (folder / "model_best.pth").exists():
             origin = f"Of the best model, after step {summary.get('best_iteration') or 0:,}."
+            origin += f" {role_of(name, summary)}".rstrip()
             sets[name] = ScoredSet(name, summary["best"][name], origin, "best")
         elif (folder / "model_best.pth").exists():
             sets[name].notes.append("The folder's model is model_best.pth, which may score higher.")

@@ -1,7 +1,7 @@
 """Keep what starting weights know about the classes that the new data shares with them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from maskrcnn_benchmark.structures.classes import plain_name
 from maskrcnn_benchmark.utils.logger import escaped
 
 logger = logging.getLogger(__name__)
+
+_MOST_NAMED = 100
 
 
 class SavedRows:
@@ -25,6 +27,19 @@ class SavedRows:
             for key, fresh in model.state_dict().items()
             if key in saved and (layout := layouts.get(key.rpartition(".")[0]))
         }
+
+    def warn_of_lost(self, taught: Iterable[str]) -> None:
+        """Name the classes of the weights that are not among those which the new data labels."""
+        kept = set(map(plain_name, taught))
+        lost = [name for name in self.names if plain_name(name) not in kept]
+        if lost and self.tensors:
+            more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
+            logger.warning(
+                "The data has no labels of %d class(es) of the weights, which the model will "
+                "lose: %s. To keep them, give their data too, with another --data",
+                len(lost),
+                escaped(", ".join(lost[:_MOST_NAMED]) + more),
+            )
 
     def carry_over(self, model: nn.Module, names: Sequence[str]) -> None:
         fits = all(fresh.shape == saved.shape for _, fresh, saved in self.tensors.values())

@@ -13,6 +13,8 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.identical import identical
 from maskrcnn_benchmark.utils.comm import is_main_process
 
+IN_TRAINING_TOO = "image is in the training data too, which inflates AP"
+
 
 def warn_of_overlap(training: Any, tests: Iterable[Any]) -> None:
     """Log the identical images in a run's data sets. Users' own kinds are passed over."""
@@ -45,7 +47,7 @@ def find_overlap(
         for path, number, row in (images[index] for index in copies):
             kind: tuple[Level, str]
             if origin < len(training) <= number:
-                kind = "warning", "image is in the training data too, which inflates AP"
+                kind = "warning", IN_TRAINING_TOO
             elif len(training) <= origin < number:
                 kind = "note", "image is in another test set too"
             elif _objects(sets[number], row) == _objects(sets[origin], twin_row):

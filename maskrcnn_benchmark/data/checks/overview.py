@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.mirroring import limit_flips
-from maskrcnn_benchmark.data.checks.overlap import find_overlap
+from maskrcnn_benchmark.data.checks.overlap import IN_TRAINING_TOO, find_overlap
 from maskrcnn_benchmark.data.checks.validation import (
     THOROUGH,
     Budget,
@@ -35,6 +35,8 @@ class Contents(TypedDict):
     images_used: int
     images_opened: int
     images_decoded: int
+    images_prelabelled: NotRequired[int]
+    """The images with only a model's labels, which nobody has changed."""
     objects: int
     crowds: int
     masks: int
@@ -65,17 +67,22 @@ class DataCheck(TypedDict):
 
 
 def check_given(given: GivenData, cfg: Config, budget: Budget, keypoints: bool = True) -> DataCheck:
-    """Check every split at a path as `train --data` would use it, but with no images held out."""
+    """Check every split at a path as `train --data` would use it, but with no images left out."""
     cfg, sources = cfg.clone(), [*given.training, *given.others]
     cfg.defrost()
     cfg.DATASETS.TRAIN = tuple(source.entry for source in given.training)
     cfg.DATASETS.TEST = tuple(source.entry for source in given.others)
     cfg.DATASETS.HOLD_OUT = 0.0
+    cfg.DATASETS.RESERVED = ()
+    cfg.DATASETS.TRUST_PRELABELS = True
     sets, numbers = check_data(cfg, budget, keypoints)["sets"], Counter[str]()
     for source, result in zip(sources, sets, strict=True):
         numbers[source.split] += 1
         number = numbers[source.split]
         result["name"] = source.split + (f"_{number}" if number > 1 else "")
+        for finding in result["findings"]:
+            if finding["what"] == IN_TRAINING_TOO and source in given.reserved:
+                finding["what"] = "image is in the training data too, and is left out there"
     own = sets[0]["findings"]
     own += [finding for finding in _plain(given.training_findings()) if finding not in own]
     return verdict(sets)
@@ -158,6 +165,7 @@ def _contents(dataset: TableDataset, budget: Budget) -> Contents:
         images_used=len(dataset),
         images_opened=len(opened),
         images_decoded=len(decoded),
+        images_prelabelled=int(table.is_prelabelled().sum()),
         objects=len(table.labels),
         crowds=int(table.crowd.sum()),
         masks=int(table.has_mask().sum()),

@@ -56,9 +56,7 @@ def encode(fingerprints: Mapping[str, Fingerprint]) -> bytes:
 def with_provenance(table: AnnotationTable) -> AnnotationTable:
     """The table, with what its reader could not know added to `prelabelled`."""
     prelabelled = table.is_prelabelled()
-    has_objects = np.diff(table.object_starts) > 0
-    if has_objects.any() and prelabelled[has_objects].all():
-        prelabelled[:] = True  # An image in which the model found nothing has no shape to mark.
+    is_recorded = np.zeros(len(table), bool)
     root = os.path.abspath(table.root)
     nearest: dict[str, dict[str, Fingerprint]] = {}
     for row, name in enumerate(table.file_names):
@@ -68,6 +66,10 @@ def with_provenance(table: AnnotationTable) -> AnnotationTable:
         if nearest[folder] and (written := nearest[folder].get(key_of(name))):
             pairs = zip(written, fingerprint(table, row), strict=False)
             prelabelled[row] = all(abs(old - new) <= _SAME_PLACE for old, new in pairs)
+            is_recorded[row] = True
+    has_objects = np.diff(table.object_starts) > 0
+    if has_objects.any() and prelabelled[has_objects].all():
+        prelabelled |= ~is_recorded  # Where the model found nothing, no shape has its mark.
     ids = tuple(compress(table.image_ids, prelabelled))
     return table if ids == table.prelabelled else replace(table, prelabelled=ids)
 

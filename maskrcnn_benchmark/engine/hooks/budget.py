@@ -54,6 +54,8 @@ class TimeBudget(Hook):
         self._cost, self._timed_at, self._granted = 0.0, 0, 0
         """One evaluation in steps, the step at which it was timed, and the last to be evaluated."""
         self._timed_pace = 0.0
+        self.closing_evaluations = 0.0
+        """What is scored after the final evaluation, as a multiple of that."""
         self._drops: list[int] = []
         """The drops of the rate that have happened. A longer plan does not undo them."""
         self._times: deque[float] = deque(maxlen=2000)
@@ -203,7 +205,7 @@ class TimeBudget(Hook):
             return False
         if not self._timed_at:
             return wanted or self._may_settle()
-        left = _AIM * self.seconds - self.spent - self._cost * pace
+        left = _AIM * self.seconds - self.spent - self._cost * pace * (1 + self.closing_evaluations)
         is_stale = self._timed_at < done / 2 or 0 < self._timed_pace < pace / 1.5
         return self.settled and is_stale and left < 0.15 * self.seconds
 
@@ -241,6 +243,7 @@ class TimeBudget(Hook):
         cost, allowed = self._cost * pace, _FOR_EVALUATION * self.seconds
         final = cost if self._final_test or timetable.times or timetable.at_end else 0.0
         spare = allowed - trainer.evaluation_seconds - 2 * final  # The machine may slow down.
+        final += cost * self.closing_evaluations
         granted = (
             wanted
             and bool(self._times)

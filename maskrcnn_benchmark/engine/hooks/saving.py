@@ -148,7 +148,10 @@ class BestKeeper(Hook):
     That file holds its scores. Each test set's result files are copied to `best/` in its folder.
     """
 
-    def __init__(self, checkpointer: Any, folders: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, checkpointer: Any, folders: Sequence[Any] = (), by_mean: bool = False
+    ) -> None:
+        self.by_mean = by_mean
         self.checkpointer, self.scores = checkpointer, dict[str, float]()
         self.folders = [Path(folder) for folder in folders if folder]
         self._candidate: dict[str, Any] = {}
@@ -167,7 +170,8 @@ class BestKeeper(Hook):
             self._candidate = snapshot({k: v for k, v in contents.items() if k not in solver})
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
-        (name, value), contents = main_score(evaluation.results, trainer.ranking), self._candidate
+        name, value = main_score(evaluation.results, trainer.ranking, self.by_mean)
+        contents = self._candidate
         self._candidate = {}
         # A run that has a `ranking` stored Cityscapes' own figure as AP.
         former = name.replace("/mAP", "/AP") if trainer.ranking else name

@@ -179,11 +179,13 @@ class EarlyStopping(Hook):
 
     state_key = "EarlyStopping"
 
-    def __init__(self, patience: int) -> None:
+    def __init__(self, patience: int, by_mean: bool = False) -> None:
+        self.by_mean = by_mean
         self.patience, self.scores = patience, dict[int, float]()
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
-        name, self.scores[evaluation.iteration] = main_score(evaluation.results, trainer.ranking)
+        name, score = main_score(evaluation.results, trainer.ranking, self.by_mean)
+        self.scores[evaluation.iteration] = score
         scores = list(self.scores.values())
         stalled = max(scores[-self.patience :]) < max(scores)
         if stalled and evaluation.iteration < trainer.max_iter:
