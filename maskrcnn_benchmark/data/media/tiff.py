@@ -71,11 +71,12 @@ class TiffPages:
         return self._count
 
     def __iter__(self) -> Iterator[Page]:
-        for stack in self._stacks:
-            for numbers in stack.pictures:
-                with naming_faults(self._path):
-                    page = TiffPage(self._path, stack.header, [*map(stack.plane, numbers)])
-                yield page
+        pictures = ((stack, planes) for stack in self._stacks for planes in stack.pictures)
+        for number, (stack, planes) in enumerate(pictures):
+            name = f"{self._path}, page {number}," if self._count > 1 else self._path
+            with naming_faults(name):
+                page = TiffPage(self._path, name, stack.header, [*map(stack.plane, planes)])
+            yield page
 
     def _check_header(self, header: "tifffile.TiffPage") -> None:
         check_size(self._path, (header.imagewidth, header.imagelength), by_window=True)

@@ -1,6 +1,7 @@
 """From a TIFF's stored samples to the values that a viewer shows."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -34,19 +35,26 @@ class TiffPage(Page):
     is_windowed = True
 
     def __init__(
-        self, path: FileName, header: "tifffile.TiffPage", planes: Sequence[Plane | RowPlanes]
+        self,
+        path: FileName,
+        name: FileName,
+        header: "tifffile.TiffPage",
+        planes: Sequence[Plane | RowPlanes],
     ) -> None:
         first = planes[0]
-        self.name = path
+        self._path = os.path.abspath(path)
+        self.name = name
         self.size = first.width, first.height
         self.turn = Turn.of_tag(header.tags.valueof("Orientation"))
         self._planes = planes
         self._samples = first.samples * len(planes)
-        check_size(path, self.size, by_window=True)
-        check_count(path, self._samples, limits.MAX_CHANNELS, "channels")
+        check_size(name, self.size, by_window=True)
+        check_count(name, self._samples, limits.MAX_CHANNELS, "channels")
         for plane in planes:
-            plane.check(path)
-        self._bits = int(np.max(header.bitspersample))
+            plane.check(name)
+        # tifffile stretches samples of unequal depths, such as 5, 6 and 5 bits, to its type.
+        is_uneven = isinstance(header.bitspersample, tuple)
+        self._bits = 8 * first.dtype.itemsize if is_uneven else header.bitspersample
         self._dtype = first.dtype
         self._space = self._colour_space(header)
         self._palette = _palette(header) if self._space == _PALETTE else None
@@ -82,7 +90,7 @@ class TiffPage(Page):
             return Layout.BANDS
         is_colour = self._space not in (_WHITE_IS_ZERO, _GREY)
         is_alpha = any(extra in _ALPHAS for extra in header.extrasamples[-1:])
-        if (self.channels == 4 and is_colour) or (self.channels == 2 and is_alpha):
+        if (self.channels == 4 and is_colour) or (self.channels in (2, 4) and is_alpha):
             return Layout.WITH_ALPHA_OR_BAND
         return Layout.COLOURS if self.channels in (1, 3) else Layout.BANDS
 
@@ -124,7 +132,7 @@ class TiffPage(Page):
                 "windows. Use it with tiles."
             )
         fill = 0 if self._no_data is None else self._no_data
-        with open(self.name, "rb") as file:
+        with open(self._path, "rb") as file:
             if len(self._planes) == 1:
                 return self._planes[0].read(file, samples, window, fill)
             places = [divmod(sample, self._planes[0].samples) for sample in samples]
