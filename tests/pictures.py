@@ -176,6 +176,7 @@ def _tiffs_by_channels():
             "ome": _tiff(planes, ome=True, compression="zlib", metadata={"axes": "CYX"}),
             "named-axes": _tiff(planes, metadata={"axes": "CYX"}),
             "array": _tiff(values),
+            "named-array": _tiff(values, metadata={"axes": "YXC"}),
             "packed-array": _tiff(values, compression="zlib"),
         }
         for name, write in writers.items():

@@ -64,6 +64,16 @@ def test_every_page_is_read_or_the_stack_is_refused(tmp_path, name):
             read(path)
 
 
+@pytest.mark.parametrize("packing", [None, "zlib"])
+@pytest.mark.parametrize(
+    "description", ["ImageJ=1.54\nimages=6\nchannels=6\n", '{"shape": [6, 48, 64]}', '{"shape": [6']
+)
+def test_a_page_that_kept_its_stacks_description_is_one_image(tmp_path, description, packing):
+    options = {"description": description, "metadata": None, "compression": packing}
+    tifffile.imwrite(tmp_path / "a.tif", GREY, **options)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif")[..., 0], GREY)
+
+
 def test_pages_of_other_sizes_keep_their_order(tmp_path):
     pages = [GREY, GREY[::2, ::2], ~GREY]
     write_apart(tmp_path / "a.tif", pages, metadata=None)

@@ -30,8 +30,8 @@ SIGNATURES = (b"II", b"MM")
 _SLIDE_EXTRAS = ("Thumbnail", "Label", "Macro", "Map")
 """tifffile's names for the overviews that a scanner stores beside a slide."""
 _SCANNERS = ("svs", "qpi", "ndpi", "bif", "philips", "avs")
-_MOST_BANDS = 16
-"""An array's last axis is its bands if it is the shortest, and no longer than this."""
+_FEW_BANDS, _MANY_BANDS = 16, 64
+_HEADER_BYTES = 2**12
 _OME_PIXELS = re.compile(r"<(?:\w+:)?Pixels\b[^>]*>")
 _OME_SIZE = re.compile(r"""\bSize[CTZ]\s*=\s*["']\s*(\d+)""")
 _OME_PLACE = re.compile(r"""\b(?:PlaneCount|NumPlanes|IFD)\s*=\s*["']\s*(\d+)""")
@@ -119,10 +119,15 @@ class TiffPages:
         check_count(self._path, most, limits.MAX_PAGES, "pages")
 
     def _described_stacks(self, directories: int) -> list[_Stack]:
-        """By the file's metadata. Empty if there is none, or if it leaves out any directory."""
+        """By the file's metadata. Empty if there is none, or if it does not fit the file."""
         if not self._file.flags - {"uniform", "geotiff", "gdal", "volumetric"}:
             return []
-        every = self._file.series
+        try:
+            every = self._file.series
+        except (ValueError, TypeError):  # Its description only looks like metadata.
+            return []
+        if any(self._overstates(series, directories) for series in every):
+            return []
         if any(series.kind in ("generic", "uniform") for series in every):
             return []
         if sum(len(level) for series in every for level in series.levels) < directories:
@@ -133,6 +138,23 @@ class TiffPages:
             if not _is_copy(series.keyframe)
             and not (series.kind in _SCANNERS and series.name in _SLIDE_EXTRAS)
         ]
+
+    def _overstates(self, series: "tifffile.TiffPageSeries", directories: int) -> bool:
+        """Whether planes are missing, as in a page that was saved with its stack's description."""
+        if series.kind not in ("imagej", "shaped"):
+            return False
+        if series.dataoffset is None:
+            return series.size > directories * series.keyframe.size
+        if series.dataoffset + series.nbytes <= self._version.size:
+            return False
+        self._check_not_cut(series.size // series.keyframe.size, directories)
+        return True
+
+    def _check_not_cut(self, stated: int, directories: int) -> None:
+        """A stack behind one directory was cut if it has room for more planes than that one."""
+        room = (directories + 1) * self._file.pages.first.nbytes + _HEADER_BYTES
+        if stated > directories and self._version.size > room:
+            raise ValueError(f"it was cut short of its {stated} pages")
 
     def _stack_of(self, series: "tifffile.TiffPageSeries") -> _Stack:
         header = series.keyframe
@@ -152,14 +174,15 @@ class TiffPages:
 
         sides, axes = _axes_of_planes(series, count)
         numbers = np.arange(count).reshape(sides)
-        if axes.endswith("Q") and _has_bands_for_columns(header, sides[-1]):
+        if sides and _has_bands_for_columns(series, sides[-1]):
             rows = numbers.reshape(-1, sides[-1]).tolist()
             pictures = [[number] for number in range(len(rows))]
             return _Stack(header, lambda n: RowPlanes([*map(plane, rows[n])]), pictures)
-        if "C" in axes:
+        channels = 1
+        if "C" in axes and header.samplesperpixel == 1:  # A page in colour is a picture by itself.
             numbers = np.moveaxis(numbers, axes.index("C"), -1)
-            check_count(self._path, numbers.shape[-1], limits.MAX_CHANNELS, "channels")
-        pictures = numbers.reshape(-1, numbers.shape[-1] if "C" in axes else 1).tolist()
+            channels = numbers.shape[-1]
+        pictures = numbers.reshape(-1, channels).tolist()
         if not is_behind_one_header:  # The other planes of an OME series lie in other files.
             own = ([n for n in picture if series[n // depth] is not None] for picture in pictures)
             pictures = [picture for picture in own if picture]
@@ -171,9 +194,8 @@ class TiffPages:
 
         pages = self._file.pages
         first = pages.first
-        stated = (self._file.imagej_metadata or {}).get("images", 1)
-        if stated > directories and self._version.size > (directories + 1) * first.nbytes + 2**12:
-            raise ValueError(f"it was cut short of its {stated} pages")
+        if isinstance(stated := (self._file.imagej_metadata or {}).get("images"), int):
+            self._check_not_cut(stated, directories)
         headers = [pages.get(number) for number in range(directories)]
         if all(map(_is_copy, headers)):  # The picture may hang below its thumbnail.
             headers += (
@@ -200,6 +222,14 @@ def _axes_of_planes(series: "tifffile.TiffPageSeries", count: int) -> tuple[tupl
     return (count,), "I"
 
 
-def _has_bands_for_columns(header: "tifffile.TiffPage", pages: int) -> bool:
-    is_narrow = header.imagewidth <= _MOST_BANDS and header.samplesperpixel == 1
-    return is_narrow and header.imagewidth < min(pages, header.imagelength)
+def _has_bands_for_columns(series: "tifffile.TiffPageSeries", pages: int) -> bool:
+    """Whether an array [H, W, C] was saved as H pages, each too narrow to be a picture."""
+    header = series.keyframe
+    if header.samplesperpixel > 1:
+        return False
+    if series.axes.endswith("YXC"):
+        return True
+    side = min(pages, header.imagelength)
+    if header.imagewidth <= _FEW_BANDS:
+        return header.imagewidth < side
+    return series.axes.endswith("QYX") and header.imagewidth <= min(_MANY_BANDS, side // 4)
