@@ -13,6 +13,7 @@ from maskrcnn_benchmark.modeling.class_layers import class_layers_of
 from maskrcnn_benchmark.modeling.detector import depth_in_body
 from maskrcnn_benchmark.solver.muon import Muon
 from maskrcnn_benchmark.utils.spelling import select
+from maskrcnn_benchmark.utils.wrappers import unwrap
 
 _TIMM_CLIP = 5.0
 _LEAST_HIDDEN = 32
@@ -123,8 +124,11 @@ def start_momentum_at_zero(optimizer: Optimizer, *_: Any) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def gradient_limit(cfg: Config) -> float:
-    """The cap on the gradient's norm, or 0. timm's ResNets diverge under plain SGD without one."""
+def gradient_limit(cfg: Config, model: nn.Module) -> float:
+    """The cap on the gradient's norm, or 0. timm's ResNets diverge under plain SGD without one.
+
+    The model learns from its starting weights whether it `needs_clipping`.
+    """
     if cfg.SOLVER.CLIP_GRAD_NORM >= 0:
         return cfg.SOLVER.CLIP_GRAD_NORM
-    return _TIMM_CLIP if cfg.MODEL.WEIGHT.startswith("hf://timm/") else 0.0
+    return _TIMM_CLIP if getattr(unwrap(model), "needs_clipping", False) else 0.0

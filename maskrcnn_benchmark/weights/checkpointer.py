@@ -48,8 +48,18 @@ _OWN_KEYS = (
     "own_settings",
     "thresholds",
     "releases",
+    "needs_clipping",
 )
 _PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands")
+
+
+def _needs_clipping(checkpoint: dict[str, Any], starting: bool) -> bool:
+    """Whether the run's starting weights are timm's. A run from a trained detector is not."""
+    if starting and "format_version" in checkpoint:
+        return False
+    # A run that does not say was clipped if it had named its weights so.
+    was_named = checkpoint.get("config", {}).get("MODEL.WEIGHT", "").startswith("hf://timm/")
+    return checkpoint.get("needs_clipping", was_named)
 
 
 class Checkpointer(FastPath):
@@ -82,6 +92,7 @@ class Checkpointer(FastPath):
         data = {"format_version": FORMAT_VERSION, "model": model.state_dict()}
         if self.optimizer is not None:
             data["optimizer"] = optimizer_state(self.optimizer, model)
+            data["needs_clipping"] = getattr(model, "needs_clipping", False)
         if self.scheduler is not None:
             data["scheduler"] = self.scheduler.state_dict()
         if self.cfg is not None:
@@ -197,6 +208,7 @@ class Checkpointer(FastPath):
         elif has_torchvisions_classes(checkpoint.get("class_names", ())):
             conventions[ORIGINAL_PASTING] = True
         self._adopt(model, conventions)
+        model.needs_clipping = _needs_clipping(checkpoint, starting)
         if "config" in checkpoint:
             model.data_record = checkpoint.get("data_record", {"is_partial": True})
         for key in () if starting else (*_CLASS_KEYS, "trained_scale"):

@@ -65,7 +65,7 @@ def run(cfg, model, batches, static=None, wrap=lambda model: model):
     device, before, model = batches[0][0].pixels.device, model, copy.deepcopy(model)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer)
-    parts = wrap(model), optimizer, device, StepOptions.of(cfg, device)
+    parts = wrap(model), optimizer, device, StepOptions.of(cfg, model, device)
     step = Step(*parts) if static is None else StaticStep(*parts, Ladder(()), static == "graph")
     losses = []
     for number, batch in enumerate(batches):

@@ -29,10 +29,10 @@ def edited(folder, place, file, **values):
     ("suffix", "revision"), [("", None), ("@v1", "v1"), ("@refs%2Fpr%2F3", "refs/pr/3")]
 )
 def test_every_file_is_of_the_revision_that_is_named(small, monkeypatch, suffix, revision):
-    download = Mock(side_effect=lambda repository, file, revision: small("detr") / file)
+    download = Mock(side_effect=lambda repository, file, **options: small("detr") / file)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     Trained(f"hf://me/model{suffix}").build()
-    asked = [(call.args[0], call.kwargs["revision"]) for call in download.call_args_list]
+    asked = [(call.args[0], call.kwargs.get("revision")) for call in download.call_args_list]
     assert asked == [("me/model", revision)] * 3
 
 

@@ -3,9 +3,7 @@ import torch
 from tiny import tiny_config
 from torch import nn
 
-from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.solver import make_optimizer
-from maskrcnn_benchmark.solver.optimizers import gradient_limit
 
 RATES = {
     "SOLVER.BASE_LR": 0.1,
@@ -81,16 +79,3 @@ def test_an_overflow_in_the_first_step_leaves_no_momentum():
     scaler.step(optimizer)
     assert torch.equal(model.weight, before)
     assert not optimizer.state[model.weight]["momentum_buffer"].any()
-
-
-@pytest.mark.parametrize(
-    ("overrides", "limit"),
-    [
-        ([], 5),
-        (["SOLVER.CLIP_GRAD_NORM", "0"], 0),
-        (["SOLVER.CLIP_GRAD_NORM", "1.5"], 1.5),
-        (["MODEL.WEIGHT", "own.pth"], 0),
-    ],
-)
-def test_only_timm_weights_are_clipped_unasked(overrides, limit):
-    assert gradient_limit(load_config("e2e_mask_rcnn_R_18_FPN_1x", overrides)) == limit

@@ -71,7 +71,7 @@ def build_step(
         keep_freed_pages()
     if cfg.SOLVER.STEP:
         return STEPS[cfg.SOLVER.STEP](cfg, model, optimizer, device)
-    options = StepOptions.of(cfg, device)
+    options = StepOptions.of(cfg, model, device)
     network = unwrap(model)
     if not graphs.can_capture(device):
         obstacle = f"the device {device.type} has no graphs"

@@ -79,7 +79,7 @@ class CustomStep(Step):
     def __init__(
         self, cfg: Config, model: nn.Module, optimizer: Optimizer, device: torch.device
     ) -> None:
-        super().__init__(model, optimizer, device, StepOptions.of(cfg, device))
+        super().__init__(model, optimizer, device, StepOptions.of(cfg, model, device))
         self.cfg, self.network, self.forward = cfg, unwrap(model), self.compute
         self._kept: dict[str, Any] = {}
 

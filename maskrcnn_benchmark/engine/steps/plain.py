@@ -38,10 +38,10 @@ class StepOptions:
         return cfg.SOLVER.ACCUMULATE_STEPS if cfg.SOLVER.ACCUMULATE_GRAD else 1
 
     @staticmethod
-    def of(cfg: Config, device: torch.device) -> "StepOptions":
+    def of(cfg: Config, model: nn.Module, device: torch.device) -> "StepOptions":
         return StepOptions(
             resolve_dtype(cfg.DTYPE, device),
-            gradient_limit(cfg),
+            gradient_limit(cfg, model),
             StepOptions.passes_of(cfg),
             cfg.SOLVER.LOSS_SCALE_WINDOW,
             cfg.SOLVER.COMPILE,

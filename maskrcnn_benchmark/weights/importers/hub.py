@@ -61,18 +61,16 @@ def _fetch(place: str, cfg: Config) -> Checkpoint:
     name, _, file = rest.partition("/")
     name, _, revision = name.partition("@")
     repository = f"{owner}/{name}"
-    pinned = unquote(revision) or None
+    pinned: dict[str, Any] = {"revision": unquote(revision)} if revision else {}
 
     def find(file: str, is_needed: bool = False) -> Any:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
-            return Path(hf_hub_download(repository, file, revision=pinned))
+            return Path(hf_hub_download(repository, file, **pinned))
         except Exception as error:  # The hub's errors, and its HTTP client's, share no base.
             is_absent = isinstance(error, errors.RemoteEntryNotFoundError)
-            if not is_needed and (
-                is_absent or try_to_load_from_cache(repository, file, revision=pinned)
-            ):
+            if not is_needed and (is_absent or try_to_load_from_cache(repository, file, **pinned)):
                 return None
             raise DownloadError(
                 f"Cannot get {file} of {source}: {_cause_and_remedy(error)}, or give a local copy "

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from maskrcnn_benchmark.config import Config
@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 _TIMM = "body.timm."
 _C4_HEAD = re.compile(r"roi_heads\.\w+\.feature_extractor\.head\.")
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_DEAD_VARIANCE = 1e-30
+"""timm's A1 ResNets have variances of 1e-45. The least in torchvision's ResNet-50 is 4e-16."""
 
 
 def torch_conventions(mean: Sequence[float] = _MEAN, std: Sequence[float] = _STD) -> dict[str, Any]:
@@ -47,7 +49,14 @@ def _translate_resnet(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
             "These ResNet weights do not show how they were trained. INPUT, "
             "MODEL.RESNETS.STRIDE_IN_1X1 and MODEL.FROZEN_BN_EPS must say so."
         )
-    return {"model": renamed, "conventions": conventions}
+    needs_clipping = checkpoint.get("needs_clipping") or _has_dead_channels(state)
+    return {"model": renamed, "conventions": conventions, "needs_clipping": needs_clipping}
+
+
+def _has_dead_channels(state: Mapping[str, Any]) -> bool:
+    """Whether a batch norm's variance has decayed to nothing, as in timm's own ResNets."""
+    variances = (values for key, values in state.items() if key.endswith(".running_var"))
+    return any(bool((values < _DEAD_VARIANCE).any()) for values in variances)
 
 
 def _is_for_timm(checkpoint: Checkpoint, cfg: Config) -> bool:
@@ -59,7 +68,8 @@ def _translate_for_timm(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
     renamed = {_timm_key(_TIMM + key): tensor for key, tensor in checkpoint["model"].items()}
     if "conventions" not in checkpoint:
         logger.warning("These weights do not show how they were trained. INPUT must say so.")
-    return {"model": renamed, "conventions": checkpoint.get("conventions", {})}
+    conventions = checkpoint.get("conventions", {})
+    return {"model": renamed, "conventions": conventions, "needs_clipping": True}
 
 
 def _timm_key(key: str) -> str:
@@ -94,7 +104,7 @@ def from_timm(
         )
     trained = about.get("pretrained_cfg", {})
     conventions = torch_conventions(trained.get("mean", _MEAN), trained.get("std", _STD))
-    return checkpoint | {"conventions": conventions}
+    return checkpoint | {"conventions": conventions, "needs_clipping": "pretrained_cfg" in about}
 
 
 IMPORTERS.register("ResNet", Importer(_is_resnet, _translate_resnet))
