@@ -19,6 +19,7 @@ from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.detectron2.zoo import dataset_named
 from maskrcnn_benchmark.config.imports import load_catalog
 from maskrcnn_benchmark.data import datasets as factories
+from maskrcnn_benchmark.data.checks.coverage import validate_coverage
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.validation import (
     find_near_names,
@@ -75,6 +76,7 @@ def build_datasets(
         datasets = [build_dataset(cfg, entry, is_train, transforms, record) for entry in entries]
         tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
         for dataset in tabled:
+            accept(dataset.table.source, validate_coverage(dataset, cfg))
             accept(dataset.table.source, _left_out(cfg, dataset, is_train))
     own = Classes.union(dataset.classes for dataset in tabled)
     own = own.by_id() if follows_detectron2(cfg) else own
@@ -208,7 +210,7 @@ def _held(
         return record.has_held_out(table)
     entries = {identity(e): e for e in cfg.DATASETS.TRAIN if is_path(e) and e not in DATASETS}
     entries[identity(entry)] = entry
-    tables = tuple(table if e == entry else read_entry(e) for e in entries.values())
+    tables = tuple(table if e == entry else _read_usable(cfg, e) for e in entries.values())
     tested = set(map(identity, cfg.DATASETS.TEST))
     shares = tuple(cfg.DATASETS.HOLD_OUT * (key in tested) for key in entries)
     division = held_out(tables, shares, _reserved(cfg), record, cfg.DATASETS.TRUST_PRELABELS)
@@ -227,6 +229,11 @@ def _held(
             "Label more, or set DATASETS.HOLD_OUT 0."
         )
     return held
+
+
+def _read_usable(cfg: CfgNode, entry: str) -> AnnotationTable:
+    table = read_entry(entry)
+    return table if cfg.DATASETS.KEEP_INCOMPLETE_IMAGES else table.complete()
 
 
 def _left_out(cfg: CfgNode, dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
@@ -283,6 +290,8 @@ def build_dataset(
         with reading_once():
             dataset.whole = with_provenance(dataset.whole)
             dataset.table = with_provenance(dataset.table)
+            if dataset.table.incomplete and not cfg.DATASETS.KEEP_INCOMPLETE_IMAGES:
+                dataset.keep(dataset.table.is_complete())
             wanted = _side(cfg, entry, dataset.table, is_train, record)
         dataset.is_divided = _is_divided(cfg, entry)
         if not wanted.all():

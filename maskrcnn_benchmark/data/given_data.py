@@ -12,14 +12,12 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.leaks import mistaken_splits, untrained_folder
-from maskrcnn_benchmark.data.checks.ledger import ledger
+from maskrcnn_benchmark.data.checks.ledger import ledger, refusal
+from maskrcnn_benchmark.data.checks.predictions import predictions_as_labels
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.formats.entries import (
-    NAMES,
-    find_classifier_splits,
-    identity,
-    read_entry,
-)
+from maskrcnn_benchmark.data.formats.entries import find_classifier_splits, identity, read_entry
+from maskrcnn_benchmark.data.formats.foreign import TEXTS, holds_labels
+from maskrcnn_benchmark.data.formats.pairing import tree_of
 from maskrcnn_benchmark.data.formats.parsing import folders_in
 from maskrcnn_benchmark.data.formats.survey import Source, Survey, survey
 from maskrcnn_benchmark.data.hold_out import HOLD_OUT, copies_in, held_out
@@ -52,13 +50,16 @@ class GivenData:
     findings: list[Finding]
     """About the files that no data set claims."""
     trusts_prelabels: bool
+    keeps_incomplete: bool
 
     @staticmethod
     def at(data: Data, cfg: Config) -> "GivenData":
         """Call it within `reading_once`, along with whatever else reads the same data."""
         surveys = [survey(path) for path in paths_of(data)]
         findings = [finding for found in surveys for finding in _account_for(found, cfg)]
-        return GivenData(surveys, findings, cfg.DATASETS.TRUST_PRELABELS)
+        return GivenData(
+            surveys, findings, cfg.DATASETS.TRUST_PRELABELS, cfg.DATASETS.KEEP_INCOMPLETE_IMAGES
+        )
 
     @property
     def found(self) -> Survey:
@@ -120,6 +121,8 @@ class GivenData:
         if not (divided := self.to_divide()):
             return {}
         tables = {source: source.table for source in self.training if source.table is not None}
+        if not self.keeps_incomplete:
+            tables = {source: table.complete() for source, table in tables.items()}
         if not tables:
             return {}
         shares = tuple(HOLD_OUT if source in divided else 0.0 for source in tables)
@@ -190,12 +193,9 @@ def _account_for(found: Survey, cfg: Config) -> list[Finding]:
     """The findings about the files under one path. A path without annotations is refused."""
     findings = ledger(found, cfg.DATASETS.MAX_UNREAD)
     if not found.sources:
-        causes = "".join(f" Here, a {f}." for f in findings if f.level == "warning")
-        raise InputError(
-            f"Found no annotations in {found.top}.{causes} The known formats are {NAMES}. For a "
-            "classifier, sort the images into train/CLASS/ and val/CLASS/, and train with a "
-            "--config-file in pretrain/."
-        )
+        raise InputError(refusal(found.top, findings))
+    if not cfg.DATASETS.PREDICTIONS_AS_LABELS:
+        findings += predictions_as_labels(found)
     first = found.sources[0].split
     return findings + [
         Finding("note", f"{source.split}: has no labels, and is not used", [source.entry])
@@ -283,7 +283,8 @@ def classifier_folders(path: str | os.PathLike[str]) -> tuple[Path, Path] | None
     if train != test and (len(classes) < 2 or "images" in classes):
         return None
     found = survey(path)
-    unread = (case for f in ledger(found, 1) if f.level == "warning" for case in f.cases)
+    unread = [case for f in ledger(found, 1) if f.level == "warning" for case in f.cases]
+    unread += (file for file in tree_of(found.top).paths(*TEXTS) if holds_labels(Path(file)))
     inside = tuple(os.path.join(folder, "") for folder in folders)
     return None if found.sources or any(case.startswith(inside) for case in unread) else folders
 

@@ -133,9 +133,11 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
         tabled = [dataset for dataset in training if hasattr(dataset, "whole")]
         by_size = sum(len(dataset.whole) for dataset in tabled) > MOST_HASHED
         used = [d.table if len(d.table) < len(d.whole) else d.whole for d in tabled]
+        # Images that were left out as incomplete are not held out, and may train once corrected.
+        usable = [d.whole.complete() if d.table.is_complete().all() else d.whole for d in tabled]
         trained, every = (
             np.concatenate([np.zeros(0, _KEY), *(image_keys(t, by_size) for t in tables)])
-            for tables in (used, [dataset.whole for dataset in tabled])
+            for tables in (used, usable)
         )
         held_out = np.setdiff1d(every, trained)
         trained = np.union1d(trained, np.frombuffer(earlier.trained, _KEY))

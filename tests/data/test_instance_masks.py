@@ -58,8 +58,8 @@ def xml_object(name, x, y, width, height):
 def check(maskrcnn, tmp_path):
     """Gives the table of each split, and the findings as text."""
 
-    def run():
-        code, text = maskrcnn("check", tmp_path, "--json")
+    def run(*settings):
+        code, text = maskrcnn("check", tmp_path, "--json", *settings)
         assert code == 0, text
         sets = json.loads(text)["sets"]
         said = [f"{f['what']} {f['cases']}" for found in sets for f in found["findings"]]
@@ -215,10 +215,11 @@ def test_vocs_masks_go_to_their_boxes(tmp_path, check):
     boxes = xml_object("dog", *BOXES[1]) + xml_object("cat", *BOXES[0])
     write(tmp_path / "Annotations/0.xml", XML.format(boxes))
     write(tmp_path / "ImageSets/Main/train.txt", "0")
-    tables, said = check()
+    tables, said = check("DATASETS.KEEP_INCOMPLETE_IMAGES", True)
     masks = [rasterise(tables["train"].segmentation(n, (60, 40)), (60, 40)) for n in (0, 1)]
     assert np.array_equal(masks, [painted(0, 1), painted(1)])
     assert re.search("no box and no class, dropped.*value 3", said)
+    assert tables["train"].incomplete == ("0",)
 
 
 def test_masks_beside_other_labels_are_neither_labels_nor_background(tmp_path, check):

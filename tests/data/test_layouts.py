@@ -317,7 +317,8 @@ def test_what_is_no_data_set_is_named(tmp_path, path, message):
 @pytest.mark.parametrize(
     ("layout", "code"),
     [
-        ("images/{1,2,3,4,5,6}.png labels/{1,2}.txt", 0),
+        ("images/{1,2,3,4,5,6}.png labels/{1,2,3}.txt", 0),
+        ("images/{1,2,3,4,5,6}.png labels/{1,2}.txt", 2),
         ("1.{png,xml}", 0),
         ("images/{1,2}.png labels/{1,2,3}.txt", 2),
         ("{train,val}/{1,2}.{png,xml} test/a.json=9.png", 2),

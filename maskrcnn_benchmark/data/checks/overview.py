@@ -8,6 +8,7 @@ import numpy as np
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
+from maskrcnn_benchmark.data.checks.coverage import validate_coverage
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.data.checks.mirroring import limit_flips
 from maskrcnn_benchmark.data.checks.overlap import IN_TRAINING_TOO, find_overlap
@@ -130,7 +131,8 @@ def check_data(
     for (result, dataset), own_copies in zip(read, copies, strict=True):
         result["contents"] = _contents(dataset, budget)
         dataset.use_classes(classes)
-        findings = validate(dataset, result["training"], cfg.DATALOADER.STRICT, budget)
+        findings = list(validate_coverage(dataset, cfg))
+        findings += validate(dataset, result["training"], cfg.DATALOADER.STRICT, budget)
         findings += validate_keypoints(dataset) if keypoints else ()
         result["findings"] = _plain([*findings, *own_copies])
     if training and len(training) == len(cfg.DATASETS.TRAIN):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.checks.backgrounds import backgrounds_as_objects
 from maskrcnn_benchmark.data.checks.box_forms import corner_boxes, normalised_boxes
 from maskrcnn_benchmark.data.checks.findings import Finding, examples
 from maskrcnn_benchmark.data.checks.ledger import too_many_unread
@@ -26,7 +27,7 @@ from maskrcnn_benchmark.structures.classes import near_names
 from maskrcnn_benchmark.utils.threads import thread_map
 
 _THREADS = 4
-_MANY_CROWDS, _MANY_UNLABELLED = 0.05, 0.1
+_MANY_CROWDS = 0.05
 _DARK = 16
 _IMAGE_WARNINGS = {
     "dark": "image is nearly black",
@@ -65,6 +66,7 @@ def validate(
     return [
         *normalised_boxes(dataset.table),
         *(corner_boxes(dataset.table) if isinstance(dataset, COCODataset) else ()),
+        *backgrounds_as_objects(dataset.whole),
         *_contents(dataset, is_train),
         *_classes(dataset, is_train),
         *_images(dataset, opened, decoded),
@@ -86,7 +88,8 @@ def _contents(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
     )
     ignored = table.crowd.any() and not (is_train and dataset.keep_crowds)
     if not len(table):
-        yield Finding("error", "it lists no images")
+        is_emptied = bool(len(dataset.whole))
+        yield Finding("error", "none of its images is left" if is_emptied else "it lists no images")
     # A file of background images alone is useful beside others, under KEEP_EMPTY_IMAGES.
     elif is_train and ignored and not dataset.trainable().any():
         yield Finding("error", f"nothing to train on: {crowds} or difficult. {remedy}")
@@ -222,12 +225,6 @@ def _accounts(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
     if unread := table.accounts.unread:
         what = "label file has no image of its name beside it or in a twin folder, and is not read"
         yield Finding("error" if strict else "warning", what, unread)
-    if background := table.accounts.unlabelled:
-        is_common = len(background) > _MANY_UNLABELLED * (
-            len(background) + len(table.accounts.labels)
-        )
-        what = "image has no label file, and counts as background"
-        yield Finding("warning" if is_common else "note", what, background)
 
 
 def _repairs(table: AnnotationTable, strict: bool) -> Iterator[Finding]:

@@ -1,0 +1,55 @@
+"""Find the images that nobody has labelled in full. Their objects would be taught as background."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.checks.findings import Finding
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.table import AnnotationTable
+
+_MANY_UNLABELLED = 0.1
+
+
+def validate_coverage(dataset: TableDataset, cfg: Config) -> Iterator[Finding]:
+    yield from _incomplete(dataset.whole, cfg.DATASETS.KEEP_INCOMPLETE_IMAGES)
+    yield from _unlabelled(dataset.whole, cfg.DATASETS.UNLABELLED_AS_BACKGROUND)
+
+
+def _incomplete(table: AnnotationTable, are_kept: bool) -> Iterator[Finding]:
+    if not table.incomplete:
+        return
+    names = [table.file_names[row] for row in np.flatnonzero(~table.is_complete())]
+    what = "image has an object that cannot be used or a region to ignore"
+    if are_kept:
+        yield Finding("warning", f"{what}, which counts as background", names)
+        return
+    what += (
+        ", and is left out. Correct its labels, or to take such regions for background, set "
+        "DATASETS.KEEP_INCOMPLETE_IMAGES True"
+    )
+    are_all = len(table.labels) and not table.is_complete()[table.object_rows()].any()
+    yield Finding("error" if are_all or len(names) == len(table) else "warning", what, names)
+
+
+def _unlabelled(table: AnnotationTable, are_background: bool) -> Iterator[Finding]:
+    """YOLO's background images have no label file, and neither have those still to be labelled.
+
+    A set without any label file is taken as a set of background images.
+    """
+    unlabelled = table.accounts.unlabelled
+    labelled = len(table.accounts.labels)
+    if not unlabelled:
+        return
+    total = labelled + len(unlabelled)
+    if 0 < labelled < len(unlabelled) and not are_background:
+        what = (
+            f"{len(unlabelled)} of {total} images have no label file. Label them or move them "
+            "away. If they show no objects, set DATASETS.UNLABELLED_AS_BACKGROUND True"
+        )
+        yield Finding("error", what, unlabelled)
+        return
+    is_doubtful = len(unlabelled) > _MANY_UNLABELLED * total and not are_background
+    what = "image has no label file, and counts as background"
+    yield Finding("warning" if is_doubtful else "note", what, unlabelled)
