@@ -163,6 +163,10 @@ KEYS: dict[str, Key] = {
     "INPUT.INTENSITY_RANGE": Key((),
         "The values of black and white in images of more than 8 bits. If empty, a new run "
         "measures them.", item=float),
+    "INPUT.CHANNELS": Key((),
+        "The channels that the model sees, counted from 1: one as grey, or up to three as red, "
+        "green and blue. If empty, an image that is not just grey or RGB is refused.", POSITIVE,
+        item=int),
     "INPUT.SCALE_JITTER": Key((1.0, 1.0),
         "Training images are scaled once more, by a factor in this range, and cropped at random.",
         POSITIVE, length=2),

@@ -41,6 +41,7 @@ from maskrcnn_benchmark.data.formats.image_places import split_name
 from maskrcnn_benchmark.data.formats.provenance import with_provenance
 from maskrcnn_benchmark.data.hold_out import copies_in, held_out
 from maskrcnn_benchmark.data.measuring import fit_intensities
+from maskrcnn_benchmark.data.media.channels import channels_of
 from maskrcnn_benchmark.data.media.images import check_image
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.splits import parse_entry
@@ -302,6 +303,7 @@ def build_dataset(
         dataset.has_own_transforms = edited or dataset.transforms is not transforms
         dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
         dataset.use_range(intensity_range_of(cfg))
+        dataset.table = dataclasses.replace(dataset.table, channels=channels_of(cfg))
         if keep_crowds:
             dataset.keep_crowds = True
         if not is_train and cfg.TEST.KEEP_CROWDS:
@@ -342,11 +344,13 @@ def build_labelled_images(
             f"Set it to {len(names)}."
         )
     dataset = LabelledImages.joined(parts, names)
-    dataset = dataclasses.replace(dataset, intensity_range=intensity_range_of(cfg))
+    dataset = dataclasses.replace(
+        dataset, intensity_range=intensity_range_of(cfg), channels=channels_of(cfg)
+    )
     if not cfg.DATALOADER.ON_DEVICE:  # Else they are all about to be decoded.
         for item in dataset.items[:: -(-len(dataset) // _CHECKED_FILES)]:
             if isinstance(item, str):
-                check_image(item)
+                check_image(item, None, dataset.channels)
     return dataset
 
 

@@ -14,7 +14,7 @@ _SAMPLED_PIXELS = 2**22
 
 
 def channels_of(cfg: Config) -> Channels:
-    channels = tuple(cfg.INPUT.get("CHANNELS", ()))
+    channels = tuple(cfg.INPUT.CHANNELS)
     if len(channels) > 3:
         raise InputError(
             f'INPUT.CHANNELS is {channels}. Choose one to three, such as "{channels[:3]}".'
