@@ -25,7 +25,9 @@ def run(arguments: Namespace) -> None:
     output = Path(arguments.output).expanduser().resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is not empty. Choose a new folder for --output.")
-    cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *arguments.opts])
+    # Images are copied with all their channels, so the checks may look at any one.
+    settings = ["DATALOADER.KEEP_EMPTY_IMAGES", True, "INPUT.CHANNELS", (1,)]
+    cfg = load_config(None, [*settings, *arguments.opts])
     cfg.DATASETS.TRUST_PRELABELS = True  # They are converted too, and stay marked.
     with reading_once():
         given = GivenData.at(arguments.path, cfg)
