@@ -103,13 +103,19 @@ def clockwise(ring: Ring) -> Ring:
 
 
 def bridged(rings: Sequence[Ring]) -> Ring:
-    """One ring that visits the others along lines of no width, and so encloses the same pixels."""
-    whole, *others = sorted(rings, key=len, reverse=True)
-    for ring in others:
-        here = _nearest(whole, ring.mean(axis=0))
-        there = _nearest(ring, whole[here])
-        whole = np.concatenate([whole[: here + 1], ring[there:], ring[: there + 1], whole[here:]])
-    return whole
+    """One ring that visits the others along lines of no width, and so encloses the same pixels.
+
+    Each half of the rings is joined first, which keeps the lines short and the work near linear.
+    """
+    if len(rings) == 1:
+        return rings[0]
+    places = np.array([ring[0] for ring in rings])
+    order = places[:, np.ptp(places, axis=0).argmax()].argsort(kind="stable")
+    first, second = (bridged([rings[n] for n in half]) for half in np.array_split(order, 2))
+    here = _nearest(first, second.mean(axis=0))
+    there = _nearest(second, first[here])
+    here = _nearest(first, second[there])
+    return np.concatenate([first[: here + 1], second[there:], second[: there + 1], first[here:]])
 
 
 def _nearest(ring: Ring, point: NDArray[np.float64]) -> int:

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data import outlines, rle
 from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.formats import WRITERS, brush, label_studio_writer
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
@@ -97,6 +97,22 @@ def test_a_polygon_joins_a_mask_without_drawing_the_image(tmp_path, peak):
     shapes += [Shape("cell", corners(9_000, 9_000, 9_010, 9_010), is_outline=True, group=1)]
     table = tabulate(tmp_path, tmp_path, [Drawing("slide.tif", *SLIDE, shapes)])
     assert table.areas.tolist() == [RING.sum() + 100] and peak() < 4e6
+
+
+def test_joining_many_holes_searches_each_vertex_only_a_few_times(monkeypatch):
+    sieve = np.ones((101, 101), bool)
+    sieve[1::2, 1::2] = False
+    rings = outlines.trace(rle.Window(sieve, 0, 0))
+    searched, nearest = [], outlines._nearest
+
+    def counting(ring, point):
+        searched.append(len(ring))
+        return nearest(ring, point)
+
+    monkeypatch.setattr(outlines, "_nearest", counting)
+    polygon = outlines.bridged(rings)
+    assert len(rings) == 2501 and sum(searched) < 30 * len(polygon)
+    assert np.array_equal(rle.rasterise([polygon.ravel().tolist()], (101, 101)), sieve)
 
 
 @pytest.mark.parametrize("count, kind", [(30, "brush"), (31, "polygon")])
