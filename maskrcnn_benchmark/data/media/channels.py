@@ -57,4 +57,5 @@ def has_plain_alpha(page: Page) -> bool:
     most = alpha.max()
     if most == alpha.min():
         return True
-    return most in _OPAQUE and 2 * np.count_nonzero(alpha == most) > np.count_nonzero(alpha)
+    is_mostly_full = 2 * np.count_nonzero(alpha == most) > np.count_nonzero(alpha)
+    return most in _OPAQUE and bool(is_mostly_full)

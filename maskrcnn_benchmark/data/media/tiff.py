@@ -196,11 +196,9 @@ class TiffPages:
         first = pages.first
         if isinstance(stated := (self._file.imagej_metadata or {}).get("images"), int):
             self._check_not_cut(stated, directories)
-        headers = [pages.get(number) for number in range(directories)]
-        if all(map(_is_copy, headers)):  # The picture may hang below its thumbnail.
-            headers += (
-                [page.aspage() for page in tifffile.TiffPages(first)] if first.subifds else []
-            )
+        headers = [pages.get(number).aspage() for number in range(directories)]
+        if first.subifds and all(map(_is_copy, headers)):  # A picture may hang below its thumbnail.
+            headers += [page.aspage() for page in tifffile.TiffPages(first)]
         originals = [header for header in headers if not _is_copy(header)]
         stacks = []
         for header in originals or [max(headers, key=lambda header: header.size)]:

@@ -161,6 +161,7 @@ class TiffPage(Page):
         """Red, green and blue, and then any further samples."""
         count = _COLOUR_SAMPLES[self._space]
         colours = np.ascontiguousarray(stored[..., :count])
+        rgb: Values
         if self._palette is not None:
             rgb = self._palette.take(colours[..., 0].astype(np.uint16), axis=0, mode="clip")
         elif self._space == _CMYK:
@@ -179,7 +180,7 @@ class TiffPage(Page):
 
 def _palette(header: "tifffile.TiffPage") -> NDArray[np.uint8]:
     """The colours, [N, 3]. They should have 16 bits, but some writers store 8."""
-    colours = np.reshape(header.colormap, (3, -1)).T
+    colours = np.asarray(header.colormap).reshape(3, -1).T
     return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
 
 

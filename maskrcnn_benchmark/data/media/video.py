@@ -114,7 +114,10 @@ def _stated_seconds(container: "InputContainer", stream: "VideoStream") -> float
 
 def _page_of(frame: "VideoFrame", aspect: Fraction, name: str) -> Page:
     """Pixels that are not square become so: the side on which they are longer is stretched."""
-    size = round(frame.width * max(aspect, 1)), round(frame.height / min(aspect, 1))
+    if aspect >= 1:
+        size = round(frame.width * aspect), frame.height
+    else:
+        size = frame.width, round(frame.height / aspect)
     check_size(name, size)
     values, shown_range = _values_of(frame)
     if size != (frame.width, frame.height):
