@@ -2,7 +2,7 @@
 
 import os
 import platform
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 import torch
 from timing import describe
@@ -25,7 +25,11 @@ def main() -> None:
         "cudnn": torch.backends.cudnn.version(),
     }
     for needed in requirements():
-        found = versions[needed.name] = version(needed.name)
+        try:
+            found = versions[needed.name] = version(needed.name)
+        except PackageNotFoundError:
+            findings.expect(False, f"{needed} is needed, but not installed.")
+            continue
         is_within = needed.specifier.contains(found, prereleases=True)
         findings.expect(is_within, f"{needed.name} is {found}, but {needed} is needed.")
     findings.add(versions=versions, machine=describe(device), cores=os.cpu_count())

@@ -14,7 +14,8 @@ from packaging.utils import canonicalize_name
 
 from gpu.stages import CHECKOUT
 
-_ONLY_FOR_VIDEO = "av"
+_NEVER_IMPORTED = ("av", "tifffile", "imagecodecs")
+"""They are large, and load only for a video or a TIFF file, of which the check opens none."""
 _TOO_LARGE = ("torch", "torchvision")
 _OLDEST_GLIBC = 17
 
@@ -70,7 +71,7 @@ def requirements(of_extras: Collection[str] = ()) -> list[Requirement]:
     for lines in project["optional-dependencies"].values():
         needed += [one for one in map(Requirement, lines) if one.name in of_extras]
     applying = [one for one in needed if not one.marker or one.marker.evaluate()]
-    return [one for one in applying if one.name != _ONLY_FOR_VIDEO]
+    return [one for one in applying if one.name not in _NEVER_IMPORTED]
 
 
 def fetch_missing(needed: Iterable[Requirement], target: Target, site: Path) -> dict[str, str]:
