@@ -39,7 +39,7 @@ from maskrcnn_benchmark.data.formats.entries import (
 from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.formats.image_places import split_name
 from maskrcnn_benchmark.data.formats.provenance import with_provenance
-from maskrcnn_benchmark.data.hold_out import copies_in, held_out
+from maskrcnn_benchmark.data.hold_out import held_out, near_copies_in, withheld
 from maskrcnn_benchmark.data.measuring import fit_intensities
 from maskrcnn_benchmark.data.media.channels import channels_of
 from maskrcnn_benchmark.data.media.images import check_image
@@ -181,11 +181,11 @@ def _side(
     if is_train:
         if record and record.is_settled and (not is_divided or _is_recorded(table, record)):
             return ~record.has_held_out(table)
-        wanted = ~copies_in(table, _reserved(cfg))
+        wanted = ~withheld(table, _reserved(cfg))
         return wanted & ~_held(cfg, entry, table, record) if is_divided else wanted
     wanted = np.ones(len(table), bool)
     if is_divided:
-        wanted = _held(cfg, entry, table, record) & ~copies_in(table, _reserved(cfg))
+        wanted = _held(cfg, entry, table, record) & ~withheld(table, _reserved(cfg))
     if table.prelabelled and not cfg.DATASETS.TRUST_PRELABELS:
         wanted &= ~table.is_prelabelled()
         if not wanted.any():
@@ -238,18 +238,20 @@ def _read_usable(cfg: CfgNode, entry: str) -> AnnotationTable:
 
 
 def _left_out(cfg: CfgNode, dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
-    """The images that `_side` takes from a data set, besides those of a hold-out."""
-    whole = dataset.whole
-    if is_train and len(dataset.table) < len(whole):
-        what = "image is in a validation or test split too, so it is not trained on"
-        are_left_out = copies_in(whole, _reserved(cfg))
+    """The images that `_side` takes from a data set besides a hold-out, or had to leave in it."""
+    whole, cases = dataset.whole, {}
+    if is_train and cfg.DATASETS.RESERVED:
+        is_used = np.isin(whole.file_names, dataset.table.file_names)
+        are_near = near_copies_in(whole, _reserved(cfg))
+        what = "image, a near copy or a frame of its video is in a validation or test split"
+        cases[f"{what}, so it is not trained on"] = are_near & ~is_used
+        cases[f"{what}, which inflates AP. Split the data by video or scene"] = are_near & is_used
     elif not (is_train or dataset.is_divided or cfg.DATASETS.TRUST_PRELABELS):
         what = "image has only pre-labels that nobody has changed, so it is not scored"
-        are_left_out = whole.is_prelabelled()
-    else:
-        return
-    if names := list(compress(whole.file_names, are_left_out)):
-        yield Finding("warning", what, names)
+        cases[what] = whole.is_prelabelled()
+    for what, which in cases.items():
+        if names := list(compress(whole.file_names, which)):
+            yield Finding("warning", what, names)
 
 
 def _short_name(path: Path, split: str | None) -> str:

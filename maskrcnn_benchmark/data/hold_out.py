@@ -42,6 +42,26 @@ def copies_in(table: AnnotationTable, others: Tables) -> NDArray[np.bool_]:
 
 
 @once
+def near_copies_in(table: AnnotationTable, others: Tables) -> NDArray[np.bool_]:
+    """Which of the table's images are of one family with an image of the `others`, [I]."""
+    if not others:
+        return np.zeros(len(table), bool)
+    tables = (table, *others)
+    own, *theirs = _families(tables, _hashes_of(tables), by_scene=True)
+    return np.isin(own, np.concatenate(theirs))
+
+
+def withheld(table: AnnotationTable, reserved: Tables) -> NDArray[np.bool_]:
+    """Which of a training table's images are left out for the sake of the `reserved` ones, [I].
+
+    Near copies are, unless they are most of the table. Then the splits were cut from the same
+    videos, and little would be left to train on.
+    """
+    are_near = near_copies_in(table, reserved)
+    return are_near if 2 * are_near.sum() <= len(table) else copies_in(table, reserved)
+
+
+@once
 def _file_sizes(table: AnnotationTable) -> NDArray[np.int64]:
     paths = table.image_paths(np.arange(len(table)))
     return np.array([file_status(path)[0] for path in paths], np.int64)
@@ -58,13 +78,13 @@ def held_out(
     """Which images of each training table are held out, [I]. A family of images stays together.
 
     The families are taken in the order of their names' hashes, until a table's share of the images
-    that can be scored is reached: those that are complete, and neither `reserved` nor pre-labelled.
+    that can be scored is reached: those that are complete, and neither `withheld` nor pre-labelled.
     An image keeps the side that it has in the `record` of the weights.
     """
     record = record or DataRecord()
     # Such a run stored no hold-out, so its own is found again by the rule that made it.
     is_unrecorded = record.is_partial and not (record.training or record.is_inherited)
-    hashes = [[_hash_of(name) for name in table.file_names] for table in tables]
+    hashes = _hashes_of(tables)
     families = _families(tables, hashes, by_scene=not is_unrecorded)
     trained: set[int] = set()
     held: set[int] = set()
@@ -74,13 +94,17 @@ def held_out(
     for table, share, own, own_hashes in zip(tables, shares, families, hashes, strict=True):
         if not share:
             continue
-        is_truth = ~copies_in(table, reserved) & (trusts_prelabels | ~table.is_prelabelled())
+        is_truth = ~withheld(table, reserved) & (trusts_prelabels | ~table.is_prelabelled())
         is_truth &= is_unrecorded | table.is_complete()
         rows = sorted(np.flatnonzero(is_truth).tolist(), key=own_hashes.__getitem__)
         candidates = _candidates(table, rows, own, counts_images=not is_unrecorded)
         held |= _choose(candidates, share, trained, held)
         trained |= candidates.keys() - held
     return [np.isin(own, list(held - trained)) for own in families]
+
+
+def _hashes_of(tables: Tables) -> list[list[bytes]]:
+    return [[_hash_of(name) for name in table.file_names] for table in tables]
 
 
 def _hash_of(name: str) -> bytes:

@@ -51,6 +51,8 @@ _COPY_SHARE, _FRAME_SHARE = 0.1, 0.4
 """Copies and neighbouring frames are apart by at most this share of what is usual in the set."""
 _LEAST_NEAR_FRAMES = 0.4
 """A series is a video if this share of its neighbours are that near."""
+_UNIFORM = 0.9
+"""A set is uniform if this share of all its pairs of thumbnails agree."""
 _GREY_LEVELS, _SHARE_OF_CONTRAST = 6, 0.15
 """Two pixels of thumbnails agree if they differ by no more than the larger of these."""
 
@@ -70,9 +72,12 @@ def linked_images(thumbnails: Thumbnails, paths: Sequence[str]) -> Pairs:
     random = np.random.default_rng(0)
     first = random.integers(len(paths), size=_SAMPLED_PAIRS)
     second = (first + random.integers(1, len(paths), _SAMPLED_PAIRS)) % len(paths)
-    low, median = np.quantile(_distances(spectra, np.stack([first, second], axis=1)), [0.2, 0.5])
+    sample = np.stack([first, second], axis=1)
+    low, median = np.quantile(_distances(spectra, sample), [0.2, 0.5])
+    # Where any two agree, as under a fixed camera, what tells them apart is too small to see here.
+    is_uniform = _are_copies(thumbnails, spectra, sample, 0, True).mean() > _UNIFORM
     links = [
-        pairs[_are_copies(thumbnails, spectra, pairs, _COPY_SHARE * low)]
+        pairs[_are_copies(thumbnails, spectra, pairs, _COPY_SHARE * low, not is_uniform)]
         for pairs in _candidates(spectra)
     ]
     return np.concatenate([*links, *_frames(spectra, paths, _FRAME_SHARE * median)])
@@ -150,12 +155,16 @@ def _candidates(spectra: NDArray[np.float32]) -> Iterator[Pairs]:
 
 
 def _are_copies(
-    thumbnails: Thumbnails, spectra: NDArray[np.float32], pairs: Pairs, limit: float
+    thumbnails: Thumbnails,
+    spectra: NDArray[np.float32],
+    pairs: Pairs,
+    limit: float,
+    by_pixels: bool,
 ) -> NDArray[np.bool_]:
     """Whether one image of each pair is the other, up to mirrors, turns, brightness and contrast.
 
-    Distinct images with one background correlate well too. So unless a pair's distance is below
-    the `limit`, every pixel of its thumbnails must agree.
+    Distinct images with one background correlate well too. So a pair's distance must be below the
+    `limit`, or with `by_pixels`, every pixel of its thumbnails must agree.
     """
     first, second = spectra[pairs[:, 0]], spectra[pairs[:, 1]]
     signs = {1: np.ones(_FREQUENCIES, np.float32)}
@@ -166,7 +175,7 @@ def _are_copies(
         for down, across in (1, 1), (1, -1), (-1, 1), (-1, -1):
             distances = 1 - products @ signs[across] @ signs[down]
             are_copies |= distances < limit
-            alike = np.flatnonzero(distances < _COPY_DISTANCE)
+            alike = np.flatnonzero(by_pixels & (distances < _COPY_DISTANCE))
             turned = thumbnails[pairs[alike, 1]].transpose(axes)[:, ::down, ::across]
             are_copies[alike] |= _agree_everywhere(thumbnails[pairs[alike, 0]], turned)
     return are_copies

@@ -10,7 +10,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data import near_copies
-from maskrcnn_benchmark.data.catalog import build_dataset
+from maskrcnn_benchmark.data.catalog import build_dataset, build_datasets
 from maskrcnn_benchmark.data.formats import provenance
 from maskrcnn_benchmark.data.formats.entries import read_entry
 from maskrcnn_benchmark.data.given_data import GivenData, choose_test_data
@@ -135,14 +135,14 @@ def test_each_image_is_compared_with_a_bounded_number_of_others(monkeypatch):
     thumbnails[3000:] = thumbnails[0]
     compared, compare = [], near_copies._are_copies
 
-    def counting(thumbnails, spectra, pairs, limit):
+    def counting(thumbnails, spectra, pairs, *rules):
         compared.append(len(pairs))
-        return compare(thumbnails, spectra, pairs, limit)
+        return compare(thumbnails, spectra, pairs, *rules)
 
     monkeypatch.setattr(near_copies, "_are_copies", counting)
     pairs = near_copies.linked_images(thumbnails, ["image.jpg"] * 5000)
     assert set(pairs.ravel().tolist()) == {0, *range(3000, 5000)}
-    assert sum(compared) <= 24 * 5000
+    assert sum(compared) <= 25 * 5000
 
 
 def test_an_image_that_any_set_holds_out_never_trains():
@@ -156,6 +156,32 @@ def test_an_image_that_any_set_holds_out_never_trains():
     trained, held = sides(["a", "b"])
     assert len(trained) == 4 + 8 and len(held) == 1 + 2
     assert not any(stem.startswith("renamed") for stem in trained + held)
+
+
+def test_a_near_copy_of_a_validation_image_never_trains():
+    scenes("a/train", range(4))
+    scenes("a/val", [4])
+    scenes("b", range(5, 10))
+    save("b/resized.jpg", scene(4).resize((64, 64)))
+    trained, held = sides(["a", "b"])
+    assert len(trained) == 4 + 4 and "resized" not in trained + held
+
+
+def test_splits_that_were_cut_from_one_video_are_kept_and_named(caplog):
+    for frame in range(10):
+        save(f"d/{'train' if frame % 5 else 'val'}/clip_mp4-{frame}.jpg", scene(0, shift=frame))
+    (training,) = build_datasets(config("d"), True)
+    assert len(training) == 8
+    assert "which inflates AP. Split the data by video or scene (8)" in caplog.text
+
+
+def test_images_that_differ_only_in_fine_detail_are_distinct():
+    for number in range(10):
+        pixels = np.array(scene(0).resize((1280, 960)))
+        pixels[100:106, 100 * number : 100 * number + 6] = 255
+        noise = np.random.default_rng(number).integers(20, size=pixels.shape, dtype=np.uint8)
+        save(f"d/{number}.jpg", Image.fromarray(cv2.add(pixels, noise)))
+    assert len(sides("d")[1]) == 2
 
 
 def test_sets_that_share_images_hold_out_the_same_ones():
