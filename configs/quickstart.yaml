@@ -50,3 +50,5 @@ SOLVER:
   WARMUP_FACTOR: 0.01
   LOG_PERIOD: 50
   CHECKPOINT_PERIOD: 500
+TEST:
+  GROWING_LIMITS: [candidates, detections, scoring]

@@ -52,3 +52,5 @@ SOLVER:
   PATIENCE: 5
   CHECKPOINT_PERIOD: 500
   KEEP_CHECKPOINTS: 2
+TEST:
+  GROWING_LIMITS: [candidates, detections, scoring]

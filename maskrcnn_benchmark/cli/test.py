@@ -22,7 +22,7 @@ from maskrcnn_benchmark.engine.run_folder import RECORDS
 from maskrcnn_benchmark.engine.training_labels import detecting_for_test
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results_file import read_results, record_behind
-from maskrcnn_benchmark.evaluation.scoring import most_of_one_class, score
+from maskrcnn_benchmark.evaluation.scoring import score, scoring_options
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.reporting.history import (
     LOGGED_STEP,
@@ -44,7 +44,7 @@ logger = logging.getLogger("maskrcnn_benchmark")
 
 _RESULT_FILES = (
     *("bbox.json", "segm.json", "keypoints.json", "categories.json", "results.json"),
-    *("predictions.pth", "coco_results.pth", "result.txt"),
+    *("predictions.pth", "coco_results.pth", "result.txt", "cut_images.json"),
 )
 
 
@@ -130,19 +130,11 @@ def _score_file(arguments: Namespace, config: Config) -> None:
             *(covered, len(detections)),
         )
     config.DATASETS.TEST = (entries[name],)
-    if most_of_one_class(datasets[name]) > config.TEST.MAX_DETECTIONS:
-        config.merge_from_other_cfg(
-            config.unset(
-                {"TEST.MAX_DETECTIONS": max(config.TEST.MAX_DETECTIONS, *map(len, detections))}
-            )
-        )
     config.INPUT.INTENSITY_RANGE = datasets[name].table.intensity_range
     (shown,) = dataset_names(config, False)
     config.OUTPUT_DIR = _output(arguments, Path("runs"))
-    folder, options = Path(config.OUTPUT_DIR, "inference", shown), config.TEST
-    scores = score(
-        datasets[name], detections, tasks, folder, options.SCORER, options.MAX_DETECTIONS
-    )
+    folder = Path(config.OUTPUT_DIR, "inference", shown)
+    scores = score(datasets[name], detections, tasks, folder, **scoring_options(config))
     scored = {shown: datasets[name]}
     counts = count_trained(record, scored)
     _conclude(config, record.with_scored(scored), str(file), {shown: scores.metrics}, counts)

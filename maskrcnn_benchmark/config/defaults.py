@@ -688,6 +688,10 @@ KEYS: dict[str, Key] = {
         "A classifier averages its logits of each test image and of its mirror image."),
     "TEST.MAX_DETECTIONS": Key(100, "The scorer's limit on detections per image and class.",
         POSITIVE),
+    "TEST.GROWING_LIMITS": Key(("scoring",),
+        "The limits that grow for a crowded image: on proposals or other candidates, on "
+        "detections, and on those that are scored. One that you set leaves this list.",
+        one_of("candidates", "detections", "scoring"), item=str),
     "TEST.SKIP_TRAINED": Key(False, "Leave out the images that the weights were trained on."),
     "TEST.KEEP_CROWDS": Key(False,
         "Score crowd annotations and difficult objects as ordinary objects."),

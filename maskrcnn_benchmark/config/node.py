@@ -9,7 +9,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from maskrcnn_benchmark.config import forks
+from maskrcnn_benchmark.config import forks, limits
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.detectron2.reading import is_detectron2s, translated
 from maskrcnn_benchmark.config.files import OwnKey, Setting, named_settings
@@ -191,6 +191,8 @@ def _merge(config: Config, settings: Sequence[Setting], start: int | None = None
     is_ours = all(isinstance(setting.key, OwnKey) for setting in settings)
     if (theirs and not is_ours) or is_detectron2s(settings, current):
         (settings, theirs), start = translated(settings, theirs, current), None
+    chosen = {setting.key for setting in settings if isinstance(setting.key, OwnKey)}
+    chosen -= {setting.key for setting in settings if not isinstance(setting.key, OwnKey)}
     settings = [setting._replace(key=str(setting.key)) for setting in settings]
     changes = _imported(config, current, settings)
     current |= changes
@@ -218,6 +220,7 @@ def _merge(config: Config, settings: Sequence[Setting], start: int | None = None
     raised = raised_limits(before, current | changes, given) if before else {}
     for key, value in (changes | raised).items():
         _store(config, key, value)
+    _hold_limits(config, {key: origins[key] for key in origins.keys() - chosen})
     config.__dict__[_GIVEN] = {*config.__dict__.get(_GIVEN, ()), *changes}
     config.__dict__[_DETECTRON2] = theirs
     if ignored:
@@ -225,6 +228,17 @@ def _merge(config: Config, settings: Sequence[Setting], start: int | None = None
             "Ignoring keys that only tuned a fork's speed: %s", ", ".join(sorted(ignored))
         )
     return raised
+
+
+def _hold_limits(config: Config, given: Mapping[str, Setting]) -> None:
+    """A limit on detections that the user sets does not grow, unless the same source says so."""
+    growing = config.get("TEST", {}).get("GROWING_LIMITS")
+    stated = given.get(limits.GROWING)
+    keys = [key for key, setting in given.items() if not stated or setting.file != stated.file]
+    # Proposals are a matter of speed, which recipes and training commands choose for usual images.
+    held = limits.limits_set_by(keys) - {limits.CANDIDATES}
+    if growing and held:
+        _store(config, limits.GROWING, tuple(limit for limit in growing if limit not in held))
 
 
 def _resolve(config: Config, current: dict[str, Any], setting: Setting) -> tuple[str, Any] | None:

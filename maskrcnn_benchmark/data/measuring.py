@@ -70,6 +70,13 @@ class TrainedScale:
     """The long side that 19 objects in 20 stay within."""
     sizes: Sequence[Sequence[float]]
     """For each label from 1, the mean and deviation of log2 of its boxes' root areas."""
+    largest_object: float = 0.0
+    """The longest side of any object. Older models do not state it."""
+
+    def largest_side(self) -> float:
+        """`largest_object`, or else an estimate from the spread of the sizes."""
+        by_class = (2 ** (mean + 3 * deviation) for mean, deviation in self.sizes)
+        return self.largest_object or 1.5 * max(self.large_object, *by_class)
 
     @classmethod
     def of(cls, tables: Sequence[AnnotationTable], classes: int) -> Self | None:
@@ -89,6 +96,7 @@ class TrainedScale:
             int(np.median(counts[counts > 0])),
             round(float(np.quantile(sides.max(1), 0.95)), 1),
             [[round(float(group.mean()), 3), round(float(group.std()), 3)] for group in groups],
+            round(float(sides.max()), 1),
         )
 
     @classmethod

@@ -53,6 +53,7 @@ class Detector:
         numbered = Classes.numbered(describe(cfg).class_count(cfg) or 1)
         self.classes = self._classes or numbered
         self.class_names = list(self.classes.names)
+        self.limits = self._predictor.tiling.limits
         self.results: dict[str, Metrics] = {}
         """After `fit`, the run's `results[dataset][task][metric]`."""
         stored = getattr(model, "thresholds", [])
@@ -217,10 +218,13 @@ class Detector:
         lowest: float | Mapping[str, float],
         features: bool = False,
         name: str | None = None,
+        warns: bool = True,
     ) -> Prediction:
-        """`predict` for pixels that were read for this model, which messages call `name`."""
-        least = min(lowest.values(), default=0) if isinstance(lowest, Mapping) else lowest
-        found = self._predictor.detect(pixels, features, name or "An image", least)
+        """`predict` for pixels that were read for this model, which messages call `name`.
+
+        A caller that reports the results that a limit has cut turns `warns` off.
+        """
+        found = self._predictor.detect(pixels, features, name or "An image")
         if not found.has_field("scores"):  # A model of proposals only.
             found.add_field("scores", found.get_field("objectness"))
             found.add_field("labels", torch.ones(len(found), dtype=torch.int64))
@@ -230,7 +234,14 @@ class Detector:
         known = (labels >= 1) & (labels <= len(classes))
         wanted = known & found.bbox.isfinite().all(1)
         order = scores.argsort(descending=True, stable=True)
-        return Prediction(pixels, found[order[wanted[order]]], classes, name).filter(None, lowest)
+        result = Prediction(pixels, found[order[wanted[order]]], classes, name).filter(None, lowest)
+        if result.is_cut and warns:
+            self._predictor.notes.once(
+                "limit",
+                f"{name or 'An image'} fills a limit of the model, so objects may be missing. Each "
+                f"such prediction has `is_cut`. {self.limits.remedy()}",
+            )
+        return result
 
     def __repr__(self) -> str:
         names = ", ".join(self.class_names[:10]) + ", ..." * (len(self.class_names) > 10)

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -42,7 +42,7 @@ from maskrcnn_benchmark.evaluation.results import (
     format_metrics,
     top_accuracies,
 )
-from maskrcnn_benchmark.evaluation.scoring import score
+from maskrcnn_benchmark.evaluation.scoring import score, scoring_options
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.modeling.detector.classifier import Classifier
@@ -90,7 +90,6 @@ class Share:
 
     predictions: dict[int, Any] = field(default_factory=dict)
     detections: dict[int, Future[Detections]] = field(default_factory=dict)
-    is_tiled: bool = False
 
 
 @dataclass
@@ -125,7 +124,6 @@ class Evaluator:
         encoders = ThreadPoolExecutor(_ENCODERS if self.device.type == "cuda" else 1, "encoder")
         shares = [Share() for _ in self.sets]
         for data, share in zip(self.sets, shares, strict=True):
-            share.is_tiled = bool(_tiled_images(model, data))
             for index, found in self._predictions(model, data):
                 info = data.loader.dataset.get_img_info(index)
                 size = int(info["width"]), int(info["height"])
@@ -143,7 +141,7 @@ class Evaluator:
         tiled = _tiled_images(model, data)
         loader = loader.without(tiled) if tiled else loader
         batches = on_device(((images, None, indices) for images, _, indices in loader), self.device)
-        with predicting(model, self.device, self.dtype, getattr(loader, "views", None)) as predict:
+        with self._predicting(model, loader) as predict:
             for images, _, indices in progress(batches, f"Testing {name}", len(loader)):
                 with explaining_memory(f"on {name}", loader, images, indices, TESTING_MEMORY):
                     found = predict(images)
@@ -156,6 +154,10 @@ class Evaluator:
         seconds = time.perf_counter() - started
         each = seconds / max(count, 1)
         logger.info("Model inference time: %.1f s (%.4f s / img per device)", seconds, each)
+
+    def _predicting(self, model: Model, loader: Any) -> AbstractContextManager[Predict]:
+        views, tiling = getattr(loader, "views", None), getattr(loader, "tiling", None)
+        return predicting(model, self.device, self.dtype, views, tiling)
 
     def _tiler(self, model: Model, loader: Any, predict: Predict) -> Tiler:
         has_views = loader.views is not None
@@ -172,9 +174,6 @@ class Evaluator:
         ):
             largest = whole[table.sizes[whole].prod(1, dtype=np.int64).argmax()]
             tiler.note_shrinking(table.file_names[largest], table.size(largest))
-            counts = np.diff(table.object_starts)[whole]
-            if 0 < tiler.tiling.limit < counts.max():
-                tiler.note_limit(table.file_names[whole[counts.argmax()]])
         indices, even = list(tiled), len(tiled) // ranks * ranks
         own = [*indices[rank:even:ranks], *indices[even:]]
         for index in progress(own, f"Testing {data.name} in tiles", len(own)) if own else ():
@@ -195,7 +194,7 @@ class Evaluator:
         least = 2 if len(loader) > 10 else 1  # The first batch also pays for starting up.
         with (
             closing(on_device(((x, None, i) for x, _, i in loader), self.device)) as batches,
-            predicting(model, self.device, self.dtype, getattr(loader, "views", None)) as predict,
+            self._predicting(model, loader) as predict,
         ):
             for images, _, indices in batches:
                 with explaining_memory(f"on {data.name}", loader, images, indices, TESTING_MEMORY):
@@ -263,11 +262,8 @@ class Evaluator:
             own = {index: future.result() for index, future in share.detections.items()}
             detections = self._in_order(own)
             if is_main_process():
-                options = dict(self.scoring)
-                if share.is_tiled:  # The limit is meant for one view.
-                    limit = options.get("max_detections", 100)
-                    options["max_detections"] = max(limit, *map(len, detections))
-                found = score(data.loader.dataset, detections, self.tasks, data.folder, **options)
+                dataset = data.loader.dataset
+                found = score(dataset, detections, self.tasks, data.folder, **self.scoring)
                 self.scores.append(found)
         return self.channel.broadcast({d.name: s.metrics for d, s in zip(self.sets, self.scores)})
 
@@ -338,7 +334,7 @@ def evaluator_for(cfg: Config, sets: Sequence[TestSet], device: torch.device) ->
         outputs.tasks,
         device,
         resolve_dtype(cfg.DTYPE, device),
-        {"scorer": cfg.TEST.SCORER, "max_detections": cfg.TEST.MAX_DETECTIONS},
+        scoring_options(cfg),
         (cfg.TEST.EXPECTED_RESULTS, cfg.TEST.EXPECTED_RESULTS_SIGMA_TOL),
     )
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.files import find_config
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
 from maskrcnn_benchmark.data.checks.overview import check_given, refuse_errors
 from maskrcnn_benchmark.data.checks.validation import START_UP, Budget
+from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.yolo import holds_rotated_boxes
 from maskrcnn_benchmark.data.given_data import Data, GivenData, classifier_settings
@@ -114,11 +115,18 @@ def _plan_detector(plan: Plan) -> Plan:
     plan.notes += [f"Task: {tasks}", _listed(classes.names)]
     choose_sizes(plan, table, is_recipe=not config_file)
     if not config_file:
-        make_room_for_crowds(plan, tables)
+        make_room_for_crowds(plan, [*tables, *_test_tables(plan.cfg)])
         windows = augmentation(plan.cfg, True).windows(image_sizes(datasets))
         _choose_schedule(plan, round(windows.sum()))
         _limit_hold_out(plan, sum(len(dataset.whole) for dataset in datasets))
     return plan
+
+
+def _test_tables(cfg: Config) -> list[AnnotationTable]:
+    """The labels of the validation and test sets."""
+    entries = (*cfg.DATASETS.TEST, *cfg.DATASETS.FINAL_TEST)
+    datasets = [build_dataset(cfg, entry, False) for entry in entries]
+    return [dataset.table for dataset in datasets if isinstance(dataset, TableDataset)]
 
 
 def _refuse_as_check_does(plan: Plan, given: GivenData) -> None:

@@ -119,6 +119,7 @@ def _fit_whole_images(
 
 
 def make_room_for_crowds(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
+    """Raise the limits to suit the most crowded image of any split, which saves looking again."""
     cfg = plan.cfg
     most = max(table.most_objects() for table in tables)
     if cfg.INPUT.TILE_SCALE:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from maskrcnn_benchmark.data.rle import compress
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import pastes_exactly
-from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
+from maskrcnn_benchmark.structures.bounding_box import CUT, EXACT, BoxList
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -26,6 +26,7 @@ class Detections:
     labels: NDArray[np.int64]  # [R] from 1
     masks: list[str] | None = None  # [R] COCO's compressed counts
     keypoints: NDArray[np.float32] | None = None  # [R, K, 3]
+    is_cut: bool = False  # whether the image filled a limit of the model
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -49,7 +50,7 @@ def to_detections(prediction: BoxList, size: tuple[int, int], masks: bool) -> De
     if masks and (prediction.has_field("mask") or not len(prediction)):
         encoded = _encode(prediction, geometry.bbox, size) if len(prediction) else []
     boxes = _floats(geometry.convert("xywh").bbox)
-    return Detections(boxes, _floats(scores), labels, encoded, keypoints)
+    return Detections(boxes, _floats(scores), labels, encoded, keypoints, prediction.has_field(CUT))
 
 
 def encode_bitmaps(bitmaps: Tensor, size: tuple[int, int]) -> list[str]:

@@ -11,10 +11,19 @@ import msgspec
 import numpy as np
 import torch
 
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.limits import COCO_LIMIT, SCORING
 from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.formats.entries import is_path
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco import average_precision
-from maskrcnn_benchmark.evaluation.coco_format import CATEGORIES, Category, Results, collect_results
+from maskrcnn_benchmark.evaluation.coco_format import (
+    CATEGORIES,
+    CUT_IMAGES,
+    Category,
+    Results,
+    collect_results,
+)
 from maskrcnn_benchmark.evaluation.detections import Detections, to_detections
 from maskrcnn_benchmark.evaluation.proposals import proposal_recall
 from maskrcnn_benchmark.evaluation.results import (
@@ -29,9 +38,11 @@ from maskrcnn_benchmark.evaluation.truth import as_table_dataset
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.utils.memory import collection_paused
 
-_COCO_LIMIT, _COCO_KEYPOINT_LIMIT = 100, 20
+_COCO_KEYPOINT_LIMIT = 20
+_MOST_NAMED = 5
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +54,13 @@ def score(
     iou_types: Sequence[str],
     output_folder: str | os.PathLike[str] | None = None,
     scorer: str = "hotcoco",
-    max_detections: int = _COCO_LIMIT,
+    max_detections: int = COCO_LIMIT,
+    may_count_all: bool = False,
 ) -> Scores:
     """Score by COCO's rules. `detections` has one entry for each item of `dataset`, in order.
 
     `iou_types` holds "bbox", "segm" and "keypoints", or else "box_proposal" alone, for recall.
+    With `may_count_all`, every detection counts if an image holds more objects than COCO's limit.
     A kind of data set with rules of its own gives them to `score.register`.
     """
     summary = COCOResults(*iou_types)
@@ -64,14 +77,16 @@ def score(
             truth.table.source,
         )
 
+    _record_cut_images(truth, detections, folder)
     metrics: Metrics = {}
     for task in iou_types:
         if task == PROPOSALS:
             metrics[task] = proposal_recall(truth, detections)
             logger.info("%s", format_metrics(task, metrics[task]))
         else:
+            limit = detection_limit(truth, detections, task, max_detections, may_count_all)
             with collection_paused():
-                metrics[task] = _score_task(truth, detections, task, folder, scorer, max_detections)
+                metrics[task] = _score_task(truth, detections, task, folder, scorer, limit)
         summary.results[task].update((name, metrics[task][name]) for name in summary.METRICS[task])
     if folder:
         name = "box_proposals.pth" if PROPOSALS in metrics else "coco_results.pth"
@@ -127,10 +142,46 @@ def _record_results(
     return results
 
 
-def detection_limit(task: str, limit: int) -> int:
+def scoring_options(cfg: Config) -> dict[str, Any]:
+    """The arguments of `score` that a config decides. The catalog's benchmarks keep their limit."""
+    is_own_data = all(map(is_path, cfg.DATASETS.TEST))
+    return {
+        "scorer": cfg.TEST.SCORER,
+        "max_detections": cfg.TEST.MAX_DETECTIONS,
+        "may_count_all": is_own_data and SCORING in cfg.TEST.GROWING_LIMITS,
+    }
+
+
+def detection_limit(
+    dataset: TableDataset,
+    detections: Sequence[Detections],
+    task: str,
+    limit: int,
+    may_count_all: bool,
+) -> int:
     """How many detections of a class in an image count, where TEST.MAX_DETECTIONS is `limit`."""
-    is_cocos = task == "keypoints" and limit <= _COCO_LIMIT
-    return min(limit, _COCO_KEYPOINT_LIMIT) if is_cocos else limit
+    cocos = _COCO_KEYPOINT_LIMIT if task == "keypoints" else COCO_LIMIT
+    if may_count_all and most_of_one_class(dataset) > cocos:
+        return max(limit, *map(len, detections))
+    return min(limit, cocos) if limit <= COCO_LIMIT else limit
+
+
+def _record_cut_images(
+    dataset: TableDataset, detections: Sequence[Detections], folder: Path | None
+) -> None:
+    """Name the images that filled a limit of the model, in the log and in a file for the report."""
+    pairs = zip(dataset.rows.tolist(), detections, strict=True)
+    names = [dataset.table.file_names[row] for row, found in pairs if found.is_cut]
+    if names:
+        logger.warning(
+            "%d of %d images fill a limit of the model, so objects in them may count as missed: %s",
+            len(names),
+            len(dataset),
+            escaped(", ".join(names[:_MOST_NAMED] + (["..."] if names[_MOST_NAMED:] else []))),
+        )
+    if folder and (names or (folder / CUT_IMAGES).exists()):
+        with atomic_write(folder / CUT_IMAGES) as file:
+            file.write(msgspec.json.encode(names))
 
 
 def _score_task(
@@ -141,7 +192,6 @@ def _score_task(
     scorer: str,
     limit: int,
 ) -> dict[str, float]:
-    limit = detection_limit(task, limit)
     results = _record_results(dataset, detections, task, folder)
     metrics = average_precision(dataset, results, scorer, limit)
     if not dataset.has_objects():

@@ -13,7 +13,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import replace
+from dataclasses import asdict, replace
 from string import Template
 from typing import Any
 
@@ -26,6 +26,7 @@ from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import ORIGINAL_PASTING, intensity_range_of
 from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.runtime import Tensors, needs_tiles
@@ -156,6 +157,7 @@ _STORED = (
     *("INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "INPUT.FIXED_SIZE", "INPUT.ANTIALIAS"),
     *("INPUT.TILE_SCALE", "INPUT.INTENSITY_RANGE", "TEST.TILES", "TEST.TILE_SCALE"),
     *("INPUT.TO_BGR255", "INPUT.PIXEL_MEAN", "TEST.MAX_DETECTIONS", "TEST.KEEP_CROWDS"),
+    "TEST.GROWING_LIMITS",
 )
 """The settings that whoever runs the file needs, to read images and cut tiles."""
 _MEANINGS = {
@@ -378,6 +380,7 @@ def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
         "intensity_range": json.dumps(intensity_range_of(cfg)),
         "trained_scale": json.dumps(getattr(model, "trained_scale", {})),
         "settings": json.dumps(settings),
+        "limits": json.dumps(asdict(replace(Tiling.of(cfg).for_model(model).limits, growing=()))),
         "box_convention": cfg.MODEL.BOX_CONVENTION,
         "rules": cfg.MODEL.RULES,
         "original_pasting": json.dumps(values[ORIGINAL_PASTING]),

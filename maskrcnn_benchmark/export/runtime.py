@@ -14,6 +14,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import has_torchvisions_classes
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checksum import verify
+from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.structures.bounding_box import EXACT, WIDENED, BoxList, Pixels, boxlist_type
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import ImageBatch
@@ -111,6 +112,9 @@ class ExportedModel:
             self.thresholds = json.loads(metadata.get("thresholds", "[]"))
             self.trained_scale = json.loads(metadata.get("trained_scale", "{}"))
             self._settings = _UNSTATED | json.loads(metadata.get("settings", "{}"))
+            most = {"detections": self._settings.get("MODEL.ROI_HEADS.DETECTIONS_PER_IMG", 100)}
+            limits = json.loads(metadata["limits"]) if "limits" in metadata else most
+            self.exported_limits = Limits(**limits | {"growing": (), "is_exported": True})
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{name} does not state its classes and box convention. {remedy}"

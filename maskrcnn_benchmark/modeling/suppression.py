@@ -1,5 +1,8 @@
 """The last steps of every detector: the best candidates, NMS within each class, and a cap."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +13,32 @@ from maskrcnn_benchmark.layers.nms import batched_nms
 from maskrcnn_benchmark.structures.box_batch import Rois, box_sides, clip_boxes, take
 
 _LABEL_BOUND = 2**32
+
+
+class _Factors(threading.local):
+    """What this thread multiplies the limits of every model by."""
+
+    detections = 1
+    candidates = 1
+
+
+_factors = _Factors()
+
+
+@contextmanager
+def raising_limits(detections: int, candidates: int) -> Iterator[None]:
+    """Models that this thread calls in the block keep these multiples of their limits."""
+    before = _factors.detections, _factors.candidates
+    _factors.detections, _factors.candidates = detections, candidates
+    try:
+        yield
+    finally:
+        _factors.detections, _factors.candidates = before
+
+
+def candidates_factor() -> int:
+    """What to multiply a limit on proposals or other candidates by."""
+    return 1 if torch.compiler.is_compiling() else _factors.candidates
 
 
 def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,20 +81,20 @@ class Suppressor:
         rows, valid = _by_image(order, images, len(candidates.sizes))
         valid = valid & candidates.valid[rows]
 
+        most = self.limit * (1 if torch.compiler.is_compiling() else _factors.detections)
+
         def survivors(valid: Tensor, limit: int) -> Tensor:
             if self.threshold <= 0:
                 return valid & (valid.cumsum(1) <= limit)
             settings = self.threshold, candidates.pixels.extent, limit
             return batched_nms(candidates.boxes[rows], valid, labels[rows], *settings)
 
-        if self.limit > 0 and not self.as_detectron2:
+        if most > 0 and not self.as_detectron2:
             # NMS stops at the limit, which is far cheaper than finishing. Ties take a second pass.
-            best = scores[rows].masked_fill(~survivors(valid, self.limit), torch.inf)
+            best = scores[rows].masked_fill(~survivors(valid, most), torch.inf)
             lowest = F.pad(best, (0, 1), value=torch.inf).amin(1)
             valid = valid & (scores[rows] >= lowest[:, None])
-        valid = survivors(
-            valid, self.limit if self.as_detectron2 and self.limit > 0 else rows.shape[1]
-        )
+        valid = survivors(valid, most if self.as_detectron2 and most > 0 else rows.shape[1])
         if self.as_detectron2:
             boxes = clip_boxes(candidates.boxes, candidates.sizes[images], candidates.pixels)
             candidates = replace(candidates, boxes=boxes)

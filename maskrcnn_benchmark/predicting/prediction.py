@@ -21,7 +21,7 @@ from maskrcnn_benchmark.data.outlines import Ring, trace
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.reporting.drawing import Picture, draw_detections
-from maskrcnn_benchmark.structures.bounding_box import WIDENED, BoxList
+from maskrcnn_benchmark.structures.bounding_box import WIDENED, BoxList, cut_score_of
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
@@ -59,6 +59,12 @@ class Prediction:
         self.features: NDArray[np.float32] | None = None  # [N, D]
         if found.has_field("features"):
             self.features = found.get_field("features").numpy()
+        self._cut_score = cut_score_of(found)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the image filled a limit of the model, so that objects may be missing here."""
+        return self._cut_score > 0
 
     def __getitem__(self, index: Any) -> Self:
         """Select by a number, a slice, indices, booleans or a class's name. One is a list too."""
@@ -70,7 +76,9 @@ class Prediction:
             )
         index = index.numpy(force=True) if isinstance(index, torch.Tensor) else index
         found = self._as_seen[torch.from_numpy(np.arange(len(self))[index].flatten())]
-        return type(self)(self.image, found, self._classes, self.file_name, self.frame)
+        selected = type(self)(self.image, found, self._classes, self.file_name, self.frame)
+        selected._cut_score = self._cut_score
+        return selected
 
     def __iter__(self) -> Iterator[Self]:
         return (self[row] for row in range(len(self)))
@@ -90,7 +98,10 @@ class Prediction:
         if classes is not None:
             names = [classes] if isinstance(classes, str) else classes
             kept &= np.isin(self.labels, self._labels_of(names))
-        return self[kept]
+        selected = self[kept]
+        if self._cut_score < lowest[1:].min(initial=1):  # What was cut would not have passed.
+            selected._cut_score = 0.0
+        return selected
 
     def _labels_of(self, names: Iterable[str]) -> list[int]:
         labels = {name: label for label, name in enumerate(self._classes.names, 1)}

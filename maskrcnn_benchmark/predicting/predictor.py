@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -27,6 +27,7 @@ from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork
 from maskrcnn_benchmark.modeling.detector.hub import HubDetector
 from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.modeling.suppression import Suppressor
+from maskrcnn_benchmark.predicting.crowds import LookingAgain
 from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
@@ -44,9 +45,6 @@ Predict = Callable[[ImageBatch], list[BoxList]]
 """A model, an ONNX file, or test-time views around a model."""
 
 Model = nn.Module | ExportedModel
-
-_WORTH_KEEPING = 0.2
-"""Below this score, models fill their limit on detections in any image."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +107,8 @@ def _tensor_fields(found: BoxList, mirrored: bool, size: Sequence[int]) -> dict[
         if not masks.is_floating_point():  # They are pasted into the image.
             masks = F.interpolate(masks.byte(), (size[1], size[0])).to(masks.dtype)
         fields["mask"] = masks.flip(3) if mirrored else masks
+    if mirrored and "mask_logits" in fields:
+        fields["mask_logits"] = fields["mask_logits"].flip(2)
     if found.has_field("keypoints"):
         fields["keypoints"] = found.get_field("keypoints").resize(size).keypoints
     return fields
@@ -144,20 +144,26 @@ def evaluating(model: nn.Module) -> Iterator[Any]:
 
 @contextmanager
 def predicting(
-    model: Model, device: torch.device, dtype: torch.dtype, views: TestViews | None = None
+    model: Model,
+    device: torch.device,
+    dtype: torch.dtype,
+    views: TestViews | None = None,
+    tiling: Tiling | None = None,
 ) -> Iterator[Predict]:
-    """The model as a `Predict`. An ONNX file and `views` take images at their own size."""
-    if isinstance(model, ExportedModel):
-        yield model
-        return
-    with evaluating(model) as bare:
-        detect = InViews(bare, views) if views else bare
+    """The model as a `Predict`. An ONNX file and `views` take images at their own size.
+
+    With a `tiling`, which has the model's limits, a crowded image is looked at again or marked.
+    """
+    with ExitStack() as stack:
+        bare = model if isinstance(model, ExportedModel) else stack.enter_context(evaluating(model))
+        is_exported = isinstance(bare, ExportedModel)
+        detect = InViews(bare, views) if views and not is_exported else bare
 
         def predict(images: ImageBatch) -> list[BoxList]:
-            with autocast(device, dtype):
+            with autocast(device, torch.float32 if is_exported else dtype):
                 return detect(images)
 
-        yield predict
+        yield LookingAgain(predict, tiling.for_model(bare).limits) if tiling else predict
 
 
 def tiler_for(
@@ -200,7 +206,7 @@ class Predictor:
             resolve_dtype(cfg.DTYPE, self.device),
             merged_views(cfg, self.classes),
         )
-        self.tiling, self.notes = Tiling.of(cfg), Notes()
+        self.tiling, self.notes = Tiling.of(cfg).for_model(model), Notes()
         self.resize = self.tiling.resize
         if self.views or isinstance(model, ExportedModel):
             self.resize = replace(self.resize, min_sizes=(0,), fixed_size=None, scale=0.0)
@@ -217,15 +223,10 @@ class Predictor:
         """Detections in the image's own pixels, on the CPU. Masks are those of their boxes."""
         return self.detect(image).resize((image.shape[1], image.shape[0]))
 
-    def detect(
-        self, image: Raster, features: bool = False, name: str = "An image", threshold: float = 0
-    ) -> BoxList:
-        """Detections on the CPU, at any size. `features` adds that field.
-
-        It is said if the model's limit cuts off detections that score `threshold`.
-        """
+    def detect(self, image: Raster, features: bool = False, name: str = "An image") -> BoxList:
+        """Detections on the CPU, at any size. `features` adds that field."""
         size = image.shape[1], image.shape[0]
-        with predicting(self.model, self.device, self.dtype, self.views) as predict:
+        with predicting(self.model, self.device, self.dtype, self.views, self.tiling) as predict:
             predict = partial(self._with_features, predict) if features else predict
             has_views = self.views is not None
             tiler = tiler_for(self.model, self.tiling, predict, self.device, has_views, self.notes)
@@ -233,9 +234,6 @@ class Predictor:
                 return tiler(image, name)
             found = predict(self.prepare(image))[0].to("cpu")
         tiler.note_shrinking(name, size)
-        is_full = found.has_field("scores") and 0 < self.tiling.limit <= len(found)
-        if is_full and found.get_field("scores").min() >= max(threshold, _WORTH_KEEPING):
-            tiler.note_limit(name)
         return found
 
     def _with_features(self, predict: Predict, images: ImageBatch) -> list[BoxList]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskrcnn_benchmark.data.loading.views import View
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.bounding_box import CUT, BoxList, cut_score_of
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 
 Boxes = NDArray[np.float64]
@@ -39,6 +39,8 @@ class Tile:
     kind: type[BoxList]
     boxes: Boxes
     fields: dict[str, Tensor]
+    cut_score: float = 0.0
+    """The value of the detections' field CUT, if they had it."""
 
     @staticmethod
     def of(view: View, found: BoxList) -> "Tile":
@@ -48,6 +50,7 @@ class Tile:
         found.bbox = found.bbox.minimum(torch.tensor(view.size * 2) - found.pixels.extent)
         fields = {name: v for name, v in found.extra_fields.items() if isinstance(v, Tensor)}
         fields.pop("mask_logits", None)  # They span the window, and `mask` says the same.
+        fields.pop(CUT, None)
         if "mask" in fields:
             fields["mask"] = _in_boxes(fields["mask"], found).half()
         if found.has_field("keypoints"):
@@ -58,11 +61,11 @@ class Tile:
         boxes = found.bbox.double().numpy() * np.tile(ratios, 2) + np.tile(start, 2)
         has_area = (boxes[:, 2:] + found.pixels.extent * ratios / 2 > boxes[:, :2]).all(1)
         is_shown = (found.bbox[:, :2] < torch.tensor(view.size) - 1).all(1).numpy()
-        return Tile(view, type(found), boxes, fields)[has_area & is_shown]
+        return Tile(view, type(found), boxes, fields, cut_score_of(found))[has_area & is_shown]
 
     def __getitem__(self, kept: NDArray[np.bool_]) -> "Tile":
         fields = {name: values[torch.from_numpy(kept)] for name, values in self.fields.items()}
-        return Tile(self.view, self.kind, self.boxes[kept], fields)
+        return Tile(self.view, self.kind, self.boxes[kept], fields, self.cut_score)
 
     @property
     def scores(self) -> NDArray[np.float32]:
@@ -157,6 +160,8 @@ def merged(tiles: Sequence[Tile], nms_threshold: float) -> BoxList:
         if name == "keypoints":
             values = predicted_keypoints(values[..., :2], values[..., 2], size)
         found.add_field(name, values)
+    if cut_score := max(tile.cut_score for tile in tiles):
+        found.add_field(CUT, torch.full((len(found),), cut_score))
     return found
 
 

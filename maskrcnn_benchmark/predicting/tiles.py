@@ -12,6 +12,7 @@ from itertools import groupby
 import numpy as np
 import torch
 
+from maskrcnn_benchmark.config.limits import DETECTIONS
 from maskrcnn_benchmark.data.loading.tiling import Size, Tiling
 from maskrcnn_benchmark.data.loading.views import View, padded
 from maskrcnn_benchmark.data.measuring import TrainedScale
@@ -36,7 +37,7 @@ _FADED = 0.85
 _LEAST_SPREAD = 0.5
 """Octaves of size that augmentation teaches, however alike a class's objects are."""
 _PLAUSIBLE, _CROWDED, _SPLITS = 0.3, 0.6, 2
-"""A tile is split, up to twice, if detections of this score fill this share of the limit."""
+"""A tile is split, up to twice, if detections of this score fill this share of a fixed limit."""
 _MUCH_SHRUNK = 4
 
 
@@ -75,11 +76,13 @@ class Tiler:
         whole = functools.cache(lambda: next(self._detect(image, [view], is_padded)))
         if not (scale := self._choose(image, name, seen, whole)):
             return merged([Tile.of(view, whole())], tiling.nms_threshold) if is_padded else whole()
-        tiles, smallest = [], 0.0
+        tiles, smallest, largest = [], 0.0, math.inf
         for level in tiling.levels(size, scale):
             for tile in owned(self._cover(image, tiling.grid(size, level), seen), tiling.overlap):
-                tiles.append(tile[(tile.boxes[:, 2:] - tile.boxes[:, :2]).max(1) > smallest])
-            smallest = tiling.reach / level
+                sides = (tile.boxes[:, 2:] - tile.boxes[:, :2]).max(1)
+                tiles.append(tile[(sides > smallest) & (sides <= largest)])
+            # A coarser level shows a group of objects at the size of one, so it may mistake it.
+            smallest, largest = tiling.reach / level, tiling.largest / scale
         return merged(tiles, tiling.nms_threshold)
 
     def forecast(self, image: Raster, sizes: Sequence[Size]) -> float:
@@ -151,14 +154,6 @@ class Tiler:
                 "small objects. If it is a wide scene, add --tiles (TEST.TILES always)",
             )
 
-    def note_limit(self, what: str) -> None:
-        limit, key = self.tiling.limit, self.tiling.limit_key
-        self.notes.once(
-            "limit",
-            f"{what} has more objects than the model's limit of {limit} detections, so some are "
-            f"left out. Raise {key}, or use tiles at a larger TEST.TILE_SCALE",
-        )
-
     def _merit(self, tiles: Sequence[Tile]) -> float:
         """From 0 to 1. Without known sizes, it is how decided the scores are."""
         if trained := self.tiling.trained:
@@ -188,15 +183,16 @@ class Tiler:
                     views += self.tiling.quarters(tile.view)
                 else:
                     done.append(tile)
-        if any(0 < self.tiling.limit <= (tile.scores >= _PLAUSIBLE).sum() for tile in tiles):
-            self.note_limit("Even a small tile")
         return done
 
     def _is_crowded(self, tile: Tile) -> bool:
         """An untrained model fills its limit too, but with boxes that lie over each other."""
         boxes = tile.boxes[tile.scores >= _PLAUSIBLE]
         covered = (boxes[:, 2:] - boxes[:, :2]).prod(1).sum() / math.prod(tile.view.window[2:])
-        return 0 < _CROWDED * self.tiling.limit <= len(boxes) and covered < 2
+        limits = self.tiling.limits
+        room = 0 if DETECTIONS in limits.growing else limits.detections
+        room = min(filter(None, (room, limits.queries)), default=0)
+        return covered < 2 and (tile.cut_score > 0 or 0 < _CROWDED * room <= len(boxes))
 
     def _tiles(self, image: Raster, views: list[View], seen: dict[View, Tile]) -> list[Tile]:
         rank, ranks = self.place

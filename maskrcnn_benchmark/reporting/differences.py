@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -15,8 +14,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco_format import collect_results
 from maskrcnn_benchmark.evaluation.results import OWN_AP
-from maskrcnn_benchmark.evaluation.scoring import detection_limit
-from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.evaluation.scoring import detection_limit, scoring_options
 from maskrcnn_benchmark.reporting.resampling import Matches, resampled
 from maskrcnn_benchmark.reporting.review import ResultFiles
 from maskrcnn_benchmark.reporting.saved_run import SavedRun, ScoredSet
@@ -71,11 +69,8 @@ class Side:
             dataset = self._dataset
             files = ResultFiles(self.run.result_folder(self.scored), dataset, [task])
             found, cfg = list(map(files.whole, dataset.rows.tolist())), self.run.cfg
-            limit, most = cfg.TEST.MAX_DETECTIONS, max(map(len, found))
-            was_tiled = (
-                most > attrgetter(describe(cfg).limit_key)(cfg) and cfg.TEST.TILES != "never"
-            )
-            limit = detection_limit(task, max(limit, most) if was_tiled else limit)
+            may_count_all = scoring_options(cfg)["may_count_all"]
+            limit = detection_limit(dataset, found, task, cfg.TEST.MAX_DETECTIONS, may_count_all)
             matches = Matches(dataset, collect_results(dataset, found, task), limit)
             (whole,) = matches.average_precision(dataset.rows, np.ones((1, len(dataset))))
             # Without a record of its data, only the run's score shows that the labels are the same.

@@ -17,6 +17,7 @@ from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.evaluation.coco_format import CUT_IMAGES
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
 from maskrcnn_benchmark.reporting import charts
@@ -31,6 +32,7 @@ logger = logging.getLogger("maskrcnn_benchmark")
 
 _CHECK_BUDGET = Budget(500, 30e6)
 _SAMPLES = 8
+_CUT_IMAGES_NAMED = 50
 
 DetectTraining = Callable[[SavedRun], Iterable[Detected]]
 """It runs a model on training images, which takes too long for the end of a run."""
@@ -96,6 +98,8 @@ def _add_data(page: Page, run: SavedRun, label_images: int) -> None:
     for scored in page.sets:
         if "bbox" in scored.metrics:
             with optional("The analysis of errors is", scored.notes):
+                if names := run.cut_images(scored):
+                    scored.notes.append(_about_cut_images(names))
                 dataset = run.test_set(scored)
                 own_rules = isinstance(dataset, PascalVOCDataset | CityScapesDataset)
                 tasks = [] if own_rules else list(scored.metrics)
@@ -109,6 +113,16 @@ def _add_data(page: Page, run: SavedRun, label_images: int) -> None:
     if cfg.DATASETS.TRAIN or cfg.DATASETS.TEST:
         with optional("The data check is", page.notes):
             page.check = check_data(cfg, _CHECK_BUDGET, record=record)
+
+
+def _about_cut_images(names: list[str]) -> str:
+    listed = ", ".join(names[:_CUT_IMAGES_NAMED])
+    if len(names) > _CUT_IMAGES_NAMED:
+        listed += f" and others in {CUT_IMAGES}"
+    return (
+        f"{len(names):,} of these images fill a limit of the model, so their counts are doubtful "
+        f"and the scores may be too low: {listed}. Tiles or higher limits would find more."
+    )
 
 
 def _add_training_labels(page: Page, run: SavedRun, detect: DetectTraining | None) -> None:

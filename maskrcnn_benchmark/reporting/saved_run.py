@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.coco_format import CUT_IMAGES
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, renamed
 from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, saved_config
 from maskrcnn_benchmark.reporting.outcome import role_of
@@ -97,6 +98,11 @@ class SavedRun:
                 "test` to score them as they are now."
             )
         return dataset
+
+    def cut_images(self, scored: ScoredSet) -> list[str]:
+        """The names of the images in which a limit of the model may have cut the detections."""
+        path = self.result_folder(scored) / CUT_IMAGES
+        return msgspec.json.decode(path.read_bytes(), type=list[str]) if path.is_file() else []
 
     def result_folder(self, scored: ScoredSet) -> Path:
         return self.folder / "inference" / scored.name / scored.files

@@ -18,6 +18,9 @@ keypoint lies half a pixel beyond the place that COCO's files would give it."""
 WIDENED = "widened"
 """Detections with this field have continuous boxes, but their masks are pasted by the original's
 rule, which makes them about a pixel wider. torchvision pastes its own models' masks so."""
+CUT = "cut"
+"""Detections with this field have filled a limit of their model. Its value, alike for all of
+them, is the highest score that an object that was left out may have had."""
 
 
 class Pixels(enum.Enum):
@@ -210,3 +213,9 @@ def selected_rows(item: Any, count: int) -> list[int]:
     if isinstance(item, torch.Tensor):
         item = (item.bool() if item.dtype == torch.uint8 else item).cpu()
     return torch.arange(count)[item].reshape(-1).tolist()
+
+
+def cut_score_of(detections: BoxList) -> float:
+    """The value of their field CUT, or 0 if no limit has cut them."""
+    is_cut = detections.has_field(CUT) and len(detections) > 0
+    return float(detections.get_field(CUT)[0]) if is_cut else 0.0

@@ -11,6 +11,7 @@ from torch import nn
 from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.conventions import FIXED, fitted_input, follows_detectron2
 from maskrcnn_benchmark.config.imports import NAMES_CODE
+from maskrcnn_benchmark.config.limits import CANDIDATES, GROWING, growing_in, limits_set_by
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
@@ -65,6 +66,8 @@ class Trained:
             cfg = stored_config(self._checkpoint["config"] | here, overrides)
         match_conventions(cfg, self._checkpoint)
         cfg.merge_from_other_cfg(fitted_input(cfg, self._checkpoint.get("config", {})))
+        if CANDIDATES in limits_set_by(overrides[::2]) and GROWING not in overrides[::2]:
+            cfg.TEST.GROWING_LIMITS = tuple(x for x in cfg.TEST.GROWING_LIMITS if x != CANDIDATES)
         self.cfg = cfg
 
     def build(self) -> nn.Module:
@@ -130,6 +133,7 @@ def stored_config(stored: Mapping[str, Any], overrides: Sequence[Any] = ()) -> C
     cfg.set_new_allowed(True)  # for the keys that a script or a module added
     cfg.merge_from_other_cfg({key: v for key, v in stored.items() if key not in NAMES_CODE})
     cfg.set_new_allowed(False)
+    cfg.TEST.GROWING_LIMITS = growing_in(stored)
     cfg.merge_from_user(None, overrides, is_stored=True)
     return cfg
 

@@ -22,15 +22,17 @@ from maskrcnn_benchmark.config.conventions import ORIGINAL_PASTING
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.loading import fast_rendering
 from maskrcnn_benchmark.data.loading.tiling import Tiling
-from maskrcnn_benchmark.data.loading.views import View
+from maskrcnn_benchmark.data.loading.views import TestViews, View
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import find_peaks, target_cells
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.predicting.predictor import InViews
 from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
 from maskrcnn_benchmark.solver import make_optimizer
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList, Pixels
 from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
@@ -259,3 +261,21 @@ def test_torchvisions_weights_keep_their_pasting_until_they_are_trained(tmp_path
     DetectronCheckpointer(cfg, model).load(tmp_path / "a")
     exported = Detector(cfg, model).export(tmp_path / "copy.safetensors")
     assert widening(Detector(cfg, model)) > 0.2 and widening(Detector.load(exported)) > 0.2
+
+
+def test_a_mirrored_view_gives_its_masks_upright():
+    def left_half(images):
+        """It is surest of the view in which the image's bright half lies on the right."""
+        found = detections(torch.tensor([[0.0, 0, 32, 32]]), (32, 32), torch.zeros(1, 28, 28))
+        bright = images.tensors[:, 0]
+        found.add_field("scores", 0.5 + bright[:, 0, -1] / 4)
+        found.add_field("mask", F.interpolate(bright[:, None], (28, 28)))
+        found.add_field("mask_logits", bright - 0.5)
+        return [found]
+
+    image = (torch.arange(32) < 16).float().expand(3, 32, 32)
+    views = TestViews(((32, 32, False), (32, 32, True)), True, 0, 0.5, 10)
+    (found,) = InViews(left_half, views)(to_image_list([image]))
+    assert found.get_field("scores").tolist() == [0.75]
+    assert torch.equal(found.get_field("mask_logits")[0] > 0, image[0] > 0)
+    assert found.get_field("mask")[0, 0, 0].tolist() == [1] * 14 + [0] * 14

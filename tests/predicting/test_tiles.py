@@ -13,8 +13,9 @@ from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.evaluation.detections import to_detections
+from maskrcnn_benchmark.predicting.crowds import LookingAgain
 from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
-from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
+from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList, cut_score_of
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 
 TRAINED = TrainedScale([128, 96], 128 * 96, 3, 20.0, [[4.0, 0.2]])
@@ -50,7 +51,9 @@ def finder(limit=100, sizes=(3, 1000)):
 def tiler(predict, *words, trained=TRAINED, **options):
     sizes = ["INPUT.MIN_SIZE_TEST", 96, "INPUT.MAX_SIZE_TEST", 128, "DATALOADER.NUM_WORKERS", 0]
     tiling = replace(Tiling.of(load_config(None, [*sizes, *words])), trained=trained)
-    return Tiler(tiling, predict, torch.device("cpu"), Notes(), **options)
+    return Tiler(
+        tiling, LookingAgain(predict, tiling.limits), torch.device("cpu"), Notes(), **options
+    )
 
 
 def scene(size, boxes):
@@ -94,7 +97,8 @@ def test_every_object_is_found_once_wherever_the_seams_fall(seed):
 def test_an_object_larger_than_a_tile_is_found_with_its_mask(sizes):
     image = scene((640, 480), [(20, 20, 36, 36)])
     cv2.circle(image, (330, 260), 150, (255, 255, 255), -1)
-    found = tiler(finder(sizes=sizes), "TEST.TILE_SCALE", 1)(image, "a")
+    trained = replace(TRAINED, largest_object=300)
+    found = tiler(finder(sizes=sizes), "TEST.TILE_SCALE", 1, trained=trained)(image, "a")
     found = found[(found.area() > 200) & ((found.area() < 300) | (found.area() > 60 * 60))]
     rows = assert_found(found, np.array([(20, 20, 36, 36), (180, 110, 481, 411)]), slack=6)
     counts = to_detections(found, (640, 480), True).masks[rows[1]]
@@ -105,13 +109,25 @@ def test_an_object_larger_than_a_tile_is_found_with_its_mask(sizes):
     assert (mask & disc).sum() / (mask | disc).sum() > 0.93
 
 
-def test_a_crowded_tile_is_split_and_a_limit_that_still_cuts_is_named(caplog):
+def test_a_crowded_tile_is_split_and_a_limit_that_still_cuts_is_marked():
     boxes = np.array([(x, y, x + 5, y + 5) for x in range(4, 250, 16) for y in range(4, 180, 16)])
     words = "TEST.TILE_SCALE", 1, "MODEL.ROI_HEADS.DETECTIONS_PER_IMG"
-    assert_found(tiler(finder(20), *words, 20)(scene((256, 192), boxes), "a"), boxes)
-    assert not caplog.records
-    tiler(finder(3), *words, 3)(scene((256, 192), boxes), "a")
-    assert "Raise MODEL.ROI_HEADS.DETECTIONS_PER_IMG" in caplog.text
+    found = tiler(finder(20), *words, 20)(scene((256, 192), boxes), "a")
+    assert_found(found, boxes)
+    assert not cut_score_of(found)
+    assert cut_score_of(tiler(finder(3), *words, 3)(scene((256, 192), boxes), "a")) > 0.8
+
+
+def test_a_coarser_level_adds_no_box_far_larger_than_any_that_was_learned():
+    """Shrunk three times, a block of small objects looks like one of the usual size."""
+    small = [(x, y, x + 14, y + 14) for x in range(200, 280, 15) for y in range(150, 230, 15)]
+    image = scene((640, 480), [*small, (400, 300, 436, 336)])
+    sees_blocks = finder(sizes=(3, 34))
+    for largest, wanted in ((40, [36]), (120, [36, 89])):
+        trained = replace(TRAINED, largest_object=largest)
+        found = tiler(sees_blocks, "TEST.TILE_SCALE", 1, trained=trained)(image, "a")
+        sides = sorted((found.bbox[:, 2] - found.bbox[:, 0]).tolist())
+        assert [side for side in sides if side > 20] == pytest.approx(wanted, abs=3)
 
 
 @pytest.mark.parametrize(

@@ -252,8 +252,8 @@ def evaluation_loaders(
     loaders = [_evaluation_loader(cfg, [dataset], distributed) for dataset in datasets]
     views = None if at_own_size else merged_views(given, classes or classes_of(datasets))
     for entry, loader in zip(cfg.DATASETS.TEST, loaders, strict=True):
-        # A data set of the catalog is a benchmark, and keeps its protocol unless told otherwise.
-        loader.views, loader.tiling = views, replace(Tiling.of(given), tries=is_path(entry))
+        loader.views = views
+        loader.tiling = Tiling.of(given) if is_path(entry) else Tiling.of(given).for_benchmark()
     return loaders
 
 

@@ -14,6 +14,8 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, augmentation
 from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector.family import Network
+from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.structures.image_list import InputFormat
 
 Size = tuple[int, int]
@@ -43,8 +45,7 @@ class Tiling:
     batch_size: int
     workers: int
     nms_threshold: float
-    limit: int
-    limit_key: str
+    limits: Limits
     tries: bool = True
     """Whether "auto" may try tiles on an image that is far larger than the training images."""
     trained: TrainedScale | None = None
@@ -55,15 +56,28 @@ class Tiling:
         short = min(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST)
         width, height = options.FIXED_SIZE or (min(short * 4 // 3, options.MAX_SIZE_TEST), short)
         return cls(
-            *(cfg.TEST.TILES, cfg.TEST.TILE_SCALE, resize, (width, height)),
-            *(InputFormat.of(options), cfg.DATALOADER.SIZE_DIVISIBILITY),
-            *(cfg.TEST.IMS_PER_BATCH, cfg.DATALOADER.NUM_WORKERS),
-            *attrgetter(outputs.nms_key, outputs.limit_key)(cfg),
-            outputs.limit_key,
+            mode=cfg.TEST.TILES,
+            given_scale=cfg.TEST.TILE_SCALE,
+            resize=resize,
+            tile=(width, height),
+            input_format=InputFormat.of(options),
+            size_divisible=cfg.DATALOADER.SIZE_DIVISIBILITY,
+            batch_size=cfg.TEST.IMS_PER_BATCH,
+            workers=cfg.DATALOADER.NUM_WORKERS,
+            nms_threshold=attrgetter(outputs.nms_key)(cfg),
+            limits=Limits.of(cfg),
         )
 
+    def for_benchmark(self) -> Self:
+        """For a data set of the catalog, which keeps its protocol unless told otherwise."""
+        return replace(self, tries=False, limits=replace(self.limits, growing=()))
+
     def for_model(self, model: Any) -> Self:
-        return replace(self, trained=TrainedScale.stored_in(model))
+        """With what only the model knows: its training scale, and the limits built into it."""
+        limits = getattr(model, "exported_limits", self.limits)
+        if isinstance(model, Network):
+            limits = replace(limits, queries=model.most_objects() or 0)
+        return replace(self, trained=TrainedScale.stored_in(model), limits=limits)
 
     @property
     def own_scale(self) -> float:
@@ -112,10 +126,17 @@ class Tiling:
         known = 1.3 * self.trained.large_object * self.own_scale if self.trained else math.inf
         return min(max(known, self.overlap), min(self.tile) * 0.6)
 
+    @property
+    def largest(self) -> float:
+        """The long side, in the network's pixels, past which the model has learned no object."""
+        if not self.trained:
+            return math.inf
+        return _ALIKE * self.trained.largest_side() * self.own_scale
+
     def levels(self, size: Size, scale: float) -> list[float]:
-        """From `scale` down to one at which a tile holds the whole image."""
+        """From `scale` down, until a tile holds the whole image or any object that was learned."""
         levels, coarsest = [scale], float(min(np.divide(self.tile, size)))
-        while levels[-1] > coarsest * _ALIKE:
+        while levels[-1] > coarsest * _ALIKE and self.reach / levels[-1] < self.largest / scale:
             coarser = levels[-1] / _LEVEL_STEP
             levels.append(coarser if coarser > coarsest * _ALIKE else coarsest)
         return levels

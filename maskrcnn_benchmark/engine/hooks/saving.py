@@ -17,6 +17,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
+from maskrcnn_benchmark.evaluation.coco_format import CATEGORIES, CUT_IMAGES
 from maskrcnn_benchmark.evaluation.results import main_score
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.files import atomic_write
@@ -199,11 +200,13 @@ def best_in(folder: str) -> dict[str, Any]:
 
 
 def _copy_results(folder: Path) -> None:
-    for name in ("bbox.json", "segm.json", "keypoints.json", "categories.json"):
+    for name in ("bbox.json", "segm.json", "keypoints.json", CATEGORIES, CUT_IMAGES):
         if (folder / name).is_file():
             (folder / "best").mkdir(exist_ok=True)
             with (folder / name).open("rb") as source, atomic_write(folder / "best" / name) as file:
                 shutil.copyfileobj(source, file)
+        else:
+            (folder / "best" / name).unlink(missing_ok=True)
 
 
 def _not_written(folder: str, name: str, error: OSError) -> str:

@@ -17,7 +17,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import ADOPTED, ORIGINAL_PASTING, conventions_of
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
-from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs
+from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs, candidates_factor
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, clip_boxes, take
 from maskrcnn_benchmark.structures.image_list import (
@@ -50,6 +50,10 @@ class Outputs:
     """The config key of the most detections in one image."""
     guessed_class_keys: tuple[str, ...] = ()
     """For a model that does not describe itself: further keys that may count its classes."""
+    candidates_keys: tuple[str, ...] = ()
+    """The config keys that limit the candidates, such as proposals, that detections come from."""
+    candidates: int = 1000
+    """That limit, if no key sets it. It is `select`'s default, and 0 is none."""
 
     @property
     def classifies(self) -> bool:
@@ -235,7 +239,7 @@ class DetectionNetwork(Network):
 
         `boxes` are [N, A, 4] and `scores` [N, A, C], where column `c` is the label `c + 1`.
         """
-        rows, columns, scores = best_pairs(scores, most)
+        rows, columns, scores = best_pairs(scores, most * candidates_factor())
         sizes, fields = sizes_of(images), {"scores": scores, "labels": columns + 1}
         boxes = clip_boxes(take(boxes, rows).float(), sizes[:, None], self.pixels)
         found = BoxBatch(boxes, scores > self.min_score, fields, sizes, self.pixels).flatten()

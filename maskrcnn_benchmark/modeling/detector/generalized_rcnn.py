@@ -28,7 +28,13 @@ class GeneralizedRCNN(AnchorNetwork):
         if model.RPN_ONLY:
             return Outputs(None, PROPOSALS)
         keypoints = model.ROI_KEYPOINT_HEAD.NUM_CLASSES if model.KEYPOINT_ON else 0
-        return Outputs("MODEL.ROI_BOX_HEAD.NUM_CLASSES", masks=model.MASK_ON, keypoints=keypoints)
+        stages = ("FPN_POST", "POST", "PRE") if model.RPN.USE_FPN else ("POST", "PRE")
+        return Outputs(
+            "MODEL.ROI_BOX_HEAD.NUM_CLASSES",
+            masks=model.MASK_ON,
+            keypoints=keypoints,
+            candidates_keys=tuple(f"MODEL.RPN.{stage}_NMS_TOP_N_TEST" for stage in stages),
+        )
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)

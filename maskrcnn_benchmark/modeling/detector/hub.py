@@ -87,6 +87,7 @@ class HubDetector(DetectionNetwork):
             threshold_key="MODEL.HUB.SCORE_THRESH",
             nms_key="MODEL.HUB.MERGING_NMS",
             limit_key="MODEL.HUB.DETECTIONS_PER_IMG",
+            candidates=0,
         )
 
     def __init__(self, cfg: Config) -> None:

@@ -71,4 +71,5 @@ class RetinaNet(AnchorNetwork):
             threshold_key="MODEL.RETINANET.INFERENCE_TH",
             nms_key="MODEL.RETINANET.NMS_TH",
             limit_key="TEST.DETECTIONS_PER_IMG",
+            candidates_keys=("MODEL.RETINANET.PRE_NMS_TOP_N",),
         )

@@ -27,7 +27,7 @@ from maskrcnn_benchmark.modeling.make_layers import (
 )
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor, chosen_maps
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
-from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs
+from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs, candidates_factor
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
 from maskrcnn_benchmark.structures.image_list import ImageList, padded_size, sizes_of
@@ -200,9 +200,10 @@ class DenseDetector(FastPath, nn.Module):
 
     def decode(self, levels: Levels, sizes: Tensor) -> Rois:
         rules, pixels = self.rules, self.rules.coder.pixels
+        most = rules.before_nms * candidates_factor()
         best = []
         for anchors, logits, codes in zip(*levels):
-            rows, columns, scores = best_pairs(logits, rules.before_nms)  # each [N, K]
+            rows, columns, scores = best_pairs(logits, most)  # each [N, K]
             best.append((anchors[rows], scores, take(codes, rows), columns))
         chosen, scores, offsets, columns = (torch.cat(parts, 1) for parts in zip(*best))
         boxes = rules.coder.decode(offsets, chosen)

@@ -25,6 +25,7 @@ from maskrcnn_benchmark.modeling.registry import RPN_HEADS
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor, chosen_maps
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
 from maskrcnn_benchmark.modeling.rpn.retinanet import build_retinanet
+from maskrcnn_benchmark.modeling.suppression import candidates_factor
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, box_sides, clip_boxes, take
 from maskrcnn_benchmark.structures.image_list import ImageList, padded_size, sizes_of
@@ -43,15 +44,26 @@ class ProposalSelector:
 
     coder: BoxCoder
     before_nms: int
-    """Of each level and image."""
+    """How many proposals enter NMS, for each pyramid level of each image."""
     after_nms: int
-    """Of each level and image."""
+    """How many of those are kept after NMS."""
     over_levels: int
     per_batch: bool
     """Whether `over_levels` counts the whole batch rather than each image."""
     nms_threshold: float
     min_size: float
     excludes_min_size: bool = False
+
+    def raised(self) -> "ProposalSelector":
+        """This selector with the limits that `raising_limits` asks for."""
+        if (factor := candidates_factor()) == 1:
+            return self
+        return replace(
+            self,
+            before_nms=self.before_nms * factor,
+            after_nms=self.after_nms * factor,
+            over_levels=self.over_levels * factor,
+        )
 
     def __call__(
         self,
@@ -220,7 +232,7 @@ class RPN(FastPath, nn.Module):
         if not self.training:
             logits, codes = self.head(features)
             with torch.no_grad():
-                return self.test_selector(anchors, logits, codes, sizes), {}
+                return self.test_selector.raised()(anchors, logits, codes, sizes), {}
         assert targets is not None
         truth = Targets.of(targets)
         is_sparse = isinstance(self.head, RPNHead) and has_fast_path(self.head)
