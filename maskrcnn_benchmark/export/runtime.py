@@ -127,9 +127,9 @@ class ExportedModel:
     def fit(self, cfg: Config, overrides: Sequence[Any]) -> Config:
         """A copy of `cfg` with the file's settings, and the `overrides` that can apply to it."""
         for key in overrides[::2]:
-            if (
-                key.startswith(("MODEL.", "INPUT.", *_OF_THE_GRAPH))
-                and key != "INPUT.INTENSITY_RANGE"
+            if key.startswith(("MODEL.", "INPUT.", *_OF_THE_GRAPH)) and key not in (
+                "INPUT.INTENSITY_RANGE",
+                "INPUT.CHANNELS",
             ):
                 raise InputError(f"{self.name} holds its settings. Export anew to change {key}.")
         cfg = cfg.clone()

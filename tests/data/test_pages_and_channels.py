@@ -201,6 +201,14 @@ def test_metadata_cannot_ask_for_endless_pages(tmp_path):
         list(read_frames(path))
 
 
+def test_a_tiff_is_not_decoded_past_the_limit_on_bytes(tmp_path, monkeypatch):
+    tifffile.imwrite(tmp_path / "a.tif", RGB, tile=(16, 16), compression="zlib")
+    for most, message in ((5000, "too large to be decoded whole"), (500, "pieces of 16x16")):
+        monkeypatch.setattr(limits, "MAX_DECODED_BYTES", most)
+        with pytest.raises(InputError, match=message):
+            read_image(tmp_path / "a.tif")
+
+
 def test_images_and_frames_share_their_limits(tmp_path, monkeypatch):
     Image.fromarray(RGB).save(tmp_path / "a.png")
     write_video(tmp_path / "a.mp4", [RGB], "libx264", "yuv420p")

@@ -201,11 +201,13 @@ def test_refusals_name_the_cause(tmp_path, text, message):
         read_coco(tmp_path / "a.json")
 
 
+NOT_OF_ANNOTATIONS = {
+    *("MAX_COORDINATE", "MAX_TIFF_PIXELS", "MAX_DECODED_BYTES", "MAX_CHANNELS", "MAX_PAGES")
+}
+
+
 @pytest.mark.parametrize(
-    "limit",
-    sorted(
-        {n for n in vars(limits) if n.startswith("MAX")} - {"MAX_COORDINATE", "MAX_TIFF_PIXELS"}
-    ),
+    "limit", sorted({n for n in vars(limits) if n.startswith("MAX")} - NOT_OF_ANNOTATIONS)
 )
 def test_limits(read, monkeypatch, limit):
     monkeypatch.setattr(images if limit == "MAX_PIXELS" else limits, limit, 1)
