@@ -21,6 +21,8 @@ _NEAR_ZERO = 0.02
 _NEAR_CHANCE = 1.2
 """A classifier guesses if its accuracy is less than this many times that of chance."""
 _LEAST_STEPS, _LEAST_IMAGES, _LEAST_PIXELS = 200, 10, 8
+_STEPS_TO_FALL = 100
+"""At a sound rate, the loss has fallen by then."""
 _MOST_NAMED = 3
 _LOSS_PARTS = 4
 """The loss is averaged over this many parts of the run."""
@@ -120,15 +122,15 @@ def _causes(run: Outcome, trend: str) -> Iterator[str]:
             f"The model sees the median object only {side:.1f} pixels wide. Raise "
             "INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST, or INPUT.TILE_SCALE for large images."
         )
-    if is_short:
-        limit = "SOLVER.MAX_MINUTES" if cfg.SOLVER.MAX_MINUTES else "SOLVER.MAX_ITER"
-        limit = "SOLVER.MAX_EPOCHS" if cfg.SOLVER.MAX_EPOCHS else limit
-        yield f"The run took only {run.steps} step(s). Raise {limit}."
-    elif trend == "flat":
+    if trend == "flat" and run.steps >= _STEPS_TO_FALL:
         yield (
             f"The loss hardly fell. SOLVER.BASE_LR {cfg.SOLVER.BASE_LR:g} may be far too low or "
             "too high, or too many layers may be frozen."
         )
+    if is_short:
+        limit = "SOLVER.MAX_MINUTES" if cfg.SOLVER.MAX_MINUTES else "SOLVER.MAX_ITER"
+        limit = "SOLVER.MAX_EPOCHS" if cfg.SOLVER.MAX_EPOCHS else limit
+        yield f"The run took only {run.steps} step(s). Raise {limit}."
     images = sum(np.count_nonzero(np.diff(table.object_starts)) for table in run.tables)
     if run.tables and images < _LEAST_IMAGES:
         yield f"Only {images} training image(s) have objects. Label more."
