@@ -28,6 +28,8 @@ Tensors = dict[str, Tensor]
 _OF_THE_FILE = ("INPUT.", "MODEL.ROI_HEADS.")
 _OF_THE_GRAPH = ("TEST.DETECTIONS_PER_IMG",)
 """Settings outside MODEL and INPUT that are built into the graph."""
+_OF_THE_READER = ("INPUT.INTENSITY_RANGE", "INPUT.CHANNELS")
+"""Settings in INPUT that apply as an image is read, before the graph sees it."""
 _UNSTATED = {"INPUT.MIN_SIZE_TEST": 480, "INPUT.MAX_SIZE_TEST": 640}
 """The size of the tiles for a file that does not state its own. It resizes them to that."""
 _BATCH = ["images", "sizes"]
@@ -127,10 +129,7 @@ class ExportedModel:
     def fit(self, cfg: Config, overrides: Sequence[Any]) -> Config:
         """A copy of `cfg` with the file's settings, and the `overrides` that can apply to it."""
         for key in overrides[::2]:
-            if key.startswith(("MODEL.", "INPUT.", *_OF_THE_GRAPH)) and key not in (
-                "INPUT.INTENSITY_RANGE",
-                "INPUT.CHANNELS",
-            ):
+            if key.startswith(("MODEL.", "INPUT.", *_OF_THE_GRAPH)) and key not in _OF_THE_READER:
                 raise InputError(f"{self.name} holds its settings. Export anew to change {key}.")
         cfg = cfg.clone()
         cfg.defrost()
