@@ -233,7 +233,7 @@ def test_yolo_images_without_label_files_may_not_be_most(tmp_path):
     ("form", "field"),
     [
         *((form, "score") for form in (coco, voc, labelme, label_studio)),
-        (voc, "confidence"),
+        *((form, "confidence") for form in (coco, voc)),
         *((csv, name) for name in ("scores", "conf", "Probability", "detection_score")),
     ],
 )

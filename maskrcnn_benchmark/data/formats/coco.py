@@ -70,14 +70,16 @@ class _Annotation(msgspec.Struct, gc=False):
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
     keypoints: msgspec.Raw = msgspec.Raw(b"null")
     score: msgspec.Raw = _ABSENT
+    confidence: msgspec.Raw = _ABSENT
     attributes: msgspec.Raw = _ABSENT
 
-    def confidence(self) -> float | None:
+    def stated_score(self) -> float | None:
         """A detection's score. CVAT adds `attributes`, and keeps the score of a corrected shape."""
-        if not len(self.score) or len(self.attributes):
+        text = self.score if len(self.score) else self.confidence
+        if not len(text) or len(self.attributes):
             return None
         try:
-            return msgspec.json.decode(self.score, type=float, strict=False)
+            return msgspec.json.decode(text, type=float, strict=False)
         except msgspec.ValidationError:
             return None
 
@@ -144,7 +146,7 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
                 crowd=None if annotation.iscrowd is None else bool(annotation.iscrowd),
                 mask=mask,
                 keypoints=keypoints,
-                score=annotation.confidence(),
+                score=annotation.stated_score(),
             )
         except (msgspec.ValidationError, TypeError) as error:
             raise InputError(
