@@ -630,7 +630,7 @@ KEYS: dict[str, Key] = {
         'The share of the rate that warm-up starts from; for "mlperf_linear", the rise per step.',
         NOT_NEGATIVE),
     "SOLVER.CLIP_GRAD_NORM": Key(-1.0,
-        "Cap on the gradient's norm. 0 is none; negative is 5 for hf://timm weights, "
+        "Cap on the gradient's norm. 0 is none; negative is 5 for timm's weights, "
         "otherwise none."),
     "SOLVER.CLIP_EACH": Key(0.0, "Cap on each tensor's gradient; 0 is none.", NOT_NEGATIVE),
     "SOLVER.CLIP_EACH_NORM": Key(0.0,

@@ -68,8 +68,12 @@ def build_datasets(
     transforms: Transforms | None = None,
     record: DataRecord | None = None,
     measures: bool = False,
+    needs_images: bool = True,
 ) -> list[Dataset[Any]]:
-    """One data set for each entry, all labelled by `classes` or else by the union of their own."""
+    """One data set for each entry, all labelled by `classes` or else by the union of their own.
+
+    Without `needs_images`, only the labels are checked.
+    """
     entries = _entries(cfg, is_train)
     if is_train and not entries:
         raise InputError("DATASETS.TRAIN is empty. Name a data set or an annotation file there.")
@@ -81,16 +85,15 @@ def build_datasets(
             accept(dataset.table.source, _left_out(cfg, dataset, is_train))
     own = Classes.union(dataset.classes for dataset in tabled)
     own = own.by_id() if follows_detectron2(cfg) else own
-    classes = own if classes is None else classes.with_keypoints_of([own])
-    # Published models spell their classes in their own way.
-    is_published = follows_detectron2(cfg) or bool(cfg.MODEL.HUB.CONFIG)
-    is_loose = is_published and not (is_train or (record and record.training))
+    classes = own if classes is None else classes
     if measures and not cfg.INPUT.INTENSITY_RANGE:
         fit_intensities(tabled)
     for dataset in tabled:
         _log_contents(dataset)
-        dataset.use_classes(classes.spelled_as(dataset.classes) if is_loose else classes)
-        _accept(dataset, is_train, cfg.DATALOADER.STRICT)
+        spelled = classes if is_train else dataset.respelled(classes)
+        dataset.use_classes(spelled.with_keypoints_of([own]))
+        findings = validate(dataset, is_train, cfg.DATALOADER.STRICT, needs_images=needs_images)
+        accept(dataset.table.source, findings)
         if describe(cfg).keypoints:
             accept(dataset.table.source, validate_keypoints(dataset))
     if is_train and len(tabled) == len(datasets):
@@ -398,17 +401,14 @@ def _log_contents(dataset: TableDataset) -> None:
     )
 
 
-def _accept(dataset: TableDataset, is_train: bool, strict: bool) -> None:
-    accept(dataset.table.source, validate(dataset, is_train, strict))
-
-
 def follow_classes(dataset: Any, classes: Classes | None, is_train: bool) -> None:
     """Give a data set that a script made the labels of a model with these `classes`, by name."""
     if isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:
             follow_classes(part, classes, is_train)
     elif classes and isinstance(dataset, TableDataset):
-        own, classes = dataset.classes, classes.with_keypoints_of([dataset.classes])
+        own = dataset.classes
+        classes = (classes if is_train else dataset.respelled(classes)).with_keypoints_of([own])
         if (own.names, own.keypoints) != (classes.names, classes.keypoints):
             dataset.use_classes(classes)
-            _accept(dataset, is_train, strict=False)
+            accept(dataset.table.source, validate(dataset, is_train))

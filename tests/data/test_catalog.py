@@ -110,7 +110,32 @@ def test_one_class_mapping_serves_every_set(cfg, write):
     assert test.table.labels.tolist() == [2, 4]
     assert test.contiguous_category_id_to_json_id == {2: 9, 4: 3, 1: 4}
     with pytest.raises(InputError, match="matched by name"):
-        build_datasets(cfg, False, Classes(("Dog",), (9,)))
+        build_datasets(cfg, False, Classes(("hound",), (9,)))
+
+
+@pytest.mark.parametrize("spelling", ["Red Cat", " red  cat", "red_cat", "red\xa0cat\u200b"])
+def test_a_test_class_is_matched_in_any_spelling(cfg, write, spelling):
+    categories = {0: "red cat", 1: spelling, 2: "dog"}  # The first is an empty parent class.
+    cfg.DATASETS.TEST = (write("c.json", categories, [(1, 0), (2, 0)]),)
+    (test,) = build_datasets(cfg, False, Classes(("dog", "red cat"), (1, 2)))
+    assert test.table.labels.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [(("cat", "dog"), ("cat", "Cat", "dog")), (("cat", "Cat", "dog"), ("CAT", "dog"))],
+)
+def test_a_spelling_that_has_no_single_match_is_refused(cfg, write, model, data):
+    categories = dict(enumerate(data, 1))
+    cfg.DATASETS.TEST = (write("c.json", categories, [(id, 0) for id in categories]),)
+    with pytest.raises(InputError, match="one spelling"):
+        build_datasets(cfg, False, Classes(model, tuple(range(len(model)))))
+
+
+def test_classes_that_both_sides_tell_apart_by_case_stay_apart(cfg, write):
+    cfg.DATASETS.TEST = (write("c.json", {1: "A", 2: "a"}, [(1, 0), (2, 0)]),)
+    (test,) = build_datasets(cfg, False, Classes(("a", "A"), (1, 2)))
+    assert test.table.labels.tolist() == [2, 1]
 
 
 @pytest.mark.parametrize(

@@ -88,14 +88,14 @@ def test_near_names():
     assert near_names([*(name for group in groups for name in group), "e", "cats"]) == groups
 
 
-def test_near_names_are_found_within_and_across_splits(tmp_path):
+def test_near_names_are_found_within_a_split_and_matched_across_splits(tmp_path):
     train = labelled(tmp_path / "a", 4, ("cat", "Cat", "red cat", "dog"), "a")
     val = labelled(tmp_path / "b", 2, ("red\xa0cat", "dog"), "b")
     near = [
         [cases for what, cases in own.items() if "letter case" in what]
         for own in findings(config([train], [val]))
     ]
-    assert near == [[["'cat' and 'Cat'"]], [["'red cat' and 'red\\xa0cat'"]]]
+    assert near == [[["'cat' and 'Cat'"]], []]
 
 
 def test_class_folders_get_the_same_findings(tmp_path, maskrcnn):

@@ -130,7 +130,7 @@ def check_data(
     copies = find_overlap(training, tests, budget.compared)
     for (result, dataset), own_copies in zip(read, copies, strict=True):
         result["contents"] = _contents(dataset, budget)
-        dataset.use_classes(classes)
+        dataset.use_classes(classes if result["training"] else dataset.respelled(classes))
         findings = list(validate_coverage(dataset, cfg))
         findings += validate(dataset, result["training"], cfg.DATALOADER.STRICT, budget)
         findings += validate_keypoints(dataset) if keypoints else ()

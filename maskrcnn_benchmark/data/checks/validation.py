@@ -14,6 +14,7 @@ from maskrcnn_benchmark.data.checks.backgrounds import backgrounds_as_objects
 from maskrcnn_benchmark.data.checks.box_forms import corner_boxes, normalised_boxes
 from maskrcnn_benchmark.data.checks.findings import Finding, examples
 from maskrcnn_benchmark.data.checks.ledger import too_many_unread
+from maskrcnn_benchmark.data.checks.unknown_classes import find_unknown_classes
 from maskrcnn_benchmark.data.datasets import COCODataset, PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.data.formats.image_places import missing_images, top_of, usual_folders
 from maskrcnn_benchmark.data.formats.image_search import namesakes_below
@@ -59,7 +60,11 @@ EVERYTHING = Budget(math.inf, math.inf, math.inf)
 
 
 def validate(
-    dataset: TableDataset, is_train: bool, strict: bool = False, budget: Budget = START_UP
+    dataset: TableDataset,
+    is_train: bool,
+    strict: bool = False,
+    budget: Budget = START_UP,
+    needs_images: bool = True,
 ) -> list[Finding]:
     """Check a data set, after its `use_classes`. With `strict`, repairs are errors."""
     opened, decoded = budget.sample(dataset)
@@ -69,7 +74,7 @@ def validate(
         *backgrounds_as_objects(dataset.whole),
         *_contents(dataset, is_train),
         *_classes(dataset, is_train),
-        *_images(dataset, opened, decoded),
+        *(_images(dataset, opened, decoded) if needs_images else ()),
         *_accounts(dataset.table, strict),
         *_repairs(dataset.table, strict),
         *_boxes_unlike_masks(dataset.table, opened),
@@ -123,21 +128,10 @@ def _classes(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
     if unused := [table.classes.names[n - 1] for n in dataset.category_ids if not counts[n]]:
         yield Finding("note", "classes without objects, in no mean AP", unused)
     used = np.flatnonzero(counts)
-    if unknown := [table.classes.names[label - 1] for label in used if label > len(known)]:
-        what = (
-            f"it has objects of classes ({examples(unknown)}) that are not among the "
-            f"model's ({examples(known.names)}). Classes are matched by name."
-        )
-        if is_train or len(unknown) == len(used):
-            yield Finding(
-                "error", f"{what} Correct the names, or train a new model on these classes"
-            )
-        else:
-            yield Finding("warning", f"{what} These score AP 0")
+    unknown = [table.classes.names[label - 1] for label in used if label > len(known)]
+    yield from find_unknown_classes(unknown, known.names, len(used), is_train)
     if not is_train:
-        groups = near_names([*known.names, *unknown])
-        twins = [name for group in groups if not set(group).isdisjoint(unknown) for name in group]
-        yield from find_near_names([*twins, *_used_names(dataset)])
+        yield from find_near_names(_used_names(dataset))
 
 
 def _used_names(dataset: TableDataset) -> list[str]:
