@@ -258,6 +258,8 @@ def choose_test_data(
     cfg.DATASETS.FINAL_TEST = ()
     if data or "DATASETS.TEST" in overrides[::2]:  # A run's trust was in its own data.
         cfg.DATASETS.TRUST_PRELABELS = False
+        cfg.DATASETS.PREDICTIONS_AS_LABELS = False
+        cfg.DATASETS.UNLABELLED_AS_BACKGROUND = False
     cfg.merge_from_list(overrides)
     if "DATASETS.TEST" in overrides[::2]:  # A set that the user names is scored whole.
         cfg.DATASETS.HOLD_OUT = 0.0

@@ -14,7 +14,7 @@ from maskrcnn_benchmark.data.checks.overview import check_given
 from maskrcnn_benchmark.data.checks.validation import START_UP
 from maskrcnn_benchmark.data.formats import cache
 from maskrcnn_benchmark.data.formats.coco import read_coco
-from maskrcnn_benchmark.data.given_data import GivenData
+from maskrcnn_benchmark.data.given_data import GivenData, choose_test_data
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results_file import read_results
@@ -254,6 +254,13 @@ def test_predictions_alone_are_refused(tmp_path, form):
     assert not check(tmp_path, "DATASETS.PREDICTIONS_AS_LABELS", True)[1]
 
 
+def test_a_run_accepts_predictions_only_in_its_own_data(tmp_path):
+    lay_out(tmp_path, coco, {"a.png": [NUT | {"score": 0.4}]})
+    cfg = load_config(None, ["DATASETS.PREDICTIONS_AS_LABELS", True])
+    with pytest.raises(InputError, match="predictions and not labels"):
+        choose_test_data(cfg, tmp_path, [], DataRecord())
+
+
 def test_a_folder_of_predictions_among_labels_is_refused(tmp_path):
     lay_out(tmp_path, voc, {"old/a.png": [NUT], "new/b.png": [NUT | {"score": 0.4}]})
     assert re.search("predictions and not labels.*new/b.png'\\]", check(tmp_path)[1])
@@ -300,7 +307,8 @@ def lay_out_masks(top, masks, folder="masks", suffix=".png"):
 )
 def test_a_background_of_another_value_is_refused(tmp_path, mask, folder):
     lay_out_masks(tmp_path, [mask] * 2, folder)
-    assert "it is the background" in check(tmp_path)[1]
+    (error,) = check(tmp_path)[1].splitlines()
+    assert "it is the background" in error
 
 
 def test_one_inverted_mask_is_left_out(tmp_path):

@@ -18,18 +18,21 @@ _PROBES = 256
 
 def backgrounds_as_objects(table: AnnotationTable) -> Iterator[Finding]:
     """A close-up can look like a background, so only a data set of mostly such is refused."""
-    rows = table.object_rows()
-    masked = np.unique(rows[table.has_mask()])
-    if len(np.unique(rows[_spanning(table)])) <= _MOST * len(masked):
+    if not are_most(len(np.unique(table.object_rows()[_spanning(table)])), table):
         return
     found = rows_with_background(table)
-    if len(found) > _MOST * len(masked):
+    if are_most(len(found), table):
         what = (
             "a mask spans the whole image and surrounds the rest, so it is the background and no "
             "object. Remove it. In images of masks, make the background 0 or black, by inverting "
             "them if it is white"
         )
         yield Finding("error", what, [table.file_names[row] for row in found])
+
+
+def are_most(count: int, table: AnnotationTable) -> bool:
+    """Whether so many images are most of those that have masks."""
+    return count > _MOST * len(np.unique(table.object_rows()[table.has_mask()]))
 
 
 def rows_with_background(table: AnnotationTable) -> list[int]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from maskrcnn_benchmark.data.checks.backgrounds import rows_with_background
+from maskrcnn_benchmark.data.checks.backgrounds import are_most, rows_with_background
 from maskrcnn_benchmark.data.formats.assembling import IGNORED_DROPPED
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.formats.format import Format
@@ -88,8 +88,13 @@ def read_instance_masks(top: Path, split: str | None) -> AnnotationTable:
 
 
 def _mark_inverted(table: AnnotationTable) -> AnnotationTable:
-    """A mask whose background is not 0 gives that as an object, and may lack the true ones."""
+    """A mask whose background is not 0 gives that as an object, and may lack the true ones.
+
+    Where most masks are such, validation refuses the data instead.
+    """
     ids = [table.image_ids[row] for row in rows_with_background(table)]
+    if are_most(len(ids), table):
+        return table
     repairs = [f"mask looks inverted, since an object surrounds all the rest: {id}" for id in ids]
     incomplete = tuple(dict.fromkeys([*table.incomplete, *ids]))
     return replace(table, incomplete=incomplete, repairs=(*table.repairs, *repairs))
