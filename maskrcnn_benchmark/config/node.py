@@ -232,7 +232,7 @@ def _merge(config: Config, settings: Sequence[Setting], start: int | None = None
 
 def _hold_limits(config: Config, given: Mapping[str, Setting]) -> None:
     """A limit on detections that the user sets does not grow, unless the same source says so."""
-    growing = config.get("TEST", {}).get("GROWING_LIMITS")
+    growing = flatten(config).get(limits.GROWING)  # The config may be only one section.
     stated = given.get(limits.GROWING)
     keys = [key for key, setting in given.items() if not stated or setting.file != stated.file]
     # Proposals are a matter of speed, which recipes and training commands choose for usual images.

@@ -35,9 +35,9 @@ def paths_of(data: Data) -> list[str]:
     """Each path once, however it is spelled."""
     given = [data] if isinstance(data, str | os.PathLike) else data
     paths: dict[tuple[str, str | None], str] = {}
-    for path in map(os.fspath, given):
+    for path in given:
         place, split = parse_entry(path)
-        paths.setdefault((os.path.realpath(place), split), path)
+        paths.setdefault((os.path.realpath(place), split), os.fspath(path))
     if not paths:
         raise InputError("The list of data sets is empty. Name at least one.")
     return list(paths.values())

@@ -168,7 +168,7 @@ def _are_copies(
     """
     first, second = spectra[pairs[:, 0]], spectra[pairs[:, 1]]
     signs = {1: np.ones(_FREQUENCIES, np.float32)}
-    signs[-1] = np.resize(np.float32([1, -1]), _FREQUENCIES)
+    signs[-1] = np.resize(np.array([1, -1], np.float32), _FREQUENCIES)
     are_copies = np.zeros(len(pairs), bool)
     for axes in (0, 1, 2), (0, 2, 1):
         products = first * second.transpose(axes)
@@ -196,7 +196,7 @@ def _frames(spectra: NDArray[np.float32], paths: Sequence[str], limit: float) ->
     Cameras number their photos too, so unless the files say that they are frames, they must be
     less than the `limit` apart.
     """
-    videos = defaultdict(list)
+    videos: dict[str, list[int]] = defaultdict(list)
     for name, series in _series(paths):
         if _VIDEO_IN_NAME.search(name) or _is_saved_frame(paths[series[0]]):
             videos[name] += series  # Its frames may lie in several folders.

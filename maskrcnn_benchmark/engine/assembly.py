@@ -138,7 +138,8 @@ class Run:
         checkpointer = DetectronCheckpointer(cfg, model, optimizer, scheduler, cfg.OUTPUT_DIR)
         arguments = {"iteration": 0, **checkpointer.restore(source, checkpoint, resumes)}
         if not resumes:
-            model.data_record = record_of(model).inherited().plain()
+            network: Any = model
+            network.data_record = record_of(model).inherited().plain()
         if distributed:
             allow_unused = cfg.MODEL.ALLOW_UNUSED_PARAMETERS or cfg.MODEL.UNFREEZE_AT > 0
             allow_unused |= isinstance(model, Network) and model.has_unused_parameters()

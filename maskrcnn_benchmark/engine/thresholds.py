@@ -52,7 +52,7 @@ def _store(path: Path, sets: Sequence[TestSet], subfolder: str) -> None:
             rows = spaced_rows(dataset, MOST_IMAGES)
             found = analyse(dataset, {row: files.boxes(row) for row in rows})
             overall.append(found.threshold)
-            labelled = set(dataset.table.labels.tolist())
+            labelled = {*dataset.table.labels.tolist(), *found.class_thresholds}
             for name, label in labels_by_name(names, dataset).items():
                 if label in labelled:
                     own.setdefault(name, found.class_thresholds.get(label, found.threshold))

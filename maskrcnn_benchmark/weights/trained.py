@@ -12,6 +12,7 @@ from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.conventions import FIXED, fitted_input, follows_detectron2
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.limits import CANDIDATES, GROWING, growing_in, limits_set_by
+from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
@@ -133,7 +134,8 @@ def stored_config(stored: Mapping[str, Any], overrides: Sequence[Any] = ()) -> C
     cfg.set_new_allowed(True)  # for the keys that a script or a module added
     cfg.merge_from_other_cfg({key: v for key, v in stored.items() if key not in NAMES_CODE})
     cfg.set_new_allowed(False)
-    cfg.TEST.GROWING_LIMITS = growing_in(stored)
+    parsed = flatten(cfg)  # A file's stored values are text.
+    cfg.TEST.GROWING_LIMITS = growing_in({key: parsed[key] for key in stored if key in parsed})
     cfg.merge_from_user(None, overrides, is_stored=True)
     return cfg
 
