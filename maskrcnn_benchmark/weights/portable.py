@@ -39,7 +39,7 @@ def without_sources(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _portable_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    portable = {}
+    portable: dict[str, Any] = {}
     for key, value in settings.items():
         if key not in DEFAULTS and _holds_path(value):
             raise InputError(

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -285,8 +285,8 @@ def _preprocessing(
     return sizes, conventions
 
 
-def _for_each_channel(name: str, given: object) -> list[float]:
-    values = list(given) if isinstance(given, list | tuple) else [given]
+def _for_each_channel(name: str, given: float | Sequence[float]) -> list[float]:
+    values = list(given) if isinstance(given, Sequence) else [given]
     if len(values) not in (1, 3) or not all(isinstance(value, int | float) for value in values):
         raise ValueError(f"{name} is {given!r}, but must be one number or three")
     return values if len(values) == 3 else values * 3
