@@ -49,6 +49,8 @@ def run(arguments: Namespace) -> None:
         elif result["ok"] and given.to_divide():
             held = sum(given.held_counts().values())
             print(f"Without a validation split, `train --data` holds out {held} image(s) for one.")
+            if not held:
+                print("Near copies, frames of one video and unchanged pre-labels give no hold-out.")
     if not result["ok"]:
         raise InputError(f"Training would refuse {', '.join(paths)}. Correct the errors listed.")
     if not arguments.json:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data.file_facts import file_status
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.identical import identical
-from maskrcnn_benchmark.data.near_copies import COPY_SUFFIX, same_scene
+from maskrcnn_benchmark.data.near_copies import COPY_SUFFIX, are_blank, same_scene
 from maskrcnn_benchmark.data.record import DataRecord, image_keys
 from maskrcnn_benchmark.data.table import AnnotationTable
 
@@ -28,7 +28,10 @@ Tables = tuple[AnnotationTable, ...]
 
 @once
 def copies_in(table: AnnotationTable, others: Tables) -> NDArray[np.bool_]:
-    """Which of the table's images the `others` have too, by content, [I]."""
+    """Which of the table's images the `others` have too, by content, [I].
+
+    A blank image is nobody's copy, since it shows nothing that a model could remember.
+    """
     found = np.zeros(len(table), bool)
     for other in others:
         own_sizes, other_sizes = _file_sizes(table), _file_sizes(other)
@@ -38,6 +41,8 @@ def copies_in(table: AnnotationTable, others: Tables) -> NDArray[np.bool_]:
             candidates = other.select(np.flatnonzero(np.isin(other_sizes, shared)))
             keys = image_keys(table.select(rows), False)
             found[rows] |= np.isin(keys, image_keys(candidates, False))
+    if found.any():
+        found[found] = ~are_blank(table.select(np.flatnonzero(found)))
     return found
 
 

@@ -8,6 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import TypeVar
 
@@ -81,6 +82,17 @@ def linked_images(thumbnails: Thumbnails, paths: Sequence[str]) -> Pairs:
         for pairs in _candidates(spectra)
     ]
     return np.concatenate([*links, *_frames(spectra, paths, _FRAME_SHARE * median)])
+
+
+def are_blank(table: AnnotationTable) -> NDArray[np.bool_]:
+    """Whether each image is of one colour, [I]. Only those with flat thumbnails are read again."""
+    found = np.ptp(_thumbnails(table), axis=(1, 2)) == 0
+    found &= table.sizes.prod(axis=1, dtype=np.int64) <= _MOST_PIXELS
+    for row in np.flatnonzero(found).tolist():
+        with suppress(InputError):  # The checks report it.
+            values = read_leading_channels(table.image_path(row), table.size(row))[:, :]
+            found[row] = (values == values[0, 0]).all()
+    return found
 
 
 @once

@@ -81,7 +81,10 @@ def plan_for_data(
         _refuse_as_check_does(plan, given)
         if not plan.cfg.DATASETS.TRAIN:
             raise InputError("DATASETS.TRAIN is empty. Leave it out to train on --data.")
-        return place(plan, data, _plan_detector)
+        plan = place(plan, data, _plan_detector)
+    if not plan.cfg.DATASETS.TEST and not plan.is_given("DATASETS.TEST"):
+        plan.notes.append(_NO_HOLD_OUT)
+    return plan
 
 
 def _plan_detector(plan: Plan) -> Plan:
@@ -139,8 +142,6 @@ def _refuse_as_check_does(plan: Plan, given: GivenData) -> None:
         budget = START_UP if has_unused else Budget(1, 1, 0)
         keypoints = cfg.MODEL.KEYPOINT_ON or not plan.is_given("MODEL.KEYPOINT_ON")
         refuse_errors(check_given(given, cfg, budget, keypoints))
-    if not plan.cfg.DATASETS.TEST:
-        plan.notes.append(_NO_HOLD_OUT)
 
 
 def _choose_heads(plan: Plan, switches: dict[str, bool]) -> None:

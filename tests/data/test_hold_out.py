@@ -200,6 +200,15 @@ def test_a_validation_split_that_repeats_the_training_one_is_replaced():
     assert len(trained) == 8 and len(held) == 2 and not set(trained) & set(held)
 
 
+@pytest.mark.parametrize("spot, is_split", [(0, True), (9, False)])
+def test_only_blank_images_may_be_equal_in_two_splits(spot, is_split):
+    image = Image.new("L", (640, 480))
+    image.putpixel((5, 5), spot)
+    for split in "train", "val":
+        save(f"d/{split}/a.png", image)
+    assert sides("d") == (["a"], ["a"] if is_split else [])
+
+
 def test_only_checked_images_are_held_out():
     scenes("d", range(30))
     mark_prelabelled("d", range(10, 30))
