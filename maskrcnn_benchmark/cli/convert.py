@@ -1,7 +1,6 @@
 """`maskrcnn convert`: write a data set in another format."""
 
 import os
-import tempfile
 from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
@@ -19,12 +18,25 @@ from maskrcnn_benchmark.data.given_data import GivenData
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.logger import printable
+from maskrcnn_benchmark.utils.outputs import publishing_folder
 
 
 def run(arguments: Namespace) -> None:
     output = Path(arguments.output).expanduser().resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"{output} is not empty. Choose a new folder for --output.")
+    given = arguments.path if isinstance(arguments.path, list) else [arguments.path]
+    origin = repr([*map(os.path.realpath, given), arguments.format, *arguments.opts])
+    with publishing_folder(output, origin) as drafts:
+        destination = _read(arguments, output, drafts)
+        write_data_set(destination, arguments.format)
+    for what, count in destination.losses.items():
+        print(printable(f"Not kept: {count} {what}."))
+    print("Attributes, tags, boxes' rotation and skeletons' edges are never carried over.")
+    counts = ", ".join(f"{len(items)} {split}" for split, items in destination.splits.items())
+    print(printable(f"Wrote {counts} image(s) to {output}"))
+
+
+def _read(arguments: Namespace, output: Path, drafts: Path) -> Destination:
+    """Read and check the data, which is to be written to `drafts` and then moved to `output`."""
     # Images are copied with all their channels, so the checks may look at any one.
     settings = ["DATALOADER.KEEP_EMPTY_IMAGES", True, "INPUT.CHANNELS", (1,)]
     cfg = load_config(None, [*settings, *arguments.opts])
@@ -52,16 +64,4 @@ def run(arguments: Namespace) -> None:
     for source, dataset in zip(sources, datasets, strict=True):
         dataset.use_classes(classes)
         tables[source.split].append(dataset.table)
-
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".tmp", f".{output.name[:48]}.", output.parent) as staging:
-        destination = Destination(Path(staging, "data"), tables, classes)
-        write_data_set(destination, arguments.format)
-        output.mkdir(exist_ok=True)
-        for entry in destination.folder.iterdir():
-            os.rename(entry, output / entry.name)
-    for what, count in destination.losses.items():
-        print(printable(f"Not kept: {count} {what}."))
-    print("Attributes, tags, boxes' rotation and skeletons' edges are never carried over.")
-    counts = ", ".join(f"{len(items)} {split}" for split, items in destination.splits.items())
-    print(printable(f"Wrote {counts} image(s) to {output}"))
+    return Destination(drafts, tables, classes)

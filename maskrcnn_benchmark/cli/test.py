@@ -4,6 +4,9 @@ import json
 import logging
 import os
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,26 +20,33 @@ from maskrcnn_benchmark.data.catalog import build_datasets, dataset_names
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import choose_test_data, name_given_classes
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
-from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
+from maskrcnn_benchmark.engine.evaluator import Evaluator, Results, build_evaluator
 from maskrcnn_benchmark.engine.run_folder import RECORDS
 from maskrcnn_benchmark.engine.training_labels import detecting_for_test
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results_file import read_results, record_behind
 from maskrcnn_benchmark.evaluation.scoring import score, scoring_options
 from maskrcnn_benchmark.export.runtime import ExportedModel
+from maskrcnn_benchmark.predicting.predictor import Model
 from maskrcnn_benchmark.reporting.history import (
     LOGGED_STEP,
     TESTED,
     History,
-    read_summary,
     summary_if_sound,
     write_summary,
 )
+from maskrcnn_benchmark.reporting.pages import is_own_page
 from maskrcnn_benchmark.reporting.report import report_on_run
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import select_device
-from maskrcnn_benchmark.utils.files import atomic_write
-from maskrcnn_benchmark.utils.miscellaneous import mkdir, save_config
+from maskrcnn_benchmark.utils.miscellaneous import save_config
+from maskrcnn_benchmark.utils.outputs import (
+    UNFINISHED,
+    WRITTEN_LIST,
+    IsOurs,
+    is_free,
+    publishing_folder,
+)
 from maskrcnn_benchmark.weights.importers.detectron2 import own_config
 from maskrcnn_benchmark.weights.trained import Trained
 
@@ -98,22 +108,45 @@ def _score_model(
     own = History(Path(given_folder)).latest_scores().keys() & set(dataset_names(config, False))
     in_place = is_originals and not own
     evaluator = build_evaluator(config, model, device, distributed)
-    if not in_place:
-        beside = given_folder if given_folder != "." else Path(source).parent
-        config.OUTPUT_DIR = _output(arguments, Path("runs") if "://" in source else Path(beside))
-        evaluator.write_to(config.OUTPUT_DIR)
-    results = evaluator(model)
-    if comm.is_main_process():
-        counts = count_trained(record, evaluator.datasets)
-        origin = {"weights": source, LOGGED_STEP: History(Path(config.OUTPUT_DIR)).last_step() or 0}
-        for tested in (tested for tested in evaluator.sets if tested.folder):
-            with atomic_write(Path(tested.folder or "", "results.json"), "w") as file:
-                json.dump(origin | {"results": results[tested.name]}, file, indent=2)
-        if not in_place:
-            _conclude(config, record.with_scored(evaluator.datasets), source, results, counts)
+    if in_place:
+        _score_in_place(evaluator, model, source, Path(config.OUTPUT_DIR))
+        return
+    beside = Path(given_folder) if given_folder != "." else Path(source).parent
+    output = _output(arguments, Path("runs") if "://" in source else beside)
+    with _publishing(output, [Path(source)], _is_earlier_result(output)) as drafts:
+        evaluator.write_to(str(drafts))
+        results = evaluator(model)
+        if comm.is_main_process():
+            _write_results(evaluator, results, source, 0)
+            counts = count_trained(record, evaluator.datasets)
+            config.OUTPUT_DIR = str(output)
+            scored = record.with_scored(evaluator.datasets)
+            _conclude(config, drafts, scored, source, results, counts)
             given = None if "DATASETS.TEST" in arguments.opts[::2] else arguments.data
             detect = detecting_for_test(config, model, given, arguments.label_images)
-            report_on_run(config, detect, arguments.label_images)
+            report_on_run(config, detect, arguments.label_images, drafts)
+
+
+def _score_in_place(evaluator: Evaluator, model: Model, source: str, folder: Path) -> None:
+    """Replace the results in OUTPUT_DIR/inference, as the original's command does."""
+    with ExitStack() as stack:
+        sets = []
+        for data in evaluator.sets:
+            if data.folder:
+                drafts = stack.enter_context(_publishing(Path(data.folder), [], _is_result_file))
+                data = replace(data, folder=drafts)
+            sets.append(data)
+        evaluator.sets = sets
+        results = evaluator(model)
+        if comm.is_main_process():
+            _write_results(evaluator, results, source, History(folder).last_step() or 0)
+
+
+def _write_results(evaluator: Evaluator, results: Results, source: str, logged_step: int) -> None:
+    for data in evaluator.sets:
+        if data.folder:
+            content = {"weights": source, LOGGED_STEP: logged_step, "results": results[data.name]}
+            Path(data.folder, "results.json").write_text(json.dumps(content, indent=2))
 
 
 def _score_file(arguments: Namespace, config: Config) -> None:
@@ -132,13 +165,16 @@ def _score_file(arguments: Namespace, config: Config) -> None:
     config.DATASETS.TEST = (entries[name],)
     config.INPUT.INTENSITY_RANGE = datasets[name].table.intensity_range
     (shown,) = dataset_names(config, False)
-    config.OUTPUT_DIR = _output(arguments, Path("runs"))
-    folder = Path(config.OUTPUT_DIR, "inference", shown)
-    scores = score(datasets[name], detections, tasks, folder, **scoring_options(config))
-    scored = {shown: datasets[name]}
-    counts = count_trained(record, scored)
-    _conclude(config, record.with_scored(scored), str(file), {shown: scores.metrics}, counts)
-    report_on_run(config, label_images=arguments.label_images)
+    output = _output(arguments, Path("runs"))
+    config.OUTPUT_DIR = str(output)
+    with _publishing(output, [file], _is_earlier_result(output)) as drafts:
+        folder = drafts / "inference" / shown
+        scores = score(datasets[name], detections, tasks, folder, **scoring_options(config))
+        scored = {shown: datasets[name]}
+        counts = count_trained(record, scored)
+        results = {shown: scores.metrics}
+        _conclude(config, drafts, record.with_scored(scored), str(file), results, counts)
+        report_on_run(config, None, arguments.label_images, drafts)
 
 
 def _choose_data(arguments: Namespace, config: Config, record: DataRecord) -> None:
@@ -146,41 +182,75 @@ def _choose_data(arguments: Namespace, config: Config, record: DataRecord) -> No
     cfg.DATASETS.merge_from_other_cfg(config.DATASETS)
 
 
-def _output(arguments: Namespace, parent: Path) -> str:
-    """The folder of --output, or a new one in `parent`. It is marked as a test's at once."""
-    if arguments.output:
-        folder = Path(arguments.output).expanduser()
-        if folder.is_file():
-            raise InputError(f"{folder} is a file. Name a folder as --output.")
-        taken = [name for name in (*RECORDS, "last_checkpoint") if (folder / name).exists()]
-        taken = taken if taken and not _is_a_tests(folder) else []
-        if taken := comm.broadcast(taken):
-            raise InputError(
-                f"{folder / taken[0]} is not from an earlier test, and would be replaced. "
-                "Choose another --output."
-            )
-    else:
+def _output(arguments: Namespace, parent: Path) -> Path:
+    """The folder of --output, or a new one in `parent`."""
+    if not arguments.output:
         folders = (parent / f"scores_{number}" for number in count(1))
-        folder = comm.broadcast(next(folder for folder in folders if not folder.exists()))
-    if comm.is_main_process():
-        mkdir(folder)
-        for name in read_summary(folder).get("results", ()) if _is_a_tests(folder) else ():
-            for file in _RESULT_FILES:
-                Path(folder, "inference", Path(name).name, file).unlink(missing_ok=True)
-        write_summary(folder, status=TESTED, results={})
-    return str(folder)
+        return comm.broadcast(next(folder for folder in folders if is_free(folder)))
+    folder = Path(arguments.output).expanduser()
+    taken = [name for name in (*RECORDS, "last_checkpoint") if (folder / name).exists()]
+    is_a_tests = _is_a_tests(folder) or (folder / UNFINISHED).exists()
+    if comm.broadcast(bool(taken) and not is_a_tests):
+        raise InputError(
+            f"{folder / taken[0]} is not from an earlier test, and would be replaced. "
+            "Choose another --output."
+        )
+    return folder
+
+
+@contextmanager
+def _publishing(folder: Path, inputs: list[Path], is_ours: IsOurs) -> Iterator[Path]:
+    """Yields the folder of drafts that rank 0 publishes. All ranks must enter."""
+    with ExitStack() as stack:
+        drafts: Path | InputError | None = None
+        if comm.is_main_process():
+            try:
+                drafts = stack.enter_context(publishing_folder(folder, None, inputs, is_ours))
+            except InputError as error:
+                drafts = error
+        if not isinstance(drafts := comm.broadcast(drafts), Path):
+            raise InputError(str(drafts))
+        yield drafts
 
 
 def _is_a_tests(folder: Path) -> bool:
     return summary_if_sound(folder).get("status") == TESTED
 
 
+def _is_result_file(file: Path) -> bool:
+    return file.name in _RESULT_FILES or file.parent.name == "evaluationResults"
+
+
+def _is_earlier_result(folder: Path) -> IsOurs:
+    """Tells the files of an earlier test that the folder's list lacks.
+
+    `maskrcnn report` writes the report anew, and a copy of the folder may have lost the list.
+    """
+    is_a_tests = _is_a_tests(folder)
+    has_list = (folder / WRITTEN_LIST).exists()
+
+    def is_ours(file: Path) -> bool:
+        if not is_a_tests:
+            return False
+        if file == folder / "report.html":
+            return is_own_page(file)
+        is_record = file.parent == folder and file.name in RECORDS
+        is_result = file.is_relative_to(folder / "inference") and _is_result_file(file)
+        return not has_list and (is_record or is_result)
+
+    return is_ours
+
+
 def _conclude(
-    config: Config, record: DataRecord, source: str, results: Results, counts: dict[str, int]
+    config: Config,
+    drafts: Path,
+    record: DataRecord,
+    source: str,
+    results: Results,
+    counts: dict[str, int],
 ) -> None:
     if not config.DATASETS.HOLD_OUT:
         config.DATASETS.TRAIN = ()
-    save_config(config, Path(config.OUTPUT_DIR, "config.yml"))
-    record.write(config.OUTPUT_DIR)
-    fields = {"status": TESTED, "model": source, "results": results, "trained_images": counts}
-    write_summary(config.OUTPUT_DIR, **fields)
+    save_config(config, drafts / "config.yml")
+    record.write(str(drafts))
+    write_summary(drafts, status=TESTED, model=source, results=results, trained_images=counts)

@@ -3,6 +3,8 @@
 import copy
 import logging
 import os
+import shutil
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, overload
@@ -22,6 +24,7 @@ from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.engine.int8 import Int8
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
+from maskrcnn_benchmark.export.checksum import ends_with_checksum
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
 from maskrcnn_benchmark.modeling.detector import describe
@@ -30,7 +33,8 @@ from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.predicting.predictor import Model, Predictor
 from maskrcnn_benchmark.predicting.tensors import channels_last
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.outputs import publishing_file
+from maskrcnn_benchmark.weights.storage import weights_checksum
 from maskrcnn_benchmark.weights.trained import Trained
 
 logger = logging.getLogger(__name__)
@@ -173,10 +177,17 @@ class Detector:
             raise InputError("An ONNX file is copied as it is. Load its checkpoint to change it.")
         if path.suffix.lower() != ".onnx":
             raise InputError(f"An ONNX file cannot become {path}. Load its checkpoint.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(Path(self._source).read_bytes())
+        with publishing_file(path, ends_with_checksum) as draft:
+            shutil.copyfile(self._source, draft)
         return path
+
+    def identity(self) -> str:
+        """A text that is the same for the same weights, classes and settings."""
+        if isinstance(self.model, ExportedModel):
+            weights = str(zlib.crc32(Path(self._source).read_bytes()))
+        else:
+            weights = weights_checksum(self.model.state_dict())
+        return repr((weights, self.classes, flatten(self.cfg)))
 
     def lowest_scores(self, threshold: Threshold) -> float | Mapping[str, float]:
         """The threshold as `Prediction.filter` takes it."""

@@ -19,6 +19,14 @@ def with_checksum(proto: Any) -> bytes:
     return body + entry.SerializeToString()
 
 
+def ends_with_checksum(path: Path) -> bool:
+    """Whether the file has the end and the length that `with_checksum` gave it."""
+    with open(path, "rb") as file:
+        start = file.seek(max(path.stat().st_size - 100, 0))
+        entry = _ENTRY.search(file.read())
+    return entry is not None and start + entry.start() == int(entry[2])
+
+
 def verify(model: str | Path | bytes, name: str) -> None:
     """A tool that rewrites the graph keeps the entry, but not its place, and that file passes."""
     data = model if isinstance(model, bytes) else Path(model).read_bytes()

@@ -15,14 +15,15 @@ from maskrcnn_benchmark.data.media.images import GivenImage, read_size, to_rgb
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.batching import batched
 from maskrcnn_benchmark.export.checking import check, check_batch
-from maskrcnn_benchmark.export.checksum import with_checksum
+from maskrcnn_benchmark.export.checksum import ends_with_checksum, with_checksum
 from maskrcnn_benchmark.export.onnx_file import detector_graph, refuse_obstacles
-from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
+from maskrcnn_benchmark.utils.outputs import files_in, publishing_file
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.hub_folder import write_hub_folder
+from maskrcnn_benchmark.weights.importers.hub import CONFIG, WEIGHTS
 from maskrcnn_benchmark.weights.portable import without_paths
-from maskrcnn_benchmark.weights.storage import write_safetensors
+from maskrcnn_benchmark.weights.storage import is_own_safetensors, write_safetensors
 
 Load = Callable[[list[Any]], tuple[Config, Any]]
 """Gives the config and the model under these `KEY, VALUE, ...` overrides."""
@@ -52,20 +53,20 @@ def export_model(
             "detector a folder that ends in /."
         )
     if kind == ".onnx":
-        _write_onnx(load, output, image, tell, batch, int8)
+        with publishing_file(output, ends_with_checksum) as draft:
+            draft.write_bytes(_onnx_file(load, output, image, tell, batch, int8))
     elif batch or int8:
         raise InputError(f"--batch and --int8 are for an .onnx file, but --output is {output}.")
     elif image is not None:
         purpose = "save .safetensors" if is_file else "write a folder"
         raise InputError(f"--image checks an ONNX file. Leave it out to {purpose}.")
     elif is_file:
-        cfg, model = load(_ON_CPU)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        write_safetensors(output, _portable_checkpoint(cfg, model))
+        with publishing_file(output, _is_exported_safetensors) as draft:
+            write_safetensors(draft, _portable_checkpoint(*load(_ON_CPU)))
     else:
         cfg, model = load(_ON_CPU)
         write_hub_folder(output, cfg, model, _portable_checkpoint(cfg, model))
-    size = sum(file.stat().st_size for file in (output.iterdir() if output.is_dir() else [output]))
+    size = sum(file.stat().st_size for file in (files_in(output) if output.is_dir() else [output]))
     tell(f"Wrote {output} ({size / 1e6:.1f} MB)")
     return output
 
@@ -75,19 +76,27 @@ def _portable_checkpoint(cfg: Config, model: Any) -> dict[str, Any]:
     return without_paths(DetectronCheckpointer(cfg, model).contents(thresholds=thresholds))
 
 
+def _is_exported_safetensors(path: Path) -> bool:
+    """The weights of a Hub folder do not count, since its other files need them."""
+    is_in_hub_folder = path.name == WEIGHTS and (path.parent / CONFIG).exists()
+    return not is_in_hub_folder and is_own_safetensors(path)
+
+
 def refuse_replacing(source: str, output: Path) -> None:
+    """Raise an InputError if `output` is the file that a model is read from, or its Hub folder."""
     if source and output.exists() and Path(source).exists() and output.samefile(source):
         raise InputError(f"{output} is the model that is read. Choose another --output.")
 
 
-def _write_onnx(
+def _onnx_file(
     load: Load,
     output: Path,
     image: GivenImage | None,
     tell: Callable[[str], None],
     batch: bool,
     int8: Quantise | None,
-) -> None:
+) -> bytes:
+    """The checked content of the file that messages call `output`."""
     for package in ("onnx", "onnxruntime"):
         import_extra(package, "export")
     if isinstance(image, str | os.PathLike):
@@ -111,6 +120,4 @@ def _write_onnx(
             proto = batched(proto)
     except ExportError as error:
         raise ExportError(f"{error} {output} was not written.") from error
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(output) as file:
-        file.write(with_checksum(proto))
+    return with_checksum(proto)

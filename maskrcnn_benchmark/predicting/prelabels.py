@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,17 +17,14 @@ from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.splits import SPLITS
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
-from maskrcnn_benchmark.predicting.output_folder import OutputFolder
-from maskrcnn_benchmark.predicting.prediction import Prediction
-from maskrcnn_benchmark.predicting.result_files import Record
+from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile, Tell
+from maskrcnn_benchmark.predicting.results import ImageResult, area_of
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
-from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.outputs import OutputFolder, files_in
 
 _SOURCES = ".maskrcnn-sources"
 """The list of the files whose labels a folder holds."""
-_STAGING = ".maskrcnn-draft"
 _BOX_IN_RECORD = "coco", "voc"
 """In other formats a box would be a second shape to correct, so a mask's bounds are its box."""
 _VISIBLE = 2
@@ -37,7 +32,7 @@ _VISIBLE = 2
 
 def refuse_data_set(folder: OutputFolder) -> None:
     """Drawn pictures could take the place of its images."""
-    if (folder.path / _SOURCES).exists() and _files_in(folder.path):
+    if (folder.path / _SOURCES).exists() and files_in(folder.path):
         raise InputError(
             f"{folder.path} holds a data set from `predict --format`. Choose another --output."
         )
@@ -48,19 +43,19 @@ class Prelabels:
 
     def __init__(self, folder: OutputFolder, form: str, inputs: Inputs) -> None:
         self._folder, self._form = folder, form
-        self._staging = folder.path.absolute() / _STAGING
         self._sources = {os.path.realpath(file.path) for file in inputs.files}
         self._is_among_inputs = inputs.would_find(folder.path)
         self._splits: dict[str, list[AnnotationTable]] = {split: [] for split in SPLITS}
 
     def replaced(self) -> list[Path]:
-        """All files in the folder. One that holds any work of the user's is refused."""
-        path, files = self._folder.path, _files_in(self._folder.path)
+        """All files in the folder. An input, or any work of the user's, is refused."""
+        path, files = self._folder.path, files_in(self._folder.path)
         if changed := next((file for file in files if not self._folder.owns(file)), None):
             raise InputError(
                 f"{changed} is not as `predict` wrote it, and --format replaces all that is in "
                 f"{path}. Choose a new --output."
             )
+        self._folder.refuse_replacing(files)
         if files and (path / _SOURCES).exists():
             listed = (path / _SOURCES).read_text("ascii", "replace").splitlines()
             if others := set(listed) - set(map(json.dumps, self._sources)):
@@ -70,27 +65,15 @@ class Prelabels:
                 )
         return files
 
-    @contextmanager
-    def writing(
-        self, classes: Classes, results: Collection[Path], note: Callable[[str], None]
-    ) -> Iterator[None]:
-        """The data set is written after the block, if that succeeds. The `results` stay."""
-        self._classes = classes
-        shutil.rmtree(self._staging, ignore_errors=True)
-        try:
-            yield
-            if any(self._splits.values()):
-                self._write(set(results), note)
-        finally:
-            shutil.rmtree(self._staging, ignore_errors=True)
-
-    def add(self, source: MediaFile, image: Record, found: Prediction, frame: Frame) -> None:
-        """The image keeps its split. A frame or a page is saved as an image."""
-        path = source.path
-        if frame.number is not None:
-            path = frame.save_original(self._staging / "frames" / source.name, path.stem)
-        builder, classes = TableBuilder(source.path, derives=True), self._classes
-        count = 0 if found.keypoints is None else found.keypoints.shape[1]
+    def add(
+        self, source: MediaFile, result: ImageResult, classes: Classes, frame: Frame | None
+    ) -> None:
+        """The image keeps its split. A video's or a stack's `frame` is saved as an image."""
+        path, image, records = source.path, result.image, result.detections
+        if frame is not None and frame.number is not None:
+            path = frame.save_original(self._folder.draft_folder("frames") / source.name, path.stem)
+        builder = TableBuilder(source.path, derives=True)
+        count = len(records[0].get("keypoints", ())) // 3 if records else 0
         if count and not classes.keypoints:
             is_person = count == len(PersonKeypoints.NAMES)
             names = PersonKeypoints.NAMES if is_person else map(str, range(1, count + 1))
@@ -99,12 +82,14 @@ class Prelabels:
             builder.add_class(id, name, classes.keypoints_of(label) if count else ())
         builder.add_image(image["id"], path.name, image["width"], image["height"])
         builder.mark_prelabelled(image["id"])
-        for row, record in enumerate(found.to_coco()):
+        for row, record in enumerate(records):
             points = np.reshape(record.get("keypoints", ()), (-1, 3))
-            points = points[: len(classes.keypoints_of(found.labels[row]))]
+            points = points[
+                : len(classes.keypoints_of(classes.ids.index(record["category_id"]) + 1))
+            ]
             points[:, 2] = _VISIBLE
             mask = None
-            if found.has_masks and found.areas[row]:
+            if "segmentation" in record and area_of(record):
                 mask = Rle(record["segmentation"]["counts"], (image["height"], image["width"]))
             has_box = not mask or self._form in _BOX_IN_RECORD
             builder.add_object(
@@ -116,40 +101,37 @@ class Prelabels:
                 keypoints=points.ravel().tolist(),
             )
         table = builder.assemble()
-        scores = found.scores[table.object_ids].astype(np.float64)
+        scores = np.array([record["score"] for record in records])[table.object_ids]
         self._splits[source.split].append(replace(table, file_names=[str(path)], scores=scores))
 
-    def _write(self, results: set[Path], note: Callable[[str], None]) -> None:
-        folder, staged = self._folder, self._staging / "data"
-        splits = {split: tables for split, tables in self._splits.items() if tables}
-        tables = [table for own in splits.values() for table in own]
-        destination = Destination(staged, splits, Classes.union(table.classes for table in tables))
+    def publish(self, results: Collection[Path], note: Tell, complain: Tell) -> None:
+        """Write the data set, in place of all in the folder but the `results`."""
+        folder = self._folder
+        splits = {split: _still_there(tables, complain) for split, tables in self._splits.items()}
+        splits = {split: tables for split, tables in splits.items() if tables}
+        if not (tables := [table for own in splits.values() for table in own]):
+            return
+        drafts = folder.draft_folder("data")
+        destination = Destination(drafts, splits, Classes.union(table.classes for table in tables))
         write_data_set(destination, self._form)
-        drafts = {folder.path / file.relative_to(staged): file for file in _files_in(staged)}
-        # The user may have begun to correct the earlier labels while the model ran.
-        for stale in set(self.replaced()) - results - drafts.keys():
-            stale.unlink()
-            with suppress(OSError):
-                os.removedirs(stale.parent)
-        with atomic_write(folder.path / _SOURCES, "w") as file:
-            file.writelines(f"{json.dumps(source)}\n" for source in sorted(self._sources))
-        for target, draft in drafts.items():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            folder.publish(draft, target)
+        sources = "".join(f"{json.dumps(source)}\n" for source in sorted(self._sources))
+        destination.write(_SOURCES, sources)
         if self._is_among_inputs:  # Its copies of the images would be found a second time.
-            (folder.path / SKIP_MARKER).touch()
-        else:
-            (folder.path / SKIP_MARKER).unlink(missing_ok=True)
+            destination.write(SKIP_MARKER, "")
+        # The user may have begun to correct the earlier labels while the model ran.
+        outdated = set(self.replaced()).difference(results)
+        folder.publish_together(drafts, [*sorted(outdated), folder.path / SKIP_MARKER])
         for what, count in destination.losses.items():
             note(f"Not kept: {count} {what}.")
         note(f"{folder.path} is a model-labelled data set of {len(tables)} image(s).")
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """The files and links at any depth, without hidden ones."""
-    files = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        links = (name for name in folders if os.path.islink(os.path.join(parent, name)))
-        files += [Path(parent, name) for name in (*names, *links) if not name.startswith(".")]
-    return sorted(files)
+def _still_there(tables: list[AnnotationTable], complain: Tell) -> list[AnnotationTable]:
+    """The tables, each of one image, without those whose file has gone since it was read."""
+    kept = []
+    for table in tables:
+        if os.path.isfile(table.file_names[0]):
+            kept.append(table)
+        else:
+            complain(f"{table.file_names[0]} is gone, so the data set lacks it.")
+    return kept

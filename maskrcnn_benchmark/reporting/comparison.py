@@ -12,9 +12,10 @@ from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
 from maskrcnn_benchmark.reporting.differences import Difference, Side, difference, how_data_differs
-from maskrcnn_benchmark.reporting.pages import write_page
+from maskrcnn_benchmark.reporting.pages import is_own_page, write_page
 from maskrcnn_benchmark.reporting.resampling import SAMPLES
 from maskrcnn_benchmark.reporting.saved_run import SavedRun, optional
+from maskrcnn_benchmark.utils.outputs import publishing_file
 
 FILE = "comparison.html"
 
@@ -81,8 +82,8 @@ class Comparison:
         folder = Path(folder).expanduser()
         if folder.is_file() or folder.suffix.lower() == ".html":
             raise InputError(f"{folder} names a file. Name a folder for {FILE} as --output.")
-        folder.mkdir(parents=True, exist_ok=True)
-        write_page(folder / FILE, FILE, self)
+        with publishing_file(folder / FILE, is_own_page) as draft:
+            write_page(draft, FILE, self)
         return folder / FILE
 
 

@@ -23,6 +23,11 @@ def write_page(path: Path, template: str, page: object) -> None:
         file.write(text.encode(errors="replace"))  # A file's name need not be Unicode.
 
 
+def is_own_page(path: Path) -> bool:
+    """Whether `write_page` wrote this file."""
+    return b"<footer>Written by maskrcnn-benchmark " in path.read_bytes()[-200:]
+
+
 def _score(value: float | None) -> str:
     return "\N{EN DASH}" if value is None or value < 0 else f"{value:.3f}"
 

@@ -83,12 +83,20 @@ def write_report(
 
 
 def report_on_run(
-    cfg: Config, detect_training: DetectTraining | None = None, label_images: int | None = None
+    cfg: Config,
+    detect_training: DetectTraining | None = None,
+    label_images: int | None = None,
+    drafts: Path | None = None,
 ) -> None:
-    """At the end of training or testing, which no fault here may fail."""
+    """At the end of training or testing, which no fault here may fail.
+
+    The run's files are in OUTPUT_DIR, or in `drafts` if they are still to be moved there.
+    """
     try:
-        run = SavedRun(cfg.OUTPUT_DIR, [word for key in NAMES_CODE for word in (key, cfg[key])])
-        logger.info("The report is %s", write_report(run, detect_training, label_images))
+        overrides = [word for key in NAMES_CODE for word in (key, cfg[key])]
+        run = SavedRun(drafts or cfg.OUTPUT_DIR, overrides)
+        name = write_report(run, detect_training, label_images).name
+        logger.info("The report is %s", Path(cfg.OUTPUT_DIR, name))
     except Exception as error:
         logger.warning("report.html was not written: %s: %s", type(error).__name__, error)
 

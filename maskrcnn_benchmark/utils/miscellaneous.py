@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from yacs.config import CfgNode
 
 from maskrcnn_benchmark.errors import InputError
@@ -27,7 +28,10 @@ def mkdir(path: str | os.PathLike[str]) -> None:
 
 
 def save_labels(dataset_list: Iterable[Any], output_dir: str | os.PathLike[str]) -> None:
-    """On rank 0, write the data sets' `categories` (id to name) to `labels.json`."""
+    """On rank 0, write the data sets' `categories` (id to name) to `labels.json`.
+
+    Any other kind of file of that name, such as a data set's annotations, is left as it is.
+    """
     if not is_main_process():
         return
     names: dict[int, str] = {}
@@ -36,9 +40,20 @@ def save_labels(dataset_list: Iterable[Any], output_dir: str | os.PathLike[str])
             names.update(dataset.categories)
         else:
             logger.warning("labels.json omits %s: it has no `categories`.", type(dataset).__name__)
-    if names:
-        with atomic_write(Path(output_dir, "labels.json"), "w") as file:
+    path = Path(output_dir, "labels.json")
+    if names and path.exists() and not _is_list_of_classes(path):
+        logger.warning("%s is a file of your own, so the classes are not written there.", path)
+    elif names:
+        with atomic_write(path, "w") as file:
             json.dump(names, file, indent=2)
+
+
+def _is_list_of_classes(path: Path) -> bool:
+    try:
+        msgspec.json.decode(path.read_bytes(), type=dict[int, str])
+    except (msgspec.DecodeError, UnicodeDecodeError, OSError):
+        return False
+    return True
 
 
 def save_config(cfg: CfgNode, path: str | os.PathLike[str]) -> None:

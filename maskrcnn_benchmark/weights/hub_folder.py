@@ -6,8 +6,6 @@ the metadata of the weights file. So it is gone once transformers saves other we
 
 import copy
 import json
-import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,9 +17,10 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import classes_of_model
 from maskrcnn_benchmark.modeling.detector.hub import HubDetector
 from maskrcnn_benchmark.modeling.hub.kinds import quiet_transformers
+from maskrcnn_benchmark.utils.outputs import publishing_folder
 from maskrcnn_benchmark.weights.importers.hub import CONFIG, UNSMOOTHED_PROCESSOR, WEIGHTS
 from maskrcnn_benchmark.weights.portable import without_sources
-from maskrcnn_benchmark.weights.storage import write_safetensors
+from maskrcnn_benchmark.weights.storage import weights_checksum, write_safetensors
 
 _SMOOTHING_PROCESSOR = "DeformableDetrImageProcessor"
 """It antialiases, and reads scores as RF-DETR's own processor does. DETR's takes a softmax."""
@@ -39,8 +38,6 @@ def write_hub_folder(folder: Path, cfg: Config, model: Any, checkpoint: Mapping[
             f"transformers would not predict as this model does, since {obstacle}. Name a file "
             "that ends in .safetensors or .onnx as --output."
         )
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists already. Name a new or empty folder as --output.")
     classes = classes_of_model(model)
     names = classes.names if classes else ()
     names += tuple(f"LABEL_{n}" for n in range(len(names), model.class_count or 0))
@@ -48,15 +45,15 @@ def write_hub_folder(folder: Path, cfg: Config, model: Any, checkpoint: Mapping[
     network.config.id2label = dict(enumerate(names))
     network.config.label2id = {name: index for index, name in enumerate(names)}
     state = {key: tensor.clone().contiguous() for key, tensor in network.state_dict().items()}
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with quiet_transformers() as library, tempfile.TemporaryDirectory(dir=folder.parent) as place:
-        network.save_pretrained(draft := Path(place, "model"), state_dict=state)
+    origin = weights_checksum(state)
+    with publishing_folder(folder, origin) as draft, quiet_transformers() as library:
+        try:
+            network.save_pretrained(draft, state_dict=state)
+        except safetensors.SafetensorError as error:  # It hides the system's own error.
+            raise OSError(f"{folder} was not written: {error}") from error
         _describe(draft, checkpoint)
         processor = getattr(library, _processor_name(cfg, model))
         processor(**_preprocessing(cfg, model)).save_pretrained(draft)
-        if folder.exists():
-            folder.rmdir()
-        os.replace(draft, folder)
 
 
 def _obstacle(cfg: Config, model: HubDetector) -> str:

@@ -71,6 +71,20 @@ def write_safetensors(path: Path, checkpoint: Mapping[str, Any]) -> None:
         file.write(safetensors.torch.save(tensors, metadata))
 
 
+def is_own_safetensors(path: Path) -> bool:
+    """Whether `write_safetensors` wrote this file."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return _OWNER in (file.metadata() or {})
+    except safetensors.SafetensorError:
+        return False
+
+
+def weights_checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    """A short text that is the same for the same weights."""
+    return _checksum({key: tensor.contiguous() for key, tensor in tensors.items()}, "")
+
+
 def _checksum(tensors: Mapping[str, torch.Tensor], description: str) -> str:
     crc = zlib.crc32(description.encode())
     for key, tensor in sorted(tensors.items()):

@@ -403,7 +403,7 @@ def test_a_killed_run_can_be_repeated(predict, run, data, tmp_path):
     python(
         "-c",
         "import os, maskrcnn_benchmark.cli as cli\n"
-        "from maskrcnn_benchmark.predicting.output_folder import OutputFolder as Folder\n"
+        "from maskrcnn_benchmark.utils.outputs import OutputFolder as Folder\n"
         "publish = Folder.publish\n"
         "Folder.publish = lambda *given: (publish(*given), os._exit(0))\n"
         f"cli.main({words})",

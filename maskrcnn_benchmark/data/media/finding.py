@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_named
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.outputs import UNFINISHED, WRITTEN_LIST
 
 SKIP_MARKER = ".maskrcnn-output"
 """A folder that holds this file was filled with drawn pictures, and is not searched."""
 PICTURES = "drawn_predictions"
 """The folder of drawn pictures within a data set that `predict` wrote. It is not searched."""
-WRITTEN_LIST = ".maskrcnn-written"
-"""The list of the files that `predict` wrote into a folder."""
 RESULT_FILES = "predictions.json", "images.json", "objects.csv", "counts.csv", "to_label.csv"
 """The names of the results that `predict` writes."""
 RECORD_FILE = "data_record.json"
@@ -64,6 +64,7 @@ def walk(top: str | os.PathLike[str], depth: int | None = None) -> Tree:
         except OSError as error:
             tree.unreadable[folder] = str(error.strerror)
             continue
+        is_unfinished = any(entry.name == UNFINISHED for entry in entries)
         hidden = [e.path for e in entries if e.name.startswith(".") and os.path.isdir(e)]
         tree.passed_over |= dict.fromkeys(hidden, "hidden files")
         entries = sorted((e for e in entries if e.name[0] != "."), key=attrgetter("name"))
@@ -73,6 +74,11 @@ def walk(top: str | os.PathLike[str], depth: int | None = None) -> Tree:
         if folder != top and (kind := _kind_of_output(Path(folder), names)):
             tree.passed_over[folder] = kind
             continue
+        if is_unfinished:
+            raise InputError(
+                f"{folder} is incomplete, since the command that wrote it was killed while it "
+                "moved its files there. Repeat that command, or delete the folder."
+            )
         tree.files[folder], real = names, os.path.realpath(folder)
         if depth is not None and len(Path(folder).relative_to(top).parts) >= depth:
             continue

@@ -2,13 +2,12 @@
 
 import logging
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
+from maskrcnn_benchmark.utils.signals import handling
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
@@ -23,13 +22,8 @@ class Interruption(Hook):
     def __init__(self) -> None:
         self.number, self._since = 0, 0.0
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
-                before = signal.signal(number, self._receive)
-                stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
-            yield
+    def listening(self) -> AbstractContextManager[None]:
+        return handling(_SIGNALS, self._receive)
 
     def _receive(self, number: int, _: Any) -> None:
         if not self.number:

@@ -1,0 +1,185 @@
+"""The work of `maskrcnn predict`: detect in each input, and keep what is done however it ends."""
+
+import sys
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from maskrcnn_benchmark import __version__
+from maskrcnn_benchmark.data.media.finding import RESULT_FILES
+from maskrcnn_benchmark.data.media.frames import Frame, count_frames
+from maskrcnn_benchmark.engine.detector import Detector
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.predicting.inputs import MediaFile, Tell
+from maskrcnn_benchmark.predicting.pictures import DrawnCopy
+from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.predicting.prelabels import Prelabels
+from maskrcnn_benchmark.predicting.progress import (
+    PROGRESS,
+    EarlierResults,
+    InputProgress,
+    Progress,
+    key_of,
+)
+from maskrcnn_benchmark.predicting.results import LIMIT_REACHED, ImageResult, ResultWriter
+from maskrcnn_benchmark.predicting.tables import Tables, doubt
+from maskrcnn_benchmark.utils.outputs import OutputFolder
+from maskrcnn_benchmark.utils.signals import signals_held
+
+_LINE_SECONDS = 10
+"""The time between lines of progress, where there is no terminal to show a bar."""
+
+
+class PredictJob:
+    """Holds one image at a time, and writes into a `folder` that is claimed.
+
+    Images and frames without an id count on from `last_id`. `complain` is told of each input that
+    fails, and the others go on.
+    """
+
+    def __init__(
+        self,
+        detector: Detector,
+        threshold: float | Mapping[str, float],
+        folder: OutputFolder,
+        labels: Prelabels | None,
+        last_id: int,
+        note: Tell,
+        complain: Tell,
+    ) -> None:
+        self._detector, self._threshold = detector, threshold
+        self._folder, self._labels = folder, labels
+        self._last_id = last_id
+        self._note, self._complain = note, complain
+        command = f"{__version__} {detector.identity()} {threshold}"
+        self._earlier = EarlierResults(folder, command)
+        self._progress = Progress.of(command)
+        self._drafts = folder.draft_folder("results")
+        self._results = ResultWriter(self._drafts, detector.classes)
+        self._tables = Tables(detector.classes.names)
+        self.images = 0
+        self.detections = 0
+        self.cut_images: list[str] = []
+        """The file name of each image or frame whose result a limit has cut."""
+        self.kept = self._earlier.progress.count()
+        """The images and frames in the results that the folder holds for this command."""
+
+    def steps(
+        self, sources: Sequence[MediaFile], pictures: Sequence[Path | None]
+    ) -> Generator[None, None, None]:
+        """Do the work, with one step for each image or frame."""
+        for source, picture in zip(sources, pictures, strict=True):
+            try:
+                yield from self._input(source, picture)
+            except InputError as error:
+                self._complain(str(error))
+            except (MemoryError, torch.OutOfMemoryError):
+                self._complain(f"{source.path} needs more memory than there is. Try --tiles.")
+
+    def _input(self, source: MediaFile, picture: Path | None) -> Iterator[None]:
+        key = key_of(source)
+        earlier = self._earlier.of_input(key)
+        progress = self._progress.inputs[key] = InputProgress()
+        needs_frames = self._labels is not None and source.has_frames
+        if earlier.is_done and not needs_frames and (not picture or self._folder.owns(picture)):
+            for number in range(len(earlier.ids)):
+                self._add(source, self._earlier.result(earlier, number), progress, None)
+                yield
+        else:
+            copy = picture and DrawnCopy(self._folder, source, picture, self._complain)
+            with copy or nullcontext():
+                for number, frame in enumerate(self._frames(source)):
+                    if number < len(earlier.ids) and (not copy or copy.add_earlier(frame)):
+                        result = self._earlier.result(earlier, number)
+                    else:
+                        found, result = self._predict(source, frame)
+                        if copy:
+                            copy.add(found, frame)
+                    self._add(source, result, progress, frame)
+                    yield
+        progress.is_done = True
+
+    def _frames(self, source: MediaFile) -> Iterator[Frame]:
+        """The input's frames. Those of a video or a stack are counted aloud now and then."""
+        is_counted = source.has_frames and not sys.stdout.isatty()
+        count = count_frames(source.path) if is_counted else 0
+        due = 0.0
+        for number, frame in enumerate(self._detector.frames(source), 1):
+            if is_counted and time.monotonic() >= due:
+                length = f" of about {count}" if count else ""
+                self._note(f"{source.name}: frame {number}{length}")
+                due = time.monotonic() + _LINE_SECONDS
+            yield frame
+
+    def _predict(self, source: MediaFile, frame: Frame) -> tuple[Prediction, ImageResult]:
+        """The detections that pass the threshold, and their records, which lack the image's id."""
+        name = str(source.name)
+        everything = self._detector.find(frame.pixels, 0, name=name, warns=False)
+        found = everything.filter(threshold=self._threshold)
+        found.frame = frame.number
+        height, width = frame.pixels.shape[:2]
+        image: dict[str, object] = {"id": None, "file_name": name}
+        if frame.number is not None:
+            image["frame"] = frame.number
+        image |= {"width": width, "height": height}
+        if source.source:
+            image["source"] = source.source
+        if found.is_cut:
+            image[LIMIT_REACHED] = True
+        return found, ImageResult(image, found.to_coco(), doubt(everything.scores))
+
+    def _add(
+        self, source: MediaFile, result: ImageResult, progress: InputProgress, frame: Frame | None
+    ) -> None:
+        """Give a result its id, and add it to all that is written."""
+        if source.id is None:
+            self._last_id += 1
+        image_id = self._last_id if source.id is None else source.id
+        result = replace(
+            result,
+            image=result.image | {"id": image_id},
+            detections=[record | {"image_id": image_id} for record in result.detections],
+        )
+        with signals_held():
+            self._results.add(result)
+            self._tables.add(result, source.is_labelled)
+            progress.ids.append(image_id)
+            progress.doubts.append(result.doubt)
+            self.images += 1
+            self.detections += len(result.detections)
+        if LIMIT_REACHED in result.image:
+            self.cut_images.append(result.image["file_name"])
+        if self._labels:
+            try:
+                self._labels.add(source, result, self._detector.classes, frame)
+            except InputError as error:
+                self._complain(str(error))
+
+    def publish(self, is_complete: bool) -> None:
+        """Publish the results so far, unless an earlier try of the same command got further.
+
+        On a full disk, the JSON files appear without the tables.
+        """
+        with signals_held():
+            self._results.close(is_complete)
+            if not self.images or (not is_complete and self.images <= self.kept):
+                return
+            try:
+                self._progress.write(self._drafts)
+            except OSError:
+                (self._drafts / PROGRESS).unlink(missing_ok=True)
+            try:
+                with nullcontext() if is_complete else suppress(OSError):
+                    self._tables.write(self._drafts)
+            finally:
+                outdated = [self._folder.path / name for name in (PROGRESS, *RESULT_FILES)]
+                self._folder.publish_together(self._drafts, outdated)
+                self.kept = self.images
+
+    def finish(self) -> None:
+        """Forget the progress, so that the same command starts anew."""
+        (self._folder.path / PROGRESS).unlink(missing_ok=True)

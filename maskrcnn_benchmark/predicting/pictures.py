@@ -1,0 +1,134 @@
+"""The drawn copies of `predict`'s inputs. One that cannot be written costs nothing else."""
+
+import unicodedata
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskrcnn_benchmark.data.media.finding import RESULT_FILES
+from maskrcnn_benchmark.data.media.frames import Frame, read_frames, writing_frames
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.predicting.inputs import MediaFile, Tell
+from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.utils.outputs import OutputFolder, is_out_of_room
+
+Pixels = NDArray[np.uint8]
+
+
+def picture_paths(sources: Sequence[MediaFile], output: Path) -> list[Path]:
+    """Where each input's drawn copy goes.
+
+    None takes the path of another, of a folder or of a result, even on a disk that ignores case.
+    """
+    names = [_apart_from_results(source.name) for source in sources]
+    taken = {_folded(str(folder)) for name in names for folder in name.parents}
+    paths = []
+    for source, name in zip(sources, names, strict=True):
+        suffixes = source.drawn_suffixes
+        text = str(name) if name.suffix.lower() in suffixes else f"{name}{suffixes[0]}"
+        while _folded(text) in taken:
+            text += suffixes[0]
+        taken.add(_folded(text))
+        paths.append(output / text)
+    return paths
+
+
+def _apart_from_results(name: PurePosixPath) -> PurePosixPath:
+    first, *rest = name.parts
+    is_taken = _folded(first) in RESULT_FILES or first.startswith(".maskrcnn")
+    return PurePosixPath(f"_{first}", *rest) if is_taken else name
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class DrawnCopy:
+    """The picture, video or stack that is drawn for one input. Use it as a context manager.
+
+    Only a full disk is raised. After any other fault, `complain` is told once, and drawing stops.
+    """
+
+    def __init__(
+        self, folder: OutputFolder, source: MediaFile, target: Path, complain: Tell
+    ) -> None:
+        self._folder, self._source, self._target = folder, source, target
+        self._complain = complain
+        self._draft = folder.draft_folder("pictures") / f"picture{target.suffix}"
+        self._open = ExitStack()
+        self._add_frame: Callable[[Pixels, Frame], None] | None = None
+        self._earlier = self._earlier_frames()
+        self._is_new = False
+        """Whether the draft has anything that an earlier copy lacks."""
+        self._has_failed = False
+
+    def __enter__(self) -> "DrawnCopy":
+        return self
+
+    def add(self, found: Prediction, frame: Frame) -> None:
+        """Draw the image, or the next frame."""
+        with self._guarded():
+            if self._has_failed:
+                return
+            self._is_new = True
+            if self._source.has_frames:
+                self._write(np.asarray(found.draw()), frame)
+            else:
+                found.save(self._draft)
+
+    def add_earlier(self, frame: Frame) -> bool:
+        """Take the next frame from the copy that a stopped command left. False if it has none."""
+        if (pixels := next(self._earlier, None)) is None:
+            return False
+        with self._guarded():
+            if not self._has_failed:
+                self._write(pixels, frame)
+        return True
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Publish what there is, if that can be shown."""
+        self._earlier.close()
+        try:
+            # The first error is the one to report.
+            with suppress(Exception) if kind else self._guarded():
+                self._open.close()
+        finally:
+            with suppress(OSError) if kind else self._guarded():
+                if self._is_new and not self._has_failed and self._can_be_shown():
+                    self._folder.publish(self._draft, self._target)
+            self._draft.unlink(missing_ok=True)
+
+    def _write(self, pixels: Pixels, frame: Frame) -> None:
+        if self._add_frame is None:
+            writing = writing_frames(self._draft, self._source.path)
+            self._add_frame = self._open.enter_context(writing)
+        self._add_frame(pixels, frame)
+
+    def _earlier_frames(self) -> Generator[Pixels, None, None]:
+        if self._source.has_frames and self._folder.owns(self._target):
+            with suppress(InputError):  # It may break off.
+                for frame in read_frames(self._target):
+                    yield np.asarray(frame.pixels)
+
+    def _can_be_shown(self) -> bool:
+        if not self._source.has_frames:
+            return self._draft.exists()
+        try:
+            return next(read_frames(self._draft), None) is not None
+        except InputError:
+            return False
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Pillow's, FFmpeg's and the system's errors share no base.
+            if is_out_of_room(error):
+                raise
+            if not self._has_failed:
+                cause = getattr(error, "strerror", None) or error
+                self._complain(f"{self._target} was not drawn, but its results are kept: {cause}")
+            self._has_failed = True
