@@ -48,7 +48,7 @@ class OutputFolder:
     ) -> None:
         self.path = path
         self._list = path / WRITTEN_LIST
-        self._inputs = {_identity(file) for file in inputs} - {None}
+        self._inputs = {_identity(file): file for file in inputs}
         self._is_ours = is_ours
         self._read_list()
 
@@ -68,7 +68,7 @@ class OutputFolder:
     def refuse_replacing(self, targets: Iterable[Path]) -> None:
         """Raise an InputError if one of these paths is an input or another file of the user's."""
         for target in filter(os.path.lexists, targets):
-            if _identity(target) in self._inputs:
+            if self._is_input(target):
                 raise InputError(
                     f"The input {target} would be overwritten. Choose another --output."
                 )
@@ -77,6 +77,12 @@ class OutputFolder:
                     f"{target} would be overwritten, and is not as this command wrote it. "
                     "Move it, or choose another --output."
                 )
+
+    def _is_input(self, file: Path) -> bool:
+        """Whether this is an input under any name. A deleted input's inode may serve a new file."""
+        identity = _identity(file)
+        known = self._inputs.get(identity)
+        return identity is not None and known is not None and _identity(known) == identity
 
     @contextmanager
     def claimed(self, shown: Path | None = None) -> Iterator[None]:

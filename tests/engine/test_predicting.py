@@ -298,7 +298,7 @@ def test_a_data_set_gives_its_ids_and_the_true_ap(predict, fitted, data, tmp_pat
         assert code == 0 and ("unlisted.jpg" in text) == (given == folder)
         assert images(tmp_path / "out") == {
             "categories": categories,
-            "images": [image | {"source": str(file)} for image in listed],
+            "images": [image | {"source": str(file), "limit_reached": True} for image in listed],
             "complete": True,
         }
         truth = COCO(file)
@@ -379,6 +379,15 @@ def test_an_interruption_keeps_what_is_done(predict, monkeypatch, tmp_path):
     listed = images(tmp_path / "out")
     assert len(listed["images"]) == 3 and not listed["complete"]
     assert len(list(Video(tmp_path / "out/a.mp4"))) == 3
+
+    calls = iter([None] * 3)  # Only the last three frames may be looked at.
+    assert predict(tmp_path / "a.mp4", "--output", tmp_path / "out")[0] == 0
+    monkeypatch.undo()
+    assert predict(tmp_path / "a.mp4", "--output", tmp_path / "whole")[0] == 0
+    for name in ("predictions.json", "images.json", "counts.csv", "to_label.csv"):
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    resumed, whole = (np.array(pictures_of(tmp_path / x / "a.mp4"), int) for x in ("out", "whole"))
+    assert np.abs(resumed - whole).mean() < np.abs(resumed[::-1] - whole).mean() / 3
 
 
 @pytest.mark.parametrize("threshold", [0, 1], ids=["in the results", "in the video"])
@@ -519,6 +528,8 @@ def test_evaluate_and_export_do_what_the_commands_do(maskrcnn, fitted, run, data
     found = fitted.predict(folder / "val" / document["images"][0]["file_name"], 0)[1::2]
     objects = found.to_coco(document["images"][0]["id"])
     objects = [one | {"id": n, "iscrowd": 0} for n, one in enumerate(objects, 1)]
+    for one in objects:
+        del one["score"]
     file.write_text(json.dumps(document | {"annotations": objects}))
     before = sorted(run.rglob("*"))
     results = fitted.evaluate(folder)

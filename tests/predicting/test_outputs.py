@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shutil
+import signal
 from fractions import Fraction
 from pathlib import Path
 from xml.etree import ElementTree
@@ -33,6 +34,7 @@ SIZE = (96, 64)
 BOXES = [[10, 5, 40, 35], [50, 20, 90, 60], [2, 40, 12, 50]]
 SURE, UNSURE, EMPTY = 200, 120, 0
 SCORES = {SURE: [0.95, 0.9, 0.02], UNSURE: [0.7, 0.45, 0.3], EMPTY: []}
+FIND = Detector.find
 
 
 class Fixed(torch.nn.Module):
@@ -297,3 +299,93 @@ def test_saved_frames_are_known_as_one_video_whatever_they_show(predict, tmp_pat
     table = survey(tmp_path / "out").sources[0].table
     linked = {Path(table.file_names[row]).stem for row in same_scene([table]).ravel()}
     assert linked == {"clip_000000", "clip_000001", "clip_000002"}
+
+
+def looked_at(monkeypatch, stop_after=None, meanwhile=lambda name: None):
+    """The names of the images that the model is given. SIGTERM comes after `stop_after` of them."""
+    names = []
+
+    def find(*arguments, **named):
+        if len(names) == stop_after:
+            signal.raise_signal(signal.SIGTERM)
+        names.append(named["name"])
+        meanwhile(named["name"])
+        return FIND(*arguments, **named)
+
+    monkeypatch.setattr(Detector, "find", find)
+    return names
+
+
+@pytest.mark.parametrize("words", [(), ("--no-pictures",), ("--format", "coco")], ids=str)
+def test_the_same_command_goes_on_after_sigterm(predict, detector, monkeypatch, tmp_path, words):
+    detector.model.kind = "mask"
+    assert predict(*words)[0] == 0
+    whole = contents(tmp_path / "out")
+    shutil.rmtree(tmp_path / "out")
+    for stop_after, wanted in ((2, ["a.png", "b.png"]), (0, [])):
+        names = looked_at(monkeypatch, stop_after)
+        code, text = predict(*words)
+        assert code == 143 and names == wanted and "has the first 2 image" in text
+        assert len(rows(tmp_path / "out/counts.csv")) == 3
+    names = looked_at(monkeypatch)
+    assert predict(*words)[0] == 0 and names == ["c.png"]
+    assert contents(tmp_path / "out") == whole
+    assert predict(*words)[0] == 0 and names == ["c.png", "a.png", "b.png", "c.png"]
+
+
+@pytest.mark.parametrize("change", ["threshold", "image", "picture"])
+def test_what_has_changed_since_a_stop_is_done_again(predict, monkeypatch, tmp_path, change):
+    looked_at(monkeypatch, 2)
+    assert predict()[0] == 143
+    if change == "image":
+        save(tmp_path / "in/a.png", SURE)
+    elif change == "picture":
+        (tmp_path / "out/a.png").unlink()
+    names = looked_at(monkeypatch)
+    assert predict("--threshold", 0.4 if change == "threshold" else 0.5)[0] == 0
+    assert names == (["a.png", "b.png", "c.png"] if change == "threshold" else ["a.png", "c.png"])
+
+
+def test_a_picture_that_cannot_be_written_costs_nothing_else(predict, tmp_path):
+    save(tmp_path / "in/sub/d.png", SURE)
+    save(tmp_path / f"in/{'x' * 251}.bmp", SURE)  # With `.jpg` added, the name is too long.
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/sub").write_text("mine")
+    code, text = predict()
+    assert code == 2 and text.count("was not drawn") == 2
+    assert len(rows(tmp_path / "out/counts.csv")) == 6 and (tmp_path / "out/c.png").exists()
+    assert (tmp_path / "out/sub").read_text() == "mine"
+
+
+@pytest.mark.parametrize("gone", ["a.png", "c.png"], ids=["after its turn", "before its turn"])
+def test_an_input_that_vanishes_costs_nothing_else(predict, monkeypatch, tmp_path, gone):
+    looked_at(monkeypatch, None, lambda name: name == "b.png" and (tmp_path / "in" / gone).unlink())
+    code, text = predict("--format", "yolo")
+    assert code == 2 and gone in text and "data set of 2 image" in text
+    assert [len(source.table) for source in survey(tmp_path / "out").sources] == [2]
+
+
+def test_users_names_never_take_the_place_of_ours(predict, detector, monkeypatch, tmp_path):
+    name_classes(detector.model, Classes(("Total", "frame", "frame (class)"), (1, 2, 3)))
+    monkeypatch.setattr(Detector, "load", lambda *_, **__: Detector(detector.cfg, detector.model))
+    for name in ("counts.csv/d.png", "e.bmp", "e.bmp.jpg/f.png"):
+        save(tmp_path / "in" / name, SURE)
+    assert predict()[0] == 0
+    header, *counts = rows(tmp_path / "out/counts.csv")
+    assert header[3:] == ["Total (class)", "frame (class) (class)", "frame (class)", "total"]
+    pictures = [path for path in contents(tmp_path / "out") if path.suffix in (".png", ".jpg")]
+    assert len(pictures) == len(counts) == 6
+
+
+def test_counts_that_a_limit_has_cut_are_marked_and_come_first(
+    predict, detector, monkeypatch, tmp_path
+):
+    detector.cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG = 3
+    monkeypatch.setattr(Detector, "load", lambda *_, **__: Detector(detector.cfg, detector.model))
+    code, text = predict("--threshold", 0.25)
+    assert code == 0 and "1 of 3 images fill a limit" in text and "DETECTIONS_PER_IMG" in text
+    assert [row[-1] for row in rows(tmp_path / "out/counts.csv")] == ["limit_reached", 0, 0, 1]
+    assert rows(tmp_path / "out/to_label.csv")[1][::5] == ["c.png", 1]
+    assert (
+        "fill a limit" not in predict()[1] and rows(tmp_path / "out/counts.csv")[0][-1] == "total"
+    )
