@@ -154,7 +154,7 @@ def _score_file(arguments: Namespace, config: Config) -> None:
     record = record_behind(file)
     _choose_data(arguments, config, record)
     entries = dict(zip(dataset_names(config, False), config.DATASETS.TEST, strict=True))
-    built = build_datasets(config, False, record=record, measures=True)
+    built = build_datasets(config, False, record=record, measures=True, needs_images=False)
     datasets: Any = dict(zip(entries, built, strict=True))
     name, detections, tasks = read_results(file, datasets)
     if 2 * (covered := sum(map(bool, detections))) < len(detections):
