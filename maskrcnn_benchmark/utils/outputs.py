@@ -90,26 +90,27 @@ class OutputFolder:
         shown = shown or self.path
         with exiting_on_sigterm(), ExitStack() as stack:
             with signals_held():
-                stack.callback(_remove_empty, _make_folders(self.path, shown))
+                made = _make_folders(self.path, shown)
                 try:
                     stack.enter_context(FileLock(self.path / _LOCK).acquire(blocking=False))
                 except Timeout:
                     raise InputError(
                         f"Another command is writing {shown}. Wait, or choose another --output."
                     ) from None
-                stack.callback(self._clean_up)
+                stack.callback(self._clean_up, made)
             shutil.rmtree(self.path / _DRAFTS, ignore_errors=True)
             self._read_list()
             self._enter([])
             yield
 
-    def _clean_up(self) -> None:
+    def _clean_up(self, made: list[Path]) -> None:
         with signals_held():
             shutil.rmtree(self.path / _DRAFTS, ignore_errors=True)
             with suppress(OSError):  # Windows cannot remove a lock that is held.
                 if not self._written:
                     self._list.unlink(missing_ok=True)
                 (self.path / _LOCK).unlink()
+            _remove_empty(made)
 
     def draft_folder(self, name: str) -> Path:
         """A folder for drafts, which goes when the claim ends."""
