@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from maskrcnn_benchmark.data.rle import compress
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import pastes_exactly
-from maskrcnn_benchmark.structures.bounding_box import CUT, EXACT, BoxList
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.fields import CUT, EXACT, MaskEncoding, mask_encoding
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -70,8 +71,7 @@ def _encode(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) -> list[s
         spread = (F.interpolate(one, size[::-1], mode="bilinear")[0, 0] > 0 for one in logits)
         return [compress(mask.numpy(force=True)) for mask in spread]
     masks = prediction.get_field("mask").detach()[:, 0]
-    already_pasted = not masks.is_floating_point() or masks.shape[:0:-1] == tuple(prediction.size)
-    if already_pasted:
+    if mask_encoding(prediction) is not MaskEncoding.BOX_PROBABILITIES:
         return encode_bitmaps(masks, size)
     return encode_masks(masks, boxes, *size, is_exact=pastes_exactly(prediction))
 

@@ -10,7 +10,8 @@ import torch
 from maskrcnn_benchmark.config.limits import CANDIDATES, DETECTIONS
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.modeling.suppression import raising_limits
-from maskrcnn_benchmark.structures.bounding_box import CUT, BoxList
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.fields import CUT
 from maskrcnn_benchmark.structures.image_list import ImageBatch, slice_images
 
 _FACTORS = (4, 16, 64)

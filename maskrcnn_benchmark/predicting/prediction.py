@@ -21,8 +21,9 @@ from maskrcnn_benchmark.data.outlines import Ring, trace
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.reporting.drawing import Picture, draw_detections
-from maskrcnn_benchmark.structures.bounding_box import WIDENED, BoxList, cut_score_of
+from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.fields import WIDENED, cut_score_of
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.memory import sparse_zeros

@@ -31,6 +31,7 @@ from maskrcnn_benchmark.predicting.crowds import LookingAgain
 from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
+from maskrcnn_benchmark.structures.fields import MaskEncoding, mask_encoding
 from maskrcnn_benchmark.structures.image_list import (
     ImageBatch,
     ImageList,
@@ -104,7 +105,7 @@ def _tensor_fields(found: BoxList, mirrored: bool, size: Sequence[int]) -> dict[
     """The fields as they would be in an upright view of this (width, height)."""
     fields = {name: v for name, v in found.extra_fields.items() if isinstance(v, Tensor)}
     if (masks := fields.get("mask")) is not None:
-        if not masks.is_floating_point():  # They are pasted into the image.
+        if mask_encoding(found) is MaskEncoding.IMAGE_BITMAP:
             masks = F.interpolate(masks.byte(), (size[1], size[0])).to(masks.dtype)
         fields["mask"] = masks.flip(3) if mirrored else masks
     if mirrored and "mask_logits" in fields:

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskrcnn_benchmark.data.loading.views import View
-from maskrcnn_benchmark.structures.bounding_box import CUT, BoxList, cut_score_of
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.fields import CUT, MaskEncoding, cut_score_of, mask_encoding
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 
 Boxes = NDArray[np.float64]
@@ -82,7 +83,7 @@ class Tile:
 
 def _in_boxes(masks: Tensor, found: BoxList) -> Tensor:
     """[N, 1, M, M], also from masks that are pasted into the window."""
-    if masks.is_floating_point() and masks.shape[:1:-1] != tuple(found.size):
+    if mask_encoding(found) is MaskEncoding.BOX_PROBABILITIES:
         return masks
     frame = found.bbox.new_tensor([0, 0, *found.size]).expand_as(found.bbox)
     return _resampled(masks.float(), frame, found.bbox, _MASK_SIDE)

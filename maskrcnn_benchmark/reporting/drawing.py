@@ -21,6 +21,7 @@ from maskrcnn_benchmark.data.rle import Window
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import mask_windows
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.fields import MaskEncoding, mask_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ def _mask_windows(shown: BoxList) -> Iterator[tuple[NDArray[np.bool_], int, int]
     """Each instance's mask in a window of the image, and that window's x0 and y0."""
     if shown.has_field("mask"):
         masks = shown.get_field("mask").detach()[:, 0]
-        if masks.is_floating_point() and masks.shape[1:] != tuple(shown.size)[::-1]:
+        if mask_encoding(shown) is MaskEncoding.BOX_PROBABILITIES:
             for window, x0, y0 in mask_windows(masks, shown):
                 yield (window > 0.5).numpy(), x0, y0
         else:  # Pasted already. Soft masks of bytes reach 255.

@@ -13,14 +13,7 @@ FLIP_LEFT_RIGHT = 0
 FLIP_TOP_BOTTOM = 1
 
 EXACT = "exact"
-"""Detections with this field are detectron2's kind: a mask's grid spans just its box, and a
-keypoint lies half a pixel beyond the place that COCO's files would give it."""
 WIDENED = "widened"
-"""Detections with this field have continuous boxes, but their masks are pasted by the original's
-rule, which makes them about a pixel wider. torchvision pastes its own models' masks so."""
-CUT = "cut"
-"""Detections with this field have filled a limit of their model. Its value, alike for all of
-them, is the highest score that an object that was left out may have had."""
 
 
 class Pixels(enum.Enum):
@@ -93,7 +86,8 @@ class BoxList:
         _check_mode(mode)
         if mode == self.mode:
             return self
-        start, rest = self.bbox[:, :2], self.bbox[:, 2:]
+        start = self.bbox[:, :2]
+        rest = self.bbox[:, 2:]
         if mode == "xywh":
             rest = rest - start + self.pixels.extent
         else:
@@ -213,9 +207,3 @@ def selected_rows(item: Any, count: int) -> list[int]:
     if isinstance(item, torch.Tensor):
         item = (item.bool() if item.dtype == torch.uint8 else item).cpu()
     return torch.arange(count)[item].reshape(-1).tolist()
-
-
-def cut_score_of(detections: BoxList) -> float:
-    """The value of their field CUT, or 0 if no limit has cut them."""
-    is_cut = detections.has_field(CUT) and len(detections) > 0
-    return float(detections.get_field(CUT)[0]) if is_cut else 0.0

@@ -21,8 +21,9 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.predicting.crowds import LookingAgain
 from maskrcnn_benchmark.predicting.prediction import Prediction
-from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList, cut_score_of
+from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
 from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.fields import cut_score_of
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat, to_image_list
 from maskrcnn_benchmark.weights.trained import stored_config
 

@@ -13,8 +13,9 @@ from maskrcnn_benchmark import Prediction
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.outlines import bridged
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.structures.bounding_box import EXACT, ContinuousBoxList
+from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
 from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.fields import EXACT
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 
 CLASSES = Classes(("cat", "dog", "cow"), (3, 5, 7))

@@ -15,7 +15,8 @@ from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.predicting.crowds import LookingAgain
 from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
-from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList, cut_score_of
+from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
+from maskrcnn_benchmark.structures.fields import cut_score_of
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 
 TRAINED = TrainedScale([128, 96], 128 * 96, 3, 20.0, [[4.0, 0.2]])

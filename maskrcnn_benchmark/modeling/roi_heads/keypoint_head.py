@@ -18,8 +18,9 @@ from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
-from maskrcnn_benchmark.structures.bounding_box import EXACT, BoxList
+from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
+from maskrcnn_benchmark.structures.fields import EXACT
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
@@ -87,8 +88,11 @@ def find_peaks(logits: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
 class KeypointHead(InstanceHead):
     def __init__(self, *args: Any, options: Config, exact: bool) -> None:
         super().__init__(*args)
-        self.resolution, self.count, self.exact = options.RESOLUTION, options.NUM_CLASSES, exact
-        self.weight, self.over_visible = options.LOSS_WEIGHT, options.MEAN_OVER_VISIBLE
+        self.resolution = options.RESOLUTION
+        self.count = options.NUM_CLASSES
+        self.exact = exact
+        self.weight = options.LOSS_WEIGHT
+        self.over_visible = options.MEAN_OVER_VISIBLE
 
     def class_layers(self) -> ClassLayers:
         return {"predictor.kps_score_lowres": None}
@@ -131,7 +135,8 @@ class KeypointHead(InstanceHead):
 
 @registry.ROI_KEYPOINT_FEATURE_EXTRACTORS.register("KeypointRCNNFeatureExtractor")
 def _convolutions(cfg: Config, in_channels: int) -> ConvExtractor:
-    widths, norm = cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS, section_norm(cfg, "ROI_KEYPOINT_HEAD")
+    widths = cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS
+    norm = section_norm(cfg, "ROI_KEYPOINT_HEAD")
     pooler = make_pooler(cfg, "ROI_KEYPOINT_HEAD")
     return ConvExtractor(pooler, "conv_fcn", in_channels, widths, norm=norm)
 
@@ -143,7 +148,8 @@ def _predictor(cfg: Config, in_channels: int) -> KeypointPredictor:
 
 def build_keypoint_head(cfg: Config, in_channels: int, box: BoxHead) -> KeypointHead:
     options = cfg.MODEL.ROI_KEYPOINT_HEAD
-    extractor, slots = box.feature_extractor, box.rules.sampler.most_positives
+    extractor = box.feature_extractor
+    slots = box.rules.sampler.most_positives
     if not options.SHARE_BOX_FEATURE_EXTRACTOR:
         make = registry.ROI_KEYPOINT_FEATURE_EXTRACTORS[options.FEATURE_EXTRACTOR]
         extractor = make(cfg, in_channels)

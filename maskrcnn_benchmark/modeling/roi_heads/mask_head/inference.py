@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskrcnn_benchmark.structures.bounding_box import EXACT, WIDENED, BoxList, Pixels
+from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
+from maskrcnn_benchmark.structures.fields import EXACT, WIDENED
 
 
 def pastes_exactly(boxes: BoxList) -> bool:
@@ -48,7 +49,10 @@ def paste_window(
 
 def _exact_window(mask: Tensor, box: Tensor, image_size: Sequence[int]) -> tuple[Tensor, int, int]:
     """As `paste_window`, but sampled at the centres of pixels, with zeros around the grid."""
-    side, corners, starts, weights = mask.shape[-1], box.nan_to_num().tolist(), [], []
+    side = mask.shape[-1]
+    corners = box.nan_to_num().tolist()
+    starts = []
+    weights = []
     for low, high, size in zip(corners[:2], corners[2:], image_size, strict=True):
         cell = max(high - low, 1e-6) / side
         first, end = (

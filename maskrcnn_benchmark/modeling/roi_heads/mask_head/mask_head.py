@@ -25,8 +25,9 @@ from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
-from maskrcnn_benchmark.structures.bounding_box import EXACT, WIDENED, BoxList
+from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois, take
+from maskrcnn_benchmark.structures.fields import EXACT, WIDENED
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
@@ -52,12 +53,14 @@ class MaskPredictor(FastPath, nn.Module):
     def of_classes(self, x: Tensor, labels: Tensor) -> Tensor:
         """What `forward` gives for each RoI's own class, [R, M, M]."""
         count, _, height, width = x.shape
-        last, factor = self.mask_fcn_logits, 1
+        last = self.mask_fcn_logits
+        factor = 1
         if (enlarge := self.conv5_mask) is not None:
             # Its windows do not overlap, so it is a 1x1 convolution to four pixels' channels.
             assert enlarge.bias is not None
             weight = enlarge.weight.permute(2, 3, 1, 0).flatten(0, 2)[:, :, None, None]
-            x, factor = conv2d(x, weight, enlarge.bias.repeat(4), relu=True), 2
+            x = conv2d(x, weight, enlarge.bias.repeat(4), relu=True)
+            factor = 2
         assert last.bias is not None
         hidden = x.permute(0, 2, 3, 1).reshape(count, height * width * factor**2, last.in_channels)
         rows = last.weight.flatten(1).index_select(0, labels)
@@ -94,8 +97,10 @@ def _enlarging(cfg: Config, in_channels: int) -> MaskPredictor:
 
 @ROI_MASK_PREDICTOR.register("MaskRCNNConvsPredictor")
 def _deep(cfg: Config, in_channels: int) -> MaskPredictor:
-    options, norm = cfg.MODEL.ROI_MASK_HEAD, section_norm(cfg, "ROI_MASK_HEAD")
-    widths, convs = (in_channels, *options.CONV_LAYERS), nn.Sequential()
+    options = cfg.MODEL.ROI_MASK_HEAD
+    norm = section_norm(cfg, "ROI_MASK_HEAD")
+    widths = (in_channels, *options.CONV_LAYERS)
+    convs = nn.Sequential()
     for pair in pairwise(widths):
         convs.append(conv_unit(*pair, 3, init=fan_out_normal, norm=norm, relu=True))
     return _DeepMaskPredictor(
@@ -117,7 +122,8 @@ class MaskHead(InstanceHead):
         `mark` is the field, if any, by which detections ask for another project's pasting.
         """
         super().__init__(*args)
-        self.resolution, self.masker = resolution, masker
+        self.resolution = resolution
+        self.masker = masker
         self.agnostic = agnostic
         self.mark = mark
 
@@ -159,14 +165,16 @@ class MaskHead(InstanceHead):
 
 @ROI_MASK_FEATURE_EXTRACTORS.register("MaskRCNNFPNFeatureExtractor")
 def _convolutions(cfg: Config, in_channels: int) -> ConvExtractor:
-    options, pooler = cfg.MODEL.ROI_MASK_HEAD, make_pooler(cfg, "ROI_MASK_HEAD")
+    options = cfg.MODEL.ROI_MASK_HEAD
+    pooler = make_pooler(cfg, "ROI_MASK_HEAD")
     layers = options.CONV_LAYERS, options.DILATION, section_norm(cfg, "ROI_MASK_HEAD")
     return ConvExtractor(pooler, "mask_fcn", in_channels, *layers)
 
 
 def build_mask_head(cfg: Config, in_channels: int, box: BoxHead) -> MaskHead:
     options = cfg.MODEL.ROI_MASK_HEAD
-    extractor, worst_case = box.feature_extractor, box.rules.sampler.most_positives
+    extractor = box.feature_extractor
+    worst_case = box.rules.sampler.most_positives
     if not options.SHARE_BOX_FEATURE_EXTRACTOR:
         extractor = ROI_MASK_FEATURE_EXTRACTORS[options.FEATURE_EXTRACTOR](cfg, in_channels)
     predictor = ROI_MASK_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels)

@@ -1,0 +1,83 @@
+"""The fields that a model's detections may have. One image's detections are a `BoxList`.
+
+Shapes: R detections, M cells a side of a mask's grid, H x W the `BoxList`'s image, K keypoints,
+D features. "float" is float32, unless a model runs in half precision. A user's head may add
+fields of its own. Result files store these names, so none can change.
+"""
+
+import enum
+
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+
+SCORES = "scores"
+"""float [R]: the model's confidence in each detection's class, from 0 to 1."""
+
+LABELS = "labels"
+"""int64 [R]: each detection's class, counted from 1. Label 0 is the background."""
+
+OBJECTNESS = "objectness"
+"""float [R]: the confidence that a proposal is an object of any class, from 0 to 1.
+Proposals have it in place of `scores` and `labels`."""
+
+MASK = "mask"
+"""[R, 1, M, M] or [R, 1, H, W]: each detection's mask, in one of the `MaskEncoding`s.
+Ground truth has another field, `masks`, which is a `SegmentationMask`."""
+
+MASK_LOGITS = "mask_logits"
+"""float [R, h, w]: each detection's mask as logits on a coarse grid that spans the whole image.
+Stretched over the image, the mask is where they are above 0. They come with `mask`, and scoring
+prefers them to it."""
+
+KEYPOINTS = "keypoints"
+"""A `Keypoints` of float32 [R, K, 3]: x and y in the image's pixels, and a visibility of 1.
+Its own field `logits`, float [R, K], is the model's confidence in each point."""
+
+FEATURES = "features"
+"""float32 [R, D]: a vector that describes each detection. It is added only on request."""
+
+QUERY_FEATURES = "query_features"
+"""float32 [R, D]: in a query-based detector, the decoder's last state of each detection's query."""
+
+EXACT = "exact"
+"""bool [R], all true: the detections follow detectron2's conventions. A mask's grid spans just its
+box, and a keypoint lies half a pixel beyond the place that COCO's files would give it."""
+
+WIDENED = "widened"
+"""bool [R], all true: the boxes are continuous, but the masks are pasted by the original's rule,
+which makes them about a pixel wider. torchvision pastes its own models' masks so."""
+
+CUT = "cut"
+"""float32 [R], all equal: the highest score that an object which was left out may have had.
+Detections have this field only if they filled a limit of their model."""
+
+
+class MaskEncoding(enum.Enum):
+    """The forms that the field `mask` takes."""
+
+    BOX_PROBABILITIES = enum.auto()
+    """float [R, 1, M, M]: probabilities on a grid that spans each box. Mask heads give this."""
+
+    IMAGE_PROBABILITIES = enum.auto()
+    """float [R, 1, H, W]: probabilities of the image's pixels."""
+
+    IMAGE_BITMAP = enum.auto()
+    """bool or uint8 [R, 1, H, W]: masks pasted into the image, as `Masker` gives them.
+    Bytes are either 0 and 1, or a soft mask in which 255 is a probability of 1."""
+
+
+def mask_encoding(detections: BoxList) -> MaskEncoding:
+    """Tell from its dtype and shape how the detections' field `mask` is encoded."""
+    masks = detections.get_field(MASK)
+    if not masks.is_floating_point():
+        return MaskEncoding.IMAGE_BITMAP
+    width, height = detections.size
+    if masks.shape[2:] == (height, width):
+        return MaskEncoding.IMAGE_PROBABILITIES
+    return MaskEncoding.BOX_PROBABILITIES
+
+
+def cut_score_of(detections: BoxList) -> float:
+    """The value of the detections' field `cut`, or 0 if they filled no limit of their model."""
+    if detections.has_field(CUT) and len(detections) > 0:
+        return float(detections.get_field(CUT)[0])
+    return 0.0
