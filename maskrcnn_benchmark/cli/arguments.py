@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from maskrcnn_benchmark import __version__
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.flags import Parser
 from maskrcnn_benchmark.utils.logger import escaped
 
@@ -43,7 +44,9 @@ def _fork_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_argument("--amp", "--fp16", action="store_true", help="DTYPE float16")
     flags.add_argument("--max_steps", type=int, default=0, metavar="N", help="SOLVER.MAX_ITER N")
     flags.add_argument("--skip_checkpoint", action="store_true", help="SAVE_CHECKPOINTS False")
-    flags.add_argument("--json-summary", metavar="FILE", help="also write summary.json here")
+    flags.add_argument(
+        "--json-summary", metavar="FILE", help=f"also write {run_files.SUMMARY} here"
+    )
 
 
 def _label_images(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +68,7 @@ def _data(parser: argparse.ArgumentParser, text: str) -> None:
 
 
 def _report(commands: Any) -> None:
-    summary = "write a run's report.html, or compare runs"
+    summary = f"write a run's {run_files.REPORT}, or compare runs"
     parser = _command(commands, "report", "report:run", summary)
     parser.add_argument("folder", metavar="RUN", help="the folder of a run or of a test")
     parser.add_argument(
@@ -189,7 +192,7 @@ def _export(commands: Any) -> None:
     summary = "write a checkpoint as a checked ONNX model, or its weights as safetensors"
     parser = _command(commands, "export", "export:run", summary)
     add = parser.add_argument
-    add("checkpoint", metavar="MODEL", help="such as model_final.pth")
+    add("checkpoint", metavar="MODEL", help=f"such as {run_files.checkpoint_file(run_files.FINAL)}")
     add(
         "--output",
         required=True,

@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.reporting.drawing import draw_detections
 from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
@@ -39,7 +40,7 @@ def run(arguments: Namespace) -> None:
 
 def _draw(folder: Path, annotations: str) -> Path:
     dataset = COCODataset(annotations, None, False)
-    predictions = torch.load(folder / "inference/val/predictions.pth", weights_only=False)
+    predictions = torch.load(RunFolder(folder).predictions("val"), weights_only=False)
     tiles = []
     for index in range(_COLUMNS * _ROWS):
         image = dataset[index][0]

@@ -9,7 +9,7 @@ from maskrcnn_benchmark.engine.report import write_report
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.comparison import compare
 from maskrcnn_benchmark.utils.logger import escaped, printable
-from maskrcnn_benchmark.weights.trained import mention_newer_run
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 
 def run(arguments: Namespace) -> None:
@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
     elif arguments.output:
         raise InputError("--output is for comparing runs. One run's report goes into its folder.")
     else:
-        mention_newer_run(os.path.expanduser(arguments.folder))
+        RunFolder(os.path.expanduser(arguments.folder)).mention_newer_run()
         path = write_report(arguments.folder, words, arguments.label_images)
         print(printable(f"The report is {path}"))
 

@@ -12,10 +12,10 @@ from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.distributed import process_group
 from maskrcnn_benchmark.engine.recipes import plan_for_data
-from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import escaped, setup_logger
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 
 def configure(arguments: Namespace) -> Config:
@@ -27,7 +27,8 @@ def configure(arguments: Namespace) -> Config:
 @contextmanager
 def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]:
     """Join the other ranks and start the log. Yields whether there are others."""
-    with process_group(config.MODEL.DEVICE, local_rank) as distributed, claim(log_folder):
+    folder = RunFolder(log_folder)
+    with process_group(config.MODEL.DEVICE, local_rank) as distributed, folder.claim():
         logger = setup_logger("maskrcnn_benchmark", log_folder, comm.get_rank())
         versions = __version__, torch.__version__, comm.get_world_size()
         logger.info("maskrcnn_benchmark %s, torch %s, %d rank(s)", *versions)
@@ -37,7 +38,7 @@ def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]
             if log_folder and comm.is_main_process():
                 with (
                     suppress(OSError),
-                    open(Path(log_folder, "log.txt"), "a", encoding="utf-8") as log,
+                    open(folder.log, "a", encoding="utf-8") as log,
                 ):
                     print(f"error: {escaped(error)}", file=log)
             raise
@@ -64,5 +65,5 @@ def train(arguments: Namespace) -> None:
             plan.log()
         training.train(config, arguments.local_rank, distributed, arguments.skip_test, plan)
         if arguments.json_summary and config.OUTPUT_DIR and comm.is_main_process():
-            summary = Path(config.OUTPUT_DIR, "summary.json").read_bytes()
+            summary = RunFolder(config.OUTPUT_DIR).summary.read_bytes()
             Path(arguments.json_summary).write_bytes(summary)

@@ -21,7 +21,6 @@ from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import choose_test_data, name_given_classes
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.engine.evaluator import Evaluator, Results, build_evaluator
-from maskrcnn_benchmark.engine.run_folder import RECORDS
 from maskrcnn_benchmark.engine.training_labels import detecting_for_test
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results_file import read_results, record_behind
@@ -32,12 +31,11 @@ from maskrcnn_benchmark.reporting.history import (
     LOGGED_STEP,
     TESTED,
     History,
-    summary_if_sound,
     write_summary,
 )
 from maskrcnn_benchmark.reporting.pages import is_own_page
 from maskrcnn_benchmark.reporting.report import report_on_run
-from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils import comm, run_files
 from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.utils.miscellaneous import save_config
 from maskrcnn_benchmark.utils.outputs import (
@@ -48,14 +46,10 @@ from maskrcnn_benchmark.utils.outputs import (
     publishing_folder,
 )
 from maskrcnn_benchmark.weights.importers.detectron2 import own_config
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 from maskrcnn_benchmark.weights.trained import Trained
 
 logger = logging.getLogger("maskrcnn_benchmark")
-
-_RESULT_FILES = (
-    *("bbox.json", "segm.json", "keypoints.json", "categories.json", "results.json"),
-    *("predictions.pth", "coco_results.pth", "result.txt", "cut_images.json"),
-)
 
 
 def run(arguments: Namespace) -> None:
@@ -146,7 +140,7 @@ def _write_results(evaluator: Evaluator, results: Results, source: str, logged_s
     for data in evaluator.sets:
         if data.folder:
             content = {"weights": source, LOGGED_STEP: logged_step, "results": results[data.name]}
-            Path(data.folder, "results.json").write_text(json.dumps(content, indent=2))
+            Path(data.folder, run_files.TEST_RESULTS).write_text(json.dumps(content, indent=2))
 
 
 def _score_file(arguments: Namespace, config: Config) -> None:
@@ -168,7 +162,7 @@ def _score_file(arguments: Namespace, config: Config) -> None:
     output = _output(arguments, Path("runs"))
     config.OUTPUT_DIR = str(output)
     with _publishing(output, [file], _is_earlier_result(output)) as drafts:
-        folder = drafts / "inference" / shown
+        folder = RunFolder(drafts).results(shown)
         scores = score(datasets[name], detections, tasks, folder, **scoring_options(config))
         scored = {shown: datasets[name]}
         counts = count_trained(record, scored)
@@ -188,7 +182,8 @@ def _output(arguments: Namespace, parent: Path) -> Path:
         folders = (parent / f"scores_{number}" for number in count(1))
         return comm.broadcast(next(folder for folder in folders if is_free(folder)))
     folder = Path(arguments.output).expanduser()
-    taken = [name for name in (*RECORDS, "last_checkpoint") if (folder / name).exists()]
+    replaced = (*run_files.RECORDS, run_files.LAST_CHECKPOINT)
+    taken = [name for name in replaced if (folder / name).exists()]
     is_a_tests = _is_a_tests(folder) or (folder / UNFINISHED).exists()
     if comm.broadcast(bool(taken) and not is_a_tests):
         raise InputError(
@@ -214,11 +209,11 @@ def _publishing(folder: Path, inputs: list[Path], is_ours: IsOurs) -> Iterator[P
 
 
 def _is_a_tests(folder: Path) -> bool:
-    return summary_if_sound(folder).get("status") == TESTED
+    return RunFolder(folder).summary_if_sound().get("status") == TESTED
 
 
 def _is_result_file(file: Path) -> bool:
-    return file.name in _RESULT_FILES or file.parent.name == "evaluationResults"
+    return file.name in run_files.RESULT_FILES or file.parent.name == run_files.CITYSCAPES_SCORES
 
 
 def _is_earlier_result(folder: Path) -> IsOurs:
@@ -232,10 +227,10 @@ def _is_earlier_result(folder: Path) -> IsOurs:
     def is_ours(file: Path) -> bool:
         if not is_a_tests:
             return False
-        if file == folder / "report.html":
+        if file == RunFolder(folder).report:
             return is_own_page(file)
-        is_record = file.parent == folder and file.name in RECORDS
-        is_result = file.is_relative_to(folder / "inference") and _is_result_file(file)
+        is_record = file.parent == folder and file.name in run_files.RECORDS
+        is_result = file.is_relative_to(RunFolder(folder).inference) and _is_result_file(file)
         return not has_list and (is_record or is_result)
 
     return is_ours
@@ -251,6 +246,6 @@ def _conclude(
 ) -> None:
     if not config.DATASETS.HOLD_OUT:
         config.DATASETS.TRAIN = ()
-    save_config(config, drafts / "config.yml")
+    save_config(config, RunFolder(drafts).config)
     record.write(str(drafts))
     write_summary(drafts, status=TESTED, model=source, results=results, trained_images=counts)

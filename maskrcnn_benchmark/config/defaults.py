@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from maskrcnn_benchmark.utils.run_files import BEST
+
 
 class Rule(NamedTuple):
     accepts: Callable[[Any], object]
@@ -662,7 +664,7 @@ KEYS: dict[str, Key] = {
     "SOLVER.KEEP_CHECKPOINTS": Key(0,
         "Keep only this many of the newest numbered checkpoints; 0 keeps all.", NOT_NEGATIVE),
     "SOLVER.KEEP_BEST": Key(True,
-        "With evaluation during training, keep the weights that scored best as model_best.pth."),
+        f"With evaluation during training, keep the weights that scored best as {BEST}.pth."),
     "SOLVER.BEST_BY_MEAN": Key(False,
         "Choose the best model, and stop early, by the mean of all test sets and not the first."),
     "SOLVER.TEST_PERIOD": Key(0, "Steps between evaluations during training; 0 is never.",

@@ -12,6 +12,7 @@ from maskrcnn_benchmark.data.media.images import is_deep, patches, read_values
 from maskrcnn_benchmark.data.media.intensities import Range, range_of, span_of
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.threads import thread_map
 
 _HEADERS, _DECODED, _OBJECTS, _THREADS = 2_000, 100, 50, 4
@@ -100,8 +101,8 @@ class TrainedScale:
         )
 
     @classmethod
-    def stored_in(cls, model: Any) -> Self | None:
-        stored = getattr(model, "trained_scale", None)
+    def stored_in(cls, model: object) -> Self | None:
+        stored = info_of(model).trained_scale
         return cls(**stored) if stored else None
 
     def plain(self) -> dict[str, Any]:

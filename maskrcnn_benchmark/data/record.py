@@ -14,17 +14,16 @@ from typing import Any
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
 from torch.utils.data import ConcatDataset
 
 from maskrcnn_benchmark.data.file_facts import file_facts, file_status
 from maskrcnn_benchmark.data.formats.cache import once
 from maskrcnn_benchmark.data.identical import file_digest
-from maskrcnn_benchmark.data.media.finding import RECORD_FILE
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.files import atomic_write
-from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.utils.run_files import DATA_RECORD
 
 logger = logging.getLogger(__name__)
 
@@ -106,15 +105,15 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
         return msgspec.to_builtins(self)
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        with atomic_write(Path(folder, RECORD_FILE)) as file:
+        with atomic_write(Path(folder, DATA_RECORD)) as file:
             file.write(msgspec.json.encode(self))
 
     @staticmethod
     def read(folder: Path) -> "DataRecord":
         """An empty record if the folder has none."""
-        if not (folder / RECORD_FILE).is_file():
+        if not (folder / DATA_RECORD).is_file():
             return DataRecord()
-        return msgspec.json.decode((folder / RECORD_FILE).read_bytes(), type=DataRecord)
+        return msgspec.json.decode((folder / DATA_RECORD).read_bytes(), type=DataRecord)
 
     @staticmethod
     def stored(plain: Any) -> "DataRecord":
@@ -152,10 +151,9 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
         )
 
 
-def record_of(model: Any) -> DataRecord:
+def record_of(model: object) -> DataRecord:
     """The record that any module or exported model got from its weights."""
-    bare = unwrap(model) if isinstance(model, nn.Module) else model
-    return DataRecord.stored(getattr(bare, "data_record", None))
+    return DataRecord.stored(info_of(model).data_record)
 
 
 def count_trained(record: DataRecord, sets: dict[str, Any]) -> dict[str, int]:

@@ -40,7 +40,7 @@ from maskrcnn_benchmark.engine.hooks.freezing import Freezer, parameters_named
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.hooks.previews import Previews
 from maskrcnn_benchmark.engine.hooks.profiling import DataWatch, Tracer
-from maskrcnn_benchmark.engine.hooks.saving import BestKeeper, Saver, best_in
+from maskrcnn_benchmark.engine.hooks.saving import BestKeeper, Saver
 from maskrcnn_benchmark.engine.hooks.signals import Interruption
 from maskrcnn_benchmark.engine.hooks.validation import (
     EarlyStopping,
@@ -63,12 +63,14 @@ from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Network
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.reporting.history import History, write_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
+from maskrcnn_benchmark.structures.model_info import set_info
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import deterministic, dtype_name, select_device
 from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything
 from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
 from maskrcnn_benchmark.weights.own_model import recipe_settings
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.trained import match_conventions
 
@@ -138,8 +140,7 @@ class Run:
         checkpointer = DetectronCheckpointer(cfg, model, optimizer, scheduler, cfg.OUTPUT_DIR)
         arguments = {"iteration": 0, **checkpointer.restore(source, checkpoint, resumes)}
         if not resumes:
-            network: Any = model
-            network.data_record = record_of(model).inherited().plain()
+            set_info(model, data_record=record_of(model).inherited().plain())
         if distributed:
             allow_unused = cfg.MODEL.ALLOW_UNUSED_PARAMETERS or cfg.MODEL.UNFREEZE_AT > 0
             allow_unused |= isinstance(model, Network) and model.has_unused_parameters()
@@ -176,7 +177,7 @@ class Run:
         self._count_epochs()
         tables = self._training_tables()
         if tables and (scale := TrainedScale.of(tables, len(tables[0].classes))):
-            network.trained_scale = scale.plain()
+            set_info(network, trained_scale=scale.plain())
         if isinstance(network, Network):
             passes = comm.get_world_size() * StepOptions.passes_of(self.cfg)
             if advice := network.advice(self.cfg, -(-self.cfg.SOLVER.IMS_PER_BATCH // passes)):
@@ -239,7 +240,7 @@ class Run:
             scored = tests | (self.final_evaluator.datasets if self.final_evaluator else {})
             record = record.with_scored(scored)
             self.trained_images = count_trained(record, scored)
-        network.data_record = record.plain()
+        set_info(network, data_record=record.plain())
         return record
 
     def execute(
@@ -372,15 +373,14 @@ class Run:
         is_scored = validation and validation.latest.iteration == trainer.iteration
         images = trainer.images * comm.get_world_size()
         results = validation.latest.results if validation and is_scored else {}
-        best = best_in(self.folder) or {"iteration": trainer.iteration}
+        best = RunFolder(self.folder).read_best() or {"iteration": trainer.iteration}
         is_last = best.get("iteration") == trainer.iteration
         best_results = best.get("results") or (results if is_last else {})
         final = trainer.hook_of(BestModelTest)
         tested = final.results if final else {}
         diagnosis = None
         if trainer.status in ("completed", "target_reached"):
-            files = "best" if "model" in best else ""
-            diagnosis = diagnose(self._outcome(trainer, best_results or tested, files))
+            diagnosis = diagnose(self._outcome(trainer, best_results or tested, "model" in best))
         write_summary(
             self.folder,
             status=trainer.status,
@@ -407,17 +407,16 @@ class Run:
             changes=self.arguments.get("changes", []),
         )
 
-    def _outcome(self, trainer: Trainer, results: Results, files: str) -> Outcome:
-        """`files` is the subfolder that has the result files of those scores."""
-        folder = Path(self.folder)
-        inference = folder / "inference"
+    def _outcome(self, trainer: Trainer, results: Results, is_best: bool) -> Outcome:
+        """`is_best` says whether the `results` are those of the best checkpoint."""
+        folder = RunFolder(self.folder)
         return Outcome(
             cfg=self.cfg,
             steps=trainer.iteration,
             results=results,
-            losses=[loss for _, loss in History(folder).series["loss"]],
+            losses=[loss for _, loss in History(Path(self.folder)).series["loss"]],
             tables=self._training_tables(),
-            mask_files={name: inference / name / files / "segm.json" for name in results},
+            mask_files={name: folder.detections(name, "segm", is_best) for name in results},
         )
 
 

@@ -33,6 +33,7 @@ from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.predicting.predictor import Model, Predictor
 from maskrcnn_benchmark.predicting.tensors import channels_last
 from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.outputs import publishing_file
 from maskrcnn_benchmark.weights.storage import weights_checksum
 from maskrcnn_benchmark.weights.trained import Trained
@@ -60,8 +61,8 @@ class Detector:
         self.limits = self._predictor.tiling.limits
         self.results: dict[str, Metrics] = {}
         """After `fit`, the run's `results[dataset][task][metric]`."""
-        stored = getattr(model, "thresholds", [])
-        is_sound = isinstance(stored, list) and len(stored) == len(self.classes)
+        stored = info_of(model).thresholds
+        is_sound = len(stored) == len(self.classes)
         self.thresholds: dict[str, float] = dict(zip(self.class_names, stored if is_sound else []))
         """The suggested threshold of each class, if the model's run stored them."""
 

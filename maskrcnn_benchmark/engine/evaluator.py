@@ -58,11 +58,13 @@ from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
 from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
 from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 logger = logging.getLogger("maskrcnn_benchmark.inference")
 
@@ -116,7 +118,7 @@ class Evaluator:
 
     def write_to(self, folder: str) -> None:
         self.sets = [
-            replace(data, folder=Path(folder, "inference", data.name)) for data in self.sets
+            replace(data, folder=RunFolder(folder).results(data.name)) for data in self.sets
         ]
 
     def detect(self, model: Model) -> list[Share]:
@@ -273,7 +275,7 @@ class Evaluator:
             predictions = self._in_order(share.predictions if data.folder else {})
             if data.folder and is_main_process():
                 os.makedirs(data.folder, exist_ok=True)
-                with atomic_write(Path(data.folder, "predictions.pth")) as file:
+                with atomic_write(Path(data.folder, run_files.PREDICTIONS)) as file:
                     torch.save(predictions, file)
             if is_main_process():
                 check_expected_results(results[data.name], *self.expected)
@@ -365,7 +367,7 @@ def build_evaluator(
     ):
         official_scorer()  # A missing extra should show now, not after training.
     sets = [
-        TestSet(name, loader, Path(cfg.OUTPUT_DIR, "inference", name) if cfg.OUTPUT_DIR else None)
+        TestSet(name, loader, RunFolder(cfg.OUTPUT_DIR).results(name) if cfg.OUTPUT_DIR else None)
         for name, loader in zip(dataset_names(cfg, False), loaders, strict=True)
     ]
     evaluator = evaluator_for(cfg, sets, device)

@@ -20,7 +20,7 @@ from maskrcnn_benchmark.engine.assembly import own_copy
 from maskrcnn_benchmark.engine.plan import CONFIG_FILE, Plan
 from maskrcnn_benchmark.engine.resuming import CIRCUMSTANCES, LENGTHENING, NOT_INHERITED, EarlierRun
 from maskrcnn_benchmark.modeling.detector import describe
-from maskrcnn_benchmark.weights.names import namesakes
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 from maskrcnn_benchmark.weights.trained import match_conventions
 
 _MOST_NAMED = 3
@@ -30,7 +30,10 @@ def place(plan: Plan, data: Data, complete: Callable[[Plan], Plan]) -> Plan:
     """The whole plan, given one that has only its data. `complete` makes a new run's choices."""
     cfg = plan.cfg
     is_named = cfg.OUTPUT_DIR != "."
-    folders = [Path(cfg.OUTPUT_DIR)] if is_named else namesakes(Path("runs", _name_of(data)))
+    if is_named:
+        folders = [Path(cfg.OUTPUT_DIR)]
+    else:
+        folders = RunFolder(Path("runs", _name_of(data))).namesakes()
     runs = [run for folder in folders if cfg.OUTPUT_DIR and (run := _run_in(folder, cfg))]
     record = _record(cfg) if runs else DataRecord()
     reasons = {run.folder: _other_side(run, record, cfg) for run in runs}

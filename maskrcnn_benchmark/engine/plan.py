@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from maskrcnn_benchmark.config import Config, load_config
@@ -13,6 +12,7 @@ from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.checks.findings import Finding, accept
 from maskrcnn_benchmark.utils.devices import dtype_name, find_device, resolve_dtype
 from maskrcnn_benchmark.utils.logger import escaped
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 from maskrcnn_benchmark.weights.trained import stored_config
 
 CONFIG_FILE = "--config-file"
@@ -60,7 +60,7 @@ class Plan:
             keys += ["INPUT.MAX_SIZE_TRAIN", "INPUT.MAX_SIZE_TEST", "INPUT.CROP_SIZE"]
         shown = [key for key in dict.fromkeys(keys) if key != "MODEL.HUB.CONFIG"]
         lines = [f"{key} {values[key]}" for key in shown][:30]
-        saved = f"All settings go to {Path(cfg.OUTPUT_DIR, 'config.yml')}, which repeats this run."
+        saved = f"All settings go to {RunFolder(cfg.OUTPUT_DIR).config}, which repeats this run."
         return "\n  ".join(
             map(escaped, [f"Recipe: {self.base or 'as stored'}", *self.notes, *lines, saved])
         )

@@ -6,16 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import differ
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.reporting.history import saved_config, summary_if_sound
-from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
+from maskrcnn_benchmark.reporting.history import saved_config
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 NOT_INHERITED = ("OUTPUT_DIR", "MODEL.DEVICE", *NAMES_CODE)
 """Keys that a command never takes from the run that it resumes."""
@@ -51,10 +49,10 @@ class EarlierRun:
 
     @staticmethod
     def at(folder: str | Path, cfg: Config) -> "EarlierRun | None":
-        checkpointer = DetectronCheckpointer(cfg, nn.Module(), save_dir=folder)
-        if not checkpointer.has_checkpoint():
+        files = RunFolder(folder)
+        if not files.has_checkpoint():
             return None
-        return EarlierRun(Path(folder), *checkpointer.read_latest())
+        return EarlierRun(Path(folder), *files.read_latest(cfg))
 
     def without_tensors(self) -> "EarlierRun":
         """The run with as much of its checkpoint as describes it. It cannot be resumed from."""
@@ -96,7 +94,7 @@ class EarlierRun:
 
     def is_concluded(self) -> bool:
         """Whether the last test and the summary were done too."""
-        summary = summary_if_sound(self.folder)
+        summary = RunFolder(self.folder).summary_if_sound()
         return summary.get("status") in _ENDED and summary.get("iteration") == self.iteration
 
     def changes(self, cfg: Config) -> Changes:

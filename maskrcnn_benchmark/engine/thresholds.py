@@ -9,11 +9,11 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.readings import labels_by_name
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
 from maskrcnn_benchmark.evaluation.truth import as_table_dataset
-from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.reporting.mistakes import analyse
 from maskrcnn_benchmark.reporting.review import MOST_IMAGES, ResultFiles, spaced_rows
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.logger import escaped
-from maskrcnn_benchmark.weights.names import BEST, FINAL
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 from maskrcnn_benchmark.weights.storage import read_checkpoint, write_checkpoint
 
 logger = logging.getLogger("maskrcnn_benchmark")
@@ -26,9 +26,13 @@ def store_thresholds(folder: str, evaluator: Evaluator) -> None:
 
     For each class, the first test set with its objects counts. A fault here does not fail the run.
     """
-    summary = read_summary(folder)
-    for name, scores, files in ((FINAL, "results", ""), (BEST, "best", "best")):
-        path, results = Path(folder, f"{name}.pth"), summary.get(scores) or {}
+    run = RunFolder(folder)
+    summary = run.read_summary()
+    models = [
+        (run.final_checkpoint, summary.get("results") or {}, ""),
+        (run.best_checkpoint, summary.get("best") or {}, run_files.BEST_RESULTS),
+    ]
+    for path, results, files in models:
         scored = [data for data in evaluator.sets if _has_objects(results.get(data.name, {}))]
         if path.is_file() and scored:
             try:

@@ -13,10 +13,10 @@ from maskrcnn_benchmark.engine.assembly import Run, own_copy
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.mlperf import mlperf_log_epoch_start, mlperf_test_early_exit
-from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.utils.seeds import draw_seed
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 Callback = Callable[..., Any] | None
 
@@ -79,7 +79,7 @@ def _config_first(
     if data_loader_val is not None and test_period > 0:
         evaluator = evaluator_for(cfg, [TestSet("validation", data_loader_val)], run.device)
     callbacks = _Callbacks(per_iter_start_callback_fn, per_iter_end_callback_fn)
-    with claim(run.folder):
+    with RunFolder(run.folder).claim():
         run.record_data(evaluator)
         status = run.execute(evaluator, last_hooks=[callbacks])
     return None if per_iter_end_callback_fn is None else status == "target_reached"

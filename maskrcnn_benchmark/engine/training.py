@@ -4,12 +4,12 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.formats.entries import identity
 from maskrcnn_benchmark.data.given_data import Data
 from maskrcnn_benchmark.data.loading.build import training_loader, write_labels
 from maskrcnn_benchmark.data.record import DataRecord, record_of
@@ -22,17 +22,16 @@ from maskrcnn_benchmark.engine.hooks.validation import EarlyStopping
 from maskrcnn_benchmark.engine.plan import Plan
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.resuming import Changes, EarlierRun
-from maskrcnn_benchmark.engine.run_folder import claim, refuse_replacing_data, set_aside_earlier_run
 from maskrcnn_benchmark.engine.thresholds import store_thresholds
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
-from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.reporting.outcome import log_outcome
 from maskrcnn_benchmark.reporting.report import report_on_run
-from maskrcnn_benchmark.utils import comm, env, slurm  # noqa: F401  (`env` is a site's start-up)
+from maskrcnn_benchmark.utils import comm, env, run_files, slurm  # noqa: F401  (`env` is a site's start-up)
 from maskrcnn_benchmark.utils.devices import deterministic
 from maskrcnn_benchmark.utils.logger import setup_logger
 from maskrcnn_benchmark.utils.miscellaneous import save_config
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
@@ -49,7 +48,8 @@ def train(
     If `distributed`, the process group must exist. A finished run is left as it is.
     """
     with ExitStack() as stack:
-        stack.enter_context(claim(cfg.OUTPUT_DIR))
+        folder = RunFolder(cfg.OUTPUT_DIR)
+        stack.enter_context(folder.claim())
         if cfg.DETERMINISTIC:
             stack.enter_context(deterministic())
         if not logger.handlers:
@@ -84,17 +84,18 @@ def train(
                 "OUTPUT_DIR; to go on, %s.",
                 *(earlier.iteration, earlier.remedy()),
             )
-            if comm.is_main_process() and not (earlier.folder / "report.html").exists():
+            if comm.is_main_process() and not folder.report.exists():
                 _conclude(cfg, evaluator)
             elif comm.is_main_process():
-                log_outcome(read_summary(cfg.OUTPUT_DIR))
+                log_outcome(folder.read_summary())
             return run.model
         refuse_replacing_data(cfg)
         if cfg.OUTPUT_DIR and comm.is_main_process():
             if not earlier:
-                set_aside_earlier_run(cfg.OUTPUT_DIR, cfg.MODEL.WEIGHT, cfg.SAVE_CHECKPOINTS)
-            Path(cfg.OUTPUT_DIR, "summary.json").unlink(missing_ok=True)  # It is of another end.
-            save_config(cfg, os.path.join(cfg.OUTPUT_DIR, "config.yml"))
+                folder.set_aside_earlier_run(cfg.MODEL.WEIGHT, cfg.SAVE_CHECKPOINTS)
+            # An old summary describes the run before it was resumed or lengthened.
+            folder.summary.unlink(missing_ok=True)
+            save_config(cfg, folder.config)
             write_labels(cfg, run.loader.dataset)
             record.write(cfg.OUTPUT_DIR)
         run.execute(evaluator, final_test, first_hooks=[timed] if timed else [])
@@ -103,11 +104,19 @@ def train(
     return run.model
 
 
+def refuse_replacing_data(cfg: Config) -> None:
+    """Refuse a run whose file of class names has the path of its data's annotations."""
+    labels = os.path.join(cfg.OUTPUT_DIR, run_files.LABELS)
+    entries = (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)
+    if cfg.OUTPUT_DIR and identity(labels) in map(identity, entries):
+        raise InputError(f"The run would replace the data's {labels}. Choose another OUTPUT_DIR.")
+
+
 def _conclude(cfg: Config, evaluator: Evaluator | None) -> None:
     if evaluator and cfg.SAVE_CHECKPOINTS:
         store_thresholds(cfg.OUTPUT_DIR, evaluator)
     report_on_run(cfg)
-    log_outcome(read_summary(cfg.OUTPUT_DIR))
+    log_outcome(RunFolder(cfg.OUTPUT_DIR).read_summary())
 
 
 def _note_start(run: Run, plan: Plan | None) -> Changes:
@@ -172,14 +181,14 @@ def fit(
         )
     with (
         process_group(cfg.MODEL.DEVICE, local_rank, cfg.OUTPUT_DIR) as distributed,
-        claim(cfg.OUTPUT_DIR),
+        RunFolder(cfg.OUTPUT_DIR).claim(),
         _logging_to(cfg.OUTPUT_DIR),
     ):
         plan.log()
         trained_on = next(train(cfg, local_rank, distributed, plan=plan).parameters()).device
         comm.synchronize()
     detector = Detector.load(cfg.OUTPUT_DIR, {"IMPORTS": cfg.IMPORTS}, device=trained_on)
-    summary = read_summary(cfg.OUTPUT_DIR)
+    summary = RunFolder(cfg.OUTPUT_DIR).read_summary()
     detector.results = summary.get("best", summary.get("results")) or {}
     return detector
 

@@ -28,6 +28,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import OWN_AP, PER_CLASS, Metrics, Scores, format_metrics
 from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, score
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import how_to_install
 
@@ -98,7 +99,7 @@ def score_cityscapes(
         metrics[task] = own | coco.metrics[task]
         logger.info("%s", format_metrics(f"{task}, by Cityscapes' rules", own | classes))
         if output_folder:
-            folder = Path(output_folder, "evaluationResults")
+            folder = Path(output_folder, run_files.CITYSCAPES_SCORES)
             folder.mkdir(parents=True, exist_ok=True)
             with atomic_write(folder / _FILES[task]) as file:
                 file.write(

@@ -19,11 +19,6 @@ from maskrcnn_benchmark.evaluation.detections import Detections
 
 _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 
-CATEGORIES = "categories.json"
-"""The file that names the category ids of the result files beside it."""
-CUT_IMAGES = "cut_images.json"
-"""Beside the results, if there are any such: the images that filled a limit of the model."""
-
 
 class Category(msgspec.Struct):
     id: int

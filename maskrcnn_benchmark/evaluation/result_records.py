@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.coco_format import CATEGORIES, Category
+from maskrcnn_benchmark.evaluation.coco_format import Category
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.readings import BoxForm, Key, Reading, are_fractions, box_forms
 from maskrcnn_benchmark.evaluation.results import COCOResults
+from maskrcnn_benchmark.utils.run_files import BOXES, CATEGORIES
 
 _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 
@@ -172,7 +173,7 @@ def _read(file: Path) -> tuple[list[_Record], _Lists]:
     if isinstance(content, _Document):
         return content.annotations, content
     if is_own_result_file(file):
-        _add_boxes(content, file.with_name("bbox.json"))
+        _add_boxes(content, file.with_name(BOXES))
         return content, _Lists(categories=decode(file.with_name(CATEGORIES), list[Category]))
     images = file.with_name("images.json")
     if images.is_file() and all(record.category_name for record in content):

@@ -33,6 +33,7 @@ from maskrcnn_benchmark.evaluation.readings import (
 )
 from maskrcnn_benchmark.evaluation.result_records import ResultRecords, is_own_result_file
 from maskrcnn_benchmark.structures.classes import plain_name
+from maskrcnn_benchmark.utils import run_files
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def record_behind(file: Path) -> DataRecord:
     """
     if is_own_result_file(file):
         for folder in file.absolute().parents[:2]:  # The best model's files lie one folder deeper.
-            if folder.parent.name == "inference":
+            if folder.parent.name == run_files.INFERENCE:
                 record = DataRecord.read(folder.parent.parent)
                 return record.about(folder.name)
     return DataRecord()

@@ -18,8 +18,6 @@ from maskrcnn_benchmark.data.formats.entries import is_path
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco import average_precision
 from maskrcnn_benchmark.evaluation.coco_format import (
-    CATEGORIES,
-    CUT_IMAGES,
     Category,
     Results,
     collect_results,
@@ -37,6 +35,7 @@ from maskrcnn_benchmark.evaluation.results import (
 from maskrcnn_benchmark.evaluation.truth import as_table_dataset
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.utils.memory import collection_paused
@@ -89,7 +88,7 @@ def score(
                 metrics[task] = _score_task(truth, detections, task, folder, scorer, limit)
         summary.results[task].update((name, metrics[task][name]) for name in summary.METRICS[task])
     if folder:
-        name = "box_proposals.pth" if PROPOSALS in metrics else "coco_results.pth"
+        name = run_files.PROPOSAL_SCORES if PROPOSALS in metrics else run_files.COCO_SCORES
         with atomic_write(folder / name) as file:
             torch.save(summary, file)
     return Scores(metrics, partial(_with_records, summary, truth, detections))
@@ -134,8 +133,8 @@ def _record_results(
         names = dataset.table.classes.names
         categories = [Category(id, names[label - 1]) for label, id in dataset.category_ids.items()]
         for name, content in {
-            CATEGORIES: categories,
-            f"{task}.json": results.for_file(dataset),
+            run_files.CATEGORIES: categories,
+            run_files.detections_file(task): results.for_file(dataset),
         }.items():
             with atomic_write(folder / name) as file:
                 file.write(msgspec.json.encode(content))
@@ -179,8 +178,8 @@ def _record_cut_images(
             len(dataset),
             escaped(", ".join(names[:_MOST_NAMED] + (["..."] if names[_MOST_NAMED:] else []))),
         )
-    if folder and (names or (folder / CUT_IMAGES).exists()):
-        with atomic_write(folder / CUT_IMAGES) as file:
+    if folder and (names or (folder / run_files.CUT_IMAGES).exists()):
+        with atomic_write(folder / run_files.CUT_IMAGES) as file:
             file.write(msgspec.json.encode(names))
 
 

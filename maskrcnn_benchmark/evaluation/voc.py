@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import OWN_AP, PER_CLASS, Scores, format_metrics
 from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, score
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.files import atomic_write
 
 _MIN_IOU = 0.5
@@ -55,7 +56,7 @@ def score_voc(
         logger.info("%s", format_metrics("bbox, VOC's 11-point AP at IoU 0.5", own | known))
     if output_folder:
         lines = [f"mAP: {mean:.4f}\n", *(f"{n:<16}: {ap:.4f}\n" for n, ap in by_name.items())]
-        with atomic_write(Path(output_folder, "result.txt")) as file:
+        with atomic_write(Path(output_folder, run_files.VOC_SCORES)) as file:
             file.write("".join(lines).encode())
     boxes = coco.metrics["bbox"]
     boxes = boxes | own if os.path.isabs(dataset.image_set) else own | boxes

@@ -36,6 +36,7 @@ from maskrcnn_benchmark.modeling.detector.family import Network
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
+from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.weights.portable import portable_record
 
@@ -367,19 +368,17 @@ def detector_graph(cfg: Config, model: nn.Module) -> Any:
 def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
     numbers = range(1, (describe(cfg).class_count(cfg) or 0) + 1)
     classes = classes_of_model(model) or Classes(tuple(map(str, numbers)), tuple(numbers))
-    record = portable_record(getattr(model, "data_record", {}))
+    info = info_of(model)
+    stored = replace(info, classes=classes, data_record=portable_record(info.data_record)).to_dict()
+    if not stored["data_record"]:
+        del stored["data_record"]
     values = flatten(cfg) | getattr(model, "conventions", {})
     outputs = describe(cfg)
     settings = {key: values[key] for key in _STORED}
     settings["MODEL.ROI_HEADS.NMS"] = values[outputs.nms_key]
     settings["MODEL.ROI_HEADS.DETECTIONS_PER_IMG"] = values[outputs.limit_key]
-    return ({"data_record": json.dumps(record)} if record else {}) | {
-        "class_names": json.dumps(classes.names),
-        "class_ids": json.dumps(classes.ids),
-        "class_keypoints": json.dumps(classes.keypoints),
-        "thresholds": json.dumps(getattr(model, "thresholds", [])),
+    return {key: json.dumps(value) for key, value in stored.items()} | {
         "intensity_range": json.dumps(intensity_range_of(cfg)),
-        "trained_scale": json.dumps(getattr(model, "trained_scale", {})),
         "settings": json.dumps(settings),
         "limits": json.dumps(asdict(replace(Tiling.of(cfg).for_model(model).limits, growing=()))),
         "box_convention": cfg.MODEL.BOX_CONVENTION,

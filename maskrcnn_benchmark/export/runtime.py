@@ -16,9 +16,9 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checksum import verify
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.structures.bounding_box import EXACT, WIDENED, BoxList, Pixels, boxlist_type
-from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
+from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.weights.kinds import other_kind
 
@@ -106,13 +106,12 @@ class ExportedModel:
         if not is_known or not {"boxes", "scores", "labels"} <= outputs:
             raise InputError(f"{name} does not map `image` to boxes, scores and labels. {remedy}")
         try:
-            names, ids = (tuple(json.loads(metadata[key])) for key in ("class_names", "class_ids"))
-            keypoints = tuple(map(tuple, json.loads(metadata.get("class_keypoints", "[]"))))
-            self.classes = Classes(names, ids, keypoints)
+            stored = {key: json.loads(metadata[key]) for key in STORED_TYPES if key in metadata}
+            if not {"class_names", "class_ids"} <= stored.keys():
+                raise KeyError("The metadata lacks the classes.")
+            self.model_info = ModelInfo.from_dict(stored)
+            self.classes = self.model_info.classes
             self.pixels = Pixels(metadata["box_convention"])
-            self.data_record = json.loads(metadata.get("data_record", "{}"))
-            self.thresholds = json.loads(metadata.get("thresholds", "[]"))
-            self.trained_scale = json.loads(metadata.get("trained_scale", "{}"))
             self._settings = _UNSTATED | json.loads(metadata.get("settings", "{}"))
             most = {"detections": self._settings.get("MODEL.ROI_HEADS.DETECTIONS_PER_IMG", 100)}
             limits = json.loads(metadata["limits"]) if "limits" in metadata else most
@@ -123,7 +122,7 @@ class ExportedModel:
             ) from error
         self.is_exact = metadata.get("rules") == "detectron2"
         self.is_widened = metadata.get("original_pasting") == "true"
-        self.is_widened |= has_torchvisions_classes(names)
+        self.is_widened |= has_torchvisions_classes(self.classes.names)
         self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
 
     def fit(self, cfg: Config, overrides: Sequence[Any]) -> Config:

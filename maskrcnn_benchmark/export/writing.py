@@ -17,6 +17,7 @@ from maskrcnn_benchmark.export.batching import batched
 from maskrcnn_benchmark.export.checking import check, check_batch
 from maskrcnn_benchmark.export.checksum import ends_with_checksum, with_checksum
 from maskrcnn_benchmark.export.onnx_file import detector_graph, refuse_obstacles
+from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.outputs import files_in, publishing_file
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
@@ -72,7 +73,7 @@ def export_model(
 
 
 def _portable_checkpoint(cfg: Config, model: Any) -> dict[str, Any]:
-    thresholds = getattr(model, "thresholds", [])
+    thresholds = list(info_of(model).thresholds)
     return without_paths(DetectronCheckpointer(cfg, model).contents(thresholds=thresholds))
 
 

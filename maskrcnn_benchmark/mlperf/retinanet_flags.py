@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maskrcnn_benchmark.utils import slurm
+from maskrcnn_benchmark.utils import run_files, slurm
 from maskrcnn_benchmark.utils.flags import Parser
 
 _KEYS = {
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run_of(checkpoint: Path, output: str | None) -> Path:
     """The folder of the run to resume, which continues there from its newest checkpoint."""
     folder = checkpoint.parent
-    marker = folder / "last_checkpoint"
+    marker = folder / run_files.LAST_CHECKPOINT
     newest = Path(marker.read_text(encoding="utf-8").strip()).name if marker.is_file() else None
     if newest != checkpoint.name:
         _parser().error(

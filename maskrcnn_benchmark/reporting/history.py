@@ -9,13 +9,12 @@ import msgspec
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.files import read_settings
-from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import OWN_AP, Metrics, renamed
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.weights.run_folder import RunFolder, Summary
 from maskrcnn_benchmark.weights.trained import stored_config
 
-_SUMMARY = "summary.json"
 _CURVES = (OWN_AP, "AP", "AP50", "AR@100", "AR@1000", "top1", "top5", "FP_per_image")
 _NOT_LOSSES = ("loss", "lr", "step_seconds", "data_seconds")
 TESTED = "tested"
@@ -33,36 +32,18 @@ def write_summary(folder: str | Path, **fields: Any) -> None:
         fields[LOGGED_STEP] = step
     content = msgspec.json.encode(fields, enc_hook=lambda array: array.tolist())
     Path(folder).mkdir(parents=True, exist_ok=True)
-    with atomic_write(Path(folder, _SUMMARY)) as file:
+    with atomic_write(RunFolder(folder).summary) as file:
         file.write(msgspec.json.format(content) + b"\n")
 
 
-def read_summary(folder: str | Path) -> dict[str, Any]:
+def read_summary(folder: str | Path) -> Summary:
     """The fields that `write_summary` was given."""
-    path = Path(folder, _SUMMARY)
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Name the OUTPUT_DIR of a run that has ended."
-        ) from error
-    except msgspec.DecodeError as error:
-        raise InputError(
-            f"{path} is not a run's summary: {error}. Resume the run to write it again."
-        ) from error
-
-
-def summary_if_sound(folder: str | Path) -> dict[str, Any]:
-    """The summary's fields, or none if the file is missing or damaged."""
-    try:
-        return read_summary(folder)
-    except InputError:
-        return {}
+    return RunFolder(folder).read_summary()
 
 
 def saved_config(folder: Path, overrides: Sequence[Any] = ()) -> Config | None:
     """The folder's `config.yml`, if it has one. Only `overrides` may name code."""
-    if not (path := folder / "config.yml").is_file():
+    if not (path := RunFolder(folder).config).is_file():
         return None
     return stored_config({s.key: s.written for s in read_settings(path)}, overrides)
 
@@ -72,7 +53,7 @@ class History:
 
     def __init__(self, folder: Path) -> None:
         self.series: dict[str, list[tuple[float, float]]] = defaultdict(list)
-        path = folder / "metrics.jsonl"
+        path = RunFolder(folder).metrics
         for line in path.read_bytes().splitlines() if path.is_file() else ():
             try:
                 row = msgspec.json.decode(line, type=dict[str, float | None])

@@ -11,9 +11,8 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.reporting.label_errors import Suspect, rank_label_errors
 from maskrcnn_benchmark.reporting.pictures import close_up, data_uri
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.spreadsheets import write_csv
-
-CSV_FILE = "label_errors.csv"
 
 _SHOWN = 12
 _SIDES = "x", "y", "width", "height"
@@ -102,8 +101,10 @@ class LabelSection:
         for rank, entry in enumerate(entries, 1):
             entry.rank = rank
         if self.sets:
-            write_csv(folder / CSV_FILE, _HEADER, (entry.cells() for entry in entries))
-            self.file = CSV_FILE
+            write_csv(
+                folder / run_files.LABEL_ERRORS, _HEADER, (entry.cells() for entry in entries)
+            )
+            self.file = run_files.LABEL_ERRORS
 
     def _pictures(self, table: AnnotationTable, suspects: list[Suspect]) -> dict[Suspect, str]:
         by_row, pictures, faults = defaultdict(list), {}, []

@@ -17,7 +17,6 @@ from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.data.record import DataRecord
-from maskrcnn_benchmark.evaluation.coco_format import CUT_IMAGES
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
 from maskrcnn_benchmark.reporting import charts
@@ -27,6 +26,8 @@ from maskrcnn_benchmark.reporting.pictures import data_uri, sample_picture
 from maskrcnn_benchmark.reporting.review import MOST_IMAGES, review, spaced_rows
 from maskrcnn_benchmark.reporting.saved_run import SavedRun, ScoredSet, optional, table_dataset
 from maskrcnn_benchmark.structures.image_list import InputFormat
+from maskrcnn_benchmark.utils import run_files
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
@@ -78,8 +79,9 @@ def write_report(
                 _add_training_labels(page, run, detect_training)
     with optional("The list of likely label errors is", page.labels.notes):
         page.labels.conclude(run.folder)
-    write_page(run.folder / "report.html", "report.html", page)
-    return run.folder / "report.html"
+    path = RunFolder(run.folder).report
+    write_page(path, run_files.REPORT, page)  # Its template has the same name.
+    return path
 
 
 def report_on_run(
@@ -98,7 +100,7 @@ def report_on_run(
         name = write_report(run, detect_training, label_images).name
         logger.info("The report is %s", Path(cfg.OUTPUT_DIR, name))
     except Exception as error:
-        logger.warning("report.html was not written: %s: %s", type(error).__name__, error)
+        logger.warning("%s was not written: %s: %s", run_files.REPORT, type(error).__name__, error)
 
 
 def _add_data(page: Page, run: SavedRun, label_images: int) -> None:
@@ -126,7 +128,7 @@ def _add_data(page: Page, run: SavedRun, label_images: int) -> None:
 def _about_cut_images(names: list[str]) -> str:
     listed = ", ".join(names[:_CUT_IMAGES_NAMED])
     if len(names) > _CUT_IMAGES_NAMED:
-        listed += f" and others in {CUT_IMAGES}"
+        listed += f" and others in {run_files.CUT_IMAGES}"
     return (
         f"{len(names):,} of these images fill a limit of the model, so their counts are doubtful "
         f"and the scores may be too low: {listed}. Tiles or higher limits would find more."

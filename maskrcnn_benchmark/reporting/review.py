@@ -12,13 +12,14 @@ import numpy as np
 
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.coco_format import CATEGORIES, Category
+from maskrcnn_benchmark.evaluation.coco_format import Category
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.readings import labels_by_name
 from maskrcnn_benchmark.evaluation.result_records import decode
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
 from maskrcnn_benchmark.reporting.mistakes import NOTHING, RECALLS, Analysis, Tally, analyse
 from maskrcnn_benchmark.reporting.pictures import data_uri, truth_and_prediction
+from maskrcnn_benchmark.utils.run_files import BOXES, CATEGORIES, detections_file
 
 MOST_IMAGES = 2_000
 _MOST_IN_MATRIX, _MOST_MIX_UPS, _EXAMPLES = 15, 10, 4
@@ -56,7 +57,7 @@ class ResultFiles:
         categories = {box.category_id for boxes in self._boxes.values() for box in boxes}
         if self._boxes.keys() - set(self._ids) or categories - self._labels.keys():
             raise InputError(
-                f"{folder / 'bbox.json'} has images or classes that {dataset.table.source} lacks. "
+                f"{folder / BOXES} has images or classes that {dataset.table.source} lacks. "
                 "Run `maskrcnn test` to detect on the data as it is now."
             )
 
@@ -77,8 +78,8 @@ class ResultFiles:
             records = images.get(self._ids[row], [])
             if [record.score for record in records] != found.scores.tolist():
                 raise InputError(
-                    f"{self._folder / task}.json and bbox.json hold different detections. "
-                    "Run `maskrcnn test` to write both again."
+                    f"{self._folder / detections_file(task)} and {BOXES} hold different "
+                    "detections. Run `maskrcnn test` to write both again."
                 )
             if task == "segm":
                 masks = [msgspec.json.decode(r.segmentation, type=_Rle).counts for r in records]
@@ -92,7 +93,7 @@ class ResultFiles:
         return {task: self._read(task, _Shape) for task in self._tasks}
 
     def _read(self, task: str, kind: Any) -> dict[int | str, list[Any]]:
-        path = self._folder / f"{task}.json"
+        path = self._folder / detections_file(task)
         try:
             records = msgspec.json.decode(path.read_bytes(), type=list[kind])
         except (OSError, msgspec.DecodeError) as error:

@@ -15,13 +15,12 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.coco_format import CUT_IMAGES
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, renamed
 from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, saved_config
 from maskrcnn_benchmark.reporting.outcome import role_of
 from maskrcnn_benchmark.reporting.review import Review
-
-_RECORDS = "metrics.jsonl", "summary.json"
+from maskrcnn_benchmark.utils import run_files
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 
 @dataclass
@@ -56,10 +55,11 @@ class SavedRun:
 
     def __init__(self, folder: str | Path, overrides: Sequence[Any] = ()) -> None:
         self.folder, self.overrides = Path(folder).expanduser(), overrides
-        if not any((self.folder / name).is_file() for name in _RECORDS):
+        self.files = RunFolder(self.folder)
+        if not (self.files.metrics.is_file() or self.files.summary.is_file()):
             raise InputError(
-                f"{self.folder} has neither metrics.jsonl nor summary.json. Name the OUTPUT_DIR "
-                "of a run."
+                f"{self.folder} has neither {run_files.METRICS} nor {run_files.SUMMARY}. Name the "
+                "OUTPUT_DIR of a run."
             )
         default_config().merge_from_list(overrides)  # Their faults are errors, not notes.
         self.history = History(self.folder)
@@ -68,7 +68,7 @@ class SavedRun:
         """Empty if the run is unfinished."""
         self.notes: list[str] = []
         """Notes on which parts are missing, and why."""
-        if (self.folder / "summary.json").exists():
+        if self.files.summary.exists():
             with optional("The summary is", self.notes):
                 self.summary = _summary(self.folder, self.history)
                 self.steps = self.summary.get("iteration", self.steps)
@@ -78,7 +78,7 @@ class SavedRun:
     @cached_property
     def cfg(self) -> Config:
         if (cfg := saved_config(self.folder, self.overrides)) is None:
-            raise InputError(f"There is no {self.folder / 'config.yml'}.")
+            raise InputError(f"There is no {self.files.config}.")
         return cfg
 
     @cached_property
@@ -101,11 +101,11 @@ class SavedRun:
 
     def cut_images(self, scored: ScoredSet) -> list[str]:
         """The names of the images in which a limit of the model may have cut the detections."""
-        path = self.result_folder(scored) / CUT_IMAGES
+        path = self.result_folder(scored) / run_files.CUT_IMAGES
         return msgspec.json.decode(path.read_bytes(), type=list[str]) if path.is_file() else []
 
     def result_folder(self, scored: ScoredSet) -> Path:
-        return self.folder / "inference" / scored.name / scored.files
+        return self.files.results(scored.name) / scored.files
 
 
 def table_dataset(cfg: Config, entry: str, is_train: bool, record: DataRecord) -> TableDataset:
@@ -168,6 +168,7 @@ def _summary(folder: Path, history: History) -> dict[str, Any]:
 def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> list[ScoredSet]:
     """The scores of the best model, or else of the last, or those of `maskrcnn test`."""
     sets = {}
+    best = RunFolder(folder).best_checkpoint
     last = history.latest_scores() | summary.get("results", {})
     only_best = {name: own for name, own in summary.get("best", {}).items() if name not in last}
     for name, metrics in (last | only_best).items():
@@ -175,19 +176,19 @@ def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> lis
         sets[name] = ScoredSet(name, metrics, f"Of the model after step {step:,}.")
         if summary.get("status") == TESTED:
             sets[name].origin = f"Of {summary.get('model')}."
-        elif name in summary.get("best", {}) and (folder / "model_best.pth").exists():
+        elif name in summary.get("best", {}) and best.exists():
             origin = f"Of the best model, after step {summary.get('best_iteration') or 0:,}."
             origin += f" {role_of(name, summary)}".rstrip()
-            sets[name] = ScoredSet(name, summary["best"][name], origin, "best")
-        elif (folder / "model_best.pth").exists():
-            sets[name].notes.append("The folder's model is model_best.pth, which may score higher.")
+            sets[name] = ScoredSet(name, summary["best"][name], origin, run_files.BEST_RESULTS)
+        elif best.exists():
+            sets[name].notes.append(f"The folder's model is {best.name}, which may score higher.")
         if count := summary.get("trained_images", {}).get(name):
             sets[name].notes.append(
                 f"{count:,} of these images were trained on, so the scores are too high."
             )
     if summary.get("status") == TESTED:
         return list(sets.values())
-    for path in sorted(folder.glob("inference/*/results.json")):
+    for path in RunFolder(folder).test_results():
         name = path.parent.name
         if not (tested := _read_test(path)):
             continue

@@ -15,6 +15,7 @@ import msgspec
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting.drawing import Picture
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 
@@ -44,7 +45,7 @@ class MetricsFile:
     """
 
     def __init__(self, folder: str | Path, start: int = 0) -> None:
-        path = Path(folder, "metrics.jsonl")
+        path = Path(folder, run_files.METRICS)
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():
             kept = [line for line in path.read_bytes().splitlines() if _is_row_up_to(line, start)]

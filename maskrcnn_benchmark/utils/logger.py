@@ -7,6 +7,8 @@ import re
 import sys
 from pathlib import Path, PurePath
 
+from maskrcnn_benchmark.utils import run_files
+
 _FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
 
 
@@ -41,7 +43,7 @@ def setup_logger(
     name: str,
     save_dir: str | os.PathLike[str] | None,
     distributed_rank: int,
-    filename: str = "log.txt",
+    filename: str = run_files.LOG,
 ) -> logging.Logger:
     """Send rank 0's lines to standard output and, given a `save_dir`, append them to a file there.
 

@@ -13,6 +13,7 @@ from yacs.config import CfgNode
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.run_files import LABELS
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,8 @@ def save_labels(dataset_list: Iterable[Any], output_dir: str | os.PathLike[str])
         if hasattr(dataset, "categories"):
             names.update(dataset.categories)
         else:
-            logger.warning("labels.json omits %s: it has no `categories`.", type(dataset).__name__)
-    path = Path(output_dir, "labels.json")
+            logger.warning("%s omits %s: it has no `categories`.", LABELS, type(dataset).__name__)
+    path = Path(output_dir, LABELS)
     if names and path.exists() and not _is_list_of_classes(path):
         logger.warning("%s is a file of your own, so the classes are not written there.", path)
     elif names:

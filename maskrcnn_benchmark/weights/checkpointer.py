@@ -2,7 +2,8 @@
 
 import logging
 import os
-from pathlib import Path, PureWindowsPath
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -17,24 +18,22 @@ from maskrcnn_benchmark.config.conventions import (
 )
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo, info_of, set_info
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.fast_path import FastPath
-from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.spelling import select
 from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.class_rows import SavedRows
 from maskrcnn_benchmark.weights.matching import Report, layers, load_tensors
-from maskrcnn_benchmark.weights.names import checkpoints_before
 from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_optimizer
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import (
     FORMAT_VERSION,
-    DamagedFileError,
     write_checkpoint,
 )
 
-_POINTER = "last_checkpoint"
-_CLASS_KEYS = ("class_names", "class_ids", "class_keypoints")
 _OWN_KEYS = (
     "model",
     "optimizer",
@@ -42,13 +41,11 @@ _OWN_KEYS = (
     "format_version",
     "config",
     "conventions",
-    "data_record",
-    "trained_scale",
     "origin",
     "own_settings",
-    "thresholds",
     "releases",
     "needs_clipping",
+    *STORED_TYPES,
 )
 _PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands")
 
@@ -86,6 +83,10 @@ class Checkpointer(FastPath):
         self.report = Report()
         self.class_rows: SavedRows | None = None
 
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.save_dir)
+
     def contents(self, **extras: Any) -> dict[str, Any]:
         """The checkpoint. Its tensors are the live ones."""
         model = unwrap(self.model)
@@ -97,9 +98,12 @@ class Checkpointer(FastPath):
             data["scheduler"] = self.scheduler.state_dict()
         if self.cfg is not None:
             data["config"] = flatten(self.cfg)
-        for key in ("conventions", "data_record", "trained_scale", "releases", *_CLASS_KEYS):
+        for key in ("conventions", "releases"):
             if getattr(model, key, None):
                 data[key] = getattr(model, key)
+        # Further training outdates the thresholds, so only those who know better pass them on.
+        info = replace(info_of(model), thresholds=())
+        data |= {key: value for key, value in info.to_dict().items() if value}
         return data | extras
 
     def save(self, name: str, **kwargs: Any) -> None:
@@ -108,7 +112,7 @@ class Checkpointer(FastPath):
             self.write(name, self.contents(**kwargs))
 
     def write(self, name: str, contents: dict[str, Any], resumable: bool = True) -> None:
-        path = os.path.join(self.save_dir, f"{name}.pth")
+        path = os.path.join(self.save_dir, run_files.checkpoint_file(name))
         self.logger.info("Saving checkpoint to %s", path)
         os.makedirs(self.save_dir, exist_ok=True)
         write_checkpoint(Path(path), contents)
@@ -124,7 +128,10 @@ class Checkpointer(FastPath):
         one from its weights; `use_latest=False` resumes from `f`. Returns the unused entries.
         """
         if use_latest and self.has_checkpoint():
-            return self.restore(*self.read_latest(), resume=True)
+            source, checkpoint = self.folder.read_latest(
+                self.cfg, self.get_checkpoint_file(), self.logger
+            )
+            return self.restore(source, checkpoint, resume=True)
         source = os.fspath(f or "")
         return self.restore(source, read_source(source, self.cfg) if f else {}, not use_latest)
 
@@ -148,7 +155,8 @@ class Checkpointer(FastPath):
         elif starting:
             self.logger.info(
                 "Starting a new run from the weights of %s, since OUTPUT_DIR has no %s",
-                *(self.source, _POINTER),
+                self.source,
+                run_files.LAST_CHECKPOINT,
             )
         else:
             self.logger.info("Loading weights from %s", self.source)
@@ -158,28 +166,8 @@ class Checkpointer(FastPath):
             self._refuse_other_model()
             self._resume(checkpoint)
             self._list_changes(checkpoint.get("config"))
-        used = _OWN_KEYS + _CLASS_KEYS + (_PROGRESS_KEYS if starting else ())
+        used = _OWN_KEYS + (_PROGRESS_KEYS if starting else ())
         return {key: value for key, value in checkpoint.items() if key not in used}
-
-    def read_latest(self) -> tuple[str, dict[str, Any]]:
-        """The newest sound checkpoint's path and contents."""
-        named, faults = self.get_checkpoint_file(), list[str]()
-        for path in (Path(named), *checkpoints_before(self.save_dir, named)):
-            if not os.path.isfile(path):
-                faults.append(f"{path} is missing")
-                continue
-            try:
-                checkpoint = read_source(str(path), self.cfg)
-            except DamagedFileError:
-                faults.append(f"{path} is damaged")
-                continue
-            if faults:
-                self.logger.warning("%s. Falling back to %s", "; ".join(faults), path)
-            return str(path), checkpoint
-        raise DamagedFileError(
-            f"{'; '.join(faults)}, and there is no earlier checkpoint. Restore the file, or "
-            f"delete {Path(self.save_dir, _POINTER)} to start anew."
-        )
 
     def _list_changes(self, saved: dict[str, Any] | None) -> None:
         if saved and self.cfg and (lines := changes_on_resume(saved, self.cfg, self.source)):
@@ -209,11 +197,18 @@ class Checkpointer(FastPath):
             conventions[ORIGINAL_PASTING] = True
         self._adopt(model, conventions)
         model.needs_clipping = _needs_clipping(checkpoint, starting)
+        self._adopt_info(checkpoint, starting)
+
+    def _adopt_info(self, checkpoint: dict[str, Any], starting: bool) -> None:
+        """Give the model what the checkpoint knows of it. A new run takes only the data record."""
+        saved = ModelInfo.from_dict(checkpoint)
         if "config" in checkpoint:
-            model.data_record = checkpoint.get("data_record", {"is_partial": True})
-        for key in () if starting else (*_CLASS_KEYS, "trained_scale"):
-            if key in checkpoint:
-                setattr(model, key, checkpoint[key])
+            record = saved.data_record if "data_record" in checkpoint else {"is_partial": True}
+            set_info(self.model, data_record=record)
+        if saved.classes.names and not starting:
+            set_info(self.model, classes=saved.classes)
+        if saved.trained_scale and not starting:
+            set_info(self.model, trained_scale=saved.trained_scale)
 
     def _refuse_renamed_layers(self, model: nn.Module, checkpoint: dict[str, Any]) -> None:
         """A library that names a model's layers may name them otherwise in another release."""
@@ -269,20 +264,12 @@ class Checkpointer(FastPath):
         return bool(self.get_checkpoint_file())
 
     def get_checkpoint_file(self) -> str:
-        """The last checkpoint, or "". A namesake in this folder wins, so folders can move."""
-        pointer = Path(self.save_dir, _POINTER)
-        if not self.save_dir or not pointer.is_file():
-            return ""
-        written = pointer.read_text("utf-8-sig", "replace").strip("\0 \t\r\n")
-        here = os.path.join(self.save_dir, PureWindowsPath(written).name)
-        # A copied folder still names the first one's file, which may have changed since.
-        if os.path.isfile(here) or (written and checkpoints_before(self.save_dir, here)):
-            return here
-        return written or next(map(str, checkpoints_before(self.save_dir, "")), "")
+        """The path of the checkpoint to resume from, or "" if there is none."""
+        return self.folder.latest_checkpoint()
 
     def tag_last_checkpoint(self, last_filename: str) -> None:
-        with atomic_write(Path(self.save_dir, _POINTER), "w") as file:
-            file.write(os.fspath(last_filename))
+        """Record that the run resumes from this file."""
+        self.folder.mark_latest(last_filename)
 
 
 class DetectronCheckpointer(Checkpointer):

@@ -5,9 +5,9 @@ import re
 import zipfile
 from pathlib import Path
 
-from maskrcnn_benchmark.weights.names import BEST
+from maskrcnn_benchmark.utils import run_files
 
-_WEIGHTS = f"Name a weights file, such as a run's {BEST}.pth."
+_WEIGHTS = f"Name a weights file, such as a run's {run_files.checkpoint_file(run_files.BEST)}."
 _DATA = f"Unpack it. Data goes to --data. {_WEIGHTS}"
 _HEAD = 4096
 _SIGNATURES = {

@@ -17,24 +17,22 @@ import torch
 
 from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.model_info import STORED_TYPES
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.pickles import RefusedObjectError, load_pickle, load_torch
 from maskrcnn_benchmark.utils.wrappers import bare_key
 from maskrcnn_benchmark.weights.kinds import other_archive, other_content, other_kind, other_objects
-from maskrcnn_benchmark.weights.names import BEST, FINAL
 
 FORMAT_VERSION = 1
+Checkpoint = dict[str, Any]
+"""A weights file's entries. `model` holds the tensors; docs/reliability.md lists the others."""
 _DESCRIPTION = {
     "format_version": int,
     "config": dict,
     "conventions": dict,
-    "data_record": dict,
-    "trained_scale": dict,
-    "class_names": list,
-    "class_ids": list,
-    "class_keypoints": list,
-    "thresholds": list,
     "releases": dict,
+    **STORED_TYPES,
 }
 """What a safetensors file keeps of a checkpoint besides the tensors, as JSON under `_OWNER`."""
 _OWNER = "maskrcnn_benchmark"
@@ -128,8 +126,10 @@ def _mismatch(path: Path) -> DamagedFileError:
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """The verified file as a checkpoint: a dictionary whose `model` holds the tensors as stored."""
     if path.is_dir():
-        name = BEST if (path / f"{BEST}.pth").is_file() else FINAL
-        raise InputError(f"{path} is a folder. Name a weights file, such as {path / name}.pth.")
+        example = path / run_files.checkpoint_file(run_files.BEST)
+        if not example.is_file():
+            example = path / run_files.checkpoint_file(run_files.FINAL)
+        raise InputError(f"{path} is a folder. Name a weights file, such as {example}.")
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check MODEL.WEIGHT or --ckpt.")
     content = _read(path)

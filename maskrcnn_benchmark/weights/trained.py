@@ -15,12 +15,13 @@ from maskrcnn_benchmark.config.limits import CANDIDATES, GROWING, growing_in, li
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
-from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
+from maskrcnn_benchmark.structures.model_info import ModelInfo, set_info
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.importers.detectron2 import own_config
 from maskrcnn_benchmark.weights.importers.hub import hub_folder
 from maskrcnn_benchmark.weights.matching import layers
-from maskrcnn_benchmark.weights.names import BEST, FINAL, checkpoints_before, namesakes
 from maskrcnn_benchmark.weights.own_model import own_settings
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 from maskrcnn_benchmark.weights.sources import read_source
 
 logger = logging.getLogger(__name__)
@@ -49,10 +50,10 @@ class Trained:
             cfg.merge_from_list(overrides)
         else:
             cfg = load_config(config, overrides)
-        folder = DetectronCheckpointer(cfg, nn.Module(), save_dir=cfg.OUTPUT_DIR)
+        folder = RunFolder(cfg.OUTPUT_DIR)
         is_named = follows_detectron2(cfg) and {"MODEL.WEIGHT", "MODEL.WEIGHTS"} & {*overrides[::2]}
         if not (model or is_named) and folder.has_checkpoint():
-            self.source, self._checkpoint = folder.read_latest()
+            self.source, self._checkpoint = folder.read_latest(cfg)
         elif model or cfg.MODEL.WEIGHT:
             self.source = weights_at(model) if model else cfg.MODEL.WEIGHT
             self._checkpoint = read_source(self.source, cfg)
@@ -73,7 +74,7 @@ class Trained:
 
     def build(self) -> nn.Module:
         """The network with all its weights, on the CPU and in evaluation mode."""
-        model: Any = build_detection_model(self.cfg)
+        model = build_detection_model(self.cfg)
         checkpointer = DetectronCheckpointer(self.cfg, model)
         checkpointer.restore(self.source, self._checkpoint, resume=False)
         if "origin" in self._checkpoint and (unused := _unused(checkpointer.report.skipped)):
@@ -83,7 +84,7 @@ class Trained:
         if missing := checkpointer.report.fresh:
             raise InputError(f"{self.source} has no weights for {layers(missing)}. {_REMEDY}")
         # No checkpointer takes these over or saves them, since further training outdates them.
-        model.thresholds = self._checkpoint.get("thresholds", [])
+        set_info(model, thresholds=ModelInfo.from_dict(self._checkpoint).thresholds)
         return model.eval()
 
 
@@ -105,27 +106,14 @@ def weights_at(path: str | os.PathLike[str]) -> str:
         return path
     if hub_folder(Path(path)):
         return path
-    mention_newer_run(path)
-    last = Checkpointer(nn.Module(), save_dir=path).get_checkpoint_file()
-    for name in (
-        f"{BEST}.pth",
-        Path(last).name,
-        f"{FINAL}.pth",
-        *map(str, checkpoints_before(path, "")),
-    ):
-        if (file := Path(path, Path(name).name)).is_file():
-            return str(file)
+    folder = RunFolder(path)
+    folder.mention_newer_run()
+    if file := folder.model_path():
+        return str(file)
     raise InputError(
         f"There is no checkpoint in {path}, nor a config.json of transformers. Name the file, or "
         "a run's OUTPUT_DIR."
     )
-
-
-def mention_newer_run(folder: str | os.PathLike[str]) -> None:
-    _, *later = namesakes(Path(os.path.abspath(folder)))
-    if runs := [run for run in later if Checkpointer(nn.Module(), save_dir=run).has_checkpoint()]:
-        newest = Path(os.path.normpath(folder)).parent / runs[-1].name
-        logger.warning("This uses %s. There is a newer run, %s", folder, newest)
 
 
 def stored_config(stored: Mapping[str, Any], overrides: Sequence[Any] = ()) -> Config:

@@ -32,7 +32,7 @@ from maskrcnn_benchmark.engine import placing
 from maskrcnn_benchmark.engine.loop import Trainer
 from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.resuming import EarlierRun
-from maskrcnn_benchmark.engine.run_folder import refuse_replacing_data
+from maskrcnn_benchmark.engine.training import refuse_replacing_data
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.weights.trained import weights_at
 

@@ -14,9 +14,9 @@ from commands import CHECKOUT, ENVIRONMENT, free_port, rows
 from tiny import THIN, tiny_config, words
 
 from maskrcnn_benchmark.config.scaling import rescaled
-from maskrcnn_benchmark.engine.run_folder import claim
 from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.weights import checkpointer
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 MODEL = "--config-file", "e2e_mask_rcnn_R_18_FPN_1x"
 
@@ -248,7 +248,7 @@ def test_a_cap_that_starves_the_heads_is_reported(train):
 def test_a_forked_worker_does_not_hold_the_folder(tmp_path):
     read, write = os.pipe()
     if (trainer := os.fork()) == 0:
-        with claim(str(tmp_path)):
+        with RunFolder(tmp_path).claim():
             if os.fork() == 0:
                 os.close(write)
                 os.read(read, 1)
@@ -257,7 +257,7 @@ def test_a_forked_worker_does_not_hold_the_folder(tmp_path):
         os.waitpid(trainer, 0)
         (tmp_path / ".model_final.pth.0123456789ab.tmp").touch()
         time.sleep(0.2)
-        with claim(str(tmp_path)):
+        with RunFolder(tmp_path).claim():
             assert not list(tmp_path.glob(".*.tmp"))
     finally:
         os.close(write)

@@ -13,6 +13,7 @@ from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checking import textured
+from maskrcnn_benchmark.structures.model_info import info_of
 
 
 def test_a_folder_keeps_what_its_run_knew_and_no_path(maskrcnn, small, tmp_path):
@@ -33,8 +34,9 @@ def test_a_folder_keeps_what_its_run_knew_and_no_path(maskrcnn, small, tmp_path)
         exported = Detector.load(path := run.export(tmp_path / name))
         assert exported.predict(textured(80, 120), 0).to_coco() == wanted
         assert exported.thresholds == run.thresholds
-        assert exported.model.trained_scale == run.model.trained_scale
-        assert exported.model.data_record["trained"] == run.model.data_record["trained"]
+        info, original = info_of(exported.model), info_of(run.model)
+        assert info.trained_scale == original.trained_scale
+        assert info.data_record["trained"] == original.data_record["trained"]
         for file in path.iterdir() if path.is_dir() else [path]:
             assert b"secret" not in file.read_bytes()
 

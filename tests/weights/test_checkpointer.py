@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.model_info import info_of, set_info
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 
 
@@ -37,7 +39,7 @@ def assert_same_weights(first, second):
 @pytest.fixture
 def saved(tmp_path):
     run = build(tmp_path / "run")
-    run.model.class_names, run.model.class_ids = ["cat", "Kühe"], [7, 9]
+    set_info(run.model, classes=Classes(("cat", "Kühe"), (7, 9)))
     advance(run)
     run.save("model", iteration=2, note="mine")
     return run
@@ -92,13 +94,13 @@ def test_named_weights_start_a_new_run(saved, file, tmp_path):
     assert_same_weights(run.model, saved.model)
     assert run.scheduler.last_epoch == 0
     assert not run.optimizer.state
-    assert not hasattr(run.model, "class_names")
+    assert not info_of(run.model).classes
 
 
 def test_a_named_file_resumes_on_request(file, tmp_path):
     run = build(tmp_path / "new")
     assert run.load(file, use_latest=False)["iteration"] == run.scheduler.last_epoch == 2
-    assert run.model.class_ids == [7, 9]
+    assert info_of(run.model).classes.ids == (7, 9)
 
 
 @pytest.mark.parametrize(

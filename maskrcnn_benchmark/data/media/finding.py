@@ -12,6 +12,7 @@ from typing import NamedTuple
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
 from maskrcnn_benchmark.data.splits import split_named
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.outputs import UNFINISHED, WRITTEN_LIST
 
 SKIP_MARKER = ".maskrcnn-output"
@@ -20,13 +21,12 @@ PICTURES = "drawn_predictions"
 """The folder of drawn pictures within a data set that `predict` wrote. It is not searched."""
 RESULT_FILES = "predictions.json", "images.json", "objects.csv", "counts.csv", "to_label.csv"
 """The names of the results that `predict` writes."""
-RECORD_FILE = "data_record.json"
-"""A run's record of its data. A folder that holds it is a run's, and is not searched."""
 
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"}
 _VIDEOS |= {".ts", ".mts", ".m2ts", ".3gp", ".3g2", ".asf", ".ogv", ".mxf", ".vob", ".f4v", ".dv"}
 _VIDEOS |= {".h264", ".264", ".h265", ".265", ".hevc", ".m2v", ".mjpeg", ".mjpg", ".y4m", ".dav"}
-_RUN_FILES = {"last_checkpoint", "metrics.jsonl", RECORD_FILE}
+_RUN_FILES = {run_files.LAST_CHECKPOINT, run_files.METRICS, run_files.DATA_RECORD}
+"""A folder that holds one of these is a run's, and is not searched."""
 _ULTRALYTICS_TASKS = {"detect", "segment", "pose", "obb"}
 
 

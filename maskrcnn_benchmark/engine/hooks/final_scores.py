@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.engine.distributed import share_statistics
 from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
-from maskrcnn_benchmark.engine.hooks.saving import best_in, snapshot
+from maskrcnn_benchmark.engine.hooks.saving import snapshot
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
-from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils import comm, run_files
 from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 
 class BestModelTest(Hook):
@@ -31,10 +32,10 @@ class BestModelTest(Hook):
         if trainer.status == "interrupted":
             return
         started = time.perf_counter()
-        best = best_in(self.folder) if self.folder and comm.is_main_process() else {}
+        best = RunFolder(self.folder).read_best() if self.folder and comm.is_main_process() else {}
         if weights := comm.broadcast(best.get("model")):
             self.evaluator.sets = [
-                replace(data, folder=Path(data.folder or self.folder, "best"))
+                replace(data, folder=Path(data.folder or self.folder, run_files.BEST_RESULTS))
                 for data in self.evaluator.sets
             ]
             with _holding(unwrap(trainer.model), weights):

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.comm import get_rank
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
@@ -17,7 +18,7 @@ class Tracer(Hook):
     SKIPPED = 5
 
     def __init__(self, folder: str, steps: int) -> None:
-        self.path, self.steps = Path(folder, f"trace_rank{get_rank()}.json"), steps
+        self.path, self.steps = Path(folder, run_files.trace_file(get_rank())), steps
         self._profiler: torch.profiler.profile | None = None
 
     def before_train(self, trainer: Trainer) -> None:

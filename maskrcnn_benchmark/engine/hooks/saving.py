@@ -17,14 +17,14 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.errors import TrainingError
-from maskrcnn_benchmark.evaluation.coco_format import CATEGORIES, CUT_IMAGES
 from maskrcnn_benchmark.evaluation.results import main_score
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.run_files import BEST, FINAL, iteration_of, numbered
 from maskrcnn_benchmark.utils.threads import in_thread
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer
-from maskrcnn_benchmark.weights.names import BEST, FINAL, is_numbered, numbered
-from maskrcnn_benchmark.weights.storage import DamagedFileError, read_checkpoint
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
@@ -117,7 +117,7 @@ class Saver(Hook):
 
     def _prune(self, newest: str) -> None:
         for old in self._outdated(newest):
-            Path(self.checkpointer.save_dir, f"{old}.pth").unlink(missing_ok=True)
+            RunFolder(self.checkpointer.save_dir).checkpoint(old).unlink(missing_ok=True)
             del self._is_spare[old]
 
     def _outdated(self, newest: str) -> Sequence[str]:
@@ -139,7 +139,9 @@ class Saver(Hook):
         self.close()
         # These files get deleted, and the checkpoint may be a stranger's.
         self._is_spare = {
-            name: spare for name, spare in state["is_spare"].items() if is_numbered(name)
+            name: spare
+            for name, spare in state["is_spare"].items()
+            if iteration_of(name) is not None
         }
 
 
@@ -158,7 +160,7 @@ class BestKeeper(Hook):
         self._candidate: dict[str, Any] = {}
 
     def before_train(self, trainer: Trainer) -> None:
-        best = best_in(self.checkpointer.save_dir) if trainer.iteration else {}
+        best = RunFolder(self.checkpointer.save_dir).read_best() if trainer.iteration else {}
         if not DataRecord.stored(best.get("data_record")).differs(
             record_of(trainer.model), "testing"
         ):
@@ -189,30 +191,22 @@ class BestKeeper(Hook):
             logger.warning("%s", _not_written(self.checkpointer.save_dir, BEST, error))
 
 
-def best_in(folder: str) -> dict[str, Any]:
-    """The folder's `model_best.pth`, or nothing if it has no sound one."""
-    path = Path(folder, f"{BEST}.pth")
-    try:
-        return read_checkpoint(path) if path.is_file() else {}
-    except DamagedFileError:
-        logger.warning("%s is damaged, and the next evaluation will replace it", path)
-        return {}
-
-
 def _copy_results(folder: Path) -> None:
-    for name in ("bbox.json", "segm.json", "keypoints.json", CATEGORIES, CUT_IMAGES):
+    """Keep a test set's latest result files as those of the best model."""
+    best = folder / run_files.BEST_RESULTS
+    for name in run_files.DETECTION_FILES:
         if (folder / name).is_file():
-            (folder / "best").mkdir(exist_ok=True)
-            with (folder / name).open("rb") as source, atomic_write(folder / "best" / name) as file:
+            best.mkdir(exist_ok=True)
+            with (folder / name).open("rb") as source, atomic_write(best / name) as file:
                 shutil.copyfileobj(source, file)
         else:
-            (folder / "best" / name).unlink(missing_ok=True)
+            (best / name).unlink(missing_ok=True)
 
 
 def _not_written(folder: str, name: str, error: OSError) -> str:
     return (
-        f"Cannot write {Path(folder, name)}.pth: {error.strerror}. Earlier checkpoints are intact. "
-        "Free some space, or set SOLVER.KEEP_CHECKPOINTS."
+        f"Cannot write {RunFolder(folder).checkpoint(name)}: {error.strerror}. Earlier "
+        "checkpoints are intact. Free some space, or set SOLVER.KEEP_CHECKPOINTS."
     )
 
 

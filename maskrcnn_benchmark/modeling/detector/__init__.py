@@ -15,6 +15,7 @@ from maskrcnn_benchmark.modeling.detector.retinanet import RetinaNet
 from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.model_info import info_of, set_info
 from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
 
 
@@ -45,15 +46,13 @@ def build_detection_model(cfg: Config) -> nn.Module:
 
 def classes_of_model(model: nn.Module) -> Classes | None:
     """What the labels of any module mean, if training or its weights have said."""
-    names, ids = (getattr(unwrap(model), name, ()) for name in ("class_names", "class_ids"))
-    keypoints = tuple(map(tuple, getattr(unwrap(model), "class_keypoints", ())))
-    return Classes(tuple(names), tuple(ids), keypoints) if names and ids else None
+    classes = info_of(model).classes
+    return classes if classes.names and classes.ids else None
 
 
 def name_classes(model: nn.Module, classes: Classes) -> None:
-    bare: Any = unwrap(model)
-    bare.class_names, bare.class_ids = list(classes.names), list(classes.ids)
-    bare.class_keypoints = [list(names) for names in classes.keypoints]
+    """Record on any module what its labels mean."""
+    set_info(model, classes=classes)
 
 
 def depth_in_body(model: nn.Module, parameter_name: str) -> int | None:

@@ -6,7 +6,7 @@ config without building anything, so data, scoring and recipes ask for a task, n
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -28,6 +28,7 @@ from maskrcnn_benchmark.structures.image_list import (
     sizes_of,
     to_image_list,
 )
+from maskrcnn_benchmark.structures.model_info import ModelInfo, set_info
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path, overridden
 
@@ -131,10 +132,26 @@ class Network(FastPath, nn.Module):
         super().__init__()
         self.outputs, self.conventions = self.describe(cfg), conventions_of(cfg)
         self.class_count = self.outputs.class_count(cfg)
-        self.class_names: list[str] = []
-        """Empty until the training data or the weights name the classes."""
-        self.class_ids: list[int] = []
+        self.model_info = ModelInfo()
         self.input_adapter = InputAdapter(InputFormat.of(cfg.INPUT))
+
+    @property
+    def class_names(self) -> list[str]:
+        """The names of labels 1, 2, ... Empty until the training data or the weights name them."""
+        return list(self.model_info.classes.names)
+
+    @class_names.setter
+    def class_names(self, names: Sequence[str]) -> None:
+        set_info(self, classes=replace(self.model_info.classes, names=tuple(names)))
+
+    @property
+    def class_ids(self) -> list[int]:
+        """The category ids of labels 1, 2, ... in the annotation file."""
+        return list(self.model_info.classes.ids)
+
+    @class_ids.setter
+    def class_ids(self, ids: Sequence[int]) -> None:
+        set_info(self, classes=replace(self.model_info.classes, ids=tuple(ids)))
 
     def features(self, images: ImageList) -> Sequence[Tensor]:
         """The backbone's maps."""

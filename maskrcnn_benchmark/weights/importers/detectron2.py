@@ -19,6 +19,7 @@ from maskrcnn_benchmark.config.detectron2.translation import CONVENTIONS
 from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.weights.downloads import read_url
 from maskrcnn_benchmark.weights.importers.imagenet import torch_conventions
 from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint, Importer
@@ -145,7 +146,7 @@ def own_config(source: str) -> str | None:
     if zoo.model_named(source):
         return _config_of(source)
     path = Path(source).expanduser()
-    file = max(path.glob("model_*.pth"), default=path) if path.is_dir() else path
+    file = max(path.glob(run_files.ANY_CHECKPOINT), default=path) if path.is_dir() else path
     if file.suffix == ".onnx" or not (file.is_file() and file.with_name("config.yaml").is_file()):
         return None
     if not any(map(_MARK.fullmatch, read_checkpoint(file)["model"])):

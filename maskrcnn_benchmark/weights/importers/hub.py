@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -25,6 +26,7 @@ from maskrcnn_benchmark.modeling.hub.kinds import (
     segments,
     ties_of,
 )
+from maskrcnn_benchmark.structures.model_info import ModelInfo
 from maskrcnn_benchmark.weights.importers.imagenet import from_timm
 from maskrcnn_benchmark.weights.importers.registry import SCHEMES, Checkpoint
 from maskrcnn_benchmark.weights.storage import read_checkpoint
@@ -184,11 +186,12 @@ def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
 def _with_what_the_run_knew(checkpoint: Checkpoint, saved: Checkpoint) -> Checkpoint:
     """Add the description that `maskrcnn export` leaves in a folder's weights file, `saved`."""
     settings = {key: v for key, v in saved.get("config", {}).items() if key in _FROM_THE_RUN}
-    fields = ["data_record", "trained_scale", "thresholds"]
-    names = saved.get("class_names", [])
-    if names == checkpoint["class_names"][: len(names)]:  # Otherwise config.json was edited.
-        fields += ["class_names", "class_ids"]
-    known = {field: saved[field] for field in fields if field in saved}
+    info = ModelInfo.from_dict(saved)
+    listed = ModelInfo.from_dict(checkpoint).classes
+    names = info.classes.names
+    if not names or names != listed.names[: len(names)]:  # The folder's config.json was edited.
+        info = replace(info, classes=listed)
+    known = {key: value for key, value in info.to_dict().items() if value}
     return checkpoint | known | {"config": checkpoint["config"] | settings}
 
 
