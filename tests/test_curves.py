@@ -11,10 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from commands import rows
 from PIL import Image
-from tiny import tiny_config, tiny_data
+from published import TIMM_RESNET, published_weights
+from small_hub import save_small
+from tiny import THIN, tiny_config, tiny_data, words
 
+from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.engine.training import train
 
 STORED = Path(__file__).with_name("fixtures") / "curves"
@@ -32,6 +36,7 @@ RUN = {
 SMALL = {"MODEL.BACKBONE.CONV_BODY": "R-18-FPN"}
 MODELS = {
     "mask_rcnn": ("e2e_mask_rcnn_R_18_FPN_1x", {"INPUT.BRIGHTNESS": 0.2}),
+    "cascade": ("e2e_cascade_mask_rcnn_R_50_FPN_1x", SMALL),
     "keypoint_rcnn": (
         "e2e_keypoint_rcnn_R_50_FPN_1x",
         SMALL | {"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES": 2},
@@ -44,6 +49,18 @@ MODELS = {
         "pretrain/cifar10_speedrun",
         {"MODEL.SPEEDY.WIDTHS": (8, 8, 16), "SOLVER.IMS_PER_BATCH": 8, "INPUT.PIXEL_STD": [1] * 3},
     ),
+}
+RECIPE_RUN = {
+    "SEED": 0,
+    "DTYPE": "float32",
+    "MODEL.DEVICE": "cpu",
+    "SAVE_CHECKPOINTS": False,
+    "DATASETS.TEST": (),
+    "DATASETS.HOLD_OUT": 0,
+    "DATALOADER.NUM_WORKERS": 0,
+    "SOLVER.MAX_ITER": 8,
+    "SOLVER.WARMUP_ITERS": 2,
+    "SOLVER.LOG_PERIOD": 1,
 }
 
 
@@ -70,9 +87,47 @@ def test_the_losses_are_the_stored_ones(model, data, tmp_path):
     name, settings = MODELS[model]
     places = {"DATASETS.TRAIN": [data.get(model, data["detector"])], "DATASETS.TEST": []}
     train(tiny_config(name, RUN | settings | places | {"OUTPUT_DIR": tmp_path}), 0, False)
-    steps = rows(tmp_path)
+    check_curves(model, tmp_path)
+
+
+@pytest.fixture
+def fine_tune(maskrcnn, shapes, tmp_path):
+    """Run `train --data` from some weights, check its curves, and give its config."""
+
+    def run(name, weights, settings):
+        folder = tmp_path / "run"
+        settings = RECIPE_RUN | settings | {"MODEL.WEIGHT": weights, "OUTPUT_DIR": folder}
+        code, said = maskrcnn("train", "--data", *shapes["DATASETS.TRAIN"], *words(settings))
+        assert code == 0, said
+        check_curves(name, folder)
+        return load_config(folder / "config.yml")
+
+    return run
+
+
+def test_the_losses_of_the_small_recipe(fine_tune, tmp_path, monkeypatch):
+    # Muon would use bfloat16 on some processors, and give other numbers there.
+    for check in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
+        monkeypatch.setattr(torch.cpu, check, lambda: False)
+    few_samples = {key: value for key, value in THIN.items() if "_TOP_N" in key or "_PER_IM" in key}
+    small_images = {"INPUT.MIN_SIZE_TRAIN": (96,), "INPUT.CROP_SIZE": (64, 64)}
+    with published_weights(tmp_path / "published"):
+        cfg = fine_tune("small_recipe", f"hf://{TIMM_RESNET}", few_samples | small_images)
+    assert cfg.SOLVER.OPTIMIZER == "muon"
+    assert cfg.INPUT.FAST_TRAIN and cfg.INPUT.COPY_PASTE_PROB_TRAIN
+
+
+@pytest.mark.parametrize("model", ["d_fine", "rf_detr_seg"])
+def test_the_losses_of_a_hub_detector(fine_tune, model, tmp_path):
+    cfg = fine_tune(model, save_small(model, tmp_path / "start"), {"SOLVER.IMS_PER_BATCH": 2})
+    assert cfg.SOLVER.OPTIMIZER == "adamw" and cfg.INPUT.FAST_TRAIN
+
+
+def check_curves(name, folder):
+    """Compare the losses and rates of the run in `folder` with those stored under `name`."""
+    steps = rows(folder)
     found = {key: [row[key] for row in steps] for key in steps[0] if key.startswith(("loss", "lr"))}
-    file = STORED / f"{model}.json"
+    file = STORED / f"{name}.json"
     if os.environ.get("MASKRCNN_RECORD"):
         lines = [f'  "{key}": {np.round(values, 7).tolist()}' for key, values in found.items()]
         file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
