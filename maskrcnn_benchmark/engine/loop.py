@@ -243,7 +243,7 @@ class Trainer:
         """The seed and the status are for the caller to take or leave."""
         for name in self._COUNTERS:
             setattr(self, name, state[name])
-        self.ranking = state.get("ranking", "mAP")  # Runs that state none were ranked by it.
+        self.ranking = state["ranking"]
         self.step.load_state_dict(state["step"])
         hooks = self._named_hooks()
         for name, saved in state["hooks"].items():

@@ -4,14 +4,12 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.logger import escaped
-
-T = TypeVar("T")
 
 Metrics = dict[str, dict[str, float]]
 """task -> metric -> fraction. A metric is -1 where there is no ground truth to compute it on.
@@ -85,16 +83,6 @@ def main_score(
         order += [(task, next(iter(tasks[task]))) for task in reversed(list(tasks))]
         headlines += [(f"{dataset}/{task}/{name}", tasks[task][name]) for task, name in order]
     return next((pair for pair in headlines if pair[1] >= 0), headlines[0])
-
-
-def renamed(metrics: Mapping[str, T]) -> dict[str, T]:
-    """A task's stored metrics under today's names. VOC's and Cityscapes' own were once `AP`."""
-    headline = [name for name in metrics if not name.startswith(PER_CLASS)]
-    if headline == [OWN_AP, "AP", "AP50"]:
-        return {name: value for name, value in metrics.items() if name not in headline[1:]}
-    if headline == ["AP", "AP50"]:
-        return {f"m{name}" if name in headline else name: v for name, v in metrics.items()}
-    return dict(metrics)
 
 
 def top_accuracies(ranked: Sequence[Sequence[int]], labels: Any) -> dict[str, float]:

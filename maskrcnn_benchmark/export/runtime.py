@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import has_torchvisions_classes
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checksum import verify
 from maskrcnn_benchmark.modeling.detector.limits import Limits
@@ -21,6 +20,7 @@ from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.weights.kinds import other_kind
+from maskrcnn_benchmark.weights.migrations import migrate_onnx_metadata
 
 Tensors = dict[str, Tensor]
 """A graph's outputs by name."""
@@ -30,8 +30,6 @@ _OF_THE_GRAPH = ("TEST.DETECTIONS_PER_IMG",)
 """Settings outside MODEL and INPUT that are built into the graph."""
 _OF_THE_READER = ("INPUT.INTENSITY_RANGE", "INPUT.CHANNELS")
 """Settings in INPUT that apply as an image is read, before the graph sees it."""
-_UNSTATED = {"INPUT.MIN_SIZE_TEST": 480, "INPUT.MAX_SIZE_TEST": 640}
-"""The size of the tiles for a file that does not state its own. It resizes them to that."""
 _BATCH = ["images", "sizes"]
 _TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
 
@@ -100,29 +98,28 @@ class ExportedModel:
                 raise InputError(kind) from error
             cause = str(error).strip().splitlines()[0].rstrip(".")
             raise InputError(f"{name} cannot be loaded: {cause}. {remedy}") from error
-        self.name, metadata = name, self.session.metadata
+        self.name = name
         inputs, outputs = self.session.inputs, set(self.session.names)
         is_known = inputs == (_BATCH if "image_indices" in outputs else ["image"])
         if not is_known or not {"boxes", "scores", "labels"} <= outputs:
             raise InputError(f"{name} does not map `image` to boxes, scores and labels. {remedy}")
         try:
+            metadata = migrate_onnx_metadata(self.session.metadata)
             stored = {key: json.loads(metadata[key]) for key in STORED_TYPES if key in metadata}
             if not {"class_names", "class_ids"} <= stored.keys():
                 raise KeyError("The metadata lacks the classes.")
             self.model_info = ModelInfo.from_dict(stored)
             self.classes = self.model_info.classes
             self.pixels = Pixels(metadata["box_convention"])
-            self._settings = _UNSTATED | json.loads(metadata.get("settings", "{}"))
-            most = {"detections": self._settings.get("MODEL.ROI_HEADS.DETECTIONS_PER_IMG", 100)}
-            limits = json.loads(metadata["limits"]) if "limits" in metadata else most
+            self._settings = json.loads(metadata["settings"])
+            limits = json.loads(metadata["limits"])
             self.exported_limits = Limits(**limits | {"growing": (), "is_exported": True})
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{name} does not state its classes and box convention. {remedy}"
             ) from error
         self.is_exact = metadata.get("rules") == "detectron2"
-        self.is_widened = metadata.get("original_pasting") == "true"
-        self.is_widened |= has_torchvisions_classes(self.classes.names)
+        self.is_widened = metadata["original_pasting"] == "true"
         self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
 
     def fit(self, cfg: Config, overrides: Sequence[Any]) -> Config:

@@ -9,9 +9,11 @@ import msgspec
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.files import read_settings
-from maskrcnn_benchmark.evaluation.results import OWN_AP, Metrics, renamed
+from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.evaluation.results import OWN_AP, Metrics
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
 from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.weights.migrations import implied_settings, migrate_metrics
 from maskrcnn_benchmark.weights.run_folder import RunFolder, Summary
 from maskrcnn_benchmark.weights.trained import stored_config
 
@@ -45,7 +47,10 @@ def saved_config(folder: Path, overrides: Sequence[Any] = ()) -> Config | None:
     """The folder's `config.yml`, if it has one. Only `overrides` may name code."""
     if not (path := RunFolder(folder).config).is_file():
         return None
-    return stored_config({s.key: s.written for s in read_settings(path)}, overrides)
+    written = {setting.key: setting.written for setting in read_settings(path)}
+    parsed = flatten(stored_config(written))
+    implied = implied_settings({key: parsed[key] for key in written if key in parsed})
+    return stored_config(written | implied, overrides)
 
 
 class History:
@@ -99,4 +104,6 @@ def _with_current_names(row: dict[str, float | None]) -> dict[str, float | None]
     for name, value in row.items():
         task, slash, metric = name.rpartition("/")
         tasks[task + slash][metric] = value
-    return {task + m: value for task, own in tasks.items() for m, value in renamed(own).items()}
+    return {
+        task + m: value for task, own in tasks.items() for m, value in migrate_metrics(own).items()
+    }

@@ -15,11 +15,12 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics, renamed
+from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
 from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, saved_config
 from maskrcnn_benchmark.reporting.outcome import role_of
 from maskrcnn_benchmark.reporting.review import Review
 from maskrcnn_benchmark.utils import run_files
+from maskrcnn_benchmark.weights.migrations import migrate_metrics
 from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 
@@ -36,7 +37,11 @@ class ScoredSet:
 
     def headline(self) -> Metrics:
         return {
-            task: {n: value for n, value in renamed(values).items() if not n.startswith(PER_CLASS)}
+            task: {
+                name: value
+                for name, value in migrate_metrics(values).items()
+                if not name.startswith(PER_CLASS)
+            }
             for task, values in self.metrics.items()
         }
 

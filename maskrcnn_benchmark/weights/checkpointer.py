@@ -14,7 +14,6 @@ from maskrcnn_benchmark.config.conventions import (
     ADOPTED,
     ORIGINAL_PASTING,
     changes_on_resume,
-    has_torchvisions_classes,
 )
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
@@ -26,11 +25,11 @@ from maskrcnn_benchmark.utils.spelling import select
 from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.class_rows import SavedRows
 from maskrcnn_benchmark.weights.matching import Report, layers, load_tensors
+from maskrcnn_benchmark.weights.migrations import ASSUMED_KEYS, FORMAT_VERSION, stated_settings
 from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_optimizer
 from maskrcnn_benchmark.weights.run_folder import RunFolder
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import (
-    FORMAT_VERSION,
     write_checkpoint,
 )
 
@@ -45,6 +44,7 @@ _OWN_KEYS = (
     "own_settings",
     "releases",
     "needs_clipping",
+    ASSUMED_KEYS,
     *STORED_TYPES,
 )
 _PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands")
@@ -54,9 +54,7 @@ def _needs_clipping(checkpoint: dict[str, Any], starting: bool) -> bool:
     """Whether the run's starting weights are timm's. A run from a trained detector is not."""
     if starting and "format_version" in checkpoint:
         return False
-    # A run that does not say was clipped if it had named its weights so.
-    was_named = checkpoint.get("config", {}).get("MODEL.WEIGHT", "").startswith("hf://timm/")
-    return checkpoint.get("needs_clipping", was_named)
+    return checkpoint.get("needs_clipping", False)
 
 
 class Checkpointer(FastPath):
@@ -165,7 +163,7 @@ class Checkpointer(FastPath):
         if resuming:
             self._refuse_other_model()
             self._resume(checkpoint)
-            self._list_changes(checkpoint.get("config"))
+            self._list_changes(stated_settings(checkpoint))
         used = _OWN_KEYS + (_PROGRESS_KEYS if starting else ())
         return {key: value for key, value in checkpoint.items() if key not in used}
 
@@ -193,8 +191,6 @@ class Checkpointer(FastPath):
         conventions = dict(checkpoint.get("conventions", {}))
         if self.optimizer is not None:
             conventions.pop(ORIGINAL_PASTING, None)
-        elif has_torchvisions_classes(checkpoint.get("class_names", ())):
-            conventions[ORIGINAL_PASTING] = True
         self._adopt(model, conventions)
         model.needs_clipping = _needs_clipping(checkpoint, starting)
         self._adopt_info(checkpoint, starting)

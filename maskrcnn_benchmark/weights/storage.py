@@ -23,8 +23,8 @@ from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.pickles import RefusedObjectError, load_pickle, load_torch
 from maskrcnn_benchmark.utils.wrappers import bare_key
 from maskrcnn_benchmark.weights.kinds import other_archive, other_content, other_kind, other_objects
+from maskrcnn_benchmark.weights.migrations import FORMAT_VERSION, migrate_checkpoint
 
-FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]
 """A weights file's entries. `model` holds the tensors; docs/reliability.md lists the others."""
 _DESCRIPTION = {
@@ -143,8 +143,15 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"{path} has checkpoint format {content['format_version']}, but this release reads "
             f"up to {FORMAT_VERSION}. Upgrade maskrcnn_benchmark."
         )
-    for key in NAMES_CODE if isinstance(content.get("config"), dict) else ():
-        content["config"].pop(key, None)
+    try:
+        content = migrate_checkpoint(dict(content))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise DamagedFileError(
+            f"{path} is damaged: its entries are not a checkpoint's. Download or copy it again."
+        ) from error
+    if isinstance(content.get("config"), dict):
+        for key in NAMES_CODE:
+            content["config"].pop(key, None)
     return {**content, "model": {bare_key(str(key)): value for key, value in state.items()}}
 
 

@@ -14,6 +14,7 @@ from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
 from maskrcnn_benchmark.engine.hooks.validation import FinalTest, Timetable, Validation
 from maskrcnn_benchmark.engine.steps.plain import StepOptions
 from maskrcnn_benchmark.solver import make_lr_scheduler
+from maskrcnn_benchmark.weights.migrations import migrate_trainer_state
 
 SECONDS, LONGEST = 600, 5000
 SPEEDS = {
@@ -212,6 +213,7 @@ def test_a_resumed_run_keeps_its_plan(clock, is_old):
     if is_old:
         state = {key: state[key] for key in ("given", "steps", "settled")}
         first.saved |= {"hooks": {"TimeBudget": state}, "checkpoint_seconds": 30.0}
+        first.saved = migrate_trainer_state(first.saved, {}, 300)
     clock.now = 10_000
     second = Simulated(clock, 10)
     second.rates.append(1.0)

@@ -321,7 +321,8 @@ def test_a_run_of_format_1_keeps_its_hold_out_by_name(train, maskrcnn):
     held = DataRecord.read(Path("runs/d")).held_out
     for path in Path("runs/d").glob("*.pth"):
         new = ("data_record", "commands", "results")
-        torch.save({k: v for k, v in torch.load(path).items() if k not in new}, path)
+        old = {k: v for k, v in torch.load(path).items() if k not in new}
+        torch.save(old | {"format_version": 1}, path)
     Path("runs/d/data_record.json").unlink()
     text = train("d")
     assert "Resuming after step 3" in text and "no record of its images" in text
@@ -430,6 +431,6 @@ def test_a_run_from_before_fast_loading_keeps_its_pixels(train, recipe):
     for path in Path("runs/d").glob("*.pth"):
         checkpoint = torch.load(path)
         assert checkpoint["config"].pop("INPUT.FAST_TRAIN")
-        torch.save(checkpoint, path)
+        torch.save(checkpoint | {"format_version": 1}, path)
     assert "Resuming after step 2" in train("d", *recipe)
     assert torch.load("runs/d/model_final.pth")["config"]["INPUT.FAST_TRAIN"] is False

@@ -76,10 +76,13 @@ def test_a_run_keeps_the_metric_that_ranked_it(before, shapes, tmp_path, monkeyp
     settings = shapes | {"OUTPUT_DIR": str(tmp_path), "MODEL.MASK_ON": False}
     settings |= {"SOLVER.TEST_PERIOD": 1, "SOLVER.PATIENCE": 3, "SOLVER.MAX_ITER": 1}
     train(tiny_config(settings=settings), 0, False)
-    for path in tmp_path.glob("model_[0f]*.pth") if before else ():
+    for path in tmp_path.glob("model_*.pth") if before else ():
         checkpoint = torch.load(path, weights_only=True)
-        del checkpoint["trainer"]["ranking"]
-        torch.save(checkpoint, path)
+        if path.name == "model_best.pth":
+            del checkpoint["results"]
+        else:
+            del checkpoint["trainer"]["ranking"]
+        torch.save(checkpoint | {"format_version": 1}, path)
     figures[0] = None
     for steps in (2, 5):  # The second resumes from a checkpoint of today.
         train(tiny_config(settings=settings | {"SOLVER.MAX_ITER": steps}), 0, False)

@@ -25,7 +25,7 @@ from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.fields import cut_score_of
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat, to_image_list
-from maskrcnn_benchmark.weights.trained import stored_config
+from maskrcnn_benchmark.weights.migrations import implied_settings
 
 ALL = ("candidates", "detections", "scoring")
 RECIPE = "finetune/mask_rcnn_R_18_FPN_cpu"
@@ -141,7 +141,7 @@ def test_recipes_grow_but_not_other_projects_configs_or_what_the_user_set(tmp_pa
 def test_stored_runs_on_own_data_grow_too(settings, wanted):
     stored = flatten(load_config(None)) | settings
     del stored["TEST.GROWING_LIMITS"]
-    growing = stored_config(stored).TEST.GROWING_LIMITS
+    growing = implied_settings(stored)["TEST.GROWING_LIMITS"]
     assert growing == wanted
 
 

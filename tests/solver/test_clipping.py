@@ -57,6 +57,7 @@ def test_a_checkpoint_that_does_not_say_resumes_as_it_was_trained(tmp_path, name
     started(resnet(tmp_path / "a.safetensors", 0), tmp_path)[1].save("model")
     checkpoint = torch.load(tmp_path / "model.pth")
     del checkpoint["needs_clipping"]
+    checkpoint["format_version"] = 1
     checkpoint["config"]["MODEL.WEIGHT"] = name
     torch.save(checkpoint, tmp_path / "model.pth")
     assert started(name, tmp_path)[0] == limit

@@ -88,7 +88,7 @@ class TimeBudget(Hook):
         return sorted([*self._drops, *(round(step * share) for step in later)])
 
     def before_train(self, trainer: Trainer) -> None:
-        # Older checkpoints hold only the trainer's own counts.
+        # A run that had no budget so far has spent the time that the trainer counted.
         self.spent = self.spent or (
             trainer.train_seconds + trainer.evaluation_seconds + trainer.checkpoint_seconds
         )
@@ -274,8 +274,8 @@ class TimeBudget(Hook):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.spent = state.get("spent", 0.0)
-        self._cost, self._timed_at, self._granted = state.get("evaluation", (0.0, 0, 0))
+        self.spent = state["spent"]
+        self._cost, self._timed_at, self._granted = state["evaluation"]
         if state["given"] == self.state_dict()["given"]:
             self.steps, self.settled = state["steps"], state["settled"]
-            self._drops = list(state.get("drops", ()))
+            self._drops = list(state["drops"])

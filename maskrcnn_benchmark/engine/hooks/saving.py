@@ -176,9 +176,7 @@ class BestKeeper(Hook):
         name, value = main_score(evaluation.results, trainer.ranking, self.by_mean)
         contents = self._candidate
         self._candidate = {}
-        # A run that has a `ranking` stored Cityscapes' own figure as AP.
-        former = name.replace("/mAP", "/AP") if trainer.ranking else name
-        if 0 <= value < self.scores.get(name, self.scores.get(former, -1)):
+        if 0 <= value < self.scores.get(name, -1):
             return
         results = msgspec.to_builtins(evaluation.results, enc_hook=float)
         try:
