@@ -1,4 +1,4 @@
-"""Which candidates learn from which objects.
+"""Assign candidates (anchors or proposals) to true objects, and sample those that learn.
 
 Shapes: N images, A candidates an image, S samples an image.
 """
@@ -16,26 +16,33 @@ from maskrcnn_benchmark.structures.targets import Targets
 
 @dataclass(frozen=True)
 class Thresholds:
-    """IoUs under `low` are background, and those from `high` positive."""
+    """The IoUs that label a candidate: background under `low`, positive from `high`."""
 
     low: float
     high: float
     rescue: bool
-    """Each object's best candidates are positive at any IoU."""
+    """Whether each object's best candidates are positive at any IoU: low-quality matches."""
     pixels: Pixels
 
     def match(self, candidates: Tensor, targets: Targets) -> Tensor:
-        """A slot of `targets`, BACKGROUND or IGNORED for each candidate, [N, A]."""
-        settings = self.low, self.high, self.rescue, self.pixels.extent
-        return match_boxes(candidates, targets.boxes, targets.counts, *settings)
+        """Give each candidate its object's slot in `targets`, or BACKGROUND or IGNORED: [N, A]."""
+        return match_boxes(
+            candidates,
+            targets.boxes,
+            targets.counts,
+            self.low,
+            self.high,
+            self.rescue,
+            self.pixels.extent,
+        )
 
 
 class Samples(NamedTuple):
-    """Each [N, S]. Positives come first, then negatives, then padding."""
+    """The candidates that a `Sampler` drew. Positives come first, then negatives, then padding."""
 
-    candidates: Tensor
-    valid: Tensor
-    positive: Tensor
+    candidates: Tensor  # [N, S] indices among an image's candidates
+    valid: Tensor  # [N, S] false for padding
+    positive: Tensor  # [N, S]
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Sampler:
 
     @property
     def most_positives(self) -> int:
+        """The largest number of positives in one image's sample."""
         return int(self.size * self.positive_fraction)
 
     def __call__(self, positive: Tensor, negative: Tensor) -> Samples:
@@ -61,10 +69,13 @@ class Sampler:
 
 
 def masked_mean(values: Tensor, valid: Tensor, count: float | None = None) -> Tensor:
-    """Zero, with a gradient of zero, if nothing is valid. `count` replaces the number that are."""
+    """The mean of `values` where `valid`, or with a `count` their sum divided by that.
+
+    If nothing is valid, it is zero with a gradient of zero.
+    """
     return torch.where(valid, values, 0).sum() / (count or valid.sum().clamp(min=1))
 
 
 def wants_padding(choice: str, device: torch.device) -> bool:
-    """The meaning of MODEL.ROI_HEADS.PADDING on `device`."""
+    """Whether MODEL.ROI_HEADS.PADDING, given as `choice`, asks to keep padding on `device`."""
     return choice == "keep" or (choice == "auto" and device.type == "cuda")

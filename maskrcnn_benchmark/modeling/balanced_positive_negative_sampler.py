@@ -9,8 +9,11 @@ from maskrcnn_benchmark.modeling.assignment import Sampler
 
 
 class BalancedPositiveNegativeSampler:
+    """Draws a fixed number of each image's candidates, with a cap on the share of positives."""
+
     def __init__(self, batch_size_per_image: int, positive_fraction: float) -> None:
-        self.batch_size_per_image, self.positive_fraction = batch_size_per_image, positive_fraction
+        self.batch_size_per_image = batch_size_per_image
+        self.positive_fraction = positive_fraction
 
     def __call__(self, matched_idxs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Each image's masks of drawn positives, and of drawn negatives.
@@ -18,7 +21,8 @@ class BalancedPositiveNegativeSampler:
         An image's labels are positive from 1, negative at 0 and ignored at -1.
         """
         sampler = Sampler(self.batch_size_per_image, self.positive_fraction)
-        positives, negatives = [], []
+        positives = []
+        negatives = []
         for labels in matched_idxs:
             samples = sampler(labels[None] >= 1, labels[None] == 0)
             drawn = torch.zeros_like(labels, dtype=torch.bool)

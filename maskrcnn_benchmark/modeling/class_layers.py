@@ -12,7 +12,7 @@ class ClassRows:
     first_label: int = 1
     """The label of the first class: 0 where the background has rows too."""
     groups: int = 1
-    """Such as the anchors of a cell."""
+    """How often the classes repeat, such as once for each anchor of a cell."""
     width: int = 1
     """Rows of one class in a group, such as the four of a box."""
     background_varies: bool = False
@@ -28,7 +28,10 @@ ClassLayers = dict[str, ClassRows | None]
 
 
 def class_layers_of(model: nn.Module) -> ClassLayers:
-    """What the model and its parts declare in their `class_layers` methods, under full names."""
+    """The layers whose size depends on the classes, by their full names in the model.
+
+    The model and its parts declare them in their `class_layers` methods.
+    """
     return {
         f"{prefix}.{name}".lstrip("."): rows
         for prefix, part in model.named_modules()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -17,7 +17,8 @@ from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.layers.convolution import ConvSequence
 from maskrcnn_benchmark.layers.norm import Norm
 
-Init = Callable[[Tensor], Any]
+Init = Callable[[Tensor], object]
+"""A function that initialises a weight in place."""
 Layer = TypeVar("Layer", nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 
 fan_in_uniform: Init = partial(nn.init.kaiming_uniform_, a=1)
@@ -28,6 +29,7 @@ _BUILDING: ContextVar[Config] = ContextVar("building")
 
 
 def initialised(layer: Layer, init: Init) -> Layer:
+    """Initialise the layer's weight by `init` and its bias to zero, and return the layer."""
     init(layer.weight)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
@@ -35,13 +37,20 @@ def initialised(layer: Layer, init: Init) -> Layer:
 
 
 def make_norm(cfg: Config, kind: str) -> Norm:
+    """A factory of norm layers of this `kind`, with the config's groups and epsilons."""
     group = cfg.MODEL.GROUP_NORM
-    groups = group.NUM_GROUPS, group.DIM_PER_GP, group.EPSILON
-    return Norm(kind, cfg.MODEL.FROZEN_BN_EPS, *groups, on_cpu=cfg.MODEL.DEVICE.startswith("cpu"))
+    return Norm(
+        kind,
+        frozen_eps=cfg.MODEL.FROZEN_BN_EPS,
+        groups=group.NUM_GROUPS,
+        channels_per_group=group.DIM_PER_GP,
+        group_eps=group.EPSILON,
+        on_cpu=cfg.MODEL.DEVICE.startswith("cpu"),
+    )
 
 
 def section_norm(cfg: Config, section: str) -> Norm | None:
-    """What `NORM` and `USE_GN` of `cfg.MODEL[section]` ask for."""
+    """The factory of norm layers that `NORM` and `USE_GN` of `cfg.MODEL[section]` name, if any."""
     options = cfg.MODEL[section]
     kind = options.NORM or ("GN" if options.get("USE_GN") else "")
     return make_norm(cfg, kind) if kind else None
@@ -63,24 +72,41 @@ def conv_layers(
     conv = nn.Conv2d(
         in_channels, out_channels, kernel_size, stride, padding, dilation, bias=norm is None
     )
-    layers = [initialised(conv, init), norm and norm(out_channels), relu and nn.ReLU(inplace=True)]
-    return [layer for layer in layers if isinstance(layer, nn.Module)]
+    layers: list[nn.Module] = [initialised(conv, init)]
+    if norm is not None:
+        layers.append(norm(out_channels))
+    if relu:
+        layers.append(nn.ReLU(inplace=True))
+    return layers
 
 
-def conv_unit(*args: Any, **kwargs: Any) -> nn.Module:
+def conv_unit(
+    in_channels: int,
+    out_channels: int,
+    kernel_size: int,
+    stride: int = 1,
+    dilation: int = 1,
+    *,
+    init: Init,
+    norm: Norm | None = None,
+    relu: bool = False,
+) -> nn.Module:
     """`conv_layers` as one module. A lone convolution stays bare, as state dicts expect."""
-    layers = conv_layers(*args, **kwargs)
+    layers = conv_layers(
+        in_channels, out_channels, kernel_size, stride, dilation, init=init, norm=norm, relu=relu
+    )
     return layers[0] if len(layers) == 1 else ConvSequence(*layers)
 
 
 def linear_unit(in_features: int, out_features: int, norm: Norm | None = None) -> nn.Module:
+    """An initialised linear layer, followed by any `norm`, which replaces its bias."""
     layer = initialised(nn.Linear(in_features, out_features, bias=norm is None), fan_in_uniform)
     return layer if norm is None else nn.Sequential(layer, norm(out_features))
 
 
 @contextmanager
 def building(config: Config) -> Iterator[None]:
-    """A block in which the factories follow `config`."""
+    """A block in which the original's factories, such as `group_norm`, follow `config`."""
     token = _BUILDING.set(config)
     try:
         yield
@@ -88,13 +114,18 @@ def building(config: Config) -> Iterator[None]:
         _BUILDING.reset(token)
 
 
-def _norm(use_gn: bool) -> Norm | None:
+def _group_norm_if(use_gn: bool) -> Norm | None:
+    """The factory of the current config's group norm, or None without `use_gn`."""
     return make_norm(_BUILDING.get(cfg), "GN") if use_gn else None
 
 
 def group_norm(out_channels: int, affine: bool = True, divisor: int = 1) -> nn.GroupNorm:
-    """`divisor` divides the channels, and the config's number or size of groups."""
-    norm, channels = make_norm(_BUILDING.get(cfg), "GN"), out_channels // divisor
+    """A group norm with the settings of MODEL.GROUP_NORM.
+
+    `divisor` divides the channels, and the config's number or size of groups.
+    """
+    norm = make_norm(_BUILDING.get(cfg), "GN")
+    channels = out_channels // divisor
     size = norm.channels_per_group // divisor
     norm = replace(norm, groups=norm.groups // divisor, channels_per_group=size)
     return nn.GroupNorm(norm.group_count(channels), channels, norm.group_eps, affine)
@@ -109,13 +140,24 @@ def make_conv3x3(
     use_relu: bool = False,
     kaiming_init: bool = True,
 ) -> nn.Module:
+    """An initialised, padded 3x3 convolution, with group norm and ReLU if they are asked for."""
     init = fan_out_normal if kaiming_init else small_normal
-    shape = in_channels, out_channels, 3, stride, dilation
-    return _joined(conv_layers(*shape, init=init, norm=_norm(use_gn), relu=use_relu))
+    layers = conv_layers(
+        in_channels,
+        out_channels,
+        3,
+        stride,
+        dilation,
+        init=init,
+        norm=_group_norm_if(use_gn),
+        relu=use_relu,
+    )
+    return _joined(layers)
 
 
 def make_fc(dim_in: int, hidden_dim: int, use_gn: bool = False) -> nn.Module:
-    return linear_unit(dim_in, hidden_dim, _norm(use_gn))
+    """An initialised linear layer, with group norm if it is asked for."""
+    return linear_unit(dim_in, hidden_dim, _group_norm_if(use_gn))
 
 
 def conv_with_kaiming_uniform(
@@ -126,12 +168,24 @@ def conv_with_kaiming_uniform(
     def make_conv(
         in_channels: int, out_channels: int, kernel_size: int, stride: int = 1, dilation: int = 1
     ) -> nn.Module:
-        shape = in_channels, out_channels, kernel_size, stride, dilation
-        return _joined(conv_layers(*shape, init=fan_in_uniform, norm=_norm(use_gn), relu=use_relu))
+        layers = conv_layers(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            dilation,
+            init=fan_in_uniform,
+            norm=_group_norm_if(use_gn),
+            relu=use_relu,
+        )
+        return _joined(layers)
 
     return make_conv
 
 
 def _joined(layers: list[nn.Module]) -> nn.Module:
-    """Not a `ConvSequence`, whose channels-last output old heads cannot `view`."""
+    """The `layers` as one module: a lone layer itself, or else an `nn.Sequential`.
+
+    It is not a `ConvSequence`, whose channels-last output old heads cannot `view`.
+    """
     return layers[0] if len(layers) == 1 else nn.Sequential(*layers)

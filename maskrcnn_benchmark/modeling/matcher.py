@@ -17,11 +17,15 @@ class Matcher:
             raise ValueError(
                 f"low_threshold {low_threshold} is above high_threshold {high_threshold}"
             )
-        self.high_threshold, self.low_threshold = high_threshold, low_threshold
+        self.high_threshold = high_threshold
+        self.low_threshold = low_threshold
         self.allow_low_quality_matches = allow_low_quality_matches
 
     def __call__(self, match_quality_matrix: Tensor) -> Tensor:
-        """From qualities [G, A] to indices [A]. Without objects, all is background."""
+        """Map qualities [G, A], such as IoUs, to each candidate's object or mark, [A].
+
+        If there are no objects, all candidates are background.
+        """
         if match_quality_matrix.numel() == 0:
             shape = match_quality_matrix.shape[1:]
             return match_quality_matrix.new_full(shape, self.BELOW_LOW_THRESHOLD, dtype=torch.long)

@@ -27,9 +27,13 @@ _factors = _Factors()
 
 @contextmanager
 def raising_limits(detections: int, candidates: int) -> Iterator[None]:
-    """Models that this thread calls in the block keep these multiples of their limits."""
+    """A block in which models that this thread calls multiply their limits by these factors.
+
+    `detections` scales the limit on an image's detections, and `candidates` those on proposals.
+    """
     before = _factors.detections, _factors.candidates
-    _factors.detections, _factors.candidates = detections, candidates
+    _factors.detections = detections
+    _factors.candidates = candidates
     try:
         yield
     finally:
@@ -42,7 +46,7 @@ def candidates_factor() -> int:
 
 
 def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows, columns and values, each [N, K], of each image's `count` best `scores` [N, A, C].
+    """Find each image's `count` highest `scores` [N, A, C]: their rows, columns and values [N, K].
 
     They all lie in the `count` rows whose best column is best, so only those rows are ranked.
     """
@@ -54,7 +58,11 @@ def best_pairs(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _by_image(order: Tensor, images: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each image's rows [N, K] in the given `order` [R], and which of them are no padding."""
+    """Group the rows in `order` [R] by their image, into a padded table [N, K] that keeps the
+    order.
+
+    The second result says which entries are not padding. `count` is the number of images.
+    """
     if count == 1:
         return order[None], torch.ones_like(order, dtype=torch.bool)[None]
     order = order[images[order].argsort(stable=True)]
@@ -66,16 +74,22 @@ def _by_image(order: Tensor, images: Tensor, count: int) -> tuple[Tensor, Tensor
 
 @dataclass(frozen=True)
 class Suppressor:
+    """Turns scored candidates into detections, by NMS within each class and a limit an image."""
+
     threshold: float
-    """No suppression unless positive."""
+    """The IoU above which the weaker of two boxes is dropped. NMS is off unless it is positive."""
     limit: int
-    """Detections an image, and any that tie with the last. No limit unless positive."""
+    """The most detections an image, beside any that tie with the last. Off unless positive."""
     as_detectron2: bool = False
     """Ties are dropped. After the limit, boxes are clipped, and those without an area dropped."""
 
     def __call__(self, candidates: Rois) -> Rois:
-        """Takes RoIs in any order, with `scores` and `labels`. Groups by image, then by class."""
-        scores, labels = candidates.fields["scores"], candidates.fields["labels"]
+        """The surviving `candidates`, grouped by image and then by class.
+
+        The candidates may be in any order, and have the fields `scores` and `labels`.
+        """
+        scores = candidates.fields["scores"]
+        labels = candidates.fields["labels"]
         images = candidates.images
         order = scores.argsort(descending=True, stable=True)
         rows, valid = _by_image(order, images, len(candidates.sizes))
@@ -84,10 +98,13 @@ class Suppressor:
         most = self.limit * (1 if torch.compiler.is_compiling() else _factors.detections)
 
         def survivors(valid: Tensor, limit: int) -> Tensor:
+            """Which `valid` candidates [N, K] are among their image's best `limit` after NMS."""
             if self.threshold <= 0:
                 return valid & (valid.cumsum(1) <= limit)
-            settings = self.threshold, candidates.pixels.extent, limit
-            return batched_nms(candidates.boxes[rows], valid, labels[rows], *settings)
+            extent = candidates.pixels.extent
+            return batched_nms(
+                candidates.boxes[rows], valid, labels[rows], self.threshold, extent, limit
+            )
 
         if most > 0 and not self.as_detectron2:
             # NMS stops at the limit, which is far cheaper than finishing. Ties take a second pass.

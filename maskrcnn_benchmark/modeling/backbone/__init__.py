@@ -3,7 +3,6 @@
 import math
 from collections import OrderedDict
 from functools import partial
-from typing import Any
 
 from torch import nn
 
@@ -25,20 +24,24 @@ from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
 class Backbone(FastPath, nn.Sequential):
+    """A body, and any pyramid after it. Its output is a sequence of feature maps."""
+
     fast_path = True
 
     out_channels: int
     strides: tuple[int, ...]
-    """Of a pyramid's maps."""
+    """The stride of each map, in pixels of the image. Only a backbone with a pyramid has it."""
 
 
 def backbone_of(out_channels: int, **parts: nn.Module) -> Backbone:
+    """A `Backbone` that runs the named `parts` in their order."""
     backbone = Backbone(OrderedDict(parts))
     backbone.out_channels = out_channels
     return backbone
 
 
-def _resnet(name: str, cfg: Config) -> Backbone:
+def _build_resnet(name: str, cfg: Config) -> Backbone:
+    """The ResNet backbone called `name`, such as `R-50-FPN`, with a pyramid if the name says so."""
     cfg = cfg.clone()
     cfg.defrost()
     cfg.MODEL.BACKBONE.CONV_BODY = name
@@ -48,35 +51,43 @@ def _resnet(name: str, cfg: Config) -> Backbone:
     return _with_pyramid(cfg, body, name.endswith("RETINANET"))
 
 
-def _with_pyramid(cfg: Config, body: Any, for_retinanet: bool) -> Backbone:
-    channels, out_channels = list(body.stage_channels), cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
-    top: Any = LastLevelMaxPool()
-    skipped = (cfg.MODEL.FPN.FIRST_STAGE or 1 + for_retinanet) - 1
+def _with_pyramid(cfg: Config, body: ResNet | TimmBody, for_retinanet: bool) -> Backbone:
+    """A backbone of `body` and an FPN, which ends at P6, or for RetinaNet at P7."""
+    channels = list(body.stage_channels)
+    out_channels = cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
+    top: LastLevelMaxPool | LastLevelP6P7 = LastLevelMaxPool()
+    first_stage = cfg.MODEL.FPN.FIRST_STAGE or (2 if for_retinanet else 1)
+    skipped = first_stage - 1
     channels[:skipped] = [0] * skipped
     if for_retinanet:
         top = LastLevelP6P7(
             channels[-1] if cfg.MODEL.RETINANET.USE_C5 else out_channels, out_channels
         )
-        top.use_P5 &= not (cfg.MODEL.RETINANET.USE_C5 and follows_detectron2(cfg))
-    norm, relu = section_norm(cfg, "FPN"), cfg.MODEL.FPN.USE_RELU
+        if cfg.MODEL.RETINANET.USE_C5 and follows_detectron2(cfg):
+            top.use_P5 = False
+    norm = section_norm(cfg, "FPN")
+    relu = cfg.MODEL.FPN.USE_RELU
     make_conv = partial(conv_unit, init=fan_in_uniform, norm=norm, relu=relu)
     fpn = FPN(channels, out_channels, make_conv, top)
     fpn.averages = cfg.MODEL.FPN.FUSE_TYPE == "avg"
     backbone = backbone_of(out_channels, body=body, fpn=fpn)
-    backbone.strides = (4, 8, 16, 32, 64, 128)[skipped : 5 + for_retinanet]
+    strides = (4, 8, 16, 32, 64, 128) if for_retinanet else (4, 8, 16, 32, 64)
+    backbone.strides = strides[skipped:]
     return backbone
 
 
 for _depth in BLOCK_COUNTS:
     for _kind in ("C4", "C5", "FPN", "FPN-RETINANET"):
-        BACKBONES.register(f"R-{_depth}-{_kind}", partial(_resnet, f"R-{_depth}-{_kind}"))
+        BACKBONES.register(f"R-{_depth}-{_kind}", partial(_build_resnet, f"R-{_depth}-{_kind}"))
 
 
 @BACKBONES.register("SpeedyNet")
-def _speedy(cfg: Config) -> Backbone:
-    if len(widths := cfg.MODEL.SPEEDY.WIDTHS) < 2:
+def _build_speedy_net(cfg: Config) -> Backbone:
+    widths = cfg.MODEL.SPEEDY.WIDTHS
+    if len(widths) < 2:
         raise InputError(f"MODEL.SPEEDY.WIDTHS is {widths}. Give two widths or more.")
-    if min(cfg.INPUT.FIXED_SIZE, default=math.inf) <= (shrinkage := 2 ** (len(widths) - 1)):
+    shrinkage = 2 ** (len(widths) - 1)
+    if min(cfg.INPUT.FIXED_SIZE, default=math.inf) <= shrinkage:
         raise InputError(
             f"MODEL.SPEEDY.WIDTHS {widths} needs images of over {shrinkage} pixels a side. "
             "Give fewer widths, or raise INPUT.FIXED_SIZE."
@@ -84,7 +95,8 @@ def _speedy(cfg: Config) -> Backbone:
     return backbone_of(widths[-1], body=SpeedyNet(len(cfg.INPUT.PIXEL_MEAN), widths))
 
 
-def _timm(name: str, cfg: Config, last_map: bool) -> Backbone:
+def _build_timm(name: str, cfg: Config, last_map: bool) -> Backbone:
+    """A backbone around timm's model `name`, with a pyramid if the detector uses one."""
     if cfg.MODEL.RPN.USE_FPN or cfg.MODEL.RETINANET_ON:
         return _with_pyramid(cfg, TimmBody(cfg, name, (4, 8, 16, 32)), cfg.MODEL.RETINANET_ON)
     body = TimmBody(cfg, name, () if last_map else cfg.MODEL.RPN.ANCHOR_STRIDE[:1])
@@ -92,9 +104,12 @@ def _timm(name: str, cfg: Config, last_map: bool) -> Backbone:
 
 
 def build_backbone(cfg: Config, last_map: bool = False) -> nn.Module:
-    """With `last_map`, a timm body without a pyramid gives its last map, whatever the anchors."""
+    """The backbone that MODEL.BACKBONE.CONV_BODY names.
+
+    With `last_map`, a timm body without a pyramid gives its last map, whatever the anchors.
+    """
     name = cfg.MODEL.BACKBONE.CONV_BODY
     if name.startswith("timm/") and name not in BACKBONES:
-        return _timm(name.removeprefix("timm/"), cfg, last_map)
+        return _build_timm(name.removeprefix("timm/"), cfg, last_map)
     with building(cfg):
         return BACKBONES[name](cfg)

@@ -12,7 +12,7 @@ from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
 class LastLevelMaxPool(nn.Module):
-    """P6: every second pixel of P5."""
+    """Adds the level P6 to a pyramid: every second pixel of P5."""
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return [x[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last)]
@@ -33,15 +33,18 @@ class LastLevelP6P7(nn.Module):
 
 
 def _enlarged(coarse: Tensor, like: Tensor) -> Tensor:
+    """The map `coarse` at the height and width of `like`, by nearest neighbour."""
     # Autocast would do this copy in float32.
     with torch.autocast(coarse.device.type, enabled=False):
         return F.interpolate(coarse, like.shape[2:], mode="nearest")
 
 
 class FPN(FastPath, nn.Module):
-    """Takes maps from fine to coarse. A level with 0 in `in_channels_list` is left out.
+    """A feature pyramid network, which adds each coarser map into the next finer one.
 
-    `conv_block(in_channels, out_channels, kernel_size)` makes each convolution.
+    It takes maps from fine to coarse. A level with 0 in `in_channels_list` is left out.
+    `conv_block(in_channels, out_channels, kernel_size)` makes each convolution, and `top_blocks`
+    adds coarser levels.
     """
 
     fast_path = True
@@ -54,14 +57,16 @@ class FPN(FastPath, nn.Module):
         top_blocks: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.inner_blocks, self.layer_blocks = [], []
+        self.inner_blocks = []
+        self.layer_blocks = []
         for number, channels in enumerate(in_channels_list, 1):
             if channels:
                 self.inner_blocks.append(f"fpn_inner{number}")
                 self.layer_blocks.append(f"fpn_layer{number}")
                 self.add_module(self.inner_blocks[-1], conv_block(channels, out_channels, 1))
                 self.add_module(self.layer_blocks[-1], conv_block(out_channels, out_channels, 3, 1))
-        self.top_blocks, self.averages = top_blocks, False
+        self.top_blocks = top_blocks
+        self.averages = False
 
     def forward(self, x: Sequence[Tensor]) -> tuple[Tensor, ...]:
         levels: list[Tensor] = []
@@ -69,7 +74,8 @@ class FPN(FastPath, nn.Module):
         for stage, inner, outer in zip(x[::-1], self.inner_blocks[::-1], self.layer_blocks[::-1]):
             above = None if merged is None else _enlarged(merged, stage)
             merged = conv_block(stage, getattr(self, inner), residual=above)
-            merged = merged / 2 if self.averages and above is not None else merged
+            if self.averages and above is not None:
+                merged = merged / 2
             levels.insert(0, conv_block(merged, getattr(self, outer)))
         if isinstance(self.top_blocks, LastLevelP6P7):
             levels += self.top_blocks(x[-1], levels[-1])

@@ -1,9 +1,8 @@
 """ResNet and ResNeXt, with the original's state-dict keys in the original's order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -33,15 +32,26 @@ _NORMS = {
 def _conv(
     inputs: int, outputs: int, size: int, stride: int = 1, dilation: int = 1, groups: int = 1
 ) -> nn.Conv2d:
+    """An initialised convolution without a bias, padded so that only its stride shrinks a map."""
     padding = dilation * (size // 2)
     conv = nn.Conv2d(inputs, outputs, size, stride, padding, dilation, groups, bias=False)
     return initialised(conv, fan_in_uniform)
 
 
-def _deformable_conv(options: Config, inputs: int, outputs: int, *geometry: int) -> DFConv2d:
-    size, stride, dilation, groups = geometry
-    shape = size, stride, groups, dilation, options.DEFORMABLE_GROUPS
-    return DFConv2d(inputs, outputs, options.WITH_MODULATED_DCN, *shape)
+def _deformable_conv(
+    options: Config, inputs: int, outputs: int, size: int, stride: int, dilation: int, groups: int
+) -> DFConv2d:
+    """The deformable counterpart of `_conv`. `options` is the section MODEL.RESNETS."""
+    return DFConv2d(
+        inputs,
+        outputs,
+        with_modulated_dcn=options.WITH_MODULATED_DCN,
+        kernel_size=size,
+        stride=stride,
+        groups=groups,
+        dilation=dilation,
+        deformable_groups=options.DEFORMABLE_GROUPS,
+    )
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,8 @@ class BlockStyle:
 
 
 class _Block(nn.Module):
+    """The base of residual blocks. It holds the shortcut."""
+
     def __init__(self, in_channels: int, stride: int, style: BlockStyle) -> None:
         super().__init__()
         self.downsample: nn.Sequential | None = None
@@ -66,10 +78,13 @@ class _Block(nn.Module):
             self.downsample = nn.Sequential(projection, style.norm(style.out_channels))
 
     def shortcut(self, x: Tensor) -> Tensor:
+        """The block's input, projected if the block changes its channels or its size."""
         return x if self.downsample is None else conv_block(x, *self.downsample)
 
 
 class BasicBlock(_Block):
+    """The residual block of ResNet-18 and -34: two 3x3 convolutions."""
+
     def __init__(self, in_channels: int, stride: int, style: BlockStyle) -> None:
         super().__init__(in_channels, stride, style)
         self.conv1 = _conv(in_channels, style.width, 3, stride, style.dilation)
@@ -85,9 +100,12 @@ class BasicBlock(_Block):
 
 
 class Bottleneck(_Block):
+    """The residual block of ResNet-50 and deeper: a 1x1, a 3x3 and a 1x1 convolution."""
+
     def __init__(self, in_channels: int, stride: int, style: BlockStyle) -> None:
         super().__init__(in_channels, stride, style)
-        width, self.stride = style.width, stride
+        width = style.width
+        self.stride = stride
         first, second = self._strides(style.stride_in_1x1)
         self.conv1 = _conv(in_channels, width, 1, first)
         self.bn1 = style.norm(width)
@@ -97,12 +115,15 @@ class Bottleneck(_Block):
         self.bn3 = style.norm(style.out_channels)
 
     def _strides(self, stride_in_1x1: bool) -> tuple[int, int]:
+        """The strides of the first and of the second convolution."""
         return (self.stride, 1) if stride_in_1x1 else (1, self.stride)
 
-    def adopt(self, conventions: dict[str, Any]) -> None:
-        if (stride_in_1x1 := conventions.get("MODEL.RESNETS.STRIDE_IN_1X1")) is None:
+    def adopt(self, conventions: Mapping[str, object]) -> None:
+        """Move the block's stride to the convolution where the loaded weights had it."""
+        stride_in_1x1 = conventions.get("MODEL.RESNETS.STRIDE_IN_1X1")
+        if stride_in_1x1 is None:
             return
-        for conv, stride in zip((self.conv1, self.conv2), self._strides(stride_in_1x1)):
+        for conv, stride in zip((self.conv1, self.conv2), self._strides(bool(stride_in_1x1))):
             for part in conv.modules():  # a deformable convolution has two
                 if hasattr(part, "stride"):
                     part.stride = (stride, stride)  # type: ignore[assignment]
@@ -114,6 +135,8 @@ class Bottleneck(_Block):
 
 
 class Stem(nn.Module):
+    """ResNet's first layers, a 7x7 convolution and max pooling, which give a stride of 4."""
+
     def __init__(self, in_channels: int, out_channels: int, norm: Norm) -> None:
         super().__init__()
         self.conv1 = _conv(in_channels, out_channels, 7, 2)
@@ -124,7 +147,12 @@ class Stem(nn.Module):
 
 
 def _norm(cfg: Config, key: str, frozen: bool) -> Norm:
-    options, known = cfg.MODEL.RESNETS, _NORMS[key]
+    """The factory of norm layers for the stem or the blocks: `key` is STEM_FUNC or TRANS_FUNC.
+
+    In a `frozen` stage, any batch norm is frozen too.
+    """
+    options = cfg.MODEL.RESNETS
+    known = _NORMS[key]
     if options[key] not in known:
         raise InputError(
             f"MODEL.RESNETS.{key} must be one of {', '.join(known)}, but is {options[key]!r}."
@@ -142,18 +170,19 @@ def depth_of(cfg: Config) -> int:
 def make_stage(
     cfg: Config, index: int, in_channels: int, stride: int, dilation: int = 1, frozen: bool = False
 ) -> tuple[nn.Sequential, int]:
-    """Stage `index`, which counts from 0, and its output channels."""
-    options, depth = cfg.MODEL.RESNETS, depth_of(cfg)
+    """Build ResNet's stage `index`, which counts from 0. Returns it and its output channels."""
+    options = cfg.MODEL.RESNETS
+    depth = depth_of(cfg)
     basic = depth in _BASIC_DEPTHS
     width = options.NUM_GROUPS * options.WIDTH_PER_GROUP * 2**index
     style = BlockStyle(
-        width,
-        width if basic else options.RES2_OUT_CHANNELS * 2**index,
-        _norm(cfg, "TRANS_FUNC", frozen),
-        options.NUM_GROUPS,
-        dilation,
-        options.STRIDE_IN_1X1,
-        partial(_deformable_conv, options) if options.STAGE_WITH_DCN[index] else _conv,
+        width=width,
+        out_channels=width if basic else options.RES2_OUT_CHANNELS * 2**index,
+        norm=_norm(cfg, "TRANS_FUNC", frozen),
+        groups=options.NUM_GROUPS,
+        dilation=dilation,
+        stride_in_1x1=options.STRIDE_IN_1X1,
+        spatial_conv=partial(_deformable_conv, options) if options.STAGE_WITH_DCN[index] else _conv,
     )
     block = BasicBlock if basic else Bottleneck
     stage = nn.Sequential(block(in_channels, stride, style))
@@ -162,13 +191,17 @@ def make_stage(
 
 
 class ResNet(FastPath, nn.Module):
-    """Returns the last stage for a `-C4` or `-C5` CONV_BODY, and otherwise all four."""
+    """The ResNet or ResNeXt body that the config describes.
+
+    It returns the last stage's map for a `-C4` or `-C5` CONV_BODY, and otherwise all four stages'.
+    """
 
     fast_path = True
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
-        name, freeze_at = cfg.MODEL.BACKBONE.CONV_BODY, cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
+        name = cfg.MODEL.BACKBONE.CONV_BODY
+        freeze_at = cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
         channels = cfg.MODEL.RESNETS.STEM_OUT_CHANNELS
         norm = _norm(cfg, "STEM_FUNC", frozen=freeze_at > 0)
         self.stem = Stem(len(cfg.INPUT.PIXEL_MEAN), channels, norm).requires_grad_(freeze_at <= 0)
@@ -184,7 +217,8 @@ class ResNet(FastPath, nn.Module):
         self.last_only = "-C4" in name or "-C5" in name
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        x, outputs = self.stem(x), []
+        x = self.stem(x)
+        outputs = []
         for name in self.stages:
             x = getattr(self, name)(x)
             outputs.append(x)

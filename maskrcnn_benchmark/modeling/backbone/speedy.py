@@ -14,7 +14,10 @@ _NORM_MOMENTUM = 0.4
 
 
 class Whitening(nn.Module):
-    """A frozen 2x2 convolution. Until it is fitted, it passes each patch on as it is."""
+    """A frozen 2x2 convolution that decorrelates the pixels of each patch.
+
+    Until it is fitted, it passes each patch on as it is.
+    """
 
     weight: Tensor
     fitted: Tensor
@@ -25,7 +28,10 @@ class Whitening(nn.Module):
         self.register_buffer("fitted", torch.tensor(False))
 
     def fit(self, images: Tensor) -> None:
-        """Each filter is an eigenvector of the covariance of patches, over its deviation."""
+        """Set the filters so that they whiten the patches of `images` [N, C, H, W].
+
+        Each filter is an eigenvector of the covariance of patches, over its deviation.
+        """
         patches = F.unfold(images, 2).transpose(0, 1).flatten(1)
         variances, directions = torch.linalg.eigh(patches.cov().double())
         filters = directions.T / (variances[:, None] + _WHITENING_EPS).sqrt()
@@ -37,16 +43,21 @@ class Whitening(nn.Module):
 
 
 def _norm(channels: int) -> nn.Module:
+    """A batch norm whose scale stays at 1."""
     norm = nn.BatchNorm2d(channels, momentum=_NORM_MOMENTUM)
     norm.weight.requires_grad_(False)
     return norm
 
 
 class _Group(nn.Module):
+    """One stage of `SpeedyNet`: a convolution that halves the map, then a residual one."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), _norm(outputs)
-        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False), _norm(outputs)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        self.bn1 = _norm(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.bn2 = _norm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.gelu(self.bn1(F.max_pool2d(conv_block(x, self.conv1), 2)))
@@ -54,11 +65,17 @@ class _Group(nn.Module):
 
 
 class SpeedyNet(nn.Module):
+    """A classifier's body: whitening, a projection to `widths[0]`, and a stage for each other
+    width.
+    """
+
     def __init__(self, channels: int, widths: Sequence[int]) -> None:
         super().__init__()
         self.whitening = Whitening(channels)
         self.projection = nn.Conv2d(4 * channels, widths[0], 1, bias=False)
-        self.groups = nn.Sequential(*(_Group(*pair) for pair in pairwise(widths)))
+        self.groups = nn.Sequential(
+            *(_Group(inputs, outputs) for inputs, outputs in pairwise(widths))
+        )
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return [self.groups(conv_block(self.whitening(x), self.projection))]

@@ -15,17 +15,19 @@ from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.spelling import suggest
 
 _FOR_ANY_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False}
+"""The options by which timm's fixed-size models may take any size. Each model knows at most one."""
 
 
 class TimmBody(nn.Module):
-    """Returns a map for each of the `strides`, or without any the last map.
+    """The timm model `name`, giving a map for each of the `strides`, or without any its last map.
 
     A stride that the model lacks is resampled from the nearest, so plain transformers work too.
     """
 
     def __init__(self, cfg: Config, name: str, strides: Sequence[int]) -> None:
         super().__init__()
-        self.name, self.timm = name, _with_norms(_create(name, cfg), cfg)
+        self.name = name
+        self.timm = _with_norms(_create(name, cfg), cfg)
         reductions = self.timm.feature_info.reduction()
         places = range(len(reductions))[::-1]
         self.strides = strides or reductions[-1:]
@@ -41,24 +43,27 @@ class TimmBody(nn.Module):
             self._freeze_unused(len(cfg.INPUT.PIXEL_MEAN), size)
 
     def _freeze_unused(self, channels: int, size: Sequence[int]) -> None:
-        """Some models keep layers of their classifier, whose gradients DDP would wait for."""
+        """Freeze the parameters that no output depends on, as a trial image of this `size` shows.
+
+        Some models keep layers of their classifier, whose gradients DDP would wait for.
+        """
         trained = [p for p in self.parameters() if p.requires_grad]
         with torch.enable_grad():
             total = [level.sum() for level in self.eval()(torch.zeros(1, channels, *size))]
-        for parameter, gradient in zip(
-            trained, torch.autograd.grad(total, trained, allow_unused=True)
-        ):
+        gradients = torch.autograd.grad(total, trained, allow_unused=True)
+        for parameter, gradient in zip(trained, gradients):
             parameter.requires_grad_(gradient is not None)
         self.train()
 
-    def _maps(self, x: Tensor) -> Any:
+    def _maps(self, x: Tensor) -> Sequence[Tensor]:
+        """Run timm's model. If it fails because it takes only one size, raise InputError."""
         try:
             return self.timm(x)
         except (AssertionError, RuntimeError) as error:
             made_for = self.timm.pretrained_cfg
             height, width = made_for["input_size"][1:]
-            is_tied = made_for.get("fixed_input_size") and x.shape[2:] != (height, width)
-            if not is_tied or "memory" in str(error):
+            has_wrong_size = made_for.get("fixed_input_size") and x.shape[2:] != (height, width)
+            if not has_wrong_size or "memory" in str(error):
                 raise
             raise InputError(
                 f"timm's {self.name} is made for {width}x{height} pixels, and fails on "
@@ -67,7 +72,8 @@ class TimmBody(nn.Module):
             ) from error
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        maps, levels = self._maps(x), []
+        maps = self._maps(x)
+        levels = []
         for place, reduction, stride in zip(
             self.places, self.reductions, self.strides, strict=True
         ):
@@ -79,13 +85,16 @@ class TimmBody(nn.Module):
         return levels
 
 
-def _create(name: str, cfg: Config) -> Any:
+def _create(name: str, cfg: Config) -> nn.Module:
+    """Build timm's model `name` as a feature extractor with fresh weights."""
     timm = import_extra("timm", "timm")
     if not timm.is_model(name):
         raise InputError(f"timm has no model {name!r}.{suggest(name, timm.list_models())}")
-    if "." in name and name not in (tagged := timm.list_pretrained()):
-        raise InputError(f"timm has no model {name!r}.{suggest(name, tagged)} Or omit the tag.")
-    options: dict[str, Any] = {"features_only": True, "in_chans": len(cfg.INPUT.PIXEL_MEAN)}
+    if "." in name:
+        tagged = timm.list_pretrained()
+        if name not in tagged:
+            raise InputError(f"timm has no model {name!r}.{suggest(name, tagged)} Or omit the tag.")
+    options: dict[str, object] = {"features_only": True, "in_chans": len(cfg.INPUT.PIXEL_MEAN)}
     for option in cfg.MODEL.TIMM.OPTIONS:
         key, _, text = map(str.strip, option.partition("="))
         try:
@@ -93,9 +102,10 @@ def _create(name: str, cfg: Config) -> Any:
         except (ValueError, SyntaxError):
             options[key] = text
     is_fixed = getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
-    for loosening in (*_FOR_ANY_SIZE * is_fixed, {}):
+    attempts: list[dict[str, bool]] = [*_FOR_ANY_SIZE, {}] if is_fixed else [{}]
+    for size_options in attempts:
         try:
-            return timm.create_model(name, **loosening | options)
+            return timm.create_model(name, **(size_options | options))
         except (TypeError, RuntimeError, AssertionError) as error:
             cause = error
     raise InputError(
@@ -104,7 +114,8 @@ def _create(name: str, cfg: Config) -> Any:
     )
 
 
-def _with_norms(model: Any, cfg: Config) -> Any:
+def _with_norms(model: nn.Module, cfg: Config) -> Any:
+    """The timm `model`, with its batch norms frozen or synchronised as MODEL.TIMM.NORM asks."""
     layers = import_extra("timm.layers", "timm")
     if cfg.MODEL.TIMM.NORM == "FrozenBN":
         return layers.freeze_batch_norm_2d(model)

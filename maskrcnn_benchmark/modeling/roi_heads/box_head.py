@@ -26,21 +26,28 @@ _ROIS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class BoxRules:
+    """The settings by which a box head samples proposals, learns, and keeps detections."""
+
     thresholds: Thresholds
     sampler: Sampler
     coder: BoxCoder
     box_loss: BoxLoss
     class_agnostic: bool
+    """Whether all classes share one predicted box."""
     min_score: float
     min_size: float
     suppressor: Suppressor
     sigmoid: bool = False
     """Whether each class is scored on its own. The background's logit is then unused."""
-    federated: tuple[int, float] = (0, 0.0)
-    """The classes in a step's loss, and the power of their frequency by which they are drawn."""
+    federated_classes: int = 0
+    """How many classes a step's federated loss covers. With 0, the loss covers all."""
+    federated_power: float = 0.0
+    """Absent classes are drawn into the federated loss by this power of their frequency."""
 
 
 class BoxHead(RoiHead):
+    """Classifies each proposal and refines its box."""
+
     class_images: Tensor | None
 
     def __init__(
@@ -51,33 +58,43 @@ class BoxHead(RoiHead):
         self.register_buffer("class_images", None, persistent=False)
 
     def count_classes(self, images: Tensor) -> None:
-        """Told the number of training images [C] of each label."""
+        """Store the number of training `images` [C] of each label, for the federated loss."""
         self.class_images = images
 
     def class_layers(self) -> ClassLayers:
+        """Which rows of the predictor's layers belong to which class."""
         boxes = None if self.rules.class_agnostic else ClassRows(0, width=4)
         return {"predictor.cls_score": ClassRows(0), "predictor.bbox_pred": boxes}
 
     def sample(self, proposals: BoxBatch, targets: Targets) -> Rois:
-        """RoIs with `labels`, 0 for negatives, and their objects' slots in `matched_idxs`."""
+        """Match the proposals to objects, and draw those that the heads train on.
+
+        The RoIs have `labels`, 0 for negatives, and their objects' slots in `matched_idxs`.
+        """
         matches = self.rules.thresholds.match(proposals.boxes, targets)
         index, valid, positive = self.rules.sampler(
             proposals.valid & (matches >= 0), proposals.valid & (matches == BACKGROUND)
         )
-        chosen, slots = proposals.take(index), take(matches, index).clamp(min=0).long()
+        chosen = proposals.take(index)
+        slots = take(matches, index).clamp(min=0).long()
         labels = take(targets.labels, slots) * positive
         fields = {**chosen.fields, "labels": labels, "matched_idxs": slots}
         rois = replace(chosen, valid=valid, fields=fields).flatten()
         return rois if self.keeps_padding(valid.device) else rois.select(rois.valid, None)[0]
 
-    def learn(
+    def losses_and_codes(
         self, features: Sequence[Tensor], x: Tensor, samples: Rois, targets: Targets
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """The losses, and each sample's codes [R, 4] for its own class."""
+        """The class and box losses, and each sample's box codes [R, 4] for its true class.
+
+        `x` holds the samples' extracted features.
+        """
         logits, codes = self.predictor(x)
         labels = samples.fields["labels"]
         objects = targets.boxes[samples.images, samples.fields["matched_idxs"]]
-        codes = take(codes.unflatten(1, (codes.shape[1] // 4, 4)), self._columns(labels)[:, None])
+        codes = take(
+            codes.unflatten(1, (codes.shape[1] // 4, 4)), self._box_columns(labels)[:, None]
+        )
         box_losses = self.rules.box_loss(codes[:, 0], samples.boxes, objects, labels > 0)
         losses = {
             "loss_classifier": masked_mean(
@@ -88,13 +105,15 @@ class BoxHead(RoiHead):
         return losses, codes[:, 0]
 
     def _class_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Each RoI's classification loss [R]: cross-entropy, or a sum of sigmoid losses."""
         if not self.rules.sigmoid:
             return F.cross_entropy(logits, labels, reduction="none")
-        goals = torch.zeros_like(logits).scatter(1, labels[:, None], 1)
-        losses = F.binary_cross_entropy_with_logits(logits, goals, reduction="none")
-        count, power = self.rules.federated
+        one_hot = torch.zeros_like(logits).scatter(1, labels[:, None], 1)
+        losses = F.binary_cross_entropy_with_logits(logits, one_hot, reduction="none")
+        count = self.rules.federated_classes
+        power = self.rules.federated_power
         if count:
-            present = goals.sum(0) > 0
+            present = one_hot.sum(0) > 0
             known = self.class_images if self.class_images is not None else torch.ones_like(present)
             keys = known.float() ** power / -torch.rand_like(known, dtype=torch.float32).log()
             drawn = keys.masked_fill(present, torch.inf).topk(min(count, len(keys))).indices
@@ -102,7 +121,10 @@ class BoxHead(RoiHead):
         return losses[:, 1:].sum(1)
 
     def predict(self, features: Sequence[Tensor], rois: Rois) -> tuple[Tensor, Tensor, Tensor]:
-        """Scores [R, C - 1], codes [R, 4 C] or [R, 8], and the boxes [R, 4] that those refer to."""
+        """Each RoI's scores [R, C - 1], its box codes, and the box [R, 4] that those refer to.
+
+        The codes are [R, 4 C], or [R, 8] if all classes share a box.
+        """
         logits, codes = self.predictor(self.extract(features, rois))
         scores = logits.float().sigmoid() if self.rules.sigmoid else logits.float().softmax(1)
         return scores[:, 1:], codes, rois.boxes
@@ -112,45 +134,53 @@ class BoxHead(RoiHead):
         return self
 
     def candidates(self, features: Sequence[Tensor], proposals: Rois) -> Rois:
-        """Every proposal and class that scores enough, before NMS. Only those are decoded."""
-        outputs = [self.predict(features, part) for part in self._parts(proposals)]
+        """Every pair of proposal and class that scores enough, decoded to a box, before NMS."""
+        outputs = [self.predict(features, part) for part in self._chunks(proposals)]
         scores, codes, sources = map(torch.cat, zip(*outputs, strict=True))
         rows, columns = (scores > self.rules.min_score).nonzero(as_tuple=True)
-        found, labels = proposals.take(rows), columns + 1
-        codes = codes.unflatten(1, (codes.shape[1] // 4, 4))[rows, self._columns(labels)]
+        found = proposals.take(rows)
+        labels = columns + 1
+        codes = codes.unflatten(1, (codes.shape[1] // 4, 4))[rows, self._box_columns(labels)]
         boxes = self.last_stage().rules.coder.decode(codes, sources[rows])
         boxes = clip_boxes(boxes, found.sizes[found.images], found.pixels)
         valid = (box_sides(boxes, found.pixels) >= self.rules.min_size).all(1)
         fields = {"scores": scores[rows, columns], "labels": labels}
         return replace(found, boxes=boxes, valid=valid, fields=fields)
 
-    def _parts(self, rois: Rois) -> list[Rois]:
-        """On a CPU, a few RoIs at a time need no large blocks, which the system would zero anew."""
-        if torch.compiler.is_compiling() or not (self.standard and rois.boxes.is_cpu):
+    def _chunks(self, rois: Rois) -> list[Rois]:
+        """Split the RoIs into chunks to predict one after another.
+
+        On a CPU, a few RoIs at a time need no large blocks, which the system would zero anew.
+        """
+        if torch.compiler.is_compiling() or not (self.has_fast_parts and rois.boxes.is_cpu):
             return [rois]
         return [rois.take(rows) for rows in torch.arange(len(rois.boxes)).split(_ROIS_AT_ONCE)]
 
-    def _columns(self, labels: Tensor) -> Tensor:
+    def _box_columns(self, labels: Tensor) -> Tensor:
         """Which of the predictor's boxes each label reads."""
         return torch.ones_like(labels) if self.rules.class_agnostic else labels
 
 
 def build_box_head(cfg: Config, in_channels: int) -> BoxHead:
-    options, pixels = cfg.MODEL.ROI_HEADS, Pixels(cfg.MODEL.BOX_CONVENTION)
-    names = cfg.MODEL.ROI_BOX_HEAD
-    extractor = ROI_BOX_FEATURE_EXTRACTORS[names.FEATURE_EXTRACTOR](cfg, in_channels)
-    last_layers = ROI_BOX_PREDICTOR[names.PREDICTOR](cfg, extractor.out_channels)
+    options = cfg.MODEL.ROI_HEADS
+    pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
+    box_options = cfg.MODEL.ROI_BOX_HEAD
+    extractor = ROI_BOX_FEATURE_EXTRACTORS[box_options.FEATURE_EXTRACTOR](cfg, in_channels)
+    last_layers = ROI_BOX_PREDICTOR[box_options.PREDICTOR](cfg, extractor.out_channels)
     coder = make_coder(options.BBOX_REG_WEIGHTS, pixels)
     rules = BoxRules(
-        Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, False, pixels),
-        Sampler(options.BATCH_SIZE_PER_IMAGE, options.POSITIVE_FRACTION),
-        coder,
-        BoxLoss.of(names, coder, names.SMOOTH_L1_BETA),
-        cfg.MODEL.CLS_AGNOSTIC_BBOX_REG,
-        options.SCORE_THRESH,
-        options.MIN_SIZE,
-        Suppressor(options.NMS, options.DETECTIONS_PER_IMG, follows_detectron2(cfg)),
-        names.SIGMOID,
-        (names.FEDERATED_CLASSES, names.FEDERATED_POWER),
+        thresholds=Thresholds(
+            options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, rescue=False, pixels=pixels
+        ),
+        sampler=Sampler(options.BATCH_SIZE_PER_IMAGE, options.POSITIVE_FRACTION),
+        coder=coder,
+        box_loss=BoxLoss.of(box_options, coder, box_options.SMOOTH_L1_BETA),
+        class_agnostic=cfg.MODEL.CLS_AGNOSTIC_BBOX_REG,
+        min_score=options.SCORE_THRESH,
+        min_size=options.MIN_SIZE,
+        suppressor=Suppressor(options.NMS, options.DETECTIONS_PER_IMG, follows_detectron2(cfg)),
+        sigmoid=box_options.SIGMOID,
+        federated_classes=box_options.FEDERATED_CLASSES,
+        federated_power=box_options.FEDERATED_POWER,
     )
     return BoxHead(extractor, last_layers, options.PADDING, rules)

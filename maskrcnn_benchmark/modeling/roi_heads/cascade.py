@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -17,41 +17,53 @@ from maskrcnn_benchmark.structures.targets import Targets
 
 
 class CascadeHead(BoxHead):
-    """It is its own first stage, so that a plain model's weights fit it."""
+    """A box head followed by `later` ones, each trained at a higher IoU.
+
+    It is its own first stage, so that a plain model's weights fit it.
+    """
 
     def __init__(self, first: BoxHead, later: Sequence[BoxHead]) -> None:
         super().__init__(first.feature_extractor, first.predictor, first.padding, first.rules)
-        self.later: Any = nn.ModuleList(later)
+        self.later = cast(Sequence[BoxHead], nn.ModuleList(later))
         for module in self.modules():
             if isinstance(module, Pooler):
-                module.gradient_share = 1 / (1 + len(later))
+                module.gradient_scale = 1 / (1 + len(later))
 
-    def learn(
+    def losses_and_codes(
         self, features: Sequence[Tensor], x: Tensor, samples: Rois, targets: Targets
     ) -> tuple[dict[str, Tensor], Tensor]:
-        losses, codes = super().learn(features, x, samples, targets)
-        stage, last, rois = self, codes, samples
+        """The losses of all stages, and the first stage's box codes [R, 4]."""
+        losses, codes = super().losses_and_codes(features, x, samples, targets)
+        stage: BoxHead = self
+        stage_codes = codes
+        rois = samples
         for number, following in enumerate(self.later, 2):
-            rois = _matched(following, _moved(stage, last, rois), targets)
-            own, last = following.learn(features, following.extract(features, rois), rois, targets)
-            losses |= {f"{name}_stage{number}": loss for name, loss in own.items()}
+            rois = _matched(following, _refined(stage, stage_codes, rois), targets)
+            stage_features = following.extract(features, rois)
+            stage_losses, stage_codes = following.losses_and_codes(
+                features, stage_features, rois, targets
+            )
+            losses |= {f"{name}_stage{number}": loss for name, loss in stage_losses.items()}
             stage = following
         return losses, codes
 
     def predict(self, features: Sequence[Tensor], rois: Rois) -> tuple[Tensor, Tensor, Tensor]:
         """The mean of the stages' scores, with the last stage's codes and what they refer to."""
-        stage, (scores, codes, _) = self, super().predict(features, rois)
+        stage: BoxHead = self
+        scores, codes, _ = super().predict(features, rois)
         for following in self.later:
-            stage, rois = following, _moved(stage, codes[:, 4:], rois)
-            own, codes, _ = following.predict(features, rois)
-            scores = scores + own
+            rois = _refined(stage, codes[:, 4:], rois)
+            stage_scores, codes, _ = following.predict(features, rois)
+            scores = scores + stage_scores
+            stage = following
         return scores / (1 + len(self.later)), codes, rois.boxes
 
     def last_stage(self) -> BoxHead:
         return self.later[-1] if self.later else self
 
 
-def _moved(stage: BoxHead, codes: Tensor, rois: Rois) -> Rois:
+def _refined(stage: BoxHead, codes: Tensor, rois: Rois) -> Rois:
+    """The RoIs moved by the `codes` [R, 4] that `stage` predicted, and clipped to their images."""
     boxes = stage.rules.coder.decode(codes.detach(), rois.boxes)
     return replace(rois, boxes=clip_boxes(boxes, rois.sizes[rois.images], rois.pixels))
 
@@ -59,8 +71,17 @@ def _moved(stage: BoxHead, codes: Tensor, rois: Rois) -> Rois:
 def _matched(stage: BoxHead, rois: Rois, targets: Targets) -> Rois:
     """The RoIs that have an area, labelled anew at the stage's IoU. None are sampled or added."""
     iou = stage.rules.thresholds.high
-    truth = targets.boxes[rois.images], targets.counts[rois.images]
-    matches = match_boxes(rois.boxes[:, None], *truth, iou, iou, False, rois.pixels.extent)[:, 0]
+    truth = targets.boxes[rois.images]
+    counts = targets.counts[rois.images]
+    matches = match_boxes(
+        rois.boxes[:, None],
+        truth,
+        counts,
+        low=iou,
+        high=iou,
+        rescue=False,
+        extent=rois.pixels.extent,
+    )[:, 0]
     valid = rois.valid & (box_sides(rois.boxes, rois.pixels) > 0).all(1)
     slots = matches.clamp(min=0).long()
     labels = torch.where(valid & (matches >= 0), targets.labels[rois.images, slots], 0)
@@ -69,7 +90,8 @@ def _matched(stage: BoxHead, rois: Rois, targets: Targets) -> Rois:
 
 
 def build_cascade(cfg: Config, in_channels: int) -> CascadeHead:
-    ious, weights = cfg.MODEL.CASCADE.IOUS, cfg.MODEL.CASCADE.BBOX_REG_WEIGHTS
+    ious = cfg.MODEL.CASCADE.IOUS
+    weights = cfg.MODEL.CASCADE.BBOX_REG_WEIGHTS
     widths = [len(row) if isinstance(row, Sequence) else 0 for row in weights]
     if not ious or widths != [4] * len(ious):
         raise InputError(
@@ -78,10 +100,11 @@ def build_cascade(cfg: Config, in_channels: int) -> CascadeHead:
         )
     stages = []
     for iou, scales in zip(ious, weights, strict=True):
-        own = cfg.clone()
-        own.defrost()
-        own.MODEL.CLS_AGNOSTIC_BBOX_REG, heads = True, own.MODEL.ROI_HEADS
+        stage_cfg = cfg.clone()
+        stage_cfg.defrost()
+        stage_cfg.MODEL.CLS_AGNOSTIC_BBOX_REG = True
+        heads = stage_cfg.MODEL.ROI_HEADS
         heads.FG_IOU_THRESHOLD = heads.BG_IOU_THRESHOLD = iou
         heads.BBOX_REG_WEIGHTS = tuple(scales)
-        stages.append(build_box_head(own, in_channels))
+        stages.append(build_box_head(stage_cfg, in_channels))
     return CascadeHead(stages[0], stages[1:])

@@ -27,30 +27,36 @@ from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
 def _first_linear(x: Tensor, layer: nn.Module) -> Tensor:
+    """Apply a linear `layer` to pooled maps [R, C, H, W], as if they were flattened."""
     if isinstance(layer, nn.Linear) and is_plain(layer, nn.Linear):
         return linear_of_maps(x, layer.weight, layer.bias)
     return layer(x.flatten(1))
 
 
 class PooledNetwork(FastPath, nn.Module):
-    """Any convolutional `head` over pooled features."""
+    """A feature extractor that pools each RoI and runs any convolutional `head` on the result."""
 
     fast_path = True
 
     def __init__(self, pooler: Pooler, head: nn.Module, out_channels: int) -> None:
         super().__init__()
-        self.pooler, self.head, self.out_channels = pooler, head, out_channels
+        self.pooler = pooler
+        self.head = head
+        self.out_channels = out_channels
 
     def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
         return self.head(self.pooler(x, proposals))
 
 
 class TwoLinearExtractor(FastPath, nn.Module):
+    """The usual box feature extractor of an FPN: pooling, then two linear layers with ReLU."""
+
     fast_path = True
 
     def __init__(self, pooler: Pooler, in_channels: int, width: int, norm: Norm | None) -> None:
         super().__init__()
-        self.pooler, self.out_channels = pooler, width
+        self.pooler = pooler
+        self.out_channels = width
         self.fc6 = linear_unit(in_channels * pooler.output_size[0] ** 2, width, norm)
         self.fc7 = linear_unit(width, width, norm)
 
@@ -59,13 +65,16 @@ class TwoLinearExtractor(FastPath, nn.Module):
 
 
 class ConvLinearExtractor(FastPath, nn.Module):
+    """A box feature extractor: pooling, convolutions, then a linear layer for each of `widths`."""
+
     fast_path = True
 
     def __init__(
         self, pooler: Pooler, convs: ConvSequence, conv_channels: int, widths: Sequence[int]
     ) -> None:
         super().__init__()
-        self.pooler, self.xconvs = pooler, convs
+        self.pooler = pooler
+        self.xconvs = convs
         self.out_channels = conv_channels * pooler.output_size[0] ** 2
         self.linears = [f"fc{6 + number}" for number in range(len(widths))]
         for name, width in zip(self.linears, widths, strict=True):
@@ -83,6 +92,7 @@ class ConvLinearExtractor(FastPath, nn.Module):
 @registry.ROI_MASK_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")
 @registry.ROI_BOX_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")
 def _last_resnet_stage(cfg: Config, in_channels: int) -> PooledNetwork:
+    """Build the extractor of C4 models, which runs ResNet's last stage on each pooled RoI."""
     dilation = cfg.MODEL.RESNETS.RES5_DILATION
     stage, channels = make_stage(cfg, 3, in_channels, 1 if dilation > 1 else 2, dilation)
     head = nn.Sequential()
@@ -91,8 +101,9 @@ def _last_resnet_stage(cfg: Config, in_channels: int) -> PooledNetwork:
 
 
 @registry.ROI_BOX_FEATURE_EXTRACTORS.register("FPN2MLPFeatureExtractor")
-def _two_linear(cfg: Config, in_channels: int) -> TwoLinearExtractor:
-    norm, width = section_norm(cfg, "ROI_BOX_HEAD"), cfg.MODEL.ROI_BOX_HEAD.MLP_HEAD_DIM
+def _build_two_linear_extractor(cfg: Config, in_channels: int) -> TwoLinearExtractor:
+    norm = section_norm(cfg, "ROI_BOX_HEAD")
+    width = cfg.MODEL.ROI_BOX_HEAD.MLP_HEAD_DIM
     if norm is not None and norm.kind != "GN":
         raise InputError(
             f"MODEL.ROI_BOX_HEAD.NORM is {norm.kind}, but FPN2MLPFeatureExtractor takes only GN. "
@@ -102,19 +113,33 @@ def _two_linear(cfg: Config, in_channels: int) -> TwoLinearExtractor:
 
 
 @registry.ROI_BOX_FEATURE_EXTRACTORS.register("FPNXconv1fcFeatureExtractor")
-def _convs_and_linear(cfg: Config, in_channels: int) -> ConvLinearExtractor:
-    options, norm = cfg.MODEL.ROI_BOX_HEAD, section_norm(cfg, "ROI_BOX_HEAD")
-    convs, init = ConvSequence(), fan_out_normal if follows_detectron2(cfg) else small_normal
+def _build_conv_linear_extractor(cfg: Config, in_channels: int) -> ConvLinearExtractor:
+    options = cfg.MODEL.ROI_BOX_HEAD
+    norm = section_norm(cfg, "ROI_BOX_HEAD")
+    convs = ConvSequence()
+    init = fan_out_normal if follows_detectron2(cfg) else small_normal
     for _ in range(options.NUM_STACKED_CONVS):
-        shape = in_channels, options.CONV_HEAD_DIM, 3, 1, options.DILATION
-        convs.extend(conv_layers(*shape, init=init, norm=norm, relu=True))
+        convs.extend(
+            conv_layers(
+                in_channels,
+                options.CONV_HEAD_DIM,
+                kernel_size=3,
+                dilation=options.DILATION,
+                init=init,
+                norm=norm,
+                relu=True,
+            )
+        )
         in_channels = options.CONV_HEAD_DIM
     pooler = make_pooler(cfg, "ROI_BOX_HEAD")
     return ConvLinearExtractor(pooler, convs, in_channels, [options.MLP_HEAD_DIM] * options.NUM_FCS)
 
 
 class BoxPredictor(FastPath, nn.Module):
-    """From vectors, or the means of maps, to logits [R, classes] and codes [R, 4 * box_classes]."""
+    """The box head's last layers: logits [R, classes] and box codes [R, 4 * box_classes].
+
+    It takes vectors, or maps, which it averages.
+    """
 
     fast_path = True
 
@@ -131,13 +156,16 @@ class BoxPredictor(FastPath, nn.Module):
 
 @registry.ROI_BOX_PREDICTOR.register("FastRCNNPredictor")
 @registry.ROI_BOX_PREDICTOR.register("FPNPredictor")
-def _build(cfg: Config, in_channels: int) -> BoxPredictor:
+def _build_box_predictor(cfg: Config, in_channels: int) -> BoxPredictor:
     classes = cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES
     return BoxPredictor(in_channels, classes, 2 if cfg.MODEL.CLS_AGNOSTIC_BBOX_REG else classes)
 
 
 class ConvExtractor(FastPath, nn.Module):
-    """3x3 convolutions with ReLU, named `<prefix>1`, `<prefix>2` and so on."""
+    """The feature extractor of masks and keypoints: pooling, then 3x3 convolutions with ReLU.
+
+    The convolutions are named `<prefix>1`, `<prefix>2` and so on.
+    """
 
     fast_path = True
 

@@ -9,24 +9,33 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.assignment import wants_padding
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
+from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
 
 
 class RoiHead(nn.Module):
+    """The base of heads that pool features for each RoI and predict from them.
+
+    `padding` is MODEL.ROI_HEADS.PADDING: "keep", "drop", or "auto", which keeps it on CUDA.
+    """
+
     def __init__(self, feature_extractor: nn.Module, predictor: nn.Module, padding: str) -> None:
-        """`padding` is "keep", "drop", or "auto", which keeps it on CUDA."""
         super().__init__()
-        self.feature_extractor, self.predictor, self.padding = feature_extractor, predictor, padding
+        self.feature_extractor = feature_extractor
+        self.predictor = predictor
+        self.padding = padding
         # Padding must not reach batch statistics, or code that expects BoxLists.
-        live_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.modules())
-        self.standard = (
-            has_fast_path(feature_extractor) and has_fast_path(predictor) and not live_norm
+        has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.modules())
+        self.has_fast_parts = (
+            has_fast_path(feature_extractor) and has_fast_path(predictor) and not has_batch_norm
         )
 
     def keeps_padding(self, device: torch.device) -> bool:
-        return wants_padding(self.padding, device) and self.standard
+        """Whether the head trains on padded RoIs on `device`, so that its shapes are fixed."""
+        return wants_padding(self.padding, device) and self.has_fast_parts
 
     def extract(self, features: Sequence[Tensor], rois: Rois) -> Tensor:
+        """Each RoI's features, from the backbone's maps. A user's extractor gets BoxLists."""
         if has_fast_path(self.feature_extractor):
             x = self.feature_extractor(features, rois)
             return x if has_fast_path(self.predictor) else x.contiguous()
@@ -42,26 +51,46 @@ class InstanceHead(RoiHead):
     def __init__(
         self, extractor: nn.Module, predictor: nn.Module, box: RoiHead, slots: int
     ) -> None:
-        """An `extractor` may be the `box` head's, whose output is then reused in training."""
+        """Build a head that trains on up to `slots` positives an image where padding is kept.
+
+        The `extractor` may be the `box` head's, whose output is then reused in training.
+        """
         super().__init__(extractor, predictor, box.padding)
-        self.shared, self.slots_per_image = extractor is box.feature_extractor, slots
+        self.shared = extractor is box.feature_extractor
+        self.slots_per_image = slots
         self.register_buffer("dropped", torch.zeros((), dtype=torch.long), persistent=False)
 
-    def extract_wanted(
-        self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, wanted: Tensor
+    def losses(
+        self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets
+    ) -> dict[str, Tensor]:
+        """The head's losses on the box head's `samples`, whose features are `box_features`."""
+        raise NotImplementedError
+
+    def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
+        """Add the head's field to each image's detections in `found`. `rois` are the same boxes."""
+        raise NotImplementedError
+
+    def extract_selected(
+        self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, selected: Tensor
     ) -> tuple[Tensor, Rois]:
-        padded = self.keeps_padding(wanted.device)
+        """The features [R, C, H, W] and the RoIs of the `samples` where `selected` is true.
+
+        Where padding is kept, their number is fixed, and any beyond it are counted in `dropped`.
+        """
+        padded = self.keeps_padding(selected.device)
         slots = self.slots_per_image * len(samples.sizes) if padded else None
-        rois, rows = samples.select(wanted, slots)
-        if slots is not None and slots < len(wanted):
-            self.dropped.add_((wanted.sum() - slots).clamp(min=0))
+        rois, rows = samples.select(selected, slots)
+        if slots is not None and slots < len(selected):
+            self.dropped.add_((selected.sum() - slots).clamp(min=0))
         x = box_features.index_select(0, rows) if self.shared else self.extract(features, rois)
-        return self._maps(x), rois
+        return self._require_maps(x), rois
 
     def extract(self, features: Sequence[Tensor], rois: Rois) -> Tensor:
-        return self._maps(super().extract(features, rois))
+        """Each RoI's feature maps [R, C, H, W], from the backbone's maps."""
+        return self._require_maps(super().extract(features, rois))
 
-    def _maps(self, x: Tensor) -> Tensor:
+    def _require_maps(self, x: Tensor) -> Tensor:
+        """Return `x`, or raise InputError if a shared extractor gave vectors in place of maps."""
         if self.shared and x.dim() != 4 and has_fast_path(self.predictor):
             raise InputError(
                 "The box head's feature extractor gives vectors, but masks and keypoints need "
@@ -71,6 +100,7 @@ class InstanceHead(RoiHead):
 
 
 def check_resolution(section: str, given: int, logits: Tensor) -> None:
+    """Raise InputError unless `logits` have the side `given` in MODEL.`section`.RESOLUTION."""
     if logits.shape[-2:] != (given, given):
         side = logits.shape[-1]
         raise InputError(
@@ -80,7 +110,7 @@ def check_resolution(section: str, given: int, logits: Tensor) -> None:
 
 
 def take_dropped(model: nn.Module) -> int:
-    """The positives that found no slot in any of the model's heads, since this was last asked."""
+    """Read and reset the count of positives that found no slot in the model's heads."""
     heads = [module for module in model.modules() if isinstance(module, InstanceHead)]
     total = sum(int(head.dropped) for head in heads)
     for head in heads:
@@ -89,12 +119,19 @@ def take_dropped(model: nn.Module) -> int:
 
 
 class ExtraHead(nn.Module):
-    """`features` are the backbone's maps. Each list has one BoxList for each image."""
+    """The base of a user's RoI head, which learns from the box head's samples.
+
+    In its methods, `features` are the backbone's maps, and each list has one BoxList for each
+    image.
+    """
 
     def losses(
         self, features: Sequence[Tensor], samples: list[BoxList], targets: Sequence[BoxList]
     ) -> dict[str, Tensor]:
-        """`samples` are the box head's, with `labels` (0 is background) and `matched_idxs`."""
+        """The head's losses, by name.
+
+        `samples` are the box head's, with `labels` (0 is background) and `matched_idxs`.
+        """
         raise NotImplementedError
 
     def annotate(self, features: Sequence[Tensor], detections: list[BoxList]) -> None:

@@ -1,7 +1,6 @@
 """The keypoint head. Shapes: R RoIs, K keypoints, M cells a side."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,18 +27,20 @@ from maskrcnn_benchmark.utils.fast_path import FastPath
 
 @torch.library.custom_op("maskrcnn::enlarged_peaks", mutates_args=())
 def enlarged_peaks(maps: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """Resize each box's `maps` [R, K, M, M] bicubically to its height and width in `sizes` [R, 2].
+    """Find the maximum of each heat map, after enlarging it to the size of its box.
 
-    Returns the maxima [R, K] and their places [R, K], which count the pixels row by row.
+    Each box's `maps` [R, K, M, M] are resized bicubically to its height and width in `sizes` [R,
+    2]. Returns the maxima [R, K] and their places [R, K], which count the pixels row by row.
     """
-    heights, places = _empty_results(maps, sizes)
+    maxima, places = _empty_results(maps, sizes)
     for row, size in enumerate(sizes.tolist()):
         enlarged = F.interpolate(maps[row, None], size, mode="bicubic")
-        heights[row], places[row] = enlarged[0].flatten(1).max(1)
-    return heights, places
+        maxima[row], places[row] = enlarged[0].flatten(1).max(1)
+    return maxima, places
 
 
 def _empty_results(maps: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Uninitialised tensors with the shapes and dtypes of the results of `enlarged_peaks`."""
     return maps.new_empty(maps.shape[:2]), sizes.new_empty(maps.shape[:2])
 
 
@@ -47,6 +48,8 @@ enlarged_peaks.register_fake(_empty_results)
 
 
 class KeypointPredictor(FastPath, nn.Module):
+    """Turns each RoI's features into heat maps [R, K, M, M], at four times their resolution."""
+
     fast_path = True
 
     def __init__(self, in_channels: int, keypoints: int) -> None:
@@ -76,18 +79,35 @@ def target_cells(points: Tensor, boxes: Tensor, side: int) -> Tensor:
 
 
 def find_peaks(logits: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """Points [R, K, 2] and their logits [R, K], from heat maps enlarged to their boxes' size."""
+    """Decode heat maps `logits` [R, K, M, M] to points [R, K, 2] in the image, and their logits.
+
+    Each map is first enlarged to the size of its box.
+    """
     sides = (boxes[:, 2:] - boxes[:, :2]).nan_to_num().clamp(min=1)
     grids = sides.ceil().long()
-    heights, places = enlarged_peaks(logits, grids.flip(1))
+    maxima, places = enlarged_peaks(logits, grids.flip(1))
     cells = torch.stack([places % grids[:, :1], places // grids[:, :1]], dim=2)
     points = (cells + 0.5) * (sides / grids)[:, None] + boxes[:, None, :2]
-    return points, heights
+    return points, maxima
 
 
 class KeypointHead(InstanceHead):
-    def __init__(self, *args: Any, options: Config, exact: bool) -> None:
-        super().__init__(*args)
+    """Predicts a heat map for each keypoint of each detection.
+
+    With `exact`, it follows detectron2's conventions, and its detections get the field `exact`.
+    """
+
+    def __init__(
+        self,
+        extractor: nn.Module,
+        predictor: nn.Module,
+        box: BoxHead,
+        slots: int,
+        *,
+        options: Config,
+        exact: bool,
+    ) -> None:
+        super().__init__(extractor, predictor, box, slots)
         self.resolution = options.RESOLUTION
         self.count = options.NUM_CLASSES
         self.exact = exact
@@ -95,11 +115,13 @@ class KeypointHead(InstanceHead):
         self.over_visible = options.MEAN_OVER_VISIBLE
 
     def class_layers(self) -> ClassLayers:
+        """Declare the last layer as sized for the task, with a row for each keypoint."""
         return {"predictor.kps_score_lowres": None}
 
     def losses(
         self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets
     ) -> dict[str, Tensor]:
+        """The heat maps' cross-entropy, for the labelled keypoints inside positive samples."""
         truth = targets.keypoints
         if truth.shape[2] == 0:  # No image of the batch has any.
             truth = truth.new_zeros(*truth.shape[:2], self.count, 3)
@@ -109,32 +131,31 @@ class KeypointHead(InstanceHead):
                 f"{truth.shape[2]} keypoints. Set it to their number."
             )
         objects = samples.images, samples.fields["matched_idxs"]
-        wanted = _inside(
-            truth[objects], samples.boxes if self.exact else targets.boxes[objects]
-        ).any(1)
-        wanted = wanted & (samples.fields["labels"] > 0)
-        x, rois = self.extract_wanted(features, box_features, samples, wanted)
+        boxes = samples.boxes if self.exact else targets.boxes[objects]
+        selected = _inside(truth[objects], boxes).any(1)
+        selected = selected & (samples.fields["labels"] > 0)
+        x, rois = self.extract_selected(features, box_features, samples, selected)
         logits = self.predictor(x).float()
         check_resolution("ROI_KEYPOINT_HEAD", self.resolution, logits)
         points = truth[rois.images, rois.fields["matched_idxs"]]
         cells = target_cells(points, rois.boxes, self.resolution)
         losses = -logits.flatten(2).log_softmax(2).gather(2, cells[..., None])[..., 0]
-        most = None if self.over_visible else len(targets) * self.slots_per_image * self.count
+        divisor = None if self.over_visible else len(targets) * self.slots_per_image * self.count
         visible = _inside(points, rois.boxes) & rois.valid[:, None]
-        return {"loss_kp": self.weight * masked_mean(losses, visible, most)}
+        return {"loss_kp": self.weight * masked_mean(losses, visible, divisor)}
 
     def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Give the detections the field `keypoints`, which has the field `logits`."""
         logits = self.predictor(self.extract(features, rois)).detach().float()
         peaks = rois.by_image(*find_peaks(logits, rois.boxes.detach()))
-        for boxes, (points, heights) in zip(found, peaks, strict=True):
-            boxes.add_field("keypoints", predicted_keypoints(points, heights, boxes.size))
+        for boxes, (points, maxima) in zip(found, peaks, strict=True):
+            boxes.add_field("keypoints", predicted_keypoints(points, maxima, boxes.size))
             if self.exact:
-                boxes.add_field(EXACT, torch.ones_like(heights[:, 0], dtype=torch.bool))
+                boxes.add_field(EXACT, torch.ones_like(maxima[:, 0], dtype=torch.bool))
 
 
 @registry.ROI_KEYPOINT_FEATURE_EXTRACTORS.register("KeypointRCNNFeatureExtractor")
-def _convolutions(cfg: Config, in_channels: int) -> ConvExtractor:
+def _build_keypoint_extractor(cfg: Config, in_channels: int) -> ConvExtractor:
     widths = cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS
     norm = section_norm(cfg, "ROI_KEYPOINT_HEAD")
     pooler = make_pooler(cfg, "ROI_KEYPOINT_HEAD")
@@ -142,7 +163,7 @@ def _convolutions(cfg: Config, in_channels: int) -> ConvExtractor:
 
 
 @registry.ROI_KEYPOINT_PREDICTOR.register("KeypointRCNNPredictor")
-def _predictor(cfg: Config, in_channels: int) -> KeypointPredictor:
+def _build_keypoint_predictor(cfg: Config, in_channels: int) -> KeypointPredictor:
     return KeypointPredictor(in_channels, cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -39,6 +39,11 @@ Levels = tuple[list[Tensor], list[Tensor], list[Tensor]]
 
 
 class RetinaNetHead(nn.Module):
+    """Two towers of `depth` convolutions, shared by all levels: one scores, one places boxes.
+
+    `anchors` is their number in a cell, and `prior` the probability that every class starts at.
+    """
+
     def __init__(
         self,
         channels: int,
@@ -49,10 +54,12 @@ class RetinaNetHead(nn.Module):
         norm: Callable[[int], nn.Module] | None = None,
     ) -> None:
         super().__init__()
-        self.cls_tower, self.bbox_tower = ConvSequence(), ConvSequence()
-        for tower in (self.cls_tower, self.bbox_tower) * depth:
-            conv, relu = conv_layers(channels, channels, 3, init=small_normal, relu=True)
-            tower.extend([conv, norm(channels), relu] if norm else [conv, relu])
+        self.cls_tower = ConvSequence()
+        self.bbox_tower = ConvSequence()
+        for _ in range(depth):
+            for tower in (self.cls_tower, self.bbox_tower):
+                conv, relu = conv_layers(channels, channels, 3, init=small_normal, relu=True)
+                tower.extend([conv, norm(channels), relu] if norm else [conv, relu])
         self.has_norms = norm is not None
         self.cls_logits = conv_unit(channels, anchors * classes, 3, init=small_normal)
         self.bbox_pred = conv_unit(channels, anchors * 4, 3, init=small_normal)
@@ -62,7 +69,8 @@ class RetinaNetHead(nn.Module):
         """Each level's logits [N, anchors * C, H, W] and box codes [N, anchors * 4, H, W]."""
         if not self.has_norms:
             return [self.logits(level) for level in x], [self.codes(level) for level in x]
-        logits, codes = [], []
+        logits = []
+        codes = []
         for number, level in enumerate(x):
             for layer in (*self.cls_tower, *self.bbox_tower):
                 if isinstance(layer, LevelNorms):
@@ -72,18 +80,23 @@ class RetinaNetHead(nn.Module):
         return logits, codes
 
     def logits(self, level: Tensor) -> Tensor:
+        """The class logits [N, anchors * C, H, W] of one feature map."""
         return conv_block(self.cls_tower(level), self.cls_logits)
 
     def codes(self, level: Tensor) -> Tensor:
+        """The box codes [N, anchors * 4, H, W] of one feature map."""
         return conv_block(self.bbox_tower(level), self.bbox_pred)
 
     def wanted_codes(self, level: Tensor, wanted: Tensor) -> Tensor:
-        """Codes [N, A, 4] that are right where `wanted` [N, A]: by patches, if those cost less."""
-        convs = [*self.bbox_tower[::2], self.bbox_pred]
+        """One map's box codes [N, A, 4], which are right only where `wanted` [N, A] is true.
+
+        The tower runs on patches around those anchors, if that costs less than the whole map.
+        """
+        convs = cast(list[nn.Conv2d], [*self.bbox_tower[::2], self.bbox_pred])
         by_cell = wanted.unflatten(1, (level.shape[2] * level.shape[3], -1))
         images, cells = by_cell.any(2).nonzero(as_tuple=True)
-        patch = sum((2 * depth + 1) ** 2 for depth in range(len(convs)))
-        if len(cells) * patch >= len(convs) * by_cell.shape[:2].numel():
+        cells_per_patch = sum((2 * depth + 1) ** 2 for depth in range(len(convs)))
+        if len(cells) * cells_per_patch >= len(convs) * by_cell.shape[:2].numel():
             return by_anchor(self.codes(level), 4)
         found = convolve_at([level], images, cells, convs)
         codes = found.new_zeros(*by_cell.shape[:2], found.shape[1])
@@ -92,22 +105,29 @@ class RetinaNetHead(nn.Module):
 
 @dataclass(frozen=True)
 class RetinaNetRules:
+    """The settings of RetinaNet's losses and of its decoding."""
+
     thresholds: Thresholds
     coder: BoxCoder
     columns: int
+    """How many logits each anchor has."""
     first_label: int
     """The label of the logits' first column."""
     alpha: float
     gamma: float
     box_loss: BoxLoss
     box_divisor: float
+    """The box loss is divided by this times the number of positives."""
     per_image: bool
     """Whether losses are divided by each image's positives rather than the batch's."""
     min_score: float
     before_nms: int
+    """How many candidates enter NMS, for each pyramid level of each image."""
     suppressor: Suppressor
     padding: str
+    """The value of MODEL.ROI_HEADS.PADDING."""
     maps: tuple[int, ...]
+    """The indices of the feature maps that the head reads. Empty means all."""
     as_detectron2: bool
     """Losses are divided by a moving mean of the positives, and NMS sees unclipped boxes."""
 
@@ -121,7 +141,9 @@ class DenseDetector(FastPath, nn.Module):
 
     def __init__(self, anchors: AnchorGenerator, head: nn.Module, rules: RetinaNetRules) -> None:
         super().__init__()
-        self.anchor_generator, self.head, self.rules = anchors, head, rules
+        self.anchor_generator = anchors
+        self.head = head
+        self.rules = rules
         self.register_buffer("mean_positives", torch.tensor(100.0), persistent=rules.as_detectron2)
 
     def forward(
@@ -137,19 +159,25 @@ class DenseDetector(FastPath, nn.Module):
         return [], self._losses(images, chosen_maps(features, self.rules.maps), Targets.of(targets))
 
     def keeps_padding(self, device: torch.device) -> bool:
-        """If not, the box tower runs only around positives, which are all that its loss reads."""
+        """Whether training on `device` runs the box tower at every anchor, in fixed shapes.
+
+        If not, it runs only around positives, which are all that its loss reads.
+        """
         is_sparse = is_plain(self.head, RetinaNetHead) and not self.head.has_norms
         return wants_padding(self.rules.padding, device) or not is_sparse
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
+        """Whether a training step's shapes are independent of the data, so it can be captured."""
         return type(self.head) is RetinaNetHead and self.keeps_padding(device)
 
     def class_layers(self) -> ClassLayers:
+        """Which rows of the classification layer belong to which class."""
         anchors = self.anchor_generator.per_cell
         rows = ClassRows(self.rules.first_label, groups=anchors, background_varies=True)
         return {"head.cls_logits": rows}
 
     def predict(self, images: ImageList, features: Sequence[Tensor]) -> Levels:
+        """Run the head, and give each level's anchors, logits and box codes."""
         logits, codes = self.head(features)
         return (
             self.anchor_generator(features, padded_size(images)),
@@ -160,23 +188,34 @@ class DenseDetector(FastPath, nn.Module):
     def _losses(
         self, images: ImageList, features: Sequence[Tensor], truth: Targets
     ) -> dict[str, Tensor]:
+        """The focal loss of all anchors, and the box loss of the positive ones."""
         anchors = self.anchor_generator(features, padded_size(images))
-        rules, all_anchors, lengths = self.rules, torch.cat(anchors), [len(a) for a in anchors]
+        rules = self.rules
+        all_anchors = torch.cat(anchors)
+        lengths = [len(a) for a in anchors]
         matches = rules.thresholds.match(all_anchors, truth)
-        positive, slots = matches >= 0, matches.clamp(min=0).long()
+        positive = matches >= 0
+        slots = matches.clamp(min=0).long()
         if self.keeps_padding(positive.device):
             _, logits, codes = self.predict(images, features)
         else:
-            head: Any = self.head
+            head = self.head
+            assert isinstance(head, RetinaNetHead)
             logits = [by_anchor(head.logits(level), rules.columns) for level in features]
-            codes = [head.wanted_codes(*pair) for pair in zip(features, positive.split(lengths, 1))]
+            codes = [
+                head.wanted_codes(level, wanted)
+                for level, wanted in zip(features, positive.split(lengths, 1))
+            ]
         columns = take(truth.labels, slots).int() + (1 - rules.first_label)
         labels = torch.where(positive, columns, matches - BACKGROUND)  # -1 where ignored
         pairs = zip(logits, labels.split(lengths, 1), strict=True)
-        is_even = rules.as_detectron2 and rules.alpha < 0  # Then both sides count in full.
-        alpha = 0.5 if is_even else rules.alpha
-        classes = torch.stack([focal_loss(*p, alpha, rules.gamma) for p in pairs]).sum(0)
-        classes = 2 * classes if is_even else classes
+        # To detectron2, a negative alpha means that positives and negatives both count in full.
+        is_unweighted = rules.as_detectron2 and rules.alpha < 0
+        alpha = 0.5 if is_unweighted else rules.alpha
+        classes = torch.stack(
+            [focal_loss(level, level_labels, alpha, rules.gamma) for level, level_labels in pairs]
+        ).sum(0)
+        classes = 2 * classes if is_unweighted else classes
         objects = take(truth.boxes, slots)
         boxes = rules.box_loss(torch.cat(codes, 1), all_anchors, objects, positive).sum(1)
         counts = positive.sum(1)
@@ -187,7 +226,8 @@ class DenseDetector(FastPath, nn.Module):
             mean = self.mean_positives.lerp(counts.sum().clamp(min=1).float(), 0.1)
             if torch.is_grad_enabled():
                 self.mean_positives.copy_(mean)
-            class_loss, box_loss = classes.sum() / mean, boxes.sum() / (mean * rules.box_divisor)
+            class_loss = classes.sum() / mean
+            box_loss = boxes.sum() / (mean * rules.box_divisor)
         else:
             class_loss = classes.sum() / (counts.sum() + len(counts))
             box_loss = boxes.sum() / (counts.sum() * rules.box_divisor).clamp(min=1)
@@ -199,7 +239,12 @@ class DenseDetector(FastPath, nn.Module):
         return self.decode(self.predict(images, features), sizes_of(images))
 
     def decode(self, levels: Levels, sizes: Tensor) -> Rois:
-        rules, pixels = self.rules, self.rules.coder.pixels
+        """Turn each level's best pairs of anchor and class into boxes with `scores` and `labels`.
+
+        `sizes` [N, 2] are the images' heights and widths. Boxes that score too little are dropped.
+        """
+        rules = self.rules
+        pixels = self.rules.coder.pixels
         most = rules.before_nms * candidates_factor()
         best = []
         for anchors, logits, codes in zip(*levels):
@@ -215,33 +260,50 @@ class DenseDetector(FastPath, nn.Module):
 
 
 def build_retinanet(cfg: Config, in_channels: int) -> DenseDetector:
-    options, pixels = cfg.MODEL.RETINANET, Pixels(cfg.MODEL.BOX_CONVENTION)
+    options = cfg.MODEL.RETINANET
+    pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
     steps = options.SCALES_PER_OCTAVE
     factors = [options.OCTAVE ** (step / steps) for step in range(steps)]
     sizes = [np.outer(level, factors) for level in options.ANCHOR_SIZES]
-    shapes = sizes, options.ASPECT_RATIOS, options.ANCHOR_STRIDES
-    anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels, cfg.MODEL.ANCHOR_OFFSET)
+    anchors = AnchorGenerator(
+        sizes=sizes,
+        ratios=options.ASPECT_RATIOS,
+        strides=options.ANCHOR_STRIDES,
+        style=cfg.MODEL.ANCHOR_STYLE,
+        pixels=pixels,
+        offset=cfg.MODEL.ANCHOR_OFFSET,
+    )
     first_label = 0 if options.BACKGROUND_CHANNEL else 1
     coder = make_coder(options.BBOX_REG_WEIGHTS, pixels)
     rules = RetinaNetRules(
-        Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, True, pixels),
-        coder,
-        options.NUM_CLASSES - first_label,
-        first_label,
-        options.LOSS_ALPHA,
-        options.LOSS_GAMMA,
-        BoxLoss.of(options, coder, options.BBOX_REG_BETA),
-        options.BBOX_REG_WEIGHT,
-        options.LOSS_PER_IMAGE,
-        options.INFERENCE_TH,
-        options.PRE_NMS_TOP_N,
-        Suppressor(options.NMS_TH, cfg.TEST.DETECTIONS_PER_IMG, follows_detectron2(cfg)),
-        cfg.MODEL.ROI_HEADS.PADDING,
-        cfg.MODEL.RPN.MAPS,
-        follows_detectron2(cfg),
+        thresholds=Thresholds(
+            options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, rescue=True, pixels=pixels
+        ),
+        coder=coder,
+        columns=options.NUM_CLASSES - first_label,
+        first_label=first_label,
+        alpha=options.LOSS_ALPHA,
+        gamma=options.LOSS_GAMMA,
+        box_loss=BoxLoss.of(options, coder, options.BBOX_REG_BETA),
+        box_divisor=options.BBOX_REG_WEIGHT,
+        per_image=options.LOSS_PER_IMAGE,
+        min_score=options.INFERENCE_TH,
+        before_nms=options.PRE_NMS_TOP_N,
+        suppressor=Suppressor(options.NMS_TH, cfg.TEST.DETECTIONS_PER_IMG, follows_detectron2(cfg)),
+        padding=cfg.MODEL.ROI_HEADS.PADDING,
+        maps=cfg.MODEL.RPN.MAPS,
+        as_detectron2=follows_detectron2(cfg),
     )
-    norm: Any = section_norm(cfg, "RETINANET")
-    if options.NORM in ("BN", "SyncBN"):
-        norm = partial(LevelNorms, norm, levels=len(sizes))
-    layout = anchors.per_cell, rules.columns, options.NUM_CONVS, options.PRIOR_PROB
-    return DenseDetector(anchors, RetinaNetHead(in_channels, *layout, norm), rules)
+    norm = section_norm(cfg, "RETINANET")
+    tower_norm: Callable[[int], nn.Module] | None = norm
+    if norm is not None and options.NORM in ("BN", "SyncBN"):
+        tower_norm = partial(LevelNorms, norm, levels=len(sizes))
+    head = RetinaNetHead(
+        in_channels,
+        anchors=anchors.per_cell,
+        classes=rules.columns,
+        depth=options.NUM_CONVS,
+        prior=options.PRIOR_PROB,
+        norm=tower_norm,
+    )
+    return DenseDetector(anchors, head, rules)

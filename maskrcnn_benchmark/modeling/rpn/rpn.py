@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +34,11 @@ from maskrcnn_benchmark.utils.symbols import greater, lesser
 
 _NEAR = 0.25
 """The share of its length by which each side of a box near an object moves at most."""
-_CHANNEL_MULTIPLE = 8  # what matrix units want
+_CHANNEL_MULTIPLE = 8
+"""Matrix units are fastest where the number of channels is a multiple of this."""
+
+HeadOutput = tuple[Sequence[Tensor], Sequence[Tensor]]
+"""Each level's logits [N, anchors, H, W] and box codes [N, 4 * anchors, H, W]."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,15 @@ class ProposalSelector:
     after_nms: int
     """How many of those are kept after NMS."""
     over_levels: int
+    """How many proposals are kept in the end, of all levels together."""
     per_batch: bool
     """Whether `over_levels` counts the whole batch rather than each image."""
     nms_threshold: float
     min_size: float
     excludes_min_size: bool = False
+    """Whether a box with a side of exactly `min_size` is too small, as in detectron2."""
 
-    def raised(self) -> "ProposalSelector":
+    def with_raised_limits(self) -> "ProposalSelector":
         """This selector with the limits that `raising_limits` asks for."""
         if (factor := candidates_factor()) == 1:
             return self
@@ -72,11 +77,18 @@ class ProposalSelector:
         codes: Sequence[Tensor],
         sizes: Tensor,
     ) -> BoxBatch:
-        """Takes the head's maps. The proposals have the field `objectness`."""
+        """Decode the best anchors of each level, and keep the boxes that survive NMS.
+
+        `logits` and `codes` are the head's maps, and `sizes` [N, 2] the images' heights and widths.
+        The proposals have the field `objectness`.
+        """
         pixels = self.coder.pixels
-        lengths: list[Any] = [level.shape[0] for level in anchors]  # symbols, in an export
-        count: Any = lesser(self.before_nms, reduce(greater, lengths))
-        levels = [_best(*level, count) for level in zip(anchors, logits, codes, strict=True)]
+        lengths = [level.shape[0] for level in anchors]  # symbols, in an export
+        count = lesser(self.before_nms, reduce(greater, lengths))
+        levels = [
+            _best_anchors(level_anchors, level_logits, level_codes, count)
+            for level_anchors, level_logits, level_codes in zip(anchors, logits, codes, strict=True)
+        ]
         best = torch.stack(levels, dim=1)  # [N, L, K, 9]
         scores = best[..., 0]
         boxes = self.coder.decode(best[..., 1:5], best[..., 5:])
@@ -84,8 +96,14 @@ class ProposalSelector:
         is_large = torch.gt if self.excludes_min_size else torch.ge
         valid = (scores > -torch.inf) & is_large(box_sides(boxes, pixels), self.min_size).all(-1)
         if self.nms_threshold > 0:
-            settings = self.nms_threshold, pixels.extent, self.after_nms
-            valid = batched_nms(boxes.flatten(0, 1), valid.flatten(0, 1), None, *settings)
+            valid = batched_nms(
+                boxes.flatten(0, 1),
+                valid.flatten(0, 1),
+                None,
+                self.nms_threshold,
+                pixels.extent,
+                self.after_nms,
+            )
         valid = valid.reshape(len(sizes), -1)
         # Ranked by logit, which still tells apart what a sigmoid rounds to 1.
         found = BoxBatch(boxes.flatten(1, 2), valid, {"logit": scores.flatten(1)}, sizes, pixels)
@@ -101,24 +119,27 @@ class ProposalSelector:
         return replace(found, fields={"objectness": found.fields["logit"].sigmoid()})
 
 
-def _best(anchors: Tensor, logits: Tensor, codes: Tensor, count: int) -> Tensor:
+def _best_anchors(anchors: Tensor, logits: Tensor, codes: Tensor, count: int) -> Tensor:
     """A level's best anchors [N, count, 9]: logit, code and box. Padding has the logit -inf."""
     scores = by_anchor(logits, 1)[..., 0].float()
     scores, index = scores.topk(lesser(count, scores.shape[1]))
-    per_cell, width = logits.shape[1], logits.shape[3]
-    cells, images = index // per_cell, torch.arange(len(index), device=index.device)[:, None]
+    per_cell = logits.shape[1]
+    width = logits.shape[3]
+    cells = index // per_cell
+    images = torch.arange(len(index), device=index.device)[:, None]
     codes = codes.unflatten(1, (per_cell, 4))
     chosen = codes[images, index % per_cell, :, cells // width, cells % width].float()
-    spare = count - index.shape[1]
-    scores = F.pad(scores, (0, spare), value=-torch.inf)
-    rest = F.pad(torch.cat([chosen, anchors[index]], dim=2), (0, 0, 0, spare))
+    padding = count - index.shape[1]
+    scores = F.pad(scores, (0, padding), value=-torch.inf)
+    rest = F.pad(torch.cat([chosen, anchors[index]], dim=2), (0, 0, 0, padding))
     return torch.cat([scores[..., None], rest], dim=2)
 
 
 def _with_more(proposals: BoxBatch, boxes: Tensor, valid: Tensor) -> BoxBatch:
-    """The `boxes` [N, G, 4] become proposals too."""
+    """The proposals with `boxes` [N, G, 4] appended, at an objectness of 1."""
     objectness = F.pad(proposals.fields["objectness"], (0, boxes.shape[1]), value=1.0)
-    boxes, valid = torch.cat([proposals.boxes, boxes], 1), torch.cat([proposals.valid, valid], 1)
+    boxes = torch.cat([proposals.boxes, boxes], 1)
+    valid = torch.cat([proposals.valid, valid], 1)
     return replace(proposals, boxes=boxes, valid=valid, fields={"objectness": objectness})
 
 
@@ -148,17 +169,21 @@ class RPNHead(FastPath, nn.Module):
         self.num_anchors = num_anchors
 
     def _predictor(self) -> tuple[Tensor, Tensor]:
-        """Both predictors as one, so that the hidden map is read once."""
+        """The weight and bias of `cls_logits` and `bbox_pred`, joined into one layer.
+
+        That way the hidden map is read once.
+        """
         assert self.cls_logits.bias is not None and self.bbox_pred.bias is not None
-        spare = -5 * self.num_anchors % _CHANNEL_MULTIPLE
+        padding = -5 * self.num_anchors % _CHANNEL_MULTIPLE
         weight = torch.cat([self.cls_logits.weight, self.bbox_pred.weight]).flatten(1)
         bias = torch.cat([self.cls_logits.bias, self.bbox_pred.bias])
-        return F.pad(weight, (0, 0, 0, spare)), F.pad(bias, (0, spare))
+        return F.pad(weight, (0, 0, 0, padding)), F.pad(bias, (0, padding))
 
     def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Each level's logits [N, anchors, H, W] and box codes [N, 4 * anchors, H, W]."""
         weight, bias = self._predictor()
-        logits, codes = [], []
+        logits = []
+        codes = []
         for level in x:
             for conv in (self.conv, *self.more_convs):
                 level = conv_block(level, conv, relu=True)
@@ -182,26 +207,36 @@ class RPNHead(FastPath, nn.Module):
 
 
 @RPN_HEADS.register("SingleConvRPNHead")
-def _build(cfg: Config, in_channels: int, num_anchors: int) -> RPNHead:
+def _build_rpn_head(cfg: Config, in_channels: int, num_anchors: int) -> RPNHead:
     widths = cfg.MODEL.RPN.CONV_WIDTHS or [-1] * cfg.MODEL.RPN.NUM_CONVS
     return RPNHead(in_channels, num_anchors, [in_channels if w < 0 else w for w in widths])
 
 
 @dataclass(frozen=True)
 class RpnRules:
+    """The settings by which an RPN labels anchors and learns from them."""
+
     thresholds: Thresholds
     sampler: Sampler
     straddle: float
-    """Negative keeps all anchors."""
+    """Anchors that leave the image by more pixels are ignored. A negative value keeps all."""
     box_loss: BoxLoss
     objectness_weight: float
     maps: tuple[int, ...]
+    """The indices of the feature maps that the RPN reads. Empty means all."""
     appends_truth: bool
+    """Whether the true boxes join the proposals in training."""
     near_truth: int
     as_detectron2: bool
+    """Whether losses are divided by the sampler's full size, however few anchors were drawn."""
 
 
 class RPN(FastPath, nn.Module):
+    """The region proposal network, which proposes boxes that may hold an object of any class.
+
+    Without a `train_selector`, training proposes nothing, as no head would use it.
+    """
+
     fast_path = True
 
     def __init__(
@@ -212,11 +247,13 @@ class RPN(FastPath, nn.Module):
         train_selector: ProposalSelector | None,
         test_selector: ProposalSelector,
     ) -> None:
-        """Without a `train_selector`, training proposes nothing, as no head would use it."""
         super().__init__()
-        self.anchor_generator, self.head = anchor_generator, head
-        self.train_selector, self.test_selector = train_selector, test_selector
-        self.coder, self.rules = test_selector.coder, rules
+        self.anchor_generator = anchor_generator
+        self.head = head
+        self.train_selector = train_selector
+        self.test_selector = test_selector
+        self.coder = test_selector.coder
+        self.rules = rules
 
     def forward(
         self,
@@ -226,13 +263,14 @@ class RPN(FastPath, nn.Module):
     ) -> tuple[Sequence[BoxList], dict[str, Tensor]]:
         """The proposals and, in training, the losses."""
         features = chosen_maps(features, self.rules.maps)
-        anchors, sizes = self.anchor_generator(features, padded_size(images)), sizes_of(images)
+        anchors = self.anchor_generator(features, padded_size(images))
+        sizes = sizes_of(images)
         if not has_fast_path(self.head):  # Old heads call `view` on their maps.
             features = [level.contiguous() for level in features]
         if not self.training:
             logits, codes = self.head(features)
             with torch.no_grad():
-                return self.test_selector.raised()(anchors, logits, codes, sizes), {}
+                return self.test_selector.with_raised_limits()(anchors, logits, codes, sizes), {}
         assert targets is not None
         truth = Targets.of(targets)
         is_sparse = isinstance(self.head, RPNHead) and has_fast_path(self.head)
@@ -250,24 +288,41 @@ class RPN(FastPath, nn.Module):
         return proposals, losses
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
+        """Whether a training step's shapes are independent of the data, so it can be captured."""
         return has_fast_path(self.head)
 
     def _losses(
-        self, anchors: Tensor, features: Sequence[Tensor], dense: Any, truth: Targets, sizes: Tensor
+        self,
+        anchors: Tensor,
+        features: Sequence[Tensor],
+        dense: HeadOutput | None,
+        truth: Targets,
+        sizes: Tensor,
     ) -> dict[str, Tensor]:
+        """The objectness and box losses of a random sample of the `anchors` [A, 4].
+
+        `dense` is the head's output at all anchors. If it is None, the head runs at the sample
+        only.
+        """
         rules = self.rules
         matches = rules.thresholds.match(anchors, truth)
-        positive, negative = matches >= 0, matches == BACKGROUND
+        positive = matches >= 0
+        negative = matches == BACKGROUND
         if rules.straddle >= 0:
             usable = self._inside(anchors, sizes)
-            positive, negative = positive & usable, negative & usable
+            positive = positive & usable
+            negative = negative & usable
         index, valid, positive = rules.sampler(positive, negative)
 
         if isinstance(self.head, RPNHead) and dense is None:
             logits, codes = self.head.at(features, index)
         else:
-            logits = take(torch.cat([by_anchor(level, 1) for level in dense[0]], 1), index)[..., 0]
-            codes = take(torch.cat([by_anchor(level, 4) for level in dense[1]], 1), index)
+            assert dense is not None
+            logit_maps, code_maps = dense
+            all_logits = torch.cat([by_anchor(level, 1) for level in logit_maps], 1)
+            logits = take(all_logits, index)[..., 0]
+            all_codes = torch.cat([by_anchor(level, 4) for level in code_maps], 1)
+            codes = take(all_codes, index)
         objects = take(truth.boxes, take(matches, index).clamp(min=0).long())
         box_losses = rules.box_loss(codes, anchors[index], objects, positive)
         score_losses = F.binary_cross_entropy_with_logits(
@@ -283,46 +338,55 @@ class RPN(FastPath, nn.Module):
         """Which anchors [N, A] leave their image by at most `straddle`."""
         x1, y1, x2, y2 = anchors.t().contiguous()
         straddle = self.rules.straddle
-        limits = (
-            sizes + straddle + (0 if self.rules.as_detectron2 else 1 - self.coder.pixels.extent)
-        )
+        margin = 0 if self.rules.as_detectron2 else 1 - self.coder.pixels.extent
+        limits = sizes + straddle + margin
         height, width = limits[..., None].unbind(1)
         return (torch.minimum(x1, y1) >= -straddle) & (x2 < width) & (y2 < height)
 
 
 def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
+    """The dense head that `cfg` describes: an `RPN`, or RetinaNet's with MODEL.RETINANET_ON."""
     if cfg.MODEL.RETINANET_ON:
         return build_retinanet(cfg, in_channels)
-    options, pixels = cfg.MODEL.RPN, Pixels(cfg.MODEL.BOX_CONVENTION)
-    shapes = options.ANCHOR_SIZES, options.ASPECT_RATIOS, options.ANCHOR_STRIDE
-    anchors = AnchorGenerator(*shapes, cfg.MODEL.ANCHOR_STYLE, pixels, cfg.MODEL.ANCHOR_OFFSET)
+    options = cfg.MODEL.RPN
+    pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
+    anchors = AnchorGenerator(
+        sizes=options.ANCHOR_SIZES,
+        ratios=options.ASPECT_RATIOS,
+        strides=options.ANCHOR_STRIDE,
+        style=cfg.MODEL.ANCHOR_STYLE,
+        pixels=pixels,
+        offset=cfg.MODEL.ANCHOR_OFFSET,
+    )
     coder = make_coder(options.BBOX_REG_WEIGHTS, pixels)
 
     def selector(phase: str) -> ProposalSelector:
+        """The selector for the phase "TRAIN" or "TEST"."""
         return ProposalSelector(
-            coder,
-            options[f"PRE_NMS_TOP_N_{phase}"],
-            options[f"POST_NMS_TOP_N_{phase}"],
-            options[f"FPN_POST_NMS_TOP_N_{phase}"],
-            options.FPN_POST_NMS_PER_BATCH and phase == "TRAIN",
-            options.NMS_THRESH,
-            options.MIN_SIZE,
-            follows_detectron2(cfg),
+            coder=coder,
+            before_nms=options[f"PRE_NMS_TOP_N_{phase}"],
+            after_nms=options[f"POST_NMS_TOP_N_{phase}"],
+            over_levels=options[f"FPN_POST_NMS_TOP_N_{phase}"],
+            per_batch=options.FPN_POST_NMS_PER_BATCH and phase == "TRAIN",
+            nms_threshold=options.NMS_THRESH,
+            min_size=options.MIN_SIZE,
+            excludes_min_size=follows_detectron2(cfg),
         )
 
     with building(cfg):
         head = RPN_HEADS[options.RPN_HEAD](cfg, in_channels, anchors.per_cell)
     rules = RpnRules(
-        Thresholds(options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, True, pixels),
-        Sampler(options.BATCH_SIZE_PER_IMAGE, options.POSITIVE_FRACTION),
-        options.STRADDLE_THRESH,
-        BoxLoss.of(options, coder, options.SMOOTH_L1_BETA),
-        options.OBJECTNESS_WEIGHT,
-        options.MAPS,
-        cfg.MODEL.ROI_HEADS.APPEND_TRUTH,
-        cfg.MODEL.ROI_HEADS.NEAR_TRUTH,
-        follows_detectron2(cfg),
+        thresholds=Thresholds(
+            options.BG_IOU_THRESHOLD, options.FG_IOU_THRESHOLD, rescue=True, pixels=pixels
+        ),
+        sampler=Sampler(options.BATCH_SIZE_PER_IMAGE, options.POSITIVE_FRACTION),
+        straddle=options.STRADDLE_THRESH,
+        box_loss=BoxLoss.of(options, coder, options.SMOOTH_L1_BETA),
+        objectness_weight=options.OBJECTNESS_WEIGHT,
+        maps=options.MAPS,
+        appends_truth=cfg.MODEL.ROI_HEADS.APPEND_TRUTH,
+        near_truth=cfg.MODEL.ROI_HEADS.NEAR_TRUTH,
+        as_detectron2=follows_detectron2(cfg),
     )
-    return RPN(
-        anchors, head, rules, None if cfg.MODEL.RPN_ONLY else selector("TRAIN"), selector("TEST")
-    )
+    train_selector = None if cfg.MODEL.RPN_ONLY else selector("TRAIN")
+    return RPN(anchors, head, rules, train_selector, selector("TEST"))

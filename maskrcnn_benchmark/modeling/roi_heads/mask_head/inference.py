@@ -34,8 +34,8 @@ def paste_window(
     side = mask.shape[-1]
     box = box.float()
     centre = (box[2:] + box[:2]) * 0.5
-    reach = (box[2:] - box[:2]) * 0.5 * ((side + 2 * padding) / side)
-    left, top, right, bottom = torch.cat([centre - reach, centre + reach]).long().tolist()
+    half_sides = (box[2:] - box[:2]) * 0.5 * ((side + 2 * padding) / side)
+    left, top, right, bottom = torch.cat([centre - half_sides, centre + half_sides]).long().tolist()
     width, height = max(right - left + 1, 0), max(bottom - top + 1, 0)
 
     x0, x1 = (min(max(x, 0), image_size[0]) for x in (left, left + width))
@@ -48,7 +48,10 @@ def paste_window(
 
 
 def _exact_window(mask: Tensor, box: Tensor, image_size: Sequence[int]) -> tuple[Tensor, int, int]:
-    """As `paste_window`, but sampled at the centres of pixels, with zeros around the grid."""
+    """Stretch `mask` [M, M] over exactly its `box`, and return what `paste_window` does.
+
+    The mask is sampled at the centres of pixels, with zeros around its grid.
+    """
     side = mask.shape[-1]
     corners = box.nan_to_num().tolist()
     starts = []
@@ -69,7 +72,10 @@ def _exact_window(mask: Tensor, box: Tensor, image_size: Sequence[int]) -> tuple
 def mask_windows(
     masks: Tensor, boxes: BoxList, padding: int = 1
 ) -> Iterator[tuple[Tensor, int, int]]:
-    """Each of the `masks` [N, M, M] in a window of the image, by the rule of its detections."""
+    """Stretch each of the `masks` [N, M, M] over its box, by the rule of its detections.
+
+    Yields the probabilities [h, w] in a window of the image, and that window's x0 and y0.
+    """
     paste = _exact_window if pastes_exactly(boxes) else partial(paste_window, padding=padding)
     for mask, box in zip(masks, boxes.convert("xyxy").bbox.cpu(), strict=True):
         yield paste(mask, box, boxes.size)
@@ -87,6 +93,7 @@ class Masker:
         self.padding = padding
 
     def forward_single_image(self, masks: Tensor, boxes: BoxList) -> Tensor:
+        """Paste one image's `masks` [N, 1, M, M] into its `boxes`, which gives [N, 1, H, W]."""
         if len(masks) != len(boxes):
             raise ValueError(f"There are {len(masks)} masks for {len(boxes)} boxes.")
         width, height = boxes.size

@@ -1,8 +1,7 @@
 """The mask head's last layers, loss and predictions. Shapes: R RoIs, M pixels a side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +32,10 @@ from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
 class MaskPredictor(FastPath, nn.Module):
-    """A 1x1 convolution to the classes; with a `hidden` width, it follows a 2x enlargement."""
+    """The mask head's last layers: a 1x1 convolution to a mask for each class.
+
+    With a `hidden` width, a transposed convolution first doubles the resolution.
+    """
 
     fast_path = True
 
@@ -71,92 +73,111 @@ class MaskPredictor(FastPath, nn.Module):
         return logits.reshape(count, height * factor, width * factor)
 
 
-class _DeepMaskPredictor(MaskPredictor):
-    """With convolutions of its own, for features that the box head shares."""
+class _ConvsMaskPredictor(MaskPredictor):
+    """A `MaskPredictor` that runs `convs` first, for features that the box head shares."""
 
     fast_path = True
 
-    def __init__(self, convs: nn.Sequential, *shape: Any) -> None:
-        super().__init__(*shape)
+    def __init__(self, convs: nn.Sequential, in_channels: int, hidden: int, classes: int) -> None:
+        super().__init__(in_channels, hidden, classes)
         self.convs = convs
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(self.convs(x))
 
 
-def _rows(cfg: Config) -> int:
+def _mask_channels(cfg: Config) -> int:
+    """How many masks the predictor gives for each RoI, the background's included."""
     return 2 if cfg.MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC else cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES
 
 
 @ROI_MASK_PREDICTOR.register("MaskRCNNC4Predictor")
-def _enlarging(cfg: Config, in_channels: int) -> MaskPredictor:
+def _build_upsampling_predictor(cfg: Config, in_channels: int) -> MaskPredictor:
     options = cfg.MODEL.ROI_MASK_HEAD
     hidden = options.UPSAMPLED_CHANNELS or (in_channels, *options.CONV_LAYERS)[-1]
-    return MaskPredictor(in_channels, hidden, _rows(cfg))
+    return MaskPredictor(in_channels, hidden, _mask_channels(cfg))
 
 
 @ROI_MASK_PREDICTOR.register("MaskRCNNConvsPredictor")
-def _deep(cfg: Config, in_channels: int) -> MaskPredictor:
+def _build_convs_predictor(cfg: Config, in_channels: int) -> MaskPredictor:
     options = cfg.MODEL.ROI_MASK_HEAD
     norm = section_norm(cfg, "ROI_MASK_HEAD")
     widths = (in_channels, *options.CONV_LAYERS)
     convs = nn.Sequential()
-    for pair in pairwise(widths):
-        convs.append(conv_unit(*pair, 3, init=fan_out_normal, norm=norm, relu=True))
-    return _DeepMaskPredictor(
-        convs, widths[-1], options.UPSAMPLED_CHANNELS or widths[-1], _rows(cfg)
+    for inputs, outputs in pairwise(widths):
+        convs.append(conv_unit(inputs, outputs, 3, init=fan_out_normal, norm=norm, relu=True))
+    return _ConvsMaskPredictor(
+        convs, widths[-1], options.UPSAMPLED_CHANNELS or widths[-1], _mask_channels(cfg)
     )
 
 
 @ROI_MASK_PREDICTOR.register("MaskRCNNConv1x1Predictor")
-def _plain(cfg: Config, in_channels: int) -> MaskPredictor:
-    return MaskPredictor(in_channels, None, _rows(cfg))
+def _build_1x1_predictor(cfg: Config, in_channels: int) -> MaskPredictor:
+    return MaskPredictor(in_channels, None, _mask_channels(cfg))
 
 
 class MaskHead(InstanceHead):
-    def __init__(
-        self, *args: Any, resolution: int, masker: Masker | None, agnostic: bool, mark: str
-    ) -> None:
-        """With a `masker`, predictions are pasted into the image.
+    """Predicts a mask of `resolution` cells a side within each detection's box.
 
-        `mark` is the field, if any, by which detections ask for another project's pasting.
-        """
-        super().__init__(*args)
+    With a `masker`, predictions are pasted into the image. With `agnostic`, all classes share one
+    mask. `pasting_field` is the field, if any, by which detections ask for another project's
+    pasting.
+    """
+
+    def __init__(
+        self,
+        extractor: nn.Module,
+        predictor: nn.Module,
+        box: BoxHead,
+        slots: int,
+        *,
+        resolution: int,
+        masker: Masker | None,
+        agnostic: bool,
+        pasting_field: str,
+    ) -> None:
+        super().__init__(extractor, predictor, box, slots)
         self.resolution = resolution
         self.masker = masker
         self.agnostic = agnostic
-        self.mark = mark
+        self.pasting_field = pasting_field
 
-    def adopt(self, conventions: dict[str, Any]) -> None:
+    def adopt(self, conventions: Mapping[str, object]) -> None:
+        """Paste masks by the original's rule, if the loaded weights expect that."""
         if conventions.get(ORIGINAL_PASTING):
-            self.mark = WIDENED
+            self.pasting_field = WIDENED
 
     def class_layers(self) -> ClassLayers:
+        """Which rows of the predictor's last layer belong to which class."""
         return {"predictor.mask_fcn_logits": None if self.agnostic else ClassRows(0)}
 
     def losses(
         self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets
     ) -> dict[str, Tensor]:
+        """The mean binary cross-entropy of the masks of positive samples whose objects have one."""
         has_mask = targets.has_mask(samples.images, samples.fields["matched_idxs"])
-        wanted = (samples.fields["labels"] > 0) & has_mask
-        x, rois = self.extract_wanted(features, box_features, samples, wanted)
+        selected = (samples.fields["labels"] > 0) & has_mask
+        x, rois = self.extract_selected(features, box_features, samples, selected)
         logits = self._logits(x, rois.fields["labels"])
         check_resolution("ROI_MASK_HEAD", self.resolution, logits)
         slots = rois.fields["matched_idxs"]
-        goals = targets.draw_masks(rois.images, slots, rois.boxes, self.resolution)
-        losses = F.binary_cross_entropy_with_logits(logits, goals, reduction="none")
+        target_masks = targets.draw_masks(rois.images, slots, rois.boxes, self.resolution)
+        losses = F.binary_cross_entropy_with_logits(logits, target_masks, reduction="none")
         return {"loss_mask": masked_mean(losses.mean((1, 2)), rois.valid)}
 
     def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Give the detections the field `mask`, [R, 1, M, M]."""
         masks = self._logits(self.extract(features, rois), rois.fields["labels"]).sigmoid()
         for boxes, (part,) in zip(found, rois.by_image(masks[:, None]), strict=True):
-            if self.mark:
-                boxes.add_field(self.mark, torch.ones_like(part[:, 0, 0, 0], dtype=torch.bool))
+            if self.pasting_field:
+                boxes.add_field(
+                    self.pasting_field, torch.ones_like(part[:, 0, 0, 0], dtype=torch.bool)
+                )
             pasted = self.masker.forward_single_image(part, boxes) if self.masker else part
             boxes.add_field("mask", pasted)
 
     def _logits(self, x: Tensor, labels: Tensor) -> Tensor:
+        """Each RoI's mask logits [R, M, M] for its own label, from its features `x`."""
         labels = torch.ones_like(labels) if self.agnostic else labels
         if isinstance(self.predictor, MaskPredictor) and is_plain(self.predictor, MaskPredictor):
             return self.predictor.of_classes(x, labels).float()
@@ -164,11 +185,13 @@ class MaskHead(InstanceHead):
 
 
 @ROI_MASK_FEATURE_EXTRACTORS.register("MaskRCNNFPNFeatureExtractor")
-def _convolutions(cfg: Config, in_channels: int) -> ConvExtractor:
+def _build_mask_extractor(cfg: Config, in_channels: int) -> ConvExtractor:
     options = cfg.MODEL.ROI_MASK_HEAD
     pooler = make_pooler(cfg, "ROI_MASK_HEAD")
-    layers = options.CONV_LAYERS, options.DILATION, section_norm(cfg, "ROI_MASK_HEAD")
-    return ConvExtractor(pooler, "mask_fcn", in_channels, *layers)
+    norm = section_norm(cfg, "ROI_MASK_HEAD")
+    return ConvExtractor(
+        pooler, "mask_fcn", in_channels, options.CONV_LAYERS, options.DILATION, norm
+    )
 
 
 def build_mask_head(cfg: Config, in_channels: int, box: BoxHead) -> MaskHead:
@@ -183,7 +206,7 @@ def build_mask_head(cfg: Config, in_channels: int, box: BoxHead) -> MaskHead:
     as_detectron2 = follows_detectron2(cfg)
     if (as_detectron2 or options.START_AT_CHANCE) and isinstance(predictor, MaskPredictor):
         nn.init.normal_(predictor.mask_fcn_logits.weight, std=0.001)
-    mark = EXACT if as_detectron2 else ""
+    pasting_field = EXACT if as_detectron2 else ""
     return MaskHead(
         extractor,
         predictor,
@@ -192,5 +215,5 @@ def build_mask_head(cfg: Config, in_channels: int, box: BoxHead) -> MaskHead:
         resolution=options.RESOLUTION,
         masker=masker,
         agnostic=options.CLS_AGNOSTIC,
-        mark=WIDENED if options.ORIGINAL_PASTING else mark,
+        pasting_field=WIDENED if options.ORIGINAL_PASTING else pasting_field,
     )
