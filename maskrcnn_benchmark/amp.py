@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,76 +15,93 @@ __all__ = ["init", "initialize", "scale_loss"]
 
 _LEVELS = ("O0", "O1", "O2", "O3")
 
+T = TypeVar("T")
+Models = nn.Module | list[nn.Module]
+Optimizers = Optimizer | list[Optimizer]
+
 
 class _Scaling:
-    """Takes over an optimizer's `step`. Between a script's calls, gradients are never scaled."""
+    """Dynamic loss scaling for one optimizer, whose `step` it takes over.
+
+    Between a script's calls, gradients are never scaled.
+    """
 
     def __init__(self, optimizer: Any) -> None:
-        self.optimizer, self.pending = optimizer, False
+        self.optimizer = optimizer
+        self.pending = False
         self.scaler = torch.amp.GradScaler(optimizer.param_groups[0]["params"][0].device.type)
-        plain = optimizer.step
+        plain_step = optimizer.step
 
-        @functools.wraps(plain)
-        def step(*args: Any, **kwargs: Any) -> Any:
+        @functools.wraps(plain_step)
+        def step(*args: object, **kwargs: object) -> object:
             if not self.pending:
-                return plain(*args, **kwargs)
+                return plain_step(*args, **kwargs)
             self.pending = False
-            self.multiply(self.scaler.get_scale())
+            self.multiply_gradients(self.scaler.get_scale())
             result = self.scaler.step(optimizer, *args, **kwargs)
             self.scaler.update()
             return result
 
-        optimizer.step, optimizer.amp_scaling = step, self
+        optimizer.step = step
+        optimizer.amp_scaling = self
 
-    def multiply(self, factor: float) -> None:
+    def multiply_gradients(self, factor: float) -> None:
         groups = self.optimizer.param_groups
         if gradients := [p.grad for group in groups for p in group["params"] if p.grad is not None]:
             torch._foreach_mul_(gradients, factor)
 
 
-def _each(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+def _as_list(value: T | list[T] | tuple[T, ...] | None) -> list[T]:
+    """One value, several or None as a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def initialize(
-    models: nn.Module | list[nn.Module],
-    optimizers: Optimizer | list[Optimizer] | None = None,
+    models: Models,
+    optimizers: Optimizers | None = None,
     enabled: bool = True,
     opt_level: str = "O1",
-    **_: Any,
-) -> Any:
-    """Every level but O0 runs the models under float16 autocast, with a dynamic loss scale."""
+    **_: object,
+) -> Models | tuple[Models, Optimizers]:
+    """Set up mixed precision in place, and return the models and any optimizers.
+
+    Every level but O0 runs the models under float16 autocast, with a dynamic loss scale.
+    """
     if opt_level not in _LEVELS:
         raise InputError(f"opt_level is one of {', '.join(_LEVELS)}, not {opt_level!r}.")
     if enabled and opt_level != "O0":
-        for model in _each(models):
+        for model in _as_list(models):
             device = next(model.parameters()).device.type
-            model.forward = torch.autocast(device, torch.float16, cache_enabled=False)(
-                model.forward
-            )
-        for optimizer in _each(optimizers):
+            autocast = torch.autocast(device, torch.float16, cache_enabled=False)
+            model.forward = autocast(model.forward)
+        for optimizer in _as_list(optimizers):
             _Scaling(optimizer)
     return models if optimizers is None else (models, optimizers)
 
 
 @contextmanager
-def scale_loss(loss: Tensor, optimizers: Optimizer | list[Optimizer], **_: Any) -> Iterator[Tensor]:
-    """Call `backward` on what this yields. Afterwards the gradients can be clipped or added to."""
-    scalings = [each.amp_scaling for each in _each(optimizers) if hasattr(each, "amp_scaling")]
+def scale_loss(loss: Tensor, optimizers: Optimizers, **_: object) -> Iterator[Tensor]:
+    """Yield the scaled loss, on which to call `backward`.
+
+    After the block the gradients are unscaled, so they can be clipped or added to.
+    """
+    scalings = [each.amp_scaling for each in _as_list(optimizers) if hasattr(each, "amp_scaling")]
     if not scalings:
         yield loss
         return
     scale = min(scaling.scaler.get_scale() for scaling in scalings)
     for scaling in scalings:
         scaling.scaler.scale(loss.detach())  # A scaler sets itself up when it first scales.
-        scaling.multiply(scale)
+        scaling.multiply_gradients(scale)
     yield loss.float() * scale
     for scaling in scalings:
-        scaling.multiply(1 / scale)
+        scaling.multiply_gradients(1 / scale)
         scaling.pending = True
 
 
-def init(enabled: bool = True, **_: Any) -> None:
+def init(enabled: bool = True, **_: object) -> None:
     """apex's older call, which test scripts make: float16 autocast on CUDA from here on."""
     if enabled:
         torch.set_autocast_cache_enabled(False)

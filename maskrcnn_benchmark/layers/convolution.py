@@ -1,7 +1,7 @@
 """Convolution with its bias, residual and ReLU in one pass, and frozen norms folded in."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.layers import epilogue, winograd
 from maskrcnn_benchmark.layers.folding import can_fold, fold
+from maskrcnn_benchmark.layers.native import AutogradContext
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d, LevelNorms
 
 Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation, groups
@@ -19,13 +20,22 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 
 def _unfused(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, *rest: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    relu: bool,
+    geometry: Geometry,
 ) -> Tensor:
-    return epilogue.twin_forward(F.conv2d(x, weight, bias, *rest), residual, None, relu)
+    """`relu(conv2d(x) + residual)` by torch's standard operators."""
+    return epilogue.twin_forward(F.conv2d(x, weight, bias, *geometry), residual, None, relu)
 
 
 def _is_traced() -> bool:
-    """An exported graph gets standard operators, and leaves layouts and fusion to its runtime."""
+    """Whether the model is being exported or traced.
+
+    Such a graph gets standard operators, and leaves layouts and fusion to its runtime.
+    """
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
@@ -49,6 +59,10 @@ def _fused_conv2d(
     dilation: list[int],
     groups: int,
 ) -> Tensor:
+    """`relu(conv2d(x) + residual)`, channels-last, by the fastest route that takes the input.
+
+    The routes are Winograd's kernel, oneDNN's fused convolution, and torch's with our epilogue.
+    """
     geometry: Geometry = stride, padding, dilation, groups
     # With groups or one channel, torch adds the residual by a route that lacks bfloat16.
     # With one pixel, whose layout is ambiguous, torch 2.11 fails on it.
@@ -57,12 +71,24 @@ def _fused_conv2d(
         y = winograd.FORWARD(x, weight, bias, residual, relu, False)
     elif x.device.type == "cpu" and _onednn_supports(x.dtype) and fusable:
         pointwise = torch.ops.mkldnn._convolution_pointwise
-        rest = weight, bias, padding, stride, dilation, groups
         if residual is None:
-            y = pointwise(x, *rest, "relu" if relu else "none", [], None)
+            activation = "relu" if relu else "none"
+            y = pointwise(x, weight, bias, padding, stride, dilation, groups, activation, [], None)
         else:
             y = pointwise.binary(
-                x, residual, *rest, "add", None, "relu" if relu else None, [], None
+                x,
+                residual,
+                weight,
+                bias,
+                padding,
+                stride,
+                dilation,
+                groups,
+                "add",
+                None,
+                "relu" if relu else None,
+                [],
+                None,
             )
     else:
         y = channels_last(F.conv2d(x, weight, None, *geometry))
@@ -72,28 +98,49 @@ def _fused_conv2d(
 
 
 @_fused_conv2d.register_fake
-def _(x: Tensor, weight: Tensor, bias: Any, residual: Any, relu: bool, *geometry: Any) -> Tensor:
-    shape = F.conv2d(x, weight.to(x.dtype), None, *geometry).shape
+def _fake_fused_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    relu: bool,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    shape = F.conv2d(x, weight.to(x.dtype), None, stride, padding, dilation, groups).shape
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, _, relu, *ctx.geometry = inputs
+class _Context(AutogradContext, Protocol):
+    geometry: Geometry
+
+
+def _save_for_backward(ctx: _Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, _, relu, stride, padding, dilation, groups = inputs
+    ctx.geometry = stride, padding, dilation, groups
     ctx.save_for_backward(x, weight, output if relu else None)
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+def _backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradients of the input, weight, bias and residual of `_fused_conv2d`."""
     x, weight, output = ctx.saved_tensors
     stride, padding, dilation, groups = ctx.geometry
     needed = [*ctx.needs_input_grad, False, False][:4]
-    gradient, wanted, of_bias = channels_last(gradient), needed[:3], []
+    wanted = needed[:3]  # what is left for the convolution's own backward to give
+    gradient = channels_last(gradient)
+    of_bias: list[Tensor] = []
     is_final = not torch.is_grad_enabled()  # The kernels have no derivatives of their own.
     if output is not None:
         gate = epilogue.gate if is_final else epilogue.twin_backward
-        (gradient, *of_bias), wanted[2] = gate(gradient, output, wanted[2]), False
+        gradient, *of_bias = gate(gradient, output, wanted[2])
+        wanted[2] = False
     if x.is_cpu and x.dtype == torch.bfloat16 and stride[1] > 1 and x.shape[3] < weight.shape[3]:
         # For a strided kernel wider than its map, oneDNN's bfloat16 weight gradient is garbage.
-        gradient, x, weight = gradient.float(), x.float(), weight.float()
+        gradient = gradient.float()
+        x = x.float()
+        weight = weight.float()
     if winograd.takes(x, weight, *ctx.geometry) and is_final:
         gradients = winograd.gradients(gradient, x, weight, wanted)
     else:
@@ -109,7 +156,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return *gradients, None, None, None, None, None
 
 
-_fused_conv2d.register_autograd(_differentiate, setup_context=_remember)
+_fused_conv2d.register_autograd(_backward, setup_context=_save_for_backward)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -134,40 +181,50 @@ def conv2d(
 ) -> Tensor:
     """`relu(norm(conv2d(x)) + residual)`, channels-last."""
     geometry: Geometry = list(stride), list(padding), list(dilation), groups
-    dtype, is_unfused = compute_dtype(x), _is_traced() or x.shape[0] == 0
+    dtype = compute_dtype(x)
+    is_unfused = _is_traced() or x.shape[0] == 0
     if norm is not None and (is_unfused or bias is not None or not can_fold(weight, dtype, norm)):
         scale, shift = norm.scale_and_shift()
         weight = weight * scale[:, None, None, None]
-        bias, norm = shift if bias is None else shift + bias * scale, None
+        bias = shift if bias is None else shift + bias * scale
+        norm = None
     if is_unfused:
-        return _unfused(x, weight, bias, residual, relu, *geometry)
+        return _unfused(x, weight, bias, residual, relu, geometry)
     if x.is_cpu and x.shape[1] < 16 and weight.shape[2:] == (1, 1) and not any(padding):
         # Given a stride and so few channels, oneDNN's weight gradient writes past its buffer.
-        x, geometry = x[:, :, :: stride[0], :: stride[1]], ([1, 1], *geometry[1:])
+        x = x[:, :, :: stride[0], :: stride[1]]
+        geometry = ([1, 1], *geometry[1:])
 
-    x, residual = _cast(x, dtype), None if residual is None else _cast(residual, dtype)
-    if norm is None and residual is None and (spare := winograd.lacking(x, weight, *geometry)):
-        weight = F.pad(weight, (0,) * 7 + (spare,))
-        bias = None if bias is None else F.pad(bias, (0, spare))
-        return channels_last(conv2d(x, weight, bias, *geometry, relu=relu)[:, :-spare])
+    x = _cast(x, dtype)
+    residual = None if residual is None else _cast(residual, dtype)
+    if norm is None and residual is None:
+        extra = winograd.missing_outputs(x, weight, *geometry)
+        if extra:
+            weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, extra))
+            bias = None if bias is None else F.pad(bias, (0, extra))
+            return channels_last(conv2d(x, weight, bias, *geometry, relu=relu)[:, :-extra])
     is_winograd = winograd.suits(x, weight, *geometry)
     dtype = torch.float32 if is_winograd else dtype
     if norm is not None:
         weight, bias = fold(weight, dtype, norm)
     elif weight.dtype != dtype or not is_winograd:
-        weight = _laid_out(weight, dtype)
+        weight = _channels_last_weight(weight, dtype)
     bias = None if bias is None else bias.to(dtype).contiguous()
     if x.is_cuda and torch.compiler.is_compiling():  # The compiler fuses what it can see.
-        return _unfused(x, weight, bias, residual, relu, *geometry)
+        return _unfused(x, weight, bias, residual, relu, geometry)
     return _fused_conv2d(x, weight, bias, residual, relu, *geometry)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor in `dtype`, channels-last."""
     return channels_last(tensor.to(dtype, memory_format=torch.channels_last))
 
 
-def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Its gradient comes back in the parameter's own layout."""
+def _channels_last_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A convolution's `weight` in `dtype`, channels-last.
+
+    Its gradient comes back in the parameter's own layout.
+    """
     needs_reordering = weight.shape[2:] != (1, 1) and weight.is_contiguous()
     if needs_reordering and can_fold(weight, dtype, None):
         return fold(weight, dtype, None)[0]
@@ -178,13 +235,13 @@ def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, or a small `x`."""
     if _is_traced() or (not torch.is_grad_enabled() and len(x) < len(weight)):
         return F.linear(x.flatten(1), weight.flatten(1), bias)
-    weight = _laid_out(weight.reshape(len(weight), *x.shape[1:]), compute_dtype(x))
+    weight = _channels_last_weight(weight.reshape(len(weight), *x.shape[1:]), compute_dtype(x))
     x, weight = (tensor.permute(0, 2, 3, 1).flatten(1) for tensor in (x, weight))
     return F.linear(x, weight, bias)
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:
-    """Whether calling `module` can be skipped: it is no subclass, and nobody has hooked it."""
+    """Whether `module` is exactly a `kind` and has no hooks, so that calling it can be bypassed."""
     return type(module) is kind and not module._forward_hooks and not module._forward_pre_hooks
 
 
@@ -197,15 +254,15 @@ def conv_block(
     relu: bool = False,
 ) -> Tensor:
     """`relu(norm(conv(x)) + residual)` in as few passes as the two modules allow."""
-    fusable = is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros"
-    layer: Any = conv
+    layer = cast(nn.Conv2d, conv)
+    fusable = is_plain(layer, nn.Conv2d) and layer.padding_mode == "zeros"
     if not fusable or isinstance(layer.padding, str):
         x = conv(x)
     else:
         weight, bias = layer.weight, layer.bias
         geometry = layer.stride, layer.padding, layer.dilation, layer.groups
         if norm is None or is_plain(norm, FrozenBatchNorm2d):
-            frozen: Any = norm
+            frozen = cast("FrozenBatchNorm2d | None", norm)
             return conv2d(x, weight, bias, *geometry, residual=residual, relu=relu, norm=frozen)
         x = conv2d(x, weight, bias, *geometry)
     x = x if norm is None else norm(x)
@@ -235,5 +292,6 @@ class ConvSequence(nn.Sequential):
             norm = layers.pop(0) if layers and isinstance(layers[0], _NORMS) else None
             relu = len(layers) > 0 and is_plain(layers[0], nn.ReLU)
             x = conv_block(x, layer, norm, relu=relu)
-            layers = layers[relu:]
+            if relu:
+                layers.pop(0)
         return x

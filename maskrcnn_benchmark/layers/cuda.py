@@ -16,6 +16,7 @@ _EXACT_SOURCES = ("nms", "match", "mask_targets")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
+    """The values that a CUDA call returned after its status. Raises RuntimeError if it failed."""
     status, *values = result
     if int(status) != 0:
         raise RuntimeError(f"CUDA call failed with {status.name}")
@@ -53,26 +54,30 @@ def compile_source(source: str, architecture: int) -> bytes:
 
 
 @functools.cache
-def _library(source: str, capability: tuple[int, int]) -> Any:
+def _library(source: str, capability: tuple[int, int]) -> "driver.CUlibrary":
+    """Compile and load `csrc/cuda/<source>.cu` for GPUs of this compute capability."""
     code = compile_source(source, 10 * capability[0] + capability[1])
     return _checked(driver.cuLibraryLoadData(code, [], [], 0, [], [], 0))
 
 
 @functools.cache
-def _function(source: str, entry: str, device: torch.device) -> Any:
+def _function(source: str, entry: str, device: torch.device) -> "driver.CUfunction":
+    """The handle of the kernel `entry` of `source`, in the current context of `device`."""
     library = _library(source, torch.cuda.get_device_capability(device))
     kernel = _checked(driver.cuLibraryGetKernel(library, entry.encode()))
     return _checked(driver.cuKernelGetFunction(kernel))
 
 
 @functools.cache
-def _context(index: int) -> Any:
+def _context(index: int) -> "driver.CUcontext":
+    """The primary CUDA context of GPU number `index`, which is the one that torch uses."""
     return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
 
 
 def call(
     source: str, entry: str, device: torch.device, grid: tuple[int, int], block: int, fields: bytes
 ) -> None:
+    """Launch the kernel `entry` of `source` on torch's current stream, with the struct `fields`."""
     pointers = (ctypes.c_char_p * 1)(fields)
     stream = torch.cuda.current_stream(device).cuda_stream
     # A new thread, such as autograd's, has no context until torch first needs one.

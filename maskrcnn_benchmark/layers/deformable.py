@@ -1,7 +1,6 @@
 """Deformable convolutions under the original's names, over torchvision's operator."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,8 @@ from maskrcnn_benchmark.layers.standard import Size, as_pair
 
 
 class _Deformable(DeformConv2d):
+    """The base of both deformable convolutions, with the original's arguments and first weights."""
+
     def __init__(
         self,
         in_channels: int,
@@ -29,23 +30,37 @@ class _Deformable(DeformConv2d):
         self.deformable_groups = deformable_groups
 
     def reset_parameters(self) -> None:
-        reach = (self.in_channels * math.prod(self.kernel_size)) ** -0.5
-        nn.init.uniform_(self.weight, -reach, reach)
+        bound = (self.in_channels * math.prod(self.kernel_size)) ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def _convolve(self, x: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        """In at least float32: half precision cannot tell sampling positions apart."""
-        wide = torch.promote_types(x.dtype, torch.float32)
-        tensors: list[Any] = [
-            None if tensor is None else tensor.to(wide).contiguous()
-            for tensor in (x, offset, self.weight, self.bias, mask)
-        ]
-        y = deform_conv2d(*tensors[:4], self.stride, self.padding, self.dilation, tensors[4])
+        """The deformable convolution of `x`, sampled at `offset` and weighted by any `mask`.
+
+        It runs in at least float32, since half precision cannot tell sampling positions apart.
+        """
+        dtype = torch.promote_types(x.dtype, torch.float32)
+
+        def widened(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor.to(dtype).contiguous()
+
+        y = deform_conv2d(
+            widened(x),
+            widened(offset),
+            widened(self.weight),
+            widened(self.bias),
+            self.stride,
+            self.padding,
+            self.dilation,
+            widened(mask),
+        )
         return y.to(compute_dtype(x))
 
 
 class DeformConv(_Deformable):
+    """A convolution whose sampling positions are moved by a given `offset` (DCNv1)."""
+
     def __init__(
         self,
         in_channels: int,
@@ -58,14 +73,25 @@ class DeformConv(_Deformable):
         deformable_groups: int = 1,
         bias: bool = False,
     ) -> None:
-        geometry = kernel_size, stride, padding, dilation
-        super().__init__(in_channels, out_channels, *geometry, groups, deformable_groups, bias)
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            groups,
+            deformable_groups,
+            bias,
+        )
 
     def forward(self, input: Tensor, offset: Tensor) -> Tensor:
         return self._convolve(input, offset, None)
 
 
 class ModulatedDeformConv(_Deformable):
+    """A deformable convolution whose samples are also weighted by a given `mask` (DCNv2)."""
+
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
         return self._convolve(input, offset, mask)
 
@@ -89,8 +115,12 @@ class DFConv2d(nn.Module):
         height, width = as_pair(kernel_size)
         padding = dilation * (height - 1) // 2, dilation * (width - 1) // 2
         geometry = (height, width), stride, padding, dilation
-        self.with_modulated_dcn, self.taps = with_modulated_dcn, deformable_groups * height * width
-        self.offset = nn.Conv2d(in_channels, (2 + with_modulated_dcn) * self.taps, *geometry)
+        self.with_modulated_dcn = with_modulated_dcn
+        self.taps = deformable_groups * height * width
+        values_per_tap = (
+            3 if with_modulated_dcn else 2
+        )  # an offset in y and x, and perhaps a weight
+        self.offset = nn.Conv2d(in_channels, values_per_tap * self.taps, *geometry)
         nn.init.kaiming_uniform_(self.offset.weight, a=1)
         nn.init.zeros_(self.offset.get_parameter("bias"))
         kind = ModulatedDeformConv if with_modulated_dcn else DeformConv

@@ -1,18 +1,36 @@
 """The sigmoid focal loss. Shapes: N images, A anchors, C classes without the background."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, launch
+from maskrcnn_benchmark.layers.native import (
+    TYPE_SUFFIXES,
+    Arguments,
+    AutogradContext,
+    Kernel,
+    ceil_div,
+    launch,
+)
 
 _ROWS, _THREADS = 64, 128  # as in csrc/focal_loss.h and csrc/cuda/focal_loss.cu
 
 
-def _launch(direction: str, logits: Tensor, labels: Tensor, *rest: Any) -> None:
-    sums, gradient, alpha, gamma = rest
+def _launch(
+    direction: str,
+    logits: Tensor,
+    labels: Tensor,
+    sums: Tensor,
+    gradient: Tensor | None,
+    alpha: float,
+    gamma: float,
+) -> None:
+    """Run the "forward" kernel, which fills `sums`, or the "backward" one, which fills `gradient`.
+
+    Going backward, `sums` holds the gradient of each image's loss.
+    """
     tensors = [logits.contiguous(), labels.int().contiguous(), sums, gradient]
     entry = f"focal_loss_{direction}_{TYPE_SUFFIXES[logits.dtype]}"
     grid = (ceil_div(logits.shape[1], _ROWS), len(logits))
@@ -36,6 +54,7 @@ def _native_backward(
 
 
 def _sum_type(logits: Tensor) -> torch.dtype:
+    """The dtype in which the loss is summed: that of the logits, but at least float32."""
     return torch.promote_types(logits.dtype, torch.float32)
 
 
@@ -61,12 +80,12 @@ def _twin_backward(
     return (scale[:, None, None] * sign * weight * slope).to(logits.dtype).contiguous()
 
 
-def _forward_example(generator: torch.Generator) -> tuple[Any, ...]:
+def _forward_example(generator: torch.Generator) -> Arguments:
     labels = torch.randint(-1, 17, (2, 150), generator=generator)
     return 4 * torch.randn(2, 150, 16, generator=generator), labels, 0.25, 2.0
 
 
-def _backward_example(generator: torch.Generator) -> tuple[Any, ...]:
+def _backward_example(generator: torch.Generator) -> Arguments:
     logits, labels, alpha, gamma = _forward_example(generator)
     return logits, labels, torch.tensor([0.5, 2.0]), alpha, gamma
 
@@ -89,7 +108,7 @@ def focal_loss(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Te
 
 
 @focal_loss.register_fake
-def _(logits: Tensor, *_: Any) -> Tensor:
+def _fake_focal_loss(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(logits.shape[0], dtype=_sum_type(logits))
 
 
@@ -101,20 +120,29 @@ def _focal_loss_backward(
 
 
 @_focal_loss_backward.register_fake
-def _(logits: Tensor, *_: Any) -> Tensor:
+def _fake_focal_loss_backward(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.settings = inputs[2:]
+class _Context(AutogradContext, Protocol):
+    alpha: float
+    gamma: float
 
 
-def _differentiate(ctx: Any, scale: Tensor) -> tuple[Any, ...]:
-    return _focal_loss_backward(*ctx.saved_tensors, scale, *ctx.settings), None, None, None
+def _save_for_backward(
+    ctx: _Context, inputs: tuple[Tensor, Tensor, float, float], output: Tensor
+) -> None:
+    logits, labels, ctx.alpha, ctx.gamma = inputs
+    ctx.save_for_backward(logits, labels)
 
 
-focal_loss.register_autograd(_differentiate, setup_context=_remember)
+def _backward(ctx: _Context, scale: Tensor) -> tuple[Tensor, None, None, None]:
+    """The gradient of the logits, from `scale` [N], that of each image's loss."""
+    logits, labels = ctx.saved_tensors
+    return _focal_loss_backward(logits, labels, scale, ctx.alpha, ctx.gamma), None, None, None
+
+
+focal_loss.register_autograd(_backward, setup_context=_save_for_backward)
 
 
 class SigmoidFocalLoss(nn.Module):
@@ -122,7 +150,8 @@ class SigmoidFocalLoss(nn.Module):
 
     def __init__(self, gamma: float, alpha: float) -> None:
         super().__init__()
-        self.gamma, self.alpha = gamma, alpha
+        self.gamma = gamma
+        self.alpha = alpha
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
         return focal_loss(logits[None], targets[None], self.alpha, self.gamma)[0]

@@ -5,19 +5,35 @@ between steps, so no change to the weights or the norm can be missed.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, launch
+from maskrcnn_benchmark.layers.native import (
+    TYPE_SUFFIXES,
+    Arguments,
+    AutogradContext,
+    Kernel,
+    launch,
+)
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d, scale_and_shift
 
 _THREADS = 256
 
 
-def _launch(direction: str, weight: Tensor, folded: Tensor, *rest: Any) -> None:
-    norm, shift, eps = rest
+def _launch(
+    direction: str,
+    weight: Tensor,
+    folded: Tensor,
+    norm: Sequence[Tensor],
+    shift: Tensor | None,
+    eps: float,
+) -> None:
+    """Run the "forward" kernel, from `weight` to `folded` and `shift`, or the "backward" one.
+
+    Going backward, both hold gradients, and `weight` is written.
+    """
     shape = *weight.shape[:2], weight.shape[2] * weight.shape[3]
     fields = [weight, folded, *(norm or [None] * 4), shift, *shape, float(eps)]
     entry = f"fold_{direction}_{TYPE_SUFFIXES[folded.dtype]}"
@@ -27,13 +43,18 @@ def _launch(direction: str, weight: Tensor, folded: Tensor, *rest: Any) -> None:
 def _native_forward(
     out: Tensor, weight: Tensor, norm: Sequence[Tensor], eps: float
 ) -> tuple[Tensor, Tensor]:
-    _launch("forward", weight, out, norm, shift := out.new_empty(len(out) if norm else 0), eps)
+    shift = out.new_empty(len(out) if norm else 0)
+    _launch("forward", weight, out, norm, shift, eps)
     return out, shift
 
 
 def _twin_forward(
     out: Tensor, weight: Tensor, norm: Sequence[Tensor], eps: float
 ) -> tuple[Tensor, Tensor]:
+    """Write `weight` times the norm's scale into `out`, and return it with the norm's shift.
+
+    `norm` holds a frozen norm's `statistics`, or is empty.
+    """
     if not norm:
         return out.copy_(weight), out.new_empty(0)
     scale, shift = scale_and_shift(norm, eps)
@@ -47,28 +68,27 @@ def _native_backward(gradient: Tensor, norm: Sequence[Tensor], eps: float) -> Te
 
 
 def _twin_backward(gradient: Tensor, norm: Sequence[Tensor], eps: float) -> Tensor:
+    """The parameter's contiguous float32 gradient, from that of the folded weights."""
     result = gradient.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     return result * scale_and_shift(norm, eps)[0][:, None, None, None] if norm else result
 
 
-def _example(generator: torch.Generator) -> tuple[Any, ...]:
-    weight, norm = (
-        torch.randn(6, 3, 2, 50, generator=generator),
-        torch.rand(4, 6, generator=generator),
-    )
-    return weight.permute(0, 3, 1, 2), [*norm], 1e-2
+def _backward_example(generator: torch.Generator) -> tuple[Tensor, list[Tensor], float]:
+    weight = torch.randn(6, 3, 2, 50, generator=generator)
+    norm = torch.rand(4, 6, generator=generator)
+    return weight.permute(0, 3, 1, 2), list(norm), 1e-2
 
 
-def _forward_example(generator: torch.Generator) -> tuple[Any, ...]:
-    weight, *norm = _example(generator)
-    return torch.zeros_like(weight), weight.contiguous(), *norm
+def _forward_example(generator: torch.Generator) -> Arguments:
+    weight, norm, eps = _backward_example(generator)
+    return torch.zeros_like(weight), weight.contiguous(), norm, eps
 
 
 FORWARD = Kernel("folding", _native_forward, _twin_forward, _forward_example, typed=1)
-BACKWARD = Kernel("folding_backward", _native_backward, _twin_backward, _example, typed=1)
+BACKWARD = Kernel("folding_backward", _native_backward, _twin_backward, _backward_example, typed=1)
 
 
-def _room(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _empty_channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last)
 
 
@@ -76,41 +96,61 @@ def _room(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def _fold(
     weight: Tensor, norm: list[Tensor], eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    return FORWARD(_room(weight, dtype), weight, norm, eps)
+    """The weight times the scale of any `norm`, channels-last in `dtype`, and the norm's shift."""
+    return FORWARD(_empty_channels_last(weight, dtype), weight, norm, eps)
 
 
 @_fold.register_fake
-def _(weight: Tensor, norm: list[Tensor], eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return _room(weight, dtype), weight.new_empty(len(weight) if norm else 0, dtype=dtype)
+def _fake_fold(
+    weight: Tensor, norm: list[Tensor], eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    return _empty_channels_last(weight, dtype), weight.new_empty(
+        len(weight) if norm else 0, dtype=dtype
+    )
 
 
 @torch.library.custom_op("maskrcnn::unfold", mutates_args=())
 def _unfold(gradient: Tensor, norm: list[Tensor], eps: float) -> Tensor:
+    """The backward of `_fold`: the parameter's gradient, from that of the folded weights."""
     return BACKWARD(gradient.contiguous(memory_format=torch.channels_last), norm, eps)
 
 
 @_unfold.register_fake
-def _(gradient: Tensor, norm: list[Tensor], eps: float) -> Tensor:
+def _fake_unfold(gradient: Tensor, norm: list[Tensor], eps: float) -> Tensor:
     return gradient.new_empty(gradient.shape, dtype=torch.float32)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+class _Context(AutogradContext, Protocol):
+    norm: list[Tensor]
+    eps: float
+
+
+def _save_for_backward(
+    ctx: _Context,
+    inputs: tuple[Tensor, list[Tensor], float, torch.dtype],
+    output: tuple[Tensor, Tensor],
+) -> None:
     _, ctx.norm, ctx.eps, _ = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Any, ...]:
+def _backward(
+    ctx: _Context, gradient: Tensor | None, _: None
+) -> tuple[Tensor | None, list[None], None, None]:
     unfold = _twin_backward if torch.is_grad_enabled() else _unfold
     found = None if gradient is None else unfold(gradient, ctx.norm, ctx.eps)
     return found, [None] * len(ctx.norm), None, None
 
 
-_fold.register_autograd(_differentiate, setup_context=_remember)
+_fold.register_autograd(_backward, setup_context=_save_for_backward)
 
 
 def can_fold(weight: Tensor, dtype: torch.dtype, norm: FrozenBatchNorm2d | None) -> bool:
-    """Whether `fold` takes these. A compiler fuses the plain operators by itself."""
+    """Whether `fold` takes this weight, target dtype and norm.
+
+    Under a compiler it does not, since that fuses the plain operators by itself.
+    """
     statistics = norm.statistics() if norm else []
     return (
         dtype in TYPE_SUFFIXES
@@ -124,7 +164,11 @@ def can_fold(weight: Tensor, dtype: torch.dtype, norm: FrozenBatchNorm2d | None)
 def fold(
     weight: Tensor, dtype: torch.dtype, norm: FrozenBatchNorm2d | None
 ) -> tuple[Tensor, Tensor | None]:
-    """The channels-last weights, and the bias that stands for the rest of the norm."""
+    """Fold a frozen `norm` into a convolution's `weight`.
+
+    Returns the weights, channels-last in `dtype`, and the bias that stands for the rest of the
+    norm, which is None without a norm.
+    """
     if not weight.is_contiguous():
         # It is channels-last already, so it folds as a 1x1 convolution on the same memory.
         in_order = weight.permute(0, 2, 3, 1)

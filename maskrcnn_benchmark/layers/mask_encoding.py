@@ -8,19 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Kernel, launch
+from maskrcnn_benchmark.layers.native import Field, Kernel, launch
 
 
 def _native(
     masks: Tensor, windows: Tensor, spans: Tensor, width: int, height: int, threshold: float
 ) -> list[str]:
+    """Each mask's compressed counts, by the native kernel. The arguments are those of `_twin`."""
     lengths = torch.empty(len(masks), dtype=torch.long)
     widest = int((windows[:, 2] - windows[:, 0]).max().clamp(0, width)) + 1
     capacity = 16 * widest  # enough for all but very ragged masks, which get a second pass
     while True:
         text = torch.empty(len(masks), capacity, dtype=torch.uint8)
         sizes = [len(masks), masks.shape[-1], width, height, capacity]
-        fields: list[Any] = [masks, windows, spans, text, lengths, *sizes, threshold]
+        fields: list[Field] = [masks, windows, spans, text, lengths, *sizes, threshold]
         launch("mask_encoding", "encode_masks", fields)
         if lengths.max() <= capacity:
             rows = zip(text.numpy(), lengths.tolist(), strict=True)
@@ -28,7 +29,7 @@ def _native(
         capacity = int(lengths.max())
 
 
-def _blending(pixels: range, start: Tensor, end: Tensor, side: int) -> Tensor:
+def _bilinear_weights(pixels: range, start: Tensor, end: Tensor, side: int) -> Tensor:
     """Bilinear weights [pixels, side] of the cells of a grid that reaches from `start` to `end`."""
     centres = torch.arange(pixels.start, pixels.stop) + 0.5
     places = (side / (end - start) * (centres - start) - 0.5).nan_to_num().clamp(0, side - 1)
@@ -38,13 +39,21 @@ def _blending(pixels: range, start: Tensor, end: Tensor, side: int) -> Tensor:
 def _twin(
     masks: Tensor, windows: Tensor, spans: Tensor, width: int, height: int, threshold: float
 ) -> list[str]:
+    """Each mask's compressed counts in an image of `width` x `height`, in plain PyTorch.
+
+    A mask is drawn within its row of `windows` [R, 4], which are inclusive pixel corners. `spans`
+    [R, 4] say where its grid starts and ends, measured from the window's first corner.
+    """
     counts = []
     for mask, (x1, y1, x2, y2), span in zip(masks, windows.tolist(), spans, strict=True):
-        left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2 + 1, width), min(y2 + 1, height)
+        left = max(x1, 0)
+        top = max(y1, 0)
+        right = min(x2 + 1, width)
+        bottom = min(y2 + 1, height)
         edges = np.zeros(0, np.int64)
         if left < right and top < bottom:
-            across = _blending(range(left - x1, right - x1), span[0], span[2], len(mask))
-            down = _blending(range(top - y1, bottom - y1), span[1], span[3], len(mask))
+            across = _bilinear_weights(range(left - x1, right - x1), span[0], span[2], len(mask))
+            down = _bilinear_weights(range(top - y1, bottom - y1), span[1], span[3], len(mask))
             visible = down @ mask @ across.T
             columns = np.zeros((right - left, height), np.bool_)
             columns[:, top:bottom] = (visible > threshold).numpy().T
@@ -67,7 +76,7 @@ def encode_masks(
     threshold: float = 0.5,
     is_exact: bool = False,
 ) -> list[str]:
-    """The counts of masks [R, M, M] pasted into their `boxes` [R, 4], as `Masker` pastes them.
+    """COCO's compressed counts of masks [R, M, M], pasted into `boxes` [R, 4] as by `Masker`.
 
     With `is_exact`, a mask spans just its box. Otherwise it spans whole pixels, as in the original.
     """

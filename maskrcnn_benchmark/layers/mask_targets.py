@@ -4,8 +4,6 @@ Shapes: R RoIs, M pixels a side. The structs of `csrc/mask_targets.h` describe t
 `spans` and `frames`.
 """
 
-from typing import Any
-
 import numpy as np
 import pycocotools.mask
 import torch
@@ -13,13 +11,21 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch, random_boxes
+from maskrcnn_benchmark.layers.native import (
+    Arguments,
+    Field,
+    Kernel,
+    ceil_div,
+    launch,
+    random_boxes,
+)
 
 _MARGIN = 2**16
 """Cutting an edge can move its pixels by one, so polygons that stay this near are left alone."""
 _FAR = 1e12
 
-SPAN_COLUMNS, FRAME_COLUMNS = 4, 7
+SPAN_COLUMNS = 4
+FRAME_COLUMNS = 7
 AT_CENTRES = -1.0
 """In place of a frame's threshold: each cell takes the bitmap's pixel under its centre."""
 _FAN_LENGTH = 2**20  # roughly, the pixels of outline that the twin draws at once
@@ -28,21 +34,27 @@ _Rois = tuple[Tensor, Tensor, Tensor, Tensor]  # boxes, image sizes, spans, fram
 _Outlines = tuple[Tensor, Tensor, Tensor]  # vertex starts, vertices, run ends
 
 
-def within_reach(polygon: ArrayLike, width: int, height: int) -> list[float]:
-    """The part of x, y, x, y, ... that lies near an image. Empty if it has under three points.
+def clip_far_points(polygon: ArrayLike, width: int, height: int) -> list[float]:
+    """Clip a polygon x, y, x, y, ... to a wide margin around an image.
 
-    COCO's rasterisers store every step along a polygon's edges, so far points exhaust memory.
+    The result is empty if under three points remain. COCO's rasterisers store every step along a
+    polygon's edges, so far points exhaust memory.
     """
     points = np.nan_to_num(np.asarray(polygon, np.float64).reshape(-1, 2), nan=-_FAR)
     points = points.clip(-_FAR, _FAR)
     for axis, side in enumerate((width, height)):
-        points = _cut(points, points[:, axis] + _MARGIN)
-        points = _cut(points, side + _MARGIN - points[:, axis])
+        points = _clip_to_half_plane(points, points[:, axis] + _MARGIN)
+        points = _clip_to_half_plane(points, side + _MARGIN - points[:, axis])
     return points.ravel().tolist() if len(points) >= 3 else []
 
 
-def _cut(points: NDArray[np.float64], depth: NDArray[np.float64]) -> NDArray[np.float64]:
-    """What lies on the side of a line where `depth` [V], the distance from it, is not negative."""
+def _clip_to_half_plane(
+    points: NDArray[np.float64], depth: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """The part of the polygon `points` [V, 2] on one side of a line.
+
+    That is the side where `depth` [V], each point's signed distance from the line, is not negative.
+    """
     inside = depth >= 0
     if inside.all():
         return points
@@ -53,25 +65,35 @@ def _cut(points: NDArray[np.float64], depth: NDArray[np.float64]) -> NDArray[np.
 
 
 def _native(rois: _Rois, outlines: _Outlines, side: int) -> Tensor:
-    boxes, (vertex_starts, vertices, run_ends) = rois[0], outlines
+    boxes = rois[0]
+    (vertex_starts, vertices, run_ends) = outlines
     targets = boxes.new_empty(len(boxes), side, side)
     sizes = [len(boxes), side, len(vertex_starts) - 1, len(vertices), len(run_ends)]
-    fields: list[Any] = [*(tensor.contiguous() for tensor in rois + outlines), targets, *sizes]
+    fields: list[Field] = [*(tensor.contiguous() for tensor in rois + outlines), targets, *sizes]
     launch("mask_targets", "mask_targets", fields, (ceil_div(len(boxes) * side, 64), 1), 64)
     return targets
 
 
 def _from_polygons(polygons: list[Tensor], box: Tensor, size: Tensor, side: int) -> Tensor:
+    """The target [side, side]: the union of an object's `polygons` within `box`.
+
+    `size` is the image's height and width.
+    """
     origin = torch.minimum(box[:2].clamp(min=0), size.flip(0) - 1)
     scale = (side / (box[2:] - box[:2]).clamp(min=1e-3).double()).float()
     united = torch.zeros(side, side, dtype=torch.uint8)
     for points in polygons:
-        united |= _filled(within_reach(((points - origin) * scale).numpy(), side, side), side)
+        united |= _rasterised(
+            clip_far_points(((points - origin) * scale).numpy(), side, side), side
+        )
     return united
 
 
-def _filled(outline: list[float], side: int) -> Tensor:
-    """In bounded memory: as fans from the first point, whose shared edges cancel."""
+def _rasterised(outline: list[float], side: int) -> Tensor:
+    """Fill the polygon `outline` in a bitmap [side, side].
+
+    To bound memory, it is drawn as fans from the first point, whose shared edges cancel.
+    """
     inside = torch.zeros(side, side, dtype=torch.uint8)
     step = 2 * int(_FAN_LENGTH / (1 + max(map(abs, outline), default=0)))
     for start in range(2, len(outline) - 2, step):
@@ -82,7 +104,13 @@ def _filled(outline: list[float], side: int) -> Tensor:
 
 
 def _from_runs(run_ends: Tensor, frame: Tensor, box: Tensor, size: Tensor, side: int) -> Tensor:
+    """The target [side, side]: the part of a run-length mask that lies within `box`.
+
+    `frame` maps the image, whose height and width are `size`, to the stored bitmap.
+    """
+
     def source(axis: int) -> Tensor:
+        """The stored bitmap's columns (axis 0) or rows (axis 1) that the box samples."""
         low, high = box[axis], box[axis + 2]
         if frame[6] < 0:
             places = low + (torch.arange(side) + 0.5) * ((high - low) / side)
@@ -103,9 +131,12 @@ def _from_runs(run_ends: Tensor, frame: Tensor, box: Tensor, size: Tensor, side:
 
 
 def _twin(rois: _Rois, outlines: _Outlines, side: int) -> Tensor:
-    (boxes, image_sizes, spans, frames), (vertex_starts, vertices, run_ends) = rois, outlines
+    (boxes, image_sizes, spans, frames) = rois
+    (vertex_starts, vertices, run_ends) = outlines
     targets = torch.zeros(len(boxes), side, side)
-    starts, vertices, run_ends = vertex_starts.tolist(), vertices.cpu(), run_ends.cpu()
+    starts = vertex_starts.tolist()
+    vertices = vertices.cpu()
+    run_ends = run_ends.cpu()
     rows = zip(targets, boxes.cpu(), image_sizes.cpu(), spans.tolist(), frames.cpu(), strict=True)
     for target, box, size, (first_polygon, end_polygon, first_run, end_run), frame in rows:
         if not box.isfinite().all():
@@ -118,7 +149,7 @@ def _twin(rois: _Rois, outlines: _Outlines, side: int) -> Tensor:
     return targets.to(boxes.device)
 
 
-def _example(generator: torch.Generator) -> tuple[Any, ...]:
+def _example(generator: torch.Generator) -> Arguments:
     spans = torch.tensor([[0, 1, 0, 0], [1, 3, 0, 0], [0, 0, 0, 0], [0, 0, 0, 60]] * 4).int()
     frames = torch.tensor([50, 40, -0.5, 50, 0.4, 0, 0.49]).repeat(16, 1)
     frames[8:, 6] = AT_CENTRES
@@ -143,18 +174,28 @@ def mask_targets(
     run_ends: Tensor,
     side: int,
 ) -> Tensor:
-    """Zeros and ones [R, M, M]: the part of each RoI's object that lies in its box [R, 4].
+    """Draw the mask targets [R, M, M], in zeros and ones: each RoI's object within its box [R, 4].
 
-    `image_sizes` [R, 2] are heights and widths. An empty span gives zeros, and so does a box
-    that is not finite.
+    `image_sizes` [R, 2] are heights and widths. An empty span gives zeros, and so does a box that
+    is not finite.
     """
     found = [boxes.shape, image_sizes.shape, spans.shape, frames.shape, vertices.shape[1:]]
-    if found != [*((len(boxes), n) for n in (4, 2, SPAN_COLUMNS, FRAME_COLUMNS)), (2,)]:
+    count = len(boxes)
+    if found != [(count, 4), (count, 2), (count, SPAN_COLUMNS), (count, FRAME_COLUMNS), (2,)]:
         raise ValueError(f"the arguments of mask_targets do not fit together: {found}")
     outlines = vertex_starts.int(), vertices.float(), run_ends.int()
     return KERNEL((boxes.float(), image_sizes.float(), spans.int(), frames.float()), outlines, side)
 
 
 @mask_targets.register_fake
-def _(boxes: Tensor, *rest: Any) -> Tensor:
-    return boxes.new_empty(boxes.shape[0], rest[-1], rest[-1], dtype=torch.float32)
+def _fake_mask_targets(
+    boxes: Tensor,
+    image_sizes: Tensor,
+    spans: Tensor,
+    frames: Tensor,
+    vertex_starts: Tensor,
+    vertices: Tensor,
+    run_ends: Tensor,
+    side: int,
+) -> Tensor:
+    return boxes.new_empty(boxes.shape[0], side, side, dtype=torch.float32)

@@ -3,22 +3,23 @@
 Shapes: N images, A candidates, G slots for ground truth.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Kernel, ceil_div, launch, random_boxes
+from maskrcnn_benchmark.layers.native import Arguments, Kernel, ceil_div, launch, random_boxes
 
-BACKGROUND, IGNORED = -1, -2
+BACKGROUND = -1
+IGNORED = -2
 
 _Rule = tuple[float, float, bool, float]
 """`low`, `high`, `rescue` and `extent` of `match_boxes`."""
 
 
 def _native(candidates: Tensor, truth: Tensor, counts: Tensor, rule: _Rule) -> Tensor:
+    """`match_boxes` by the native kernel."""
     low, high, rescue, extent = rule
-    (images, slots, _), count = truth.shape, candidates.shape[-2]
+    (images, slots, _) = truth.shape
+    count = candidates.shape[-2]
     best = truth.new_zeros(images, slots) if rescue else None
     matches = truth.new_empty(images, count, dtype=torch.int32)
     tensors = [candidates.contiguous(), truth.contiguous(), counts.contiguous(), best, matches]
@@ -30,6 +31,7 @@ def _native(candidates: Tensor, truth: Tensor, counts: Tensor, rule: _Rule) -> T
 
 
 def _overlaps(box: Tensor, candidates: Tensor, extent: float) -> Tensor:
+    """The IoU [A] of one `box` with each of the `candidates`."""
     sides = torch.minimum(box[2:], candidates[:, 2:]) - torch.maximum(box[:2], candidates[:, :2])
     shared = (sides + extent).clamp(min=0).prod(1)
     areas = (candidates[:, 2:] - candidates[:, :2] + extent).prod(1)
@@ -38,6 +40,7 @@ def _overlaps(box: Tensor, candidates: Tensor, extent: float) -> Tensor:
 
 
 def _twin(candidates: Tensor, truth: Tensor, counts: Tensor, rule: _Rule) -> Tensor:
+    """`match_boxes` in plain PyTorch."""
     low, high, rescue, extent = rule
     candidates = candidates.expand(len(truth), -1, -1)
     matches = candidates.new_full(candidates.shape[:2], BACKGROUND, dtype=torch.int32)
@@ -55,8 +58,9 @@ def _twin(candidates: Tensor, truth: Tensor, counts: Tensor, rule: _Rule) -> Ten
     return matches
 
 
-def _example(generator: torch.Generator) -> tuple[Any, ...]:
-    candidates, truth = random_boxes(generator, 700).round(), random_boxes(generator, 3, 9)
+def _example(generator: torch.Generator) -> Arguments:
+    candidates = random_boxes(generator, 700).round()
+    truth = random_boxes(generator, 3, 9)
     return candidates, truth, torch.tensor([9, 0, 4]), (0.3, 0.7, True, 1.0)
 
 
@@ -87,5 +91,5 @@ def match_boxes(
 
 
 @match_boxes.register_fake
-def _(candidates: Tensor, truth: Tensor, *_: Any) -> Tensor:
+def _fake_match_boxes(candidates: Tensor, truth: Tensor, *_: object) -> Tensor:
     return truth.new_empty(truth.shape[0], candidates.shape[-2], dtype=torch.int32)

@@ -9,9 +9,9 @@ import logging
 import os
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
+from typing import ClassVar, Generic, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -25,17 +25,36 @@ R = TypeVar("R")
 TYPE_SUFFIXES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 Field = Tensor | int | float | None
+"""One member of a kernel's argument struct. A tensor is passed as a pointer, and None as null."""
+
+Arguments = tuple[object, ...]
+"""The positional arguments of one call of a kernel or an operator."""
+
+
+class AutogradContext(Protocol):
+    """The part of autograd's `ctx` that operators use. Each adds what it keeps for its backward."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 class Kernel(Generic[P, R]):
-    """Calls `native` wherever it works, and otherwise `twin`, saying why once.
+    """A native kernel with its `twin`, the same computation in plain PyTorch.
+
+    A call runs `native` wherever that works, and otherwise `twin`, saying why once.
 
     `example` makes small CPU arguments from a generator. On first use on a GPU, the kernel must
     reproduce its twin's result for them, with the first `typed` of them in the precision of that
     use. A kernel without an example runs on the CPU only.
     """
 
-    all: ClassVar[list["Kernel[..., Any]"]] = []
+    all: ClassVar[list["Kernel[..., object]"]] = []
     _announced: ClassVar[set[str]] = set()
 
     def __init__(
@@ -43,13 +62,16 @@ class Kernel(Generic[P, R]):
         name: str,
         native: Callable[P, R],
         twin: Callable[P, R],
-        example: Callable[[torch.Generator], tuple[Any, ...]] | None = None,
+        example: Callable[[torch.Generator], Arguments] | None = None,
         typed: int = 0,
     ) -> None:
-        self.name, self.native, self.twin, self.example = name, native, twin, example
+        self.name = name
+        self.native = native
+        self.twin = twin
+        self.example = example
         self.typed = typed
         self._causes: dict[tuple[torch.device, torch.dtype], str] = {}
-        self.all.append(self)
+        self.all.append(cast("Kernel[..., object]", self))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first = args[0][0] if isinstance(args[0], list | tuple) else args[0]
@@ -59,14 +81,17 @@ class Kernel(Generic[P, R]):
 
     def fallback_cause(self, device: torch.device, dtype: torch.dtype = torch.float32) -> str:
         """Why the native kernel is not used on `device` in this precision; empty if it is."""
-        if (use := (device, dtype if self.typed else torch.float32)) not in self._causes:
-            cause = self._causes[use] = self._try(*use)
+        use = (device, dtype if self.typed else torch.float32)
+        if use not in self._causes:
+            cause = self._find_fallback_cause(*use)
+            self._causes[use] = cause
             if cause and cause not in self._announced:
                 self._announced.add(cause)
                 logger.warning("Using slower PyTorch operators on %s: %s", device, cause)
         return self._causes[use]
 
-    def _try(self, device: torch.device, dtype: torch.dtype) -> str:
+    def _find_fallback_cause(self, device: torch.device, dtype: torch.dtype) -> str:
+        """Load the native kernel, and on a GPU check it. Returns why it cannot be used, or ""."""
         if os.environ.get("MASKRCNN_OPERATORS") == "fallback":
             return "MASKRCNN_OPERATORS is 'fallback'"
         try:
@@ -89,7 +114,7 @@ class Kernel(Generic[P, R]):
     ) -> None:
         """Raise AssertionError unless the kernel on `device` equals the twin on the CPU."""
         assert self.example is not None
-        arguments: Any = self.example(torch.Generator().manual_seed(seed))
+        arguments = self.example(torch.Generator().manual_seed(seed))
         rounded = tree_map_only(Tensor, lambda tensor: tensor.to(dtype), arguments[: self.typed])
         rest = arguments[self.typed :]
         moved = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), rounded + rest)
@@ -97,9 +122,15 @@ class Kernel(Generic[P, R]):
         twin: Callable[..., R] = self.twin
         found = tree_leaves(native(*moved))
         expected = tree_leaves(twin(*tree_map_only(Tensor, Tensor.float, rounded), *rest))
-        slack, is_exact = max(torch.finfo(dtype).eps, 1e-4), dtype == torch.float32
+        tolerance = max(torch.finfo(dtype).eps, 1e-4)
+        is_exact = dtype == torch.float32
         torch.testing.assert_close(
-            found, expected, rtol=slack, atol=slack, check_device=False, check_dtype=is_exact
+            found,
+            expected,
+            rtol=tolerance,
+            atol=tolerance,
+            check_device=False,
+            check_dtype=is_exact,
         )
 
 
@@ -120,6 +151,7 @@ def operator_status(device: torch.device, dtype: torch.dtype = torch.float32) ->
 
 @functools.cache
 def cpu_library() -> ctypes.CDLL:
+    """Load the shared library of the CPU kernels. Raises OSError if it was not built."""
     path = next(Path(__file__).parent.glob("_kernels*.so"), None)
     if path is None and sys.platform == "win32":
         raise OSError("the CPU kernels are not built on Windows, whose compiler cannot build them")
@@ -132,7 +164,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def pack(fields: list[Field]) -> bytes:
+def pack(fields: Sequence[Field]) -> bytes:
     """The kernel's argument struct: pointers, `i64`s and doubles, by each field's Python type."""
     layout = "".join("d" if isinstance(field, float) else "q" for field in fields)
     values = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
@@ -140,7 +172,7 @@ def pack(fields: list[Field]) -> bytes:
 
 
 def launch(
-    source: str, entry: str, fields: list[Field], grid: tuple[int, int] = (1, 1), block: int = 1
+    source: str, entry: str, fields: Sequence[Field], grid: tuple[int, int] = (1, 1), block: int = 1
 ) -> None:
     """Run `entry` of `csrc/*/<source>` where the tensors are. `grid` and `block` are for CUDA."""
     devices = {field.device for field in fields if isinstance(field, Tensor)}

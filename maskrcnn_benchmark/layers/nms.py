@@ -1,17 +1,16 @@
 """Non-maximum suppression. Shapes: S independent segments of K candidates."""
 
-from typing import Any
-
 import torch
 import torchvision
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Kernel, launch, random_boxes
+from maskrcnn_benchmark.layers.native import Arguments, Kernel, launch, random_boxes
 
 
 def _native(
     boxes: Tensor, valid: Tensor, labels: Tensor | None, threshold: float, extent: float, limit: int
 ) -> Tensor:
+    """`batched_nms` by the native kernel."""
     segments, count = valid.shape
     keep = valid.new_zeros(valid.shape)
     scratch = valid.new_empty(valid.shape, dtype=torch.int32)
@@ -25,6 +24,7 @@ def _native(
 def _twin(
     boxes: Tensor, valid: Tensor, labels: Tensor | None, threshold: float, extent: float, limit: int
 ) -> Tensor:
+    """`batched_nms` by torchvision's operator, for one segment and label at a time."""
     boxes = boxes + boxes.new_tensor([0, 0, extent, extent])
     threshold = torch.tensor(threshold, dtype=torch.float32).item()  # as the overlaps are rounded
     labels = torch.zeros_like(valid, dtype=torch.long) if labels is None else labels
@@ -37,7 +37,7 @@ def _twin(
     return keep & (keep.cumsum(1) <= limit)
 
 
-def _example(generator: torch.Generator) -> tuple[Any, ...]:
+def _example(generator: torch.Generator) -> Arguments:
     valid = torch.rand(3, 300, generator=generator) < 0.9
     labels = torch.randint(2, (3, 300), generator=generator)
     return random_boxes(generator, 3, 300), valid, labels, 0.4, 1.0, 150
@@ -61,7 +61,7 @@ def batched_nms(
 
 
 @batched_nms.register_fake
-def _(boxes: Tensor, valid: Tensor, *_: Any) -> Tensor:
+def _fake_batched_nms(boxes: Tensor, valid: Tensor, *_: object) -> Tensor:
     return valid.new_empty(valid.shape, dtype=torch.bool)
 
 

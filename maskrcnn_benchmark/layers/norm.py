@@ -10,10 +10,15 @@ import torchvision
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.layers.native import AutogradContext
 from maskrcnn_benchmark.utils import comm
 
 
 def scale_and_shift(statistics: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor]:
+    """The factor and offset [C] that a batch norm with fixed `statistics` amounts to.
+
+    The statistics are its weight, bias, running mean and running variance.
+    """
     gain, bias, mean, variance = statistics
     scale = gain * (variance + eps).rsqrt()
     return scale, torch.addcmul(bias, mean, scale, value=-1)
@@ -28,9 +33,11 @@ class FrozenBatchNorm2d(torchvision.ops.FrozenBatchNorm2d):
         super().__init__(n, eps=0.0)
 
     def statistics(self) -> list[Tensor]:
+        """The weight, bias, running mean and running variance."""
         return [self.weight, self.bias, self.running_mean, self.running_var]
 
     def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        """The factor and offset [C] that this layer applies to each channel."""
         return scale_and_shift(self.statistics(), self.eps)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -38,6 +45,7 @@ class FrozenBatchNorm2d(torchvision.ops.FrozenBatchNorm2d):
         return torch.addcmul(shift, x, scale)
 
     def adopt(self, conventions: dict[str, Any]) -> None:
+        """Take the `eps` that the loaded weights were trained with."""
         self.eps = conventions.get("MODEL.FROZEN_BN_EPS", self.eps)
 
 
@@ -49,7 +57,7 @@ class ChannelNorm(nn.LayerNorm):
 
 
 class LevelNorms(nn.ModuleList):
-    """Batch norm with one scale and shift, but statistics for each level that it meets in turn."""
+    """Batch norm with one scale and shift, but separate statistics for each pyramid level."""
 
     def __init__(self, norm: "Norm", channels: int, levels: int) -> None:
         super().__init__(norm(channels) for _ in range(levels))
@@ -60,7 +68,7 @@ class LevelNorms(nn.ModuleList):
             nn.Parameter(torch.zeros(channels)),
         )
         self.level = 0
-        """The caller sets it."""
+        """The level of the next input. The caller sets it."""
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addcmul(
@@ -92,6 +100,9 @@ class Norm:
         return {"BN": nn.BatchNorm2d, "SyncBN": synchronised}[self.kind](channels)
 
     def group_count(self, channels: int) -> int:
+        """The number of groups in a group norm of `channels`. Raises InputError if they do not
+        divide.
+        """
         by_size = self.channels_per_group > 0
         divisor = self.channels_per_group if by_size else self.groups
         if divisor <= 0 or channels % divisor:
@@ -104,19 +115,21 @@ class Norm:
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """A sum over all ranks that can be differentiated."""
+
     @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: AutogradContext, gradient: Tensor) -> Tensor:
         return _SumOverRanks.apply(gradient)
 
 
 class CpuSyncBatchNorm(nn.BatchNorm2d):
-    """Batch norm over all ranks without a GPU, which torch's own needs.
+    """Batch norm over all ranks without a GPU, which torch's local_count needs.
 
     It has the state of `nn.SyncBatchNorm`, whose subclasses DDP refuses on the CPU. In training
     every rank must call it, if only with an empty batch.
@@ -140,19 +153,24 @@ class CpuSyncBatchNorm(nn.BatchNorm2d):
                 self.running_var.lerp_(unbiased.to(self.running_var), self.momentum)
         scale, shift = (variance + self.eps).rsqrt(), torch.zeros_like(mean)
         if self.weight is not None:
-            scale, shift = self.weight * scale, self.bias
+            scale = self.weight * scale
+            shift = self.bias
         mean, scale, shift = (v.to(wide.dtype)[:, None, None] for v in (mean, scale, shift))
         return torch.addcmul(shift, wide - mean, scale).to(x.dtype)
 
 
 def _moments(x: Tensor) -> tuple[int, Tensor, Tensor]:
     """The number of values in a channel of all ranks' `x`, and their means and variances [C]."""
-    own = x.numel() // x.shape[1]
-    centre = x.sum((0, 2, 3)) / max(own, 1)
+    local_count = x.numel() // x.shape[1]
+    centre = x.sum((0, 2, 3)) / max(local_count, 1)
     spread = (x - centre[:, None, None]).square().sum((0, 2, 3))
     # In float64 the squares can be taken about zero, so that one exchange is enough.
     centre = centre.double()
-    parts = [torch.full_like(centre, own), own * centre, spread + own * centre.square()]
+    parts = [
+        torch.full_like(centre, local_count),
+        local_count * centre,
+        spread + local_count * centre.square(),
+    ]
     counts, sums, squares = _SumOverRanks.apply(torch.stack(parts))
     count = int(counts.detach()[0])
     mean = sums / max(count, 1)

@@ -6,18 +6,30 @@ that is not finite.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torchvision
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.convolution import channels_last
-from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, launch, random_boxes
+from maskrcnn_benchmark.layers.native import (
+    TYPE_SUFFIXES,
+    Arguments,
+    AutogradContext,
+    Field,
+    Kernel,
+    ceil_div,
+    launch,
+    random_boxes,
+)
 
 # As in csrc/roi_align.h and csrc/cuda/roi_align.cu.
-MAX_LEVELS, MAX_BINS = 8, 64
-_THREADS, _TILE_HEIGHT, _TILE_WIDTH = 128, 4, 8
+MAX_LEVELS = 8
+MAX_BINS = 64
+_THREADS = 128
+_TILE_HEIGHT = 4
+_TILE_WIDTH = 8
 
 _TWIN_SAMPLES = 2**25
 """torchvision stores all of a box's samples, so the twin pools a box with more to zero."""
@@ -35,13 +47,16 @@ class _Pooling(NamedTuple):
 
 
 def _empty_map(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """An uninitialised channels-last tensor of `shape`, with the dtype and device of `like`."""
     return torch.empty(
         shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
     )
 
 
-def _fields(maps: list[Tensor], pooled: Tensor, rois: _Pooling) -> list[Any]:
-    unused, scales = [None] * (MAX_LEVELS - len(maps)), map(float, rois.scales)
+def _fields(maps: list[Tensor], pooled: Tensor, rois: _Pooling) -> list[Field]:
+    """The members that both kernels' structs start with. Each level's are padded to MAX_LEVELS."""
+    unused = [None] * (MAX_LEVELS - len(maps))
+    scales = map(float, rois.scales)
     heights, widths = ([level.shape[axis] for level in maps] for axis in (2, 3))
     levels = [*maps, *unused, *heights, *unused, *widths, *unused, *scales, *unused]
     tensors = [pooled, rois.boxes.float().contiguous(), rois.planes.long().contiguous()]
@@ -50,7 +65,9 @@ def _fields(maps: list[Tensor], pooled: Tensor, rois: _Pooling) -> list[Any]:
 
 
 def _native_forward(maps: list[Tensor], rois: _Pooling) -> Tensor:
-    maps, grid = [channels_last(level) for level in maps], (len(rois.boxes), rois.size[0])
+    """`pool_pyramid` by the native kernel."""
+    maps = [channels_last(level) for level in maps]
+    grid = (len(rois.boxes), rois.size[0])
     pooled = _empty_map(maps[0], (len(rois.boxes), maps[0].shape[1], *rois.size))
     entry = f"roi_align_forward_{TYPE_SUFFIXES[pooled.dtype]}"
     launch("roi_align", entry, [*_fields(maps, pooled, rois), None, None, 0], grid, _THREADS)
@@ -60,6 +77,7 @@ def _native_forward(maps: list[Tensor], rois: _Pooling) -> Tensor:
 def _native_backward(
     gradient: Tensor, maps: list[Tensor], rois: _Pooling, accumulate: bool
 ) -> list[Tensor]:
+    """`_write_gradients` by the native kernel."""
     images, channels = maps[0].shape[:2]
     ordered, order = rois.planes.long().sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(len(maps) * images + 1, device=order.device))
@@ -75,7 +93,8 @@ def _native_backward(
 
 def _by_level(maps: list[Tensor], rois: _Pooling) -> Iterator[tuple[Tensor, float, Tensor, Tensor]]:
     """Each level, its scale, which RoIs read it, and those RoIs in torchvision's form."""
-    images, boxes = len(maps[0]), rois.boxes
+    images = len(maps[0])
+    boxes = rois.boxes
     dtype = torch.promote_types(maps[0].dtype, torch.float32)
     # The other boxes have no samples, and torchvision would crash on them.
     sampled = boxes.isfinite().all(1)
@@ -92,6 +111,7 @@ def _by_level(maps: list[Tensor], rois: _Pooling) -> Iterator[tuple[Tensor, floa
 
 
 def _twin_forward(maps: list[Tensor], rois: _Pooling) -> Tensor:
+    """`pool_pyramid` by torchvision's operator, a level at a time."""
     pooled = _empty_map(maps[0], (len(rois.boxes), maps[0].shape[1], *rois.size)).zero_()
     for level, scale, members, boxes in _by_level(maps, rois):
         pooled[members] = torchvision.ops.roi_align(
@@ -103,6 +123,7 @@ def _twin_forward(maps: list[Tensor], rois: _Pooling) -> Tensor:
 def _twin_backward(
     gradient: Tensor, maps: list[Tensor], rois: _Pooling, accumulate: bool
 ) -> list[Tensor]:
+    """`_write_gradients` by torchvision's operator, a level at a time."""
     for level, scale, members, boxes in _by_level(maps, rois):
         part = gradient[members].to(boxes.dtype).contiguous()
         spread = torch.ops.torchvision._roi_align_backward(
@@ -112,14 +133,14 @@ def _twin_backward(
     return maps
 
 
-def _forward_example(generator: torch.Generator) -> tuple[Any, ...]:
+def _forward_example(generator: torch.Generator) -> tuple[list[Tensor], _Pooling]:
     shapes = [(2, 16, 23, 25), (2, 16, 12, 13)]
     maps = [channels_last(torch.randn(shape, generator=generator)) for shape in shapes]
     planes = torch.randint(-1, 4, (40,), generator=generator)
     return maps, _Pooling(random_boxes(generator, 40), planes, [0.25, 0.125], [7, 5], 2, False)
 
 
-def _backward_example(generator: torch.Generator) -> tuple[Any, ...]:
+def _backward_example(generator: torch.Generator) -> Arguments:
     maps, rois = _forward_example(generator)
     return torch.randn(40, 16, *rois.size, generator=generator), maps, rois, True
 
@@ -150,22 +171,29 @@ def pool_pyramid(
         raise ValueError("the levels of a pyramid must agree in images, channels and precision")
     if any(level.numel() == 0 for level in maps):
         return _empty_map(maps[0], (len(boxes), maps[0].shape[1], *size)).zero_()
-    forward = FORWARD if _fits(maps, size) else FORWARD.twin
+    forward = FORWARD if _fits_kernel(maps, size) else FORWARD.twin
     return forward(maps, _Pooling(boxes, planes, scales, size, sampling_ratio, aligned))
 
 
-def _fits(maps: Sequence[Tensor], size: Sequence[int]) -> bool:
+def _fits_kernel(maps: Sequence[Tensor], size: Sequence[int]) -> bool:
+    """Whether the native kernels take this many levels and this output size."""
     return len(maps) <= MAX_LEVELS and max(size) <= MAX_BINS
 
 
 @pool_pyramid.register_fake
-def _(
-    maps: list[Tensor], boxes: Tensor, planes: Tensor, scales: Any, size: list[int], *_: Any
+def _fake_pool_pyramid(
+    maps: list[Tensor],
+    boxes: Tensor,
+    planes: Tensor,
+    scales: list[float],
+    size: list[int],
+    *_: object,
 ) -> Tensor:
     return _empty_map(maps[0], (boxes.shape[0], maps[0].shape[1], *size))
 
 
 def _empty_maps(gradient: Tensor, shapes: list[int]) -> list[Tensor]:
+    """Uninitialised maps like `gradient`, whose `shapes` are listed end to end."""
     return [_empty_map(gradient, shapes[start : start + 4]) for start in range(0, len(shapes), 4)]
 
 
@@ -179,35 +207,60 @@ def pool_pyramid_backward(
     sampling_ratio: int,
     aligned: bool,
 ) -> list[Tensor]:
-    """The gradients of maps whose shapes are listed end to end. Deterministic on every device."""
+    """The gradients of the maps, from the `gradient` of the pooled RoIs.
+
+    `shapes` lists the maps' shapes end to end. The result is deterministic on every device.
+    """
     rois = _Pooling(boxes, planes, scales, list(gradient.shape[2:]), sampling_ratio, aligned)
-    return _spread(gradient, _empty_maps(gradient, shapes), rois, accumulate=False)
+    return _write_gradients(gradient, _empty_maps(gradient, shapes), rois, accumulate=False)
 
 
-def _spread(gradient: Tensor, maps: list[Tensor], rois: _Pooling, accumulate: bool) -> list[Tensor]:
+def _write_gradients(
+    gradient: Tensor, maps: list[Tensor], rois: _Pooling, accumulate: bool
+) -> list[Tensor]:
     """Write the gradient of pooled RoIs into `maps`, or with `accumulate` add it."""
-    backward = BACKWARD if _fits(maps, rois.size) else BACKWARD.twin
+    backward = BACKWARD if _fits_kernel(maps, rois.size) else BACKWARD.twin
     return backward(gradient, maps, rois, accumulate)
 
 
 @pool_pyramid_backward.register_fake
-def _(gradient: Tensor, shapes: list[int], *_: Any) -> list[Tensor]:
+def _fake_pool_pyramid_backward(gradient: Tensor, shapes: list[int], *_: object) -> list[Tensor]:
     return _empty_maps(gradient, shapes)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+class _Context(AutogradContext, Protocol):
+    shapes: list[int]
+    settings: tuple[list[float], int, bool]
+
+
+def _save_for_backward(
+    ctx: _Context,
+    inputs: tuple[list[Tensor], Tensor, Tensor, list[float], list[int], int, bool],
+    output: Tensor,
+) -> None:
     maps, boxes, planes, scales, _, sampling_ratio, aligned = inputs
     ctx.save_for_backward(boxes, planes)
     ctx.shapes = [length for level in maps for length in level.shape]
     ctx.settings = scales, sampling_ratio, aligned
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    maps = pool_pyramid_backward(gradient, ctx.shapes, *ctx.saved_tensors, *ctx.settings)
+def _backward(ctx: _Context, gradient: Tensor) -> tuple[list[Tensor] | None, ...]:
+    boxes, planes = ctx.saved_tensors
+    maps = pool_pyramid_backward(gradient, ctx.shapes, boxes, planes, *ctx.settings)
     return maps, None, None, None, None, None, None
 
 
-pool_pyramid.register_autograd(_differentiate, setup_context=_remember)
+pool_pyramid.register_autograd(_backward, setup_context=_save_for_backward)
+
+
+_Settings = tuple[list[float], list[int], int, bool]
+"""`scales`, `size`, `sampling_ratio` and `aligned` of `pool_pyramid`."""
+
+
+class _SharedContext(AutogradContext, Protocol):
+    gradients: dict[int, Tensor]  # the pyramid's buffers, by level
+    settings: _Settings
+    shapes: list[torch.Size]
 
 
 class Pyramid(list[Tensor]):
@@ -220,30 +273,47 @@ class Pyramid(list[Tensor]):
         self._gradients: dict[int, Tensor] = {}
         super().__init__(_CollectGradients.apply(self._gradients, *maps))
 
-    def pool(self, boxes: Tensor, planes: Tensor, *settings: Any) -> Tensor:
+    def pool(
+        self,
+        boxes: Tensor,
+        planes: Tensor,
+        scales: list[float],
+        size: list[int],
+        sampling_ratio: int,
+        aligned: bool,
+    ) -> Tensor:
         """`pool_pyramid` of the first levels, as many as there are scales."""
-        maps = self[: len(settings[0])]
-        return _PoolInto.apply(self._gradients, boxes, planes, settings, *maps)
+        settings = scales, size, sampling_ratio, aligned
+        return _PoolInto.apply(self._gradients, boxes, planes, settings, *self[: len(scales)])
 
 
 class _CollectGradients(torch.autograd.Function):
+    """The identity on a pyramid's maps. Its backward adds the shared buffers to their gradients."""
+
     @staticmethod
-    def forward(ctx: Any, gradients: dict[int, Tensor], *maps: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: _SharedContext, gradients: dict[int, Tensor], *maps: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.gradients = gradients
         ctx.set_materialize_grads(False)
         return tuple(level.view_as(level) for level in maps)
 
     @staticmethod
-    def backward(ctx: Any, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _SharedContext, *others: Tensor | None) -> tuple[Tensor | None, ...]:
         totals = []
         for level, other in enumerate(others):
-            own = ctx.gradients.pop(level, None)
-            totals.append(other if own is None else own if other is None else own.add_(other))
+            pooled = ctx.gradients.pop(level, None)
+            if pooled is None:
+                totals.append(other)
+            elif other is None:
+                totals.append(pooled)
+            else:
+                totals.append(pooled.add_(other))
         return None, *totals
 
 
 @torch.library.custom_op("maskrcnn::pool_pyramid_backward_into", mutates_args=["maps"])
-def _spread_into(
+def _write_gradients_operator(
     gradient: Tensor,
     maps: list[Tensor],
     boxes: Tensor,
@@ -254,40 +324,47 @@ def _spread_into(
     aligned: bool,
     accumulate: bool,
 ) -> None:
-    _spread(
+    """`_write_gradients` as a torch operator, which changes `maps` in place."""
+    _write_gradients(
         gradient, maps, _Pooling(boxes, planes, scales, size, sampling_ratio, aligned), accumulate
     )
 
 
 class _PoolInto(torch.autograd.Function):
+    """`pool_pyramid`, whose backward only adds into the pyramid's shared buffers."""
+
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: _SharedContext,
         gradients: dict[int, Tensor],
         boxes: Tensor,
         planes: Tensor,
-        settings: tuple[Any, ...],
+        settings: _Settings,
         *maps: Tensor,
     ) -> Tensor:
-        ctx.gradients, ctx.settings = gradients, settings
+        ctx.gradients = gradients
+        ctx.settings = settings
         ctx.shapes = [level.shape for level in maps]
         ctx.save_for_backward(boxes, planes)
         return pool_pyramid(list(maps), boxes, planes, *settings)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+    def backward(ctx: _SharedContext, gradient: Tensor) -> tuple[None, ...]:
         accumulate = bool(ctx.gradients)
         for level, shape in enumerate(ctx.shapes):
             if level not in ctx.gradients:
                 buffer = _empty_map(gradient, shape)
                 ctx.gradients[level] = buffer.zero_() if accumulate else buffer
         maps = [ctx.gradients[level] for level in range(len(ctx.shapes))]
-        _spread_into(gradient, maps, *ctx.saved_tensors, *ctx.settings, accumulate)
+        _write_gradients_operator(gradient, maps, *ctx.saved_tensors, *ctx.settings, accumulate)
         return (None,) * (4 + len(maps))
 
 
 def share_gradients(maps: Sequence[Tensor]) -> Sequence[Tensor]:
-    """`maps` as a `Pyramid` where that helps. A compiler fuses the sums by itself."""
+    """The `maps` as a `Pyramid` where that helps, and otherwise as they are.
+
+    Under a compiler it does not help, since that fuses the sums by itself.
+    """
     if torch.compiler.is_compiling() or type(maps[0]) is not Tensor or not maps[0].requires_grad:
         return maps
     return Pyramid(maps) if len({level.dtype for level in maps}) == 1 else maps

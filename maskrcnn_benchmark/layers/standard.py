@@ -30,13 +30,15 @@ class BatchNorm2d(nn.BatchNorm2d):
 def smooth_l1_loss(
     input: Tensor, target: Tensor, beta: float = 1 / 9, size_average: bool = True
 ) -> Tensor:
-    """The loss is computed in at least float32."""
+    """The smooth L1 loss, in at least float32: its mean with `size_average`, or else its sum."""
     dtype = torch.promote_types(torch.result_type(input, target), torch.float32)
-    input, target = input.to(dtype), target.to(dtype)
+    input = input.to(dtype)
+    target = target.to(dtype)
     return F.smooth_l1_loss(input, target, beta=beta, reduction="mean" if size_average else "sum")
 
 
 def as_pair(size: Size) -> list[int]:
+    """A height and a width, from a pair or from one number for both."""
     return [size, size] if isinstance(size, int) else list(size)
 
 
@@ -44,12 +46,14 @@ def roi_align(
     input: Tensor, roi: Tensor, output_size: Size, spatial_scale: float, sampling_ratio: int, /
 ) -> Tensor:
     """ROIAlign without the half-pixel shift. Contiguous, since old heads call `view` on it."""
-    size, planes = as_pair(output_size), roi[:, 0].long()
+    size = as_pair(output_size)
+    planes = roi[:, 0].long()
     pooled = pool([input], roi[:, 1:], planes, [spatial_scale], size, sampling_ratio, False)
     return pooled.contiguous()
 
 
 def roi_pool(input: Tensor, roi: Tensor, output_size: Size, spatial_scale: float, /) -> Tensor:
+    """Max-pool each RoI from `input` [N, C, H, W], to [R, C, *output_size]."""
     pooled = torchvision.ops.roi_pool(input.float(), roi.float(), output_size, spatial_scale)
     return pooled.to(input.dtype)
 
@@ -57,7 +61,8 @@ def roi_pool(input: Tensor, roi: Tensor, output_size: Size, spatial_scale: float
 class ROIAlign(nn.Module):
     def __init__(self, output_size: Size, spatial_scale: float, sampling_ratio: int) -> None:
         super().__init__()
-        self.output_size, self.spatial_scale = output_size, spatial_scale
+        self.output_size = output_size
+        self.spatial_scale = spatial_scale
         self.sampling_ratio = sampling_ratio
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,62 +10,114 @@ from torch.nn.grad import conv2d_weight
 
 from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, cpu_library, launch
 
-_LEAST_CHANNELS, _LEAST_TILES = 32, 12
+_LEAST_CHANNELS = 32
+_LEAST_TILES = 12
 """With fewer, the transforms outweigh the gain."""
 _WORTH_PADDING = 256
+"""A layer with this many outputs gains from the kernel even if it must be padded to suit it."""
 
 
 @functools.cache
 def lanes_for(dtype: torch.dtype) -> int:
-    """The products of one instruction here; 0 where oneDNN is faster, as with matrix units."""
+    """How many products of `dtype` one instruction of this CPU makes in the kernel.
+
+    It is 0 where the kernel is missing, or where oneDNN is faster, as with matrix units.
+    """
     is_half = dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
     if not (dtype == torch.float32 or is_half) or FORWARD.fallback_cause(torch.device("cpu")):
         return 0
     return min(int(cpu_library().winograd_lanes()), 64 // dtype.itemsize)
 
 
-def suits(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
-    """For a channels-last `x`, and a convolution's stride, padding, dilation and groups."""
+def suits(
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> bool:
+    """Whether the kernel can compute this convolution of a channels-last `x`, and is the faster."""
     if torch.compiler.is_compiling() or type(x) is not Tensor:
         return False
-    if not (x.is_cpu and weight.shape[2:] == (3, 3) and (panel := min(2 * lanes_for(x.dtype), 32))):
+    if not (x.is_cpu and weight.shape[2:] == (3, 3)):
+        return False
+    panel = min(2 * lanes_for(x.dtype), 32)
+    if not panel:
         return False
     count, _, height, width = x.shape
     tiles = count * ceil_div(height, 4) * ceil_div(width, 4)
     return (
-        [*map(list, geometry[:3]), geometry[3]] == [[1, 1], [1, 1], [1, 1], 1]
+        all(list(pair) == [1, 1] for pair in (stride, padding, dilation))
+        and groups == 1
         and all(n % panel == 0 and n >= _LEAST_CHANNELS for n in weight.shape[:2])
         and tiles >= _LEAST_TILES
         and 2 * count * height * width >= 16 * tiles
     )
 
 
-def lacking(x: Tensor, weight: Tensor, *geometry: Any) -> int:
-    """The outputs to add to a wide layer, as one of classes, so that it `suits`; or else 0."""
-    spare = -len(weight) % _LEAST_CHANNELS
-    if not spare or len(weight) < _WORTH_PADDING or suits(x, weight, *geometry):
+def missing_outputs(
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> int:
+    """How many outputs to add to a wide layer, such as one of classes, so that it `suits`.
+
+    It is 0 if the layer suits already, or if padding would not help.
+    """
+    missing = -len(weight) % _LEAST_CHANNELS
+    if (
+        not missing
+        or len(weight) < _WORTH_PADDING
+        or suits(x, weight, stride, padding, dilation, groups)
+    ):
         return 0
-    return spare * suits(x, weight[:_LEAST_CHANNELS], *geometry)
+    if suits(x, weight[:_LEAST_CHANNELS], stride, padding, dilation, groups):
+        return missing
+    return 0
 
 
-def takes(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
-    """Whether it `suits`, and the weights were left in float32, which a traced call's are not."""
-    return weight.dtype == torch.float32 and suits(x, weight, *geometry)
+def takes(
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> bool:
+    """Whether the convolution `suits` the kernel, and its weights are still float32.
+
+    A traced call's weights are not.
+    """
+    return weight.dtype == torch.float32 and suits(x, weight, stride, padding, dilation, groups)
 
 
-def _launch(entry: str, x: Tensor, weight: Tensor, *rest: Any) -> None:
-    *tensors, flipped, relu = rest
+def _launch(
+    entry: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    y: Tensor,
+    flipped: bool,
+    relu: bool,
+) -> None:
+    """Run the kernel `entry`. `y` is the convolution's output, or the gradient of that."""
     outputs, inputs = weight.shape[:2]
     shape = len(x), *x.shape[2:], inputs, outputs, *weight.stride()
     # Only gradients bear the rounding of 32 lanes.
     lanes = min(lanes_for(x.dtype), 32 if flipped or entry == "winograd_weight_gradient" else 16)
-    fields = [x, weight, *tensors, *shape, int(flipped), int(relu), lanes]
+    fields = [x, weight, bias, residual, y, *shape, int(flipped), int(relu), lanes]
     launch("winograd", f"{entry}_{TYPE_SUFFIXES[x.dtype]}", fields)
 
 
 def _native_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, flip: bool
 ) -> Tensor:
+    """`relu(conv2d(x) + bias + residual)`. With `flip`, the filters are turned by 180 degrees."""
     y = x.new_empty(len(x), *x.shape[2:], len(weight)).permute(0, 3, 1, 2)
     _launch("winograd_forward", x, weight, bias, residual, y, flip, relu)
     return y
@@ -96,12 +147,20 @@ WEIGHT_GRADIENT = Kernel("winograd_weight_gradient", _native_weight_gradient, _t
 
 @torch.library.custom_op("maskrcnn::winograd_gradient", mutates_args=())
 def _gradient(gradient: Tensor, x: Tensor, weight: Tensor, of_weight: bool) -> Tensor:
+    """The gradient of the weight if `of_weight`, and otherwise that of the input `x`."""
     if of_weight:
         return WEIGHT_GRADIENT(x, gradient, weight)
     return FORWARD(gradient, weight.transpose(0, 1), None, None, False, True)
 
 
-def gradients(gradient: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> list[Any]:
-    """Those of the input, the weight and the bias that are `wanted`, each in its layout."""
-    found = [_gradient(gradient, x, weight, bool(n)) if wanted[n] else None for n in range(2)]
-    return [*found, gradient.sum((0, 2, 3)) if wanted[2] else None]
+def gradients(
+    gradient: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """The gradients of the input, the weight and the bias, each in its own layout.
+
+    Any that is not `wanted` is None.
+    """
+    of_input = _gradient(gradient, x, weight, False) if wanted[0] else None
+    of_weight = _gradient(gradient, x, weight, True) if wanted[1] else None
+    of_bias = gradient.sum((0, 2, 3)) if wanted[2] else None
+    return [of_input, of_weight, of_bias]

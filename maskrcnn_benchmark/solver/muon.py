@@ -1,24 +1,39 @@
 """Muon (Jordan et al.): a matrix steps along its momentum with all singular values near one."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
+from torch.optim.optimizer import ParamsT
 
 from maskrcnn_benchmark.utils.devices import resolve_dtype
 
-_POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_POLYNOMIAL = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 _BLOCK = 64
 """Rows are made orthogonal in blocks of this many, whose cost stays linear in the weights."""
 _ADAM_STEP = 0.2
 """The usual root mean square of an AdamW step, which Muon's is scaled to. So they share a rate."""
 
 
+ParamGroup = dict[str, Any]
+"""One of an optimizer's `param_groups`: its parameters and their settings."""
+
+
+def gradients_of(weights: Sequence[Tensor]) -> list[Tensor]:
+    """The gradients of those `weights` that have one."""
+    return [weight.grad for weight in weights if weight.grad is not None]
+
+
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Newton-Schulz iteration on [N, rows, columns]. It is stable in bfloat16."""
+    """Bring the singular values of `matrices` [N, rows, columns] near one, by Newton-Schulz steps.
+
+    The iteration is stable in bfloat16.
+    """
     shape = matrices.shape
     if shape[1] > shape[2]:
         return orthogonalised(matrices.mT).mT
@@ -35,46 +50,71 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Muon(Optimizer):
-    """Groups with `is_matrix` take Muon's step, with Nesterov momentum, and the others AdamW's."""
+    """An optimizer that takes Muon's step, with Nesterov momentum, in groups with `is_matrix`.
+
+    The other groups take AdamW's.
+    """
 
     can_be_captured = True
     """A rate may be a tensor, and a step reads nothing back from the device."""
 
-    def __init__(self, params: Any, lr: float, momentum: float) -> None:
+    def __init__(self, params: ParamsT, lr: float, momentum: float) -> None:
         settings = {"lr": lr, "momentum": momentum, "weight_decay": 0, "is_matrix": False}
         super().__init__(params, settings)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            if weights := [p for p in group["params"] if p.grad is not None]:
-                (self._step_matrices if group["is_matrix"] else self._step_adam)(weights, group)
+            weights = [p for p in group["params"] if p.grad is not None]
+            if not weights:
+                continue
+            if group["is_matrix"]:
+                self._step_matrices(weights, group)
+            else:
+                self._step_adam(weights, group)
         return loss
 
-    def _kept(self, weights: list[Any], name: str) -> list[Tensor]:
-        for weight in (weight for weight in weights if name not in self.state[weight]):
-            zeros = torch.zeros((), device=weight.device)
-            self.state[weight][name] = zeros if name == "step" else torch.zeros_like(weight)
+    def _state_tensors(self, weights: list[Tensor], name: str) -> list[Tensor]:
+        """Each weight's state called `name`, which starts at zero."""
+        for weight in weights:
+            if name not in self.state[weight]:
+                zeros = torch.zeros((), device=weight.device)
+                self.state[weight][name] = zeros if name == "step" else torch.zeros_like(weight)
         return [self.state[weight][name] for weight in weights]
 
-    def _step_adam(self, weights: list[Any], group: dict[str, Any]) -> None:
-        means, squares = self._kept(weights, "exp_avg"), self._kept(weights, "exp_avg_sq")
+    def _step_adam(self, weights: list[Tensor], group: ParamGroup) -> None:
+        """Take AdamW's step for these `weights` of `group`."""
+        means = self._state_tensors(weights, "exp_avg")
+        squares = self._state_tensors(weights, "exp_avg_sq")
         # Loading a state leaves the counts on the CPU, where the fused kernel cannot read them.
-        for weight, count in zip(weights, self._kept(weights, "step"), strict=True):
+        for weight, count in zip(weights, self._state_tensors(weights, "step"), strict=True):
             self.state[weight]["step"] = count.to(weight.device)
+        counts = self._state_tensors(weights, "step")
         adamw(
-            weights, [p.grad for p in weights], means, squares, [], self._kept(weights, "step"),
-            fused=weights[0].device.type in ("cpu", "cuda"), amsgrad=False, maximize=False,
-            beta1=0.9, beta2=0.999, eps=1e-8, lr=group["lr"], weight_decay=group["weight_decay"],
+            weights,
+            gradients_of(weights),
+            means,
+            squares,
+            [],
+            counts,
+            fused=weights[0].device.type in ("cpu", "cuda"),
+            amsgrad=False,
+            maximize=False,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
             capturable=group.get("capturable", False),
-        )  # fmt: skip
+        )
 
-    def _step_matrices(self, weights: list[Any], group: dict[str, Any]) -> None:
+    def _step_matrices(self, weights: list[Tensor], group: ParamGroup) -> None:
+        """Take Muon's step for these `weights`. Those of one shape are orthogonalised together."""
         rate = group["lr"]
-        gradients = [weight.grad for weight in weights]
-        velocities = self._kept(weights, "momentum_buffer")
+        gradients = gradients_of(weights)
+        velocities = self._state_tensors(weights, "momentum_buffer")
         torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
         lookaheads = torch._foreach_lerp(gradients, velocities, group["momentum"])
         by_shape = defaultdict(list)
@@ -82,7 +122,8 @@ class Muon(Optimizer):
             matrix = lookahead.flatten(1)
             by_shape[matrix.shape].append((weight, matrix))
 
-        moved, steps = [], []
+        moved = []
+        steps = []
         for shape, pairs in by_shape.items():
             directions = orthogonalised(torch.stack([matrix for _, matrix in pairs]))
             directions = directions.to(weights[0].dtype, memory_format=torch.contiguous_format)

@@ -1,17 +1,19 @@
 """Fused optimizers over a few groups of parameters. The first group has the base rate."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import ParamsT
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.modeling.class_layers import class_layers_of
 from maskrcnn_benchmark.modeling.detector import depth_in_body
-from maskrcnn_benchmark.solver.muon import Muon
+from maskrcnn_benchmark.solver.muon import Muon, ParamGroup, gradients_of
 from maskrcnn_benchmark.utils.spelling import select
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
@@ -27,13 +29,13 @@ class LARS(Optimizer):
     A tensor's ratio is `trust * |w| / (|g| + decay * |w|)`, or 1 if either norm or `trust` is zero.
     """
 
-    def __init__(self, params: Any, lr: float, momentum: float, trust: float) -> None:
+    def __init__(self, params: ParamsT, lr: float, momentum: float, trust: float) -> None:
         super().__init__(
             params, {"lr": lr, "momentum": momentum, "trust": trust, "weight_decay": 0}
         )
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
@@ -41,8 +43,10 @@ class LARS(Optimizer):
                 self._update(weights, group)
         return loss
 
-    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
-        gradients, decay = [p.grad for p in weights], group["weight_decay"]
+    def _update(self, weights: list[Tensor], group: ParamGroup) -> None:
+        """Take one step for these `weights` of `group`."""
+        gradients = gradients_of(weights)
+        decay = group["weight_decay"]
         steps = torch._foreach_add(gradients, weights, alpha=decay)
         if group["trust"]:
             w, g = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
@@ -58,7 +62,10 @@ class LARS(Optimizer):
 
 
 def _hidden_matrices(model: nn.Module) -> set[str]:
-    """The weights between two wide layers of features. Rows of classes learn at their own pace."""
+    """The names of the weights that Muon steps: those between two wide layers of features.
+
+    Layers with rows for classes are left out, since those learn at their own pace.
+    """
     last = class_layers_of(model)
     return {
         f"{name}.weight".lstrip(".")
@@ -69,44 +76,74 @@ def _hidden_matrices(model: nn.Module) -> set[str]:
     }
 
 
-def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
-    options = rescaled(cfg).SOLVER
-    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    members = defaultdict(list)
-    norms = [m for m in model.modules() if isinstance(m, _NORMS) and options.WEIGHT_DECAY_NORM >= 0]
-    in_norms = {parameter for norm in norms for parameter in norm.parameters()}
-    decays = options.WEIGHT_DECAY, options.WEIGHT_DECAY_BIAS
-    factors = dict.fromkeys(dict(model.named_parameters()), 1.0)
-    for pattern, number in (entry.split("=") for entry in options.LR_FACTORS):
+class _GroupKey(NamedTuple):
+    """What the parameters of one group have in common."""
+
+    lr_factor: float
+    is_bias: bool
+    in_norm: bool
+    is_matrix: bool
+
+
+def _lr_factors(options: Config, model: nn.Module) -> dict[str, float]:
+    """Each parameter's factor of the base rate by SOLVER.LR_FACTORS, by its name."""
+    factors = {name: 1.0 for name, _ in model.named_parameters()}
+    for entry in options.LR_FACTORS:
+        pattern, number = entry.split("=")
         for name in select(factors, [pattern.strip()], "SOLVER.LR_FACTORS"):
             factors[name] *= float(number)
+    return factors
+
+
+def _parameter_groups(options: Config, model: nn.Module) -> list[ParamGroup]:
+    """Group the trainable parameters by their rate and weight decay. `options` is SOLVER."""
+    in_norms: set[nn.Parameter] = set()
+    if options.WEIGHT_DECAY_NORM >= 0:
+        for module in model.modules():
+            if isinstance(module, _NORMS):
+                in_norms.update(module.parameters())
+    factors = _lr_factors(options, model)
     matrices = _hidden_matrices(model) if options.OPTIMIZER == "muon" else set()
-    for name, parameter in trainable.items():
+
+    members = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
         depth = depth_in_body(model, name)
         factor = factors[name]
         if depth is not None:
             factor *= options.BACKBONE_LR_FACTOR * options.LAYER_DECAY**depth
         # LARS treats the scales of norms as it does biases.
         is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
-        members[factor, is_bias, parameter in in_norms, name in matrices].append(parameter)
-    groups: list[dict[str, Any]] = [
-        {
-            "params": members[factor, is_bias, in_norm, is_matrix],
-            "lr": options.BASE_LR * factor * (options.BIAS_LR_FACTOR if is_bias else 1),
-            "weight_decay": options.WEIGHT_DECAY_NORM if in_norm else decays[is_bias],
-        }
-        | ({"is_matrix": True} if is_matrix else {})
-        for factor, is_bias, in_norm, is_matrix in sorted(
-            members, key=lambda key: (key[0] != 1, *key[1:])
+        members[_GroupKey(factor, is_bias, parameter in in_norms, name in matrices)].append(
+            parameter
         )
-    ]
+
+    groups = []
+    for key in sorted(members, key=lambda k: (k.lr_factor != 1, k.is_bias, k.in_norm, k.is_matrix)):
+        decay = options.WEIGHT_DECAY_BIAS if key.is_bias else options.WEIGHT_DECAY
+        group: ParamGroup = {
+            "params": members[key],
+            "lr": options.BASE_LR * key.lr_factor * (options.BIAS_LR_FACTOR if key.is_bias else 1),
+            "weight_decay": options.WEIGHT_DECAY_NORM if key.in_norm else decay,
+        }
+        if key.is_matrix:
+            group["is_matrix"] = True
+        groups.append(group)
+    return groups
+
+
+def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
+    """The optimizer that SOLVER describes, for the model's trainable parameters."""
+    options = rescaled(cfg).SOLVER
+    groups = _parameter_groups(options, model)
     if options.OPTIMIZER == "lars":
         for group in groups:
-            group["trust"] = options.LARS_TRUST * (group["params"][0].dim() > 1)
+            group["trust"] = options.LARS_TRUST if group["params"][0].dim() > 1 else 0.0
         return LARS(groups, options.BASE_LR, options.MOMENTUM, options.LARS_TRUST)
     if options.OPTIMIZER == "muon":
         return Muon(groups, options.BASE_LR, options.MOMENTUM)
-    fused = all(p.device.type in ("cpu", "cuda") for p in trainable.values())
+    fused = all(p.device.type in ("cpu", "cuda") for group in groups for p in group["params"])
     if options.OPTIMIZER != "sgd":
         kind = AdamW if options.OPTIMIZER == "adamw" else Adam
         return kind(groups, options.BASE_LR, fused=fused)
@@ -116,10 +153,12 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     return optimizer
 
 
-def start_momentum_at_zero(optimizer: Optimizer, *_: Any) -> None:
+def start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
     """Create the momentum buffers, which fused SGD leaves unset if it skips its first step."""
     for group in optimizer.param_groups:
-        for parameter in group["params"] if group["momentum"] else ():
+        if not group["momentum"]:
+            continue
+        for parameter in group["params"]:
             if optimizer.state[parameter].get("momentum_buffer") is None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 

@@ -3,9 +3,10 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -16,14 +17,25 @@ from maskrcnn_benchmark.errors import InputError
 
 _WARMUP_METHODS = ("linear", "constant", "mlperf_linear")
 
+Rate = float | Tensor
+"""A learning rate. It is a tensor where the optimizer's step is captured."""
+
+
+class Warmup(TypedDict):
+    """The arguments of `WarmupSchedule` that describe its warm-up."""
+
+    warmup_factor: float
+    warmup_iters: int
+    warmup_method: str
+
 
 class WarmupSchedule(LRScheduler):
     """A schedule whose rate is the warmed-up base rate times a subclass's `decay`."""
 
     max_iter: int
     milestones: tuple[int, ...]
-    aims_ahead = False
-    """As in detectron2, warm-up goes straight to the rate that the schedule has at its end."""
+    warms_to_decayed_rate = False
+    """Whether warm-up goes straight to the rate that is due when it ends, as in detectron2."""
 
     def __init__(
         self,
@@ -35,21 +47,29 @@ class WarmupSchedule(LRScheduler):
     ) -> None:
         if warmup_method not in _WARMUP_METHODS:
             raise InputError(f"The warm-up is one of {_WARMUP_METHODS}, not {warmup_method!r}.")
-        self.warmup_factor, self.warmup_iters = warmup_factor, warmup_iters
+        self.warmup_factor = warmup_factor
+        self.warmup_iters = warmup_iters
         self.warmup_method = warmup_method
         super().__init__(optimizer, last_epoch)
 
     def decay(self, step: int) -> float:
+        """The share of the base rate at `step`, apart from the warm-up."""
         raise NotImplementedError
 
-    def get_lr(self) -> list[Any]:
-        step, factor = self.last_epoch, self.warmup_factor
-        if self.aims_ahead and self.warmup_method == "linear" and step < self.warmup_iters:
+    def get_lr(self) -> list[Rate]:
+        step = self.last_epoch
+        factor = self.warmup_factor
+        if (
+            self.warms_to_decayed_rate
+            and self.warmup_method == "linear"
+            and step < self.warmup_iters
+        ):
             share = factor + (self.decay(self.warmup_iters) - factor) * step / self.warmup_iters
             return [base * share for base in self.base_lrs]
         return [self._warmed(base) * self.decay(step) for base in self.base_lrs]
 
-    def _warmed(self, base: Any) -> Any:
+    def _warmed(self, base: Rate) -> Rate:
+        """The `base` rate as the warm-up lowers it at the current step."""
         left = self.warmup_iters - self.last_epoch
         if left <= 0:
             return base
@@ -97,7 +117,8 @@ class WarmupMultiStepLR(WarmupSchedule):
     ) -> None:
         if list(milestones) != sorted(milestones):
             raise InputError(f"SOLVER.STEPS must ascend, but is {tuple(milestones)}.")
-        self.milestones, self.gamma = tuple(milestones), gamma
+        self.milestones = tuple(milestones)
+        self.gamma = gamma
         super().__init__(optimizer, warmup_factor, warmup_iters, warmup_method, last_epoch)
 
     def decay(self, step: int) -> float:
@@ -105,12 +126,13 @@ class WarmupMultiStepLR(WarmupSchedule):
 
 
 class WarmupCosineLR(WarmupSchedule):
-    """The rate falls along half a cosine, to zero after `max_iter` steps."""
+    """The rate falls along half a cosine, to `end` times the base rate after `max_iter` steps."""
 
     def __init__(
-        self, optimizer: Optimizer, max_iter: int, end: float = 0.0, **warmup: Any
+        self, optimizer: Optimizer, max_iter: int, end: float = 0.0, **warmup: Unpack[Warmup]
     ) -> None:
-        self.max_iter, self.end = max_iter, end
+        self.max_iter = max_iter
+        self.end = end
         super().__init__(optimizer, **warmup)
 
     def decay(self, step: int) -> float:
@@ -122,16 +144,23 @@ class WarmupPolynomialLR(WarmupSchedule):
     """After the warm-up, the rate falls to `end_lr` over `max_iter - warmup_iters + 1` steps."""
 
     def __init__(
-        self, optimizer: Optimizer, max_iter: int, power: float, end_lr: float, **warmup: Any
+        self,
+        optimizer: Optimizer,
+        max_iter: int,
+        power: float,
+        end_lr: float,
+        **warmup: Unpack[Warmup],
     ) -> None:
-        self.max_iter, self.power, self.end_lr = max_iter, power, end_lr
+        self.max_iter = max_iter
+        self.power = power
+        self.end_lr = end_lr
         super().__init__(optimizer, **warmup)
 
     def decay(self, step: int) -> float:
         done = max(step - self.warmup_iters, 0) / max(self.max_iter - self.warmup_iters + 1, 1)
         return max(1 - done, 0) ** self.power
 
-    def get_lr(self) -> list[Any]:
+    def get_lr(self) -> list[Rate]:
         fallen = 1 - self.decay(self.last_epoch)
         rates = zip(super().get_lr(), self.base_lrs, strict=True)
         return [rate + fallen * min(self.end_lr, base) for rate, base in rates]
@@ -141,7 +170,9 @@ class OneCycleLR(WarmupSchedule):
     """The rate rises from zero until `peak_at` of the run, then falls to `end` times its peak."""
 
     def __init__(self, optimizer: Optimizer, max_iter: int, peak_at: float, end: float) -> None:
-        self.max_iter, self.peak_at, self.end = max_iter, peak_at, end
+        self.max_iter = max_iter
+        self.peak_at = peak_at
+        self.end = end
         super().__init__(optimizer, 1.0, 0, "constant")
 
     def decay(self, step: int) -> float:
@@ -150,8 +181,9 @@ class OneCycleLR(WarmupSchedule):
 
 
 def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupSchedule:
+    """The learning-rate schedule that SOLVER describes."""
     options = rescaled(cfg).SOLVER
-    warmup = {
+    warmup: Warmup = {
         "warmup_factor": options.WARMUP_FACTOR,
         "warmup_iters": options.WARMUP_ITERS,
         "warmup_method": options.WARMUP_METHOD,
@@ -159,12 +191,13 @@ def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupSchedule:
     if options.LR_SCHEDULE == "one_cycle":
         return OneCycleLR(optimizer, options.MAX_ITER, options.PEAK_AT, options.END_LR_FACTOR)
     if options.LR_SCHEDULE == "polynomial":
-        power, end_lr = options.POLY_POWER, options.END_LR
+        power = options.POLY_POWER
+        end_lr = options.END_LR
         return WarmupPolynomialLR(optimizer, options.MAX_ITER, power, end_lr, **warmup)
     schedule: WarmupSchedule
     if options.LR_SCHEDULE == "cosine":
         schedule = WarmupCosineLR(optimizer, options.MAX_ITER, options.COSINE_END, **warmup)
     else:
         schedule = WarmupMultiStepLR(optimizer, options.STEPS, options.GAMMA, **warmup)
-    schedule.aims_ahead = follows_detectron2(cfg)
+    schedule.warms_to_decayed_rate = follows_detectron2(cfg)
     return schedule

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 FLIP_LEFT_RIGHT = 0
@@ -15,9 +16,19 @@ FLIP_TOP_BOTTOM = 1
 EXACT = "exact"
 WIDENED = "widened"
 
+ImageSize = Sequence[float]
+"""An image's (width, height). A crop may make them fractional."""
+CropBox = Sequence[float] | Tensor | NDArray[np.number]
+"""A part of an image: left, top, right, bottom."""
+RowIndex = int | slice | Sequence[int] | Tensor | NDArray[np.integer] | NDArray[np.bool_]
+"""A choice of rows: an integer, a slice, indices or a boolean mask."""
+
 
 class Pixels(enum.Enum):
-    """The value of `MODEL.BOX_CONVENTION`. Every `+ 1` in the project comes from here."""
+    """How a box's corners count pixels: the value of `MODEL.BOX_CONVENTION`.
+
+    Every `+ 1` in the project comes from here.
+    """
 
     INCLUSIVE = "inclusive"
     """Corners are pixel indices: a box from 0 to 9 is ten wide. The original's convention."""
@@ -49,7 +60,7 @@ class BoxList:
 
     pixels: ClassVar[Pixels] = Pixels.INCLUSIVE
 
-    def __init__(self, bbox: Any, image_size: Sequence[Any], mode: str = "xyxy") -> None:
+    def __init__(self, bbox: Tensor | ArrayLike, image_size: ImageSize, mode: str = "xyxy") -> None:
         boxes = torch.as_tensor(bbox, dtype=torch.float32)
         if boxes.ndim == 1 and len(boxes) == 0:
             boxes = boxes.reshape(0, 4)
@@ -61,7 +72,7 @@ class BoxList:
         self.mode = mode
         self.extra_fields: dict[str, Any] = {}
 
-    def add_field(self, field: str, field_data: Any) -> None:
+    def add_field(self, field: str, field_data: object) -> None:
         self.extra_fields[field] = field_data
 
     def get_field(self, field: str) -> Any:
@@ -83,6 +94,7 @@ class BoxList:
         return self._like(self.bbox, self.size, self.mode, kept)
 
     def convert(self, mode: str) -> Self:
+        """The same boxes and fields in `mode`, "xyxy" or "xywh"."""
         _check_mode(mode)
         if mode == self.mode:
             return self
@@ -94,13 +106,13 @@ class BoxList:
             rest = start + (rest - self.pixels.extent).clamp(min=0)
         return self._like(torch.cat([start, rest], 1), self.size, mode, dict(self.extra_fields))
 
-    def resize(self, size: Sequence[Any], *args: Any, **kwargs: Any) -> Self:
+    def resize(self, size: ImageSize, *args: object, **kwargs: object) -> Self:
         """The boxes on the image resized to `size` (width, height)."""
         x_ratio, y_ratio = (
             float(new) / float(old) for new, old in zip(size, self.size, strict=True)
         )
         fields = {
-            name: _follow(value, "resize", size, *args, **kwargs)
+            name: _transform_field(value, "resize", size, *args, **kwargs)
             for name, value in self.extra_fields.items()
         }
         if x_ratio == y_ratio:  # As in the original, "xywh" sides are then scaled as they are.
@@ -116,17 +128,25 @@ class BoxList:
         fields = {name: self._mirror(value, method) for name, value in self.extra_fields.items()}
         return self._like(corners, self.size, "xyxy", fields).convert(self.mode)
 
-    def crop(self, box: Any) -> Self:
-        """The boxes on the part (left, top, right, bottom) of the image. None is dropped."""
+    def crop(self, box: CropBox) -> Self:
+        """The boxes on the part (left, top, right, bottom) of the image, clipped to it.
+
+        No box is dropped.
+        """
         left, top, right, bottom = box
         size = (right - left, bottom - top)
         shifted = self._corners() - self.bbox.new_tensor([left, top] * 2)
         corners = shifted.clamp(min=0).minimum(self.bbox.new_tensor(size * 2))
-        fields = {name: _follow(value, "crop", box) for name, value in self.extra_fields.items()}
+        fields = {
+            name: _transform_field(value, "crop", box) for name, value in self.extra_fields.items()
+        }
         return self._like(corners, size, "xyxy", fields).convert(self.mode)
 
     def clip_to_image(self, remove_empty: bool = True) -> Self:
-        """Clip in place. With `remove_empty`, return only the boxes that still have an inside."""
+        """Clip the boxes to the image, in place.
+
+        With `remove_empty`, the result has only the boxes that still have an inside.
+        """
         corners = self._corners()
         for axis, side in enumerate(self.size):
             corners[:, axis::2].clamp_(min=0, max=side - self.pixels.extent)
@@ -145,7 +165,7 @@ class BoxList:
         }
         return self._like(self.bbox.to(device), self.size, self.mode, fields)
 
-    def __getitem__(self, item: Any) -> Self:
+    def __getitem__(self, item: RowIndex) -> Self:
         """Select by a slice, indices or a boolean mask. An integer gives a list of one box."""
         if isinstance(item, Integral) or (isinstance(item, Tensor) and item.ndim == 0):
             item = [int(item)]
@@ -163,15 +183,18 @@ class BoxList:
         )
 
     def _corners(self) -> Tensor:
+        """The boxes [N, 4] as x1, y1, x2, y2. In mode "xyxy", this is `bbox` itself."""
         return self.convert("xyxy").bbox
 
-    def _like(self, bbox: Tensor, size: Sequence[Any], mode: str, fields: dict[str, Any]) -> Self:
+    def _like(self, bbox: Tensor, size: ImageSize, mode: str, fields: dict[str, object]) -> Self:
+        """A new list of this one's class, with these contents."""
         result = type(self)(bbox, size, mode)
         result.extra_fields = fields
         return result
 
-    def _mirror(self, field: Any, method: int) -> Any:
-        return _follow(field, "transpose", method)
+    def _mirror(self, field: object, method: int) -> object:
+        """The `field` mirrored by `method` if it has a geometry, and otherwise as it is."""
+        return _transform_field(field, "transpose", method)
 
 
 class ContinuousBoxList(BoxList):
@@ -179,7 +202,7 @@ class ContinuousBoxList(BoxList):
 
     pixels = Pixels.CONTINUOUS
 
-    def _mirror(self, field: Any, method: int) -> Any:
+    def _mirror(self, field: object, method: int) -> object:
         # A field's `transpose` reads coordinates as inclusive, and would end one pixel off.
         if hasattr(field, "mirror"):
             return field.mirror(method, self.pixels)
@@ -187,6 +210,7 @@ class ContinuousBoxList(BoxList):
 
 
 def boxlist_type(pixels: Pixels) -> type[BoxList]:
+    """The class of `BoxList` that follows the convention `pixels`."""
     return BoxList if pixels is Pixels.INCLUSIVE else ContinuousBoxList
 
 
@@ -195,14 +219,14 @@ def _check_mode(mode: str) -> None:
         raise ValueError(f"The mode of boxes is 'xyxy' or 'xywh', not {mode!r}.")
 
 
-def _follow(field: Any, operation: str, *args: Any, **kwargs: Any) -> Any:
+def _transform_field(field: object, operation: str, *args: object, **kwargs: object) -> object:
     """Apply a geometric operation to a field, if it has a geometry."""
     if isinstance(field, Tensor | np.ndarray) or not hasattr(field, operation):
         return field
     return getattr(field, operation)(*args, **kwargs)
 
 
-def selected_rows(item: Any, count: int) -> list[int]:
+def selected_rows(item: RowIndex, count: int) -> list[int]:
     """The rows, out of `count`, named by an integer, a slice, indices or a boolean mask."""
     if isinstance(item, torch.Tensor):
         item = (item.bool() if item.dtype == torch.uint8 else item).cpu()

@@ -5,7 +5,7 @@ Shapes: N images, P slots an image, R RoIs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -28,13 +28,16 @@ def clip_boxes(boxes: Tensor, sizes: Tensor, pixels: Pixels) -> Tensor:
 
 
 def box_sides(boxes: Tensor, pixels: Pixels) -> Tensor:
-    """Widths and heights [..., 2]."""
+    """The widths and heights [..., 2] of `boxes` [..., 4]."""
     return boxes[..., 2:] - boxes[..., :2] + pixels.extent
 
 
 @dataclass(eq=False)
 class BoxBatch(Sequence[BoxList]):
-    """To a script, a sequence of BoxLists that hold the valid slots."""
+    """Each image's boxes, padded to P slots. `valid` says which slots hold one.
+
+    To a script, it is a sequence of BoxLists that hold the valid slots.
+    """
 
     boxes: Tensor  # [N, P, 4]
     valid: Tensor  # [N, P]
@@ -49,13 +52,20 @@ class BoxBatch(Sequence[BoxList]):
             return boxlists
         boxes = [boxlist.convert("xyxy").bbox for boxlist in boxlists]
         valid = [torch.ones_like(image[:, 0], dtype=torch.bool) for image in boxes]
-        padded = pad_sequence(boxes, batch_first=True), pad_sequence(valid, batch_first=True)
         sizes = torch.tensor([[b.size[1], b.size[0]] for b in boxlists]).to(boxes[0])
-        return BoxBatch(*padded, {}, sizes, boxlists[0].pixels)
+        return BoxBatch(
+            boxes=pad_sequence(boxes, batch_first=True),
+            valid=pad_sequence(valid, batch_first=True),
+            fields={},
+            sizes=sizes,
+            pixels=boxlists[0].pixels,
+        )
 
     def take(self, slots: Tensor) -> "BoxBatch":
+        """The boxes and fields at each image's `slots` [N, Q]."""
         fields = {name: take(values, slots) for name, values in self.fields.items()}
-        boxes, valid = take(self.boxes, slots), take(self.valid, slots)
+        boxes = take(self.boxes, slots)
+        valid = take(self.valid, slots)
         return BoxBatch(boxes, valid, fields, self.sizes, self.pixels)
 
     def best(self, field: str, count: int) -> "BoxBatch":
@@ -64,18 +74,27 @@ class BoxBatch(Sequence[BoxList]):
         return self.take(keys.topk(lesser(count, keys.shape[1])).indices)
 
     def flatten(self) -> "Rois":
+        """All slots of all images as one list of RoIs, padding included."""
         count, slots = self.valid.shape
         position = torch.arange(count * slots, device=self.valid.device)
-        per_image: Any = greater(slots, 1)
-        images, ranks = position // per_image, position % per_image
+        per_image = greater(slots, 1)
+        images = position // per_image
+        ranks = position % per_image
         fields = {name: values.flatten(0, 1) for name, values in self.fields.items()}
-        boxes, valid = self.boxes.flatten(0, 1), self.valid.flatten()
+        boxes = self.boxes.flatten(0, 1)
+        valid = self.valid.flatten()
         return Rois(boxes, valid, images, ranks, fields, self.sizes, self.pixels)
 
     def __len__(self) -> int:
         return len(self.valid)
 
-    def __getitem__(self, item: Any) -> Any:
+    @overload
+    def __getitem__(self, item: int) -> BoxList: ...
+
+    @overload
+    def __getitem__(self, item: slice) -> list[BoxList]: ...
+
+    def __getitem__(self, item: int | slice) -> BoxList | list[BoxList]:
         if isinstance(item, slice):
             return list(self)[item]
         height, width = self.sizes[item].long().tolist()
@@ -91,7 +110,7 @@ class Rois:
 
     boxes: Tensor  # [R, 4]
     valid: Tensor  # [R]
-    images: Tensor  # [R]
+    images: Tensor  # [R] the index of the RoI's image
     ranks: Tensor  # [R] the RoI's place within its image
     fields: dict[str, Tensor]  # each [R, ...]
     sizes: Tensor  # [N, 2] height, width
@@ -99,6 +118,7 @@ class Rois:
 
     @staticmethod
     def of(boxlists: "Rois | Sequence[BoxList]") -> "Rois":
+        """The boxes of BoxLists as RoIs, without fields or padding. A `Rois` passes through."""
         if isinstance(boxlists, Rois):
             return boxlists
         rois = BoxBatch.of(boxlists).flatten()
@@ -117,10 +137,16 @@ class Rois:
         return replace(self, valid=wanted).take(rows), rows
 
     def take(self, rows: Tensor) -> "Rois":
-        columns = (values[rows] for values in (self.boxes, self.valid, self.images, self.ranks))
-        boxes, valid, images, ranks = columns
-        fields = {name: values[rows] for name, values in self.fields.items()}
-        return Rois(boxes, valid, images, ranks, fields, self.sizes, self.pixels)
+        """The RoIs at the indices `rows`, with their fields."""
+        return Rois(
+            boxes=self.boxes[rows],
+            valid=self.valid[rows],
+            images=self.images[rows],
+            ranks=self.ranks[rows],
+            fields={name: values[rows] for name, values in self.fields.items()},
+            sizes=self.sizes,
+            pixels=self.pixels,
+        )
 
     def by_image(self, *columns: Tensor) -> list[tuple[Tensor, ...]]:
         """Each image's rows of the `columns` [R, ...]. The RoIs must be in the images' order."""
@@ -130,9 +156,14 @@ class Rois:
         return list(zip(*(column.split(counts) for column in columns), strict=True))
 
     def boxlists(self) -> list[BoxList]:
-        """One for each image. The RoIs must be without padding, and in the images' order."""
-        parts, boxlists = self.by_image(self.boxes, *self.fields.values()), []
+        """The RoIs and their fields as one BoxList for each image.
+
+        The RoIs must be without padding, and in the images' order.
+        """
+        parts = self.by_image(self.boxes, *self.fields.values())
+        boxlists = []
         for (boxes, *fields), (height, width) in zip(parts, self.sizes.long().tolist()):
-            boxlists.append(boxlist_type(self.pixels)(boxes, (width, height)))
-            boxlists[-1].extra_fields = dict(zip(self.fields, fields, strict=True))
+            boxlist = boxlist_type(self.pixels)(boxes, (width, height))
+            boxlist.extra_fields = dict(zip(self.fields, fields, strict=True))
+            boxlists.append(boxlist)
         return boxlists

@@ -61,6 +61,7 @@ def cat_boxlist(bboxes: Sequence[BoxList]) -> BoxList:
 
 
 def _check_same_frame(first: BoxList, second: BoxList) -> None:
+    """Raise RuntimeError unless both lists have the same image size and pixel convention."""
     if tuple(first.size) != tuple(second.size) or first.pixels is not second.pixels:
         # RuntimeError is what code written for the original catches.
         raise RuntimeError(

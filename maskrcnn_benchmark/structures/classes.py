@@ -1,4 +1,4 @@
-"""What labels mean."""
+"""The classes that labels stand for, and matching their names across spellings."""
 
 import re
 import unicodedata
@@ -30,18 +30,25 @@ class Classes:
         return len(self.names)
 
     def keypoints_of(self, label: int) -> tuple[str, ...]:
+        """The names of the keypoints of the class with this `label`. Empty if it has none."""
         return self.keypoints[label - 1] if label <= len(self.keypoints) else ()
 
     def with_keypoints_of(self, others: Iterable["Classes"]) -> "Classes":
-        """A class without keypoints takes those of the first of its namesakes that has some."""
+        """These classes, with missing keypoint names filled in from `others`.
+
+        A class without keypoints takes those of the first class of the same name that has some.
+        """
         lists: dict[str, tuple[str, ...]] = {}
         for classes in (self, *others):
-            lists = {n: own for n, own in zip(classes.names, classes.keypoints) if own} | lists
+            named = {
+                name: points for name, points in zip(classes.names, classes.keypoints) if points
+            }
+            lists = named | lists
         keypoints = tuple(lists.get(name, ()) for name in self.names)
         return replace(self, keypoints=keypoints if any(keypoints) else ())
 
     def by_id(self) -> "Classes":
-        """In the order of their ids, which is how detectron2 numbers them."""
+        """These classes in the order of their ids, which is how detectron2 numbers them."""
         order = sorted(range(len(self)), key=self.ids.__getitem__)
         keypoints = tuple(self.keypoints_of(n + 1) for n in order) if self.keypoints else ()
         return Classes(tuple(self.names[n] for n in order), tuple(sorted(self.ids)), keypoints)
@@ -62,13 +69,16 @@ class Classes:
 
     @staticmethod
     def numbered(count: int) -> "Classes":
-        """For a model whose weights do not name their classes."""
+        """Classes called "class 1" to "class `count`", for weights that do not name theirs."""
         labels = range(1, count + 1)
         return Classes(tuple(f"class {label}" for label in labels), tuple(labels))
 
     @staticmethod
     def union(lists: Iterable["Classes"]) -> "Classes":
-        """Every name once, in order. A class whose id is already taken gets a new one."""
+        """The classes of all `lists`, with every name once, in order.
+
+        A class whose id is already taken gets a new one.
+        """
         ids: dict[str, int] = {}
         taken: set[int] = set()
         lists = list(lists)
@@ -87,6 +97,7 @@ def plain_name(name: str) -> str:
 
 
 def _by_plain_name(names: Iterable[str]) -> dict[str, list[str]]:
+    """Group the `names` by their `plain_name`."""
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(plain_name(name), []).append(name)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from maskrcnn_benchmark.config import Config
+
 
 class ImageList:
     """`tensors` [N, C, H, W], and each image's (height, width) before it was padded."""
@@ -59,8 +61,8 @@ class InputFormat:
     std: tuple[float, ...]
 
     @staticmethod
-    def of(options: Any) -> "InputFormat":
-        """From a config's INPUT section."""
+    def of(options: Config) -> "InputFormat":
+        """The format that a config's INPUT section describes."""
         return InputFormat(options.TO_BGR255, tuple(options.PIXEL_MEAN), tuple(options.PIXEL_STD))
 
     def padding_colour(self) -> Tensor:
@@ -70,13 +72,18 @@ class InputFormat:
         return colour.round().clamp(0, 255).to(torch.uint8)
 
     def scale_and_shift(self) -> tuple[Tensor, Tensor]:
-        """The map from bytes to input, in the input's channel order."""
+        """The factors and offsets [C] that turn bytes into input, in the input's channel order."""
         mean, std = (torch.tensor(values, dtype=torch.float64) for values in (self.mean, self.std))
-        return ((1 if self.bgr255 else 1 / 255) / std).float(), (-mean / std).float()
+        byte_value = 1 if self.bgr255 else 1 / 255
+        return (byte_value / std).float(), (-mean / std).float()
 
 
 def rescale(pixels: Tensor, sizes: Tensor, scale: Tensor, shift: Tensor, flip: bool) -> Tensor:
-    """From `pixels` [N, H, W, C] to channels-last [N, C, H, W], zero beyond `sizes` [N, 2]."""
+    """Normalise bytes `pixels` [N, H, W, C] to a network's input [N, C, H, W], channels-last.
+
+    Each value is multiplied by `scale` [C], and `shift` [C] is added. `flip` first turns RGB into
+    BGR. Beyond each image's height and width in `sizes` [N, 2], the result is zero.
+    """
     _, height, width, channels = pixels.shape
     rows = torch.arange(height, device=pixels.device)[:, None] < sizes[:, 0, None, None]
     columns = torch.arange(width, device=pixels.device)[:, None] < sizes[:, 1, None, None]
@@ -90,10 +97,11 @@ def rescale(pixels: Tensor, sizes: Tensor, scale: Tensor, shift: Tensor, flip: b
 
 
 class ImageBatch(ImageList):
-    """RGB `pixels` [N, H, W, 3] in uint8, with heights and widths in `sizes` [N, 2].
+    """An `ImageList` of bytes that are not normalised yet, as the loader sends them.
 
-    Bytes beyond an image's size mean nothing. `tensors` is computed only if someone asks for it,
-    and from then on is what the model reads.
+    It has RGB `pixels` [N, H, W, 3] in uint8, and heights and widths in `sizes` [N, 2]. Bytes
+    beyond an image's size mean nothing. `tensors` is computed only if someone asks for it, and from
+    then on is what the model reads.
     """
 
     def __init__(
@@ -103,12 +111,15 @@ class ImageBatch(ImageList):
         image_sizes: Sequence[Sequence[int]],
         input_format: InputFormat,
     ) -> None:
-        self.pixels, self.sizes, self.image_sizes = pixels, sizes, image_sizes
+        self.pixels = pixels
+        self.sizes = sizes
+        self.image_sizes = image_sizes
         self.input_format = input_format
         self.normalised: Tensor | None = None
 
     @property
     def tensors(self) -> Tensor:
+        """The normalised images [N, C, H, W], computed on first use."""
         if self.normalised is None:
             scale, shift = (v.to(self.pixels.device) for v in self.input_format.scale_and_shift())
             flip = self.input_format.bgr255
@@ -120,6 +131,7 @@ class ImageBatch(ImageList):
         self.normalised = value
 
     def to(self, *args: Any, **kwargs: Any) -> ImageList:
+        """Move the bytes to a device. Asked for another dtype, it gives normalised images."""
         sizes = self.sizes.to(*args, **kwargs)
         if self.normalised is not None or sizes.dtype != self.sizes.dtype:
             return super().to(*args, **kwargs)
@@ -128,7 +140,7 @@ class ImageBatch(ImageList):
 
 
 def sizes_of(images: ImageList) -> Tensor:
-    """Heights and widths [N, 2], on the images' device."""
+    """Each image's height and width before padding, [N, 2], on the images' device."""
     if isinstance(images, ImageBatch) and images.normalised is None:
         return images.sizes
     sizes = [[int(side) for side in size] for size in images.image_sizes]
@@ -143,6 +155,7 @@ def padded_size(images: ImageList) -> tuple[int, int]:
 
 
 def slice_images(images: ImageList, rows: slice) -> ImageList:
+    """The images at `rows` of the batch. Bytes stay bytes."""
     if isinstance(images, ImageBatch) and images.normalised is None:
         return ImageBatch(
             images.pixels[rows], images.sizes[rows], images.image_sizes[rows], images.input_format

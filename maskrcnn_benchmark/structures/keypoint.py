@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from maskrcnn_benchmark.structures.bounding_box import (
     FLIP_LEFT_RIGHT,
     FLIP_TOP_BOTTOM,
+    CropBox,
+    ImageSize,
     Pixels,
+    RowIndex,
     flipped_axis,
     selected_rows,
 )
@@ -19,18 +23,23 @@ __all__ = ["FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "Keypoints", "PersonKeypoints"]
 
 
 class Keypoints:
-    """`keypoints` [N, K, 3] holds x, y and visibility (0: not labelled); [N, 3K] is taken too."""
+    """The keypoints of N instances on an image of `size` (width, height).
+
+    `keypoints` [N, K, 3] holds x, y and visibility (0: not labelled); [N, 3K] is taken too.
+    """
 
     FLIP_INDS: Tensor | None = None
     """For each keypoint, the one that it becomes in a mirror: [K], or [N, K] where the instances
     differ in this. With None, each stays itself."""
 
-    def __init__(self, keypoints: Any, size: Sequence[Any], mode: str | None = None) -> None:
+    def __init__(
+        self, keypoints: Tensor | ArrayLike, size: ImageSize, mode: str | None = None
+    ) -> None:
         points = torch.as_tensor(keypoints, dtype=torch.float32)
         if points.ndim == 1 and len(points) == 0:
             points = points.reshape(0, 0 if self.FLIP_INDS is None else len(self.FLIP_INDS), 3)
         self.keypoints = points.reshape(points.shape[0], points.shape[1:].numel() // 3, 3)
-        self.size: Any = size
+        self.size = size
         self.mode = mode
         self.extra_fields: dict[str, Any] = {}
 
@@ -43,14 +52,14 @@ class Keypoints:
         result.FLIP_INDS = swaps
         return result
 
-    def add_field(self, field: str, field_data: Any) -> None:
+    def add_field(self, field: str, field_data: object) -> None:
         self.extra_fields[field] = field_data
 
     def get_field(self, field: str) -> Any:
         return self.extra_fields[field]
 
-    def crop(self, box: Any) -> Self:
-        """Move to the part (left, top, right, bottom). Points outside it become unlabelled."""
+    def crop(self, box: CropBox) -> Self:
+        """The keypoints on the part (left, top, right, bottom). Those outside become unlabelled."""
         left, top, right, bottom = box
         size = (right - left, bottom - top)
         points = self.keypoints - self.keypoints.new_tensor([left, top, 0])
@@ -58,11 +67,13 @@ class Keypoints:
         points[~inside | (points[..., 2] == 0)] = 0
         return self._like(points, size)
 
-    def resize(self, size: Sequence[Any], *args: Any, **kwargs: Any) -> Self:
+    def resize(self, size: ImageSize, *args: object, **kwargs: object) -> Self:
+        """The keypoints on the image resized to `size` (width, height)."""
         ratios = [float(new) / float(old) for new, old in zip(size, self.size, strict=True)]
         return self._like(self.keypoints * self.keypoints.new_tensor([*ratios, 1]), size)
 
     def transpose(self, method: int) -> Self:
+        """The keypoints on the image mirrored by `FLIP_LEFT_RIGHT` or `FLIP_TOP_BOTTOM`."""
         return self.mirror(method, Pixels.INCLUSIVE)
 
     def mirror(self, method: int, pixels: Pixels) -> Self:
@@ -87,7 +98,7 @@ class Keypoints:
                 result.add_field(name, value.to(*args, **kwargs))
         return result
 
-    def __getitem__(self, item: Any) -> Self:
+    def __getitem__(self, item: RowIndex) -> Self:
         rows = selected_rows(item, len(self))
         result = self._like(self.keypoints[rows], self.size)
         result.extra_fields = {name: value[rows] for name, value in self.extra_fields.items()}
@@ -105,9 +116,12 @@ class Keypoints:
             f"image_height={height})"
         )
 
-    def _like(self, points: Tensor, size: Sequence[Any]) -> Self:
+    def _like(self, points: Tensor, size: ImageSize) -> Self:
+        """A copy that has these `points` and this `size`, and the same fields and mirror order."""
         result = copy.copy(self)
-        result.keypoints, result.size, result.extra_fields = points, size, dict(self.extra_fields)
+        result.keypoints = points
+        result.size = size
+        result.extra_fields = dict(self.extra_fields)
         return result
 
 
@@ -131,7 +145,7 @@ class PersonKeypoints(Keypoints):
     ]  # fmt: skip
 
 
-def predicted_keypoints(points: Tensor, logits: Tensor, size: Sequence[Any]) -> Keypoints:
+def predicted_keypoints(points: Tensor, logits: Tensor, size: ImageSize) -> Keypoints:
     """A model's `points` [N, K, 2], all visible, with `logits` [N, K] as a field."""
     kind = PersonKeypoints if points.shape[1] == len(PersonKeypoints.NAMES) else Keypoints
     keypoints = kind(torch.cat([points, torch.ones_like(points[..., :1])], dim=2), size)

@@ -1,24 +1,27 @@
-"""The masks of an image, as bitmaps of its size or as polygons, and one face for both.
+"""An image's masks, as bitmaps of its size or as polygons. `SegmentationMask` holds either.
 
 A polygon is a flat float32 tensor x0, y0, x1, y1, ... on the CPU.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from numbers import Real
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Self, SupportsFloat
 
 import cv2
 import torch
 import torch.nn.functional as F
 from hotcoco import mask as coco_mask
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import (
     FLIP_LEFT_RIGHT,  # noqa: F401  (the original has both here too)
     FLIP_TOP_BOTTOM,  # noqa: F401
+    CropBox,
+    ImageSize,
     Pixels,
+    RowIndex,
     flipped_axis,
     selected_rows,
 )
@@ -27,23 +30,30 @@ HALF = 0.499
 """A resized bitmap is set above this. An exact half counts, however it was rounded."""
 
 MAX_PERIMETER = 5_000_000
-"""Of one polygon, in pixels along the axes. Rasterising takes memory in proportion to it."""
+"""The longest outline of a polygon, in pixels along the axes. Rasterising it takes memory in
+proportion."""
+
+Polygon = Tensor | ArrayLike
+"""The coordinates x0, y0, x1, y1, ... of one outline, flat or in pairs."""
+Bitmap = Tensor | ArrayLike | Mapping[str, object]
+"""One mask [H, W], or COCO's RLE dictionary of one."""
 
 
 class _Masks(Sized):
     """What all forms of masks share. `size` is their image's (width, height)."""
 
-    size: tuple[Any, ...]
+    size: tuple[float, ...]
 
     @abstractmethod
     def mirror(self, method: int, pixels: Pixels) -> Self:
         """`transpose` under a pixel convention, which only polygons depend on."""
 
     def transpose(self, method: int) -> Self:
+        """The masks on the image mirrored by `FLIP_LEFT_RIGHT` or `FLIP_TOP_BOTTOM`."""
         return self.mirror(method, Pixels.INCLUSIVE)
 
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Masks stay where they are, since only crops of them are needed on the device."""
+    def to(self, *args: object, **kwargs: object) -> Self:
+        """Return the masks unmoved, since only crops of them are needed on the device."""
         return self
 
     def __repr__(self) -> str:
@@ -60,7 +70,9 @@ class BinaryMaskList(_Masks):
     dictionaries, compressed or not. An RLE of another size is resized to the image.
     """
 
-    def __init__(self, masks: Any, size: Sequence[Any]) -> None:
+    def __init__(
+        self, masks: "Tensor | ArrayLike | Sequence[Bitmap] | BinaryMaskList", size: ImageSize
+    ) -> None:
         width, height = (int(side) for side in size)
         if isinstance(masks, BinaryMaskList):
             masks = masks.masks
@@ -81,13 +93,13 @@ class BinaryMaskList(_Masks):
     def mirror(self, method: int, pixels: Pixels) -> Self:
         return type(self)(self.masks.flip(2 - flipped_axis(method)), self.size)
 
-    def crop(self, box: Any) -> Self:
+    def crop(self, box: CropBox) -> Self:
         """Cut out (left, top, right, bottom), rounded: at least one pixel, inside the image."""
         left, right = _span(box[0], box[2], self.size[0])
         top, bottom = _span(box[1], box[3], self.size[1])
         return type(self)(self.masks[:, top:bottom, left:right], (right - left, bottom - top))
 
-    def resize(self, size: Any) -> Self:
+    def resize(self, size: ImageSize | float) -> Self:
         """Resize bilinearly. Booleans become true wherever nonzero; integers are rounded."""
         width, height = (int(side) for side in _as_size(size))
         return type(self)(_resized(self.masks, width, height), (width, height))
@@ -103,19 +115,20 @@ class BinaryMaskList(_Masks):
     def __len__(self) -> int:
         return len(self.masks)
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: RowIndex) -> Self:
         return type(self)(self.masks[selected_rows(index, len(self))], self.size)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.masks)
 
 
-def _as_size(size: Any) -> tuple[Any, ...]:
+def _as_size(size: ImageSize | float) -> tuple[float, ...]:
     """(width, height) from a pair, or from one number for a square."""
-    return (size, size) if isinstance(size, Real) else tuple(size)
+    return tuple(size) if isinstance(size, Iterable) else (size, size)
 
 
-def _bitmap(mask: Any, width: int, height: int) -> Tensor:
+def _bitmap(mask: Bitmap, width: int, height: int) -> Tensor:
+    """One mask as a tensor [H, W]. An RLE is decoded, and resized to this width and height."""
     if not isinstance(mask, Mapping):
         return torch.as_tensor(mask)
     rle = dict(mask)
@@ -124,12 +137,14 @@ def _bitmap(mask: Any, width: int, height: int) -> Tensor:
     return _resized(torch.from_numpy(coco_mask.decode(rle))[None], width, height)[0]
 
 
-def _span(start: Any, stop: Any, length: int) -> tuple[int, int]:
+def _span(start: SupportsFloat, stop: SupportsFloat, length: int) -> tuple[int, int]:
+    """Round `start` and `stop` to a range of at least one pixel within `length` pixels."""
     first = min(max(round(float(start)), 0), length - 1)
     return first, max(min(round(float(stop)), length), first + 1)
 
 
 def _resized(masks: Tensor, width: int, height: int) -> Tensor:
+    """Resize `masks` [N, H, W] bilinearly, and keep their dtype."""
     if masks.shape[1:] == (height, width):
         return masks
     soft = F.interpolate(masks[:, None].float(), (height, width), mode="bilinear")[:, 0]
@@ -141,7 +156,7 @@ def _resized(masks: Tensor, width: int, height: int) -> Tensor:
 class PolygonInstance(_Masks):
     """One object: the union of `polygons`. Those of under three points are dropped."""
 
-    def __init__(self, polygons: "Sequence[Any] | PolygonInstance", size: Sequence[Any]) -> None:
+    def __init__(self, polygons: "Sequence[Polygon] | PolygonInstance", size: ImageSize) -> None:
         parts = polygons.polygons if isinstance(polygons, PolygonInstance) else polygons
         flat = (torch.as_tensor(part, dtype=torch.float32).reshape(-1) for part in parts)
         self.polygons: list[Tensor] = [part for part in flat if len(part) >= 6]
@@ -156,12 +171,12 @@ class PolygonInstance(_Masks):
             part[axis::2] = self.size[axis] - part[axis::2] - pixels.extent
         return type(self)(parts, self.size)
 
-    def crop(self, box: Any) -> Self:
+    def crop(self, box: CropBox) -> Self:
         """Move to the part (left, top, right, bottom). Vertices may end up outside it."""
         corner = torch.tensor([min(max(float(box[i]), 0), self.size[i] - 1) for i in (0, 1)])
         return type(self)([part.view(-1, 2) - corner for part in self.polygons], _crop_size(box))
 
-    def resize(self, size: Any) -> Self:
+    def resize(self, size: ImageSize | float) -> Self:
         """Scale to `size`: (width, height), or one number for a square."""
         size = _as_size(size)
         ratios = torch.tensor([float(size[i]) / float(self.size[i]) for i in (0, 1)])
@@ -190,17 +205,21 @@ class PolygonInstance(_Masks):
 class PolygonList(_Masks):
     """The N objects of an image. One without a valid polygon stays, empty, beside its box."""
 
-    def __init__(self, polygons: "Sequence[Any] | PolygonList", size: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        polygons: "Sequence[Sequence[Polygon] | PolygonInstance] | PolygonList",
+        size: ImageSize,
+    ) -> None:
         self.polygons: list[PolygonInstance] = [PolygonInstance(parts, size) for parts in polygons]
         self.size = tuple(size)
 
     def mirror(self, method: int, pixels: Pixels) -> Self:
         return type(self)([instance.mirror(method, pixels) for instance in self], self.size)
 
-    def crop(self, box: Any) -> Self:
+    def crop(self, box: CropBox) -> Self:
         return type(self)([instance.crop(box) for instance in self], _crop_size(box))
 
-    def resize(self, size: Any) -> Self:
+    def resize(self, size: ImageSize | float) -> Self:
         return type(self)([instance.resize(size) for instance in self], _as_size(size))
 
     def convert_to_binarymask(self) -> BinaryMaskList:
@@ -209,14 +228,14 @@ class PolygonList(_Masks):
     def __len__(self) -> int:
         return len(self.polygons)
 
-    def __getitem__(self, item: Any) -> Self:
+    def __getitem__(self, item: RowIndex) -> Self:
         return type(self)([self.polygons[row] for row in selected_rows(item, len(self))], self.size)
 
     def __iter__(self) -> Iterator[PolygonInstance]:
         return iter(self.polygons)
 
 
-def _crop_size(box: Any) -> tuple[Any, Any]:
+def _crop_size(box: CropBox) -> tuple[float, float]:
     """The width and height of a box, where a side of no length counts as one pixel."""
     width, height = (torch.as_tensor(box[i + 2] - box[i]).item() for i in (0, 1))
     return (width if width > 0 else 1, height if height > 0 else 1)
@@ -225,7 +244,7 @@ def _crop_size(box: Any) -> tuple[Any, Any]:
 class SegmentationMask(_Masks):
     """N masks. `instances` is a `PolygonList` in mode "poly", a `BinaryMaskList` in "mask"."""
 
-    def __init__(self, instances: Any, size: Sequence[Any], mode: str = "poly") -> None:
+    def __init__(self, instances: Any, size: ImageSize, mode: str = "poly") -> None:
         _check_mode(mode)
         self.instances: PolygonList | BinaryMaskList = (
             PolygonList(instances, size) if mode == "poly" else BinaryMaskList(instances, size)
@@ -235,21 +254,24 @@ class SegmentationMask(_Masks):
         self._cursor = 0
 
     def mirror(self, method: int, pixels: Pixels) -> Self:
-        return self._holding(self.instances.mirror(method, pixels))
+        return self._wrapping(self.instances.mirror(method, pixels))
 
-    def crop(self, box: Any) -> Self:
-        return self._holding(self.instances.crop(box))
+    def crop(self, box: CropBox) -> Self:
+        """The masks on the part (left, top, right, bottom) of the image."""
+        return self._wrapping(self.instances.crop(box))
 
-    def resize(self, size: Any, *args: Any, **kwargs: Any) -> Self:
-        return self._holding(self.instances.resize(size))
+    def resize(self, size: ImageSize | float, *args: object, **kwargs: object) -> Self:
+        """The masks on the image resized to `size`: (width, height), or one number for a square."""
+        return self._wrapping(self.instances.resize(size))
 
     def convert(self, mode: str) -> Self:
+        """The masks in `mode`: traced to polygons for "poly", or rasterised for "mask"."""
         _check_mode(mode)
         if mode == self.mode:
             return self
         if isinstance(self.instances, PolygonList):
-            return self._holding(self.instances.convert_to_binarymask())
-        return self._holding(self.instances.convert_to_polygon())
+            return self._wrapping(self.instances.convert_to_binarymask())
+        return self._wrapping(self.instances.convert_to_polygon())
 
     def get_mask_tensor(self) -> Tensor:
         """The bitmaps [N, H, W], or [H, W] if N is 1. Polygons give uint8."""
@@ -261,8 +283,8 @@ class SegmentationMask(_Masks):
     def __len__(self) -> int:
         return len(self.instances)
 
-    def __getitem__(self, item: Any) -> Self:
-        return self._holding(self.instances[item])
+    def __getitem__(self, item: RowIndex) -> Self:
+        return self._wrapping(self.instances[item])
 
     def __iter__(self) -> Iterator[Self]:
         """Yield each instance as a `SegmentationMask` of one, and rewind `next`."""
@@ -277,7 +299,8 @@ class SegmentationMask(_Masks):
 
     next = __next__
 
-    def _holding(self, instances: PolygonList | BinaryMaskList) -> Self:
+    def _wrapping(self, instances: PolygonList | BinaryMaskList) -> Self:
+        """A `SegmentationMask` of these `instances`, in the mode that suits them."""
         mode = "poly" if isinstance(instances, PolygonList) else "mask"
         return type(self)(instances, instances.size, mode)
 

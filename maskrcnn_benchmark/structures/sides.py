@@ -9,6 +9,7 @@ _Pairs = Sequence[Sequence[str]]
 
 
 def _pairs(text: str) -> _Pairs:
+    """Parse "left/right up/down" into pairs of opposites."""
     return [pair.split("/") for pair in unicodedata.normalize("NFKC", text).split()]
 
 
@@ -42,7 +43,7 @@ _MIDLINE = re.compile(
 
 
 def words_of(name: str) -> str:
-    """Lower case with a space between words: "l eye 2" for `LEye2` and for `l_eye-2`."""
+    """The name in lower case with a space between words: "l eye 2" for `LEye2` and `l_eye-2`."""
     name = unicodedata.normalize("NFKC", name)
     breaks = r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=\d)(?=\D)|(?<=\D)(?=\d)"
     return " ".join(re.findall(r"[^\W_]+", re.sub(breaks, " ", name).casefold()))
@@ -54,6 +55,10 @@ def part_of(name: str) -> str:
 
 
 def _opposites(name: str, stems: _Pairs, words: _Pairs) -> Iterator[str]:
+    """Yield `name` with its sides swapped, once for each pair of opposites that occurs in it.
+
+    `stems` count anywhere in the name, and `words` only where they stand alone.
+    """
     for pairs, edge in ((stems, ""), (words, r"\b")):
         for one, other in pairs:
             if one in name or other in name:
@@ -64,7 +69,10 @@ def _opposites(name: str, stems: _Pairs, words: _Pairs) -> Iterator[str]:
 
 
 def _other_initials(name: str) -> Iterator[str]:
-    """For a side that is one letter at either end of a word, as in `lsho` and `tl`."""
+    """Yield `name` with one `l` or `r` swapped, where that letter starts or ends a word.
+
+    Such a letter may be a side, as in `lsho` and `tl`.
+    """
     for letter in re.finditer(r"\b[lr]|[lr]\b", name):
         yield name[: letter.start()] + ("r" if letter[0] == "l" else "l") + name[letter.end() :]
 
@@ -92,7 +100,8 @@ def swap_by_names(names: tuple[str, ...]) -> tuple[int, ...]:
     if "" in parts or len(set(parts)) < len(parts):
         return ()
     unknown = sum(not _MIDLINE.fullmatch(name) for name in single)
-    return tuple(swap) if unknown <= (len(single) < len(names)) else ()
+    allowed = 1 if len(single) < len(names) else 0
+    return tuple(swap) if unknown <= allowed else ()
 
 
 def name_heights(names: Iterable[str]) -> bool:
@@ -111,14 +120,19 @@ def sided_classes(names: tuple[str, ...], vertically: bool = False) -> tuple[str
     where the opposite class is there too.
     """
     plain = {name: words_of(name) for name in names}
-    stems = [*_SIDE_STEMS, *(_HEIGHT_STEMS if vertically else _pairs("east/west"))]
-    words = [*_SIDE_WORDS, *_TURNS, *(_HEIGHT_WORDS if vertically else ())]
+    stems = list(_SIDE_STEMS)
+    words = [*_SIDE_WORDS, *_TURNS]
+    if vertically:
+        stems += _HEIGHT_STEMS
+        words += _HEIGHT_WORDS
+    else:
+        stems += _pairs("east/west")
     present = set(plain.values())
     return tuple(
         name
-        for name, own in plain.items()
-        if _NAMES_A_SIDE.search(own)
-        or (vertically and _NAMES_A_DIRECTION.search(own))
-        or (_INITIALLED.search(own) and not present.isdisjoint(_other_initials(own)))
-        or not present.isdisjoint(_opposites(own, stems, words))
+        for name, text in plain.items()
+        if _NAMES_A_SIDE.search(text)
+        or (vertically and _NAMES_A_DIRECTION.search(text))
+        or (_INITIALLED.search(text) and not present.isdisjoint(_other_initials(text)))
+        or not present.isdisjoint(_opposites(text, stems, words))
     )

@@ -6,7 +6,7 @@ Shapes: N images, G objects or their slots, P polygons, V vertices, U runs, K ke
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -34,7 +34,10 @@ _SHARED = ("vertex_starts", "vertices", "run_ends")
 
 @dataclass
 class Outlines:
-    """Masks as polygons or run lengths; `csrc/mask_targets.h` describes `spans` and `frames`."""
+    """One image's masks, each as polygons or as run lengths, in flat arrays.
+
+    `csrc/mask_targets.h` describes `spans` and `frame`.
+    """
 
     spans: NDArray[np.int32]  # [G, 4]
     frame: tuple[float, ...] = (0.0,) * 7
@@ -44,19 +47,22 @@ class Outlines:
 
     @staticmethod
     def from_masks(masks: SegmentationMask) -> "Outlines":
+        """Flatten a `SegmentationMask`: polygons stay polygons, and bitmaps become run lengths."""
         spans = np.zeros((len(masks), 4), np.int32)
         if isinstance(masks.instances, BinaryMaskList):
             bitmaps = masks.instances.masks
             runs = [_run_ends(bitmap) for bitmap in (bitmaps != 0).numpy(force=True)]
             starts = np.cumsum([0, *map(len, runs)])
-            spans[:, 2], spans[:, 3] = starts[:-1], starts[1:]
+            spans[:, 2] = starts[:-1]
+            spans[:, 3] = starts[1:]
             # The original casts a resized mask back to its type, and so widens a boolean one.
             threshold = 0.0 if bitmaps.dtype == torch.bool else HALF
             frame = (bitmaps.shape[2], bitmaps.shape[1], 1.0, 0.0, 1.0, 0.0, threshold)
             return Outlines(spans, frame, run_ends=np.concatenate([[], *runs]).astype(np.int32))
         objects = [instance.polygons for instance in masks.instances.polygons]
         starts = np.cumsum([0, *map(len, objects)])
-        spans[:, 0], spans[:, 1] = starts[:-1], starts[1:]
+        spans[:, 0] = starts[:-1]
+        spans[:, 1] = starts[1:]
         parts = [part.numpy(force=True).reshape(-1, 2) for parts in objects for part in parts]
         return Outlines(
             spans,
@@ -65,7 +71,10 @@ class Outlines:
         )
 
     def to_masks(self, size: tuple[int, int]) -> SegmentationMask:
-        """Polygons, unless an object has run lengths."""
+        """The masks as a `SegmentationMask` on an image of `size` (width, height).
+
+        It holds polygons, unless an object has run lengths. Then all become bitmaps.
+        """
         polygons = [
             [
                 self.vertices[start:end].ravel().tolist()
@@ -81,23 +90,25 @@ class Outlines:
         columns = np.floor(x * scale_x + shift_x).clip(0, width - 1).astype(np.int64)
         rows = np.floor(y * scale_y + shift_y).clip(0, height - 1).astype(np.int64)
         positions = columns * int(height) + rows[:, None]
-        bitmaps = [
-            torch.from_numpy(self.run_ends[first:end].searchsorted(positions, "right") % 2).byte()
-            if end > first
-            else PolygonInstance(parts, size).convert_to_binarymask().byte()
-            for parts, (first, end) in zip(polygons, self.spans[:, 2:], strict=True)
-        ]
+        bitmaps = []
+        for parts, (first, end) in zip(polygons, self.spans[:, 2:], strict=True):
+            if end > first:
+                runs = self.run_ends[first:end].searchsorted(positions, "right")
+                bitmaps.append(torch.from_numpy(runs % 2).byte())
+            else:
+                bitmaps.append(PolygonInstance(parts, size).convert_to_binarymask().byte())
         return SegmentationMask(torch.stack(bitmaps), size, "mask")
 
 
 def _run_ends(bitmap: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Where each run of equal pixels ends, column by column. The first run is of zeros."""
     changes = np.flatnonzero(np.diff(bitmap.ravel("F"), prepend=False))
     return np.append(changes, bitmap.size)
 
 
 @dataclass
 class Objects:
-    """In the pixels of the network's input, whose (width, height) is `size`."""
+    """One image's objects, in the pixels of the network's input of `size` (width, height)."""
 
     size: tuple[int, int]
     boxes: NDArray[np.float32]  # [G, 4] corners
@@ -107,8 +118,11 @@ class Objects:
 
     @staticmethod
     def from_boxlist(target: BoxList) -> "Objects":
-        """A target without `labels`, as an RPN may get, has every object in class 1."""
-        labels: Any = target.extra_fields.get("labels", [1] * len(target))
+        """The objects of a target BoxList, with its `labels`, `masks` and `keypoints`.
+
+        A target without `labels`, as an RPN may get, has every object in class 1.
+        """
+        labels = target.extra_fields.get("labels", [1] * len(target))
         objects = Objects(
             (int(target.size[0]), int(target.size[1])),
             target.convert("xyxy").bbox.numpy(force=True),
@@ -134,7 +148,10 @@ class Objects:
 
 @dataclass(eq=False)
 class Targets(Sequence[BoxList]):
-    """Each image's first `counts` slots hold objects. To a script, it is a sequence of BoxLists."""
+    """A batch's ground truth as padded tensors. Each image's first `counts` slots hold objects.
+
+    To a script, it is a sequence of BoxLists.
+    """
 
     sizes: Tensor  # [N, 2] height, width
     counts: Tensor  # [N]
@@ -160,20 +177,25 @@ class Targets(Sequence[BoxList]):
 
     @staticmethod
     def collate(images: Sequence[Objects], pixels: Pixels) -> "Targets":
+        """Pad the objects of several `images` into one batch, on the CPU."""
         counts = [len(objects.labels) for objects in images]
         shape = len(images), max(1, *counts)
         points = max(0 if o.keypoints is None else o.keypoints.shape[1] for o in images)
-        boxes, labels = np.zeros((*shape, 4), np.float32), np.zeros(shape, np.int64)
+        boxes = np.zeros((*shape, 4), np.float32)
+        labels = np.zeros(shape, np.int64)
         spans = np.zeros((*shape, SPAN_COLUMNS), np.int32)
         frames = np.zeros((len(images), FRAME_COLUMNS), np.float32)
         keypoints = np.zeros((*shape, points, 3), np.float32)
         empty = Outlines(spans[0, :0])
-        starts, vertices, run_ends = [empty.vertex_starts], [empty.vertices], [empty.run_ends]
+        starts = [empty.vertex_starts]
+        vertices = [empty.vertices]
+        run_ends = [empty.run_ends]
         num_polygons = num_vertices = num_runs = 0
         for row, (objects, count) in enumerate(zip(images, counts, strict=True)):
             if count == 0:
                 continue
-            boxes[row, :count], labels[row, :count] = objects.boxes, objects.labels
+            boxes[row, :count] = objects.boxes
+            labels[row, :count] = objects.labels
             if objects.keypoints is not None:
                 keypoints[row, :count] = objects.keypoints
             if (outlines := objects.outlines) is not None:
@@ -194,9 +216,11 @@ class Targets(Sequence[BoxList]):
         return Targets(**tensors, pixels=pixels, sources=images)
 
     def tensors(self) -> dict[str, Tensor]:
+        """All of the batch's tensors, by the names of their fields."""
         return {name: getattr(self, name) for name in _PER_IMAGE + _SHARED}
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Targets":
+        """These targets with `change` applied to each of their tensors."""
         changed: dict[str, Any] = {name: change(value) for name, value in self.tensors().items()}
         return replace(self, **changed)
 
@@ -209,18 +233,36 @@ class Targets(Sequence[BoxList]):
         return torch.arange(self.boxes.shape[1], device=self.boxes.device) < self.counts[:, None]
 
     def has_mask(self, images: Tensor, slots: Tensor) -> Tensor:
+        """Whether each of the objects at `images` and `slots` [R] has a mask."""
         spans = self.spans[images, slots]
         return (spans[:, 1] > spans[:, 0]) | (spans[:, 3] > spans[:, 2])
 
     def draw_masks(self, images: Tensor, slots: Tensor, boxes: Tensor, side: int) -> Tensor:
-        """[R, side, side]: what `boxes` [R, 4] show of the objects at `images` and `slots` [R]."""
-        objects = self.sizes[images], self.spans[images, slots], self.frames[images]
-        return mask_targets(boxes, *objects, self.vertex_starts, self.vertices, self.run_ends, side)
+        """The mask targets [R, side, side] of the objects at `images` and `slots` [R].
+
+        Each is the part of its object's mask that lies in its box of `boxes` [R, 4].
+        """
+        return mask_targets(
+            boxes,
+            self.sizes[images],
+            self.spans[images, slots],
+            self.frames[images],
+            self.vertex_starts,
+            self.vertices,
+            self.run_ends,
+            side,
+        )
 
     def __len__(self) -> int:
         return len(self.counts)
 
-    def __getitem__(self, item: Any) -> Any:
+    @overload
+    def __getitem__(self, item: int) -> BoxList: ...
+
+    @overload
+    def __getitem__(self, item: slice) -> "Targets": ...
+
+    def __getitem__(self, item: int | slice) -> "BoxList | Targets":
         if isinstance(item, slice):
             rows = {name: getattr(self, name)[item] for name in _PER_IMAGE}
             return replace(self, **rows, sources=self.sources[item])

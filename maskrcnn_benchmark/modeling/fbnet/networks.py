@@ -42,13 +42,18 @@ class Style:
     depthwise_relu: bool
 
     def rounded(self, channels: float) -> int:
-        """To the nearest multiple of `divisor`. As in the original, too few become its square."""
-        whole, step = int(channels), self.divisor
+        """Round `channels` to the nearest multiple of `divisor`.
+
+        As in the original, a number that would round to zero becomes the divisor's square.
+        """
+        whole = int(channels)
+        step = self.divisor
         if step <= 0 or whole == 0:
             return whole
         return ((2 * whole + step) // (2 * step) or step) * step
 
     def width(self, channels: int) -> int:
+        """The real width of a layer that the table gives `channels`: scaled, then rounded."""
         return self.rounded(channels * self.scale)
 
     def unit(
@@ -62,6 +67,7 @@ class Style:
         norm: bool = True,
         relu: bool = True,
     ) -> ConvSequence:
+        """An initialised convolution, followed by a norm and a ReLU unless those are turned off."""
         if min(inputs, outputs) < 1 or inputs % groups or outputs % groups:
             raise InputError(
                 f"An FBNet layer would have {inputs} inputs and {outputs} outputs in {groups} "
@@ -77,6 +83,8 @@ class Style:
 
 
 class SqueezeExcite(nn.Module):
+    """Squeeze-and-excitation: scales each channel by a gate computed from the channels' means."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         hidden = max(channels // 4, 8)
@@ -93,24 +101,30 @@ class SqueezeExcite(nn.Module):
 
 
 def _depthwise(channels: int, stride: int, block: Block, style: Style) -> nn.Module:
+    """The block's depthwise convolutions: one, two, or none if its kernel is 1x1."""
     if block.kernel == 1:
         return nn.Identity()
-    shape = channels, channels, block.kernel
-    ending = {"norm": style.depthwise_norm, "relu": style.depthwise_relu}
+
+    def unit(stride: int, norm: bool, relu: bool) -> nn.Module:
+        return style.unit(channels, channels, block.kernel, stride, channels, norm=norm, relu=relu)
+
     if not block.double_depthwise:
-        return style.unit(*shape, stride, channels, **ending)
-    first, second = style.unit(*shape, stride, channels), style.unit(*shape, 1, channels, **ending)
+        return unit(stride, norm=style.depthwise_norm, relu=style.depthwise_relu)
+    first = unit(stride, norm=True, relu=True)
+    second = unit(1, norm=style.depthwise_norm, relu=style.depthwise_relu)
     return nn.Sequential(OrderedDict(dw1=first, dw2=second))
 
 
 class InvertedResidual(nn.Module):
-    """Widens, filters each channel alone, and narrows."""
+    """MobileNetV2's block, which widens, filters each channel alone, and narrows."""
 
     def __init__(self, in_channels: int, block: Block, style: Style) -> None:
         super().__init__()
-        hidden, stride = style.rounded(in_channels * block.expansion), max(block.stride, 1)
+        hidden = style.rounded(in_channels * block.expansion)
+        stride = max(block.stride, 1)
         self.out_channels = style.width(block.channels)
-        self.groups, self.enlargement = block.groups, max(-block.stride, 1)
+        self.groups = block.groups
+        self.enlargement = max(-block.stride, 1)
         self.residual = block.stride == 1 and in_channels == self.out_channels
         self.pw = style.unit(
             in_channels, hidden, 1, stride if block.kernel == 1 else 1, self.groups
@@ -132,7 +146,7 @@ class InvertedResidual(nn.Module):
 
 
 def chain(channels: int, blocks: Sequence[Block], style: Style) -> tuple[nn.Sequential, int]:
-    """`blocks` in a row on an input of `channels`, and their output channels."""
+    """Build the `blocks` in a row on an input of `channels`. Returns them and their width."""
     network = nn.Sequential()
     for block in blocks:
         layer = InvertedResidual(channels, block, style)
@@ -142,15 +156,20 @@ def chain(channels: int, blocks: Sequence[Block], style: Style) -> tuple[nn.Sequ
 
 
 class Trunk(nn.Module):
+    """FBNet's body: a first convolution, then its stages. It gives one feature map."""
+
     def __init__(self, first: nn.Module, stages: nn.Module) -> None:
         super().__init__()
-        self.first, self.stages = first, stages
+        self.first = first
+        self.stages = stages
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return [self.stages(self.first(x))]
 
 
 class EachLevel(nn.Module):
+    """Applies one `head` to each map of a sequence."""
+
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
         self.head = head
@@ -160,6 +179,8 @@ class EachLevel(nn.Module):
 
 
 class AnchorPredictor(nn.Module):
+    """The 1x1 convolutions that give each level's objectness logits and box codes."""
+
     def __init__(self, channels: int, num_anchors: int) -> None:
         super().__init__()
         self.cls_logits = conv_unit(channels, num_anchors, 1, init=small_normal)
@@ -171,21 +192,25 @@ class AnchorPredictor(nn.Module):
 
 
 class ProposalHead(FastPath, nn.Sequential):
-    """Blocks, then predictors."""
+    """FBNet's RPN head: `EachLevel` of blocks, then an `AnchorPredictor`."""
 
     fast_path = True
 
 
-def _fitted(norm: Norm, channels: int) -> nn.Module:
-    """No one group count divides all of a table's widths, so each takes a common divisor."""
+def _norm_for_width(norm: Norm, channels: int) -> nn.Module:
+    """A norm layer for `channels`, whose groups are adjusted to divide them.
+
+    No one group count divides all of a table's widths, so each takes a common divisor.
+    """
     size = math.gcd(norm.channels_per_group, channels) if norm.channels_per_group > 0 else -1
     return replace(norm, groups=math.gcd(norm.groups, channels), channels_per_group=size)(channels)
 
 
-def _plan(cfg: Config, norm: str = "") -> tuple[Table, Style]:
+def _table_and_style(cfg: Config, norm: str = "") -> tuple[Table, Style]:
+    """The table and the style that MODEL.FBNET describes. `norm` overrides its BN_TYPE."""
     options = cfg.MODEL.FBNET
     style = Style(
-        partial(_fitted, make_norm(cfg, _NORMS[norm or options.BN_TYPE])),
+        partial(_norm_for_width, make_norm(cfg, _NORMS[norm or options.BN_TYPE])),
         options.SCALE_FACTOR,
         options.WIDTH_DIVISOR,
         depthwise_norm=not options.DW_CONV_SKIP_BN,
@@ -195,8 +220,8 @@ def _plan(cfg: Config, norm: str = "") -> tuple[Table, Style]:
 
 
 @registry.BACKBONES.register("FBNet")
-def _backbone(cfg: Config) -> Backbone:
-    table, style = _plan(cfg)
+def _build_backbone(cfg: Config) -> Backbone:
+    table, style = _table_and_style(cfg)
     width = style.width(table.first_channels)
     first = style.unit(len(cfg.INPUT.PIXEL_MEAN), width, table.first_kernel, table.first_stride)
     stages, channels = chain(width, table.blocks_of("backbone"), style)
@@ -204,9 +229,10 @@ def _backbone(cfg: Config) -> Backbone:
 
 
 @registry.RPN_HEADS.register("FBNet.rpn_head")
-def _rpn_head(cfg: Config, in_channels: int, num_anchors: int) -> ProposalHead:
-    table, style = _plan(cfg, cfg.MODEL.FBNET.RPN_BN_TYPE)
-    blocks, count = table.blocks_of("rpn"), max(cfg.MODEL.FBNET.RPN_HEAD_BLOCKS, 0)
+def _build_rpn_head(cfg: Config, in_channels: int, num_anchors: int) -> ProposalHead:
+    table, style = _table_and_style(cfg, cfg.MODEL.FBNET.RPN_BN_TYPE)
+    blocks = table.blocks_of("rpn")
+    count = max(cfg.MODEL.FBNET.RPN_HEAD_BLOCKS, 0)
     if count > len(blocks):
         raise InputError(
             f"MODEL.FBNET.RPN_HEAD_BLOCKS is {count}, but the table's RPN has {len(blocks)} "
@@ -216,11 +242,17 @@ def _rpn_head(cfg: Config, in_channels: int, num_anchors: int) -> ProposalHead:
     return ProposalHead(EachLevel(network), AnchorPredictor(channels, num_anchors))
 
 
-def _roi_head(part: str, prefix: str, section: str, cfg: Config, in_channels: int) -> PooledNetwork:
-    table, style = _plan(cfg)
-    kept, stride, scale = (
-        cfg.MODEL.FBNET[f"{prefix}_HEAD_{key}"] for key in ("BLOCKS", "STRIDE", "LAST_SCALE")
-    )
+def _build_roi_extractor(
+    part: str, prefix: str, section: str, cfg: Config, in_channels: int
+) -> PooledNetwork:
+    """Build an RoI head's feature extractor from the table's blocks for `part`.
+
+    `prefix` starts the head's keys in MODEL.FBNET, and `section` is the one with its pooler's keys.
+    """
+    table, style = _table_and_style(cfg)
+    kept = cfg.MODEL.FBNET[f"{prefix}_HEAD_BLOCKS"]
+    stride = cfg.MODEL.FBNET[f"{prefix}_HEAD_STRIDE"]
+    scale = cfg.MODEL.FBNET[f"{prefix}_HEAD_LAST_SCALE"]
     blocks = [block for block in table.blocks_of(part) if not kept or block.index in kept]
     if not blocks:
         raise InputError(
@@ -238,11 +270,11 @@ def _roi_head(part: str, prefix: str, section: str, cfg: Config, in_channels: in
 
 
 registry.ROI_BOX_FEATURE_EXTRACTORS.register(
-    "FBNet.roi_head", partial(_roi_head, "bbox", "DET", "ROI_BOX_HEAD")
+    "FBNet.roi_head", partial(_build_roi_extractor, "bbox", "DET", "ROI_BOX_HEAD")
 )
 registry.ROI_MASK_FEATURE_EXTRACTORS.register(
-    "FBNet.roi_head_mask", partial(_roi_head, "mask", "MASK", "ROI_MASK_HEAD")
+    "FBNet.roi_head_mask", partial(_build_roi_extractor, "mask", "MASK", "ROI_MASK_HEAD")
 )
 registry.ROI_KEYPOINT_FEATURE_EXTRACTORS.register(
-    "FBNet.roi_head_keypoints", partial(_roi_head, "kpts", "KPTS", "ROI_KEYPOINT_HEAD")
+    "FBNet.roi_head_keypoints", partial(_build_roi_extractor, "kpts", "KPTS", "ROI_KEYPOINT_HEAD")
 )

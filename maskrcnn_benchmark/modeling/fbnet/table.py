@@ -16,14 +16,17 @@ _BLOCK_TYPE = re.compile(r"ir_k(1|3|5|7|33)(_sep)?(?:_e([136])|_s([24]))?(_se)?"
 _PARTS = "backbone", "rpn", "head", "bbox", "mask", "kpts"
 
 
-def _table(first: int, stages: list[list[Row]], **heads: list[int]) -> dict[str, Any]:
+def _table(first: int, stages: list[list[Row]], **heads: list[int]) -> dict[str, object]:
+    """A table in ARCH_DEF's form. `first` is the first layer's width; `heads` list their stages."""
     rows = [[row[1:] for row in stage] for stage in stages]
     layout = {"first": [first, 2], "stages": rows, "last": [0, 0.0], "backbone": [0, 1, 2, 3]}
     kinds = [[row[0] for row in stage for _ in range(row[3])] for stage in stages]
     return {"block_op_type": kinds, "block_cfg": layout | heads}
 
 
-_K3, _K5, _K7 = "ir_k3", "ir_k5", "ir_k7"
+_K3 = "ir_k3"
+_K5 = "ir_k5"
+_K7 = "ir_k7"
 _MOBILENET: list[list[Row]] = [
     [(_K3, 1, 16, 1, 1)],
     [(_K3, 6, 24, 2, 2)],
@@ -91,22 +94,26 @@ ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class Block:
+    """One inverted residual block of a table."""
+
     stage: int
     index: int
-    """Within its stage."""
+    """The block's place within its stage."""
     channels: int
     stride: int
-    """A negative one enlarges."""
+    """A negative stride enlarges the map by that factor."""
     expansion: float
     kernel: int
     groups: int
-    """Of the 1x1 convolutions. Several groups are shuffled."""
+    """The groups of the 1x1 convolutions. Several groups are shuffled."""
     double_depthwise: bool
     squeeze_excite: bool
 
 
 @dataclass(frozen=True)
 class Table:
+    """An FBNet architecture: its first and last layers, and all of its blocks in order."""
+
     first_channels: int
     first_stride: int
     first_kernel: int
@@ -116,7 +123,11 @@ class Table:
     """The stages of the backbone and of each head that the table names."""
 
     def blocks_of(self, part: str) -> list[Block]:
-        """An RoI head without stages of its own takes those of `head`. None means all."""
+        """The blocks of `part`, which is the backbone or a head.
+
+        An RoI head without stages of its own takes those of `head`. A part that has no stages takes
+        all.
+        """
         stages = self.parts.get(part, None if part == "rpn" else self.parts.get("head"))
         return [block for block in self.blocks if not stages or block.stage in stages]
 
@@ -143,7 +154,9 @@ def read_table(name: str, definition: str) -> Table:
 
 
 def _unrolled(table: dict[str, Any]) -> Table:
-    layout, blocks = table["block_cfg"], []
+    """Check a table in ARCH_DEF's form, and expand its repeated rows into single blocks."""
+    layout = table["block_cfg"]
+    blocks = []
     count = len(layout["stages"])
     if len(table["block_op_type"]) != count:
         raise ValueError(f"block_op_type needs one list for each of the {count} stages")
@@ -169,6 +182,7 @@ def _unrolled(table: dict[str, Any]) -> Table:
 def _block(
     stage: int, index: int, kind: str, expansion: float, channels: int, stride: int
 ) -> Block:
+    """The block that a table's row and its block type `kind`, such as `ir_k5_e6`, describe."""
     if not (match := _BLOCK_TYPE.fullmatch("ir_k3" if kind == "shuffle" else kind)):
         raise ValueError(
             f"stage {stage} has the block type {kind!r}, but only 'shuffle' and inverted "

@@ -16,66 +16,88 @@ _BOX_HEAD = re.compile(r"bbox_(predictor|embed|head)(\.\d+)?$|\.integral$")
 
 
 def _conv_layer(layer: Any, x: Tensor) -> Tensor:
+    """The fused `forward` of transformers' layers of a convolution, a norm and an activation."""
     activation = getattr(layer, "activation", None)
     is_relu = isinstance(activation, nn.ReLU)
     x = conv_block(x, layer.convolution, layer.normalization, relu=is_relu)
-    x = x if is_relu or activation is None else activation(x)
+    if activation is not None and not is_relu:
+        x = activation(x)
     return layer.lab(x) if hasattr(layer, "lab") else x
 
 
-def _timm_block(block: Any, x: Tensor) -> Tensor:
-    shortcut = x if block.downsample is None else conv_block(x, *block.downsample)
-    *firsts, last = (
-        (getattr(block, f"conv{n}"), getattr(block, f"bn{n}"))
-        for n in (1, 2, 3)
-        if hasattr(block, f"conv{n}")
-    )
-    for conv, norm in firsts:
-        x = conv_block(x, conv, norm, relu=True)
-    return conv_block(x, *last, residual=shortcut, relu=True)
+def _timm_block(block: nn.Module, x: Tensor) -> Tensor:
+    """The fused `forward` of a timm ResNet's basic or bottleneck block."""
+    shortcut = x
+    if isinstance(block.downsample, nn.Sequential):
+        projection, projection_norm = block.downsample
+        shortcut = conv_block(x, projection, projection_norm)
+    numbers = (1, 2, 3) if hasattr(block, "conv3") else (1, 2)
+    for number in numbers:
+        conv = getattr(block, f"conv{number}")
+        norm = getattr(block, f"bn{number}")
+        x = conv_block(
+            x, conv, norm, residual=shortcut if number == numbers[-1] else None, relu=True
+        )
+    return x
 
 
-def _is_plain_timm_block(block: Any) -> bool:
-    """Without attention, blurring, stochastic depth or a pooling shortcut."""
+def _is_plain_timm_block(block: nn.Module) -> bool:
+    """Whether `block` is a timm ResNet's, made only of convolutions, frozen norms and ReLUs.
+
+    So it has no attention, blurring, stochastic depth or pooling shortcut.
+    """
     if not type(block).__module__.endswith("timm.models.resnet") or not hasattr(block, "conv2"):
         return False
     plain = nn.Conv2d, FrozenBatchNorm2d, nn.ReLU, nn.Identity, nn.Sequential
     _, *parts = block.modules()
-    return all(type(part) in plain for part in parts) and len(block.downsample or "ab") == 2
+    if not all(type(part) in plain for part in parts):
+        return False
+    shortcut = getattr(block, "downsample", None)
+    return shortcut is None or len(shortcut) == 2
 
 
 def _in_float32(head: nn.Module, x: Tensor, *more: Tensor) -> Tensor:
-    """Run a layer that gives box coordinates. Half precision would round them to several pixels."""
+    """Run a layer that gives box coordinates in float32, even under autocast.
+
+    Half precision would round the coordinates to several pixels.
+    """
     if not torch.is_autocast_enabled(x.device.type):
         return type(head).forward(head, x, *more)
     with torch.autocast(x.device.type, enabled=False):
         return type(head).forward(head, x.float(), *more)
 
 
-def _exact_anchors(model: Any, *arguments: Any, dtype: torch.dtype, **named: Any) -> Any:
+def _float32_anchors(model: Any, *arguments: object, dtype: torch.dtype, **named: object) -> object:
     """RT-DETR's and D-FINE's anchors in at least float32, whatever the maps' precision."""
-    exact = torch.promote_types(dtype, torch.float32)
-    return type(model).generate_anchors(model, *arguments, dtype=exact, **named)
+    in_float32 = torch.promote_types(dtype, torch.float32)
+    return type(model).generate_anchors(model, *arguments, dtype=in_float32, **named)
 
 
-def _exact_proposals(model: Any, maps: Tensor, *rest: Any) -> Any:
-    """LW-DETR's and RF-DETR's grid of proposals in at least float32, like `_exact_anchors`."""
-    exact = maps.to(torch.promote_types(maps.dtype, torch.float32))
-    return type(model).gen_encoder_output_proposals(model, exact, *rest)
+def _float32_proposals(model: Any, maps: Tensor, *rest: object) -> object:
+    """LW-DETR's and RF-DETR's grid of proposals in at least float32, like `_float32_anchors`."""
+    in_float32 = maps.to(torch.promote_types(maps.dtype, torch.float32))
+    return type(model).gen_encoder_output_proposals(model, in_float32, *rest)
 
 
 def _contiguous(conv: nn.Module, x: Tensor) -> Tensor:
-    """Dropout draws in the order of memory, so this layout gives a seed transformers' losses."""
+    """Run `conv`, and make its output contiguous.
+
+    Dropout draws in the order of memory, so only this layout gives a seed transformers' losses.
+    """
     return type(conv).forward(conv, x).contiguous()
 
 
 def fuse(network: nn.Module) -> None:
-    """Fold frozen norms into their convolutions, channels-last, and keep boxes in float32."""
+    """Patch `network` in place to run faster, and to keep its boxes in float32.
+
+    Frozen norms are folded into their convolutions, which become channels-last.
+    """
     for parent in list(network.modules()):
         for name, child in parent.named_children():
             if type(child).__name__.endswith("FrozenBatchNorm2d"):
-                setattr(parent, name, norm := FrozenBatchNorm2d(len(child.get_buffer("weight"))))
+                norm = FrozenBatchNorm2d(len(child.get_buffer("weight")))
                 norm.eps = FROZEN_EPS
+                setattr(parent, name, norm)
     for name, module in network.named_modules():
         forward: Callable[..., Tensor] | None = None
         if isinstance(getattr(module, "normalization", None), FrozenBatchNorm2d):
@@ -89,11 +111,11 @@ def fuse(network: nn.Module) -> None:
             forward = _contiguous
         if forward:
             module.forward = MethodType(forward, module)
-        for method, exact in (
-            ("generate_anchors", _exact_anchors),
-            ("gen_encoder_output_proposals", _exact_proposals),
+        for method, in_float32 in (
+            ("generate_anchors", _float32_anchors),
+            ("gen_encoder_output_proposals", _float32_proposals),
         ):
             if hasattr(module, method):
-                setattr(module, method, MethodType(exact, module))
+                setattr(module, method, MethodType(in_float32, module))
         if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)

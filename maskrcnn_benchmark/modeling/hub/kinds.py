@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
+from types import ModuleType
 from typing import Any
 
 from packaging.version import Version
@@ -15,32 +16,44 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.hub import losses
+from maskrcnn_benchmark.modeling.hub.configs import NetworkConfig
 from maskrcnn_benchmark.utils.imports import how_to_install, import_extra
 from maskrcnn_benchmark.utils.spelling import suggest
 
 OLDEST = "5.22"
-"""The lower bound of the extra."""
+"""The oldest supported release of transformers: the lower bound of the extra."""
 SEGMENTER = "RfDetrForInstanceSegmentation"
 TIES = "tied_parameters"
-"""In a stored config: for each further name of a parameter, its first."""
+"""The key in a stored config that maps each further name of a shared parameter to its first."""
 
 _NAMES_CODE = ("auto_map", "attn_implementation", "_attn_implementation", "experts_implementation")
 _OVERRULED = {"anchor_image_size": None, "eval_size": None}
 """With these set, a model can be tested at one size only."""
 
 
+Description = Mapping[str, Any]
+"""A model's `config.json`, parsed."""
+
+
 @dataclass(frozen=True)
 class Kind:
+    """One type of transformers' detectors, and what training it needs to know."""
+
     title: str
+    """The name that messages use."""
     network: str
+    """The prefix of its model class in transformers, such as `Detr`."""
     processor: str
+    """The prefix of its image processor's class."""
     recipe: str
+    """The name of the recipe that fine-tunes it."""
     criterion: losses.Criterion
     reads_padding: bool = False
     """Whether it masks a batch's padding. The others take it for a part of the image."""
     is_square: bool = False
+    """Whether its input must be square."""
 
-    def multiple(self, config: Any) -> int:
+    def multiple(self, config: NetworkConfig) -> int:
         """What the sides of the network's input must be multiples of."""
         if self.reads_padding:
             return 1
@@ -63,11 +76,11 @@ KINDS = {
     ),
     "rf_detr": Kind("RF-DETR", "RfDetr", "RfDetr", "rf_detr", losses.lw_detr, is_square=True),
 }
-"""By `model_type`."""
+"""The supported kinds, by their config's `model_type`."""
 
 
 def stored_description(cfg: Config) -> dict[str, Any]:
-    """MODEL.HUB.CONFIG, parsed."""
+    """The model's transformers config, parsed from MODEL.HUB.CONFIG."""
     try:
         description = json.loads(cfg.MODEL.HUB.CONFIG)
         KINDS[description["model_type"]]
@@ -79,23 +92,29 @@ def stored_description(cfg: Config) -> dict[str, Any]:
     return description
 
 
-def segments(description: Mapping[str, Any]) -> bool:
+def segments(description: Description) -> bool:
+    """Whether the described model has a mask head."""
     return SEGMENTER in (description.get("architectures") or ())
 
 
 @contextmanager
-def quiet_transformers() -> Iterator[Any]:
-    """The library, without its progress bars and reports, which are not about our settings."""
+def quiet_transformers() -> Iterator[ModuleType]:
+    """Import transformers, and yield it with its progress bars and warnings turned off.
+
+    Its reports are not about our settings. Raises InputError if it is missing or too old.
+    """
     library = import_extra("transformers", "transformers")
     for needed in ("scipy", "timm"):
         import_extra(needed, "transformers")
-    if Version(found := version("transformers")) < Version(OLDEST):
+    found = version("transformers")
+    if Version(found) < Version(OLDEST):
         raise InputError(
             f"This needs transformers {OLDEST} or later, but {found} is installed. "
             f"{how_to_install('transformers')}"
         )
     logs = library.logging
-    level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    level = logs.get_verbosity()
+    had_bars = logs.is_progress_bar_enabled()
     logs.set_verbosity(logging.ERROR)
     logs.disable_progress_bar()
     try:
@@ -106,13 +125,17 @@ def quiet_transformers() -> Iterator[Any]:
             logs.enable_progress_bar()
 
 
-def network_class(library: Any, description: Mapping[str, Any]) -> Any:
-    """Always one of the library's own, so that no repository's code is run."""
+def network_class(library: ModuleType, description: Description) -> Any:
+    """The model class in transformers for this description.
+
+    It is always one of the library's own, so that no repository's code is run.
+    """
     detector = f"{KINDS[description['model_type']].network}ForObjectDetection"
     return getattr(library, SEGMENTER if segments(description) else detector)
 
 
-def config_of(library: Any, description: Mapping[str, Any], **changes: Any) -> Any:
+def config_of(library: ModuleType, description: Description, **changes: object) -> Any:
+    """Build transformers' config object from a description, with `changes` to its keys."""
     settings = _without_code({**description, **changes})
     settings.pop(TIES, None)
     try:
@@ -122,8 +145,11 @@ def config_of(library: Any, description: Mapping[str, Any], **changes: Any) -> A
         raise InputError(f"transformers refuses the model's config: {cause}") from error
 
 
-def _without_code(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """An attention implementation may name a repository, whose kernel would be fetched and run."""
+def _without_code(settings: Mapping[str, object]) -> dict[str, object]:
+    """The `settings` without the keys that can name code, at any depth.
+
+    An attention implementation may name a repository, whose kernel would be fetched and run.
+    """
     return {
         key: _without_code(value) if isinstance(value, Mapping) else value
         for key, value in settings.items()
@@ -131,9 +157,13 @@ def _without_code(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def build_network(description: Mapping[str, Any], options: Sequence[str], classes: int) -> Any:
-    """With fresh weights, and exactly those parameters shared that the loaded model shared."""
-    changes: dict[str, Any] = {
+def build_network(description: Description, options: Sequence[str], classes: int) -> Any:
+    """Build transformers' model for `classes` classes, with fresh weights.
+
+    `options` are the `key=value` changes of MODEL.HUB.OPTIONS. Exactly those parameters are shared
+    that the loaded model shared.
+    """
+    changes: dict[str, object] = {
         key: value for key, value in _OVERRULED.items() if key in description
     }
     for option in options:
@@ -165,7 +195,10 @@ def build_network(description: Mapping[str, Any], options: Sequence[str], classe
 
 
 def ties_of(network: nn.Module) -> dict[str, str]:
-    """transformers ties the heads of a fresh model, but not those that differ in a file."""
+    """Map each further name of a shared parameter to its first name.
+
+    transformers ties the heads of a fresh model, but not those that differ in a file.
+    """
     firsts = {id(parameter): name for name, parameter in network.named_parameters()}
     every = network.named_parameters(remove_duplicate=False)
     return {name: firsts[id(p)] for name, p in every if firsts[id(p)] != name}

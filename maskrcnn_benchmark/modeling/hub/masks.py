@@ -11,26 +11,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maskrcnn_benchmark.modeling.hub.configs import LossConfig
 from maskrcnn_benchmark.modeling.hub.matching import Pairs, Truth
 from maskrcnn_benchmark.structures.targets import Targets
 
-_CANDIDATES, _UNSURE = 3, 0.75
-"""This share of a loss's points are the least certain of so many times as many."""
+_OVERSAMPLING = 3
+"""How many candidate points are drawn for each point of a mask's loss."""
+_UNCERTAIN_SHARE = 0.75
+"""The share of a loss's points that are the least certain candidates. The rest are random."""
 
 
 class Factors(NamedTuple):
+    """One layer's masks, not yet multiplied out: a mask is a query's vector times the maps."""
+
     vectors: Tensor  # [N, Q, D]
     maps: Tensor  # [N, D, H, W]
     bias: Tensor
 
     def logits(self, image: int, queries: Tensor) -> Tensor:
-        """[len(queries), H, W] in float32."""
+        """The mask logits [len(queries), H, W] of some `queries` of one image, in float32."""
         products = self.vectors[image, queries] @ self.maps[image].flatten(1)
         return products.to(self.bias).unflatten(1, self.maps.shape[2:]) + self.bias
 
 
 def factors(network: Any, queries: Tensor, maps: Tensor) -> Factors:
-    """Takes the place of the network's `get_mask_logits`."""
+    """The `Factors` of the queries' masks. This replaces the network's `get_mask_logits`."""
     vectors = network.query_features_proj(network.query_features_block(queries))
     return Factors(vectors, maps, network.segmentation_bias)
 
@@ -41,46 +46,59 @@ def _sample(maps: Tensor, points: Tensor, mode: str = "bilinear") -> Tensor:
 
 
 def _dice(shared: Tensor, total: Tensor) -> Tensor:
+    """The Dice loss, from the sum of two masks' product, `shared`, and that of both, `total`."""
     return 1 - (2 * shared + 1) / (total + 1)
 
 
 class MaskLosses:
-    """For the `layers` that have a loss. The images lie in a `frame` of this height and width."""
+    """One batch's mask costs and mask losses, for the decoder `layers` that have a loss.
+
+    The images lie in a `frame` of this height and width. All random points are drawn on
+    construction.
+    """
 
     def __init__(
-        self, layers: Sequence[Factors], targets: Targets, frame: Sequence[int], config: Any
+        self, layers: Sequence[Factors], targets: Targets, frame: Sequence[int], config: LossConfig
     ) -> None:
-        self.layers, self.config = layers, config
-        device, counts = targets.boxes.device, targets.counts.tolist()
-        self.wanted, self.has_mask = [], []
+        self.layers = layers
+        self.config = config
+        device = targets.boxes.device
+        counts = targets.counts.tolist()
+        self.true_masks = []
+        self.has_mask = []
         for image, (count, size) in enumerate(zip(counts, targets.sizes, strict=True)):
             slots = torch.arange(count, device=device)
-            images, whole = torch.full_like(slots, image), F.pad(size.flip(0), (2, 0))
+            images = torch.full_like(slots, image)
+            whole = F.pad(size.flip(0), (2, 0))
             drawn = targets.draw_masks(images, slots, whole.expand(count, 4), max(frame))
-            self.wanted.append(drawn.to(layers[0].bias))
+            self.true_masks.append(drawn.to(layers[0].bias))
             self.has_mask.append(targets.has_mask(images, slots))
         self.stretch = (targets.sizes.new_tensor(frame) / targets.sizes).flip(1)
 
         # Points are drawn as transformers draws them, so that one seed gives the same losses.
-        (images_count, queries, _), (height, width) = (
-            layers[0].vectors.shape,
-            layers[0].maps.shape[2:],
-        )
-        ratio, groups = config.mask_point_sample_ratio, config.group_detr
+        images_count, queries, _ = layers[0].vectors.shape
+        height, width = layers[0].maps.shape[2:]
+        ratio = config.mask_point_sample_ratio
+        groups = config.group_detr
         pairs = groups * sum(min(count, queries // groups) for count in counts)
         points = max(height, height * width // ratio)
-        self.unsure = int(_UNSURE * points)
+        self.uncertain_points = int(_UNCERTAIN_SHARE * points)
         shapes = [(1, max(4 * images_count * queries // ratio, 1))]
-        shapes += [(pairs, _CANDIDATES * points), (pairs, points - self.unsure)]
+        shapes += [(pairs, _OVERSAMPLING * points), (pairs, points - self.uncertain_points)]
         self.points = [[torch.rand(*shape, 2, device=device) for shape in shapes] for _ in layers]
 
     def _truth_at(self, image: int, points: Tensor) -> Tensor:
-        """[count, P]: all of an image's masks at `points` [P, 2]."""
-        return _sample(self.wanted[image][None], points[None] * self.stretch[image], "nearest")[0]
+        """The values [count, P] of all of an image's true masks at `points` [P, 2]."""
+        return _sample(self.true_masks[image][None], points[None] * self.stretch[image], "nearest")[
+            0
+        ]
 
     @torch.no_grad()
     def costs(self, truth: Truth) -> Tensor:
-        """[L, N, Q, G]. An object without a mask costs nothing."""
+        """The mask cost [L, N, Q, G] of matching each query to each object.
+
+        An object without a mask costs nothing.
+        """
         costs = truth.boxes.new_zeros(
             len(self.layers), *self.layers[0].vectors.shape[:2], truth.boxes.shape[1]
         )
@@ -92,33 +110,47 @@ class MaskLosses:
                     continue
                 logits = vectors[image].to(bias) @ _sample(maps[image, None].to(bias), points)[0]
                 logits += bias * inside
-                wanted, chances = self._truth_at(image, points[0]), logits.sigmoid()
-                entropy = (F.softplus(logits).sum(1, True) - logits @ wanted.T) / logits.shape[1]
-                dice = _dice(chances @ wanted.T, chances.sum(1, True) + wanted.sum(1))
+                true_masks = self._truth_at(image, points[0])
+                probabilities = logits.sigmoid()
+                entropy = (F.softplus(logits).sum(1, True) - logits @ true_masks.T) / logits.shape[
+                    1
+                ]
+                dice = _dice(
+                    probabilities @ true_masks.T, probabilities.sum(1, True) + true_masks.sum(1)
+                )
                 both = self.config.mask_class_loss_coefficient * entropy
                 both += self.config.mask_dice_loss_coefficient * dice
                 costs[layer, image, :, :count] = both * self.has_mask[image]
         return costs
 
     def losses(self, pairs: Pairs, count: Tensor) -> dict[str, Tensor]:
-        images, found, wanted, known = range(len(self.wanted)), [], [], []
+        """The pairs' cross-entropy and Dice losses at sampled points, divided by `count`."""
+        images = range(len(self.true_masks))
+        found = []
+        true_masks = []
+        known = []
         for number, layer in enumerate(self.layers):
-            own = pairs.where(pairs.layers == number)
-            rows = [own.images == image for image in images]
-            logits = torch.cat([layer.logits(n, own.queries[rows[n]]) for n in images])[:, None]
+            layer_pairs = pairs.where(pairs.layers == number)
+            rows = [layer_pairs.images == image for image in images]
+            logits = torch.cat([layer.logits(n, layer_pairs.queries[rows[n]]) for n in images])[
+                :, None
+            ]
             _, candidates, random = self.points[number]
             certainty = _sample(logits.detach(), candidates)[:, 0].abs()
-            chosen = certainty.topk(self.unsure, largest=False).indices
+            chosen = certainty.topk(self.uncertain_points, largest=False).indices
             points = torch.cat([candidates.take_along_dim(chosen[..., None], 1), random], 1)
             found.append(_sample(logits, points)[:, 0])
             for n in images:
-                slots, places = own.slots[rows[n]], points[rows[n]] * self.stretch[n]
-                wanted.append(_sample(self.wanted[n][slots, None], places, "nearest")[:, 0])
+                slots = layer_pairs.slots[rows[n]]
+                places = points[rows[n]] * self.stretch[n]
+                true_masks.append(_sample(self.true_masks[n][slots, None], places, "nearest")[:, 0])
                 known.append(self.has_mask[n][slots])
-        logits, goals, weights = torch.cat(found), torch.cat(wanted), torch.cat(known) / count
-        entropy = F.binary_cross_entropy_with_logits(logits, goals, reduction="none").mean(1)
-        chances = logits.sigmoid()
-        dice = _dice((chances * goals).sum(1), (chances + goals).sum(1))
+        logits = torch.cat(found)
+        true_values = torch.cat(true_masks)
+        weights = torch.cat(known) / count
+        entropy = F.binary_cross_entropy_with_logits(logits, true_values, reduction="none").mean(1)
+        probabilities = logits.sigmoid()
+        dice = _dice((probabilities * true_values).sum(1), (probabilities + true_values).sum(1))
         return {
             "loss_mask": self.config.mask_class_loss_coefficient * (entropy * weights).sum(),
             "loss_dice": self.config.mask_dice_loss_coefficient * (dice * weights).sum(),
@@ -126,8 +158,13 @@ class MaskLosses:
 
 
 def within_boxes(logits: Tensor, boxes: Tensor, side: int) -> Tensor:
-    """Probabilities [K, 1, side, side] of masks [K, H, W] in `boxes`, as shares of their sides."""
+    """Crop whole-image mask `logits` [K, H, W] to probabilities [K, 1, side, side] in `boxes`.
+
+    The boxes [K, 4] are corners, as shares of the image's sides.
+    """
     steps = (torch.arange(side, device=boxes.device) + 0.5) / side
     x, y = (boxes[:, n, None] + steps * (boxes[:, n + 2] - boxes[:, n])[:, None] for n in (0, 1))
     grid = torch.stack([x[:, None].expand(-1, side, -1), y[:, :, None].expand(-1, -1, side)], 3)
-    return F.grid_sample(logits[:, None], 2 * grid - 1, "bilinear", "border", False).sigmoid()
+    return F.grid_sample(
+        logits[:, None], 2 * grid - 1, mode="bilinear", padding_mode="border", align_corners=False
+    ).sigmoid()

@@ -37,7 +37,7 @@ class RoiHeads(FastPath, nn.ModuleDict):
         heads = [
             head for name, head in self.items() if name != "box" and not isinstance(head, ExtraHead)
         ]
-        return cast(list[InstanceHead], heads)
+        return cast("list[InstanceHead]", heads)
 
     @property
     def extras(self) -> list[ExtraHead]:

@@ -92,7 +92,7 @@ class RetinaNetHead(nn.Module):
 
         The tower runs on patches around those anchors, if that costs less than the whole map.
         """
-        convs = cast(list[nn.Conv2d], [*self.bbox_tower[::2], self.bbox_pred])
+        convs = cast("list[nn.Conv2d]", [*self.bbox_tower[::2], self.bbox_pred])
         by_cell = wanted.unflatten(1, (level.shape[2] * level.shape[3], -1))
         images, cells = by_cell.any(2).nonzero(as_tuple=True)
         cells_per_patch = sum((2 * depth + 1) ** 2 for depth in range(len(convs)))
