@@ -35,7 +35,8 @@ def _launch(
     Going backward, both hold gradients, and `weight` is written.
     """
     shape = *weight.shape[:2], weight.shape[2] * weight.shape[3]
-    fields = [weight, folded, *(norm or [None] * 4), shift, *shape, float(eps)]
+    statistics: Sequence[Tensor | None] = norm or [None] * 4
+    fields = [weight, folded, *statistics, shift, *shape, float(eps)]
     entry = f"fold_{direction}_{TYPE_SUFFIXES[folded.dtype]}"
     launch("folding", entry, fields, (len(weight), 1), _THREADS)
 

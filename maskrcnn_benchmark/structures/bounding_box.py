@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ ImageSize = Sequence[float]
 """An image's (width, height). A crop may make them fractional."""
 CropBox = Sequence[float] | Tensor | NDArray[np.number]
 """A part of an image: left, top, right, bottom."""
-RowIndex = int | slice | Sequence[int] | Tensor | NDArray[np.integer] | NDArray[np.bool_]
+RowIndex = int | slice | list[int] | Tensor | NDArray[np.integer] | NDArray[np.bool_]
 """A choice of rows: an integer, a slice, indices or a boolean mask."""
 
 
@@ -170,7 +170,7 @@ class BoxList:
         if isinstance(item, Integral) or (isinstance(item, Tensor) and item.ndim == 0):
             item = [int(item)]
         fields = {name: value[item] for name, value in self.extra_fields.items()}
-        return self._like(self.bbox[item], self.size, self.mode, fields)
+        return self._like(self.bbox[cast(Tensor, item)], self.size, self.mode, fields)
 
     def __len__(self) -> int:
         return self.bbox.shape[0]
@@ -230,4 +230,4 @@ def selected_rows(item: RowIndex, count: int) -> list[int]:
     """The rows, out of `count`, named by an integer, a slice, indices or a boolean mask."""
     if isinstance(item, torch.Tensor):
         item = (item.bool() if item.dtype == torch.uint8 else item).cpu()
-    return torch.arange(count)[item].reshape(-1).tolist()
+    return torch.arange(count)[cast(Tensor, item)].reshape(-1).tolist()

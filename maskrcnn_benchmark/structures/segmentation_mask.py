@@ -35,7 +35,7 @@ proportion."""
 
 Polygon = Tensor | ArrayLike
 """The coordinates x0, y0, x1, y1, ... of one outline, flat or in pairs."""
-Bitmap = Tensor | ArrayLike | Mapping[str, object]
+Bitmap = Tensor | ArrayLike | Mapping[str, Any]
 """One mask [H, W], or COCO's RLE dictionary of one."""
 
 
@@ -95,8 +95,8 @@ class BinaryMaskList(_Masks):
 
     def crop(self, box: CropBox) -> Self:
         """Cut out (left, top, right, bottom), rounded: at least one pixel, inside the image."""
-        left, right = _span(box[0], box[2], self.size[0])
-        top, bottom = _span(box[1], box[3], self.size[1])
+        left, right = _span(box[0], box[2], self.masks.shape[2])
+        top, bottom = _span(box[1], box[3], self.masks.shape[1])
         return type(self)(self.masks[:, top:bottom, left:right], (right - left, bottom - top))
 
     def resize(self, size: ImageSize | float) -> Self:
