@@ -14,7 +14,8 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checksum import verify
 from maskrcnn_benchmark.modeling.detector.limits import Limits
-from maskrcnn_benchmark.structures.bounding_box import EXACT, WIDENED, BoxList, Pixels, boxlist_type
+from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
+from maskrcnn_benchmark.structures.fields import EXACT, WIDENED
 from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo

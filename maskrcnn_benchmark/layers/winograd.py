@@ -56,7 +56,7 @@ def suits(
     )
 
 
-def missing_outputs(
+def lacking(
     x: Tensor,
     weight: Tensor,
     stride: Sequence[int],
