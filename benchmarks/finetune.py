@@ -21,10 +21,10 @@ from torchvision.transforms.functional import to_tensor
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.evaluation.scoring import evaluate
 from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.structures.bounding_box import Pixels, boxlist_type
 from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
 

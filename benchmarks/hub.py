@@ -21,10 +21,10 @@ from timing import SHARED, describe
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
-from maskrcnn_benchmark.engine.assembly import Run
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.evaluation.scoring import evaluate
 from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.runs.recipe import plan_for_data
+from maskrcnn_benchmark.runs.train import start_run
 from maskrcnn_benchmark.structures.bounding_box import Pixels, boxlist_type
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
@@ -122,7 +122,7 @@ def steps_of(side: str, arguments: argparse.Namespace) -> dict[str, Any]:
     if side == "whole":
         cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT, cfg.MODEL.HUB.OPTIONS = 0, ()
     if side != "peer":
-        step: Any = Run.of(cfg, 0, False).choose_step()
+        step: Any = start_run(cfg).choose_step()
     else:
         model, step = build_peer(cfg, arguments.model)
     times, last = [], time.perf_counter()

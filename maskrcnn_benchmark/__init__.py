@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from maskrcnn_benchmark.engine.detector import Detector
-    from maskrcnn_benchmark.engine.training import fit
     from maskrcnn_benchmark.predicting.prediction import Prediction
+    from maskrcnn_benchmark.runs.train import fit
 
 __version__ = "1.2.0"
 __all__ = ["Detector", "Prediction", "fit"]
@@ -15,7 +15,7 @@ __all__ = ["Detector", "Prediction", "fit"]
 _HOMES = {
     "Detector": "engine.detector",
     "Prediction": "predicting.prediction",
-    "fit": "engine.training",
+    "fit": "runs.train",
 }
 
 

@@ -11,9 +11,9 @@ from PIL import Image
 from tiny import THIN, tiny_config, tiny_data, words
 
 from maskrcnn_benchmark import Detector
-from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.runs.train import start_run
 from maskrcnn_benchmark.structures.image_list import to_image_list
 
 EXAMPLES = CHECKOUT / "examples"
@@ -117,8 +117,8 @@ def test_rgb_weights_start_an_rgbd_model_unchanged(teacher, bgr):
     settings = {"MODEL.WEIGHT": teacher / "model_final.pth", "OUTPUT_DIR": ""}
     settings |= {"MODEL.RESNETS.BACKBONE_OUT_CHANNELS": 24, "INPUT.TO_BGR255": bgr}
     three = {"INPUT.PIXEL_STD": [0.25] * 3}
-    rgb = Run.of(tiny_config("quickstart", settings | three), 0, False).model.eval()
-    rgbd = Run.of(tiny_config(EXAMPLES / "rgbd.yaml", settings | FOUR), 0, False).model.eval()
+    rgb = start_run(tiny_config("quickstart", settings | three)).model.eval()
+    rgbd = start_run(tiny_config(EXAMPLES / "rgbd.yaml", settings | FOUR)).model.eval()
     images = to_image_list(torch.rand(1, 4, 64, 64))
     wanted = rgb.features(to_image_list(images.tensors[:, :3]))
     torch.testing.assert_close(rgbd.features(images), wanted)

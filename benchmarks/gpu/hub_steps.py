@@ -18,8 +18,8 @@ from timing import seconds
 from gpu.findings import Findings, labels_for_timing, stage_parser
 from gpu.measuring import peak_gibibytes, profiled
 from maskrcnn_benchmark.data.loading.build import training_loader
-from maskrcnn_benchmark.engine.assembly import Run
-from maskrcnn_benchmark.engine.recipes import plan_for_data
+from maskrcnn_benchmark.runs.recipe import plan_for_data
+from maskrcnn_benchmark.runs.train import start_run
 from maskrcnn_benchmark.utils.devices import dtype_name
 
 _SIDES = {"rf_detr": 560, "d_fine": 640, "rt_detr_v2": 640}
@@ -51,7 +51,7 @@ def main() -> None:
     settings: list[Any] = ["MODEL.WEIGHT", str(weights), "MODEL.DEVICE", arguments.device]
     settings += ["SOLVER.IMS_PER_BATCH", batch, "OUTPUT_DIR", "", "SEED", 0]
     settings += ["MODEL.MASK_ON", False, "DATASETS.TRAIN", [str(labels)], "DATASETS.TEST", []]
-    run = Run.of(plan_for_data(labels, None, settings).cfg, 0, False)
+    run = start_run(plan_for_data(labels, None, settings).cfg)
     run.feed(training_loader(run.cfg, False, 0, run.cfg.SEED))
     run.model.train()
     findings.add(

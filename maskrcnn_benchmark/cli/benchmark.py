@@ -5,10 +5,10 @@ from argparse import Namespace
 from datetime import timedelta
 from typing import Any
 
-from maskrcnn_benchmark.cli.runs import configure, launched
-from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.cli.runs import launched, request_of
+from maskrcnn_benchmark.config import Config, publish
+from maskrcnn_benchmark.config.settings import Origin
 from maskrcnn_benchmark.data.loading.build import training_loader
-from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.hooks.mlperf_timing import benchmark_of
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.loop import Trainer
@@ -19,6 +19,7 @@ from maskrcnn_benchmark.engine.steps.build import (
     warm_up,
 )
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.runs.train import start_run
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.weights.own_model import may_bring_model
 
@@ -30,14 +31,17 @@ _MLPERF_RUNS = {"maskrcnn": (117_300, 14), "retinanet": (1_170_301, 4), "resnet"
 def run(arguments: Namespace) -> None:
     if arguments.steps < 1:
         raise InputError(f"--steps is {arguments.steps}. Time at least one step.")
-    config = configure(arguments)
-    config.OUTPUT_DIR = ""
+    request = request_of(arguments)
+    request.warn_of_sizes()
+    for_timing: dict[str, object] = {"OUTPUT_DIR": ""}
     if arguments.synthetic:  # Nothing is learned, and nothing can diverge.
-        config.SOLVER.BASE_LR = 0.0
-        if not may_bring_model(config):
-            config.MODEL.WEIGHT = ""
-    with launched(config, arguments.local_rank, "") as distributed:
-        run = Run.of(config, arguments.local_rank, distributed)
+        for_timing["SOLVER.BASE_LR"] = 0.0
+        if not may_bring_model(request.settings):
+            for_timing["MODEL.WEIGHT"] = ""
+    settings = request.settings.imposed(for_timing, Origin.DERIVED)
+    publish(settings.cfg)
+    with launched(settings.cfg, arguments.local_rank, "") as distributed:
+        run = start_run(settings, arguments.local_rank, distributed)
         cfg = run.cfg
         if arguments.synthetic:
             count = max(cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), 1)
@@ -45,8 +49,10 @@ def run(arguments: Namespace) -> None:
             batches: Any = itertools.repeat((images.to(run.device), targets.to(run.device)))
             run.choose_step()
         else:
-            run.feed(loader := training_loader(cfg, distributed, 0, cfg.SEED))
-            cfg.SOLVER.MAX_EPOCHS, loader.end = 0.0, _UNTIMED + arguments.steps
+            loader = training_loader(cfg, distributed, 0, cfg.SEED)
+            run.feed(loader)
+            cfg = run.cfg.replaced({"SOLVER.MAX_EPOCHS": 0.0})  # MAX_ITER now holds their steps.
+            loader.end = _UNTIMED + arguments.steps
             batches = iter(loader)
             if is_own_loader(loader):
                 warm_up(cfg, run.step)

@@ -26,7 +26,8 @@ def run(arguments: Namespace) -> None:
     paths, overrides = _paths_and_overrides(arguments)
     # As in the recipes that `train --data` chooses.
     cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *overrides])
-    cfg.DATALOADER.STRICT |= arguments.strict
+    if arguments.strict:
+        cfg = cfg.replaced({"DATALOADER.STRICT": True})
     budget, given = EVERYTHING if arguments.all_images else THOROUGH, None
     with reading_once():
         folders = {path: own for path in paths if (own := classifier_folders(path))}

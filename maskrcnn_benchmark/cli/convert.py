@@ -40,7 +40,8 @@ def _read(arguments: Namespace, output: Path, drafts: Path) -> Destination:
     # Images are copied with all their channels, so the checks may look at any one.
     settings = ["DATALOADER.KEEP_EMPTY_IMAGES", True, "INPUT.CHANNELS", (1,)]
     cfg = load_config(None, [*settings, *arguments.opts])
-    cfg.DATASETS.TRUST_PRELABELS = True  # They are converted too, and stay marked.
+    # Pre-labels are converted too, and stay marked.
+    cfg = cfg.replaced({"DATASETS.TRUST_PRELABELS": True})
     with reading_once():
         given = GivenData.at(arguments.path, cfg)
         roots = [source.table.root for source in given.found.sources if source.table is not None]

@@ -8,20 +8,21 @@ from pathlib import Path
 import torch
 
 from maskrcnn_benchmark import __version__
-from maskrcnn_benchmark.config import Config, cfg
-from maskrcnn_benchmark.engine import training
+from maskrcnn_benchmark.config import Config, cfg, publish
+from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.engine.distributed import process_group
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.errors import InputError, TrainingError
+from maskrcnn_benchmark.runs.plan import Plan
+from maskrcnn_benchmark.runs.recipe import plan_for_data
+from maskrcnn_benchmark.runs.train import carry_out
 from maskrcnn_benchmark.utils import comm, env  # noqa: F401  (`env` runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import escaped, setup_logger
 from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 
-def configure(arguments: Namespace) -> Config:
-    """Into the global config, where users' components written for the original look for it."""
-    cfg.merge_from_user(arguments.config_file, arguments.opts)
-    return cfg
+def request_of(arguments: Namespace) -> Request:
+    """The command's config file and overrides, over any keys that a site has added to `cfg`."""
+    return Request(arguments.config_file, arguments.opts, base=cfg.clone())
 
 
 @contextmanager
@@ -51,19 +52,18 @@ def train(arguments: Namespace) -> None:
         arguments.opts += ["SOLVER.MAX_ITER", arguments.max_steps]
     if arguments.skip_checkpoint:
         arguments.opts += ["SAVE_CHECKPOINTS", False]
-    plan = None
     if arguments.data:
         plan = plan_for_data(arguments.data, arguments.config_file, arguments.opts)
-        cfg.merge_from_other_cfg(plan.cfg)
-    config = cfg if plan else configure(arguments)
+    else:
+        plan = Plan(request_of(arguments))
+    config = plan.cfg
+    publish(config)
     if not config.DATASETS.TRAIN:
         raise InputError(
             "There is nothing to train on. Give --data, --config-file or DATASETS.TRAIN."
         )
     with launched(config, arguments.local_rank, config.OUTPUT_DIR) as distributed:
-        if plan:
-            plan.log()
-        training.train(config, arguments.local_rank, distributed, arguments.skip_test, plan)
+        carry_out(plan, arguments.local_rank, distributed, arguments.skip_test)
         if arguments.json_summary and config.OUTPUT_DIR and comm.is_main_process():
             summary = RunFolder(config.OUTPUT_DIR).summary.read_bytes()
             Path(arguments.json_summary).write_bytes(summary)

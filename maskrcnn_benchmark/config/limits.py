@@ -1,7 +1,6 @@
 """Which of a model's limits may grow in a crowded image, and the keys that hold each in place."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 GROWING = "TEST.GROWING_LIMITS"
 CANDIDATES, DETECTIONS, SCORING = "candidates", "detections", "scoring"
@@ -25,18 +24,3 @@ def limits_set_by(keys: Iterable[str]) -> set[str]:
     """The limits that one of these config keys sets."""
     given = set(keys)
     return {limit for limit, own in _KEYS.items() if given.intersection(own)}
-
-
-def growing_in(stored: Mapping[str, Any]) -> tuple[str, ...]:
-    """TEST.GROWING_LIMITS for stored settings, which may be older than that key.
-
-    Those of a run on the user's own files grow, unless the user had limited its detections.
-    """
-    if GROWING in stored:
-        return tuple(stored[GROWING])
-    entries = stored.get("DATASETS.TRAIN") or ()
-    is_on_own_files = any("/" in entry or "\\" in entry for entry in entries)
-    is_limited = any(stored.get(key, COCO_LIMIT) < COCO_LIMIT for key in _KEYS[DETECTIONS])
-    if is_on_own_files and not is_limited:
-        return CANDIDATES, DETECTIONS, SCORING
-    return (SCORING,)

@@ -5,7 +5,8 @@ import logging
 import os
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from yacs.config import CfgNode
 
@@ -21,7 +22,20 @@ from maskrcnn_benchmark.utils.spelling import suggest
 
 logger = logging.getLogger(__name__)
 
-_GIVEN, _DETECTRON2 = "__given__", "__detectron2__"
+Values = Mapping[str, Any]
+"""Settings by dotted key."""
+
+_DETECTRON2 = "__detectron2__"
+"""Where a config that was read from detectron2's keys keeps them, so that later merges can too."""
+
+
+class Merge(NamedTuple):
+    """What a merge did to a config."""
+
+    sources: dict[str, Setting]
+    """For each key that was set, the last setting that named it."""
+    raised: dict[str, object]
+    """The limits on image sizes that grew with the sizes that the user set."""
 
 
 class Config(CfgNode):
@@ -76,72 +90,63 @@ class Config(CfgNode):
 
     def clear(self) -> None:
         super().clear()
-        for name in (_GIVEN, _DETECTRON2):
-            self.__dict__.pop(name, None)
+        self.__dict__.pop(_DETECTRON2, None)
 
-    def unset(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of the `settings` whose keys no merge has named, and that have their default."""
-        values, given = flatten(self), self.__dict__.get(_GIVEN, ())
-        return {
-            key: value
-            for key, value in settings.items()
-            if key in DEFAULTS and key not in given and values.get(key) == DEFAULTS[key]
-        }
+    def value(self, key: str) -> Any:
+        """The value of a dotted key."""
+        return attrgetter(key)(self)
+
+    def replaced(self, values: Values) -> "Config":
+        """A copy with these values, which are not checked. It is frozen if this config is."""
+        copied = self.clone()
+        for key, value in values.items():
+            is_tuple = isinstance(value, list) and isinstance(DEFAULTS.get(key), tuple)
+            store(copied, key, tuple(value) if is_tuple else value)
+        return copied
+
+    def merged(self, values: Values) -> "Config":
+        """A copy with values that were read from a file, which are checked and may be text."""
+        copied = self.clone()
+        copied.merge_from_other_cfg(values)
+        return copied
+
+    def overridden(self, overrides: Sequence[object]) -> "Config":
+        """A copy with a user's `[KEY, VALUE, ...]`, which are checked as `merge_from_list` does."""
+        copied = self.clone()
+        copied.merge_from_list(overrides)
+        return copied
 
     def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
         """Apply a YAML file or a shipped config, after its `_BASE_`."""
-        _merge(self, named_settings(cfg_filename))
+        merge(self, named_settings(cfg_filename))
 
-    def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
+    def merge_from_list(self, cfg_list: Sequence[object]) -> None:
         """Apply `[KEY, VALUE, KEY, VALUE, ...]`; values may be text."""
-        _merge(self, _pairs(cfg_list))
-
-    def merge_from_user(
-        self, file: str | os.PathLike[str] | None, overrides: Sequence[Any], is_stored: bool = False
-    ) -> None:
-        """Apply a file and overrides, and say which limits grew with the sizes that they set.
-
-        `is_stored` means that this config comes from a run, so that its own limits may grow.
-        """
-        for key, value in _merge_given(self, file, overrides, is_stored).items():
-            logger.warning("%s becomes %s, to suit the INPUT.MIN_SIZE that is set.", key, value)
-        for key in overrides[::2] if self.INPUT.FIXED_SIZE else ():
-            if str(key).startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE")):
-                logger.warning("%s has no effect, since INPUT.FIXED_SIZE is set.", key)
+        merge(self, as_settings(cfg_list))
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Apply another config, or a dictionary with nested or dotted keys."""
         values = flatten(cfg_other)
         base = named_settings(values.pop("_BASE_")) if "_BASE_" in values else []
-        _merge(self, [*base, *(Setting(OwnKey(key), value) for key, value in values.items())])
+        merge(self, [*base, *(Setting(OwnKey(key), value) for key, value in values.items())])
 
 
 def default_config() -> Config:
     """A fresh copy of the defaults."""
     config = Config()
     for key, value in DEFAULTS.items():
-        _store(config, key, value)
+        store(config, key, value)
     return config
 
 
 def load_config(
-    file: str | os.PathLike[str] | None = None, overrides: Sequence[Any] = ()
+    file: str | os.PathLike[str] | None = None, overrides: Sequence[object] = ()
 ) -> Config:
     """The defaults, then a file or a shipped config, then `KEY, VALUE` overrides. Not frozen."""
     config = default_config()
-    _merge_given(config, file, overrides)
+    in_file = named_settings(file) if file else []
+    merge(config, [*in_file, *as_settings(overrides)], end_of_recipe(in_file))
     return config
-
-
-def _merge_given(
-    config: Config,
-    file: str | os.PathLike[str] | None,
-    overrides: Sequence[Any],
-    is_stored: bool = False,
-) -> dict[str, Any]:
-    settings = named_settings(file) if file else []
-    start = 0 if is_stored else end_of_recipe(settings)
-    return _merge(config, [*settings, *_pairs(overrides)], start)
 
 
 def flatten(cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,7 +160,8 @@ def flatten(cfg: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _pairs(words: Sequence[Any]) -> list[Setting]:
+def as_settings(words: Sequence[object]) -> list[Setting]:
+    """The settings in a user's `[KEY, VALUE, KEY, VALUE, ...]`."""
     for key in words[::2]:
         if str(key).startswith("-"):
             raise InputError(f"Put the option {key} before the KEY VALUE overrides.")
@@ -185,8 +191,13 @@ def _imported(
     return changes
 
 
-def _merge(config: Config, settings: Sequence[Setting], start: int | None = None) -> dict[str, Any]:
-    """The settings from `start` on are the user's. Returns the limits that grew with them."""
+def merge(config: Config, settings: Sequence[Setting], first_of_user: int | None = None) -> Merge:
+    """Check the settings and apply them to the config in order, or raise InputError and apply none.
+
+    Those before the index `first_of_user` are a recipe's or a run's, whose limits on image sizes
+    grow with the sizes that the later ones set.
+    """
+    start = first_of_user
     current, theirs = flatten(config), config.__dict__.get(_DETECTRON2)
     is_ours = all(isinstance(setting.key, OwnKey) for setting in settings)
     if (theirs and not is_ours) or is_detectron2s(settings, current):
@@ -219,15 +230,14 @@ def _merge(config: Config, settings: Sequence[Setting], start: int | None = None
     given = {setting.key for setting in settings[start:]}
     raised = raised_limits(before, current | changes, given) if before else {}
     for key, value in (changes | raised).items():
-        _store(config, key, value)
+        store(config, key, value)
     _hold_limits(config, {key: origins[key] for key in origins.keys() - chosen})
-    config.__dict__[_GIVEN] = {*config.__dict__.get(_GIVEN, ()), *changes}
     config.__dict__[_DETECTRON2] = theirs
     if ignored:
         logger.warning(
             "Ignoring keys that only tuned a fork's speed: %s", ", ".join(sorted(ignored))
         )
-    return raised
+    return Merge(origins, raised)
 
 
 def _hold_limits(config: Config, given: Mapping[str, Setting]) -> None:
@@ -238,7 +248,7 @@ def _hold_limits(config: Config, given: Mapping[str, Setting]) -> None:
     # Proposals are a matter of speed, which recipes and training commands choose for usual images.
     held = limits.limits_set_by(keys) - {limits.CANDIDATES}
     if growing and held:
-        _store(config, limits.GROWING, tuple(limit for limit in growing if limit not in held))
+        store(config, limits.GROWING, tuple(limit for limit in growing if limit not in held))
 
 
 def _resolve(config: Config, current: dict[str, Any], setting: Setting) -> tuple[str, Any] | None:
@@ -277,7 +287,8 @@ def _allows_new(node: Any, key: str) -> bool:
     return node.is_new_allowed()
 
 
-def _store(node: Config, key: str, value: Any) -> None:
+def store(node: Config, key: str, value: object) -> None:
+    """Set a dotted key without any check, and add the sections that it needs."""
     *sections, name = key.split(".")
     for section in sections:
         if section not in node:

@@ -2,31 +2,41 @@
 
 from maskrcnn_benchmark.config.node import Config
 
-_STEP_COUNTS = ("MAX_ITER", "WARMUP_ITERS", "CHECKPOINT_PERIOD", "TEST_PERIOD")
+_STEP_COUNTS = (
+    "SOLVER.MAX_ITER",
+    "SOLVER.WARMUP_ITERS",
+    "SOLVER.CHECKPOINT_PERIOD",
+    "SOLVER.TEST_PERIOD",
+    "MODEL.UNFREEZE_AT",
+)
 
 
-def rescaled(cfg: Config) -> Config:
-    """`cfg`, or a copy whose schedule trains on as many images, at the matching rate.
+def rescaling(cfg: Config) -> dict[str, object]:
+    """The values that carry out SOLVER.REFERENCE_BATCH: as many images, at the matching rate.
 
-    The rate follows the batch size, or for Adam and Muon its square root. The copy's
-    REFERENCE_BATCH is its own batch size, so it is not scaled twice.
+    The rate follows the batch size, or for Adam and Muon its square root. REFERENCE_BATCH becomes
+    the batch size itself, so that nothing is scaled twice.
     """
-    if cfg.SOLVER.REFERENCE_BATCH in (0, cfg.SOLVER.IMS_PER_BATCH):
-        return cfg
-    cfg = cfg.clone()
-    cfg.defrost()
     solver = cfg.SOLVER
+    if solver.REFERENCE_BATCH in (0, solver.IMS_PER_BATCH):
+        return {}
     ratio = solver.IMS_PER_BATCH / solver.REFERENCE_BATCH
     gain = ratio**0.5 if solver.OPTIMIZER in ("adam", "adamw", "muon") else ratio
 
-    def steps(count: int) -> int:
-        return count and max(round(count / ratio), 1)
+    def scaled(steps: int) -> int:
+        """A number of steps at the new batch size. Only 0, which means never, becomes 0."""
+        return max(round(steps / ratio), 1) if steps else 0
 
-    solver.BASE_LR *= gain
+    values: dict[str, object] = {key: scaled(cfg.value(key)) for key in _STEP_COUNTS}
+    values["SOLVER.STEPS"] = tuple(map(scaled, solver.STEPS))
+    values["SOLVER.BASE_LR"] = solver.BASE_LR * gain
     if solver.WARMUP_METHOD == "mlperf_linear":  # Its factor is the rise of the rate per step.
-        solver.WARMUP_FACTOR *= gain * ratio
-    solver.update({name: steps(solver[name]) for name in _STEP_COUNTS})
-    cfg.MODEL.UNFREEZE_AT = steps(cfg.MODEL.UNFREEZE_AT)
-    solver.STEPS = tuple(map(steps, solver.STEPS))
-    solver.REFERENCE_BATCH = solver.IMS_PER_BATCH
-    return cfg
+        values["SOLVER.WARMUP_FACTOR"] = solver.WARMUP_FACTOR * (gain * ratio)
+    values["SOLVER.REFERENCE_BATCH"] = solver.IMS_PER_BATCH
+    return values
+
+
+def rescaled(cfg: Config) -> Config:
+    """The config with SOLVER.REFERENCE_BATCH carried out: a copy, if that changes anything."""
+    values = rescaling(cfg)
+    return cfg.replaced(values) if values else cfg

@@ -125,11 +125,8 @@ def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
 def with_final_test(cfg: CfgNode) -> CfgNode:
     """A copy of the config whose DATASETS.TEST goes on with the sets of DATASETS.FINAL_TEST."""
     used = set(map(identity, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)))
-    cfg = cfg.clone()
-    cfg.defrost()
     final = [entry for entry in cfg.DATASETS.FINAL_TEST if identity(entry) not in used]
-    cfg.DATASETS.TEST = (*cfg.DATASETS.TEST, *final)
-    return cfg
+    return cfg.replaced({"DATASETS.TEST": (*cfg.DATASETS.TEST, *final)})
 
 
 def classes_of(datasets: Iterable[Dataset[Any]]) -> Classes | None:

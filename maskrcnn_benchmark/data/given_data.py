@@ -251,23 +251,28 @@ def _settings_to_score(path: str, cfg: Config, record: DataRecord | None) -> dic
     return settings
 
 
-def choose_test_data(
-    cfg: Config, data: Data | None, overrides: Sequence[Any], record: DataRecord
-) -> None:
-    """Set DATASETS.TEST from the overrides, or else from the `data`, or else keep it."""
-    cfg.DATASETS.FINAL_TEST = ()
-    if data or "DATASETS.TEST" in overrides[::2]:  # A run's trust was in its own data.
-        cfg.DATASETS.TRUST_PRELABELS = False
-        cfg.DATASETS.PREDICTIONS_AS_LABELS = False
-        cfg.DATASETS.UNLABELLED_AS_BACKGROUND = False
-    cfg.merge_from_list(overrides)
-    if "DATASETS.TEST" in overrides[::2]:  # A set that the user names is scored whole.
-        cfg.DATASETS.HOLD_OUT = 0.0
+def with_test_data(
+    cfg: Config, data: Data | None, overrides: Sequence[object], record: DataRecord
+) -> Config:
+    """A copy of a model's config for scoring it, with the overrides applied.
+
+    Its DATASETS.TEST is that of the overrides, or else of the `data`, or else the config's own.
+    """
+    is_named = "DATASETS.TEST" in overrides[::2]
+    of_the_run: dict[str, object] = {"DATASETS.FINAL_TEST": ()}
+    if data or is_named:  # What a run's user vouched for was that run's data.
+        of_the_run["DATASETS.TRUST_PRELABELS"] = False
+        of_the_run["DATASETS.PREDICTIONS_AS_LABELS"] = False
+        of_the_run["DATASETS.UNLABELLED_AS_BACKGROUND"] = False
+    cfg = cfg.replaced(of_the_run).overridden(overrides)
+    if is_named:  # A set that the user names is scored whole.
+        cfg = cfg.replaced({"DATASETS.HOLD_OUT": 0.0})
     elif data:
-        cfg.merge_from_other_cfg(settings_to_score(data, cfg, record))
-    cfg.merge_from_list(overrides)
+        cfg = cfg.replaced(settings_to_score(data, cfg, record))
+    cfg = cfg.overridden(overrides)
     if not cfg.DATASETS.TEST:
         raise InputError("There is nothing to evaluate on. Give --data, or DATASETS.TEST.")
+    return cfg
 
 
 def classifier_settings(data: Data) -> dict[str, Any]:

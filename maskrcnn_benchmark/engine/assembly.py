@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -19,14 +19,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import fitted_input
-from maskrcnn_benchmark.config.node import flatten
-from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.config.conventions import FITTED_INPUT
+from maskrcnn_benchmark.config.node import Values, flatten
+from maskrcnn_benchmark.config.settings import Origin
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, follow_classes
 from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.given_data import given_classes
 from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -49,10 +48,9 @@ from maskrcnn_benchmark.engine.hooks.validation import (
     Validation,
 )
 from maskrcnn_benchmark.engine.loop import HOOKS, Hook, Trainer
-from maskrcnn_benchmark.engine.resuming import EarlierRun
 from maskrcnn_benchmark.engine.steps.build import build_step, is_own_loader
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
-from maskrcnn_benchmark.errors import DownloadError, InputError
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.modeling.detector import (
     build_detection_model,
@@ -65,14 +63,13 @@ from maskrcnn_benchmark.reporting.history import History, write_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.structures.model_info import set_info
 from maskrcnn_benchmark.utils import comm
-from maskrcnn_benchmark.utils.devices import deterministic, dtype_name, select_device
-from maskrcnn_benchmark.utils.seeds import draw_seed, seed_everything
+from maskrcnn_benchmark.utils.devices import deterministic, dtype_name
+from maskrcnn_benchmark.utils.seeds import seed_everything
 from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.weights.changes import differ
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
-from maskrcnn_benchmark.weights.own_model import recipe_settings
 from maskrcnn_benchmark.weights.run_folder import RunFolder
-from maskrcnn_benchmark.weights.sources import read_source
-from maskrcnn_benchmark.weights.trained import match_conventions
+from maskrcnn_benchmark.weights.storage import Checkpoint
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
@@ -80,7 +77,7 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 @dataclass
 class Run:
     cfg: Config
-    """The run's own copy, in which SEED is its seed and REFERENCE_BATCH is carried out."""
+    """The frozen settings, in which SEED is the run's seed and REFERENCE_BATCH is carried out."""
     model: nn.Module
     optimizer: Optimizer
     scheduler: Any
@@ -88,8 +85,6 @@ class Run:
     device: torch.device
     arguments: dict[str, Any] = field(default_factory=dict)
     """`iteration`, and whatever else `checkpointer.load` returned."""
-    earlier: EarlierRun | None = None
-    """The run that is resumed, without its tensors."""
     trained_images: dict[str, int] = field(default_factory=dict)
     """How many images of each test set were trained on."""
     final_evaluator: Evaluator | None = None
@@ -100,35 +95,18 @@ class Run:
     """Whether a script's own code runs between the steps."""
 
     @staticmethod
-    def of(cfg: Config, local_rank: int, distributed: bool) -> "Run":
-        """The model and its solver, resumed or with their starting weights. No data is touched."""
-        given, cfg = cfg, own_copy(cfg)
-        if cfg.SOLVER.REFERENCE_BATCH != given.SOLVER.REFERENCE_BATCH:
-            logger.info(
-                "SOLVER.REFERENCE_BATCH is %d, so batches of %d get BASE_LR %g and MAX_ITER %d",
-                *(given.SOLVER.REFERENCE_BATCH, cfg.SOLVER.IMS_PER_BATCH),
-                *(cfg.SOLVER.BASE_LR, cfg.SOLVER.MAX_ITER),
-            )
-        device = select_device(cfg.MODEL.DEVICE, local_rank if distributed else None)
-        earlier = EarlierRun.at(cfg.OUTPUT_DIR, cfg)
-        source, checkpoint = _read_weights(cfg, earlier)
-        resumes = earlier is not None
-        if not resumes and (named := given_classes(given, "origin" in checkpoint)):
-            checkpoint["class_names"] = list(named.names)
-        cfg.merge_from_other_cfg(recipe_settings(cfg, checkpoint))
-        match_conventions(cfg, checkpoint)
-        if earlier:
-            cfg.merge_from_other_cfg(fitted_input(cfg, earlier.settings))
-            if cfg.INPUT.FAST_TRAIN and not earlier.settings.get("INPUT.FAST_TRAIN"):
-                logger.info("INPUT.FAST_TRAIN stays off, since the run began without it")
-                cfg.INPUT.FAST_TRAIN = False
-            # A run keeps its validation truth. Those that lack the key scored any labels.
-            if earlier.settings and earlier.settings.get("DATASETS.TRUST_PRELABELS", True):
-                cfg.DATASETS.TRUST_PRELABELS = True
-        if cfg.SEED < 0:
-            is_seeded = resumes and "trainer" in checkpoint
-            cfg.SEED = comm.broadcast(checkpoint["trainer"]["seed"] if is_seeded else draw_seed())
-        logger.info("SEED is %d", cfg.SEED)
+    def build(
+        cfg: Config,
+        source: str,
+        checkpoint: Checkpoint,
+        resumes: bool,
+        device: torch.device,
+        distributed: bool,
+    ) -> "Run":
+        """The model and its solver, resumed from the checkpoint or starting from its weights.
+
+        `cfg` must be resolved, as by `runs.settings.resolve`. No data is touched.
+        """
         seed_everything(cfg.SEED)
 
         model = build_detection_model(cfg).to(device)
@@ -145,10 +123,7 @@ class Run:
             allow_unused = cfg.MODEL.ALLOW_UNUSED_PARAMETERS or cfg.MODEL.UNFREEZE_AT > 0
             allow_unused |= isinstance(model, Network) and model.has_unused_parameters()
             model = parallelise(model, device, allow_unused)
-        if earlier:
-            kept = {k: v for k, v in checkpoint.items() if k not in ("model", "optimizer")}
-            earlier = replace(earlier, checkpoint=kept)
-        return Run(cfg, model, optimizer, scheduler, checkpointer, device, arguments, earlier)
+        return Run(cfg, model, optimizer, scheduler, checkpointer, device, arguments)
 
     @property
     def iteration(self) -> int:
@@ -171,10 +146,7 @@ class Run:
         self.loader = loader
         network: Any = unwrap(self.model)
         self._name_classes(getattr(loader, "dataset", None))
-        self.cfg.merge_from_other_cfg(fitted := getattr(loader, "fitted", {}))
-        if limits := fitted.get("INPUT.INTENSITY_RANGE"):
-            self.checkpointer.cfg.INPUT.INTENSITY_RANGE = limits
-        self._count_epochs()
+        self.fit_settings_to_data()
         tables = self._training_tables()
         if tables and (scale := TrainedScale.of(tables, len(tables[0].classes))):
             set_info(network, trained_scale=scale.plain())
@@ -212,15 +184,36 @@ class Run:
             self.checkpointer.class_rows = None
         name_classes(self.model, classes)
 
-    def _count_epochs(self) -> None:
-        """Turn the settings that count epochs into steps, now that the data's size is known."""
-        solver, lengths = self.cfg.SOLVER, {}
+    def fit_settings_to_data(self) -> None:
+        """The one stage after `resolve`: take over what only the training data can decide.
+
+        That is its intensity range, the flips that would mislabel it, and the steps of an epoch.
+        MLPerf may not read data before its clock starts, and `do_train` brings its own loader.
+        """
+        fitted = dict(getattr(self.loader, "fitted", {}))
+        solver = self.cfg.SOLVER
+        lengths = {}
         if solver.MAX_EPOCHS:
-            lengths["max_iter"] = solver.MAX_ITER = len(self.loader)
+            lengths["max_iter"] = fitted["SOLVER.MAX_ITER"] = len(self.loader)
         if solver.WARMUP_EPOCHS and (warmup := round(solver.WARMUP_EPOCHS * self._epoch())):
-            lengths["warmup_iters"] = solver.WARMUP_ITERS = warmup
+            lengths["warmup_iters"] = fitted["SOLVER.WARMUP_ITERS"] = warmup
         if lengths and hasattr(self.scheduler, "replan"):
             self.scheduler.replan(**lengths)
+        self.cfg = self.cfg.replaced(fitted)
+        self._store_fitted(fitted)
+
+    def _store_fitted(self, fitted: Values) -> None:
+        """Have checkpoints hold the fitted settings, and beside them what had been asked for."""
+        self.arguments.pop("requested", None)
+        if not isinstance(self.checkpointer, Checkpointer) or self.checkpointer.cfg is None:
+            return
+        before = self.checkpointer.cfg
+        self.checkpointer.cfg = before.replaced(fitted)
+        changed = [key for key in fitted if differ(before.value(key), fitted[key])]
+        if requested := {key: before.value(key) for key in changed if key not in FITTED_INPUT}:
+            self.arguments["requested"] = requested
+        if "origins" in self.arguments:
+            self.arguments["origins"] |= dict.fromkeys(changed, Origin.DATA.value)
 
     def _epoch(self) -> int:
         """The steps of one epoch."""
@@ -405,6 +398,7 @@ class Run:
             learned_nothing=diagnosis,
             trained_images=self.trained_images,
             changes=self.arguments.get("changes", []),
+            origins=self.arguments.get("origins", {}),
         )
 
     def _outcome(self, trainer: Trainer, results: Results, is_best: bool) -> Outcome:
@@ -443,31 +437,3 @@ def _warn_of_crowds(network: Network, tables: Sequence[AnnotationTable]) -> None
             "one with more queries, or an R-CNN",
             *(most, limit),
         )
-
-
-def own_copy(cfg: Config) -> Config:
-    """A config that a run may change, with its schedule carried over to its batch size."""
-    cfg = rescaled(cfg).clone()
-    cfg.defrost()
-    cfg.MODEL.CLASS_NAMES = ()  # They are those of the starting weights.
-    return cfg
-
-
-def _read_weights(cfg: Config, earlier: EarlierRun | None) -> tuple[str, dict[str, Any]]:
-    """The source and contents of what a run goes on from.
-
-    If MODEL.FALLBACK_WEIGHT is or was used, it becomes `cfg`'s MODEL.WEIGHT.
-    """
-    model = cfg.MODEL
-    if earlier:
-        if earlier.settings.get("MODEL.WEIGHT") == model.FALLBACK_WEIGHT != "":
-            model.WEIGHT = model.FALLBACK_WEIGHT
-        return earlier.source, earlier.checkpoint
-    try:
-        return model.WEIGHT, read_source(model.WEIGHT, cfg) if model.WEIGHT else {}
-    except DownloadError as error:
-        if not model.FALLBACK_WEIGHT:
-            raise
-        logger.warning("%s Starting from %s instead.", error, model.FALLBACK_WEIGHT)
-        model.WEIGHT = model.FALLBACK_WEIGHT
-        return model.WEIGHT, read_source(model.WEIGHT, cfg)

@@ -11,11 +11,12 @@ from typing import Any, Literal, NoReturn, Self, overload
 
 import torch
 
-from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import intensity_range_of
 from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.given_data import Data, choose_test_data, name_given_classes
+from maskrcnn_benchmark.data.given_data import Data, name_given_classes, with_test_data
 from maskrcnn_benchmark.data.media.channels import channels_of
 from maskrcnn_benchmark.data.media.frames import Frame, read_frames
 from maskrcnn_benchmark.data.media.images import GivenImage, Raster, left_out_of, to_rgb
@@ -89,7 +90,7 @@ class Detector:
                     f"{path} holds its settings, and runs on the CPU. Export anew to change them."
                 )
             exported = ExportedModel(source := os.path.abspath(os.path.expanduser(path)))
-            return cls(exported.fit(load_config(None), words), exported, source)
+            return cls(exported.config_for(Request(overrides=words)), exported, source)
         words += ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
         words += ["MODEL.DEVICE", str(device)] if device is not None else []
         trained = Trained(path, config_file, words)
@@ -148,11 +149,11 @@ class Detector:
         words = as_words(overrides)
         if fixed := [key for key in words[::2] if key.startswith(("MODEL.", "INPUT."))]:
             raise InputError(f"The model is already built. Give {fixed[0]} to Detector.load.")
-        cfg = self._config(["OUTPUT_DIR", "", *words])
+        cfg = self.cfg.overridden(["OUTPUT_DIR", "", *words])
         if isinstance(self.model, ExportedModel):
             self.model.refuse_unsupported(cfg)
         with reading_once():
-            choose_test_data(cfg, data, words, record_of(self.model))
+            cfg = with_test_data(cfg, data, words, record_of(self.model))
             evaluator = build_evaluator(cfg, self.model, self.device, False)
         return evaluator(self.model)
 
@@ -171,7 +172,7 @@ class Detector:
         refuse_replacing(self._source, path := Path(output).expanduser())
         if not isinstance(model := self.model, ExportedModel):
             return export_model(
-                lambda words: (self._config(words), copy.deepcopy(model).cpu()),
+                lambda words: (self.cfg.overridden(words), copy.deepcopy(model).cpu()),
                 *(output, image, logger.info, batch, quantise),
             )
         if batch or int8:
@@ -206,12 +207,6 @@ class Detector:
     def frames(self, file: MediaFile) -> Iterator[Frame]:
         """An image, or each page of a stack or frame of a video, as this model sees it."""
         return read_frames(file.path, file.size, self._range, self._channels)
-
-    def _config(self, words: list[Any]) -> Config:
-        cfg = self.cfg.clone()
-        cfg.defrost()
-        cfg.merge_from_list(words)
-        return cfg
 
     def _find_in_given(
         self, image: GivenImage | torch.Tensor, lowest: float | Mapping[str, float], features: bool

@@ -384,8 +384,7 @@ def build_final_evaluator(
     cfg = with_final_test(cfg)
     if not (names := dataset_names(cfg, False)[count:]):
         return None
-    cfg.DATASETS.TEST = cfg.DATASETS.TEST[count:]
-    cfg.TEST.EXPECTED_RESULTS = []
+    cfg = cfg.replaced({"DATASETS.TEST": cfg.DATASETS.TEST[count:], "TEST.EXPECTED_RESULTS": []})
     evaluator = build_evaluator(cfg, model, device, distributed)
     evaluator.sets = [
         TestSet(name, data.loader) for name, data in zip(names, evaluator.sets, strict=True)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import intensity_range_of
+from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.formats.cache import reading_once
@@ -57,16 +58,16 @@ class Int8:
 
     def __call__(self, cfg: Config, model: Any) -> Callable[[Any], Any]:
         """Find the data, before any tracing, and give the step from a float32 graph to int8."""
-        cfg, record = cfg.clone(), record_of(model)
-        cfg.defrost()
+        record = record_of(model)
         with reading_once():
             if self.data is not None:
-                cfg.DATASETS.TRAIN = tuple(s.entry for s in GivenData.at(self.data, cfg).training)
-                cfg.merge_from_other_cfg(settings_to_score(self.data, cfg, record))
+                entries = [source.entry for source in GivenData.at(self.data, cfg).training]
+                cfg = cfg.replaced({"DATASETS.TRAIN": entries})
+                cfg = cfg.replaced(settings_to_score(self.data, cfg, record))
             if "DATASETS.TEST" in self.overrides[::2]:  # A set that the user names is scored whole.
-                cfg.DATASETS.HOLD_OUT = 0.0
+                cfg = cfg.replaced({"DATASETS.HOLD_OUT": 0.0})
             pairs = zip(self.overrides[::2], self.overrides[1::2])
-            cfg.merge_from_list([w for p in pairs if p[0].startswith("DATASETS.") for w in p])
+            cfg = cfg.overridden([w for p in pairs if p[0].startswith("DATASETS.") for w in p])
             if not cfg.DATASETS.TEST and self.max_loss < 1:
                 raise InputError(
                     "This model has no validation data to score an int8 file on. Name some with "
@@ -115,7 +116,7 @@ class Int8:
 
 def _scorer(cfg: Config, exported: ExportedModel) -> Callable[[ExportedModel], dict[str, float]]:
     """Gives a file's AP for each data set and task that has labels, as `test` would."""
-    cfg = exported.fit(cfg, ["OUTPUT_DIR", ""])
+    cfg = exported.config_for(Request(overrides=["OUTPUT_DIR", ""], base=cfg))
     evaluator = build_evaluator(cfg, exported, torch.device("cpu"), False)
 
     def score(model: ExportedModel) -> dict[str, float]:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config, default_config
-from maskrcnn_benchmark.engine.assembly import Run, own_copy
+from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.mlperf import mlperf_log_epoch_start, mlperf_test_early_exit
@@ -64,12 +65,18 @@ def _config_first(
 
     With a callback for the end of each step, returns whether that stopped the run.
     """
-    cfg = own_copy(cfg or getattr(checkpointer, "cfg", None) or default_config())
-    cfg.SOLVER.CHECKPOINT_PERIOD, cfg.SOLVER.TEST_PERIOD = checkpoint_period, max(test_period, 0)
-    cfg.SEED = getattr(data_loader, "seed", cfg.SEED if cfg.SEED >= 0 else draw_seed())
-    cfg.PER_EPOCH_EVAL = False  # A script does that in its callback.
+    cfg = rescaled(cfg or getattr(checkpointer, "cfg", None) or default_config())
+    given_as_arguments = {
+        "SOLVER.CHECKPOINT_PERIOD": checkpoint_period,
+        "SOLVER.TEST_PERIOD": max(test_period, 0),
+        "SEED": getattr(data_loader, "seed", cfg.SEED if cfg.SEED >= 0 else draw_seed()),
+        "PER_EPOCH_EVAL": False,  # A script does that in its callback.
+        "MODEL.CLASS_NAMES": (),  # They are those of the starting weights.
+    }
     if use_amp or hasattr(optimizer, "amp_scaling"):
-        cfg.DTYPE = "float16"
+        given_as_arguments["DTYPE"] = "float16"
+    cfg = cfg.replaced(given_as_arguments)
+    cfg.freeze()
     run = Run(cfg, model, optimizer, scheduler, checkpointer, select_device(str(device)), arguments)
     given = filter(None, (per_iter_start_callback_fn, per_iter_end_callback_fn))
     known = mlperf_log_epoch_start, mlperf_test_early_exit
@@ -77,7 +84,7 @@ def _config_first(
     run.feed(data_loader)
     evaluator = None
     if data_loader_val is not None and test_period > 0:
-        evaluator = evaluator_for(cfg, [TestSet("validation", data_loader_val)], run.device)
+        evaluator = evaluator_for(run.cfg, [TestSet("validation", data_loader_val)], run.device)
     callbacks = _Callbacks(per_iter_start_callback_fn, per_iter_end_callback_fn)
     with RunFolder(run.folder).claim():
         run.record_data(evaluator)

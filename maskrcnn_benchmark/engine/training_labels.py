@@ -49,12 +49,12 @@ def detecting_for_test(
     def detect(run: SavedRun) -> Iterator[Detected]:
         if not data:
             return
-        own, scored = cfg.clone(), set(map(identity, cfg.DATASETS.TEST))
+        scored = set(map(identity, cfg.DATASETS.TEST))
         entries = [one.entry for one in GivenData.at(data, cfg).training if one.has_labels]
         is_divided = cfg.TEST.SKIP_TRAINED
-        own.DATASETS.TRAIN = [e for e in entries if is_divided or identity(e) not in scored]
-        own.DATASETS.HOLD_OUT = 0.0
-        sets = _training_sets(own, run.record)
+        entries = [entry for entry in entries if is_divided or identity(entry) not in scored]
+        training = cfg.replaced({"DATASETS.TRAIN": entries, "DATASETS.HOLD_OUT": 0.0})
+        sets = _training_sets(training, run.record)
         for dataset in sets.values() if is_divided else ():
             dataset.keep(run.record.has_trained(dataset.table))
         if sets:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checksum import verify
 from maskrcnn_benchmark.modeling.detector.limits import Limits
@@ -123,17 +124,15 @@ class ExportedModel:
         self.is_widened = metadata["original_pasting"] == "true"
         self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
 
-    def fit(self, cfg: Config, overrides: Sequence[Any]) -> Config:
-        """A copy of `cfg` with the file's settings, and the `overrides` that can apply to it."""
-        for key in overrides[::2]:
+    def config_for(self, request: Request) -> Config:
+        """The requested config with the file's settings. Refuses overrides that cannot apply."""
+        for key in request.given_keys:
             if key.startswith(("MODEL.", "INPUT.", *_OF_THE_GRAPH)) and key not in _OF_THE_READER:
                 raise InputError(f"{self.name} holds its settings. Export anew to change {key}.")
-        cfg = cfg.clone()
-        cfg.defrost()
+        scoring = {key: value for key, value in self._settings.items() if key.startswith("TEST.")}
         own = {key: value for key, value in self._settings.items() if key.startswith(_OF_THE_FILE)}
-        kept = cfg.unset({k: v for k, v in self._settings.items() if k.startswith("TEST.")})
-        cfg.merge_from_other_cfg(own | kept | {"MODEL.DEVICE": "cpu"})
-        cfg.merge_from_list(overrides)
+        values = own | request.settings.only_open(scoring) | {"MODEL.DEVICE": "cpu"}
+        cfg = request.settings.cfg.merged(values).overridden(request.overrides)
         self.refuse_unsupported(cfg)
         return cfg
 

@@ -10,12 +10,12 @@ import msgspec
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.files import read_settings
 from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.evaluation.results import OWN_AP, Metrics
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.weights.migrations import implied_settings, migrate_metrics
 from maskrcnn_benchmark.weights.run_folder import RunFolder, Summary
-from maskrcnn_benchmark.weights.trained import stored_config
 
 _CURVES = (OWN_AP, "AP", "AP50", "AR@100", "AR@1000", "top1", "top5", "FP_per_image")
 _NOT_LOSSES = ("loss", "lr", "step_seconds", "data_seconds")
@@ -48,9 +48,9 @@ def saved_config(folder: Path, overrides: Sequence[Any] = ()) -> Config | None:
     if not (path := RunFolder(folder).config).is_file():
         return None
     written = {setting.key: setting.written for setting in read_settings(path)}
-    parsed = flatten(stored_config(written))
+    parsed = flatten(Request(stored=written).settings.cfg)
     implied = implied_settings({key: parsed[key] for key in written if key in parsed})
-    return stored_config(written | implied, overrides)
+    return Request(overrides=overrides, stored=written | implied).settings.cfg
 
 
 class History:

@@ -66,7 +66,7 @@ class SavedRun:
                 f"{self.folder} has neither {run_files.METRICS} nor {run_files.SUMMARY}. Name the "
                 "OUTPUT_DIR of a run."
             )
-        default_config().merge_from_list(overrides)  # Their faults are errors, not notes.
+        default_config().overridden(overrides)  # Their faults are errors, not notes.
         self.history = History(self.folder)
         self.steps = self.history.last_step() or 0
         self.summary: dict[str, Any] = {}

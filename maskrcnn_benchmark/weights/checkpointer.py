@@ -13,7 +13,6 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import (
     ADOPTED,
     ORIGINAL_PASTING,
-    changes_on_resume,
 )
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
@@ -23,11 +22,12 @@ from maskrcnn_benchmark.utils.comm import is_main_process
 from maskrcnn_benchmark.utils.fast_path import FastPath
 from maskrcnn_benchmark.utils.spelling import select
 from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.weights.changes import change_line, changed_settings, refuse_unresumable
 from maskrcnn_benchmark.weights.class_rows import SavedRows
 from maskrcnn_benchmark.weights.matching import Report, layers, load_tensors
-from maskrcnn_benchmark.weights.migrations import ASSUMED_KEYS, FORMAT_VERSION, stated_settings
+from maskrcnn_benchmark.weights.migrations import ASSUMED_KEYS, FORMAT_VERSION
 from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_optimizer
-from maskrcnn_benchmark.weights.run_folder import RunFolder
+from maskrcnn_benchmark.weights.run_folder import RunFolder, file_of
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import (
     write_checkpoint,
@@ -47,7 +47,7 @@ _OWN_KEYS = (
     ASSUMED_KEYS,
     *STORED_TYPES,
 )
-_PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands")
+_PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands", "origins", "requested")
 
 
 def _needs_clipping(checkpoint: dict[str, Any], starting: bool) -> bool:
@@ -130,7 +130,7 @@ class Checkpointer(FastPath):
                 self.cfg, self.get_checkpoint_file(), self.logger
             )
             return self.restore(source, checkpoint, resume=True)
-        source = os.fspath(f or "")
+        source = file_of(os.fspath(f or ""))
         return self.restore(source, read_source(source, self.cfg) if f else {}, not use_latest)
 
     def restore(self, source: str, checkpoint: dict[str, Any], resume: bool) -> dict[str, Any]:
@@ -163,12 +163,22 @@ class Checkpointer(FastPath):
         if resuming:
             self._refuse_other_model()
             self._resume(checkpoint)
-            self._list_changes(stated_settings(checkpoint))
+            self._list_changes(checkpoint)
         used = _OWN_KEYS + (_PROGRESS_KEYS if starting else ())
         return {key: value for key, value in checkpoint.items() if key not in used}
 
-    def _list_changes(self, saved: dict[str, Any] | None) -> None:
-        if saved and self.cfg and (lines := changes_on_resume(saved, self.cfg, self.source)):
+    def _list_changes(self, checkpoint: dict[str, Any]) -> None:
+        """Warn of the settings that differ from the checkpoint's, and refuse those that may not."""
+        if self.cfg is None:
+            return
+        changes = changed_settings(checkpoint, self.cfg)
+        refuse_unresumable(changes, self.cfg, self.source)
+        lines = [
+            change_line(key, change)
+            for key, change in changes.items()
+            if key not in ("OUTPUT_DIR", "PATHS_CATALOG")
+        ]
+        if lines:
             self.logger.warning("Settings changed since the checkpoint:\n  %s", "\n  ".join(lines))
 
     def _load_model(self, checkpoint: dict[str, Any], starting: bool) -> None:

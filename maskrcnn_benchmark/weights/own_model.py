@@ -1,73 +1,118 @@
-"""Weights that bring their architecture, and the recipe that fine-tunes it."""
+"""The settings that a weights file brings: its architecture, its conventions and its input."""
 
-from collections.abc import Mapping
-from typing import Any
+import logging
 
-from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import ADOPTED, FIXED
+from maskrcnn_benchmark.config.conventions import FITTED_INPUT, FIXED
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.files import find_config, read_settings
+from maskrcnn_benchmark.config.settings import Origin, Settings
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.modeling.detector.hub import HUB_DETECTOR
-from maskrcnn_benchmark.modeling.hub.kinds import KINDS, stored_description
+from maskrcnn_benchmark.modeling.detector import recipe_of
+from maskrcnn_benchmark.weights.storage import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 _FAMILY = "MODEL.META_ARCHITECTURE"
-_OF_THE_MACHINE = ("OUTPUT_DIR", "MODEL.DEVICE", "TRACKERS")
-_CPU_SIDE = 512
-"""The short side of DETR's recipe for a CPU."""
-_OF_THE_MODEL = (
-    *(_FAMILY, "MODEL.MASK_ON", "MODEL.HUB.", *ADOPTED, *FIXED),
-    *("INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "INPUT.FIXED_SIZE", "INPUT.ANTIALIAS"),
-)
+_ARCHITECTURE_MARKS = (_FAMILY, "MODEL.BACKBONE.CONV_BODY", "MODEL.RETINANET_ON")
+"""Settings that set any of these keys describe a model of their own."""
+_MACHINE_KEYS = ("OUTPUT_DIR", "MODEL.DEVICE", "TRACKERS")
+_SIZE_KEYS = sorted(key for key in DEFAULTS if key.startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE")))
 
 
-def may_bring_model(cfg: Config) -> bool:
-    """Whether the config leaves the architecture to its weights."""
-    if cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR:
-        return not cfg.MODEL.HUB.CONFIG
-    marks = dict.fromkeys((_FAMILY, "MODEL.BACKBONE.CONV_BODY", "MODEL.RETINANET_ON"))
-    return cfg.unset(marks) == marks
+def may_bring_model(settings: Settings) -> bool:
+    """Whether the settings leave the architecture to the weights."""
+    if key := recipe_of(settings.cfg.MODEL.META_ARCHITECTURE).architecture_key:
+        return not settings.cfg.value(key)
+    return all(map(settings.is_open, _ARCHITECTURE_MARKS))
 
 
-def own_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """What a Hub detector's or detectron2's weights say, where `cfg` leaves it open."""
-    saved = checkpoint.get("own_settings") or checkpoint.get("config", {})
-    if saved.get("MODEL.RULES") == "detectron2" and may_bring_model(cfg):  # also in later runs
-        theirs = {key: value for key, value in saved.items() if key not in _OF_THE_MACHINE}
-        return {key: value for key, value in cfg.unset(theirs).items() if value != DEFAULTS[key]}
-    if saved.get(_FAMILY) != HUB_DETECTOR:
+def model_settings(settings: Settings, checkpoint: Checkpoint) -> dict[str, object]:
+    """The model that the weights bring, as values for the keys that the `settings` leave open.
+
+    Only detectron2's weights, and those of a family with an `architecture_key`, bring one.
+    """
+    stored = checkpoint.get("own_settings") or checkpoint.get("config", {})
+    family = stored.get(_FAMILY, "")
+    recipe = recipe_of(family)
+    if not may_bring_model(settings):
+        if recipe.architecture_key and family != settings.cfg.MODEL.META_ARCHITECTURE:
+            raise InputError(
+                f"These weights are of a {recipe.title}, which brings its own architecture, but "
+                "the config describes another. Leave out --config-file and the settings of that "
+                "model."
+            )
         return {}
-    if cfg.MODEL.META_ARCHITECTURE != HUB_DETECTOR and not may_bring_model(cfg):
-        raise InputError(
-            "These weights are of a Hub detector, which brings its own architecture, but the "
-            "config describes another. Leave out --config-file and the settings of that model."
-        )
-    own = {key: value for key, value in saved.items() if key.startswith(_OF_THE_MODEL)}
-    sizes = {key: None for key in DEFAULTS if key.startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE"))}
-    if (fixed := cfg.unset(own).get("INPUT.FIXED_SIZE")) and cfg.unset(sizes) != sizes:
-        raise InputError(
-            f"This model stretches images to INPUT.FIXED_SIZE {tuple(fixed)}. Set that key in "
-            f"place of {min(sizes.keys() - cfg.unset(sizes).keys())}."
-        )
-    return {key: value for key, value in cfg.unset(own).items() if value != DEFAULTS.get(key)}
+    if stored.get("MODEL.RULES") == "detectron2":
+        brought = {key: value for key, value in stored.items() if key not in _MACHINE_KEYS}
+    else:
+        brought = {k: v for k, v in stored.items() if k.startswith(recipe.weights_keys)}
+        _refuse_other_sizes(settings, brought.get("INPUT.FIXED_SIZE"))
+    return {k: v for k, v in settings.only_open(brought).items() if v != DEFAULTS[k]}
 
 
-def own_recipe(cfg: Config, checkpoint: Mapping[str, Any]) -> str:
-    """The name of the shipped config that fine-tunes these weights, if they have one."""
-    if not (settings := own_settings(cfg, checkpoint)) or "MODEL.HUB.CONFIG" not in settings:
+def _refuse_other_sizes(settings: Settings, fixed_size: tuple[int, int] | None) -> None:
+    """Refuse a short or long side that was set for weights which stretch images to one size."""
+    given = [key for key in _SIZE_KEYS if not settings.is_open(key)]
+    if given and fixed_size and settings.is_open("INPUT.FIXED_SIZE"):
+        raise InputError(
+            f"This model stretches images to INPUT.FIXED_SIZE {tuple(fixed_size)}. Set that key "
+            f"in place of {given[0]}."
+        )
+
+
+def recipe_for_weights(settings: Settings, checkpoint: Checkpoint) -> str:
+    """The name of the shipped config that fine-tunes the model that the weights bring, or ""."""
+    brought = model_settings(settings, checkpoint)
+    cfg = settings.filled(brought, Origin.WEIGHTS).cfg
+    recipe = recipe_of(cfg.MODEL.META_ARCHITECTURE)
+    if recipe.architecture_key not in brought:
         return ""
-    cfg = cfg.clone()
-    cfg.merge_from_other_cfg(settings)
-    saved = DEFAULTS | checkpoint["config"]
-    recipe = KINDS[stored_description(cfg)["model_type"]].recipe
-    is_large = saved["INPUT.MIN_SIZE_TEST"] >= _CPU_SIDE
-    is_large &= not (cfg.INPUT.FIXED_SIZE or cfg.MODEL.HUB.PAD_TO)
-    is_slow = recipe == "detr" and is_large and not cfg.MODEL.DEVICE.startswith("cuda")
-    return f"finetune/{recipe}{'_cpu' * is_slow}"
+    return recipe.config_for_weights(cfg, checkpoint["config"])
 
 
-def recipe_settings(cfg: Config, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """What that recipe and the weights say, where `cfg` leaves it open. The recipe comes first."""
-    recipe = own_recipe(cfg, checkpoint)
-    settings = read_settings(find_config(recipe)) if recipe else []
-    return own_settings(cfg, checkpoint) | cfg.unset({s.key: s.written for s in settings})
+def recipe_settings(settings: Settings, checkpoint: Checkpoint) -> dict[str, object]:
+    """What that recipe says of the keys that the `settings` leave open. The values are text.
+
+    A program's config that names the family is taken to hold its recipe already, since nothing
+    shows which of its default values are meant.
+    """
+    name = recipe_for_weights(settings, checkpoint)
+    if not name or settings.origin(_FAMILY) is Origin.PROGRAM:
+        return {}
+    values = settings.only_open({s.key: s.written for s in read_settings(find_config(name))})
+    if settings.origin("MODEL.WEIGHT") is Origin.PROGRAM:
+        logger.warning(
+            "The config names no model, so the recipe %s sets these keys, which had their default "
+            "values: %s. To keep a default, start from load_config(%r, overrides).",
+            name,
+            ", ".join(values),
+            name,
+        )
+    return values
+
+
+def with_weights(settings: Settings, checkpoint: Checkpoint, trains: bool = False) -> Settings:
+    """The settings with the model that the weights bring, and with MODEL.MATCH_WEIGHTS carried out.
+
+    If the model `trains`, its recipe comes before the weights' own values.
+    """
+    brought = model_settings(settings, checkpoint)
+    if trains:
+        settings = settings.filled(recipe_settings(settings, checkpoint), Origin.RECIPE)
+    settings = settings.filled(brought, Origin.WEIGHTS)
+    if not settings.cfg.MODEL.MATCH_WEIGHTS:
+        return settings
+    conventions = {k: v for k, v in checkpoint.get("conventions", {}).items() if k in FIXED}
+    for key, value in conventions.items():
+        given = settings.cfg.value(key)
+        if given != value and settings.origin(key) is Origin.OVERRIDE:
+            logger.info("The weights need %s %s, in place of %s", key, value, given)
+    return settings.imposed(conventions, Origin.WEIGHTS)
+
+
+def with_fitted_input(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """The settings with the channels, intensities and tile scale that the weights trained on."""
+    stored = checkpoint.get("config", {})
+    return settings.filled(
+        {key: stored[key] for key in FITTED_INPUT if stored.get(key)}, Origin.RUN
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 from maskrcnn_benchmark.config.defaults import DEFAULTS, KEYS, PATH
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import recipe_of
 
 _CATALOG_NAME = re.compile(r"[\w-]+")
 _ABSOLUTE_PATH = re.compile(r"~?/.|[A-Za-z]:[/\\]|\\\\\w")
@@ -40,6 +41,7 @@ def without_sources(description: Mapping[str, Any]) -> dict[str, Any]:
 
 def _portable_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     portable: dict[str, Any] = {}
+    architecture_key = recipe_of(settings.get("MODEL.META_ARCHITECTURE", "")).architecture_key
     for key, value in settings.items():
         if key not in DEFAULTS and _holds_path(value):
             raise InputError(
@@ -48,7 +50,7 @@ def _portable_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
             )
         if key in _DATA_KEYS:
             portable[key] = [entry for entry in value if _CATALOG_NAME.fullmatch(entry)]
-        elif key == "MODEL.HUB.CONFIG" and value:
+        elif key == architecture_key and value:
             portable[key] = json.dumps(without_sources(json.loads(value)), separators=(",", ":"))
         elif key not in DEFAULTS or KEYS[key].rule is not PATH:
             portable[key] = value

@@ -21,6 +21,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils import comm, run_files
 from maskrcnn_benchmark.utils.files import atomic_write, remove_unfinished
 from maskrcnn_benchmark.utils.miscellaneous import mkdir
+from maskrcnn_benchmark.weights.importers.hub import hub_folder
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import Checkpoint, DamagedFileError, read_checkpoint
 
@@ -294,3 +295,31 @@ class RunFolder:
             return False
         summary = self.summary_if_sound()
         return not summary or summary.get("status") in ("failed", "interrupted")
+
+
+def weights_at(path: str | os.PathLike[str]) -> str:
+    """The weights that a MODEL argument names. For a run's folder, that is its best model."""
+    path = os.path.expanduser(path)
+    if not os.path.isdir(path):
+        if "://" not in path and not os.path.exists(path):
+            raise InputError(
+                f"{path} does not exist. Name a checkpoint, a run's folder, or hf://OWNER/NAME."
+            )
+        return path
+    if hub_folder(Path(path)):
+        return path
+    folder = RunFolder(path)
+    folder.mention_newer_run()
+    if file := folder.model_path():
+        return str(file)
+    raise InputError(
+        f"There is no checkpoint in {path}, nor a config.json of transformers. Name the file, or "
+        "a run's OUTPUT_DIR."
+    )
+
+
+def file_of(weights: str) -> str:
+    """What to read for a value of MODEL.WEIGHT: that value, or the model in a run's folder."""
+    return (
+        weights_at(weights) if weights and os.path.isdir(os.path.expanduser(weights)) else weights
+    )

@@ -1,30 +1,24 @@
 """The one way from a trained model's name to its config and its network."""
 
-import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from maskrcnn_benchmark.config import Config, load_config
-from maskrcnn_benchmark.config.conventions import FIXED, fitted_input, follows_detectron2
-from maskrcnn_benchmark.config.imports import NAMES_CODE
-from maskrcnn_benchmark.config.limits import CANDIDATES, GROWING, growing_in, limits_set_by
-from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import follows_detectron2
+from maskrcnn_benchmark.config.limits import CANDIDATES, GROWING, limits_set_by
+from maskrcnn_benchmark.config.settings import Origin, Request, Settings
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.structures.model_info import ModelInfo, set_info
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.importers.detectron2 import own_config
-from maskrcnn_benchmark.weights.importers.hub import hub_folder
 from maskrcnn_benchmark.weights.matching import layers
-from maskrcnn_benchmark.weights.own_model import own_settings
-from maskrcnn_benchmark.weights.run_folder import RunFolder
+from maskrcnn_benchmark.weights.own_model import with_fitted_input, with_weights
+from maskrcnn_benchmark.weights.run_folder import RunFolder, file_of, weights_at
 from maskrcnn_benchmark.weights.sources import read_source
-
-logger = logging.getLogger(__name__)
 
 _REMEDY = "Name a trained checkpoint of this config with --ckpt or MODEL.WEIGHT."
 
@@ -34,43 +28,52 @@ class Trained:
 
     `model` is a run's folder, a weights file or a name. Without one, the weights are the last
     checkpoint in OUTPUT_DIR or else MODEL.WEIGHT, as in the original. `config`, a config or its
-    file, takes the place of the one that the weights hold.
+    file, takes the place of the one that the weights hold. So does a Request, with its overrides.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str] | None,
-        config: Config | str | os.PathLike[str] | None = None,
-        overrides: Sequence[Any] = (),
+        config: Config | Request | str | os.PathLike[str] | None = None,
+        overrides: Sequence[object] = (),
     ) -> None:
         config = config or (own_config(os.fspath(model)) if model else None)
-        if isinstance(config, Config):
-            cfg = config.clone()
-            cfg.defrost()
-            cfg.merge_from_list(overrides)
+        if isinstance(config, Request):
+            request = config
+        elif isinstance(config, Config):
+            request = Request(overrides=overrides, base=config)
         else:
-            cfg = load_config(config, overrides)
+            request = Request(config, overrides)
+        cfg = request.settings.cfg
         folder = RunFolder(cfg.OUTPUT_DIR)
-        is_named = follows_detectron2(cfg) and {"MODEL.WEIGHT", "MODEL.WEIGHTS"} & {*overrides[::2]}
-        if not (model or is_named) and folder.has_checkpoint():
+        names_weights = request.is_given("MODEL.WEIGHT") or request.is_given("MODEL.WEIGHTS")
+        is_named = model or (follows_detectron2(cfg) and names_weights)
+        if not is_named and folder.has_checkpoint():
             self.source, self._checkpoint = folder.read_latest(cfg)
         elif model or cfg.MODEL.WEIGHT:
-            self.source = weights_at(model) if model else cfg.MODEL.WEIGHT
+            self.source = weights_at(model) if model else file_of(cfg.MODEL.WEIGHT)
             self._checkpoint = read_source(self.source, cfg)
         else:
             raise InputError(f"There is no checkpoint in {cfg.OUTPUT_DIR!r}. {_REMEDY}")
         if model and not config:
-            if "config" not in self._checkpoint:
-                raise InputError(
-                    f"{self.source} does not hold its config. Name one with --config-file."
-                )
-            here = {"MODEL.DEVICE": cfg.MODEL.DEVICE, "OUTPUT_DIR": Path(self.source).parent}
-            cfg = stored_config(self._checkpoint["config"] | here, overrides)
-        match_conventions(cfg, self._checkpoint)
-        cfg.merge_from_other_cfg(fitted_input(cfg, self._checkpoint.get("config", {})))
-        if CANDIDATES in limits_set_by(overrides[::2]) and GROWING not in overrides[::2]:
-            cfg.TEST.GROWING_LIMITS = tuple(x for x in cfg.TEST.GROWING_LIMITS if x != CANDIDATES)
-        self.cfg = cfg
+            request = self._as_stored(request)
+        settings = with_weights(request.settings, self._checkpoint)
+        settings = with_fitted_input(settings, self._checkpoint)
+        self.cfg = _with_given_limits(settings, request).cfg
+
+    def _as_stored(self, request: Request) -> Request:
+        """The request with the checkpoint's own settings under it, for this machine and folder."""
+        if "config" not in self._checkpoint:
+            raise InputError(
+                f"{self.source} does not hold its config. Name one with --config-file."
+            )
+        here = {
+            "MODEL.DEVICE": request.settings.cfg.MODEL.DEVICE,
+            "OUTPUT_DIR": Path(self.source).parent,
+        }
+        request = Request(overrides=request.overrides, stored=self._checkpoint["config"] | here)
+        request.warn_of_sizes()
+        return request
 
     def build(self) -> nn.Module:
         """The network with all its weights, on the CPU and in evaluation mode."""
@@ -95,45 +98,9 @@ def _unused(skipped: Sequence[str]) -> list[str]:
     ]
 
 
-def weights_at(path: str | os.PathLike[str]) -> str:
-    """Of a folder: its best model, its newest checkpoint, or else one that was copied there."""
-    path = os.path.expanduser(path)
-    if not os.path.isdir(path):
-        if "://" not in path and not os.path.exists(path):
-            raise InputError(
-                f"{path} does not exist. Name a checkpoint, a run's folder, or hf://OWNER/NAME."
-            )
-        return path
-    if hub_folder(Path(path)):
-        return path
-    folder = RunFolder(path)
-    folder.mention_newer_run()
-    if file := folder.model_path():
-        return str(file)
-    raise InputError(
-        f"There is no checkpoint in {path}, nor a config.json of transformers. Name the file, or "
-        "a run's OUTPUT_DIR."
-    )
-
-
-def stored_config(stored: Mapping[str, Any], overrides: Sequence[Any] = ()) -> Config:
-    """A config from stored settings, which may be a stranger's: only `overrides` may name code."""
-    cfg = load_config(None, overrides)
-    cfg.set_new_allowed(True)  # for the keys that a script or a module added
-    cfg.merge_from_other_cfg({key: v for key, v in stored.items() if key not in NAMES_CODE})
-    cfg.set_new_allowed(False)
-    parsed = flatten(cfg)  # A file's stored values are text.
-    cfg.TEST.GROWING_LIMITS = growing_in({key: parsed[key] for key in stored if key in parsed})
-    cfg.merge_from_user(None, overrides, is_stored=True)
-    return cfg
-
-
-def match_conventions(cfg: Config, checkpoint: Mapping[str, Any]) -> None:
-    """Fill in the model that the weights bring, and carry out MODEL.MATCH_WEIGHTS."""
-    cfg.merge_from_other_cfg(own_settings(cfg, checkpoint))
-    conventions = checkpoint.get("conventions", {}) if cfg.MODEL.MATCH_WEIGHTS else {}
-    for key in conventions.keys() & FIXED:
-        name, value = key.removeprefix("MODEL."), conventions[key]
-        if value != cfg.MODEL[name]:
-            logger.info("The weights need %s %s, in place of %s", key, value, cfg.MODEL[name])
-            cfg.MODEL[name] = value
+def _with_given_limits(settings: Settings, request: Request) -> Settings:
+    """Keep the limit on candidates from growing, if the user's overrides set it."""
+    if CANDIDATES not in limits_set_by(request.given_keys) or request.is_given(GROWING):
+        return settings
+    growing = tuple(limit for limit in settings.cfg.value(GROWING) if limit != CANDIDATES)
+    return settings.imposed({GROWING: growing}, Origin.DERIVED)

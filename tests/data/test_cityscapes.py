@@ -15,10 +15,10 @@ from maskrcnn_benchmark.data import make_data_loader
 from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.datasets import AbstractDataset, CityScapesDataset
 from maskrcnn_benchmark.data.rle import compress
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.scoring import evaluate, score
+from maskrcnn_benchmark.runs.recipe import plan_for_data
 
 REGIONS = [
     ("sky", 23, (0, 0, 127, 63)),

@@ -14,7 +14,7 @@ from maskrcnn_benchmark.data.checks.overview import check_given
 from maskrcnn_benchmark.data.checks.validation import START_UP
 from maskrcnn_benchmark.data.formats import cache
 from maskrcnn_benchmark.data.formats.coco import read_coco
-from maskrcnn_benchmark.data.given_data import GivenData, choose_test_data
+from maskrcnn_benchmark.data.given_data import GivenData, with_test_data
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results_file import read_results
@@ -258,7 +258,7 @@ def test_a_run_accepts_predictions_only_in_its_own_data(tmp_path):
     lay_out(tmp_path, coco, {"a.png": [NUT | {"score": 0.4}]})
     cfg = load_config(None, ["DATASETS.PREDICTIONS_AS_LABELS", True])
     with pytest.raises(InputError, match="predictions and not labels"):
-        choose_test_data(cfg, tmp_path, [], DataRecord())
+        with_test_data(cfg, tmp_path, [], DataRecord())
 
 
 def test_a_folder_of_predictions_among_labels_is_refused(tmp_path):

@@ -13,7 +13,7 @@ from maskrcnn_benchmark.data import near_copies
 from maskrcnn_benchmark.data.catalog import build_dataset, build_datasets
 from maskrcnn_benchmark.data.formats import provenance
 from maskrcnn_benchmark.data.formats.entries import read_entry
-from maskrcnn_benchmark.data.given_data import GivenData, choose_test_data
+from maskrcnn_benchmark.data.given_data import GivenData, with_test_data
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 
@@ -228,9 +228,9 @@ def test_prelabels_in_a_named_split_are_neither_scored_nor_trained_on(maskrcnn):
     assert len(trained) == 10 and held == ["IMG_0010"]
     assert config("d").DATASETS.FINAL_TEST == ()
     assert maskrcnn("check", "d")[1].count("2 with pre-labels that nobody has changed") == 2
-    choose_test_data(cfg := load_config(), "d", [], DataRecord())
+    cfg = with_test_data(load_config(), "d", [], DataRecord())
     assert stems(cfg, False) == ["IMG_0010"]
-    choose_test_data(cfg, "d/test", [], DataRecord())
+    cfg = with_test_data(cfg, "d/test", [], DataRecord())
     with pytest.raises(InputError, match="only a model's pre-labels"):
         stems(cfg, False)
 

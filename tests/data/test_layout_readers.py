@@ -20,8 +20,8 @@ from maskrcnn_benchmark.data.formats.entries import format_of
 from maskrcnn_benchmark.data.given_data import GivenData
 from maskrcnn_benchmark.data.media.finding import search_media
 from maskrcnn_benchmark.data.rle import rasterise
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 
 

@@ -190,6 +190,7 @@ def test_a_data_sets_classes_follow_their_ids(their_run, tmp_path):
         file.write_text(json.dumps(content))
     detector = Detector.load(their_run, {"MODEL.CLASS_NAMES": str(tmp_path / "own")})
     assert detector.class_names == [*CLASS_NAMES, "last"]
+    detector.cfg.defrost()
     detector.cfg.DATASETS.TEST = (str(tmp_path / "own/annotations/instances_val.json"),)
     assert build_datasets(detector.cfg, False)[0].classes == detector.classes
 

@@ -13,9 +13,9 @@ from tiny import tiny_config
 
 from maskrcnn_benchmark.engine import distributed, prefetch
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.steps.build import synthetic_batch
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
+from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.utils.devices import deterministic, resolve_dtype, tf32_products
 from maskrcnn_benchmark.utils.seeds import seed_everything
 

@@ -12,13 +12,13 @@ from tiny import THIN, tiny_config, words
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.data.preparation.shapes import write_shapes
-from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.hooks import budget
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.errors import DownloadError
 from maskrcnn_benchmark.modeling.box_coder import generalised_iou
 from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.runs.recipe import plan_for_data
+from maskrcnn_benchmark.runs.train import start_run
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 
 MODEL = "--config-file", "e2e_mask_rcnn_R_18_FPN_1x"
@@ -214,10 +214,11 @@ def offline(monkeypatch):
     def read(source, cfg):
         if source.startswith("torchvision://"):
             raise DownloadError(f"Cannot download {source}.")
-        return {"model": {"stem.bn1.bias": torch.ones(64)}}
+        kernel = torch.full((64, 3, 7, 7), 0.03 if "tv_in1k" in source else 0.24)
+        return {"model": {"stem.bn1.bias": torch.ones(64), "stem.conv1.weight": kernel}}
 
-    monkeypatch.setattr("maskrcnn_benchmark.engine.recipes.read_source", read)
-    monkeypatch.setattr("maskrcnn_benchmark.engine.assembly.read_source", read)
+    monkeypatch.setattr("maskrcnn_benchmark.runs.recipe.read_source", read)
+    monkeypatch.setattr("maskrcnn_benchmark.runs.settings.read_source", read)
 
 
 def test_the_data_decides_the_task(shared, offline):
@@ -267,7 +268,7 @@ def test_the_muon_recipes_masks_start_at_chance(shapes):
 
 def test_a_recipe_falls_back_to_imagenet(offline, tmp_path, caplog):
     given = load_config("finetune/mask_rcnn_R_50_FPN", ["OUTPUT_DIR", str(tmp_path)])
-    cfg = Run.of(given, 0, False).cfg
+    cfg = start_run(given).cfg
     assert cfg.MODEL.WEIGHT == "hf://timm/resnet50.a1_in1k" and "Cannot download" in caplog.text
     assert (cfg.MODEL.BOX_CONVENTION, cfg.MODEL.ROI_ALIGN_ALIGNED) == ("continuous", True)
 

@@ -14,11 +14,11 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.data.media import images
 from maskrcnn_benchmark.data.media.images import to_rgb
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.onnx_file import resizing_graph
 from maskrcnn_benchmark.export.runtime import Session
 from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.runs.recipe import plan_for_data
 
 SETTINGS = THIN | {
     "MODEL.ROI_BOX_HEAD.NUM_CLASSES": 2,

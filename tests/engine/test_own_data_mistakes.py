@@ -6,9 +6,9 @@ from PIL import Image
 from tiny import tiny_config
 
 from maskrcnn_benchmark.config.node import flatten
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 
 BOX = "0 0.5 0.5 0.4 0.4"
@@ -48,7 +48,7 @@ def test_a_retinanet_gets_room_for_crowded_images(yolo):
 
 
 def test_declined_keypoints_do_not_choose_the_weights(yolo, monkeypatch):
-    monkeypatch.setattr("maskrcnn_benchmark.engine.recipes.read_source", lambda *_: {"model": {}})
+    monkeypatch.setattr("maskrcnn_benchmark.runs.recipe.read_source", lambda *_: {"model": {}})
     data = yolo(f"{BOX} 0.5 0.5 2")
     (data / "data.yaml").write_text("train: images\nnames: [cat]\nkpt_shape: [1, 3]\n")
     assert "keypointrcnn" in plan_for_data(data).cfg.MODEL.WEIGHT

@@ -17,16 +17,16 @@ from torch import nn
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data import make_data_loader
-from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.engine.inference import inference
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.tester import test as run_test
 from maskrcnn_benchmark.extend import BACKBONES, META_ARCHITECTURES
 from maskrcnn_benchmark.modeling.backbone import build_backbone
 from maskrcnn_benchmark.modeling.detector import build_detection_model, describe
 from maskrcnn_benchmark.modeling.detector.generalized_rcnn import GeneralizedRCNN
 from maskrcnn_benchmark.modeling.make_layers import make_conv3x3
+from maskrcnn_benchmark.runs.recipe import plan_for_data
+from maskrcnn_benchmark.runs.train import start_run
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.utils.checkpoint import DetectronCheckpointer
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
@@ -89,7 +89,7 @@ def test_a_familys_class_rows_are_kept_by_name(shapes, tmp_path):
     model.classes.bias.data = torch.tensor([7.0, 8.0])
     DetectronCheckpointer(cfg, model, save_dir=tmp_path).save("start")
     more = {"MODEL.WEIGHT": tmp_path / "start.pth", "MODEL.FCOS.NUM_CLASSES": 5, "OUTPUT_DIR": ""}
-    run = Run.of(cfg := tiny_config(FCOS, shapes | more), 0, False)
+    run = start_run(cfg := tiny_config(FCOS, shapes | more))
     run.feed(make_data_loader(cfg))
     assert run.model.classes.bias.tolist() == pytest.approx([math.log(1 / 99)] * 3 + [7.0])
 
@@ -162,7 +162,7 @@ def test_a_checkpointers_own_save_is_called_and_an_empty_subclass_changes_nothin
 
     for kind in Empty, Noting:
         settings = {"SOLVER.EVALUATIONS": 2, "SOLVER.CHECKPOINT_PERIOD": 2, "OUTPUT_DIR": ""}
-        run = Run.of(cfg := tiny_config(settings=shapes | settings), 0, False)
+        run = start_run(cfg := tiny_config(settings=shapes | settings))
         run.checkpointer = kind(cfg, run.model, save_dir=tmp_path / kind.__name__)
         (tmp_path / kind.__name__).mkdir()
         run.feed(make_data_loader(cfg))

@@ -10,9 +10,7 @@ from tiny import THIN, tiny_config, words
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.given_data import classifier_settings
 from maskrcnn_benchmark.data.loading.build import training_loader
-from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.loop import Trainer
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.engine.steps.build import ladder_of
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.static import StaticStep
@@ -22,6 +20,8 @@ from maskrcnn_benchmark.evaluation.results import top_accuracies
 from maskrcnn_benchmark.modeling.backbone.speedy import Whitening
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.runs.recipe import plan_for_data
+from maskrcnn_benchmark.runs.train import start_run
 
 SPEEDY = {"SEED": 0, "MODEL.DEVICE": "cpu", "DTYPE": "float32", "MODEL.SPEEDY.WIDTHS": (8, 8, 16)}
 SPEEDY |= {"SOLVER.IMS_PER_BATCH": 12, "SOLVER.MAX_ITER": 30, "SOLVER.BASE_LR": 0.02}
@@ -151,7 +151,7 @@ def test_a_pretrained_backbone_starts_a_detector(colours, shapes, tmp_path, body
     torch.testing.assert_close(resumed.state_dict(), classifier.state_dict(), rtol=0, atol=0)
 
     weights = {"MODEL.WEIGHT": tmp_path / "whole/model_final.pth", "OUTPUT_DIR": ""}
-    parts = Run.of(tiny_config(detector, shapes | weights), 0, False)
+    parts = start_run(tiny_config(detector, shapes | weights))
     report = parts.checkpointer.report
     assert not [key for key in report.fresh if "backbone" in key or ".layer4." in key]
     assert report.skipped == ["class_logits.weight", "class_logits.bias"]
@@ -172,7 +172,7 @@ def test_the_step_of_fixed_shapes_trains_a_classifier_alike(colours):
     settings = SPEEDY | classifier_settings(colours) | {"OUTPUT_DIR": "", "SOLVER.MAX_ITER": 4}
     states = []
     for static in (False, True):
-        parts = Run.of(load_config("pretrain/cifar10_speedrun", words(settings)), 0, False)
+        parts = start_run(load_config("pretrain/cifar10_speedrun", words(settings)))
         arguments = parts.model, parts.optimizer, parts.device, StepOptions()
         step = StaticStep(*arguments, ladder_of(parts.cfg), False) if static else Step(*arguments)
         Trainer(step, parts.scheduler, training_loader(parts.cfg, False, 0, 0), 4, 0, []).run()

@@ -30,10 +30,10 @@ from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.engine import placing
 from maskrcnn_benchmark.engine.loop import Trainer
-from maskrcnn_benchmark.engine.recipes import plan_for_data
-from maskrcnn_benchmark.engine.resuming import EarlierRun
-from maskrcnn_benchmark.engine.training import refuse_replacing_data
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.runs.recipe import plan_for_data
+from maskrcnn_benchmark.runs.resume import EarlierRun
+from maskrcnn_benchmark.runs.train import refuse_replacing_data
 from maskrcnn_benchmark.weights.trained import weights_at
 
 FREE = ("log.txt", "report.html", ".lock")
@@ -424,13 +424,12 @@ def test_any_order_of_commands_keeps_records_and_files(train, maskrcnn, tmp_path
     run_state_machine_as_test(User, settings=options)
 
 
-@pytest.mark.parametrize("recipe", [(), ("--config-file", "finetune/mask_rcnn_R_18_FPN_cpu")])
-def test_a_run_from_before_fast_loading_keeps_its_pixels(train, recipe):
+def test_a_run_keeps_its_stored_settings_when_its_recipe_improves(train):
     label("d", range(6))
-    train("d", *recipe, killed_after=2)
+    train("d", killed_after=2)
     for path in Path("runs/d").glob("*.pth"):
         checkpoint = torch.load(path)
         assert checkpoint["config"].pop("INPUT.FAST_TRAIN")
         torch.save(checkpoint | {"format_version": 1}, path)
-    assert "Resuming after step 2" in train("d", *recipe)
+    assert "Resuming after step 2" in train("d")
     assert torch.load("runs/d/model_final.pth")["config"]["INPUT.FAST_TRAIN"] is False

@@ -78,16 +78,18 @@ def test_onnx(maskrcnn, small, tmp_path, name):
 
 RANKS = """
 import sys, torch
-from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.engine.distributed import process_group
-from maskrcnn_benchmark.engine.training import train
+from maskrcnn_benchmark.runs.plan import Plan
+from maskrcnn_benchmark.runs.train import carry_out
 from maskrcnn_benchmark.utils import comm
 
 output, starts, *words = sys.argv[1:]
 with process_group("cpu", 0) as distributed:
     for number, start in enumerate(starts.split(",")):
-        cfg = load_config(None, [*words, "MODEL.WEIGHT", start, "OUTPUT_DIR", f"{output}/{number}"])
-        own = torch.cat([p.detach().flatten() for p in train(cfg, 0, distributed).parameters()])
+        given = [*words, "MODEL.WEIGHT", start, "OUTPUT_DIR", f"{output}/{number}"]
+        model = carry_out(Plan(Request(overrides=given)), 0, distributed)
+        own = torch.cat([p.detach().flatten() for p in model.parameters()])
         assert own.isfinite().all() and torch.equal(*comm.all_gather(own))
 """
 

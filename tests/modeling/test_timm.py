@@ -5,10 +5,10 @@ import torch
 from commands import rows
 from tiny import tiny_config
 
-from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.backbone import build_backbone
+from maskrcnn_benchmark.runs.train import start_run
 from maskrcnn_benchmark.utils.files import resource_dir
 
 MODELS = {
@@ -29,7 +29,7 @@ def config(name, settings=None, base="e2e_mask_rcnn_R_18_FPN_1x"):
 def test_a_timm_model_loads_its_weights_and_gives_a_pyramid(name, tmp_path):
     source = timm.create_model(name, **MODELS[name]).eval()
     safetensors.torch.save_file(source.state_dict(), tmp_path / "model.safetensors")
-    parts = Run.of(config(name, {"MODEL.WEIGHT": tmp_path / "model.safetensors"}), 0, False)
+    parts = start_run(config(name, {"MODEL.WEIGHT": tmp_path / "model.safetensors"}))
     assert not [key for key in parts.checkpointer.report.fresh if ".body." in key]
     backbone = parts.model.backbone.eval()
     x = torch.randn(1, *source.pretrained_cfg["input_size"])

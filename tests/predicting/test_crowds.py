@@ -12,7 +12,6 @@ from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.catalog import build_dataset
-from maskrcnn_benchmark.engine.recipes import plan_for_data
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.scoring import score, scoring_options
 from maskrcnn_benchmark.export.checking import textured
@@ -21,6 +20,7 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.predicting.crowds import LookingAgain
 from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.fields import cut_score_of

@@ -380,6 +380,7 @@ def test_users_names_never_take_the_place_of_ours(predict, detector, monkeypatch
 def test_counts_that_a_limit_has_cut_are_marked_and_come_first(
     predict, detector, monkeypatch, tmp_path
 ):
+    detector.cfg.defrost()
     detector.cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG = 3
     monkeypatch.setattr(Detector, "load", lambda *_, **__: Detector(detector.cfg, detector.model))
     code, text = predict("--threshold", 0.25)

@@ -19,7 +19,7 @@ def test_every_snippet_runs(monkeypatch, tmp_path, recipe):
         return fit(data, output, config_file=recipe, overrides=settings)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("maskrcnn_benchmark.engine.training.report_on_run", id)
+    monkeypatch.setattr("maskrcnn_benchmark.runs.train.report_on_run", id)
     monkeypatch.setattr(maskrcnn_benchmark, "fit", briefly)
     tiny_data(tmp_path / "balloon", 4, 2)
     shutil.copy(min(shutil.copytree("balloon/val", tmp_path / "photos").iterdir()), "photo.jpg")

@@ -47,7 +47,7 @@ def test_thresholds_travel_with_the_weights_that_they_suit(maskrcnn, monkeypatch
         return analysis
 
     seen = []
-    monkeypatch.setattr("maskrcnn_benchmark.engine.training.report_on_run", id)
+    monkeypatch.setattr("maskrcnn_benchmark.runs.train.report_on_run", id)
     monkeypatch.setattr(thresholds, "analyse", marked)
     tiny_data(tmp_path / "data", 4, 2)
     detector = trained("run", **{"SOLVER.TEST_PERIOD": 1})

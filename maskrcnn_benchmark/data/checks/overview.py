@@ -69,13 +69,16 @@ class DataCheck(TypedDict):
 
 def check_given(given: GivenData, cfg: Config, budget: Budget, keypoints: bool = True) -> DataCheck:
     """Check every split at a path as `train --data` would use it, but with no images left out."""
-    cfg, sources = cfg.clone(), [*given.training, *given.others]
-    cfg.defrost()
-    cfg.DATASETS.TRAIN = tuple(source.entry for source in given.training)
-    cfg.DATASETS.TEST = tuple(source.entry for source in given.others)
-    cfg.DATASETS.HOLD_OUT = 0.0
-    cfg.DATASETS.RESERVED = ()
-    cfg.DATASETS.TRUST_PRELABELS = True
+    sources = [*given.training, *given.others]
+    cfg = cfg.replaced(
+        {
+            "DATASETS.TRAIN": [source.entry for source in given.training],
+            "DATASETS.TEST": [source.entry for source in given.others],
+            "DATASETS.HOLD_OUT": 0.0,
+            "DATASETS.RESERVED": (),
+            "DATASETS.TRUST_PRELABELS": True,
+        }
+    )
     sets, numbers = check_data(cfg, budget, keypoints)["sets"], Counter[str]()
     for source, result in zip(sources, sets, strict=True):
         numbers[source.split] += 1

@@ -198,11 +198,7 @@ def _with_safe_flips(cfg: Config, datasets: Sequence[Any]) -> tuple[Config, dict
     posed = [d.table for d in datasets if isinstance(d, TableDataset) and describe(cfg).keypoints]
     settings, findings = limit_flips(cfg, names, posed)
     accept(", ".join(cfg.DATASETS.TRAIN), findings)
-    if settings:
-        cfg = cfg.clone()
-        cfg.defrost()
-        cfg.merge_from_other_cfg(settings)
-    return cfg, settings
+    return cfg.replaced(settings), settings
 
 
 def _training_sets(
@@ -245,9 +241,8 @@ def evaluation_loaders(
         return [_class_loader(cfg, entry, distributed, classes) for entry in cfg.DATASETS.TEST]
     given = cfg
     if at_own_size or merged_views(cfg):
-        cfg = cfg.clone()
-        cfg.defrost()
-        cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.FIXED_SIZE, cfg.INPUT.TILE_SCALE = 0, (), 0.0
+        unresized = {"INPUT.MIN_SIZE_TEST": 0, "INPUT.FIXED_SIZE": (), "INPUT.TILE_SCALE": 0.0}
+        cfg = cfg.replaced(unresized)
     datasets = build_datasets(cfg, False, classes, build_transforms(cfg, False), record)
     loaders = [_evaluation_loader(cfg, [dataset], distributed) for dataset in datasets]
     views = None if at_own_size else merged_views(given, classes or classes_of(datasets))

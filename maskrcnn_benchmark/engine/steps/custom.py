@@ -28,9 +28,7 @@ def loader_for(
     cfg: Config, datasets: Sequence[str], model: nn.Module, start: int = 0
 ) -> TrainingLoader:
     """An endless loader from step `start`, with the run's augmentation and the model's classes."""
-    cfg = cfg.clone()
-    cfg.defrost()
-    cfg.merge_from_other_cfg({"DATASETS.TRAIN": datasets, "OUTPUT_DIR": ""})
+    cfg = cfg.merged({"DATASETS.TRAIN": datasets, "OUTPUT_DIR": ""})
     seed = max(cfg.SEED, 0)
     loader = training_loader(
         cfg, comm.get_world_size() > 1, start, seed, classes_of_model(model), record_of(model)
@@ -43,11 +41,11 @@ class Batches(Iterator[tuple[Any, Any]]):
     """On the model's device, and of the size of one pass of a step."""
 
     def __init__(self, cfg: Config, datasets: Sequence[str], model: nn.Module, stream: int) -> None:
-        cfg, ranks = cfg.clone(), comm.get_world_size()
-        cfg.defrost()
-        cfg.SEED = max(cfg.SEED, 0) + stream
+        ranks = comm.get_world_size()
         each = max(cfg.SOLVER.IMS_PER_BATCH // ranks // StepOptions.passes_of(cfg), 1)
-        cfg.SOLVER.IMS_PER_BATCH = each * ranks
+        cfg = cfg.replaced(
+            {"SEED": max(cfg.SEED, 0) + stream, "SOLVER.IMS_PER_BATCH": each * ranks}
+        )
         self._loader = loader_for(cfg, datasets, model)
         self._device = next(model.parameters()).device
         self._drawn = 0

@@ -11,6 +11,7 @@ from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.modeling.detector import classifier, hub  # noqa: F401  (they register)
 from maskrcnn_benchmark.modeling.detector.family import Network, Outputs
 from maskrcnn_benchmark.modeling.detector.generalized_rcnn import GeneralizedRCNN
+from maskrcnn_benchmark.modeling.detector.recipe import Recipe
 from maskrcnn_benchmark.modeling.detector.retinanet import RetinaNet
 from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
@@ -31,6 +32,12 @@ def describe(cfg: Config) -> Outputs:
     own = [key for key in flatten(cfg) if key.endswith(".NUM_CLASSES") and key not in DEFAULTS]
     guessed = ("MODEL.ROI_BOX_HEAD.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES", *own)
     return replace(GeneralizedRCNN.describe(cfg), guessed_class_keys=guessed)
+
+
+def recipe_of(meta_architecture: str) -> Recipe:
+    """How the family of this name is fine-tuned."""
+    family = META_ARCHITECTURES.get(meta_architecture)
+    return family.recipe if isinstance(family, type) and issubclass(family, Network) else Recipe()
 
 
 def build_detection_model(cfg: Config) -> nn.Module:

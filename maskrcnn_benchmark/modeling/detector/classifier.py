@@ -14,12 +14,20 @@ from maskrcnn_benchmark.modeling.backbone.resnet import ResNet
 from maskrcnn_benchmark.modeling.backbone.speedy import Whitening
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Network, Outputs
+from maskrcnn_benchmark.modeling.detector.recipe import Recipe
 from maskrcnn_benchmark.modeling.make_layers import initialised, small_normal
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.structures.image_list import ImageList, to_image_list
 
 _OF_BACKBONES = ("INPUT.", "MODEL.RESNETS.", "MODEL.FROZEN_BN_EPS")
 _WHITENING_PIXELS = 5_000_000
+
+
+class ClassifierRecipe(Recipe):
+    """A classifier is trained by the config that the user names."""
+
+    title = "classifier"
+    budget_configs = {"pretrain/cifar10_speedrun": "pretrain/cifar10_speedrun_cpu"}
 
 
 @META_ARCHITECTURES.register("Classifier")
@@ -30,6 +38,7 @@ class Classifier(Network):
     """
 
     fast_path = True
+    recipe = ClassifierRecipe()
 
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:

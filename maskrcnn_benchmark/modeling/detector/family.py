@@ -17,6 +17,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import ADOPTED, ORIGINAL_PASTING, conventions_of
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
+from maskrcnn_benchmark.modeling.detector.recipe import Recipe
 from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs, candidates_factor
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, clip_boxes, take
@@ -123,6 +124,8 @@ class Network(FastPath, nn.Module):
     """
 
     backbone: Any
+    recipe = Recipe()
+    """How the family is fine-tuned on a user's data."""
 
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:

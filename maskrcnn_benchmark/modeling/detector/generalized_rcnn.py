@@ -6,6 +6,7 @@ from torch import Tensor
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.layers.pyramid_pooling import share_gradients
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS, Outputs
+from maskrcnn_benchmark.modeling.detector.rcnn_recipe import RcnnRecipe
 from maskrcnn_benchmark.modeling.detector.retinanet import AnchorNetwork, RetinaNet
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.modeling.roi_heads.roi_heads import build_roi_heads
@@ -19,6 +20,7 @@ class GeneralizedRCNN(AnchorNetwork):
     """As in the original, it has no RoI heads with MODEL.RPN_ONLY or MODEL.RETINANET_ON."""
 
     fast_path = True
+    recipe: RcnnRecipe = RcnnRecipe()
 
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:

@@ -23,6 +23,7 @@ from maskrcnn_benchmark.modeling.hub.kinds import KINDS, build_network, segments
 from maskrcnn_benchmark.modeling.hub.losses import Predictions
 from maskrcnn_benchmark.modeling.hub.masks import MaskLosses, factors, within_boxes
 from maskrcnn_benchmark.modeling.hub.matching import Truth, corners
+from maskrcnn_benchmark.modeling.hub.recipe import HubRecipe
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, clip_boxes, take
@@ -67,6 +68,8 @@ def _float(value: Any) -> Any:
 @META_ARCHITECTURES.register(HUB_DETECTOR)
 class HubDetector(DetectionNetwork):
     """`network` is transformers' model, under its own names. Its class `c` is the label `c + 1`."""
+
+    recipe = HubRecipe()
 
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:

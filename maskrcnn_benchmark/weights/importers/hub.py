@@ -153,7 +153,7 @@ def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
         given = _read_json(processor) if processor else {}
         try:
             sizes, conventions = _preprocessing(source, library, kind, config, given)
-            default_config().merge_from_other_cfg(sizes | conventions)  # This checks the values.
+            default_config().merged(sizes | conventions)  # This checks the values.
         except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
             cause = " ".join(str(error).split()).rstrip(".")
             raise InputError(

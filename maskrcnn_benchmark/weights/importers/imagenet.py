@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from statistics import median
 from typing import Any
 
 from maskrcnn_benchmark.config import Config
@@ -90,6 +91,12 @@ def backbone_names(key: str) -> tuple[str, ...]:
 def has_bottlenecks(checkpoint: Checkpoint) -> bool:
     """Whether the weights are of a ResNet-50 or a deeper one."""
     return any(".conv3." in key for key in checkpoint["model"])
+
+
+def kernel_magnitude(checkpoint: Checkpoint) -> float:
+    """The median over convolutions of their weights' root mean square, or 0 if there are none."""
+    kernels = [tensor for tensor in checkpoint["model"].values() if tensor.dim() == 4]
+    return median([float(kernel.float().square().mean().sqrt()) for kernel in kernels] or [0.0])
 
 
 def from_timm(

@@ -1,0 +1,45 @@
+"""The recipes of the Hub's detectors, whose weights bring their architecture and image size."""
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.config.conventions import ADOPTED, FIXED
+from maskrcnn_benchmark.config.defaults import DEFAULTS
+from maskrcnn_benchmark.config.node import Values
+from maskrcnn_benchmark.modeling.detector.recipe import Recipe
+from maskrcnn_benchmark.modeling.hub.kinds import KINDS, stored_description
+
+_DETR_CPU_SIDE = 512
+"""The short side of the images in DETR's recipe for a CPU."""
+
+
+class HubRecipe(Recipe):
+    """Fine-tunes each type of model at its authors' rates."""
+
+    title = "Hub detector"
+    architecture_key = "MODEL.HUB.CONFIG"
+    weights_keys = (
+        "MODEL.META_ARCHITECTURE",
+        "MODEL.MASK_ON",
+        "MODEL.HUB.",
+        "INPUT.MIN_SIZE",
+        "INPUT.MAX_SIZE",
+        "INPUT.FIXED_SIZE",
+        "INPUT.ANTIALIAS",
+        *ADOPTED,
+        *FIXED,
+    )
+    largest_cpu_batch = 4
+
+    def config_for_weights(self, cfg: Config, stored: Values) -> str:
+        name = KINDS[stored_description(cfg)["model_type"]].recipe
+        side = stored.get("INPUT.MIN_SIZE_TEST", DEFAULTS["INPUT.MIN_SIZE_TEST"])
+        can_shrink = side >= _DETR_CPU_SIDE and not self.fixes_input_size(cfg)
+        if name == "detr" and can_shrink and not cfg.MODEL.DEVICE.startswith("cuda"):
+            return "finetune/detr_cpu"
+        return f"finetune/{name}"
+
+    def fixes_input_size(self, cfg: Config) -> bool:
+        return bool(cfg.INPUT.FIXED_SIZE or cfg.MODEL.HUB.PAD_TO)
+
+    def crowd_settings(self, cfg: Config, objects: int) -> dict[str, int]:
+        """There are none: the number of queries is a part of the weights."""
+        return {}

@@ -1,0 +1,331 @@
+"""From a folder of labelled images to a plan: what the data, the weights and the machine decide."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from maskrcnn_benchmark.config import Config, load_config
+from maskrcnn_benchmark.config.files import named_settings
+from maskrcnn_benchmark.config.node import Values, flatten
+from maskrcnn_benchmark.config.settings import Origin, Request
+from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
+from maskrcnn_benchmark.data.checks.overview import check_given, refuse_errors
+from maskrcnn_benchmark.data.checks.validation import START_UP, Budget
+from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.formats.yolo import holds_rotated_boxes
+from maskrcnn_benchmark.data.given_data import Data, GivenData, classifier_settings
+from maskrcnn_benchmark.data.loading.build import image_sizes
+from maskrcnn_benchmark.data.loading.views import augmentation
+from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.errors import DownloadError, InputError
+from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, describe, recipe_of
+from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS
+from maskrcnn_benchmark.runs.placing import place
+from maskrcnn_benchmark.runs.plan import Plan
+from maskrcnn_benchmark.runs.resume import CONFIG_FILE
+from maskrcnn_benchmark.runs.sizing import choose_sizes, make_room_for_crowds
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.utils.devices import find_device
+from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks, kernel_magnitude
+from maskrcnn_benchmark.weights.own_model import (
+    may_bring_model,
+    model_settings,
+    recipe_for_weights,
+    recipe_settings,
+)
+from maskrcnn_benchmark.weights.run_folder import file_of
+from maskrcnn_benchmark.weights.sources import read_source
+from maskrcnn_benchmark.weights.storage import Checkpoint
+
+_DEFAULT_RECIPE = GeneralizedRCNN.recipe
+_HELD_OUT_A_MINUTE = {"cpu": 100, "cuda": 2000}
+"""With a time budget, the most images that are held out, since all of them are scored."""
+_LEAST_HELD_OUT = 50
+_TUNED_IMAGES = 250
+"""The number of training images that a recipe's length suits."""
+_MOST_LISTED_CLASSES = 20
+_TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoints": "keypoints"}
+_HEAD_LABELS = {"MODEL.MASK_ON": "masks", "MODEL.KEYPOINT_ON": "keypoints"}
+_ROTATED = (
+    "The labels are rotated boxes, so the model learns the upright boxes around them. "
+    "To learn the rotated ones as masks too, set MODEL.MASK_ON True."
+)
+_NO_HOLD_OUT = (
+    "There are too few labelled images to hold some out, so none are scored. Near copies, frames "
+    "of one video and pre-labels that nobody has changed do not count."
+)
+
+
+def plan_for_data(
+    data: Data,
+    config_file: str | os.PathLike[str] | None = None,
+    overrides: Sequence[object] = (),
+) -> Plan:
+    """Plan a run on the labelled images at one or more paths, or find the one to resume.
+
+    With a `config_file`, only the data and what it decides are filled in.
+    """
+    command = {str(key): str(value) for key, value in zip(overrides[::2], overrides[1::2])}
+    if config_file:
+        command[CONFIG_FILE] = Path(config_file).stem
+    plan = Plan(Request(config_file, list(overrides)), command=command)
+    with reading_once():
+        if describe(plan.cfg).classifies:
+            plan.choose(classifier_settings(data))
+            return place(plan, data, _choose_classifier)
+        given = GivenData.at(data, plan.cfg)
+        plan.choose(given.training_settings())
+        _check_data(plan, given)
+        if not plan.cfg.DATASETS.TRAIN:
+            raise InputError("DATASETS.TRAIN is empty. Leave it out to train on --data.")
+        plan = place(plan, data, _choose_detector)
+    if not plan.cfg.DATASETS.TEST and not plan.is_given("DATASETS.TEST"):
+        plan.notes.append(_NO_HOLD_OUT)
+    return plan
+
+
+def _check_data(plan: Plan, given: GivenData) -> None:
+    """Refuse the data that `maskrcnn check` would refuse, and keep the other findings.
+
+    The run examines its own images, so they are opened here only if it leaves out a split.
+    """
+    plan.findings = [finding for finding in given.training_findings() if finding.level != "error"]
+    if plan.is_given("DATASETS.TRAIN"):
+        return
+    cfg = plan.cfg.replaced({"DATALOADER.KEEP_EMPTY_IMAGES": True})
+    has_unused = any(source.entry not in cfg.DATASETS.TEST for source in given.others)
+    budget = START_UP if has_unused else Budget(1, 1, 0)
+    refuse_errors(check_given(given, cfg, budget, _may_learn_keypoints(plan)))
+
+
+def _may_learn_keypoints(plan: Plan) -> bool:
+    """Whether the user has not turned keypoints off."""
+    return plan.cfg.MODEL.KEYPOINT_ON or not plan.is_given("MODEL.KEYPOINT_ON")
+
+
+def _choose_classifier(plan: Plan) -> None:
+    """Add a new classifier's choices: its classes, and a network that suits a CPU's time budget."""
+    cfg = plan.cfg
+    if plan.request.file and cfg.SOLVER.MAX_MINUTES and cfg.MODEL.DEVICE.startswith("cpu"):
+        given = _values_in(plan.request.file)
+        for usual, narrower in recipe_of(cfg.MODEL.META_ARCHITECTURE).budget_configs.items():
+            if given == _values_in(usual):
+                plan.use_recipe(narrower)
+                plan.notes.append("On a CPU, a time budget is better spent on a narrower network.")
+    entries = plan.request.choices["DATASETS.TRAIN"].value
+    parts = [read_labelled_images(cfg, entry, True) for entry in entries]
+    names = Classes.union(part.classes for part in parts).names
+    plan.choose(describe(cfg).class_settings(len(names)))
+    plan.notes += ["Task: classification", _class_line(names)]
+
+
+def _values_in(file: str | os.PathLike[str]) -> Values:
+    """What a config file and its bases set, as it is written."""
+    return {setting.key: setting.written for setting in named_settings(file)}
+
+
+def _choose_detector(plan: Plan) -> None:
+    """Add a new detector's choices: its recipe, heads, classes, image sizes and schedule."""
+    has_file = bool(plan.request.file)
+    datasets = _training_sets(plan.cfg)
+    tables = [dataset.table for dataset in datasets]
+    classes = Classes.union(table.classes for table in tables)
+    has_keypoints = any((table.keypoints[..., 2] > 0).any() for table in tables)
+
+    weights = _given_weights(plan)
+    has_own_model = _take_model_of(plan, weights)
+    if not has_file and not has_own_model:
+        _choose_default_recipe(plan, has_keypoints, weights)
+    if not has_file or has_own_model or plan.cfg.MODEL.MATCH_WEIGHTS:
+        _choose_head(plan, "MODEL.MASK_ON", _teaches_masks(plan, tables))
+        _choose_head(plan, "MODEL.KEYPOINT_ON", has_keypoints)
+    elif describe(plan.cfg).masks and not any(table.has_mask().any() for table in tables):
+        plan.choose({"MODEL.MASK_ON": False})
+    plan.choose(describe(plan.cfg).class_settings(max(len(classes), 1)))
+    if has_keypoints and not has_own_model:
+        keypoints = max(table.keypoints.shape[1] for table in tables)
+        plan.choose({"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES": keypoints})
+    tasks = ", ".join(_TASK_NAMES[task] for task in describe(plan.cfg).tasks)
+    plan.notes += [f"Task: {tasks}", _class_line(classes.names)]
+
+    choose_sizes(plan, max(tables, key=len), is_recipe=not has_file)
+    if not has_file:
+        make_room_for_crowds(plan, [*tables, *_test_tables(plan.cfg)])
+        windows = augmentation(plan.cfg, True).windows(image_sizes(datasets))
+        _choose_schedule(plan, round(windows.sum()))
+        _limit_hold_out(plan, sum(len(dataset.whole) for dataset in datasets))
+
+
+def _class_line(names: Sequence[str]) -> str:
+    """The note that lists the classes."""
+    shown = list(names[:_MOST_LISTED_CLASSES])
+    if len(names) > len(shown):
+        shown.append("...")
+    return "Classes: " + ", ".join(shown)
+
+
+def _training_sets(cfg: Config) -> list[TableDataset]:
+    """The config's training sets, which `train --data` needs to be files of labels."""
+    datasets = []
+    for entry in cfg.DATASETS.TRAIN:
+        dataset = build_dataset(cfg, entry, True)
+        if not isinstance(dataset, TableDataset):
+            raise InputError(
+                f"DATASETS.TRAIN names {entry}, which is not a file or a folder of labels, so "
+                "--data cannot choose settings for it. Leave out one of the two."
+            )
+        datasets.append(dataset)
+    return datasets
+
+
+def _test_tables(cfg: Config) -> list[AnnotationTable]:
+    """The labels of the validation and test sets."""
+    entries = (*cfg.DATASETS.TEST, *cfg.DATASETS.FINAL_TEST)
+    datasets = [build_dataset(cfg, entry, False) for entry in entries]
+    return [dataset.table for dataset in datasets if isinstance(dataset, TableDataset)]
+
+
+def _given_weights(plan: Plan) -> Checkpoint:
+    """The contents of MODEL.WEIGHT if they can bear on the choice of model, or else no tensors."""
+    cfg = plan.cfg
+    if cfg.MODEL.WEIGHT and (not plan.request.file or may_bring_model(plan.settings)):
+        return read_source(file_of(cfg.MODEL.WEIGHT), cfg)
+    return {"model": {}}
+
+
+def _take_model_of(plan: Plan, weights: Checkpoint) -> bool:
+    """Take over a model that comes with weights and a recipe. Returns whether the plan has one."""
+    if may_bring_model(plan.settings) and (name := recipe_for_weights(plan.settings, weights)):
+        if not plan.request.file:
+            plan.use_recipe(name)
+        settings = plan.settings
+        plan.choose(model_settings(settings, weights), Origin.WEIGHTS)
+        plan.choose(recipe_settings(settings, weights), Origin.RECIPE)
+    return bool(recipe_of(plan.cfg.MODEL.META_ARCHITECTURE).architecture_key)
+
+
+def _choose_default_recipe(plan: Plan, has_keypoints: bool, given_weights: Checkpoint) -> None:
+    """Choose the default family's recipe for this machine, and for the weights that can be had."""
+    on_cpu = not plan.cfg.MODEL.DEVICE.startswith("cuda")
+    plan.use_recipe(_DEFAULT_RECIPE.config(on_cpu, is_small=False))
+    if plan.is_given("MODEL.WEIGHT"):
+        _suit_given_weights(plan, on_cpu, given_weights)
+        return
+    before = plan.request
+    if has_keypoints and _may_learn_keypoints(plan):
+        plan.choose({"MODEL.WEIGHT": _DEFAULT_RECIPE.keypoint_weights})
+    try:
+        read_source(plan.cfg.MODEL.WEIGHT, plan.cfg)
+    except DownloadError as error:
+        plan.notes.append(
+            f"COCO weights cannot be downloaded, so this starts from ImageNet weights. {error}"
+        )
+        plan.request = before
+        if on_cpu:
+            _choose_small_cpu_recipe(plan, has_large_kernels=True)  # Its own weights have them.
+        else:
+            plan.choose({"MODEL.WEIGHT": plan.cfg.MODEL.FALLBACK_WEIGHT}, Origin.MACHINE)
+
+
+def _choose_small_cpu_recipe(plan: Plan, has_large_kernels: bool) -> None:
+    """Choose the recipe with Muon, unless the weights or the user's overrides do not suit it."""
+    plan.use_recipe(_DEFAULT_RECIPE.muon_config)
+    tuned = load_config(_DEFAULT_RECIPE.muon_config)
+    is_as_tuned = all(plan.cfg.value(k) == tuned.value(k) for k in _DEFAULT_RECIPE.muon_needs)
+    if not (has_large_kernels and is_as_tuned):
+        plan.use_recipe(_DEFAULT_RECIPE.config(on_cpu=True, is_small=True))
+
+
+def _suit_given_weights(plan: Plan, on_cpu: bool, weights: Checkpoint) -> None:
+    """Fit the default recipe to the user's weights, which are a detector's or a ResNet's."""
+    is_from_scratch = not plan.cfg.MODEL.WEIGHT
+    if not has_bottlenecks(weights):
+        if on_cpu:
+            is_backbone = "config" not in weights and "origin" not in weights
+            is_large = is_backbone and kernel_magnitude(weights) > _DEFAULT_RECIPE.large_kernels
+            _choose_small_cpu_recipe(plan, is_large)
+        elif not is_from_scratch:
+            plan.use_recipe(_DEFAULT_RECIPE.config(on_cpu=False, is_small=True))
+    if is_from_scratch:
+        plan.choose(_DEFAULT_RECIPE.from_scratch, Origin.DERIVED)
+    _choose_differing(plan, _DEFAULT_RECIPE.imported_architecture(weights.get("own_settings", {})))
+    stored = weights.get("config", {})
+    if stored.get("MODEL.META_ARCHITECTURE") == plan.cfg.MODEL.META_ARCHITECTURE:
+        _choose_differing(plan, _DEFAULT_RECIPE.stored_architecture(stored))
+
+
+def _choose_differing(plan: Plan, architecture: Values) -> None:
+    """Choose the weights' settings that the plan knows, and has another value for."""
+    now = flatten(plan.cfg)
+    differing = {key: value for key, value in architecture.items() if now.get(key, value) != value}
+    plan.choose(differing, Origin.WEIGHTS)
+
+
+def _teaches_masks(plan: Plan, tables: Sequence[AnnotationTable]) -> bool:
+    """Whether at least half of the objects have masks that are more than rotated boxes."""
+    masked = np.concatenate([table.has_mask() for table in tables])
+    if 2 * masked.sum() < max(len(masked), 1):
+        return False
+    if not all(map(holds_rotated_boxes, tables)):
+        return True
+    if not plan.is_given("MODEL.MASK_ON"):
+        plan.notes.append(_ROTATED)
+    return False
+
+
+def _choose_head(plan: Plan, switch: str, is_wanted: bool) -> None:
+    """Turn a head on or off by its config key, if that changes what the family outputs."""
+    outputs = []
+    for value in (True, False):
+        trial = replace(plan.request, overrides=[*plan.request.overrides, switch, value])
+        try:
+            outputs.append(describe(trial.settings.cfg))
+        except InputError:
+            if is_wanted:
+                labels = _HEAD_LABELS[switch]
+                note = f"This model cannot learn the data's {labels}, so they are left out."
+                plan.notes.append(note)
+            return
+    if outputs[0] != outputs[1]:
+        plan.choose({switch: is_wanted})
+
+
+def _choose_schedule(plan: Plan, images: int) -> None:
+    """Choose the batch for the machine, its rate, and a length that grows with the data."""
+    tuned = load_config(plan.request.file).SOLVER
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    each = min(_images_that_fit(plan.cfg, tuned.IMS_PER_BATCH), -(-tuned.IMS_PER_BATCH // ranks))
+    plan.choose({"SOLVER.IMS_PER_BATCH": max(each, 1) * ranks}, Origin.MACHINE)
+    batch = plan.cfg.SOLVER.IMS_PER_BATCH
+    if batch != tuned.IMS_PER_BATCH:
+        rate = tuned.BASE_LR * (batch / tuned.IMS_PER_BATCH) ** 0.5
+        plan.choose({"SOLVER.BASE_LR": round(rate, 7)}, Origin.DERIVED)
+    seen = tuned.MAX_ITER * tuned.IMS_PER_BATCH * max(images / _TUNED_IMAGES, 1) ** 0.5
+    if plan.cfg.SOLVER.MAX_MINUTES:  # The budget ends the run, so its length is only a cap.
+        seen = max(seen, 300 * images)
+    plan.choose({"SOLVER.MAX_ITER": round(max(seen, 3 * images) / batch)})
+
+
+def _images_that_fit(cfg: Config, most: int) -> int:
+    """How many images, up to `most`, one device should take in a step."""
+    device = find_device(cfg.MODEL.DEVICE)
+    if device.type != "cuda":
+        return min(most, recipe_of(cfg.MODEL.META_ARCHITECTURE).largest_cpu_batch or most)
+    # Every rank sizes the batch by the same GPU, so that they agree, and none opens it.
+    gibibytes = torch.cuda.get_device_properties(device).total_memory / 2**30
+    pixels = cfg.INPUT.MIN_SIZE_TEST * cfg.INPUT.MAX_SIZE_TEST / (800 * 1333)
+    return int(np.clip((gibibytes - 2) / (1.75 * pixels), 1, most))
+
+
+def _limit_hold_out(plan: Plan, images: int) -> None:
+    """Under a time budget, hold out no more of the `images` than there is time to score."""
+    cfg = plan.cfg
+    rate = _HELD_OUT_A_MINUTE["cuda" if cfg.MODEL.DEVICE.startswith("cuda") else "cpu"]
+    share = max(rate * cfg.SOLVER.MAX_MINUTES, _LEAST_HELD_OUT) / images
+    if cfg.SOLVER.MAX_MINUTES and share < cfg.DATASETS.HOLD_OUT:
+        plan.choose({"DATASETS.HOLD_OUT": float(f"{share:.2g}")})
