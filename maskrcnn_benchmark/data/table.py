@@ -33,6 +33,8 @@ class Accounts:
     """The label files for which it found no image."""
     unlabelled: Sequence[str] = ()
     """The table's images that have no label file, and so are background."""
+    undrawn: Sequence[str] = ()
+    """The ids of the images without a shape, from a tool that also lists those that nobody saw."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -229,6 +229,30 @@ def test_yolo_images_without_label_files_may_not_be_most(tmp_path):
     assert len(used(tmp_path, True, "DATASETS.UNLABELLED_AS_BACKGROUND", True)) == 5
 
 
+@pytest.mark.parametrize("form", [cvat, via])
+@pytest.mark.parametrize(
+    ("drawn", "is_refused"),
+    [
+        ("x..x.", True),
+        ("xxxx.xxxxx.....", True),
+        ("x.x.x.x.x.x.", False),
+        ("xxxxxx..", False),
+    ],
+)
+def test_an_export_whose_labelling_is_unfinished_is_refused(tmp_path, form, drawn, is_refused):
+    images = {f"{n:02d}.png": [NUT] if mark == "x" else [] for n, mark in enumerate(drawn)}
+    lay_out(tmp_path, form, images)
+    _, errors, said = check(tmp_path)
+    assert ("UNLABELLED_AS_BACKGROUND" in errors) == is_refused and "no shape" in said
+    assert len(used(tmp_path, True, "DATASETS.UNLABELLED_AS_BACKGROUND", True)) == len(drawn)
+
+
+def test_a_converted_set_of_mostly_background_is_finished(tmp_path, maskrcnn):
+    lay_out(tmp_path / "given", coco, {"a.png": [NUT], "b.png": [], "c.png": []})
+    maskrcnn("convert", tmp_path / "given", "--format", "cvat", "--output", tmp_path / "cvat")
+    assert len(used(tmp_path / "cvat", True)) == 3
+
+
 @pytest.mark.parametrize(
     ("form", "field"),
     [

@@ -10,11 +10,15 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.table import AnnotationTable
 
 _MANY_UNLABELLED = 0.1
+_LEAST_LEFT = 5
+"""Fewer empty images at the end of a set are no sign that its labelling stopped there."""
 
 
 def validate_coverage(dataset: TableDataset, cfg: Config) -> Iterator[Finding]:
     yield from _incomplete(dataset.whole, cfg.DATASETS.KEEP_INCOMPLETE_IMAGES)
     yield from _unlabelled(dataset.whole, cfg.DATASETS.UNLABELLED_AS_BACKGROUND)
+    if not cfg.DATASETS.UNLABELLED_AS_BACKGROUND:
+        yield from _undrawn(dataset.whole)
 
 
 def _incomplete(table: AnnotationTable, are_kept: bool) -> Iterator[Finding]:
@@ -53,3 +57,28 @@ def _unlabelled(table: AnnotationTable, are_background: bool) -> Iterator[Findin
     is_doubtful = len(unlabelled) > _MANY_UNLABELLED * total and not are_background
     what = "image has no label file, and counts as background"
     yield Finding("warning" if is_doubtful else "note", what, unlabelled)
+
+
+def _undrawn(table: AnnotationTable) -> Iterator[Finding]:
+    """VIA and CVAT save a background image just like one that is still to be labelled.
+
+    The work is taken as unfinished if most images are empty, or if most of the empty ones come
+    after the last labelled one. A set without any shape is taken as a set of background images.
+    """
+    if not (undrawn := set(table.accounts.undrawn)):
+        return
+    is_empty = np.array([id in undrawn for id in table.image_ids], bool)
+    names = [table.file_names[row] for row in np.flatnonzero(is_empty)]
+    if len(names) == len(table) or len(names) <= _MANY_UNLABELLED * len(table):
+        return
+    left = int(is_empty[::-1].argmin())
+    has_stopped = left >= _LEAST_LEFT and 2 * left > len(names)
+    if has_stopped or 2 * len(names) > len(table):
+        what = (
+            f"{len(names)} of {len(table)} images have no shape, so the labelling looks "
+            "unfinished. Label them or remove them from the project. If they show no objects, set "
+            "DATASETS.UNLABELLED_AS_BACKGROUND True"
+        )
+        yield Finding("error", what, names)
+    else:
+        yield Finding("warning", "image has no shape, and counts as background", names)

@@ -76,8 +76,13 @@ def read_cvat(source: Path, split: str | None = None) -> AnnotationTable:
     keypoints = [_name(label) for label in labels if (label.findtext("parent") or "") in posed]
     table = tabulate(source, root, drawings, classes, keypoints, repairs)
     raw_labels = os.path.abspath(source.with_name(RAW_LABELS))
-    others = [raw_labels] if os.path.isfile(raw_labels) else []
-    return replace(table, accounts=Accounts(others=others))
+    if os.path.isfile(raw_labels):  # This package wrote the data set, with labels for every image.
+        return replace(table, accounts=Accounts(others=[raw_labels]))
+    if document.find("track") is not None:  # Objects come and go in a video.
+        return table
+    # A tag shows that somebody has seen its image.
+    undrawn = [name for image, name in zip(images, names, strict=True) if not len(image)]
+    return replace(table, accounts=Accounts(undrawn=undrawn))
 
 
 def _name(label: Element) -> str:

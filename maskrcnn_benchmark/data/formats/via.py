@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from maskrcnn_benchmark.data.formats.drawings import (
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.formats.parsing import folded, head, read_json
-from maskrcnn_benchmark.data.table import AnnotationTable
+from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 _KEY = re.compile(
@@ -122,7 +123,9 @@ def read_via(source: Path) -> AnnotationTable:
             drawings.append(_drawing(source, name, regions, key, options))
         else:
             repairs.append(f"image has neither regions nor a file, left out: {name}")
-    return tabulate(source, root, drawings, list(options.values()), repairs=repairs)
+    table = tabulate(source, root, drawings, list(options.values()), repairs=repairs)
+    undrawn = [name for name, regions in zip(names, images.values(), strict=True) if not regions]
+    return replace(table, accounts=Accounts(undrawn=undrawn))
 
 
 def _regions_by_image(source: Path, entries: Iterable[_Image]) -> dict[str, list[_Region]]:
