@@ -58,6 +58,7 @@ class TiffPage(Page):
         self._dtype = first.dtype
         self._space = self._colour_space(header)
         self._palette = _palette(header) if self._space == _PALETTE else None
+        self._levels = _full_range_levels(header) if self._space == _YCBCR else None
         self._no_data = _no_data(header)
         self.channels = self._samples
         if self._space in (_PALETTE, _CMYK):
@@ -172,6 +173,8 @@ class TiffPage(Page):
         elif not colours.size:
             rgb = colours
         elif self._space == _YCBCR:
+            if self._levels is not None:
+                colours = self._levels[colours, np.arange(3)]
             rgb = cv2.cvtColor(colours.take([0, 2, 1], axis=2), cv2.COLOR_YCrCb2RGB)
         else:  # TIFF's a and b are signed, and OpenCV's count from -128.
             rgb = cv2.cvtColor(colours ^ np.array([0, 128, 128], np.uint8), cv2.COLOR_Lab2RGB)
@@ -182,6 +185,18 @@ def _palette(header: "tifffile.TiffPage") -> NDArray[np.uint8]:
     """The colours, [N, 3]. They should have 16 bits, but some writers store 8."""
     colours = np.asarray(header.colormap).reshape(3, -1).T
     return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+
+
+def _full_range_levels(header: "tifffile.TiffPage") -> NDArray[np.uint8] | None:
+    """Each stored Y, Cb and Cr on JPEG's full scale, [256, 3], if the file states its own."""
+    fractions = header.tags.valueof("ReferenceBlackWhite")
+    if fractions is None or len(fractions) != 12 or not all(fractions[1::2]):
+        return None
+    black, white = np.divide(fractions[::2], fractions[1::2]).reshape(3, 2).T
+    if (white <= black).any():
+        return None
+    levels = (np.arange(256)[:, None] - black) / (white - black) * (255, 127, 127) + (0, 128, 128)
+    return np.clip(levels.round(), 0, 255).astype(np.uint8)
 
 
 def _no_data(header: "tifffile.TiffPage") -> float | None:

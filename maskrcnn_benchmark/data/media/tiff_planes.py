@@ -28,6 +28,7 @@ _USUAL_SEGMENT_PIXELS = 2048**2
 """A tile may be this large however small its image is."""
 _PICTURE_FORMATS = ("JPEG", "JPEG2000", "PNG", "WEBP")
 """Segments in these formats state a size of their own, by which their decoder allocates."""
+_YCBCR = 6
 
 
 class _Recent:
@@ -87,6 +88,11 @@ class Plane:
 
         header = directory.keyframe
         assert header is not None and header.dtype is not None
+        self._holds_pictures = header.compression in tifffile.TIFF.IMAGE_COMPRESSIONS
+        if header.photometric != _YCBCR and not self._holds_pictures:
+            header.subsampling = None  # Converters copy this tag into files that it is not for.
+        self._chroma_block = None if self._holds_pictures else _chroma_block(header)
+        self._compression = header.compression
         self._version = version
         self._depth = depth
         self._separate, self._depths, self.height, self.width, self._interleaved = header.shaped
@@ -100,7 +106,6 @@ class Plane:
         self._bytes = header.nbytes
         self._decode = header.decode
         self._jpeg = {"jpegtables": directory.jpegtables, "jpegheader": header.jpegheader}
-        self._holds_pictures = header.compression in tifffile.TIFF.IMAGE_COMPRESSIONS
         if self._is_raw:
             self._segment_shape = 1, _ROWS_OF_RAW, self.width
         elif header.is_tiled:
@@ -189,7 +194,23 @@ class Plane:
         data = file.read(self._lengths[index])
         if self._holds_pictures:
             self._check_stated_size(data)
+        if self._chroma_block:
+            return self._upsample(data, *self._chroma_block)
         return self._decode(data, index, **self._jpeg)[0]
+
+    def _upsample(self, data: bytes, across: int, down: int) -> Values:
+        """Decode YCbCr that is stored in blocks: each pixel's Y, and then one Cb and one Cr."""
+        import tifffile
+
+        _, high, wide = self._segment_shape
+        columns = -(-wide // across)
+        block_bytes = across * down + 2
+        most = -(-high // down) * columns * block_bytes
+        data = tifffile.TIFF.DECOMPRESSORS[self._compression](data, out=most)
+        blocks = np.frombuffer(data, np.uint8)[:most].reshape(-1, columns, block_bytes)
+        luma = blocks[..., :-2].reshape(-1, columns, down, across).swapaxes(1, 2)
+        chroma = blocks[..., -2:].repeat(down, axis=0).repeat(across, axis=1)
+        return np.dstack([luma.reshape(chroma.shape[:2]), chroma])[None, :high, :wide]
 
     def _check_stated_size(self, data: bytes) -> None:
         most = max(_USUAL_SEGMENT_PIXELS, math.prod(self._segment_shape))
@@ -197,6 +218,17 @@ class Plane:
             width, height = Image.open(io.BytesIO(data), formats=_PICTURE_FORMATS).size
             if width * height > most:
                 raise ValueError(f"one of its tiles or strips claims to be {width}x{height}")
+
+
+def _chroma_block(header: "TiffPage") -> tuple[int, int] | None:
+    """The width and height of the pixels that share their chroma, which tifffile cannot decode."""
+    is_plain = header.planarconfig == header.predictor == header.fillorder == 1
+    if not (header.is_subsampled and is_plain and header.samplesperpixel == 3):
+        return None
+    across, down = header.subsampling or (2, 2)
+    if not {across, down} <= {1, 2, 4} or header.bitspersample != 8:
+        raise ValueError("its chroma is subsampled in an unknown way")
+    return across, down
 
 
 class RowPlanes:
