@@ -11,6 +11,7 @@ from PIL import Image
 
 from maskrcnn_benchmark.data import outlines, rle
 from maskrcnn_benchmark.data.checks import limits
+from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset
 from maskrcnn_benchmark.data.formats import WRITERS, brush, label_studio_writer
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.formats.cache import reading_once
@@ -144,3 +145,15 @@ def test_polygons_that_no_reader_would_take_are_refused(tmp_path, monkeypatch, f
     monkeypatch.setattr(limits, limit, 6)
     with pytest.raises(InputError, match="a.png are too intricate.*--format coco"):
         written_and_read(table, form, tmp_path / "out")
+
+
+def test_the_bitmaps_of_a_data_sets_item_are_never_drawn_whole(tmp_path, peak):
+    size = 3000, 2000
+    Image.new("L", size).save(tmp_path / "wide.png")
+    ring = rle.Rle(rle.lengths_of(rle.Window(RING, 40, 30), size).tolist(), size[::-1])
+    table = table_of(tmp_path / "wide.png", size, [ring, [square(2990, 1990, 10)]])
+    masks = TableDataset(table).get_groundtruth(0).get_field("masks").get_mask_tensor().numpy()
+    assert peak() < size[0] * size[1]
+    assert masks.dtype == np.uint8 and masks.shape == (2, 2000, 3000)
+    assert (masks[0, 30:50, 40:62] == RING).all() and masks[1, 1990:, 2990:].all()
+    assert np.count_nonzero(masks) == RING.sum() + 100

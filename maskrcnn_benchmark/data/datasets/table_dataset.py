@@ -12,13 +12,14 @@ from torch.utils.data import Dataset
 
 from maskrcnn_benchmark.data.keypoint_lists import in_order
 from maskrcnn_benchmark.data.media.intensities import Range
-from maskrcnn_benchmark.data.rle import rasterise
+from maskrcnn_benchmark.data.rle import polygon_lengths, window_of
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
-from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
+from maskrcnn_benchmark.structures.segmentation_mask import BinaryMaskList, SegmentationMask
 from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
+from maskrcnn_benchmark.utils.memory import sparse_zeros
 
 Transforms = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -160,8 +161,17 @@ class TableDataset(FastPath, Dataset[Any]):
         masks = [self.table.segmentation(index, size) for index in objects.tolist()]
         if all(isinstance(mask, list) for mask in masks):
             return SegmentationMask(masks, size, "poly")
-        bitmaps = np.ascontiguousarray(np.stack([rasterise(mask, size) for mask in masks]))
-        return SegmentationMask(torch.from_numpy(bitmaps), size, "mask")
+        width, height = size
+        bitmaps = sparse_zeros((len(masks), height, width))
+        for bitmap, mask in zip(bitmaps, masks, strict=True):
+            lengths = polygon_lengths(mask, size) if isinstance(mask, list) else mask["counts"]
+            window = window_of(np.cumsum(lengths), height)
+            bitmap[window.place] = window.mask
+        result = SegmentationMask([], size, "mask")
+        assert isinstance(result.instances, BinaryMaskList)
+        # The constructor would copy them, and so use the memory that no mask touches.
+        result.instances.masks = torch.from_numpy(bitmaps.view(np.uint8))
+        return result
 
     def _keypoints(self, objects: NDArray[np.int64], size: tuple[int, int]) -> Keypoints:
         is_person = list(self.table.keypoint_names) == PersonKeypoints.NAMES
