@@ -22,6 +22,7 @@ from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.cli import main
 from maskrcnn_benchmark.data import make_data_loader
 from maskrcnn_benchmark.data.formats.survey import survey
+from maskrcnn_benchmark.engine.predict_job import PredictJob
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.utils.outputs import UNFINISHED, publishing_file, publishing_folder
@@ -239,6 +240,37 @@ def test_a_conversion_of_other_data_is_not_replaced(maskrcnn, work):
     os.rename("data", "other")
     code, said = maskrcnn(*COMMANDS["convert"].replace("data", "other").split())
     assert code == 2 and "is not empty" in said
+
+
+@pytest.mark.parametrize("first", ["convert", "hub folder", "pre-labels", "test"])
+def test_no_command_removes_what_another_wrote(maskrcnn, work, first):
+    assert maskrcnn(*COMMANDS[first].split())[0] == 0
+    written = files("out")
+    for second in sorted(COMMANDS.keys() - {first, "export"}):
+        maskrcnn(*COMMANDS[second].split())
+        assert files("out").items() >= written.items(), second
+
+
+@pytest.mark.parametrize("command", ["convert", "pre-labels", "test"])
+def test_a_place_that_cannot_be_written_is_bad_input(maskrcnn, work, command):
+    os.symlink("circle", "circle")
+    os.makedirs("locked/.maskrcnn-lock")  # Not even root can open that for writing.
+    for place, cause in (("circle", "is a link to circle"), ("locked", "Cannot write")):
+        code, said = maskrcnn(*COMMANDS[command].replace("out/new", place).split())
+        assert code == 2 and cause in said
+
+
+def test_going_on_keeps_no_picture_of_other_results(maskrcnn, work, monkeypatch):
+    words = COMMANDS["predict"].split()
+    stricter = COMMANDS["predict"].replace("--threshold 0", "--threshold 1").split()
+    assert maskrcnn(*stricter)[0] == 0
+    expected = files("out")
+    assert maskrcnn(*words)[0] == 0
+    with monkeypatch.context() as patch:  # As if it were killed at its very end.
+        patch.setattr(PredictJob, "finish", lambda _: None)
+        assert maskrcnn(*stricter, "--no-pictures")[0] == 0
+    assert maskrcnn(*stricter)[0] == 0
+    assert files("out") == expected
 
 
 def test_a_loader_leaves_an_annotation_file_named_labels_json(shapes, tmp_path):

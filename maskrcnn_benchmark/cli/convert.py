@@ -22,7 +22,7 @@ from maskrcnn_benchmark.utils.outputs import publishing_folder
 
 
 def run(arguments: Namespace) -> None:
-    output = Path(arguments.output).expanduser().resolve()
+    output = Path(os.path.realpath(os.path.expanduser(arguments.output)))
     given = arguments.path if isinstance(arguments.path, list) else [arguments.path]
     origin = repr([*map(os.path.realpath, given), arguments.format, *arguments.opts])
     with publishing_folder(output, origin) as drafts:

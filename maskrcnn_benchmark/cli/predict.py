@@ -52,8 +52,8 @@ def run(arguments: Namespace) -> None:
     results = [*(output / name for name in RESULT_FILES), *filter(None, pictures)]
 
     folder = OutputFolder(output, (source.path for source in sources))
-    labels = Prelabels(folder, arguments.format, inputs) if arguments.format else None
     with folder.claimed():
+        labels = Prelabels(folder, arguments.format, inputs) if arguments.format else None
         if labels:
             labels.replaced()
         else:

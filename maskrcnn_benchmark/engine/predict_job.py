@@ -83,7 +83,10 @@ class PredictJob:
     def _input(self, source: MediaFile, picture: Path | None) -> Iterator[None]:
         key = key_of(source)
         earlier = self._earlier.of_input(key)
-        progress = self._progress.inputs[key] = InputProgress()
+        drawn = ascii(str(picture.relative_to(self._folder.path))) if picture else None
+        if drawn and drawn != earlier.picture:
+            earlier = InputProgress()
+        progress = self._progress.inputs[key] = InputProgress(picture=drawn)
         needs_frames = self._labels is not None and source.has_frames
         if earlier.is_done and not needs_frames and (not picture or self._folder.owns(picture)):
             for number in range(len(earlier.ids)):

@@ -28,6 +28,8 @@ class InputProgress(msgspec.Struct):
     """The ids of its finished images or frames in `images.json`."""
     doubts: list[float] = []
     is_done: bool = False
+    picture: str | None = None
+    """Where in the folder these results were drawn. Any other picture is of other results."""
 
 
 class Progress(msgspec.Struct):

@@ -41,12 +41,18 @@ class OutputFolder:
     """A folder in which only files that were written there, and have not changed, are replaced.
 
     A hidden list has a hash of each file's name and content, entered before the file appears.
+    The `writer` is a part of that hash, so no command takes another's files for its own.
     """
 
     def __init__(
-        self, path: Path, inputs: Iterable[Path] = (), is_ours: IsOurs | None = None
+        self,
+        path: Path,
+        inputs: Iterable[Path] = (),
+        is_ours: IsOurs | None = None,
+        writer: str = "",
     ) -> None:
         self.path = path
+        self._writer = writer
         self._list = path / WRITTEN_LIST
         self._inputs = {_identity(file): file for file in inputs}
         self._is_ours = is_ours
@@ -90,13 +96,22 @@ class OutputFolder:
         shown = shown or self.path
         with exiting_on_sigterm(), ExitStack() as stack:
             with signals_held():
-                made = _make_folders(self.path, shown)
+                _refuse_broken_link(self.path)
+                made = _temporary_folders(self.path)
                 try:
+                    self.path.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(FileLock(self.path / _LOCK).acquire(blocking=False))
                 except Timeout:
                     raise InputError(
                         f"Another command is writing {shown}. Wait, or choose another --output."
                     ) from None
+                except OSError as error:
+                    _remove_empty(list(filter(os.path.exists, made)))
+                    if is_out_of_room(error):
+                        raise
+                    raise InputError(
+                        f"Cannot write {shown}: {error.strerror}. Choose another --output."
+                    ) from error
                 stack.callback(self._clean_up, made)
             shutil.rmtree(self.path / _DRAFTS, ignore_errors=True)
             self._read_list()
@@ -149,17 +164,9 @@ class OutputFolder:
             _merge(drafts, self.path)
             (self.path / UNFINISHED).unlink()
 
-    def holds_only(self, origin: str) -> bool:
-        """Whether the folder is empty, or has only unchanged files that were made from `origin`."""
-        files = files_in(self.path)
-        return not files or (_hash_of(origin) in self._written and all(map(self.owns, files)))
-
-    def add_origin(self, origin: str) -> None:
-        """Remember what the folder's files were made from. Only a hash is stored."""
-        self._enter([_hash_of(origin)])
-
     def _entry(self, target: Path, content: Path) -> bytes:
         name = hashlib.sha256(json.dumps(target.relative_to(self.path).parts).encode())
+        name.update(os.fsencode(self._writer))
         with open(content, "rb") as file:
             return hashlib.file_digest(file, lambda: name).hexdigest()[:32].encode()
 
@@ -180,24 +187,24 @@ def publishing_folder(
     inputs: Iterable[Path] = (),
     is_ours: IsOurs | None = None,
 ) -> Iterator[Path]:
-    """Yields an empty folder, whose files then replace all that earlier commands wrote in `path`.
+    """Yields an empty folder, whose files then replace what the same command wrote in `path`.
 
     With an `origin`, which says what the files are made from, `path` must be new or empty, or hold
     only the unchanged files of that origin. A new folder appears in one step.
     """
-    if os.path.lexists(path) and not path.is_dir():
+    _refuse_broken_link(path)
+    if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Choose a folder as --output.")
     is_new = not path.exists()
-    folder = OutputFolder(_beside(path) if is_new else path, inputs, is_ours)
+    writer = "results" if origin is None else f"made from {origin}"
+    folder = OutputFolder(_beside(path) if is_new else path, inputs, is_ours, writer)
     with folder.claimed(path):
         if is_new:
-            folder = OutputFolder(folder.draft_folder("whole"))
-        elif origin is not None and not folder.holds_only(origin):
+            folder = OutputFolder(folder.draft_folder("whole"), writer=writer)
+        elif origin is not None and not all(map(folder.owns, files_in(path))):
             raise InputError(f"{path} is not empty. Choose a new folder for --output.")
         drafts = folder.draft_folder(path.resolve().name)
         yield drafts
-        if origin is not None:
-            folder.add_origin(origin)
         folder.publish_together(drafts, filter(folder.owns, files_in(folder.path)))
         if is_new:
             shutil.rmtree(folder.path / _DRAFTS)
@@ -260,16 +267,17 @@ def _remove_abandoned(folder: Path) -> None:
             pass
 
 
-def _make_folders(path: Path, shown: Path) -> list[Path]:
-    """Make a folder and its parents. Returns those to remove if they stay empty, deepest first."""
-    made = [x for x in (path, *path.parents) if not x.exists() or x.name.startswith(_DRAFTS)]
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+def _refuse_broken_link(path: Path) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
         raise InputError(
-            f"Cannot write {shown}: {error.strerror}. Choose another --output."
-        ) from error
-    return made
+            f"{path} is a link to {os.readlink(path)}, which does not exist. Make that folder, or "
+            "choose another --output."
+        )
+
+
+def _temporary_folders(path: Path) -> list[Path]:
+    """Which of a folder and its parents to remove if a command leaves them empty, deepest first."""
+    return [x for x in (path, *path.parents) if not os.path.exists(x) or x.name.startswith(_DRAFTS)]
 
 
 def _remove_empty(folders: list[Path]) -> None:
