@@ -67,15 +67,13 @@ def test_a_classifier_is_captured_and_learns(device, tmp_path, maskrcnn):
     assert read_summary(tmp_path / "a")["results"]["test"]["classification"]["top1"] > 0.9
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", ["detr", "rt_detr", "d_fine", "rf_detr_seg"])
-def test_a_hub_detector_trains_in_bfloat16(name, shapes, tmp_path, maskrcnn):
-    """`tests/hub/test_runs.py` has the same on the CPU."""
+def test_a_hub_detector_trains_in_bfloat16(name, device, shapes, tmp_path, maskrcnn):
+    """transformers hooks RF-DETR's backbone, but that is not what keeps its step eager."""
     from small_hub import save_small
 
     settings = {key: THIN[key] for key in THIN if key.startswith(("SEED", "SOLVER", "DATALOADER"))}
-    settings |= {"MODEL.WEIGHT": save_small(name, tmp_path / "start"), "MODEL.DEVICE": "cuda"}
+    settings |= {"MODEL.WEIGHT": save_small(name, tmp_path / "start"), "MODEL.DEVICE": device}
     settings |= {"DTYPE": "bfloat16", "OUTPUT_DIR": tmp_path / "run"}
     code, said = maskrcnn("train", "--data", shapes["DATASETS.TRAIN"][0], *words(settings))
     assert code == 0 and "in bfloat16" in said, said

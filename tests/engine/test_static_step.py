@@ -222,7 +222,9 @@ def test_a_graph_that_leaves_out_an_operator_is_dropped(data, device, caplog, re
         return
 
     def behind_the_graphs_back(module, inputs):
-        other = torch.cuda.stream(torch.cuda.Stream()) if inputs[0].is_cuda else nullcontext()
+        # In an eager pass, another stream would race the main one.
+        is_recorded = inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        other = torch.cuda.stream(torch.cuda.Stream()) if is_recorded else nullcontext()
         with _disable_current_modes(), other:
             return inputs[0].clone()
 
@@ -230,7 +232,7 @@ def test_a_graph_that_leaves_out_an_operator_is_dropped(data, device, caplog, re
     parts[1].backbone.register_forward_pre_hook(behind_the_graphs_back)
     found = run(*parts, "graph")
     assert has_no_graph(found[2]) and "Going on without CUDA graphs" in caplog.text
-    if device == CPU:  # On a GPU, that other stream also races the eager step.
+    if device == CPU:  # A GPU may refuse the other stream already in the capture.
         assert "differs from the eager step in loss" in caplog.text
         assert_same(found, run(*parts))
 

@@ -175,10 +175,15 @@ def _eager_cause(
     loader: Any,
     has_callbacks: bool,
 ) -> str:
-    """Why the step can be neither compiled nor captured. Empty if it can."""
+    """Why the step can be neither compiled nor captured. Empty if it can.
+
+    The model and the data are named first, since removing a hook would not help with them.
+    """
+    if obstacle := _obstacle(model, device, loader):
+        return obstacle
     if has_callbacks:
         return "your callbacks may change what a graph would freeze"
-    return _hooked(cfg, model, optimizer) or _obstacle(model, device, loader)
+    return _hooked(cfg, model, optimizer)
 
 
 def _hooked(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
