@@ -11,6 +11,8 @@ import torch
 from small_hub import MODELS, SIDE, save_small
 from tiny import tiny_config
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from maskrcnn_benchmark.engine.steps.build import synthetic_batch
 from maskrcnn_benchmark.modeling.detector import build_detection_model
@@ -53,16 +55,41 @@ def on_a_fake_gpu(model, dtype):
             torch.set_autocast_dtype("cuda", before)
 
 
+class Transfers(TorchDispatchMode):
+    """Lists the copies between host and GPU. A capture refuses them, but a CPU cannot show them."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
+            tensors = [x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
+            if len({tensor.device.type for tensor in tensors}) > 1:
+                self.found.append(func)
+        return result
+
+
+def test_an_upload_is_noticed():
+    with on_a_fake_gpu(torch.nn.Identity(), torch.bfloat16), Transfers() as transfers:
+        torch.arange(4).to("cuda")
+    assert len(transfers.found) == 1
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_losses_are_float32_on_the_gpu(family, dtype):
+def test_losses_are_float32_and_computed_on_the_gpu_alone(family, dtype):
     cfg = tiny_config(*FAMILIES[family])
     model = build_detection_model(cfg).train()
     images, targets = synthetic_batch(cfg, 2, (32, 32) if family == "classifier" else (96, 64))
     with on_a_fake_gpu(model, dtype) as move:
         images.pixels = move(images.pixels)
         images.sizes = move(images.sizes)
-        losses = model(images, move(targets) if family == "classifier" else targets.map(move))
+        targets = move(targets) if family == "classifier" else targets.map(move)
+        with Transfers() as transfers:
+            losses = model(images, targets)
+    assert transfers.found == []
     assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}
 
 
