@@ -185,7 +185,11 @@ def _side(
         if record and record.is_settled and (not is_divided or _is_recorded(table, record)):
             return ~record.has_held_out(table)
         wanted = ~withheld(table, _reserved(cfg))
-        return wanted & ~_held(cfg, entry, table, record) if is_divided else wanted
+        if is_divided:
+            wanted &= ~_held(cfg, entry, table, record)
+        elif table.prelabelled:  # These may be copies of images that are held out elsewhere.
+            wanted &= ~_division(cfg, entry, table, record)
+        return wanted
     wanted = np.ones(len(table), bool)
     if is_divided:
         wanted = _held(cfg, entry, table, record) & ~withheld(table, _reserved(cfg))
@@ -206,19 +210,29 @@ def _is_recorded(table: AnnotationTable, record: DataRecord) -> bool:
     return record.is_settled and bool(held.any() and (held | record.has_trained(table)).all())
 
 
-def _held(
+def _division(
     cfg: CfgNode, entry: str, table: AnnotationTable, record: DataRecord | None
 ) -> NDArray[np.bool_]:
-    """The other training entries that are paths count too, since they may have copies."""
-    if record and _is_recorded(table, record):
-        return record.has_held_out(table)
+    """Which of a training entry's images are held out, [I].
+
+    The other training entries that are paths count too, since they may have copies.
+    """
     entries = {identity(e): e for e in cfg.DATASETS.TRAIN if is_path(e) and e not in DATASETS}
     entries[identity(entry)] = entry
     tables = tuple(table if e == entry else _read_usable(cfg, e) for e in entries.values())
     tested = set(map(identity, cfg.DATASETS.TEST))
     shares = tuple(cfg.DATASETS.HOLD_OUT * (key in tested) for key in entries)
     division = held_out(tables, shares, _reserved(cfg), record, cfg.DATASETS.TRUST_PRELABELS)
-    held = division[list(entries).index(identity(entry))]
+    return division[list(entries).index(identity(entry))]
+
+
+def _held(
+    cfg: CfgNode, entry: str, table: AnnotationTable, record: DataRecord | None
+) -> NDArray[np.bool_]:
+    """The hold-out of an entry that is divided, [I]. One that can spare no image is refused."""
+    if record and _is_recorded(table, record):
+        return record.has_held_out(table)
+    held = _division(cfg, entry, table, record)
     if not len(table.labels):
         raise InputError(f"{table.source} has no labelled images. Export it with its labels.")
     if not held.any() and record and record.has_trained(table).any():

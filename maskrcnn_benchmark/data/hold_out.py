@@ -84,7 +84,8 @@ def held_out(
 
     The families are taken in the order of their names' hashes, until a table's share of the images
     that can be scored is reached: those that are complete, and neither `withheld` nor pre-labelled.
-    An image keeps the side that it has in the `record` of the weights.
+    An image keeps the side that it has in the `record` of the weights. A table without a share is
+    trained on, except that its pre-labelled images follow their families.
     """
     record = record or DataRecord()
     # Such a run stored no hold-out, so its own is found again by the rule that made it.
@@ -94,7 +95,10 @@ def held_out(
     trained: set[int] = set()
     held: set[int] = set()
     for table, share, own in zip(tables, shares, families, strict=True):
-        trained.update((own[record.has_trained(table)] if share else own).tolist())
+        must_train = record.has_trained(table)
+        if not share:
+            must_train |= trusts_prelabels | ~table.is_prelabelled()
+        trained.update(own[must_train].tolist())
         held.update(own[record.has_held_out(table)].tolist())
     for table, share, own, own_hashes in zip(tables, shares, families, hashes, strict=True):
         if not share:
