@@ -6,7 +6,7 @@ linear. Shapes: I images, N pairs of images, S the side of a thumbnail.
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -34,6 +34,8 @@ COPY_SUFFIX = re.compile(r"\.rf\.[0-9a-f]{32}\.\w+$")
 _NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)", re.DOTALL)
 _VIDEO_IN_NAME = re.compile(r"[._-](mp4|m4v|mov|avi|mkv|webm|mpg|mpeg|wmv)[^/]{0,8}$", re.I)
 """Tools that cut a video into frames keep its suffix before the number, as in `clip_mp4-0012`."""
+_UPLOAD_PREFIX = re.compile(r"[0-9a-f]{8}-")
+"""Label Studio puts such a random prefix before the name of each file that is uploaded."""
 
 _SIDE = 32
 _MOST_PIXELS = 100e6
@@ -46,8 +48,8 @@ _SAMPLED_PAIRS = 1000
 
 # The distance of two images is one minus their correlation.
 _COPY_DISTANCE = 0.1
-_CUT_DISTANCE = 0.5
-"""Between frames that are further apart, another scene begins."""
+_CUT_DISTANCE, _CUT_FACTOR = 0.5, 3
+"""The frames at a cut are this far apart, and this many times as far as those before and after."""
 _COPY_SHARE, _FRAME_SHARE = 0.1, 0.4
 """Copies and neighbouring frames are apart by at most this share of what is usual in the set."""
 _LEAST_NEAR_FRAMES = 0.4
@@ -218,10 +220,20 @@ def _frames(spectra: NDArray[np.float32], paths: Sequence[str], limit: float) ->
             if np.mean(distances < limit) < _LEAST_NEAR_FRAMES:
                 yield pairs[distances < limit]
             elif 2 * len(series) > len(paths):  # It may hold several videos, one after another.
-                yield pairs[distances < _CUT_DISTANCE]
+                yield pairs[~_are_cuts(distances)]
             else:
                 yield pairs
     yield from map(_neighbours, videos.values())
+
+
+def _are_cuts(distances: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Whether a new scene begins within each pair of neighbouring frames, [N].
+
+    A cut is one leap between calm frames. Several leaps in a row are something that moves fast.
+    """
+    padded = np.pad(distances, 1, constant_values=np.inf)
+    beside = np.maximum(padded[:-2], padded[2:])
+    return distances >= np.maximum(_CUT_DISTANCE, _CUT_FACTOR * beside)
 
 
 def _neighbours(series: Sequence[int]) -> Pairs:
@@ -235,14 +247,22 @@ def _series(paths: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
     image it has one.
     """
     found: dict[tuple[str, str, str], dict[int, int]] = defaultdict(dict)
+    prefixes = Counter(_upload_prefix(path) for path in paths)
     for index, path in enumerate(paths):
         folder, name = os.path.split(path)
+        if prefixes[prefix := _upload_prefix(path)] == 1:  # One that recurs is a video's name.
+            name = name.removeprefix(prefix)
         stem = os.path.splitext(COPY_SUFFIX.sub(".jpg", name))[0]
         if match := _NUMBERED.fullmatch(stem):
             before, number, after = match.groups()
             found[before, after, folder][int(number)] = index
     for (before, _, _), numbered in found.items():
         yield before, [numbered[number] for number in sorted(numbered)]
+
+
+def _upload_prefix(path: str) -> str:
+    match = _UPLOAD_PREFIX.match(os.path.basename(path))
+    return match[0] if match else ""
 
 
 def _is_saved_frame(path: str) -> bool:

@@ -84,12 +84,20 @@ def test_near_copies_under_other_names_stay_on_one_side():
 
 
 @pytest.mark.parametrize(
-    "name", ["clip{clip}_{frame:06d}", "clip{clip}/{frame}", "frame_{number:05d}"]
+    "name",
+    [
+        "clip{clip}_{frame:06d}",
+        "clip{clip}/{frame}",
+        "frame_{number:05d}",
+        "{upload:08x}-clip{clip}_{frame}",
+        "{clip:08x}-{frame}",
+    ],
 )
 def test_frames_of_a_panning_video_stay_on_one_side(name):
     clips = {}
     for number, (clip, frame) in enumerate(np.ndindex(5, 12)):
-        path = Path("d", name.format(clip=clip, frame=frame, number=number) + ".jpg")
+        upload = number * 2654435761 % 2**32
+        path = Path("d", name.format(clip=clip, frame=frame, number=number, upload=upload) + ".jpg")
         save(path, scene(clip, shift=4 * frame))
         clips[path.absolute()] = clip
     cfg = config("d")
@@ -112,6 +120,13 @@ def test_a_long_video_trains_and_a_lone_one_gives_no_score():
     scenes("d", range(15))
     trained, held = sides("d")
     assert len(held) == 9 and all(stem.startswith("IMG") for stem in held) and len(trained) == 36
+
+
+def test_fast_motion_does_not_cut_a_video():
+    shifts = [*range(20), *range(40, 200, 20)]
+    for frame, shift in enumerate(shifts):
+        save(f"d/frame_{frame:03d}.jpg", scene(0, shift))
+    assert sides("d")[1] == []
 
 
 def test_numbered_photos_of_things_on_one_background_are_distinct():
@@ -237,6 +252,20 @@ def test_prelabels_in_a_named_split_are_neither_scored_nor_trained_on(maskrcnn):
     mark_prelabelled("d", range(10, 15))
     trained, held = sides("d")
     assert len(trained) == 8 and len(held) == 2 and max(trained + held) < "IMG_0010"
+
+
+def test_prelabelled_copies_of_a_hold_out_never_train():
+    scenes("old", range(10))
+    scenes("round2", range(14))
+    mark_prelabelled("round2", range(14))
+    held = sides("old")[1]
+    trained, still_held = sides(["old", "round2"])
+    assert still_held == held and len(trained) == 8 + 12 and not set(held) & set(trained)
+
+    cfg = config("old")
+    record = DataRecord.of([build_dataset(cfg, cfg.DATASETS.TRAIN[0], True)], [], DataRecord())
+    trained = stems(config("round2"), True, record.inherited())
+    assert len(trained) == 12 and not set(held) & set(trained)
 
 
 def test_converted_prelabels_stay_prelabels(maskrcnn):
