@@ -15,21 +15,28 @@ from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.reporting.drawing import draw_detections
 from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.outputs import OutputFolder, publishing_folder
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
 _COLUMNS, _ROWS, _ZOOM = 3, 2, 4
+_PICTURE = "predictions.png"
 
 
 def run(arguments: Namespace) -> None:
-    folder = Path(arguments.output)
+    folder = Path(arguments.output).expanduser()
     splits = [str(folder / f"shapes/annotations/instances_{s}.json") for s in ("train", "val")]
     data = ["DATASETS.TRAIN", splits[:1], "DATASETS.TEST", splits[1:], "OUTPUT_DIR", str(folder)]
     cfg = load_config("quickstart", [*data, *arguments.opts])
+    has_shapes = all(Path(split).is_file() for split in splits)
+    if not has_shapes:  # No demo has drawn its picture here.
+        OutputFolder(folder).refuse_replacing([Path(cfg.OUTPUT_DIR, _PICTURE)])
     with launched(cfg, 0, cfg.OUTPUT_DIR):
-        if not all(Path(split).is_file() for split in splits):
+        if not has_shapes:
             logger.info("Generating shapes in %s", folder / "shapes")
-            write_shapes(folder / "shapes")
+            with publishing_folder(folder / "shapes", "demo") as drafts:
+                write_shapes(drafts)
         train(cfg, 0, False)
         picture = _draw(Path(cfg.OUTPUT_DIR), splits[1])
     summary = read_summary(cfg.OUTPUT_DIR)
@@ -47,5 +54,6 @@ def _draw(folder: Path, annotations: str) -> Path:
         found = predictions[index].resize(size)
         tiles.append(draw_detections(np.asarray(image.resize(size)), found, dataset.classes.names))
     rows = [np.hstack(tiles[start : start + _COLUMNS]) for start in range(0, len(tiles), _COLUMNS)]
-    Image.fromarray(np.vstack(rows)).save(folder / "predictions.png")
-    return folder / "predictions.png"
+    with atomic_write(folder / _PICTURE) as file:
+        Image.fromarray(np.vstack(rows)).save(file, "PNG")
+    return folder / _PICTURE

@@ -22,7 +22,9 @@ from maskrcnn_benchmark.mlperf import result as mlperf_result
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
+from maskrcnn_benchmark.utils.outputs import OutputFolder
 from maskrcnn_benchmark.utils.seeds import draw_seed
+from maskrcnn_benchmark.utils.signals import exiting_on_sigterm
 
 _NODE_PATIENCE = timedelta(minutes=30)
 
@@ -101,6 +103,13 @@ def _keep_settings(arguments: Namespace, cfg: Config, layout: _Layout) -> None:
     _write(path, settings)
 
 
+def _filled_in(description: Path, detected: dict[str, Any]) -> dict[str, Any]:
+    """What an earlier description says in the fields that cannot be detected."""
+    earlier = mlperf_result.read_system(description) if description.exists() else {}
+    blanks = "", mlperf_result.PLACEHOLDER
+    return {key: value for key, value in earlier.items() if detected.get(key, "") in blanks}
+
+
 def _plan(runs: int, first_seed: int, layout: _Layout) -> list[tuple[int, int, str]]:
     """The number, seed and folder of each run that has no result yet."""
     done = [number for number in range(runs) if layout.result(number).exists()]
@@ -125,7 +134,12 @@ def _train(arguments: Namespace, number: int, seed: int, folder: str) -> None:
     command += [f"--config-file={arguments.config_file}", *arguments.opts]
     command += ["MLPERF.LOG", "True", "SEED", str(seed), "OUTPUT_DIR", folder]
     print(f"Run {number}: seed {seed}, in {folder}", flush=True)
-    if subprocess.run(command).returncode:
+    with exiting_on_sigterm(), subprocess.Popen(command) as launcher:
+        try:
+            launcher.wait()
+        finally:
+            launcher.terminate()  # torchrun passes it on, where a kill would leave its workers.
+    if launcher.returncode:
         raise TrainingError(
             f"Run {number} failed; see the messages above. Repeat the command to start it afresh."
         )
@@ -195,16 +209,18 @@ def run(arguments: Namespace) -> None:
     system = mlperf_result.describe_system(
         keys.ORG, keys.PLATFORM, keys.DIVISION, keys.STATUS, arguments.nnodes, gpus
     )
-    if arguments.system:
-        system |= mlperf_result.read_system(Path(arguments.system).expanduser())
     name = re.sub(r"[^\w.-]+", "_", keys.PLATFORM).strip("._") or "system"
     layout = _Layout(Path(arguments.output).expanduser().absolute(), name, benchmark_of(cfg))
-    _keep_settings(arguments, cfg, layout)
-    _write(layout.description, _json(system))
-    _lead(arguments, _plan(arguments.runs, cfg.SEED, layout), layout)
+    system |= _filled_in(layout.description, system)
+    if arguments.system:
+        system |= mlperf_result.read_system(Path(arguments.system).expanduser())
+    with OutputFolder(layout.work).claimed(layout.root):
+        _keep_settings(arguments, cfg, layout)
+        _write(layout.description, _json(system))
+        _lead(arguments, _plan(arguments.runs, cfg.SEED, layout), layout)
     if blank := sum(value == mlperf_result.PLACEHOLDER for value in system.values()):
         print(
             f'{blank} fields of {layout.description} say "{mlperf_result.PLACEHOLDER}". '
-            "Complete a copy, and pass it with --system."
+            "Complete them there, or in a copy that you pass with --system."
         )
     _report(arguments.runs, layout)

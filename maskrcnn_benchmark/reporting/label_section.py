@@ -120,3 +120,10 @@ class LabelSection:
                 pictures[suspect] = data_uri(close_up(image, table.boxes[span], index, suspect.box))
         self.notes += faults[:1]
         return pictures
+
+
+def is_own_table(path: Path) -> bool:
+    """Whether the file has the header of CSV_FILE, which a spreadsheet or a new column changes."""
+    header = ",".join(f'"{name}"' for name in _HEADER)
+    with open(path, "rb") as file:
+        return file.readline().rstrip() == header.encode()

@@ -168,3 +168,15 @@ def test_an_archive_stays_inside_its_folder(prepare, mirror, tmp_path):
     code, text = prepare("coco")
     assert code == 2 and "'../outside'" in text
     assert not (tmp_path / "datasets/outside").exists()
+
+
+def test_changed_official_files_are_not_replaced(prepare, tmp_path):
+    annotations = tmp_path / "datasets/coco/annotations/a.json"
+    labels = tmp_path / "datasets/openimages/train" / LABELS
+    for file, command in ((annotations, ["coco"]), (labels, ["openimages", "--download-images"])):
+        file.parent.mkdir(parents=True)
+        file.write_text("mine")
+        code, text = prepare(*command)
+        assert code == 2 and file.name in text and file.read_text() == "mine"
+    annotations.write_text("{")  # Another unpacker was stopped.
+    assert prepare("coco")[0] == 0 and annotations.read_text() == "{}"

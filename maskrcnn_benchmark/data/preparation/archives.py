@@ -27,6 +27,7 @@ def fetch_and_unpack(url: str, archive: Path, on_bytes: Progress, track: Track) 
             members = [member for member in content.infolist() if not member.is_dir()]
             for member in members:
                 _refuse_escape(member.filename, archive)
+                _refuse_replacing(content, member, folder / member.filename)
             for member in track(members, f"Unpacking {archive.name.lstrip('.')}"):
                 _unpack(content, member, folder / member.filename)
     except (BadZipFile, zlib.error, EOFError) as error:
@@ -48,6 +49,18 @@ def _refuse_escape(name: str, archive: Path) -> None:
             f"{archive} holds {name!r}, which would land outside {archive.parent}. "
             "Delete it, and use another --url-base."
         )
+
+
+def _refuse_replacing(content: ZipFile, member: ZipInfo, path: Path) -> None:
+    """A file that another unpacker left cut short may be completed. Any other is the user's."""
+    if not path.is_file() or (size := path.stat().st_size) == member.file_size:
+        return
+    with content.open(member) as source:
+        if source.read(size) != path.read_bytes():
+            raise InputError(
+                f"{path} differs from the official file, and would be overwritten. "
+                "Move it, or choose another --output."
+            )
 
 
 def _unpack(content: ZipFile, member: ZipInfo, path: Path) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 import msgspec
@@ -16,7 +15,7 @@ import msgspec
 from maskrcnn_benchmark.data.media.images import check_image, read_size
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.downloads import Track, download, fingerprint
-from maskrcnn_benchmark.utils.files import atomic_write
+from maskrcnn_benchmark.utils.outputs import publishing_file
 from maskrcnn_benchmark.utils.threads import thread_map
 
 LABELS = "labels/openimages-mlperf.json"
@@ -132,11 +131,10 @@ def prepare_split(
     Images that `folder / "data"` lacks are fetched from under `image_url`, if that is given.
     """
     target = folder / LABELS
-    target.parent.mkdir(parents=True, exist_ok=True)
     try:
         with (
-            TemporaryDirectory(prefix=".boxes-", dir=target.parent) as scratch,
-            closing(sqlite3.connect(Path(scratch, "boxes.db"))) as store,
+            publishing_file(target, _is_own_labels) as draft,
+            closing(sqlite3.connect(draft.with_name("boxes.db"))) as store,
         ):
             store.executescript(_SCHEMA)
             boxes = track(read_boxes(box_file, categories), f"Reading {box_file.name}")
@@ -156,7 +154,7 @@ def prepare_split(
             for number, (image, width, height) in enumerate(sized, 1):
                 store.execute("INSERT INTO images VALUES (?,?,?,?)", (image, number, width, height))
 
-            with atomic_write(target) as file:
+            with open(draft, "wb") as file:
                 listed = ({"id": id, "name": name} for id, name in enumerate(names))
                 _write_list(file, b'{"categories":', listed)
                 _write_list(file, b',"images":', _images(store))
@@ -166,6 +164,13 @@ def prepare_split(
     except sqlite3.OperationalError as error:
         raise OSError(f"Cannot keep the boxes in {target.parent}: {error}.") from error
     return num_images, num_boxes
+
+
+def _is_own_labels(path: Path) -> bool:
+    """Whether the file starts as `prepare_split` writes it, which no JSON library's output does."""
+    start = b'{"categories":[\n{"id":0,'
+    with open(path, "rb") as file:
+        return file.read(len(start)) == start
 
 
 def _measure(folder: Path, url: str | None, image: str) -> _Image:
