@@ -144,6 +144,16 @@ def test_stored_runs_on_own_data_grow_too(settings, wanted):
     assert growing == wanted
 
 
+def test_a_stored_hub_run_marks_what_its_limit_cuts():
+    stored = flatten(load_config("finetune/lw_detr"))
+    stored |= {"DATASETS.TRAIN": ["/data/cells/train"], "MODEL.HUB.DETECTIONS_PER_IMG": 100}
+    del stored["TEST.GROWING_LIMITS"]
+    limits = Limits.of(stored_config(stored))
+    (found,) = counter(Limits(100, 9000), []).predict(images := images_of(256))
+    (marked,) = LookingAgain(lambda _: [found], limits)(images)
+    assert len(marked) == 100 and cut_score_of(marked) == pytest.approx(0.7)
+
+
 def grid_of(count):
     return "".join(
         f"0 {(n % 15 + 0.5) / 15} {(n // 15 + 0.5) / 10} .05 .08\n" for n in range(count)

@@ -7,7 +7,7 @@ from typing import Self
 from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.limits import CANDIDATES, DETECTIONS
+from maskrcnn_benchmark.config.limits import CANDIDATES, DETECTIONS, limits_set_by
 from maskrcnn_benchmark.modeling.detector import describe
 
 _GOOD = 0.2
@@ -41,12 +41,15 @@ class Limits:
         outputs = describe(cfg)
         candidates = {key: attrgetter(key)(cfg) for key in outputs.candidates_keys}
         tightest = min(candidates, key=candidates.__getitem__, default="")
+        growing = tuple(cfg.TEST.GROWING_LIMITS)
+        if not limits_set_by([outputs.limit_key]):  # Such as a Hub detector's, which stays as set.
+            growing = tuple(limit for limit in growing if limit != DETECTIONS)
         return cls(
             detections=max(attrgetter(outputs.limit_key)(cfg), 0),
             candidates=candidates.get(tightest, outputs.candidates),
             detections_key=outputs.limit_key,
             candidates_key=tightest,
-            growing=tuple(cfg.TEST.GROWING_LIMITS),
+            growing=growing,
         )
 
     def times(self, detections: int, candidates: int) -> Self:
