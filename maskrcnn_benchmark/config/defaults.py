@@ -121,7 +121,7 @@ KEYS: dict[str, Key] = {
     "DATASETS.KEEP_INCOMPLETE_IMAGES": Key(False,
         "Use images with an unusable object or a region to ignore, which is then background."),
     "DATASETS.UNLABELLED_AS_BACKGROUND": Key(False,
-        "Take YOLO's images without a label file for background even if they are most of a set."),
+        "Take images without labels for background, even where the labelling looks unfinished."),
     "DATASETS.PREDICTIONS_AS_LABELS": Key(False,
         "Accept a folder's annotations even if all of them have scores."),
     "DATALOADER.NUM_WORKERS": Key(4,
