@@ -1,4 +1,4 @@
-"""`report`, `demo` and `mlperf` leave the user's files alone."""
+"""`train --json-summary`, `report`, `demo` and `mlperf` leave the user's files alone."""
 
 import json
 import os
@@ -22,9 +22,22 @@ def _in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_report_replaces_only_its_like(maskrcnn, shapes):
+def test_a_summary_and_a_report_replace_only_their_like(maskrcnn, shapes):
     settings = words(THIN | shapes | {"SOLVER.MAX_ITER": 1, "OUTPUT_DIR": "run"})
-    assert maskrcnn("train", "--config-file", "e2e_mask_rcnn_R_18_FPN_1x", *settings)[0] == 0
+
+    def train(copy):
+        config = "e2e_mask_rcnn_R_18_FPN_1x"
+        return maskrcnn("train", "--config-file", config, "--json-summary", copy, *settings)
+
+    Path("mine.json").write_text("[1]")
+    for copy in ("mine.json", "mine.json/inside.json", "."):
+        code, said = train(copy)
+        assert code == 2 and "--json-summary" in said and not Path("run").exists()
+    assert Path("mine.json").read_text() == "[1]"
+    for _ in range(2):
+        assert train("new/copy.json")[0] == 0
+        assert Path("new/copy.json").read_bytes() == Path("run/summary.json").read_bytes()
+
     for file in (Path("run/report.html"), Path("run/label_errors.csv")):
         written = file.read_bytes()
         file.write_text("mine")

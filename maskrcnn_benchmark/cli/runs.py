@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from maskrcnn_benchmark import __version__
+from maskrcnn_benchmark.cli.summary_copy import check_summary_copy, copy_summary
 from maskrcnn_benchmark.config import Config, cfg
 from maskrcnn_benchmark.engine import training
 from maskrcnn_benchmark.engine.distributed import process_group
@@ -59,10 +60,12 @@ def train(arguments: Namespace) -> None:
         raise InputError(
             "There is nothing to train on. Give --data, --config-file or DATASETS.TRAIN."
         )
+    copy = Path(arguments.json_summary).expanduser() if arguments.json_summary else None
+    if copy:
+        check_summary_copy(copy, config.OUTPUT_DIR)
     with launched(config, arguments.local_rank, config.OUTPUT_DIR) as distributed:
         if plan:
             plan.log()
         training.train(config, arguments.local_rank, distributed, arguments.skip_test, plan)
-        if arguments.json_summary and config.OUTPUT_DIR and comm.is_main_process():
-            summary = Path(config.OUTPUT_DIR, "summary.json").read_bytes()
-            Path(arguments.json_summary).write_bytes(summary)
+        if copy and comm.is_main_process():
+            copy_summary(Path(config.OUTPUT_DIR, "summary.json"), copy)
