@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from maskrcnn_benchmark import __version__
+from maskrcnn_benchmark.cli.summary_copy import check_summary_copy, copy_summary
 from maskrcnn_benchmark.config import Config, cfg, publish
 from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.engine.distributed import process_group
@@ -62,8 +63,10 @@ def train(arguments: Namespace) -> None:
         raise InputError(
             "There is nothing to train on. Give --data, --config-file or DATASETS.TRAIN."
         )
+    copy = Path(arguments.json_summary).expanduser() if arguments.json_summary else None
+    if copy:
+        check_summary_copy(copy, config.OUTPUT_DIR)
     with launched(config, arguments.local_rank, config.OUTPUT_DIR) as distributed:
         carry_out(plan, arguments.local_rank, distributed, arguments.skip_test)
-        if arguments.json_summary and config.OUTPUT_DIR and comm.is_main_process():
-            summary = RunFolder(config.OUTPUT_DIR).summary.read_bytes()
-            Path(arguments.json_summary).write_bytes(summary)
+        if copy and comm.is_main_process():
+            copy_summary(RunFolder(config.OUTPUT_DIR).summary, copy)
