@@ -46,6 +46,7 @@ class _Scaling:
         optimizer.amp_scaling = self
 
     def multiply_gradients(self, factor: float) -> None:
+        """Multiply all of the optimizer's gradients by `factor`, in place."""
         groups = self.optimizer.param_groups
         if gradients := [p.grad for group in groups for p in group["params"] if p.grad is not None]:
             torch._foreach_mul_(gradients, factor)

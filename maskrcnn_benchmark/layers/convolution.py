@@ -1,7 +1,7 @@
 """Convolution with its bias, residual and ReLU in one pass, and frozen norms folded in."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +40,7 @@ def _is_traced() -> bool:
 
 
 def _onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether oneDNN is enabled, and can convolve in `dtype` on this CPU."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     if dtype == torch.bfloat16:
@@ -113,11 +114,19 @@ def _fake_fused_conv2d(
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
 
 
+_Inputs = tuple[
+    Tensor, Tensor, Tensor | None, Tensor | None, bool, list[int], list[int], list[int], int
+]
+"""The arguments of `_fused_conv2d`."""
+
+
 class _Context(AutogradContext, Protocol):
+    """What `_fused_conv2d` keeps for its backward pass."""
+
     geometry: Geometry
 
 
-def _save_for_backward(ctx: _Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_for_backward(ctx: _Context, inputs: _Inputs, output: Tensor) -> None:
     x, weight, _, _, relu, stride, padding, dilation, groups = inputs
     ctx.geometry = stride, padding, dilation, groups
     ctx.save_for_backward(x, weight, output if relu else None)

@@ -20,6 +20,7 @@ def _launch(direction: str, values: Tensor, *rest: Tensor | None, relu: bool) ->
 
 
 def _native_forward(y: Tensor, residual: Tensor | None, bias: Tensor | None, relu: bool) -> Tensor:
+    """Add `bias` and `residual` to `y`, and apply any ReLU, in place by the native kernel."""
     _launch("forward", y, residual, bias, None, relu=relu)
     return y
 
@@ -34,6 +35,7 @@ def twin_forward(y: Tensor, residual: Tensor | None, bias: Tensor | None, relu: 
 
 
 def _native_backward(gradient: Tensor, result: Tensor, has_bias: bool) -> list[Tensor]:
+    """`gate` by the native kernel."""
     gated = torch.empty_like(result)
     channels = result.shape[1]
     chunks = ceil_div(result.numel() // channels, _ROWS)
@@ -49,6 +51,7 @@ def twin_backward(gradient: Tensor, result: Tensor, has_bias: bool) -> list[Tens
 
 
 def _random_maps(generator: torch.Generator) -> list[Tensor]:
+    """Two small channels-last maps to check the kernels with."""
     return [torch.randn(2, 5, 7, 24, generator=generator).permute(0, 3, 1, 2) for _ in range(2)]
 
 

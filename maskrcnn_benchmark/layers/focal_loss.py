@@ -40,6 +40,7 @@ def _launch(
 
 
 def _native_forward(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:
+    """`focal_loss` by the native kernel."""
     sums = logits.new_empty(len(logits), ceil_div(logits.shape[1], _ROWS), dtype=torch.float32)
     _launch("forward", logits, labels, sums, None, alpha, gamma)
     return sums.sum(1)
@@ -48,6 +49,7 @@ def _native_forward(logits: Tensor, labels: Tensor, alpha: float, gamma: float) 
 def _native_backward(
     logits: Tensor, labels: Tensor, scale: Tensor, alpha: float, gamma: float
 ) -> Tensor:
+    """`_focal_loss_backward` by the native kernel."""
     gradient = logits.new_empty(logits.shape)
     _launch("backward", logits, labels, scale.float().contiguous(), gradient, alpha, gamma)
     return gradient
@@ -67,6 +69,7 @@ def _terms(logits: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor
 
 
 def _twin_forward(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:
+    """`focal_loss` in plain PyTorch."""
     _, evidence, weight = _terms(logits, labels, alpha)
     return (weight * evidence.sigmoid() ** gamma * F.softplus(evidence)).sum((1, 2))
 
@@ -74,6 +77,7 @@ def _twin_forward(logits: Tensor, labels: Tensor, alpha: float, gamma: float) ->
 def _twin_backward(
     logits: Tensor, labels: Tensor, scale: Tensor, alpha: float, gamma: float
 ) -> Tensor:
+    """`_focal_loss_backward` in plain PyTorch."""
     sign, evidence, weight = _terms(logits, labels, alpha)
     wrong = evidence.sigmoid()
     slope = wrong**gamma * (gamma * (1 - wrong) * F.softplus(evidence) + wrong)
@@ -116,6 +120,7 @@ def _fake_focal_loss(logits: Tensor, *_: object) -> Tensor:
 def _focal_loss_backward(
     logits: Tensor, labels: Tensor, scale: Tensor, alpha: float, gamma: float
 ) -> Tensor:
+    """The gradient of the logits, from `scale` [N], that of each image's loss."""
     return BACKWARD(logits, labels, scale, alpha, gamma)
 
 
@@ -125,6 +130,8 @@ def _fake_focal_loss_backward(logits: Tensor, *_: object) -> Tensor:
 
 
 class _Context(AutogradContext, Protocol):
+    """What `focal_loss` keeps for its backward pass."""
+
     alpha: float
     gamma: float
 

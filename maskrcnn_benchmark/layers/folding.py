@@ -44,6 +44,7 @@ def _launch(
 def _native_forward(
     out: Tensor, weight: Tensor, norm: Sequence[Tensor], eps: float
 ) -> tuple[Tensor, Tensor]:
+    """What `_twin_forward` computes, by the native kernel."""
     shift = out.new_empty(len(out) if norm else 0)
     _launch("forward", weight, out, norm, shift, eps)
     return out, shift
@@ -63,6 +64,7 @@ def _twin_forward(
 
 
 def _native_backward(gradient: Tensor, norm: Sequence[Tensor], eps: float) -> Tensor:
+    """What `_twin_backward` computes, by the native kernel."""
     result = gradient.new_empty(gradient.shape, dtype=torch.float32)
     _launch("backward", result, gradient, norm, None, eps)
     return result
@@ -122,6 +124,8 @@ def _fake_unfold(gradient: Tensor, norm: list[Tensor], eps: float) -> Tensor:
 
 
 class _Context(AutogradContext, Protocol):
+    """What `_fold` keeps for its backward pass."""
+
     norm: list[Tensor]
     eps: float
 
@@ -139,6 +143,7 @@ def _save_for_backward(
 def _backward(
     ctx: _Context, gradient: Tensor | None, _: None
 ) -> tuple[Tensor | None, list[None], None, None]:
+    """The gradient of the weight that `_fold` took. The norm gets none."""
     unfold = _twin_backward if torch.is_grad_enabled() else _unfold
     found = None if gradient is None else unfold(gradient, ctx.norm, ctx.eps)
     return found, [None] * len(ctx.norm), None, None

@@ -1,7 +1,5 @@
 """Predicted masks to COCO's compressed run lengths, without pasting them into whole images."""
 
-from typing import Any
-
 import numpy as np
 import pycocotools.mask
 import torch
@@ -60,8 +58,8 @@ def _twin(
             changes = np.diff(columns.ravel(), prepend=False, append=False)
             edges = left * height + np.flatnonzero(changes)
         lengths = np.diff(edges[edges < width * height], prepend=0, append=width * height)
-        plain: Any = {"size": [height, width], "counts": lengths.tolist()}
-        counts.append(pycocotools.mask.frPyObjects(plain, height, width)["counts"].decode())
+        runs = {"size": [height, width], "counts": lengths.tolist()}
+        counts.append(pycocotools.mask.frPyObjects(runs, height, width)["counts"].decode())
     return counts
 
 

@@ -65,6 +65,7 @@ def _clip_to_half_plane(
 
 
 def _native(rois: _Rois, outlines: _Outlines, side: int) -> Tensor:
+    """`mask_targets` by the native kernel."""
     boxes = rois[0]
     (vertex_starts, vertices, run_ends) = outlines
     targets = boxes.new_empty(len(boxes), side, side)
@@ -131,6 +132,7 @@ def _from_runs(run_ends: Tensor, frame: Tensor, box: Tensor, size: Tensor, side:
 
 
 def _twin(rois: _Rois, outlines: _Outlines, side: int) -> Tensor:
+    """`mask_targets` by COCO's rasteriser and plain PyTorch, one RoI at a time."""
     (boxes, image_sizes, spans, frames) = rois
     (vertex_starts, vertices, run_ends) = outlines
     targets = torch.zeros(len(boxes), side, side)

@@ -135,7 +135,7 @@ class Kernel(Generic[P, R]):
 
 
 def fallback_causes(device: torch.device, dtype: torch.dtype = torch.float32) -> dict[str, str]:
-    """For each kernel that exists for `device`, why it is not used; empty where it is."""
+    """Map each kernel that exists for `device` to why it is not used, or to "" if it is."""
     device = torch.empty(0, device=device).device  # with its index
     kernels = [kernel for kernel in Kernel.all if kernel.example or device.type == "cpu"]
     return {

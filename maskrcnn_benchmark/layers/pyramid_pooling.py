@@ -229,6 +229,8 @@ def _fake_pool_pyramid_backward(gradient: Tensor, shapes: list[int], *_: object)
 
 
 class _Context(AutogradContext, Protocol):
+    """What `pool_pyramid` keeps for its backward pass."""
+
     shapes: list[int]
     settings: tuple[list[float], int, bool]
 
@@ -245,6 +247,7 @@ def _save_for_backward(
 
 
 def _backward(ctx: _Context, gradient: Tensor) -> tuple[list[Tensor] | None, ...]:
+    """The gradients of the maps that `pool_pyramid` read. The boxes get none."""
     boxes, planes = ctx.saved_tensors
     maps = pool_pyramid_backward(gradient, ctx.shapes, boxes, planes, *ctx.settings)
     return maps, None, None, None, None, None, None
@@ -258,6 +261,8 @@ _Settings = tuple[list[float], list[int], int, bool]
 
 
 class _SharedContext(AutogradContext, Protocol):
+    """What a `Pyramid`'s autograd functions keep for their backward passes."""
+
     gradients: dict[int, Tensor]  # the pyramid's buffers, by level
     settings: _Settings
     shapes: list[torch.Size]

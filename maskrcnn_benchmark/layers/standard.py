@@ -59,6 +59,8 @@ def roi_pool(input: Tensor, roi: Tensor, output_size: Size, spatial_scale: float
 
 
 class ROIAlign(nn.Module):
+    """`roi_align` as a module."""
+
     def __init__(self, output_size: Size, spatial_scale: float, sampling_ratio: int) -> None:
         super().__init__()
         self.output_size = output_size
@@ -70,5 +72,7 @@ class ROIAlign(nn.Module):
 
 
 class ROIPool(torchvision.ops.RoIPool):
+    """`roi_pool` as a module."""
+
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
         return roi_pool(input, rois, self.output_size, self.spatial_scale)

@@ -126,18 +126,21 @@ def _native_forward(
 def _twin_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, flip: bool
 ) -> Tensor:
+    """`_native_forward` in plain PyTorch."""
     y = F.conv2d(x.float(), weight.flip(2, 3) if flip else weight, bias, padding=1)
     y = y if residual is None else y + residual
     return (y.relu() if relu else y).to(x.dtype)
 
 
 def _native_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
+    """The gradient of `weight`, from the input `x` and the output's `gradient`."""
     result = torch.empty_like(weight)
     _launch("winograd_weight_gradient", x, result, None, None, gradient, False, False)
     return result
 
 
 def _twin_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
+    """`_native_weight_gradient` in plain PyTorch."""
     return conv2d_weight(x.float(), weight.shape, gradient.float(), padding=1)
 
 
@@ -158,7 +161,7 @@ def gradients(
 ) -> list[Tensor | None]:
     """The gradients of the input, the weight and the bias, each in its own layout.
 
-    Any that is not `wanted` is None.
+    Each is None unless it is `wanted`.
     """
     of_input = _gradient(gradient, x, weight, False) if wanted[0] else None
     of_weight = _gradient(gradient, x, weight, True) if wanted[1] else None

@@ -57,6 +57,7 @@ class WarmupSchedule(LRScheduler):
         raise NotImplementedError
 
     def get_lr(self) -> list[Rate]:
+        """Each parameter group's rate at the current step."""
         step = self.last_epoch
         factor = self.warmup_factor
         if (

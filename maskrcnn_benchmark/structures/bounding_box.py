@@ -13,8 +13,6 @@ from torch import Tensor
 FLIP_LEFT_RIGHT = 0
 FLIP_TOP_BOTTOM = 1
 
-EXACT = "exact"
-WIDENED = "widened"
 
 ImageSize = Sequence[float]
 """An image's (width, height). A crop may make them fractional."""
@@ -155,6 +153,7 @@ class BoxList:
         return self[(corners[:, 2:] > corners[:, :2]).all(1)] if remove_empty else self
 
     def area(self) -> Tensor:
+        """Each box's area [N], by the list's pixel convention."""
         sides = self.convert("xywh").bbox
         return sides[:, 2] * sides[:, 3]
 
@@ -215,6 +214,7 @@ def boxlist_type(pixels: Pixels) -> type[BoxList]:
 
 
 def _check_mode(mode: str) -> None:
+    """Raise ValueError unless `mode` is "xyxy" or "xywh"."""
     if mode not in ("xyxy", "xywh"):
         raise ValueError(f"The mode of boxes is 'xyxy' or 'xywh', not {mode!r}.")
 

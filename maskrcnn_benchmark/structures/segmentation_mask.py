@@ -46,7 +46,10 @@ class _Masks(Sized):
 
     @abstractmethod
     def mirror(self, method: int, pixels: Pixels) -> Self:
-        """`transpose` under a pixel convention, which only polygons depend on."""
+        """The masks on the image mirrored by `method`, under the pixel convention `pixels`.
+
+        Only polygons depend on the convention.
+        """
 
     def transpose(self, method: int) -> Self:
         """The masks on the image mirrored by `FLIP_LEFT_RIGHT` or `FLIP_TOP_BOTTOM`."""
@@ -306,5 +309,6 @@ class SegmentationMask(_Masks):
 
 
 def _check_mode(mode: str) -> None:
+    """Raise NotImplementedError, as the original does, unless `mode` is "poly" or "mask"."""
     if mode not in ("poly", "mask"):
         raise NotImplementedError(f"The mode of masks is 'poly' or 'mask', not {mode!r}.")

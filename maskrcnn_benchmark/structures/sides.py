@@ -79,10 +79,11 @@ def _other_initials(name: str) -> Iterator[str]:
 
 @cache
 def swap_by_names(names: tuple[str, ...]) -> tuple[int, ...]:
-    """For each keypoint, the one that it becomes in a mirror. Empty if the names leave a doubt.
+    """The index of the keypoint that each one becomes in a mirror, as far as `names` tell.
 
-    A point without a partner stays itself, unless it names a side or is one of a numbered series.
-    Its name must be one of the midline. Beside pairs, one other passes, since it can be in no pair.
+    The result is empty if the names leave a doubt. A point without a partner stays itself, unless
+    it names a side or is one of a numbered series. Its name must be one of the midline. Beside
+    pairs, one other passes, since it can be in no pair.
     """
     plain = [words_of(name) for name in names]
     places = {name: index for index, name in enumerate(plain)}

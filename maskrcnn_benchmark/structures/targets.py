@@ -6,7 +6,7 @@ Shapes: N images, G objects or their slots, P polygons, V vertices, U runs, K ke
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 import torch
@@ -135,6 +135,7 @@ class Objects:
         return objects
 
     def to_boxlist(self, pixels: Pixels) -> BoxList:
+        """The objects as a target BoxList, with `labels` and any `masks` and `keypoints`."""
         target = boxlist_type(pixels)(torch.tensor(self.boxes), self.size)
         target.add_field("labels", torch.tensor(self.labels))
         if self.outlines is not None:
@@ -221,8 +222,8 @@ class Targets(Sequence[BoxList]):
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Targets":
         """These targets with `change` applied to each of their tensors."""
-        changed: dict[str, Any] = {name: change(value) for name, value in self.tensors().items()}
-        return replace(self, **changed)
+        changed = {name: change(value) for name, value in self.tensors().items()}
+        return type(self)(**changed, pixels=self.pixels, sources=self.sources)
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Targets":
         return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))

@@ -105,13 +105,13 @@ def _depthwise(channels: int, stride: int, block: Block, style: Style) -> nn.Mod
     if block.kernel == 1:
         return nn.Identity()
 
-    def unit(stride: int, norm: bool, relu: bool) -> nn.Module:
+    def depthwise_unit(stride: int, norm: bool, relu: bool) -> nn.Module:
         return style.unit(channels, channels, block.kernel, stride, channels, norm=norm, relu=relu)
 
     if not block.double_depthwise:
-        return unit(stride, norm=style.depthwise_norm, relu=style.depthwise_relu)
-    first = unit(stride, norm=True, relu=True)
-    second = unit(1, norm=style.depthwise_norm, relu=style.depthwise_relu)
+        return depthwise_unit(stride, norm=style.depthwise_norm, relu=style.depthwise_relu)
+    first = depthwise_unit(stride, norm=True, relu=True)
+    second = depthwise_unit(1, norm=style.depthwise_norm, relu=style.depthwise_relu)
     return nn.Sequential(OrderedDict(dw1=first, dw2=second))
 
 
