@@ -9,12 +9,13 @@ import os
 import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.config.limits import COCO_LIMIT
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.datasets import CityScapesDataset
 from maskrcnn_benchmark.data.formats.cityscapes import (
@@ -25,6 +26,7 @@ from maskrcnn_benchmark.data.formats.cityscapes import (
 )
 from maskrcnn_benchmark.data.formats.mask_images import instance_runs
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.coco_format import JsonObject
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import OWN_AP, PER_CLASS, Metrics, Scores, format_metrics
 from maskrcnn_benchmark.evaluation.scoring import PROPOSALS, score
@@ -34,13 +36,14 @@ from maskrcnn_benchmark.utils.imports import how_to_install
 
 _FILES = {"bbox": "boxResult.json", "segm": "maskResult.json"}
 
-Matches = dict[str, dict[str, list[dict[str, Any]]]]
+Matches = dict[str, dict[str, list[JsonObject]]]
 """One image as the package takes it: "groundTruth" or "prediction" -> class name -> regions."""
 
 logger = logging.getLogger(__name__)
 
 
-def official_scorer() -> Any:
+def official_scorer() -> ModuleType:
+    """The module of cityscapesscripts that scores instances. Its absence is an InputError."""
     try:
         from cityscapesscripts.evaluation import evalInstanceLevelSemanticLabeling
     except ImportError as error:
@@ -56,8 +59,9 @@ def score_cityscapes(
     detections: Sequence[Detections],
     iou_types: Sequence[str],
     output_folder: str | os.PathLike[str] | None = None,
-    *options: Any,
-    **named_options: Any,
+    scorer: str = "hotcoco",
+    max_detections: int = COCO_LIMIT,
+    may_count_all: bool = False,
 ) -> Scores:
     """Put the benchmark's own `mAP` and `mAP50`, from the instance images, before COCO's metrics.
 
@@ -65,18 +69,20 @@ def score_cityscapes(
     """
     tasks = [task for task in iou_types if task in (*_FILES, PROPOSALS)]
     by_coco_rules = score.dispatch(object)
-    coco = by_coco_rules(dataset, detections, tasks, output_folder, *options, **named_options)
+    coco = by_coco_rules(
+        dataset, detections, tasks, output_folder, scorer, max_detections, may_count_all
+    )
     if PROPOSALS in iou_types:
         return coco
     if others := [task for task in iou_types if task not in _FILES]:
         logger.warning("Cityscapes has boxes and masks only. Not scored: %s", ", ".join(others))
-    scorer = official_scorer()
-    settings = copy.copy(scorer.args)
-    scorer.setInstanceLabels(settings)
-    void = {label.id for label in scorer.labels if label.ignoreInEval}
+    official = official_scorer()
+    settings = copy.copy(official.args)
+    official.setInstanceLabels(settings)
+    void = {label.id for label in official.labels if label.ignoreInEval}
     names = dict(enumerate(dataset.classes.names, 1))
 
-    matches = {task: {-1: _last_resort(settings.instLabels)} for task in tasks}
+    matches = {task: {-1: _lowest_false_detections(settings.instLabels)} for task in tasks}
     for index, (row, found) in enumerate(zip(dataset.rows, detections, strict=True)):
         path = dataset.table.source / f"{dataset.table.image_ids[row]}{SUFFIXES['mask']}"
         ids = read_instance_ids(path)
@@ -84,40 +90,38 @@ def score_cityscapes(
             raise InputError(f"{path} is not of its image's size. Unpack the annotations again.")
         regions = dict(instance_runs(ids))
         for task in tasks:
-            truth = _Truth(ids, regions, void, settings.instLabels, task)
+            truth = _ImageTruth(ids, regions, void, settings.instLabels, task)
             matches[task][index] = truth.match(found, names)
 
     metrics: Metrics = {}
     documents = {}
     for task in tasks:
-        precisions = scorer.evaluateMatches(matches[task], settings)
+        precisions = official.evaluateMatches(matches[task], settings)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mean of empty slice")
-            averages = scorer.computeAverages(precisions, settings)
-        documents[task] = scorer.prepareJSONDataForResults(averages, precisions, settings)
-        own, classes = _metrics(averages)
-        metrics[task] = own | coco.metrics[task]
-        logger.info("%s", format_metrics(f"{task}, by Cityscapes' rules", own | classes))
+            averages = official.computeAverages(precisions, settings)
+        documents[task] = official.prepareJSONDataForResults(averages, precisions, settings)
+        means, classes = _means_and_class_aps(averages)
+        metrics[task] = means | coco.metrics[task]
+        logger.info("%s", format_metrics(f"{task}, by Cityscapes' rules", means | classes))
         if output_folder:
             folder = Path(output_folder, run_files.CITYSCAPES_SCORES)
             folder.mkdir(parents=True, exist_ok=True)
             with atomic_write(folder / _FILES[task]) as file:
-                file.write(
-                    msgspec.json.format(msgspec.json.encode(documents[task], enc_hook=float))
-                )
+                encoded = msgspec.json.encode(documents[task], enc_hook=float)
+                file.write(msgspec.json.format(encoded))
     return Scores(metrics, lambda: documents)
 
 
-def _metrics(averages: dict[str, Any]) -> tuple[dict[str, float], dict[str, float]]:
+def _means_and_class_aps(averages: JsonObject) -> tuple[dict[str, float], dict[str, float]]:
     """The means, and the AP of each class that has objects."""
     headline = {OWN_AP: averages["allAp"], f"{OWN_AP}50": averages["allAp50%"]}
     classes = {PER_CLASS + name: values["ap"] for name, values in averages["classes"].items()}
-    return {name: -1.0 if np.isnan(ap) else float(ap) for name, ap in headline.items()}, {
-        name: float(ap) for name, ap in classes.items() if not np.isnan(ap)
-    }
+    means = {name: -1.0 if np.isnan(ap) else float(ap) for name, ap in headline.items()}
+    return means, {name: float(ap) for name, ap in classes.items() if not np.isnan(ap)}
 
 
-def _last_resort(names: Sequence[str]) -> Matches:
+def _lowest_false_detections(names: Sequence[str]) -> Matches:
     """A false detection of each class, ranked below all others, which changes no AP.
 
     Without it, the package fails on a class whose detections are all ignored.
@@ -126,8 +130,12 @@ def _last_resort(names: Sequence[str]) -> Matches:
     return {"groundTruth": {n: [] for n in names}, "prediction": {n: [false] for n in names}}
 
 
-class _Truth:
-    """One image's instances and groups, for one task. For "bbox", an instance is its box."""
+class _ImageTruth:
+    """One image's instances and groups, for one task. For "bbox", an instance is its box.
+
+    `ids` [H, W] is the instance image, `regions` has the runs of each id in it, and `void` the ids
+    that Cityscapes ignores. `names` are the classes that it scores.
+    """
 
     def __init__(
         self,
@@ -137,12 +145,15 @@ class _Truth:
         names: Sequence[str],
         task: str,
     ) -> None:
-        self._ids, self._void, self._task = ids, void, task
-        self._objects: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+        self._ids = ids
+        self._void = void
+        self._task = task
+        self._objects: dict[str, list[JsonObject]] = {name: [] for name in names}
         self._boxes: dict[int, NDArray[np.float64]] = {}
         by_class = {CLASS_IDS[name]: objects for name, objects in self._objects.items()}
         for id, ends in regions.items():
-            if (objects := by_class.get(id // IDS_PER_CLASS or id)) is None:
+            objects = by_class.get(id // IDS_PER_CLASS or id)  # A group has its class's id.
+            if objects is None:
                 continue
             area = (ends[1::2] - ends[:-1:2]).sum()
             if task == "bbox" and id >= IDS_PER_CLASS:
@@ -152,9 +163,10 @@ class _Truth:
             objects.append({"instID": id, "pixelCount": area, "matchedPred": [], **no_distance})
 
     def match(self, found: Detections, names: dict[int, str]) -> Matches:
+        """Measure how each detection overlaps the objects. `names` maps labels to class names."""
         if self._task == "segm" and found.masks is None and len(found):
             raise InputError("Cannot score 'segm': the model does not predict it.")
-        predictions: dict[str, list[dict[str, Any]]] = {name: [] for name in self._objects}
+        predictions: dict[str, list[JsonObject]] = {name: [] for name in self._objects}
         usable = np.isfinite(found.scores) & np.isfinite(found.boxes).all(axis=1)
         for index in np.flatnonzero(usable).tolist():
             name = names.get(int(found.labels[index]), "")
@@ -166,33 +178,37 @@ class _Truth:
                 area, shared = self._under_box(found.boxes[index], self._objects[name])
             if area <= 0:
                 continue
-            own = {"confidence": float(found.scores[index]), "pixelCount": area}
+            detection = {"confidence": float(found.scores[index]), "pixelCount": area}
             touched = []
             for item in self._objects[name]:
                 if count := shared.get(item["instID"]):
-                    item["matchedPred"].append(own | {"intersection": count})
+                    item["matchedPred"].append(detection | {"intersection": count})
                     touched.append(item | {"intersection": count})
             void = sum(count for id, count in shared.items() if id in self._void)
-            predictions[name].append(own | {"matchedGt": touched, "voidIntersection": void})
+            predictions[name].append(detection | {"matchedGt": touched, "voidIntersection": void})
         return {"groundTruth": self._objects, "prediction": predictions}
 
     def _under_mask(self, counts: str) -> tuple[float, dict[int, float]]:
-        """A detection's area, and how much of it lies on each id."""
+        """A predicted mask's area, and how many of its pixels lie on each id."""
         height, width = self._ids.shape
         mask = rle.rasterise({"size": [height, width], "counts": counts}, (width, height))
         pixels = self._ids[mask != 0]
-        return pixels.size, _tally(pixels)
+        return pixels.size, _pixels_by_id(pixels)
 
     def _under_box(
-        self, box: NDArray[np.floating], objects: Sequence[dict[str, Any]]
+        self, box: NDArray[np.floating], objects: Sequence[JsonObject]
     ) -> tuple[float, dict[int, float]]:
-        """A box's overlap with the instance of best IoU alone, since boxes overlap unlike masks."""
+        """A predicted box's area, and how much of it lies on each id.
+
+        Of the instances, only the one with the best IoU counts, since boxes overlap unlike masks.
+        """
         box = box.astype(np.float64)
-        start, end = box[:2], box[:2] + box[2:].clip(min=0)
+        start = box[:2]
+        end = start + box[2:].clip(min=0)
         area = float((end - start).prod())
         x1, y1, x2, y2 = np.concatenate([start, end]).round().clip(0, 2**30).astype(int)
         pixels = self._ids[y1:y2, x1:x2]
-        shared = _tally(pixels[pixels < IDS_PER_CLASS])
+        shared = _pixels_by_id(pixels[pixels < IDS_PER_CLASS])
         candidates = []
         for item in objects:
             if (other := self._boxes.get(item["instID"])) is not None:
@@ -206,6 +222,7 @@ class _Truth:
         return area, shared
 
 
-def _tally(pixels: NDArray[np.int32]) -> dict[int, float]:
+def _pixels_by_id(pixels: NDArray[np.int32]) -> dict[int, float]:
+    """How many of these pixels of an instance image have each id."""
     ids, counts = np.unique(pixels, return_counts=True)
     return dict(zip(ids.tolist(), counts.tolist(), strict=True))

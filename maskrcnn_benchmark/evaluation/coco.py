@@ -3,7 +3,7 @@
 Shapes: T IoU thresholds, Q recall thresholds, C classes, A area ranges.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import hotcoco
 import numpy as np
@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.coco_format import Results, truth_document
+from maskrcnn_benchmark.evaluation.coco_format import JsonObject, Results, truth_document
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, COCOResults
 from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
+
+if TYPE_CHECKING:
+    from pycocotools.cocoeval import COCOeval
 
 _OTHER_KEYPOINT_SIGMA = 0.05
 """The OKS sigma of keypoints other than a person's joints, for which COCO has its own."""
@@ -31,6 +34,7 @@ def average_precision(
     evaluator.evaluate()
     evaluator.accumulate()
     # `summarize` prints, and pycocotools' takes AP at 100 detections whatever the limit.
+    assert evaluator.eval is not None
     precision = np.asarray(evaluator.eval["precision"])[..., 0]  # [T, Q, C, A]; -1 without truth
 
     any_size = precision[..., 0]
@@ -45,7 +49,7 @@ def average_precision(
 
 def coco_evaluator(
     dataset: TableDataset, results: Results, scorer: str, max_detections: int
-) -> Any:
+) -> "hotcoco.COCOeval | COCOeval":
     """The scorer's `COCOeval` for one task, ready to `evaluate`."""
     num_keypoints = dataset.table.keypoints.shape[1]
     if results.task == "keypoints":
@@ -60,6 +64,7 @@ def coco_evaluator(
 
 
 def _check_keypoints(dataset: TableDataset, results: Results) -> None:
+    """Refuse predictions with another number of keypoints than the labels have."""
     labelled = dataset.table.keypoints.shape[1]
     if results.shapes and len(results.shapes[0]) != 3 * labelled:
         raise InputError(
@@ -69,11 +74,12 @@ def _check_keypoints(dataset: TableDataset, results: Results) -> None:
 
 
 def _mean(precision: NDArray[np.float64]) -> float:
+    """The mean of the precisions that are defined, or -1 if there is no ground truth for any."""
     known = precision[precision >= 0]
     return float(known.mean()) if known.size else -1.0
 
 
-def _hotcoco(truth: dict[str, Any], results: Results) -> Any:
+def _hotcoco_evaluator(truth: JsonObject, results: Results) -> hotcoco.COCOeval:
     reference = hotcoco.COCO(truth)
     if results.task == "keypoints" or not results.shapes:
         return hotcoco.COCOeval(reference, reference.load_res(results.for_scorer()), results.task)
@@ -87,7 +93,7 @@ def _hotcoco(truth: dict[str, Any], results: Results) -> Any:
     return hotcoco.COCOeval(reference, found, results.task)
 
 
-def _pycocotools(truth: dict[str, Any], results: Results) -> Any:
+def _pycocotools_evaluator(truth: JsonObject, results: Results) -> "COCOeval":
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
@@ -98,4 +104,4 @@ def _pycocotools(truth: dict[str, Any], results: Results) -> Any:
     return COCOeval(reference, found, results.task)
 
 
-_EVALUATORS = {"hotcoco": _hotcoco, "pycocotools": _pycocotools}
+_EVALUATORS = {"hotcoco": _hotcoco_evaluator, "pycocotools": _pycocotools_evaluator}

@@ -17,10 +17,15 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 
-_FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
+JsonObject = dict[str, Any]
+"""A record or a whole document in a scorer's JSON form."""
+RECORD_FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
+"""The field of a result record that holds each task's shape."""
 
 
 class Category(msgspec.Struct):
+    """An entry of a COCO file's `categories`."""
+
     id: int
     name: str
 
@@ -36,16 +41,17 @@ class Results:
     boxes: NDArray[np.float64]  # [N, 4]
     shapes: list[Any]  # [N] the boxes, RLEs or keypoints as a result file holds them
 
-    def for_file(self, dataset: TableDataset) -> list[dict[str, Any]]:
+    def for_file(self, dataset: TableDataset) -> list[JsonObject]:
         """The records, with the ids of the data set's own annotation file."""
         image_ids = [dataset.table.image_ids[row] for row in self.rows.tolist()]
         return self._records(image_ids, [dataset.category_ids[n] for n in self.labels.tolist()])
 
-    def for_scorer(self) -> list[dict[str, Any]]:
+    def for_scorer(self) -> list[JsonObject]:
+        """The records, with the ids that `truth_document` gives images and categories."""
         return self._records((self.rows + 1).tolist(), self.labels.tolist())
 
-    def _records(self, image_ids: list[Any], category_ids: list[int]) -> list[dict[str, Any]]:
-        field = _FIELDS[self.task]
+    def _records(self, image_ids: Sequence[int | str], category_ids: list[int]) -> list[JsonObject]:
+        field = RECORD_FIELDS[self.task]
         columns = zip(image_ids, category_ids, self.shapes, self.scores.tolist(), strict=True)
         return [
             {"image_id": image, "category_id": category, field: shape, "score": score}
@@ -62,7 +68,7 @@ def collect_results(dataset: TableDataset, detections: Sequence[Detections], tas
     known = [label for label in dataset.category_ids if label <= len(dataset.classes)]
     keep = np.isin(labels, known) & np.isfinite(scores) & np.isfinite(boxes).all(axis=1)
 
-    shapes: list[Any] = []
+    shapes: list[object] = []
     for row, found in zip(dataset.rows, detections, strict=True):
         if task == "bbox" or not len(found):
             shapes += found.boxes.tolist()
@@ -80,7 +86,7 @@ def collect_results(dataset: TableDataset, detections: Sequence[Detections], tas
     return Results(task, rows[keep], labels[keep], scores[keep], boxes[keep], shapes)
 
 
-def truth_document(dataset: TableDataset, task: str) -> dict[str, Any]:
+def truth_document(dataset: TableDataset, task: str) -> JsonObject:
     """The annotation file that a scorer needs for one task, on the data set's images."""
     table = dataset.table
     rows = np.unique(dataset.rows)
@@ -88,11 +94,17 @@ def truth_document(dataset: TableDataset, task: str) -> dict[str, Any]:
     objects = np.flatnonzero(np.isin(owners, rows))
     sizes = table.sizes.tolist()
     columns = [owners + 1, table.labels, table.boxes, table.areas, table.crowd.astype(np.int64)]
-    annotations = [
-        {"id": n, "image_id": image, "category_id": label, "bbox": box, "area": a, "iscrowd": crowd}
-        for n, (image, label, box, a, crowd) in enumerate(
-            zip(*(column[objects].tolist() for column in columns), strict=True), 1
-        )
+    values = zip(*(column[objects].tolist() for column in columns), strict=True)
+    annotations: list[JsonObject] = [
+        {
+            "id": id,
+            "image_id": image,
+            "category_id": label,
+            "bbox": box,
+            "area": area,
+            "iscrowd": crowd,
+        }
+        for id, (image, label, box, area, crowd) in enumerate(values, 1)
     ]
     for index, annotation in zip(objects.tolist(), annotations, strict=True):
         if task == "segm":

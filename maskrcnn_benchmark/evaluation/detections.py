@@ -44,12 +44,16 @@ def to_detections(prediction: BoxList, size: tuple[int, int], masks: bool) -> De
     labels = np.ones(len(prediction), np.int64)
     if prediction.has_field("labels"):
         labels[:] = prediction.get_field("labels").numpy(force=True)
-    keypoints = encoded = None
+    keypoints = None
     if geometry.has_field("keypoints"):
         keypoints = _floats(geometry.get_field("keypoints").keypoints)
-        keypoints[..., :2] -= 0.5 * prediction.has_field(EXACT)
-    if masks and (prediction.has_field("mask") or not len(prediction)):
-        encoded = _encode(prediction, geometry.bbox, size) if len(prediction) else []
+        if prediction.has_field(EXACT):
+            keypoints[..., :2] -= 0.5
+    encoded: list[str] | None = None
+    if masks and not len(prediction):
+        encoded = []
+    elif masks and prediction.has_field("mask"):
+        encoded = _encode_masks_of(prediction, geometry.bbox, size)
     boxes = _floats(geometry.convert("xywh").bbox)
     return Detections(boxes, _floats(scores), labels, encoded, keypoints, prediction.has_field(CUT))
 
@@ -65,7 +69,8 @@ def encode_bitmaps(bitmaps: Tensor, size: tuple[int, int]) -> list[str]:
     return encoded
 
 
-def _encode(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) -> list[str]:
+def _encode_masks_of(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) -> list[str]:
+    """Compress a prediction's masks at `size` (width, height), in which its `boxes` are given."""
     if prediction.has_field("mask_logits"):  # They span the image.
         logits = prediction.get_field("mask_logits").detach()[:, None, None]
         spread = (F.interpolate(one, size[::-1], mode="bilinear")[0, 0] > 0 for one in logits)
@@ -77,5 +82,5 @@ def _encode(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) -> list[s
 
 
 def _floats(tensor: Tensor) -> NDArray[np.float32]:
-    """A copy, so that an image's detections do not keep its whole batch alive."""
+    """A float32 copy, so that an image's detections do not keep its whole batch alive."""
     return np.array(tensor.float().numpy(force=True))

@@ -27,7 +27,7 @@ _BOXES_PER_OBJECT = 2
 _DECISIVE_FOR_IDS = 3
 """A reading of ids wins if it fits this many times as well as any other."""
 _DECISIVE_FOR_BOXES = 1.5
-"""The same for a box form. Corners that are taken for a size still fit near the origin."""
+"""The margin by which a box form must win. Corners taken for a size still fit near the origin."""
 _DECISIVE_FOR_DOUBT = 2
 """A file is refused if some other numbering of its classes fits this many times as well."""
 
@@ -54,14 +54,16 @@ class Overlap:
         return sum(self.pairs.values())
 
     def fit(self, classes: Reading) -> float:
+        """The fit, if the class keys are read as `classes` says."""
         return sum(self.pairs.get(pair, 0) for pair in classes.numbers.items())
 
     def is_beyond_chance(self, fit: float) -> bool:
+        """Whether a `fit` is too good to come from boxes that lie on objects by accident."""
         least = min(_LEAST_OBJECTS, _LEAST_SHARE_OF_FEW * self.possible)
         return fit > max(least, _LEAST_SHARE * self.possible)
 
     def best_numbering(self) -> Reading:
-        """A label of its own for each class key, the pairs that fit best first."""
+        """The reading of the class keys that fits best, with a label of its own for each key."""
         numbers: dict[Key, int] = {}
         taken = set()
         for (key, label), _ in Counter(self.pairs).most_common():
@@ -73,21 +75,24 @@ class Overlap:
 
 @dataclass(frozen=True)
 class Interpretation:
-    """A reading of a file's images, boxes and classes together."""
+    """One way to understand a results file: its images, its boxes and its classes together."""
 
     overlap: Overlap
     classes: Reading
 
     @property
     def fit(self) -> float:
+        """How many objects the file's boxes find under this interpretation."""
         return self.overlap.fit(self.classes)
 
     @property
     def is_guess(self) -> bool:
+        """Whether no convention supports its reading of the images or of the classes."""
         return self.overlap.images.is_guess or self.classes.is_guess
 
     @property
     def is_beyond_chance(self) -> bool:
+        """Whether its fit is too good to be an accident."""
         return self.overlap.is_beyond_chance(self.fit)
 
 
@@ -120,7 +125,7 @@ def best_overlap(
 def _add_image(
     overlap: Overlap, dataset: TableDataset, row: int, found: Detections, class_keys: Sequence[Key]
 ) -> None:
-    """Count each object for the class of the best-scored box that lies on it."""
+    """Add one image to `overlap`. An object counts for the class of the best-scored box on it."""
     table = dataset.table
     span = table.objects(row)
     count = span.stop - span.start
@@ -156,6 +161,7 @@ def choose(file: Path, candidates: Sequence[Interpretation], prefers_first: bool
 
 
 def _clear_winner(file: Path, ranked: Sequence[Interpretation]) -> Interpretation:
+    """The first of the `ranked` interpretations. It is an InputError if the second comes close."""
     best = ranked[0]
     if len(ranked) == 1 or best.fit > _DECISIVE_FOR_IDS * ranked[1].fit:
         return best

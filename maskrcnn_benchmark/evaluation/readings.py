@@ -96,7 +96,7 @@ def are_fractions(coordinates: Iterable[float]) -> bool:
 
 
 def images_by_name(names: Iterable[Key], dataset: TableDataset) -> tuple[Reading, int]:
-    """The images that these paths name, and how many parts of the paths agree in all.
+    """Match image paths with the data set's items, and count the path parts that agree.
 
     A path names the image whose own path shares the longest ending with it, if only one does.
     """
@@ -119,7 +119,7 @@ def images_by_name(names: Iterable[Key], dataset: TableDataset) -> tuple[Reading
 
 
 def images_by_id(ids: Sequence[Key], dataset: TableDataset) -> list[Reading]:
-    """The readings of image ids, with the data set's own ids first. Each may lack some of them.
+    """Every way to read image ids, the data set's own first. A reading may lack some of the ids.
 
     An id may also be a file's name, or its stem, which Ultralytics makes a number if it can.
     """
@@ -144,14 +144,14 @@ def images_by_id(ids: Sequence[Key], dataset: TableDataset) -> list[Reading]:
 
 
 def classes_by_id(ids: Sequence[Key], dataset: TableDataset) -> list[Reading]:
-    """The readings of category ids, with the data set's own ids first. Each may lack some."""
-    own = {id: label for label, id in dataset.category_ids.items()}
-    readings = [Reading(_restricted(own, ids), "the data's ids")]
+    """Every way to read category ids, the data set's own first. A reading may lack some ids."""
+    by_id = {id: label for label, id in dataset.category_ids.items()}
+    readings = [Reading(_restricted(by_id, ids), "the data's ids")]
     for first in (0, 1):
         numbers = _restricted(dict(enumerate(dataset.category_ids, first)), ids)
         readings.append(Reading(numbers, f"places in the data's order, from {first}"))
     for shift, meaning in ((-1, "the data's ids minus 1"), (1, "the data's ids plus 1")):
-        numbers = _restricted({id + shift: label for id, label in own.items()}, ids)
+        numbers = _restricted({id + shift: label for id, label in by_id.items()}, ids)
         readings.append(Reading(numbers, meaning, is_guess=True))
     return _distinct(readings)
 
@@ -166,7 +166,11 @@ def labels_by_name(names: Sequence[str], dataset: TableDataset) -> dict[str, int
     if not dataset.has_objects():
         dataset.use_classes(Classes.union([dataset.table.classes, respelled]))
     labels = {dataset.table.classes.names[label - 1]: label for label in dataset.category_ids}
-    return {name: labels[own] for name, own in zip(names, respelled.names) if own in labels}
+    return {
+        name: labels[spelling]
+        for name, spelling in zip(names, respelled.names)
+        if spelling in labels
+    }
 
 
 def _paths(dataset: TableDataset) -> list[tuple[str, ...]]:
@@ -175,11 +179,12 @@ def _paths(dataset: TableDataset) -> list[tuple[str, ...]]:
 
 
 def _parts(path: str) -> tuple[str, ...]:
+    """The folders and the file name in a path of any system."""
     return PurePosixPath(path.replace("\\", "/")).parts or ("",)
 
 
 def _stems(paths: Sequence[Sequence[str]]) -> Iterator[tuple[Key, int]]:
-    """Each item under its file's stem, and under the number that the stem may be."""
+    """Pairs of a file's stem and its item. A stem of digits is also given as a number."""
     for item, path in enumerate(paths):
         stem = PurePosixPath(path[-1]).stem
         yield stem, item
@@ -197,6 +202,7 @@ def _shared_depth(first: Sequence[str], second: Sequence[str]) -> int:
 
 
 def _grouped(pairs: Iterable[tuple[Key, int]]) -> defaultdict[Key, list[int]]:
+    """The items of each key, from pairs of a key and an item."""
     groups: defaultdict[Key, list[int]] = defaultdict(list)
     for key, item in pairs:
         groups[key].append(item)
@@ -204,15 +210,17 @@ def _grouped(pairs: Iterable[tuple[Key, int]]) -> defaultdict[Key, list[int]]:
 
 
 def _unique(matches: Mapping[Key, Sequence[int]]) -> dict[Key, int]:
+    """The item of each key that matches exactly one."""
     return {key: items[0] for key, items in matches.items() if len(items) == 1}
 
 
 def _restricted(numbers: Mapping[int, int], keys: Iterable[Key]) -> dict[Key, int]:
+    """The entries of `numbers` for those `keys` that it has."""
     return {key: numbers[key] for key in keys if isinstance(key, int) and key in numbers}
 
 
 def _distinct(readings: Sequence[Reading]) -> list[Reading]:
-    """The first of each group of readings that come to the same."""
+    """The readings without those that map every key as an earlier one does."""
     distinct: list[Reading] = []
     for reading in readings:
         if all(reading.numbers != earlier.numbers for earlier in distinct):

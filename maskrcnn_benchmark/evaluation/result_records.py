@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import hotcoco
 import msgspec
@@ -14,23 +14,26 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.evaluation.coco_format import Category
+from maskrcnn_benchmark.evaluation.coco_format import RECORD_FIELDS, Category
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.readings import BoxForm, Key, Reading, are_fractions, box_forms
 from maskrcnn_benchmark.evaluation.results import COCOResults
 from maskrcnn_benchmark.utils.run_files import BOXES, CATEGORIES
 
-_FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
-
+_Content = TypeVar("_Content")
 Points = NDArray[np.float64]
 
 
 class _Rle(msgspec.Struct, gc=False):
+    """A run-length mask. Its `size` is (height, width)."""
+
     size: tuple[int, int]
     counts: str | list[int]
 
 
 class _Record(msgspec.Struct, gc=False):
+    """One detection in a results file."""
+
     score: float
     image_id: Key | None = None
     file_name: str | None = None
@@ -42,6 +45,8 @@ class _Record(msgspec.Struct, gc=False):
 
 
 class _Image(msgspec.Struct, gc=False):
+    """An entry of a COCO file's `images`."""
+
     id: Key
     file_name: str | None = None
     width: float | None = None
@@ -49,11 +54,15 @@ class _Image(msgspec.Struct, gc=False):
 
 
 class _Lists(msgspec.Struct, kw_only=True):
+    """The images and the categories that a results file refers to, where they are listed."""
+
     images: list[_Image] = []
     categories: list[Category] = []
 
 
 class _Document(_Lists):
+    """Results that are written as a whole COCO annotation file."""
+
     annotations: list[_Record]
 
 
@@ -67,6 +76,7 @@ class ResultRecords:
         names = {str(image.id): image.file_name for image in lists.images}
         image_names = [r.file_name or names.get(str(r.image_id)) for r in self.records]
         self.names_images = all(image_names)
+        """Whether the image keys are file names, and not ids."""
         self._images = self._keys("image_id", image_names)
         self.listed_sizes = {
             image.file_name or image.id: (image.width, image.height)
@@ -79,6 +89,7 @@ class ResultRecords:
         names = {str(category.id): category.name for category in lists.categories}
         class_names = [r.category_name or names.get(str(r.category_id)) for r in self.records]
         self.names_classes = all(class_names)
+        """Whether the class keys are names, and not ids."""
         classes = self._keys("category_id", class_names)
         self.class_keys = list(dict.fromkeys(classes))
         self.listed_classes = [category.name for category in lists.categories]
@@ -90,6 +101,7 @@ class ResultRecords:
         self._has_fractional_polygons = are_fractions(self._polygon_coordinates())
 
     def _keys(self, field: str, names: Sequence[str | None]) -> list[Key]:
+        """Each record's entry of `names` if all have one, and otherwise its id in `field`."""
         if all(names):
             return [str(name) for name in names]
         ids = [getattr(record, field) for record in self.records]
@@ -100,7 +112,12 @@ class ResultRecords:
         return ids
 
     def _tasks(self) -> tuple[str, ...]:
-        tasks = [t for t, field in _FIELDS.items() if any(getattr(r, field) for r in self.records)]
+        """The tasks that can be scored. Masks also give boxes, but keypoints alone do not."""
+        tasks = [
+            task
+            for task, field in RECORD_FIELDS.items()
+            if any(getattr(record, field) for record in self.records)
+        ]
         if self.records and not tasks:
             raise InputError(
                 f"{self.file} has no bbox, segmentation or keypoints. Name COCO results."
@@ -110,6 +127,7 @@ class ResultRecords:
         return tuple(dict.fromkeys(["bbox", *tasks]))
 
     def _polygon_coordinates(self) -> Iterator[float]:
+        """Every x and y of every record's polygons."""
         for record in self.records:
             if isinstance(record.segmentation, list):
                 yield from chain.from_iterable(record.segmentation)
@@ -124,24 +142,30 @@ class ResultRecords:
     def detections(self, dataset: TableDataset, images: Reading) -> list[Detections]:
         """Each item's detections, with boxes as written. Labels are indices into `class_keys`."""
         for key, size in self.listed_sizes.items():
-            own = dataset.table.size(dataset.rows[images.numbers[key]])
-            if all(size) and size != own:
+            actual = dataset.table.size(dataset.rows[images.numbers[key]])
+            if all(size) and size != actual:
                 raise InputError(
                     f"{self.file} is about an image {key!r} of size {size[0]:g}x{size[1]:g}, but "
-                    f"that of {dataset.table.source} is {own[0]}x{own[1]}. Detect on those images."
+                    f"that of {dataset.table.source} is {actual[0]}x{actual[1]}. Detect on those "
+                    "images."
                 )
         numbers = defaultdict(list)
         for number, key in enumerate(self._images):
             numbers[dataset.rows[images.numbers[key]]].append(number)
-        return [self._of_image(dataset, row, numbers[row]) for row in dataset.rows]
+        return [self._detections_in_image(dataset, row, numbers[row]) for row in dataset.rows]
 
-    def _of_image(self, dataset: TableDataset, row: int, numbers: list[int]) -> Detections:
+    def _detections_in_image(
+        self, dataset: TableDataset, row: int, numbers: list[int]
+    ) -> Detections:
+        """The records at the indices `numbers`, as the detections of the image in `row`."""
         size = dataset.table.size(row)
         polygon_scale = size if self._has_fractional_polygons else (1, 1)
         count = dataset.table.keypoints.shape[1]
         if numbers and not count:
             count = len(self.records[0].keypoints or ()) // 3
-        boxes, masks, points = [], [], []
+        boxes = []
+        masks = []
+        points = []
         for number in numbers:
             record = self.records[number]
             try:
@@ -169,7 +193,7 @@ def is_own_result_file(file: Path) -> bool:
 
 def _read(file: Path) -> tuple[list[_Record], _Lists]:
     """The records, and the images and categories that the file or our own beside it lists."""
-    content = decode(file, list[_Record] | _Document)
+    content = _decode_with(file, msgspec.json.Decoder(list[_Record] | _Document, strict=False))
     if isinstance(content, _Document):
         return content.annotations, content
     if is_own_result_file(file):
@@ -191,11 +215,16 @@ def _add_boxes(records: Sequence[_Record], box_file: Path) -> None:
             record.bbox = twin.bbox
 
 
-def decode(file: Path, kind: Any) -> Any:
+def decode(file: Path, kind: type[_Content]) -> _Content:
     """Read a JSON file as the type `kind`. A whole number may be written as 1.0 or as "1"."""
+    return _decode_with(file, msgspec.json.Decoder(kind, strict=False))
+
+
+def _decode_with(file: Path, decoder: "msgspec.json.Decoder[_Content]") -> _Content:
+    """Read a JSON file with this decoder. A file that cannot be read is an InputError."""
     try:
         text = file.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        return msgspec.json.decode(text, type=kind, strict=False)
+        return decoder.decode(text)
     except OSError as error:
         raise InputError(f"Cannot read the detections in {file}: {error.strerror}.") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -236,7 +265,7 @@ def _mask(
 
 
 def _points(values: list[float], count: int, size: tuple[int, int]) -> Points:
-    """Keypoints [K, 3] in pixels. Ultralytics leaves out the third number if the labels do."""
+    """A record's keypoints as [K, 3] in pixels. Ultralytics may leave out each third number."""
     if not count or len(values) not in (2 * count, 3 * count):
         raise InputError(
             f"has {len(values)} numbers for {count} keypoints. Give x, y and a score for each."
@@ -251,7 +280,10 @@ def _points(values: list[float], count: int, size: tuple[int, int]) -> Points:
 def _box(
     record: _Record, mask: list[str], points: list[Points], size: tuple[int, int]
 ) -> Sequence[float]:
-    """The record's own box, or else that around its mask or keypoints, as in pycocotools."""
+    """The record's own box, or else that around its mask or keypoints, as in pycocotools.
+
+    `mask` and `points` hold the record's decoded mask and keypoints, or are empty.
+    """
     if record.bbox and len(record.bbox) == 4:
         return record.bbox
     if record.bbox or not (mask or points):

@@ -4,12 +4,16 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.logger import escaped
+
+if TYPE_CHECKING:
+    from pycocotools.cocoeval import COCOeval
 
 Metrics = dict[str, dict[str, float]]
 """task -> metric -> fraction. A metric is -1 where there is no ground truth to compute it on.
@@ -17,7 +21,11 @@ Metrics = dict[str, dict[str, float]]
 A data set without objects also has the counts `FP` and `FP_per_image`, after the others.
 """
 
+ExpectedResult = tuple[str, str, ArrayLike] | tuple[str, str, float, float]
+"""A task, a metric, and its mean and deviation, as a pair or as two further items."""
+
 PER_CLASS = "AP/"
+"""The prefix of a metric that is one class's AP. The class's name follows."""
 OWN_AP = "mAP"
 """The AP by the rules of VOC or Cityscapes. Names that start with "AP" are COCO's metrics."""
 USUAL_THRESHOLD = 0.5
@@ -29,9 +37,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Scores:
+    """What scoring one data set gives."""
+
     metrics: Metrics
     """The metrics of each task, with `AP/<name>` for each class that has ground truth."""
-    original: Callable[[], Any]
+    original: Callable[[], object]
     """A function that builds the result of `evaluate`, which for COCO is slow."""
 
 
@@ -53,7 +63,7 @@ class COCOResults:
             (task, OrderedDict.fromkeys(self.METRICS[task], -1.0)) for task in iou_types
         )
 
-    def update(self, coco_eval: Any) -> None:
+    def update(self, coco_eval: "COCOeval | None") -> None:
         """Take the figures of a summarised `COCOeval`. None changes nothing."""
         if coco_eval is not None:
             task = coco_eval.params.iouType
@@ -71,11 +81,12 @@ def main_score(
 
     Data sets and tasks without ground truth are passed over, and the value is -1 if all are such.
     A `preferred` metric comes before the others of its data set. With `by_mean`, the value is the
-    mean of all data sets' own.
+    mean of each data set's ranking metric.
     """
     if by_mean:
-        own = (main_score({dataset: tasks}, preferred) for dataset, tasks in results.items())
-        if scores := {name: value for name, value in own if value >= 0}:
+        of_each = (main_score({dataset: tasks}, preferred) for dataset, tasks in results.items())
+        scores = {name: value for name, value in of_each if value >= 0}
+        if scores:
             return " + ".join(scores), sum(scores.values()) / len(scores)
     headlines = []
     for dataset, tasks in results.items():
@@ -85,8 +96,8 @@ def main_score(
     return next((pair for pair in headlines if pair[1] >= 0), headlines[0])
 
 
-def top_accuracies(ranked: Sequence[Sequence[int]], labels: Any) -> dict[str, float]:
-    """A classifier's accuracy. `ranked` has each image's likeliest labels, the best first."""
+def top_accuracies(ranked: Sequence[Sequence[int]], labels: ArrayLike) -> dict[str, float]:
+    """A classifier's top-1 and top-5 accuracy. `ranked` has each image's labels, best first."""
     hits = np.equal(ranked, np.reshape(labels, (-1, 1)))
     return {f"top{count}": float(hits[:, :count].any(1).mean()) for count in (1, 5)}
 
@@ -110,12 +121,12 @@ def format_metrics(title: str, metrics: Mapping[str, float]) -> str:
 
 
 def check_expected_results(
-    metrics: Metrics, expected_results: Iterable[Sequence[Any]], sigma_tol: float
+    metrics: Metrics, expected_results: Iterable[ExpectedResult], sigma_tol: float
 ) -> bool:
     """Log PASS or FAIL for each (task, metric, (mean, deviation)), and say whether all passed."""
     passed = True
     for task, metric, *spread in expected_results:
-        mean, deviation = np.ravel(spread)
+        mean, deviation = np.array(spread, np.float64).ravel()
         value = metrics.get(task, {}).get(metric, float("nan"))
         low, high = mean - sigma_tol * deviation, mean + sigma_tol * deviation
         inside = bool(low < value < high)

@@ -66,7 +66,7 @@ def read_results(
     Names count before ids. A data set without objects takes on the classes that the file names.
     """
     content = ResultRecords(file)
-    candidates = _narrowed(datasets, record_behind(file))
+    candidates = _recorded_set_or_all(datasets, record_behind(file))
     listed = {name: _with_incomplete_images(dataset) for name, dataset in candidates.items()}
     name, image_readings = _find_data_set(content, listed)
     dataset = listed[name]
@@ -97,7 +97,7 @@ def _with_incomplete_images(dataset: TableDataset) -> TableDataset:
     return wider
 
 
-def _narrowed(
+def _recorded_set_or_all(
     datasets: Mapping[str, TableDataset], record: DataRecord
 ) -> Mapping[str, TableDataset]:
     """The data set that the record names as scored if it is among them, and otherwise all."""
@@ -119,11 +119,17 @@ def _find_data_set(
             by_name, agreement = images_by_name(keys, dataset)
             readings[name] = [by_name]
         else:
-            readings[name], agreement = images_by_id(keys, dataset), 0
-        if _complete(readings[name], keys):
+            readings[name] = images_by_id(keys, dataset)
+            agreement = 0
+        if _complete_readings(readings[name], keys):
             fits[name] = agreement, len(content.listed_sizes) == len(dataset)
     if not fits:
-        pairs = [(name, r) for name, own in readings.items() for r in own if not r.is_guess]
+        pairs = [
+            (name, reading)
+            for name, of_set in readings.items()
+            for reading in of_set
+            if not reading.is_guess
+        ]
         name, nearest = max(pairs, key=lambda pair: len(pair[1].numbers))
         unknown = [key for key in keys if key not in nearest.numbers]
         raise InputError(
@@ -137,27 +143,31 @@ def _find_data_set(
             f"{content.file} fits {' and '.join(names)} equally. Name the annotation file that "
             f"it was made for, or the split, as in --data PATH#{names[0]}."
         )
-    return names[0], _complete(readings[names[0]], keys)
+    return names[0], _complete_readings(readings[names[0]], keys)
 
 
-def _complete(readings: Sequence[Reading], keys: Sequence[Key]) -> list[Reading]:
+def _complete_readings(readings: Sequence[Reading], keys: Sequence[Key]) -> list[Reading]:
     """The readings that explain every key, or none if only guesses do."""
     complete = [reading for reading in readings if len(reading.numbers) == len(keys)]
     return [] if all(reading.is_guess for reading in complete) else complete
 
 
 def _class_readings(content: ResultRecords, dataset: TableDataset) -> list[Reading]:
+    """The ways to read all the file's class keys as labels. Having none is an InputError."""
     if content.names_classes:
         return [_classes_by_name(content, dataset)]
     readings = classes_by_id(content.class_keys, dataset)
-    if complete := _complete(readings, content.class_keys):
+    if complete := _complete_readings(readings, content.class_keys):
         return complete
     unknown = [key for key in content.class_keys if key not in readings[0].numbers]
-    raise _unknown_classes(content.file, unknown, dataset)
+    raise _unknown_classes_error(content.file, unknown, dataset)
 
 
 def _classes_by_name(content: ResultRecords, dataset: TableDataset) -> Reading:
-    """Classes that the data lacks are left out, as a model's are, unless one may be misnamed."""
+    """Match the file's class names with the data set's labels.
+
+    Classes that the data lacks are left out, as a model's are, unless one may be misnamed.
+    """
     used = list(map(str, content.class_keys))
     names = list(dict.fromkeys([*content.listed_classes, *used]))
     labels = labels_by_name(names, dataset)
@@ -168,7 +178,7 @@ def _classes_by_name(content: ResultRecords, dataset: TableDataset) -> Reading:
     if not content.listed_classes:
         is_misspelled = {*map(plain_name, unknown)} & {*map(plain_name, labelled)}
         if unknown and (unmatched or is_misspelled):
-            raise _unknown_classes(content.file, unknown, dataset)
+            raise _unknown_classes_error(content.file, unknown, dataset)
         # Without a list, a class that was never detected is not known to be missing.
         unmatched = [name for name in unmatched if plain_name(name) in map(plain_name, names)]
     accept(dataset.table.source, find_unknown_classes(unmatched, names, len(labelled)))
@@ -177,13 +187,14 @@ def _classes_by_name(content: ResultRecords, dataset: TableDataset) -> Reading:
     return Reading({name: labels.get(name, _LEFT_OUT) for name in used}, "the class names")
 
 
-def _unknown_classes(file: Path, unknown: Sequence[Key], dataset: TableDataset) -> InputError:
+def _unknown_classes_error(file: Path, unknown: Sequence[Key], dataset: TableDataset) -> InputError:
     names = dataset.table.classes.names
-    own = examples([f"{id}: {names[label - 1]}" for label, id in dataset.category_ids.items()])
+    known = examples([f"{id}: {names[label - 1]}" for label, id in dataset.category_ids.items()])
     return InputError(
         f"{file} has classes ({examples([repr(key) for key in unknown])}) that "
-        f"{dataset.table.source} lacks; it has {own or 'none'}. Name the annotation file that the "
-        "results were made for, or give each detection the category_name of one of these classes."
+        f"{dataset.table.source} lacks; it has {known or 'none'}. Name the annotation file that "
+        "the results were made for, or give each detection the category_name of one of these "
+        "classes."
     )
 
 
@@ -197,7 +208,7 @@ def _interpret(
     placed = content.detections(dataset, image_readings[0])
     usual = Interpretation(Overlap(image_readings[0], BoxForm()), class_readings[0])
     if not dataset.has_objects() or not content.records:
-        return _in_datas_terms(content, dataset, placed, usual)
+        return _with_labels_and_coco_boxes(content, dataset, placed, usual)
 
     forms = content.box_forms()
     overlaps = [best_overlap(dataset, placed, content.class_keys, image_readings[0], forms)]
@@ -212,16 +223,17 @@ def _interpret(
 
     if chosen.overlap is not overlaps[0]:
         placed = content.detections(dataset, chosen.overlap.images)
-    detections = _in_datas_terms(content, dataset, placed, chosen)
+    detections = _with_labels_and_coco_boxes(content, dataset, placed, chosen)
     if chosen.overlap.total < _POOR_FIT * chosen.overlap.possible:
         _refuse_boxes_outside(content, dataset, detections)
-    _tell_reading(content, chosen, usual)
+    _warn_of_reading(content, chosen, usual)
     return detections
 
 
 def _refuse_boxes_outside(
     content: ResultRecords, dataset: TableDataset, detections: Sequence[Detections]
 ) -> None:
+    """Refuse a file in which many boxes end far outside their images."""
     pairs = zip(dataset.rows, detections, strict=True)
     outside = sum(count_outside(found.boxes, dataset.table.size(row)) for row, found in pairs)
     if outside > _MANY_OUTSIDE * len(content.records):
@@ -233,7 +245,7 @@ def _refuse_boxes_outside(
 
 
 def _has_ids_of(content: ResultRecords, dataset: TableDataset) -> bool:
-    """Whether the file is ours, or a plain list for a COCO file, as pycocotools reads it."""
+    """Whether the file has the data set's own ids, as ours and plain COCO results do."""
     is_for_coco = dataset.table.source.suffix.lower() == ".json" and not content.names_images
     return (
         (is_for_coco or is_own_result_file(content.file))
@@ -242,7 +254,8 @@ def _has_ids_of(content: ResultRecords, dataset: TableDataset) -> bool:
     )
 
 
-def _tell_reading(content: ResultRecords, chosen: Interpretation, usual: Interpretation) -> None:
+def _warn_of_reading(content: ResultRecords, chosen: Interpretation, usual: Interpretation) -> None:
+    """Warn if the file is not read in the `usual` way, or if it fits the labels in none."""
     departures = []
     if chosen.overlap.images is not usual.overlap.images:
         departures.append(f"its image ids as {chosen.overlap.images.meaning}")
@@ -264,7 +277,7 @@ def _tell_reading(content: ResultRecords, chosen: Interpretation, usual: Interpr
         )
 
 
-def _in_datas_terms(
+def _with_labels_and_coco_boxes(
     content: ResultRecords,
     dataset: TableDataset,
     placed: Sequence[Detections],

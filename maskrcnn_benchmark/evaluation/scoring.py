@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import partial, singledispatch
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 import numpy as np
@@ -17,11 +17,7 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.entries import is_path
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco import average_precision
-from maskrcnn_benchmark.evaluation.coco_format import (
-    Category,
-    Results,
-    collect_results,
-)
+from maskrcnn_benchmark.evaluation.coco_format import Category, JsonObject, Results, collect_results
 from maskrcnn_benchmark.evaluation.detections import Detections, to_detections
 from maskrcnn_benchmark.evaluation.proposals import proposal_recall
 from maskrcnn_benchmark.evaluation.results import (
@@ -48,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 @singledispatch
 def score(
-    dataset: Any,
+    dataset: object,
     detections: Sequence[Detections],
     iou_types: Sequence[str],
     output_folder: str | os.PathLike[str] | None = None,
@@ -91,7 +87,7 @@ def score(
         name = run_files.PROPOSAL_SCORES if PROPOSALS in metrics else run_files.COCO_SCORES
         with atomic_write(folder / name) as file:
             torch.save(summary, file)
-    return Scores(metrics, partial(_with_records, summary, truth, detections))
+    return Scores(metrics, partial(_original_result, summary, truth, detections))
 
 
 def evaluate(
@@ -99,7 +95,7 @@ def evaluate(
     predictions: Sequence[BoxList],
     output_folder: str | os.PathLike[str] | None,
     **kwargs: Any,
-) -> Any:
+) -> object:
     """Score a model's outputs, one BoxList for each item of `dataset`.
 
     The keywords are `iou_types`, `box_only`, `expected_results`, `expected_results_sigma_tol`,
@@ -119,9 +115,11 @@ def evaluate(
     return scores.original()
 
 
-def check_count(dataset: Any, detections: Sequence[Detections]) -> None:
-    if not len(dataset) or len(detections) != len(dataset):
-        raise InputError(f"Cannot score {len(detections)} predictions on {len(dataset)} images.")
+def check_count(dataset: object, detections: Sequence[Detections]) -> None:
+    """Refuse an empty data set, and detections that are not one entry for each of its items."""
+    count = len(dataset) if isinstance(dataset, Sized) else 0
+    if not count or len(detections) != count:
+        raise InputError(f"Cannot score {len(detections)} predictions on {count} images.")
 
 
 def _record_results(
@@ -132,17 +130,26 @@ def _record_results(
     if folder:
         names = dataset.table.classes.names
         categories = [Category(id, names[label - 1]) for label, id in dataset.category_ids.items()]
-        for name, content in {
+        files = {
             run_files.CATEGORIES: categories,
             run_files.detections_file(task): results.for_file(dataset),
-        }.items():
+        }
+        for name, content in files.items():
             with atomic_write(folder / name) as file:
                 file.write(msgspec.json.encode(content))
     return results
 
 
-def scoring_options(cfg: Config) -> dict[str, Any]:
-    """The arguments of `score` that a config decides. The catalog's benchmarks keep their limit."""
+class ScoringOptions(TypedDict):
+    """The arguments of `score` that a config decides."""
+
+    scorer: str
+    max_detections: int
+    may_count_all: bool
+
+
+def scoring_options(cfg: Config) -> ScoringOptions:
+    """The config's arguments for `score`. The catalog's benchmarks keep their limit."""
     is_own_data = all(map(is_path, cfg.DATASETS.TEST))
     return {
         "scorer": cfg.TEST.SCORER,
@@ -159,10 +166,10 @@ def detection_limit(
     may_count_all: bool,
 ) -> int:
     """How many detections of a class in an image count, where TEST.MAX_DETECTIONS is `limit`."""
-    cocos = _COCO_KEYPOINT_LIMIT if task == "keypoints" else COCO_LIMIT
-    if may_count_all and most_of_one_class(dataset) > cocos:
+    coco_limit = _COCO_KEYPOINT_LIMIT if task == "keypoints" else COCO_LIMIT
+    if may_count_all and most_of_one_class(dataset) > coco_limit:
         return max(limit, *map(len, detections))
-    return min(limit, cocos) if limit <= COCO_LIMIT else limit
+    return min(limit, coco_limit) if limit <= COCO_LIMIT else limit
 
 
 def _record_cut_images(
@@ -172,11 +179,14 @@ def _record_cut_images(
     pairs = zip(dataset.rows.tolist(), detections, strict=True)
     names = [dataset.table.file_names[row] for row, found in pairs if found.is_cut]
     if names:
+        shown = ", ".join(names[:_MOST_NAMED])
+        if len(names) > _MOST_NAMED:
+            shown += ", ..."
         logger.warning(
             "%d of %d images fill a limit of the model, so objects in them may count as missed: %s",
             len(names),
             len(dataset),
-            escaped(", ".join(names[:_MOST_NAMED] + (["..."] if names[_MOST_NAMED:] else []))),
+            escaped(shown),
         )
     if folder and (names or (folder / run_files.CUT_IMAGES).exists()):
         with atomic_write(folder / run_files.CUT_IMAGES) as file:
@@ -191,6 +201,7 @@ def _score_task(
     scorer: str,
     limit: int,
 ) -> dict[str, float]:
+    """One task's metrics by COCO's rules. They are logged, and its results go to `folder`."""
     results = _record_results(dataset, detections, task, folder)
     metrics = average_precision(dataset, results, scorer, limit)
     if not dataset.has_objects():
@@ -205,32 +216,42 @@ def _score_task(
         logger.warning(
             "%s has an image with %d objects of one class, but only %d detections count towards "
             "%s AP. Raise TEST.MAX_DETECTIONS, and the model's DETECTIONS_PER_IMG.",
-            *(dataset.table.source, most, limit, task),
+            dataset.table.source,
+            most,
+            limit,
+            task,
         )
     return metrics
 
 
 def _false_positives(dataset: TableDataset, results: Results) -> dict[str, float]:
-    """The counts for a data set without objects, on which no AP is defined."""
+    """Count and log the false positives on a data set without objects, which has no AP."""
     rows = results.rows[results.scores >= USUAL_THRESHOLD]
     logger.info(
         "%s has no objects, so it has no AP. False positives with a score of %g or more: %d, in %d "
         "of %d images. With any score: %d, the highest at %.3f.",
-        *(dataset.table.source, USUAL_THRESHOLD, len(rows), len(np.unique(rows)), len(dataset)),
-        *(len(results.scores), results.scores.max(initial=0)),
+        dataset.table.source,
+        USUAL_THRESHOLD,
+        len(rows),
+        len(np.unique(rows)),
+        len(dataset),
+        len(results.scores),
+        results.scores.max(initial=0),
     )
     return {"FP": len(rows), "FP_per_image": len(rows) / len(dataset)}
 
 
 def most_of_one_class(dataset: TableDataset) -> int:
+    """The most objects of one class that any image has, without crowds."""
     table = dataset.table
     pairs = table.object_rows() * (len(table.classes) + 1) + table.labels
     return int(np.unique(pairs[~table.crowd], return_counts=True)[1].max(initial=0))
 
 
-def _with_records(
+def _original_result(
     summary: COCOResults, dataset: TableDataset, detections: Sequence[Detections]
-) -> tuple[COCOResults, dict[str, list[dict[str, Any]]]] | None:
+) -> tuple[COCOResults, dict[str, list[JsonObject]]] | None:
+    """What `evaluate` returns: the summary and each task's records, or None for proposals."""
     if PROPOSALS in summary.results:
         return None
     with collection_paused():

@@ -11,8 +11,9 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList
 
 
 def as_table_dataset(dataset: Any, masks: bool) -> TableDataset:
-    """Read a user's data set from its BoxLists: `get_groundtruth`'s, or else its items'.
+    """A data set's ground truth as a TableDataset, with its masks if `masks` is set.
 
+    A user's data set is read from its BoxLists: `get_groundtruth`'s, or else its items'.
     Image ids are indices and category ids are labels. `CLASSES` names the labels, if it exists.
     """
     if isinstance(dataset, TableDataset):
@@ -38,6 +39,7 @@ def as_table_dataset(dataset: Any, masks: bool) -> TableDataset:
 def _add_objects(
     builder: TableBuilder, index: int, target: BoxList, size: tuple[int, int], masks: bool
 ) -> None:
+    """Add the objects of `target` to the image `index`, scaled to its `size` (width, height)."""
     geometry = target.copy_with_fields("keypoints", skip_missing=True).convert("xyxy").resize(size)
     encoded: list[Rle | None] = [None] * len(target)
     if masks and target.has_field("masks") and len(target):

@@ -4,16 +4,13 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import (
-    ADOPTED,
-    ORIGINAL_PASTING,
-)
+from maskrcnn_benchmark.config.conventions import ADOPTED, ORIGINAL_PASTING
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo, info_of, set_info
@@ -29,9 +26,7 @@ from maskrcnn_benchmark.weights.migrations import ASSUMED_KEYS, FORMAT_VERSION
 from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_optimizer
 from maskrcnn_benchmark.weights.run_folder import RunFolder, file_of
 from maskrcnn_benchmark.weights.sources import read_source
-from maskrcnn_benchmark.weights.storage import (
-    write_checkpoint,
-)
+from maskrcnn_benchmark.weights.storage import Checkpoint, write_checkpoint
 
 _OWN_KEYS = (
     "model",
@@ -47,18 +42,24 @@ _OWN_KEYS = (
     ASSUMED_KEYS,
     *STORED_TYPES,
 )
+"""The entries that `restore` uses itself, and does not hand back."""
 _PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands", "origins", "requested")
+"""The entries that say how far a run has come. A new run from its weights does not get them."""
 
 
-def _needs_clipping(checkpoint: dict[str, Any], starting: bool) -> bool:
-    """Whether the run's starting weights are timm's. A run from a trained detector is not."""
-    if starting and "format_version" in checkpoint:
-        return False
-    return checkpoint.get("needs_clipping", False)
+class Scheduler(Protocol):
+    """What a checkpointer needs of a learning-rate scheduler."""
+
+    def state_dict(self) -> Checkpoint: ...
+
+    def load_state_dict(self, state_dict: Checkpoint, /) -> object: ...
 
 
 class Checkpointer(FastPath):
-    """`save_to_disk` defaults to rank 0."""
+    """Saves and loads a model, with its optimizer and scheduler if they are given.
+
+    Checkpoints go to `save_dir`. Unless `save_to_disk` says otherwise, only rank 0 writes them.
+    """
 
     fast_path = True
     cfg: Config | None = None
@@ -67,26 +68,31 @@ class Checkpointer(FastPath):
         self,
         model: nn.Module,
         optimizer: Optimizer | None = None,
-        scheduler: Any = None,
+        scheduler: Scheduler | None = None,
         save_dir: str | os.PathLike[str] = "",
         save_to_disk: bool | None = None,
         logger: logging.Logger | None = None,
     ) -> None:
-        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self.model = model
+        self.optimizer = optimizer
+        self.scheduler = scheduler
         self.save_dir = os.fspath(save_dir)
         self.save_to_disk = is_main_process() if save_to_disk is None else save_to_disk
         self.logger = logger or logging.getLogger(__name__)
         self.source = ""
-        """What `load` last read."""
+        """The path or name of the weights that were loaded last."""
         self.report = Report()
+        """Which of their tensors were loaded, and which were not."""
         self.class_rows: SavedRows | None = None
+        """The class layers of a new run's starting weights, until the data's classes are known."""
 
     @property
     def folder(self) -> RunFolder:
+        """The files in `save_dir`."""
         return RunFolder(self.save_dir)
 
-    def contents(self, **extras: Any) -> dict[str, Any]:
-        """The checkpoint. Its tensors are the live ones."""
+    def contents(self, **extras: object) -> Checkpoint:
+        """The checkpoint that would be saved now, with `extras`. Its tensors are not copies."""
         model = unwrap(self.model)
         data = {"format_version": FORMAT_VERSION, "model": model.state_dict()}
         if self.optimizer is not None:
@@ -99,17 +105,18 @@ class Checkpointer(FastPath):
         for key in ("conventions", "releases"):
             if getattr(model, key, None):
                 data[key] = getattr(model, key)
-        # Further training outdates the thresholds, so only those who know better pass them on.
+        # Further training outdates the thresholds, so they are saved only as one of the extras.
         info = replace(info_of(model), thresholds=())
         data |= {key: value for key, value in info.to_dict().items() if value}
         return data | extras
 
-    def save(self, name: str, **kwargs: Any) -> None:
+    def save(self, name: str, **kwargs: object) -> None:
         """Write `<save_dir>/<name>.pth`, with `kwargs` as further entries."""
         if self.save_dir and self.save_to_disk:
             self.write(name, self.contents(**kwargs))
 
-    def write(self, name: str, contents: dict[str, Any], resumable: bool = True) -> None:
+    def write(self, name: str, contents: Checkpoint, resumable: bool = True) -> None:
+        """Write `contents` as `<save_dir>/<name>.pth`. If `resumable`, the run resumes from it."""
         path = os.path.join(self.save_dir, run_files.checkpoint_file(name))
         self.logger.info("Saving checkpoint to %s", path)
         os.makedirs(self.save_dir, exist_ok=True)
@@ -117,24 +124,26 @@ class Checkpointer(FastPath):
         if resumable:
             self.tag_last_checkpoint(path)
 
-    def load(
-        self, f: str | os.PathLike[str] | None = None, use_latest: bool = True
-    ) -> dict[str, Any]:
+    def load(self, f: str | os.PathLike[str] | None = None, use_latest: bool = True) -> Checkpoint:
         """Load the folder's last checkpoint if there is one and `use_latest`, and otherwise `f`.
 
         With an optimizer, the folder's checkpoint resumes the run, while `f` only starts a new
         one from its weights; `use_latest=False` resumes from `f`. Returns the unused entries.
         """
         if use_latest and self.has_checkpoint():
-            source, checkpoint = self.folder.read_latest(
-                self.cfg, self.get_checkpoint_file(), self.logger
-            )
+            latest = self.get_checkpoint_file()
+            source, checkpoint = self.folder.read_latest(self.cfg, latest, self.logger)
             return self.restore(source, checkpoint, resume=True)
         source = file_of(os.fspath(f or ""))
-        return self.restore(source, read_source(source, self.cfg) if f else {}, not use_latest)
+        checkpoint = read_source(source, self.cfg) if f else {}
+        return self.restore(source, checkpoint, resume=not use_latest)
 
-    def restore(self, source: str, checkpoint: dict[str, Any], resume: bool) -> dict[str, Any]:
-        """Take over a checkpoint that has been read. Returns its unused entries."""
+    def restore(self, source: str, checkpoint: Checkpoint, resume: bool) -> Checkpoint:
+        """Load a checkpoint that was read from `source`, and return the entries left unused.
+
+        If there is an optimizer, `resume` chooses between going on with the checkpoint's run and
+        starting a new one from its weights. An empty `source` loads nothing.
+        """
         self.source = source
         if not source:
             self.logger.info("No checkpoint and no MODEL.WEIGHT: all weights are fresh")
@@ -162,13 +171,13 @@ class Checkpointer(FastPath):
         self._load_model(checkpoint, starting)
         if resuming:
             self._refuse_other_model()
-            self._resume(checkpoint)
-            self._list_changes(checkpoint)
-        used = _OWN_KEYS + (_PROGRESS_KEYS if starting else ())
+            self._restore_solver(checkpoint)
+            self._warn_of_changed_settings(checkpoint)
+        used = _OWN_KEYS + _PROGRESS_KEYS if starting else _OWN_KEYS
         return {key: value for key, value in checkpoint.items() if key not in used}
 
-    def _list_changes(self, checkpoint: dict[str, Any]) -> None:
-        """Warn of the settings that differ from the checkpoint's, and refuse those that may not."""
+    def _warn_of_changed_settings(self, checkpoint: Checkpoint) -> None:
+        """Log the settings that differ from the checkpoint's, and refuse those that must not."""
         if self.cfg is None:
             return
         changes = changed_settings(checkpoint, self.cfg)
@@ -181,7 +190,11 @@ class Checkpointer(FastPath):
         if lines:
             self.logger.warning("Settings changed since the checkpoint:\n  %s", "\n  ".join(lines))
 
-    def _load_model(self, checkpoint: dict[str, Any], starting: bool) -> None:
+    def _load_model(self, checkpoint: Checkpoint, starting: bool) -> None:
+        """Give the model the checkpoint's tensors, its conventions and its ModelInfo.
+
+        `starting` says that a new run starts from these weights, perhaps with other classes.
+        """
         model = unwrap(self.model)
         if starting and self.cfg and self.cfg.MODEL.SKIP_WEIGHTS:
             skipped = select(model.state_dict(), self.cfg.MODEL.SKIP_WEIGHTS, "MODEL.SKIP_WEIGHTS")
@@ -189,7 +202,7 @@ class Checkpointer(FastPath):
             skipped = set()
         if starting and "class_names" in checkpoint:
             wanted = {k: v for k, v in checkpoint["model"].items() if k not in skipped}
-            self.class_rows = SavedRows(model, checkpoint | {"model": wanted})
+            self.class_rows = SavedRows(model, checkpoint["class_names"], wanted)
         self._refuse_renamed_layers(model, checkpoint)
         self.report = load_tensors(model, checkpoint["model"], self.source, starting, skipped)
         if not self.report.loaded:
@@ -198,14 +211,36 @@ class Checkpointer(FastPath):
                 "to this model. Use the config that these weights were trained with."
             )
         self.logger.info("%s", self.report)
+        self._adopt_conventions(checkpoint)
+        self._adopt_info(checkpoint, starting)
+        # Runs from timm's weights cap their gradients. A new run from such a run's model does not.
+        is_new_from_own = starting and "format_version" in checkpoint
+        model.needs_clipping = not is_new_from_own and checkpoint.get("needs_clipping", False)
+
+    def _adopt_conventions(self, checkpoint: Checkpoint) -> None:
+        """Make the model compute as the weights expect, and log where the config said otherwise."""
+        model = unwrap(self.model)
         conventions = dict(checkpoint.get("conventions", {}))
         if self.optimizer is not None:
             conventions.pop(ORIGINAL_PASTING, None)
-        self._adopt(model, conventions)
-        model.needs_clipping = _needs_clipping(checkpoint, starting)
-        self._adopt_info(checkpoint, starting)
+        current = getattr(model, "conventions", {})
+        for key, value in conventions.items():
+            if key not in current or current[key] == value:
+                continue
+            if key in ADOPTED:
+                self.logger.info("The weights need %s %s, in place of %s", key, value, current[key])
+            else:
+                self.logger.warning(
+                    "The weights were trained with %s %s, but the config says %s, so their boxes "
+                    "will be slightly off until they are fine-tuned",
+                    key,
+                    value,
+                    current[key],
+                )
+        if current:
+            model.adopt(conventions)
 
-    def _adopt_info(self, checkpoint: dict[str, Any], starting: bool) -> None:
+    def _adopt_info(self, checkpoint: Checkpoint, starting: bool) -> None:
         """Give the model what the checkpoint knows of it. A new run takes only the data record."""
         saved = ModelInfo.from_dict(checkpoint)
         if "config" in checkpoint:
@@ -216,8 +251,8 @@ class Checkpointer(FastPath):
         if saved.trained_scale and not starting:
             set_info(self.model, trained_scale=saved.trained_scale)
 
-    def _refuse_renamed_layers(self, model: nn.Module, checkpoint: dict[str, Any]) -> None:
-        """A library that names a model's layers may name them otherwise in another release."""
+    def _refuse_renamed_layers(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        """Refuse weights saved with a release of a library that names layers otherwise."""
         for library, installed in getattr(model, "releases", {}).items():
             saved = checkpoint.get("releases", {}).get(library, installed)
             names = model.state_dict().keys()
@@ -230,24 +265,8 @@ class Checkpointer(FastPath):
                     "which later releases read."
                 )
 
-    def _adopt(self, model: Any, conventions: dict[str, Any]) -> None:
-        current = getattr(model, "conventions", {})
-        for key, value in conventions.items():
-            if key not in current or current[key] == value:
-                continue
-            if key in ADOPTED:
-                self.logger.info("The weights need %s %s, in place of %s", key, value, current[key])
-            else:
-                self.logger.warning(
-                    "The weights were trained with %s %s, but the config says %s, so their boxes "
-                    "will be slightly off until they are fine-tuned",
-                    *(key, value, current[key]),
-                )
-        if current:
-            model.adopt(conventions)
-
     def _refuse_other_model(self) -> None:
-        """Going on would overwrite the run's checkpoints with those of another model."""
+        """Refuse to resume with a model that has other layers, which would overwrite the run's."""
         if different := self.report.skipped + self.report.fresh:
             raise InputError(
                 f"{self.source} cannot be resumed, as it and the config's model differ in "
@@ -255,7 +274,8 @@ class Checkpointer(FastPath):
                 "new OUTPUT_DIR."
             )
 
-    def _resume(self, checkpoint: dict[str, Any]) -> None:
+    def _restore_solver(self, checkpoint: Checkpoint) -> None:
+        """Give the optimizer and the scheduler their saved state."""
         assert self.optimizer is not None
         if "optimizer" in checkpoint:
             restore_optimizer(self.optimizer, self.model, checkpoint["optimizer"], self.source)
@@ -267,6 +287,7 @@ class Checkpointer(FastPath):
                 group["lr"] = rate
 
     def has_checkpoint(self) -> bool:
+        """Whether `save_dir` names a checkpoint to resume from."""
         return bool(self.get_checkpoint_file())
 
     def get_checkpoint_file(self) -> str:
@@ -279,14 +300,14 @@ class Checkpointer(FastPath):
 
 
 class DetectronCheckpointer(Checkpointer):
-    """Also stores the config, and finds `catalog://` names through it."""
+    """A checkpointer that also stores the config, and finds `catalog://` names through it."""
 
     def __init__(
         self,
         cfg: Config,
         model: nn.Module,
         optimizer: Optimizer | None = None,
-        scheduler: Any = None,
+        scheduler: Scheduler | None = None,
         save_dir: str | os.PathLike[str] = "",
         save_to_disk: bool | None = None,
         logger: logging.Logger | None = None,

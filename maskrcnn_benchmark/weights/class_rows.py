@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,20 +16,35 @@ logger = logging.getLogger(__name__)
 _MOST_NAMED = 100
 
 
-class SavedRows:
-    """Make it before `checkpoint` is loaded, and carry over once the data's classes are known."""
+class _ClassLayer(NamedTuple):
+    """One tensor whose rows belong to classes."""
 
-    def __init__(self, model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
-        self.names, saved = list(checkpoint["class_names"]), checkpoint["model"]
+    layout: ClassRows
+    fresh: Tensor
+    """The model's values before any weights were loaded."""
+    saved: Tensor
+
+
+class SavedRows:
+    """The rows that starting weights have for each class, to be matched by name with new classes.
+
+    Make it before `state` is loaded into `model`. Call `carry_over` once the data's classes are
+    known. `class_names` are those of the weights.
+    """
+
+    def __init__(
+        self, model: nn.Module, class_names: Sequence[str], state: Mapping[str, Tensor]
+    ) -> None:
+        self.names = list(class_names)
+        self.tensors: dict[str, _ClassLayer] = {}
         layouts = class_layers_of(model)
-        self.tensors: dict[str, tuple[ClassRows, Tensor, Tensor]] = {
-            key: (layout, fresh.clone(), saved[key])
-            for key, fresh in model.state_dict().items()
-            if key in saved and (layout := layouts.get(key.rpartition(".")[0]))
-        }
+        for key, fresh in model.state_dict().items():
+            layout = layouts.get(key.rpartition(".")[0])
+            if layout and key in state:
+                self.tensors[key] = _ClassLayer(layout, fresh.clone(), state[key])
 
     def warn_of_lost(self, taught: Iterable[str]) -> None:
-        """Name the classes of the weights that are not among those which the new data labels."""
+        """Warn of the weights' classes that are not among `taught`, which the new data labels."""
         kept = set(map(plain_name, taught))
         lost = [name for name in self.names if plain_name(name) not in kept]
         if lost and self.tensors:
@@ -42,38 +57,43 @@ class SavedRows:
             )
 
     def carry_over(self, model: nn.Module, names: Sequence[str]) -> None:
-        fits = all(fresh.shape == saved.shape for _, fresh, saved in self.tensors.values())
+        """Give each of the classes `names` the saved rows of its namesake, or else fresh ones."""
+        fits = all(layer.fresh.shape == layer.saved.shape for layer in self.tensors.values())
         if not self.tensors or (fits and list(names) == self.names):
             return
-        old = {plain_name(name): label for label, name in enumerate(self.names, 1)}
-        exact = {name: label for label, name in enumerate(self.names, 1)}
-        shared = {
-            label: exact.get(name, old[plain_name(name)])
+        by_plain_name = {plain_name(name): label for label, name in enumerate(self.names, 1)}
+        by_exact_name = {name: label for label, name in enumerate(self.names, 1)}
+        old_labels = {
+            label: by_exact_name.get(name, by_plain_name[plain_name(name)])
             for label, name in enumerate(names, 1)
-            if plain_name(name) in old
+            if plain_name(name) in by_plain_name
         }
         state = model.state_dict()
-        for key, (layout, fresh, saved) in self.tensors.items():
-            self._copy_rows(layout, saved, fresh, {0: 0} | shared)
+        for key, layer in self.tensors.items():
+            self._copy_rows(layer, {0: 0} | old_labels)
             with torch.no_grad():
-                state[key].copy_(fresh)
-        kept = ", ".join(names[label - 1] for label in shared) or "none"
+                state[key].copy_(layer.fresh)
+        kept = ", ".join(names[label - 1] for label in old_labels) or "none"
         logger.info("The weights have other classes. Rows kept by name: %s", escaped(kept))
 
-    def _copy_rows(
-        self, layout: ClassRows, saved: Tensor, fresh: Tensor, old_labels: dict[int, int]
-    ) -> None:
+    def _copy_rows(self, layer: _ClassLayer, old_labels: dict[int, int]) -> None:
+        """Copy saved rows into the layer's fresh tensor. `old_labels` maps new labels to saved."""
+        layout, fresh, saved = layer
         if len(saved) % (layout.groups * layout.width) or saved.shape[1:] != fresh.shape[1:]:
             return
-        rows, old_rows = (t.unflatten(0, (layout.groups, -1, layout.width)) for t in (fresh, saved))
-        first = old_first = layout.first_label
+        by_class = (layout.groups, -1, layout.width)
+        rows = fresh.unflatten(0, by_class)
+        old_rows = saved.unflatten(0, by_class)
+        first = layout.first_label
+        old_first = layout.first_label
         if layout.background_varies:
             old_first = 0 if old_rows.shape[1] == len(self.names) + 1 else 1
         if layout.background_last:
             if layout.is_relative:
                 rows += old_rows[:, -1:].to(rows) - rows[:, -1:]
             rows[:, -1] = old_rows[:, -1]
-            rows, old_rows = rows[:, :-1], old_rows[:, :-1]
+            rows = rows[:, :-1]
+            old_rows = old_rows[:, :-1]
         for label, old_label in old_labels.items():
             if first <= label and old_first <= old_label < old_first + old_rows.shape[1]:
                 rows[:, label - first] = old_rows[:, old_label - old_first]

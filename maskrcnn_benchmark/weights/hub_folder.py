@@ -6,11 +6,10 @@ the metadata of the weights file. So it is gone once transformers saves other we
 
 import copy
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
+from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
@@ -20,20 +19,23 @@ from maskrcnn_benchmark.modeling.hub.kinds import quiet_transformers
 from maskrcnn_benchmark.utils.outputs import publishing_folder
 from maskrcnn_benchmark.weights.importers.hub import CONFIG, UNSMOOTHED_PROCESSOR, WEIGHTS
 from maskrcnn_benchmark.weights.portable import without_sources
-from maskrcnn_benchmark.weights.storage import weights_checksum, write_safetensors
+from maskrcnn_benchmark.weights.storage import Checkpoint, weights_checksum, write_safetensors
 
 _SMOOTHING_PROCESSOR = "DeformableDetrImageProcessor"
 """It antialiases, and reads scores as RF-DETR's own processor does. DETR's takes a softmax."""
 
 
-def write_hub_folder(folder: Path, cfg: Config, model: Any, checkpoint: Mapping[str, Any]) -> None:
-    """The folder appears whole or not at all. `checkpoint` describes the model, without paths."""
+def write_hub_folder(folder: Path, cfg: Config, model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Write a Hub detector, with its image processor, as a folder in transformers' format.
+
+    The folder appears whole or not at all. `checkpoint` describes the model, without paths.
+    """
     if not isinstance(model, HubDetector):
         raise InputError(
             f"--output is {folder}, but only a Hub detector can be written as a folder. "
             "Name a file that ends in .onnx or .safetensors."
         )
-    if obstacle := _obstacle(cfg, model):
+    if obstacle := _unsupported_preprocessing(cfg, model):
         raise InputError(
             f"transformers would not predict as this model does, since {obstacle}. Name a file "
             "that ends in .safetensors or .onnx as --output."
@@ -51,13 +53,13 @@ def write_hub_folder(folder: Path, cfg: Config, model: Any, checkpoint: Mapping[
             network.save_pretrained(draft, state_dict=state)
         except safetensors.SafetensorError as error:  # It hides the system's own error.
             raise OSError(f"{folder} was not written: {error}") from error
-        _describe(draft, checkpoint)
+        _add_description(draft, checkpoint)
         processor = getattr(library, _processor_name(cfg, model))
-        processor(**_preprocessing(cfg, model)).save_pretrained(draft)
+        processor(**_processor_arguments(cfg, model)).save_pretrained(draft)
 
 
-def _obstacle(cfg: Config, model: HubDetector) -> str:
-    """What the model does to its images that no image processor of transformers does."""
+def _unsupported_preprocessing(cfg: Config, model: HubDetector) -> str:
+    """Why no image processor of transformers can prepare the model's images, or "" if one can."""
     if cfg.INPUT.INTENSITY_RANGE:
         return "it cannot apply INPUT.INTENSITY_RANGE to deep images"
     if cfg.INPUT.CHANNELS:
@@ -74,13 +76,14 @@ def _obstacle(cfg: Config, model: HubDetector) -> str:
 
 
 def _processor_name(cfg: Config, model: HubDetector) -> str:
+    """The class name of the image processor that resizes as the model does."""
     name = f"{model.kind.processor}ImageProcessor"
     if name == UNSMOOTHED_PROCESSOR and cfg.INPUT.ANTIALIAS:
         return _SMOOTHING_PROCESSOR
     return name
 
 
-def _describe(draft: Path, checkpoint: Mapping[str, Any]) -> None:
+def _add_description(draft: Path, checkpoint: Checkpoint) -> None:
     """Add the checkpoint's description to the files that transformers wrote, and drop any path."""
     tensors = safetensors.torch.load((draft / WEIGHTS).read_bytes())
     write_safetensors(draft / WEIGHTS, {**checkpoint, "model": tensors})
@@ -88,12 +91,18 @@ def _describe(draft: Path, checkpoint: Mapping[str, Any]) -> None:
     (draft / CONFIG).write_text(json.dumps(description, indent=2) + "\n")
 
 
-def _preprocessing(cfg: Config, model: HubDetector) -> dict[str, Any]:
+def _processor_arguments(cfg: Config, model: HubDetector) -> dict[str, object]:
+    """The arguments of an image processor that resizes and normalises as the model does."""
     form = model.input_adapter.wanted
     size = {"shortest_edge": cfg.INPUT.MIN_SIZE_TEST, "longest_edge": cfg.INPUT.MAX_SIZE_TEST}
     if model.fixed_size:
         size = dict(zip(("width", "height"), model.fixed_size, strict=True))
-    settings = {"size": size, "do_normalize": True, "image_mean": form.mean, "image_std": form.std}
+    settings: dict[str, object] = {
+        "size": size,
+        "do_normalize": True,
+        "image_mean": form.mean,
+        "image_std": form.std,
+    }
     if model.pad_to:
         settings |= {"do_pad": True, "pad_size": dict(zip(("width", "height"), model.pad_to))}
     return settings

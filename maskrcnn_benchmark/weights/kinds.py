@@ -1,4 +1,4 @@
-"""What a file is, when it was given as weights and is something else."""
+"""Error messages that say what a file is, when it was given as weights and is something else."""
 
 import codecs
 import re
@@ -10,6 +10,7 @@ from maskrcnn_benchmark.utils import run_files
 _WEIGHTS = f"Name a weights file, such as a run's {run_files.checkpoint_file(run_files.BEST)}."
 _DATA = f"Unpack it. Data goes to --data. {_WEIGHTS}"
 _HEAD = 4096
+"""How many of a file's first bytes are looked at."""
 _SIGNATURES = {
     rb"\Z": "empty. Download or copy it again.",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`.",
@@ -35,7 +36,7 @@ _OBJECTS = {
 
 
 def other_kind(path: Path, onnx: bool = False) -> str:
-    """Sentences on what the file is and what to do, or "" if it may be damaged weights.
+    """An error message from the file's first bytes, or "" if it may be damaged weights.
 
     `onnx` tells whether an ONNX model was expected.
     """
@@ -48,15 +49,18 @@ def other_kind(path: Path, onnx: bool = False) -> str:
         )
     known = (kind for start, kind in _SIGNATURES.items() if re.match(start, head, re.DOTALL))
     kind = next(known, "") or _kind_of_text(head)
-    return kind and f"{path} is {kind}"
+    return f"{path} is {kind}" if kind else ""
 
 
 def _kind_of_text(head: bytes) -> str:
+    """What kind of text file starts with these bytes, with a remedy, or "" if it is no text."""
     try:
         text = codecs.getincrementaldecoder("utf-8-sig")().decode(head).strip()
     except UnicodeDecodeError:
         return ""
-    if re.search(r"[\0-\x08]", text) or re.match(r"\(dp\d|c[\w.]+\n\w+\n", text):  # or a pickle
+    is_binary = re.search(r"[\0-\x08]", text)
+    is_text_pickle = re.match(r"\(dp\d|c[\w.]+\n\w+\n", text)
+    if is_binary or is_text_pickle:
         return ""
     if re.search(r"\A<.*?(?:html|title|body|error)\b", text, re.DOTALL | re.IGNORECASE):
         return "a web page, such as a server's error or login page. Download the weights by hand."
@@ -69,7 +73,7 @@ def _kind_of_text(head: bytes) -> str:
 
 
 def other_archive(path: Path, archive: zipfile.ZipFile) -> str:
-    """The same for a ZIP archive, which is also what `torch.save` writes."""
+    """An error message for a ZIP archive, or "" if it is one that `torch.save` wrote."""
     records = {name.partition("/")[2] for name in archive.namelist()}
     if "constants.pkl" in records:
         return (
@@ -82,7 +86,7 @@ def other_archive(path: Path, archive: zipfile.ZipFile) -> str:
 
 
 def other_objects(path: Path, name: str) -> str:
-    """The same for a pickle that holds an object of the class `name`."""
+    """An error message for a pickle that holds an object of the class `name`."""
     known = (kind for start, kind in _OBJECTS.items() if re.match(start, name))
     return f"{path} " + next(
         known,
@@ -92,7 +96,8 @@ def other_objects(path: Path, name: str) -> str:
 
 
 def other_content(path: Path, content: object) -> str:
-    """The same for plain values. A classifier's predictions are a list of labels for each image."""
+    """An error message for a file that was read as `content`, which holds no weights."""
+    # A classifier's predictions are a list of labels for each image.
     if isinstance(content, list) and content and all(isinstance(x, list) for x in content):
         return f"{path} {_PREDICTIONS}"
     return f"{path} holds neither a checkpoint nor a state dict. {_WEIGHTS}"

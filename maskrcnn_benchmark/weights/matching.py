@@ -1,9 +1,8 @@
 """Give a model's tensors their saved values, and say what became of each."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,10 @@ _SHOWN = 8
 
 @dataclass
 class Report:
+    """What became of each tensor when weights were loaded into a model."""
+
     loaded: list[str] = field(default_factory=list)
+    """The model's keys that got a saved value."""
     fresh: list[str] = field(default_factory=list)
     """The model's keys that got no value."""
     skipped: list[str] = field(default_factory=list)
@@ -35,7 +37,10 @@ class Report:
 
 
 def layers(keys: Iterable[str]) -> str:
-    """The keys' modules, each cut back as far as is needed to keep the list short."""
+    """A short list, for a message, of the modules that hold these state-dict keys.
+
+    The modules' paths are cut back as far as is needed to keep the list short.
+    """
     paths = [key.split(".") for key in keys]
     for depth in range(max(map(len, paths)), 0, -1):
         names = list(dict.fromkeys(".".join(path[:-1][:depth] or path) for path in paths))
@@ -44,36 +49,27 @@ def layers(keys: Iterable[str]) -> str:
     return ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")
 
 
-def _longest_suffix(key: str, saved: Mapping[str, Any]) -> str | None:
-    for variant in (key, *backbone_names(key)):
-        parts = variant.split(".")
-        for start in range(len(parts)):
-            if (suffix := ".".join(parts[start:])) in saved:
-                return suffix
-    return None
-
-
 def load_tensors(
     model: nn.Module,
-    state: Mapping[str, Any],
+    state: Mapping[str, Tensor],
     source: str,
     new_task: bool = False,
     skip: Collection[str] = (),
 ) -> Report:
-    """Each key takes the longest saved key that it ends in. A wrong shape changes nothing.
+    """Load saved tensors into a model. Each key takes the longest saved key that it ends in.
 
+    A tensor of the wrong shape is an InputError that names `source`, and then nothing is changed.
     For a `new_task`, layers sized for other classes stay fresh, and the model keeps its anchors.
+    The model's keys in `skip` stay fresh too.
     """
     model = unwrap(model)
     saved = {bare_key(key): value for key, value in state.items()}
-    own, report, used = model.state_dict(), Report(), set()
+    values = model.state_dict()
+    report = Report()
+    used = set()
     class_layers = tuple(f"{name}." for name in class_layers_of(model))
-    for key, current in own.items():
-        name = _longest_suffix(bare_key(key), saved)
-        if name is None and new_task:  # A cascade's later stages start from a plain box head.
-            name = _longest_suffix(re.sub(r"\.box\.later\.\d+\.", ".box.", bare_key(key)), saved)
-        if key in skip or (new_task and ANCHORS in key):
-            name = None
+    for key, current in values.items():
+        name = None if key in skip else _saved_key_for(key, saved, new_task)
         if name is not None and isinstance(current, Tensor):
             if new_task:
                 saved[name] = _with_more_channels(torch.as_tensor(saved[name]), current)
@@ -86,25 +82,51 @@ def load_tensors(
                     f"{list(current.shape)}. Use the config that these weights were trained "
                     f"with{remedy}."
                 )
-            name = name if shape == current.shape else None
+            if shape != current.shape:
+                name = None
         if name is None:
             report.fresh.append(key)
-        else:
-            own[key] = torch.as_tensor(saved[name]) if isinstance(current, Tensor) else saved[name]
-            report.loaded.append(key)
-            used.add(name)
-    model.load_state_dict(own)
+            continue
+        # A module's extra state may be any object.
+        values[key] = torch.as_tensor(saved[name]) if isinstance(current, Tensor) else saved[name]
+        report.loaded.append(key)
+        used.add(name)
+    model.load_state_dict(values)
     report.fresh = [key for key in report.fresh if not _is_derived(key)]
     report.skipped = [key for key in saved if key not in used and not _is_derived(key)]
     return report
 
 
-def _with_more_channels(saved: Tensor, own: Tensor) -> Tensor:
-    """A convolution of RGB, for input with further channels, which start without effect."""
-    if own.dim() == 4 and own.shape[1] > 3 and saved.shape == own[:, :3].shape:
-        return torch.cat([saved, saved.new_zeros(own[:, 3:].shape)], dim=1)
+def _saved_key_for(key: str, saved: Container[str], new_task: bool) -> str | None:
+    """The saved key whose value the model's `key` takes, if there is one."""
+    if new_task and ANCHORS in key:
+        return None
+    name = _longest_suffix(bare_key(key), saved)
+    if name is None and new_task:  # A cascade's later stages start from a plain box head.
+        name = _longest_suffix(re.sub(r"\.box\.later\.\d+\.", ".box.", bare_key(key)), saved)
+    return name
+
+
+def _longest_suffix(key: str, saved: Container[str]) -> str | None:
+    """The longest saved key that `key` ends in, itself or as a plain backbone would spell it."""
+    for variant in (key, *backbone_names(key)):
+        parts = variant.split(".")
+        for start in range(len(parts)):
+            if (suffix := ".".join(parts[start:])) in saved:
+                return suffix
+    return None
+
+
+def _with_more_channels(saved: Tensor, wanted: Tensor) -> Tensor:
+    """Widen a saved convolution of RGB with zeros to the input channels of `wanted`.
+
+    The further channels thus start without effect. Every other tensor is returned as it is.
+    """
+    if wanted.dim() == 4 and wanted.shape[1] > 3 and saved.shape == wanted[:, :3].shape:
+        return torch.cat([saved, saved.new_zeros(wanted[:, 3:].shape)], dim=1)
     return saved
 
 
 def _is_derived(key: str) -> bool:
+    """Whether the key is a buffer that the model can make itself, and is not worth reporting."""
     return any(part in key for part in _DERIVED)

@@ -55,7 +55,7 @@ def migrate_checkpoint(checkpoint: _Entries) -> _Entries:
     return migrated
 
 
-def stated_settings(checkpoint: Mapping[str, Any]) -> _Entries:
+def stated_settings(checkpoint: _Entries) -> _Entries:
     """A checkpoint's `config` without the keys that its conversion added.
 
     Compare a command with these to learn what it changes. A user who repeats an old run's command
@@ -65,7 +65,7 @@ def stated_settings(checkpoint: Mapping[str, Any]) -> _Entries:
     return {key: value for key, value in checkpoint.get("config", {}).items() if key not in assumed}
 
 
-def implied_settings(stored: Mapping[str, Any]) -> _Entries:
+def implied_settings(stored: _Entries) -> _Entries:
     """The keys that a run's stored settings lack, and whose defaults would change its behaviour.
 
     Each has the value that describes what the run did. `stored` has dotted keys and parsed values.
@@ -77,13 +77,13 @@ def implied_settings(stored: Mapping[str, Any]) -> _Entries:
     return {key: value for key, value in implied.items() if key not in stored}
 
 
-def _complete_settings(stored: Mapping[str, Any]) -> _Entries:
+def _complete_settings(stored: _Entries) -> _Entries:
     """A run's stored settings with every key of today, and without those that are gone."""
     kept = {key: value for key, value in stored.items() if key not in _REMOVED_KEYS}
     return copy.deepcopy(DEFAULTS) | implied_settings(stored) | kept
 
 
-def _growing_limits(stored: Mapping[str, Any]) -> tuple[str, ...]:
+def _growing_limits(stored: _Entries) -> tuple[str, ...]:
     """The limits of a run on the user's own files grow, unless the user limited its detections."""
     entries = stored.get("DATASETS.TRAIN") or ()
     is_on_own_files = any("/" in entry or "\\" in entry for entry in entries)
@@ -101,7 +101,7 @@ def _has_torchvisions_classes(class_names: Sequence[str]) -> bool:
     return "N/A 12" in class_names
 
 
-def migrate_trainer_state(state: _Entries, settings: Mapping[str, Any], iteration: int) -> _Entries:
+def migrate_trainer_state(state: _Entries, settings: _Entries, iteration: int) -> _Entries:
     """A format 1 checkpoint's `trainer` entry, with all that today's trainer and its hooks read.
 
     `settings` is empty if the checkpoint has no config. `iteration` is the step that it is from.

@@ -8,6 +8,7 @@ from typing import Any
 from maskrcnn_benchmark.config.defaults import DEFAULTS, KEYS, PATH
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import recipe_of
+from maskrcnn_benchmark.weights.storage import Checkpoint
 
 _CATALOG_NAME = re.compile(r"[\w-]+")
 _ABSOLUTE_PATH = re.compile(r"~?/.|[A-Za-z]:[/\\]|\\\\\w")
@@ -16,7 +17,7 @@ _SOURCE_KEY = "_name_or_path"
 """Where transformers notes the folder that a model or its backbone was loaded from."""
 
 
-def without_paths(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def without_paths(checkpoint: Checkpoint) -> Checkpoint:
     """A checkpoint that says nothing of the files and folders of the machine that trained it."""
     portable = dict(checkpoint)
     portable["config"] = _portable_settings(checkpoint["config"])
@@ -25,12 +26,12 @@ def without_paths(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return portable
 
 
-def portable_record(record: Mapping[str, Any]) -> dict[str, Any]:
+def portable_record(record: Mapping[str, object]) -> dict[str, object]:
     """A data record without its test sets, which are named after their folders."""
     return {field: value for field, value in record.items() if field != "scored"}
 
 
-def without_sources(description: Mapping[str, Any]) -> dict[str, Any]:
+def without_sources(description: Mapping[str, object]) -> dict[str, object]:
     """A config of transformers without the folders that it and its parts were loaded from."""
     return {
         key: without_sources(value) if isinstance(value, Mapping) else value
@@ -39,8 +40,9 @@ def without_sources(description: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _portable_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    portable: dict[str, Any] = {}
+def _portable_settings(settings: Mapping[str, Any]) -> dict[str, object]:
+    """The settings without those that hold paths. A path in a user's own key is an InputError."""
+    portable: dict[str, object] = {}
     architecture_key = recipe_of(settings.get("MODEL.META_ARCHITECTURE", "")).architecture_key
     for key, value in settings.items():
         if key not in DEFAULTS and _holds_path(value):

@@ -320,6 +320,6 @@ def weights_at(path: str | os.PathLike[str]) -> str:
 
 def file_of(weights: str) -> str:
     """What to read for a value of MODEL.WEIGHT: that value, or the model in a run's folder."""
-    return (
-        weights_at(weights) if weights and os.path.isdir(os.path.expanduser(weights)) else weights
-    )
+    if weights and os.path.isdir(os.path.expanduser(weights)):
+        return weights_at(weights)
+    return weights

@@ -1,4 +1,4 @@
-"""From what MODEL.WEIGHT says to a checkpoint in this project's terms."""
+"""Read the weights that MODEL.WEIGHT names, and translate them to this project's names."""
 
 import os
 from pathlib import Path
@@ -15,12 +15,15 @@ from maskrcnn_benchmark.weights.importers.detectron2 import (
     with_own_config,
 )
 from maskrcnn_benchmark.weights.importers.hub import hub_folder, read_folder
-from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint
-from maskrcnn_benchmark.weights.storage import read_checkpoint
+from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES
+from maskrcnn_benchmark.weights.storage import Checkpoint, read_checkpoint
 
 
 def read_source(source: str, cfg: Config | None) -> Checkpoint:
-    """Fetch a file, a URL or a name. Its content alone says which importer it needs."""
+    """The checkpoint of a file, a Hub folder, a URL or a name such as `hf://owner/model`.
+
+    Another project's weights are translated. Their content alone says which importer they need.
+    """
     cfg = cfg or default_config()
     scheme, is_name, name = source.partition("://")
     if not is_name and (folder := hub_folder(Path(source).expanduser())):
@@ -28,7 +31,7 @@ def read_source(source: str, cfg: Config | None) -> Checkpoint:
     if not is_name:
         checkpoint = read_checkpoint(Path(source).expanduser())
     elif scheme == "catalog":
-        checkpoint = read_source(_look_up(name, cfg), cfg)
+        checkpoint = read_source(_catalog_location(name, cfg), cfg)
         conventions = catalog_conventions(name) | checkpoint.get("conventions", {})
         return checkpoint | {"conventions": conventions}
     elif scheme.lower() in ("http", "https"):
@@ -43,12 +46,14 @@ def read_source(source: str, cfg: Config | None) -> Checkpoint:
             checkpoint = importer.translate(checkpoint, cfg)
             if not follows_detectron2(cfg) and (expected := backbone_conventions(source)):
                 checkpoint["conventions"] = expected | checkpoint.get("conventions", {})
-            is_theirs = checkpoint.get("origin") == ORIGIN
-            return with_own_config(checkpoint, source, cfg) if is_theirs else checkpoint
+            if checkpoint.get("origin") == ORIGIN:
+                checkpoint = with_own_config(checkpoint, source, cfg)
+            break
     return checkpoint
 
 
-def _look_up(name: str, cfg: Config) -> str:
+def _catalog_location(name: str, cfg: Config) -> str:
+    """The path or URL that the config's ModelCatalog has for a `catalog://` name."""
     catalog = getattr(load_catalog(cfg), "ModelCatalog", None)
     try:
         location = catalog and catalog.get(name)

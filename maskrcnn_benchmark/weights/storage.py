@@ -45,7 +45,8 @@ class DamagedFileError(InputError):
     """A file is damaged, or is not weights at all."""
 
 
-def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
+def write_checkpoint(path: Path, contents: Checkpoint) -> None:
+    """Write a `.pth` file, which appears whole or not at all."""
     try:
         with atomic_write(path) as file:
             torch.save(contents, file)
@@ -55,8 +56,8 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
         raise
 
 
-def write_safetensors(path: Path, checkpoint: Mapping[str, Any]) -> None:
-    """A checkpoint without its training state."""
+def write_safetensors(path: Path, checkpoint: Checkpoint) -> None:
+    """Write a checkpoint's tensors and description, without its training state, as safetensors."""
     # Heads can share layers, and the format wants each tensor dense and in memory of its own.
     tensors = {
         key: tensor.clone(memory_format=torch.contiguous_format)
@@ -84,6 +85,7 @@ def weights_checksum(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor], description: str) -> str:
+    """The CRC-32, in hexadecimal, of a text and of the tensors' names, shapes and values."""
     crc = zlib.crc32(description.encode())
     for key, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
@@ -91,12 +93,14 @@ def _checksum(tensors: Mapping[str, torch.Tensor], description: str) -> str:
     return f"{crc:08x}"
 
 
-def _read_safetensors(path: Path) -> dict[str, Any]:
+def _read_safetensors(path: Path) -> Checkpoint:
+    """The file's tensors, with any description and checksum that `write_safetensors` added."""
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
-    tensors, text = safetensors.torch.load_file(path), metadata.get(_OWNER, "{}")
+    tensors = safetensors.torch.load_file(path)
+    text = metadata.get(_OWNER, "{}")
     if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, text):
-        raise _mismatch(path)
+        raise _checksum_error(path)
     saved = json.loads(text)
     description = {key: saved[key] for key in _DESCRIPTION if key in saved}
     if not all(isinstance(value, _DESCRIPTION[key]) for key, value in description.items()):
@@ -105,7 +109,10 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 
 
 def _verify_archive(path: Path) -> None:
-    """`torch.load` ignores the checksums. Files from before torch 1.6 are no archives."""
+    """Raise DamagedFileError for a ZIP archive that is not torch's, or that fails its checksums.
+
+    `torch.load` ignores those checksums. Files from before torch 1.6 are no archives, and pass.
+    """
     with open(path, "rb") as file:
         if file.read(4) not in (b"PK\3\4", b"PK\5\6"):
             return
@@ -114,17 +121,20 @@ def _verify_archive(path: Path) -> None:
             raise DamagedFileError(kind)
         # After torch.serialization.set_crc32_options(False), all checksums are written as zero.
         if any(record.CRC for record in archive.infolist()) and archive.testzip():
-            raise _mismatch(path)
+            raise _checksum_error(path)
 
 
-def _mismatch(path: Path) -> DamagedFileError:
+def _checksum_error(path: Path) -> DamagedFileError:
     return DamagedFileError(
         f"{path} is damaged: it does not match its checksum. Download or copy it again."
     )
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """The verified file as a checkpoint: a dictionary whose `model` holds the tensors as stored."""
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read and verify a weights file of any kind. The result's `model` holds the tensors.
+
+    An earlier format is converted to today's. Another project's tensors keep their names.
+    """
     if path.is_dir():
         example = path / run_files.checkpoint_file(run_files.BEST)
         if not example.is_file():
@@ -132,7 +142,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is a folder. Name a weights file, such as {example}.")
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check MODEL.WEIGHT or --ckpt.")
-    content = _read(path)
+    content = _load_file(path)
     if isinstance(content, Mapping) and not isinstance(content.get("model"), Mapping):
         content = {"model": content.get("state_dict", content.get("blobs", content))}
     state = content["model"] if isinstance(content, Mapping) else None
@@ -155,7 +165,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return {**content, "model": {bare_key(str(key)): value for key, value in state.items()}}
 
 
-def _read(path: Path) -> Any:
+def _load_file(path: Path) -> Any:
+    """Whatever the file holds, by its suffix. Every failure becomes an InputError."""
     try:
         _verify_archive(path)
         if path.suffix.lower() == ".safetensors":
@@ -182,9 +193,10 @@ def _read(path: Path) -> Any:
     ) as error:
         if kind := other_kind(path):
             raise DamagedFileError(kind) from error
-        match = _REFUSED_OBJECT.search(str(error))
-        if refused := error if isinstance(error, RefusedObjectError) else match and match[1]:
-            raise InputError(other_objects(path, str(refused))) from error
+        if isinstance(error, RefusedObjectError):
+            raise InputError(other_objects(path, str(error))) from error
+        if refused := _REFUSED_OBJECT.search(str(error)):
+            raise InputError(other_objects(path, refused[1])) from error
         raise DamagedFileError(
             f"{path} is cut short, or is not a weights file ({path.stat().st_size:,} bytes). "
             "Download or copy it again."

@@ -2,28 +2,38 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.weights.importers import detectron2
-from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, Checkpoint, Importer
+from maskrcnn_benchmark.weights.importers.registry import (
+    IMPORTERS,
+    Conventions,
+    Importer,
+    Rules,
+    apply_first_rule,
+)
+from maskrcnn_benchmark.weights.storage import Checkpoint
 
 _BLOB = re.compile(r"(.+?)(?:_(bn|gn))?_(w|s|b|gamma|beta|rm|riv|running_mean|running_var)")
 _LEAVES = {"w": "weight", "s": "weight", "gamma": "weight", "b": "bias", "beta": "bias"}
 _LEAVES |= {"rm": "running_mean", "riv": "running_var"}
+"""A tensor's name here, for the suffix of a blob's name."""
 _STAGE = r"res(\d)_(\d+)"
 _MSRA = re.compile(r"ImageNetPretrained/MSRA/R-\d+|Caffe2Detectron/COCO/\d+/\w+_R-\d+-(C4|FPN)_\w+")
 
 
-def _layer(name: str, is_norm: bool, has_group_norm: bool) -> str | None:
-    """The end of the path of the module that takes this layer's blobs, or its norm's."""
+def _module_of(name: str, is_norm: bool, has_group_norm: bool) -> str | None:
+    """The end of the path of the module that takes a Caffe2 layer's blobs, or None if none does.
+
+    With `is_norm`, the blobs are those of the norm that follows the layer.
+    """
     kind = "bn" if is_norm else "conv"
     part = f".{int(is_norm)}" if has_group_norm or is_norm else ""
     step = 3 if has_group_norm else 2
-    rules: dict[str, Any] = {
+    rules: Rules = {
         r"(res_)?conv1": f"stem.{kind}1",
         rf"{_STAGE}_branch1": lambda m: f"layer{int(m[1]) - 1}.{m[2]}.downsample.{int(is_norm)}",
         rf"{_STAGE}_branch2([abc])": (
@@ -38,21 +48,22 @@ def _layer(name: str, is_norm: bool, has_group_norm: bool) -> str | None:
         r"(fc[67]|conv_fcn\d+)": rf"feature_extractor.\1{part}",
         r"(cls_score|bbox_pred|conv5_mask|mask_fcn_logits|kps_score_lowres)": r"predictor.\1",
     }
-    for pattern, target in rules.items():
-        if match := re.fullmatch(pattern, name):
-            return target(match) if callable(target) else match.expand(target)
-    return None
+    return apply_first_rule(rules, name)
 
 
 def _recognises(checkpoint: Checkpoint, cfg: Config) -> bool:
-    """Blobs are NumPy arrays."""
+    """Whether the file holds Caffe2 blobs: NumPy arrays, under other names than detectron2's."""
     has_tensors = any(map(torch.is_tensor, checkpoint["model"].values()))
     return not (has_tensors or detectron2.recognises(checkpoint, cfg))
 
 
-def import_blobs(blobs: Mapping[str, Any]) -> Checkpoint:
-    """A blob that has no place here keeps its name, and so shows up as skipped."""
-    model, conventions = {}, {}
+def import_blobs(blobs: Mapping[str, object]) -> Checkpoint:
+    """Translate Detectron's blobs into a checkpoint with this project's names.
+
+    A blob that has no place here keeps its name, and so shows up as skipped.
+    """
+    model = {}
+    conventions = {}
     for name, value in blobs.items():
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
             continue
@@ -60,14 +71,19 @@ def import_blobs(blobs: Mapping[str, Any]) -> Checkpoint:
             continue
         tensor = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
         match = _BLOB.fullmatch(name)
-        layer = match and _layer(match[1], bool(match[2]), f"{match[1]}_gn_s" in blobs)
-        if not match or not layer:
+        if not match:
             model[name] = tensor
             continue
-        model[f"{layer}.{_LEAVES.get(match[3], match[3])}"] = tensor
-        if match[2] != "bn" or _LEAVES.get(match[3]) != "weight":
+        stem, norm, suffix = match.groups()
+        layer = _module_of(stem, is_norm=bool(norm), has_group_norm=f"{stem}_gn_s" in blobs)
+        if not layer:
+            model[name] = tensor
             continue
-        if any(f"{match[1]}_bn_{variance}" in blobs for variance in ("riv", "running_var")):
+        leaf = _LEAVES.get(suffix, suffix)
+        model[f"{layer}.{leaf}"] = tensor
+        if norm != "bn" or leaf != "weight":
+            continue
+        if any(f"{stem}_bn_{variance}" in blobs for variance in ("riv", "running_var")):
             conventions["MODEL.FROZEN_BN_EPS"] = 1e-5
         else:  # The statistics and the epsilon are folded into it.
             model[f"{layer}.running_mean"] = torch.zeros_like(tensor)
@@ -76,8 +92,11 @@ def import_blobs(blobs: Mapping[str, Any]) -> Checkpoint:
     return {"model": model, "conventions": conventions}
 
 
-def catalog_conventions(name: str) -> dict[str, Any]:
-    """What blobs cannot show, for the names that are known to stand for MSRA's ResNets."""
+def catalog_conventions(name: str) -> Conventions:
+    """The conventions of a `catalog://` name that stands for one of MSRA's ResNets.
+
+    The blobs themselves cannot show them. Every other name has none.
+    """
     if not _MSRA.fullmatch(name):
         return {}
     return {

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 import torch
@@ -27,34 +28,46 @@ from maskrcnn_benchmark.modeling.hub.kinds import (
     ties_of,
 )
 from maskrcnn_benchmark.structures.model_info import ModelInfo
-from maskrcnn_benchmark.weights.importers.imagenet import from_timm
-from maskrcnn_benchmark.weights.importers.registry import SCHEMES, Checkpoint
-from maskrcnn_benchmark.weights.storage import read_checkpoint
+from maskrcnn_benchmark.weights.importers.imagenet import HubConfig, from_timm
+from maskrcnn_benchmark.weights.importers.registry import SCHEMES, Conventions
+from maskrcnn_benchmark.weights.storage import Checkpoint, read_checkpoint
 
 logger = logging.getLogger(__name__)
 
-CONFIG, PROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+CONFIG = "config.json"
+PROCESSOR = "preprocessor_config.json"
+WEIGHTS = "model.safetensors"
 
 UNSMOOTHED_PROCESSOR = "RfDetrImageProcessor"
 """The only image processor that does not antialias."""
 
 _FROM_THE_RUN = (
-    *("DTYPE", "DATALOADER.SIZE_DIVISIBILITY"),
-    *("MODEL.HUB.SCORE_THRESH", "MODEL.HUB.DETECTIONS_PER_IMG", "MODEL.HUB.MERGING_NMS"),
-    *("TEST.TILES", "TEST.MAX_DETECTIONS", "TEST.KEEP_CROWDS"),
+    "DTYPE",
+    "DATALOADER.SIZE_DIVISIBILITY",
+    "MODEL.HUB.SCORE_THRESH",
+    "MODEL.HUB.DETECTIONS_PER_IMG",
+    "MODEL.HUB.MERGING_NMS",
+    "TEST.TILES",
+    "TEST.MAX_DETECTIONS",
+    "TEST.KEEP_CROWDS",
 )
 """The settings that an exported folder has from its run, as transformers has no place for them."""
 _NOT_KEPT = ("id2label", "label2id", "_name_or_path", "transformers_version", "dtype")
+"""The entries of a model's config that MODEL.HUB.CONFIG leaves out."""
 _BILINEAR = 2
+"""Pillow's number for that filter."""
 _OTHERS = "`maskrcnn models` lists those that can be used."
 
 Find = Callable[[str], Path | None]
-"""A model's file of this name, if it has one."""
+"""A function that gives the path of a model's file of this name, or None if it has none."""
 
 
 @SCHEMES.register("hf")
 def _fetch(place: str, cfg: Config) -> Checkpoint:
-    """A model named `hf://owner/name`, or one file named `hf://owner/name/file`.
+    """Download and read the model `hf://owner/name`, or the one file `hf://owner/name/file`.
 
     The name may end in `@revision`, which is a branch, a tag or a commit.
     """
@@ -65,29 +78,39 @@ def _fetch(place: str, cfg: Config) -> Checkpoint:
     repository = f"{owner}/{name}"
     pinned: dict[str, Any] = {"revision": unquote(revision)} if revision else {}
 
-    def find(file: str, is_needed: bool = False) -> Any:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    def download(file: str) -> Path:
+        from huggingface_hub import hf_hub_download
 
         try:
             return Path(hf_hub_download(repository, file, **pinned))
         except Exception as error:  # The hub's errors, and its HTTP client's, share no base.
-            is_absent = isinstance(error, errors.RemoteEntryNotFoundError)
-            if not is_needed and (is_absent or try_to_load_from_cache(repository, file, **pinned)):
-                return None
             raise DownloadError(
                 f"Cannot get {file} of {source}: {_cause_and_remedy(error)}, or give a local copy "
                 "as MODEL or MODEL.WEIGHT."
             ) from error
 
+    def download_if_present(file: str) -> Path | None:
+        from huggingface_hub import errors, try_to_load_from_cache
+
+        try:
+            return download(file)
+        except DownloadError as error:
+            is_absent = isinstance(error.__cause__, errors.RemoteEntryNotFoundError)
+            # Without a network, the cache may remember that the model has no such file.
+            if is_absent or try_to_load_from_cache(repository, file, **pinned):
+                return None
+            raise
+
     if file:
-        return read_checkpoint(find(file, True))
-    about = _read_json(find(CONFIG, True))
+        return read_checkpoint(download(file))
+    about = _read_json(download(CONFIG))
     if "model_type" in about:
-        return _detector(source, about, find)
-    return from_timm(f"hf://{repository}", read_checkpoint(find(WEIGHTS, True)), about, cfg)
+        return _import_detector(source, about, download_if_present)
+    return from_timm(f"hf://{repository}", read_checkpoint(download(WEIGHTS)), about, cfg)
 
 
 def _cause_and_remedy(error: Exception) -> str:
+    """Why a download from the Hub failed and what to do, as part of a sentence."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -111,20 +134,23 @@ def hub_folder(path: Path) -> Path | None:
 
 
 def read_folder(folder: Path) -> Checkpoint:
+    """Read a detector from a local folder in transformers' format."""
+
     def find(file: str) -> Path | None:
         return folder / file if (folder / file).is_file() else None
 
-    return _detector(str(folder), _read_json(folder / CONFIG), find)
+    return _import_detector(str(folder), _read_json(folder / CONFIG), find)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> HubConfig:
     try:
         return dict(json.loads(path.read_bytes()))
     except (TypeError, ValueError) as error:
         raise InputError(f"{path} is not a JSON object ({error}). Fetch it again.") from None
 
 
-def _kind(source: str, about: dict[str, Any]) -> Kind:
+def _supported_kind(source: str, about: HubConfig) -> Kind:
+    """The kind of detector that a config describes. Every other model is an InputError."""
     name = str((about.get("architectures") or ["?ForObjectDetection"])[0])
     kind = KINDS.get(str(about.get("model_type")))
     if kind and (name.endswith("ForObjectDetection") or segments(about)):
@@ -138,15 +164,22 @@ def _kind(source: str, about: dict[str, Any]) -> Kind:
     raise InputError(f"{source} is a {name}, which is no detector. {_OTHERS}")
 
 
-def _detector(source: str, about: dict[str, Any], find: Find) -> Checkpoint:
-    kind = _kind(source, about)
+def _import_detector(source: str, about: HubConfig, find: Find) -> Checkpoint:
+    """Translate a detector of transformers into a checkpoint, with its config and its classes.
+
+    `about` is its `config.json`, `find` gives its other files, and `source` names it in messages.
+    """
+    kind = _supported_kind(source, about)
     with quiet_transformers() as library:
         config = config_of(library, _with_backbone_config(about))
         processor = find(PROCESSOR)
-        if not (file := find(WEIGHTS) or find("pytorch_model.bin")):
+        file = find(WEIGHTS) or find("pytorch_model.bin")
+        if not file:
             raise InputError(f"{source} has no {WEIGHTS}. Save the model whole, in one file.")
         saved = read_checkpoint(file)
-        state, ties = _tensors(source, network_class(library, about), config, saved["model"])
+        state, ties = _current_tensors(
+            source, network_class(library, about), config, saved["model"]
+        )
         description = {k: v for k, v in config.to_dict().items() if k not in _NOT_KEPT}
         if not processor:
             logger.warning("%s has no %s, so its type's usual one is assumed", source, PROCESSOR)
@@ -195,7 +228,7 @@ def _with_what_the_run_knew(checkpoint: Checkpoint, saved: Checkpoint) -> Checkp
     return checkpoint | known | {"config": checkpoint["config"] | settings}
 
 
-def _with_backbone_config(about: dict[str, Any]) -> dict[str, Any]:
+def _with_backbone_config(about: HubConfig) -> HubConfig:
     """Spell out a timm backbone that an older config only names, or transformers asks the Hub."""
     names_timms = about.get("use_timm_backbone") and about.get("backbone")
     options = about.get("backbone_kwargs")
@@ -205,10 +238,16 @@ def _with_backbone_config(about: dict[str, Any]) -> dict[str, Any]:
     return about | {"backbone_config": backbone, "backbone": None, "backbone_kwargs": None}
 
 
-def _tensors(
-    source: str, network_type: Any, config: Any, state: dict[str, Any]
+def _current_tensors(
+    source: str,
+    network_type: Any,
+    config: "PreTrainedConfig",
+    state: dict[str, torch.Tensor],
 ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Under today's names, which transformers works out from those of its older releases."""
+    """The saved tensors under the installed transformers' names, and which of them are tied.
+
+    transformers works those names out from those of its older releases.
+    """
     if getattr(config, "share_bbox_head", False):
         state = _with_every_box_head(state, config.decoder_layers)
     try:
@@ -226,7 +265,8 @@ def _tensors(
         raise InputError(f"transformers cannot load {source}: {cause}") from error
     wrong = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     wrong += [key for key in report["unexpected_keys"] if re.search(r"coder\.layers?\.\d", key)]
-    if wrong := [key for key in wrong if not key.endswith("num_batches_tracked")]:
+    wrong = [key for key in wrong if not key.endswith("num_batches_tracked")]
+    if wrong:
         raise InputError(
             f"The weights of {source} do not fit its {CONFIG} in {len(wrong)} tensors, such as "
             f"{min(wrong)}. "
@@ -235,19 +275,26 @@ def _tensors(
     return network.state_dict(), ties_of(network)
 
 
-def _with_every_box_head(state: dict[str, Any], count: int) -> dict[str, Any]:
-    """transformers saves a shared head under one of its names, and then loses it in loading."""
-    heads = {key: re.fullmatch(r"(?:model\.decoder\.)?bbox_embed\.\d+(\..+)", key) for key in state}
+def _with_every_box_head(state: dict[str, torch.Tensor], count: int) -> dict[str, torch.Tensor]:
+    """The tensors, with a shared box head under its name in each of `count` decoder layers.
+
+    transformers saves a shared head under one of its names, and then loses it in loading.
+    """
     places = [f"{owner}bbox_embed.{n}" for owner in ("", "model.decoder.") for n in range(count)]
-    return {
-        place + head[1]: state[key] for key, head in heads.items() if head for place in places
-    } | state
+    copies: dict[str, torch.Tensor] = {}
+    for key, tensor in state.items():
+        if head := re.fullmatch(r"(?:model\.decoder\.)?bbox_embed\.\d+(\..+)", key):
+            copies |= {place + head[1]: tensor for place in places}
+    return copies | state
 
 
 def _preprocessing(
-    source: str, library: Any, kind: Kind, config: Any, given: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings that resize images as the model's processor does, and those that scale them."""
+    source: str, library: ModuleType, kind: Kind, config: "PreTrainedConfig", given: HubConfig
+) -> tuple[dict[str, object], Conventions]:
+    """The settings that resize images as the model's processor does, and those that normalise them.
+
+    `library` is transformers, and `given` the content of the model's processor file.
+    """
     types = {f"{known.processor}ImageProcessor" for known in KINDS.values()}
     named = str(given.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
     named = named if named in types else f"{kind.processor}ImageProcessor"
@@ -256,14 +303,15 @@ def _preprocessing(
         logger.warning("%s asks for another filter, but images are resized bilinearly", source)
     unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-    conventions = {
+    conventions: Conventions = {
         "INPUT.TO_BGR255": False,
         "INPUT.PIXEL_MEAN": [value / unit for value in _for_each_channel("image_mean", mean)],
         "INPUT.PIXEL_STD": [value / unit for value in _for_each_channel("image_std", std)],
     }
 
-    size, pad = processor.size, processor.pad_size if processor.do_pad else None
-    sizes: dict[str, Any] = {"INPUT.ANTIALIAS": named != UNSMOOTHED_PROCESSOR}
+    size = processor.size
+    pad = processor.pad_size if processor.do_pad else None
+    sizes: dict[str, object] = {"INPUT.ANTIALIAS": named != UNSMOOTHED_PROCESSOR}
     short = size.shortest_edge or min(size.max_height or 0, size.max_width or 0)
     long = size.longest_edge or max(size.max_height or 0, size.max_width or 0)
     if not processor.do_resize or size.max_height != size.max_width:
@@ -289,6 +337,7 @@ def _preprocessing(
 
 
 def _for_each_channel(name: str, given: float | Sequence[float]) -> list[float]:
+    """Three values, from a processor's one or three. `name` names the entry in an error."""
     values = list(given) if isinstance(given, Sequence) else [given]
     if len(values) not in (1, 3) or not all(isinstance(value, int | float) for value in values):
         raise ValueError(f"{name} is {given!r}, but must be one number or three")

@@ -6,20 +6,28 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
+from torch import Tensor
+
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, Checkpoint, Importer
+from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, Conventions, Importer
+from maskrcnn_benchmark.weights.storage import Checkpoint
 
 logger = logging.getLogger(__name__)
 
+HubConfig = dict[str, Any]
+"""The content of a JSON file that describes a model on the Hub, such as `config.json`."""
+
 _TIMM = "body.timm."
 _C4_HEAD = re.compile(r"roi_heads\.\w+\.feature_extractor\.head\.")
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MEAN = (0.485, 0.456, 0.406)
+_STD = (0.229, 0.224, 0.225)
 _DEAD_VARIANCE = 1e-30
 """timm's A1 ResNets have variances of 1e-45. The least in torchvision's ResNet-50 is 4e-16."""
 
 
-def torch_conventions(mean: Sequence[float] = _MEAN, std: Sequence[float] = _STD) -> dict[str, Any]:
+def torch_conventions(mean: Sequence[float] = _MEAN, std: Sequence[float] = _STD) -> Conventions:
+    """The conventions of weights from torchvision or timm, which take normalised RGB."""
     return {
         "INPUT.TO_BGR255": False,
         "INPUT.PIXEL_MEAN": list(mean),
@@ -34,14 +42,19 @@ def _has_timm_body(cfg: Config) -> bool:
 
 
 def _is_resnet(checkpoint: Checkpoint, cfg: Config) -> bool:
+    """Whether the weights are a plain ResNet's, to be loaded into this project's own ResNet."""
     marks = {"conv1.weight", "bn1.running_var", "layer1.0.conv1.weight"}
     is_foreign = "format_version" not in checkpoint
     return marks <= checkpoint["model"].keys() and is_foreign and not _has_timm_body(cfg)
 
 
 def _translate_resnet(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
-    """Caffe's ResNets are passed around under the same keys, but without torch's marks."""
-    state, conventions = checkpoint["model"], checkpoint.get("conventions", {})
+    """Translate a plain ResNet's names, and give it torch's conventions if it has torch's marks.
+
+    Caffe's ResNets are passed around under the same keys, but without those marks.
+    """
+    state = checkpoint["model"]
+    conventions = checkpoint.get("conventions", {})
     renamed = {f"stem.{k}" if k.startswith(("conv1.", "bn1.")) else k: v for k, v in state.items()}
     if "fc.weight" in state or "bn1.num_batches_tracked" in state:
         conventions = torch_conventions() | conventions
@@ -54,18 +67,20 @@ def _translate_resnet(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
     return {"model": renamed, "conventions": conventions, "needs_clipping": needs_clipping}
 
 
-def _has_dead_channels(state: Mapping[str, Any]) -> bool:
+def _has_dead_channels(state: Mapping[str, Tensor]) -> bool:
     """Whether a batch norm's variance has decayed to nothing, as in timm's own ResNets."""
     variances = (values for key, values in state.items() if key.endswith(".running_var"))
     return any(bool((values < _DEAD_VARIANCE).any()) for values in variances)
 
 
 def _is_for_timm(checkpoint: Checkpoint, cfg: Config) -> bool:
+    """Whether the weights are a plain backbone's, and the config has one of timm's as its body."""
     is_detector = any("body." in key or "res2.0." in key for key in checkpoint["model"])
     return _has_timm_body(cfg) and not is_detector
 
 
 def _translate_for_timm(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
+    """Name a plain backbone's tensors as those of a timm body."""
     renamed = {_timm_key(_TIMM + key): tensor for key, tensor in checkpoint["model"].items()}
     if "conventions" not in checkpoint:
         logger.warning("These weights do not show how they were trained. INPUT must say so.")
@@ -74,7 +89,10 @@ def _translate_for_timm(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
 
 
 def _timm_key(key: str) -> str:
-    """One spelling for a timm body's key and the saved one: in bodies, `a.0` becomes `a_0`."""
+    """A key in the one spelling that a timm body's key and its saved twin share.
+
+    timm renames `a.0` to `a_0` when it makes a body of a model. Other keys stay as they are.
+    """
     _, found, rest = key.partition(_TIMM)
     return _TIMM + rest.removeprefix("model.").replace("_", ".") if found else key
 
@@ -99,10 +117,8 @@ def kernel_magnitude(checkpoint: Checkpoint) -> float:
     return median([float(kernel.float().square().mean().sqrt()) for kernel in kernels] or [0.0])
 
 
-def from_timm(
-    source: str, checkpoint: Checkpoint, about: dict[str, Any], cfg: Config
-) -> Checkpoint:
-    """The weights of `hf://owner/name`, with the conventions in its config, `about`."""
+def from_timm(source: str, checkpoint: Checkpoint, about: HubConfig, cfg: Config) -> Checkpoint:
+    """The weights of `hf://owner/name`, with the conventions from its config, `about`."""
     name = source.rpartition("/")[2]
     if not (_has_timm_body(cfg) or _is_resnet(checkpoint, cfg)):
         raise InputError(

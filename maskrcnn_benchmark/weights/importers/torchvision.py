@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -12,7 +12,11 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.spelling import suggest
 from maskrcnn_benchmark.weights.downloads import read_torch_hub_url
 from maskrcnn_benchmark.weights.importers.imagenet import torch_conventions
-from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Checkpoint, Importer
+from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, SCHEMES, Importer, Rules
+from maskrcnn_benchmark.weights.storage import Checkpoint
+
+if TYPE_CHECKING:
+    from torchvision.models import WeightsEnum
 
 NAMES = (
     "fasterrcnn_resnet50_fpn",
@@ -25,7 +29,7 @@ NAMES = (
 _TOWERS = {"classification": "cls_tower", "regression": "bbox_tower"}
 
 
-def published(name: str) -> Any:
+def published(name: str) -> "WeightsEnum":
     """torchvision's entry for its best weights of this name: `url`, and `meta`."""
     from torchvision.models import get_model_weights
 
@@ -38,23 +42,31 @@ def published(name: str) -> Any:
 
 @SCHEMES.register("torchvision")
 def _fetch(name: str, cfg: Config) -> Checkpoint:
+    """Download the weights of `torchvision://name`, and note the name as `published_as`."""
     return read_torch_hub_url(published(name).url) | {"published_as": name}
 
 
 def _recognises(checkpoint: Checkpoint, cfg: Config) -> bool:
+    """Whether the tensors have the names of a detector in torchvision."""
     has_pyramid = any(key.startswith("backbone.fpn.inner_blocks.") for key in checkpoint["model"])
     return has_pyramid or "published_as" in checkpoint
 
 
 def _renamed(key: str, one_stage: bool, has_norms: bool) -> str:
+    """This project's name for one of torchvision's state-dict keys.
+
+    `one_stage` is true for a RetinaNet, and `has_norms` for the v2 models, with norms in all parts.
+    """
+    first_level = 2 if one_stage else 1
+
     def part(number: str | None) -> str:
-        """A convolution is part 0 of a unit, but stands alone here unless a norm follows it."""
+        """The suffix for a part of a unit. Here a convolution without a norm stands alone."""
         return f".{number}" if has_norms else ""
 
-    rules: dict[str, Any] = {
+    rules: Rules = {
         r"body\.(conv1|bn1)": r"body.stem.\1",
         r"(inner|layer)_blocks\.(\d)(?:\.(\d))?": (
-            lambda m: f"fpn_{m[1]}{int(m[2]) + 1 + one_stage}{part(m[3])}"
+            lambda m: f"fpn_{m[1]}{int(m[2]) + first_level}{part(m[3])}"
         ),
         r"extra_blocks": "top_blocks",
         r"^rpn\.head\.conv\.(\d)\.0": (
@@ -82,7 +94,10 @@ def _translate(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
 
 
 def import_detector(state: Mapping[str, Tensor], name: str = "") -> Checkpoint:
-    """With the `name` of published weights, the checkpoint has their classes too."""
+    """Translate the state dict of a torchvision detector into a checkpoint of this project.
+
+    Given the `name` of published weights, or outputs that only COCO's have, it names the classes.
+    """
     one_stage = any(key.startswith("head.") for key in state)
     has_norms = "backbone.fpn.inner_blocks.0.1.running_var" in state
     conventions = torch_conventions() | {
@@ -96,17 +111,18 @@ def import_detector(state: Mapping[str, Tensor], name: str = "") -> Checkpoint:
     elif "backbone.body.bn1.num_batches_tracked" not in state:
         del conventions["MODEL.FROZEN_BN_EPS"]  # A frozen norm's state does not show it.
     model = {_renamed(key, one_stage, has_norms): value for key, value in state.items()}
-    checkpoint: dict[str, Any] = {"model": model, "conventions": conventions}
+    checkpoint: Checkpoint = {"model": model, "conventions": conventions}
     name = name or _coco_model_like(model)
     if name:
         names = published(name).meta["categories"][1:]
-        checkpoint["class_ids"] = ids = list(range(1, len(names) + 1))
+        ids = list(range(1, len(names) + 1))
+        checkpoint["class_ids"] = ids
         checkpoint["class_names"] = [f"N/A {i}" if n == "N/A" else n for i, n in zip(ids, names)]
     return checkpoint
 
 
 def _coco_model_like(model: Mapping[str, Tensor]) -> str:
-    """A published model with the same outputs, or "". COCO's 91 ids are a sure enough mark."""
+    """The name of a published model with the same outputs, or "". 91 ids mean COCO's."""
     scores = model.get("roi_heads.box.predictor.cls_score.bias", ())
     points = model.get("roi_heads.keypoint.predictor.kps_score_lowres.bias", ())
     if len(scores) == 91 or len(model.get("rpn.head.cls_logits.bias", ())) == 9 * 91:
