@@ -42,7 +42,7 @@ from maskrcnn_benchmark.evaluation.results import (
     format_metrics,
     top_accuracies,
 )
-from maskrcnn_benchmark.evaluation.scoring import score, scoring_options
+from maskrcnn_benchmark.evaluation.scoring import ScoringOptions, score, scoring_options
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
 from maskrcnn_benchmark.modeling.detector.classifier import Classifier
@@ -100,7 +100,7 @@ class Evaluator:
     tasks: tuple[str, ...]
     device: torch.device
     dtype: torch.dtype = torch.float32
-    scoring: dict[str, Any] = field(default_factory=dict)
+    scoring: ScoringOptions = field(default_factory=ScoringOptions)
     """Further arguments of `evaluation.score`."""
     expected: tuple[Any, float] = ((), 4)
     """TEST.EXPECTED_RESULTS and their tolerance."""

@@ -140,7 +140,7 @@ def _record_results(
     return results
 
 
-class ScoringOptions(TypedDict):
+class ScoringOptions(TypedDict, total=False):
     """The arguments of `score` that a config decides."""
 
     scorer: str

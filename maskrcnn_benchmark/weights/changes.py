@@ -1,6 +1,5 @@
 """How a config differs from the one in a checkpoint, and what a run under way may change."""
 
-from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from maskrcnn_benchmark.config.imports import NAMES_CODE
 from maskrcnn_benchmark.config.node import Config, flatten
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.weights.migrations import stated_settings
+from maskrcnn_benchmark.weights.storage import Checkpoint
 
 NOT_INHERITED = ("OUTPUT_DIR", "MODEL.DEVICE", *NAMES_CODE)
 """Keys that a command never takes from the run that it resumes."""
@@ -59,6 +59,8 @@ _MOST_LISTED = 8
 
 
 class Change(NamedTuple):
+    """A setting's value in a checkpoint, and in the config that resumes from it."""
+
     old: Any
     new: Any
 
@@ -66,12 +68,12 @@ class Change(NamedTuple):
 Changes = dict[str, Change]
 
 
-def requested_settings(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def requested_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """A checkpoint's settings as they were before its run fitted them to the training data."""
     return checkpoint.get("config", {}) | checkpoint.get("requested", {})
 
 
-def changed_settings(checkpoint: Mapping[str, Any], cfg: Config) -> Changes:
+def changed_settings(checkpoint: Checkpoint, cfg: Config) -> Changes:
     """The keys in which `cfg` is neither what the checkpoint's run asked for nor what it used.
 
     A seed that is left to be drawn is no change, nor are weights whose fallback the run used.
