@@ -1,8 +1,8 @@
 """Collation for data sets that yield (image, target, index)."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_list import ImageList, to_image_list
 
 
@@ -13,7 +13,7 @@ class BatchCollator:
         self.size_divisible = size_divisible
 
     def __call__(
-        self, batch: Sequence[Sequence[Any]]
-    ) -> tuple[ImageList, tuple[Any, ...], tuple[Any, ...]]:
+        self, batch: Sequence[Sequence[object]]
+    ) -> tuple[ImageList, tuple[BoxList, ...], tuple[int, ...]]:
         images, targets, indices, *_ = zip(*batch, strict=True)
         return to_image_list(images, self.size_divisible), targets, indices

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 from torch.utils.data import BatchSampler, Sampler
 
 from maskrcnn_benchmark.errors import InputError
 
 
 class DistributedSampler(Sampler[int]):
-    """One rank's consecutive share of an epoch. Indices repeat to make the shares equal."""
+    """Samples one rank's consecutive part of an epoch. Indices repeat to make the parts equal."""
 
     def __init__(
         self,
@@ -48,7 +48,11 @@ class GroupedBatchSampler(BatchSampler):
     """Batches that each hold one group, ordered by when `sampler` gave their first index."""
 
     def __init__(
-        self, sampler: Iterable[int], group_ids: Any, batch_size: int, drop_uneven: bool = False
+        self,
+        sampler: Iterable[int],
+        group_ids: ArrayLike,
+        batch_size: int,
+        drop_uneven: bool = False,
     ) -> None:
         super().__init__(sampler, batch_size, drop_last=bool(drop_uneven))
         self.group_ids = torch.as_tensor(group_ids)
@@ -61,13 +65,15 @@ class GroupedBatchSampler(BatchSampler):
         return len(self._batches())
 
     def _batches(self) -> list[list[int]]:
+        """Sort one epoch of the sampler's indices into batches of one group each."""
         groups = self.group_ids.tolist()
         batches: list[list[int]] = []
-        newest: dict[int, list[int]] = {}
+        open_batches: dict[int, list[int]] = {}
         for index in map(int, self.sampler):
-            batch = newest.get(groups[index])
+            batch = open_batches.get(groups[index])
             if batch is None or len(batch) == self.batch_size:
-                batch = newest[groups[index]] = []
+                batch = []
+                open_batches[groups[index]] = batch
                 batches.append(batch)
             batch.append(index)
         return [batch for batch in batches if len(batch) == self.batch_size or not self.drop_uneven]
@@ -79,17 +85,19 @@ class IterationBasedBatchSampler(BatchSampler):
     The length is `num_iterations` wherever the start is: trainers read it as the last iteration.
     """
 
-    def __init__(self, batch_sampler: Any, num_iterations: int, start_iter: int = 0) -> None:
+    def __init__(
+        self, batch_sampler: Iterable[list[int]], num_iterations: int, start_iter: int = 0
+    ) -> None:
         self.batch_sampler = batch_sampler
         self.num_iterations = num_iterations
         self.start_iter = start_iter
 
     def __iter__(self) -> Iterator[list[int]]:
         iteration = self.start_iter
-        sampler: Any = getattr(self.batch_sampler, "sampler", None)
+        sampler = getattr(self.batch_sampler, "sampler", None)
         while iteration < self.num_iterations:
             pass_start = iteration
-            if hasattr(sampler, "set_epoch"):
+            if sampler is not None and hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(iteration)
             for batch in self.batch_sampler:
                 yield batch

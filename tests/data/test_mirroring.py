@@ -236,7 +236,7 @@ def test_a_classifier_of_sides_is_not_mirrored(tmp_path):
     data = dict.fromkeys(("DATASETS.TRAIN", "DATASETS.TEST"), [str(tmp_path)])
     cfg = load_config("pretrain/cifar10_speedrun_cpu", ["MODEL.DEVICE", "cpu", "OUTPUT_DIR", ""])
     cfg.merge_from_other_cfg(data | {"SOLVER.IMS_PER_BATCH": 2, "TEST.FLIP_AVERAGE": True})
-    assert training_loader(cfg, False, 0, 0).source.look.flip_chances == (0, 0)
+    assert training_loader(cfg, False, 0, 0).source.views.flip_chances == (0, 0)
     name_classes(model := build_detection_model(cfg), Classes(names, (0, 1)))
     build_evaluator(cfg, model, torch.device("cpu"), False)
     assert not model.flip_average

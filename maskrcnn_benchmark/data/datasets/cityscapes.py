@@ -2,19 +2,19 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
-from maskrcnn_benchmark.data.datasets.abstract import AbstractDataset
+from maskrcnn_benchmark.data.datasets.abstract import AbstractDataset, ImageInfo
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
 from maskrcnn_benchmark.data.formats.cityscapes import SUFFIXES, read_cityscapes
 from maskrcnn_benchmark.structures.classes import Classes
 
 
 class CityScapesDataset(TableDataset, AbstractDataset):
-    """Objects come from instance images (`mode="mask"`) or from polygon files (`"poly"`).
+    """One split of Cityscapes' instance annotations.
 
-    Those with `(x2 - x1) * (y2 - y1)` under `min_area` are left out of the targets.
-    `mini` keeps at most that many images, evenly spaced.
+    Objects come from instance images (`mode="mask"`) or from polygon files (`"poly"`). Objects with
+    `(x2 - x1) * (y2 - y1)` under `min_area` are left out of the targets. `mini` keeps at most that
+    many images, evenly spaced.
     """
 
     fast_path = True
@@ -31,19 +31,23 @@ class CityScapesDataset(TableDataset, AbstractDataset):
     ) -> None:
         table = read_cityscapes(Path(img_dir, split), Path(ann_dir, split), mode, min_area, mini)
         super().__init__(table, transforms)
-        self.split, self.mode, self.min_area = split, mode, min_area
-        self._name_labels()
+        self.split = split
+        self.mode = mode
+        self.min_area = min_area
+        self._update_class_names()
 
     def use_classes(self, classes: Classes) -> None:
         super().use_classes(classes)
-        self._name_labels()
+        self._update_class_names()
 
-    def _name_labels(self) -> None:
+    def _update_class_names(self) -> None:
+        """Set the original's attributes that name the labels from the table's classes."""
         self.CLASSES = ["__background__", *self.table.classes.names]
         self.categories = {id: self.CLASSES[label] for label, id in self.category_ids.items()}
         self.initMaps()
 
-    def get_img_info(self, index: int) -> dict[str, Any]:
+    def get_img_info(self, index: int) -> ImageInfo:
+        """Describe an image, with its index and the paths of its image and annotation files."""
         info = super().get_img_info(index)
         return info | {
             "idx": index,

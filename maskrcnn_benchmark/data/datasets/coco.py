@@ -4,18 +4,24 @@ import json
 import os
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
 from maskrcnn_benchmark.data.formats.coco import read_coco
 
+if TYPE_CHECKING:
+    from pycocotools.coco import COCO
+
 _DERIVED_FROM_ROWS = ("_ids", "id_to_img_map")
 
 
 class COCODataset(TableDataset):
-    """With `root=None`, the images are looked for in the usual places near `ann_file`."""
+    """The images and objects of one COCO annotation file.
+
+    If `root` is None, the images are looked for in the usual places near `ann_file`.
+    """
 
     fast_path = True
 
@@ -43,13 +49,16 @@ class COCODataset(TableDataset):
 
     @cached_property
     def _ids(self) -> list[int | str]:
+        """The image id of each item, cached until `rows` changes."""
         return [self.table.image_ids[row] for row in self.rows.tolist()]
 
     @cached_property
     def id_to_img_map(self) -> dict[int, int | str]:
+        """The image id for each item's index."""
         return dict(enumerate(self.ids))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
+        """Set an attribute. New `rows` drop the caches that were derived from the old ones."""
         if name == "rows":
             for stale in _DERIVED_FROM_ROWS:
                 self.__dict__.pop(stale, None)
@@ -64,7 +73,7 @@ class COCODataset(TableDataset):
         return {id: label for label, id in self.category_ids.items()}
 
     @cached_property
-    def coco(self) -> Any:
+    def coco(self) -> "COCO":
         """The file as pycocotools indexes it, without repairs. Nothing in this package reads it."""
         from pycocotools.coco import COCO
 

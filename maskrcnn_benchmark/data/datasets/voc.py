@@ -3,11 +3,11 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from maskrcnn_benchmark.data.datasets.abstract import Sample
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
 from maskrcnn_benchmark.data.formats.voc import VOC_NAMES, read_voc
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -17,8 +17,10 @@ _VOC_CLASSES = ("__background__ ", *VOC_NAMES)
 
 
 class PascalVOCDataset(TableDataset):
-    """`split` names a file in `ImageSets/Main`, or is the absolute path of a split file or of a
-    folder of XML files. Only with a path are the masks in `SegmentationObject/` read too.
+    """One split of a data set in Pascal VOC's layout.
+
+    `split` names a file in `ImageSets/Main`, or is the absolute path of a split file or of a folder
+    of XML files. Only with a path are the masks in `SegmentationObject/` read too.
 
     Difficult objects are in the targets only with `use_difficult`, and never count in scoring.
     """
@@ -41,14 +43,17 @@ class PascalVOCDataset(TableDataset):
         super().__init__(table, transforms)
         rows = {id: row for row, id in enumerate(table.image_ids)}
         self.rows = np.array([rows[id] for id in ids], np.int64)
-        self.root, self.image_set, self.keep_crowds = str(data_dir), split, use_difficult
-        self._name_labels()
+        self.root = str(data_dir)
+        self.image_set = split
+        self.keep_crowds = use_difficult
+        self._update_class_names()
 
     def use_classes(self, classes: Classes) -> None:
         super().use_classes(classes)
-        self._name_labels()
+        self._update_class_names()
 
-    def _name_labels(self) -> None:
+    def _update_class_names(self) -> None:
+        """Set the original's attributes that name the labels from the table's classes."""
         self.CLASSES = (self.CLASSES[0], *self.table.classes.names)
         self.categories = dict(enumerate(self.CLASSES))
         self.class_to_ind = {name: label for label, name in self.categories.items()}
@@ -60,13 +65,14 @@ class PascalVOCDataset(TableDataset):
 
     @property
     def id_to_img_map(self) -> dict[int, int | str]:
+        """The image id for each item's index."""
         return dict(enumerate(self.ids))
 
-    def __getitem__(self, index: int) -> tuple[Any, Any, int]:
+    def __getitem__(self, index: int) -> Sample:
         return super().__getitem__(index)
 
     def get_groundtruth(self, index: int) -> BoxList:
-        """Clipped boxes with `labels` and `difficult`."""
+        """An item's target before any transform: clipped boxes with `labels` and `difficult`."""
         target = super().get_groundtruth(index)
         span = self.table.objects(self.rows[index])
         difficult = self.table.crowd[span][self.trainable(span)]

@@ -21,7 +21,10 @@ def paste(
     pixels: Pixels,
     rng: np.random.Generator,
 ) -> Objects:
-    """Change `image`, and return its objects. The donor is no larger, and lands anywhere on it."""
+    """Paste a random choice of the donor's objects onto `image`, in place, and return its objects.
+
+    The donor is no larger than the image, and lands anywhere on it.
+    """
     masks = _bitmaps(donor)
     candidates = np.flatnonzero(masks.any((1, 2)))
     if not len(candidates):
@@ -29,14 +32,15 @@ def paste(
     chosen = np.sort(rng.choice(candidates, rng.integers(len(candidates)) + 1, replace=False))
     x, y = rng.integers(np.subtract(objects.size, donor.size) + 1).tolist()
     window = np.s_[y : y + donor.size[1], x : x + donor.size[0]]
-    pasted = np.zeros((len(chosen), *objects.size[::-1]), bool)
+    width, height = objects.size
+    pasted = np.zeros((len(chosen), height, width), bool)
     pasted[:, *window] = masks[chosen]
     cover = np.asarray(pasted.any(0))
     cv2.copyTo(donor_image, cover[window].view(np.uint8), image[window])
 
-    kept, boxes, left = _uncovered(objects, cover, pixels)
+    kept, boxes, cut_masks = _uncovered(objects, cover, pixels)
     # Run lengths go down the columns, and OpenCV transposes far faster than NumPy.
-    columns = np.stack([cv2.transpose(mask.view(np.uint8)) for mask in (*left, *pasted)])
+    columns = np.stack([cv2.transpose(mask.view(np.uint8)) for mask in (*cut_masks, *pasted)])
     as_masks = SegmentationMask(torch.from_numpy(columns).mT, objects.size, "mask")
     outlines = Outlines.from_masks(as_masks)
     outlines.spans[~columns.any((1, 2))] = 0
@@ -53,8 +57,9 @@ def paste(
 
 
 def _bitmaps(objects: Objects) -> NDArray[np.bool_]:
-    """[G, H, W]; blank for an object without a mask."""
-    shape = len(objects.labels), *objects.size[::-1]
+    """The objects' masks as bitmaps, [G, H, W]. An object without a mask gets a blank one."""
+    width, height = objects.size
+    shape = len(objects.labels), height, width
     if objects.outlines is None or not len(objects.labels):
         return np.zeros(shape, bool)
     return objects.outlines.to_masks(objects.size).get_mask_tensor().numpy().reshape(shape) > 0
@@ -63,8 +68,12 @@ def _bitmaps(objects: Objects) -> NDArray[np.bool_]:
 def _uncovered(
     objects: Objects, cover: NDArray[np.bool_], pixels: Pixels
 ) -> tuple[NDArray[np.bool_], NDArray[np.float32], NDArray[np.bool_]]:
-    """Which objects stay, with their boxes and masks. Only a mask that is cut changes its box."""
-    masks, boxes = _bitmaps(objects), objects.boxes.copy()
+    """Cut `cover` out of the objects. Returns which stay visible, and their boxes and masks.
+
+    Only an object whose mask is cut gets a new box.
+    """
+    masks = _bitmaps(objects)
+    boxes = objects.boxes.copy()
     kept = np.ones(len(boxes), bool)
     for number, (mask, box) in enumerate(zip(masks, boxes, strict=True)):
         area = np.count_nonzero(mask)
@@ -73,8 +82,9 @@ def _uncovered(
             kept[number] = cover[y1 : y2 + 1, x1 : x2 + 1].mean() <= 1 - _LEAST_VISIBLE
             continue
         mask &= ~cover
-        if (left := np.count_nonzero(mask)) < area:
-            kept[number] = left >= _LEAST_VISIBLE * area
+        visible_area = np.count_nonzero(mask)
+        if visible_area < area:
+            kept[number] = visible_area >= _LEAST_VISIBLE * area
             x, y, width, height = cv2.boundingRect(np.ascontiguousarray(mask).view(np.uint8))
             box[:] = x, y, x + width - pixels.extent, y + height - pixels.extent
     return kept, boxes[kept], masks[kept]

@@ -8,15 +8,18 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import NotImplementedType
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from maskrcnn_benchmark.data.collate_batch import BatchCollator
+from maskrcnn_benchmark.data.datasets.abstract import DetectionDataset
+from maskrcnn_benchmark.data.loading.interface import Batch
 from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.seeds import seed_everything
@@ -28,29 +31,35 @@ _SIGNALS = {s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR
 _CAN_TELL_THE_SENDER = sys.platform == "linux"
 
 
-class DatasetBatches(Dataset[Any]):
-    """To its workers, a data set whose index is a list of requests, and whose item is a batch."""
+class DatasetBatches(Dataset[object]):
+    """Loads batches by calling a data set's own `__getitem__` in a `DataLoader`'s workers.
 
-    def __init__(self, dataset: Dataset[Any], size_divisible: int, workers: int) -> None:
-        self.dataset, self.collate, self.workers = dataset, BatchCollator(size_divisible), workers
+    To the workers it is a data set whose index is a list of requests, and whose item is a batch.
+    """
 
-    def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Any, Any, Any]]:
+    def __init__(self, dataset: DetectionDataset, size_divisible: int, workers: int) -> None:
+        self.dataset = dataset
+        self.collate = BatchCollator(size_divisible)
+        self.workers = workers
+
+    def __call__(self, batches: Iterable[list[Request]]) -> Iterator[Batch]:
         loader = DataLoader(
             self,
-            None,
+            batch_size=None,
             sampler=batches,
             num_workers=self.workers,
             collate_fn=_unchanged,
-            worker_init_fn=obey_only_the_parent,
+            worker_init_fn=_obey_only_the_parent,
         )
-        with signals_held():
+        with _signals_blocked():
             loaded = iter(loader)
         for batch in loaded:
             if isinstance(batch, InputError):
                 raise batch
             yield batch
 
-    def __getitem__(self, batch: list[Request]) -> Any:
+    def __getitem__(self, batch: list[Request]) -> object:
+        """Load and collate one batch, ready to leave a worker. An `InputError` is returned."""
         samples = []
         try:
             for index, seed in batch:
@@ -60,7 +69,8 @@ class DatasetBatches(Dataset[Any]):
         except InputError as error:
             return error  # Raised in a worker, it would come back wrapped in a traceback.
         images, targets, indices = self.collate(samples)
-        if (worker := get_worker_info()) is None:
+        worker = get_worker_info()
+        if worker is None:
             return images, targets, indices
         shared = _can_share(images.tensors.nbytes * worker.num_workers)
         return images if shared else _ByValue(images), _ByValue(targets), indices
@@ -72,17 +82,19 @@ class _ByValue:
     Otherwise each tensor, and so each polygon, takes shared memory and an open file of its own.
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         stream = io.BytesIO()
         _CompactPickler(stream).dump(value)
         self.pickled = stream.getvalue()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[bytes], object], tuple[bytes]]:
         return pickle.loads, (self.pickled,)
 
 
 class _CompactPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    """Pickles tensors by value, and each with only its own elements."""
+
+    def reducer_override(self, value: object) -> str | tuple[Any, ...] | NotImplementedType:
         """Copy a tensor first, since a view would take along all that it is a view of."""
         if type(value) is Tensor:
             return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
@@ -90,15 +102,17 @@ class _CompactPickler(pickle.Pickler):
 
 
 def _can_share(size: int) -> bool:
+    """Whether shared memory has room for `size` bytes, with some to spare."""
     return _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free > size + _SPARE_BYTES
 
 
-def _unchanged(batch: Any) -> Any:
+def _unchanged(batch: object) -> object:
+    """A `collate_fn` for batches that are collated already."""
     return batch
 
 
 @contextmanager
-def signals_held() -> Iterator[None]:
+def _signals_blocked() -> Iterator[None]:
     """Block signals. Processes that start meanwhile inherit that, so none can kill them early."""
     if not _CAN_TELL_THE_SENDER:
         yield
@@ -110,14 +124,15 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def obey_only_the_parent(_worker: int) -> None:
-    """A `worker_init_fn`. The worker ends when its parent signals it, or is gone."""
+def _obey_only_the_parent(_worker: int) -> None:
+    """Make a worker ignore signals, and end when its parent signals it or is gone."""
     if _CAN_TELL_THE_SENDER:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         threading.Thread(target=_wait_for_the_parent, daemon=True).start()
 
 
 def _wait_for_the_parent() -> None:
+    """End this worker process once its parent signals it or is gone."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     while parent.is_alive():

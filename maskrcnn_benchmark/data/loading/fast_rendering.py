@@ -4,7 +4,6 @@ A view shows the same part of the image as under `View.render`, so its objects a
 """
 
 from dataclasses import replace
-from typing import Any
 
 import cv2
 import numpy as np
@@ -32,7 +31,10 @@ def reduction_for(view: View) -> int:
 
 
 def render(view: View, image: Reduced, out: NDArray[np.uint8]) -> None:
-    """Draw into the top left corner of `out`. The image was decoded by `reduction_for(view)`."""
+    """Render a view into the top left corner of `out`.
+
+    The image must have been decoded with the factor `reduction_for(view)`.
+    """
     window = out[: view.size[1], : view.size[0]]
     resized = np.empty_like(window) if view.colours else window
     if view.antialias and isinstance(image.pixels, np.ndarray):
@@ -44,21 +46,27 @@ def render(view: View, image: Reduced, out: NDArray[np.uint8]) -> None:
 
 
 def _resample(view: View, image: Reduced, out: NDArray[np.uint8]) -> None:
-    """Average over pixels, then crop, scale and mirror in one bilinear pass.
+    """Render a view's geometry: average over pixels, then crop, scale and mirror in one pass.
 
     `start` is the window's corner and `step` the side of a view's pixel, both as x and y in the
     current `pixels`, whose own corners are at whole numbers.
     """
     start = np.subtract(view.window[:2], image.origin) / image.factor
     step = np.divide(view.window[2:], view.size) / image.factor
-    left, top = first = (start - _MARGIN * step.clip(1)).clip(0).astype(int)
+    first = (start - _MARGIN * step.clip(1)).clip(0).astype(int)
+    left, top = first
     right, bottom = np.ceil(start + step * view.size + _MARGIN * step.clip(1)).astype(int)
-    pixels: NDArray[Any] = image.pixels[top:bottom, left:right]
+    pixels: cv2.typing.MatLike = image.pixels[top:bottom, left:right]
     start -= first
-    while (halved := (step * _MOST_ENLARGED >= 2) & (np.array(pixels.shape[1::-1]) > 1)).any():
+    while True:
+        height, width = pixels.shape[:2]
+        halved = (step * _MOST_ENLARGED >= 2) & (np.array([width, height]) > 1)
+        if not halved.any():
+            break
         scale = np.where(halved, 0.5, 1)
         pixels = cv2.resize(pixels, None, fx=scale[0], fy=scale[1], interpolation=cv2.INTER_AREA)
-        start, step = start * scale, step * scale
+        start = start * scale
+        step = step * scale
     # Pillow's triangle has a variance of step² / 6, of which interpolation brings 1 / 6.
     missing = ((step**2 - 1) / 6).clip(0)
     if missing.max() >= _LEAST_BLUR:
@@ -75,15 +83,18 @@ def _resample(view: View, image: Reduced, out: NDArray[np.uint8]) -> None:
 def _adjust_colours(
     image: NDArray[np.uint8], colours: tuple[tuple[int, float], ...], out: NDArray[np.uint8]
 ) -> None:
-    """Brightness, contrast and saturation commute, and make one affine map. The hue turns first."""
+    """Apply a view's colour jitter to `image`, which may be overwritten, and write it to `out`.
+
+    The hue turns first. Brightness, contrast and saturation commute, and make one affine map.
+    """
     factors = dict(colours)
     if HUE in factors:
         hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
         hsv[..., 0] += round(factors[HUE] * 256) % 256
         cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, image)
-    brightness, contrast, saturation = (
-        factors.get(which, 1.0) for which in (BRIGHTNESS, CONTRAST, SATURATION)
-    )
+    brightness = factors.get(BRIGHTNESS, 1.0)
+    contrast = factors.get(CONTRAST, 1.0)
+    saturation = factors.get(SATURATION, 1.0)
     matrix = np.empty((3, 4))
     matrix[:, :3] = contrast * (saturation * np.eye(3) + (1 - saturation) * _GREY)
     matrix[:, 3] = (1 - contrast) * (_GREY @ cv2.mean(image)[:3])

@@ -1,14 +1,16 @@
 """Which images make up each batch, in training and testing, whatever the ranks and workers."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.datasets.abstract import DetectionDataset
 from maskrcnn_benchmark.errors import InputError
 
 _ORDER_STREAM = 0
@@ -27,11 +29,12 @@ class Seed(NamedTuple):
 
 
 class TrainingOrder:
-    """An endless sequence of full batches, each from one group, with any step at hand at once.
+    """The indices of each training step's batch, as an endless sequence with random access.
 
-    Each pass shows every image. A group's last batch is filled up from the group's first ones;
-    with `rounding` "down" it is dropped instead, unless it is the only one. With `repeats`, a pass
-    shows each image that many times, rounded up or down at random.
+    All batches are full, and each holds images of one group. Each pass shows every image. A group's
+    last batch is filled up from the group's first images; with `rounding` "down" it is dropped
+    instead, unless it is the only one. With `repeats`, a pass shows each image that many times,
+    rounded up or down at random.
     """
 
     def __init__(
@@ -43,28 +46,39 @@ class TrainingOrder:
         repeats: NDArray[np.float64] | None = None,
     ) -> None:
         self.members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
-        self.batch_size, self.seed, self.repeats = batch_size, seed, repeats
-        shown = [len(m) if repeats is None else round(repeats[m].sum()) for m in self.members]
+        self.batch_size = batch_size
+        self.seed = seed
+        self.repeats = repeats
+        images_per_group = [
+            len(m) if repeats is None else round(repeats[m].sum()) for m in self.members
+        ]
 
-        def batches(images: int) -> int:
-            return max(images // batch_size, 1) if rounding == "down" else -(-images // batch_size)
+        def count_batches(images: int) -> int:
+            if rounding == "down":
+                return max(images // batch_size, 1)
+            return math.ceil(images / batch_size)
 
-        self._counts = [batches(images) for images in shown]
-        self.batches_per_pass, self.steps_per_epoch = sum(self._counts), batches(sum(shown))
+        self._batches_per_group = [count_batches(images) for images in images_per_group]
+        self.batches_per_pass = sum(self._batches_per_group)
+        self.steps_per_epoch = count_batches(sum(images_per_group))
         if rounding == "mlperf":
-            self.steps_per_epoch = sum(shown) // batch_size + 1
-        self._batches = functools.lru_cache(maxsize=2)(self._shuffle)
+            self.steps_per_epoch = sum(images_per_group) // batch_size + 1
+        self._batches = functools.lru_cache(maxsize=2)(self._shuffled_pass)
 
-    def _shuffle(self, number: int) -> NDArray[np.int64]:
-        rng = np.random.default_rng([self.seed, _ORDER_STREAM, number])
+    def _shuffled_pass(self, pass_number: int) -> NDArray[np.int64]:
+        """The batches of one pass over the data, as indices [batches, batch size]."""
+        rng = np.random.default_rng([self.seed, _ORDER_STREAM, pass_number])
         batches = [
             np.resize(rng.permutation(self._repeated(members, rng)), (count, self.batch_size))
-            for members, count in zip(self.members, self._counts, strict=True)
+            for members, count in zip(self.members, self._batches_per_group, strict=True)
         ]
         return rng.permutation(np.concatenate(batches))
 
     def _repeated(self, members: NDArray[np.int64], rng: np.random.Generator) -> NDArray[np.int64]:
-        """Repeat the members. One offset rounds all factors, so passes are equally long."""
+        """List each image of a group as often as this pass shows it.
+
+        One random offset rounds all the repeat factors, so passes are equally long.
+        """
         if self.repeats is None:
             return members
         members = rng.permutation(members)
@@ -72,27 +86,31 @@ class TrainingOrder:
         return members.repeat(np.diff(ends, prepend=0))
 
     def __getitem__(self, step: int) -> list[int]:
-        number, position = divmod(step, self.batches_per_pass)
-        return self._batches(number)[position].tolist()
+        """The indices of the images in the batch of this step."""
+        pass_number, position = divmod(step, self.batches_per_pass)
+        return self._batches(pass_number)[position].tolist()
 
 
 def repeat_factors(
-    datasets: Sequence[Any], threshold: float, power: float = 0.5
+    datasets: Sequence[DetectionDataset], threshold: float, power: float = 0.5
 ) -> NDArray[np.float64] | None:
-    """How often a pass shows each item, which is at least once.
+    """How often a pass shows each item under repeat-factor sampling. None if `threshold` is 0.
 
-    The factor is the square root of `threshold` over the share of items that have its rarest class.
+    The factor is `threshold` over the share of items that have the item's rarest class, raised to
+    `power`. It is at least 1.
     """
     if not threshold:
         return None
-    pairs, count = [], 0
+    pairs = []  # For each data set, [2, objects]: the item and the label of each object.
+    count = 0
     for dataset in datasets:
         if not isinstance(dataset, TableDataset):
             raise InputError(
                 f"DATALOADER.REPEAT_THRESHOLD needs annotation files, not a "
                 f"{type(dataset).__name__}. Set it to 0."
             )
-        table, item_of_row = dataset.table, np.full(len(dataset.table), -1)
+        table = dataset.table
+        item_of_row = np.full(len(table), -1)
         item_of_row[dataset.rows] = count + np.arange(len(dataset))
         items = item_of_row[table.object_rows()]
         pairs.append(np.stack([items, table.labels])[:, dataset.trainable() & (items >= 0)])
@@ -104,7 +122,7 @@ def repeat_factors(
 
 
 def batches_of_one_shape(shapes: Sequence[Hashable], batch_size: int) -> list[list[int]]:
-    """Batches that hold every index once, and in which no image is padded for another's sake."""
+    """Group all indices into batches of equal `shapes`, so that no image needs more padding."""
     groups = defaultdict(list)
     for index, shape in enumerate(shapes):
         groups[shape].append(index)

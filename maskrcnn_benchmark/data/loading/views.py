@@ -1,10 +1,12 @@
-"""Augmentation: draw a view of an image, and apply it to pixels and to objects alike."""
+"""Augmentation: draw a view of an image, and apply it to pixels and to objects alike.
+
+A size is (width, height), and a shape is (height, width).
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
 
 import cv2
 import numpy as np
@@ -26,16 +28,21 @@ from maskrcnn_benchmark.structures.targets import Objects, Outlines
 _ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(len(_ADJUSTMENTS))
 _BAND_PIXELS = 2**21
-_AT_OBJECTS, _LARGEST_IN_CROP = 0.5, 0.8
-"""With tiles: the share of crops that are laid over an object, and how much of one it fills."""
+_AT_OBJECTS = 0.5
+"""The share of training tiles that are laid over an object."""
+_LARGEST_IN_CROP = 0.8
+"""The most that such an object may fill of the tile's width and height."""
 _FLIPS = (Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM)
 
 
 @dataclass(frozen=True)
 class View:
+    """One way to show an image: a crop, a new size, flips and colour adjustments."""
+
     source: tuple[int, int]
     """The stored image's width and height."""
     size: tuple[int, int]
+    """The width and height as shown."""
     flips: tuple[bool, bool] = (False, False)
     """Whether the image is mirrored left to right, and top to bottom."""
     colours: tuple[tuple[int, float], ...] = ()
@@ -50,7 +57,13 @@ class View:
 
     @property
     def window(self) -> tuple[int, int, int, int]:
+        """The part of the stored image that is shown, be it all: x, y, width and height."""
         return self.crop or (0, 0, *self.source)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and width as shown."""
+        return self.size[1], self.size[0]
 
     def render(self, image: Raster, out: NDArray[np.uint8], exact: bool = False) -> None:
         """Draw RGB `image` into the top left corner of `out`.
@@ -58,28 +71,34 @@ class View:
         With `exact`, Pillow enlarges too, as in the original. OpenCV is faster, and rounds to
         within one grey level of it.
         """
-        x, y, width, height = self.window
+        _, _, width, height = self.window
         is_cut = bool(self.crop) or not isinstance(image, np.ndarray)
         # The original adjusts colours before it resizes. A crop has fewer pixels afterwards.
-        image = self._cut(image) if is_cut else self._coloured(np.asarray(image))
+        image = self._cropped(image) if is_cut else self._adjust_array_colours(np.asarray(image))
         if self.antialias and (
             exact or self.as_detectron2 or self.size[0] < width or self.size[1] < height
         ):
             # Only Pillow averages when it shrinks, as the original's training did.
             image = np.asarray(Image.fromarray(image).resize(self.size, Image.Resampling.BILINEAR))
         if is_cut:
-            image = self._coloured(image)
+            image = self._adjust_array_colours(image)
         if any(self.flips):
-            image = np.asarray(cv2.flip(image, -1 if all(self.flips) else int(self.flips[0])))
+            flip_code = -1 if all(self.flips) else int(self.flips[0])
+            image = np.asarray(cv2.flip(image, flip_code))
         window = out[: self.size[1], : self.size[0]]
         cv2.resize(image, self.size, dst=window, interpolation=cv2.INTER_LINEAR)
 
-    def _cut(self, image: Raster) -> NDArray[np.uint8]:
-        """The window. A large one is narrowed band by band, as Pillow's resizing begins."""
+    def _cropped(self, image: Raster) -> NDArray[np.uint8]:
+        """Cut the view's window out of an image.
+
+        A large window is also shrunk to the view's width, band by band, as Pillow's resizing
+        begins.
+        """
         x, y, width, height = self.window
         if width * height <= _BAND_PIXELS or width <= self.size[0]:
             return image[y : y + height, x : x + width]
-        rows, narrowed = -(-_BAND_PIXELS // width), np.empty((height, self.size[0], 3), np.uint8)
+        rows = math.ceil(_BAND_PIXELS / width)
+        narrowed = np.empty((height, self.size[0], 3), np.uint8)
         for top in range(0, height, rows):
             band = image[y + top : y + min(top + rows, height), x : x + width]
             size = self.size[0], len(band)
@@ -88,7 +107,7 @@ class View:
             cv2.resize(band, size, dst=narrowed[top : top + rows], interpolation=cv2.INTER_LINEAR)
         return narrowed
 
-    def _coloured(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    def _adjust_array_colours(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
         if not self.colours:
             return image
         picture = Image.fromarray(image)
@@ -99,12 +118,17 @@ class View:
     def planes(self, image: torch.Tensor) -> torch.Tensor:
         """Render a tensor [C, H, W] in 0..1. Colour adjustments change its first three channels."""
         x, y, width, height = self.window
-        image = image[:, y : y + height, x : x + width] if self.crop else self._tinted(image)
-        image = F.resize(image, list(self.size[::-1]), antialias=self.antialias)
-        image = self._tinted(image) if self.crop else image
+        image = (
+            image[:, y : y + height, x : x + width]
+            if self.crop
+            else self._adjust_tensor_colours(image)
+        )
+        image = F.resize(image, list(self.shape), antialias=self.antialias)
+        if self.crop:
+            image = self._adjust_tensor_colours(image)
         return image.flip([axis for axis, flip in zip((2, 1), self.flips) if flip])
 
-    def _tinted(self, image: torch.Tensor) -> torch.Tensor:
+    def _adjust_tensor_colours(self, image: torch.Tensor) -> torch.Tensor:
         for which, factor in self.colours:
             image = torch.cat([_ADJUSTMENTS[which](image[:3], factor), image[3:]])
         return image
@@ -123,23 +147,27 @@ class View:
         return target
 
     def objects(self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels) -> Objects:
-        """The table's `chosen` objects, which ascend within one image, if enough of them shows."""
+        """The table's `chosen` objects as this view shows them, without those that a crop hides.
+
+        `chosen` are ascending indices of objects of one image.
+        """
         if self.crop:
             chosen = chosen[self.shows(table.boxes[chosen])]
         start, sides = np.split(table.boxes[chosen].astype(np.float32), 2, axis=1)
         corners = np.stack([start, start + np.maximum(sides - pixels.extent, 0)], axis=1)
         first, extent = np.split(np.array(self.window, np.float32), 2)
-        corners = self._place(corners.clip(first, first + extent - pixels.extent), pixels)
+        corners = self._to_view(corners.clip(first, first + extent - pixels.extent), pixels)
         objects = Objects(self.size, np.sort(corners, axis=1).reshape(-1, 4), table.labels[chosen])
         if len(table.vertices) or len(table.run_ends):
             objects.outlines = self._outlines(table, chosen, pixels)
         if table.keypoints.shape[1]:
             points = table.keypoints[chosen].astype(np.float32)
-            points[..., :2] += 0.5 * self.as_detectron2
+            if self.as_detectron2:
+                points[..., :2] += 0.5
             if self.crop:
                 places = points[..., :2] - first
                 points[..., 2] *= ((places >= 0) & (places <= extent)).all(-1)
-            points[..., :2] = self._place(points[..., :2], pixels)
+            points[..., :2] = self._to_view(points[..., :2], pixels)
             if sum(self.flips) == 1:
                 points = np.take_along_axis(points, table.swaps_of(chosen)[..., None], 1)
             objects.keypoints = points * (points[..., 2:] > 0)
@@ -156,7 +184,8 @@ class View:
         is_wide = (shown * np.divide(self.size, self.window[2:]) >= 1).all(1)
         return is_wide & (shown.prod(1) >= self.least_shown * whole.prod(1))
 
-    def _place(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
+    def _to_view(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
+        """Map points [..., 2] from the stored image's coordinates to the view's."""
         ratios = np.divide(self.size, self.window[2:]).astype(np.float32)
         scaled = (points.astype(np.float32) - np.array(self.window[:2], np.float32)) * ratios
         mirrored = np.array(self.size, np.float32) - scaled - pixels.extent
@@ -165,11 +194,13 @@ class View:
     def _outlines(
         self, table: AnnotationTable, chosen: NDArray[np.int64], pixels: Pixels
     ) -> Outlines:
+        """The polygons and run-length masks of the `chosen` objects, placed in the view."""
         pairs = np.stack([chosen, chosen + 1], axis=1)
         spans = np.hstack([table.polygon_starts[pairs], table.run_starts[pairs]])
         if len(chosen) == 0:
             return Outlines(spans.astype(np.int32))
-        (first_polygon, _, first_run, _), (_, end_polygon, _, end_run) = spans[0], spans[-1]
+        first_polygon, _, first_run, _ = spans[0]
+        _, end_polygon, _, end_run = spans[-1]
         starts = table.vertex_starts[first_polygon : end_polygon + 1]
         frame = [float(side) for side in self.source]
         for start, side, size, flip in zip(self.window[:2], self.window[2:], self.size, self.flips):
@@ -178,7 +209,7 @@ class View:
             (spans - np.repeat([first_polygon, first_run], 2)).astype(np.int32),
             (*frame, HALF),
             (starts - starts[0]).astype(np.int32),
-            self._place(table.vertices[starts[0] : starts[-1]], pixels),
+            self._to_view(table.vertices[starts[0] : starts[-1]], pixels),
             table.run_ends[first_run:end_run],
         )
 
@@ -188,14 +219,19 @@ class Augmentation:
     """The distribution of views. Testing has one size and nothing random."""
 
     min_sizes: tuple[int, ...]
+    """The lengths to choose the short side from."""
     max_size: int
+    """The cap on the long side."""
     flip_chances: tuple[float, float] = (0.0, 0.0)
+    """The probabilities of a horizontal and of a vertical flip."""
     jitter: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
     """The largest changes of brightness, contrast, saturation and hue."""
     fixed_size: tuple[int, int] | None = None
+    """The width and height that every image is stretched to, in place of the sizes above."""
     antialias: bool = True
     scale_jitter: tuple[float, float] = (1.0, 1.0)
     crop_size: tuple[int, int] | None = None
+    """The largest width and height of a view. A larger image is cropped at random."""
     least_shown: float = 0.0
     window: tuple[str, float, float] | None = None
     """INPUT.WINDOW_TYPE and WINDOW_SIZE."""
@@ -213,14 +249,15 @@ class Augmentation:
         return [self.fixed_size or resize(*source, side, self.max_size) for side in self.min_sizes]
 
     def batch(self, image: Raster, form: InputFormat, multiple: int) -> ImageBatch:
-        """One RGB image [H, W, 3] as a test loader would give it, padded to a `multiple`."""
+        """Make a batch of one RGB image [H, W, 3] as a test loader does, padded to a `multiple`."""
         view = self.draw((image.shape[1], image.shape[0]), np.random.default_rng(0))
-        sizes = [view.size[::-1]]
+        sizes = [view.shape]
         pixels = torch.zeros(1, *padded(sizes[0], multiple), image.shape[2], dtype=torch.uint8)
         view.render(image, pixels.numpy()[0])
         return ImageBatch(pixels, torch.tensor(sizes).float(), sizes, form)
 
     def draw_colours(self, rng: np.random.Generator) -> tuple[tuple[int, float], ...]:
+        """Draw the colour adjustments of a view, in a random order. See `View.colours`."""
         colours = []
         for which in rng.permutation(len(self.jitter)).tolist():
             if reach := self.jitter[which]:
@@ -231,22 +268,23 @@ class Augmentation:
     def _draw_window(
         self, source: tuple[int, int], rng: np.random.Generator
     ) -> tuple[int, int, int, int]:
+        """Draw the crop that INPUT.WINDOW_TYPE takes before resizing: x, y, width and height."""
         if self.window is None:
             return 0, 0, *source
         kind, height, width = self.window
-        whole, sides = np.array(source), np.array([width, height])
+        whole = np.array(source)
+        sides = np.array([width, height])
         if kind == "relative_range":
             sides = rng.uniform(sides.clip(max=1), 1)
         if kind == "absolute_range":
-            sides = rng.integers(
-                whole.clip(max=int(sides.min())), whole.clip(max=int(sides.max())) + 1
-            )
-        sides = (
-            (whole * sides + 0.5 if kind.startswith("relative") else sides)
-            .astype(int)
-            .clip(1, whole)
-        )
-        return *rng.integers(whole - sides + 1).tolist(), *sides.tolist()
+            least = whole.clip(max=int(sides.min()))
+            most = whole.clip(max=int(sides.max()))
+            sides = rng.integers(least, most + 1)
+        if kind.startswith("relative"):
+            sides = whole * sides + 0.5
+        sides = sides.astype(int).clip(1, whole)
+        x, y = rng.integers(whole - sides + 1).tolist()
+        return x, y, int(sides[0]), int(sides[1])
 
     def draw(
         self,
@@ -254,15 +292,22 @@ class Augmentation:
         rng: np.random.Generator,
         boxes: NDArray[np.float64] | None = None,
     ) -> View:
-        """`boxes` are the image's objects as x, y, width and height, which attract a tile."""
+        """Draw a random view of an image whose size is `source`.
+
+        `boxes` are the image's objects as x, y, width and height. Some training tiles are laid over
+        one of them.
+        """
         window = self._draw_window(source, rng)
-        sizes = self.sizes(part := window[2:])
+        window_size = window[2:]
+        sizes = self.sizes(window_size)
         size = sizes[rng.integers(len(sizes))]
         horizontal, vertical = (rng.random(2) < self.flip_chances).tolist()
-        colours, crop = self.draw_colours(rng), window if self.window else None
+        colours = self.draw_colours(rng)
+        crop = window if self.window else None
         if self.crop_size or self.scale_jitter != (1, 1):
             factor = rng.uniform(min(self.scale_jitter), max(self.scale_jitter))
-            box, room = None, self.crop_size or size
+            box = None
+            room = self.crop_size or size
             if self.scale and boxes is not None and len(boxes) and rng.random() < _AT_OBJECTS:
                 box = boxes[rng.integers(len(boxes))]
                 # An object that no crop could hold is learned as a coarser level will show it.
@@ -270,65 +315,86 @@ class Augmentation:
                 factor *= min(fitting, 1)
             scaled = np.multiply(size, factor).round().clip(1)
             shown = np.minimum(scaled, room)
-            sides = (shown / scaled * part).round().clip(1).astype(int)
-            start = rng.integers(part - sides + 1)
+            sides = (shown / scaled * window_size).round().clip(1).astype(int)
+            start = rng.integers(window_size - sides + 1)
             if box is not None:
                 start = box[:2] - window[:2] + rng.random(2) * (box[2:] - sides)
-                start = start.clip(0, part - sides).astype(int)
+                start = start.clip(0, window_size - sides).astype(int)
             crop = (*(start + window[:2]).tolist(), *sides.tolist())
             size = int(shown[0]), int(shown[1])
-        rest = self.antialias, crop, self.least_shown, self.as_detectron2
-        return View(source, size, (horizontal, vertical), colours, *rest)
+        return View(
+            source,
+            size,
+            flips=(horizontal, vertical),
+            colours=colours,
+            antialias=self.antialias,
+            crop=crop,
+            least_shown=self.least_shown,
+            as_detectron2=self.as_detectron2,
+        )
 
     def windows(self, sizes: NDArray[np.integer]) -> NDArray[np.float64]:
-        """How many images of the test size each image of these `sizes` [I, 2] is worth."""
+        """How many tiles it takes to cover each image of these `sizes` [I, 2]: at least 1, [I].
+
+        A tile counts as large as a test image. The result is not rounded.
+        """
         area = math.prod(self.fixed_size or (max(self.min_sizes) * 4 / 3, max(self.min_sizes)))
         return ((sizes * self.scale).prod(1) / area).clip(1)
 
 
 def overview(image: Raster, long_side: int) -> NDArray[np.uint8]:
-    """An array as it is. A file that is read by window is shrunk to this side, if it is longer."""
+    """A whole image as an array. Only one that is read by window is shrunk to `long_side`."""
     if isinstance(image, np.ndarray):
         return image
-    source = image.shape[1], image.shape[0]
-    size = evenly_resized(*source, min(source), long_side)
-    View(source, size).render(image, shrunk := np.empty((*size[::-1], 3), np.uint8))
+    width, height = image.shape[1], image.shape[0]
+    view = View((width, height), evenly_resized(width, height, min(width, height), long_side))
+    shrunk = np.empty((*view.shape, 3), np.uint8)
+    view.render(image, shrunk)
     return shrunk
 
 
 def augmentation(cfg: Config, is_train: bool) -> Augmentation:
+    """The distribution of views that the config's INPUT keys ask for, in training or testing."""
     options = cfg.INPUT
     for key in ("FIXED_SIZE", "CROP_SIZE"):
         if len(options[key]) not in (0, 2):
             raise InputError(f"INPUT.{key} is {options[key]}. Give a width and a height.")
-    both: dict[str, Any] = {"fixed_size": options.FIXED_SIZE, "antialias": options.ANTIALIAS}
-    both |= {"as_detectron2": follows_detectron2(cfg), "scale": options.TILE_SCALE}
+    testing = Augmentation(
+        min_sizes=(options.MIN_SIZE_TEST,),
+        max_size=options.MAX_SIZE_TEST,
+        fixed_size=options.FIXED_SIZE,
+        antialias=options.ANTIALIAS,
+        as_detectron2=follows_detectron2(cfg),
+        scale=options.TILE_SCALE,
+    )
     if not is_train:
-        return Augmentation((options.MIN_SIZE_TEST,), options.MAX_SIZE_TEST, **both)
-    sides = tuple(np.ravel(options.MIN_SIZE_TRAIN).tolist())
-    tile = options.TILE_SCALE and (options.FIXED_SIZE or (max(sides), max(sides)))
-    return Augmentation(
-        sides,
-        options.MAX_SIZE_TRAIN,
-        (options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
-        (options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
+        return testing
+    min_sizes = tuple(np.ravel(options.MIN_SIZE_TRAIN).tolist())
+    tile = None
+    if options.TILE_SCALE:
+        tile = options.FIXED_SIZE or (max(min_sizes), max(min_sizes))
+    return replace(
+        testing,
+        min_sizes=min_sizes,
+        max_size=options.MAX_SIZE_TRAIN,
+        flip_chances=(options.HORIZONTAL_FLIP_PROB_TRAIN, options.VERTICAL_FLIP_PROB_TRAIN),
+        jitter=(options.BRIGHTNESS, options.CONTRAST, options.SATURATION, options.HUE),
         scale_jitter=options.SCALE_JITTER,
-        crop_size=options.CROP_SIZE or tile or None,
+        crop_size=options.CROP_SIZE or tile,
         least_shown=options.LEAST_SHOWN,
         window=(options.WINDOW_TYPE, *options.WINDOW_SIZE) if options.WINDOW_TYPE else None,
         is_fast=options.FAST_TRAIN,
-        **both,
     )
 
 
 @dataclass(frozen=True)
 class TestViews:
-    """Test-time augmentation. Its loader leaves images at their own size."""
+    """The settings of test-time augmentation. A loader with them leaves images unresized."""
 
     __test__ = False
 
     views: tuple[tuple[int, int, bool], ...]
-    """Each as its short side, the cap on its long side, and whether it is mirrored."""
+    """For each view: its short side, the cap on its long side, and whether it is mirrored."""
     antialias: bool
     size_divisible: int
     nms_threshold: float
@@ -354,7 +420,10 @@ def resized_size(width: int, height: int, min_size: int, max_size: int | None) -
 
 
 def evenly_resized(width: int, height: int, min_size: int, max_size: int) -> tuple[int, int]:
-    """As `resized_size`, but both sides take one factor, and are then rounded half up."""
+    """The (width, height) whose short side is `min_size`, within `max_size`, by detectron2's rule.
+
+    Unlike in `resized_size`, both sides take one factor, and are then rounded half up.
+    """
     factor = min_size / min(width, height) if min_size else 1
     sides = [side * factor for side in (width, height)]
     if min_size and max(sides) > max_size:
@@ -364,5 +433,6 @@ def evenly_resized(width: int, height: int, min_size: int, max_size: int) -> tup
 
 def padded(sides: Sequence[int], multiple: int) -> tuple[int, int]:
     """Both `sides`, rounded up to a `multiple` if that is positive."""
-    first, second = (-(-side // max(multiple, 1)) * max(multiple, 1) for side in sides)
+    multiple = max(multiple, 1)
+    first, second = ((side + multiple - 1) // multiple * multiple for side in sides)
     return first, second

@@ -6,7 +6,7 @@ torchvision's pipelines. Images are PIL's, or tensors [C, H, W] in 0..1 that sta
 
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,23 +16,31 @@ from PIL import Image
 from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.datasets.abstract import Picture
 from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation, resized_size
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.utils.registry import Registry
+
+Target = TypeVar("Target", bound=BoxList | None)
 
 TRANSFORMS = Registry()
 """Users' transforms by name. An entry is called with the config."""
 
 
 class Compose:
+    """Apply transforms in turn. Each returns an image and its target, or the image alone."""
+
     def __init__(self, transforms: Sequence[Callable[..., Any]]) -> None:
         self.transforms = transforms
 
-    def __call__(self, image: Any, target: BoxList | None) -> tuple[Any, BoxList | None]:
+    def __call__(self, image: Picture, target: Target) -> tuple[Picture, Target]:
         for transform in self.transforms:
             result = transform(image, target)
-            image, target = result if isinstance(result, tuple | list) else (result, target)
+            if isinstance(result, tuple | list):
+                image, target = result
+            else:
+                image = result
         return image, target
 
     def __repr__(self) -> str:
@@ -47,11 +55,13 @@ class Resize:
         self.max_size = max_size
 
     def get_size(self, image_size: tuple[int, int]) -> tuple[int, int]:
-        """From the image's (width, height) to the new (height, width)."""
+        """Draw the new (height, width) for an image of this (width, height)."""
         width, height = resized_size(*image_size, random.choice(self.min_size), self.max_size)
         return height, width
 
-    def __call__(self, image: Any, target: BoxList | None = None) -> Any:
+    def __call__(
+        self, image: Picture, target: BoxList | None = None
+    ) -> Picture | tuple[Picture, BoxList]:
         height, width = self.get_size(tuple(F.get_image_size(image)))
         image = F.resize(image, [height, width])
         return image if target is None else (image, target.resize((width, height)))
@@ -63,11 +73,11 @@ class RandomView:
     def __init__(self, views: Augmentation) -> None:
         self.views = views
 
-    def __call__(self, image: Any, target: BoxList | None) -> tuple[Any, BoxList | None]:
+    def __call__(self, image: Picture, target: BoxList | None) -> tuple[Picture, BoxList | None]:
         rng = np.random.default_rng(random.getrandbits(64))
         view = self.views.draw(tuple(F.get_image_size(image)), rng)
         if isinstance(image, Image.Image) and image.mode == "RGB":
-            pixels = np.empty((*view.size[::-1], 3), np.uint8)
+            pixels = np.empty((*view.shape, 3), np.uint8)
             view.render(np.asarray(image), pixels, exact=True)
             image = Image.fromarray(pixels)
         else:
@@ -76,12 +86,14 @@ class RandomView:
 
 
 class _RandomFlip:
+    """Flip an image and its target by the subclass's `method`, with probability `prob`."""
+
     method: Image.Transpose
 
     def __init__(self, prob: float = 0.5) -> None:
         self.prob = prob
 
-    def __call__(self, image: Any, target: BoxList | None) -> tuple[Any, BoxList | None]:
+    def __call__(self, image: Picture, target: BoxList | None) -> tuple[Picture, BoxList | None]:
         if random.random() >= self.prob:
             return image, target
         flip = F.hflip if self.method is Image.Transpose.FLIP_LEFT_RIGHT else F.vflip
@@ -110,16 +122,16 @@ class ColorJitter:
             brightness or 0, contrast or 0, saturation or 0, hue or 0
         )
 
-    def __call__(self, image: Any, target: BoxList | None) -> tuple[Any, BoxList | None]:
+    def __call__(self, image: Picture, target: BoxList | None) -> tuple[Picture, BoxList | None]:
         if isinstance(image, Tensor):
             return torch.cat([self.color_jitter(image[:3]), image[3:]]), target
         return self.color_jitter(image), target
 
 
 class ToTensor:
-    """From a PIL image to float32 [C, H, W] in [0, 1]."""
+    """Convert a PIL image to a float32 tensor [C, H, W] in [0, 1]."""
 
-    def __call__(self, image: Any, target: BoxList | None) -> tuple[Tensor, BoxList | None]:
+    def __call__(self, image: Picture, target: BoxList | None) -> tuple[Tensor, BoxList | None]:
         return image if isinstance(image, Tensor) else F.to_tensor(image), target
 
 
@@ -131,7 +143,9 @@ class Normalize:
         self.std = std
         self.to_bgr255 = to_bgr255
 
-    def __call__(self, image: Tensor, target: BoxList | None = None) -> Any:
+    def __call__(
+        self, image: Tensor, target: BoxList | None = None
+    ) -> Tensor | tuple[Tensor, BoxList]:
         if len(self.mean) not in (1, len(image)):
             raise InputError(
                 f"An image has {len(image)} channels, but INPUT.PIXEL_MEAN has {len(self.mean)} "
@@ -144,8 +158,13 @@ class Normalize:
 
 
 def build_transforms(cfg: Config, is_train: bool = True) -> Compose:
-    """The steps from an image and its target to the network's input. Only training augments."""
+    """Compose the steps from an image and its target to the network's input.
+
+    Only training augments.
+    """
     options = cfg.INPUT
-    own = [TRANSFORMS[name](cfg) for name in options.TRANSFORMS] if is_train else []
+    user_transforms = [TRANSFORMS[name](cfg) for name in options.TRANSFORMS] if is_train else []
     normalize = Normalize(options.PIXEL_MEAN, options.PIXEL_STD, options.TO_BGR255)
-    return Compose([*own, RandomView(augmentation(cfg, is_train)), ToTensor(), normalize])
+    return Compose(
+        [*user_transforms, RandomView(augmentation(cfg, is_train)), ToTensor(), normalize]
+    )
