@@ -129,6 +129,7 @@ def make_room_for_crowds(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
         limit = most * 2 if cfg.INPUT.TILE_SCALE else most * 3 // 2
         plan.choices |= dict.fromkeys(("TEST.MAX_DETECTIONS", describe(cfg).limit_key), limit)
         if cfg.MODEL.META_ARCHITECTURE == HUB_DETECTOR:
+            plan.choices[describe(cfg).limit_key] = 0  # It cannot grow, so every query counts.
             return
         proposals = cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST
         least = proposals if cfg.INPUT.TILE_SCALE else max(proposals, 1000)

@@ -175,6 +175,16 @@ def test_limits_come_from_all_splits(crowded, tmp_path):
     assert cfg.TEST.GROWING_LIMITS == ALL
 
 
+def test_a_crowd_leaves_a_hub_detector_all_its_queries(crowded, tmp_path):
+    pytest.importorskip("transformers")
+    from small_hub import save_small
+
+    weights = save_small("lw_detr", tmp_path / "start", num_queries=300)
+    settings = ["MODEL.WEIGHT", str(weights), "OUTPUT_DIR", str(tmp_path / "a")]
+    cfg = plan_for_data(crowded, None, [*settings, "INPUT.TILE_SCALE", 0]).cfg
+    assert cfg.MODEL.HUB.DETECTIONS_PER_IMG == 0 and cfg.TEST.MAX_DETECTIONS >= 150
+
+
 @pytest.mark.parametrize(("given", "recall"), [((), 1), (("TEST.MAX_DETECTIONS", 100), 100 / 150)])
 def test_scoring_counts_what_the_truth_holds(crowded, given, recall):
     cfg = load_config(None, ["DATASETS.TEST", (str(crowded / "val"),), *given])
