@@ -55,7 +55,9 @@ class Prediction:
         self.labels = self._coco.labels  # [N] from 1
         self.class_names = [classes.names[label - 1] for label in self.labels]
         self.has_masks = found.has_field("mask")
-        self.keypoints = self._coco.keypoints  # [N, K, 3] x, y, 1
+        self.keypoints: NDArray[np.float32] | None = None  # [N, K, 3] x, y, 1
+        if found.has_field("keypoints"):
+            self.keypoints = self._found.get_field("keypoints").keypoints.float().numpy()
         self.features: NDArray[np.float32] | None = None  # [N, D]
         if found.has_field("features"):
             self.features = found.get_field("features").numpy()

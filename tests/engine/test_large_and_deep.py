@@ -102,7 +102,7 @@ def test_windows_find_sparse_objects_and_shrink_huge_ones():
         assert 12 <= len(whole) <= 28
 
 
-def test_two_ranks_share_one_images_tiles_and_no_cap_cuts_the_score(run, maskrcnn, tmp_path):
+def test_two_ranks_share_one_images_tiles_and_score_it_as_its_file(run, maskrcnn, tmp_path):
     code, text = maskrcnn(
         "test", run, "--output", tmp_path, "TEST.IMS_PER_BATCH", 1, "--label-images", 0
     )
@@ -111,7 +111,14 @@ def test_two_ranks_share_one_images_tiles_and_no_cap_cuts_the_score(run, maskrcn
     )
     assert code == 0 and len(alone) == len(shared) > 10
     np.testing.assert_allclose([r["bbox"] for r in alone], [r["bbox"] for r in shared], atol=0.01)
-    assert f"at most {len(alone)} detections" in text
+    file, data = tmp_path / "inference/val/bbox.json", run.parent / "data"
+    limit = "TEST.MAX_DETECTIONS", SETTINGS["TEST.MAX_DETECTIONS"]
+    code, again = maskrcnn(
+        "test", "--results", file, "--data", data, "--output", tmp_path / "again", *limit
+    )
+    assert code == 0 and "at most 5 detections" in text and "at most 5 detections" in again
+    scores = [read_summary(folder)["results"]["val"] for folder in (tmp_path, tmp_path / "again")]
+    assert scores[0]["bbox"] == pytest.approx(scores[1]["bbox"])
 
 
 def test_a_run_on_windows_resumes_exactly(run, maskrcnn, tmp_path):
