@@ -18,10 +18,13 @@ TIMM_RESNET = "timm/resnet18.a1_in1k"
 
 
 def write_timm_resnet(folder):
-    """Write a seeded ResNet-18 in the files that timm publishes."""
+    """Write a seeded ResNet-18 in the files that timm publishes, with kernels as large as its."""
     folder.mkdir(parents=True)
     torch.manual_seed(0)
-    save_file(torchvision.models.resnet18().state_dict(), folder / "model.safetensors")
+    state = torchvision.models.resnet18().state_dict()
+    for kernel in (tensor for tensor in state.values() if tensor.dim() == 4):
+        kernel.normal_(std=0.24)
+    save_file(state, folder / "model.safetensors")
     about = {"architecture": "resnet18", "pretrained_cfg": {}}
     (folder / "config.json").write_text(json.dumps(about))
 

@@ -11,6 +11,7 @@ from tiny import THIN, tiny_config, words
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.config.node import flatten
+from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.scoring import score, scoring_options
@@ -149,7 +150,7 @@ def test_a_stored_hub_run_marks_what_its_limit_cuts():
     stored = flatten(load_config("finetune/lw_detr"))
     stored |= {"DATASETS.TRAIN": ["/data/cells/train"], "MODEL.HUB.DETECTIONS_PER_IMG": 100}
     del stored["TEST.GROWING_LIMITS"]
-    limits = Limits.of(stored_config(stored))
+    limits = Limits.of(Request(stored=stored | implied_settings(stored)).settings.cfg)
     (found,) = counter(Limits(100, 9000), []).predict(images := images_of(256))
     (marked,) = LookingAgain(lambda _: [found], limits)(images)
     assert len(marked) == 100 and cut_score_of(marked) == pytest.approx(0.7)

@@ -42,9 +42,7 @@ def backbone_of(out_channels: int, **parts: nn.Module) -> Backbone:
 
 def _build_resnet(name: str, cfg: Config) -> Backbone:
     """The ResNet backbone called `name`, such as `R-50-FPN`, with a pyramid if the name says so."""
-    cfg = cfg.clone()
-    cfg.defrost()
-    cfg.MODEL.BACKBONE.CONV_BODY = name
+    cfg = cfg.replaced({"MODEL.BACKBONE.CONV_BODY": name})
     body = ResNet(cfg)
     if body.last_only:
         return backbone_of(body.stage_channels[-1], body=body)

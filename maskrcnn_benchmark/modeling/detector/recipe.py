@@ -36,7 +36,7 @@ class Recipe:
         return bool(cfg.INPUT.FIXED_SIZE)
 
     def crowd_settings(self, cfg: Config, objects: int) -> dict[str, int]:
-        """The limits on candidates that suit images, or tiles, with up to this many objects."""
+        """The family's own limits that suit images, or tiles, with up to this many objects."""
         proposals = cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST
         least = proposals if cfg.INPUT.TILE_SCALE else max(proposals, 1000)
         stages = ("PRE_NMS", "POST_NMS", "FPN_POST_NMS")

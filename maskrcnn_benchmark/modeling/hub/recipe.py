@@ -41,5 +41,5 @@ class HubRecipe(Recipe):
         return bool(cfg.INPUT.FIXED_SIZE or cfg.MODEL.HUB.PAD_TO)
 
     def crowd_settings(self, cfg: Config, objects: int) -> dict[str, int]:
-        """There are none: the number of queries is a part of the weights."""
-        return {}
+        """Keep every query's detection, since their number is a part of the weights."""
+        return {"MODEL.HUB.DETECTIONS_PER_IMG": 0}

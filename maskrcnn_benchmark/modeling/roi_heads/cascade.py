@@ -100,11 +100,11 @@ def build_cascade(cfg: Config, in_channels: int) -> CascadeHead:
         )
     stages = []
     for iou, scales in zip(ious, weights, strict=True):
-        stage_cfg = cfg.clone()
-        stage_cfg.defrost()
-        stage_cfg.MODEL.CLS_AGNOSTIC_BBOX_REG = True
-        heads = stage_cfg.MODEL.ROI_HEADS
-        heads.FG_IOU_THRESHOLD = heads.BG_IOU_THRESHOLD = iou
-        heads.BBOX_REG_WEIGHTS = tuple(scales)
-        stages.append(build_box_head(stage_cfg, in_channels))
+        of_stage = {
+            "MODEL.CLS_AGNOSTIC_BBOX_REG": True,
+            "MODEL.ROI_HEADS.FG_IOU_THRESHOLD": iou,
+            "MODEL.ROI_HEADS.BG_IOU_THRESHOLD": iou,
+            "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": tuple(scales),
+        }
+        stages.append(build_box_head(cfg.replaced(of_stage), in_channels))
     return CascadeHead(stages[0], stages[1:])
