@@ -30,6 +30,20 @@ def shapes(tmp_path_factory):
     return tiny_data(tmp_path_factory.mktemp("shapes"))
 
 
+@pytest.fixture(scope="session")
+def trained_demo(tmp_path_factory):
+    """The folder of a finished demo whose model has learned its data, and what it printed."""
+    import numpy as np
+    from commands import python
+    from polygons import demo, write_split
+
+    folder = tmp_path_factory.mktemp("demo")
+    rng = np.random.default_rng(0)
+    write_split(folder / "shapes", "train", 200, rng)
+    write_split(folder / "shapes", "val", 30, rng)
+    return folder, python("-m", "maskrcnn_benchmark", *demo(folder))
+
+
 @pytest.fixture(autouse=True)
 def _fresh_log():
     """A run's log handlers would otherwise write into the next test's."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -17,7 +16,6 @@ from maskrcnn_benchmark.config.detectron2 import zoo
 from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.preparation.shapes import CLASS_NAMES, write_shapes
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.modeling.backbone.resnet import BLOCK_COUNTS
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.importers import detectron2
@@ -108,11 +106,7 @@ def test_a_config_trains_on_named_data(maskrcnn, recorded, case, data, tmp_path,
         assert final(run)["model"]["rpn.mean_positives"] != 100
 
 
-def test_an_exported_file_keeps_its_rules(maskrcnn, their_run, recorded, tmp_path, monkeypatch):
-    monkeypatch.setitem(BLOCK_COUNTS, 50, (1, 1, 1, 1))  # Tracing takes its time by the layer.
-    saved = torch.load(path := their_run / "model_final.pth")
-    kept = {k: v for k, v in saved["model"].items() if not re.search(r"res\d\.[1-9]", k)}
-    torch.save(saved | {"model": kept}, path)
+def test_an_exported_file_keeps_its_rules(maskrcnn, their_run, recorded, tmp_path):
     code, said = maskrcnn("export", their_run, "--output", file := tmp_path / "model.onnx")
     assert code == 0, said
     image = recorded["make_image"](0, 260, 200)

@@ -254,7 +254,7 @@ def test_int8_layers_run_on_integers_from_the_stem_to_the_heads(form, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["keypoints_and_masks", "subclass_gn", "fcos_vit"])
-def test_int8_finds_the_best_boxes_of_float32(family):
+def test_int8_works_for_each_family(family):
     protos = exported(family)[2], quantiser(family)(0)
     onnx.checker.check_model(protos[1], full_check=True)
     sessions = [Session(proto.SerializeToString()) for proto in protos]
@@ -263,9 +263,44 @@ def test_int8_finds_the_best_boxes_of_float32(family):
     # Untrained scores nearly tie, so a few boxes give way to others.
     assert (box_iou(wanted["boxes"], found["boxes"]).amax(1) > 0.5).float().mean() > 0.5
     torch.testing.assert_close(found["scores"], wanted["scores"], rtol=0, atol=0.05)
-    blank = [len(session(np.zeros((9, 9, 3), np.uint8))["scores"]) for session in sessions]
-    # Group norm turns the least difference between constant channels into a whole signal.
-    assert blank[0] == blank[1] or family == "subclass_gn"
+
+
+_GROUP_NORM_ON_A_BLANK = pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="Group norm turns the least difference between constant channels into a whole signal.",
+)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["keypoints_and_masks", pytest.param("subclass_gn", marks=_GROUP_NORM_ON_A_BLANK), "fcos_vit"],
+)
+def test_int8_finds_as_much_as_float32_on_a_blank_image(family):
+    protos = exported(family)[2], quantiser(family)(0)
+    blank = np.zeros((9, 9, 3), np.uint8)
+    wanted, found = (Session(proto.SerializeToString())(blank) for proto in protos)
+    assert len(found["scores"]) == len(wanted["scores"])
+
+
+def test_a_trained_model_keeps_its_detections_in_int8(maskrcnn, trained_demo, tmp_path):
+    folder, _ = trained_demo
+    output = tmp_path / "int8.onnx"
+    flags = ["--output", output, "--int8", "--batch", "--max-ap-loss", 0.03]
+    code, text = maskrcnn("export", folder, *flags)
+    assert code == 0, text
+    original = Detector.load(folder)
+    quantised = Detector.load(output)
+    assert quantised.thresholds == original.thresholds != {}
+    images = sorted(folder.glob("shapes/val/*.png"))
+    overlaps = []
+    for wanted, found in zip(original.predict(images), quantised.predict(images), strict=True):
+        assert len(found) == len(wanted) == 2
+        np.testing.assert_allclose(found.scores, wanted.scores, atol=0.05)
+        pairs = box_iou(torch.as_tensor(wanted.boxes), torch.as_tensor(found.boxes))
+        overlaps += pairs.amax(1).tolist()
+    assert len(overlaps) == 60
+    assert np.median(overlaps) > 0.95 and min(overlaps) > 0.5
 
 
 @pytest.fixture
@@ -318,6 +353,9 @@ def test_fewer_layers_are_tried_before_a_loss_is_refused(run, tmp_path, monkeypa
     assert not output.exists()
     proto = onnx.load(loaded.export(output, int8=True))
     layers = json.loads(Session(str(output)).metadata["int8"])["layers"]
+    rounded = {node.output[0] for node in proto.graph.node if node.op_type == "DequantizeLinear"}
+    convolutions = [node for node in proto.graph.node if node.op_type == "Conv"]
+    assert layers == sum(node.input[1] in rounded for node in convolutions)
     # onnxruntime itself quantises a float layer that lies between two integer ones.
     assert layers <= operators_that_run(proto, tmp_path)["QLinearConv"] < layers + 5
     assert layers == len(quantiser("retinanet").layers) - 5

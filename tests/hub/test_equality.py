@@ -78,7 +78,7 @@ def compare(name, folder, counts, seed=0):
         assert (pair[0] - pair[1]).abs().max() <= allowed, key
 
 
-@pytest.mark.parametrize("counts", [(0, 4), (15, 2)], ids=str)
+@pytest.mark.parametrize("counts", [(3, 2), (0, 4), (15, 1), (15, 2)], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_losses_and_gradients(small, name, counts):
     compare(name, small(name), counts, sum(counts))

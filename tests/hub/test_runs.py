@@ -33,7 +33,7 @@ def results(folder):
     return next(iter(json.loads((folder / "summary.json").read_text())["results"].values()))
 
 
-@pytest.mark.parametrize("name", [name for name in TYPES if name not in ("rt_detr_v2", "rf_detr")])
+@pytest.mark.parametrize("name", TYPES)
 def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path, name):
     start = shutil.copytree(small(name), tmp_path / "start")
     words = ["train", "--data", data, "MODEL.WEIGHT", start, *SHORT, "SOLVER.ACCUMULATE_STEPS", 2]
@@ -64,7 +64,7 @@ def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path,
         )
 
 
-@pytest.mark.parametrize("name", ["detr", "deimv2", "rf_detr_seg"])
+@pytest.mark.parametrize("name", ["detr", "rt_detr", "deimv2", "rf_detr_seg"])
 def test_onnx(maskrcnn, small, tmp_path, name):
     code, said = maskrcnn("export", small(name), "--output", file := tmp_path / "model.onnx")
     assert code == 0, said
@@ -106,7 +106,7 @@ def test_two_ranks(small, data, tmp_path):
         assert 0 <= results(tmp_path / str(number))["bbox"]["AP"] <= 1
 
 
-@pytest.mark.parametrize("name", ["d_fine", "rf_detr_seg"])
+@pytest.mark.parametrize("name", ["rt_detr", "d_fine", "rf_detr_seg"])
 def test_mixed_precision(maskrcnn, small, data, tmp_path, name):
     words = ["MODEL.WEIGHT", small(name), *SHORT, "DTYPE", "bfloat16", "OUTPUT_DIR", tmp_path]
     code, said = maskrcnn("train", "--data", data, *words, "SOLVER.MAX_ITER", 2)
@@ -114,7 +114,7 @@ def test_mixed_precision(maskrcnn, small, data, tmp_path, name):
     assert all(tensor.isfinite().all() for tensor in final(tmp_path)["model"].values())
 
 
-@pytest.mark.parametrize("name", ["detr", "rt_detr", "deimv2", "lw_detr"])
+@pytest.mark.parametrize("name", TYPES)
 def test_it_learns_a_few_images_from_scratch(maskrcnn, name, tmp_path):
     write_shapes(tmp_path, 2, 1, SIDE)
     own = {"dropout": 0.0, "decoder_layers": 2}
@@ -122,24 +122,13 @@ def test_it_learns_a_few_images_from_scratch(maskrcnn, name, tmp_path):
     words += ["OUTPUT_DIR", tmp_path / "run", "MODEL.HUB.NUM_CLASSES", 5, "SAVE_CHECKPOINTS", False]
     for key in ("DATASETS.TRAIN", "DATASETS.TEST"):
         words += [key, f"('{tmp_path}/annotations/instances_train.json',)"]
-    words += [
-        "SOLVER.MAX_ITER",
-        300,
-        "SOLVER.BASE_LR",
-        0.002,
-        "SOLVER.IMS_PER_BATCH",
-        2,
-    ]
-    words += [
-        "SOLVER.BACKBONE_LR_FACTOR",
-        0.5,
-        "SOLVER.LR_FACTORS",
-        (),
-        "INPUT.SCALE_JITTER",
-        (1, 1),
-    ]
+    words += ["SOLVER.MAX_ITER", 600 if name.startswith("rf_detr") else 300]
+    words += ["SOLVER.BASE_LR", 0.002, "SOLVER.IMS_PER_BATCH", 2, "INPUT.SCALE_JITTER", (1, 1)]
+    words += ["SOLVER.BACKBONE_LR_FACTOR", 0.5, "SOLVER.LR_FACTORS", ()]
     for key in ("BRIGHTNESS", "CONTRAST", "SATURATION", "HORIZONTAL_FLIP_PROB_TRAIN"):
         words += [f"INPUT.{key}", 0]
     code, said = maskrcnn("train", *words)
     assert code == 0, said
-    assert all(scores["AP50"] > 0.8 for scores in results(tmp_path / "run").values()), said
+    scores = results(tmp_path / "run")
+    assert scores.keys() == ({"bbox", "segm"} if name == "rf_detr_seg" else {"bbox"})
+    assert all(metrics["AP50"] > 0.8 for metrics in scores.values()), said

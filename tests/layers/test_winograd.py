@@ -102,11 +102,12 @@ def test_the_number_of_threads_changes_nothing(side, width, monkeypatch):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def test_a_compiled_convolution_in_bfloat16_reads_its_weights_as_they_are(lanes):
+@pytest.mark.parametrize("autocast", [True, False])
+def test_a_compiled_convolution_in_bfloat16_reads_its_weights_as_they_are(lanes, autocast):
     x, weight = torch.randn(2, 32, 16, 16).bfloat16(), torch.randn(32, 32, 3, 3)
 
     def convolve(x, weight):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             return conv2d(x, weight, weight[:, 0, 0, 0], padding=(1, 1))
 
     both = convolve, torch.compile(convolve, backend="aot_eager", fullgraph=True)
