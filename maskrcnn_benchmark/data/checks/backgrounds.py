@@ -17,8 +17,11 @@ _PROBES = 256
 
 
 def backgrounds_as_objects(table: AnnotationTable) -> Iterator[Finding]:
-    """A close-up can look like a background, so only a data set of mostly such is refused."""
-    if not are_most(len(np.unique(table.object_rows()[_spanning(table)])), table):
+    """Yield an error if most images have a mask that is really their background.
+
+    A close-up can look like a background, so a few such images are accepted.
+    """
+    if not are_most(len(np.unique(table.object_rows()[_spans_image(table)])), table):
         return
     found = rows_with_background(table)
     if are_most(len(found), table):
@@ -31,7 +34,7 @@ def backgrounds_as_objects(table: AnnotationTable) -> Iterator[Finding]:
 
 
 def are_most(count: int, table: AnnotationTable) -> bool:
-    """Whether so many images are most of those that have masks."""
+    """Whether `count` images are more than half of those that have masks."""
     return count > _MOST * len(np.unique(table.object_rows()[table.has_mask()]))
 
 
@@ -43,15 +46,15 @@ def rows_with_background(table: AnnotationTable) -> list[int]:
     rows = table.object_rows()
     counts = np.diff(table.object_starts)
     found = set()
-    for index in np.flatnonzero(_spanning(table)).tolist():
+    for index in np.flatnonzero(_spans_image(table)).tolist():
         row = int(rows[index])
-        border, whole = _covered(table, index, table.size(row))
+        border, whole = _covered_shares(table, index, table.size(row))
         if border > _MOST and (whole < _FULL or counts[row] > 1):
             found.add(row)
     return sorted(found)
 
 
-def _spanning(table: AnnotationTable) -> NDArray[np.bool_]:
+def _spans_image(table: AnnotationTable) -> NDArray[np.bool_]:
     """Which objects have a mask, and a box that is the whole image, [O]."""
     starts = table.boxes[:, :2]
     ends = starts + table.boxes[:, 2:]
@@ -60,7 +63,9 @@ def _spanning(table: AnnotationTable) -> NDArray[np.bool_]:
     return np.asarray(spans & table.has_mask() & ~table.crowd)
 
 
-def _covered(table: AnnotationTable, index: int, size: tuple[int, int]) -> tuple[float, float]:
+def _covered_shares(
+    table: AnnotationTable, index: int, size: tuple[int, int]
+) -> tuple[float, float]:
     """The share of the image's outermost pixels that a mask covers, and the share of all."""
     width, height = size
     ends = table.run_ends[table.run_starts[index] : table.run_starts[index + 1]]

@@ -12,12 +12,14 @@ _MOST_FRACTION = 1.05
 _MANY_FRACTIONS = 0.1
 _NEARLY_ALL = 0.98
 _MANY_OUTSIDE = 1 / 3
-"""Of corners that are spread evenly, three quarters reach outside when read as a size."""
+"""The share of suspect boxes that is many. Read as sizes, 3 in 4 random corners reach outside."""
 _ENOUGH = 3
-_SLACK_PIXELS, _SLACK_SHARE = 1.5, 0.02
+_SLACK_PIXELS = 1.5
+_SLACK_SHARE = 0.02
 
 
 def normalised_boxes(table: AnnotationTable) -> Iterator[Finding]:
+    """Report boxes that are fractions of the image and not pixels: an error if there are many."""
     boxes = table.boxes
     are_small = np.all(np.abs(boxes) <= _MOST_FRACTION, axis=1)
     found = are_small & np.all(boxes[:, 2:] > 0, axis=1) & np.any(boxes % 1 > 0, axis=1)
@@ -31,8 +33,12 @@ def normalised_boxes(table: AnnotationTable) -> Iterator[Finding]:
 
 
 def corner_boxes(table: AnnotationTable) -> Iterator[Finding]:
-    """COCO's boxes given as x1, y1, x2, y2, told by the images' edges, the areas or the masks."""
-    near, far = table.boxes[:, :2], table.boxes[:, 2:]
+    """Report COCO boxes that look like x1, y1, x2, y2 in place of x, y, width, height.
+
+    The evidence is the images' edges, the stated areas, and the polygons.
+    """
+    near = table.boxes[:, :2]
+    far = table.boxes[:, 2:]
     sizes = table.sizes[table.object_rows()]
     slack = np.maximum(_SLACK_PIXELS, _SLACK_SHARE * sizes)
     possible = ((near <= far) & (far <= sizes + slack)).all(axis=1)
@@ -56,5 +62,6 @@ def corner_boxes(table: AnnotationTable) -> Iterator[Finding]:
 
 
 def _cases(table: AnnotationTable, objects: NDArray[np.bool_]) -> list[str]:
+    """Name each object that the mask `objects` [O] selects, by its image and annotation id."""
     places = zip(table.object_rows()[objects], table.object_ids[objects], strict=True)
     return [f"{table.file_names[row]}, annotation {id}" for row, id in places]

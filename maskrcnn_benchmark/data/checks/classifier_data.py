@@ -1,7 +1,6 @@
 """Describe and validate a classifier's data, by the tests that its training applies."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -9,11 +8,11 @@ import numpy as np
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import read_labelled_images, unknown_class
-from maskrcnn_benchmark.data.checks.findings import Finding
+from maskrcnn_benchmark.data.checks.findings import Finding, as_json
 from maskrcnn_benchmark.data.checks.mirroring import limit_flips
 from maskrcnn_benchmark.data.checks.overview import Contents, DataCheck, SetCheck, verdict
 from maskrcnn_benchmark.data.checks.validation import Budget, find_near_names
-from maskrcnn_benchmark.data.formats.format import LabelledImages
+from maskrcnn_benchmark.data.formats.format import ImageItem, LabelledImages
 from maskrcnn_benchmark.data.formats.pairing import real_paths, tree_of
 from maskrcnn_benchmark.data.identical import identical
 from maskrcnn_benchmark.data.media.channels import Channels, channels_of
@@ -32,37 +31,50 @@ _THREADS = 4
 def check_classifier_data(
     top: Path, folders: tuple[Path, Path], cfg: Config, budget: Budget
 ) -> DataCheck:
-    """`folders` are the training and the test folder under `top`."""
-    sets, parts = [], []
+    """Describe and validate a classifier's `folders`: the training and the test one under `top`."""
+    sets = []
+    parts = []
     for folder, is_train in zip(folders, (True, False), strict=True):
-        findings, contents = [], None
+        findings: list[Finding] = []
+        contents = None
         try:
-            parts.append(part := read_labelled_images(cfg, str(folder), is_train))
+            part = read_labelled_images(cfg, str(folder), is_train)
         except InputError as error:
             findings.append(Finding("error", str(error).removesuffix(".")))
         else:
+            parts.append(part)
             contents, findings = _examine(folder, part, budget, channels_of(cfg))
             if error_text := unknown_class(str(folder), part, parts[0].names):
                 findings.append(Finding("error", error_text.removesuffix(".")))
             findings += find_near_names([*parts[0].names, *part.names])
-            findings += limit_flips(cfg, part.names)[1] if is_train else ()
+            if is_train:
+                findings += limit_flips(cfg, part.names)[1]
             if absent := sorted(set(parts[0].names) - set(part.names)):
                 findings.append(Finding("note", "classes without images", absent))
-        name = "train" if is_train else "test" if "test" in folder.name.lower() else "val"
-        plain = list(map(asdict, findings))
+        if is_train:
+            name = "train"
+        elif "test" in folder.name.lower():
+            name = "test"
+        else:
+            name = "val"
         sets.append(
             SetCheck(
-                name=name, entry=str(folder), training=is_train, contents=contents, findings=plain
+                name=name,
+                entry=str(folder),
+                training=is_train,
+                contents=contents,
+                findings=as_json(findings),
             )
         )
     if len(parts) == len(folders):
-        sets[0]["findings"] += map(asdict, [*_unused(top, parts), *_copies(parts)])
+        sets[0]["findings"] += as_json([*_unused(top, parts), *_copies(parts)])
     return verdict(sets)
 
 
 def _examine(
     folder: Path, part: LabelledImages, budget: Budget, channels: Channels
 ) -> tuple[Contents, list[Finding]]:
+    """Count one split's classes and sizes, and report the unusable images in a sample of it."""
     opened = part.items[:: int(max(np.ceil(len(part) / budget.images), 1))]
     sizes = list(thread_map(partial(_size, channels), opened, _THREADS))
     sound = [item for item, size in zip(opened, sizes, strict=True) if not isinstance(size, str)]
@@ -92,9 +104,10 @@ def _examine(
     return contents, [Finding("error", "images cannot be used", faults)] if faults else []
 
 
-def _size(channels: Channels, item: str | np.ndarray) -> tuple[int, int] | str:
+def _size(channels: Channels, item: ImageItem) -> tuple[int, int] | str:
     """An image's width and height, or what is wrong with it."""
     if not isinstance(item, str):
+        assert isinstance(item, np.ndarray)  # A folder holds no data set of a user's own.
         return item.shape[1], item.shape[0]
     try:
         check_image(item, None, channels)
@@ -103,7 +116,8 @@ def _size(channels: Channels, item: str | np.ndarray) -> tuple[int, int] | str:
         return str(error).removesuffix(".")
 
 
-def _decoding_fault(channels: Channels, item: str | np.ndarray) -> str:
+def _decoding_fault(channels: Channels, item: ImageItem) -> str:
+    """Decode an image file, and return the error's message, or "" if there is none."""
     try:
         if isinstance(item, str):
             read_values(item, None, channels)
@@ -113,15 +127,17 @@ def _decoding_fault(channels: Channels, item: str | np.ndarray) -> str:
 
 
 def _copies(parts: Sequence[LabelledImages]) -> Iterator[Finding]:
+    """Warn of image files with identical content, within a split or across splits."""
     paths = [item for part in parts for item in part.items if isinstance(item, str)]
-    if cases := [
-        f"{paths[n]} is {paths[first]}" for first, *rest in identical(paths) for n in rest
-    ]:
+    cases = [f"{paths[n]} is {paths[first]}" for first, *rest in identical(paths) for n in rest]
+    if cases:
         yield Finding("warning", "image is identical to another", cases)
 
 
 def _unused(top: Path, parts: Sequence[LabelledImages]) -> Iterator[Finding]:
+    """Note the images under `top` that are in none of the splits."""
     used = set(real_paths(item for part in parts for item in part.items if isinstance(item, str)))
     images = list(tree_of(top).paths(*IMAGE_SUFFIXES))
-    if rest := [path for path, real in zip(images, real_paths(images)) if real not in used]:
+    rest = [path for path, real in zip(images, real_paths(images)) if real not in used]
+    if rest:
         yield Finding("note", "image is in neither of these two folders, and is not used", rest)

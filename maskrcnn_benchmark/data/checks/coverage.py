@@ -15,6 +15,7 @@ _LEAST_LEFT = 5
 
 
 def validate_coverage(dataset: TableDataset, cfg: Config) -> Iterator[Finding]:
+    """Report the images of a data set that are labelled only in part, or not at all."""
     yield from _incomplete(dataset.whole, cfg.DATASETS.KEEP_INCOMPLETE_IMAGES)
     yield from _unlabelled(dataset.whole, cfg.DATASETS.UNLABELLED_AS_BACKGROUND)
     if not cfg.DATASETS.UNLABELLED_AS_BACKGROUND:
@@ -22,6 +23,10 @@ def validate_coverage(dataset: TableDataset, cfg: Config) -> Iterator[Finding]:
 
 
 def _incomplete(table: AnnotationTable, are_kept: bool) -> Iterator[Finding]:
+    """Report the images with an unusable object or a region to ignore.
+
+    Unless they `are_kept`, they are left out, which is an error if no labelled image remains.
+    """
     if not table.incomplete:
         return
     names = [table.file_names[row] for row in np.flatnonzero(~table.is_complete())]
@@ -38,9 +43,10 @@ def _incomplete(table: AnnotationTable, are_kept: bool) -> Iterator[Finding]:
 
 
 def _unlabelled(table: AnnotationTable, are_background: bool) -> Iterator[Finding]:
-    """YOLO's background images have no label file, and neither have those still to be labelled.
+    """Report the images without a label file: an error if they are most, unless `are_background`.
 
-    A set without any label file is taken as a set of background images.
+    YOLO's background images have no label file, and neither have those still to be labelled. A set
+    without any label file is taken as a set of background images.
     """
     unlabelled = table.accounts.unlabelled
     labelled = len(table.accounts.labels)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypedDict
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.logger import escaped
@@ -17,18 +17,36 @@ _EXAMPLES = 3
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that a check found: `what` it is, and the `cases`, such as files, that show it."""
+
     level: Level
     """Only an error stops a run."""
     what: str
     cases: Sequence[str] = ()
 
     def __str__(self) -> str:
-        return (
-            f"{self.what} ({len(self.cases)}): {examples(self.cases)}" if self.cases else self.what
-        )
+        if not self.cases:
+            return self.what
+        return f"{self.what} ({len(self.cases)}): {examples(self.cases)}"
+
+
+class FindingJson(TypedDict):
+    """A `Finding` in JSON's types."""
+
+    level: Level
+    what: str
+    cases: list[str]
+
+
+def as_json(findings: Iterable[Finding]) -> list[FindingJson]:
+    return [
+        FindingJson(level=finding.level, what=finding.what, cases=list(finding.cases))
+        for finding in findings
+    ]
 
 
 def examples(items: Sequence[str]) -> str:
+    """The first three items for a message, followed by how many more there are."""
     rest = f"; and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else ""
     return "; ".join(items[:_EXAMPLES]) + rest
 

@@ -13,7 +13,10 @@ from maskrcnn_benchmark.data.splits import split_in
 
 
 def untrained_folder(found: Survey) -> Iterator[Finding]:
-    """Data that is named for testing must not take the place of training data without labels."""
+    """Yield an error if a training folder has images but no labels, while other splits have them.
+
+    Data that is named for testing would then take the place of the training data.
+    """
     if found.pairs and not found.of_split("train"):
         for image in tree_of(found.top).paths(*IMAGE_SUFFIXES):
             parts = Path(image).parent.relative_to(found.top).parts
@@ -27,22 +30,25 @@ def untrained_folder(found: Survey) -> Iterator[Finding]:
 
 
 def mistaken_splits(found: Survey) -> Iterator[Finding]:
-    """Training images that a folder's name or an unread list marks for testing."""
+    """Report training images that a folder's name or an unread list marks for testing."""
     if not found.pairs:
         return
-    top, training = os.path.realpath(found.top), found.of_split("train")
+    top = os.path.realpath(found.top)
+    training = found.of_split("train")
     images = {image for source in training for image in source.images}
     folders = {os.path.relpath(folder, top) for folder in set(map(os.path.dirname, images))}
     marks = {f: {split_in(part) for part in Path(f).parts} - {None} for f in sorted(folders)}
-    if not any(source.path.is_file() and source.named for source in training) and (
-        doubtful := [folder for folder, own in marks.items() if own and "train" not in own]
-    ):
+    is_listed_as_training = any(source.path.is_file() and source.named for source in training)
+    doubtful = [folder for folder, splits in marks.items() if splits and "train" not in splits]
+    if doubtful and not is_listed_as_training:
         what = "folder is trained on. If it is a split, name it val or test, beside train"
         yield Finding("warning", what, doubtful)
-    tables = [source.table for source in found.sources if source.table is not None]
     known = {str(source.path) for source in found.sources}
-    known.update(*(table.accounts.others for table in tables))
-    known.update(*((*pairs.images, *pairs.lone) for pairs in found.pairs.values()))
+    for source in found.sources:
+        if source.table is not None:
+            known.update(source.table.accounts.others)
+    for pairs in found.pairs.values():
+        known.update(pairs.images, pairs.lone)
     for path in tree_of(found.top).paths(".txt"):
         if path in known or "imagesets" in path.lower():
             continue
@@ -63,5 +69,6 @@ def mistaken_splits(found: Survey) -> Iterator[Finding]:
 
 
 def stems_of(images: Iterable[str]) -> set[str]:
+    """The case-folded file names of these paths, each with and without its suffix."""
     names = (folded(os.path.basename(image)) for image in images)
     return {stem for name in names for stem in (name, name.rpartition(".")[0])} - {""}

@@ -39,7 +39,7 @@ _NOT_LOST = (_COPY, _REPLACED)
 
 
 def too_many_unread(unread: float, read: float, limit: float) -> str:
-    """The error, if more than the `limit` of the label files stay unread."""
+    """The error's text if the share of unread labels is over `limit`, or else ""."""
     if unread <= limit * (unread + read):
         return ""
     return (
@@ -50,16 +50,20 @@ def too_many_unread(unread: float, read: float, limit: float) -> str:
 
 
 def ledger(found: Survey, limit: float) -> list[Finding]:
-    """The findings about what no source claims. Each source reports its own `accounts`."""
+    """Report the images and label files of a survey that no source reads, with the reasons.
+
+    It is an error if the share of unread labels is over `limit`. Each source reports its own
+    `accounts`.
+    """
     accounts = [source.table.accounts for source in found.sources if source.table is not None]
     is_folder = bool(found.pairs)
     if len(accounts) < len(found.sources):  # What that source would claim is not known.
         archives = list(tree_of(found.top).paths(*foreign.ARCHIVES)) if is_folder else []
         return [Finding("warning", _cause(path), [path]) for path in archives[:1]]
-    books = _Books(found, accounts)
-    findings = list(books.findings()) if is_folder else []
-    if error := books.error(limit):
-        findings.insert(0, Finding("error", error, books.lost()))
+    audit = _FileAudit(found, accounts)
+    findings = list(audit.findings()) if is_folder else []
+    if error := audit.error(limit):
+        findings.insert(0, Finding("error", error, audit.lost()))
     return findings
 
 
@@ -78,13 +82,14 @@ def refusal(path: str | os.PathLike[str], findings: Sequence[Finding]) -> str:
 
 
 def _is_of_folders(finding: Finding) -> bool:
+    """Whether a finding's cases are folders, and not files."""
     return os.path.isdir(finding.cases[0])
 
 
 def _cause(path: str) -> str:
-    """The finding for a file that is plainly in another format, or nearly in one of ours."""
+    """The text of a finding for a file in an unsupported format, or nearly in ours. Or else ""."""
     cause = foreign.why_not_read(Path(path)) or box_csv.why_not_read(Path(path))
-    return cause and f"file {cause}"
+    return f"file {cause}" if cause else ""
 
 
 def _objects_by_image(tables: Iterable[AnnotationTable | None]) -> dict[str, list[str]]:
@@ -98,15 +103,22 @@ def _objects_by_image(tables: Iterable[AnnotationTable | None]) -> dict[str, lis
 
 
 def _objects_in_folder(form: Format, folder: Path) -> dict[str, list[str]]:
+    """Read a folder in `form`, and give each image's object classes. Empty if it cannot be read."""
     try:
         return _objects_by_image([form.read(folder, None)])
     except InputError:  # Its files are reported as unread all the same.
         return {}
 
 
-class _Books:
+class _FileAudit:
+    """Sorts the files under a survey's folder that no source reads, by the reason for that.
+
+    Files with labels go into `unread`, and harmless ones into `notes`.
+    """
+
     def __init__(self, found: Survey, accounts: list[Accounts]) -> None:
-        self.found, self.accounts = found, accounts
+        self.found = found
+        self.accounts = accounts
         self.images = {image for source in found.sources for image in source.images}
         self.labelled = self.images - set(real_paths(p for a in accounts for p in a.unlabelled))
         claims = [path for a in accounts for path in (*a.labels, *a.others, *a.unread)]
@@ -117,49 +129,57 @@ class _Books:
         self.images_of: dict[str, int] = {}
         """How many images an unread file labels, if that is not one."""
         if found.pairs:
-            self._enter_files()
+            self._record_files()
 
     def _unclaimed(self, paths: Iterable[str]) -> Iterator[str]:
-        """Each file is given once, whichever links lead to it."""
+        """Yield the paths that nothing has accounted for yet, and mark them as accounted for.
+
+        Each file is given once, whichever links lead to it.
+        """
         paths = list(paths)
         for path, real in zip(paths, real_paths(paths), strict=True):
             if real not in self.claimed and real not in self.images:
                 self.claimed.add(real)
                 yield path
 
-    def _enter_files(self) -> None:
-        found, tree = self.found, tree_of(self.found.top)
-        for path in self._unclaimed(found.excused):
-            self.notes[f"file is not read, since {found.excused[path]}"].append(path)
+    def _record_files(self) -> None:
+        """Give every file that no source reads a reason, in `unread` or in `notes`."""
+        found = self.found
+        tree = tree_of(self.found.top)
+        for path in self._unclaimed(found.skipped):
+            self.notes[f"file is not read, since {found.skipped[path]}"].append(path)
         for source in found.left_out:
             for path in self._unclaimed([str(source.path)]):
-                self._enter_source(source, path)
+                self._record_source(source, path)
         used = {source.form for source in found.sources}
         for form, pairs in found.pairs.items():
             images = dict(zip(pairs.images, real_paths(pairs.images.values()), strict=True))
             unread = cache(partial(_objects_in_folder, form, found.top))
-            for split, own in pairs.by_split().items():
+            for split, split_pairs in pairs.by_split().items():
                 replacing = self._given_folders(split)
-                for label in self._unclaimed([*own.images, *own.lone, *own.ambiguous]):
-                    if excuse := form.excuse(Path(label)):
-                        self.notes[f"file is not read, since {excuse}"].append(label)
+                for label in self._unclaimed(
+                    [*split_pairs.images, *split_pairs.lone, *split_pairs.ambiguous]
+                ):
+                    if reason := form.why_skipped(Path(label)):
+                        self.notes[f"file is not read, since {reason}"].append(label)
                     elif form.is_last_resort and form not in used:
                         self.notes[_NOT_NEEDED].append(label)
                     elif os.path.realpath(label) in self.linked:
                         self.notes[_LINKED].append(label)
                     elif label not in images:
                         self.unread[_NO_IMAGE].append(label)
-                    elif (image := images[label]) in self.labelled:
+                    elif images[label] in self.labelled:
+                        image = images[label]
                         has_more = len(unread().get(image, ())) > len(self.objects[image])
                         self.unread[_DIFFERS if has_more else _COPY].append(label)
                     elif form not in used:
                         self.unread[_OTHER_FORMAT].append(label)
-                    elif replacing and os.path.dirname(image) not in replacing:
+                    elif replacing and os.path.dirname(images[label]) not in replacing:
                         self.unread[_REPLACED].append(label)
                     else:
                         self.unread[_NOT_LISTED].append(label)
         self.notes[_NOT_NEEDED] += self._unclaimed(sorted(pair_masks(found.top).files()))
-        self._enter_unknown(list(self._unclaimed(tree.paths(*_LABEL_SUFFIXES))))
+        self._record_unknown(list(self._unclaimed(tree.paths(*_LABEL_SUFFIXES))))
         for path in self._unclaimed(tree.paths(*foreign.SUFFIXES)):
             self.notes[_cause(path) or _UNKNOWN].append(path)
         if not found.sources:
@@ -171,10 +191,12 @@ class _Books:
 
     @cached_property
     def objects(self) -> dict[str, list[str]]:
+        """The class of each object that the used sources have, by its image's real path."""
         return _objects_by_image(source.table for source in self.found.sources)
 
     @cached_property
     def linked(self) -> set[str]:
+        """The real paths of the label files that are read through a link."""
         labels = (label for accounts in self.accounts for label in accounts.labels)
         return {os.path.realpath(label) for label in labels if os.path.islink(label)}
 
@@ -189,7 +211,10 @@ class _Books:
         return folders if reads_here and named <= {split, None} else set()
 
     def _adds_to(self, source: Source) -> int:
-        """The images that a source gives further objects, or in a format in use further classes."""
+        """Count the labelled images to which an unused source would add objects.
+
+        If its format is in use, those to which it would add classes count too.
+        """
         is_alike = any(source.form is other.form for other in self.found.sources)
         return sum(
             len(names) > len(self.objects[image])
@@ -198,7 +223,8 @@ class _Books:
             if image in self.labelled
         )
 
-    def _enter_source(self, source: Source, path: str) -> None:
+    def _record_source(self, source: Source, path: str) -> None:
+        """Record why the file `path` of a source is not used, and how many images that affects."""
         if source.table is None:
             self.unread["label file cannot be read"].append(source.error.removesuffix("."))
             return
@@ -212,10 +238,20 @@ class _Books:
             self.notes["list of images is not needed"].append(path)
         else:
             added = self._adds_to(source)
-            self.unread[_NOT_LISTED if lost else _DIFFERS if added else _COPY].append(path)
+            if lost:
+                reason = _NOT_LISTED
+            elif added:
+                reason = _DIFFERS
+            else:
+                reason = _COPY
+            self.unread[reason].append(path)
             self.images_of[path] = lost + added
 
-    def _enter_unknown(self, paths: list[str]) -> None:
+    def _record_unknown(self, paths: list[str]) -> None:
+        """Record files in no known format: as unread labels if they go with unlabelled images.
+
+        Others become notes, or are passed over if nothing points to their being labels.
+        """
         if not paths:
             return
         labelled = stems_of(self.labelled)
@@ -226,13 +262,14 @@ class _Books:
         for path in paths:
             stem = folded(os.path.basename(path)).rpartition(".")[0]
             cause = _cause(path)
+            is_of_image = stem in bare or stem in labelled
+            start = b"" if is_of_image else head(Path(path))
             if stem in bare:
                 self.unread[cause or _UNKNOWN].append(path)
             elif stem in labelled:
-                self.notes[cause or "file beside a labelled image is in no known format"].append(
-                    path
-                )
-            elif not _DOCUMENT.match(stem) and _IMAGE_NAME.search(start := head(Path(path))):
+                reason = cause or "file beside a labelled image is in no known format"
+                self.notes[reason].append(path)
+            elif not _DOCUMENT.match(stem) and _IMAGE_NAME.search(start):
                 text = folded(start.decode(errors="replace"))
                 mentioned = bare.intersection(re.findall(r"[^\s\"',;<>/\\]+\.\w+", text))
                 if mentioned - labelled:
@@ -245,20 +282,23 @@ class _Books:
 
     def lost(self) -> list[str]:
         """The label files whose labels are not used at all."""
-        own = [path for accounts in self.accounts for path in accounts.unread]
+        imageless = [path for accounts in self.accounts for path in accounts.unread]
         rest = (paths for reason, paths in self.unread.items() if reason not in _NOT_LOST)
-        return own + [path for paths in rest for path in paths]
+        return imageless + [path for paths in rest for path in paths]
 
     def error(self, limit: float) -> str:
-        """Unread labels are weighed both as files and by the images that they label."""
+        """The error's text if the share of lost labels is over `limit`, or else "".
+
+        They are weighed both as files and by the images that they label.
+        """
         lost = self.lost()
         files = sum(len(accounts.labels) or 1 for accounts in self.accounts)
         images = sum(self.images_of.get(path, 1) for path in lost)
-        return too_many_unread(images, len(self.labelled), limit) or too_many_unread(
-            len(lost), files, limit
-        )
+        by_images = too_many_unread(images, len(self.labelled), limit)
+        return by_images or too_many_unread(len(lost), files, limit)
 
     def findings(self) -> Iterator[Finding]:
+        """Yield an error for each unreadable folder, then a warning or a note for each reason."""
         for folder, cause in tree_of(self.found.top).unreadable.items():
             yield Finding("error", f"the folder {folder} cannot be read ({cause})")
         yield from (Finding("warning", reason, paths) for reason, paths in self.unread.items())

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 
@@ -20,9 +19,12 @@ _ANYWAY = "To mirror anyway, set INPUT.SAFE_FLIPS False"
 
 def limit_flips(
     cfg: Config, classes: tuple[str, ...], tables: Sequence[AnnotationTable] = ()
-) -> tuple[dict[str, Any], list[Finding]]:
-    """The settings that make training on these classes, and these tables' keypoints, safe."""
-    settings: dict[str, Any] = {}
+) -> tuple[dict[str, float | bool], list[Finding]]:
+    """Find the flips that would mislabel these classes, or these tables' keypoints.
+
+    The result is the settings that turn those flips off, and the findings that say why.
+    """
+    settings: dict[str, float | bool] = {}
     findings: list[Finding] = []
     for key, vertically in _FLIPS.items():
         if not attrgetter(key)(cfg):
@@ -38,19 +40,25 @@ def limit_flips(
     if cfg.INPUT.HORIZONTAL_FLIP_PROB_TRAIN and "INPUT.HORIZONTAL_FLIP_PROB_TRAIN" not in settings:
         findings += _found_swaps(tables)
     views = [key for key in _VIEWS if attrgetter(key)(cfg)]
-    if views and (refusal := _refusal_of_views(cfg, classes)):
+    refusal = _refusal_of_views(cfg, classes) if views else []
+    if refusal:
         settings |= dict.fromkeys(views, False)
         findings += refusal
     return settings, findings
 
 
 def allows_mirrored_views(cfg: Config, classes: Classes) -> bool:
-    """If not, it logs why. Keypoints are no obstacle, as none come from a mirrored view."""
-    accept("The model", refusal := _refusal_of_views(cfg, classes.names))
+    """Whether test-time views may be mirrored for these classes. If not, the reason is logged.
+
+    Keypoints are no obstacle, since none come from a mirrored view.
+    """
+    refusal = _refusal_of_views(cfg, classes.names)
+    accept("The model", refusal)
     return not refusal
 
 
 def _refusal_of_views(cfg: Config, classes: tuple[str, ...]) -> list[Finding]:
+    """A warning if classes name a side, so that mirrored test views must be off. Or else none."""
     sided = sided_classes(classes) if cfg.INPUT.SAFE_FLIPS else ()
     what = f"mirrored test views are off, since classes name a side. {_ANYWAY}"
     return [Finding("warning", what, sided)] if sided else []
@@ -59,6 +67,7 @@ def _refusal_of_views(cfg: Config, classes: tuple[str, ...]) -> list[Finding]:
 def _obstacles(
     classes: tuple[str, ...], tables: Sequence[AnnotationTable], vertically: bool
 ) -> Iterator[tuple[str, Sequence[str]]]:
+    """Yield each reason against a horizontal or vertical flip, with the classes concerned."""
     if sided := sided_classes(classes, vertically):
         yield "classes name a side or a direction", sided
     cases: dict[str, None] = {}
@@ -76,9 +85,11 @@ def _obstacles(
 
 
 def _found_swaps(tables: Sequence[AnnotationTable]) -> Iterator[Finding]:
+    """Note the left and right keypoints that were paired by their positions, and not by name."""
     cases: dict[str, None] = {}
     for table, label in _with_keypoints(tables):
-        names, swap = table.classes.keypoints_of(label), table.swap_of(label)
+        names = table.classes.keypoints_of(label)
+        swap = table.swap_of(label)
         if swap and swap != table.keypoint_flips and not swap_by_names(names):
             pairs = [f"{names[k]} and {names[other]}" for k, other in enumerate(swap) if k < other]
             cases[f"{table.classes.names[label - 1]}: {', '.join(pairs) or 'none'}"] = None

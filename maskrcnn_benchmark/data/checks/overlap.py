@@ -3,7 +3,6 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from torch.utils.data import ConcatDataset
 
@@ -16,10 +15,11 @@ from maskrcnn_benchmark.utils.comm import is_main_process
 IN_TRAINING_TOO = "image is in the training data too, which inflates AP"
 
 
-def warn_of_overlap(training: Any, tests: Iterable[Any]) -> None:
+def warn_of_overlap(training: object, tests: Iterable[object]) -> None:
     """Log the identical images in a run's data sets. Users' own kinds are passed over."""
     if is_main_process():
-        trained, tested = list(_tabled([training])), list(_tabled(tests))
+        trained = list(_table_datasets([training]))
+        tested = list(_table_datasets(tests))
         found = find_overlap(trained, tested, START_UP.compared)
         for dataset, findings in zip([*trained, *tested], found, strict=True):
             accept(dataset.table.source, findings)
@@ -46,27 +46,30 @@ def find_overlap(
         twin, origin, twin_row = images[first]
         for path, number, row in (images[index] for index in copies):
             kind: tuple[Level, str]
-            if origin < len(training) <= number:
+            if origin < len(training) and number >= len(training):
                 kind = "warning", IN_TRAINING_TOO
-            elif len(training) <= origin < number:
+            elif origin >= len(training) and number > origin:
                 kind = "note", "image is in another test set too"
             elif _objects(sets[number], row) == _objects(sets[origin], twin_row):
                 kind = "note", "image is identical to another, and so counts twice"
             else:
                 kind = "warning", "image is identical to another, but has other boxes"
             cases[number][kind].append(path if path == twin else f"{path} is {twin}")
-    return [[Finding(*kind, where) for kind, where in own.items()] for own in cases]
+    return [[Finding(*kind, where) for kind, where in by_kind.items()] for by_kind in cases]
 
 
-def _tabled(datasets: Iterable[Any]) -> Iterator[TableDataset]:
+def _table_datasets(datasets: Iterable[object]) -> Iterator[TableDataset]:
+    """Yield the `TableDataset`s among these data sets, and inside any concatenations of them."""
     for dataset in datasets:
         if isinstance(dataset, TableDataset):
             yield dataset
         elif isinstance(dataset, ConcatDataset):
-            yield from _tabled(dataset.datasets)
+            yield from _table_datasets(dataset.datasets)
 
 
 def _objects(dataset: TableDataset, row: int) -> list[tuple[str, list[float]]]:
-    table, span = dataset.table, dataset.table.objects(row)
+    """The class name and rounded box of each object in an image, sorted for comparison."""
+    table = dataset.table
+    span = dataset.table.objects(row)
     names = [table.classes.names[label - 1] for label in table.labels[span]]
     return sorted(zip(names, table.boxes[span].round().tolist(), strict=True))

@@ -1,15 +1,14 @@
 """Describe and validate a config's data, as a value made of JSON's types alone."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.catalog import build_dataset, dataset_names
 from maskrcnn_benchmark.data.checks.coverage import validate_coverage
-from maskrcnn_benchmark.data.checks.findings import Finding, accept
+from maskrcnn_benchmark.data.checks.findings import Finding, FindingJson, accept, as_json
 from maskrcnn_benchmark.data.checks.mirroring import limit_flips
 from maskrcnn_benchmark.data.checks.overlap import IN_TRAINING_TOO, find_overlap
 from maskrcnn_benchmark.data.checks.validation import (
@@ -31,6 +30,8 @@ _AREA_RANGES = {"small": 0, "medium": 32**2, "large": 96**2}
 
 
 class Contents(TypedDict):
+    """The counts and sizes that describe one data set."""
+
     image_folder: str
     images: int
     images_used: int
@@ -52,16 +53,19 @@ class Contents(TypedDict):
 
 
 class SetCheck(TypedDict):
+    """The result of checking one entry of DATASETS."""
+
     name: str
     entry: str
     training: bool
     contents: Contents | None
     """None if the set cannot be read, or is of a user's own kind."""
-    findings: list[dict[str, Any]]
-    """The `level`, `what` and `cases` of each `Finding`."""
+    findings: list[FindingJson]
 
 
 class DataCheck(TypedDict):
+    """The result of checking all of a config's data sets."""
+
     ok: bool
     """Whether a run would accept the data."""
     sets: list[SetCheck]
@@ -79,7 +83,8 @@ def check_given(given: GivenData, cfg: Config, budget: Budget, keypoints: bool =
             "DATASETS.TRUST_PRELABELS": True,
         }
     )
-    sets, numbers = check_data(cfg, budget, keypoints)["sets"], Counter[str]()
+    sets = check_data(cfg, budget, keypoints)["sets"]
+    numbers = Counter[str]()
     for source, result in zip(sources, sets, strict=True):
         numbers[source.split] += 1
         number = numbers[source.split]
@@ -87,12 +92,15 @@ def check_given(given: GivenData, cfg: Config, budget: Budget, keypoints: bool =
         for finding in result["findings"]:
             if finding["what"] == IN_TRAINING_TOO and source in given.reserved:
                 finding["what"] = "image is in the training data too, and is left out there"
-    own = sets[0]["findings"]
-    own += [finding for finding in _plain(given.training_findings()) if finding not in own]
+    reported = sets[0]["findings"]
+    reported += [
+        finding for finding in as_json(given.training_findings()) if finding not in reported
+    ]
     return verdict(sets)
 
 
 def refuse_errors(result: DataCheck) -> None:
+    """Raise an `InputError` with the errors of the first data set that has any."""
     for found in result["sets"]:
         errors = [Finding(**f) for f in found["findings"] if f["level"] == "error"]
         accept(found["entry"], errors)
@@ -118,7 +126,7 @@ def check_data(
             try:
                 dataset = build_dataset(cfg, entry, is_train, record=record)
             except InputError as error:
-                result["findings"] = _plain([Finding("error", str(error).removesuffix("."))])
+                result["findings"] = as_json([Finding("error", str(error).removesuffix("."))])
                 continue
             if isinstance(dataset, TableDataset):
                 read.append((result, dataset))
@@ -131,30 +139,30 @@ def check_data(
             dataset.use_range(limits)
     tests = [dataset for result, dataset in read if not result["training"]]
     copies = find_overlap(training, tests, budget.compared)
-    for (result, dataset), own_copies in zip(read, copies, strict=True):
+    for (result, dataset), copy_findings in zip(read, copies, strict=True):
         result["contents"] = _contents(dataset, budget)
         dataset.use_classes(classes if result["training"] else dataset.respelled(classes))
         findings = list(validate_coverage(dataset, cfg))
         findings += validate(dataset, result["training"], cfg.DATALOADER.STRICT, budget)
-        findings += validate_keypoints(dataset) if keypoints else ()
-        result["findings"] = _plain([*findings, *own_copies])
+        if keypoints:
+            findings += validate_keypoints(dataset)
+        result["findings"] = as_json([*findings, *copy_findings])
     if training and len(training) == len(cfg.DATASETS.TRAIN):
-        sets[0]["findings"] += _plain(validate_training(training, cfg.DATASETS.MAX_UNREAD))
-        posed = [dataset.table for dataset in training if keypoints]
-        sets[0]["findings"] += _plain(limit_flips(cfg, classes.names, posed)[1])
+        sets[0]["findings"] += as_json(validate_training(training, cfg.DATASETS.MAX_UNREAD))
+        posed = [dataset.table for dataset in training] if keypoints else []
+        _, flip_findings = limit_flips(cfg, classes.names, posed)
+        sets[0]["findings"] += as_json(flip_findings)
     return verdict(sets)
 
 
 def verdict(sets: list[SetCheck]) -> DataCheck:
+    """Combine the checks of all data sets. The result is `ok` if none has an error."""
     ok = all(finding["level"] != "error" for result in sets for finding in result["findings"])
     return DataCheck(ok=ok, sets=sets)
 
 
-def _plain(findings: Iterable[Finding]) -> list[dict[str, Any]]:
-    return [{"level": f.level, "what": f.what, "cases": list(f.cases)} for f in findings]
-
-
 def _contents(dataset: TableDataset, budget: Budget) -> Contents:
+    """Count a data set's images, objects and classes, and measure their sizes."""
     table = dataset.table
     opened, decoded = budget.sample(dataset)
     ranges = np.digitize(table.areas, list(_AREA_RANGES.values()))

@@ -7,8 +7,13 @@ from maskrcnn_benchmark.data.formats.survey import Survey
 
 
 def predictions_as_labels(found: Survey) -> Iterator[Finding]:
-    """A file that the user names is taken as meant, so only a folder's sources are refused."""
-    for source in found.sources if found.top.is_dir() else ():
+    """Yield an error for each source in a folder whose objects are a model's detections.
+
+    A file that the user names is taken as meant, and is not refused.
+    """
+    if not found.top.is_dir():
+        return
+    for source in found.sources:
         if source.predicted:
             what = (
                 f"every object of these images has a score in {source.entry}, so they are "

@@ -9,9 +9,10 @@ from maskrcnn_benchmark.structures.classes import plain_name
 def find_unknown_classes(
     unknown: Sequence[str], known: Sequence[str], labelled: int, is_train: bool = False
 ) -> Iterator[Finding]:
-    """Of the `labelled` classes with objects, those that match no `known` one are `unknown`.
+    """Report the `unknown` classes of a data set, which match none that the model has `known`.
 
-    One that is only another spelling of a known class is an error, since it would score 0.
+    `labelled` is how many of its classes have objects. They are an error in training, if all are
+    unknown, or if one is only another spelling of a known class, since that would score 0.
     """
     if not unknown:
         return

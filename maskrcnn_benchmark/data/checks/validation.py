@@ -34,7 +34,8 @@ _IMAGE_WARNINGS = {
     "dark": "image is nearly black",
     "misfit": "image is outside the intensity range",
 }
-_SLACK_PIXELS, _SLACK_SHARE = 3, 0.2
+_SLACK_PIXELS = 3
+_SLACK_SHARE = 0.2
 
 
 class Budget(NamedTuple):
@@ -68,24 +69,27 @@ def validate(
 ) -> list[Finding]:
     """Check a data set, after its `use_classes`. With `strict`, repairs are errors."""
     opened, decoded = budget.sample(dataset)
-    return [
-        *normalised_boxes(dataset.table),
-        *(corner_boxes(dataset.table) if isinstance(dataset, COCODataset) else ()),
-        *backgrounds_as_objects(dataset.whole),
-        *_contents(dataset, is_train),
-        *_classes(dataset, is_train),
-        *(_images(dataset, opened, decoded) if needs_images else ()),
-        *_accounts(dataset.table, strict),
-        *_repairs(dataset.table, strict),
-        *_boxes_unlike_masks(dataset.table, opened),
-    ]
+    findings = list(normalised_boxes(dataset.table))
+    if isinstance(dataset, COCODataset):
+        findings += corner_boxes(dataset.table)
+    findings += backgrounds_as_objects(dataset.whole)
+    findings += _check_contents(dataset, is_train)
+    findings += _check_classes(dataset, is_train)
+    if needs_images:
+        findings += _check_images(dataset, opened, decoded)
+    findings += _check_unread_labels(dataset.table, strict)
+    findings += _report_repairs(dataset.table, strict)
+    findings += _boxes_unlike_masks(dataset.table, opened)
+    return findings
 
 
 def _spaced(rows: NDArray[np.int64], step: float) -> NDArray[np.int64]:
+    """Every `step`-th row, where the step may be a fraction. One below 1 gives all rows."""
     return rows[np.arange(0, len(rows) - 0.5, max(1, step)).astype(np.int64)]
 
 
-def _contents(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
+def _check_contents(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
+    """Report a data set with nothing to use, many ignored crowds, or missing keypoints or masks."""
     table = dataset.table
     crowds = f"{table.crowd.sum()} of its {len(table.crowd)} objects are marked iscrowd"
     remedy = (
@@ -122,8 +126,10 @@ def _contents(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
         yield Finding("note", f"{(~has_mask).sum()} objects have a box but no mask")
 
 
-def _classes(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
-    table, known = dataset.table, dataset.classes
+def _check_classes(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
+    """Report classes without objects, classes that the model lacks, and names that nearly match."""
+    table = dataset.table
+    known = dataset.classes
     counts = np.bincount(table.labels, minlength=len(table.classes) + 1)
     if unused := [table.classes.names[n - 1] for n in dataset.category_ids if not counts[n]]:
         yield Finding("note", "classes without objects, in no mean AP", unused)
@@ -135,11 +141,15 @@ def _classes(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
 
 
 def _used_names(dataset: TableDataset) -> list[str]:
+    """The names of the classes that have objects."""
     return [dataset.table.classes.names[label - 1] for label in np.unique(dataset.table.labels)]
 
 
 def find_near_names(names: Iterable[str]) -> Iterator[Finding]:
-    """They stay apart, since `a` and `A` can be two classes."""
+    """Warn of class names that differ only in letter case, Unicode form or spaces.
+
+    They stay separate, since `a` and `A` can be two classes.
+    """
     if groups := near_names(names):
         what = (
             "class names differ only in letter case, Unicode form or spaces, but are separate "
@@ -149,40 +159,48 @@ def find_near_names(names: Iterable[str]) -> Iterator[Finding]:
 
 
 def validate_keypoints(dataset: TableDataset) -> Iterator[Finding]:
-    """For a model with keypoints: the lists of names that `use_classes` could not match."""
+    """Report the classes whose keypoint names `use_classes` could not match with the model's."""
     for label in np.unique(dataset.table.labels).tolist():
-        own, wanted = dataset.table.classes.keypoints_of(label), dataset.classes.keypoints_of(label)
-        if own and wanted and own != wanted:
+        listed = dataset.table.classes.keypoints_of(label)
+        wanted = dataset.classes.keypoints_of(label)
+        if listed and wanted and listed != wanted:
             what = (
-                f"the keypoints of {dataset.classes.names[label - 1]} are {', '.join(own)}, "
+                f"the keypoints of {dataset.classes.names[label - 1]} are {', '.join(listed)}, "
                 f"but the model's are {', '.join(wanted)}"
             )
-            if are_displaced(own, wanted):
+            if are_displaced(listed, wanted):
                 yield Finding("error", f"{what}. Give every split the same list")
             else:
                 yield Finding("warning", f"{what}. They are matched by their order")
 
 
-def _images(
+def _check_images(
     dataset: TableDataset, opened: NDArray[np.int64], decoded: NDArray[np.int64]
 ) -> Iterator[Finding]:
-    table, absent = dataset.table, missing_images(dataset.table)
-    if len(needed := np.intersect1d(absent, dataset.rows)):
+    """Report missing images, and unusable or dark ones among the rows to be opened and decoded."""
+    table = dataset.table
+    absent = missing_images(dataset.table)
+    needed = np.intersect1d(absent, dataset.rows)
+    if len(needed):
         what = f"{len(needed)} of {len(dataset)} images are missing. "
         if len(absent) == len(table) and table.source.suffix.lower() == ".json":
             places = ", ".join(map(str, usual_folders(table.source)))
             what += f"Unless a catalog names their folder, they must be in one of {places}. "
-        what += _namesakes(table, table.file_names[needed[0]])
+        what += _describe_namesakes(table, table.file_names[needed[0]])
         what += "Put them in place, or correct the file names. Tried"
         yield Finding("error", what, [str(table.image_path(row)) for row in needed])
-    if len(spare := np.setdiff1d(absent, needed)):
+    spare = np.setdiff1d(absent, needed)
+    if len(spare):
         paths = [str(table.image_path(row)) for row in spare]
         yield Finding("warning", "image is missing, but has nothing to train on", paths)
 
     to_decode = set(decoded.tolist())
 
     def examine(row: int) -> list[tuple[str, str]]:
-        path, size, name = table.image_path(row), table.size(row), table.file_names[row]
+        """What is wrong with one image, as at most one pair of a kind and a message."""
+        path = table.image_path(row)
+        size = table.size(row)
+        name = table.file_names[row]
         try:
             check_image(path, size, table.channels)
             if row not in to_decode:
@@ -207,21 +225,24 @@ def _images(
             yield Finding("warning", what, cases[verdict])
 
 
-def _namesakes(table: AnnotationTable, name: str) -> str:
+def _describe_namesakes(table: AnnotationTable, name: str) -> str:
     """A sentence on the files that have a missing image's name, if there are any."""
     files = namesakes_below(top_of(table.source)) if table.source.is_file() else {}
-    if not (paths := files.get(folded(os.path.basename(name)))):
+    paths = files.get(folded(os.path.basename(name)))
+    if not paths:
         return ""
     return f"It is not certain that {name} is any of the files of that name ({examples(paths)}). "
 
 
-def _accounts(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
+def _check_unread_labels(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
+    """Report the label files that have no image. With `strict`, that is an error."""
     if unread := table.accounts.unread:
         what = "label file has no image of its name beside it or in a twin folder, and is not read"
         yield Finding("error" if strict else "warning", what, unread)
 
 
-def _repairs(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
+def _report_repairs(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
+    """Report the table's repairs, in one finding for each kind. With `strict`, they are errors."""
     places = defaultdict(list)
     for repair in table.repairs:
         kind, _, place = repair.partition(": ")
@@ -235,7 +256,10 @@ def _repairs(table: AnnotationTable, strict: bool) -> Iterator[Finding]:
 
 
 def _boxes_unlike_masks(table: AnnotationTable, rows: NDArray[np.int64]) -> Iterator[Finding]:
-    """Boxes far from their masks, usually from corners in place of a width and a height."""
+    """Warn of boxes far from their masks, in the images `rows`.
+
+    They usually come from corners in place of a width and a height.
+    """
     objects = take_pieces(table.object_starts, rows)[1]
     objects = objects[(table.has_mask() & ~table.crowd)[objects]]
     owners = table.object_rows()[objects]
@@ -253,18 +277,20 @@ def _boxes_unlike_masks(table: AnnotationTable, rows: NDArray[np.int64]) -> Iter
     slack = np.maximum(_SLACK_PIXELS, _SLACK_SHARE * np.diff(masks, axis=1))
 
     def text(corners: NDArray[np.float64]) -> str:
+        """Format two corners [2, 2] for a message."""
         return "({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*corners.ravel())
 
-    if cases := [
+    cases = [
         f"{table.file_names[owners[n]]}, annotation {table.object_ids[objects[n]]}: "
         f"box {text(boxes[n])}, mask {text(masks[n])}"
         for n in np.flatnonzero((np.abs(boxes - masks) > slack).any(axis=(1, 2)))
-    ]:
+    ]
+    if cases:
         yield Finding("warning", "box disagrees with its mask, both used as written", cases)
 
 
 def validate_training(datasets: Sequence[TableDataset], most_unread: float) -> Iterator[Finding]:
-    """What is wrong with the training sets together."""
+    """Report what is wrong with the training sets together, such as too many unread labels."""
     if datasets and all(map(len, datasets)) and not any(d.trainable().any() for d in datasets):
         yield Finding("error", "nothing to train on: no image has a usable box. Add the labels")
     yield from find_near_names(name for dataset in datasets for name in _used_names(dataset))

@@ -29,8 +29,10 @@ BACKGROUND_DROPPED = "shape is labelled as background, dropped"
 IGNORED_DROPPED = "shape marks a region to ignore, dropped"
 
 _AREA_FACTOR = 1.5
-_SUSPECT_FILL, _LEAST_FILL = 0.25, 0.02
-"""The shares of its box below which an area is compared with the mask, or without one is wrong."""
+_SUSPECT_FILL = 0.25
+"""A stated area below this share of its box is compared with the mask."""
+_LEAST_FILL = 0.02
+"""A stated area below this share of its box is wrong, even where no mask can show it."""
 _RARE_AREAS = 0.02
 """Up to this share of a file's areas may look wrong, as those of COCO's thinnest objects do."""
 _RLE_BATCH = 256
@@ -68,37 +70,51 @@ class Collected:
     """The ids of the images whose labels the format marks as a model's and unchanged."""
 
     def name(self, index: int) -> str:
+        """Name the object at `index` for a message, by its image and its annotation's id."""
         id = self.ids[index]
         file_name = self.file_names[self.object_rows[index]]
-        return f"{file_name}, annotation {f'number {index + 1}' if id is None else id}"
+        if id is None:
+            return f"{file_name}, annotation number {index + 1}"
+        return f"{file_name}, annotation {id}"
 
     def note(self, repair: str, objects: Iterable[int]) -> None:
+        """Record that `repair` was made to each of the objects with these indices."""
         self.repairs += [f"{repair}: {self.name(index)}" for index in objects]
 
 
 def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTable:
-    """The table, with the sides of the images in `swapped` swapped. `found` is left as it is."""
+    """Validate and repair the collected objects, and build their table, sorted by image id.
+
+    The images whose ids are in `swapped` get their width and height exchanged. `found` is left as
+    it is.
+    """
     found = replace(found, repairs=found.repairs.copy(), sizes=found.sizes.copy())
     classes, renamings = name_classes(found.categories)
     found.repairs += renamings
     sizes = _checked_sizes(found, swapped)
     rows = np.asarray(found.object_rows, np.int64)
     records = np.frombuffer(found.records).reshape(-1, 8).copy()
-    labels, boxes, areas = records[:, 0], records[:, 1:5], records[:, 5]
-    crowd, polygon_counts = records[:, 6], records[:, 7].astype(np.int64)
-    _limit(found, "objects", rows, None, limits.MAX_OBJECTS)
+    labels = records[:, 0]
+    boxes = records[:, 1:5]
+    areas = records[:, 5]
+    crowd = records[:, 6]
+    polygon_counts = records[:, 7].astype(np.int64)
+    _check_limit_per_image(found, "objects", rows, None, limits.MAX_OBJECTS)
     found.note("no iscrowd, taken as 0", np.flatnonzero(np.isnan(crowd)))
 
     vertices = np.frombuffer(found.vertices).reshape(-1, 2)
     vertex_starts = starts_of(found.vertex_counts)
     owners = np.repeat(np.arange(len(rows)), polygon_counts)
-    _limit(found, "vertices", rows[owners], np.diff(vertex_starts), limits.MAX_VERTICES)
+    _check_limit_per_image(
+        found, "vertices", rows[owners], np.diff(vertex_starts), limits.MAX_VERTICES
+    )
     sound = np.logical_and.reduceat(_in_range(vertices).ravel(), 2 * vertex_starts[:-1])
     found.note("polygon has a coordinate out of range, dropped", owners[~sound])
     if not sound.all():
         vertex_starts, kept = take_pieces(vertex_starts, np.flatnonzero(sound))
-        vertices, owners = vertices[kept], owners[sound]
-    _limit_perimeters(found, vertices, vertex_starts, owners)
+        vertices = vertices[kept]
+        owners = owners[sound]
+    _check_perimeters(found, vertices, vertex_starts, owners)
     polygon_starts = starts_of(np.bincount(owners, minlength=len(rows)))
 
     runs = _checked_runs(found, rows)
@@ -110,12 +126,15 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
     boxes[~usable] = 0
 
     def details(index: int) -> tuple[bytes, ...]:
+        """All of an object but its class and box, as bytes that can be compared."""
         starts = vertex_starts[polygon_starts[index : index + 2]]
-        parts = vertices[starts[0] : starts[1]], runs.get(index, ()), keypoints[index]
-        return tuple(np.asarray(part).tobytes() for part in (*parts, crowd[index] == 1))
+        outline = vertices[starts[0] : starts[1]]
+        parts = (outline, runs.get(index, ()), keypoints[index], crowd[index] == 1)
+        return tuple(np.asarray(part).tobytes() for part in parts)
 
     repeats = _find_repeats(found, rows, labels, boxes, usable, details)
-    usable[repeats], boxes[repeats] = False, 0
+    usable[repeats] = False
+    boxes[repeats] = 0
     _fill_areas(found, areas, boxes, usable, vertices, vertex_starts, owners, runs)
     degenerate = _find_degenerate(found, boxes, sizes[rows], usable)
 
@@ -159,13 +178,17 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
     return with_keypoint_lists(table, list(found.keypoint_names.values()))
 
 
-def _limit(
+def _check_limit_per_image(
     found: Collected,
     what: str,
     rows: NDArray[np.int64],
     counts: NDArray[np.int64] | None,
     limit: int,
 ) -> None:
+    """Refuse an image that has more than `limit` of `what`, such as "vertices".
+
+    Each item lies in the image `rows[i]` and adds `counts[i]` to its total, or 1 without `counts`.
+    """
     totals = np.bincount(rows, counts, minlength=1)
     if totals.max() > limit:
         raise InputError(
@@ -174,12 +197,13 @@ def _limit(
         )
 
 
-def _limit_perimeters(
+def _check_perimeters(
     found: Collected,
     vertices: NDArray[np.float64],
     starts: NDArray[np.int64],
     owners: NDArray[np.int64],
 ) -> None:
+    """Refuse a polygon that is too long to rasterise. `owners` [P] is each polygon's object."""
     longest_edge = 2 * (vertices.max(initial=0) - vertices.min(initial=0))
     for polygon in np.flatnonzero(np.diff(starts) * longest_edge > limits.MAX_PERIMETER):
         points = vertices[starts[polygon] : starts[polygon + 1]]
@@ -193,7 +217,7 @@ def _limit_perimeters(
 
 
 def _numeric_ids(found: Collected) -> NDArray[np.int64]:
-    """An object without a 64-bit id gets its position in the file."""
+    """The id of each object, [O]. One without a 64-bit id gets its position in the file."""
     ids = [
         id if type(id) is int and abs(id) < 2**63 else position
         for position, id in enumerate(found.ids, 1)
@@ -202,6 +226,11 @@ def _numeric_ids(found: Collected) -> NDArray[np.int64]:
 
 
 def _checked_sizes(found: Collected, swapped: Collection[int | str]) -> NDArray[np.int32]:
+    """The (width, height) of each image, [I, 2]. An image over the size limits is refused.
+
+    A missing size is read from the image file, and the images in `swapped` get their sides
+    exchanged. Both changes are also made in `found.sizes`.
+    """
     unknown = [row for row, size in enumerate(found.sizes) if min(size) <= 0]
     if unknown:
         root, names = find_images(found.source, found.file_names, found.root)
@@ -227,10 +256,15 @@ def _checked_sizes(found: Collected, swapped: Collection[int | str]) -> NDArray[
 
 
 def _checked_runs(found: Collected, rows: NDArray[np.int64]) -> dict[int, NDArray[np.int32]]:
-    """The running sums of each object whose RLE covers exactly its image."""
+    """Decode the RLE masks into cumulative run lengths, by object index.
+
+    A mask that does not cover exactly its image is dropped and listed as a repair.
+    """
     owners = np.array([index for index, _ in found.rles], np.int64)
     lengths = np.array([len(mask.counts) for _, mask in found.rles], np.int64)
-    _limit(found, "RLE counts or characters", rows[owners], lengths, limits.MAX_RUNS)
+    _check_limit_per_image(
+        found, "RLE counts or characters", rows[owners], lengths, limits.MAX_RUNS
+    )
     runs: dict[int, NDArray[np.int32]] = {}
     for start in range(0, len(found.rles), _RLE_BATCH):
         batch = found.rles[start : start + _RLE_BATCH]
@@ -250,7 +284,10 @@ def _checked_runs(found: Collected, rows: NDArray[np.int64]) -> dict[int, NDArra
 
 
 def _checked_keypoints(found: Collected) -> NDArray[np.float64]:
-    """[O, K, 3], where K is the most that any object has. What is missing is unlabelled."""
+    """The keypoints of all objects, [O, K, 3], where K is the most that any object has.
+
+    A keypoint that is missing or out of range becomes unlabelled.
+    """
     triples = {}
     for index, packed in found.keypoints:
         values = np.frombuffer(packed)
@@ -287,9 +324,9 @@ def _fill_boxes(
     usable &= np.all(boxes[:, 2:] >= -1, axis=1)  # A box that ends before it starts is none.
     wanted = ~usable | ~boxes.any(axis=1)
     outlined = np.flatnonzero(wanted & (np.diff(starts) > 0))
-    own_starts, own = take_pieces(starts, outlined)
-    corner = np.minimum.reduceat(vertices[own], own_starts[:-1])
-    far_corner = np.maximum.reduceat(vertices[own], own_starts[:-1])
+    outline_starts, vertex_indices = take_pieces(starts, outlined)
+    corner = np.minimum.reduceat(vertices[vertex_indices], outline_starts[:-1])
+    far_corner = np.maximum.reduceat(vertices[vertex_indices], outline_starts[:-1])
     boxes[outlined] = np.hstack([corner, far_corner - corner])
     encoded = [index for index in runs if wanted[index]]
     for index in encoded:
@@ -331,7 +368,8 @@ def _predicted_rows(found: Collected) -> list[int]:
     if not found.scores:
         return []
     folders = [os.path.dirname(name) for name in found.file_names]
-    scored, drawn = set(), set()
+    scored = set()
+    drawn = set()
     for index, row in enumerate(found.object_rows):
         if index not in found.scores:
             drawn.add(folders[row])
@@ -349,18 +387,27 @@ def _find_repeats(
     usable: NDArray[np.bool_],
     details: Callable[[int], tuple[bytes, ...]],
 ) -> list[int]:
-    """The objects to drop as copies. `details` is all of an object but its class and box."""
+    """The indices of the objects that exactly copy an earlier one, and are to be dropped.
+
+    `details` gives all of an object but its class and box. Nothing is dropped if the copies are at
+    most `found.kept_repeats` of all objects.
+    """
     # Equal boxes in one image have equal sums, and few others do.
     sums = sum(c * math.sqrt(n) for c, n in zip((rows, *boxes.T), (2, 3, 5, 7, 11)))
     _, groups, counts = np.unique(sums, return_inverse=True, return_counts=True)
     alike = defaultdict(list)
     for index in np.flatnonzero(usable & (counts[groups] > 1)).tolist():
         alike[rows[index], *boxes[index]].append(index)
-    repeats, names = [], list(found.categories.values())
+    repeats = []
+    names = list(found.categories.values())
     for objects in alike.values():
         firsts: dict[object, int] = {}
-        repeats += [n for n in objects if firsts.setdefault((labels[n], details(n)), n) != n]
-        if len(classes := sorted({int(labels[n]) for n in objects})) > 1:
+        for index in objects:
+            first = firsts.setdefault((labels[index], details(index)), index)
+            if first != index:
+                repeats.append(index)
+        classes = sorted({int(labels[index]) for index in objects})
+        if len(classes) > 1:
             listed = ", ".join(names[label - 1] for label in classes)
             found.repairs.append(
                 f"same box is under several classes, all used: {found.name(objects[0])} ({listed})"
@@ -394,20 +441,25 @@ def _fill_areas(
     )
     suspect = given & (is_constant | (areas > most) | (areas < _SUSPECT_FILL * enclosed))
 
-    wanted, derived, has_mask = missing | suspect, enclosed.copy(), np.zeros_like(usable)
+    wanted = missing | suspect
+    derived = enclosed.copy()
+    has_mask = np.zeros_like(usable)
     polygons = np.flatnonzero(wanted[owners])
-    starts, own = take_pieces(vertex_starts, polygons)
-    derived[owners[polygons]], has_mask[owners[polygons]] = 0, True
-    np.add.at(derived, owners[polygons], _polygon_areas(vertices[own], starts))
+    starts, vertex_indices = take_pieces(vertex_starts, polygons)
+    derived[owners[polygons]] = 0
+    has_mask[owners[polygons]] = True
+    np.add.at(derived, owners[polygons], _polygon_areas(vertices[vertex_indices], starts))
     for index, ends in runs.items():
         if wanted[index]:
-            derived[index], has_mask[index] = (ends[1::2] - ends[:-1:2]).sum(), True
+            derived[index] = (ends[1::2] - ends[:-1:2]).sum()
+            has_mask[index] = True
 
     differs = (areas > _AREA_FACTOR * derived) | (areas < derived / _AREA_FACTOR)
     is_impossible = (areas > most) | (areas < _LEAST_FILL * enclosed)
     wrong = suspect & differs & (has_mask | is_impossible | is_constant)
     if wrong.sum() > _RARE_AREAS * given.sum():
-        wrong = given if is_constant else wrong
+        if is_constant:
+            wrong = given
         areas[wrong] = derived[wrong]
         found.note("area contradicts the mask or box, derived from it", np.flatnonzero(wrong))
     areas[missing] = derived[missing]
@@ -421,7 +473,11 @@ def _find_degenerate(
     sizes: NDArray[np.int32],
     usable: NDArray[np.bool_],
 ) -> NDArray[np.bool_]:
-    """`sizes` [O, 2] is each object's image size."""
+    """Which boxes have a side of one pixel or less inside their image, [O].
+
+    Those, and the boxes that reach outside the image, are listed as repairs. `sizes` [O, 2] is the
+    size of each object's image.
+    """
     inside = np.minimum(boxes[:, :2] + boxes[:, 2:], sizes) - boxes[:, :2].clip(min=0)
     degenerate: NDArray[np.bool_] = np.any((inside <= 1) | (boxes[:, 2:] <= 1), axis=1)
     clipped = ~degenerate & (boxes[:, 2:] - inside > 1).any(axis=1)
@@ -434,12 +490,12 @@ def _find_degenerate(
 
 
 def _in_range(coordinates: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """False for NaN too."""
+    """Which coordinates are within `limits.MAX_COORDINATE` of zero. NaN is not."""
     return (coordinates >= -limits.MAX_COORDINATE) & (coordinates <= limits.MAX_COORDINATE)
 
 
 def _polygon_areas(vertices: NDArray[np.float64], starts: NDArray[np.int64]) -> NDArray[np.float64]:
-    """The shoelace formula, [P]."""
+    """The area of each polygon by the shoelace formula, [P]. `starts` [P + 1] cuts `vertices`."""
     following = np.arange(1, len(vertices) + 1)
     following[starts[1:] - 1] = starts[:-1]
     x, y = vertices.T

@@ -49,10 +49,12 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 
 Row = tuple[int, list[str]]
 """A line number, and the cells of the row that ends there."""
+Record = dict[str, str]
+"""A row's cells, by the name of their column."""
 
 
-class _Start(NamedTuple):
-    """A row with which the table may start, as one delimiter divides it."""
+class _FirstRow(NamedTuple):
+    """A candidate for the table's first row, as one delimiter divides it into cells."""
 
     delimiter: str
     line: int
@@ -60,12 +62,13 @@ class _Start(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """The columns, if it is a header."""
+        """The cells as the standard names of columns, which is what they are in a header."""
         names = [re.sub(r"[-_\s]", "", cell.lower()) for cell in self.cells]
         return [n if _SYNONYMS.get(n) in names else _SYNONYMS.get(n, n) for n in names]
 
     @property
     def missing(self) -> list[str]:
+        """The required columns that the row does not name."""
         return [name for name in _NEEDED if name not in self.names]
 
     @property
@@ -74,96 +77,119 @@ class _Start(NamedTuple):
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    """The rows that are not blank, without the line in which Excel states the delimiter."""
+    """Yield the CSV rows that are not blank, without Excel's line that states the delimiter."""
     lines = io.StringIO(text, newline="")
-    skipped = bool(_SEPARATOR.match(text) and lines.readline())
+    skipped_lines = 0
+    if _SEPARATOR.match(text):
+        lines.readline()
+        skipped_lines = 1
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     for row in reader:
-        if any(cells := [cell.strip() for cell in row]):
-            yield reader.line_num + skipped, cells
+        cells = [cell.strip() for cell in row]
+        if any(cells):
+            yield reader.line_num + skipped_lines, cells
 
 
-def _start(text: str) -> _Start:
-    """The header or the first row of boxes, which a title may precede. Or else the nearest row."""
+def _find_first_row(text: str) -> _FirstRow:
+    """Find the delimiter and the row with which the table starts: a header, or a row of boxes.
+
+    Lines of title may precede it. If no row fits, the one that is most like a header is returned.
+    """
     stated = _SEPARATOR.match(text)
-    starts = [_Start(",", 0, [])]
-    for delimiter in stated[1] if stated else _DELIMITERS:
+    starts = [_FirstRow(",", 0, [])]
+    delimiters = stated[1] if stated else _DELIMITERS
+    for delimiter in delimiters:
         with suppress(csv.Error):
             for line, cells in islice(_rows(text, delimiter), _MOST_TITLES + 1):
-                starts.append(_Start(delimiter, line, cells))
-    if fitting := [start for start in starts if start.is_header or _is_bare_row(start.cells)]:
+                starts.append(_FirstRow(delimiter, line, cells))
+    if fitting := [start for start in starts if start.is_header or _is_headerless_row(start.cells)]:
         first = min(fitting, key=lambda start: start.line)
         earlier = (s for s in starts if s.delimiter == first.delimiter and s.line < first.line)
         return next((start for start in earlier if not _is_title(start, first)), first)
     return min(starts, key=lambda start: len(start.missing))
 
 
-def _is_title(row: _Start, below: _Start) -> bool:
-    """A faulty row of boxes is no title, and neither is a header with other names."""
+def _is_title(row: _FirstRow, below: _FirstRow) -> bool:
+    """Whether `row` is a line of title above the table that starts at `below`.
+
+    A faulty row of boxes is no title, and neither is a header with other names.
+    """
     if any(map(_is_image, row.cells)):
         return False
     return below.is_header or sum(map(bool, row.cells)) < len(_CORNERS)
 
 
 def _is_image(cell: str) -> bool:
+    """Whether a cell is the name of an image file."""
     return cell.lower().endswith(IMAGE_SUFFIXES)
 
 
-def _is_bare_row(cells: list[str]) -> bool:
+def _is_headerless_row(cells: list[str]) -> bool:
+    """Whether the cells are a row of RetinaNet's headerless CSV: file, four corners, class."""
     are_numbers = all(re.fullmatch(r"[-+.,\deE]*", cell) for cell in cells[1:5])
     has_six = len(cells) >= len(_NEEDED) and not any(cells[len(_NEEDED) :])
     return has_six and _is_image(cells[0]) and are_numbers
 
 
-def _sniffed(path: Path) -> _Start:
-    """A file in another encoding is recognised too, so that it gets the reader's message."""
-    return _start(head(path).replace(b"\0", b"").decode(errors="ignore"))
+def _sniff_first_row(path: Path) -> _FirstRow:
+    """Find the table's first row from the start of the file alone.
+
+    A file in another encoding is recognised too, so that it gets the reader's message.
+    """
+    return _find_first_row(head(path).replace(b"\0", b"").decode(errors="ignore"))
 
 
 def _recognises(path: Path) -> bool:
+    """Whether a file is a CSV of boxes, by its first row or by Roboflow's file name."""
     if path.suffix.lower() not in _SUFFIXES:
         return False
-    start = _sniffed(path)
+    start = _sniff_first_row(path)
     # Roboflow's name is enough, so that a damaged file gets the reader's message.
-    return start.is_header or _is_bare_row(start.cells) or path.name == "_annotations.csv"
+    return start.is_header or _is_headerless_row(start.cells) or path.name == "_annotations.csv"
 
 
 def why_not_read(path: Path) -> str:
-    """What a table with some of the columns of boxes lacks, to follow "the file"."""
+    """Say which columns a CSV lacks, if it has only some of those of boxes. Otherwise empty.
+
+    The text completes a sentence that starts with the file's name.
+    """
     if path.suffix.lower() not in _SUFFIXES:
         return ""
-    missing = _sniffed(path).missing
-    return _lacks(missing) if 0 < len(missing) < len(_NEEDED) else ""
+    missing = _sniff_first_row(path).missing
+    return _describe_missing(missing) if 0 < len(missing) < len(_NEEDED) else ""
 
 
-def _lacks(missing: list[str]) -> str:
+def _describe_missing(missing: list[str]) -> str:
+    """The part of an error message that lists the `missing` columns and the required ones."""
     return (
         f"lacks the column{'s' if len(missing) > 1 else ''} {', '.join(missing)}. A table of "
         f"boxes has {', '.join(_NEEDED)}"
     )
 
 
-def _excuse(path: Path) -> str:
-    start = _sniffed(path)
+def _why_skipped(path: Path) -> str:
+    """Why a search skips this CSV: it has a column of scores. Empty if it has none."""
+    start = _sniff_first_row(path)
     has_scores = start.is_header and any(map(_SCORE.fullmatch, start.names))
     return "its boxes have scores, as predictions do. To use it, name it" if has_scores else ""
 
 
 @once
-def _records(source: Path) -> list[tuple[str, dict[str, str]]]:
-    """Each row's place in the file, and its cells by column."""
+def _records(source: Path) -> list[tuple[str, Record]]:
+    """Parse the file into pairs of a place, such as "line 7", and that row's cells by column."""
     text = read_text(source)
-    start = _start(text[:HEAD_BYTES])
+    start = _find_first_row(text[:HEAD_BYTES])
     try:
         rows = [row for row in _rows(text, start.delimiter) if row[0] >= start.line]
     except csv.Error as error:
         raise InputError(f"{source} is not valid CSV: {error}. Export it again.") from error
-    if rows and not start.is_header and not _is_bare_row(start.cells):
+    if rows and not start.is_header and not _is_headerless_row(start.cells):
         raise InputError(
             f"{source}, line {rows[0][0]} is neither a header nor a row of the six values of a "
-            f"box. As a header, it {_lacks(start.missing)}."
+            f"box. As a header, it {_describe_missing(start.missing)}."
         )
-    records, names = [], start.names if start.is_header else _NEEDED
+    records = []
+    names = start.names if start.is_header else _NEEDED
     for line, cells in rows:
         if cells == start.cells and start.is_header:  # Files that were joined have several headers.
             continue
@@ -177,8 +203,11 @@ def _records(source: Path) -> list[tuple[str, dict[str, str]]]:
     return records
 
 
-def _replace_decimal_commas(source: Path, records: list[tuple[str, dict[str, str]]]) -> None:
-    """Turn 24,5 into 24.5 in place. 1,024 may be a thousand, so another number must settle it."""
+def _replace_decimal_commas(source: Path, records: list[tuple[str, Record]]) -> None:
+    """Turn decimal commas into points in place, as 24,5 into 24.5.
+
+    1,024 may be a thousand, so the file is refused unless another number shows what a comma means.
+    """
     cells = [(line, row, name) for line, row in records for name in _NUMERIC if name in row]
     commas = [(line, row, name) for line, row, name in cells if "," in row[name]]
     if not commas:
@@ -195,23 +224,29 @@ def _replace_decimal_commas(source: Path, records: list[tuple[str, dict[str, str
             row[name] = row[name].replace(",", ".")
 
 
-def _split(record: dict[str, str]) -> str:
+def _split_of(record: Record) -> str:
+    """The split that a row names in one of its columns, or "train" if it names none."""
     named = (split_in(record.get(name, "")) for name in ("split", "set", "subset", "partition"))
     return next(filter(None, named), "train")
 
 
 def _splits(source: Path) -> set[str] | None:
-    splits = {_split(record) for _, record in _records(source)}
+    """The splits that the file's rows name, or None if all rows are of one split."""
+    splits = {_split_of(record) for _, record in _records(source)}
     return splits if len(splits) > 1 else None
 
 
 def read_box_csv(source: Path, split: str | None = None) -> AnnotationTable:
-    """A row with neither corners nor a class lists an image as background."""
+    """Read a CSV of boxes, or only the rows of one split.
+
+    A row with neither corners nor a class lists an image as background.
+    """
     drawings: dict[str, Drawing] = {}
     for line, record in _records(source):
-        if split not in (None, _split(record)):
+        if split not in (None, _split_of(record)):
             continue
-        place, name = f"{source}, {line}", record["filename"].replace("\\", "/")
+        place = f"{source}, {line}"
+        name = record["filename"].replace("\\", "/")
         if not name:
             raise InputError(f"{place} names no image. Give each row its file name.")
         size = [
@@ -243,16 +278,21 @@ def read_box_csv(source: Path, split: str | None = None) -> AnnotationTable:
     return replace(tabulate(source, root, found, classes), accounts=Accounts(others=class_files))
 
 
-def _number(record: dict[str, str], column: str, place: str) -> float:
+def _number(record: Record, column: str, place: str) -> float:
+    """Parse a cell as a finite number. `place` names the row in the error."""
     with suppress(ValueError):
-        if math.isfinite(number := float(record[column])):
+        number = float(record[column])
+        if math.isfinite(number):
             return number
     found = repr(record[column]) if record[column] else "missing"
     raise InputError(f"{place}: {column} is {found}. It must be a number such as 12 or 12.5.")
 
 
 def _listed_classes(file: Path) -> tuple[list[str], list[str]]:
-    """The classes in RetinaNet's file of names and numbers, which gives their order, and it."""
+    """Read RetinaNet's `classes.csv`: the class names in their order, and the file's path.
+
+    Both lists are empty if there is no such file, or if it cannot be parsed.
+    """
     with suppress(InputError, csv.Error, ValueError):  # Without such a file, they are sorted.
         text = read_text(file)
         rows = _rows(text, max(_DELIMITERS, key=text.count))
@@ -267,5 +307,5 @@ FORMAT = Format(
     recognises=_recognises,
     suffixes=_SUFFIXES,
     splits=_splits,
-    excuse=_excuse,
+    why_skipped=_why_skipped,
 )

@@ -20,7 +20,9 @@ _LONGEST = 2 ** _LENGTH_WIDTHS[-1]
 
 
 def decode(data: Sequence[int], size: tuple[int, int]) -> Window:
-    """The mask within its bounds. A fault raises ValueError.
+    """Decode a brush mask of an image of `size` (width, height), cropped to its bounds.
+
+    Malformed data raises ValueError.
 
     A stroke has a smooth edge, so a pixel counts if its alpha is over half the highest.
     """
@@ -34,7 +36,7 @@ def decode(data: Sequence[int], size: tuple[int, int]) -> Window:
     changes = starts[np.diff(is_inside, prepend=False)]
     run_ends = np.append(changes, size[0] * size[1])
     # These runs follow the rows, so they are those of the transposed mask.
-    *_, rows, columns = bounding_box(run_ends, size[0])
+    _, _, rows, columns = bounding_box(run_ends, size[0])
     if rows * columns > MAX_PIXELS:
         raise ValueError(f"it spans over {MAX_PIXELS:,} pixels")
     mask, top, left = window_of(run_ends, size[0])
@@ -49,6 +51,7 @@ def _runs(
     position = 0
 
     def take(width: int) -> int:
+        """Consume the next `width` bits as an unsigned number."""
         nonlocal position
         position += width
         if position > len(bits):
@@ -76,13 +79,15 @@ def _runs(
 
 
 def encode(window: Window, size: tuple[int, int]) -> list[int]:
-    """The bytes of a mask in an image of `size` (width, height)."""
+    """Encode a mask, in an image of `size` (width, height), as the bytes of a brush's `rle`."""
     lengths = lengths_of(Window(window.mask.T, window.y0, window.x0), size[::-1]) * _CHANNELS
-    fields = [f"{lengths.sum():032b}{8 - 1:05b}", *(f"{w - 1:04b}" for w in _LENGTH_WIDTHS)]
+    fields = [f"{lengths.sum():032b}", f"{8 - 1:05b}"]
+    fields += [f"{width - 1:04b}" for width in _LENGTH_WIDTHS]
     for is_inside, length in zip(cycle((False, True)), lengths.tolist()):
+        value = 255 if is_inside else 0
         for left in range(length, 0, -_LONGEST):
             stored = min(left, _LONGEST) - 1
             choice = next(n for n, width in enumerate(_LENGTH_WIDTHS) if stored < 2**width)
-            fields.append(f"1{choice:02b}{stored:0{_LENGTH_WIDTHS[choice]}b}{255 * is_inside:08b}")
+            fields.append(f"1{choice:02b}{stored:0{_LENGTH_WIDTHS[choice]}b}{value:08b}")
     packed: list[int] = np.packbits(np.frombuffer("".join(fields).encode(), np.uint8) & 1).tolist()
     return packed

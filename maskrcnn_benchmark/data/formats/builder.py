@@ -22,10 +22,13 @@ _pack_record = struct.Struct("8d").pack
 
 
 class TableBuilder:
-    """Add classes and images, then objects in any order, and call `build` once.
+    """Builds an `AnnotationTable`: add classes and images, then objects, and call `build` once.
 
-    `root` is the images' folder, if it is known.
-    `derives` is for formats without areas, or boxes for their masks: filling those is no repair.
+    Objects may come in any order. `root` is the images' folder, if it is known.
+
+    `derives` is for formats that have no areas, or no boxes for their masks: filling those in is
+    then not listed as a repair.
+
     Exact copies of an object are dropped, unless they are at most `kept_repeats` of all objects.
     """
 
@@ -36,7 +39,7 @@ class TableBuilder:
         self._labels: dict[int, int] = {}
 
     def add_class(self, id: int, name: str, keypoint_names: Sequence[str] = ()) -> None:
-        """Labels follow the order of these calls."""
+        """Add a class under the file's own `id`. Labels count from 1, in the order of calls."""
         found = self._found
         if found.categories.setdefault(id, name) != name:
             raise InputError(
@@ -49,7 +52,7 @@ class TableBuilder:
     def add_image(
         self, id: int | str, file_name: str, width: int | None = None, height: int | None = None
     ) -> None:
-        """A size that is missing or not positive is read from the image's header."""
+        """Add an image. A size that is missing or not positive is read from the image's header."""
         found = self._found
         file_name = file_name.replace("\\", "/")
         size = (width or 0, height or 0)
@@ -112,7 +115,9 @@ class TableBuilder:
                     raise TypeError("its parts are of different kinds")
                 if isinstance(part, Rle):
                     found.rles.append((index, part))
-                elif (length := len(part)) >= 6 and length % 2 == 0:
+                    continue
+                length = len(part)
+                if length >= 6 and length % 2 == 0:
                     found.vertices += _pack(part)
                     found.vertex_counts.append(length // 2)
                     num_polygons += 1
@@ -146,13 +151,19 @@ class TableBuilder:
         self._found.prelabelled.add(image_id)
 
     def build(self) -> AnnotationTable:
-        """The table, with its images sorted by id, and turned as their boxes show."""
+        """Build the validated table, with its images sorted by id.
+
+        A photo with an EXIF quarter turn gets the size, upright or as stored, that its boxes fit.
+        """
         if self._found.root is None:
             return self.assemble()
-        return orient(self.assemble(), self.assemble, any(map(min, self._found.sizes)))
+        states_sizes = any(min(size) for size in self._found.sizes)
+        return orient(self.assemble(), self.assemble, states_sizes)
 
     def assemble(self, swapped: Collection[int | str] = ()) -> AnnotationTable:
-        """The table by the annotations alone, with the sides of the images in `swapped` swapped.
+        """Build the table from the annotations alone, without checking EXIF orientations.
+
+        The images whose ids are in `swapped` get their width and height exchanged.
 
         Only images that were added without a size are opened.
         """
@@ -160,7 +171,7 @@ class TableBuilder:
 
 
 def _pack(numbers: Sequence[float]) -> bytes:
-    """Doubles as bytes. This is the quickest way out of a list of Python floats."""
+    """Pack numbers as C doubles, which is the quickest way out of a list of Python floats."""
     try:
         return struct.pack(f"{len(numbers)}d", *numbers)
     except struct.error as error:

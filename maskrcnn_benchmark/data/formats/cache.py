@@ -1,4 +1,4 @@
-"""Spare reading a source again: within one command, and for large files between commands.
+"""Avoid reading a source again: within one command, and for large files between commands.
 
 The tables of large files are kept as safetensors, and mapped back into memory.
 """
@@ -7,11 +7,11 @@ import functools
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -30,12 +30,16 @@ MEASURED = "no image size, read from the file"
 
 logger = logging.getLogger(__name__)
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-_RESULTS: ContextVar[dict[Any, Any]] = ContextVar("results")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+_RESULTS: ContextVar[dict[Hashable, object]] = ContextVar("results")
 
 
 class _Header(msgspec.Struct):
-    """The fields that are not arrays. It is stored as an array too, since metadata is limited."""
+    """A cached table's fields that are not arrays, and the `key` that says if it is current.
+
+    It is stored as an array too, since the metadata of safetensors is limited in size.
+    """
 
     key: tuple[int, int, int]
     classes: Classes
@@ -55,7 +59,7 @@ _PLAIN_FIELDS = _Header.__struct_fields__[1:]
 
 @contextmanager
 def reading_once() -> Iterator[None]:
-    """A block in which the files are taken not to change, so that `once` can remember results."""
+    """Open a block in which files are assumed not to change, so that `once` caches results."""
     token = _RESULTS.set(_RESULTS.get({}))
     try:
         yield
@@ -63,22 +67,29 @@ def reading_once() -> Iterator[None]:
         _RESULTS.reset(token)
 
 
-def once(function: Function) -> Function:
-    """Within `reading_once`, a second call with the same arguments gives the same object."""
+def once(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Memoize a function for the length of a `reading_once` block.
+
+    Within one, a second call with the same arguments gives the same object.
+    """
 
     @functools.wraps(function)
-    def remembering(*arguments: Any, **named: Any) -> Any:
+    def memoized(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
         with reading_once():
-            results, key = _RESULTS.get(), (function, arguments, *named.items())
+            results = _RESULTS.get()
+            key = (function, arguments, *named.items())
             if key not in results:
                 results[key] = function(*arguments, **named)
-            return results[key]
+            return cast(Result, results[key])
 
-    return cast(Function, remembering)
+    return memoized
 
 
 def cached(source: Path, read: Callable[[], AnnotationTable]) -> AnnotationTable:
-    """The result of `read`, which runs only if `source` is small, new or changed."""
+    """The table of `source`, from the cache on disk or else from `read`.
+
+    `read` runs only if the file is small, new or changed.
+    """
     status = source.stat()
     if status.st_size < MIN_BYTES:
         return read()
@@ -97,6 +108,7 @@ def cached(source: Path, read: Callable[[], AnnotationTable]) -> AnnotationTable
 
 
 def _save(path: Path, key: tuple[int, int, int], table: AnnotationTable) -> None:
+    """Write a table to the cache. `key` is the cache's version and the source's size and mtime."""
     header = msgspec.json.encode(_Header(key, *(getattr(table, f) for f in _PLAIN_FIELDS)))
     fields = vars(table) | {"header": np.frombuffer(header, np.uint8)}
     arrays = {f: np.ascontiguousarray(v) for f, v in fields.items() if isinstance(v, np.ndarray)}

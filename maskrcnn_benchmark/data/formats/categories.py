@@ -21,14 +21,17 @@ def names_ignored(name: str) -> bool:
 
 
 def name_classes(categories: Mapping[int, str]) -> tuple[Classes, list[str]]:
-    """Classes with distinct names, and the repairs that this took.
+    """Turn categories by id into classes with distinct names, and list the renamings as repairs.
 
-    Of namesakes, the highest id keeps the name: Roboflow gives the lowest to an unused parent.
-    The rule reads neither order nor use, so every split of a data set gets the same names.
+    Where several share a name, the highest id keeps it, since Roboflow gives the lowest to an
+    unused parent. The rule reads neither order nor use, so every split of a data set gets the same
+    names.
     """
     given = {id: unicodedata.normalize("NFC", name).strip() for id, name in categories.items()}
-    owners = {name: id for id, name in sorted(given.items())}
-    names = {id: name if owners[name] == id else f"{name} (id {id})" for id, name in given.items()}
+    highest_ids = {name: id for id, name in sorted(given.items())}
+    names = {
+        id: name if highest_ids[name] == id else f"{name} (id {id})" for id, name in given.items()
+    }
     repairs = [
         f"category shares its name, renamed: {name}"
         for id, name in names.items()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import once
-from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.format import DatasetSpec, Format
 from maskrcnn_benchmark.data.formats.mask_images import instance_runs
 from maskrcnn_benchmark.data.formats.pairing import tree_of
 from maskrcnn_benchmark.data.formats.parsing import folders_in, read_json
@@ -31,11 +31,14 @@ IDS_PER_CLASS = 1000
 """An instance's pixels hold its class id times this, plus its number. Others hold the class id."""
 SUFFIXES = {"mask": "_instanceIds.png", "poly": "_polygons.json"}
 _IMAGE_SUFFIX = "_leftImg8bit.png"
-_FINE, _COARSE = "gtFine", "gtCoarse"
+_FINE = "gtFine"
+_COARSE = "gtCoarse"
 _THREADS = 8
 
 
 class _Instance(NamedTuple):
+    """One object of an image. Its box is x, y, width, height."""
+
     class_id: int
     box: tuple[float, float, float, float]
     area: float
@@ -43,12 +46,16 @@ class _Instance(NamedTuple):
 
 
 class _Outline(msgspec.Struct):
+    """One object of a `*_polygons.json` file."""
+
     label: str
     polygon: list[tuple[float, float]]
     deleted: int = 0
 
 
 class _Outlines(msgspec.Struct, rename="camel"):
+    """The content of a `*_polygons.json` file."""
+
     img_width: int
     img_height: int
     objects: list[_Outline]
@@ -58,7 +65,11 @@ class _Outlines(msgspec.Struct, rename="camel"):
 def read_cityscapes(
     images: Path, annotations: Path, mode: str, min_area: float, mini: int | None
 ) -> AnnotationTable:
-    """Read one split's folders. An image's id is its annotation file's path without suffix."""
+    """Read one split from its folders of images and of annotations.
+
+    `mode` is "mask" or "poly". Objects whose box is under `min_area` are left out, and `mini` keeps
+    only about that many images. An image's id is its annotation file's path without suffix.
+    """
     if mode not in SUFFIXES:
         raise InputError(f"Cityscapes' mode is {' or '.join(map(repr, SUFFIXES))}, not {mode!r}.")
     names = sorted(
@@ -88,7 +99,10 @@ def read_cityscapes(
 
 
 def _accounts(annotations: Path, ids: list[str], suffix: str) -> Accounts:
-    """The other files of an image hold the same labels in other forms."""
+    """Sort a split's annotation files into those that were read and those without an image.
+
+    The other files of an image hold the same labels in other forms.
+    """
     files = list(tree_of(annotations.absolute()).paths(".png", ".json"))
     labels = [os.path.join(annotations.absolute(), f"{id}{suffix}") for id in ids]
     unread = sorted({file for file in files if file.endswith(suffix)} - set(labels))
@@ -104,6 +118,7 @@ def read_instance_ids(path: Path) -> NDArray[np.int32]:
 
 
 def _image_id(annotations: Path, image_name: str, suffix: str) -> str:
+    """The path, without `suffix`, of an image's fine or else coarse annotation file."""
     stem = image_name.removesuffix(_IMAGE_SUFFIX)
     for id in (f"{stem}_gtFine", f"{stem}_gtCoarse"):
         if (annotations / f"{id}{suffix}").exists():
@@ -115,50 +130,62 @@ def _image_id(annotations: Path, image_name: str, suffix: str) -> str:
 
 
 def _read_bitmaps(path: Path) -> tuple[tuple[int, int], list[_Instance]]:
+    """Read an `*_instanceIds.png`: the image's (width, height), and its objects with RLE masks."""
     ids = read_instance_ids(path)
     height, width = ids.shape
     instances = []
     for value, ends in instance_runs(ids):
-        if (class_id := value // IDS_PER_CLASS) in CLASS_IDS.values():
+        class_id = value // IDS_PER_CLASS
+        if class_id in CLASS_IDS.values():
             counts = np.diff(ends, prepend=0)
-            box, mask = rle.bounding_box(ends, height), Rle(counts.tolist(), (height, width))
+            box = rle.bounding_box(ends, height)
+            mask = Rle(counts.tolist(), (height, width))
             instances.append(_Instance(class_id, box, counts[1::2].sum(), mask))
     return (width, height), instances
 
 
 def _read_outlines(path: Path) -> tuple[tuple[int, int], list[_Instance]]:
+    """Read a `*_polygons.json`: the image's (width, height), and its objects with polygons."""
     content = read_json(path, _Outlines, "a Cityscapes polygon file")
     instances = []
     for outline in content.objects:
         if outline.label in CLASS_IDS and outline.polygon and not outline.deleted:
             points = np.array(outline.polygon)
-            (x, y), (width, height) = points.min(axis=0), np.ptp(points, axis=0) + 1
+            (x, y) = points.min(axis=0)
+            (width, height) = np.ptp(points, axis=0) + 1
             following = np.roll(points, -1, axis=0)
             area = abs(points[:, 0] @ following[:, 1] - points[:, 1] @ following[:, 0]) / 2
-            box, mask = (x, y, width, height), [points.ravel().tolist()]
+            box = (x, y, width, height)
+            mask = [points.ravel().tolist()]
             instances.append(_Instance(CLASS_IDS[outline.label], box, area, mask))
     return (content.img_width, content.img_height), instances
 
 
 def _mode(folder: Path) -> str:
-    """How a folder such as `gtFine/train` is read. It is empty for any other."""
-    is_split = folder.parent.name in (_FINE, _COARSE)
-    found = (mode for mode, end in SUFFIXES.items() if is_split and any(folder.glob(f"*/*{end}")))
-    return next(found, "")
+    """Whether a folder such as `gtFine/train` is read as "mask" or "poly". Empty for any other."""
+    if folder.parent.name in (_FINE, _COARSE):
+        for mode, suffix in SUFFIXES.items():
+            if any(folder.glob(f"*/*{suffix}")):
+                return mode
+    return ""
 
 
 def _find_folders(tree: Tree) -> Iterator[Path]:
-    """The splits of the fine annotations, or else those of the coarse ones."""
+    """Yield the split folders of the fine annotations, or else those of the coarse ones."""
     for kind in (_FINE, _COARSE):
         ending = os.sep + kind
         splits = [Path(folder) for folder in tree.files if os.path.dirname(folder).endswith(ending)]
-        if splits := list(filter(_mode, splits)):
+        splits = [folder for folder in splits if _mode(folder)]
+        if splits:
             yield from splits
             return
 
 
 def _images_of(folder: Path) -> Path:
-    """They lie beside the annotations, or each archive was unpacked into a folder of its own."""
+    """The `leftImg8bit` folder for a split's folder of annotations.
+
+    It lies beside the annotations, unless each archive was unpacked into a folder of its own.
+    """
     top = folder.parent.parent
     options = [place / "leftImg8bit" / folder.name for place in (top, *folders_in(top.parent))]
     are_archives = top.name.startswith(folder.parent.name)
@@ -166,15 +193,22 @@ def _images_of(folder: Path) -> Path:
 
 
 def _read(folder: Path, split: str | None) -> AnnotationTable:
-    return read_cityscapes(_images_of(folder), folder, _mode(folder), 0, None)
+    """Read the whole split whose annotations are in a folder such as `gtFine/train`."""
+    return read_cityscapes(_images_of(folder), folder, _mode(folder), min_area=0, mini=None)
 
 
-def _factory(folder: Path, split: str | None) -> tuple[str, dict[str, Any]]:
-    """The benchmark's score needs the instance images. Polygons alone get COCO's."""
+def _factory(folder: Path, split: str | None) -> DatasetSpec:
+    """Choose the data set's class, which decides how it is scored.
+
+    The benchmark's own score needs the instance images, so polygons alone are scored as COCO is.
+    """
     if _mode(folder) != "mask":
         return "TableDataset", {"table": _read(folder, split)}
-    folders = {"img_dir": _images_of(folder).parent, "ann_dir": folder.parent}
-    return "CityScapesDataset", folders | {"split": folder.name}
+    return "CityScapesDataset", {
+        "img_dir": _images_of(folder).parent,
+        "ann_dir": folder.parent,
+        "split": folder.name,
+    }
 
 
 FORMAT = Format(

@@ -14,18 +14,18 @@ from maskrcnn_benchmark.errors import InputError
 
 
 def read_class_folders(folder: Path) -> LabelledImages:
-    """`folder/<class>/` holds each class's images, at any depth. Other files are passed over."""
+    """Label the images at any depth in `folder/<class>/` with that class, ignoring other files."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Correct its entry in DATASETS.")
     if loose := files_in(folder, *IMAGE_SUFFIXES):
         raise InputError(
             f"{loose[0]} has no class. Move each image into a folder of its class's name."
         )
-    found = {
-        unicodedata.normalize("NFC", child.name): files
-        for child in children(folder)
-        if (files := sorted(walk(child).paths(*IMAGE_SUFFIXES), key=Path))
-    }
+    found: dict[str, list[str]] = {}
+    for child in children(folder):
+        files = sorted(walk(child).paths(*IMAGE_SUFFIXES), key=Path)
+        if files:
+            found[unicodedata.normalize("NFC", child.name)] = files
     if not found:
         raise InputError(f"{folder} has no images. Give it a folder of images for each class.")
     names = sorted(found)
@@ -33,7 +33,8 @@ def read_class_folders(folder: Path) -> LabelledImages:
     return LabelledImages([file for name in names for file in found[name]], labels, tuple(names))
 
 
-def _find(folder: Path) -> tuple[Path, Path] | None:
+def _find_splits(folder: Path) -> tuple[Path, Path] | None:
+    """A folder's `train` subfolder and its `val` or else `test` one, or None if it lacks either."""
     splits = {split_named(child.name): child for child in folders_in(folder)}
     test = splits.get("val", splits.get("test"))
     return (splits["train"], test) if "train" in splits and test else None
@@ -43,5 +44,5 @@ FORMAT = ClassifierFormat(
     "train/<class>/ beside val/<class>/ or test/<class>/",
     recognises=lambda folder: True,
     read=lambda folder, _: read_class_folders(folder),
-    find=_find,
+    find=_find_splits,
 )

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import msgspec
 
@@ -74,7 +74,10 @@ class _Annotation(msgspec.Struct, gc=False):
     attributes: msgspec.Raw = _ABSENT
 
     def stated_score(self) -> float | None:
-        """A detection's score. CVAT adds `attributes`, and keeps the score of a corrected shape."""
+        """The annotation's `score` or `confidence`, or None if it does not mark a detection.
+
+        CVAT keeps the score of a corrected shape, so one beside CVAT's `attributes` does not count.
+        """
         text = self.score if len(self.score) else self.confidence
         if not len(text) or len(self.attributes):
             return None
@@ -88,6 +91,18 @@ class _File(msgspec.Struct):
     images: list[_Image]
     categories: list[_Category]
     annotations: list[_Annotation] | None = None
+
+
+class _WrittenAnnotation(TypedDict):
+    """An annotation as it is written, without its ids."""
+
+    bbox: list[float]
+    area: float
+    iscrowd: int
+    segmentation: object
+    score: NotRequired[float]
+    keypoints: NotRequired[list[float]]
+    num_keypoints: NotRequired[int]
 
 
 _BLANKS = (msgspec.Raw(b"{}"), msgspec.Raw(b'""'))
@@ -122,14 +137,16 @@ def read_coco(
 
 
 def _collect(source: Path, root: Path | None) -> TableBuilder:
+    """Parse a COCO file, and add its categories, images and annotations to a new builder."""
     content = read_json(source, _File, "a COCO annotation file")
     builder = TableBuilder(source, root, kept_repeats=RARE_REPEATS)
     for category in content.categories:
-        builder.add_class(category.id, str(category.name), [*map(str, category.keypoints or ())])
+        keypoint_names = [str(name) for name in category.keypoints or ()]
+        builder.add_class(category.id, str(category.name), keypoint_names)
     for image in content.images:
-        builder.add_image(_plain_id(image.id), image.name, image.width, image.height)
+        builder.add_image(_normalized_id(image.id), image.name, image.width, image.height)
         if image.not_exhaustive_category_ids:
-            builder.mark_incomplete(_plain_id(image.id))
+            builder.mark_incomplete(_normalized_id(image.id))
     for position, annotation in enumerate(content.annotations or ()):
         try:
             blank = annotation.segmentation in _BLANKS
@@ -138,9 +155,9 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
             if type(mask) is list and mask and type(mask[0]) is float:
                 mask = [mask]  # a lone polygon
             builder.add_object(
-                _plain_id(annotation.image_id),
+                _normalized_id(annotation.image_id),
                 annotation.category_id,
-                id=None if annotation.id is None else _plain_id(annotation.id),
+                id=None if annotation.id is None else _normalized_id(annotation.id),
                 box=annotation.bbox,
                 area=annotation.area,
                 crowd=None if annotation.iscrowd is None else bool(annotation.iscrowd),
@@ -162,15 +179,21 @@ def withholds_labels(path: Path) -> bool:
     return read_json(path, _File, "a COCO annotation file").annotations is None
 
 
-def _plain_id(value: int | str) -> int | str:
-    """Make "7" and 7 the same id. "007" stays text, so that results can repeat it."""
+def _normalized_id(value: int | str) -> int | str:
+    """Turn an id that spells an integer into one, so that "7" and 7 are the same id.
+
+    "007" stays text, so that results can repeat it.
+    """
     if type(value) is str and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):
         return int(value)
     return value
 
 
 def _recognises(path: Path) -> bool:
-    """A usual name is enough, so that a damaged file gets the reader's message."""
+    """Whether a file is COCO JSON, by the keys at its start or by its name.
+
+    A usual name is enough, so that a damaged file gets the reader's message.
+    """
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     start = head(path)
@@ -181,7 +204,8 @@ def _recognises(path: Path) -> bool:
     return bool(_COCO_NAME.fullmatch(path.stem.lower()) or _COCO_KEY.search(start) or has_long_list)
 
 
-def _excuse(path: Path) -> str:
+def _why_skipped(path: Path) -> str:
+    """Why a search skips this COCO file, such as one of captions. Empty if it is to be read."""
     if path.name.lower().startswith(_OTHER_COCO_TASKS):
         return "it is for another of COCO's tasks"
     twin = path.with_name(path.name.replace("person_keypoints", "instances", 1))
@@ -192,15 +216,18 @@ def _excuse(path: Path) -> str:
 
 def write_coco(destination: Destination) -> None:
     """Write COCO's own layout: `annotations/instances_SPLIT.json`, and the images in `SPLIT/`."""
-    classes, categories = destination.classes, []
+    classes = destination.classes
+    categories = []
     category_ids = _category_ids(destination)
     for label, (number, name) in enumerate(zip(category_ids, classes.names, strict=True), 1):
         names = classes.keypoints_of(label) or destination.keypoint_names
-        posed = {"keypoints": names, "skeleton": []} if names else {}
-        categories.append({"id": number, "name": name, "supercategory": "", **posed})
+        category: dict[str, object] = {"id": number, "name": name, "supercategory": ""}
+        if names:
+            category.update(keypoints=names, skeleton=[])
+        categories.append(category)
     for split, items in destination.splits.items():
-        images: list[dict[str, Any]] = []
-        annotations: list[dict[str, Any]] = []
+        images: list[dict[str, object]] = []
+        annotations: list[dict[str, object]] = []
         for image_id, item in zip(_image_ids(items), items, strict=True):
             destination.add_image(item, split)
             width, height = item.size
@@ -211,7 +238,7 @@ def write_coco(destination: Destination) -> None:
                 # Ids count from 1, since pycocotools takes a match with the id 0 for a miss.
                 ids = {"id": len(annotations) + 1, "image_id": image_id}
                 ids["category_id"] = category_ids[instance.label - 1]
-                annotations.append(ids | _annotation(instance, destination))
+                annotations.append({**ids, **_annotation(instance, destination)})
         content = {"info": {}, "licenses": [], "categories": categories, "images": images}
         # Escaped to ASCII, since pycocotools opens a file in the locale's encoding.
         text = json.dumps(content | {"annotations": annotations}, separators=(",", ":"))
@@ -222,7 +249,10 @@ def write_coco(destination: Destination) -> None:
 
 
 def _category_ids(destination: Destination) -> Sequence[int]:
-    """CVAT takes the id 0 for no label, so ids among which it is are raised to count from 1."""
+    """The category ids to write: the classes' own, raised to count from 1 if one of them is 0.
+
+    CVAT takes the id 0 for no label.
+    """
     ids = destination.classes.ids
     if 0 not in ids:
         return ids
@@ -232,32 +262,36 @@ def _category_ids(destination: Destination) -> Sequence[int]:
 
 
 def _image_ids(items: Sequence[Item]) -> Sequence[int | str]:
-    """Images keep their ids if those are distinct numbers."""
+    """The image ids to write: the images' own if they are distinct integers, or else 1, 2, ..."""
     ids = [item.table.image_ids[item.row] for item in items]
     is_usable = len({id for id in ids if isinstance(id, int)}) == len(ids)
     return ids if is_usable else range(1, len(ids) + 1)
 
 
-def _annotation(instance: Instance, destination: Destination) -> dict[str, Any]:
-    table, index = instance.table, instance.index
+def _annotation(instance: Instance, destination: Destination) -> _WrittenAnnotation:
+    """An object's COCO annotation without its ids, with keypoints in its category's order."""
+    table = instance.table
+    index = instance.index
     mask = table.segmentation(index, instance.size)
     if instance.has_pixels and not instance.is_crowd:  # COCO lists the counts of crowds alone.
         mask["counts"] = rle.compress_lengths(table.run_lengths(index), instance.size)
-    annotation = {
+    annotation: _WrittenAnnotation = {
         "bbox": table.boxes[index].tolist(),
         "area": float(table.areas[index]),
         "iscrowd": int(instance.is_crowd),
         "segmentation": mask,
-        **({} if instance.score is None else {"score": instance.score}),
     }
-    if names := destination.classes.keypoints_of(instance.label) or destination.keypoint_names:
+    if instance.score is not None:
+        annotation["score"] = instance.score
+    names = destination.classes.keypoints_of(instance.label) or destination.keypoint_names
+    if names:
         points = [(x, y, math.ceil(seen)) for x, y, seen in instance.keypoints.tolist()]
         listed = table.classes.keypoints_of(instance.label)
         points = points[: len(listed)]
         if listed != names:
-            own = dict(zip(listed, points, strict=True))
-            points = [own.pop(name, (0, 0, 0)) for name in names]
-            if lost := sum(seen > 0 for _, _, seen in own.values()):
+            by_name = dict(zip(listed, points, strict=True))
+            points = [by_name.pop(name, (0, 0, 0)) for name in names]
+            if lost := sum(seen > 0 for _, _, seen in by_name.values()):
                 destination.lose("keypoints have names that the rest of the data lacks", lost)
         annotation["keypoints"] = [value for point in points for value in point]
         annotation["num_keypoints"] = sum(seen > 0 for _, _, seen in points)
@@ -269,7 +303,7 @@ FORMAT = Format(
     read=lambda path, _: read_coco(path, None),
     recognises=_recognises,
     suffixes=(".json",),
-    excuse=_excuse,
+    why_skipped=_why_skipped,
     factory=lambda path, _: ("COCODataset", {"ann_file": path, "root": None}),
     writers={"coco": write_coco},
 )

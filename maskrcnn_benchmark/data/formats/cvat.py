@@ -49,6 +49,7 @@ def _is_cvat(path: Path) -> bool:
 
 
 def _splits(source: Path) -> set[str] | None:
+    """The splits that the file's subsets name, or None if all of it is training data."""
     splits = {split for split, _ in _images(source, _parse(source))}
     return splits if splits - {"train"} else None
 
@@ -56,24 +57,31 @@ def _splits(source: Path) -> set[str] | None:
 def read_cvat(source: Path, split: str | None = None) -> AnnotationTable:
     """Read all images, or a split's. A subset that is named for no split is training data."""
     document = _parse(source)
-    images = [image for own, image in _images(source, document) if split in (None, own)]
+    images = [
+        image for image_split, image in _images(source, document) if split in (None, image_split)
+    ]
     root, names = _locate(source, images)
-    drawings, repairs = [], []
+    drawings = []
+    repairs = []
     for image, name in zip(images, names, strict=True):
         if image.get(GAP):
             repairs.append(f"frame lies in a gap of a track, left out: {name}")
         else:
             drawings.append(_drawing(source, image, root, name))
-    labels = [label for label in document.findall("meta/*/labels/label") if _name(label).strip()]
+    labels = [
+        label for label in document.findall("meta/*/labels/label") if _label_name(label).strip()
+    ]
     posed = {pose.name for drawing in drawings for pose in drawing.poses}
     alone = {pose.name for drawing in drawings for pose in drawing.poses if pose.group is None}
     classes = [
-        _name(label)
+        _label_name(label)
         for label in labels
         if not label.findtext("parent")
-        and (label.findtext("type") not in _NOT_CLASSES or _name(label) in alone)
+        and (label.findtext("type") not in _NOT_CLASSES or _label_name(label) in alone)
     ]
-    keypoints = [_name(label) for label in labels if (label.findtext("parent") or "") in posed]
+    keypoints = [
+        _label_name(label) for label in labels if (label.findtext("parent") or "") in posed
+    ]
     table = tabulate(source, root, drawings, classes, keypoints, repairs)
     raw_labels = os.path.abspath(source.with_name(RAW_LABELS))
     if os.path.isfile(raw_labels):  # This package wrote the data set, with labels for every image.
@@ -85,11 +93,13 @@ def read_cvat(source: Path, split: str | None = None) -> AnnotationTable:
     return replace(table, accounts=Accounts(undrawn=undrawn))
 
 
-def _name(label: Element) -> str:
+def _label_name(label: Element) -> str:
+    """The name in a `<label>` element."""
     return label.findtext("name", "")
 
 
 def _parse(source: Path) -> Element:
+    """Parse an XML file, and refuse it unless its root is CVAT's `<annotations>`."""
     document = read_xml(source)
     if document.tag != "annotations":
         raise InputError(
@@ -100,7 +110,10 @@ def _parse(source: Path) -> Element:
 
 
 def _images(source: Path, document: Element) -> list[tuple[str, Element]]:
-    """Each image or frame with its split. A project gives a subset for each, a task one for all."""
+    """List each image or video frame as a pair of its split and its `<image>` element.
+
+    A project gives a subset for each image, and a task one for all.
+    """
     images = document.findall("image")
     if document.find("track") is not None:
         if images:
@@ -113,7 +126,10 @@ def _images(source: Path, document: Element) -> list[tuple[str, Element]]:
 
 
 def _locate(source: Path, images: Sequence[Element]) -> tuple[Path, list[str]]:
-    """Images may lie in their subsets' folders, and a video's frames are named without a suffix."""
+    """Find the image files: their root folder, and the name of each in it.
+
+    Images may lie in their subsets' folders, and a video's frames are named without a suffix.
+    """
     bare = [image.get("name", "").replace("\\", "/") for image in images]
     nested = [Path(i.get("subset", ""), n).as_posix() for i, n in zip(images, bare, strict=True)]
     spellings = [nested, bare]
@@ -130,6 +146,7 @@ def _locate(source: Path, images: Sequence[Element]) -> tuple[Path, list[str]]:
 
 
 def _drawing(source: Path, image: Element, root: Path, name: str) -> Drawing:
+    """Convert an `<image>` element, whose file is `root / name`, with all its shapes."""
     place = "the image"
     try:
         width, height = (round(float(image.get(side) or 0)) for side in ("width", "height"))
@@ -157,25 +174,33 @@ def _drawing(source: Path, image: Element, root: Path, name: str) -> Drawing:
 
 
 def _is_prelabel(element: Element) -> bool:
-    """An edit makes a shape's source "semi-auto" or "manual". An import may make it "file"."""
+    """Whether a model made a shape, and nobody has edited it.
+
+    An edit makes a shape's source "semi-auto" or "manual". An import may make it "file".
+    """
     is_scored = element.find("attribute[@name='score']") is not None
     return element.get("source") == "auto" or (element.get("source") == "file" and is_scored)
 
 
-def _group(element: Element) -> int | None:
+def _group_id(element: Element) -> int | None:
+    """A shape's `group_id`, or None if it is in no group."""
     return int(element.get("group_id") or 0) or None
 
 
 def _points(element: Element) -> list[Point]:
+    """Parse a shape's `points` attribute, "x,y;x,y;..."."""
     pairs = [pair.split(",") for pair in element.attrib["points"].split(";") if pair.strip()]
     return [(float(x), float(y)) for x, y in pairs]
 
 
 def _shape(element: Element, size: tuple[int, int]) -> Shape:
+    """Convert a box, ellipse, polygon, cuboid or mask element in an image of `size` (W, H)."""
+
     def numbers(*names: str) -> list[float]:
+        """The element's attributes of these names, as floats."""
         return [float(element.attrib[name]) for name in names]
 
-    shape = Shape(element.attrib["label"], group=_group(element))
+    shape = Shape(element.attrib["label"], group=_group_id(element))
     for attribute in element:
         if attribute.get("name", "").lower() in CROWD_WORDS:
             shape.is_crowd |= (attribute.text or "").strip().lower() in ("true", "1")
@@ -185,10 +210,12 @@ def _shape(element: Element, size: tuple[int, int]) -> Shape:
         centre = (left + right) / 2, (top + bottom) / 2
         shape.points = rotated(corners(left, top, right, bottom), centre, degrees)
     elif element.tag == "ellipse":
-        x, y, *radii = numbers("cx", "cy", "rx", "ry")
-        shape.points, shape.is_outline = rotated(ellipse((x, y), *radii), (x, y), degrees), True
+        x, y, x_radius, y_radius = numbers("cx", "cy", "rx", "ry")
+        shape.points = rotated(ellipse((x, y), x_radius, y_radius), (x, y), degrees)
+        shape.is_outline = True
     elif element.tag == "polygon":
-        shape.points, shape.is_outline = _points(element), True
+        shape.points = _points(element)
+        shape.is_outline = True
     elif element.tag == "cuboid":
         shape.points = [(x, y) for x, y in (numbers(f"x{c}", f"y{c}") for c in _CUBOID_CORNERS)]
     else:
@@ -199,7 +226,10 @@ def _shape(element: Element, size: tuple[int, int]) -> Shape:
 
 
 def _rle(counts: list[int], place: list[int], size: tuple[int, int]) -> Rle:
-    """The counts are runs along the rows of a patch."""
+    """Convert a CVAT mask to an RLE of the whole image of `size` (width, height).
+
+    `counts` are runs along the rows of a patch, whose `place` is left, top, width, height.
+    """
     left, top, columns, rows = place
     if columns * rows > MAX_PIXELS:
         raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
@@ -213,16 +243,22 @@ def _rle(counts: list[int], place: list[int], size: tuple[int, int]) -> Rle:
 
 
 def _pose(element: Element, item: str) -> Pose:
-    """A skeleton names its points. Those of another shape are numbered, if there are several."""
-    pose = Pose(item, _group(element), {}, label=element.get("label", ""))
+    """Convert a `<skeleton>` or `<points>` element to keypoints. `item` names it in messages.
+
+    A skeleton names its points. Those of another shape are numbered, if there are several.
+    """
+    pose = Pose(item, _group_id(element), {}, label=element.get("label", ""))
     if element.tag == "skeleton":
         pose.name = element.attrib["label"]
-    for part in element.findall("points") if pose.name else [element]:
+    parts = element.findall("points") if pose.name else [element]
+    for part in parts:
         if part.get("outside") != "1":
-            label, points = part.attrib["label"], _points(part)
+            label = part.attrib["label"]
+            points = _points(part)
+            visibility = 1 if part.get("occluded") == "1" else 2
             for number, (x, y) in enumerate(points, 1):
                 name = f"{label} {number}" if len(points) > 1 else label
-                pose.keypoints[name] = x, y, 1 if part.get("occluded") == "1" else 2
+                pose.keypoints[name] = (x, y, visibility)
     return pose
 
 

@@ -40,6 +40,10 @@ def frames_of(source: Path, document: Element) -> list[Element]:
 
 
 def _frames(source: Path, document: Element, subset: str, tracks: list[Element]) -> list[Element]:
+    """The `<image>` elements of one subset's frames, with the shapes that its tracks show there.
+
+    A saved frame that a track passes through without a shape gets the attribute `GAP`.
+    """
     names = _saved_frames(source, document, subset)
     sizes = {
         (size.findtext("width", ""), size.findtext("height", ""))
@@ -48,9 +52,11 @@ def _frames(source: Path, document: Element, subset: str, tracks: list[Element])
     width, height = sizes.pop() if len(sizes) == 1 else ("", "")
 
     def image(name: str) -> Element:
+        """An empty `<image>` element for the frame with this file name."""
         return Element("image", name=name, subset=subset, width=width, height=height)
 
-    frames, saved = {number: image(name) for number, name in names.items()}, sorted(names)
+    frames = {number: image(name) for number, name in names.items()}
+    saved = sorted(names)
     for track in tracks:
         shapes = {int(shape.attrib["frame"]): shape for shape in track if shape.tag != "attribute"}
         shown = {number for number, shape in shapes.items() if not _is_outside(shape)}
@@ -67,16 +73,19 @@ def _frames(source: Path, document: Element, subset: str, tracks: list[Element])
 
 
 def _is_outside(shape: Element) -> bool:
-    """A skeleton is outside when all its points are."""
+    """Whether a track's shape is marked as out of view. A skeleton is when all its points are."""
     parts = shape.findall("points") if shape.tag == "skeleton" else [shape]
     return shape.get("outside") == "1" or all(part.get("outside") == "1" for part in parts)
 
 
 def _saved_frames(source: Path, document: Element, subset: str) -> dict[int, str]:
-    """The file name of each frame, within the part of the video that was labelled."""
+    """The file name of each saved frame by its number, within the labelled part of the video."""
     for folder in usual_folders(source):
-        files = files_in(folder / subset, *IMAGE_SUFFIXES)
-        if names := {int(m[1]): file.name for file in files if (m := _FRAME.fullmatch(file.stem))}:
+        names = {}
+        for file in files_in(folder / subset, *IMAGE_SUFFIXES):
+            if match := _FRAME.fullmatch(file.stem):
+                names[int(match[1])] = file.name
+        if names:
             break
     else:
         raise InputError(

@@ -18,6 +18,8 @@ RAW_LABELS = "cvat_labels.json"
 
 
 class _Attribute(TypedDict):
+    """An attribute of a label, in the JSON of CVAT's raw label editor."""
+
     name: str
     mutable: bool
     input_type: str
@@ -26,6 +28,8 @@ class _Attribute(TypedDict):
 
 
 class _Label(TypedDict):
+    """A label, in the JSON of CVAT's raw label editor."""
+
     name: str
     type: str
     attributes: list[_Attribute]
@@ -44,22 +48,25 @@ _SCORE = _Attribute(
 
 def write_cvat(destination: Destination) -> None:
     """Write a project with a subset for each split. Keypoints are skeletons grouped with boxes."""
-    keypoints, skeleton = keypoint_names(destination), "keypoints"
+    keypoints = keypoint_names(destination)
+    skeleton = "keypoints"
     while skeleton in destination.classes.names:
         skeleton += "_"
     document = Element("annotations")
-    _fill(document, version="1.1")
+    _add_children(document, version="1.1")
     project = SubElement(SubElement(document, "meta"), "project")
-    _fill(project, name="data", subsets="\n".join(destination.splits))
+    _add_children(project, name="data", subsets="\n".join(destination.splits))
     tasks = SubElement(project, "tasks")
     task_ids = {split: str(number) for number, split in enumerate(destination.splits, 1)}
-    for split, own in destination.splits.items():
-        task = _fill(SubElement(tasks, "task"), id=task_ids[split], name=split, subset=split)
-        _fill(task, size=str(len(own)), mode="annotation")
+    for split, split_items in destination.splits.items():
+        task = _add_children(
+            SubElement(tasks, "task"), id=task_ids[split], name=split, subset=split
+        )
+        _add_children(task, size=str(len(split_items)), mode="annotation")
     labels = _labels(destination, skeleton, keypoints)
     destination.write(RAW_LABELS, json.dumps(labels, indent=2) + "\n")
     SubElement(project, "labels").extend(list(_label_elements(labels)))
-    items = ((split, item) for split, own in destination.splits.items() for item in own)
+    items = [(split, item) for split, members in destination.splits.items() for item in members]
     for number, (split, item) in enumerate(items):
         destination.add_image(item, f"images/{split}")
         image = SubElement(document, "image", id=str(number), name=item.name, subset=split)
@@ -80,13 +87,15 @@ def write_cvat(destination: Destination) -> None:
     destination.write_xml("annotations.xml", document)
 
 
-def _fill(parent: Element, /, **texts: str) -> Element:
+def _add_children(parent: Element, /, **texts: str) -> Element:
+    """Add a child element with text for each keyword argument, and return `parent`."""
     for tag, text in texts.items():
         SubElement(parent, tag).text = text
     return parent
 
 
 def _labels(destination: Destination, skeleton: str, keypoints: Sequence[str]) -> list[_Label]:
+    """CVAT's labels: one for each class and, if there are keypoints, one named `skeleton`."""
     tables = {item.table for items in destination.splits.values() for item in items}
     attributes = []
     if any(table.crowd.any() for table in tables):
@@ -97,7 +106,7 @@ def _labels(destination: Destination, skeleton: str, keypoints: Sequence[str]) -
     labels = [_Label(name=name, type="any", attributes=attributes) for name in names]
     if keypoints:
         points = [_Label(name=name, type="points", attributes=[]) for name in keypoints]
-        svg = "\n".join(_nodes(keypoints))
+        svg = "\n".join(_svg_nodes(keypoints))
         labels.append(
             _Label(name=skeleton, type="skeleton", attributes=[], svg=svg, sublabels=points)
         )
@@ -105,12 +114,15 @@ def _labels(destination: Destination, skeleton: str, keypoints: Sequence[str]) -
 
 
 def _label_elements(labels: Sequence[_Label], parent: str | None = None) -> Iterator[Element]:
-    """In the XML, a skeleton's points follow it and name it as their parent."""
+    """Yield a `<label>` element for each label. A skeleton's points follow it as its children.
+
+    They are not nested in it, but name it as their `parent`.
+    """
     for label in labels:
-        element = _fill(Element("label"), name=label["name"], type=label["type"])
+        element = _add_children(Element("label"), name=label["name"], type=label["type"])
         attributes = SubElement(element, "attributes")
         for attribute in label["attributes"]:
-            _fill(
+            _add_children(
                 SubElement(attributes, "attribute"),
                 name=attribute["name"],
                 mutable=str(attribute["mutable"]),
@@ -119,15 +131,15 @@ def _label_elements(labels: Sequence[_Label], parent: str | None = None) -> Iter
                 values="\n".join(attribute["values"]),
             )
         if "svg" in label:
-            _fill(element, svg=label["svg"])
+            _add_children(element, svg=label["svg"])
         if parent is not None:
-            _fill(element, parent=parent)
+            _add_children(element, parent=parent)
         yield element
         yield from _label_elements(label.get("sublabels", []), label["name"])
 
 
-def _nodes(keypoints: Sequence[str]) -> Iterator[str]:
-    """CVAT draws a new skeleton from this picture, which has the points on a circle."""
+def _svg_nodes(keypoints: Sequence[str]) -> Iterator[str]:
+    """Yield an SVG node for each keypoint, on a circle. CVAT draws a new skeleton from these."""
     for number, name in enumerate(keypoints, 1):
         angle = math.tau * number / len(keypoints)
         x, y = 50 + 40 * math.cos(angle), 50 + 40 * math.sin(angle)
@@ -137,12 +149,16 @@ def _nodes(keypoints: Sequence[str]) -> Iterator[str]:
         yield tostring(node, "unicode", short_empty_elements=False)
 
 
-def _text(points: Iterable[Point]) -> str:
+def _format_points(points: Iterable[Point]) -> str:
+    """Format points as CVAT does, "x,y;x,y;..."."""
     return ";".join(f"{x:.10g},{y:.10g}" for x, y in points)
 
 
 def _shapes(instance: Instance, parts: Parts) -> Iterator[Element]:
+    """Yield the `<box>` and `<polygon>` elements of one object."""
+
     def shape(tag: str, **values: str) -> Element:
+        """An element with the object's label, its crowd flag and its score."""
         element = Element(tag, {"label": instance.name, "occluded": "0"} | values)
         if instance.is_crowd:
             SubElement(element, "attribute", name=CROWD).text = "true"
@@ -154,16 +170,22 @@ def _shapes(instance: Instance, parts: Parts) -> Iterator[Element]:
         sides = zip(("xtl", "ytl", "xbr", "ybr"), parts.box, strict=True)
         yield shape("box", **{side: f"{value:.10g}" for side, value in sides})
     for polygon in parts.polygons:
-        yield shape("polygon", points=_text(polygon))
+        yield shape("polygon", points=_format_points(polygon))
 
 
 def _skeleton(label: str, keypoints: Sequence[str], parts: Parts) -> Element:
-    """A point that is not labelled is outside. It lies on a labelled one, to stretch no bounds."""
+    """The `<skeleton>` element for one object's keypoints.
+
+    An unlabelled point is marked as outside, and lies on a labelled one so as to stretch no bounds.
+    """
     skeleton = Element("skeleton", label=label)
-    unlabelled = (*next(iter(parts.keypoints.values()))[:2], 0)
+    first_x, first_y, _ = next(iter(parts.keypoints.values()))
+    unlabelled = (first_x, first_y, 0)
     for name in keypoints:
         x, y, visibility = parts.keypoints.get(name, unlabelled)
-        point = SubElement(skeleton, "points", label=name, source="file", points=_text([(x, y)]))
+        point = SubElement(
+            skeleton, "points", label=name, source="file", points=_format_points([(x, y)])
+        )
         point.set("outside", str(int(visibility == 0)))
         point.set("occluded", str(int(0 < visibility < 2)))
     return skeleton

@@ -30,7 +30,7 @@ CROWD_WORDS = (CROWD, "is_crowd", "difficult")
 """The flags and attributes that make an object a crowd."""
 
 _ELLIPSE_VERTICES = 48
-_NONE: Keypoint = (0, 0, 0)
+_UNLABELLED: Keypoint = (0, 0, 0)
 
 
 @dataclass
@@ -63,12 +63,15 @@ class Pose:
 
 @dataclass
 class _Object:
+    """One object of an image: the shapes that are its parts, and its keypoints by name."""
+
     parts: list[Shape]
     keypoints: dict[str, Keypoint] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return plain(self.parts[0].name)
+        """The name of the object's class."""
+        return normalized_name(self.parts[0].name)
 
     @property
     def boxed(self) -> list[Point]:
@@ -78,7 +81,8 @@ class _Object:
     def encloses(self, x: float, y: float) -> bool:
         """Whether a point lies within the bounds of its boxes and polygons."""
         points = [xy for part in self.parts for xy in part.points]
-        if not points or not (bounds := _bounds(points)):
+        bounds = _bounds(points) if points else None
+        if bounds is None:
             return False
         left, top, width, height = bounds
         return left <= x <= left + width and top <= y <= top + height
@@ -86,6 +90,8 @@ class _Object:
 
 @dataclass
 class Drawing:
+    """One image, with all that a labelling tool drew on it."""
+
     file_name: str
     width: int | None
     height: int | None
@@ -100,10 +106,11 @@ class Drawing:
 
     def drop(self, name: str, what: str, item: str) -> None:
         """List a shape that cannot be used. `tabulate` decides whether it was an object."""
-        self.dropped.add(plain(name))
+        self.dropped.add(normalized_name(name))
         self.repairs.append((what, item))
 
     def skip(self, name: str, kind: str, item: str) -> None:
+        """Drop a shape of a `kind` that is neither a box nor a mask, such as a line."""
         self.drop(name, "shape is not a box or a mask, dropped", f"{item} ({kind})")
 
 
@@ -115,19 +122,20 @@ def tabulate(
     keypoint_names: Sequence[str] = (),
     repairs: Iterable[str] = (),
 ) -> AnnotationTable:
-    """The classes are `names`, then the other names in use, sorted. An image's id is its name.
+    """Build an annotation table from drawings. An image's id is its file name.
 
-    Where there are poses, their keypoints are ordered likewise, by `keypoint_names`.
+    The classes are `names`, then the other names in use, sorted. Where there are poses, their
+    keypoints are ordered likewise, by `keypoint_names`.
 
     A dropped shape makes its image incomplete if it has no label, has that of some object, or is
     all that was drawn there. Any other, such as a lane's line among cars, is of another task.
     """
-    drawn = [(drawing, _objects(drawing)) for drawing in drawings]
-    listed = dict.fromkeys(map(plain, names))
+    drawn = [(drawing, _group_objects(drawing)) for drawing in drawings]
+    listed = dict.fromkeys(map(normalized_name, names))
     used = {found.name for _, objects in drawn for found in objects}
     posed = {name for _, objects in drawn for found in objects for name in found.keypoints}
     if posed:
-        keypoint_names = _ordered(posed, [plain(name) for name in keypoint_names])
+        keypoint_names = _order_keypoints(posed, [normalized_name(name) for name in keypoint_names])
     labels = {name: n for n, name in enumerate([*listed, *sorted(used - set(listed))], 1)}
     builder = TableBuilder(source, root, derives=True)
     for name, label in labels.items():
@@ -145,9 +153,12 @@ def tabulate(
         for number, found in enumerate(objects, 1):
             if not found.name:
                 raise InputError(f"{source}: object {number} of {image} has no label. Give it one.")
-            keypoints, boxed = found.parts[0].keypoints, found.boxed
+            keypoints = found.parts[0].keypoints
+            boxed = found.boxed
             if posed:
-                keypoints = [v for name in keypoint_names for v in found.keypoints.get(name, _NONE)]
+                keypoints = [
+                    v for name in keypoint_names for v in found.keypoints.get(name, _UNLABELLED)
+                ]
             builder.add_object(
                 image,
                 labels[found.name],
@@ -160,7 +171,7 @@ def tabulate(
             )
         for what, item in drawing.repairs:
             builder.add_repair(f"{what}: {image}, {item}")
-        if any(not objects or not n or n in used for n in drawing.dropped):
+        if any(not objects or not name or name in used for name in drawing.dropped):
             builder.mark_incomplete(image)
         if drawing.is_prelabelled:
             builder.mark_prelabelled(image)
@@ -168,7 +179,10 @@ def tabulate(
 
 
 def patch_rle(patch: NDArray[np.bool_], left: int, top: int, size: tuple[int, int]) -> Rle:
-    """The mask that has `patch` [H, W] at this place. What lies outside the image is cut off."""
+    """The RLE of an image of `size` (width, height) that has the mask `patch` at `left`, `top`.
+
+    `patch` is [H, W]. What lies outside the image is cut off.
+    """
     width, height = size
     if min(size) <= 0 or width * height > limits.MAX_TIFF_PIXELS:
         raise ValueError(f"the image's size is given as {width}x{height}")
@@ -178,10 +192,12 @@ def patch_rle(patch: NDArray[np.bool_], left: int, top: int, size: tuple[int, in
 
 
 def corners(left: float, top: float, right: float, bottom: float) -> list[Point]:
+    """The four corners of a box, clockwise from the top left."""
     return [(left, top), (right, top), (right, bottom), (left, bottom)]
 
 
 def ellipse(centre: Point, x_radius: float, y_radius: float) -> list[Point]:
+    """A polygon that approximates an upright ellipse."""
     angles = (math.tau * n / _ELLIPSE_VERTICES for n in range(_ELLIPSE_VERTICES))
     return [
         (centre[0] + x_radius * math.cos(a), centre[1] + y_radius * math.sin(a)) for a in angles
@@ -192,16 +208,23 @@ def rotated(points: Sequence[Point], pivot: Point, degrees: float) -> Sequence[P
     """The points turned around `pivot`, clockwise on the screen."""
     if not degrees:
         return points
-    angle, centre = math.radians(degrees % 360), complex(*pivot)
+    angle = math.radians(degrees % 360)
+    centre = complex(*pivot)
     turn = complex(math.cos(angle), math.sin(angle))
-    return [(z.real, z.imag) for z in ((complex(*xy) - centre) * turn + centre for xy in points)]
+    turned = [(complex(x, y) - centre) * turn + centre for x, y in points]
+    return [(point.real, point.imag) for point in turned]
 
 
-def plain(name: str) -> str:
+def normalized_name(name: str) -> str:
+    """A label's name in Unicode's NFC form, without spaces around it."""
     return unicodedata.normalize("NFC", name).strip()
 
 
-def _objects(drawing: Drawing) -> list[_Object]:
+def _group_objects(drawing: Drawing) -> list[_Object]:
+    """Group a drawing's shapes into objects, and give each pose to its object.
+
+    What cannot be used is added to the drawing's `repairs` and `dropped`.
+    """
     objects: list[_Object] = []
     groups: dict[Hashable, dict[str, _Object]] = defaultdict(dict)
     for shape in drawing.shapes:
@@ -214,7 +237,7 @@ def _objects(drawing: Drawing) -> list[_Object]:
             continue
         found = _Object([])
         if shape.group is not None:
-            found = groups[shape.group].setdefault(plain(shape.name), found)
+            found = groups[shape.group].setdefault(normalized_name(shape.name), found)
         if not found.parts:
             objects.append(found)
         found.parts.append(shape)
@@ -223,7 +246,7 @@ def _objects(drawing: Drawing) -> list[_Object]:
             what = "boxes share a label and a group, joined into one"
             drawing.repairs.append((what, f"annotation {number}"))
     for pose in drawing.poses:
-        keypoints = {plain(name): keypoint for name, keypoint in pose.keypoints.items()}
+        keypoints = {normalized_name(name): keypoint for name, keypoint in pose.keypoints.items()}
         owner = _owner(pose, list(groups[pose.group].values()))
         if owner and owner.keypoints.keys().isdisjoint(keypoints):
             owner.keypoints |= keypoints
@@ -238,20 +261,27 @@ def _objects(drawing: Drawing) -> list[_Object]:
             what = "point is not grouped with exactly one box or mask, dropped"
             drawing.repairs.append((what, pose.item))
             for name, (x, y, _) in keypoints.items():
-                name = plain(pose.label or name)
+                name = normalized_name(pose.label or name)
                 if not any(found.name == name and found.encloses(x, y) for found in objects):
                     drawing.dropped.add(name)
     return objects
 
 
 def _owner(pose: Pose, grouped: list[_Object]) -> _Object | None:
-    namesakes = [found for found in grouped if found.name == plain(pose.name or "")]
+    """The object of a pose's group that the pose belongs to, or None if that is not clear.
+
+    One of the pose's class is preferred, and then one that has a box.
+    """
+    namesakes = [found for found in grouped if found.name == normalized_name(pose.name or "")]
     owners = namesakes or [found for found in grouped if found.boxed] or grouped
     return owners[0] if len(owners) == 1 else None
 
 
-def _ordered(used: set[str], listed: Sequence[str]) -> list[str]:
-    """Unlisted names go in COCO's order if they are its own, or else with 2 before 10."""
+def _order_keypoints(used: set[str], listed: Sequence[str]) -> list[str]:
+    """Order the keypoint names: the `listed` ones first, then the other `used` ones.
+
+    Unlisted names go in COCO's order if they are COCO's, or else sorted with 2 before 10.
+    """
     if not listed and used == set(PersonKeypoints.NAMES):
         return list(PersonKeypoints.NAMES)
     others = sorted(used, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(9), name), name))
@@ -259,7 +289,11 @@ def _ordered(used: set[str], listed: Sequence[str]) -> list[str]:
 
 
 def _mask(parts: Sequence[Shape], drawing: Drawing, number: int) -> list[list[float]] | list[Rle]:
-    """A table's object has polygons or runs, so polygons beside runs are drawn into pixels."""
+    """The mask of the object that `parts` make up: polygons, or RLEs if any part has one.
+
+    A table's object cannot have both, so polygons beside an RLE are rasterised. `number` names the
+    object in the drawing's repairs.
+    """
     polygons = [[v for xy in part.points for v in xy] for part in parts if part.is_outline]
     masks = [part.rle for part in parts if part.rle]
     if not masks:
@@ -280,6 +314,7 @@ def _mask(parts: Sequence[Shape], drawing: Drawing, number: int) -> list[list[fl
 
 
 def _bounds(points: Sequence[Point]) -> tuple[float, float, float, float] | None:
+    """The box around points as x, y, width, height, or None if a coordinate is not finite."""
     xs, ys = zip(*points, strict=True)
     if not all(map(math.isfinite, xs + ys)):
         return None

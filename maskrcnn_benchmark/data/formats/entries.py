@@ -19,7 +19,8 @@ from maskrcnn_benchmark.errors import InputError
 
 NAMES = ", ".join(form.name for form in FORMATS)
 SUFFIXES = tuple(dict.fromkeys(suffix for form in FORMATS for suffix in form.suffixes))
-_NEARLY_ALL, _LAST_RESORT = 0.9, 0.1
+_NEARLY_ALL = 0.9
+_LAST_RESORT = 0.1
 
 
 def is_path(entry: str) -> bool:
@@ -30,14 +31,17 @@ def is_path(entry: str) -> bool:
 
 
 def identity(entry: str) -> tuple[str, str | None]:
-    """A value that is equal for all spellings of one entry."""
+    """A key that is equal for all spellings of one entry: its real path, and its split."""
     path, split = parse_entry(entry)
     return (os.path.realpath(path), split) if is_path(entry) else (entry, None)
 
 
 @once
 def format_of(source: Path) -> Format:
-    """A folder with several kinds of label file is in the first format that labels most images."""
+    """Detect the annotation format of a file or folder.
+
+    A folder with several kinds of label file is in the first format that labels most images.
+    """
     for form in FORMATS:
         if form.recognises(source):
             return form
@@ -45,7 +49,9 @@ def format_of(source: Path) -> Format:
         counts = {f: len(pair_files(source, f.label_files)) for f in FORMATS if f.label_files}
         weights = {f: n * _LAST_RESORT if f.is_last_resort else n for f, n in counts.items()}
         most = max(weights.values())
-        fitting = [form for form, weight in weights.items() if weight >= _NEARLY_ALL * most > 0]
+        fitting = [
+            form for form, weight in weights.items() if most > 0 and weight >= _NEARLY_ALL * most
+        ]
     else:
         fitting = [form for form in FORMATS if source.name.lower().endswith(form.suffixes)]
     if not fitting:
@@ -57,11 +63,13 @@ def format_of(source: Path) -> Format:
 
 @once
 def read_entry(entry: str) -> AnnotationTable:
+    """Read the table of an entry such as `data.yaml#val`, in whichever format it is."""
     path, split = parse_entry(entry)
     try:
         return with_provenance(format_of(path).read(path, split))
     except InputError as error:
-        if path.is_file() and (cause := why_not_read(path)):
+        cause = why_not_read(path) if path.is_file() else ""
+        if cause:
             raise InputError(f"{path} {cause}.") from error
         raise
 
@@ -70,7 +78,8 @@ def find_classifier_splits(path: str | os.PathLike[str]) -> tuple[Path, Path]:
     """The training and test folders in a folder, or in the only one that it holds."""
     root, _ = parse_entry(path)
     inner = folders_in(root)
-    for folder in [root, *inner] if len(inner) == 1 else [root]:
+    candidates = [root, inner[0]] if len(inner) == 1 else [root]
+    for folder in candidates:
         for form in CLASSIFIER_FORMATS:
             if found := form.find(folder):
                 return found

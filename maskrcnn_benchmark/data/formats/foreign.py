@@ -1,4 +1,4 @@
-"""Name the files that hold labels or data in a form that is not read, so that a refusal can."""
+"""Recognise files of labels or data in formats that are not read, to name them in errors."""
 
 import re
 from pathlib import Path
@@ -49,11 +49,14 @@ _NUMBERS = re.compile(rb"%s([, \t]+%s){3,},?" % (_NUMBER, _NUMBER))
 TEXTS = (".json", ".jsonl", ".ndjson", ".geojson", ".manifest", ".xml", ".csv", ".txt")
 _MOT_NAMES = ("gt.txt", "det.txt")
 
-SUFFIXES = (*TEXTS, *ARCHIVES, *_SPREADSHEETS, *(e for own in _BY_ENDING.values() for e in own))
+SUFFIXES = TEXTS + ARCHIVES + _SPREADSHEETS + sum(_BY_ENDING.values(), ())
 
 
 def why_not_read(path: Path) -> str:
-    """What a file is and what to do about it, to follow "the file". Empty if that is not plain."""
+    """Say what kind of unsupported file this is, and what to do about it. Empty if unknown.
+
+    The text completes a sentence that starts with the file's name.
+    """
     name = path.name.lower()
     for form, endings in _BY_ENDING.items():
         if name.endswith(endings):
@@ -88,13 +91,18 @@ def foreign_format(path: Path) -> str:
 
 
 def holds_labels(path: Path) -> bool:
-    """Whether a text file is in such a format, or starts with a row of numbers as boxes do."""
+    """Whether a text file is in a known unsupported format, or starts with a row of numbers.
+
+    Such a row is what most lists of boxes start with.
+    """
     return bool(foreign_format(path) or _NUMBERS.fullmatch(_first_line(head(path))))
 
 
 def _first_line(start: bytes) -> bytes:
+    """The first line that is not blank, of the bytes at the start of a file."""
     return start.lstrip().partition(b"\n")[0].strip()
 
 
 def _holds_results(start: bytes) -> bool:
+    """Whether the start of a JSON file looks like a list of detections in COCO's results format."""
     return start.lstrip().startswith(b"[") and b'"image_id"' in start and b'"score"' in start

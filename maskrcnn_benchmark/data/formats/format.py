@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,19 @@ from maskrcnn_benchmark.data.media.intensities import Range
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
 
+DatasetSpec = tuple[str, dict[str, object]]
+"""The name of a class in `data.datasets`, and the arguments to build it with."""
+
+
+class ImageDataset(Protocol):
+    """A user's data set for a classifier. Each sample is an image, followed by its label."""
+
+    def __getitem__(self, index: int, /) -> Sequence[object]: ...
+
+
+ImageItem = str | NDArray[np.uint8] | tuple[ImageDataset, int]
+"""A classifier's image: a path, an RGB array, or a user's data set with an index into it."""
+
 
 @dataclass(frozen=True, eq=False)
 class Format:
@@ -28,18 +41,18 @@ class Format:
     recognises: Callable[[Path], bool] = lambda source: False
     """Whether a file, or a folder that is not read by its `label_files`, is in this format."""
     suffixes: tuple[str, ...] = ()
-    """Those of such files. One that no format recognises goes to the first with its suffix."""
+    """The suffixes of such files. One that no format recognises goes to the first with its own."""
     label_files: LabelFiles | None = None
     """For a format with a file for each image. A folder of those is a source."""
     find_folders: Callable[[Tree], Iterable[Path]] = lambda tree: ()
-    """Any other folders that are sources."""
+    """Finds the further folders in a tree that are sources."""
     is_last_resort: bool = False
     """Whether its label files are often drawn from other labels, which are then read instead."""
     splits: Callable[[Path], Iterable[str] | None] = lambda file: None
     """The splits of a file that describes several, or None if it is read whole."""
-    excuse: Callable[[Path], str] = lambda file: ""
-    """Why a file that belongs to the format is not meant to be read, if it is not."""
-    factory: Callable[[Path, str | None], tuple[str, dict[str, Any]]] | None = None
+    why_skipped: Callable[[Path], str] = lambda file: ""
+    """Why a search skips a file of this format. It is empty for a file that is to be read."""
+    factory: Callable[[Path, str | None], DatasetSpec] | None = None
     """The name and arguments of the format's own class in `data.datasets`, if it has one."""
     writers: Mapping[str, Callable[[Destination], None]] = field(default_factory=dict)
     """By its name in `--format`, a function that fills a destination, and says what is lost."""
@@ -49,8 +62,7 @@ class Format:
 class LabelledImages:
     """A classifier's data set, in which label `n` is the class `names[n]`."""
 
-    items: list[Any]
-    """Each is a path, an RGB array, or a user's data set with an index into it."""
+    items: list[ImageItem]
     labels: NDArray[np.int64]
     names: tuple[str, ...]
     intensity_range: Range = ()
@@ -64,15 +76,19 @@ class LabelledImages:
         return Classes(self.names, tuple(range(len(self.names))))
 
     def image(self, index: int) -> NDArray[np.uint8]:
+        """Load the image at `index` as RGB, [H, W, 3]."""
         item = self.items[index]
         if isinstance(item, tuple):
-            return np.asarray(item[0][item[1]][0], np.uint8)
+            dataset, position = item
+            return np.asarray(dataset[position][0], np.uint8)
         if isinstance(item, str):
             return read_image(item, None, self.intensity_range, self.channels)
         return item
 
-    def get_img_info(self, index: int) -> dict[str, Any]:
-        return {"file_name": self.items[index]} if isinstance(self.items[index], str) else {}
+    def get_img_info(self, index: int) -> dict[str, str]:
+        """The image's `file_name`, or an empty dictionary for an image that has no file."""
+        item = self.items[index]
+        return {"file_name": item} if isinstance(item, str) else {}
 
     @staticmethod
     def joined(parts: Sequence["LabelledImages"], names: Sequence[str]) -> "LabelledImages":

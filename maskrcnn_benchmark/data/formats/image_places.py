@@ -30,6 +30,7 @@ class _Folder:
         self._folded: dict[str, dict[str, str]] = {}
 
     def _listing(self, directory: str) -> set[str]:
+        """The names in a directory under the root. There are none if it cannot be listed."""
         if directory not in self._listings:
             try:
                 self._listings[directory] = set(os.listdir(self.root / directory))
@@ -42,7 +43,10 @@ class _Folder:
         return base in self._listing(directory + slash)
 
     def find(self, name: str) -> str | None:
-        """The longest tail of `name` that is here, whatever its base name's case or NFC form."""
+        """The path under the root that `name` stands for, or None if there is no such file.
+
+        Leading folders are dropped until it is found. The base name may differ in case or NFC form.
+        """
         while name:
             if name in self:
                 return name
@@ -86,16 +90,19 @@ def _places(ann_file: Path) -> list[list[Path]]:
 
 
 def _places_in(base: Path, split: str) -> tuple[list[Path], list[Path]]:
-    """The folders for one split's images, and those for any."""
-    own = [base / split, base / "images" / split, base / split / "images"] if split else []
-    return own, [base, base / "images", base / "data", base / "JPEGImages"]
+    """The usual image folders at or under `base`: those for one split, and those for any."""
+    of_split = [base / split, base / "images" / split, base / split / "images"] if split else []
+    return of_split, [base, base / "images", base / "data", base / "JPEGImages"]
 
 
 def _is_labelled(folder: Path, top: Path) -> bool:
     """Whether a folder of images, or one above it up to `top`, has labels of its own."""
-    for place in (up for up in (folder, *folder.parents) if up.is_relative_to(top)):
+    for place in (folder, *folder.parents):
+        if not place.is_relative_to(top):
+            continue
+        is_top_above = place == top and place != folder
+        suffixes = _LABEL_SUFFIXES if is_top_above else (*_LABEL_SUFFIXES, ".txt")
         for child in children(place):
-            suffixes = _LABEL_SUFFIXES if place == top != folder else (*_LABEL_SUFFIXES, ".txt")
             if child.suffix.lower() in suffixes or _LABEL_FOLDER.fullmatch(child.name):
                 return True
     return False
@@ -113,7 +120,10 @@ def find_images(source: Path, names: Sequence[str], root: Path | None) -> tuple[
         return root, _names_in(_Folder(root), names)
     probes = names[:: max(1, len(names) // _PROBES)]
     for places in _places(source):
-        counts = {f: sum(f.find(name) is not None for name in probes) for f in map(_Folder, places)}
+        counts = {
+            candidate: sum(candidate.find(name) is not None for name in probes)
+            for candidate in map(_Folder, places)
+        }
         is_usual = any(counts.values())
         folder = max(counts, key=counts.__getitem__) if is_usual else _Folder(source.parent)
         spelled = _names_in(folder, names)
@@ -125,6 +135,7 @@ def find_images(source: Path, names: Sequence[str], root: Path | None) -> tuple[
 
 
 def _names_in(folder: _Folder, names: Sequence[str]) -> list[str]:
+    """Each name as it is spelled in `folder`. One that is missing or ambiguous stays as it is."""
     # Shortening must not turn two images, such as a/1.jpg and b/1.jpg, into one.
     renamed = {name: folder.find(name) for name in names if name not in folder}
     claims = dict.fromkeys(names, 1)
@@ -135,7 +146,10 @@ def _names_in(folder: _Folder, names: Sequence[str]) -> list[str]:
 
 
 def _search(source: Path, folder: _Folder, names: Sequence[str]) -> tuple[Path, list[str]] | None:
-    """A new root and names, if some images that `folder` lacks lie deeper in the data set."""
+    """Search deeper in the data set for the images that `folder` lacks.
+
+    The result is a new root with all names relative to it, or None if nothing more was found.
+    """
     missing = [name for name in names if name not in folder]
     if not missing:
         return None

@@ -42,7 +42,8 @@ def search_below(
             if is_free and _may_be(listed, parts, split):
                 agreements[path] = len(os.path.commonprefix([listed[::-1], parts[::-1]]))
         most = max(agreements.values(), default=0)
-        if len(best := [path for path in agreements if agreements[path] == most]) == 1:
+        best = [path for path in agreements if agreements[path] == most]
+        if len(best) == 1:
             found[name] = best[0]
     claims = Counter(found.values())
     return {name: path for name, path in found.items() if claims[path] == 1}
@@ -57,11 +58,14 @@ def namesakes_below(top: Path) -> dict[str, list[str]]:
 
 
 def _folders_of_others(top: Path, source: Path) -> set[str]:
-    """The folders of masks and pictures, and those at or under another data set's list."""
-    own = {str(top), os.path.dirname(os.path.abspath(source))}
+    """The folders under `top` whose images cannot be those of the annotation file `source`.
+
+    They hold masks or drawn pictures, or lie at or under another data set's annotation file.
+    """
+    source_folders = {str(top), os.path.dirname(os.path.abspath(source))}
     others = set()
     for folder, names in sorted(tree_of(top, _DEPTH).files.items()):
-        if folder in own:
+        if folder in source_folders:
             continue
         stems = {n.rpartition(".")[0] for n in names if n.lower().endswith(IMAGE_SUFFIXES)}
         has_list = any(
@@ -73,7 +77,10 @@ def _folders_of_others(top: Path, source: Path) -> set[str]:
 
 
 def _may_be(listed: Sequence[str], parts: Sequence[str], split: str | None) -> bool:
-    """Whether the file at `parts` may be the `listed` one. Another split's or day's may not."""
+    """Whether the file whose path has these `parts` may be the image that is `listed`.
+
+    It may not if it lies in the folder of another split, or of another number such as a day.
+    """
     splits = {split_in(part) for part in parts[:-1]} - {None}
     named = {split, *map(split_in, listed[:-1])} - {None}
     if splits and named and splits.isdisjoint(named):

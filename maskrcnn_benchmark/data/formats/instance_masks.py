@@ -12,7 +12,12 @@ from maskrcnn_benchmark.data.checks.backgrounds import are_most, rows_with_backg
 from maskrcnn_benchmark.data.formats.assembling import IGNORED_DROPPED
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.formats.format import Format
-from maskrcnn_benchmark.data.formats.mask_coding import Coding, coding_of, names_near, pieces
+from maskrcnn_benchmark.data.formats.mask_coding import (
+    MaskEncoding,
+    connected_regions,
+    mask_encoding_of,
+    names_near,
+)
 from maskrcnn_benchmark.data.formats.mask_images import (
     ClassNames,
     Region,
@@ -35,7 +40,7 @@ _THREADS = 4
 
 @dataclass
 class _Mask:
-    """What one file holds."""
+    """The objects in one mask file, whose `shape` is (height, width)."""
 
     shape: tuple[int, ...]
     objects: list[tuple[str, Region]] = field(default_factory=list)
@@ -45,20 +50,27 @@ class _Mask:
 
 
 def read_instance_masks(top: Path, split: str | None) -> AnnotationTable:
-    """An image without a mask is left out, and one whose mask is empty is background."""
+    """Read a folder of images and their instance masks, or one split of it.
+
+    An image without a mask is left out, and one whose mask is empty is background.
+    """
     every = pair_masks(top)
-    pairs, masks = every.of_split(split), defaultdict(list)
+    pairs = every.of_split(split)
+    masks = defaultdict(list)
     for mask, image in pairs.images.items():
         masks[image].append(mask)
     if not masks:
         raise InputError(f"The masks in {top} have no images. Name each after its image.")
-    coding = coding_of(top)
-    lists = {image: names_near(Path(own[0]).parent, top) for image, own in masks.items()}
+    encoding = mask_encoding_of(top)
+    lists = {image: names_near(Path(paths[0]).parent, top) for image, paths in masks.items()}
 
     def read(image: str) -> list[_Mask]:
-        companions = [*every.companions[image], *(masks[image] if lists[image] else ())]
+        """Read all mask files of one image."""
+        companions = list(every.companions[image])
+        if lists[image]:
+            companions += masks[image]
         classes = next((path for path in companions if every.kinds.get(path) == "classes"), "")
-        return [_read(mask, classes, lists[image], coding) for mask in masks[image]]
+        return [_read_mask(mask, classes, lists[image], encoding) for mask in masks[image]]
 
     contents = dict(zip(masks, thread_map(read, masks, _THREADS), strict=True))
     root = Path(os.path.commonpath({os.path.dirname(image) for image in masks}))
@@ -77,9 +89,10 @@ def read_instance_masks(top: Path, split: str | None) -> AnnotationTable:
             builder.add_repair(repair)
         if not all(file.is_complete for file in files):
             builder.mark_incomplete(id)
-        for number, (name, one) in enumerate((o for file in files for o in file.objects), 1):
+        objects = [pair for file in files for pair in file.objects]
+        for number, (name, region) in enumerate(objects, 1):
             builder.add_object(
-                id, labels[name], id=number, box=one.box, area=one.area, mask=one.mask
+                id, labels[name], id=number, box=region.box, area=region.area, mask=region.mask
             )
     others = [path for image in masks for path in every.companions[image]]
     others += {names.file for names in lists.values() if names}
@@ -88,7 +101,9 @@ def read_instance_masks(top: Path, split: str | None) -> AnnotationTable:
 
 
 def _mark_inverted(table: AnnotationTable) -> AnnotationTable:
-    """A mask whose background is not 0 gives that as an object, and may lack the true ones.
+    """Mark as incomplete the images whose mask looks inverted, and list them as repairs.
+
+    A mask whose background is not 0 gives that as an object, and may lack the true ones.
 
     Where most masks are such, validation refuses the data instead.
     """
@@ -100,27 +115,30 @@ def _mark_inverted(table: AnnotationTable) -> AnnotationTable:
     return replace(table, incomplete=incomplete, repairs=(*table.repairs, *repairs))
 
 
-def _read(path: str, class_mask: str, names: ClassNames | None, coding: Coding) -> _Mask:
+def _read_mask(
+    path: str, class_mask: str, names: ClassNames | None, encoding: MaskEncoding
+) -> _Mask:
+    """Read the objects of one mask file. Their classes come from `class_mask`, if it is given."""
     values = read_values(path)
     mask = _Mask(values.shape)
     regions = regions_in(values, path)
-    void = void_values(coding.values.union(region.value for region in regions), path)
+    void = void_values(encoding.values.union(region.value for region in regions), path)
     regions = [region for region in regions if region.value not in void]
     if void and hides_objects(values, void):
         mask.repairs.append(f"{IGNORED_DROPPED}: {path}, value {max(void)}")
         mask.is_complete = False
-    if coding.is_binary and len(regions) == 1:
-        values = pieces(values == regions[0].value)
-        if len(regions := regions_of(values, path)) > 1:
+    if encoding.is_binary and len(regions) == 1:
+        values = connected_regions(values == regions[0].value)
+        regions = regions_of(values, path)
+        if len(regions) > 1:
             mask.repairs.append(f"mask is binary, so each connected region is one object: {path}")
     if not class_mask:
         only = set(names.by_value.values()) if names else set()
         name = only.pop() if len(only) == 1 else _UNNAMED
         mask.objects = [(name, region) for region in regions]
         return mask
-    for name, region in zip(
-        classes_under(regions, values, class_mask, names), regions, strict=True
-    ):
+    class_names = classes_under(regions, values, class_mask, names)
+    for name, region in zip(class_names, regions, strict=True):
         if name:
             mask.objects.append((name, region))
         else:

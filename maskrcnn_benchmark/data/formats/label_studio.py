@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import msgspec
@@ -31,7 +30,7 @@ from maskrcnn_benchmark.data.formats.label_studio_writer import (
     PREVIEWS,
     write_label_studio,
 )
-from maskrcnn_benchmark.data.formats.parsing import files_in, head, read_json, read_xml
+from maskrcnn_benchmark.data.formats.parsing import files_in, head, read_json, read_xml, required
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES, read_size
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -41,12 +40,22 @@ _TO_IMPORT = re.compile(rb'\s*\[.*?"data"\s*:.*?"predictions"\s*:', re.DOTALL)
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
 _KINDS = ("rectangle", "polygon", "ellipse", "brush", "magicwand", "keypoint")
 _NOT_SHAPES = (
-    *("labels", "choices", "textarea", "taxonomy", "rating", "number", "relation"),
-    *("datetime", "pairwise", "ranker"),
+    "labels",
+    "choices",
+    "textarea",
+    "taxonomy",
+    "rating",
+    "number",
+    "relation",
+    "datetime",
+    "pairwise",
+    "ranker",
 )
 
 
 class _Value(msgspec.Struct):
+    """The geometry, in percent, and the labels of a result. Its type says which fields it has."""
+
     x: float | None = None
     y: float | None = None
     width: float | None = None
@@ -70,6 +79,8 @@ class _Meta(msgspec.Struct):
 
 
 class _Result(msgspec.Struct):
+    """One entry of an annotation: a region, or something else such as a choice or a relation."""
+
     type: str
     id: str | int | None = None
     value: _Value = msgspec.field(default_factory=_Value)
@@ -79,16 +90,19 @@ class _Result(msgspec.Struct):
     parent: str | int | None = msgspec.field(default=None, name="parentID")
     meta: _Meta | None = None
     origin: str | None = None
-    """It is "prediction" until the region is edited."""
+    """Where the region came from. This is "prediction" until it is edited."""
 
     @property
     def kind(self) -> str:
+        """The result's type without the ending "labels", such as "rectangle"."""
         return self.type.removesuffix("labels")
 
     def is_noted(self, *words: str) -> bool:
         """Whether the region's note is one of the words."""
-        text = self.meta.text or [] if self.meta else []
-        return any(note in words for note in ([text] if isinstance(text, str) else text))
+        if self.meta is None or not self.meta.text:
+            return False
+        notes = [self.meta.text] if isinstance(self.meta.text, str) else self.meta.text
+        return any(note in words for note in notes)
 
 
 class _Prediction(msgspec.Struct):
@@ -113,23 +127,29 @@ class _Annotation(msgspec.Struct):
 
 
 class _Task(msgspec.Struct):
-    data: dict[str, Any]
+    """One image of an export, with the annotations that people made of it."""
+
+    data: dict[str, object]
     annotations: list[_Annotation] | None = None
 
 
 class _Prelabelled(msgspec.Struct):
     """A task to be imported. An export has `annotations`, and its predictions never count."""
 
-    data: dict[str, Any]
+    data: dict[str, object]
     predictions: list[_Annotation] | None = None
 
 
 def _is_export(path: Path) -> bool:
+    """Whether a file starts like a list of Label Studio's tasks, exported or to be imported."""
     return path.suffix.lower() == ".json" and any(k.match(head(path)) for k in (_KEY, _TO_IMPORT))
 
 
 def read_label_studio(source: Path) -> AnnotationTable:
-    """Of a task's annotations, the one marked as ground truth counts, or else the last."""
+    """Read a JSON export, or a list of tasks with predictions that is still to be imported.
+
+    Of a task's annotations, the one marked as ground truth counts, or else the last.
+    """
     tasks = read_json(source, list[_Task], "Label Studio's JSON export (JSON-MIN is not read)")
     are_predictions = all(task.annotations is None for task in tasks)
     if are_predictions:
@@ -137,7 +157,8 @@ def read_label_studio(source: Path) -> AnnotationTable:
         tasks = [_Task(task.data, task.predictions) for task in given]
     written = [_image_of(task, f"{source}: task {n}") for n, task in enumerate(tasks, 1)]
     root, names = _locate(source, written)
-    drawings, repairs = [], []
+    drawings = []
+    repairs = []
     for task, name in zip(tasks, names, strict=True):
         done = [annotation for annotation in task.annotations or () if not annotation.was_cancelled]
         if not done:
@@ -174,7 +195,10 @@ def _listed_names(config: Path) -> tuple[list[str], list[str]]:
 
 
 def _image_of(task: _Task, place: str) -> str:
-    """The path in the task's URL, which is never fetched."""
+    """The image's path, from the URL in a task's data. The URL is never fetched.
+
+    `place` names the task in the error.
+    """
     for value in (task.data.get(PREVIEW_OF), task.data.get("image"), *task.data.values()):
         if isinstance(value, str):
             path = unquote(value.split("?d=")[-1].partition("?")[0]).replace("\\", "/")
@@ -184,7 +208,10 @@ def _image_of(task: _Task, place: str) -> str:
 
 
 def _locate(source: Path, names: Sequence[str]) -> tuple[Path, list[str]]:
-    """Uploading puts a random prefix before a name, which the user's own copies lack."""
+    """Find the image files: their root folder, and the name of each in it.
+
+    Uploading puts a random prefix before a name, which the user's own copies lack.
+    """
     spellings = [names, [_UPLOAD_PREFIX.sub("", name) for name in names]]
     return max(
         (find_images(source, s, None) for s in spellings if len(set(s)) == len(set(names))),
@@ -193,7 +220,10 @@ def _locate(source: Path, names: Sequence[str]) -> tuple[Path, list[str]]:
 
 
 def _size_of(task: _Task, results: Sequence[_Result], image: Path) -> tuple[int, int]:
-    """Regions state the size of the image that was shown, which a preview may not share."""
+    """The (width, height) of a task's image, as its regions state it or else from the file.
+
+    Regions state the size of the image that was shown, so they do not count for a preview.
+    """
     for result in results:
         size = result.original_width or 0, result.original_height or 0
         if min(size) > 0 and PREVIEW_OF not in task.data:
@@ -202,6 +232,7 @@ def _size_of(task: _Task, results: Sequence[_Result], image: Path) -> tuple[int,
 
 
 def _drawing(source: Path, name: str, size: tuple[int, int], results: Sequence[_Result]) -> Drawing:
+    """Convert the results of one annotation of the image `name`, of `size` (width, height)."""
     drawing = Drawing(name, *size)
     if len({result.to_name for result in results if result.kind in _KINDS} - {None}) > 1:
         raise InputError(
@@ -211,13 +242,17 @@ def _drawing(source: Path, name: str, size: tuple[int, int], results: Sequence[_
     apart = {result.id: result.value.labels for result in results if result.type == "labels"}
 
     def labels_of(result: _Result) -> list[str]:
-        own = getattr(result.value, f"{result.kind}labels", None)
-        return [str(label) for label in own or apart.get(result.id) or ()]
+        """The class names of a region, from its own value or from a separate Labels result."""
+        inline = getattr(result.value, f"{result.kind}labels", None)
+        return [str(label) for label in inline or apart.get(result.id) or ()]
 
     regions = {r.id: r for r in results if r.kind in _KINDS and r.id is not None}
 
     def group_of(result: _Result) -> int:
-        """A keypoint belongs to its parent region, and so does a mask of the parent's class."""
+        """A key that is equal for the regions of one object.
+
+        A keypoint belongs to its parent region, and so does a mask of the parent's class.
+        """
         parent = regions.get(result.parent) if result.parent is not None else None
         if parent is None or result.kind == "rectangle":
             return id(result)
@@ -226,7 +261,8 @@ def _drawing(source: Path, name: str, size: tuple[int, int], results: Sequence[_
         return id(parent if labels_of(parent) == labels_of(result) else result)
 
     for number, result in enumerate(results, 1):
-        item, labels = f"result {number}", labels_of(result)
+        item = f"result {number}"
+        labels = labels_of(result)
         if result.kind not in _KINDS:
             if result.type not in _NOT_SHAPES:
                 drawing.skip(labels[0] if labels else "", result.type, item)
@@ -236,7 +272,7 @@ def _drawing(source: Path, name: str, size: tuple[int, int], results: Sequence[_
             drawing.drop("", "region without a label, dropped", item)
         else:
             try:
-                _add(drawing, result, labels, group_of(result), item, size)
+                _add_region(drawing, result, labels, group_of(result), item, size)
             except (TypeError, ValueError, OverflowError) as error:
                 fault = (
                     f"is malformed ({error})" if type(error) is ValueError else "lacks a coordinate"
@@ -248,7 +284,7 @@ def _drawing(source: Path, name: str, size: tuple[int, int], results: Sequence[_
     return drawing
 
 
-def _add(
+def _add_region(
     drawing: Drawing,
     result: _Result,
     labels: Sequence[str],
@@ -256,10 +292,15 @@ def _add(
     item: str,
     size: tuple[int, int],
 ) -> None:
-    value: Any = result.value
+    """Add a region to the drawing: a keypoint as a pose, and any other as a shape for each label.
+
+    `item` names the region in messages. A missing coordinate raises TypeError.
+    """
+    value = result.value
     across, down = size[0] / 100, size[1] / 100
     if result.kind == "keypoint":
-        keypoint = value.x * across, value.y * down, 1 if result.is_noted(HIDDEN) else 2
+        visibility = 1 if result.is_noted(HIDDEN) else 2
+        keypoint = (required(value.x) * across, required(value.y) * down, visibility)
         drawing.poses.append(Pose(item, group, dict.fromkeys(labels, keypoint)))
         return
     shape = Shape("", group=group, is_crowd=result.is_noted(*CROWD_WORDS))
@@ -267,22 +308,28 @@ def _add(
         if not value.rle:
             drawing.drop("", "brush region has no rle, dropped", item)
             return
-        shape.rle = patch_rle(*brush.decode(value.rle, size), size)
+        mask, left, top = brush.decode(value.rle, size)
+        shape.rle = patch_rle(mask, left, top, size)
     else:
         shape.points = _points(result.kind, value, across, down)
         shape.is_outline = result.kind != "rectangle"
     drawing.shapes += [replace(shape, name=label) for label in labels]
 
 
-def _points(kind: str, value: Any, across: float, down: float) -> Sequence[tuple[float, float]]:
-    """`across` and `down` are the pixels in one percent."""
+def _points(kind: str, value: _Value, across: float, down: float) -> Sequence[tuple[float, float]]:
+    """The outline in pixels of a polygon, an ellipse or a rectangle, with its rotation applied.
+
+    `across` and `down` are the pixels in one percent of the image's width and height.
+    """
     if kind == "polygon":
-        return [(x * across, y * down) for x, y in value.points]
-    x, y = value.x * across, value.y * down
+        return [(x * across, y * down) for x, y in required(value.points)]
+    x, y = required(value.x) * across, required(value.y) * down
     if kind == "ellipse":
-        points = ellipse((x, y), value.radius_x * across, value.radius_y * down)
+        points = ellipse((x, y), required(value.radius_x) * across, required(value.radius_y) * down)
     else:
-        points = corners(x, y, x + value.width * across, y + value.height * down)
+        right = x + required(value.width) * across
+        bottom = y + required(value.height) * down
+        points = corners(x, y, right, bottom)
     return rotated(points, (x, y), value.rotation or 0)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from math import ceil, inf
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 from urllib.parse import quote
 from xml.etree.ElementTree import Element, SubElement
 
@@ -41,22 +40,26 @@ _PREVIEW_SIDE = 10_000
 _BAND_ROWS = 256
 _PREVIEW_QUALITY = 95
 
+_Json = dict[str, object]
+"""A JSON object that is to be written."""
+
 
 def write_label_studio(destination: Destination) -> None:
     """Write the tasks of each split, their images as local files, and the labelling config.
 
     Objects with scores are predictions, so that their tasks are still to be done.
     """
-    used, count = {"rectangle"}, 0
+    used = {"rectangle"}
+    count = 0
     for split, items in destination.splits.items():
         tasks = []
         for item in items:
             results = _regions(item, destination)
-            used.update(result["from_name"] for result in results)
+            used.update(str(result["from_name"]) for result in results)
             count += 1
-            task: dict[str, Any] = {"id": count, "data": _add_image(item, split, destination)}
+            task: _Json = {"id": count, "data": _add_image(item, split, destination)}
             if destination.has_scores:
-                mean = round(fmean([one.score or 0 for one in item.instances] or [0]), 4)
+                mean = round(fmean([instance.score or 0 for instance in item.instances] or [0]), 4)
                 task["predictions"] = [{"model_version": _MODEL, "score": mean, "result": results}]
             else:
                 # An import is ground truth by default, which would outrank a later correction.
@@ -68,20 +71,21 @@ def write_label_studio(destination: Destination) -> None:
     view = Element("View")
     SubElement(view, "Image", name="image", value="$image", zoom="true")
     keypoints = keypoint_names(destination)
-    for kind in filter(used.__contains__, _CONTROLS):
-        control = SubElement(view, _CONTROLS[kind], name=kind, toName="image")
-        for index, name in enumerate(
-            keypoints if kind == "keypoint" else destination.classes.names
-        ):
+    for kind, tag in _CONTROLS.items():
+        if kind not in used:
+            continue
+        control = SubElement(view, tag, name=kind, toName="image")
+        labels = keypoints if kind == "keypoint" else destination.classes.names
+        for index, name in enumerate(labels):
             order = {"model_index": str(index)} if kind == "keypoint" else {}
             SubElement(control, "Label", order, value=name)
     destination.write_xml(CONFIG, view)
 
 
 def _add_image(item: Item, split: str, destination: Destination) -> dict[str, str]:
-    """Copy an image, and return its task's data.
+    """Copy an image to the destination, and return its task's `data`.
 
-    Browsers show no TIFF, and only the high bytes of a deep PNG, so those get a preview.
+    Browsers show no TIFF, and only the high bytes of a 16-bit PNG, so those get a JPEG preview.
     """
     destination.add_image(item, f"images/{split}")
     name = f"images/{split}/{item.name}"
@@ -94,11 +98,12 @@ def _add_image(item: Item, split: str, destination: Destination) -> dict[str, st
 
 
 def _url(name: str) -> str:
+    """The URL under which Label Studio serves a file of the data set as a local file."""
     return f"/data/local-files/?d={quote(name)}"
 
 
 def _preview(path: Path) -> bytes:
-    """A JPEG of an image. Deep values are stretched over the range that this image uses."""
+    """Encode an image as a JPEG. Values of over 8 bits are stretched over the range it uses."""
     values = read_leading_channels(path)
     span = span_of(patches(values), [])
     limits = range_of([span]) if span else ()
@@ -114,7 +119,7 @@ def _preview(path: Path) -> bytes:
     return file.getvalue()
 
 
-def _regions(item: Item, destination: Destination) -> list[dict[str, Any]]:
+def _regions(item: Item, destination: Destination) -> list[_Json]:
     """The regions of an image. Its masks are polygons if they would be too many brushes."""
     brushes = sum(instance.has_pixels for instance in item.instances)
     width, height = item.size
@@ -123,7 +128,7 @@ def _regions(item: Item, destination: Destination) -> list[dict[str, Any]]:
         and brushes * width * height <= _MOST_BRUSH_PIXELS
         and max(width, height) <= _PREVIEW_SIDE
     )
-    regions: list[dict[str, Any]] = []
+    regions: list[_Json] = []
     for number, instance in enumerate(item.instances, 1):
         parts = parts_of(instance, destination, largest_patch=inf if takes_brushes else 0)
         regions += _results(instance, parts, f"object{number}", destination)
@@ -132,34 +137,40 @@ def _regions(item: Item, destination: Destination) -> list[dict[str, Any]]:
 
 def _results(
     instance: Instance, whole: Parts, id: str, destination: Destination
-) -> Iterator[dict[str, Any]]:
-    """An object's first region is the parent of its others."""
+) -> Iterator[_Json]:
+    """Yield the regions of one object, clipped to its image. The first is the others' parent."""
     parts = cut_to_image(whole, instance.size)
     if (parts.box, parts.polygons, parts.keypoints) != (whole.box, whole.polygons, whole.keypoints):
         destination.lose("objects were cut off at the edge of their image")
     width, height = instance.size
 
     def percent(x: float, y: float) -> tuple[float, float]:
+        """Convert pixels to percent of the image's size, clamped to 0 to 100."""
         return min(max(100 * x / width, 0), 100), min(max(100 * y / height, 0), 100)
 
-    shapes: list[tuple[str, dict[str, Any]]] = []
+    shapes: list[tuple[str, _Json]] = []
     if parts.box:
         left, top, right, bottom = parts.box
-        numbers = (*percent(left, top), *percent(right - left, bottom - top), 0)
-        shapes.append(("rectangle", dict(zip(("x", "y", "width", "height", "rotation"), numbers))))
+        x, y = percent(left, top)
+        across, down = percent(right - left, bottom - top)
+        shapes.append(
+            ("rectangle", {"x": x, "y": y, "width": across, "height": down, "rotation": 0})
+        )
     for polygon in parts.polygons:
         shapes.append(("polygon", {"points": [percent(*xy) for xy in polygon], "closed": True}))
     if parts.patch is not None:
         shapes.append(
             ("brush", {"format": "rle", "rle": brush.encode(instance.window(), instance.size)})
         )
-    regions = [(*shape, instance.name, CROWD if instance.is_crowd else "") for shape in shapes]
+    object_note = CROWD if instance.is_crowd else ""
+    regions = [(kind, value, instance.name, object_note) for kind, value in shapes]
     for name, (x, y, visibility) in parts.keypoints.items():
-        value = dict(zip(("x", "y", "width"), (*percent(x, y), 0.5)))
-        regions.append(("keypoint", value, name, HIDDEN if visibility < 2 else ""))
+        x, y = percent(x, y)
+        note = HIDDEN if visibility < 2 else ""
+        regions.append(("keypoint", {"x": x, "y": y, "width": 0.5}, name, note))
     for number, (kind, value, label, note) in enumerate(regions):
-        yield {
-            **({"id": f"{id}_{number}", "parentID": id} if number else {"id": id}),
+        result: _Json = {"id": f"{id}_{number}", "parentID": id} if number else {"id": id}
+        result |= {
             "type": f"{kind}labels",
             "from_name": kind,
             "to_name": "image",
@@ -167,6 +178,9 @@ def _results(
             "original_height": height,
             "image_rotation": 0,
             "value": value | {f"{kind}labels": [label]},
-            **({"meta": {"text": [note]}} if note else {}),
-            **({} if instance.score is None else {"score": instance.score}),
         }
+        if note:
+            result["meta"] = {"text": [note]}
+        if instance.score is not None:
+            result["score"] = instance.score
+        yield result

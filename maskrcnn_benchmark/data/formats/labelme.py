@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import msgspec
 import numpy as np
@@ -23,8 +23,8 @@ from maskrcnn_benchmark.data.formats.drawings import (
     Pose,
     Shape,
     ellipse,
+    normalized_name,
     patch_rle,
-    plain,
     tabulate,
 )
 from maskrcnn_benchmark.data.formats.format import Format
@@ -43,8 +43,10 @@ _COCO_KEY = re.compile(rb'"(images|annotations)"\s*:\s*\[')
 _BOXES = ("rectangle", "oriented_rectangle", "rotation", "cuboid")
 _OUTLINES = ("polygon", "quadrilateral")
 _HIDDEN_WORDS = ("occluded", "hidden", "invisible", "difficult")
-_IGNORE, _BACKGROUND = "__ignore__", "_background_"
-_CLASS_LIST, _KEYPOINT_LIST = "labels.txt", "keypoints.txt"
+_IGNORE = "__ignore__"
+_BACKGROUND = "_background_"
+_CLASS_LIST = "labels.txt"
+_KEYPOINT_LIST = "keypoints.txt"
 _VERSION = "5.5.0"
 _UNDECODABLE = (ValueError, OverflowError, OSError, SyntaxError, Image.DecompressionBombError)
 
@@ -54,13 +56,13 @@ class _Shape(msgspec.Struct):
     points: list[tuple[float, float]]
     shape_type: str | None = None
     group_id: int | str | None = None
-    flags: dict[str, Any] | None = None
+    flags: dict[str, object] | None = None
     difficult: bool | None = None
     mask: str | None = None
     score: float | str | None = None
 
     def is_flagged(self, words: Sequence[str]) -> bool:
-        """X-AnyLabeling's `difficult` counts as any flag."""
+        """Whether a flag named by one of `words` is set. X-AnyLabeling's `difficult` is any."""
         if not self.flags:
             return bool(self.difficult)
         flags = (name.lower() for name, value in self.flags.items() if value is True)
@@ -75,22 +77,43 @@ class _File(msgspec.Struct, rename="camel"):
 
 
 class _Embedded(msgspec.Struct, rename="camel"):
+    """The part of a labelme file that may hold a copy of its image, in base64."""
+
     image_data: str | None = None
 
 
+class _WrittenShape(TypedDict):
+    label: str
+    points: Sequence[Point]
+    group_id: int | None
+    description: str
+    shape_type: str
+    flags: dict[str, bool]
+    mask: str | None
+    score: NotRequired[float]
+    difficult: NotRequired[bool]
+
+
 def is_labelme(path: Path) -> bool:
+    """Whether a file starts with the keys of labelme's JSON, and not with COCO's."""
     start = head(path)
     return bool(_KEY.match(start)) and not _COCO_KEY.search(start)
 
 
 def read_labelme(folder: Path, split: str | None = None) -> AnnotationTable:
-    """The files at any depth. An image without one has not been labelled, and is left out."""
+    """Read the labelme files at any depth in a folder, or those of one split.
+
+    An image without a file has not been labelled, and is left out.
+    """
     every = pair_files(folder, _LABEL_FILES)
     pairs = every.of_split(split)
     labels = sorted([*pairs.images, *pairs.lone])
     top = Path(os.path.commonpath({os.path.abspath(folder), *map(os.path.dirname, labels)}))
     unpacked = cache_dir("images").absolute() / hashlib.sha256(os.fsencode(top)).hexdigest()[:32]
-    drawings, read, unread, embedded = [], [], [], []
+    drawings = []
+    read = []
+    unread = []
+    embedded = []
     imageless = []
     for label in labels:
         path = Path(label)
@@ -127,13 +150,18 @@ def read_labelme(folder: Path, split: str | None = None) -> AnnotationTable:
 
 
 def _written_image(path: Path, content: _File) -> str | None:
+    """The path of the image that a file's `imagePath` names, or None if it does not exist."""
     image = path.parent / (content.image_path or "").replace("\\", "/")
     return str(image) if image.suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(image) else None
 
 
 def _unpack(path: Path, place: Path) -> Path | None:
-    """Save the image that a file embeds, if it does, at `place` with the image's suffix."""
-    if not (text := read_json(path, _Embedded, "a labelme file").image_data):
+    """Save the image that a file embeds at `place`, with the image's suffix, and return that path.
+
+    The result is None if the file embeds no image.
+    """
+    text = read_json(path, _Embedded, "a labelme file").image_data
+    if not text:
         return None
     try:
         data = base64.b64decode(text.rpartition(",")[2])  # Some tools write a data URL.
@@ -164,42 +192,48 @@ def _listed_names(
 
     A list counts if it starts as labelme's own do, or lies within `top` and has a name in use.
     """
-    used = {plain(name) for name in {shape.name for d in drawings for shape in d.shapes}}
+    used = {normalized_name(name) for name in {shape.name for d in drawings for shape in d.shapes}}
     inner = Path(os.path.commonpath(set(map(os.path.dirname, labels)) or [top]))
     for folder in (up for up in (inner, *inner.parents) if up.is_relative_to(top.parent)):
-        classes, keypoints = _lines(folder / _CLASS_LIST), _lines(folder / _KEYPOINT_LIST)
+        classes = _read_names(folder / _CLASS_LIST)
+        keypoints = _read_names(folder / _KEYPOINT_LIST)
         if classes[:1] != [_IGNORE] and (
             used.isdisjoint(classes) or not folder.is_relative_to(top)
         ):
             continue
-        for marker in _IGNORE, _BACKGROUND:
-            classes = classes[1:] if classes[:1] == [marker] else classes
+        for marker in (_IGNORE, _BACKGROUND):
+            if classes[:1] == [marker]:
+                classes = classes[1:]
         if keypoints:
             return classes, keypoints, [str(folder / _CLASS_LIST), str(folder / _KEYPOINT_LIST)]
-        points = {plain(name) for d in drawings for pose in d.poses for name in pose.keypoints}
+        points = {
+            normalized_name(name) for d in drawings for pose in d.poses for name in pose.keypoints
+        }
         keypoints = [name for name in classes if name in points]
         classes = [name for name in classes if name in used or name not in points]
         return classes, keypoints, [str(folder / _CLASS_LIST)]
     return [], [], []
 
 
-def _lines(path: Path) -> list[str]:
-    """A list only orders names, so one that cannot be read is done without."""
+def _read_names(path: Path) -> list[str]:
+    """The names in a list, one a line. It only orders them, so an unreadable one gives none."""
     try:
-        return [plain(line) for line in read_lines(path)]
+        return [normalized_name(line) for line in read_lines(path)]
     except InputError:
         return []
 
 
 def _drawing(path: Path, content: _File, root: Path, file_name: str) -> Drawing:
+    """Convert the shapes of the labelme file `path`, whose image is `root / file_name`."""
     drawing = Drawing(file_name, content.image_width, content.image_height)
     for number, shape in enumerate(content.shapes, 1):
-        kind, points = shape.shape_type or "polygon", shape.points
-        name, item = str(shape.label), f"shape {number}"
+        kind = shape.shape_type or "polygon"
+        points = shape.points
+        name = str(shape.label)
+        item = f"shape {number}"
         group = None if shape.group_id in (None, "") else str(shape.group_id)
-        found = Shape(
-            name, points, kind in _OUTLINES, group, is_crowd=shape.is_flagged(CROWD_WORDS)
-        )
+        is_crowd = shape.is_flagged(CROWD_WORDS)
+        found = Shape(name, points, is_outline=kind in _OUTLINES, group=group, is_crowd=is_crowd)
         if isinstance(shape.score, float):
             found.score = shape.score
         if kind in _BOXES or kind in _OUTLINES:
@@ -210,11 +244,13 @@ def _drawing(path: Path, content: _File, root: Path, file_name: str) -> Drawing:
                     f"{path}: shape {number} is a circle of {len(points)} points. "
                     "It takes its centre and a point on its edge."
                 )
-            outline = ellipse(points[0], *[math.dist(*points)] * 2)
+            radius = math.dist(points[0], points[1])
+            outline = ellipse(points[0], radius, radius)
             drawing.shapes.append(replace(found, points=outline, is_outline=True))
         elif kind == "mask" and shape.mask and points:
             size = drawing.width or 0, drawing.height or 0
-            size = size if min(size) > 0 else read_size(root / file_name)
+            if min(size) <= 0:
+                size = read_size(root / file_name)
             rle = _rle(shape.mask, points, size, f"{path}: the mask of shape {number}")
             drawing.shapes.append(replace(found, points=(), rle=rle))
         elif kind == "mask":
@@ -224,7 +260,8 @@ def _drawing(path: Path, content: _File, root: Path, file_name: str) -> Drawing:
             is_hidden = (
                 shape.is_flagged(_HIDDEN_WORDS) or (shape.flags or {}).get("visible") is False
             )
-            keypoint = (*points[0], 1 if is_hidden else 2)
+            x, y = points[0]
+            keypoint = (x, y, 1 if is_hidden else 2)
             drawing.poses.append(Pose(f"{item} ({name})", group, {name: keypoint}))
         else:
             drawing.skip(name, kind, item)
@@ -232,7 +269,10 @@ def _drawing(path: Path, content: _File, root: Path, file_name: str) -> Drawing:
 
 
 def _rle(text: str, corners: Sequence[Point], size: tuple[int, int], place: str) -> Rle:
-    """The mask is a PNG of the patch between the corners, which labelme cuts to whole numbers."""
+    """Convert a mask shape to an RLE of the whole image. `place` names the shape in the error.
+
+    `text` is a base64 PNG of the patch between the `corners`, which labelme cuts to whole numbers.
+    """
     try:
         with Image.open(io.BytesIO(base64.b64decode(text))) as image:
             patch = np.atleast_3d(np.asarray(image))[..., :3].any(axis=2)
@@ -253,7 +293,7 @@ def write_labelme(destination: Destination) -> None:
     for split, items in destination.splits.items():
         for item in items:
             destination.add_image(item, split)
-            content: dict[str, Any] = {
+            content: dict[str, object] = {
                 "version": _VERSION,
                 "flags": {},
                 "shapes": [
@@ -270,15 +310,17 @@ def write_labelme(destination: Destination) -> None:
             destination.write(f"{split}/{item.stem}.json", text)
 
 
-def _shapes(instance: Instance, group: int, destination: Destination) -> Iterator[dict[str, Any]]:
+def _shapes(instance: Instance, group: int, destination: Destination) -> Iterator[_WrittenShape]:
+    """Yield the shapes of one object. If there are several, they share the `group` id."""
     # labelme cannot edit a mask of pixels, so a model's detections are polygons.
     largest_patch = MOST_PNG_PIXELS if instance.score is None else 0
     parts = parts_of(instance, destination, largest_patch)
     if instance.name == _IGNORE:
         destination.lose("objects of the class __ignore__, which labelme passes over")
 
-    def shape(kind: str, points: Sequence[Point], **more: Any) -> dict[str, Any]:
-        return {
+    def shape(kind: str, points: Sequence[Point]) -> _WrittenShape:
+        """A shape of this type with the object's label, group, crowd flag and score."""
+        written: _WrittenShape = {
             "label": " ".join(instance.name.splitlines()),
             "points": points,
             "group_id": group if parts.are_several else None,
@@ -286,33 +328,44 @@ def _shapes(instance: Instance, group: int, destination: Destination) -> Iterato
             "shape_type": kind,
             "flags": {CROWD: True} if instance.is_crowd else {},
             "mask": None,
-            **({} if instance.score is None else {"score": instance.score}),
-        } | more
+        }
+        if instance.score is not None:
+            written["score"] = instance.score
+        return written
 
     if parts.box:
         yield shape("rectangle", [parts.box[:2], parts.box[2:]])
     for polygon in parts.polygons:
         yield shape("polygon", polygon)
     if parts.patch is not None:
-        (left, top), (height, width) = parts.origin, parts.patch.shape
-        Image.fromarray(parts.patch).save(png := io.BytesIO(), "PNG")
-        corners = [parts.origin, (left + width - 1, top + height - 1)]
-        yield shape("mask", corners, mask=base64.b64encode(png.getvalue()).decode())
+        left, top = parts.origin
+        height, width = parts.patch.shape
+        png = io.BytesIO()
+        Image.fromarray(parts.patch).save(png, "PNG")
+        mask = shape("mask", [parts.origin, (left + width - 1, top + height - 1)])
+        mask["mask"] = base64.b64encode(png.getvalue()).decode()
+        yield mask
     for name, (x, y, visibility) in parts.keypoints.items():
         is_hidden = visibility < 2
-        flags = {"occluded": True} if is_hidden else {}
-        yield shape("point", [(x, y)], label=name, flags=flags, difficult=is_hidden)
+        point = shape("point", [(x, y)])
+        point["label"] = name
+        point["flags"] = {"occluded": True} if is_hidden else {}
+        point["difficult"] = is_hidden
+        yield point
 
 
 def _named_image(path: Path) -> str:
+    """The `imagePath` in a labelme file, or "" if it has none."""
     return read_json(path, _File, "a labelme file").image_path or ""
 
 
 def _recognises(path: Path) -> bool:
+    """Whether a path is one of labelme's JSON files."""
     return path.suffix.lower() == ".json" and is_labelme(path)
 
 
 def _read(source: Path, split: str | None) -> AnnotationTable:
+    """Read a folder of labelme files. A single file is refused."""
     if not source.is_dir():
         raise InputError(f"{source} is labelme's file for one image. Name its folder.")
     return read_labelme(source, split)
@@ -320,5 +373,9 @@ def _read(source: Path, split: str | None) -> AnnotationTable:
 
 _LABEL_FILES = LabelFiles(".json", is_labelme, _named_image)
 FORMAT = Format(
-    "labelme", _read, _recognises, label_files=_LABEL_FILES, writers={"labelme": write_labelme}
+    "labelme",
+    read=_read,
+    recognises=_recognises,
+    label_files=_LABEL_FILES,
+    writers={"labelme": write_labelme},
 )

@@ -25,8 +25,10 @@ Values = NDArray[np.int32]
 
 BORDER = 255
 """VOC's value for the unlabelled pixels around objects."""
-OBJECT_MASKS, CLASS_MASKS = "SegmentationObject", "SegmentationClass"
-"""VOC's folders for the two kinds of image."""
+OBJECT_MASKS = "SegmentationObject"
+"""VOC's folder for the masks with a value for each object."""
+CLASS_MASKS = "SegmentationClass"
+"""VOC's folder for the masks with a value for each class."""
 
 _COLOUR = 1 << 24
 _NAME_LISTS = ("class_names.txt", "labelmap.txt", "classes.txt", "labels.txt")
@@ -36,7 +38,8 @@ _VOID_VALUES = (BORDER, 999, 9_999, 10_000, 2**15 - 1, 2**16 - 1, 2**31 - 1)
 _VOID_GAP = 8
 _WIDEST_BORDER = 10
 _UNSIGNED_VOID = 2**32 - 1
-_BLURRED_VALUES, _MOST_SCATTERED = 16, 0.8
+_BLURRED_VALUES = 16
+_MOST_SCATTERED = 0.8
 # VOC's palette deals the bits of an index out to red, green and blue, from their highest bit down.
 _PALETTE = [
     [sum((n >> (3 * turn + band) & 1) << (7 - turn) for turn in range(3)) for band in range(3)]
@@ -47,7 +50,7 @@ _INDICES = {_COLOUR | r << 16 | g << 8 | b: n for n, (r, g, b) in enumerate(_PAL
 
 @dataclass(frozen=True)
 class Region:
-    """The pixels of one value."""
+    """The pixels of one value in a mask image. `box` is x, y, width, height."""
 
     value: int
     mask: Rle
@@ -65,11 +68,15 @@ class ClassNames:
 
     @staticmethod
     def numbered(names: Sequence[str], file: str = "") -> "ClassNames":
+        """The classes whose values count from 1 in the order of `names`."""
         return ClassNames(dict(enumerate(names, 1)), file)
 
 
 def read_values(path: str, as_colours: bool = False) -> Values:
-    """Colours that are all grey, or all of VOC's palette, are given as their indices."""
+    """Read a mask image as one integer for each pixel, [H, W].
+
+    Colours that are all grey, or all of VOC's palette, become their indices unless `as_colours`.
+    """
     stored, palette = read_labels(path)
     if palette is not None and as_colours:
         stored = palette.take(stored[..., 0], axis=0, mode="clip")
@@ -93,7 +100,10 @@ def read_values(path: str, as_colours: bool = False) -> Values:
 
 
 def _as_numbers(stored: NDArray[np.number], path: str) -> Values:
-    """Numbers that need more than 32 bits are exchanged for unused ones."""
+    """Convert a mask's pixels to int32, and refuse fractions. `path` names it in the error.
+
+    Numbers that need more than 32 bits are exchanged for unused ones.
+    """
     if stored.dtype.kind == "f":
         stored = np.nan_to_num(stored, nan=0, posinf=0, neginf=0)
         if (stored % 1).any():
@@ -117,34 +127,37 @@ def _as_numbers(stored: NDArray[np.number], path: str) -> Values:
 
 
 def encode_values(values: Values) -> bytes:
-    """A PNG with VOC's palette, or one of 16 bits if the values reach the palette's border."""
+    """Encode a mask as a PNG: with VOC's palette, or of 16 bits if a value reaches `BORDER`."""
     if values.max() < BORDER:
         image = Image.fromarray(values.astype(np.uint8))
         image.putpalette(np.asarray(_PALETTE, np.uint8).tobytes())
     else:
         image = Image.fromarray(values.astype(np.uint16))
-    image.save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    image.save(file, "PNG")
     return file.getvalue()
 
 
 def instance_runs(ids: Values) -> Iterator[tuple[int, NDArray[np.int64]]]:
-    """Each value of `ids`, with the running sums of its RLE."""
+    """Yield each value in `ids`, with the cumulative run lengths of its mask in column order."""
     flat = ids.ravel("F")
     edges = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]])
     order = np.argsort(flat[edges[:-1]], kind="stable")
     values, starts = np.unique(flat[edges[order]], return_index=True)
-    for value, own in zip(values.tolist(), np.split(order, starts[1:]), strict=True):
-        ends = np.column_stack([edges[own], edges[own + 1]]).ravel()
+    for value, runs in zip(values.tolist(), np.split(order, starts[1:]), strict=True):
+        ends = np.column_stack([edges[runs], edges[runs + 1]]).ravel()
         yield value, ends if ends[-1] == flat.size else np.append(ends, flat.size)
 
 
 def regions_of(values: Values, path: str) -> list[Region]:
+    """A region for each value of a mask other than 0. `path` names the file in errors."""
     height, width = values.shape
     regions = []
     for value, ends in instance_runs(values):
         if value:
             counts = np.diff(ends, prepend=0)
-            mask, area = Rle(counts.tolist(), (height, width)), int(counts[1::2].sum())
+            mask = Rle(counts.tolist(), (height, width))
+            area = int(counts[1::2].sum())
             regions.append(Region(value, mask, rle.bounding_box(ends, height), area))
         if len(regions) > MAX_OBJECTS:
             raise InputError(f"{path} has over {MAX_OBJECTS:,} objects. Cut the image into tiles.")
@@ -152,7 +165,7 @@ def regions_of(values: Values, path: str) -> list[Region]:
 
 
 def regions_in(values: Values, path: str) -> list[Region]:
-    """The regions of a mask. One whose values were blurred is refused."""
+    """Like `regions_of`, but refuse a mask that was blurred by smoothing or compression."""
     regions = regions_of(values, path)
     scattered = sum(r.area < max(_SOLID * r.box[2] * r.box[3], 2) for r in regions)
     if scattered > max(_BLURRED_VALUES, _MOST_SCATTERED * len(regions)):
@@ -165,7 +178,7 @@ def regions_in(values: Values, path: str) -> list[Region]:
 
 
 def void_values(found: Collection[int], path: str) -> set[int]:
-    """Of the values of some masks in the folder of `path`, those that mark unlabelled pixels.
+    """Which of the values `found` in masks mark unlabelled pixels. `path` is one of those masks.
 
     Such a value is negative, or a usual one such as 255 that stands far above the objects' numbers.
     """
@@ -197,16 +210,20 @@ def hides_objects(values: Values, void: Collection[int]) -> bool:
 
 @once
 def class_names_in(folder: Path) -> ClassNames | None:
-    """From labelme's `class_names.txt`, CVAT's `labelmap.txt`, or a plain list of names."""
+    """Read the list of classes in a folder, or return None if it has none.
+
+    That is labelme's `class_names.txt`, CVAT's `labelmap.txt`, or a plain list of names.
+    """
     files = {folded(path.name): path for path in children(folder)}
     file = next((files[name] for name in _NAME_LISTS if name in files), None)
     if file is None:
         return None
     lines = read_lines(file)
     if folded(file.name) != "labelmap.txt":
-        names = lines[lines[:1] == ["__ignore__"] :]
-        has_background = bool(names) and folded(names[0]).strip("_") == "background"
-        return ClassNames.numbered(names[has_background:], str(file))
+        names = lines[1:] if lines[:1] == ["__ignore__"] else lines
+        if names and folded(names[0]).strip("_") == "background":
+            names = names[1:]
+        return ClassNames.numbered(names, str(file))
     by_value = {}
     for index, line in enumerate(line for line in lines if not line.startswith("#")):
         try:
@@ -215,14 +232,18 @@ def class_names_in(folder: Path) -> ClassNames | None:
         except (ValueError, IndexError) as error:
             raise InputError(f"{file}: {line!r} is not NAME:R,G,B::. Correct it.") from error
         if folded(name) != "background":
-            by_value[_COLOUR | red << 16 | green << 8 | blue] = by_value[index] = name
+            by_value[_COLOUR | red << 16 | green << 8 | blue] = name
+            by_value[index] = name
     return ClassNames(by_value, str(file), are_colours=True)
 
 
 def classes_under(
     regions: Sequence[Region], values: Values, path: str, names: ClassNames | None
 ) -> list[str]:
-    """The class that a class mask gives to most of each region, or "" for the background."""
+    """The class that the class mask at `path` gives to most of each region, "" for background.
+
+    `values` is the object mask that the regions are from.
+    """
     classes = read_values(path, bool(names and names.are_colours))
     if classes.shape != values.shape:
         raise InputError(f"{path} is not of the size of its object mask. Export both again.")

@@ -30,7 +30,8 @@ _OBJECTS = re.compile(r"objects?|inst|instances?")
 _CLASSES = re.compile(r"class|classes|semantic|category")
 _PICTURES = re.compile(r"vis|viz|visuali[sz]\w+|previews?|overlays?")
 _FILLER = re.compile(r"rgb|png|ground|binary")
-_SNIFFED, _FLAT = 3, 0.7
+_SNIFFED = 3
+_FLAT = 0.7
 
 Words = tuple[str, ...]
 
@@ -50,6 +51,7 @@ class MaskPairs(Pairs):
     """The files that look like masks, if none of them has an image."""
 
     def by_split(self) -> dict[str | None, Pairs]:
+        """Divide the pairs by VOC's lists of splits if there are any, and otherwise by folder."""
         if not self.listed:
             return super().by_split()
         parts: dict[str | None, Pairs] = defaultdict(lambda: Pairs(self.top))
@@ -62,11 +64,13 @@ class MaskPairs(Pairs):
         return dict(parts)
 
     def files(self) -> set[str]:
-        """All that were made from an image, and so are not images of the data set."""
+        """The paths of all masks and drawn pictures, which are not images of the data set."""
         return {*self.images, *self.ambiguous}.union(*self.companions.values())
 
 
 class _File(NamedTuple):
+    """An image file, which may turn out to be a photo or a mask."""
+
     path: str
     folders: Words
     """The names of the folders from the top down to it."""
@@ -75,19 +79,28 @@ class _File(NamedTuple):
 
 @once
 def pair_masks(top: Path) -> MaskPairs:
-    tree, masks, pictures, pairs = tree_of(top), dict[_File, str](), list[_File](), MaskPairs(top)
+    """Find the masks under `top`, and match each with its image."""
+    tree = tree_of(top)
+    pairs = MaskPairs(top)
+    masks: dict[_File, str] = {}
     for folder, names in tree.files.items():
         masks |= dict(_masks_in(top, folder, names))
     if not masks:
         return pairs
     masks = {file: masks[file] for file in _distinct(masks)}
-    taken, photos = {file.path for file in masks}, list[_File]()
+    taken = {file.path for file in masks}
+    pictures: list[_File] = []
+    photos: list[_File] = []
     for folder, names in tree.files.items():
         for file in _files(top, folder, names):
             if file.path not in taken:
                 is_picture = any(map(_PICTURES.fullmatch, _words(" ".join(file.folders))))
-                (pictures if is_picture else photos).append(file)
-    images, owned = _Images(_distinct(photos)), defaultdict(list)
+                if is_picture:
+                    pictures.append(file)
+                else:
+                    photos.append(file)
+    images = _ImageIndex(_distinct(photos))
+    owned = defaultdict(list)
     for mask, kind in masks.items():
         if kind:
             pairs.kinds[mask.path] = kind
@@ -103,8 +116,8 @@ def pair_masks(top: Path) -> MaskPairs:
             pairs.lone.append(mask.path)
     if not owned and not pairs.ambiguous:
         return MaskPairs(top, strays=pairs.lone)
-    for image, own in owned.items():
-        _choose(image, own, pairs)
+    for image, candidates in owned.items():
+        _choose_masks(image, candidates, pairs)
     for picture in pictures:
         for image in images.of(picture)[0]:
             pairs.companions.setdefault(image, []).append(picture.path)
@@ -112,13 +125,19 @@ def pair_masks(top: Path) -> MaskPairs:
     return pairs
 
 
-def _choose(image: str, own: Sequence[tuple[str, bool]], pairs: MaskPairs) -> None:
-    """Masks of objects come before plain ones, and those before masks of classes."""
-    ranks = {mask: ("objects", None, "classes").index(pairs.kinds.get(mask)) for mask, _ in own}
+def _choose_masks(image: str, candidates: Sequence[tuple[str, bool]], pairs: MaskPairs) -> None:
+    """Record in `pairs` which of an image's masks are read, and which are only its companions.
+
+    Masks of objects come before plain ones, and those before masks of classes. Each of the
+    `candidates` is a mask's path, with whether it is one of a series.
+    """
+    ranks = {
+        mask: ("objects", None, "classes").index(pairs.kinds.get(mask)) for mask, _ in candidates
+    }
     best = min(ranks.values())
     pairs.companions[image] = [mask for mask in ranks if ranks[mask] > best]
     chosen = [mask for mask in ranks if ranks[mask] == best]
-    wholes = [mask for mask, is_part in own if ranks[mask] == best and not is_part]
+    wholes = [mask for mask, is_part in candidates if ranks[mask] == best and not is_part]
     if len(wholes) < 2 and len(set(map(os.path.dirname, chosen))) == 1:
         pairs.images.update(dict.fromkeys(chosen, image))
     else:
@@ -130,7 +149,10 @@ def _choose(image: str, own: Sequence[tuple[str, bool]], pairs: MaskPairs) -> No
 
 
 def _read_lists(pairs: MaskPairs, masks: Iterable[_File]) -> None:
-    """`trainval` holds for the images that neither `train` nor `val` lists."""
+    """Record in `pairs` the split of each mask, from VOC's `ImageSets/Segmentation` lists.
+
+    `trainval` holds for the images that neither `train` nor `val` lists.
+    """
     files = [Path(path) for path in tree_of(pairs.top).paths(".txt")]
     splits: dict[tuple[Path, str], str] = {}
     for file in sorted(files, key=lambda file: folded(file.stem) != "trainval"):
@@ -138,7 +160,9 @@ def _read_lists(pairs: MaskPairs, masks: Iterable[_File]) -> None:
             pairs.lists.append(str(file))
             if split := split_named(file.stem):
                 splits |= {(file.parents[2], folded(id)): split for id in read_lines(file)}
-    for mask in masks if splits else ():
+    if not splits:
+        return
+    for mask in masks:
         path = Path(mask.path).with_suffix("")
         for folder in path.parents[:-1]:
             if split := splits.get((folder.parent, folded(path.relative_to(folder).as_posix()))):
@@ -146,6 +170,7 @@ def _read_lists(pairs: MaskPairs, masks: Iterable[_File]) -> None:
 
 
 def _files(top: Path, folder: str, names: Iterable[str]) -> list[_File]:
+    """The image files among the `names` in a folder under `top`."""
     folders = Path(folder).relative_to(top).parts
     images = (name for name in names if name.lower().endswith(IMAGE_SUFFIXES))
     return [_File(folder + os.sep + name, folders, name.rpartition(".")[0]) for name in images]
@@ -153,41 +178,51 @@ def _files(top: Path, folder: str, names: Iterable[str]) -> list[_File]:
 
 def _distinct(files: Iterable[_File]) -> list[_File]:
     """Each file once, whichever links lead to it."""
-    files, firsts = list(files), dict[str, _File]()
+    files = list(files)
+    firsts: dict[str, _File] = {}
     for file, real in zip(files, real_paths(file.path for file in files), strict=True):
         firsts.setdefault(real, file)
     return list(firsts.values())
 
 
 def _masks_in(top: Path, folder: str, names: Sequence[str]) -> Iterator[tuple[_File, str]]:
-    """Each with what its values are said to be."""
-    said: Words = ()
+    """Yield the files in a folder that are named like masks and made of flat areas.
+
+    Each comes with what its name or its folders say its values are: "objects", "classes" or "".
+    """
+    folder_words: Words = ()
     for part in Path(folder).relative_to(top).parts:
         words = _words(part)
         if any(map(_PICTURES.fullmatch, words)):
             return
         if any(map(_IS_MASK.fullmatch, words)):
-            said = words
+            folder_words = words
+        elif folder_words and not holds_images(" ".join(words)):
+            folder_words += words
         else:
-            said = () if holds_images(" ".join(words)) or not said else said + words
+            folder_words = ()
     named = set(filter(_IN_NAME.search, names))
-    for group in (sorted(named), [name for name in names if said and name not in named]):
+    for group in (sorted(named), [name for name in names if folder_words and name not in named]):
         files = _files(top, folder, group)
         if files and all(_is_flat(file.path) for file in files[:_SNIFFED]):
             for file in files:
-                own = _words(file.stem) if _IN_NAME.search(file.stem) else ()
-                if not any(map(_PICTURES.fullmatch, own)):
-                    yield file, _kind(own[-2:]) or _kind(said)
+                stem_words = _words(file.stem) if _IN_NAME.search(file.stem) else ()
+                if not any(map(_PICTURES.fullmatch, stem_words)):
+                    yield file, _kind(stem_words[-2:]) or _kind(folder_words)
 
 
 def _kind(words: Words) -> str:
+    """What the words of a name say that a mask's values are: "classes", "objects" or ""."""
     if any(map(_CLASSES.fullmatch, words)):
         return "classes"
     return "objects" if any(map(_OBJECTS.fullmatch, words)) else ""
 
 
 def _is_flat(path: str) -> bool:
-    """Whether most pixels equal their neighbours. One that cannot be read is left to a reader."""
+    """Whether most pixels of an image equal their neighbours, as in a mask.
+
+    A file that cannot be read counts as flat, so that the reader reports it.
+    """
     try:
         pixels = read_all_channels(path)
     except InputError:
@@ -197,31 +232,35 @@ def _is_flat(path: str) -> bool:
 
 @functools.lru_cache(maxsize=2**16)
 def _words(name: str) -> Words:
-    """Those of `PedMasks` are "ped" and "masks"."""
+    """Split a name into lower-case words, as `PedMasks` into "ped" and "masks"."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name)
     return tuple(filter(None, re.split(r"[-_. ]+", folded(spaced))))
 
 
 @functools.lru_cache(maxsize=2**16)
-def _plain(*names: str) -> Words:
-    """The words that do not tell masks from images."""
+def _plain_words(*names: str) -> Words:
+    """The words of these names, without those such as "mask" that tell masks from images."""
     roles = (_IS_MASK, _OBJECTS, _CLASSES, _PICTURES, _FILLER)
     words = (word for name in names for word in _words(name) if not holds_images(word))
     return tuple(word for word in words if not any(role.fullmatch(word) for role in roles))
 
 
-class _Images:
+class _ImageIndex:
+    """An index of photos by name, in which a mask's image can be looked up."""
+
     def __init__(self, files: Iterable[_File]) -> None:
         self._named: dict[str | Words, dict[Words, list[str]]] = defaultdict(dict)
-        """By their name and by its plain words, then by the plain words of their folders."""
+        """The images by their name and by its plain words, then by their folders' plain words."""
         for file in files:
             keys: set[str | Words] = {folded(file.stem), folded(os.path.basename(file.path))}
-            for key in keys | {_plain(file.stem)}:
-                self._named[key].setdefault(_plain(*file.folders), []).append(file.path)
+            for key in keys | {_plain_words(file.stem)}:
+                self._named[key].setdefault(_plain_words(*file.folders), []).append(file.path)
 
     def of(self, mask: _File) -> tuple[list[str], bool]:
         """The nearest images that a mask could belong to, and whether it is one of a series."""
-        stem, words, place = folded(mask.stem), _plain(mask.stem), _plain(*mask.folders)
+        stem = folded(mask.stem)
+        words = _plain_words(mask.stem)
+        place = _plain_words(*mask.folders)
         keys: list[tuple[str | Words, bool]] = [(stem, False)]
         if ending := _ENDING.search(stem):
             keys.append((stem[: ending.start()], bool(ending[2])))
@@ -241,4 +280,5 @@ class _Images:
 
 
 def _is_nested(first: Words, second: Words) -> bool:
+    """Whether all words of one side are among those of the other."""
     return set(first) <= set(second) or set(second) <= set(first)

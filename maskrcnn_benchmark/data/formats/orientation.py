@@ -18,45 +18,55 @@ Rebuild = Callable[[Collection[int | str]], AnnotationTable]
 """The table again, with the width and height of the images with these ids swapped."""
 
 _PROBES = 256
-_SLACK_PIXELS, _SLACK_SHARE = 1.5, 0.02
+_SLACK_PIXELS = 1.5
+_SLACK_SHARE = 0.02
 _RARE = 0.1
 """Up to this share of the images, as in COCO, a stated size is believed without evidence."""
 
 
 def orient(table: AnnotationTable, rebuild: Rebuild, states_sizes: bool = True) -> AnnotationTable:
-    """The table with the sizes in which its images were labelled.
+    """Give each photo with an EXIF quarter turn the size, upright or stored, that its boxes fit.
 
-    Without `states_sizes`, the table has the upright sizes, which were read from the images.
+    Data whose boxes do not tell is refused. `states_sizes` says whether the annotations gave the
+    sizes. Otherwise the table has the upright sizes, which were read from the images.
     """
-    fits_own, fits_swapped = _fits(table)
-    for_own, for_swapped = fits_own & ~fits_swapped, fits_swapped & ~fits_own
+    fits_as_is, fits_swapped = _fits(table)
+    favours_as_is = fits_as_is & ~fits_swapped
+    favours_swapped = fits_swapped & ~fits_as_is
     oblong = table.sizes[:, 0] != table.sizes[:, 1]
     probes = _spaced(oblong)
-    doubted = _doubted(table, np.union1d(probes, _spaced(for_swapped)), states_sizes)
+    doubted = _doubted(table, np.union1d(probes, _spaced(favours_swapped)), states_sizes)
     is_common = doubted[probes].sum() > _RARE * len(probes)
-    if (is_common and states_sizes) or (doubted & for_swapped).any():
+    if (is_common and states_sizes) or (doubted & favours_swapped).any():
         doubted = _doubted(table, np.flatnonzero(oblong), states_sizes)
 
     def names(rows: NDArray[np.bool_]) -> list[str]:
+        """The file names of the images that the mask `rows` [I] selects."""
         return [table.file_names[row] for row in np.flatnonzero(rows)]
 
-    for_own &= doubted
-    for_swapped &= doubted
-    undecided = doubted & ~for_own & ~for_swapped & (np.diff(table.object_starts) > 0)
-    if undecided.any() and for_own.any() and for_swapped.any():
+    favours_as_is &= doubted
+    favours_swapped &= doubted
+    undecided = doubted & ~favours_as_is & ~favours_swapped & (np.diff(table.object_starts) > 0)
+    if undecided.any() and favours_as_is.any() and favours_swapped.any():
         raise InputError(
             f"{table.source}: some images with an EXIF orientation were labelled upright and "
-            f"others as stored (compare {names(for_swapped)[0]} and {names(for_own)[0]}), and the "
+            f"others as stored (compare {names(favours_swapped)[0]} and "
+            f"{names(favours_as_is)[0]}), and the "
             f"boxes of {examples(names(undecided))} do not tell which. Remove the tag from those "
             "that were labelled as stored, and give the others their upright width and height."
         )
-    if undecided.any() and states_sizes and is_common and not (for_own | for_swapped).any():
+    if (
+        undecided.any()
+        and states_sizes
+        and is_common
+        and not (favours_as_is | favours_swapped).any()
+    ):
         raise InputError(
             f"{table.source}: the sizes of {examples(names(undecided))} ignore their EXIF "
             "orientation, and the boxes do not tell whether they were drawn upright. If they "
             "were, swap each width and height. If not, remove the tag from the images."
         )
-    swapped = doubted if for_swapped.any() and not for_own.any() else for_swapped
+    swapped = doubted if favours_swapped.any() and not favours_as_is.any() else favours_swapped
     upright = names(swapped) if states_sizes else []
     stored = names(doubted & ~swapped if states_sizes else swapped)
     if swapped.any():
@@ -80,6 +90,7 @@ def _fits(table: AnnotationTable) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]
 
 
 def _spaced(chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Up to `_PROBES` evenly spaced indices of the true entries of `chosen`."""
     rows = np.flatnonzero(chosen)
     return rows[:: len(rows) // _PROBES + 1]
 

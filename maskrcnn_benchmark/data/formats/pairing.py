@@ -31,7 +31,7 @@ tree_of = once(walk)
 
 @dataclass(frozen=True)
 class LabelFiles:
-    """How a format's files for single images are told."""
+    """How to recognise the label files of a format that has one for each image."""
 
     suffix: str
     recognises: Callable[[Path], bool]
@@ -65,14 +65,21 @@ class Pairs:
         return all(is_derived(os.path.dirname(image)) for image in self.unlabelled)
 
     def by_split(self) -> dict[str | None, "Pairs"]:
-        """The parts that folders name as splits. None is all the rest, and "" is in no split."""
-        depth, labels = len(_place(str(self.top))), [*self.images, *self.lone, *self.ambiguous]
+        """Divide the pairs by the splits that their folders name.
+
+        The key None has those whose folders name no split, and "" those that are left out of all
+        splits.
+        """
+        depth = len(_place(str(self.top)))
+        labels = [*self.images, *self.lone, *self.ambiguous]
 
         def place(path: str) -> Place:
+            """The folders between `top` and a file, as `_place` spells them."""
             return _place(os.path.dirname(path))[depth:]
 
         places = {label: place(self.images.get(label, label)) for label in labels}
-        if not (folders := split_folders(set(places.values()))):
+        folders = split_folders(set(places.values()))
+        if not folders:
             places = {label: place(label) for label in labels}
             folders = split_folders(set(places.values()))
         split = functools.cache(lambda place: split_at(place, folders))
@@ -84,13 +91,15 @@ class Pairs:
         for label, message in self.ambiguous.items():
             parts[split(places[label])].ambiguous[label] = message
         for image in self.unlabelled:
-            if (own := split(place(image))) in parts:
-                parts[own].unlabelled.append(image)
+            image_split = split(place(image))
+            if image_split in parts:
+                parts[image_split].unlabelled.append(image)
         if "train" in parts and None in parts:
             parts["train"] = parts["train"].joined(parts.pop(None))
         return dict(parts)
 
     def joined(self, other: "Pairs") -> "Pairs":
+        """These pairs and the `other` ones together, under this `top`."""
         return Pairs(
             self.top,
             self.images | other.images,
@@ -107,8 +116,8 @@ class Pairs:
             if split not in parts and not (split == "train" and None in parts):
                 raise InputError(f"{self.top} has no labels of a {split} split. Correct the entry.")
             pairs = parts[split] if split in parts else parts[None]
-        for message in pairs.ambiguous.values():
-            raise InputError(message)
+        if pairs.ambiguous:
+            raise InputError(next(iter(pairs.ambiguous.values())))
         return pairs
 
 
@@ -129,12 +138,13 @@ def holds_labels(name: str) -> bool:
 
 
 def _words(name: str) -> list[str]:
+    """Split a name into lower-case words at hyphens, underscores, dots and spaces."""
     return re.split(r"[-_. ]+", folded(name))
 
 
 @functools.lru_cache(maxsize=2**16)
 def _place(folder: str) -> Place:
-    """A folder's path without the words that tell images from labels, which twins differ in."""
+    """A folder's path without words such as "images" and "labels", so that twins are equal."""
     names = (
         "_".join(
             word
@@ -147,7 +157,10 @@ def _place(folder: str) -> Place:
 
 
 def real_paths(paths: Iterable[str]) -> Iterator[str]:
-    """Each file's path through no linked folder, which is the same however it was reached."""
+    """Yield each file's path with the links among its folders resolved.
+
+    It is the same however the file was reached. A link to the file itself is not followed.
+    """
     real = functools.cache(os.path.realpath)
     for path in paths:
         folder, _, name = path.rpartition(os.sep)
@@ -156,23 +169,26 @@ def real_paths(paths: Iterable[str]) -> Iterator[str]:
 
 @once
 def pair_files(top: Path, kind: LabelFiles) -> Pairs:
-    """The pairs in a folder, and those that it shares with its twins."""
+    """Match the label files of one `kind` with their images, under `top` and its twin folders."""
     if kind.pair:
         return kind.pair(top)
     inside = tree_of(top).files
     folders = inside | {k: v for twin in _twins(top) for k, v in tree_of(twin).files.items()}
-    labels, images = [], []
+    labels = []
+    images = []
     for folder, names in folders.items():
-        own = [name for name in names if name.lower().endswith(kind.suffix)]
-        if any(kind.recognises(Path(folder, name)) for name in own[:_SNIFFED]):
-            labels += [(folder, name) for name in own]
+        label_names = [name for name in names if name.lower().endswith(kind.suffix)]
+        if any(kind.recognises(Path(folder, name)) for name in label_names[:_SNIFFED]):
+            labels += [(folder, name) for name in label_names]
         images += [(folder, name) for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
     if not labels:
         return Pairs(top, unlabelled=[os.sep.join(image) for image in images if image[0] in inside])
 
-    here, matches = _place(str(top)), _matches(labels, images, kind)
+    here = _place(str(top))
+    matches = _matches(labels, images, kind)
     concerned = {f for f in folders if f in inside or _place(f)[: len(here)] == here}
-    pairs, seen = Pairs(top), set()
+    pairs = Pairs(top)
+    seen = set()
     rivals: dict[str, str] = {}
     for (label, found), real in zip(matches.items(), real_paths(matches), strict=True):
         if real in seen or concerned.isdisjoint(map(os.path.dirname, (label, *found))):
@@ -186,12 +202,14 @@ def pair_files(top: Path, kind: LabelFiles) -> Pairs:
                 f"{label} could be the labels of {' or of '.join(found[:3])}. Give each image a "
                 "name of its own, or put its label file beside it."
             )
-        elif (rival := rivals.setdefault(found[0], label)) == label:
-            pairs.images[label] = found[0]
-        elif Path(rival).read_bytes() != Path(label).read_bytes():
-            pairs.ambiguous[label] = (
-                f"{found[0]} has two label files that differ, {rival} and {label}. Remove one."
-            )
+        else:
+            rival = rivals.setdefault(found[0], label)
+            if rival == label:
+                pairs.images[label] = found[0]
+            elif Path(rival).read_bytes() != Path(label).read_bytes():
+                pairs.ambiguous[label] = (
+                    f"{found[0]} has two label files that differ, {rival} and {label}. Remove one."
+                )
     taken = set(real_paths(image for found in matches.values() for image in found))
     spare = [os.sep.join(image) for image in images if image[0] in concerned]
     firsts = dict(zip(real_paths(reversed(spare)), reversed(spare), strict=True))
@@ -199,7 +217,7 @@ def pair_files(top: Path, kind: LabelFiles) -> Pairs:
 
 
 def _twins(top: Path) -> list[Path]:
-    """For a folder at or under `images/`, the `labels/` beside that; and the other way round."""
+    """The `labels/` beside the `images/` that `top` is or lies in, and the other way round."""
     for folder in (top, *top.parents):
         for role, other in (holds_images, holds_labels), (holds_labels, holds_images):
             if role(folder.name):
@@ -225,10 +243,11 @@ def _matches(
     served = {image[0] for options in found.values() for image in options}
     serving = {label[0] for label, options in found.items() if options} | {f for f, _ in images}
     free: dict[str, list[File]] = defaultdict(list)
-    for image in images if not all(found.values()) else ():
-        if image[0] not in served and not is_derived(image[0]):
-            for name in _names_of(image):
-                free[name].append(image)
+    if not all(found.values()):
+        for image in images:
+            if image[0] not in served and not is_derived(image[0]):
+                for name in _names_of(image):
+                    free[name].append(image)
     is_near = functools.cache(
         lambda a, b: _is_nested(a, b) or (a not in serving and _is_sibling(a, b))
     )
@@ -242,11 +261,12 @@ def _matches(
 
 
 def _stem(file: File) -> str:
+    """A file's name without its suffix, case-folded."""
     return folded(file[1].rpartition(".")[0])
 
 
 def _names_of(image: File) -> tuple[str, str]:
-    """The label of `a.jpg` is `a.txt`, or for some tools `a.jpg.txt`."""
+    """The stems that an image's label file may have: `a` or, for some tools, `a.jpg`."""
     return _stem(image), folded(image[1])
 
 
@@ -259,7 +279,7 @@ def is_derived(folder: str) -> bool:
 
 
 def _is_nested(labels: str, images: str) -> bool:
-    """Whether one side is flat where the other has further folders."""
+    """Whether a folder of labels and one of images match, but one has further subfolders."""
     return all(a == b for a, b in zip(_place(labels), _place(images)))
 
 
@@ -275,9 +295,15 @@ def _is_sibling(labels: str, images: str) -> bool:
 
 
 def _likeliest(label: File, options: list[File], kind: LabelFiles) -> list[File]:
+    """Narrow down the images that a label file could belong to.
+
+    The tests are, in turn: the same folder, a folder of the same name, the same letter case, and
+    the name that the label file states.
+    """
     if len(options) < 2:
         return options
-    folder, stem = label[0], label[1].rpartition(".")[0]
+    folder = label[0]
+    stem = label[1].rpartition(".")[0]
     named = os.path.basename(kind.named_image(Path(*label)).replace("\\", "/"))
     for is_likelier in (
         lambda image: image[0] == folder,

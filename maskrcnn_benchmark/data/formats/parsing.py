@@ -26,15 +26,20 @@ def children(folder: Path) -> list[Path]:
 
 
 def files_in(folder: Path, *suffixes: str) -> list[Path]:
+    """The sorted files directly in a folder that have one of the suffixes, in any letter case."""
     return [path for path in children(folder) if path.suffix.lower() in suffixes and path.is_file()]
 
 
 def folders_in(folder: Path) -> list[Path]:
+    """The sorted folders directly in a folder, without hidden ones."""
     return [child for child in children(folder) if child.is_dir()]
 
 
 def head(path: Path) -> bytes:
-    """The start of a file, to tell its format by. One that cannot be read is left to a reader."""
+    """The first bytes of a file without a byte-order mark, to tell its format by.
+
+    A file that cannot be read gives none, and is left for a reader to report.
+    """
     try:
         with path.open("rb") as file:
             return file.read(HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
@@ -43,6 +48,7 @@ def head(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file, with or without a byte-order mark. Any other encoding is refused."""
     try:
         text = _read(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -53,10 +59,19 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
+    """The lines of a UTF-8 file that are not blank, stripped."""
     return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
+def required(value: T | None) -> T:
+    """The value of a parsed field that the file must give here. None raises TypeError."""
+    if value is None:
+        raise TypeError("a value is missing")
+    return value
+
+
 def folded(name: str) -> str:
+    """A name case-folded and in NFC form, so that all spellings of it compare equal."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -72,7 +87,8 @@ def read_json(path: Path, schema: type[T], kind: str) -> T:
     except msgspec.DecodeError as error:
         place = ""
         if match := re.search(r"byte (\d+)", str(error)):
-            data, offset = text.encode(), int(match[1])
+            data = text.encode()
+            offset = int(match[1])
             line = data.count(b"\n", 0, offset) + 1
             near = data[max(0, offset - 30) : offset + 30].decode(errors="replace")
             place = f", on line {line} near {near!r}"
@@ -80,6 +96,7 @@ def read_json(path: Path, schema: type[T], kind: str) -> T:
 
 
 def read_xml(path: Path) -> ElementTree.Element:
+    """Parse an XML file and return its root. A faulty file raises an `InputError`."""
     data = _read(path)
     try:
         return ElementTree.fromstring(data)
@@ -90,6 +107,7 @@ def read_xml(path: Path) -> ElementTree.Element:
 
 
 def _read(path: Path) -> bytes:
+    """Read a file's bytes. One that cannot be read raises an `InputError`."""
     try:
         return path.read_bytes()
     except OSError as error:

@@ -17,6 +17,8 @@ _SAME_PLACE = 0.025
 
 @dataclass(frozen=True)
 class Parts:
+    """One object as the shapes that a labelling tool draws."""
+
     box: tuple[float, float, float, float] | None
     """The corners. An object without keypoints has none if they are just its mask's bounds."""
     polygons: list[list[Point]]
@@ -29,17 +31,26 @@ class Parts:
 
     @property
     def are_several(self) -> bool:
-        shapes = (self.box is not None) + len(self.polygons) + (self.patch is not None)
-        return shapes > 1 or bool(self.keypoints)
+        """Whether the object has several shapes or any keypoints, which then need a group."""
+        count = len(self.polygons)
+        if self.box is not None:
+            count += 1
+        if self.patch is not None:
+            count += 1
+        return count > 1 or bool(self.keypoints)
 
 
 def parts_of(instance: Instance, destination: Destination, largest_patch: float) -> Parts:
-    """A mask whose bounds hold more pixels than `largest_patch` is traced into polygons.
+    """Divide an object into a box, polygons or a patch of pixels, and keypoints.
 
-    Those of a model's detection are simplified, since they are there to be corrected.
+    A mask whose bounds hold more pixels than `largest_patch` is traced into polygons. Those of a
+    model's detection are simplified, since they are there to be corrected.
     """
     polygons = [list(zip(flat[::2], flat[1::2], strict=True)) for flat in instance.polygons]
-    patch, left, top, bounds = None, 0, 0, None
+    patch = None
+    left = 0
+    top = 0
+    bounds = None
     if polygons:
         vertices = np.concatenate(polygons)
         bounds = (*vertices.min(axis=0), *vertices.max(axis=0))
@@ -58,12 +69,15 @@ def parts_of(instance: Instance, destination: Destination, largest_patch: float)
         _distinct(instance.table.classes.keypoints_of(instance.label)), instance.keypoints.tolist()
     )
     keypoints = {name: (x, y, visibility) for name, (x, y, visibility) in named if visibility > 0}
-    is_implied = bounds is not None and np.allclose(bounds, instance.corners, 0, _SAME_PLACE)
+    is_implied = bounds is not None and np.allclose(
+        bounds, instance.corners, rtol=0, atol=_SAME_PLACE
+    )
     box = None if is_implied and not keypoints else instance.corners
     return Parts(box, polygons, patch, (left, top), keypoints)
 
 
 def _traced(window: Window, instance: Instance, destination: Destination) -> list[list[Point]]:
+    """Trace a mask into polygons, which are simplified for a model's detection."""
     rings = trace(window)
     if instance.score is not None:
         rings = [simplified(ring) for ring in rings]
@@ -78,7 +92,8 @@ def cut_to_image(parts: Parts, size: tuple[int, int]) -> Parts:
     if parts.box:
         left, top, right, bottom = np.clip(parts.box, 0, size * 2).tolist()
         box = left, top, right, bottom
-    polygons = [cut for polygon in parts.polygons if len(cut := _cut(polygon, size)) >= 3]
+    clipped = [_clip_polygon(polygon, size) for polygon in parts.polygons]
+    polygons = [polygon for polygon in clipped if len(polygon) >= 3]
     if not polygons and parts.polygons and not box:
         x, y = np.clip(parts.polygons[0][0], 0, size).tolist()
         box = x, y, x, y
@@ -90,8 +105,8 @@ def cut_to_image(parts: Parts, size: tuple[int, int]) -> Parts:
     return replace(parts, box=box, polygons=polygons, keypoints=keypoints)
 
 
-def _cut(polygon: list[Point], size: tuple[int, int]) -> list[Point]:
-    """Sutherland and Hodgman's clipping, against each edge of the image in turn."""
+def _clip_polygon(polygon: list[Point], size: tuple[int, int]) -> list[Point]:
+    """Clip a polygon to an image of `size` (width, height), by Sutherland and Hodgman's method."""
     for axis, edge, inward in (0, 0, 1), (1, 0, 1), (0, size[0], -1), (1, size[1], -1):
         kept = []
         for start, end in zip(polygon, polygon[1:] + polygon[:1], strict=True):
@@ -109,24 +124,29 @@ def _cut(polygon: list[Point], size: tuple[int, int]) -> list[Point]:
 def keypoint_names(destination: Destination) -> list[str]:
     """The names under which `parts_of` gives the keypoints of all splits."""
     tables = dict.fromkeys(item.table for items in destination.splits.values() for item in items)
-    lists = dict.fromkeys(own for table in tables for own in table.classes.keypoints)
-    names = list(dict.fromkeys(name for own in lists for name in _distinct(own)))
+    lists = dict.fromkeys(listed for table in tables for listed in table.classes.keypoints)
+    names = list(dict.fromkeys(name for listed in lists for name in _distinct(listed)))
     if renamed := set(names).difference(*lists):
         destination.lose("keypoint names, which were blank or not distinct", len(renamed))
-    if (count := sum(map(bool, lists))) > 1:
+    count = sum(map(bool, lists))
+    if count > 1:
         destination.lose("lists of keypoints became one list for all classes", count)
-    if unnamed := {
-        own
+    unnamed = {
+        listed
         for table in tables
-        for own in table.classes.keypoints
-        if own and table.keypoint_flips and table.keypoint_flips != swap_by_names(own)
-    }:
+        for listed in table.classes.keypoints
+        if listed and table.keypoint_flips and table.keypoint_flips != swap_by_names(listed)
+    }
+    if unnamed:
         destination.lose("lists of keypoints no longer say which swap in a mirror", len(unnamed))
     return names
 
 
 def _distinct(listed: tuple[str, ...]) -> list[str]:
-    """These formats tell keypoints by name alone, so each needs its own."""
+    """Keypoint names that are distinct and not blank: as listed, or else all numbered.
+
+    These formats tell keypoints apart by name alone.
+    """
     names = [" ".join(name.split()) for name in listed]
     if all(names) and len(set(names)) == len(names):
         return names

@@ -21,7 +21,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 FINGERPRINTS = "prelabels.fingerprints"
-"""The file that has them for the images in and below its folder, as JSON by `key_of`."""
+"""The file with the fingerprints of the images in and below its folder, as JSON by `key_of`."""
 
 Fingerprint = list[float]
 
@@ -30,6 +30,7 @@ _SAME_PLACE = 0.25
 
 
 def key_of(file_name: str) -> str:
+    """The key of an image's fingerprint: its file's stem, case-folded."""
     return folded(PurePath(file_name).stem)
 
 
@@ -49,12 +50,16 @@ def fingerprint(table: AnnotationTable, row: int) -> Fingerprint:
 
 
 def encode(fingerprints: Mapping[str, Fingerprint]) -> bytes:
+    """The content of a `FINGERPRINTS` file."""
     return msgspec.json.encode(fingerprints)
 
 
 @once
 def with_provenance(table: AnnotationTable) -> AnnotationTable:
-    """The table, with what its reader could not know added to `prelabelled`."""
+    """The table with `prelabelled` updated from the fingerprints that lie near its images.
+
+    An image with a fingerprint is pre-labelled exactly if its labels still match it.
+    """
     prelabelled = table.is_prelabelled()
     is_recorded = np.zeros(len(table), bool)
     root = os.path.abspath(table.root)
@@ -63,7 +68,8 @@ def with_provenance(table: AnnotationTable) -> AnnotationTable:
         folder = os.path.dirname(name)
         if folder not in nearest:
             nearest[folder] = _fingerprints_for(os.path.abspath(os.path.join(root, folder)))
-        if nearest[folder] and (written := nearest[folder].get(key_of(name))):
+        written = nearest[folder].get(key_of(name)) if nearest[folder] else None
+        if written:
             pairs = zip(written, fingerprint(table, row), strict=False)
             prelabelled[row] = all(abs(old - new) <= _SAME_PLACE for old, new in pairs)
             is_recorded[row] = True
@@ -76,8 +82,9 @@ def with_provenance(table: AnnotationTable) -> AnnotationTable:
 
 @once
 def _fingerprints_for(folder: str) -> dict[str, Fingerprint]:
-    """Those in the folder, or else in the nearest one above it that has any."""
-    path, parent = Path(folder, FINGERPRINTS), os.path.dirname(folder)
+    """The fingerprints in a folder, or else in the nearest one above it that has any."""
+    path = Path(folder, FINGERPRINTS)
+    parent = os.path.dirname(folder)
     if not os.path.isfile(path):
         return {} if parent == folder else _fingerprints_for(parent)
     try:

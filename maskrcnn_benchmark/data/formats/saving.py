@@ -7,6 +7,7 @@ from maskrcnn_benchmark.data.formats.writing import Destination
 
 
 def write_data_set(destination: Destination, format_name: str) -> None:
+    """Write a destination's splits in the named format, with fingerprints of any pre-labels."""
     WRITERS[format_name](destination)
     items = [item for split in destination.splits.values() for item in split]
     is_prelabelled = {table: table.is_prelabelled() for table in {item.table for item in items}}

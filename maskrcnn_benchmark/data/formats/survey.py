@@ -50,10 +50,12 @@ class Source:
 
     @property
     def entry(self) -> str:
+        """The source as an entry of DATASETS, such as `data.yaml#val`."""
         return f"{self.path}#{self.part}" if self.part else str(self.path)
 
     @cached_property
     def table(self) -> AnnotationTable | None:
+        """The source's table, or None if it cannot be read. `error` then says why."""
         try:
             return read_entry(self.entry)
         except InputError as error:
@@ -72,7 +74,7 @@ class Source:
 
     @property
     def has_labels(self) -> bool:
-        """One that cannot be read counts, and is reported where it is used."""
+        """Whether the source has any object. An unreadable one counts, and is reported later."""
         return self.table is None or len(self.table.labels) > 0
 
     @cached_property
@@ -93,6 +95,7 @@ class Source:
 
     @property
     def is_only_predictions(self) -> bool:
+        """Whether every image that has objects got them from a model."""
         if self.table is None or not self.predicted:
             return False
         return len(self.predicted) >= len(set(self.table.object_rows().tolist()))
@@ -108,6 +111,7 @@ class Source:
         return self.finds_its_images() and bool(accounts.labels or not accounts.unlabelled)
 
     def finds_its_images(self) -> bool:
+        """Whether any of the first few image files exists. A source that lists none counts too."""
         return not self.images or any(map(os.path.exists, sorted(self.images)[:_PROBES]))
 
 
@@ -121,12 +125,14 @@ def _is_prelabelled(path: Path) -> bool:
 
 @dataclass
 class Survey:
+    """The data sets that were found under `top`, and what was passed over there."""
+
     top: Path
     sources: list[Source] = field(default_factory=list)
-    """Those that are used, in the order of the splits."""
+    """The sources that are used, in the order of the splits."""
     left_out: list[Source] = field(default_factory=list)
     """The files that list images, but are not used."""
-    excused: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
     """The files that are not meant to be read, each with the reason."""
     pairs: dict[Format, Pairs] = field(default_factory=dict)
     """All label files of single images under `top`, read or not."""
@@ -136,7 +142,10 @@ class Survey:
 
 
 def survey(path: str | os.PathLike[str]) -> Survey:
-    """Call it within `reading_once`."""
+    """Find the data sets at a path, which is a file, a folder or an entry such as `PATH#val`.
+
+    Call it within `reading_once`.
+    """
     place, part = parse_entry(path)
     if not os.path.exists(place):
         raise InputError(f"{path} does not exist. Name an annotation file or a data set's folder.")
@@ -161,6 +170,10 @@ def survey(path: str | os.PathLike[str]) -> Survey:
 
 
 def _sources_of(form: Format, path: Path, folder_split: str | None) -> list[Source]:
+    """The sources in a file or folder: one for each split that it describes, or one for all.
+
+    `folder_split` is the split that its folders name, which counts if its own name says none.
+    """
     try:
         parts = form.splits(path) if path.is_file() else None
     except InputError:  # Reading it gives the same message.
@@ -171,6 +184,7 @@ def _sources_of(form: Format, path: Path, folder_split: str | None) -> list[Sour
 
 
 def _survey_folder(found: Survey) -> None:
+    """Fill in the survey of a folder: first from files that list images, then from label files."""
     top = found.top
     found.pairs = {form: pair_files(top, form.label_files) for form in FORMATS if form.label_files}
     listing = _listing_sources(found)
@@ -181,7 +195,10 @@ def _survey_folder(found: Survey) -> None:
     has_other_data = has_label_files or any(source.table for source in listing)
     for source in sorted(listing, key=lambda source: not source.finds_its_images()):
         is_stray = source.table is None and not source.named and has_other_data
-        (found.left_out if is_stray or _clashes(source, found) else found.sources).append(source)
+        if is_stray or _clashes(source, found):
+            found.left_out.append(source)
+        else:
+            found.sources.append(source)
     if all(source.table is not None for source in found.sources):
         for form in sorted(found.pairs, key=lambda form: not _is_read_as(top, form)):
             if form.is_last_resort and any(source.has_labels for source in found.sources):
@@ -195,7 +212,10 @@ def _survey_folder(found: Survey) -> None:
 
 
 def _place_predictions(predictions: Sequence[Source], found: Survey) -> None:
-    """Predictions give way to labels. Those that are left are refused by `checks.predictions`."""
+    """Add the sources that hold only predictions, but skip those for which there are labels.
+
+    The ones that are added are refused by `checks.predictions`.
+    """
     labelled = [source for source in found.sources if source.has_labels]
     for source in predictions:
         if any(
@@ -203,14 +223,19 @@ def _place_predictions(predictions: Sequence[Source], found: Survey) -> None:
             for other in labelled
         ):
             files = source.table.accounts.labels if source.table else ()
-            found.excused |= dict.fromkeys(files or [str(source.path)], _SCORED)
+            found.skipped |= dict.fromkeys(files or [str(source.path)], _SCORED)
         else:
             found.sources.append(source)
 
 
 def _listing_sources(found: Survey) -> list[Source]:
-    """The files that list images. Those of earlier formats come first, and then the named ones."""
-    top, tree = found.top, tree_of(found.top)
+    """The sources that list their images in one file, in order of preference.
+
+    Those of earlier formats come first, and then the ones that name a split. Files that are not to
+    be read are recorded in `found`.
+    """
+    top = found.top
+    tree = tree_of(found.top)
     single = {
         label
         for pairs in found.pairs.values()
@@ -219,14 +244,16 @@ def _listing_sources(found: Survey) -> list[Source]:
     places: list[tuple[Format, Path]] = []
     names = [name for name in tree.paths(*SUFFIXES) if name not in single]
     for file in map(Path, dict(zip(real_paths(reversed(names)), reversed(names))).values()):
-        for form in (form for form in FORMATS if file.suffix.lower() in form.suffixes):
-            if excuse := "it holds predictions" if is_result(file) else form.excuse(file):
-                found.excused[str(file)] = excuse
-            elif form.recognises(file):
-                places.append((form, file))
-            else:
+        for form in FORMATS:
+            if file.suffix.lower() not in form.suffixes:
                 continue
-            break
+            reason = "it holds predictions" if is_result(file) else form.why_skipped(file)
+            if reason:
+                found.skipped[str(file)] = reason
+                break
+            if form.recognises(file):
+                places.append((form, file))
+                break
     places += [(form, folder) for form in FORMATS for folder in form.find_folders(tree)]
     above = {path: path.parent.relative_to(top).parts if path != top else () for _, path in places}
     folders = split_folders(set(above.values()))
@@ -244,7 +271,10 @@ def _listing_sources(found: Survey) -> list[Source]:
 
 
 def _is_replaced(source: Source, sources: Sequence[Source], found: Survey) -> bool:
-    """`trainval` stands in for `train` and `val`, unless both of those lie beside it."""
+    """Whether `trainval` replaces a source, or the reverse. If so, it joins `found.left_out`.
+
+    `trainval` stands in for `train` and `val`, unless both of those lie beside it.
+    """
     beside = [other for other in sources if other.path.parent == source.path.parent]
     joined = [other for other in beside if "trainval" in other.path.name.lower()]
     if not joined or source.split == "test":
@@ -281,6 +311,7 @@ def _clashes(source: Source, found: Survey) -> bool:
 
 
 def _is_read_as(folder: Path, form: Format) -> bool:
+    """Whether `form` is the format that is detected for a folder."""
     try:
         return format_of(folder) is form
     except InputError:
@@ -288,9 +319,10 @@ def _is_read_as(folder: Path, form: Format) -> bool:
 
 
 def _folder_sources(form: Format, found: Survey) -> Iterator[Source]:
-    """The splits of a folder that holds those of the format's labels that nothing has read yet."""
+    """Yield a source for each split of the format's label files that nothing has read yet."""
     assert form.label_files is not None
-    pairs, top = found.pairs[form], found.top
+    pairs = found.pairs[form]
+    top = found.top
     taken = {image for source in found.sources for image in source.images}
     images = dict(zip(pairs.images, real_paths(pairs.images.values()), strict=True))
     wanted = {label for label, image in images.items() if image not in taken}
@@ -298,9 +330,8 @@ def _folder_sources(form: Format, found: Survey) -> Iterator[Source]:
     wanted -= {
         label for source in found.sources if source.table for label in source.table.accounts.unread
     }
-    wanted = (
-        {label for label in wanted if not form.excuse(Path(label))} if found.sources else wanted
-    )
+    if found.sources:
+        wanted = {label for label in wanted if not form.why_skipped(Path(label))}
     if not wanted:
         return
     files = {*wanted, *(pairs.images[label] for label in wanted if label in pairs.images)}
@@ -312,11 +343,12 @@ def _folder_sources(form: Format, found: Survey) -> Iterator[Source]:
     if folder != top and folder.is_relative_to(top):
         outer = next(filter(None, map(split_named, folder.relative_to(top).parts)), outer)
     parts = pair_files(folder, form.label_files).by_split()
-    for split, own in parts.items():
-        if split != "" and not wanted.isdisjoint((*own.images, *own.lone, *own.ambiguous)):
-            source = Source(
-                form, folder, (split or "train") if len(parts) > 1 else None, split or outer
-            )
-            is_orphaned = not own.images and not own.ambiguous and not source.table
+    for split, split_pairs in parts.items():
+        if split != "" and not wanted.isdisjoint(
+            (*split_pairs.images, *split_pairs.lone, *split_pairs.ambiguous)
+        ):
+            part = (split or "train") if len(parts) > 1 else None
+            source = Source(form, folder, part=part, named=split or outer)
+            is_orphaned = not split_pairs.images and not split_pairs.ambiguous and not source.table
             if not (is_orphaned and (found.sources or len(parts) > 1)):
                 yield source

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -21,7 +20,7 @@ from maskrcnn_benchmark.data.formats.drawings import (
 )
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
-from maskrcnn_benchmark.data.formats.parsing import folded, head, read_json
+from maskrcnn_benchmark.data.formats.parsing import folded, head, read_json, required
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -43,6 +42,8 @@ _MOST_GAP = 0.1
 
 
 class _Geometry(msgspec.Struct):
+    """A region's shape. Its `name`, such as "rect", says which of the other fields it has."""
+
     name: str = "no shape"
     x: float | None = None
     y: float | None = None
@@ -60,7 +61,7 @@ class _Geometry(msgspec.Struct):
 
 class _Region(msgspec.Struct):
     shape_attributes: _Geometry
-    region_attributes: dict[str, Any] | None = None
+    region_attributes: dict[str, object] | None = None
 
 
 class _Image(msgspec.Struct):
@@ -70,12 +71,13 @@ class _Image(msgspec.Struct):
     regions: list[_Region | None] | dict[str, _Region | None] | None = None
 
     def drawn(self) -> list[_Region]:
+        """The image's regions, which VIA 1 keeps in a dictionary and VIA 2 in a list."""
         regions = self.regions.values() if isinstance(self.regions, dict) else self.regions
         return [region for region in regions or () if region]
 
 
 class _Attribute(msgspec.Struct):
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
 
 
 class _Attributes(msgspec.Struct):
@@ -97,13 +99,17 @@ class _Project(msgspec.Struct, rename=lambda name: f"_via_{name}"):
 
 
 def is_via(path: Path) -> bool:
+    """Whether a file is JSON that starts with VIA's keys, and not with COCO's."""
     start = head(path) if path.suffix.lower() == ".json" else b""
     is_object = start.lstrip().startswith(b"{")
     return is_object and bool(_KEY.search(start)) and not _COCO_KEY.search(start)
 
 
 def read_via(source: Path) -> AnnotationTable:
-    """An image without regions is background. Without a class attribute there is one class."""
+    """Read a VIA export or project file.
+
+    An image without regions is background. Without a class attribute there is one class.
+    """
     project = read_json(source, _Project, "a VIA file")
     entries = project.img_metadata
     if entries is None:
@@ -129,11 +135,15 @@ def read_via(source: Path) -> AnnotationTable:
 
 
 def _regions_by_image(source: Path, entries: Iterable[_Image]) -> dict[str, list[_Region]]:
-    """VIA tells images apart by name and length, so one name may have several entries."""
+    """Gather the regions of each image file, by its name.
+
+    VIA tells images apart by name and length, so one name may have several entries.
+    """
     images: dict[str, list[_Region]] = {}
     lengths: dict[str, int] = {}
     for entry in entries:
-        name, regions = entry.filename.replace("\\", "/"), entry.drawn()
+        name = entry.filename.replace("\\", "/")
+        regions = entry.drawn()
         has_length = regions and isinstance(entry.size, int) and entry.size > 0
         if has_length and lengths.setdefault(name, int(entry.size or 0)) != entry.size:
             raise InputError(
@@ -144,6 +154,7 @@ def _regions_by_image(source: Path, entries: Iterable[_Image]) -> dict[str, list
 
 
 def _locate(source: Path, names: Sequence[str], folder: str) -> tuple[Path, list[str]]:
+    """Find the image files, in the project's default `folder` or not: their root and names."""
     prefixed = [Path(folder.replace("\\", "/"), name).as_posix() for name in names]
     return max(
         (find_images(source, spelling, None) for spelling in (prefixed, names)),
@@ -152,7 +163,7 @@ def _locate(source: Path, names: Sequence[str], folder: str) -> tuple[Path, list
 
 
 def _values(region: _Region, key: str) -> list[str]:
-    """An attribute's text, or the boxes that are ticked."""
+    """The values of a region's attribute `key`: its text, or the checkboxes that are ticked."""
     value = (region.region_attributes or {}).get(key)
     values = [id for id, ticked in value.items() if ticked] if isinstance(value, dict) else [value]
     texts = (str(value).strip() for value in values if value is not None)
@@ -187,9 +198,14 @@ def _class_attribute(source: Path, regions: Sequence[_Region]) -> tuple[str | No
 def _drawing(
     source: Path, name: str, regions: Sequence[_Region], key: str | None, options: dict[str, str]
 ) -> Drawing:
+    """Convert the regions of the image `name`.
+
+    `key` is the attribute that holds the class, and `options` gives the class name for its values.
+    """
     drawing = Drawing(name, None, None)
     for number, region in enumerate(regions, 1):
-        kind, place = region.shape_attributes.name, f"region {number}"
+        kind = region.shape_attributes.name
+        place = f"region {number}"
         try:
             points = _points(region.shape_attributes)
         except (TypeError, ValueError) as error:
@@ -203,24 +219,30 @@ def _drawing(
             drawing.drop("", "region has no class, dropped", f"{place} has no {key}")
         for label in labels:
             if points:
-                drawing.shapes.append(Shape(label, points, kind != "rect"))
+                drawing.shapes.append(Shape(label, points, is_outline=kind != "rect"))
             else:
                 drawing.skip(label, kind, place)
     return drawing
 
 
-def _points(shape: Any) -> Sequence[tuple[float, float]]:
-    """A shape's outline. There is none for a point or an open line."""
+def _points(shape: _Geometry) -> Sequence[tuple[float, float]]:
+    """A shape's outline, or nothing for a point or an open line.
+
+    A missing coordinate raises TypeError.
+    """
     if shape.name == "rect":
-        return corners(shape.x, shape.y, shape.x + shape.width, shape.y + shape.height)
-    if shape.name == "circle":
-        return ellipse((shape.cx, shape.cy), shape.r, shape.r)
-    if shape.name == "ellipse":
-        centre = shape.cx, shape.cy
-        return rotated(ellipse(centre, shape.rx, shape.ry), centre, math.degrees(shape.theta or 0))
+        x, y = required(shape.x), required(shape.y)
+        return corners(x, y, x + required(shape.width), y + required(shape.height))
+    if shape.name in ("circle", "ellipse"):
+        centre = (required(shape.cx), required(shape.cy))
+        if shape.name == "circle":
+            radius = required(shape.r)
+            return ellipse(centre, radius, radius)
+        outline = ellipse(centre, required(shape.rx), required(shape.ry))
+        return rotated(outline, centre, math.degrees(shape.theta or 0))
     if shape.name not in ("polygon", "polyline"):
         return ()
-    points = list(zip(shape.all_points_x, shape.all_points_y, strict=True))
+    points = list(zip(required(shape.all_points_x), required(shape.all_points_y), strict=True))
     if shape.name == "polyline" and points:
         length = sum(math.dist(*pair) for pair in pairwise(points))
         if math.dist(points[0], points[-1]) > _MOST_GAP * length:

@@ -14,14 +14,14 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 
 from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import once
-from maskrcnn_benchmark.data.formats.format import Format
+from maskrcnn_benchmark.data.formats.format import DatasetSpec, Format
 from maskrcnn_benchmark.data.formats.mask_images import (
     CLASS_MASKS,
     OBJECT_MASKS,
@@ -50,14 +50,32 @@ from maskrcnn_benchmark.data.formats.parsing import (
     read_xml,
 )
 from maskrcnn_benchmark.data.formats.voc_writer import write_voc
+from maskrcnn_benchmark.data.rle import Rle
 from maskrcnn_benchmark.data.splits import parse_entry, split_named
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 VOC_NAMES = (
-    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
-    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
-    *("train", "tvmonitor"),
+    "aeroplane",
+    "bicycle",
+    "bird",
+    "boat",
+    "bottle",
+    "bus",
+    "car",
+    "cat",
+    "chair",
+    "cow",
+    "diningtable",
+    "dog",
+    "horse",
+    "motorbike",
+    "person",
+    "pottedplant",
+    "sheep",
+    "sofa",
+    "train",
+    "tvmonitor",
 )
 _ROOT = re.compile(rb"<(\w+:)?annotation[\s>]")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -67,6 +85,8 @@ _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True
 
 
 class _Object(NamedTuple):
+    """One `<object>`. Its box is x, y, width, height, counted from 0."""
+
     name: str
     box: tuple[float, float, float, float]
     difficult: bool
@@ -77,12 +97,16 @@ class _Object(NamedTuple):
 
 
 class _Files(NamedTuple):
+    """An image's id, with the paths of its XML file and of the image itself."""
+
     id: str
     label: str
     image: str
 
 
 class _Annotation(NamedTuple):
+    """The content of one XML file. The size is 0 where the file states none."""
+
     width: int
     height: int
     objects: list[_Object]
@@ -106,23 +130,28 @@ def read_voc(
             images = {label: absent_image(label, _named_image(Path(label))) for label in pairs.lone}
             pairs = Pairs(pairs.top, images)
         pairs = pairs.of_split(split)
-        files, unread = _in_folder(pairs)
+        files, unread = _files_in_folder(pairs)
     else:
         pairs = pair_files(place.parent.parent.parent, _LABEL_FILES)
-        files, unread = _listed(place, pairs), []
+        files = _files_in_split(place, pairs)
+        unread = []
     parsed = {label: _read_annotation(Path(label)) for _, label, _ in files}
     listed, others = _listed_names(pairs.top)
-    for path in parsed if with_masks else ():
-        if OBJECT_MASKS in (masks := _masks_of(path, pairs.top)):
-            parsed[path], used = _with_masks(parsed[path], masks)
-            others += used
-    if with_masks and (twin := pairs.top / "ImageSets/Segmentation" / place.name).is_file():
-        others.append(str(twin))
+    if with_masks:
+        for path in parsed:
+            masks = _masks_of(path, pairs.top)
+            if OBJECT_MASKS in masks:
+                parsed[path], used = _with_masks(parsed[path], masks)
+                others += used
+        twin = pairs.top / "ImageSets/Segmentation" / place.name
+        if twin.is_file():
+            others.append(str(twin))
     if names is None:
         found = _all_names([] if place.is_dir() else [*pairs.images, *pairs.lone], parsed)
         # A folder sees only its own split's names, which say nothing of the other splits'.
         names = sorted(found) if place.is_dir() else _class_names(found)
-        names = listed if listed and found <= set(listed) else names
+        if listed and found <= set(listed):
+            names = listed
 
     folders = {os.path.dirname(image) for *_, image in files}
     root = Path(os.path.commonpath(folders)) if folders else pairs.top
@@ -142,8 +171,8 @@ def read_voc(
             builder.add_repair(repair)
         if not is_complete:
             builder.mark_incomplete(id)
-        for number, one in enumerate(objects, 1):
-            name, box, difficult, is_swapped, polygons, region, score = one
+        for number, parsed_object in enumerate(objects, 1):
+            name, box, difficult, is_swapped, polygons, region, score = parsed_object
             if is_swapped:
                 builder.add_repair(f"corners out of order, swapped: {path}, object {number}")
             label = labels.get(name) or labels.get(folded(name), 0)
@@ -152,7 +181,11 @@ def read_voc(
                     f"{path} has an object named {name!r}, which is not among the data set's "
                     f"CLASSES ({', '.join(names)}). Correct the name, or add it there."
                 )
-            mask = polygons if polygons and with_masks else region.mask if region else None
+            mask: Sequence[Sequence[float]] | Rle | None = None
+            if polygons and with_masks:
+                mask = polygons
+            elif region:
+                mask = region.mask
             builder.add_object(
                 id, label, id=number, box=box, crowd=difficult, mask=mask, score=score
             )
@@ -160,17 +193,18 @@ def read_voc(
     return table, list(dict.fromkeys(id for id, _, _ in files))
 
 
-def _in_folder(pairs: Pairs) -> tuple[list[_Files], list[str]]:
-    """The files that have images, and the XML files that have none."""
-    images, unread = dict(pairs.images), []
+def _files_in_folder(pairs: Pairs) -> tuple[list[_Files], list[str]]:
+    """The files of each labelled image in a folder, and the XML files that have no image."""
+    images = dict(pairs.images)
+    unread = []
     spare = defaultdict(list)
-    for image in pairs.unlabelled if pairs.lone else ():
-        spare[folded(os.path.basename(image))].append(image)
+    if pairs.lone:
+        for image in pairs.unlabelled:
+            spare[folded(os.path.basename(image))].append(image)
     for label in pairs.lone:  # It may have been renamed, and still name its image inside.
-        if (
-            len(named := spare.pop(folded(PureWindowsPath(_named_image(Path(label))).name), []))
-            == 1
-        ):
+        stated_name = PureWindowsPath(_named_image(Path(label))).name
+        named = spare.pop(folded(stated_name), [])
+        if len(named) == 1:
             images[label] = named[0]
         else:
             unread.append(label)
@@ -184,8 +218,8 @@ def _in_folder(pairs: Pairs) -> tuple[list[_Files], list[str]]:
     return [_Files(ids[label], label, images[label]) for label in sorted(images)], unread
 
 
-def _listed(split_file: Path, pairs: Pairs) -> list[_Files]:
-    """A file that is missing gets the path where it should be."""
+def _files_in_split(split_file: Path, pairs: Pairs) -> list[_Files]:
+    """The files of each id in a split file. A missing one gets the path where it should be."""
     labels = [*pairs.images, *pairs.lone, *pairs.ambiguous]
     by_id: dict[str, list[str]] = defaultdict(list)
     for label in labels:
@@ -205,7 +239,7 @@ def _listed(split_file: Path, pairs: Pairs) -> list[_Files]:
 
 
 def _listed_names(top: Path) -> tuple[list[str], list[str]]:
-    """The classes in LabelImg's `classes.txt`, which gives their order, and that file."""
+    """Read LabelImg's `classes.txt`: the class names in order, and its path, if it exists."""
     file = top / "classes.txt"
     return (list(dict.fromkeys(read_lines(file))), [str(file)]) if file.is_file() else ([], [])
 
@@ -225,15 +259,19 @@ def _masks_of(label: str, top: Path) -> dict[str, str]:
 
 @once
 def _mask_files(top: Path) -> dict[tuple[str, str], dict[str, str]]:
-    """The masks of each id, in each folder that has VOC's folders of masks."""
+    """Index the PNGs in VOC's mask folders under `top`.
+
+    The key is the folder above those, and the image's id. The value has its masks by folder name.
+    """
     kinds = {folded(kind): kind for kind in (OBJECT_MASKS, CLASS_MASKS)}
     found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for folder, names in tree_of(top).files.items():
         place = Path(folder)
-        if own := next((up for up in (place, *place.parents) if folded(up.name) in kinds), None):
+        mask_folder = next((up for up in (place, *place.parents) if folded(up.name) in kinds), None)
+        if mask_folder:
             for path in (place / name for name in names if name.lower().endswith(".png")):
-                id = folded(path.relative_to(own).with_suffix("").as_posix())
-                found[str(own.parent), id][kinds[folded(own.name)]] = str(path)
+                id = folded(path.relative_to(mask_folder).with_suffix("").as_posix())
+                found[str(mask_folder.parent), id][kinds[folded(mask_folder.name)]] = str(path)
     return dict(found)
 
 
@@ -243,7 +281,8 @@ def _with_masks(annotation: _Annotation, masks: dict[str, str]) -> tuple[_Annota
     CVAT numbers its masks apart from its boxes, so the n-th mask must lie in the n-th box to be
     its own. Any other goes to the box that it fills best, or else is one more object.
     """
-    path, used = masks[OBJECT_MASKS], list(masks.values())
+    path = masks[OBJECT_MASKS]
+    used = list(masks.values())
     values = read_values(path)
     if annotation.width and values.shape != (annotation.height, annotation.width):
         repair = f"mask is not of its image's size, dropped: {path}"
@@ -255,11 +294,14 @@ def _with_masks(annotation: _Annotation, masks: dict[str, str]) -> tuple[_Annota
     if listed and CLASS_MASKS in masks:
         used.append(listed.file)
         names = classes_under(regions, values, masks[CLASS_MASKS], listed)
-    objects, spare, repairs = list(annotation.objects), [], []
+    objects = list(annotation.objects)
+    spare = []
+    repairs = []
 
-    def fit(region: Region, name: str, one: _Object) -> tuple[float, float]:
-        is_other_class = listed and listed.are_colours and name not in ("", one.name)
-        return (0, 0) if one.region or is_other_class else _overlap(region.box, one.box)
+    def fit(region: Region, name: str, candidate: _Object) -> tuple[float, float]:
+        """The `_overlap` of a region of class `name` with an object that may take it, or zeros."""
+        is_other_class = listed and listed.are_colours and name not in ("", candidate.name)
+        return (0, 0) if candidate.region or is_other_class else _overlap(region.box, candidate.box)
 
     for region, name in zip(regions, names, strict=True):
         index = region.value - 1
@@ -268,12 +310,12 @@ def _with_masks(annotation: _Annotation, masks: dict[str, str]) -> tuple[_Annota
         else:
             spare.append((region, name))
     for region, name in spare:
-        fits = [min(fit(region, name, one)) for one in objects]
+        fits = [min(fit(region, name, candidate)) for candidate in objects]
         if max(fits, default=0) >= _MOSTLY:
             index = fits.index(max(fits))
             objects[index] = objects[index]._replace(region=region)
         elif name:
-            objects.append(_Object(name, region.box, False, region=region))
+            objects.append(_Object(name, region.box, difficult=False, region=region))
         else:
             repairs.append(f"mask has no box and no class, dropped: {path}, value {region.value}")
     return annotation._replace(objects=objects, repairs=repairs, is_complete=not repairs), used
@@ -290,12 +332,14 @@ def _object_regions(values: Values, path: str, count: int) -> list[Region]:
 
 def _overlap(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
     """The share of each box that lies in the other, give or take a pixel."""
-    starts, sides = np.array([first[:2], second[:2]]), np.array([first[2:], second[2:]]) + 1
+    starts = np.array([first[:2], second[:2]])
+    sides = np.array([first[2:], second[2:]]) + 1
     common = ((starts + sides).min(axis=0) - starts.max(axis=0)).clip(min=0).prod()
     return common / sides[0].prod(), common / sides[1].prod()
 
 
 def _all_names(paths: Iterable[str], parsed: dict[str, _Annotation]) -> set[str]:
+    """The class names in the `parsed` annotations and in the other XML files at `paths`."""
     annotations = list(parsed.values())
     for path in paths:
         if path not in parsed:
@@ -306,10 +350,12 @@ def _all_names(paths: Iterable[str], parsed: dict[str, _Annotation]) -> set[str]
 
 
 def _class_names(found: Collection[str]) -> Sequence[str]:
+    """VOC's twenty classes if all names `found` are among them, or else those names, sorted."""
     return VOC_NAMES if all(folded(name) in VOC_NAMES for name in found) else sorted(found)
 
 
 def _read_annotation(path: Path) -> _Annotation:
+    """Parse one XML file: the image's size, and its objects."""
     if not os.path.exists(path):
         raise InputError(
             f"Cannot read {path}: it does not exist. Each line of a split file must be the name "
@@ -327,7 +373,9 @@ def _read_annotation(path: Path) -> _Annotation:
 
 
 def _object(element: ElementTree.Element, place: str) -> _Object:
-    name, flag = _text(element, "name"), _text(element, "difficult")
+    """Parse an `<object>` element. `place` names it in errors."""
+    name = _text(element, "name")
+    flag = _text(element, "difficult")
     if not name:
         raise InputError(f"{place} has no <name>. Give it its class.")
     if flag.lower() not in _FLAGS:
@@ -335,11 +383,16 @@ def _object(element: ElementTree.Element, place: str) -> _Object:
     x1, y1, x2, y2 = (_number(element, f"bndbox/{corner}", place) for corner in _CORNERS)
     # VOC counts pixels from 1, and a box includes both of its corners.
     is_swapped = min(x2 - x1, y2 - y1) + 1 < 0
-    x1, x2 = (x2, x1) if x2 + 1 < x1 else (x1, x2)
-    y1, y2 = (y2, y1) if y2 + 1 < y1 else (y1, y2)
+    if x2 + 1 < x1:
+        x1, x2 = x2, x1
+    if y2 + 1 < y1:
+        y1, y2 = y2, y1
     box = x1 - 1, y1 - 1, x2 - x1 + 1, y2 - y1 + 1
     polygons = [
-        [_parsed(vertex.text or "", f"{place}: polygon/{vertex.tag}") - 1 for vertex in polygon]
+        [
+            _parse_number(vertex.text or "", f"{place}: polygon/{vertex.tag}") - 1
+            for vertex in polygon
+        ]
         for polygon in element.findall("polygon")
         if polygon.find("x1") is not None
     ]
@@ -356,37 +409,45 @@ def _score(element: ElementTree.Element) -> float | None:
 
 
 def _text(element: ElementTree.Element, field: str) -> str:
+    """The stripped text at a path such as "size/width", in any XML namespace. Empty if missing."""
     text = element.findtext("/".join("{*}" + tag for tag in field.split("/")), "")
     return unicodedata.normalize("NFC", text).strip()
 
 
 def _number(element: ElementTree.Element, field: str, place: str) -> float:
-    return _parsed(_text(element, field), f"{place}: {field}")
+    """The finite number at a path such as "bndbox/xmin". `place` names the element in the error."""
+    return _parse_number(_text(element, field), f"{place}: {field}")
 
 
-def _parsed(text: str, place: str) -> float:
+def _parse_number(text: str, place: str) -> float:
+    """Parse text as a finite number. `place` names it in the error."""
     with suppress(ValueError):
-        if math.isfinite(number := float(text)):
+        number = float(text)
+        if math.isfinite(number):
             return number
     found = repr(text) if text else "missing"
     raise InputError(f"{place} is {found}. It must be a number such as 12 or 12.5.")
 
 
 def _states_size(label: str) -> bool:
+    """Whether an XML file gives its image's width and height."""
     annotation = _read_annotation(Path(label))
     return bool(annotation.width and annotation.height)
 
 
 def _named_image(path: Path) -> str:
+    """The `<filename>` in an XML file."""
     return _text(read_xml(path), "filename")
 
 
 def _is_split_file(path: Path) -> bool:
+    """Whether a path is a text file in `ImageSets/Main/`."""
     folders = [part.lower() for part in path.parent.parts[-2:]]
     return path.suffix.lower() == ".txt" and folders == ["imagesets", "main"]
 
 
-def _excuse(path: Path) -> str:
+def _why_skipped(path: Path) -> str:
+    """Why a search skips this XML file or list, such as another task's. Empty if it is read."""
     if path.suffix.lower() == ".xml":
         is_listed = path.stem in _listed_for_other_tasks(path.parent.parent)
         return "it is listed for another of VOC's tasks" if is_listed else ""
@@ -400,7 +461,10 @@ def _excuse(path: Path) -> str:
 
 @once
 def _listed_for_other_tasks(top: Path) -> set[str]:
-    """Only the lists of those splits count that the main task has too."""
+    """The image ids that `ImageSets/` lists for tasks other than `Main`, such as `Action`.
+
+    Only the lists of those splits count that the main task has too.
+    """
     lists = [f for task in folders_in(top / "ImageSets") for f in files_in(task, ".txt")]
     main = {file.name for file in lists if _is_split_file(file)}
     others = (file for file in lists if file.name in main and not _is_split_file(file))
@@ -408,15 +472,20 @@ def _listed_for_other_tasks(top: Path) -> set[str]:
 
 
 def _entry(path: Path, split: str | None) -> Path:
+    """The path with its split appended, as `PATH#val`, if it has one."""
     return Path(f"{path}#{split}") if split else path
 
 
 def _read(path: Path, split: str | None) -> AnnotationTable:
+    """Read a split file or a folder with its masks, under the class names that it has."""
     return read_voc(_entry(path, split), None, True)[0]
 
 
-def _factory(path: Path, split: str | None) -> tuple[str, dict[str, Any]]:
-    """VOC's score is of boxes alone, so a data set of masks is scored by COCO's rules."""
+def _factory(path: Path, split: str | None) -> DatasetSpec:
+    """Choose the data set's class, which decides how it is scored.
+
+    VOC's score is of boxes alone, so a data set of masks is scored by COCO's rules.
+    """
     table = _read(path, split)
     if 2 * table.has_mask().sum() > len(table.labels):
         return "TableDataset", {"table": table}
@@ -431,7 +500,7 @@ FORMAT = Format(
     recognises=_is_split_file,
     suffixes=(".txt",),
     label_files=_LABEL_FILES,
-    excuse=_excuse,
+    why_skipped=_why_skipped,
     factory=_factory,
     writers={"voc": write_voc},
 )

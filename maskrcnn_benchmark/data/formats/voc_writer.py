@@ -14,14 +14,16 @@ _UNWRITABLE = re.compile("[\\x00-\\x1f\\x85\\u2028\\u2029\\ud800-\\udfff\\ufffe\
 
 
 def write_voc(destination: Destination) -> None:
+    """Write VOC's layout: XML files, images, lists of splits, and images of any masks."""
     names = [_UNWRITABLE.sub("_", name) for name in destination.classes.names]
-    if changed := len(set(destination.classes.names) - set(names)):
+    changed = len(set(destination.classes.names) - set(names))
+    if changed:
         destination.lose("class names had control characters, which became _", changed)
     destination.write("classes.txt", "".join(f"{name}\n" for name in names))
     for split, items in destination.splits.items():
         lists: dict[str, list[Item]] = {"Main": items}
         for item in items:
-            masked = [one for one in item.instances if one.has_mask]
+            masked = [instance for instance in item.instances if instance.has_mask]
             width, height = item.size
             is_segmented = bool(masked) and width * height <= MOST_PNG_PIXELS
             if is_segmented:
@@ -44,9 +46,16 @@ def write_voc(destination: Destination) -> None:
 def _xml(
     item: Item, is_segmented: bool, incomplete: Collection[Instance], destination: Destination
 ) -> bytes:
-    """The `incomplete` objects have no whole mask in an image, so their pixels are traced."""
+    """The content of one image's XML file.
+
+    The `incomplete` objects have no whole mask in a mask image, so they are traced into polygons.
+    """
 
     def add(parent: ElementTree.Element, tag: str, **fields: object) -> ElementTree.Element:
+        """Add a `tag` element to `parent`, with a child for each field, and return it.
+
+        Without a tag, the fields go into `parent` itself.
+        """
         element = ElementTree.SubElement(parent, tag) if tag else parent
         for name, value in fields.items():
             ElementTree.SubElement(element, name).text = _UNWRITABLE.sub("_", str(value))
@@ -55,22 +64,25 @@ def _xml(
     root = add(ElementTree.Element("annotation"), "", folder="JPEGImages", filename=item.name)
     add(root, "size", width=item.size[0], height=item.size[1], depth=3)
     add(root, "", segmented=int(is_segmented))
-    for one in item.instances:
+    for instance in item.instances:
         # Most readers of VOC take whole numbers only.
-        x1, y1, x2, y2 = map(round, one.corners)
+        x1, y1, x2, y2 = map(round, instance.corners)
         x2, y2 = max(x2, x1 + 1), max(y2, y1 + 1)
-        if not np.allclose((x1, y1, x2, y2), one.corners, rtol=0, atol=0.01):
+        if not np.allclose((x1, y1, x2, y2), instance.corners, rtol=0, atol=0.01):
             destination.lose("boxes were rounded to whole pixels")
-        if one.keypoints[:, 2].any():
+        if instance.keypoints[:, 2].any():
             destination.lose("objects lost their keypoints")
-        flags = {"pose": "Unspecified", "truncated": 0, "difficult": int(one.is_crowd)}
-        element = add(root, "object", name=one.name, **flags)
+        flags = {"pose": "Unspecified", "truncated": 0, "difficult": int(instance.is_crowd)}
+        element = add(root, "object", name=instance.name, **flags)
         add(element, "bndbox", xmin=x1 + 1, ymin=y1 + 1, xmax=x2, ymax=y2)
-        polygons = one.polygons
-        if one.has_pixels and one in incomplete:
-            polygons = [ring.ravel().tolist() for ring in destination.outline(one)]
+        polygons = instance.polygons
+        if instance.has_pixels and instance in incomplete:
+            polygons = [ring.ravel().tolist() for ring in destination.outline(instance)]
         for polygon in polygons:
-            tags = {f"{'xy'[n % 2]}{n // 2 + 1}": f"{v + 1:.10g}" for n, v in enumerate(polygon)}
+            tags = {}
+            for number, (x, y) in enumerate(zip(polygon[::2], polygon[1::2]), 1):
+                tags[f"x{number}"] = f"{x + 1:.10g}"
+                tags[f"y{number}"] = f"{y + 1:.10g}"
             add(element, "polygon", **tags)
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode").encode() + b"\n"
@@ -84,17 +96,19 @@ def _write_masks(item: Item, destination: Destination) -> set[Instance]:
     instances = item.instances
     values = np.zeros(item.size[::-1], np.int32)
     is_covered = np.zeros(len(instances) + 1, bool)
-    numbered = [(number, one) for number, one in enumerate(instances, 1) if one.has_mask]
-    for number, one in sorted(numbered, key=lambda pair: -item.table.areas[pair[1].index]):
-        window = one.window()
+    numbered = [
+        (number, instance) for number, instance in enumerate(instances, 1) if instance.has_mask
+    ]
+    for number, instance in sorted(numbered, key=lambda pair: -item.table.areas[pair[1].index]):
+        window = instance.window()
         part = values[window.place]
         is_covered[part[window.mask]] = True
         part[window.mask] = number
-    covered = {one for number, one in numbered if is_covered[number]}
+    covered = {instance for number, instance in numbered if is_covered[number]}
     if covered:
         what = f"masks lie partly under smaller ones in {OBJECT_MASKS}/, and are whole as polygons"
         destination.lose(what, len(covered))
-    labels = np.array([0, *(one.label for one in instances)], np.int32)
+    labels = np.array([0, *(instance.label for instance in instances)], np.int32)
     destination.write(f"{OBJECT_MASKS}/{item.stem}.png", encode_values(values))
     destination.write(f"{CLASS_MASKS}/{item.stem}.png", encode_values(labels[values]))
     return covered

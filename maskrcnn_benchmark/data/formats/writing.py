@@ -26,9 +26,9 @@ _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 _NOT_IN_NAMES = re.compile(r"[\x00-\x1f\x85\u2028\u2029\ud800-\udfff\ufffe\uffff\\]|^\s|\s$")
 """What a file's name loses on its way through XML, JSON or a list of lines."""
 _COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
-"""Those of the images that other tools find. Ultralytics passes over the rest without a word."""
+"""The image suffixes that other tools find. Ultralytics passes over the rest without a word."""
 MOST_PNG_PIXELS = 89_000_000
-"""The pixels of a mask that is saved as a PNG. Pillow, with which tools read it, warns of more."""
+"""The most pixels of a mask that is saved as a PNG. Pillow, which tools use, warns of more."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Instance:
     table: AnnotationTable
     index: int
     row: int
-    """Its image's row in the table."""
+    """The row of the object's image in the table."""
 
     @property
     def size(self) -> tuple[int, int]:
-        """The width and height of its image."""
+        """The width and height of the object's image."""
         return self.table.size(self.row)
 
     @property
@@ -51,11 +51,12 @@ class Instance:
 
     @property
     def name(self) -> str:
+        """The name of the object's class."""
         return self.table.classes.names[self.label - 1]
 
     @property
     def corners(self) -> tuple[float, float, float, float]:
-        """Continuous x1, y1, x2 and y2."""
+        """The object's box as continuous x1, y1, x2 and y2."""
         x, y, width, height = self.table.boxes[self.index].tolist()
         return x, y, x + width, y + height
 
@@ -65,16 +66,17 @@ class Instance:
 
     @property
     def score(self) -> float | None:
-        """Only a model's detection has one."""
+        """The confidence of a model's detection, to four decimals. None for any other object."""
         return None if self.table.scores is None else round(float(self.table.scores[self.index]), 4)
 
     @property
     def polygons(self) -> list[list[float]]:
-        """Each as x, y, x, y, ... There are none for a box alone, or for a mask of pixels."""
+        """The object's polygons, each as x, y, x, y, ... A box alone or an RLE mask has none."""
         return self.table.polygons(self.index)
 
     @property
     def has_pixels(self) -> bool:
+        """Whether the object's mask is an RLE, as opposed to polygons or no mask."""
         return len(self.table.run_lengths(self.index)) > 0
 
     @property
@@ -82,14 +84,14 @@ class Instance:
         return self.has_pixels or bool(self.polygons)
 
     def window(self) -> Window:
-        """Its mask, of either kind, cut to its bounds."""
+        """The object's mask as pixels, cropped to its bounds, whether it is an RLE or polygons."""
         if self.has_pixels:
             return window_of(self.table.run_lengths(self.index).cumsum(), self.size[1])
         return window_of(polygon_lengths(self.polygons, self.size).cumsum(), self.size[1])
 
     @property
     def keypoints(self) -> NDArray[np.float64]:
-        """[K, 3], in the order of its class's `keypoints_of`. Visibility 0 is not labelled."""
+        """The object's keypoints [K, 3], in its class's order. Visibility 0 means unlabelled."""
         return self.table.keypoints[self.index]
 
 
@@ -108,6 +110,7 @@ class Item:
 
     @property
     def size(self) -> tuple[int, int]:
+        """The image's width and height."""
         return self.table.size(self.row)
 
     @property
@@ -122,7 +125,8 @@ class Destination:
     def __init__(
         self, folder: Path, tables: Mapping[str, Sequence[AnnotationTable]], classes: Classes
     ) -> None:
-        self.folder, self.classes = folder, classes
+        self.folder = folder
+        self.classes = classes
         self.losses = Counter[str]()
         self._stems: set[str] = set()
         self._vertices = Counter[tuple[AnnotationTable, int]]()
@@ -135,14 +139,18 @@ class Destination:
         self.has_scores = any(t.scores is not None for parts in tables.values() for t in parts)
 
     def _items(self, table: AnnotationTable) -> Iterator[Item]:
+        """Yield each image of a table, under a file name that no earlier image has."""
         for row, written in enumerate(table.file_names):
             path = PurePath(written)
-            stem, number = _NOT_IN_NAMES.sub("_", path.stem.lstrip(".")) or "image", 1
-            if folded(stem) in self._stems and (folder := path.parent.name.strip(".")):
+            stem = _NOT_IN_NAMES.sub("_", path.stem.lstrip(".")) or "image"
+            number = 1
+            folder = path.parent.name.strip(".")
+            if folded(stem) in self._stems and folder:
                 stem = f"{_NOT_IN_NAMES.sub('_', folder)}_{stem}"
             base = stem
             while folded(stem) in self._stems:
-                stem = f"{base}_{(number := number + 1)}"
+                number += 1
+                stem = f"{base}_{number}"
             self._stems.add(folded(stem))
             if stem != path.stem:
                 self.lose(
@@ -176,10 +184,10 @@ class Destination:
 
     def write(self, name: str, content: str | bytes) -> None:
         """Write a file at this path in the folder. Text is UTF-8."""
-        self._new(name).write_bytes(content.encode() if isinstance(content, str) else content)
+        self._new_path(name).write_bytes(content.encode() if isinstance(content, str) else content)
 
     def write_xml(self, name: str, root: ElementTree.Element) -> None:
-        """The file has no declaration, which Label Studio would refuse."""
+        """Write an indented XML file, without the declaration that Label Studio would refuse."""
         ElementTree.indent(root)
         text, count = _NOT_XML.subn("\ufffd", ElementTree.tostring(root, "unicode"))
         if count:
@@ -188,13 +196,15 @@ class Destination:
 
     def add_image(self, item: Item, folder: str) -> None:
         """Put the item's image, under its name, into this subfolder."""
-        source, target = item.table.image_path(item.row), self._new(f"{folder}/{item.name}")
+        source = item.table.image_path(item.row)
+        target = self._new_path(f"{folder}/{item.name}")
         if _suffix_of_copy(item.table, item.row):
             shutil.copyfile(source, target)
         else:
             write_values(target, read_all_channels(source, item.size))
 
-    def _new(self, name: str) -> Path:
+    def _new_path(self, name: str) -> Path:
+        """The path for a new file in the destination, whose folders are created."""
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path

@@ -8,13 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import yaml
 from PIL import Image
 
-from maskrcnn_benchmark.data.formats.drawings import Drawing, Shape, corners, plain, tabulate
+from maskrcnn_benchmark.data.formats.drawings import (
+    Drawing,
+    Shape,
+    corners,
+    normalized_name,
+    tabulate,
+)
 from maskrcnn_benchmark.data.formats.foreign import why_not_read
 from maskrcnn_benchmark.data.formats.format import Format
 from maskrcnn_benchmark.data.formats.image_places import find_images
@@ -54,8 +59,10 @@ from maskrcnn_benchmark.structures.classes import Classes
 
 _LABEL_LINE = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.,\deE]+){4}")
 _LABEL_SUFFIX = ".txt"
-_ASKEW, _MOSTLY = 0.05, 0.9
-"""A rotated box may be askew by this share of its diagonal, and this share must be rectangles."""
+_ASKEW = 0.05
+"""A rotated box may be askew by this share of its diagonal."""
+_MOSTLY = 0.9
+"""This share of a table's polygons must be rectangles for them to be rotated boxes."""
 _DECIMALS = 8
 _MOST_SHARE = 2
 """A coordinate beyond this many image sizes is in pixels or percent."""
@@ -67,14 +74,20 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
     if _is_settings(source):
         if split is None:
             raise InputError(f"{source} describes several splits. Name one, as in {source}#train.")
-        settings, places = read_settings(source), split_places(source, split)
-        parts = [_folder(place, True) if place.is_dir() else _listed(place) for place in places]
-        pairs, others = functools.reduce(Pairs.joined, parts), list(map(str, places))
+        settings = read_settings(source)
+        places = split_places(source, split)
+        parts = [
+            _pairs_in_folder(place, is_given=True) if place.is_dir() else _pairs_in_list(place)
+            for place in places
+        ]
+        pairs = functools.reduce(Pairs.joined, parts)
+        others = list(map(str, places))
     else:
-        settings, pairs = (
-            None,
-            _folder(source, False, split) if source.is_dir() else _listed(source),
-        )
+        settings = None
+        if source.is_dir():
+            pairs = _pairs_in_folder(source, is_given=False, split=split)
+        else:
+            pairs = _pairs_in_list(source)
     labels: dict[str, str | None] = dict.fromkeys(pairs.unlabelled)
     labels |= {image: label for label, image in pairs.images.items()}
     if not labels:
@@ -84,33 +97,37 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
         )
     near = functools.cache(lambda folder: settings or settings_near(Path(folder), pairs.top))
     root = os.path.commonpath({os.path.dirname(image) for image in labels})
-    drawings, used = [], {}
+    drawings = []
+    used = {}
     for image, label in labels.items():
-        size, shapes = read_size(image), []
+        size = read_size(image)
+        shapes = []
         if label:
-            own = used[os.path.dirname(label)] = near(os.path.dirname(label))
-            shapes = list(_shapes(Path(label), size, own, _distinct(own.classes)))
-        drawings.append(Drawing(image[len(os.path.join(root, "")) :], *size, shapes))
+            nearest = near(os.path.dirname(label))
+            used[os.path.dirname(label)] = nearest
+            shapes = list(_shapes(Path(label), size, nearest, _distinct(nearest.classes)))
+        file_name = image[len(os.path.join(root, "")) :]
+        drawings.append(Drawing(file_name, width=size[0], height=size[1], shapes=shapes))
     every = list(used.values()) or [near(str(pairs.top))]
-    if len({bool(own.classes) for own in every}) > 1:
-        bare = next(folder for folder, own in used.items() if not own.classes)
+    if len({bool(nearest.classes) for nearest in every}) > 1:
+        bare = next(folder for folder, nearest in used.items() if not nearest.classes)
         raise InputError(
             f"The labels in {bare} have no class names, but those in other folders do. Put the "
             "right classes.txt there."
         )
-    if not any(_is_settings(Path(own.file)) for own in every):
+    if not any(_is_settings(Path(nearest.file)) for nearest in every):
         refuse_poses(list(labels.values()), drawings)
     numbers = {shape.name for drawing in drawings for shape in drawing.shapes}
-    names = [name for own in every for name in _distinct(own.classes).values()]
+    names = [name for nearest in every for name in _distinct(nearest.classes).values()]
     table = tabulate(source, Path(root), drawings, names or sorted(numbers, key=int))
-    table = _with_own_ids(table, [_distinct(own.classes) for own in every])
+    table = _with_file_ids(table, [_distinct(nearest.classes) for nearest in every])
     if lists := every[0].kpt_names:
         by_name = {
             name: lists.get(str(n)) or lists.get(name) for n, name in every[0].classes.items()
         }
         first = next(iter(lists.values()))
         table = with_keypoint_lists(table, [by_name.get(n) or first for n in table.classes.names])
-    others += {own.file for own in every if own.file}
+    others += {nearest.file for nearest in every if nearest.file}
     background = [image for image, label in labels.items() if not label]
     table = replace(table, accounts=Accounts(list(pairs.images), others, pairs.lone, background))
     if every[0].flip_idx and table.keypoints.shape[1]:
@@ -123,7 +140,8 @@ def holds_rotated_boxes(table: AnnotationTable) -> bool:
 
     Some may have been cut off at the edge of their image.
     """
-    labels, vertices = table.accounts.labels, np.diff(table.vertex_starts)
+    labels = table.accounts.labels
+    vertices = np.diff(table.vertex_starts)
     if not (labels and labels[0].lower().endswith(_LABEL_SUFFIX) and set(vertices) == {4}):
         return False
     a, b, c, d = table.vertices.reshape(-1, 4, 2).transpose(1, 0, 2)
@@ -133,20 +151,25 @@ def holds_rotated_boxes(table: AnnotationTable) -> bool:
     return bool(is_rectangle.mean() >= _MOSTLY)
 
 
-def _with_own_ids(table: AnnotationTable, lists: Sequence[dict[int, str]]) -> AnnotationTable:
-    """A class's id is its number in the label files. Without a list, that is also its name."""
+def _with_file_ids(table: AnnotationTable, lists: Sequence[dict[int, str]]) -> AnnotationTable:
+    """The table with each class's id set to its number in the label files.
+
+    `lists` are the class names by number. Without any, a class's name is its number.
+    """
     if any(lists):
-        ids = Classes.union(Classes(tuple(map(plain, n.values())), tuple(n)) for n in lists).ids
+        ids = Classes.union(
+            Classes(tuple(map(normalized_name, n.values())), tuple(n)) for n in lists
+        ).ids
     else:
         ids = tuple(map(int, table.classes.names))
     return replace(table, classes=replace(table.classes, ids=ids))
 
 
-def _folder(folder: Path, is_given: bool, split: str | None = None) -> Pairs:
-    """A folder's pairs. Only the images that are background stay in `unlabelled`.
+def _pairs_in_folder(folder: Path, is_given: bool, split: str | None = None) -> Pairs:
+    """Pair a folder's images and labels. Only background images stay in `unlabelled`.
 
     Those are the ones among labelled images, or under the same `images/` as some. In a folder that
-    a YAML file gives, and that has no `images/`, they all are.
+    a YAML file names (`is_given`), and that has no `images/`, they all are.
     """
     pairs = pair_files(folder, _LABEL_FILES).of_split(split)
     labelled = {Path(place) for place in map(os.path.dirname, pairs.images.values())}
@@ -156,6 +179,7 @@ def _folder(folder: Path, is_given: bool, split: str | None = None) -> Pairs:
 
     @functools.cache
     def is_background(name: str) -> bool:
+        """Whether the images without labels in this folder count as background."""
         place = Path(name)
         if place in labelled or is_whole:
             return True
@@ -171,19 +195,20 @@ def _folder(folder: Path, is_given: bool, split: str | None = None) -> Pairs:
 
 
 def _is_decodable(image: str) -> bool:
-    """False for a stray photo in a format that Pillow lacks, such as HEIC."""
+    """Whether Pillow knows the image's suffix. It may not for a stray photo, such as a HEIC."""
     return os.path.splitext(image)[1].lower() in Image.registered_extensions()
 
 
-def _listed(file: Path) -> Pairs:
-    """The pairs of the images in a list. Its folder may well hold others."""
+def _pairs_in_list(file: Path) -> Pairs:
+    """Pair the images that a text file lists with their labels. Its folder may hold others."""
     images = _listed_images(file)
-    inside, labels = os.path.join(file.parent, ""), dict[str, str]()
+    inside = os.path.join(file.parent, "")
+    labels: dict[str, str] = {}
     scopes = {file.parent if i.startswith(inside) else Path(os.path.dirname(i)) for i in images}
     for pairs in (pair_files(scope, _LABEL_FILES) for scope in sorted(scopes)):
         labels |= dict(zip(real_paths(pairs.images.values()), pairs.images, strict=True))
-        for message in pairs.ambiguous.values():
-            raise InputError(message)
+        if pairs.ambiguous:
+            raise InputError(next(iter(pairs.ambiguous.values())))
     found = dict(zip(real_paths(images), images, strict=True))
     paired = {labels[real]: image for real, image in found.items() if real in labels}
     return Pairs(file.parent, paired, unlabelled=[i for r, i in found.items() if r not in labels])
@@ -200,6 +225,7 @@ def _listed_images(file: Path) -> list[str]:
 
 
 def _distinct(names: dict[int, str]) -> dict[int, str]:
+    """Class names by number, in which a name that occurs twice gets its number appended."""
     counts = Counter(name.strip() for name in names.values())
     return {
         n: name if counts[name.strip()] == 1 else f"{name} (id {n})" for n, name in names.items()
@@ -209,6 +235,7 @@ def _distinct(names: dict[int, str]) -> dict[int, str]:
 def _shapes(
     path: Path, size: tuple[int, int], settings: Settings, names: dict[int, str]
 ) -> Iterator[Shape]:
+    """Yield a shape for each line of a label file, in the pixels of an image of `size` (W, H)."""
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if not line.strip():
             continue
@@ -233,6 +260,10 @@ def _shapes(
 def _shape(
     name: str, values: Sequence[float], size: tuple[int, int], settings: Settings, place: str
 ) -> Shape:
+    """Convert the numbers after a line's class to a box, a pose or a polygon, in pixels.
+
+    `place` names the line in errors.
+    """
     width, height = size
     count, step = settings.kpt_shape or (0, 2)
     is_polygon = not count and len(values) >= 6 and len(values) % 2 == 0
@@ -257,41 +288,56 @@ def _shape(
     keypoints: list[float] = []
     for start in range(4, len(values), step):
         x, y, *flag = values[start : start + step]
-        visibility = flag[0] if flag else 2 * (min(x, y) >= 0 and max(x, y) > 0)
+        if flag:
+            visibility = flag[0]
+        elif min(x, y) >= 0 and max(x, y) > 0:
+            visibility = 2
+        else:
+            visibility = 0
         keypoints += (x * width, y * height, visibility) if visibility else (0, 0, 0)
     return Shape(name, [(x * width, y * height) for x, y in box], keypoints=keypoints)
 
 
 def write_yolo(destination: Destination) -> None:
     """Write Ultralytics' layout. All its lines are of one kind: poses, polygons or boxes."""
-    items = [item for own in destination.splits.values() for item in own]
-    objects = [one for item in items for one in item.instances if not one.is_crowd]
-    posed = next((one for one in objects if one.keypoints[:, 2].any()), None)
-    is_outlined = not posed and 2 * sum(one.has_mask for one in objects) >= max(len(objects), 1)
-    for split, own in destination.splits.items():
-        for item in own:
-            lines = (_line(one, destination, bool(posed), is_outlined) for one in item.instances)
+    items = [item for split_items in destination.splits.values() for item in split_items]
+    objects = [instance for item in items for instance in item.instances if not instance.is_crowd]
+    posed = next((instance for instance in objects if instance.keypoints[:, 2].any()), None)
+    is_outlined = not posed and 2 * sum(instance.has_mask for instance in objects) >= max(
+        len(objects), 1
+    )
+    for split, split_items in destination.splits.items():
+        for item in split_items:
+            lines = (
+                _line(instance, destination, bool(posed), is_outlined)
+                for instance in item.instances
+            )
             destination.write(f"labels/{split}/{item.stem}.txt", "".join(lines))
             destination.add_image(item, f"images/{split}")
 
-    settings: dict[str, Any] = {split: f"images/{split}" for split in destination.splits}
+    settings: dict[str, object] = {split: f"images/{split}" for split in destination.splits}
     if "train" in settings:  # Ultralytics requires both.
         settings.setdefault("val", settings["train"])
-    settings["names"] = dict(enumerate(destination.classes.names))
+    class_names = dict(enumerate(destination.classes.names))
+    settings["names"] = class_names
     if posed:
         names = destination.keypoint_names
         settings["kpt_shape"] = [len(names), 3]
-        settings["kpt_names"] = {n: _keypoint_list(destination, n + 1) for n in settings["names"]}
-        if flips := next(i.table.keypoint_flips for i in items if i.table.keypoint_names == names):
+        settings["kpt_names"] = {n: _keypoint_list(destination, n + 1) for n in class_names}
+        flips = next(i.table.keypoint_flips for i in items if i.table.keypoint_names == names)
+        if flips:
             settings["flip_idx"] = list(flips)
     destination.write("data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
 
 
-def _line(one: Instance, destination: Destination, is_posed: bool, is_outlined: bool) -> str:
-    """Ultralytics passes over a whole image for one coordinate outside it, so all are clipped."""
-    written = np.reshape(one.corners, (2, 2))
-    box = written.clip(0, one.size)
-    if one.is_crowd:
+def _line(instance: Instance, destination: Destination, is_posed: bool, is_outlined: bool) -> str:
+    """One object's line in a label file: a box, a pose or a polygon. Empty if it is left out.
+
+    Ultralytics passes over a whole image for one coordinate outside it, so all are clipped.
+    """
+    written = np.reshape(instance.corners, (2, 2))
+    box = written.clip(0, instance.size)
+    if instance.is_crowd:
         destination.lose("crowds or difficult objects were left out, and are now background")
         return ""
     if (box[1] <= box[0]).any():
@@ -300,91 +346,107 @@ def _line(one: Instance, destination: Destination, is_posed: bool, is_outlined: 
     if np.abs(box - written).max() > 1:
         destination.lose("boxes were cut off at the edge of their image")
     if is_outlined:
-        ring = _outline(one, destination)
+        ring = _outline(instance, destination)
         if ring is None:
             destination.lose("boxes without a mask became rectangular masks")
             ring = np.array(corners(*box.ravel()))
         elif np.abs([ring.min(axis=0), ring.max(axis=0)] - box).max() > 1:
             destination.lose("boxes became the bounds of their masks")
-        numbers = (ring / one.size).ravel().tolist()
+        numbers = (ring / instance.size).ravel().tolist()
     else:
-        if one.has_mask:
+        if instance.has_mask:
             destination.lose("masks became boxes")
-        numbers = (np.array([box.mean(axis=0), box[1] - box[0]]) / one.size).ravel().tolist()
+        numbers = (np.array([box.mean(axis=0), box[1] - box[0]]) / instance.size).ravel().tolist()
     if is_posed:
-        numbers += _pose(one, destination)
+        numbers += _pose(instance, destination)
     texts = (np.format_float_positional(number, _DECIMALS, trim="-") for number in numbers)
-    return f"{one.label - 1} {' '.join(texts)}\n"
+    return f"{instance.label - 1} {' '.join(texts)}\n"
 
 
-def _outline(one: Instance, destination: Destination) -> Ring | None:
-    """One polygon inside the image, with the mask's pixels."""
-    rings = [np.reshape(polygon, (-1, 2)) for polygon in one.polygons]
-    is_inside = all(np.abs(ring - ring.clip(0, one.size)).max() <= 1 for ring in rings)
+def _outline(instance: Instance, destination: Destination) -> Ring | None:
+    """An object's mask as one polygon inside the image, or None if it has no mask."""
+    rings = [np.reshape(polygon, (-1, 2)) for polygon in instance.polygons]
+    is_inside = all(np.abs(ring - ring.clip(0, instance.size)).max() <= 1 for ring in rings)
     if len(rings) > 1:  # In one polygon, the overlap of two parts would be a hole.
         rings = list(map(clockwise, rings))
-        apart = sum(_pixel_count([polygon], one.size) for polygon in one.polygons)
-        is_inside = is_inside and apart == _pixel_count(one.polygons, one.size)
-    if one.has_pixels or not is_inside:
-        rings = trace(one.window())
+        apart = sum(_pixel_count([polygon], instance.size) for polygon in instance.polygons)
+        is_inside = is_inside and apart == _pixel_count(instance.polygons, instance.size)
+    if instance.has_pixels or not is_inside:
+        rings = trace(instance.window())
     if not rings:
         return None
     if len(rings) > 1:
         destination.lose("masks with several parts or holes became one polygon, joined by lines")
-    outline = bridged(rings).clip(0, one.size)
-    destination.count_polygons(one, [outline])
+    outline = bridged(rings).clip(0, instance.size)
+    destination.count_polygons(instance, [outline])
     return outline
 
 
 def _pixel_count(polygons: Sequence[Sequence[float]], size: tuple[int, int]) -> int:
+    """How many pixels the polygons cover together, in an image of `size` (width, height)."""
     return int(polygon_lengths(polygons, size)[1::2].sum())
 
 
 def _keypoint_list(destination: Destination, label: int) -> list[str]:
-    """All classes have as many keypoints, so a shorter list is filled with blank names."""
+    """A class's keypoint names, padded with blanks, since YOLO gives all classes as many."""
     names = destination.classes.keypoints_of(label) or destination.keypoint_names
-    return [*names, *[""] * (len(destination.keypoint_names) - len(names))]
+    blanks = [""] * (len(destination.keypoint_names) - len(names))
+    return list(names) + blanks
 
 
-def _pose(one: Instance, destination: Destination) -> list[float]:
-    names, own = _keypoint_list(destination, one.label), one.table.classes.keypoints_of(one.label)
+def _pose(instance: Instance, destination: Destination) -> list[float]:
+    """An object's keypoints as x, y, visibility, ..., in shares of its image's size."""
+    names = _keypoint_list(destination, instance.label)
+    class_keypoints = instance.table.classes.keypoints_of(instance.label)
     points = np.zeros((len(names), 3))
-    for name, (x, y, visibility) in zip(own, one.keypoints, strict=False):
-        if visibility and name in names and 0 <= x <= one.size[0] and 0 <= y <= one.size[1]:
-            points[names.index(name)] = x / one.size[0], y / one.size[1], visibility
+    for name, (x, y, visibility) in zip(class_keypoints, instance.keypoints, strict=False):
+        if (
+            visibility
+            and name in names
+            and 0 <= x <= instance.size[0]
+            and 0 <= y <= instance.size[1]
+        ):
+            points[names.index(name)] = x / instance.size[0], y / instance.size[1], visibility
         elif visibility:
             destination.lose("keypoints outside their image, or of another list, were left out")
     return points.ravel().tolist()
 
 
 def _is_labels(path: Path) -> bool:
+    """Whether a text file is empty, or starts with a line of YOLO's labels."""
     start = head(path)
     return not start.strip() or bool(_LABEL_LINE.match(start))
 
 
 def _is_settings(path: Path) -> bool:
+    """Whether a path has the suffix of a YAML file, and is not a folder."""
     return path.suffix.lower() in YAML_SUFFIXES and not path.is_dir()
 
 
 def _is_image_list(path: Path) -> bool:
+    """Whether a text file starts with an image's path, and is not one of VOC's lists."""
     first = head(path).strip().split(b"\n")[0].decode(errors="replace").strip().lower()
     return first.endswith(IMAGE_SUFFIXES) and path.parent.parent.name.lower() != "imagesets"
 
 
 def _recognises(path: Path) -> bool:
+    """Whether a file is a data set's YAML file, or a list of images."""
     if _is_settings(path):
         return path in settings_files(path.parent)
     return path.suffix.lower() == ".txt" and path.is_file() and _is_image_list(path)
 
 
-def _excuse(path: Path) -> str:
-    """A list of images is a split only if it is named for one, and if some of them have labels."""
+def _why_skipped(path: Path) -> str:
+    """Why a search skips this list of images. Empty if it is to be read.
+
+    A list is a split only if it is named for one, and if some of its images have labels.
+    """
     if path.suffix.lower() != ".txt" or not _is_image_list(path):
         return ""
     if not split_in(path.stem):
         return "it lists images, but its name is no split's"
     with suppress(InputError):
-        return "" if _listed(path).images else "the images that it lists have no YOLO labels"
+        return "" if _pairs_in_list(path).images else "the images that it lists have no YOLO labels"
     return ""
 
 
@@ -396,6 +458,6 @@ FORMAT = Format(
     suffixes=(*YAML_SUFFIXES, ".txt"),
     label_files=_LABEL_FILES,
     splits=lambda file: named_splits(file) if _is_settings(file) else None,
-    excuse=_excuse,
+    why_skipped=_why_skipped,
     writers={"yolo": write_yolo},
 )

@@ -26,6 +26,8 @@ _Index = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Settings(msgspec.Struct):
+    """The keys of a `data.yaml`. `splits` gathers its paths for `train`, `val` and `test`."""
+
     names: dict[_Index, str] | list[str] = []
     kpt_shape: tuple[Annotated[int, msgspec.Meta(ge=1, le=MAX_KEYPOINTS)], int] | None = None
     kpt_names: dict[str, list[str]] = {}
@@ -37,24 +39,27 @@ class Settings(msgspec.Struct):
 
     @property
     def classes(self) -> dict[int, str]:
-        """Blank lines in a list of names keep their number."""
+        """The class names by number. A blank name is left out, but keeps its number."""
         pairs = self.names.items() if isinstance(self.names, dict) else enumerate(self.names)
         return {index: name for index, name in sorted(pairs) if name.strip()}
 
 
 @once
 def settings_files(folder: Path) -> list[Path]:
+    """A folder's `data.yaml`, or else its YAML files that have the key `names` or `nc`."""
     found = [path for path in files_in(folder, *YAML_SUFFIXES) if _NAMES_KEY.search(head(path))]
     usual = [path for path in files_in(folder, *YAML_SUFFIXES) if path.stem.lower() == "data"]
     return usual or found
 
 
 def is_name_list(path: Path) -> bool:
+    """Whether a file is named like a list of classes, such as `classes.txt` or `obj.names`."""
     return bool(_NAME_LISTS.fullmatch(path.name))
 
 
 @once
 def read_settings(path: Path) -> Settings:
+    """Parse and validate a `data.yaml`."""
     try:
         # This loader leaves every scalar as text, so a class may be called "no" or "007".
         content = yaml.load(read_text(path), yaml.BaseLoader)
@@ -76,7 +81,9 @@ def read_settings(path: Path) -> Settings:
 
 
 def settings_near(labels: Path, top: Path) -> Settings:
-    """The nearest from a folder of `labels` up to the `top` of its data set. There may be none.
+    """Read the nearest `data.yaml` or list of classes, from the folder `labels` up to `top`.
+
+    The settings are empty if there is none.
 
     Where `top` is only a split's folder, the data set goes on above it.
     """
@@ -84,12 +91,15 @@ def settings_near(labels: Path, top: Path) -> Settings:
         if split_in(top.name) or _INNER_FOLDER.fullmatch(top.name):
             top = top.parent
     above = [folder for folder in (labels, *labels.parents) if folder.is_relative_to(top)]
-    for place in [p for folder in above or [labels, top] for p in (folder, folder / "labels")]:
+    folders = above or [labels, top]
+    places = [place for folder in folders for place in (folder, folder / "labels")]
+    for place in places:
         if files := settings_files(place):
             return read_settings(files[0])
         if lists := [path for path in children(place) if is_name_list(path)]:
             return Settings(read_text(lists[0]).splitlines(), file=str(lists[0]))
-        if (file := place / "labels.txt").is_file() and b"_background_" not in head(file):
+        file = place / "labels.txt"
+        if file.is_file() and b"_background_" not in head(file):
             return Settings(read_text(file).splitlines(), file=str(file))
     return Settings()
 
@@ -104,10 +114,11 @@ def named_splits(path: Path) -> list[str]:
     is_roboflows = splits.get("train") == "../train/images"
 
     def is_left_out(split: str) -> bool:
-        places = [_place(name, path) for name in _names(splits[split])]
+        """Whether a split repeats `train`, or is one that Roboflow names but did not export."""
+        places = [_resolve_split_path(name, path) for name in _as_list(splits[split])]
         if is_roboflows and splits[split] in _OF_ROBOFLOW[1:] and not any(places):
             return True
-        trained = [_place(name, path) for name in _names(splits.get("train", []))]
+        trained = [_resolve_split_path(name, path) for name in _as_list(splits.get("train", []))]
         return split != "train" and places == trained and all(places)
 
     return [split for split in SPLITS if split in splits and not is_left_out(split)]
@@ -115,11 +126,13 @@ def named_splits(path: Path) -> list[str]:
 
 def split_places(path: Path, split: str) -> list[Path]:
     """The folders and image lists of one split in a YAML file."""
-    settings, places = read_settings(path), []
+    settings = read_settings(path)
+    places = []
     if not settings.splits.get(split):
         raise InputError(f"{path} names no {split} data. Add it there.")
-    for name in _names(settings.splits[split]):
-        if (place := _place(name, path)) is None:
+    for name in _as_list(settings.splits[split]):
+        place = _resolve_split_path(name, path)
+        if place is None:
             raise InputError(
                 f"{path}: {split} is {name}, which does not exist. Write it relative to that file."
             )
@@ -127,9 +140,13 @@ def split_places(path: Path, split: str) -> list[Path]:
     return places
 
 
-def _place(name: str, file: Path) -> Path | None:
-    """A path of another machine may not end up at a place that another path stands for."""
-    settings, here = read_settings(file), file.parent
+def _resolve_split_path(name: str, file: Path) -> Path | None:
+    """The existing folder or list that the path `name` in a YAML `file` stands for, or None.
+
+    A path of another machine may not end up at a place that another of its paths stands for.
+    """
+    settings = read_settings(file)
+    here = file.parent
     if name in _OF_ROBOFLOW and not settings.path and (here / "train/images").is_dir():
         inside = Path(os.path.abspath(here / name.removeprefix("../")))
         return inside if inside.is_dir() else None  # What lies above is another data set's.
@@ -139,12 +156,13 @@ def _place(name: str, file: Path) -> Path | None:
     named = set(map(split_named, Path(name).parts[-2:])) - {None}
     if place and named and named.isdisjoint(map(split_named, place.parts[-2:])):
         return None  # `images` is not `train/images`.
-    others = {Path(other) for names in settings.splits.values() for other in _names(names)}
+    others = {Path(other) for names in settings.splits.values() for other in _as_list(names)}
     taken = (resolve(str(other), here, settings.path) for other in others - {Path(name)})
     return None if place in taken else place
 
 
-def _names(written: str | list[str]) -> list[str]:
+def _as_list(written: str | list[str]) -> list[str]:
+    """A split's path or paths, as a list."""
     return [written] if isinstance(written, str) else written
 
 
@@ -157,4 +175,4 @@ def resolve(name: str, here: Path, base: str = "") -> Path | None:
     parts = [part for part in written.parts if part not in ("..", written.anchor)]
     options = itertools.chain([written], (Path(*parts[start:]) for start in range(len(parts))))
     found = next((here / option for option in options if os.path.exists(here / option)), None)
-    return found and Path(os.path.abspath(found))
+    return None if found is None else Path(os.path.abspath(found))

@@ -1,4 +1,4 @@
-"""Which of a page's channels a model sees. None is dropped unless the user chose so."""
+"""Choose which of a page's channels a model sees. None is dropped unless the user chose so."""
 
 import numpy as np
 
@@ -14,6 +14,7 @@ _SAMPLED_PIXELS = 2**22
 
 
 def channels_of(cfg: Config) -> Channels:
+    """The config's INPUT.CHANNELS. More than three are refused."""
     channels = tuple(cfg.INPUT.CHANNELS)
     if len(channels) > 3:
         raise InputError(
@@ -23,7 +24,10 @@ def channels_of(cfg: Config) -> Channels:
 
 
 def choose_channels(page: Page, wanted: Channels) -> list[int]:
-    """The page's channels to read, counted from 0."""
+    """The indices, from 0, of the page's channels to read: those `wanted`, or else its colours.
+
+    A page whose channels are not just colours and transparency is refused unless some are `wanted`.
+    """
     if wanted:
         if max(wanted) > page.channels:
             raise InputError(

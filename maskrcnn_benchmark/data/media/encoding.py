@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
@@ -14,17 +14,21 @@ from maskrcnn_benchmark.data.media.intensities import Values
 from maskrcnn_benchmark.data.media.video import for_ffmpeg, import_av
 from maskrcnn_benchmark.errors import InputError
 
+if TYPE_CHECKING:
+    import tifffile
+    from av import VideoFrame, VideoStream
+
 _ENCODERS = {
     "libx264": {"preset": "veryfast", "tune": "zerolatency", "crf": "20"},
     "libopenh264": {"qmax": "26"},
     "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "lag-in-frames": "0", "crf": "28"},
     "mpeg4": {"qmin": "3", "qmax": "3"},
 }
-"""The first that FFmpeg has is used. Browsers play all but the last, which every build has."""
+"""The encoders by preference, with options. Browsers play all but the last, which is built in."""
 _TICK = Fraction(1, 60_000)
 """The unit of time stamps. MPEG-4 allows none under 1/65,535."""
 _LONGEST_PAUSE = 3_000 / _TICK
-"""The ticks between two frames are counted in 31 bits."""
+"""The longest time between two frames, in ticks, which are counted in 31 bits."""
 _BT601 = 6
 """FFmpeg's number for the colour matrix that it converts RGB with. Players guess without it."""
 _CLASSIC_TIFF_BYTES = 2**31
@@ -43,7 +47,7 @@ class VideoWriter:
         flags = {"movflags": "hybrid_fragmented+frag_keyframe", "flush_packets": "1"}
         self._container = self._av.open(for_ffmpeg(path), "w", "mp4", container_options=flags)
         options = _ENCODERS[encoder] | {"g": str(int(rate) + 1)}
-        self._stream: Any = self._container.add_stream(encoder, self._rate, options)
+        self._stream: VideoStream = self._container.add_stream(encoder, self._rate, options)
         self._stream.pix_fmt = "yuv420p"
         self._stream.codec_context.colorspace = _BT601
         self._stream.codec_context.time_base = _TICK
@@ -57,25 +61,31 @@ class VideoWriter:
         time: Fraction | None = None,
         duration: Fraction | None = None,
     ) -> None:
-        """Both are in seconds. Without them, frames follow each other at the video's rate."""
+        """Add an RGB frame that is shown at `time` for `duration`, both in seconds.
+
+        Without them, frames follow each other at the video's rate. An odd side is padded by a
+        pixel.
+        """
         height, width = pixels.shape[:2]
         even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
         if self._time is None:
             self._stream.height, self._stream.width = even.shape[:2]
             self._time = time or Fraction(0)
         else:
-            time = self._time + 1 / self._rate if time is None else time
-            self._stamp += _in_bounds(round(time / _TICK) - round(self._time / _TICK))
+            if time is None:
+                time = self._time + 1 / self._rate
+            self._stamp += _clamp_ticks(round(time / _TICK) - round(self._time / _TICK))
             self._time = time
         frame = self._av.VideoFrame.from_ndarray(even, "rgb24")
         frame.pts = self._stamp
         frame.time_base = _TICK
-        self._durations[self._stamp] = _in_bounds(round((duration or 1 / self._rate) / _TICK))
+        self._durations[self._stamp] = _clamp_ticks(round((duration or 1 / self._rate) / _TICK))
         self._write(frame)
 
-    def _write(self, frame: object) -> None:
+    def _write(self, frame: "VideoFrame | None") -> None:
+        """Encode a frame and write the packets that are ready. None flushes the encoder."""
         for packet in self._stream.encode(frame):
-            packet.duration = self._durations.pop(packet.pts, 0)
+            packet.duration = 0 if packet.pts is None else self._durations.pop(packet.pts, 0)
             self._container.mux(packet)
 
     def close(self) -> None:
@@ -84,7 +94,8 @@ class VideoWriter:
                 self._write(None)
 
 
-def _in_bounds(ticks: int) -> int:
+def _clamp_ticks(ticks: int) -> int:
+    """Clamp a time between frames to at least one tick and at most `_LONGEST_PAUSE`."""
     return min(max(ticks, 1), int(_LONGEST_PAUSE))
 
 
@@ -110,7 +121,7 @@ class StackWriter:
     def __init__(self, path: Path, count: int) -> None:
         self._path = path
         self._count = count
-        self._file: Any = None
+        self._file: tifffile.TiffWriter | None = None
 
     def __call__(self, pixels: NDArray[np.uint8]) -> None:
         import tifffile
@@ -129,7 +140,7 @@ def write_values(path: Path, values: Values) -> None:
     """Save an image [H, W, C] without loss, as a TIFF or a PNG."""
     if path.suffix.lower() == ".png":
         if values.dtype != np.uint8:
-            values = _in_sixteen_bits(values, path.name)
+            values = _to_uint16(values, path.name)
         order = [2, 1, 0, 3][: values.shape[2]] if values.shape[2] >= 3 else [0]
         cv2.imencode(".png", values.take(order, axis=2))[1].tofile(path)
         return
@@ -142,7 +153,8 @@ def write_values(path: Path, values: Values) -> None:
         tifffile.imwrite(path, values, photometric=kind, planarconfig="contig", compression="zlib")
 
 
-def _in_sixteen_bits(values: Values, name: str) -> Values:
+def _to_uint16(values: Values, name: str) -> Values:
+    """Convert values to uint16, or refuse the image `name` if that would change any of them."""
     stored = np.nan_to_num(values).clip(0, 2**16 - 1).astype(np.uint16)
     if not np.array_equal(stored, values):
         raise InputError(
@@ -153,4 +165,5 @@ def _in_sixteen_bits(values: Values, name: str) -> Values:
 
 
 def fits_png(values: Values) -> bool:
+    """Whether a PNG holds these values as they are: one channel or three, of 8 or 16 bits."""
     return values.dtype in (np.uint8, np.uint16) and values.shape[2] in (1, 3)

@@ -34,7 +34,10 @@ def naming_faults(path: FileName) -> Iterator[None]:
 
 
 def check_size(path: FileName, size: tuple[int, int], by_window: bool = False) -> None:
-    """Refuse a picture whose (width, height) is over the limits."""
+    """Refuse a picture whose (width, height) is empty or over the limits.
+
+    The limit is higher for a file that can be read `by_window`.
+    """
     width, height = size
     if min(size) <= 0:
         raise InputError(f"The image {path} has no pixels. Replace it.")

@@ -45,6 +45,7 @@ class Tree:
     """Folders that cannot be listed, with the cause."""
 
     def paths(self, *suffixes: str) -> Iterator[str]:
+        """Yield the path of each file whose lower-case name ends with one of the `suffixes`."""
         for folder, names in self.files.items():
             yield from (folder + os.sep + n for n in names if n.lower().endswith(suffixes))
 
@@ -54,10 +55,13 @@ def walk(top: str | os.PathLike[str], depth: int | None = None) -> Tree:
 
     Links are followed, unless they lead to a folder above them or lie in one seen before.
     """
-    tree, seen, top = Tree(), set(), os.fspath(top)
-    plain, linked = deque([top]), deque[str]()
+    tree = Tree()
+    seen = set()
+    top = os.fspath(top)
+    plain = deque([top])
+    linked: deque[str] = deque()
     while plain or linked:
-        folder = (plain or linked).popleft()
+        folder = plain.popleft() if plain else linked.popleft()
         try:
             with os.scandir(folder) as listing:
                 entries = [e for e in listing if e.name not in (".git", "__MACOSX")]
@@ -71,7 +75,8 @@ def walk(top: str | os.PathLike[str], depth: int | None = None) -> Tree:
         inner = [e for e in entries if (os.path.isdir(e) if e.is_symlink() else e.is_dir())]
         kinds = (e for e in entries if e.is_symlink() or e.is_file())  # no pipes or devices
         names = sorted({entry.name for entry in kinds} - {entry.name for entry in inner})
-        if folder != top and (kind := _kind_of_output(Path(folder), names)):
+        kind = "" if folder == top else _kind_of_output(Path(folder), names)
+        if kind:
             tree.passed_over[folder] = kind
             continue
         if is_unfinished:
@@ -79,7 +84,8 @@ def walk(top: str | os.PathLike[str], depth: int | None = None) -> Tree:
                 f"{folder} is incomplete, since the command that wrote it was killed while it "
                 "moved its files there. Repeat that command, or delete the folder."
             )
-        tree.files[folder], real = names, os.path.realpath(folder)
+        tree.files[folder] = names
+        real = os.path.realpath(folder)
         if depth is not None and len(Path(folder).relative_to(top).parts) >= depth:
             continue
         for entry in inner:
@@ -92,11 +98,13 @@ def walk(top: str | os.PathLike[str], depth: int | None = None) -> Tree:
 
 
 def _leads_up(link: str) -> bool:
+    """Whether a link points to a folder above itself, so that following it would never end."""
     target = Path(link).resolve()
     return any(parent.resolve().is_relative_to(target) for parent in Path(link).parents)
 
 
 def _kind_of_output(folder: Path, names: Sequence[str]) -> str:
+    """What a folder with these file `names` holds if that is not data, such as "a run". Or ""."""
     if folder.name == PICTURES or (folder / SKIP_MARKER).exists():
         return "predictions"
     is_run = _RUN_FILES.intersection(names) or {"args.yaml", "results.csv"}.issubset(names)
@@ -130,6 +138,10 @@ class FolderContents(NamedTuple):
 
 
 def search_media(folder: Path, complain: Callable[[str], None]) -> FolderContents:
+    """Find the images and videos at any depth in a folder.
+
+    `complain` is called with a message for each folder that cannot be listed.
+    """
     tree = walk(folder)
     for path, cause in tree.unreadable.items():
         complain(f"The folder {path} cannot be read ({cause}).")
@@ -141,7 +153,10 @@ def search_media(folder: Path, complain: Callable[[str], None]) -> FolderContent
 
 
 def _is_typescript(path: Path) -> bool:
-    """It shares two suffixes with MPEG's transport streams, which unlike text have zero bytes."""
+    """Whether a `.ts` or `.mts` file is TypeScript, and not an MPEG transport stream.
+
+    Those streams have zero bytes, and text has none.
+    """
     if path.suffix.lower() in (".ts", ".mts"):
         with suppress(OSError), open(path, "rb") as file:
             return b"\0" not in file.read(4096)

@@ -35,9 +35,9 @@ class Frame:
 
     pixels: Raster
     page: Page
-    """What it was read from. It is valid until the file's next frame is read."""
+    """The page that the pixels are from. It is valid until the file's next frame is read."""
     number: int | None = None
-    """Its place in a video or a stack, from 0. A single image has none."""
+    """The frame's index in a video or a stack, from 0. A single image has none."""
     time: Fraction | None = None
     """In a video, the seconds since the first frame."""
     duration: Fraction | None = None
@@ -46,7 +46,7 @@ class Frame:
         """Write a numbered image with the page's own channels and depth, and give its path."""
         page = self.page
         count = page.channels - 1 if page.layout == Layout.WITH_ALPHA else page.channels
-        values = page.turn.apply(page.read(range(count)))
+        values = page.orientation.apply(page.read(range(count)))
         folder.mkdir(parents=True, exist_ok=True)
         if self.time is not None and not page.is_deep:
             path = folder / f"{stem}_{self.number:06d}.jpg"
@@ -62,7 +62,10 @@ class Frame:
 def read_frames(
     path: Path, size: tuple[int, int] | None = None, limits: Range = (), channels: Channels = ()
 ) -> Iterator[Frame]:
-    """Each is read when its turn comes. The other arguments are those of `images.raster_of`."""
+    """Yield each frame of a video or page of an image file, decoding it when its turn comes.
+
+    The other arguments are those of `images.raster_of`.
+    """
     if is_video(path):
         for number, (page, time, duration) in enumerate(Video(path)):
             yield Frame(raster_of(page, None, limits, channels), page, number, time, duration)
@@ -74,7 +77,10 @@ def read_frames(
 
 
 def count_pages(path: Path) -> int:
-    """The pages of an image file. One that cannot be read counts as one, and fails in its turn."""
+    """Count the pages of an image file. A video counts as one.
+
+    So does a file that cannot be read, which fails later, when it is decoded.
+    """
     if is_video(path) or path.suffix.lower() in JPEG_SUFFIXES:
         return 1
     try:

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from PIL import Image, ImageOps
 
 from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS, MAX_TIFF_PIXELS
@@ -15,21 +15,34 @@ from maskrcnn_benchmark.data.media import tiff
 from maskrcnn_benchmark.data.media.channels import Channels, choose_channels, has_plain_alpha
 from maskrcnn_benchmark.data.media.faults import FileName, naming_faults
 from maskrcnn_benchmark.data.media.intensities import Range, Values, misfit, to_bytes
-from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Turn, Window
+from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Orientation, Window
 from maskrcnn_benchmark.data.media.page import ArrayPage, Labels, Layout, Page, Pages
 from maskrcnn_benchmark.data.media.photos import Photo, PhotoPages
 from maskrcnn_benchmark.errors import InputError
 
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".png", ".bmp", ".webp", *tiff.SUFFIXES, ".jfif", ".avif", ".gif"),
-    *(".jp2", ".ppm", ".pgm", ".heic", ".heif"),
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".bmp",
+    ".webp",
+    *tiff.SUFFIXES,
+    ".jfif",
+    ".avif",
+    ".gif",
+    ".jp2",
+    ".ppm",
+    ".pgm",
+    ".heic",
+    ".heif",
 )
-GivenImage = FileName | Image.Image | NDArray[Any]
+GivenImage = FileName | Image.Image | Values
 
 _READ_WHOLE = 2**24
 """A TIFF of more pixels is read by window."""
-_PATCHES, _PATCH_SIDE = 6, 192
+_PATCHES = 6
+_PATCH_SIDE = 192
 
 
 @dataclass(frozen=True)
@@ -37,17 +50,17 @@ class LargeValues:
     """Some channels of a large page, upright. Only slices `[top:bottom, left:right]` are read."""
 
     page: Page
-    turn: Turn
+    orientation: Orientation
     channels: Sequence[int]
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        width, height = self.turn.size(self.page.size)
+        width, height = self.orientation.size(self.page.size)
         return height, width, len(self.channels)
 
     def __getitem__(self, window: Window) -> Values:
-        stored = self.turn.stored_window(window, self.page.size)
-        return self.turn.apply(self.page.read(self.channels, stored))
+        stored = self.orientation.stored_window(window, self.page.size)
+        return self.orientation.apply(self.page.read(self.channels, stored))
 
 
 @dataclass(frozen=True)
@@ -59,12 +72,15 @@ class Windows:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return *self.values.shape[:2], 3
+        height, width, _ = self.values.shape
+        return height, width, 3
 
     def __getitem__(self, window: Window) -> NDArray[np.uint8]:
         return to_bytes(self.values[window], self.limits)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.uint8]:
+    def __array__(
+        self, dtype: DTypeLike | None = None, copy: bool | None = None
+    ) -> NDArray[np.uint8]:
         return self[:, :]
 
 
@@ -95,12 +111,14 @@ def open_pages(path: FileName) -> Iterator[Pages]:
 
 @contextmanager
 def _first_page(path: FileName) -> Iterator[Page]:
+    """Open an image file, and give its first page whether or not it has more."""
     with open_pages(path) as pages:
         yield next(iter(pages))
 
 
 @contextmanager
 def _only_page(path: FileName) -> Iterator[Page]:
+    """Open an image file, and give its page. A file of several pages is refused."""
     with open_pages(path) as pages:
         if len(pages) > 1:
             raise InputError(
@@ -118,34 +136,44 @@ def raster_of(
     channels: Channels = (),
     vet: bool = True,
 ) -> Raster:
-    """A page as a model sees it. With `vet`, a deep one must fit the `limits`.
+    """Convert a page to upright RGB bytes, as a model sees it. A large TIFF stays on disk.
 
     `size` is the annotated (width, height). The page's orientation is applied unless only the
     stored pixels have that size.
+
+    `limits` are the values that become black and white in a page of more than 8 bits. With `vet`, a
+    page whose values do not fit them is refused.
     """
     values = _upright_values(page, size, choose_channels(page, channels))
     if page.shown_range and not limits:
         limits = page.shown_range
-    elif vet and page.is_deep and (problem := misfit(patches(values), limits)):
-        raise InputError(f"The image {page.name} {problem}.")
+    elif vet and page.is_deep:
+        problem = misfit(patches(values), limits)
+        if problem:
+            raise InputError(f"The image {page.name} {problem}.")
     return Windows(values, limits) if isinstance(values, LargeValues) else to_bytes(values, limits)
 
 
 def _upright_values(
     page: Page, size: tuple[int, int] | None, channels: Sequence[int]
 ) -> Values | LargeValues:
-    turn = _turn(page, size)
+    """Some channels of a page, upright and in its own bit depth. A large TIFF is read lazily."""
+    orientation = _orientation_for(page, size)
     if page.is_windowed and page.size[0] * page.size[1] > _READ_WHOLE:
-        return LargeValues(page, turn, channels)
-    return turn.apply(page.read(channels))
+        return LargeValues(page, orientation, channels)
+    return orientation.apply(page.read(channels))
 
 
-def _turn(page: Page, size: tuple[int, int] | None) -> Turn:
+def _orientation_for(page: Page, size: tuple[int, int] | None) -> Orientation:
+    """The orientation, the page's own or none, that gives it the annotated `size` (width, height).
+
+    Without a size it is the page's own. A page that fits neither way is refused.
+    """
     if size is None:
-        return page.turn
-    for turn in (page.turn, UPRIGHT):
-        if turn.size(page.size) == tuple(size):
-            return turn
+        return page.orientation
+    for orientation in (page.orientation, UPRIGHT):
+        if orientation.size(page.size) == tuple(size):
+            return orientation
     raise InputError(
         f"The image {page.name} is {page.size[0]}x{page.size[1]}, but its annotations say "
         f"{size[0]}x{size[1]}. Use the image that was labelled, or correct the annotations."
@@ -159,7 +187,7 @@ def open_image(
     channels: Channels = (),
     vet: bool = True,
 ) -> Raster:
-    """The one page of a file, as `raster_of` gives it."""
+    """Open a file of one page as upright RGB. The arguments are those of `raster_of`."""
     with _only_page(path) as page:
         return raster_of(page, size, limits, channels, vet)
 
@@ -179,17 +207,17 @@ def open_reduced(path: FileName, size: tuple[int, int], factor: int) -> Reduced 
     with _first_page(path) as page:
         if not (isinstance(page, Photo) and page.is_jpeg) or min(size) < factor:
             return None
-        turn = _turn(page, size)
+        orientation = _orientation_for(page, size)
         values = page.read_reduced(factor)
-    left = -(-size[0] % factor) if turn.reverses_columns else 0
-    top = -(-size[1] % factor) if turn.reverses_rows else 0
-    return Reduced(turn.apply(values), factor, (left, top))
+    left = -(-size[0] % factor) if orientation.reverses_columns else 0
+    top = -(-size[1] % factor) if orientation.reverses_rows else 0
+    return Reduced(orientation.apply(values), factor, (left, top))
 
 
 def read_values(
     path: FileName, size: tuple[int, int] | None = None, channels: Channels = ()
 ) -> Values | LargeValues:
-    """What `open_image` maps to bytes: one to three channels in the file's own depth."""
+    """Read the one to three channels that a model sees, upright and in the file's own bit depth."""
     with _only_page(path) as page:
         return _upright_values(page, size, choose_channels(page, channels))
 
@@ -197,7 +225,10 @@ def read_values(
 def read_leading_channels(
     path: FileName, size: tuple[int, int] | None = None
 ) -> Values | LargeValues:
-    """One channel or three, which tell an image from others whichever of them a model sees."""
+    """Read the first three channels, or else the first one, upright and in the file's bit depth.
+
+    They tell an image from others, whichever channels a model sees.
+    """
     with _first_page(path) as page:
         return _upright_values(page, size, range(3 if page.channels >= 3 else 1))
 
@@ -205,7 +236,7 @@ def read_leading_channels(
 def read_all_channels(path: FileName, size: tuple[int, int] | None = None) -> Values:
     """The whole upright image, [H, W, C], in the file's own depth."""
     with _only_page(path) as page:
-        return _turn(page, size).apply(page.read(range(page.channels)))
+        return _orientation_for(page, size).apply(page.read(range(page.channels)))
 
 
 def read_labels(path: FileName) -> Labels:
@@ -222,7 +253,7 @@ def read_labels(path: FileName) -> Labels:
                 "each object has a number."
             )
         values, palette = page.read_labels()
-    return Labels(page.turn.apply(values), palette)
+    return Labels(page.orientation.apply(values), palette)
 
 
 def patches(values: Values | LargeValues) -> Values:
@@ -238,7 +269,7 @@ def patches(values: Values | LargeValues) -> Values:
 def read_size(path: FileName, size: tuple[int, int] | None = None) -> tuple[int, int]:
     """The (width, height) that `read_image` would give, from the file's header."""
     with _first_page(path) as page:
-        return _turn(page, size).size(page.size)
+        return _orientation_for(page, size).size(page.size)
 
 
 def is_deep(path: FileName) -> bool:
@@ -252,7 +283,8 @@ def is_deep(path: FileName) -> bool:
 def turned_size(path: FileName) -> tuple[int, int] | None:
     """The upright size of an image whose orientation swaps its sides. None for any other file."""
     with suppress(InputError), _first_page(path) as page:
-        if (size := page.turn.size(page.size)) != page.size:
+        size = page.orientation.size(page.size)
+        if size != page.size:
             return size
     return None
 
@@ -260,23 +292,25 @@ def turned_size(path: FileName) -> tuple[int, int] | None:
 def check_image(
     path: FileName, size: tuple[int, int] | None = None, channels: Channels = ()
 ) -> None:
-    """Refuse what `open_image` would for its header, or for being cut short."""
+    """Refuse an image that `open_image` would refuse for its header, or for being cut short."""
     with _only_page(path) as page:
-        _turn(page, size)
+        _orientation_for(page, size)
         choose_channels(page, channels)
         page.check_end()
 
 
 def most_pixels(path: FileName) -> int:
+    """The most pixels that an image with this file name may have. A TIFF may have more."""
     return MAX_TIFF_PIXELS if os.fspath(path).lower().endswith(tiff.SUFFIXES) else MAX_PIXELS
 
 
 def to_rgb(image: GivenImage | Windows, limits: Range = (), channels: Channels = ()) -> Raster:
-    """Upright RGB pixels that share no memory with `image`."""
+    """Convert a path, a PIL image or an array to upright RGB that shares no memory with it."""
     if isinstance(image, Windows):
         return image
     if isinstance(image, str | os.PathLike):
-        if os.path.isdir(path := os.path.expanduser(image)):
+        path = os.path.expanduser(image)
+        if os.path.isdir(path):
             raise InputError(f"{path} is a folder. Give a list of its images.")
         return open_image(path, None, limits, channels)
     if isinstance(image, np.ndarray):
@@ -286,15 +320,15 @@ def to_rgb(image: GivenImage | Windows, limits: Range = (), channels: Channels =
             f"An image is a path, a PIL image or a NumPy array, not a {type(image).__name__}."
         )
     name = getattr(image, "filename", "") or "in memory"
-    if _is_shallow_copy(image):
+    if _is_8_bit_copy(image):
         return open_image(name, None, limits, channels)
     with naming_faults(name):
         page = Photo(ImageOps.exif_transpose(image) or image, name)
     return raster_of(page, None, limits, channels)
 
 
-def _is_shallow_copy(image: Image.Image) -> bool:
-    """Whether it is an unchanged file of deep colours, of which Pillow keeps the high bytes."""
+def _is_8_bit_copy(image: Image.Image) -> bool:
+    """Whether a PIL image is the unedited 8-bit copy that Pillow makes of a 16-bit colour file."""
     name = getattr(image, "filename", "")
     with suppress(InputError):
         if image.mode[:3] == "RGB" and name and is_deep(name):
@@ -306,7 +340,10 @@ def _is_shallow_copy(image: Image.Image) -> bool:
 
 
 def left_out_of(image: object, channels: Channels) -> str:
-    """What `to_rgb` passes over in an image in memory, where its caller may not mean that."""
+    """Describe what `to_rgb` ignores in an image in memory, for a warning. Empty if nothing.
+
+    That is an array's varying fourth channel, or the further pages of an animation.
+    """
     is_rgba = isinstance(image, np.ndarray) and image.shape[2:] == (4,)
     if is_rgba and not channels and np.ptp(np.asarray(image)[..., 3]):
         return "its fourth channel, taken for alpha. INPUT.CHANNELS chooses channels"

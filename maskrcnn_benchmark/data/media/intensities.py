@@ -1,4 +1,4 @@
-"""Deep images, which have more than 8 bits a value, become bytes through an intensity range."""
+"""Map images of more than 8 bits a value to bytes, through an intensity range."""
 
 import functools
 from collections.abc import Sequence
@@ -14,17 +14,27 @@ Range = tuple[float, ...]
 """The values that become black and white. Without any, 16 bits keep their high byte."""
 
 _HIGH_BYTE = (0.0, 65536.0)
-_DIM, _FLAT = 2**14, 2**12
-"""16-bit values that stay below the first, or within the second, lose most of what they show."""
-_DARK, _SAMPLED_SIDE = 16, 512
-_BACKGROUND, _OBJECTS, _IMAGES = 0.005, 0.001, 0.02
-"""The shares at each end that a range may clip: of an image, of its objects, and of all images."""
+_DIM = 2**14
+"""16-bit values that stay below this are nearly black in their high byte."""
+_FLAT = 2**12
+"""16-bit values that span less than this are nearly uniform in their high byte."""
+_DARK = 16
+_SAMPLED_SIDE = 512
+_BACKGROUND = 0.005
+"""The share of an image's pixels that a range may clip at each end."""
+_OBJECTS = 0.001
+"""The share of its objects' pixels that a range may clip at each end."""
+_IMAGES = 0.02
+"""The share of all images whose own span a range may cut short at each end."""
 
 
 def to_bytes(values: Values, limits: Range) -> NDArray[np.uint8]:
-    """RGB from one to three channels: one is grey, and two have no blue. Bytes stay as they are."""
+    """Convert one to three channels to RGB bytes, with `limits` as black and white.
+
+    One channel is grey, and two have no blue. Values that are bytes already are not scaled.
+    """
     if values.dtype == np.uint16:
-        values = _table(limits or _HIGH_BYTE).take(values)
+        values = _lookup_table(limits or _HIGH_BYTE).take(values)
     elif values.dtype != np.uint8:
         values = _scaled(values, limits or _HIGH_BYTE)
     if values.shape[2] == 1:
@@ -35,11 +45,13 @@ def to_bytes(values: Values, limits: Range) -> NDArray[np.uint8]:
 
 
 @functools.lru_cache(maxsize=4)
-def _table(limits: Range) -> NDArray[np.uint8]:
+def _lookup_table(limits: Range) -> NDArray[np.uint8]:
+    """A lookup table from each 16-bit value to its byte."""
     return _scaled(np.arange(2**16, dtype=np.float32), limits)
 
 
 def _scaled(values: Values, limits: Range) -> NDArray[np.uint8]:
+    """Map values linearly from `limits` to 0 to 255, with clipping. NaN becomes 0."""
     low, high = limits
     with np.errstate(over="ignore"):
         levels = np.subtract(values, low, dtype=np.result_type(values, np.float32))
@@ -48,14 +60,18 @@ def _scaled(values: Values, limits: Range) -> NDArray[np.uint8]:
 
 
 def misfit(values: Values, limits: Range) -> str:
-    """Why `to_bytes` would not show this image, with a remedy. It follows the image's name."""
+    """Say why `to_bytes` would not show this image well, with a remedy. Empty if it would.
+
+    The text completes a sentence that starts with the image's name.
+    """
     if values.dtype == np.uint8:
         return ""
     least, most = _extremes(values)
     if limits:
-        (low, high), usual = limits, float(np.median(_sample(values))) if least < most else least
+        low, high = limits
+        usual = float(np.median(_sample(values))) if least < most else least
         # An empty frame is dark too, but lies at the lower end of a measured range.
-        is_dark = most < low + (high - low) / _DARK and (usual < low or low <= 0 < usual)
+        is_dark = most < low + (high - low) / _DARK and (usual < low or (low <= 0 and usual > 0))
         if least == most or limits == _HIGH_BYTE or not (is_dark or usual > high):
             return ""
         problem = (
@@ -76,7 +92,11 @@ def misfit(values: Values, limits: Range) -> str:
 
 
 def _fits_sixteen_bits(values: Values) -> bool:
-    """Floats count if they are whole numbers, since integers with missing data are read as such."""
+    """Whether the values can be taken for unsigned 16-bit integers.
+
+    Floats can if they are whole numbers and exceed 255, since integers with missing data are read
+    as floats.
+    """
     known = np.nan_to_num(values)
     if known.min() < 0 or float(known.max()) >= 2**16:
         return False
@@ -94,18 +114,22 @@ def _extremes(values: Values) -> tuple[float, float]:
 
 
 def _is_known(values: Values) -> NDArray[np.bool_]:
-    """Rasters also mark missing data with the largest floats."""
+    """Which values are data. Rasters mark missing data with NaN, or with the largest floats."""
     return np.abs(values) < np.float32(1e30)
 
 
 def _sample(values: Values) -> NDArray[np.float64]:
+    """The known values on an even grid of at most `_SAMPLED_SIDE` a side, flattened."""
     rows, columns = (-(-side // _SAMPLED_SIDE) for side in values.shape[:2])
     spaced = values[::rows, ::columns]
     return spaced[_is_known(spaced)].astype(np.float64)
 
 
 def span_of(image: Values, objects: Sequence[Values]) -> Range:
-    """What holds the bulk of an image, and its objects however few their pixels. May be empty."""
+    """The low and high value between which nearly all of an image lies, and of its `objects`.
+
+    The objects count however few their pixels are. The span is empty if no value is known.
+    """
     inside = np.concatenate([np.empty(0), *map(_sample, objects)])
     parts = (_sample(image), _BACKGROUND), (inside, _OBJECTS)
     ends = [np.quantile(part, (share, 1 - share)) for part, share in parts if part.size]
@@ -113,7 +137,7 @@ def span_of(image: Values, objects: Sequence[Values]) -> Range:
 
 
 def range_of(spans: Sequence[Range]) -> Range:
-    """What holds nearly all of these spans."""
+    """The intensity range that covers nearly all of these images' spans, rounded."""
     lows, highs = np.array(spans).T
     low = float(np.quantile(lows, _IMAGES, method="lower"))
     high = float(np.quantile(highs, 1 - _IMAGES, method="higher"))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.media.faults import FileName, check_size
 from maskrcnn_benchmark.data.media.intensities import Range, Values
-from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Turn, Window
+from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Orientation, Window
 from maskrcnn_benchmark.errors import InputError
 
 EVERYTHING: Window = (slice(None), slice(None))
@@ -24,9 +24,9 @@ class Layout(Enum):
     COLOURS = auto()
     """Grey, or red, green and blue."""
     WITH_ALPHA = auto()
-    """Those, and then their transparency."""
+    """The colours, and then their transparency."""
     WITH_ALPHA_OR_BAND = auto()
-    """Those, and then one more. Writers of TIFF call any fourth band alpha, infrared too."""
+    """The colours, and then one more channel. TIFF writers call any fourth alpha, infrared too."""
     BANDS = auto()
     """Measurements, which are not the colours of a picture."""
 
@@ -52,24 +52,28 @@ class Page(ABC):
     """An image, a page of a stack or a frame of a video. Its size is within the limits."""
 
     name: FileName
-    """What messages call it."""
+    """The page's name in messages."""
     size: tuple[int, int]
     """The stored width and height."""
-    turn: Turn = UPRIGHT
+    orientation: Orientation = UPRIGHT
     channels: int
     layout: Layout
     is_deep: bool
-    """Whether its values are anything but bytes."""
+    """Whether the page's values are anything but unsigned bytes."""
     shown_range: Range = ()
-    """The values of black and white by the file's own word, as for 10 or 12 bits."""
+    """The values of black and white if the file states them, as it does for 10 or 12 bits."""
     is_windowed = False
     """Whether a window costs only its own pixels, and can be read after the file is closed."""
 
     @abstractmethod
     def read(self, channels: Sequence[int], window: Window = EVERYTHING) -> Values:
-        """These channels, counted from 0, in the stored orientation and the file's own depth."""
+        """Decode some channels, counted from 0, of a window, [H, W, C].
+
+        The values have the stored orientation and the file's own bit depth.
+        """
 
     def read_labels(self) -> Labels:
+        """Decode the page as a mask: its numbers or colours, with 0 where it is transparent."""
         colours = range(3 if self.channels >= 3 else 1)
         if self.layout == Layout.COLOURS:
             return Labels(self.read(colours))
@@ -116,7 +120,7 @@ class ArrayPage(Page):
 
 
 def select_channels(values: Values, channels: Sequence[int]) -> Values:
-    """The array itself, if those are all its channels in their order."""
+    """Take some channels of [H, W, C]. If they are all, in order, the array is not copied."""
     if list(channels) == list(range(values.shape[2])):
         return values
     return values.take(channels, axis=2)

@@ -2,16 +2,16 @@
 
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.media.faults import FileName, check_count, check_size, naming_faults
 from maskrcnn_benchmark.data.media.intensities import Values
-from maskrcnn_benchmark.data.media.orientation import Turn, Window
+from maskrcnn_benchmark.data.media.orientation import Orientation, Window
 from maskrcnn_benchmark.data.media.page import EVERYTHING, Labels, Layout, Page, select_channels
 
 REDUCTIONS = {
@@ -25,7 +25,7 @@ REDUCTIONS = {
 _JPEG_END = b"\xff\xd9"
 _END_MARKERS = {"JPEG": _JPEG_END, "PNG": b"IEND"}
 _ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
-"""The further pictures of other formats are a JPEG's previews, or the layers of a drawing."""
+"""The formats whose further pictures are frames. In others they are previews, or layers."""
 _GREYS = ("1", "L", "LA", "La", "I", "F")
 
 
@@ -35,7 +35,7 @@ class PhotoPages:
     def __init__(self, file: IO[bytes], path: FileName) -> None:
         self._file = file
         self._path = path
-        self._image: Any = Image.open(file)
+        self._image = Image.open(file)
         check_size(path, self._image.size)
         is_animation = self._image.format in _ANIMATIONS
         self._count = max(getattr(self._image, "n_frames", 1), 1) if is_animation else 1
@@ -66,12 +66,14 @@ class Photo(Page):
         self.size = image.size
         # Asked for a tag that its header lacks, a PNG decodes itself.
         if "exif" in image.info:
-            self.turn = Turn.of_tag(image.getexif().get(ExifTags.Base.Orientation))
+            self.orientation = Orientation.of_tag(image.getexif().get(ExifTags.Base.Orientation))
         self.is_jpeg = image.format in ("JPEG", "MPO")
-        self._has_deep_colours = file is not None and _has_deep_colours(image)
-        self.is_deep = image.mode[0] in "IF" or self._has_deep_colours
+        self._has_16_bit_colours = file is not None and _has_16_bit_colours(image)
+        self.is_deep = image.mode[0] in "IF" or self._has_16_bit_colours
         self._has_alpha = image.mode[-1] in "Aa"
-        self.channels = (1 if image.mode.partition(";")[0] in _GREYS else 3) + self._has_alpha
+        self.channels = 1 if image.mode.partition(";")[0] in _GREYS else 3
+        if self._has_alpha:
+            self.channels += 1
         self.layout = Layout.WITH_ALPHA if self._has_alpha else Layout.COLOURS
 
     def read(self, channels: Sequence[int], window: Window = EVERYTHING) -> Values:
@@ -79,7 +81,7 @@ class Photo(Page):
             return select_channels(self._decode()[window], channels)
 
     def read_reduced(self, factor: int) -> Values:
-        """A JPEG as RGB, smaller by a factor of `REDUCTIONS`."""
+        """Decode a JPEG as RGB, smaller by a factor of `REDUCTIONS`."""
         with naming_faults(self.name):
             values = self._decode_jpeg(cv2.IMREAD_COLOR_RGB | REDUCTIONS[factor])
             if values is not None:
@@ -89,6 +91,7 @@ class Photo(Page):
             return np.array(self._image.convert("RGB"))
 
     def read_labels(self) -> Labels:
+        """Decode the page as a mask. One with a palette gives its indices, and the palette."""
         if self._image.mode not in ("P", "1"):
             return super().read_labels()
         with naming_faults(self.name):
@@ -102,6 +105,7 @@ class Photo(Page):
         return Labels(values, colours[:, :3] * (colours[:, 3:] > 0))
 
     def check_end(self) -> None:
+        """Fail if a JPEG or PNG was cut short. Only one without its end marker is decoded."""
         marker = _END_MARKERS.get(self._image.format or "")
         if self._file is None or marker is None:
             return
@@ -112,11 +116,13 @@ class Photo(Page):
             self.read([0])
 
     def _decode(self) -> Values:
+        """Decode all channels, [H, W, C], in the file's own bit depth."""
         image = self._image
-        if self._has_deep_colours:
-            return self._decode_deep_colours()
+        if self._has_16_bit_colours:
+            return self._decode_16_bit_colours()
         flags = cv2.IMREAD_COLOR_RGB if self.channels == 3 else cv2.IMREAD_GRAYSCALE
-        if (values := self._decode_jpeg(flags)) is not None:
+        values = self._decode_jpeg(flags)
+        if values is not None:
             return np.atleast_3d(values)
         if image.mode[0] in "IF":
             values = np.asarray(image)
@@ -127,34 +133,44 @@ class Photo(Page):
         return np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
 
     def _decode_jpeg(self, flags: int) -> Values | None:
-        """Pillow's pixels, but without the GIL. None leaves the file to Pillow.
+        """Decode a JPEG in OpenCV, which gives Pillow's pixels without holding the GIL.
 
-        That is also a JPEG without its end marker, so that Pillow says whether it was cut short.
+        The result is None for a file that is left to Pillow. That includes a JPEG without its end
+        marker, so that Pillow says whether it was cut short.
         """
         if not (self._file and self.is_jpeg and self._image.mode in ("RGB", "L")):
             return None
-        if not (data := self._content()).endswith(_JPEG_END):
+        data = self._content()
+        if not data.endswith(_JPEG_END):
             return None
         return cv2.imdecode(np.frombuffer(data, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
 
-    def _decode_deep_colours(self) -> Values:
+    def _decode_16_bit_colours(self) -> Values:
+        """Decode 16-bit RGB or RGBA in OpenCV, since Pillow would keep only the high bytes."""
         values = cv2.imdecode(np.frombuffer(self._content(), np.uint8), cv2.IMREAD_UNCHANGED)
         if values is None or values.shape[1::-1] != self.size:
             raise ValueError("its data is damaged")
         return values.take([2, 1, 0, 3][: self.channels], axis=2)
 
     def _content(self) -> bytes:
+        """All bytes of the open file."""
         assert self._file is not None
         self._file.seek(0)
         return self._file.read()
 
 
-def _has_deep_colours(image: Any) -> bool:
-    """Whether Pillow, which has yet to decode this file, would keep only its high bytes."""
-    if image.mode not in ("RGB", "RGBA") or not getattr(image, "tile", None):
+def _has_16_bit_colours(image: Image.Image) -> bool:
+    """Whether a file has 16-bit colours, of which Pillow would keep only the high bytes.
+
+    Pillow must not have decoded it yet.
+    """
+    if not isinstance(image, ImageFile.ImageFile):
+        return False
+    if image.mode not in ("RGB", "RGBA") or not image.tile:
         return False
     if image.format == "JPEG2000":  # Pillow stretches any depth below 16 bits as it should.
+        assert image.fp is not None
         image.fp.seek(0)
         return image.fp.read(256).partition(b"ihdr")[2][10:11] == b"\x0f"
     raw_mode = image.tile[0][3]
-    return raw_mode == ("RGB", 65535) or (image.format == "PNG" and ";16" in raw_mode)
+    return raw_mode == ("RGB", 65535) or (image.format == "PNG" and ";16" in str(raw_mode))

@@ -24,13 +24,14 @@ if TYPE_CHECKING:
     import tifffile
 
 SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".svs", ".qptiff", ".lsm", ".stk")
-"""Those of TIFF, of BigTIFF, and of the microscopes and slide scanners that write one."""
+"""The suffixes of TIFF, of BigTIFF, and of the microscopes and slide scanners that write one."""
 SIGNATURES = (b"II", b"MM")
 
 _SLIDE_EXTRAS = ("Thumbnail", "Label", "Macro", "Map")
 """tifffile's names for the overviews that a scanner stores beside a slide."""
 _SCANNERS = ("svs", "qpi", "ndpi", "bif", "philips", "avs")
-_FEW_BANDS, _MANY_BANDS = 16, 64
+_FEW_BANDS = 16
+_MANY_BANDS = 64
 _HEADER_BYTES = 2**12
 _OME_PIXELS = re.compile(r"<(?:\w+:)?Pixels\b[^>]*>")
 _OME_SIZE = re.compile(r"""\bSize[CTZ]\s*=\s*["']\s*(\d+)""")
@@ -42,13 +43,13 @@ class _Stack(NamedTuple):
 
     header: "tifffile.TiffPage"
     plane: Callable[[int], Plane | RowPlanes]
-    """Makes the plane of a number."""
+    """Makes the plane with a given number."""
     pictures: Sequence[Sequence[int]]
     """The numbers of the planes that are each picture's channels."""
 
 
 class TiffPages:
-    """Every picture at its full size, in the order of the file."""
+    """The pages of a TIFF: every picture at its full size, in the order of the file."""
 
     def __init__(self, stream: IO[bytes], path: FileName) -> None:
         import tifffile
@@ -75,10 +76,12 @@ class TiffPages:
         for number, (stack, planes) in enumerate(pictures):
             name = f"{self._path}, page {number}," if self._count > 1 else self._path
             with naming_faults(name):
-                page = TiffPage(self._path, name, stack.header, [*map(stack.plane, planes)])
+                picture = [stack.plane(plane_number) for plane_number in planes]
+                page = TiffPage(self._path, name, stack.header, picture)
             yield page
 
     def _check_header(self, header: "tifffile.TiffPage") -> None:
+        """Refuse a directory over the limits, or one whose samples are not integers or floats."""
         check_size(self._path, (header.imagewidth, header.imagelength), by_window=True)
         check_count(self._path, header.samplesperpixel, limits.MAX_CHANNELS, "channels")
         check_count(self._path, header.imagedepth, limits.MAX_PAGES, "pages")
@@ -92,7 +95,10 @@ class TiffPages:
             )
 
     def _count_directories(self, stream: IO[bytes]) -> int:
-        """Follow their chain. tifffile would end it without a word where the file was cut."""
+        """Count the file's directories by following their chain, and refuse a broken chain.
+
+        tifffile would end it without a word where the file was cut.
+        """
         form = self._file.tiff
         offset = self._file.pages.first.offset
         seen = set()
@@ -111,7 +117,7 @@ class TiffPages:
         return len(seen)
 
     def _check_ome(self) -> None:
-        """tifffile makes a list as long as OME's metadata says."""
+        """Refuse OME metadata that claims too many planes, as tifffile makes a list that long."""
         text = self._file.ome_metadata or ""
         sizes = (_OME_SIZE.findall(pixels) for pixels in _OME_PIXELS.findall(text))
         planes = sum(math.prod(map(int, sides)) for sides in sizes)
@@ -119,7 +125,7 @@ class TiffPages:
         check_count(self._path, most, limits.MAX_PAGES, "pages")
 
     def _described_stacks(self, directories: int) -> list[_Stack]:
-        """By the file's metadata. Empty if there is none, or if it does not fit the file."""
+        """The stacks that the file's metadata describes. None if it is absent or does not fit."""
         if not self._file.flags - {"uniform", "geotiff", "gdal", "volumetric"}:
             return []
         try:
@@ -135,12 +141,15 @@ class TiffPages:
         return [
             self._stack_of(series)
             for series in every
-            if not _is_copy(series.keyframe)
+            if not _is_auxiliary(series.keyframe)
             and not (series.kind in _SCANNERS and series.name in _SLIDE_EXTRAS)
         ]
 
     def _overstates(self, series: "tifffile.TiffPageSeries", directories: int) -> bool:
-        """Whether planes are missing, as in a page that was saved with its stack's description."""
+        """Whether a series claims more planes than the file has.
+
+        That happens when one page was saved with the description of its stack.
+        """
         if series.kind not in ("imagej", "shaped"):
             return False
         if series.dataoffset is None:
@@ -151,12 +160,16 @@ class TiffPages:
         return True
 
     def _check_not_cut(self, stated: int, directories: int) -> None:
-        """A stack behind one directory was cut if it has room for more planes than that one."""
+        """Refuse a stack of `stated` planes, which lacks some of them, if it was cut short.
+
+        A stack behind one directory was cut if the file has room for more planes than that one.
+        """
         room = (directories + 1) * self._file.pages.first.nbytes + _HEADER_BYTES
         if stated > directories and self._version.size > room:
             raise ValueError(f"it was cut short of its {stated} pages")
 
     def _stack_of(self, series: "tifffile.TiffPageSeries") -> _Stack:
+        """Divide one of tifffile's series into pictures, with a channel axis gathered into each."""
         header = series.keyframe
         self._check_header(header)
         depth = header.imagedepth
@@ -165,6 +178,7 @@ class TiffPages:
         is_behind_one_header = header.is_final and series.dataoffset is not None
 
         def plane(number: int) -> Plane:
+            """The plane with this number in the series, in which each slice of a volume counts."""
             index, slice_number = divmod(number, depth)
             if is_behind_one_header:
                 return Plane(self._version, header, slice_number, following=index)
@@ -177,29 +191,34 @@ class TiffPages:
         if sides and _has_bands_for_columns(series, sides[-1]):
             rows = numbers.reshape(-1, sides[-1]).tolist()
             pictures = [[number] for number in range(len(rows))]
-            return _Stack(header, lambda n: RowPlanes([*map(plane, rows[n])]), pictures)
+            return _Stack(header, lambda n: RowPlanes([plane(row) for row in rows[n]]), pictures)
         channels = 1
         if "C" in axes and header.samplesperpixel == 1:  # A page in colour is a picture by itself.
             numbers = np.moveaxis(numbers, axes.index("C"), -1)
             channels = numbers.shape[-1]
         pictures = numbers.reshape(-1, channels).tolist()
         if not is_behind_one_header:  # The other planes of an OME series lie in other files.
-            own = ([n for n in picture if series[n // depth] is not None] for picture in pictures)
-            pictures = [picture for picture in own if picture]
+            present = (
+                [n for n in picture if series[n // depth] is not None] for picture in pictures
+            )
+            pictures = [picture for picture in present if picture]
         return _Stack(header, plane, pictures)
 
     def _plain_stacks(self, directories: int) -> list[_Stack]:
-        """Each directory is a picture, unless it is marked as a smaller copy or as a mask."""
+        """A stack for each directory that is not marked as a smaller copy or as a mask."""
         import tifffile
 
         pages = self._file.pages
         first = pages.first
-        if isinstance(stated := (self._file.imagej_metadata or {}).get("images"), int):
+        stated = (self._file.imagej_metadata or {}).get("images")
+        if isinstance(stated, int):
             self._check_not_cut(stated, directories)
         headers = [pages.get(number).aspage() for number in range(directories)]
-        if first.subifds and all(map(_is_copy, headers)):  # A picture may hang below its thumbnail.
+        if first.subifds and all(
+            map(_is_auxiliary, headers)
+        ):  # A picture may hang below its thumbnail.
             headers += [page.aspage() for page in tifffile.TiffPages(first)]
-        originals = [header for header in headers if not _is_copy(header)]
+        originals = [header for header in headers if not _is_auxiliary(header)]
         stacks = []
         for header in originals or [max(headers, key=lambda header: header.size)]:
             self._check_header(header)
@@ -208,7 +227,8 @@ class TiffPages:
         return stacks
 
 
-def _is_copy(header: "tifffile.TiffPage") -> bool:
+def _is_auxiliary(header: "tifffile.TiffPage") -> bool:
+    """Whether a directory is marked as a smaller copy of a picture, or as its transparency mask."""
     return header.is_reduced or header.is_mask
 
 

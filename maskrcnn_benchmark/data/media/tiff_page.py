@@ -1,4 +1,4 @@
-"""From a TIFF's stored samples to the values that a viewer shows."""
+"""Convert a TIFF's stored samples to the values that a viewer shows."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.media.faults import FileName, check_count, check_size, naming_faults
 from maskrcnn_benchmark.data.media.intensities import Values
-from maskrcnn_benchmark.data.media.orientation import Turn, Window
+from maskrcnn_benchmark.data.media.orientation import Orientation, Window
 from maskrcnn_benchmark.data.media.page import EVERYTHING, Labels, Layout, Page, select_channels
 from maskrcnn_benchmark.data.media.tiff_planes import Plane, RowPlanes
 from maskrcnn_benchmark.errors import InputError
@@ -21,7 +21,13 @@ if TYPE_CHECKING:
     import tifffile
 
 # The values of the tag PhotometricInterpretation.
-_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
+_WHITE_IS_ZERO = 0
+_GREY = 1
+_RGB = 2
+_PALETTE = 3
+_CMYK = 5
+_YCBCR = 6
+_LAB = 8
 _COLOUR_SAMPLES = {_WHITE_IS_ZERO: 1, _GREY: 1, _RGB: 3, _PALETTE: 1, _CMYK: 4, _YCBCR: 3, _LAB: 3}
 _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 _ALPHAS = (1, 2)
@@ -45,7 +51,7 @@ class TiffPage(Page):
         self._path = os.path.abspath(path)
         self.name = name
         self.size = first.width, first.height
-        self.turn = Turn.of_tag(header.tags.valueof("Orientation"))
+        self.orientation = Orientation.of_tag(header.tags.valueof("Orientation"))
         self._planes = planes
         self._samples = first.samples * len(planes)
         check_size(name, self.size, by_window=True)
@@ -70,11 +76,16 @@ class TiffPage(Page):
             self.shown_range = (0.0, 2.0**self._bits)
 
     def _colour_space(self, header: "tifffile.TiffPage") -> int:
+        """The photometric interpretation of the decoded samples. An unsupported one is refused."""
         space = header.photometric
         if "PhotometricInterpretation" not in header.tags:  # tifffile takes zero for white then.
             space = _GREY
-        if space == _YCBCR and header.compression in _JPEG_COMPRESSIONS:
-            space = _RGB if header.planarconfig == 1 else space  # The decoder converts it.
+        if (
+            space == _YCBCR
+            and header.compression in _JPEG_COMPRESSIONS
+            and header.planarconfig == 1
+        ):
+            space = _RGB  # The decoder converts it.
         if space == _PALETTE and (len(self._planes) > 1 or header.colormap is None):
             space = _GREY  # The palette of a channel only says in which colour to show it.
         is_known = self._samples >= _COLOUR_SAMPLES.get(space, math.inf)
@@ -87,6 +98,7 @@ class TiffPage(Page):
         return space
 
     def _layout(self, header: "tifffile.TiffPage") -> Layout:
+        """Tell whether the page's channels are colours, colours and alpha, or other bands."""
         if len(self._planes) > 1:
             return Layout.BANDS
         is_colour = self._space not in (_WHITE_IS_ZERO, _GREY)
@@ -109,7 +121,10 @@ class TiffPage(Page):
         return values
 
     def read_labels(self) -> Labels:
-        """White-is-zero and a palette only say how to show the numbers. No data is background."""
+        """Decode the page as a mask of its stored numbers, with missing data as background.
+
+        White-is-zero and a palette only say how to show the numbers, and so are not applied.
+        """
         if self._samples > 1:
             return super().read_labels()
         with naming_faults(self.name):
@@ -124,6 +139,7 @@ class TiffPage(Page):
         return Labels(values, self._palette)
 
     def _stored(self, samples: Sequence[int], window: Window) -> Values:
+        """Decode some samples of a window as they are stored. One over the limits is refused."""
         width, height = self.size
         pixels = len(range(height)[window[0]]) * len(range(width)[window[1]])
         size = pixels * len(samples) * self._dtype.itemsize
@@ -141,6 +157,7 @@ class TiffPage(Page):
         return np.concatenate(parts, axis=2)
 
     def _as_intensities(self, stored: Values, channels: Sequence[int]) -> Values:
+        """Stretch samples of under 8 bits to bytes, and invert a page in which zero is white."""
         values = stored
         if self._bits < 8:
             values = (stored.astype(np.uint16) * 255 // (2**self._bits - 1)).astype(np.uint8)
@@ -152,6 +169,7 @@ class TiffPage(Page):
         return inverted
 
     def _inverted(self, values: Values) -> Values:
+        """The values with black and white exchanged."""
         if values.dtype.kind == "f":
             return 1 - values.astype(np.float64)
         if values.dtype.kind == "i":
@@ -159,7 +177,7 @@ class TiffPage(Page):
         return 2 ** max(self._bits, 8) - 1 - values
 
     def _in_rgb(self, stored: Values) -> Values:
-        """Red, green and blue, and then any further samples."""
+        """Convert palette, CMYK, YCbCr or Lab samples to RGB. Further samples follow unchanged."""
         count = _COLOUR_SAMPLES[self._space]
         colours = np.ascontiguousarray(stored[..., :count])
         rgb: Values
@@ -182,7 +200,7 @@ class TiffPage(Page):
 
 
 def _palette(header: "tifffile.TiffPage") -> NDArray[np.uint8]:
-    """The colours, [N, 3]. They should have 16 bits, but some writers store 8."""
+    """The palette as bytes, [N, 3]. Its colours should have 16 bits, but some writers store 8."""
     colours = np.asarray(header.colormap).reshape(3, -1).T
     return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
 

@@ -31,8 +31,8 @@ _PICTURE_FORMATS = ("JPEG", "JPEG2000", "PNG", "WEBP")
 _YCBCR = 6
 
 
-class _Recent:
-    """The segments that were last decoded, of all files together."""
+class _SegmentCache:
+    """A thread-safe LRU cache of decoded tiles and strips, which all files share."""
 
     def __init__(self) -> None:
         self._segments = OrderedDict[Hashable, Values]()
@@ -46,6 +46,7 @@ class _Recent:
             return self._segments.get(key)
 
     def keep(self, key: Hashable, segment: Values) -> None:
+        """Store a segment, and evict the least recently used ones beyond `_KEPT_BYTES`."""
         with self._lock:
             if key not in self._segments:
                 self._bytes += segment.nbytes
@@ -54,7 +55,7 @@ class _Recent:
                 self._bytes -= self._segments.popitem(last=False)[1].nbytes
 
 
-_recent = _Recent()
+_segment_cache = _SegmentCache()
 
 
 class FileVersion(NamedTuple):
@@ -120,8 +121,8 @@ class Plane:
 
     def check(self, name: FileName) -> None:
         """Refuse segments that are too large, missing, or past the end of the file."""
-        deep, high, wide = self._segment_shape
-        pixels = deep * high * wide
+        depth, high, wide = self._segment_shape
+        pixels = depth * high * wide
         # A tile that reaches far past its image would cost memory for nothing.
         needed = max(_USUAL_SEGMENT_PIXELS, 4 * self._depths * self.height * self.width)
         size = pixels * self._interleaved * self.dtype.itemsize
@@ -140,7 +141,10 @@ class Plane:
             raise ValueError("it was cut short")
 
     def read(self, file: IO[bytes], samples: Sequence[int], window: Window, fill: float) -> Values:
-        """`fill` is the value in the segments that a sparse file leaves out."""
+        """Decode some samples of a window, [h, w, S], from the open `file`.
+
+        `fill` is the value in the segments that a sparse file leaves out.
+        """
         top, bottom, _ = window[0].indices(self.height)
         left, right, _ = window[1].indices(self.width)
         out = np.full((bottom - top, right - left, len(samples)), fill, self.dtype)
@@ -150,35 +154,46 @@ class Plane:
         rows = range(top // high, -(-bottom // high))
         columns = range(left // wide, -(-right // wide))
         for row, column in itertools.product(rows, columns):
-            y, x = row * high, column * wide
+            y = row * high
+            x = column * wide
             inside = np.s_[max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
             target = out[max(y - top, 0) : y + high - top, max(x - left, 0) : x + wide - left]
             if self._separate > 1:
                 for channel, sample in enumerate(samples):
-                    if (segment := self._segment(file, sample, row, column)) is not None:
+                    segment = self._segment(file, sample, row, column)
+                    if segment is not None:
                         target[..., channel] = segment[inside][..., 0]
-            elif (segment := self._segment(file, 0, row, column)) is not None:
-                is_all = list(samples) == list(range(self.samples))
-                target[:] = segment[inside] if is_all else segment[inside][..., samples]
+            else:
+                segment = self._segment(file, 0, row, column)
+                if segment is not None:
+                    is_all = list(samples) == list(range(self.samples))
+                    target[:] = segment[inside] if is_all else segment[inside][..., samples]
         return out
 
     def _segment(self, file: IO[bytes], sample: int, row: int, column: int) -> Values | None:
-        """One tile or strip, [h, w, S]. `sample` counts only where samples are stored apart."""
+        """Decode one tile or strip, [h, w, S], or take it from the cache. None if the file omits
+        it.
+
+        `sample` counts only where samples are stored apart.
+        """
         layer, depth = divmod(self._depth, self._segment_shape[0])
         _, layers, rows, columns = self._grid
         index = ((sample * layers + layer) * rows + row) * columns + column
         start = self._start if self._is_raw else self._offsets[index]
         key = self._version, start, index, self._segment_shape
-        if (segment := _recent.get(key)) is None:
-            segment = (
-                self._read_raw(file, sample, row) if self._is_raw else self._unpack(file, index)
-            )
+        segment = _segment_cache.get(key)
+        if segment is None:
+            if self._is_raw:
+                segment = self._read_raw(file, sample, row)
+            else:
+                segment = self._unpack(file, index)
             if segment is None:
                 return None
-            _recent.keep(key, segment)
+            _segment_cache.keep(key, segment)
         return segment[depth]
 
     def _read_raw(self, file: IO[bytes], sample: int, row: int) -> Values:
+        """Read band number `row` of an uncompressed plane, in bands of `_ROWS_OF_RAW` rows."""
         top = row * _ROWS_OF_RAW
         row_bytes = self.width * self._interleaved * self.dtype.itemsize
         rows_before = (sample * self._depths + self._depth) * self.height + top
@@ -188,6 +203,7 @@ class Plane:
         return values.reshape(1, rows, self.width, self._interleaved)
 
     def _unpack(self, file: IO[bytes], index: int) -> Values | None:
+        """Read and decompress the tile or strip at `index`. None if a sparse file leaves it out."""
         if not (self._offsets[index] and self._lengths[index]):
             return None
         file.seek(self._offsets[index])
@@ -213,6 +229,7 @@ class Plane:
         return np.dstack([luma.reshape(chroma.shape[:2]), chroma])[None, :high, :wide]
 
     def _check_stated_size(self, data: bytes) -> None:
+        """Refuse a segment in a format such as JPEG whose own header claims too many pixels."""
         most = max(_USUAL_SEGMENT_PIXELS, math.prod(self._segment_shape))
         with suppress(UnidentifiedImageError):
             width, height = Image.open(io.BytesIO(data), formats=_PICTURE_FORMATS).size
@@ -242,10 +259,12 @@ class RowPlanes:
         self.dtype = rows[0].dtype
 
     def check(self, name: FileName) -> None:
+        """Do `Plane.check` for the page of each row."""
         for row in self._rows:
             row.check(name)
 
     def read(self, file: IO[bytes], samples: Sequence[int], window: Window, fill: float) -> Values:
+        """Decode some channels of a window, [h, w, C], as `Plane.read` does."""
         columns = len(range(self.width)[window[1]])
         rows = self._rows[window[0]]
         out = np.empty((len(rows), columns, len(samples)), self.dtype)

@@ -15,9 +15,9 @@ import numpy as np
 from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.data.media.faults import check_size
 from maskrcnn_benchmark.data.media.intensities import Range, Values
-from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Turn
+from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Orientation
 from maskrcnn_benchmark.data.media.page import ArrayPage, Page
-from maskrcnn_benchmark.data.media.video_timeline import Clock, Damage
+from maskrcnn_benchmark.data.media.video_timeline import Clock, DamageDetector
 from maskrcnn_benchmark.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,15 +30,20 @@ _WHOLE = 0.9
 
 
 class TimedPage(NamedTuple):
+    """A video's frame, with when and how long it is shown."""
+
     page: Page
     time: Fraction
     """The seconds since the first frame."""
     duration: Fraction
-    """The seconds for which it is shown, if no frame follows."""
+    """The seconds for which the frame is shown, if no frame follows."""
 
 
 class Video:
-    """`rate` is the frames in a second. `length` is the header's estimate of all frames, or 0."""
+    """A video file, whose frames are decoded by iterating over it.
+
+    `rate` is the frames in a second. `length` is the header's estimate of all frames, or 0.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,16 +54,16 @@ class Video:
         self.length = round(self._seconds * self.rate)
 
     def __iter__(self) -> Iterator[TimedPage]:
-        """A damaged video gives the frames that it has, and then the error."""
+        """Decode the frames in order. A damaged video gives those it has, and then an error."""
         av = import_av(self.path)
         count = 0
         with self._opened() as (container, stream):
             aspect = stream.sample_aspect_ratio or Fraction(1)
-            damage = Damage(container.format.name)
+            damage = DamageDetector(container.format.name)
             clock = Clock(container.format.name, stream.time_base or 1 / self.rate, 1 / self.rate)
             # All streams count towards the end, since the header may give the sound's length.
             for packet in container.demux():
-                damage.follow(packet)
+                damage.note_packet(packet)
                 if packet.stream.index != stream.index:
                     continue
                 try:
@@ -66,10 +71,11 @@ class Video:
                 except av.InvalidDataError:
                     frames = None
                 if count:  # A recording may start between two key frames, which is no damage.
-                    damage.judge(packet, frames)
+                    damage.note_decoded(packet, frames)
                 for frame in frames or ():
                     page = _page_of(frame, aspect, f"{self.path}, frame {count},")
-                    yield TimedPage(page, *clock.place(frame))
+                    time, duration = clock.place(frame)
+                    yield TimedPage(page, time, duration)
                     count += 1
         remedy = "Copy it again, or convert it to H.264."
         if not count or damage.reached + 1 / self.rate < _WHOLE * self._seconds:
@@ -84,6 +90,7 @@ class Video:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+        """Open the file and its best video stream. FFmpeg's errors become an `InputError`."""
         av = import_av(self.path)
         # Opening decodes a frame. With this option, no decoder allocates one over the limit.
         options = {"max_pixels": str(limits.MAX_PIXELS)}
@@ -104,6 +111,7 @@ class Video:
 
 
 def _stated_seconds(container: "InputContainer", stream: "VideoStream") -> float:
+    """The video's length in seconds according to its header, or 0 if that gives none."""
     unit = stream.time_base or 0
     if container.format.name == "avi":  # FFmpeg fits the duration of a cut one to its size.
         return float(stream.frames * unit)
@@ -113,7 +121,10 @@ def _stated_seconds(container: "InputContainer", stream: "VideoStream") -> float
 
 
 def _page_of(frame: "VideoFrame", aspect: Fraction, name: str) -> Page:
-    """Pixels that are not square become so: the side on which they are longer is stretched."""
+    """Convert a decoded frame to a page. `aspect` is the width of a pixel over its height.
+
+    Pixels that are not square become so: the side on which they are longer is stretched.
+    """
     if aspect >= 1:
         size = round(frame.width * aspect), frame.height
     else:
@@ -123,7 +134,7 @@ def _page_of(frame: "VideoFrame", aspect: Fraction, name: str) -> Page:
     if size != (frame.width, frame.height):
         values = cv2.resize(values, size, interpolation=cv2.INTER_LINEAR)
     page = ArrayPage(values, name)
-    page.turn = _turn_of(frame)
+    page.orientation = _orientation_of(frame)
     page.shown_range = shown_range
     return page
 
@@ -139,20 +150,22 @@ def _values_of(frame: "VideoFrame") -> tuple[Values, Range]:
     if bits >= 16:
         return values, ()
     if is_grey or form.is_rgb:  # FFmpeg has stretched the camera's own numbers to 16 bits.
-        own = np.rint(values * np.float32((2**bits - 1) / (2**16 - 1))).astype(np.uint16)
-        return own, (0.0, 2.0**bits)
+        native = np.rint(values * np.float32((2**bits - 1) / (2**16 - 1))).astype(np.uint16)
+        return native, (0.0, 2.0**bits)
     return values, (0.0, 2.0**16)
 
 
-def _turn_of(frame: "VideoFrame") -> Turn:
+def _orientation_of(frame: "VideoFrame") -> Orientation:
+    """The orientation in which a frame is shown, from its display matrix."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return UPRIGHT
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
-    return Turn.of_matrix(a, b, c, d)
+    return Orientation.of_matrix(a, b, c, d)
 
 
 def import_av(video: Path) -> ModuleType:
+    """Import PyAV, or raise an error that says how to install it for this `video`."""
     try:
         import av
     except ImportError as error:
@@ -161,5 +174,5 @@ def import_av(video: Path) -> ModuleType:
 
 
 def for_ffmpeg(path: Path) -> str:
-    """Absolute, since FFmpeg reads a name with a colon as a URL."""
+    """A path as text for FFmpeg. It is absolute, as FFmpeg takes a name with a colon for a URL."""
     return os.path.abspath(path)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 _BROADCASTS = ("mpegts", "mpeg")
 """FFmpeg's names of the containers whose files can be joined end to end."""
 _JOINT_SECONDS = 10
-"""In those, players take a longer pause for the joint of two recordings."""
+"""In those containers, players take a longer pause for the joint of two recordings."""
 _RESTART_SECONDS = 1
 """Time stamps that go back further have started anew."""
 _GAP = Fraction(3, 2)
@@ -56,8 +56,8 @@ class Clock:
         return self._time, self._duration
 
 
-class Damage:
-    """What the packets of a video tell of its being whole."""
+class DamageDetector:
+    """Gathers evidence from a video's packets that frames were damaged or lost."""
 
     def __init__(self, container: str) -> None:
         self._container = container
@@ -68,8 +68,8 @@ class Damage:
         self._has_skipped_bytes = False
         self._end: int | None = None
 
-    def follow(self, packet: "Packet") -> None:
-        """Take note of a packet of any stream."""
+    def note_packet(self, packet: "Packet") -> None:
+        """Record where a packet of any stream ends, and whether bytes before it were skipped."""
         start = packet.dts if packet.pts is None else packet.pts
         if start is not None and packet.time_base:
             end = (start + (packet.duration or 0)) * packet.time_base
@@ -82,13 +82,18 @@ class Damage:
             size = packet.size + sum(side.data_size for side in packet.iter_sidedata())
             self._end = max(packet.pos, self._end or 0) + size
 
-    def judge(self, packet: "Packet", frames: Sequence["VideoFrame"] | None) -> None:
-        """Take note of a packet of the pictures, and of its frames if it could be decoded."""
+    def note_decoded(self, packet: "Packet", frames: Sequence["VideoFrame"] | None) -> None:
+        """Record whether a video packet or its `frames` are corrupt. None means that decoding
+        failed.
+        """
         self._has_bad_packets |= packet.is_corrupt
         self._has_bad_frames |= frames is None or any(frame.is_corrupt for frame in frames)
 
     def has_lost_frames(self, has_gaps: bool, is_short: bool) -> bool:
-        """`has_gaps` is the clock's. `is_short` says that the header promised more frames."""
+        """Whether the packets so far show that frames were damaged or lost.
+
+        `has_gaps` is the clock's. `is_short` says that the header promised more frames.
+        """
         if self._has_bad_frames or (self._has_skipped_bytes and is_short):
             return True
         # The packet at the joint of two sound recordings is marked as corrupt too.
