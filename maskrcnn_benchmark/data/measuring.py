@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from maskrcnn_benchmark.data.datasets import TableDataset
-from maskrcnn_benchmark.data.media.images import is_deep, patches, read_values
+from maskrcnn_benchmark.data.media.images import is_high_bit_depth, patches, read_values
 from maskrcnn_benchmark.data.media.intensities import Range, range_of, span_of
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -40,7 +40,7 @@ def fit_intensities(datasets: Sequence[Any]) -> Range:
 
 def _is_deep(table: AnnotationTable, row: int) -> bool:
     try:
-        return is_deep(table.image_path(row))
+        return is_high_bit_depth(table.image_path(row))
     except InputError:  # Validation names it.
         return False
 

@@ -11,7 +11,7 @@ from maskrcnn_benchmark.data.catalog import build_datasets
 from maskrcnn_benchmark.data.checks.overview import check_data
 from maskrcnn_benchmark.data.loading import views
 from maskrcnn_benchmark.data.media import images
-from maskrcnn_benchmark.data.media.images import is_deep, open_image, read_image, to_rgb
+from maskrcnn_benchmark.data.media.images import is_high_bit_depth, open_image, read_image, to_rgb
 from maskrcnn_benchmark.errors import InputError
 
 BYTES = np.random.default_rng(0).integers(0, 256, (70, 90, 3), np.uint8)
@@ -31,7 +31,7 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_deep_colours_keep_their_low_bits(tmp_path, name):
     WRITERS[name](str(path := tmp_path / name), TWELVE)
-    assert is_deep(path)
+    assert is_high_bit_depth(path)
     np.testing.assert_array_equal(read_image(path, (90, 70), (0, 4096)), BYTES)
     with Image.open(path) as opened:
         np.testing.assert_array_equal(to_rgb(opened, (0, 4096)), BYTES)

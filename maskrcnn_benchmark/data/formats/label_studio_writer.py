@@ -16,7 +16,7 @@ from maskrcnn_benchmark.data.formats.drawings import CROWD
 from maskrcnn_benchmark.data.formats.parts import Parts, cut_to_image, keypoint_names, parts_of
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
 from maskrcnn_benchmark.data.media import tiff
-from maskrcnn_benchmark.data.media.images import is_deep, patches, read_leading_channels
+from maskrcnn_benchmark.data.media.images import is_high_bit_depth, patches, read_leading_channels
 from maskrcnn_benchmark.data.media.intensities import range_of, span_of, to_bytes
 
 CONFIG = "label_config.xml"
@@ -90,7 +90,7 @@ def _add_image(item: Item, split: str, destination: Destination) -> dict[str, st
     destination.add_image(item, f"images/{split}")
     name = f"images/{split}/{item.name}"
     is_tiff = item.name.lower().endswith(tiff.SUFFIXES)
-    if not is_tiff and not is_deep(destination.folder / name):
+    if not is_tiff and not is_high_bit_depth(destination.folder / name):
         return {"image": _url(name)}
     preview = f"{PREVIEWS}/{item.stem}.jpg"
     destination.write(preview, _preview(destination.folder / name))

@@ -48,7 +48,7 @@ class Frame:
         count = page.channels - 1 if page.layout == Layout.WITH_ALPHA else page.channels
         values = page.orientation.apply(page.read(range(count)))
         folder.mkdir(parents=True, exist_ok=True)
-        if self.time is not None and not page.is_deep:
+        if self.time is not None and not page.is_high_bit_depth:
             path = folder / f"{stem}_{self.number:06d}.jpg"
             image = Image.fromarray(values[..., 0] if count == 1 else values)
             image.save(path, quality=_JPEG_QUALITY, comment=FRAME_COMMENT)

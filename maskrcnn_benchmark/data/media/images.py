@@ -147,7 +147,7 @@ def raster_of(
     values = _upright_values(page, size, choose_channels(page, channels))
     if page.shown_range and not limits:
         limits = page.shown_range
-    elif vet and page.is_deep:
+    elif vet and page.is_high_bit_depth:
         problem = misfit(patches(values), limits)
         if problem:
             raise InputError(f"The image {page.name} {problem}.")
@@ -272,12 +272,12 @@ def read_size(path: FileName, size: tuple[int, int] | None = None) -> tuple[int,
         return _orientation_for(page, size).size(page.size)
 
 
-def is_deep(path: FileName) -> bool:
+def is_high_bit_depth(path: FileName) -> bool:
     """Whether the file's values are anything but bytes, by its header."""
     if os.fspath(path).lower().endswith(JPEG_SUFFIXES):
         return False
     with _first_page(path) as page:
-        return page.is_deep
+        return page.is_high_bit_depth
 
 
 def turned_size(path: FileName) -> tuple[int, int] | None:
@@ -331,7 +331,7 @@ def _is_8_bit_copy(image: Image.Image) -> bool:
     """Whether a PIL image is the unedited 8-bit copy that Pillow makes of a 16-bit colour file."""
     name = getattr(image, "filename", "")
     with suppress(InputError):
-        if image.mode[:3] == "RGB" and name and is_deep(name):
+        if image.mode[:3] == "RGB" and name and is_high_bit_depth(name):
             values = read_values(name, None, (1, 2, 3))[:, :]
             with naming_faults(name):
                 shown = np.asarray(image.convert("RGB"))

@@ -58,7 +58,7 @@ class Page(ABC):
     orientation: Orientation = UPRIGHT
     channels: int
     layout: Layout
-    is_deep: bool
+    is_high_bit_depth: bool
     """Whether the page's values are anything but unsigned bytes."""
     shown_range: Range = ()
     """The values of black and white if the file states them, as it does for 10 or 12 bits."""
@@ -110,7 +110,7 @@ class ArrayPage(Page):
         height, width, self.channels = self._values.shape
         self.name = name
         self.size = width, height
-        self.is_deep = values.dtype != np.uint8
+        self.is_high_bit_depth = values.dtype != np.uint8
         self.layout = _ARRAY_LAYOUTS.get(self.channels, Layout.BANDS)
         check_size(name, self.size)
 

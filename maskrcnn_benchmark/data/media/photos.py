@@ -69,7 +69,7 @@ class Photo(Page):
             self.orientation = Orientation.of_tag(image.getexif().get(ExifTags.Base.Orientation))
         self.is_jpeg = image.format in ("JPEG", "MPO")
         self._has_16_bit_colours = file is not None and _has_16_bit_colours(image)
-        self.is_deep = image.mode[0] in "IF" or self._has_16_bit_colours
+        self.is_high_bit_depth = image.mode[0] in "IF" or self._has_16_bit_colours
         self._has_alpha = image.mode[-1] in "Aa"
         self.channels = 1 if image.mode.partition(";")[0] in _GREYS else 3
         if self._has_alpha:

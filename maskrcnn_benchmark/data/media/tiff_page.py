@@ -71,8 +71,8 @@ class TiffPage(Page):
             self.channels += 3 - _COLOUR_SAMPLES[self._space]
         self.layout = self._layout(header)
         is_bytes = self._dtype in (np.uint8, np.bool_)
-        self.is_deep = not is_bytes and self._palette is None
-        if self.is_deep and self._dtype == np.uint16 and self._bits < 16:
+        self.is_high_bit_depth = not is_bytes and self._palette is None
+        if self.is_high_bit_depth and self._dtype == np.uint16 and self._bits < 16:
             self.shown_range = (0.0, 2.0**self._bits)
 
     def _colour_space(self, header: "tifffile.TiffPage") -> int:
@@ -114,7 +114,7 @@ class TiffPage(Page):
                 return select_channels(self._in_rgb(stored), channels)
             stored = self._stored(channels, window)
             values = self._as_intensities(stored, channels)
-        if self._no_data is None or not self.is_deep:
+        if self._no_data is None or not self.is_high_bit_depth:
             return values
         values = values.astype(np.result_type(values, np.float32))
         values[stored == self._no_data] = np.nan
