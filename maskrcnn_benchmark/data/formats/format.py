@@ -62,7 +62,7 @@ class Format:
 class LabelledImages:
     """A classifier's data set, in which label `n` is the class `names[n]`."""
 
-    items: list[ImageItem]
+    items: Sequence[ImageItem]
     labels: NDArray[np.int64]
     names: tuple[str, ...]
     intensity_range: Range = ()
