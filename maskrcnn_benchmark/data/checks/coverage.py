@@ -66,12 +66,15 @@ def _unlabelled(table: AnnotationTable, are_background: bool) -> Iterator[Findin
 
 
 def _undrawn(table: AnnotationTable) -> Iterator[Finding]:
-    """VIA and CVAT save a background image just like one that is still to be labelled.
+    """Report the images without any shape: an error if the labelling looks unfinished.
+
+    VIA and CVAT save a background image just like one that is still to be labelled.
 
     The work is taken as unfinished if most images are empty, or if most of the empty ones come
     after the last labelled one. A set without any shape is taken as a set of background images.
     """
-    if not (undrawn := set(table.accounts.undrawn)):
+    undrawn = set(table.accounts.undrawn)
+    if not undrawn:
         return
     is_empty = np.array([id in undrawn for id in table.image_ids], bool)
     names = [table.file_names[row] for row in np.flatnonzero(is_empty)]

@@ -28,7 +28,7 @@ def warn_of_overlap(training: object, tests: Iterable[object]) -> None:
 def find_overlap(
     training: Sequence[TableDataset], tests: Sequence[TableDataset], most: float
 ) -> list[list[Finding]]:
-    """For each data set, its images whose bytes are those of an earlier one, whatever their names.
+    """Report, for each data set, the images whose bytes equal an earlier one's under any name.
 
     With more than `most` images in all, only those that share their file name are compared.
     """

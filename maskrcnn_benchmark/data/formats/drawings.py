@@ -56,7 +56,7 @@ class Pose:
     group: Hashable
     keypoints: dict[str, Keypoint]
     name: str | None = None
-    """With a class name, keypoints that belong to no other object are one themselves."""
+    """The class of the object that the keypoints become if they belong to no other, if any."""
     label: str = ""
     """The label of the whole shape, where its keypoints are only numbered after it."""
 

@@ -43,7 +43,7 @@ class Format:
     suffixes: tuple[str, ...] = ()
     """The suffixes of such files. One that no format recognises goes to the first with its own."""
     label_files: LabelFiles | None = None
-    """For a format with a file for each image. A folder of those is a source."""
+    """How to recognise its files, if it has one for each image. A folder of those is a source."""
     find_folders: Callable[[Tree], Iterable[Path]] = lambda tree: ()
     """Finds the further folders in a tree that are sources."""
     is_last_resort: bool = False

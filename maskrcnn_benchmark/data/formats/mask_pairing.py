@@ -41,7 +41,7 @@ class MaskPairs(Pairs):
     """The label files are masks. An image has several where each object has a file of its own."""
 
     kinds: dict[str, str] = field(default_factory=dict)
-    """For a mask whose name or folder says what its values are, "objects" or "classes"."""
+    """What each mask's values are, "objects" or "classes", where its name or folder says so."""
     companions: dict[str, list[str]] = field(default_factory=dict)
     """An image's further masks, and the pictures that were drawn from them."""
     listed: dict[str, str] = field(default_factory=dict)

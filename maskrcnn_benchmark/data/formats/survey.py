@@ -46,6 +46,7 @@ class Source:
 
     @property
     def split(self) -> str:
+        """The split that the source is used for, which is "train" if none is named."""
         return self.named or "train"
 
     @property
