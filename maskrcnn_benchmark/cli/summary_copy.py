@@ -7,12 +7,13 @@ from pathlib import Path
 
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.outputs import publishing_file
+from maskrcnn_benchmark.utils.run_files import SUMMARY
 
 
 def check_summary_copy(copy: Path, output_dir: str) -> None:
     """Refuse a --json-summary that cannot be written, before any time is spent on training."""
     if not output_dir:
-        raise InputError("--json-summary copies the run's summary.json. Set OUTPUT_DIR.")
+        raise InputError(f"--json-summary copies the run's {SUMMARY}. Set OUTPUT_DIR.")
     if copy.is_dir() or (copy.is_file() and not _is_summary_or_empty(copy)):
         raise InputError(
             f"{copy} would be overwritten, and is not a run's summary. "

@@ -8,7 +8,7 @@ from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.engine.training_labels import detecting_for_run
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.reporting import report
-from maskrcnn_benchmark.reporting.label_section import CSV_FILE, is_own_table
+from maskrcnn_benchmark.reporting.label_section import is_own_table
 from maskrcnn_benchmark.reporting.pages import is_own_page
 from maskrcnn_benchmark.reporting.saved_run import SavedRun
 from maskrcnn_benchmark.utils.signals import exiting_on_sigterm
@@ -23,8 +23,8 @@ def write_report(
     code of the folder runs, so keys that name code count only as `overrides`.
     """
     run = SavedRun(folder, overrides)
-    for name, is_ours in (("report.html", is_own_page), (CSV_FILE, is_own_table)):
-        path = run.folder / name
+    written = {run.files.report: is_own_page, run.files.label_errors: is_own_table}
+    for path, is_ours in written.items():
         if path.exists() and not (path.is_file() and is_ours(path)):
             raise InputError(f"{path} would be overwritten, and is not as it was written. Move it.")
     # A run without a summary may still be training, and needs its device for itself.

@@ -124,7 +124,7 @@ class LabelSection:
 
 
 def is_own_table(path: Path) -> bool:
-    """Whether the file has the header of CSV_FILE, which a spreadsheet or a new column changes."""
+    """Whether the file has our table's header, which a spreadsheet or a new column changes."""
     header = ",".join(f'"{name}"' for name in _HEADER)
     with open(path, "rb") as file:
         return file.readline().rstrip() == header.encode()
