@@ -1,115 +1,119 @@
-"""Fine-tune tuned torchvision on a data set, then give `maskrcnn train --data` a third of its time.
-
-Both start from timm's ImageNet ResNet-18, and are scored by the same code.
-"""
+"""Give `maskrcnn train --data` a time budget, alone or beside a peer's plain training loop."""
 
 import argparse
+import json
+import subprocess
+import sys
 import tempfile
-import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
+import generated
+import plain_loops
 import torch
-import workloads
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
-from timing import SHARED, describe
-from torchvision import models
-from torchvision.models.detection.backbone_utils import _resnet_fpn_extractor
-from torchvision.ops import FrozenBatchNorm2d
-from torchvision.transforms.functional import to_tensor
+from timing import SHARED, describe, in_new_process
 
-from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.loading.build import evaluation_loaders, training_loader
-from maskrcnn_benchmark.engine.training import train
-from maskrcnn_benchmark.evaluation.scoring import evaluate
-from maskrcnn_benchmark.reporting.history import read_summary
-from maskrcnn_benchmark.runs.recipe import plan_for_data
-from maskrcnn_benchmark.structures.bounding_box import Pixels, boxlist_type
-from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
-
-WEIGHTS = "timm/resnet18.a1_in1k"
-SHORT, LONG = 320, 512
+_REAL = {"balloon": SHARED / "data/balloon", "bccd": SHARED / "data/bccd_voc"}
 
 
-def build_peer(cfg: Config) -> Any:
-    body = models.resnet18(norm_layer=FrozenBatchNorm2d)
-    body.load_state_dict(load_file(hf_hub_download(WEIGHTS, "model.safetensors")))
-    classes = cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES
-    model = models.detection.MaskRCNN(_resnet_fpn_extractor(body, 3), classes, SHORT, LONG)
-    workloads.tune(model)
-    return model.to(cfg.MODEL.DEVICE)
+def fine_tune(data: Path, weights: str, minutes: float, seed: int) -> dict[str, Any]:
+    """Run `maskrcnn train --data` from the Hub's `weights`, and return the run's summary."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "maskrcnn_benchmark", "train", "--data", data]
+        command += ["MODEL.WEIGHT", f"hf://{weights}", "SOLVER.MAX_MINUTES", minutes]
+        command += ["SEED", seed, "OUTPUT_DIR", folder]
+        done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stdout + done.stderr)
+        return json.loads(Path(folder, "summary.json").read_bytes())
 
 
-def train_peer(cfg: Config, model: Any) -> float:
-    """SGD at 0.01 with warm-up, cosine decay and the gradient clipped at 5. Returns the seconds."""
-    device, steps = torch.device(cfg.MODEL.DEVICE), cfg.SOLVER.MAX_ITER
-    trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.SGD(trained, 0.01, 0.9, weight_decay=1e-4, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 0.01, steps, pct_start=0.1, cycle_momentum=False
+def _last_scores(summary: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """The last model's metrics on the validation set, by task."""
+    (tasks,) = summary["results"].values()
+    return tasks
+
+
+def alone(arguments: argparse.Namespace) -> None:
+    """Print the small recipe's mask AP, or for boxes alone VOC's mAP or else the box AP."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.data:
+            data = _REAL.get(name) or generated.write(name, Path(folder, name))
+            for seed in arguments.seeds:
+                summary = fine_tune(data, plain_loops.RESNET, arguments.minutes, seed)
+                tasks = _last_scores(summary)
+                metrics = tasks.get("segm", tasks["bbox"])
+                score = metrics.get("mAP", metrics["AP"])
+                steps = summary["iteration"]
+                print(f"{name}, seed {seed}: {score:.3f} after {steps} steps", flush=True)
+
+
+def beside_torchvision(arguments: argparse.Namespace) -> None:
+    """Train tuned torchvision, then this project from the same weights in a third of its time."""
+    score, seconds = plain_loops.run_torchvision(arguments.data, arguments.steps, arguments.seed)
+    print(f"tuned torchvision: mask AP {score:.3f} after {seconds:.0f} s", flush=True)
+    summary = fine_tune(arguments.data, plain_loops.RESNET, seconds / 3 / 60, arguments.seed)
+    score = _last_scores(summary)["segm"]["AP"]
+    ours = sum(summary["seconds"].values())
+    print(
+        f"maskrcnn_benchmark: mask AP {score:.3f} after {ours:.0f} s, {ours / seconds:.2f} of that"
     )
-    started = time.perf_counter()
-    for images, targets, _ in training_loader(cfg, False, 0, cfg.SEED):
-        batch = workloads.for_peer(images.to(device), targets.to(device), True)
-        optimizer.zero_grad()
-        with autocast(device, resolve_dtype("auto", device)):
-            sum(model(*batch).values()).backward()
-        torch.nn.utils.clip_grad_norm_(trained, 5)
-        optimizer.step()
-        schedule.step()
-    return time.perf_counter() - started
 
 
-@torch.no_grad()
-def score_peer(cfg: Config, model: Any) -> float:
-    dataset, predictions = evaluation_loaders(cfg, False)[0].dataset, []
-    dataset.transforms = None
-    for index in range(len(dataset)):
-        image = dataset[index][0]
-        (found,) = model.eval()([to_tensor(image).to(cfg.MODEL.DEVICE)])
-        boxes = boxlist_type(Pixels.CONTINUOUS)(found["boxes"].cpu(), image.size)
-        fields = {
-            "scores": found["scores"],
-            "labels": found["labels"],
-            "mask": found["masks"] > 0.5,
-        }
-        boxes.extra_fields |= {name: value.cpu() for name, value in fields.items()}
-        predictions.append(boxes)
-    return evaluate(dataset, predictions, None, iou_types=("segm",))[0].results["segm"]["AP"]
+def beside_transformers(arguments: argparse.Namespace) -> None:
+    """Train a DETR for the same time on each side, then time their steps on the same batches."""
+
+    def run(side: str, minutes: float) -> tuple[list[float], float | None]:
+        # Each side has a process of its own, since our step changes how memory is allocated.
+        work = (arguments.model, arguments.data, arguments.steps, minutes, arguments.seed)
+        return in_new_process(plain_loops.run_detr, side, *work)
+
+    if arguments.minutes:
+        summary = fine_tune(arguments.data, arguments.model, arguments.minutes, arguments.seed)
+        score = _last_scores(summary)["bbox"]["AP"]
+        print(f"our recipe: box AP {score:.3f} after {summary['iteration']} steps", flush=True)
+        times, score = run("peer", arguments.minutes)
+        print(f"plain loop: box AP {score:.3f} after {len(times)} steps", flush=True)
+    timed = {
+        side: run(side, 0)[0][plain_loops.UNTIMED_STEPS :] for side in ("recipe", "peer", "whole")
+    }
+    for side, title in (("recipe", "of the recipe"), ("whole", "with every layer trained")):
+        ratio = median(theirs / ours for theirs, ours in zip(timed["peer"], timed[side]))
+        print(
+            f"Our step {title} is {ratio:.2f} times as fast on the same batches: "
+            f"{median(timed[side]):.3f} s against {median(timed['peer']):.3f} s"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=SHARED / "data/balloon", help="with masks")
-    parser.add_argument("--steps", type=int, default=300, help="of the peer")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    common = ["SEED", arguments.seed, "MODEL.WEIGHT", f"hf://{WEIGHTS}"]
-    plain = {"OUTPUT_DIR": "", "SOLVER.MAX_ITER": arguments.steps, "SOLVER.IMS_PER_BATCH": 4}
-    plain |= {"INPUT.MIN_SIZE_TRAIN": SHORT, "INPUT.MAX_SIZE_TRAIN": LONG}
-    plain |= {"MODEL.BOX_CONVENTION": "continuous", "DATALOADER.NUM_WORKERS": 1}
-    settings = [*common, *(word for pair in plain.items() for word in pair)]
-    cfg = plan_for_data(arguments.data, "e2e_mask_rcnn_R_18_FPN_1x", settings).cfg
-    torch.manual_seed(arguments.seed)
-    peer = build_peer(cfg)
-    seconds = train_peer(cfg, peer)
-    print(describe(torch.device(cfg.MODEL.DEVICE)))
-    lines = [f"tuned torchvision: mask AP {score_peer(cfg, peer):.3f} after {seconds:.0f} s"]
-    print(lines[0], flush=True)
+    commands = parser.add_subparsers(required=True)
 
-    with tempfile.TemporaryDirectory() as folder:
-        budget = ["OUTPUT_DIR", folder, "SOLVER.MAX_MINUTES", seconds / 3 / 60]
-        train(plan_for_data(arguments.data, None, [*common, *budget]).cfg, 0, False)
-        summary = read_summary(folder)
-    ap, own = (
-        next(iter(summary["results"].values()))["segm"]["AP"],
-        sum(summary["seconds"].values()),
-    )
-    lines.append(
-        f"maskrcnn_benchmark: mask AP {ap:.3f} after {own:.0f} s, {own / seconds:.2f} of that"
-    )
-    print(*lines, sep="\n")
+    recipe = commands.add_parser("recipe", help=alone.__doc__)
+    recipe.set_defaults(run=alone)
+    names = [*_REAL, *generated.KINDS]
+    recipe.add_argument("--data", nargs="+", choices=names, default=names)
+    recipe.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    recipe.add_argument("--minutes", type=float, default=5)
+
+    torchvision = commands.add_parser("torchvision", help=beside_torchvision.__doc__)
+    torchvision.set_defaults(run=beside_torchvision)
+    torchvision.add_argument("--data", type=Path, default=_REAL["balloon"], help="with masks")
+    torchvision.add_argument("--steps", type=int, default=300, help="of the peer")
+    torchvision.add_argument("--seed", type=int, default=0)
+
+    hub = commands.add_parser("transformers", help=beside_transformers.__doc__)
+    hub.set_defaults(run=beside_transformers)
+    hub.add_argument("--data", type=Path, default=_REAL["balloon"])
+    hub.add_argument("--model", default="facebook/detr-resnet-50", help="of the type DETR")
+    hub.add_argument("--minutes", type=float, default=10, help="of each side; 0 times steps only")
+    hub.add_argument("--steps", type=int, default=20, help="that are timed")
+    hub.add_argument("--seed", type=int, default=0)
+
+    arguments = parser.parse_args()
+    print(describe(torch.device("cuda" if torch.cuda.is_available() else "cpu")), flush=True)
+    arguments.run(arguments)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,12 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import Image
 from timing import COCO, SHARED
 
 _SIZE, _IMAGES = (512, 384), {"train": 120, "val": 50}
+_BOXES_SIZE = (320, 240)
+_BOXES_PER_IMAGE = 5
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,50 @@ def write(name: str, folder: Path) -> Path:
         content = {"images": images, "annotations": objects, "categories": classes}
         (folder / f"annotations/instances_{split}.json").write_text(json.dumps(content))
     return folder
+
+
+def write_boxes(top: Path, form: str, count: int) -> None:
+    """Write `count` distinct noise images with boxes, in a format. A tenth are for validation."""
+    rng = np.random.default_rng(0)
+    for split, images in (("train", count - count // 10), ("val", count // 10)):
+        listed, objects = [], []
+        for folder in ("images", "labels") if form == "yolo" else ("images",):
+            (top / split / folder).mkdir(parents=True)
+        for number in range(images):
+            path = top / split / f"images/{split}{number}.jpg"
+            noise = rng.integers(256, size=(6, 8, 3), dtype=np.uint8)
+            Image.fromarray(noise).resize(_BOXES_SIZE, Image.Resampling.NEAREST).save(path)
+            boxes = rng.integers((1, 1, 20, 20), (200, 140, 90, 90), (_BOXES_PER_IMAGE, 4))
+            if form == "yolo":
+                shares = np.hstack([boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]]) / (
+                    _BOXES_SIZE * 2
+                )
+                lines = "".join("0 {:.6f} {:.6f} {:.6f} {:.6f}\n".format(*s) for s in shares)
+                (top / split / f"labels/{path.stem}.txt").write_text(lines)
+            elif form == "voc":
+                path.with_suffix(".xml").write_text(_voc(boxes.tolist()))
+            else:
+                listed += [{"id": number, "file_name": path.name, "width": 320, "height": 240}]
+                objects += [
+                    {"image_id": number, "category_id": 1, "bbox": b, "area": b[2] * b[3]}
+                    for b in boxes.tolist()
+                ]
+        if listed:
+            objects = [one | {"id": n, "iscrowd": 0} for n, one in enumerate(objects, 1)]
+            classes = [{"id": 1, "name": "nut"}]
+            content = {"images": listed, "annotations": objects, "categories": classes}
+            (top / split / "_annotations.coco.json").write_text(json.dumps(content))
+    if form == "yolo":
+        (top / "data.yaml").write_text("train: train/images\nval: val/images\nnames: [nut]\n")
+
+
+def _voc(boxes: list[list[int]]) -> str:
+    objects = "".join(
+        f"<object><name>nut</name><bndbox><xmin>{x}</xmin><ymin>{y}</ymin>"
+        f"<xmax>{x + width}</xmax><ymax>{y + height}</ymax></bndbox></object>"
+        for x, y, width, height in boxes
+    )
+    return f"<annotation><size><width>320</width><height>240</height></size>{objects}</annotation>"
 
 
 if __name__ == "__main__":

@@ -17,13 +17,14 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import generated
 import numpy as np
 import torch
 from PIL import Image
@@ -156,6 +157,17 @@ def small_step(work: Work, turn: Turn) -> None:
     training_step(recipe, [word for pair in _SMALL_RECIPE.items() for word in pair], work, turn)
 
 
+def checking(top: Path, turn: Turn) -> None:
+    """A round is one command, without the start of Python."""
+    from maskrcnn_benchmark.cli import main
+
+    while True:
+        with redirect_stdout(io.StringIO()) as printed:
+            main(["check", str(top), "--json"])
+        sets = json.loads(printed.getvalue())["sets"]
+        turn(f"{sum(found['contents']['objects'] for found in sets)} objects")
+
+
 ROWS: dict[str, Row] = {
     "small-step": small_step,
     "maskrcnn-step": partial(training_step, _MASK_RCNN, []),
@@ -164,6 +176,8 @@ ROWS: dict[str, Row] = {
     "predict": predicting,
     "onnx": exported,
 }
+CHECK_ROWS = ("check-coco", "check-voc", "check-yolo")
+"""The rows that time `maskrcnn check` on a generated data set of that format."""
 
 
 def _serve(tree: Path, row: Row, work: Any, pipe: Connection) -> None:
@@ -253,8 +267,9 @@ def _work(folder: Path, overrides: list[str]) -> Work:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit", nargs="?", default="0977576", help="default: %(default)s")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("commit", help="any name that git knows, such as HEAD~3")
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, *CHECK_ROWS], default=list(ROWS))
+    parser.add_argument("--images", type=int, default=2000, help="in the check rows' data")
     parser.add_argument("--seconds", type=float, default=18, help="of timed rounds in each row")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY VALUE", help="overrides")
     arguments = parser.parse_args()
@@ -263,10 +278,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         earlier = unpack(arguments.commit, Path(folder, "earlier"))
         work = _work(Path(folder), arguments.set)
-        with _side(earlier, make_checkpoint, work) as side:
-            work.threshold = side.recv()[1]
+        if ROWS.keys() & arguments.rows:
+            with _side(earlier, make_checkpoint, work) as side:
+                work.threshold = side.recv()[1]
         for name in arguments.rows:
-            print(compare(name, ROWS[name], earlier, work, arguments.seconds), flush=True)
+            if name in CHECK_ROWS:
+                data = Path(folder, name)
+                generated.write_boxes(data, name.removeprefix("check-"), arguments.images)
+                line = compare(name, checking, earlier, data, arguments.seconds)
+            else:
+                line = compare(name, ROWS[name], earlier, work, arguments.seconds)
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

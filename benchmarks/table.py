@@ -5,18 +5,18 @@ import argparse
 import rows_data
 import rows_inference
 import rows_operators
-import rows_training
+import step
 import torch
 from timing import describe, in_new_process
 
 from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype
 
 ROWS = {
-    "step": rows_training.mask_rcnn,
-    "trained": rows_training.full_mask_head,
-    "memory": rows_training.peak_memory,
-    "profile": rows_training.profile,
-    "retinanet": rows_training.retinanet,
+    "step": step.mask_rcnn,
+    "trained": step.trained_mask_rcnn,
+    "memory": step.peak_memory,
+    "profile": step.profile,
+    "retinanet": step.retinanet,
     "inference": rows_inference.file_to_masks,
     "decoding": rows_inference.retinanet_decoding,
     "roi_align": rows_operators.roi_align,

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import near_objects
 import torch
 from torch import nn
 from torchvision import models
@@ -88,18 +89,6 @@ def _small_peer(cfg: Config) -> nn.Module:
     )
 
 
-def _add_proposals_near_objects(heads: Any, count: int) -> None:
-    """What MODEL.ROI_HEADS.NEAR_TRUTH does for this project's model."""
-    add = heads.add_gt_proposals
-
-    def near(boxes: torch.Tensor) -> torch.Tensor:
-        chosen = boxes[torch.randint(len(boxes), (count,))] if len(boxes) else boxes
-        reach = 0.25 * (chosen[:, 2:] - chosen[:, :2]).repeat(1, 2)
-        return torch.cat([boxes, chosen + (2 * torch.rand_like(chosen) - 1) * reach])
-
-    heads.add_gt_proposals = lambda proposals, truth: add(proposals, list(map(near, truth)))
-
-
 def ours(cfg: Config, like: nn.Module) -> nn.Module:
     model = build_detection_model(cfg)
     if cfg.MODEL.BACKBONE.CONV_BODY == "R-18-FPN":  # Its mask head is full whatever the weights.
@@ -141,7 +130,12 @@ def tune(model: Any) -> None:
 
 
 def peer_step(
-    cfg: Config, model: Any, batches: list[Any], dtype: torch.dtype, tuned: bool
+    cfg: Config,
+    model: Any,
+    batches: list[Any],
+    dtype: torch.dtype,
+    tuned: bool,
+    full_mask_head: bool,
 ) -> Callable[[], None]:
     """Its images and masks come resized, like ours.
 
@@ -151,8 +145,8 @@ def peer_step(
     device = torch.device(cfg.MODEL.DEVICE)
     model.transform.resize = lambda image, target: (image, target)
     model.to(device).train()
-    if count := cfg.MODEL.ROI_HEADS.NEAR_TRUTH:
-        _add_proposals_near_objects(model.roi_heads, count)
+    if full_mask_head:
+        near_objects.add_to_torchvision(model)
     if tuned:
         tune(model)
     trained = [p for p in model.parameters() if p.requires_grad]
@@ -164,7 +158,7 @@ def peer_step(
 
     def step() -> None:
         optimizer.zero_grad()
-        with cudnn_search(tuned and not count):
+        with cudnn_search(tuned and not full_mask_head):
             with autocast(device, dtype):
                 losses = model(*next(turns))
             sum(losses.values()).backward()

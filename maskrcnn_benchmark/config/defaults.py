@@ -393,8 +393,6 @@ KEYS: dict[str, Key] = {
     "MODEL.ROI_HEADS.FIRST_MAP": Key(0, "The backbone's map at which those levels start, from 0.",
         NOT_NEGATIVE),
     "MODEL.ROI_HEADS.APPEND_TRUTH": Key(True, "In training, the objects are proposals too."),
-    "MODEL.ROI_HEADS.NEAR_TRUTH": Key(0,
-        "In training, so are this many boxes an image that lie near its objects.", NOT_NEGATIVE),
     "MODEL.ROI_HEADS.TRAIN_ON_PRED_BOXES": Key(False,
         "Masks and keypoints are learned in the box head's boxes instead of in the proposals."),
     "MODEL.ROI_HEADS.EXTRA": Key((), "Further heads, as names in the ROI_HEADS registry.",

@@ -1,9 +1,12 @@
 """Keys of the original's older releases, and of its MLPerf and NVIDIA forks."""
 
+import logging
 from collections.abc import Container
 from typing import Any
 
 from maskrcnn_benchmark.config.values import convert
+
+logger = logging.getLogger(__name__)
 
 RENAMED = {
     "MODEL.BACKBONE.OUT_CHANNELS": "MODEL.RESNETS.BACKBONE_OUT_CHANNELS",
@@ -62,6 +65,10 @@ def translate(key: str, written: Any) -> tuple[str, Any] | None:
         case "NUM_ITERATION_TO_RUN_EVAL":
             period = convert(key, written, 0)
             return ("SOLVER.TEST_PERIOD", period) if period >= 0 else None
+        case "MODEL.ROI_HEADS.NEAR_TRUTH":  # Stored runs list this key, which served a benchmark.
+            if convert(key, written, 0):
+                logger.warning("%s no longer exists, and is ignored.", key)
+            return None
         case "MODEL.RESNETS.TRANS_FUNC" if written == "SpatialBottleneckWithFixedBatchNorm":
             return key, "BottleneckWithFixedBatchNorm"
     return RENAMED.get(key, key), written

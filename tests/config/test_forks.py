@@ -106,3 +106,11 @@ def test_an_old_name_follows_a_replaced_section():
     model.RESNETS = model.RESNETS.clone()
     model.RESNETS.BACKBONE_OUT_CHANNELS = 8
     assert model.BACKBONE.OUT_CHANNELS == 8
+
+
+@pytest.mark.parametrize("count", [0, 256])
+def test_a_stored_config_may_hold_the_removed_key_of_a_benchmark(tmp_path, caplog, count):
+    file = tmp_path / "config.yml"
+    file.write_text(f"MODEL:\n  ROI_HEADS:\n    NEAR_TRUTH: {count}\n")
+    assert load_config(file) == default_config()
+    assert ("NEAR_TRUTH no longer exists" in caplog.text) == (count > 0)

@@ -32,8 +32,6 @@ from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
 from maskrcnn_benchmark.utils.symbols import greater, lesser
 
-_NEAR = 0.25
-"""The share of its length by which each side of a box near an object moves at most."""
 _CHANNEL_MULTIPLE = 8
 """Matrix units are fastest where the number of channels is a multiple of this."""
 
@@ -143,16 +141,6 @@ def _with_more(proposals: BoxBatch, boxes: Tensor, valid: Tensor) -> BoxBatch:
     return replace(proposals, boxes=boxes, valid=valid, fields={"objectness": objectness})
 
 
-def _near(truth: Targets, count: int, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """`count` boxes an image, each a random object's with its sides moved. And which are valid."""
-    draws = torch.rand(len(sizes), count, 5, device=sizes.device)
-    slots = (draws[..., 4] * truth.counts[:, None]).long().clamp(max=truth.boxes.shape[1] - 1)
-    boxes = take(truth.boxes, slots)
-    reach = _NEAR * box_sides(boxes, truth.pixels).repeat(1, 1, 2)
-    boxes = clip_boxes(boxes + (2 * draws[..., :4] - 1) * reach, sizes[:, None], truth.pixels)
-    return boxes, take(truth.valid, slots)
-
-
 class RPNHead(FastPath, nn.Module):
     """The standard head, which can also be evaluated at a few anchors alone."""
 
@@ -226,7 +214,6 @@ class RpnRules:
     """The indices of the feature maps that the RPN reads. Empty means all."""
     appends_truth: bool
     """Whether the true boxes join the proposals in training."""
-    near_truth: int
     as_detectron2: bool
     """Whether losses are divided by the sampler's full size, however few anchors were drawn."""
 
@@ -283,8 +270,6 @@ class RPN(FastPath, nn.Module):
             proposals = self.train_selector(anchors, logits, codes, sizes)
         if self.rules.appends_truth:
             proposals = _with_more(proposals, truth.boxes, truth.valid)
-        if self.rules.near_truth:
-            proposals = _with_more(proposals, *_near(truth, self.rules.near_truth, sizes))
         return proposals, losses
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
@@ -385,7 +370,6 @@ def build_rpn(cfg: Config, in_channels: int) -> nn.Module:
         objectness_weight=options.OBJECTNESS_WEIGHT,
         maps=options.MAPS,
         appends_truth=cfg.MODEL.ROI_HEADS.APPEND_TRUTH,
-        near_truth=cfg.MODEL.ROI_HEADS.NEAR_TRUTH,
         as_detectron2=follows_detectron2(cfg),
     )
     train_selector = None if cfg.MODEL.RPN_ONLY else selector("TRAIN")
