@@ -121,7 +121,7 @@ def command(tmp_path_factory):
 
 def test_a_checkpoint_holds_the_settings_of_config_yml(maskrcnn, command, tmp_path):
     code, said = maskrcnn(*command, "OUTPUT_DIR", tmp_path / "run")
-    assert code == 0 and "SOLVER.MAX_EPOCHS 1.0  (override)" in said, said
+    assert code == 0 and "MODEL.MASK_ON True  (data)" in said, said
     config = tmp_path / "run" / run_files.CONFIG
     stored = final(tmp_path / "run")["config"]
     assert yaml.safe_load(yaml.safe_dump(stored)) == flatten(yaml.safe_load(config.read_text()))

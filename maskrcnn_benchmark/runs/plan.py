@@ -13,7 +13,7 @@ from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 _ALWAYS_SHOWN = ("MODEL.WEIGHT", "SOLVER.IMS_PER_BATCH", "MODEL.DEVICE", "DTYPE")
-_SHOWN_ORIGINS = (Origin.DATA, Origin.MACHINE, Origin.DERIVED, Origin.OVERRIDE, Origin.WEIGHTS)
+_SHOWN_ORIGINS = (Origin.DATA, Origin.MACHINE, Origin.DERIVED, Origin.WEIGHTS, Origin.OVERRIDE)
 """The origins of the values that a user cannot look up in a file, in the order of showing."""
 _MOST_SHOWN = 40
 
