@@ -9,13 +9,16 @@ PYTEST = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(1)/bin/python -m pytest $(PYTEST_
 # A change to any of these calls for a new install, which rebuilds the CPU kernels.
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.h csrc/cpu/*)
 
-.PHONY: demo test test-lowest lint
+.PHONY: demo test test-quick test-lowest lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m maskrcnn_benchmark demo --output runs/demo
 
 test: lint
 	$(call PYTEST,$(VENV))
+
+test-quick: $(VENV)/.installed-all
+	$(call PYTEST,$(VENV)) -m "not slow"
 
 test-lowest: $(LOWEST)/.installed-lowest
 	$(call PYTEST,$(LOWEST))
