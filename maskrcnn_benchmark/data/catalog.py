@@ -2,18 +2,18 @@
 
 import dataclasses
 import logging
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import ConcatDataset, Dataset
-from yacs.config import CfgNode
+from torch.utils.data import ConcatDataset
 
+from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import follows_detectron2, intensity_range_of
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.detectron2.zoo import dataset_named
@@ -27,6 +27,7 @@ from maskrcnn_benchmark.data.checks.validation import (
     validate_keypoints,
     validate_training,
 )
+from maskrcnn_benchmark.data.datasets.abstract import DetectionDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset, Transforms
 from maskrcnn_benchmark.data.formats import CLASSIFIER_FORMATS
 from maskrcnn_benchmark.data.formats.cache import reading_once
@@ -62,17 +63,19 @@ _SKIP_EMPTY_IMAGES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset", "T
 
 
 def build_datasets(
-    cfg: CfgNode,
+    cfg: Config,
     is_train: bool,
     classes: Classes | None = None,
     transforms: Transforms | None = None,
     record: DataRecord | None = None,
     measures: bool = False,
     needs_images: bool = True,
-) -> list[Dataset[Any]]:
-    """One data set for each entry, all labelled by `classes` or else by the union of their own.
+) -> list[DetectionDataset]:
+    """Build and check a detector's data set for each entry of DATASETS.TRAIN or DATASETS.TEST.
 
-    Without `needs_images`, only the labels are checked.
+    All are labelled by `classes`, or else by the union of their own. A hold-out follows the
+    `record` of the weights. With `measures`, images of over 8 bits get an intensity range if the
+    config has none. Without `needs_images`, only the labels are checked.
     """
     entries = _entries(cfg, is_train)
     if is_train and not entries:
@@ -82,16 +85,18 @@ def build_datasets(
         tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
         for dataset in tabled:
             accept(dataset.table.source, validate_coverage(dataset, cfg))
-            accept(dataset.table.source, _left_out(cfg, dataset, is_train))
-    own = Classes.union(dataset.classes for dataset in tabled)
-    own = own.by_id() if follows_detectron2(cfg) else own
-    classes = own if classes is None else classes
+            accept(dataset.table.source, _left_out_findings(cfg, dataset, is_train))
+    data_classes = Classes.union(dataset.classes for dataset in tabled)
+    if follows_detectron2(cfg):
+        data_classes = data_classes.by_id()
+    if classes is None:
+        classes = data_classes
     if measures and not cfg.INPUT.INTENSITY_RANGE:
         fit_intensities(tabled)
     for dataset in tabled:
         _log_contents(dataset)
         spelled = classes if is_train else dataset.respelled(classes)
-        dataset.use_classes(spelled.with_keypoints_of([own]))
+        dataset.use_classes(spelled.with_keypoints_of([data_classes]))
         findings = validate(dataset, is_train, cfg.DATALOADER.STRICT, needs_images=needs_images)
         accept(dataset.table.source, findings)
         if describe(cfg).keypoints:
@@ -101,18 +106,19 @@ def build_datasets(
     return datasets
 
 
-def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
+def dataset_names(cfg: Config, is_train: bool) -> list[str]:
     """A distinct folder name for each entry: its catalog name, or the split that its path names."""
     entries = _entries(cfg, is_train)
     paths = {e for e in entries if e not in DATASETS and (describe(cfg).classifies or is_path(e))}
-    paths |= {e for e in entries if (p := PureWindowsPath(e)).anchor or ".." in p.parts}
+    paths |= set(filter(_leaves_its_folder, entries))
     taken = set(entries) - paths
     names = []
     for entry in entries:
         name = entry
         is_held_out = not is_train and _is_divided(cfg, entry)
         if is_held_out or entry in paths:
-            name = short = "val" if is_held_out else _short_name(*parse_entry(entry))
+            short = "val" if is_held_out else _short_name(*parse_entry(entry))
+            name = short
             number = 1
             while name in taken:
                 number += 1
@@ -122,15 +128,21 @@ def dataset_names(cfg: CfgNode, is_train: bool) -> list[str]:
     return names
 
 
-def with_final_test(cfg: CfgNode) -> CfgNode:
+def _leaves_its_folder(name: str) -> bool:
+    """Whether a name, if it were joined to a folder's path, could lead out of that folder."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts
+
+
+def with_final_test(cfg: Config) -> Config:
     """A copy of the config whose DATASETS.TEST goes on with the sets of DATASETS.FINAL_TEST."""
     used = set(map(identity, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)))
     final = [entry for entry in cfg.DATASETS.FINAL_TEST if identity(entry) not in used]
     return cfg.replaced({"DATASETS.TEST": (*cfg.DATASETS.TEST, *final)})
 
 
-def classes_of(datasets: Iterable[Dataset[Any]]) -> Classes | None:
-    """The classes that `build_datasets` gave them. None if all are of the user's own kind."""
+def classes_of(datasets: Iterable[object]) -> Classes | None:
+    """The classes that `build_datasets` gave these data sets. None if all are of a user's kind."""
     for dataset in datasets:
         if isinstance(dataset, TableDataset | LabelledImages):
             return dataset.classes
@@ -139,13 +151,14 @@ def classes_of(datasets: Iterable[Dataset[Any]]) -> Classes | None:
     return None
 
 
-def check_class_count(cfg: CfgNode, classes: Classes | None) -> None:
+def check_class_count(cfg: Config, classes: Classes | None) -> None:
     """Refuse a model with too few outputs for `classes`, and warn of one with too many."""
     outputs = describe(cfg)
     room = outputs.class_count(cfg)
     if classes is None or room is None or outputs.classifies:
         return
-    given, needed = room + 1, len(classes) + 1
+    given = room + 1
+    needed = len(classes) + 1
     message = (
         f"{outputs.class_key} is {given}, but the data has {len(classes)} "
         f"class{'' if len(classes) == 1 else 'es'} plus the background. Set it to {needed}."
@@ -156,40 +169,44 @@ def check_class_count(cfg: CfgNode, classes: Classes | None) -> None:
         logger.warning("%s Scoring ignores the extra labels.", message)
 
 
-def _entries(cfg: CfgNode, is_train: bool) -> Sequence[str]:
+def _entries(cfg: Config, is_train: bool) -> Sequence[str]:
+    """The entries of DATASETS.TRAIN, or else of DATASETS.TEST."""
     entries: Sequence[str] = cfg.DATASETS.TRAIN if is_train else cfg.DATASETS.TEST
     return entries
 
 
-def _is_divided(cfg: CfgNode, entry: str) -> bool:
+def _is_divided(cfg: Config, entry: str) -> bool:
+    """Whether an entry is both trained and tested on, and so is divided by DATASETS.HOLD_OUT."""
     sides = cfg.DATASETS.TRAIN, cfg.DATASETS.TEST
     return cfg.DATASETS.HOLD_OUT > 0 and all(identity(entry) in map(identity, s) for s in sides)
 
 
-def _reserved(cfg: CfgNode) -> tuple[AnnotationTable, ...]:
+def _reserved_tables(cfg: Config) -> tuple[AnnotationTable, ...]:
     """The tables of DATASETS.RESERVED, without those that are trained on or are gone."""
     trained = set(map(identity, cfg.DATASETS.TRAIN))
     entries = (entry for entry in cfg.DATASETS.RESERVED if identity(entry) not in trained)
     return tuple(read_entry(entry) for entry in entries if parse_entry(entry)[0].exists())
 
 
-def _side(
-    cfg: CfgNode, entry: str, table: AnnotationTable, is_train: bool, record: DataRecord | None
+def _usable_images(
+    cfg: Config, entry: str, table: AnnotationTable, is_train: bool, record: DataRecord | None
 ) -> NDArray[np.bool_]:
-    """Which of an entry's images may be trained on, or else scored, [I]."""
+    """Which of an entry's images may be trained on, or without `is_train` be scored, [I]."""
     is_divided = _is_divided(cfg, entry)
     if is_train:
-        if record and record.is_settled and (not is_divided or _is_recorded(table, record)):
+        if record and record.fixes_hold_out and (not is_divided or _has_hold_out_of(table, record)):
             return ~record.has_held_out(table)
-        wanted = ~withheld(table, _reserved(cfg))
+        wanted = ~withheld(table, _reserved_tables(cfg))
         if is_divided:
-            wanted &= ~_held(cfg, entry, table, record)
+            wanted &= ~_validation_images(cfg, entry, table, record)
         elif table.prelabelled:  # These may be copies of images that are held out elsewhere.
-            wanted &= ~_division(cfg, entry, table, record)
+            wanted &= ~_held_out_images(cfg, entry, table, record)
         return wanted
     wanted = np.ones(len(table), bool)
     if is_divided:
-        wanted = _held(cfg, entry, table, record) & ~withheld(table, _reserved(cfg))
+        wanted = _validation_images(cfg, entry, table, record) & ~withheld(
+            table, _reserved_tables(cfg)
+        )
     if table.prelabelled and not cfg.DATASETS.TRUST_PRELABELS:
         wanted &= ~table.is_prelabelled()
         if not wanted.any():
@@ -201,14 +218,14 @@ def _side(
     return wanted
 
 
-def _is_recorded(table: AnnotationTable, record: DataRecord) -> bool:
-    """Whether the record is that of a run which held out some of just these images."""
+def _has_hold_out_of(table: AnnotationTable, record: DataRecord) -> bool:
+    """Whether the record is that of a run which held out some of just this table's images."""
     held = record.has_held_out(table)
-    return record.is_settled and bool(held.any() and (held | record.has_trained(table)).all())
+    return record.fixes_hold_out and bool(held.any() and (held | record.has_trained(table)).all())
 
 
-def _division(
-    cfg: CfgNode, entry: str, table: AnnotationTable, record: DataRecord | None
+def _held_out_images(
+    cfg: Config, entry: str, table: AnnotationTable, record: DataRecord | None
 ) -> NDArray[np.bool_]:
     """Which of a training entry's images are held out, [I].
 
@@ -218,18 +235,18 @@ def _division(
     entries[identity(entry)] = entry
     tables = tuple(table if e == entry else _read_usable(cfg, e) for e in entries.values())
     tested = set(map(identity, cfg.DATASETS.TEST))
-    shares = tuple(cfg.DATASETS.HOLD_OUT * (key in tested) for key in entries)
-    division = held_out(tables, shares, _reserved(cfg), record, cfg.DATASETS.TRUST_PRELABELS)
+    shares = tuple(cfg.DATASETS.HOLD_OUT if key in tested else 0.0 for key in entries)
+    division = held_out(tables, shares, _reserved_tables(cfg), record, cfg.DATASETS.TRUST_PRELABELS)
     return division[list(entries).index(identity(entry))]
 
 
-def _held(
-    cfg: CfgNode, entry: str, table: AnnotationTable, record: DataRecord | None
+def _validation_images(
+    cfg: Config, entry: str, table: AnnotationTable, record: DataRecord | None
 ) -> NDArray[np.bool_]:
-    """The hold-out of an entry that is divided, [I]. One that can spare no image is refused."""
-    if record and _is_recorded(table, record):
+    """The hold-out of a divided entry, [I]. An entry that can spare no image is refused."""
+    if record and _has_hold_out_of(table, record):
         return record.has_held_out(table)
-    held = _division(cfg, entry, table, record)
+    held = _held_out_images(cfg, entry, table, record)
     if not len(table.labels):
         raise InputError(f"{table.source} has no labelled images. Export it with its labels.")
     if not held.any() and record and record.has_trained(table).any():
@@ -246,17 +263,23 @@ def _held(
     return held
 
 
-def _read_usable(cfg: CfgNode, entry: str) -> AnnotationTable:
+def _read_usable(cfg: Config, entry: str) -> AnnotationTable:
+    """Read an entry's table, without its incomplete images unless the config keeps those."""
     table = read_entry(entry)
     return table if cfg.DATASETS.KEEP_INCOMPLETE_IMAGES else table.complete()
 
 
-def _left_out(cfg: CfgNode, dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
-    """The images that `_side` takes from a data set besides a hold-out, or had to leave in it."""
-    whole, cases = dataset.whole, {}
+def _left_out_findings(cfg: Config, dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
+    """Warn of near copies of reserved images, and of pre-labelled images that are not scored.
+
+    These are the images that `_usable_images` takes from a data set besides a hold-out, or had to
+    leave in it.
+    """
+    whole = dataset.whole
+    cases = {}
     if is_train and cfg.DATASETS.RESERVED:
         is_used = np.isin(whole.file_names, dataset.table.file_names)
-        are_near = near_copies_in(whole, _reserved(cfg))
+        are_near = near_copies_in(whole, _reserved_tables(cfg))
         what = "image, a near copy or a frame of its video is in a validation or test split"
         cases[f"{what}, so it is not trained on"] = are_near & ~is_used
         cases[f"{what}, which inflates AP. Split the data by video or scene"] = are_near & is_used
@@ -269,18 +292,19 @@ def _left_out(cfg: CfgNode, dataset: TableDataset, is_train: bool) -> Iterator[F
 
 
 def _short_name(path: Path, split: str | None) -> str:
+    """A name for a data set's results folder: its split, or else the name of its own folder."""
     folder = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
     return re.sub(r"[^\w.-]+", "_", split or split_name(path) or folder.name).strip("._") or "data"
 
 
 def build_dataset(
-    cfg: CfgNode,
+    cfg: Config,
     entry: str,
     is_train: bool,
     transforms: Transforms | None = None,
     record: DataRecord | None = None,
-) -> Dataset[Any]:
-    """One entry's data set, with its own classes, and with its images not yet checked.
+) -> DetectionDataset:
+    """Build one entry's data set, with its own classes, and with its images not yet checked.
 
     A hold-out follows the `record` of the weights that it is for.
     """
@@ -288,9 +312,10 @@ def build_dataset(
     keep_crowds = is_train and cfg.DATALOADER.KEEP_CROWDS
     steps = list(getattr(transforms, "transforms", ()))  # A data set may edit them in place.
     if entry in DATASETS:
-        name, dataset = "TableDataset", DATASETS[entry](cfg, is_train, transforms)
+        name = "TableDataset"
+        dataset = DATASETS[entry](cfg, is_train, transforms)
     else:
-        name, args = _factory(cfg, entry)
+        name, args = _factory_and_arguments(cfg, entry)
         if name == "COCODataset":
             args["remove_images_without_annotations"] = (
                 skip_empty and not keep_crowds and cfg.DATALOADER.MIN_KEYPOINTS < 0
@@ -309,7 +334,7 @@ def build_dataset(
             dataset.table = with_provenance(dataset.table)
             if dataset.table.incomplete and not cfg.DATASETS.KEEP_INCOMPLETE_IMAGES:
                 dataset.keep(dataset.table.is_complete())
-            wanted = _side(cfg, entry, dataset.table, is_train, record)
+            wanted = _usable_images(cfg, entry, dataset.table, is_train, record)
         dataset.is_divided = _is_divided(cfg, entry)
         if not wanted.all():
             dataset.keep(wanted)
@@ -330,21 +355,26 @@ def build_dataset(
     return dataset
 
 
-def read_labelled_images(cfg: CfgNode, entry: str, is_train: bool) -> LabelledImages:
+def read_labelled_images(cfg: Config, entry: str, is_train: bool) -> LabelledImages:
     """One entry's data set for a classifier, with its own classes."""
     if entry in DATASETS:
-        own: Any = DATASETS[entry](cfg, is_train, None)
-        items = [(own, index) for index in range(len(own))]
-        return LabelledImages(items, np.asarray(own.targets, np.int64), tuple(own.classes))
+        registered = DATASETS[entry](cfg, is_train, None)
+        items = [(registered, index) for index in range(len(registered))]
+        return LabelledImages(
+            items, np.asarray(registered.targets, np.int64), tuple(registered.classes)
+        )
     folder = Path(entry).expanduser()
     form = next(form for form in CLASSIFIER_FORMATS if form.recognises(folder))
     return form.read(folder, "train" if is_train else "test")
 
 
 def build_labelled_images(
-    cfg: CfgNode, entries: Sequence[str], is_train: bool, classes: Classes | None
+    cfg: Config, entries: Sequence[str], is_train: bool, classes: Classes | None
 ) -> LabelledImages:
-    """The entries as one data set, labelled by `classes` or else by the union of their own."""
+    """Build and check a classifier's data set, which joins all these entries.
+
+    It is labelled by `classes`, or else by the union of the entries' own.
+    """
     if not entries:
         raise InputError("DATASETS.TRAIN is empty. Name a folder of class folders there.")
     parts = [read_labelled_images(cfg, entry, is_train) for entry in entries]
@@ -354,7 +384,8 @@ def build_labelled_images(
         accept(entry, find_near_names([*names, *part.names]))
         if error := unknown_class(entry, part, names):
             raise InputError(error)
-    if (given := cfg.MODEL.CLASSIFIER.NUM_CLASSES) < len(names):
+    given = cfg.MODEL.CLASSIFIER.NUM_CLASSES
+    if given < len(names):
         raise InputError(
             f"MODEL.CLASSIFIER.NUM_CLASSES is {given}, but the data has {len(names)} classes. "
             f"Set it to {len(names)}."
@@ -364,14 +395,15 @@ def build_labelled_images(
         dataset, intensity_range=intensity_range_of(cfg), channels=channels_of(cfg)
     )
     if not cfg.DATALOADER.ON_DEVICE:  # Else they are all about to be decoded.
-        for item in dataset.items[:: -(-len(dataset) // _CHECKED_FILES)]:
+        step = math.ceil(len(dataset) / _CHECKED_FILES)
+        for item in dataset.items[::step]:
             if isinstance(item, str):
                 check_image(item, None, dataset.channels)
     return dataset
 
 
 def unknown_class(entry: str, images: LabelledImages, names: Sequence[str]) -> str:
-    """The error, if the images have a class that is not among a classifier's `names`."""
+    """An error message if the images have a class that is not among `names`, and otherwise ""."""
     if unknown := sorted(set(images.names) - set(names)):
         return (
             f"{entry} has the class {unknown[0]!r}, which the model was not trained on. "
@@ -380,17 +412,24 @@ def unknown_class(entry: str, images: LabelledImages, names: Sequence[str]) -> s
     return ""
 
 
-def _factory(cfg: CfgNode, entry: str) -> tuple[str, dict[str, Any]]:
+def _factory_and_arguments(cfg: Config, entry: str) -> tuple[str, dict[str, object]]:
+    """The name of the class in `data.datasets` that reads an entry, and the arguments for it."""
     if is_path(entry):
         path, split = parse_entry(entry)
-        if (form := format_of(path)).factory:
+        form = format_of(path)
+        if form.factory:
             return form.factory(path, split)
         return "TableDataset", {"table": read_entry(entry)}
-    if os.path.isabs(entry) and not os.path.exists(path := parse_entry(entry)[0]):
-        raise InputError(f"{path} does not exist. If the data has moved, name it with --data.")
-    is_detectron2s = follows_detectron2(cfg) and DEFAULTS["PATHS_CATALOG"] == cfg.PATHS_CATALOG
-    found = (dataset_named if is_detectron2s else load_catalog(cfg).DatasetCatalog.get)(entry)
-    if not hasattr(factories, name := found["factory"]):
+    if os.path.isabs(entry):
+        path, _ = parse_entry(entry)
+        if not os.path.exists(path):
+            raise InputError(f"{path} does not exist. If the data has moved, name it with --data.")
+    if follows_detectron2(cfg) and DEFAULTS["PATHS_CATALOG"] == cfg.PATHS_CATALOG:
+        found = dataset_named(entry)
+    else:
+        found = load_catalog(cfg).DatasetCatalog.get(entry)
+    name = found["factory"]
+    if not hasattr(factories, name):
         raise InputError(
             f"The catalog gives {entry} the factory {name}, which {factories.__name__} lacks. "
             "Set it as an attribute of that package."
@@ -399,6 +438,7 @@ def _factory(cfg: CfgNode, entry: str) -> tuple[str, dict[str, Any]]:
 
 
 def _log_contents(dataset: TableDataset) -> None:
+    """Log how many images, objects and classes a data set has."""
     table = dataset.table
     logger.info(
         "%s: %d images (%d used) in %s; %d objects, %.1f%% of them crowds; %d classes",
@@ -412,14 +452,16 @@ def _log_contents(dataset: TableDataset) -> None:
     )
 
 
-def follow_classes(dataset: Any, classes: Classes | None, is_train: bool) -> None:
-    """Give a data set that a script made the labels of a model with these `classes`, by name."""
+def follow_classes(dataset: object, classes: Classes | None, is_train: bool) -> None:
+    """Relabel a data set that a script made, in place, to match a model's `classes` by name."""
     if isinstance(dataset, ConcatDataset):
         for part in dataset.datasets:
             follow_classes(part, classes, is_train)
     elif classes and isinstance(dataset, TableDataset):
-        own = dataset.classes
-        classes = (classes if is_train else dataset.respelled(classes)).with_keypoints_of([own])
-        if (own.names, own.keypoints) != (classes.names, classes.keypoints):
+        current = dataset.classes
+        if not is_train:
+            classes = dataset.respelled(classes)
+        classes = classes.with_keypoints_of([current])
+        if (current.names, current.keypoints) != (classes.names, classes.keypoints):
             dataset.use_classes(classes)
             accept(dataset.table.source, validate(dataset, is_train))

@@ -18,28 +18,28 @@ _READERS = 8
 def file_facts(
     kind: str, root: Path, names: Sequence[str], compute: Callable[[int], bytes]
 ) -> list[bytes]:
-    """`compute(index)` for each of the files that `names` lists under `root`.
+    """Return `compute(index)` for each of the files that `names` lists under `root`, with a cache.
 
-    Results are cached by their `kind` and the file's size and time. Under the cache's lock one rank
-    computes, and the others wait.
+    Results are cached on disk by their `kind` and the file's size and time. Under the cache's lock
+    one rank computes, and the others wait.
     """
     cache = cache_dir(kind) / hashlib.sha256(os.fsencode(os.path.abspath(root))).hexdigest()[:32]
-    marks = [f"{name!a} {file_status(os.path.join(root, name))}" for name in names]
+    keys = [f"{name!a} {file_status(os.path.join(root, name))}" for name in names]
     known: dict[str, bytes] = {}
     with ExitStack() as stack:
         with suppress(OSError, msgspec.DecodeError):  # Without a cache, all files are read.
             cache.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(f"{cache}.lock"))
             known = msgspec.msgpack.decode(cache.read_bytes(), type=dict[str, bytes])
-        if new := {mark: index for index, mark in enumerate(marks) if mark not in known}:
+        if new := {key: index for index, key in enumerate(keys) if key not in known}:
             known.update(zip(new, thread_map(compute, new.values(), _READERS), strict=True))
             with suppress(OSError), atomic_write(cache) as file:
                 file.write(msgspec.msgpack.encode(known))
-    return [known[mark] for mark in marks]
+    return [known[key] for key in keys]
 
 
 def file_status(path: str) -> tuple[int, int]:
-    """The size and modification time. A missing file has the size -1."""
+    """A file's size in bytes and modification time in nanoseconds. A missing file has size -1."""
     try:
         status = os.stat(path)
     except OSError:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from typing import Any
+
+from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import follows_detectron2
@@ -32,7 +33,7 @@ Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def paths_of(data: Data) -> list[str]:
-    """Each path once, however it is spelled."""
+    """The given paths as a list, each once however it is spelled. An empty list is refused."""
     given = [data] if isinstance(data, str | os.PathLike) else data
     paths: dict[tuple[str, str | None], str] = {}
     for path in given:
@@ -45,45 +46,54 @@ def paths_of(data: Data) -> list[str]:
 
 @dataclass(frozen=True)
 class GivenData:
+    """The data found under the user's paths, and which of it trains, validates and tests.
+
+    A source is one split of one data set.
+    """
+
     surveys: list[Survey]
-    """One for each path."""
+    """What was found under each path."""
     findings: list[Finding]
-    """About the files that no data set claims."""
+    """The findings about the files, such as those that no data set claims."""
     trusts_prelabels: bool
     keeps_incomplete: bool
 
     @staticmethod
     def at(data: Data, cfg: Config) -> "GivenData":
-        """Call it within `reading_once`, along with whatever else reads the same data."""
+        """Survey the data at these paths.
+
+        Call it within `reading_once`, along with whatever else reads the same data.
+        """
         surveys = [survey(path) for path in paths_of(data)]
-        findings = [finding for found in surveys for finding in _account_for(found, cfg)]
+        findings = [finding for found in surveys for finding in _file_findings(found, cfg)]
         return GivenData(
             surveys, findings, cfg.DATASETS.TRUST_PRELABELS, cfg.DATASETS.KEEP_INCOMPLETE_IMAGES
         )
 
     @property
     def found(self) -> Survey:
-        """The survey, where only one path can be given."""
+        """The only survey, for commands that take just one path."""
         (found,) = self.surveys
         return found
 
     @cached_property
     def sources(self) -> list[Source]:
-        """Those of all paths. One that lies under two of them counts once."""
+        """The sources under all the paths. One that lies under two of them counts once."""
         sources: dict[tuple[str, str | None], Source] = {}
-        for source in (source for found in self.surveys for source in found.sources):
-            sources.setdefault(identity(source.entry), source)
+        for found in self.surveys:
+            for source in found.sources:
+                sources.setdefault(identity(source.entry), source)
         return list(sources.values())
 
     @property
     def training(self) -> list[Source]:
-        """The training splits, or else those of the first split that there is."""
+        """The sources to train on: the "train" splits, or else the "val" or the "test" splits."""
         first = min((source.split for source in self.sources), key=SPLITS.index)
         return [source for source in self.sources if source.split == first]
 
     @property
     def others(self) -> list[Source]:
-        """The remaining sources that have labels."""
+        """The sources that have labels and are not trained on."""
         return [s for s in self.sources if s not in self.training and s.has_labels]
 
     @cached_property
@@ -106,11 +116,12 @@ class GivenData:
         return [s for s in sources if self.trusts_prelabels or not _is_only_prelabels(s)]
 
     def to_divide(self) -> list[Source]:
-        """The training sources of the paths without a validation split.
+        """The training sources that need a hold-out, since their path has no validation split.
 
         A path with such a split and nothing to train on validates all the others.
         """
-        training, validation = set(self.training), set(self.to_score("val"))
+        training = set(self.training)
+        validation = set(self.to_score("val"))
         validated = [found for found in self.surveys if not validation.isdisjoint(found.sources)]
         if any(training.isdisjoint(found.sources) for found in validated):
             return []
@@ -118,7 +129,8 @@ class GivenData:
 
     def held_counts(self) -> dict[Source, int]:
         """How many images a hold-out takes from each source of `to_divide` that can spare any."""
-        if not (divided := self.to_divide()):
+        divided = self.to_divide()
+        if not divided:
             return {}
         tables = {source: source.table for source in self.training if source.table is not None}
         if not self.keeps_incomplete:
@@ -135,13 +147,19 @@ class GivenData:
         return {source: count for source, count in counts.items() if count}
 
     def training_findings(self) -> list[Finding]:
+        """All findings that matter if this data is trained on, such as misnamed or unscored splits."""
         findings = []
         for found in self.surveys:
             findings += [*untrained_folder(found), *mistaken_splits(found)]
-        return [*findings, *self._unlabelled_classes(), *self._unscored(), *self.findings]
+        return [
+            *findings,
+            *self._missing_class_findings(),
+            *self._unscored_findings(),
+            *self.findings,
+        ]
 
-    def _unscored(self) -> Iterator[Finding]:
-        """The labels that would flatter a score, and so give none."""
+    def _unscored_findings(self) -> Iterator[Finding]:
+        """Warn of the labels that are not scored, since they would flatter the model."""
         for source in self.others:
             if source.table and source not in self.reserved:
                 what = f"{source.split}: has all the training images, and is not scored"
@@ -152,26 +170,31 @@ class GivenData:
             what = f"{source.split}: has only pre-labels that nobody has changed, and is not scored"
             yield Finding("warning", what, [source.entry])
         tables = [source.table for source in self.training if source.table]
-        if names := [n for t in tables for n in compress(t.file_names, t.is_prelabelled())]:
+        names = [n for table in tables for n in compress(table.file_names, table.is_prelabelled())]
+        if names:
             what = "image has only pre-labels that nobody has changed: trained on, but never scored"
             yield Finding("warning", what, names)
 
-    def _unlabelled_classes(self) -> Iterator[Finding]:
-        """Classes are joined by name, so one data set may show what only another one labels."""
-        names = {
-            str(found.top): {name for table in tables for name in table.classes.names}
-            for found in self.surveys
-            if (tables := [s.table for s in self.training if s.table and s in found.sources])
-        }
-        for path, own in names.items():
-            if missing := sorted(set().union(*names.values()) - own):
+    def _missing_class_findings(self) -> Iterator[Finding]:
+        """Warn of each path whose training data lacks classes that another path has.
+
+        Classes are joined by name, so one data set may show what only another one labels.
+        """
+        names = {}
+        for found in self.surveys:
+            tables = [s.table for s in self.training if s.table and s in found.sources]
+            if tables:
+                names[str(found.top)] = {name for table in tables for name in table.classes.names}
+        all_names = set().union(*names.values())
+        for path, names_of_path in names.items():
+            if missing := sorted(all_names - names_of_path):
                 what = f"{path} lacks classes of the other data, so there they count as background"
                 yield Finding("warning", what, missing)
 
-    def training_settings(self) -> dict[str, Any]:
+    def training_settings(self) -> dict[str, object]:
         """The DATASETS keys to train on the data. Without a `val`, images are held out."""
         scored = {*self.to_score("val"), *self.held_counts()}
-        settings: dict[str, Any] = {
+        settings: dict[str, object] = {
             "DATASETS.TRAIN": _entries(self.training),
             "DATASETS.TEST": _entries([source for source in self.sources if source in scored]),
             "DATASETS.FINAL_TEST": _entries(self.to_score("test")),
@@ -179,17 +202,19 @@ class GivenData:
         }
         if len(self.surveys) > 1 and len(scored) > 1:
             settings["SOLVER.BEST_BY_MEAN"] = True
-        return settings | {"DATASETS.HOLD_OUT": HOLD_OUT} if self.to_divide() else settings
+        if self.to_divide():
+            settings["DATASETS.HOLD_OUT"] = HOLD_OUT
+        return settings
 
 
 def _is_only_prelabels(source: Source) -> bool:
-    """Whether it has pre-labels, and no object that a person has drawn or checked."""
+    """Whether a source has pre-labels, and no object that a person has drawn or checked."""
     if source.table is None or not source.table.prelabelled:
         return False
     return bool(source.table.is_prelabelled()[source.table.object_rows()].all())
 
 
-def _account_for(found: Survey, cfg: Config) -> list[Finding]:
+def _file_findings(found: Survey, cfg: Config) -> list[Finding]:
     """The findings about the files under one path. A path without annotations is refused."""
     findings = ledger(found, cfg.DATASETS.MAX_UNREAD)
     if not found.sources:
@@ -204,27 +229,33 @@ def _account_for(found: Survey, cfg: Config) -> list[Finding]:
     ]
 
 
-def settings_to_score(data: Data, cfg: Config, record: DataRecord | None = None) -> dict[str, Any]:
-    """The keys to score a model on the data at each path."""
-    return _joined([_settings_to_score(path, cfg, record) for path in paths_of(data)])
+def settings_to_score(
+    data: Data, cfg: Config, record: DataRecord | None = None
+) -> dict[str, object]:
+    """The config keys and values that make a model be scored on the data at all these paths."""
+    return _merge_settings([_settings_to_score(path, cfg, record) for path in paths_of(data)])
 
 
-def _joined(settings: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The settings for several paths: all their entries, and each switch that any turns on."""
-    joined: dict[str, Any] = {}
-    for key, value in (pair for own in settings for pair in own.items()):
-        if isinstance(value, list):
-            joined[key] = list(dict.fromkeys([*joined.get(key, ()), *value]))
-        else:
-            joined[key] = joined.get(key) or value
-    return joined
+def _merge_settings(settings: Sequence[dict[str, object]]) -> dict[str, object]:
+    """Merge the settings of several paths: all their entries, and each switch that any turns on."""
+    merged: dict[str, object] = {}
+    for of_path in settings:
+        for key, value in of_path.items():
+            earlier = merged.get(key)
+            if isinstance(value, list):
+                entries = earlier if isinstance(earlier, list) else []
+                merged[key] = list(dict.fromkeys([*entries, *value]))
+            else:
+                merged[key] = earlier or value
+    return merged
 
 
-def _settings_to_score(path: str, cfg: Config, record: DataRecord | None) -> dict[str, Any]:
-    """Every labelled split but the training one is scored, or else the only one.
+def _settings_to_score(path: str, cfg: Config, record: DataRecord | None) -> dict[str, object]:
+    """The config keys and values that make a model be scored on the data at one path.
 
-    Labels that say that there are no objects count, since they show the false positives. If the
-    only split has images that were held out from the weights, the trained ones are left out.
+    Every labelled split but the training one is scored, or else the only one. Labels that say that
+    there are no objects count, since they show the false positives. If the only split has images
+    that were held out from the weights, the trained ones are left out.
     """
     if describe(cfg).classifies:
         place = parse_entry(path)[0]
@@ -243,10 +274,12 @@ def _settings_to_score(path: str, cfg: Config, record: DataRecord | None) -> dic
         sources = [source for source in sources if source not in prelabels]
     entries = _entries(sources)
     accept(path, [f for f in given.findings if f.level != "note" or not set(entries) & {*f.cases}])
-    settings: dict[str, Any] = {"DATASETS.TEST": entries}
+    settings: dict[str, object] = {"DATASETS.TEST": entries}
     if record and record.trained:
-        tables = (s.table for s in sources if s.table and not labelled and not parse_entry(path)[1])
-        was_divided = any(record.has_held_out(table).any() for table in tables)
+        _, named_split = parse_entry(path)
+        was_divided = False
+        if not labelled and not named_split:
+            was_divided = any(record.has_held_out(s.table).any() for s in sources if s.table)
         settings |= {"DATASETS.HOLD_OUT": 0.0, "TEST.SKIP_TRAINED": was_divided}
     return settings
 
@@ -275,17 +308,21 @@ def with_test_data(
     return cfg
 
 
-def classifier_settings(data: Data) -> dict[str, Any]:
+def classifier_settings(data: Data) -> dict[str, object]:
+    """DATASETS.TRAIN and DATASETS.TEST for a classifier, from the folders at these paths."""
     splits = map(find_classifier_splits, paths_of(data))
-    return _joined([{"DATASETS.TRAIN": [str(a)], "DATASETS.TEST": [str(b)]} for a, b in splits])
+    return _merge_settings(
+        [{"DATASETS.TRAIN": [str(train)], "DATASETS.TEST": [str(test)]} for train, test in splits]
+    )
 
 
 def classifier_folders(path: str | os.PathLike[str]) -> tuple[Path, Path] | None:
     """The training and test folders, if the data is a classifier's and has no label files."""
     try:
-        train, test = folders = find_classifier_splits(path)
+        folders = find_classifier_splits(path)
     except InputError:
         return None
+    train, test = folders
     classes = {folder.name.lower() for folder in folders_in(train)}
     if train != test and (len(classes) < 2 or "images" in classes):
         return None
@@ -297,11 +334,15 @@ def classifier_folders(path: str | os.PathLike[str]) -> tuple[Path, Path] | None
 
 
 def _entries(sources: Sequence[Source]) -> list[str]:
+    """The entry by which DATASETS.TRAIN or DATASETS.TEST would name each source."""
     return [source.entry for source in sources]
 
 
 def given_classes(cfg: Config, by_id: bool) -> Classes | None:
-    """Those of MODEL.CLASS_NAMES: the names themselves, or those of the data at that path."""
+    """The classes that MODEL.CLASS_NAMES lists, or those of the data at the path that it names.
+
+    `by_id` sorts a data set's classes by their ids. None if the key is empty.
+    """
     names = tuple(cfg.MODEL.CLASS_NAMES)
     if len(names) == 1 and (os.sep in names[0] or Path(names[0]).expanduser().exists()):
         with reading_once():
@@ -313,9 +354,11 @@ def given_classes(cfg: Config, by_id: bool) -> Classes | None:
     return Classes(names, tuple(range(1, len(names) + 1))) if names else None
 
 
-def name_given_classes(cfg: Config, model: Any) -> None:
+def name_given_classes(cfg: Config, model: nn.Module) -> None:
+    """Give a model the class names of MODEL.CLASS_NAMES, if any. Their number must fit it."""
     if classes := given_classes(cfg, follows_detectron2(cfg)):
-        if len(classes) != (count := describe(cfg).class_count(cfg)):
+        count = describe(cfg).class_count(cfg)
+        if len(classes) != count:
             raise InputError(
                 f"MODEL.CLASS_NAMES gives {len(classes)} classes, but the model has {count}. "
                 "List them all in order, as in \"('cat', 'dog')\"."

@@ -1,7 +1,8 @@
 """Decide which images of the training data are not trained on.
 
-Some are held out to validate on. Others are copies of images that another split has.
-Shapes: I images of one table.
+Some are held out to validate on. Others are copies of images that another split has. A family is a
+group of images that must stay on one side: an image's copies and near copies, and the frames of one
+video. Shapes: I images of one table.
 """
 
 import hashlib
@@ -34,9 +35,10 @@ def copies_in(table: AnnotationTable, others: Tables) -> NDArray[np.bool_]:
     """
     found = np.zeros(len(table), bool)
     for other in others:
-        own_sizes, other_sizes = _file_sizes(table), _file_sizes(other)
-        shared = np.intersect1d(own_sizes[own_sizes > 0], other_sizes)
-        rows = np.flatnonzero(np.isin(own_sizes, shared))
+        sizes = _file_sizes(table)
+        other_sizes = _file_sizes(other)
+        shared = np.intersect1d(sizes[sizes > 0], other_sizes)
+        rows = np.flatnonzero(np.isin(sizes, shared))
         if len(rows):
             candidates = other.select(np.flatnonzero(np.isin(other_sizes, shared)))
             keys = image_keys(table.select(rows), False)
@@ -52,15 +54,15 @@ def near_copies_in(table: AnnotationTable, others: Tables) -> NDArray[np.bool_]:
     if not others:
         return np.zeros(len(table), bool)
     tables = (table, *others)
-    own, *theirs = _families(tables, _hashes_of(tables), by_scene=True)
-    return np.isin(own, np.concatenate(theirs))
+    families, *other_families = _families(tables, _name_hashes(tables), by_scene=True)
+    return np.isin(families, np.concatenate(other_families))
 
 
 def withheld(table: AnnotationTable, reserved: Tables) -> NDArray[np.bool_]:
-    """Which of a training table's images are left out for the sake of the `reserved` ones, [I].
+    """Which of a training table's images are left out as copies of `reserved` images, [I].
 
-    Near copies are, unless they are most of the table. Then the splits were cut from the same
-    videos, and little would be left to train on.
+    Near copies are left out too, unless they are most of the table. Then the splits were cut from
+    the same videos, and little would be left to train on.
     """
     are_near = near_copies_in(table, reserved)
     return are_near if 2 * are_near.sum() <= len(table) else copies_in(table, reserved)
@@ -90,33 +92,36 @@ def held_out(
     record = record or DataRecord()
     # Such a run stored no hold-out, so its own is found again by the rule that made it.
     is_unrecorded = record.is_partial and not (record.training or record.is_inherited)
-    hashes = _hashes_of(tables)
+    hashes = _name_hashes(tables)
     families = _families(tables, hashes, by_scene=not is_unrecorded)
     trained: set[int] = set()
     held: set[int] = set()
-    for table, share, own in zip(tables, shares, families, strict=True):
+    for table, share, family_of_row in zip(tables, shares, families, strict=True):
         must_train = record.has_trained(table)
         if not share:
             must_train |= trusts_prelabels | ~table.is_prelabelled()
-        trained.update(own[must_train].tolist())
-        held.update(own[record.has_held_out(table)].tolist())
-    for table, share, own, own_hashes in zip(tables, shares, families, hashes, strict=True):
+        trained.update(family_of_row[must_train].tolist())
+        held.update(family_of_row[record.has_held_out(table)].tolist())
+    for table, share, family_of_row, table_hashes in zip(
+        tables, shares, families, hashes, strict=True
+    ):
         if not share:
             continue
         is_truth = ~withheld(table, reserved) & (trusts_prelabels | ~table.is_prelabelled())
         is_truth &= is_unrecorded | table.is_complete()
-        rows = sorted(np.flatnonzero(is_truth).tolist(), key=own_hashes.__getitem__)
-        candidates = _candidates(table, rows, own, counts_images=not is_unrecorded)
-        held |= _choose(candidates, share, trained, held)
+        rows = sorted(np.flatnonzero(is_truth).tolist(), key=table_hashes.__getitem__)
+        candidates = _families_of_rows(table, rows, family_of_row, counts_images=not is_unrecorded)
+        held |= _choose_held_out(candidates, share, trained, held)
         trained |= candidates.keys() - held
-    return [np.isin(own, list(held - trained)) for own in families]
+    return [np.isin(family_of_row, list(held - trained)) for family_of_row in families]
 
 
-def _hashes_of(tables: Tables) -> list[list[bytes]]:
-    return [[_hash_of(name) for name in table.file_names] for table in tables]
+def _name_hashes(tables: Tables) -> list[list[bytes]]:
+    return [[_name_hash(name) for name in table.file_names] for table in tables]
 
 
-def _hash_of(name: str) -> bytes:
+def _name_hash(name: str) -> bytes:
+    """Hash a file's name, so that Roboflow's augmented copies of one image get the same hash."""
     original = unicodedata.normalize("NFC", COPY_SUFFIX.sub("", name))
     return hashlib.sha256(original.encode(errors="replace")).digest()
 
@@ -124,23 +129,26 @@ def _hash_of(name: str) -> bytes:
 def _families(
     tables: Tables, hashes: Sequence[Sequence[bytes]], by_scene: bool
 ) -> list[NDArray[np.int64]]:
-    """For each table, [I]: a number that an image shares with the others of its family.
+    """Number the families of images: for each table, the family of each image, [I].
 
-    A family is an image's copies, by name or by content, and `by_scene` also its near copies and
-    the other frames of its video.
+    A family is an image's copies, by name or by content. With `by_scene` it also has the image's
+    near copies and the other frames of its video.
     """
     firsts: dict[tuple[int, bytes], int] = {}
-    keys = [(place, key) for place, own in enumerate(hashes) for key in own]
+    keys = [(place, key) for place, of_table in enumerate(hashes) for key in of_table]
     parents = [firsts.setdefault(key, index) for index, key in enumerate(keys)]
 
     def root(index: int) -> int:
+        """The representative of an image's family, in a union-find with path halving."""
         while parents[index] != index:
             parents[index] = parents[parents[index]]
             index = parents[index]
         return index
 
     paths = [path for table in tables for path in table.image_paths(np.arange(len(table)))]
-    links = identical(paths) + (same_scene(tables).tolist() if by_scene else [])
+    links = identical(paths)
+    if by_scene:
+        links += same_scene(tables).tolist()
     for first, *others in links:
         for other in others:
             parents[root(other)] = root(first)
@@ -150,15 +158,20 @@ def _families(
 
 @dataclass
 class _Family:
+    """What the choice of a hold-out needs to know of one family of images."""
+
     size: int
-    """What it adds to the hold-out."""
+    """How much it counts toward the hold-out's share."""
     labels: set[int]
 
 
-def _candidates(
+def _families_of_rows(
     table: AnnotationTable, rows: Sequence[int], families: NDArray[np.int64], counts_images: bool
 ) -> dict[int, _Family]:
-    """The families of these rows, by number and in their order."""
+    """The families that these rows belong to, by their numbers and in the rows' order.
+
+    A family's size is its number of rows with `counts_images`, and otherwise 1.
+    """
     found: dict[int, _Family] = defaultdict(lambda: _Family(0, set()))
     for row, number in zip(rows, families[rows].tolist(), strict=True):
         family = found[number]
@@ -167,7 +180,7 @@ def _candidates(
     return dict(found)
 
 
-def _choose(
+def _choose_held_out(
     families: dict[int, _Family], share: float, trained: set[int], held: set[int]
 ) -> set[int]:
     """The families to hold out besides those that are `held` already.
@@ -185,6 +198,7 @@ def _choose(
     in_training.subtract(label for family in kept for label in family.labels)
 
     def can_spare(family: _Family) -> bool:
+        """Whether each of the family's classes stays in training without it."""
         return all(in_training[label] > 1 for label in family.labels)
 
     chosen = set()

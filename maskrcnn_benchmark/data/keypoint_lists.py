@@ -21,39 +21,52 @@ _STEADY = 0.9
 """The share of objects in which a pair must lie the same way round."""
 
 
-def _numbered(count: int) -> tuple[str, ...]:
+def _numbered_names(count: int) -> tuple[str, ...]:
+    """The names "1", "2", ... for keypoints that have none."""
     return tuple(str(number) for number in range(1, count + 1))
 
 
 def with_keypoint_lists(table: AnnotationTable, listed: Sequence[Sequence[str]]) -> AnnotationTable:
-    """The table with names and swaps for its keypoints. `listed` has each class's own names.
+    """A copy of the table with each class's keypoint names, and their swaps in a mirror.
 
-    A class without a list that fits its objects takes the first one that fits all keypoints.
+    `listed` has the names that the file gives for each class. A class without a list that fits its
+    objects takes the first one that fits all keypoints.
     """
-    if not (count := table.keypoints.shape[1]):
+    count = table.keypoints.shape[1]
+    if not count:
         return table
     common = next((tuple(names) for names in listed if len(names) == count), ())
-    lists, found = [], {}
-    for label, (name, given) in enumerate(zip(table.classes.names, listed, strict=True), 1):
-        places, own = _places_in_boxes(table, label), tuple(given)
-        while own and not own[-1]:  # Blanks fill a list where all must be equally long.
-            own = own[:-1]
+    lists = []
+    swaps = {}
+    for label, (class_name, given) in enumerate(zip(table.classes.names, listed, strict=True), 1):
+        places = _places_in_boxes(table, label)
+        names = tuple(given)
+        while names and not names[-1]:  # Blanks fill a list where all must be equally long.
+            names = names[:-1]
         used = int(np.flatnonzero(~np.isnan(places[..., 0]).all(0)).max(initial=-1)) + 1
-        if not used <= len(own) <= count:
-            is_person = words_of(name) in _PEOPLE and _is_like_coco(places)
-            own = common or (tuple(PersonKeypoints.NAMES) if is_person else _numbered(count))
-            own = own if used else ()
-        lists.append(own)
-        if used and not swap_by_names(own) and (swap := _swap_in(places[:, : len(own)], own)):
-            found[name] = swap
-    return _with_lists(table, lists, found)
+        if not used <= len(names) <= count:
+            if not used:
+                names = ()
+            elif common:
+                names = common
+            elif words_of(class_name) in _PEOPLE and _is_like_coco(places):
+                names = tuple(PersonKeypoints.NAMES)
+            else:
+                names = _numbered_names(count)
+        lists.append(names)
+        if used and not swap_by_names(names):
+            swap = _infer_swap(places[:, : len(names)], names)
+            if swap:
+                swaps[class_name] = swap
+    return _with_names_and_swaps(table, lists, swaps)
 
 
-def _with_lists(
+def _with_names_and_swaps(
     table: AnnotationTable, lists: Sequence[tuple[str, ...]], swaps: dict[str, tuple[int, ...]]
 ) -> AnnotationTable:
+    """A copy of the table with these keypoint names for each class, and `swaps` by class name."""
     count = table.keypoints.shape[1]
-    names = next((own for own in lists if len(own) == count), _numbered(count))
+    names = next((names for names in lists if len(names) == count), _numbered_names(count))
     return replace(
         table,
         classes=replace(table.classes, keypoints=tuple(lists)),
@@ -63,68 +76,84 @@ def _with_lists(
     )
 
 
-def are_displaced(own: Sequence[str], wanted: Sequence[str]) -> bool:
-    """Whether a point that both lists name has different places in them."""
-    places = {_key(name): place for place, name in enumerate(wanted)}
-    return any(places.get(_key(name), place) != place for place, name in enumerate(own))
+def are_displaced(listed: Sequence[str], wanted: Sequence[str]) -> bool:
+    """Whether a keypoint that both lists of names have is at different places in them."""
+    places = {_canonical_name(name): place for place, name in enumerate(wanted)}
+    return any(
+        places.get(_canonical_name(name), place) != place for place, name in enumerate(listed)
+    )
 
 
-def _key(name: str) -> str:
-    """The same for `LEye` and `eye_left`."""
+def _canonical_name(name: str) -> str:
+    """A keypoint's name in one spelling, which is the same for `LEye` and `eye_left`."""
     words = [{"l": "left", "r": "right"}.get(word, word) for word in words_of(name).split()]
     sides = [word for word in words if word in ("left", "right")]
     return "".join([*sides, *(word for word in words if word not in sides)])
 
 
-def _order_like(own: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
-    """The place in `own` of each `wanted` name, or -1. None unless all of `own` are wanted."""
-    places, keys = {_key(name): place for place, name in enumerate(own)}, [*map(_key, wanted)]
-    is_distinct = len(places) == len(own) and len(set(keys)) == len(keys)
-    is_unnamed = own == _numbered(len(own)) and len(own) != len(wanted)  # or empty
+def _order_like(names: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
+    """The index in `names` of each `wanted` name, or -1. None unless all `names` are wanted."""
+    places = {_canonical_name(name): place for place, name in enumerate(names)}
+    keys = [_canonical_name(name) for name in wanted]
+    is_distinct = len(places) == len(names) and len(set(keys)) == len(keys)
+    is_unnamed = names == _numbered_names(len(names)) and len(names) != len(wanted)  # or empty
     if is_unnamed or not (is_distinct and places.keys() <= set(keys)):
         return None
     return [places.get(key, -1) for key in keys]
 
 
 def in_order(table: AnnotationTable, wanted: Sequence[tuple[str, ...]]) -> AnnotationTable:
-    """The table with the `wanted` list for each class whose keypoints are all on that list.
+    """A copy of the table whose keypoints are reordered to the `wanted` names of each class.
 
-    A split may lack some, since the labelling tools list only the points that were drawn.
+    Only a class whose keypoints are all wanted is changed. A split may lack some, since the
+    labelling tools list only the points that were drawn.
     """
-    orders = {
-        label: order
-        for label, names in enumerate(wanted, 1)
-        if (own := table.classes.keypoints_of(label)) != names
-        and (order := _order_like(own, names))
-    }
+    orders = {}
+    for label, names in enumerate(wanted, 1):
+        current = table.classes.keypoints_of(label)
+        order = None if current == names else _order_like(current, names)
+        if order:
+            orders[label] = order
     if not orders:
         return table
-    given, count = table.keypoints, max(table.keypoints.shape[1], *map(len, wanted))
+    given = table.keypoints
+    count = max(given.shape[1], *map(len, wanted))
     padded = np.pad(given, ((0, 0), (0, count + 1 - given.shape[1]), (0, 0)))  # -1 is unlabelled.
-    points, lists, repairs = padded[:, :count].copy(), list(table.classes.keypoints), []
+    points = padded[:, :count].copy()
+    lists = list(table.classes.keypoints)
+    repairs = []
     swaps = {name: table.swap_of(label) for label, name in enumerate(table.classes.names, 1)}
     for label, order in orders.items():
-        name, objects = table.classes.names[label - 1], table.labels == label
-        lists[label - 1], swap = wanted[label - 1], swaps.pop(name)
+        name = table.classes.names[label - 1]
+        objects = table.labels == label
+        lists[label - 1] = wanted[label - 1]
+        swap = swaps.pop(name)
         points[objects] = padded[objects][:, order + [-1] * (count - len(order))]
         if swap and -1 not in order and sorted(swap[: len(order)]) == sorted(order):
             swaps[name] = tuple(order.index(swap[place]) for place in order)
         if any(place not in (-1, new) for new, place in enumerate(order)):
             repairs.append(f"keypoints are listed in another order, reordered by name: {name}")
     table = replace(table, keypoints=points, repairs=(*table.repairs, *repairs))
-    return _with_lists(table, lists, swaps)
+    return _with_names_and_swaps(table, lists, swaps)
 
 
 def _places_in_boxes(table: AnnotationTable, label: int) -> NDArray[np.float64]:
-    """From the centre of each box and in its sides, [N, K, 2]. NaN is not labelled."""
+    """The keypoints of one class's objects relative to their boxes, [N, K, 2].
+
+    They are measured from each box's centre, in units of its sides. An unlabelled point is NaN.
+    """
     objects = table.labels == label
-    points, boxes = table.keypoints[objects], table.boxes[objects, None]
+    points = table.keypoints[objects]
+    boxes = table.boxes[objects, None]
     places = (points[..., :2] - boxes[..., :2]) / boxes[..., 2:].clip(min=1) - 0.5
     return np.where(points[..., 2:] > 0, places, np.nan)
 
 
 def _is_like_coco(places: NDArray[np.float64]) -> bool:
-    """Other orders of 17 joints would pair points at different heights, such as hip and knee."""
+    """Whether keypoints [N, K, 2] could be COCO's 17 joints, whose left and right lie level.
+
+    Other orders of 17 joints would pair points at different heights, such as hip and knee.
+    """
     if places.shape[1] != len(PersonKeypoints.NAMES):
         return False
     gaps = np.ma.masked_invalid(places[:, 1::2, 1] - places[:, 2::2, 1])
@@ -132,14 +161,16 @@ def _is_like_coco(places: NDArray[np.float64]) -> bool:
     return not np.ma.filled(abs(gaps.mean(0)) > 2 * _NEAR + doubt, False).any()
 
 
-def _swap_in(places: NDArray[np.float64], names: Sequence[str]) -> tuple[int, ...]:
-    """The swap that makes the objects' usual shape its own mirror image, if there is clearly one.
+def _infer_swap(places: NDArray[np.float64], names: Sequence[str]) -> tuple[int, ...]:
+    """Infer from keypoints [N, K, 2] which ones a mirror swaps. Empty unless that is clear.
 
-    One pair alone proves nothing, since the head and the tail of a fish are such a pair.
+    The swap is the one that makes the objects' usual shape its own mirror image. One pair alone
+    proves nothing, since the head and the tail of a fish are such a pair.
     """
     if (~np.isnan(places[..., 0])).sum(0).min() < _LEAST_SEEN:
         return ()
-    usual, each = np.nanmedian(places, axis=0), np.arange(len(names))
+    usual = np.nanmedian(places, axis=0)
+    each = np.arange(len(names))
     distances = np.linalg.norm(usual[:, None] * (-1, 1) - usual, axis=2)
     swap = distances.argmin(1)
     best = distances[each, swap]

@@ -1,9 +1,9 @@
-"""What a model must know of its training data: the range of deep values, and the objects' scale."""
+"""What a model must know of its training data: the intensity range, and the objects' scale."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -15,42 +15,67 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.threads import thread_map
 
-_HEADERS, _DECODED, _OBJECTS, _THREADS = 2_000, 100, 50, 4
-_DECODED_PIXELS, _LEAST_DECODED, _OBJECT_SIDE = 400e6, 10, 512
+Item = TypeVar("Item")
+
+_HEADERS = 2_000
+"""The most images of a data set whose bit depth is looked up."""
+_LEAST_DECODED = 10
+_MOST_DECODED = 100
+_DECODED_PIXELS = 400e6
+"""The pixels to decode in all, as far as the two limits on the number of images allow."""
+_OBJECTS = 50
+"""The most objects of an image whose values are measured."""
+_OBJECT_SIDE = 512
+"""The side to which a larger object is cut for that."""
+_THREADS = 4
 
 
-def _spaced(items: Sequence[Any], count: int) -> Sequence[Any]:
-    return items[:: -(-len(items) // count) or 1]
+def _evenly_spaced(items: Sequence[Item], count: int) -> Sequence[Item]:
+    """Up to `count` of the items, evenly spaced."""
+    step = max(math.ceil(len(items) / count), 1)
+    return items[::step]
 
 
-def fit_intensities(datasets: Sequence[Any]) -> Range:
-    """Give these data sets the range of a sample of their deep images. Empty if they have none."""
+def fit_intensities(datasets: Sequence[object]) -> Range:
+    """Measure the intensity range on a sample of the images of over 8 bits, and return it.
+
+    The data sets are set to use it. It is empty if they have no such images.
+    """
     tabled = [dataset for dataset in datasets if isinstance(dataset, TableDataset)]
-    images = [(d.table, row) for d in tabled for row in _spaced(d.rows.tolist(), _HEADERS)]
-    if not (images := [image for image in images if _is_deep(*image)]):
+    images = [
+        (dataset.table, row)
+        for dataset in tabled
+        for row in _evenly_spaced(dataset.rows.tolist(), _HEADERS)
+        if _has_high_bit_depth(dataset.table, row)
+    ]
+    if not images:
         return ()
     pixels = np.mean([math.prod(table.size(row)) for table, row in images])
-    count = int(np.clip(_DECODED_PIXELS / pixels, _LEAST_DECODED, _DECODED))
-    spans = thread_map(lambda image: _span(*image), _spaced(images, count), _THREADS)
-    limits = range_of(known) if (known := [span for span in spans if span]) else ()
+    count = int(np.clip(_DECODED_PIXELS / pixels, _LEAST_DECODED, _MOST_DECODED))
+    spans = thread_map(lambda image: _value_span(*image), _evenly_spaced(images, count), _THREADS)
+    known = [span for span in spans if span]
+    limits = range_of(known) if known else ()
     for dataset in tabled:
         dataset.use_range(limits)
     return limits
 
 
-def _is_deep(table: AnnotationTable, row: int) -> bool:
+def _has_high_bit_depth(table: AnnotationTable, row: int) -> bool:
+    """Whether an image has over 8 bits a channel. An unreadable one has not."""
     try:
         return is_high_bit_depth(table.image_path(row))
     except InputError:  # Validation names it.
         return False
 
 
-def _span(table: AnnotationTable, row: int) -> Range:
-    path, boxes = table.image_path(row), table.boxes[table.objects(row)]
+def _value_span(table: AnnotationTable, row: int) -> Range:
+    """The span of values in an image's patches and objects. Empty if it is unreadable."""
+    path = table.image_path(row)
+    boxes = table.boxes[table.objects(row)]
     boxes = boxes.clip(0, [np.inf, np.inf, _OBJECT_SIDE, _OBJECT_SIDE]).astype(int)
     try:
         values = read_values(path, table.size(row), table.channels)
-        chosen = _spaced(boxes.tolist(), _OBJECTS)
+        chosen = _evenly_spaced(boxes.tolist(), _OBJECTS)
         objects = [values[y : y + h + 1, x : x + w + 1] for x, y, w, h in chosen]
         return span_of(patches(values), [part for part in objects if part.size])
     except InputError:
@@ -59,7 +84,7 @@ def _span(table: AnnotationTable, row: int) -> Range:
 
 @dataclass(frozen=True)
 class TrainedScale:
-    """The training images and their objects, in the images' own pixels."""
+    """How large the training images and their objects were, in the images' own pixels."""
 
     image: Sequence[int]
     """The width and height of the image of median area."""
@@ -75,12 +100,13 @@ class TrainedScale:
     """The longest side of any object. Older models do not state it."""
 
     def largest_side(self) -> float:
-        """`largest_object`, or else an estimate from the spread of the sizes."""
+        """The longest side of any training object, estimated from `sizes` if it was not stored."""
         by_class = (2 ** (mean + 3 * deviation) for mean, deviation in self.sizes)
         return self.largest_object or 1.5 * max(self.large_object, *by_class)
 
     @classmethod
     def of(cls, tables: Sequence[AnnotationTable], classes: int) -> Self | None:
+        """Measure the training tables, which have this many classes. None if they have no objects."""
         usable = [~table.degenerate & ~table.crowd for table in tables]
         if not any(map(np.any, usable)):
             return None
@@ -88,22 +114,27 @@ class TrainedScale:
         labels = np.concatenate([table.labels[kept] for table, kept in zip(tables, usable)])
         counts = np.concatenate([np.diff(table.object_starts) for table in tables])
         images = np.vstack([table.sizes for table in tables]).astype(np.int64)
-        logs, areas = np.log2(sides).mean(1), images.prod(1)
+        logs = np.log2(sides).mean(1)
+        areas = images.prod(1)
         by_label = (logs[labels == label] for label in range(1, classes + 1))
         groups = [group if len(group) > 1 else logs for group in by_label]
         return cls(
-            images[areas.argsort(kind="stable")[len(areas) // 2]].tolist(),
-            int(np.quantile(areas, 0.9, method="higher")),
-            int(np.median(counts[counts > 0])),
-            round(float(np.quantile(sides.max(1), 0.95)), 1),
-            [[round(float(group.mean()), 3), round(float(group.std()), 3)] for group in groups],
-            round(float(sides.max()), 1),
+            image=images[areas.argsort(kind="stable")[len(areas) // 2]].tolist(),
+            large_image=int(np.quantile(areas, 0.9, method="higher")),
+            objects=int(np.median(counts[counts > 0])),
+            large_object=round(float(np.quantile(sides.max(1), 0.95)), 1),
+            sizes=[
+                [round(float(group.mean()), 3), round(float(group.std()), 3)] for group in groups
+            ],
+            largest_object=round(float(sides.max()), 1),
         )
 
     @classmethod
     def stored_in(cls, model: object) -> Self | None:
+        """The training scale that a model got from its weights, if they state one."""
         stored = info_of(model).trained_scale
         return cls(**stored) if stored else None
 
-    def plain(self) -> dict[str, Any]:
+    def plain(self) -> dict[str, object]:
+        """The fields as a dictionary, in the form that weights store."""
         return asdict(self)

@@ -42,33 +42,41 @@ _MOST_PIXELS = 100e6
 _CHUNK = 4096
 _FREQUENCIES = 12
 """Images are correlated by this many of their lowest spatial frequencies along each side."""
-_HASH_TABLES, _HASH_BITS, _NEIGHBOURS = 12, 20, 2
+_HASH_TABLES = 12
+_HASH_BITS = 20
+_NEIGHBOURS = 2
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _SAMPLED_PAIRS = 1000
 
 # The distance of two images is one minus their correlation.
 _COPY_DISTANCE = 0.1
-_CUT_DISTANCE, _CUT_FACTOR = 0.5, 3
+_CUT_DISTANCE = 0.5
+_CUT_FACTOR = 3
 """The frames at a cut are this far apart, and this many times as far as those before and after."""
-_COPY_SHARE, _FRAME_SHARE = 0.1, 0.4
+_COPY_SHARE = 0.1
+_FRAME_SHARE = 0.4
 """Copies and neighbouring frames are apart by at most this share of what is usual in the set."""
 _LEAST_NEAR_FRAMES = 0.4
 """A series is a video if this share of its neighbours are that near."""
 _UNIFORM = 0.9
 """A set is uniform if this share of all its pairs of thumbnails agree."""
-_GREY_LEVELS, _SHARE_OF_CONTRAST = 6, 0.15
+_GREY_LEVELS = 6
+_SHARE_OF_CONTRAST = 0.15
 """Two pixels of thumbnails agree if they differ by no more than the larger of these."""
 
 
 def same_scene(tables: Sequence[AnnotationTable]) -> Pairs:
-    """Pairs that link each image to others of its scene. Indices run through all the tables."""
+    """Find pairs of images that show the same scene. Indices run through all the tables.
+
+    Not every such pair is listed, but the pairs connect all the images of a scene.
+    """
     thumbnails = np.concatenate([_thumbnails(table) for table in tables])
     paths = [path for table in tables for path in table.image_paths(np.arange(len(table)))]
     return linked_images(thumbnails, paths)
 
 
 def linked_images(thumbnails: Thumbnails, paths: Sequence[str]) -> Pairs:
-    """`same_scene`, for images with these thumbnails and paths."""
+    """Find the pairs of `same_scene` among images with these thumbnails and paths."""
     if len(paths) < 2:
         return np.zeros((0, 2), np.int64)
     spectra = np.concatenate([_spectra(chunk) for chunk in _chunks(thumbnails)])
@@ -81,9 +89,9 @@ def linked_images(thumbnails: Thumbnails, paths: Sequence[str]) -> Pairs:
     is_uniform = _are_copies(thumbnails, spectra, sample, 0, True).mean() > _UNIFORM
     links = [
         pairs[_are_copies(thumbnails, spectra, pairs, _COPY_SHARE * low, not is_uniform)]
-        for pairs in _candidates(spectra)
+        for pairs in _candidate_pairs(spectra)
     ]
-    return np.concatenate([*links, *_frames(spectra, paths, _FRAME_SHARE * median)])
+    return np.concatenate([*links, *_link_frames(spectra, paths, _FRAME_SHARE * median)])
 
 
 def are_blank(table: AnnotationTable) -> NDArray[np.bool_]:
@@ -99,14 +107,19 @@ def are_blank(table: AnnotationTable) -> NDArray[np.bool_]:
 
 @once
 def _thumbnails(table: AnnotationTable) -> Thumbnails:
+    """The grey thumbnail of each image, from the cache on disk where it has one."""
     found = file_facts("thumbnails", table.root, table.file_names, lambda r: _thumbnail(table, r))
     return np.frombuffer(b"".join(found), np.uint8).reshape(-1, _SIDE, _SIDE)
 
 
 def _thumbnail(table: AnnotationTable, row: int) -> bytes:
-    """A huge or unreadable image gets a blank one, which is like no other."""
+    """The bytes of one image's grey thumbnail, [S, S].
+
+    A huge or unreadable image gets a blank one, which is like no other.
+    """
     path = table.image_path(row)
-    width, height = size = table.size(row)
+    size = table.size(row)
+    width, height = size
     if width * height > _MOST_PIXELS:
         return bytes(_SIDE**2)
     factor = next((factor for factor in (8, 4, 2) if min(size) >= 3 * _SIDE * factor), None)
@@ -126,13 +139,14 @@ def _thumbnail(table: AnnotationTable, row: int) -> bytes:
 
 
 def _chunks(array: NDArray[Scalar]) -> Iterator[NDArray[Scalar]]:
+    """Cut an array along its first axis into pieces that are small enough to work on at once."""
     return (array[start : start + _CHUNK] for start in range(0, len(array), _CHUNK))
 
 
 def _spectra(thumbnails: Thumbnails) -> NDArray[np.float32]:
-    """Cosine transforms of unit length, [I, F, F], or zeros for a blank image.
+    """Each thumbnail's lowest cosine frequencies, as [I, F, F] of unit length, or zeros if blank.
 
-    Each frequency is weighted by its height. Otherwise lighting and vignetting, which distinct
+    Each coefficient is weighted by its frequency. Otherwise lighting and vignetting, which distinct
     images share, would outweigh what they show.
     """
     frequencies = np.arange(_FREQUENCIES, dtype=np.float32)
@@ -145,11 +159,12 @@ def _spectra(thumbnails: Thumbnails) -> NDArray[np.float32]:
 
 
 def _distances(spectra: NDArray[np.float32], pairs: Pairs) -> NDArray[np.float32]:
+    """One minus the correlation of each pair's spectra, [N]."""
     return np.concatenate([1 - spectra[part].prod(1).sum((1, 2)) for part in _chunks(pairs)])
 
 
-def _candidates(spectra: NDArray[np.float32]) -> Iterator[Pairs]:
-    """Pairs that may be copies, by locality-sensitive hashing with random hyperplanes.
+def _candidate_pairs(spectra: NDArray[np.float32]) -> Iterator[Pairs]:
+    """Yield chunks of pairs that may be copies, by locality-sensitive hashing with hyperplanes.
 
     The hashes ignore mirrors, which change only signs, and quarter turns, which also transpose.
     """
@@ -196,6 +211,7 @@ def _are_copies(
 
 
 def _agree_everywhere(first: Thumbnails, second: Thumbnails) -> NDArray[np.bool_]:
+    """Whether the thumbnails of each pair agree in all pixels, up to brightness and contrast."""
     pixels = np.stack([first, second]).reshape(2, len(first), _SIDE**2).astype(np.float32)
     pixels -= pixels.mean(axis=2, keepdims=True)
     contrasts = pixels.std(axis=2)
@@ -204,14 +220,16 @@ def _agree_everywhere(first: Thumbnails, second: Thumbnails) -> NDArray[np.bool_
     return np.abs(pixels[0] - pixels[1]).max(axis=1) <= allowed
 
 
-def _frames(spectra: NDArray[np.float32], paths: Sequence[str], limit: float) -> Iterator[Pairs]:
+def _link_frames(
+    spectra: NDArray[np.float32], paths: Sequence[str], limit: float
+) -> Iterator[Pairs]:
     """Link the neighbours in each series of numbered files, if they are frames of one video.
 
     Cameras number their photos too, so unless the files say that they are frames, they must be
     less than the `limit` apart.
     """
     videos: dict[str, list[int]] = defaultdict(list)
-    for name, series in _series(paths):
+    for name, series in _numbered_series(paths):
         if _VIDEO_IN_NAME.search(name) or _is_saved_frame(paths[series[0]]):
             videos[name] += series  # Its frames may lie in several folders.
         elif len(series) > 1:
@@ -237,20 +255,22 @@ def _are_cuts(distances: NDArray[np.float32]) -> NDArray[np.bool_]:
 
 
 def _neighbours(series: Sequence[int]) -> Pairs:
+    """Pair each image of a series with the next one."""
     return np.array(list(pairwise(series)), np.int64).reshape(-1, 2)
 
 
-def _series(paths: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
-    """The files of a folder that differ only in their last number, in its order.
+def _numbered_series(paths: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
+    """Yield each series of files in a folder whose names differ only in their last number.
 
-    Each series comes with the part of the names before that number. Of Roboflow's copies of one
-    image it has one.
+    A series is the part of the names before that number, and the files' indices in the numbers'
+    order. Of Roboflow's copies of one image it has one.
     """
     found: dict[tuple[str, str, str], dict[int, int]] = defaultdict(dict)
     prefixes = Counter(_upload_prefix(path) for path in paths)
     for index, path in enumerate(paths):
         folder, name = os.path.split(path)
-        if prefixes[prefix := _upload_prefix(path)] == 1:  # One that recurs is a video's name.
+        prefix = _upload_prefix(path)
+        if prefixes[prefix] == 1:  # A prefix that recurs is a video's name.
             name = name.removeprefix(prefix)
         stem = os.path.splitext(COPY_SUFFIX.sub(".jpg", name))[0]
         if match := _NUMBERED.fullmatch(stem):
@@ -261,11 +281,13 @@ def _series(paths: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
 
 
 def _upload_prefix(path: str) -> str:
+    """The random prefix that Label Studio may have put before a file's name, or ""."""
     match = _UPLOAD_PREFIX.match(os.path.basename(path))
     return match[0] if match else ""
 
 
 def _is_saved_frame(path: str) -> bool:
+    """Whether this package saved the file as a frame of a video or a page of a stack."""
     if re.search(r"_page_\d{6,}\.(png|tif)$", path):
         return True
     if not re.search(r"_\d{6,}\.jpg$", path):

@@ -23,7 +23,7 @@ _DECIMALS = 2
 
 
 def trace(window: Window) -> list[Ring]:
-    """The rings along the edges of a mask's pixels. Those of holes run the other way."""
+    """Trace the rings along the edges of a mask's pixels. The ring of a hole runs the other way."""
     mask = np.ascontiguousarray(window.mask).view(np.uint8)
     left, top, width, height = cv2.boundingRect(mask)
     if not width:
@@ -37,7 +37,10 @@ def trace(window: Window) -> list[Ring]:
 
 
 def as_polygons(rings: Sequence[Ring]) -> list[Ring]:
-    """Traced rings as polygons whose union is their mask. If it has a hole, they become one."""
+    """Convert traced rings to polygons whose union is their mask.
+
+    If the mask has a hole, all its rings are bridged into one polygon.
+    """
     has_hole = len({_area(ring) > 0 for ring in rings}) > 1
     return [bridged(rings)] if has_hole else list(rings)
 
@@ -59,9 +62,10 @@ def simplified(ring: Ring) -> Ring:
 
 
 def _fitted(polygon: Ring, ring: Ring) -> Ring | None:
-    """The polygon with the ring's centre and area, or None if the ring's bounds leave no room.
+    """Move a polygon's vertices until it has the ring's centre and area.
 
-    Dropping vertices cuts corners off, which takes up to a tenth of a small object's area.
+    Returns None if the ring's bounds leave no room for that. Dropping vertices cuts corners off,
+    which takes up to a tenth of a small object's area.
     """
     area = _area(ring)
     centre = _centre(ring)
@@ -99,11 +103,12 @@ def _centre(ring: Ring) -> NDArray[np.float64]:
 
 
 def clockwise(ring: Ring) -> Ring:
+    """The ring, reversed if need be so that it runs clockwise on the screen."""
     return ring if _area(ring) >= 0 else ring[::-1]
 
 
 def bridged(rings: Sequence[Ring]) -> Ring:
-    """One ring that visits the others along lines of no width, and so encloses the same pixels.
+    """Join rings into one along lines of no width, so that it encloses the same pixels.
 
     Each half of the rings is joined first, which keeps the lines short and the work near linear.
     """
@@ -119,4 +124,5 @@ def bridged(rings: Sequence[Ring]) -> Ring:
 
 
 def _nearest(ring: Ring, point: NDArray[np.float64]) -> int:
+    """The index of the ring's vertex that is nearest to a point."""
     return int(np.square(ring - point).sum(axis=1).argmin())

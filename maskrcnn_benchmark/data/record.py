@@ -7,17 +7,19 @@ and size instead, and only a sample of the files is read.
 import hashlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeGuard, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset
 
+from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.file_facts import file_facts, file_status
 from maskrcnn_benchmark.data.formats.cache import once
+from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.identical import file_digest
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -32,23 +34,34 @@ MOST_HASHED = 50_000
 _SAMPLE = 200
 _KEY = np.dtype("<u8")
 _GEOMETRY = (
-    *("object_starts", "boxes", "crowd", "keypoints"),
-    *("polygon_starts", "vertex_starts", "vertices", "run_starts", "run_ends"),
+    "object_starts",
+    "boxes",
+    "crowd",
+    "keypoints",
+    "polygon_starts",
+    "vertex_starts",
+    "vertices",
+    "run_starts",
+    "run_ends",
 )
 
 Keys = NDArray[np.uint64]
+Item = TypeVar("Item")
 
 
 class DataRecord(msgspec.Struct, frozen=True, eq=False):
-    """Its fingerprints are empty where they are not known, as for data sets of a user's kind."""
+    """Fingerprints of a run's data sets, and the keys of the images it trained on or held out.
+
+    A fingerprint is empty where it is not known, as for data sets of a user's kind.
+    """
 
     training: str = ""
     """The fingerprint of the training entries, with any images that are held out."""
     testing: str = ""
-    """That of the other test entries."""
+    """The fingerprint of the test entries that are not held out from the training entries."""
     by_size: bool = False
     by_content: bool = False
-    """Which kinds of key there are. Inherited ones may be of the other kind."""
+    """Whether there are keys of each kind. Inherited keys may be of the other kind."""
     trained: bytes = b""
     """The keys of the training images, and of those that the starting weights were trained on."""
     held_out: bytes = b""
@@ -56,98 +69,113 @@ class DataRecord(msgspec.Struct, frozen=True, eq=False):
     is_partial: bool = False
     """Whether the weights go back to a checkpoint that has no record."""
     is_inherited: bool = False
-    """Whether it is that of a new run's starting weights, and not yet the run's own."""
+    """Whether the record came with a new run's starting weights, and is not yet the run's own."""
     scored: dict[str, str] = {}
     """For each test set, the `listing` that its result files refer to."""
 
     def has_trained(self, table: AnnotationTable) -> NDArray[np.bool_]:
-        return self._among(table, self.trained)
+        """Which of the table's images the weights were trained on, [I]."""
+        return self._has_keys_in(table, self.trained)
 
     def has_held_out(self, table: AnnotationTable) -> NDArray[np.bool_]:
-        return self._among(table, self.held_out)
+        """Which of the table's images the run held out from training, [I]."""
+        return self._has_keys_in(table, self.held_out)
 
     @property
-    def is_settled(self) -> bool:
-        """Whether it holds a run's own hold-out, which then stays as it is."""
+    def fixes_hold_out(self) -> bool:
+        """Whether the record is a run's own, whose hold-out must then stay as it is."""
         return bool(self.training) and not self.is_inherited
 
     def inherited(self) -> "DataRecord":
+        """A copy of the record for a new run that starts from these weights."""
         return msgspec.structs.replace(self, is_inherited=True)
 
-    def _among(self, table: AnnotationTable, packed: bytes) -> NDArray[np.bool_]:
-        found, known = np.zeros(len(table), bool), np.frombuffer(packed, _KEY)
+    def _has_keys_in(self, table: AnnotationTable, packed: bytes) -> NDArray[np.bool_]:
+        """Which of the table's images have their key among the `packed` keys, [I]."""
+        found = np.zeros(len(table), bool)
+        known = np.frombuffer(packed, _KEY)
         for by_size, is_used in ((True, self.by_size), (False, self.by_content)):
             if is_used and packed:
                 found |= np.isin(image_keys(table, by_size), known, kind="sort")
         return found
 
-    def listing(self, dataset: Any) -> str:
-        """A test set's fingerprint, together with the id of each of its images."""
-        if not hasattr(dataset, "whole"):
+    def listing(self, dataset: object) -> str:
+        """A digest of a test set's contents and of its images' ids. Empty if it has no table."""
+        if not _has_table(dataset):
             return ""
-        ids, keys = dataset.table.image_ids, image_keys(dataset.table, self.by_size)
-        return _digest(_fingerprint([dataset], self.by_size), ids, keys)
+        keys = image_keys(dataset.table, self.by_size)
+        return _digest(_fingerprint([dataset], self.by_size), dataset.table.image_ids, keys)
 
-    def with_scored(self, sets: dict[str, Any]) -> "DataRecord":
+    def with_scored(self, sets: Mapping[str, object]) -> "DataRecord":
+        """A copy of the record whose `scored` lists these test sets, by name."""
         scored = {name: self.listing(dataset) for name, dataset in sets.items()}
         return msgspec.structs.replace(self, scored=scored)
 
     def about(self, name: str) -> "DataRecord":
-        """This record, with only the test set of this name as scored."""
+        """A copy of the record whose `scored` lists only the test set of this name."""
         scored = {name: self.scored[name]} if name in self.scored else {}
         return msgspec.structs.replace(self, scored=scored)
 
-    def differs(self, other: "DataRecord", side: str) -> bool:
-        """Whether both know the fingerprint of "training" or "testing", and those differ."""
-        return len({getattr(self, side), getattr(other, side)} - {""}) == 2
+    def differs(self, other: "DataRecord", side: Literal["training", "testing"]) -> bool:
+        """Whether both records know the fingerprint of this side, and the fingerprints differ."""
+        first = getattr(self, side)
+        second = getattr(other, side)
+        return bool(first and second and first != second)
 
-    def plain(self) -> dict[str, Any]:
+    def plain(self) -> dict[str, object]:
+        """The record as built-in values, in the form that checkpoints store."""
         return msgspec.to_builtins(self)
 
     def write(self, folder: str | os.PathLike[str]) -> None:
+        """Write the record's JSON file into a run's folder."""
         with atomic_write(Path(folder, DATA_RECORD)) as file:
             file.write(msgspec.json.encode(self))
 
     @staticmethod
     def read(folder: Path) -> "DataRecord":
-        """An empty record if the folder has none."""
+        """Read the record in a run's folder. If the folder has none, the record is empty."""
         if not (folder / DATA_RECORD).is_file():
             return DataRecord()
         return msgspec.json.decode((folder / DATA_RECORD).read_bytes(), type=DataRecord)
 
     @staticmethod
-    def stored(plain: Any) -> "DataRecord":
-        """From what a checkpoint keeps, which may be nothing."""
+    def stored(plain: object) -> "DataRecord":
+        """Rebuild a record from the `plain` form in a checkpoint. None gives an empty record."""
         try:
             record = msgspec.convert(plain or {}, DataRecord)
-            np.frombuffer(record.trained, _KEY), np.frombuffer(record.held_out, _KEY)
+            for packed in (record.trained, record.held_out):
+                np.frombuffer(packed, _KEY)  # Raises unless the bytes are whole keys.
         except ValueError as error:
             raise InputError(f"The weights' data_record is damaged: {error}.") from error
         return record
 
     @staticmethod
-    def of(training: Iterable[Any], tests: Iterable[Any], earlier: "DataRecord") -> "DataRecord":
+    def of(
+        training: Iterable[object], tests: Iterable[object], earlier: "DataRecord"
+    ) -> "DataRecord":
         """The record of these data sets, for weights whose record so far is `earlier`."""
-        training, tests = list(_parts(training)), list(_parts(tests))
-        tabled = [dataset for dataset in training if hasattr(dataset, "whole")]
+        training_sets = list(_flattened(training))
+        test_sets = [
+            dataset
+            for dataset in _flattened(tests)
+            if not (_has_table(dataset) and dataset.is_divided)
+        ]
+        tabled = [dataset for dataset in training_sets if _has_table(dataset)]
         by_size = sum(len(dataset.whole) for dataset in tabled) > MOST_HASHED
         used = [d.table if len(d.table) < len(d.whole) else d.whole for d in tabled]
         # Images that were left out as incomplete are not held out, and may train once corrected.
         usable = [d.whole.complete() if d.table.is_complete().all() else d.whole for d in tabled]
-        trained, every = (
-            np.concatenate([np.zeros(0, _KEY), *(image_keys(t, by_size) for t in tables)])
-            for tables in (used, usable)
-        )
-        held_out = np.setdiff1d(every, trained)
+        trained = _all_image_keys(used, by_size)
+        held_out = np.setdiff1d(_all_image_keys(usable, by_size), trained)
         trained = np.union1d(trained, np.frombuffer(earlier.trained, _KEY))
         return DataRecord(
-            _fingerprint(training, by_size),
-            _fingerprint([test for test in tests if not getattr(test, "is_divided", 0)], by_size),
-            by_size or earlier.by_size,
-            not by_size or earlier.by_content,
-            trained.tobytes(),
-            held_out.tobytes(),
-            earlier.is_partial,
+            training=_fingerprint(training_sets, by_size),
+            testing=_fingerprint(test_sets, by_size),
+            by_size=by_size or earlier.by_size,
+            by_content=not by_size or earlier.by_content,
+            trained=trained.tobytes(),
+            held_out=held_out.tobytes(),
+            is_partial=earlier.is_partial,
         )
 
 
@@ -156,12 +184,13 @@ def record_of(model: object) -> DataRecord:
     return DataRecord.stored(info_of(model).data_record)
 
 
-def count_trained(record: DataRecord, sets: dict[str, Any]) -> dict[str, int]:
-    """How many images of each test set were trained on. It is logged where there are any."""
+def count_trained(record: DataRecord, sets: Mapping[str, object]) -> dict[str, int]:
+    """Count the images of each test set that were trained on, and warn where there are any."""
+    tabled = {name: dataset for name, dataset in sets.items() if _has_table(dataset)}
     counts = {
         name: int(record.has_trained(dataset.table)[dataset.rows].sum())
-        for name, dataset in sets.items()
-        if record.trained and hasattr(dataset, "whole")
+        for name, dataset in tabled.items()
+        if record.trained
     }
     if record.is_partial:
         logger.warning(
@@ -173,26 +202,40 @@ def count_trained(record: DataRecord, sets: dict[str, Any]) -> dict[str, int]:
     for name in filter(counts.get, counts):
         logger.warning(
             "%d of the %d images of %s were trained on, so its scores are too high",
-            *(counts[name], len(sets[name]), name),
+            counts[name],
+            len(tabled[name]),
+            name,
         )
     return counts
 
 
-def _parts(datasets: Iterable[Any]) -> Iterator[Any]:
+def _has_table(dataset: object) -> TypeGuard[TableDataset]:
+    """Whether a data set is a `TableDataset`, or a script's wrapper that passes for one."""
+    return hasattr(dataset, "whole")
+
+
+def _flattened(datasets: Iterable[object]) -> Iterator[object]:
+    """Yield the data sets, with each `ConcatDataset` replaced by its parts."""
     for dataset in datasets:
-        yield from _parts(dataset.datasets) if isinstance(dataset, ConcatDataset) else [dataset]
+        if isinstance(dataset, ConcatDataset):
+            yield from _flattened(dataset.datasets)
+        else:
+            yield dataset
 
 
-def _fingerprint(datasets: Sequence[Any], by_size: bool) -> str:
-    """It does not depend on the order of the data sets, or of their classes."""
+def _fingerprint(datasets: Sequence[object], by_size: bool) -> str:
+    """A digest of the data sets' images and labels. Empty if any is of a user's own kind.
+
+    It does not depend on the order of the data sets, or of their classes.
+    """
     digests = []
     for dataset in datasets:
-        if hasattr(dataset, "whole"):
+        if _has_table(dataset):
             digests.append(_table_digest(dataset.whole, by_size))
-        elif hasattr(dataset, "items") and hasattr(dataset, "names"):  # A classifier's.
+        elif isinstance(dataset, LabelledImages):
             sample = _sample([item for item in dataset.items if not isinstance(item, tuple)])
             contents = [file_digest(item) if isinstance(item, str) else item for item in sample]
-            digests.append(_digest(*_named(dataset.names, dataset.labels), *contents))
+            digests.append(_digest(*_by_sorted_names(dataset.names, dataset.labels), *contents))
         else:
             return ""
     return _digest(sorted(digests)) if digests else ""
@@ -200,37 +243,55 @@ def _fingerprint(datasets: Sequence[Any], by_size: bool) -> str:
 
 @once
 def _table_digest(table: AnnotationTable, by_size: bool) -> str:
-    keys, sample = image_keys(table, by_size), np.zeros(0, _KEY)
+    """A digest of a table's images, labels and geometry."""
+    keys = image_keys(table, by_size)
+    sample = np.zeros(0, _KEY)
     if by_size:
         sample = _content_keys(table.root, _sample(table.file_names))
     else:  # The names and the order of the images do not count.
         order = np.argsort(keys, kind="stable")
-        keys, table = keys[order], table.select(order)
+        keys = keys[order]
+        table = table.select(order)
     geometry = (getattr(table, name) for name in _GEOMETRY)
-    return _digest(keys, sample, *_named(table.classes.names, table.labels - 1), *geometry)
+    return _digest(
+        keys, sample, *_by_sorted_names(table.classes.names, table.labels - 1), *geometry
+    )
 
 
-def _named(names: Sequence[str], indices: NDArray[np.int64]) -> tuple[list[str], Any]:
-    """The names in use, sorted, and each index's place among them."""
+def _by_sorted_names(
+    names: Sequence[str], indices: NDArray[np.int64]
+) -> tuple[list[str], NDArray[np.int64]]:
+    """Renumber labels by name: the sorted `names` in use, and each index's place among them."""
     used = sorted(names[index] for index in np.unique(indices).tolist())
     places = {name: place for place, name in enumerate(used)}
     return used, np.array([places.get(name, -1) for name in names], np.int64)[indices]
 
 
-def _sample(items: Sequence[Any]) -> Sequence[Any]:
+def _sample(items: Sequence[Item]) -> Sequence[Item]:
+    """Up to `_SAMPLE` of the items, evenly spaced."""
     return items[:: len(items) // _SAMPLE + 1]
 
 
-def _digest(*parts: Any) -> str:
+def _digest(*parts: object) -> str:
+    """A hash of the parts in 32 hexadecimal digits: of arrays' bytes, and of the others' text."""
     digest = hashlib.sha256()
     for part in parts:
-        is_array = isinstance(part, np.ndarray)
-        digest.update(np.ravel(part).view(np.uint8).data if is_array else ascii(part).encode())
+        if isinstance(part, np.ndarray):
+            digest.update(np.ravel(part).view(np.uint8).data)
+        else:
+            digest.update(ascii(part).encode())
     return digest.hexdigest()[:32]
+
+
+def _all_image_keys(tables: Sequence[AnnotationTable], by_size: bool) -> Keys:
+    """The `image_keys` of all the tables, end to end."""
+    keys = [image_keys(table, by_size) for table in tables]
+    return np.concatenate([np.zeros(0, _KEY), *keys])
 
 
 @once
 def image_keys(table: AnnotationTable, by_size: bool) -> Keys:
+    """The key of each image, [I]: from its file's bytes, or with `by_size` its name and size."""
     if not by_size:
         return _content_keys(table.root, table.file_names)
     root = os.path.join(table.root, "")
@@ -240,12 +301,14 @@ def image_keys(table: AnnotationTable, by_size: bool) -> Keys:
 
 
 def _content_keys(root: Path, names: Sequence[str]) -> Keys:
+    """The keys of these files' contents, from the cache on disk where it has them."""
     paths = [os.path.join(root, name) for name in names]
     keys = file_facts("image_keys", root, names, lambda index: _content_key(paths[index]))
     return np.frombuffer(b"".join(keys), _KEY)
 
 
 def _content_key(path: str) -> bytes:
+    """The first 8 bytes of a file's SHA-256, or of its name's if the file cannot be read."""
     try:
         return file_digest(path)[:8]
     except OSError:  # The checks report it, unless the image is not needed.

@@ -1,8 +1,11 @@
-"""COCO's run-length masks: lengths of alternating runs, background first, in column-major order."""
+"""COCO's run-length masks: lengths of alternating runs, background first, in column-major order.
 
-from collections.abc import Sequence
+An image's `size` is (width, height), except inside COCO's own records.
+"""
+
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 import hotcoco
 import msgspec
@@ -10,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 # A compressed count is a signed little-endian number, five bits to a character from "0" on.
-_MORE, _SIGN, _DIGIT = 0x20, 0x10, 0x1F
+_MORE = 0x20
+_SIGN = 0x10
+_DIGIT = 0x1F
 _MAX_CHARACTERS = 7
 _Count = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
@@ -21,6 +26,13 @@ class Rle(msgspec.Struct, gc=False):
     counts: str | list[_Count]
     size: tuple[int, int]
     """Height, width."""
+
+
+class PlainRle(TypedDict):
+    """An uncompressed run-length mask as COCO's files hold it. `size` is height and width."""
+
+    size: list[int]
+    counts: list[int]
 
 
 class Window(NamedTuple):
@@ -51,7 +63,7 @@ def compress_lengths(lengths: NDArray[np.integer], size: tuple[int, int]) -> str
 
 
 def lengths_of(window: Window, size: tuple[int, int]) -> NDArray[np.int64]:
-    """The run lengths of a window's mask in an image of `size`, which is never drawn."""
+    """The run lengths of a window's mask in an image of `size`. The image is never drawn."""
     width, height = size
     x, y = np.nonzero(np.diff(window.mask.T, prepend=False, append=False))
     edges, times = np.unique((x + window.x0) * height + y + window.y0, return_counts=True)
@@ -61,7 +73,10 @@ def lengths_of(window: Window, size: tuple[int, int]) -> NDArray[np.int64]:
 
 
 def window_of(run_ends: NDArray[np.integer], height: int) -> Window:
-    """A mask within its bounds, from its running sums. That of an empty mask has no pixels."""
+    """Decode a mask from its runs' running sums, but only within its bounding box.
+
+    `height` is the image's. An empty mask gives a window without pixels.
+    """
     left, top, columns, rows = bounding_box(run_ends, height)
     first, last = run_ends[:-1:2], run_ends[1::2] - 1
     x, y = np.divmod(np.stack([first, last], 1)[last >= first], height)
@@ -78,23 +93,25 @@ def polygon_lengths(
     width, height = size
     if not polygons:
         return np.array([width * height])
-    (lengths,) = decompress([_merged(polygons, size)["counts"].decode()])
+    (lengths,) = decompress([_union_of(polygons, size)["counts"].decode()])
     assert lengths is not None
     return lengths
 
 
-def rasterise(segmentation: Any, size: tuple[int, int]) -> NDArray[np.uint8]:
+def rasterise(
+    segmentation: Mapping[str, object] | list[list[float]], size: tuple[int, int]
+) -> NDArray[np.uint8]:
     """Draw a COCO RLE or list of polygons as a whole image, [H, W]. `size` is (width, height)."""
     width, height = size
     if not segmentation:
         return np.zeros((height, width), np.uint8)
     if isinstance(segmentation, list):
-        segmentation = _merged(segmentation, size)
+        segmentation = _union_of(segmentation, size)
     mask: NDArray[np.uint8] = hotcoco.mask.decode(segmentation)
     return mask
 
 
-def _merged(polygons: Sequence[Sequence[float]], size: tuple[int, int]) -> dict[str, Any]:
+def _union_of(polygons: Sequence[Sequence[float]], size: tuple[int, int]) -> dict[str, Any]:
     """The compressed RLE of the union of polygons, filled by COCO's rule."""
     width, height = size
     parts = [hotcoco.mask.fr_poly(list(polygon), height, width) for polygon in polygons]
@@ -118,21 +135,23 @@ def decompress(texts: Sequence[str]) -> list[NDArray[np.int64] | None]:
 
     ends = np.searchsorted(last, text_ends)
     faults = np.concatenate([np.flatnonzero(codes > 63), last[lengths > _MAX_CHARACTERS]])
-    sound = lengths[ends - 1] == 1
-    sound[np.searchsorted(text_ends, faults, side="right")] = False
+    is_valid = lengths[ends - 1] == 1
+    is_valid[np.searchsorted(text_ends, faults, side="right")] = False
 
     decoded: list[NDArray[np.int64] | None] = []
-    for text, is_sound, (start, end) in zip(texts, sound, pairwise([0, *ends]), strict=True):
+    for text, is_text_valid, (start, end) in zip(
+        texts, is_valid, pairwise([0, *ends]), strict=True
+    ):
         counts = values[start : end - 1]
         # From the fourth on, a count is stored as its difference from the one two before it.
         counts[1::2] = counts[1::2].cumsum()
         counts[2::2] = counts[2::2].cumsum()
-        decoded.append(counts if is_sound and text.isascii() else None)
+        decoded.append(counts if is_text_valid and text.isascii() else None)
     return decoded
 
 
 def unite(first: NDArray[np.int32], second: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The union of two masks of one size, all three as running sums."""
+    """The union of two masks of one size. All three are given as the running sums of their runs."""
     ends = np.union1d(first, second)
     ends = ends[ends > 0]
     filled = (np.searchsorted(first, ends) | np.searchsorted(second, ends)) & 1

@@ -24,16 +24,17 @@ _SPLIT_DEPTH = 3
 
 def split_in(name: str) -> str | None:
     """The split that a name mentions: "val" for `instances_valid2017`."""
-    match = _WORD.search(_spaced(name))
+    match = _WORD.search(_snake_case(name))
     return match.lastgroup if match else None
 
 
-def _spaced(name: str) -> str:
+def _snake_case(name: str) -> str:
+    """A name in lower case, with an underscore where a capital began a word."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def split_named(name: str) -> str | None:
-    """The split that is the whole name."""
+    """The split that a whole name stands for: "val" for `valid`, but None for `valid2017`."""
     match = _WORD.fullmatch(name.lower())
     return match.lastgroup if match else None
 
@@ -48,20 +49,23 @@ def parse_entry(entry: str | os.PathLike[str]) -> tuple[Path, str | None]:
 
 
 def split_folders(places: Collection[Place]) -> dict[Place, str]:
-    """Which folders stand for splits, given the `places` that have labelled data.
+    """Find the folders that stand for splits, and the split of each.
 
-    A folder's name counts only together with its siblings', since a class can be called "train" and
-    a day "test_run". The outermost split counts. A folder beside a whole set of splits is in none,
-    and gets an empty name.
+    `places` are the folders that have labelled data. A folder's name counts only together with its
+    siblings', since a class can be called "train" and a day "test_run". The outermost split counts.
+    A folder beside a whole set of splits is in none, and gets an empty name.
     """
     inner: dict[str, set[Place]] = defaultdict(set)
     for place in places:
         inner[place[0] if place else ""].add(place[1:])
-    mentions = {name: split for name in inner if (split := split_in(name))}
-    rests = {name: _WORD.sub("", _spaced(name), count=1) for name in mentions}
+    mentions = {}
+    for name in inner:
+        if split := split_in(name):
+            mentions[name] = split
+    rests = {name: _WORD.sub("", _snake_case(name), count=1) for name in mentions}
     stems = {rests[name] for name, split in mentions.items() if split == "train"}
     stems &= {rests[name] for name, split in mentions.items() if split != "train"}
-    are_alike = len(rests) == len(inner) > 1 and len(set(rests.values())) == 1
+    are_alike = len(inner) > 1 and len(rests) == len(inner) and len(set(rests.values())) == 1
     named = {
         name: mentions[name]
         for name, rest in rests.items()
@@ -70,21 +74,24 @@ def split_folders(places: Collection[Place]) -> dict[Place, str]:
         or _AFFIXES.fullmatch(rest)
         or (mentions[name] != "train" and rest.startswith(tuple(stems)))
     }
-    splits, others = set(named.values()), inner.keys() - named.keys()
+    splits = set(named.values())
+    others = inner.keys() - named.keys()
     if splits == {"train"} and others:
-        named, others = {}, set(inner)
+        named = {}
+        others = set(inner)
     found: dict[Place, str] = {(name,): split for name, split in named.items()}
     is_whole = "train" in splits and ("val" in splits or ("test" in splits and len(others) < 2))
     for name in others:
         if is_whole:
-            found[(name,) if name else ()] = ""
+            place = (name,) if name else ()
+            found[place] = ""
         elif name:
             found |= {(name, *rest): split for rest, split in split_folders(inner[name]).items()}
     return found
 
 
 def split_at(place: Place, folders: Mapping[Place, str]) -> str | None:
-    """The split, by `split_folders`, of a place or the nearest folder above it."""
+    """The split of a place or of the nearest folder above it, by `split_folders`' result."""
     above = (place[:depth] for depth in range(len(place), -1, -1))
     return next((folders[folder] for folder in above if folder in folders), None)
 

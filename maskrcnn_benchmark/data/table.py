@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from maskrcnn_benchmark.data.media.channels import Channels
 from maskrcnn_benchmark.data.media.images import Raster, open_image
 from maskrcnn_benchmark.data.media.intensities import Range
+from maskrcnn_benchmark.data.rle import PlainRle
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.sides import swap_by_names
 
@@ -76,7 +77,7 @@ class AnnotationTable:
     keypoint_flips: tuple[int, ...] = ()
     """What each keypoint becomes in a mirror. Empty unless the file says so for all classes."""
     swaps: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """The same by class name, where the names of the keypoints do not give it."""
+    """Each class's keypoint flips by its name, where the keypoints' names do not give them."""
 
     scores: NDArray[np.float64] | None = None  # [O] if the objects are a model's detections
 
@@ -93,9 +94,9 @@ class AnnotationTable:
     """What the reader changed or dropped, each as "what happened: image and annotation"."""
     accounts: Accounts = Accounts()
     intensity_range: Range = ()
-    """How its deep images become bytes, for the model that reads them."""
+    """The values of images with over 8 bits that become 0 and 255, for the model that reads it."""
     channels: Channels = ()
-    """Which of their channels that model sees."""
+    """Which of the images' channels that model sees."""
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -104,14 +105,18 @@ class AnnotationTable:
         return self.root / self.file_names[row]
 
     def image(self, row: int) -> Raster:
-        """Under a range, one odd image ends no run. `checks.validation` tells if most are odd."""
+        """Open the image in `row` as RGB bytes, by the table's intensity range and channels.
+
+        Once there is a range, one image whose values do not suit it ends no run.
+        `checks.validation` tells if most do not.
+        """
         limits = self.intensity_range
         return open_image(
             self.image_path(row), self.size(row), limits, self.channels, vet=not limits
         )
 
     def image_paths(self, rows: NDArray[np.int64]) -> list[str]:
-        """As text, which is much quicker to make for many."""
+        """The paths of the images in `rows`, as strings, which are much quicker to make."""
         root = str(self.root)
         return [os.path.join(root, self.file_names[row]) for row in rows.tolist()]
 
@@ -130,7 +135,7 @@ class AnnotationTable:
         return self.select(np.flatnonzero(self.is_complete())) if self.incomplete else self
 
     def objects(self, row: int) -> slice:
-        """The objects of the image in `row`."""
+        """The slice of the object arrays that belongs to the image in `row`."""
         return slice(int(self.object_starts[row]), int(self.object_starts[row + 1]))
 
     def size(self, row: int) -> tuple[int, int]:
@@ -138,12 +143,12 @@ class AnnotationTable:
         return int(self.sizes[row, 0]), int(self.sizes[row, 1])
 
     def images_of_labels(self) -> NDArray[np.int64]:
-        """The number of images with each label, the background's 0 among them."""
+        """How many images have each label, from the background's 0 on."""
         labels = np.unique(np.stack([self.object_rows(), self.labels]), axis=1)[1]
         return np.bincount(labels, minlength=len(self.classes) + 1)
 
     def most_objects(self) -> int:
-        """In any one image."""
+        """The largest number of objects in one image."""
         return int(np.diff(self.object_starts).max(initial=0))
 
     def object_rows(self) -> NDArray[np.int64]:
@@ -161,7 +166,9 @@ class AnnotationTable:
         # Exports write a list that swaps nothing whether or not the points have sides.
         if not swap or sorted(self.keypoint_flips) != list(self.keypoint_flips):
             swap = self.keypoint_flips
-        return swap and (*swap, *range(len(swap), self.keypoints.shape[1]))
+        if not swap:
+            return ()
+        return (*swap, *range(len(swap), self.keypoints.shape[1]))
 
     def swaps_of(self, objects: NDArray[np.int64]) -> NDArray[np.int64]:
         """Each object's `swap_of`, [N, K]. Where that is not known, each point stays itself."""
@@ -179,8 +186,11 @@ class AnnotationTable:
         ends = self.run_ends[self.run_starts[index] : self.run_starts[index + 1]]
         return np.diff(ends, prepend=np.int32(0))
 
-    def segmentation(self, index: int, size: tuple[int, int]) -> Any:
-        """One object's mask as COCO writes it: an RLE, or polygons (none for a box alone)."""
+    def segmentation(self, index: int, size: tuple[int, int]) -> PlainRle | list[list[float]]:
+        """One object's mask as COCO writes it: an RLE, or polygons (none for a box alone).
+
+        `size` is its image's width and height.
+        """
         if self.run_starts[index] == self.run_starts[index + 1]:
             return self.polygons(index)
         return {"size": [size[1], size[0]], "counts": self.run_lengths(index).tolist()}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import Dataset
 
+from maskrcnn_benchmark.data.datasets.abstract import ImageInfo, Picture, Sample
 from maskrcnn_benchmark.data.keypoint_lists import in_order
 from maskrcnn_benchmark.data.media.intensities import Range
 from maskrcnn_benchmark.data.rle import polygon_lengths, window_of
@@ -21,13 +22,17 @@ from maskrcnn_benchmark.structures.segmentation_mask import BinaryMaskList, Segm
 from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
 from maskrcnn_benchmark.utils.memory import sparse_zeros
 
-Transforms = Callable[[Any, Any], tuple[Any, Any]]
+Transforms = Callable[[Picture, BoxList], tuple[Picture, BoxList]]
 
 _MIN_VISIBLE_PERSON_KEYPOINTS = 10
 
 
-class TableDataset(FastPath, Dataset[Any]):
-    """Yields (PIL image, BoxList, index), the first two through `transforms` if there are any."""
+class TableDataset(FastPath, Dataset[Sample]):
+    """A data set whose items are the images in some `rows` of an annotation table.
+
+    An item is (PIL image, BoxList, index), the first two through `transforms` if there are any.
+    Loaders read the table itself, and no items, where `is_read_as_table` allows it.
+    """
 
     fast_path = True
     has_own_transforms = False
@@ -54,7 +59,7 @@ class TableDataset(FastPath, Dataset[Any]):
 
     @property
     def classes(self) -> Classes:
-        """What a model's labels mean."""
+        """The classes that the labels stand for: the file's, or a model's after `use_classes`."""
         return self._classes
 
     def labelled_classes(self) -> Classes:
@@ -73,14 +78,19 @@ class TableDataset(FastPath, Dataset[Any]):
         return classes.spelled_as(self.labelled_classes()).spelled_as(self.table.classes)
 
     def use_classes(self, classes: Classes) -> None:
-        """Relabel, and order keypoints, by name. The file's other classes come after `classes`."""
+        """Relabel the objects, and reorder their keypoints, to match a model's `classes` by name.
+
+        The file's other classes get the labels after those.
+        """
         merged = Classes.union([classes, self.table.classes])
         labels = {name: label for label, name in enumerate(merged.names, 1)}
-        new = np.array([0, *(labels[name] for name in self.table.classes.names)])
-        own = Classes(merged.names, merged.ids).with_keypoints_of([self.table.classes])
-        table = dataclasses.replace(self.table, classes=own, labels=new[self.table.labels])
+        new_labels = np.array([0, *(labels[name] for name in self.table.classes.names)])
+        table_classes = Classes(merged.names, merged.ids).with_keypoints_of([self.table.classes])
+        table = dataclasses.replace(
+            self.table, classes=table_classes, labels=new_labels[self.table.labels]
+        )
         self.table = in_order(table, classes.keypoints)
-        self.category_ids = {int(new[label]): id for label, id in self.category_ids.items()}
+        self.category_ids = {int(new_labels[label]): id for label, id in self.category_ids.items()}
         self._classes = classes
         if not self.has_objects():  # Then a detection of any class is false, listed or not.
             ids = self.category_ids
@@ -89,11 +99,12 @@ class TableDataset(FastPath, Dataset[Any]):
             self.category_ids = {labels[name]: id for name, id in zip(every.names, every.ids)}
 
     def use_range(self, limits: Range) -> None:
+        """Set the intensity range by which images of over 8 bits become bytes."""
         if limits != self.table.intensity_range:
             self.table = dataclasses.replace(self.table, intensity_range=limits)
 
     def has_objects(self) -> bool:
-        """Whether any item has an object, be it a crowd."""
+        """Whether any item has an object. Crowds count."""
         return bool(np.diff(self.table.object_starts)[self.rows].any())
 
     def has_truth(self, task: str) -> bool:
@@ -129,24 +140,31 @@ class TableDataset(FastPath, Dataset[Any]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, idx: int) -> tuple[Any, Any, int]:
+    def __getitem__(self, idx: int) -> Sample:
         row = self.rows[idx]
-        image = Image.fromarray(np.asarray(self.table.image(row)))
+        image: Picture = Image.fromarray(np.asarray(self.table.image(row)))
         target = self.get_groundtruth(idx)
         if self.transforms is not None:
             image, target = self.transforms(image, target)
         return image, target, idx
 
-    def get_img_info(self, index: int) -> dict[str, Any]:
+    def get_img_info(self, index: int) -> ImageInfo:
+        """An item's image `id`, `file_name`, `width` and `height`."""
         row = self.rows[index]
         width, height = self.table.size(row)
-        id, file_name = self.table.image_ids[row], self.table.file_names[row]
+        id = self.table.image_ids[row]
+        file_name = self.table.file_names[row]
         return {"id": id, "file_name": file_name, "width": width, "height": height}
 
     def get_groundtruth(self, index: int) -> BoxList:
-        """Clipped boxes with `labels`, and `masks` and `keypoints` where the table has them."""
-        table, row = self.table, self.rows[index]
-        size, span = table.size(row), table.objects(row)
+        """An item's target before any transform.
+
+        It has clipped boxes with `labels`, and `masks` and `keypoints` where the table has them.
+        """
+        table = self.table
+        row = self.rows[index]
+        size = table.size(row)
+        span = table.objects(row)
         objects = span.start + np.flatnonzero(self.trainable(span))
         target = boxlist_type(self.pixels)(table.boxes[objects], size, "xywh").convert("xyxy")
         target.add_field("labels", torch.from_numpy(table.labels[objects]))
@@ -157,7 +175,10 @@ class TableDataset(FastPath, Dataset[Any]):
         return target.clip_to_image(remove_empty=False)
 
     def _masks(self, objects: NDArray[np.int64], size: tuple[int, int]) -> SegmentationMask:
-        """Polygons, unless an object is an RLE. An object labelled with a box alone is blank."""
+        """The masks of these objects: polygons, or bitmaps if any object has an RLE.
+
+        An object labelled with a box alone gets a blank mask.
+        """
         masks = [self.table.segmentation(index, size) for index in objects.tolist()]
         if all(isinstance(mask, list) for mask in masks):
             return SegmentationMask(masks, size, "poly")
@@ -174,15 +195,19 @@ class TableDataset(FastPath, Dataset[Any]):
         return result
 
     def _keypoints(self, objects: NDArray[np.int64], size: tuple[int, int]) -> Keypoints:
+        """The keypoints of these objects, with the swaps that a mirror makes among them."""
         is_person = list(self.table.keypoint_names) == PersonKeypoints.NAMES
-        points = (PersonKeypoints if is_person else Keypoints)(self.table.keypoints[objects], size)
+        kind = PersonKeypoints if is_person else Keypoints
+        points = kind(self.table.keypoints[objects], size)
         swaps = self.table.swaps_of(objects)
         if not len(swaps):
             return points
-        return points.with_flips((swaps[0] if (swaps == swaps[0]).all() else swaps).tolist())
+        if (swaps == swaps[0]).all():
+            return points.with_flips(swaps[0].tolist())
+        return points.with_flips(swaps.tolist())
 
 
-def is_read_as_table(dataset: object) -> bool:
+def is_read_as_table(dataset: object) -> TypeGuard[TableDataset]:
     """Whether batches made from the data set's table equal its items, which are then not needed."""
     return (
         isinstance(dataset, TableDataset)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Self
@@ -18,10 +18,18 @@ from maskrcnn_benchmark.data.catalog import build_datasets, build_labelled_image
 from maskrcnn_benchmark.data.checks.findings import accept
 from maskrcnn_benchmark.data.checks.mirroring import allows_mirrored_views, limit_flips
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
+from maskrcnn_benchmark.data.datasets.abstract import DetectionDataset
 from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.formats.entries import is_path
+from maskrcnn_benchmark.data.formats.format import LabelledImages
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
 from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
+from maskrcnn_benchmark.data.loading.interface import (
+    BaseEvaluationLoader,
+    BaseTrainingLoader,
+    Batch,
+    BatchSource,
+)
 from maskrcnn_benchmark.data.loading.order import (
     Request,
     Seed,
@@ -46,33 +54,50 @@ from maskrcnn_benchmark.utils.seeds import draw_seed
 
 logger = logging.getLogger(__name__)
 
-Source = Callable[[Iterable[list[Request]]], Iterator[tuple[Any, Any, Any]]]
 
 _AUGMENTATION_STREAM = 1
 
 
-class TrainingLoader:
-    """One rank's `share` of each batch from step `start`. Its length is the whole run's."""
+class TrainingLoader(BaseTrainingLoader):
+    """Loads this rank's `share` of each training batch, for the steps from `start` up to `end`.
+
+    Its length is `end`: that of the whole run, wherever it starts.
+    """
+
+    source: BatchSource
+    seed: int
+    iters_per_epoch: int
 
     def __init__(
-        self, dataset: Any, source: Source, order: TrainingOrder, share: slice, start: int, end: int
+        self,
+        dataset: DetectionDataset | LabelledImages,
+        source: BatchSource,
+        order: TrainingOrder,
+        share: slice,
+        start: int,
+        end: int,
     ) -> None:
-        self.dataset, self.source, self.order, self.share = dataset, source, order, share
-        self.start, self.end = start, end
-        self.seed, self.batch_size = order.seed, share.stop - share.start
+        self.dataset = dataset
+        self.source = source
+        self.order = order
+        self.share = share
+        self.start = start
+        self.end = end
+        self.seed = order.seed
+        self.batch_size = share.stop - share.start
         self.iters_per_epoch = order.steps_per_epoch
-        self.fitted: dict[str, Any] = {}
-        """The settings that it follows in place of the config's, as the data asks for them."""
+        self.fitted = {}
         self.replan(end)
 
     def _requests(self, step: int) -> list[Request]:
+        """The index and seed of each image in a step's whole batch, over all ranks."""
         batch = enumerate(self.order[step])
         return [
             (index, Seed(self.seed, _AUGMENTATION_STREAM, step, place)) for place, index in batch
         ]
 
     def shares_of_all_ranks(self) -> Iterator[list[Request]]:
-        """From the run's first step, wherever this loader starts."""
+        """Yield each rank's requests for each step, from step 0 wherever this loader starts."""
         for batch in map(self._requests, range(max(self.end, 1))):
             for first in range(0, len(batch), self.batch_size):
                 yield batch[first : first + self.batch_size]
@@ -82,35 +107,44 @@ class TrainingLoader:
         if isinstance(self.source, ClassBatches):
             self.source.steps = steps
 
-    def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
+    def __iter__(self) -> Iterator[Batch]:
         return self.source(self._requests(step)[self.share] for step in range(self.start, self.end))
 
     def __len__(self) -> int:
         return self.end
 
 
-class EvaluationLoader:
-    """One rank's share of the `batches`. Over all ranks, each image comes once."""
-
-    views: TestViews | None = None
-    tiling: Tiling | None = None
+class EvaluationLoader(BaseEvaluationLoader):
+    """Loads this rank's share of the `batches` of indices. Over all ranks, each image comes once."""
 
     def __init__(
-        self, dataset: Any, source: Source, batches: list[list[int]], place: tuple[int, int]
+        self,
+        dataset: DetectionDataset | LabelledImages,
+        source: BatchSource,
+        batches: list[list[int]],
+        place: tuple[int, int],
     ) -> None:
-        self.dataset, self.source, self.place, self._all = dataset, source, place, batches
+        self.dataset = dataset
+        self.source = source
+        self.place = place
+        self._all_batches = batches
 
     @property
     def batches(self) -> list[list[int]]:
-        return self._all[self.place[0] :: self.place[1]]
+        """The indices in each of this rank's batches."""
+        rank, ranks = self.place
+        return self._all_batches[rank::ranks]
 
     def without(self, indices: Collection[int]) -> Self:
+        """A copy of the loader that skips the images with these indices."""
         other = copy.copy(self)
-        batches = ([index for index in batch if index not in indices] for batch in self._all)
-        other._all = list(filter(None, batches))
+        batches = (
+            [index for index in batch if index not in indices] for batch in self._all_batches
+        )
+        other._all_batches = list(filter(None, batches))
         return other
 
-    def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
+    def __iter__(self) -> Iterator[Batch]:
         return self.source([[(index, (index,)) for index in batch] for batch in self.batches])
 
     def __len__(self) -> int:
@@ -124,7 +158,10 @@ def make_data_loader(
     start_iter: int = 0,
     is_for_period: bool = False,
 ) -> Any:
-    """The training loader, or a list of test loaders; `is_for_period` joins those into one."""
+    """Build the training loader, or a list with a loader for each test set.
+
+    With `is_for_period`, the test sets share one loader, for validation during training.
+    """
     if is_train:
         seed = cfg.SEED if cfg.SEED >= 0 else draw_seed()
         seed = comm.broadcast(seed) if is_distributed else seed
@@ -148,40 +185,38 @@ def training_loader(
     record: DataRecord | None = None,
     measures: bool = False,
 ) -> TrainingLoader:
-    """With `measures`, deep images get an intensity range if the config has none."""
-    rank, ranks = _place(distributed)
+    """Build the loader of DATASETS.TRAIN, starting at step `start`.
+
+    `classes`, `record` and `measures` are as in `build_datasets`.
+    """
+    rank, ranks = _rank_and_world_size(distributed)
     total = cfg.SOLVER.IMS_PER_BATCH
     if total % ranks:
         raise InputError(
             f"SOLVER.IMS_PER_BATCH is {total}, which {ranks} ranks cannot share. "
             f"Make it a multiple of {ranks}."
         )
+    dataset: DetectionDataset | LabelledImages
+    source: BatchSource
     if describe(cfg).classifies:
         dataset = build_labelled_images(cfg, cfg.DATASETS.TRAIN, True, classes)
         cfg, fitted = _with_safe_flips(cfg, [dataset])
-        source: Source = ClassBatches(cfg, dataset, True)
-        groups, repeats = np.zeros(len(dataset), bool), None
+        source = ClassBatches(cfg, dataset, True)
+        groups = np.zeros(len(dataset), bool)
+        repeats = None
     else:
         transforms = build_transforms(cfg, True)
-        drawing = [step for step in transforms.transforms if isinstance(step, RandomView)]
+        random_views = [step for step in transforms.transforms if isinstance(step, RandomView)]
         datasets = _training_sets(cfg, classes, transforms, record, measures)
         cfg, fitted = _with_safe_flips(cfg, datasets)
-        for step in drawing if fitted else ():
-            step.views = replace(step.views, flip_chances=augmentation(cfg, True).flip_chances)
-        dataset, source = _joined(datasets), _source(cfg, datasets, True)
-        groups = _groups(cfg, datasets)
-        repeats = repeat_factors(
-            datasets, cfg.DATALOADER.REPEAT_THRESHOLD, cfg.DATALOADER.REPEAT_POWER
-        )
-        if cfg.INPUT.TILE_SCALE:
-            windows = augmentation(cfg, True).windows(image_sizes(datasets))
-            repeats = windows if repeats is None else windows * repeats
-        tables = [part.table for part in datasets if isinstance(part, TableDataset)]
-        if tables and (limits := tables[0].intensity_range) != tuple(cfg.INPUT.INTENSITY_RANGE):
-            logger.info(
-                "The images are deep. From their values, INPUT.INTENSITY_RANGE is %s", limits
-            )
-            fitted["INPUT.INTENSITY_RANGE"] = limits
+        if fitted:
+            for step in random_views:
+                step.views = replace(step.views, flip_chances=augmentation(cfg, True).flip_chances)
+        dataset = _joined(datasets)
+        source = _batch_source(cfg, datasets, True)
+        groups = _aspect_ratio_groups(cfg, datasets)
+        repeats = _repeats(cfg, datasets)
+        fitted |= _measured_intensity_range(cfg, datasets)
     share = slice(rank * total // ranks, (rank + 1) * total // ranks)
     order = TrainingOrder(groups, total, seed, cfg.DATALOADER.EPOCH_ROUNDING, repeats)
     end = round(cfg.SOLVER.MAX_EPOCHS * order.steps_per_epoch) or rescaled(cfg).SOLVER.MAX_ITER
@@ -190,15 +225,41 @@ def training_loader(
     return loader
 
 
-def _with_safe_flips(cfg: Config, datasets: Sequence[Any]) -> tuple[Config, dict[str, Any]]:
+def _repeats(cfg: Config, datasets: Sequence[DetectionDataset]) -> NDArray[np.float64] | None:
+    """How often a pass shows each image, for its rare classes and its tiles. None means once."""
+    options = cfg.DATALOADER
+    repeats = repeat_factors(datasets, options.REPEAT_THRESHOLD, options.REPEAT_POWER)
+    if not cfg.INPUT.TILE_SCALE:
+        return repeats
+    tiles = augmentation(cfg, True).windows(image_sizes(datasets))
+    return tiles if repeats is None else tiles * repeats
+
+
+def _measured_intensity_range(
+    cfg: Config, datasets: Sequence[DetectionDataset]
+) -> dict[str, object]:
+    """The setting INPUT.INTENSITY_RANGE if the data's differs from the config's, else nothing."""
+    tables = [dataset.table for dataset in datasets if isinstance(dataset, TableDataset)]
+    if not tables or tables[0].intensity_range == tuple(cfg.INPUT.INTENSITY_RANGE):
+        return {}
+    limits = tables[0].intensity_range
+    logger.info("The images are deep. From their values, INPUT.INTENSITY_RANGE is %s", limits)
+    return {"INPUT.INTENSITY_RANGE": limits}
+
+
+def _with_safe_flips(cfg: Config, datasets: Sequence[object]) -> tuple[Config, dict[str, object]]:
     """A copy of the config without the flips that would mislabel this data, and what changed."""
     classes = classes_of(datasets)
-    own = [str(name) for dataset in datasets for name in getattr(dataset, "CLASSES", None) or ()]
-    names = tuple(dict.fromkeys([*(classes.names if classes else ()), *own]))
-    posed = [d.table for d in datasets if isinstance(d, TableDataset) and describe(cfg).keypoints]
-    settings, findings = limit_flips(cfg, names, posed)
+    declared = [
+        str(name) for dataset in datasets for name in getattr(dataset, "CLASSES", None) or ()
+    ]
+    names = tuple(dict.fromkeys([*(classes.names if classes else ()), *declared]))
+    keypoint_tables = [
+        d.table for d in datasets if isinstance(d, TableDataset) and describe(cfg).keypoints
+    ]
+    settings, findings = limit_flips(cfg, names, keypoint_tables)
     accept(", ".join(cfg.DATASETS.TRAIN), findings)
-    return cfg.replaced(settings), settings
+    return cfg.replaced(settings), dict(settings)
 
 
 def _training_sets(
@@ -207,25 +268,27 @@ def _training_sets(
     transforms: Compose,
     record: DataRecord | None,
     measures: bool,
-) -> Sequence[Any]:
-    datasets: Sequence[Any] = build_datasets(cfg, True, classes, transforms, record, measures)
-    _check_tasks(cfg, datasets)
+) -> Sequence[DetectionDataset]:
+    """Build a detector's training sets, and refuse them if the model could not learn from them."""
+    datasets = build_datasets(cfg, True, classes, transforms, record, measures)
+    _refuse_heads_without_labels(cfg, datasets)
     if not any(map(len, datasets)):
         raise InputError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no images.")
     return datasets
 
 
-def write_labels(cfg: Config, dataset: Any) -> None:
-    """Write a detector's `labels.json`."""
+def write_labels(cfg: Config, dataset: object) -> None:
+    """Write the names of a detector's classes to `labels.json` in OUTPUT_DIR."""
     if cfg.OUTPUT_DIR and classes_of([dataset]) and not describe(cfg).classifies:
         mkdir(cfg.OUTPUT_DIR)
         save_labels(getattr(dataset, "datasets", [dataset]), cfg.OUTPUT_DIR)
 
 
-def _groups(cfg: Config, datasets: Sequence[Any]) -> NDArray[np.bool_]:
-    """Whether each image is tall, if those are batched apart."""
+def _aspect_ratio_groups(cfg: Config, datasets: Sequence[DetectionDataset]) -> NDArray[np.bool_]:
+    """Whether each image is tall. All are False unless tall images are batched apart."""
     if cfg.DATALOADER.ASPECT_RATIO_GROUPING:
-        return np.less_equal(*image_sizes(datasets).T)
+        widths, heights = image_sizes(datasets).T
+        return np.less_equal(widths, heights)
     return np.zeros(sum(map(len, datasets)), bool)
 
 
@@ -236,9 +299,16 @@ def evaluation_loaders(
     record: DataRecord | None = None,
     at_own_size: bool = False,
 ) -> list[EvaluationLoader]:
-    """`at_own_size` is for a model that resizes images itself."""
+    """Build a loader for each entry of DATASETS.TEST.
+
+    `at_own_size` leaves the images unresized, for a model that resizes them itself. `classes` and
+    `record` are as in `build_datasets`.
+    """
     if describe(cfg).classifies:
-        return [_class_loader(cfg, entry, distributed, classes) for entry in cfg.DATASETS.TEST]
+        return [
+            _classifier_evaluation_loader(cfg, entry, distributed, classes)
+            for entry in cfg.DATASETS.TEST
+        ]
     given = cfg
     if at_own_size or merged_views(cfg):
         unresized = {"INPUT.MIN_SIZE_TEST": 0, "INPUT.FIXED_SIZE": (), "INPUT.TILE_SCALE": 0.0}
@@ -253,7 +323,12 @@ def evaluation_loaders(
 
 
 def merged_views(cfg: Config, classes: Classes | None = None) -> TestViews | None:
-    options, outputs = cfg.TEST.BBOX_AUG, describe(cfg)
+    """The test-time augmentation that TEST.BBOX_AUG asks for, or None if it is off.
+
+    There are no mirrored views if a mirror would turn one of the `classes` into another.
+    """
+    options = cfg.TEST.BBOX_AUG
+    outputs = describe(cfg)
     if not options.ENABLED:
         return None
     if cfg.INPUT.FIXED_SIZE or outputs.task == PROPOSALS:
@@ -263,40 +338,53 @@ def merged_views(cfg: Config, classes: Classes | None = None) -> TestViews | Non
         )
     sizes = [(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST, options.H_FLIP)]
     sizes += [(side, options.MAX_SIZE, options.SCALE_H_FLIP) for side in options.SCALES]
-    if classes and any(both for *_, both in sizes) and not allows_mirrored_views(cfg, classes):
-        sizes = [(short, long, False) for short, long, _ in sizes]
-    views = [
-        (short, long, flip) for short, long, both in sizes for flip in (False, True)[: 1 + both]
-    ]
-    suppression = attrgetter(outputs.nms_key, outputs.limit_key)(cfg)
+    may_mirror = True
+    if classes and any(is_mirrored_too for _, _, is_mirrored_too in sizes):
+        may_mirror = allows_mirrored_views(cfg, classes)
+    views = []
+    for short, long, is_mirrored_too in sizes:
+        views.append((short, long, False))
+        if is_mirrored_too and may_mirror:
+            views.append((short, long, True))
     return TestViews(
-        tuple(views), cfg.INPUT.ANTIALIAS, cfg.DATALOADER.SIZE_DIVISIBILITY, *suppression
+        views=tuple(views),
+        antialias=cfg.INPUT.ANTIALIAS,
+        size_divisible=cfg.DATALOADER.SIZE_DIVISIBILITY,
+        nms_threshold=attrgetter(outputs.nms_key)(cfg),
+        limit=attrgetter(outputs.limit_key)(cfg),
     )
 
 
-def _class_loader(
+def _classifier_evaluation_loader(
     cfg: Config, entry: str, distributed: bool, classes: Classes | None
 ) -> EvaluationLoader:
-    rank, ranks = _place(distributed)
+    rank, ranks = _rank_and_world_size(distributed)
     dataset = build_labelled_images(cfg, [entry], False, classes)
     batches = batches_of_one_shape([None] * len(dataset), max(cfg.TEST.IMS_PER_BATCH // ranks, 1))
     return EvaluationLoader(dataset, ClassBatches(cfg, dataset, False), batches, (rank, ranks))
 
 
-def _evaluation_loader(cfg: Config, datasets: Sequence[Any], distributed: bool) -> EvaluationLoader:
-    rank, ranks = _place(distributed)
-    resize, multiple = augmentation(cfg, False), cfg.DATALOADER.SIZE_DIVISIBILITY
+def _evaluation_loader(
+    cfg: Config, datasets: Sequence[DetectionDataset], distributed: bool
+) -> EvaluationLoader:
+    """Build one loader over a detector's test sets. Each batch holds images of one padded size."""
+    rank, ranks = _rank_and_world_size(distributed)
+    resize = augmentation(cfg, False)
+    multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
     shapes = [padded(resize.sizes(size)[0], multiple) for size in image_sizes(datasets).tolist()]
     batches = batches_of_one_shape(shapes, max(cfg.TEST.IMS_PER_BATCH // ranks, 1))
     return EvaluationLoader(
-        _joined(datasets), _source(cfg, datasets, False), batches, (rank, ranks)
+        _joined(datasets), _batch_source(cfg, datasets, False), batches, (rank, ranks)
     )
 
 
-def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
-    multiple, workers = cfg.DATALOADER.SIZE_DIVISIBILITY, cfg.DATALOADER.NUM_WORKERS
+def _batch_source(cfg: Config, datasets: Sequence[DetectionDataset], is_train: bool) -> BatchSource:
+    """Choose how a detector's batches are loaded: from the tables if possible, or else by item."""
+    multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
+    workers = cfg.DATALOADER.NUM_WORKERS
+    tabled = [dataset for dataset in datasets if is_read_as_table(dataset)]
     pasting = cfg.INPUT.COPY_PASTE_PROB_TRAIN if is_train else 0.0
-    if not all(map(is_read_as_table, datasets)) or (is_train and cfg.INPUT.TRANSFORMS):
+    if len(tabled) < len(datasets) or (is_train and cfg.INPUT.TRANSFORMS):
         if pasting:
             raise InputError(
                 "Copy-paste works with neither INPUT.TRANSFORMS nor data sets of your own kind. "
@@ -308,27 +396,35 @@ def _source(cfg: Config, datasets: Sequence[Any], is_train: bool) -> Source:
             f"INPUT.PIXEL_MEAN has {len(cfg.INPUT.PIXEL_MEAN)} values, but image files are read as "
             "RGB. Give three, or register a data set that has more channels."
         )
-    if pasting and not any(dataset.table.has_mask().any() for dataset in datasets):
+    if pasting and not any(dataset.table.has_mask().any() for dataset in tabled):
         logger.info("Copy-paste is off, since the data has no masks")
         pasting = 0.0
     pin = torch.device(cfg.MODEL.DEVICE).type == "cuda" and torch.cuda.is_available()
-    views = augmentation(cfg, is_train)
-    input_format = InputFormat.of(cfg.INPUT)
+
     cache = cfg.DATALOADER.CACHE_MEGABYTES * 10**6 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    options = multiple, workers, pin, pasting, cache * is_train
-    return TableBatches(datasets, views, input_format, *options)
+    return TableBatches(
+        datasets=tabled,
+        augmentation=augmentation(cfg, is_train),
+        input_format=InputFormat.of(cfg.INPUT),
+        size_divisible=multiple,
+        workers=workers,
+        pin=pin,
+        paste_chance=pasting,
+        cache_bytes=cache if is_train else 0,
+    )
 
 
-def _place(distributed: bool) -> tuple[int, int]:
+def _rank_and_world_size(distributed: bool) -> tuple[int, int]:
     return (comm.get_rank(), comm.get_world_size()) if distributed else (0, 1)
 
 
-def _joined(datasets: Sequence[Any]) -> Any:
+def _joined(datasets: Sequence[Any]) -> DetectionDataset:
+    """The data sets as one. They need not derive from torch's `Dataset`."""
     return datasets[0] if len(datasets) == 1 else ConcatDataset(datasets)
 
 
-def image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
-    """Widths and heights, [I, 2]."""
+def image_sizes(datasets: Sequence[DetectionDataset]) -> NDArray[np.int64]:
+    """The width and height of every item of the data sets, [I, 2]. No image is read."""
     parts = []
     for dataset in datasets:
         if is_read_as_table(dataset):
@@ -344,26 +440,29 @@ def image_sizes(datasets: Sequence[Any]) -> NDArray[np.int64]:
     return np.concatenate(parts).astype(np.int64)
 
 
-def _remedy(cfg: Config, switch: str) -> str:
+def _how_to_turn_off(cfg: Config, switch: str) -> str:
+    """A sentence on how to turn off the head that the key `switch` of MODEL stands for."""
     return f"Set MODEL.{switch} False." if cfg.MODEL[switch] else "This model needs them."
 
 
-def _check_tasks(cfg: Config, datasets: Sequence[Any]) -> None:
+def _refuse_heads_without_labels(cfg: Config, datasets: Sequence[DetectionDataset]) -> None:
     """Refuse a head that would have nothing to learn from."""
-    if not all(map(is_read_as_table, datasets)):
+    tables = [dataset.table for dataset in datasets if is_read_as_table(dataset)]
+    if len(tables) < len(datasets):
         return
     outputs = describe(cfg)
-    tables = [dataset.table for dataset in datasets]
     names = ", ".join(str(table.source) for table in tables)
     if outputs.masks and not any(table.has_mask().any() for table in tables):
-        raise InputError(f"There are no masks in {names}. {_remedy(cfg, 'MASK_ON')}")
+        raise InputError(f"There are no masks in {names}. {_how_to_turn_off(cfg, 'MASK_ON')}")
     if outputs.keypoints:
         counts = {table.keypoints.shape[1] for table in tables} - {0}
         if not counts:
-            raise InputError(f"There are no keypoints in {names}. {_remedy(cfg, 'KEYPOINT_ON')}")
-        if counts != {given := outputs.keypoints}:
             raise InputError(
-                f"The model has {given} keypoints, but the objects of {names} have "
+                f"There are no keypoints in {names}. {_how_to_turn_off(cfg, 'KEYPOINT_ON')}"
+            )
+        if counts != {outputs.keypoints}:
+            raise InputError(
+                f"The model has {outputs.keypoints} keypoints, but the objects of {names} have "
                 f"{' or '.join(map(str, sorted(counts)))}. Give it their number, which for an "
                 "R-CNN is MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES."
             )

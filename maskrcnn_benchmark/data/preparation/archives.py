@@ -12,7 +12,10 @@ from maskrcnn_benchmark.utils.files import atomic_write
 
 
 def fetch_and_unpack(url: str, archive: Path, on_bytes: Progress, track: Track) -> None:
-    """Unpack into the folder of `archive`, which is deleted if it had to be downloaded."""
+    """Unpack the ZIP file `archive` into its folder, downloading it from `url` if it is absent.
+
+    A download is deleted afterwards. Nothing is done if all was unpacked before.
+    """
     folder = archive.parent
     listing = folder / f".{archive.name}.unpacked"
     if listing.is_file():
@@ -21,7 +24,7 @@ def fetch_and_unpack(url: str, archive: Path, on_bytes: Progress, track: Track) 
         listing.unlink()
     downloaded = folder / f".{archive.name}"
     if not archive.is_file():
-        archive = download(url, downloaded, on_bytes, _check)
+        archive = download(url, downloaded, on_bytes, _refuse_unless_zip)
     try:
         with ZipFile(archive) as content:
             members = [member for member in content.infolist() if not member.is_dir()]
@@ -37,12 +40,13 @@ def fetch_and_unpack(url: str, archive: Path, on_bytes: Progress, track: Track) 
     downloaded.unlink(missing_ok=True)
 
 
-def _check(path: Path) -> None:
+def _refuse_unless_zip(path: Path) -> None:
     if not is_zipfile(path):
         raise InputError(f"{path} is not a ZIP archive. Check --url-base.")
 
 
 def _refuse_escape(name: str, archive: Path) -> None:
+    """Refuse a member whose name would take it out of the archive's folder."""
     path = PureWindowsPath(name)  # knows both kinds of slash, and drives
     if path.anchor or ".." in path.parts:
         raise InputError(
@@ -52,8 +56,14 @@ def _refuse_escape(name: str, archive: Path) -> None:
 
 
 def _refuse_replacing(content: ZipFile, member: ZipInfo, path: Path) -> None:
-    """A file that another unpacker left cut short may be completed. Any other is the user's."""
-    if not path.is_file() or (size := path.stat().st_size) == member.file_size:
+    """Refuse to unpack a member over a user's file of another size.
+
+    A file that another unpacker left cut short may be completed.
+    """
+    if not path.is_file():
+        return
+    size = path.stat().st_size
+    if size == member.file_size:
         return
     with content.open(member) as source:
         if source.read(size) != path.read_bytes():
@@ -64,6 +74,7 @@ def _refuse_replacing(content: ZipFile, member: ZipInfo, path: Path) -> None:
 
 
 def _unpack(content: ZipFile, member: ZipInfo, path: Path) -> None:
+    """Write one member to `path`, whole or not at all, unless a file of its size is there."""
     if path.is_file() and path.stat().st_size == member.file_size:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 
@@ -38,10 +38,10 @@ _SCHEMA = """
 
 
 def read_names(path: Path | None) -> list[str]:
-    """The names in a file with one on each line. None gives MLPerf's."""
+    """Read class names from a file with one on each line. Without a path, return MLPerf's."""
     if path is None:
         return list(json.loads(Path(__file__).with_name("mlperf_classes.json").read_bytes()))
-    with _text(path) as file:
+    with _open_text(path) as file:
         names = list(dict.fromkeys(filter(None, map(str.strip, file))))
     if not names:
         raise InputError(f"{path} is empty. Write one class name on each line.")
@@ -52,7 +52,7 @@ def read_categories(path: Path, names: Sequence[str]) -> dict[str, int | None]:
     """Map every label, such as /m/0cmf2, to its name's place in `names`, or to None."""
     places = {name: place for place, name in enumerate(names)}
     categories: dict[str, int | None] = {}
-    for line, row in _rows(path):
+    for line, row in _csv_rows(path):
         if len(row) < 2:
             raise InputError(f"{path}, line {line}: expected a label, a comma, a name. {_REMEDY}")
         categories[row[0].strip()] = places.get(row[1].strip())
@@ -67,7 +67,7 @@ def read_categories(path: Path, names: Sequence[str]) -> dict[str, int | None]:
 
 def read_boxes(path: Path, categories: Mapping[str, int | None]) -> Iterator[Box]:
     """The boxes of the chosen classes, in the file's order."""
-    rows = _rows(path)
+    rows = _csv_rows(path)
     header = [name.strip().lower() for name in next(rows, (0, []))[1]]
     if missing := [name for name in _COLUMNS if name.lower() not in header]:
         raise InputError(
@@ -82,7 +82,8 @@ def read_boxes(path: Path, categories: Mapping[str, int | None]) -> Iterator[Box
             image, label, *edges, group = (row[place].strip() for place in places)
             if not label.startswith("/"):
                 raise ValueError(f"LabelName is {label!r}, not a label such as /m/0cmf2")
-            if (category := categories.get(label)) is None:
+            category = categories.get(label)
+            if category is None:
                 continue
             if not _IMAGE_ID.fullmatch(image):
                 raise ValueError(f"ImageID is {image!r}, not 16 lower-case hexadecimal digits")
@@ -97,8 +98,9 @@ def read_boxes(path: Path, categories: Mapping[str, int | None]) -> Iterator[Box
         yield image, category, left, right, top, bottom, _IS_GROUP[group]
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    with _text(path) as file:
+def _csv_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row of a CSV file that is not blank, with its line number."""
+    with _open_text(path) as file:
         reader = csv.reader(file, skipinitialspace=True)
         try:
             yield from ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
@@ -107,7 +109,8 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 @contextmanager
-def _text(path: Path) -> Iterator[IO[str]]:
+def _open_text(path: Path) -> Iterator[IO[str]]:
+    """Open a UTF-8 file to read. A fault in reading it becomes an `InputError`."""
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
             yield file
@@ -126,14 +129,14 @@ def prepare_split(
     workers: int,
     track: Track,
 ) -> tuple[int, int]:
-    """Write `folder / LABELS`, and count its images and boxes.
+    """Convert one split's boxes to COCO JSON at `folder / LABELS`, and count its images and boxes.
 
     Images that `folder / "data"` lacks are fetched from under `image_url`, if that is given.
     """
     target = folder / LABELS
     try:
         with (
-            publishing_file(target, _is_own_labels) as draft,
+            publishing_file(target, _is_written_by_prepare) as draft,
             closing(sqlite3.connect(draft.with_name("boxes.db"))) as store,
         ):
             store.executescript(_SCHEMA)
@@ -149,7 +152,7 @@ def prepare_split(
             (num_images,) = store.execute("SELECT count(*) FROM wanted").fetchone()
 
             ids = (image for (image,) in store.execute("SELECT image FROM wanted ORDER BY image"))
-            measure = partial(_measure, folder / "data", image_url)
+            measure = partial(_fetch_and_measure, folder / "data", image_url)
             sized = track(thread_map(measure, ids, workers), f"{folder.name} images", num_images)
             for number, (image, width, height) in enumerate(sized, 1):
                 store.execute("INSERT INTO images VALUES (?,?,?,?)", (image, number, width, height))
@@ -157,8 +160,8 @@ def prepare_split(
             with open(draft, "wb") as file:
                 listed = ({"id": id, "name": name} for id, name in enumerate(names))
                 _write_list(file, b'{"categories":', listed)
-                _write_list(file, b',"images":', _images(store))
-                annotations = track(_annotations(store), f"Writing {target.name}", num_boxes)
+                _write_list(file, b',"images":', _image_records(store))
+                annotations = track(_annotation_records(store), f"Writing {target.name}", num_boxes)
                 _write_list(file, b',"annotations":', annotations)
                 file.write(b"}\n")
     except sqlite3.OperationalError as error:
@@ -166,14 +169,15 @@ def prepare_split(
     return num_images, num_boxes
 
 
-def _is_own_labels(path: Path) -> bool:
+def _is_written_by_prepare(path: Path) -> bool:
     """Whether the file starts as `prepare_split` writes it, which no JSON library's output does."""
     start = b'{"categories":[\n{"id":0,'
     with open(path, "rb") as file:
         return file.read(len(start)) == start
 
 
-def _measure(folder: Path, url: str | None, image: str) -> _Image:
+def _fetch_and_measure(folder: Path, url: str | None, image: str) -> _Image:
+    """Return an image's id, width and height. With a `url`, download it first if it is absent."""
     path = folder / f"{image}.jpg"
     if url:
         download(f"{url}/{path.name}", path, check=lambda file: check_image(file, read_size(file)))
@@ -184,12 +188,14 @@ def _measure(folder: Path, url: str | None, image: str) -> _Image:
     return image, *read_size(path)
 
 
-def _images(store: sqlite3.Connection) -> Iterator[dict[str, Any]]:
+def _image_records(store: sqlite3.Connection) -> Iterator[dict[str, object]]:
+    """Yield the entries of COCO's `images` list from the database."""
     for image, number, width, height in store.execute("SELECT * FROM images ORDER BY image"):
         yield {"id": number, "file_name": f"{image}.jpg", "width": width, "height": height}
 
 
-def _annotations(store: sqlite3.Connection) -> Iterator[dict[str, Any]]:
+def _annotation_records(store: sqlite3.Connection) -> Iterator[dict[str, object]]:
+    """Yield the entries of COCO's `annotations` list from the database, with boxes in pixels."""
     # CROSS JOIN keeps the boxes as the outer loop, so nothing has to be sorted.
     rows = store.execute(
         "SELECT boxes.rowid, number, category, crowd, x1 * width, y1 * height, "
@@ -207,7 +213,8 @@ def _annotations(store: sqlite3.Connection) -> Iterator[dict[str, Any]]:
         }
 
 
-def _write_list(file: IO[bytes], opening: bytes, items: Iterable[dict[str, Any]]) -> None:
+def _write_list(file: IO[bytes], opening: bytes, items: Iterable[dict[str, object]]) -> None:
+    """Write `opening` and then the items as a JSON list, one a line, as they come."""
     file.write(opening + b"[")
     for position, item in enumerate(items):
         file.write((b",\n" if position else b"\n") + msgspec.json.encode(item))

@@ -7,7 +7,6 @@ import colorsys
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -30,6 +29,8 @@ _SMALLEST_IMAGE = 32
 
 @dataclass
 class _Shape:
+    """One object of an image: its outline as x, y, x, y, ..., and its whole and visible masks."""
+
     label: int
     outline: list[float]
     whole: NDArray[np.bool_]  # [H, W]
@@ -51,8 +52,8 @@ def write_shapes(
     categories = [{"id": label, "name": name} for label, name in enumerate(CLASS_NAMES, 1)]
     for stream, (split, count) in enumerate({"train": train, "val": val}.items()):
         (folder / split).mkdir(exist_ok=True)
-        images: list[dict[str, Any]] = []
-        objects: list[dict[str, Any]] = []
+        images: list[dict[str, object]] = []
+        objects: list[dict[str, object]] = []
         for image_id in range(1, count + 1):
             rng = np.random.default_rng([seed, stream, image_id])
             shapes = _arrange(rng, size)
@@ -87,6 +88,7 @@ def _arrange(rng: np.random.Generator, size: int) -> list[_Shape]:
 
 
 def _outline(rng: np.random.Generator, name: str, size: int) -> list[float]:
+    """Draw a shape of this class at a random angle, size and place, as x, y, x, y, ..."""
     radii = np.array(_RADII[name])
     angles = 2 * np.pi * (np.arange(len(radii)) / len(radii) + rng.random())
     points = radii[:, None] * np.stack([np.cos(angles), np.sin(angles)], 1)
@@ -98,7 +100,7 @@ def _outline(rng: np.random.Generator, name: str, size: int) -> list[float]:
 
 
 def _paint(rng: np.random.Generator, shapes: list[_Shape], size: int) -> NDArray[np.uint8]:
-    """Vivid objects, whose hues differ from each other's, on a dull background."""
+    """Paint an RGB image: vivid objects, whose hues differ, on a dull background."""
     dull = colorsys.hsv_to_rgb(rng.random(), rng.uniform(0.05, 0.35), rng.uniform(0.3, 0.6))
     clouds = cv2.resize(rng.normal(0, 0.04, (5, 5, 3)), (size, size), interpolation=cv2.INTER_CUBIC)
     image = _texture(rng, size)[..., None] * dull + clouds
@@ -110,8 +112,9 @@ def _paint(rng: np.random.Generator, shapes: list[_Shape], size: int) -> NDArray
 
 
 def _texture(rng: np.random.Generator, size: int) -> NDArray[np.float32]:
-    """Brightness [H, W] between 0.7 and 1: stripes, checks or speckles."""
-    kind, period = rng.integers(3), rng.uniform(0.04, 0.11) * size
+    """Draw a random texture of stripes, checks or speckles, as brightness [H, W] from 0.7 to 1."""
+    kind = rng.integers(3)
+    period = rng.uniform(0.04, 0.11) * size
     if kind == 0:
         cells = round(2 * size / period)
         pattern = cv2.resize(rng.uniform(-1, 1, (cells, cells)), (size, size))
@@ -124,7 +127,8 @@ def _texture(rng: np.random.Generator, size: int) -> NDArray[np.float32]:
     return (0.85 + 0.15 * (2 * pattern).clip(-1, 1)).astype(np.float32)
 
 
-def _annotate(shape: _Shape) -> dict[str, Any]:
+def _annotate(shape: _Shape) -> dict[str, object]:
+    """The COCO annotation of a shape's visible part, without its ids."""
     return {
         "category_id": shape.label,
         "bbox": list(cv2.boundingRect(shape.visible.view(np.uint8))),
@@ -134,11 +138,12 @@ def _annotate(shape: _Shape) -> dict[str, Any]:
     }
 
 
-def _segmentation(shape: _Shape) -> list[list[float]] | dict[str, Any]:
-    """One polygon if that gives exactly the visible pixels; with holes or pieces, an RLE."""
+def _segmentation(shape: _Shape) -> list[list[float]] | dict[str, object]:
+    """A shape's visible mask for COCO: one polygon if that is exact, and otherwise an RLE."""
     if np.array_equal(shape.visible, shape.whole):
         return [shape.outline]
-    mask, size = shape.visible.view(np.uint8), len(shape.visible)
+    mask = shape.visible.view(np.uint8)
+    size = len(mask)
     # A contour runs through pixel centres. On a doubled mask, it rounds to the pixels' corners.
     doubled = mask.repeat(2, 0).repeat(2, 1)
     contours, _ = cv2.findContours(doubled, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
