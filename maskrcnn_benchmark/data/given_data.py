@@ -147,7 +147,7 @@ class GivenData:
         return {source: count for source, count in counts.items() if count}
 
     def training_findings(self) -> list[Finding]:
-        """All findings that matter if this data is trained on, such as misnamed or unscored splits."""
+        """All findings that matter for training on this data, such as misnamed splits."""
         findings = []
         for found in self.surveys:
             findings += [*untrained_folder(found), *mistaken_splits(found)]

@@ -106,7 +106,7 @@ class TrainedScale:
 
     @classmethod
     def of(cls, tables: Sequence[AnnotationTable], classes: int) -> Self | None:
-        """Measure the training tables, which have this many classes. None if they have no objects."""
+        """Measure training tables that have this many classes. None if they have no objects."""
         usable = [~table.degenerate & ~table.crowd for table in tables]
         if not any(map(np.any, usable)):
             return None

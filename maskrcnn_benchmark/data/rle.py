@@ -107,7 +107,7 @@ def rasterise(
         return np.zeros((height, width), np.uint8)
     if isinstance(segmentation, list):
         segmentation = _union_of(segmentation, size)
-    mask: NDArray[np.uint8] = hotcoco.mask.decode(segmentation)
+    mask: NDArray[np.uint8] = hotcoco.mask.decode(dict(segmentation))
     return mask
 
 

@@ -272,9 +272,11 @@ def _annotation(instance: Instance, destination: Destination) -> _WrittenAnnotat
     """An object's COCO annotation without its ids, with keypoints in its category's order."""
     table = instance.table
     index = instance.index
-    mask = table.segmentation(index, instance.size)
+    mask: object = table.segmentation(index, instance.size)
     if instance.has_pixels and not instance.is_crowd:  # COCO lists the counts of crowds alone.
-        mask["counts"] = rle.compress_lengths(table.run_lengths(index), instance.size)
+        width, height = instance.size
+        counts = rle.compress_lengths(table.run_lengths(index), instance.size)
+        mask = {"size": [height, width], "counts": counts}
     annotation: _WrittenAnnotation = {
         "bbox": table.boxes[index].tolist(),
         "area": float(table.areas[index]),

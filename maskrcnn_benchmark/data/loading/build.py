@@ -115,7 +115,7 @@ class TrainingLoader(BaseTrainingLoader):
 
 
 class EvaluationLoader(BaseEvaluationLoader):
-    """Loads this rank's share of the `batches` of indices. Over all ranks, each image comes once."""
+    """Loads this rank's share of the `batches` of indices. Each image goes to one rank."""
 
     def __init__(
         self,
