@@ -26,6 +26,12 @@ from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, follo
 from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.cache import reading_once
+from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
+from maskrcnn_benchmark.data.loading.interface import (
+    BaseTrainingLoader,
+    SizedBatches,
+    as_training_loader,
+)
 from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -90,7 +96,7 @@ class Run:
     final_evaluator: Evaluator | None = None
     """For DATASETS.FINAL_TEST."""
     step: Step = field(init=False)
-    loader: Any = None
+    _loader: BaseTrainingLoader | None = field(default=None, init=False)
     has_callbacks: bool = False
     """Whether a script's own code runs between the steps."""
 
@@ -131,21 +137,27 @@ class Run:
         return self.arguments.get("iteration", 0)
 
     @property
+    def loader(self) -> BaseTrainingLoader:
+        """The training loader that `feed` was given."""
+        assert self._loader is not None, "The run has no data yet."
+        return self._loader
+
+    @property
     def folder(self) -> str:
         return getattr(self.checkpointer, "save_dir", "")
 
     def choose_step(self) -> Step:
         """Before `feed`, the step is chosen for batches that are made here from files."""
         self.step = build_step(
-            self.cfg, self.model, self.optimizer, self.device, self.loader, self.has_callbacks
+            self.cfg, self.model, self.optimizer, self.device, self._loader, self.has_callbacks
         )
         return self.step
 
-    def feed(self, loader: Any) -> None:
+    def feed(self, loader: SizedBatches) -> None:
         """Fit the classes, the schedule, the model and the step to the training data."""
-        self.loader = loader
+        self._loader = as_training_loader(loader)
         network: Any = unwrap(self.model)
-        self._name_classes(getattr(loader, "dataset", None))
+        self._name_classes(self.loader.dataset)
         self.fit_settings_to_data()
         tables = self._training_tables()
         if tables and (scale := TrainedScale.of(tables, len(tables[0].classes))):
@@ -157,13 +169,13 @@ class Run:
             _warn_of_crowds(network, [] if self.cfg.INPUT.TILE_SCALE else tables)
             if tables and self.cfg.MODEL.ROI_BOX_HEAD.FEDERATED_CLASSES:
                 _count_classes(network, tables, self.device)
-            if sample := getattr(getattr(loader, "source", None), "sample", None):
-                network.calibrate(sample)
-        if not (hasattr(self, "step") and is_own_loader(loader)):
+            if isinstance(self.loader.source, ClassBatches):
+                network.calibrate(self.loader.source.sample)
+        if not (hasattr(self, "step") and is_own_loader(self.loader)):
             self.choose_step()
 
     def _training_tables(self) -> list[AnnotationTable]:
-        dataset = getattr(self.loader, "dataset", None)
+        dataset = self.loader.dataset
         parts = getattr(dataset, "datasets", [dataset])
         return [part.table for part in parts if isinstance(part, TableDataset)]
 
@@ -190,7 +202,7 @@ class Run:
         That is its intensity range, the flips that would mislabel it, and the steps of an epoch.
         MLPerf may not read data before its clock starts, and `do_train` brings its own loader.
         """
-        fitted = dict(getattr(self.loader, "fitted", {}))
+        fitted = dict(self.loader.fitted)
         solver = self.cfg.SOLVER
         lengths = {}
         if solver.MAX_EPOCHS:
@@ -217,19 +229,16 @@ class Run:
 
     def _epoch(self) -> int:
         """The steps of one epoch."""
-        if hasattr(self.loader, "iters_per_epoch"):
+        if self.loader.iters_per_epoch is not None:
             return self.loader.iters_per_epoch
         return -(-len(self.loader.dataset) // self.cfg.SOLVER.IMS_PER_BATCH)
 
     def record_data(self, evaluator: Evaluator | None) -> DataRecord:
         """Give the model the record of the run's data."""
         network: Any = unwrap(self.model)
-        training, tests = (
-            getattr(self.loader, "dataset", None),
-            evaluator.datasets if evaluator else {},
-        )
+        tests = evaluator.datasets if evaluator else {}
         with reading_once():
-            record = DataRecord.of([training], tests.values(), record_of(network))
+            record = DataRecord.of([self.loader.dataset], tests.values(), record_of(network))
             scored = tests | (self.final_evaluator.datasets if self.final_evaluator else {})
             record = record.with_scored(scored)
             self.trained_images = count_trained(record, scored)
@@ -247,7 +256,7 @@ class Run:
         for data in evaluator.sets if evaluator else ():
             follow_classes(data.loader.dataset, classes_of_model(self.model), is_train=False)
         tested = [data.loader.dataset for data in evaluator.sets] if evaluator else []
-        warn_of_overlap(getattr(self.loader, "dataset", None), tested)
+        warn_of_overlap(self.loader.dataset, tested)
         hooks = [*first_hooks, *self._hooks(evaluator, final_test), *last_hooks]
         if steps := self.cfg.SOLVER.PROFILE_STEPS:
             hooks.insert(0, Tracer(self.folder, steps))

@@ -54,6 +54,7 @@ class TrainingOrder:
         ]
 
         def count_batches(images: int) -> int:
+            """How many batches this many images make, under the `rounding`."""
             if rounding == "down":
                 return max(images // batch_size, 1)
             return math.ceil(images / batch_size)

@@ -95,6 +95,7 @@ class TableBatches:
         pixels = torch.empty(len(batch), *shape, 3, dtype=torch.uint8, pin_memory=self.pin)
 
         def finish(objects: list[Objects]) -> TableBatch:
+            """Collate the objects of the batch's images, once all are rendered."""
             targets = Targets.collate(objects, self.datasets[0].pixels)
             if self.pin:
                 targets = targets.map(torch.Tensor.pin_memory)

@@ -177,6 +177,7 @@ class View:
         """Whether the window shows enough of each box, given as x, y, width and height."""
 
         def sides_within(x: int, y: int, width: int, height: int) -> NDArray[np.float64]:
+            """The width and height of each box after it is clipped to this rectangle."""
             corners = np.stack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
             return np.diff(corners.clip((x, y), (x + width, y + height)), axis=0)[0]
 
