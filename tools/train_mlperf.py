@@ -10,6 +10,8 @@ from maskrcnn_benchmark.engine.training import train
 __all__ = ["mlperf_log_epoch_start", "mlperf_test_early_exit", "train"]
 
 if __name__ == "__main__":
-    cfg.PER_EPOCH_EVAL = cfg.MLPERF.LOG = cfg.TEST.BACKGROUND = True
+    cfg.PER_EPOCH_EVAL = True
+    cfg.MLPERF.LOG = True
+    cfg.TEST.BACKGROUND = True
     cfg.DATALOADER.EPOCH_ROUNDING = "mlperf"
     main(["train", *sys.argv[1:]])

@@ -10,7 +10,9 @@ from maskrcnn_benchmark.errors import ExportError, InputError, TrainingError
 from maskrcnn_benchmark.utils import slurm
 from maskrcnn_benchmark.utils.logger import escaped
 
-EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -19,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     module, function = arguments.run.split(":")
     try:
-        getattr(importlib.import_module(f"{__name__}.{module}"), function)(arguments)
+        command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+        command(arguments)
     except (ExportError, InputError, TrainingError, OSError) as error:
         has_rank = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
         rank = f" on rank {os.environ['RANK']}" if has_rank else ""

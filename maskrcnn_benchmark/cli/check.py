@@ -1,13 +1,11 @@
 """`maskrcnn check`: what a data set holds, and what a run would repair or refuse."""
 
 import json
-import os
 from argparse import Namespace
 from collections.abc import Iterator
 
 from rich.cells import cell_len
 
-from maskrcnn_benchmark.cli.arguments import KEY
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.checks.classifier_data import check_classifier_data
 from maskrcnn_benchmark.data.checks.findings import Finding
@@ -19,22 +17,27 @@ from maskrcnn_benchmark.data.splits import parse_entry
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.logger import printable
 
-_LISTED = 20
+_MAX_LISTED_CASES = 20
 
 
 def run(arguments: Namespace) -> None:
-    paths, overrides = _paths_and_overrides(arguments)
+    """Print what the data holds and what is wrong with it. Fail if training would refuse it."""
+    if not arguments.paths:
+        raise InputError("There is nothing to check. Name an annotation file or a folder.")
+    paths = paths_of(arguments.paths)
     # As in the recipes that `train --data` chooses.
-    cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *overrides])
+    cfg = load_config(None, ["DATALOADER.KEEP_EMPTY_IMAGES", True, *arguments.opts])
     if arguments.strict:
         cfg = cfg.replaced({"DATALOADER.STRICT": True})
-    budget, given = EVERYTHING if arguments.all_images else THOROUGH, None
+    budget = EVERYTHING if arguments.all_images else THOROUGH
+    given = None
     with reading_once():
-        folders = {path: own for path in paths if (own := classifier_folders(path))}
-        if len(folders) == len(paths):
+        folders = {path: classifier_folders(path) for path in paths}
+        folders_of_classifiers = {path: splits for path, splits in folders.items() if splits}
+        if len(folders_of_classifiers) == len(paths):
             checks = (
-                check_classifier_data(parse_entry(path)[0], own, cfg, budget)
-                for path, own in folders.items()
+                check_classifier_data(parse_entry(path)[0], splits, cfg, budget)
+                for path, splits in folders_of_classifiers.items()
             )
             result = verdict([found for check in checks for found in check["sets"]])
         else:
@@ -44,7 +47,9 @@ def run(arguments: Namespace) -> None:
         print(json.dumps(result, indent=1))
     else:
         for found in result["sets"]:
-            print(*map(printable, _lines(found)), "", sep="\n")
+            for line in _lines(found):
+                print(printable(line))
+            print()
         if given is None:
             print("This is a classifier's data. Train on it with a --config-file in pretrain/.")
         elif result["ok"] and given.to_divide():
@@ -58,17 +63,8 @@ def run(arguments: Namespace) -> None:
         print("Training would accept this data.")
 
 
-def _paths_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
-    """The overrides begin at the first word that looks like a key, and names no file."""
-    paths, words = list(arguments.data or ()), [*arguments.path, *arguments.opts]
-    while words and (not paths or not KEY.fullmatch(words[0]) or os.path.exists(words[0])):
-        paths.append(words.pop(0))
-    if not paths:
-        raise InputError("There is nothing to check. Name an annotation file or a folder.")
-    return paths_of(paths), words
-
-
 def _lines(found: SetCheck) -> Iterator[str]:
+    """The lines to print for one split: its name, its contents and the findings."""
     yield f"{found['name']}: {found['entry']}"
     if found["contents"]:
         yield from (f"  {line}" for line in _describe(found["contents"]))
@@ -77,13 +73,15 @@ def _lines(found: SetCheck) -> Iterator[str]:
         if finding["level"] == "note":
             yield f"  note: {Finding(**finding)}"
             continue
-        yield f"  {finding['level']}: {finding['what']}{f' ({len(cases)})' if cases else ''}"
-        yield from (f"    {case}" for case in cases[:_LISTED])
-        if len(cases) > _LISTED:
-            yield f"    and {len(cases) - _LISTED} more, which --json lists"
+        count = f" ({len(cases)})" if cases else ""
+        yield f"  {finding['level']}: {finding['what']}{count}"
+        yield from (f"    {case}" for case in cases[:_MAX_LISTED_CASES])
+        if len(cases) > _MAX_LISTED_CASES:
+            yield f"    and {len(cases) - _MAX_LISTED_CASES} more, which --json lists"
 
 
 def _describe(contents: Contents) -> Iterator[str]:
+    """The lines that count a split's images and objects, and a table of its classes."""
     yield "{images} images in {image_folder}, {images_used} of them used".format_map(contents)
     if contents["images_decoded"] < contents["images_used"]:
         sampled = "{images_opened} opened and {images_decoded} decoded".format_map(contents)
@@ -99,8 +97,9 @@ def _describe(contents: Contents) -> Iterator[str]:
     for name, (least, median, most) in contents["sizes"].items():
         yield f"{name}: {least} to {most} pixels, median {median}"
     if used:
-        rows = [("class", [*next(iter(used.values()))])]
-        rows += [(name, [*map(str, counts.values())]) for name, counts in used.items()]
+        column_names = list(next(iter(used.values())))
+        rows = [("class", column_names)]
+        rows += [(name, list(map(str, counts.values()))) for name, counts in used.items()]
         width = max(cell_len(name) for name, _ in rows)
         for name, cells in rows:
             yield name + " " * (width - cell_len(name)) + "".join(f"{cell:>9}" for cell in cells)

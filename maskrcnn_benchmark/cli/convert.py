@@ -4,7 +4,6 @@ import os
 from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.catalog import build_dataset
@@ -22,6 +21,7 @@ from maskrcnn_benchmark.utils.outputs import publishing_folder
 
 
 def run(arguments: Namespace) -> None:
+    """Write the data set in the chosen format, and print what that format cannot hold."""
     output = Path(os.path.realpath(os.path.expanduser(arguments.output)))
     given = arguments.path if isinstance(arguments.path, list) else [arguments.path]
     origin = repr([*map(os.path.realpath, given), arguments.format, *arguments.opts])
@@ -60,8 +60,9 @@ def _read(arguments: Namespace, output: Path, drafts: Path) -> Destination:
             for source in given.found.sources
             if source.has_labels or source.finds_its_images()
         ]
-        datasets: list[Any] = [build_dataset(cfg, source.entry, False) for source in sources]
-    classes, tables = Classes.union(dataset.classes for dataset in datasets), defaultdict(list)
+        datasets = [build_dataset(cfg, source.entry, False) for source in sources]
+    classes = Classes.union(dataset.classes for dataset in datasets)
+    tables = defaultdict(list)
     for source, dataset in zip(sources, datasets, strict=True):
         dataset.use_classes(classes)
         tables[source.split].append(dataset.table)

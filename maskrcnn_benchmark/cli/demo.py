@@ -21,11 +21,13 @@ from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
-_COLUMNS, _ROWS, _ZOOM = 3, 2, 4
+_COLUMNS, _ROWS = 3, 2
+_ZOOM = 4
 _PICTURE = "predictions.png"
 
 
 def run(arguments: Namespace) -> None:
+    """Train on generated shapes, and print the scores and the path of a picture."""
     folder = Path(arguments.output).expanduser()
     splits = [str(folder / f"shapes/annotations/instances_{s}.json") for s in ("train", "val")]
     data = ["DATASETS.TRAIN", splits[:1], "DATASETS.TEST", splits[1:], "OUTPUT_DIR", str(folder)]
@@ -39,13 +41,14 @@ def run(arguments: Namespace) -> None:
             with publishing_folder(folder / "shapes", "demo") as drafts:
                 write_shapes(drafts)
         train(cfg, 0, False)
-        picture = _draw(Path(cfg.OUTPUT_DIR), splits[1])
+        picture = _draw_predictions(Path(cfg.OUTPUT_DIR), splits[1])
     summary = read_summary(cfg.OUTPUT_DIR)
     scores = ", ".join(f"{task} AP {m['AP']:.3f}" for task, m in summary["results"]["val"].items())
     print(f"\n{scores} after {summary['train_seconds']:.0f} s of training. See {picture}")
 
 
-def _draw(folder: Path, annotations: str) -> Path:
+def _draw_predictions(folder: Path, annotations: str) -> Path:
+    """Draw the run's detections on a grid of validation images. Return the picture's path."""
     dataset = COCODataset(annotations, None, False)
     predictions = torch.load(RunFolder(folder).predictions("val"), weights_only=False)
     tiles = []

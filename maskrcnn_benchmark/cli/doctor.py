@@ -15,6 +15,7 @@ from maskrcnn_benchmark.utils.devices import dtype_name, resolve_dtype
 
 
 def _describe(device: torch.device) -> str:
+    """A CPU's threads and instruction set, or a GPU's name, memory and architecture."""
     if device.type == "cpu":
         return f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
     card = torch.cuda.get_device_properties(device)
@@ -22,6 +23,7 @@ def _describe(device: torch.device) -> str:
 
 
 def run(arguments: Namespace) -> None:
+    """Print the versions in use, and each device with its precision and kernels."""
     print(f"maskrcnn_benchmark {__version__}, Python {platform.python_version()}")
     print(f"torch {torch.__version__}, torchvision {torchvision.__version__}")
     backends = [name for name in ("nccl", "gloo") if dist.is_backend_available(name)]

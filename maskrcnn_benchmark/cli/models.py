@@ -10,17 +10,24 @@ from maskrcnn_benchmark.weights.published import MODELS, PublishedModel
 
 
 def run(arguments: Namespace) -> None:
+    """Print the published models that match WORD, as a table or as JSON."""
     models = [model for model in MODELS if _matches(model, arguments.word)]
     if not models:
         raise InputError(
             f"No known model has {arguments.word!r} in its name, task or licence. "
             "`maskrcnn models` lists them all."
         )
-    print(json.dumps(list(map(asdict, models)), indent=1) if arguments.json else _table(models))
+    if arguments.json:
+        print(json.dumps([asdict(model) for model in models], indent=1))
+    else:
+        print(_table(models))
 
 
 def _matches(model: PublishedModel, word: str) -> bool:
-    """Case, hyphens and underscores are ignored, so that `RT-DETR` finds `rtdetr_r50vd`."""
+    """Whether the word is in the model's name, task or licence.
+
+    Case, hyphens and underscores are ignored, so that `RT-DETR` finds `rtdetr_r50vd`.
+    """
 
     def plain(text: str) -> str:
         return text.lower().replace("-", "").replace("_", "")

@@ -25,24 +25,26 @@ _BOX_FILES = {
 
 
 def openimages(arguments: Namespace) -> None:
+    """Write MLPerf's subset of Open Images as COCO JSON, and fetch its images if asked."""
     if arguments.workers < 1:
         raise InputError(f"--workers is {arguments.workers}. It must be 1 or more.")
     output = Path(arguments.output)
 
-    def file(given: str | None, official: str) -> Path:
+    def given_or_downloaded(given: str | None, official: str) -> Path:
         if given:
             return Path(given)
         path = output / "csv" / Path(official).name
-        with _megabytes(path.name) as on_bytes:
+        with _download_bar(path.name) as on_bytes:
             return download(f"{arguments.url_base.rstrip('/')}/{official}", path, on_bytes)
 
     names = read_names(Path(arguments.classes) if arguments.classes else None)
-    categories = read_categories(file(arguments.class_file, _CLASS_FILE), names)
+    categories = read_categories(given_or_downloaded(arguments.class_file, _CLASS_FILE), names)
     given = {"validation": arguments.validation_boxes, "train": arguments.train_boxes}
-    for split in arguments.splits or [split for split in given if given[split]] or given:
+    splits_with_boxes = [split for split in given if given[split]]
+    for split in arguments.splits or splits_with_boxes or list(given):
         url = f"{arguments.image_url_base.rstrip('/')}/{split}"
         num_images, num_boxes = prepare_split(
-            file(given[split], _BOX_FILES[split]),
+            given_or_downloaded(given[split], _BOX_FILES[split]),
             output / split,
             names,
             categories,
@@ -54,18 +56,19 @@ def openimages(arguments: Namespace) -> None:
 
 
 def coco(arguments: Namespace) -> None:
+    """Download COCO 2017's annotations and the chosen splits' images, and unpack them."""
     output = Path(arguments.output)
     images = [f"zips/{split}2017.zip" for split in arguments.splits]
     for official in ["annotations/annotations_trainval2017.zip", *images]:
         archive = output / Path(official).name
-        with _megabytes(archive.name) as on_bytes:
+        with _download_bar(archive.name) as on_bytes:
             url = f"{arguments.url_base.rstrip('/')}/{official}"
             fetch_and_unpack(url, archive, on_bytes, progress)
         print(f"{archive.name} is unpacked in {output}")
 
 
 @contextmanager
-def _megabytes(name: str) -> Iterator[Progress]:
+def _download_bar(name: str) -> Iterator[Progress]:
     """Drive a progress bar from a download's reports. It opens with the first of them."""
     bars: list[Iterator[int]] = []
     shown = -1

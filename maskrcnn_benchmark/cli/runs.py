@@ -32,8 +32,12 @@ def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]
     folder = RunFolder(log_folder)
     with process_group(config.MODEL.DEVICE, local_rank) as distributed, folder.claim():
         logger = setup_logger("maskrcnn_benchmark", log_folder, comm.get_rank())
-        versions = __version__, torch.__version__, comm.get_world_size()
-        logger.info("maskrcnn_benchmark %s, torch %s, %d rank(s)", *versions)
+        logger.info(
+            "maskrcnn_benchmark %s, torch %s, %d rank(s)",
+            __version__,
+            torch.__version__,
+            comm.get_world_size(),
+        )
         try:
             yield distributed
         except (InputError, TrainingError) as error:
@@ -47,6 +51,7 @@ def launched(config: Config, local_rank: int, log_folder: str) -> Iterator[bool]
 
 
 def train(arguments: Namespace) -> None:
+    """Train or resume the run that --data or the config describes, then test it."""
     if arguments.amp:
         arguments.opts += ["DTYPE", "float16"]
     if arguments.max_steps:

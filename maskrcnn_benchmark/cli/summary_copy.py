@@ -25,6 +25,7 @@ def check_summary_copy(copy: Path, output_dir: str) -> None:
 
 
 def _is_summary_or_empty(path: Path) -> bool:
+    """Whether the file is a run's summary or is empty, so that it may be replaced."""
     content = path.read_bytes()
     with suppress(ValueError):
         fields = json.loads(content)
@@ -33,7 +34,7 @@ def _is_summary_or_empty(path: Path) -> bool:
 
 
 def copy_summary(summary: Path, copy: Path) -> None:
-    """Write the copy, through a link if it is one."""
+    """Copy the summary to `copy`, or to the file that `copy` links to."""
     if copy.exists() and not copy.is_file():  # A pipe or a terminal, such as /dev/stdout.
         copy.write_bytes(summary.read_bytes())
         return
