@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from maskrcnn_benchmark.cli.arguments import parse
+from maskrcnn_benchmark.cli.early_checks import check_arguments
 from maskrcnn_benchmark.errors import ExportError, InputError, TrainingError
 from maskrcnn_benchmark.utils import slurm
 from maskrcnn_benchmark.utils.logger import escaped
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     module, function = arguments.run.split(":")
     try:
+        check_arguments(arguments)
         command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
         command(arguments)
     except (ExportError, InputError, TrainingError, OSError) as error:

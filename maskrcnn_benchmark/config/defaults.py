@@ -1,12 +1,11 @@
 """Every config key, with its default, its documentation and the values that it accepts."""
 
+import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import torch
 
 from maskrcnn_benchmark.utils.run_files import BEST
 
@@ -226,7 +225,7 @@ KEYS: dict[str, Key] = {
     "MODEL.META_ARCHITECTURE": Key("GeneralizedRCNN",
         'The model family: "GeneralizedRCNN", "HubDetector", "Classifier", or a name in '
         "META_ARCHITECTURES."),
-    "MODEL.DEVICE": Key("cuda" if torch.cuda.is_available() else "cpu",
+    "MODEL.DEVICE": Key("cpu",  # `DEFAULTS` has the default of this machine.
         'A torch device name: "cuda" where present, else "cpu".', DEVICE),
     "MODEL.WEIGHT": Key("",
         "Starting weights: a file, a Hub folder, a URL, or a catalog://, detectron2://, hf:// or "
@@ -709,4 +708,28 @@ KEYS: dict[str, Key] = {
 }
 # fmt: on
 
-DEFAULTS: dict[str, Any] = {name: key.default for name, key in KEYS.items()}
+
+@functools.cache
+def _default_device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class _Defaults(Mapping[str, Any]):
+    """The default of each key. Only reading that of MODEL.DEVICE loads torch, which is slow."""
+
+    def __getitem__(self, key: str) -> Any:
+        return _default_device() if key == "MODEL.DEVICE" else KEYS[key].default
+
+    def __contains__(self, key: object) -> bool:
+        return key in KEYS
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(KEYS)
+
+    def __len__(self) -> int:
+        return len(KEYS)
+
+
+DEFAULTS: Mapping[str, Any] = _Defaults()

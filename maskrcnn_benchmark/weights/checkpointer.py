@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import ADOPTED, ORIGINAL_PASTING
+from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo, info_of, set_info
@@ -146,7 +147,7 @@ class Checkpointer(FastPath):
         """
         self.source = source
         if not source:
-            self.logger.info("No checkpoint and no MODEL.WEIGHT: all weights are fresh")
+            self.logger.info("No checkpoint or starting weights: all weights are fresh")
             return {}
         training = self.optimizer is not None
         resuming = training and resume
@@ -160,11 +161,7 @@ class Checkpointer(FastPath):
             step = checkpoint.get("iteration", 0)
             self.logger.info("Resuming after step %d from %s", step, self.source)
         elif starting:
-            self.logger.info(
-                "Starting a new run from the weights of %s, since OUTPUT_DIR has no %s",
-                self.source,
-                run_files.LAST_CHECKPOINT,
-            )
+            self.logger.info("Starting a new run from the weights of %s", self.source)
         else:
             self.logger.info("Loading weights from %s", self.source)
 
@@ -224,11 +221,13 @@ class Checkpointer(FastPath):
         if self.optimizer is not None:
             conventions.pop(ORIGINAL_PASTING, None)
         current = getattr(model, "conventions", {})
+        overruled = []
         for key, value in conventions.items():
             if key not in current or current[key] == value:
                 continue
             if key in ADOPTED:
-                self.logger.info("The weights need %s %s, in place of %s", key, value, current[key])
+                if current[key] != DEFAULTS[key]:  # Nobody chose a default, so it goes unsaid.
+                    overruled.append(f"{key} {value} (not {current[key]})")
             else:
                 self.logger.warning(
                     "The weights were trained with %s %s, but the config says %s, so their boxes "
@@ -237,6 +236,11 @@ class Checkpointer(FastPath):
                     value,
                     current[key],
                 )
+        if overruled:
+            self.logger.info(
+                "The weights overrule the config, since they were trained with %s",
+                ", ".join(overruled),
+            )
         if current:
             model.adopt(conventions)
 

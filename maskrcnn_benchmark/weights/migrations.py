@@ -80,7 +80,7 @@ def implied_settings(stored: _Entries) -> _Entries:
 def _complete_settings(stored: _Entries) -> _Entries:
     """A run's stored settings with every key of today, and without those that are gone."""
     kept = {key: value for key, value in stored.items() if key not in _REMOVED_KEYS}
-    return copy.deepcopy(DEFAULTS) | implied_settings(stored) | kept
+    return copy.deepcopy(dict(DEFAULTS)) | implied_settings(stored) | kept
 
 
 def _growing_limits(stored: _Entries) -> tuple[str, ...]:

@@ -106,7 +106,9 @@ def with_weights(settings: Settings, checkpoint: Checkpoint, trains: bool = Fals
     for key, value in conventions.items():
         given = settings.cfg.value(key)
         if given != value and settings.origin(key) is Origin.OVERRIDE:
-            logger.info("The weights need %s %s, in place of %s", key, value, given)
+            logger.info(
+                "Ignoring your %s %s, since the weights were trained with %s", key, given, value
+            )
     return settings.imposed(conventions, Origin.WEIGHTS)
 
 

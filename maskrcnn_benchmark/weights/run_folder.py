@@ -20,6 +20,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils import comm, run_files
 from maskrcnn_benchmark.utils.files import atomic_write, remove_unfinished
+from maskrcnn_benchmark.utils.input_paths import require_model
 from maskrcnn_benchmark.utils.miscellaneous import mkdir
 from maskrcnn_benchmark.weights.importers.hub import hub_folder
 from maskrcnn_benchmark.weights.sources import read_source
@@ -301,10 +302,7 @@ def weights_at(path: str | os.PathLike[str]) -> str:
     """The weights that a MODEL argument names. For a run's folder, that is its best model."""
     path = os.path.expanduser(path)
     if not os.path.isdir(path):
-        if "://" not in path and not os.path.exists(path):
-            raise InputError(
-                f"{path} does not exist. Name a checkpoint, a run's folder, or hf://OWNER/NAME."
-            )
+        require_model(path)
         return path
     if hub_folder(Path(path)):
         return path

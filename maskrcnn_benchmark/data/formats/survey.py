@@ -27,6 +27,7 @@ from maskrcnn_benchmark.data.splits import (
 )
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.input_paths import missing_data
 
 _PROBES = 8
 _SCORED = "its objects have scores, as predictions do. To use it, name it"
@@ -149,7 +150,7 @@ def survey(path: str | os.PathLike[str]) -> Survey:
     """
     place, part = parse_entry(path)
     if not os.path.exists(place):
-        raise InputError(f"{path} does not exist. Name an annotation file or a data set's folder.")
+        raise missing_data(path)
     found = Survey(place)
     if part:
         found.sources = [Source(format_of(place), place, part, part)]

@@ -8,6 +8,7 @@ from PIL import Image, UnidentifiedImageError
 
 from maskrcnn_benchmark.data.checks import limits
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.input_paths import missing_image
 
 FileName = str | os.PathLike[str]
 
@@ -20,7 +21,7 @@ def naming_faults(path: FileName) -> Iterator[None]:
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"The image {path} does not exist.") from None
+        raise missing_image(path) from None
     except UnidentifiedImageError:
         raise InputError(f"{path} is not an image of a known format. Replace it.") from None
     except Image.DecompressionBombError:
