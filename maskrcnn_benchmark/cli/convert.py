@@ -5,11 +5,12 @@ from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
 
-from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.checks.findings import Finding
 from maskrcnn_benchmark.data.checks.overview import check_given
 from maskrcnn_benchmark.data.checks.validation import START_UP
+from maskrcnn_benchmark.data.datasets.table_dataset import TableDataset
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.saving import write_data_set
 from maskrcnn_benchmark.data.formats.writing import Destination
@@ -33,6 +34,12 @@ def run(arguments: Namespace) -> None:
     print("Attributes, tags, boxes' rotation and skeletons' edges are never carried over.")
     counts = ", ".join(f"{len(items)} {split}" for split, items in destination.splits.items())
     print(printable(f"Wrote {counts} image(s) to {output}"))
+
+
+def _table_dataset(cfg: Config, entry: str) -> TableDataset:
+    dataset = build_dataset(cfg, entry, False)
+    assert isinstance(dataset, TableDataset)  # Every format of files is read into a table.
+    return dataset
 
 
 def _read(arguments: Namespace, output: Path, drafts: Path) -> Destination:
@@ -60,7 +67,7 @@ def _read(arguments: Namespace, output: Path, drafts: Path) -> Destination:
             for source in given.found.sources
             if source.has_labels or source.finds_its_images()
         ]
-        datasets = [build_dataset(cfg, source.entry, False) for source in sources]
+        datasets = [_table_dataset(cfg, source.entry) for source in sources]
     classes = Classes.union(dataset.classes for dataset in datasets)
     tables = defaultdict(list)
     for source, dataset in zip(sources, datasets, strict=True):

@@ -54,6 +54,7 @@ def _draw_predictions(folder: Path, annotations: str) -> Path:
     tiles = []
     for index in range(_COLUMNS * _ROWS):
         image = dataset[index][0]
+        assert isinstance(image, Image.Image)  # The data set has no transforms.
         size = image.width * _ZOOM, image.height * _ZOOM
         found = predictions[index].resize(size)
         tiles.append(draw_detections(np.asarray(image.resize(size)), found, dataset.classes.names))
