@@ -92,7 +92,7 @@ class Trained:
 
 
 def _unused(skipped: Sequence[str]) -> list[str]:
-    """Those that would change the result. A mask or keypoint head may be turned off."""
+    """The skipped tensors that would change the result. Masks or keypoints may be turned off."""
     return [
         key for key in skipped if not key.startswith(("roi_heads.mask.", "roi_heads.keypoint."))
     ]

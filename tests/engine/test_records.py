@@ -28,9 +28,9 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data import record as records
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.record import DataRecord
-from maskrcnn_benchmark.engine import placing
 from maskrcnn_benchmark.engine.loop import Trainer
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.runs import placing
 from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.runs.resume import EarlierRun
 from maskrcnn_benchmark.runs.train import refuse_replacing_data
