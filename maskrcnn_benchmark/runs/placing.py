@@ -31,6 +31,7 @@ from maskrcnn_benchmark.weights.run_folder import RunFolder
 Chooser = Callable[[Plan], None]
 """Adds a new run's choices to a plan that has only its data."""
 
+_HEAD_KEYS = ("MODEL.MASK_ON", "MODEL.KEYPOINT_ON", "MODEL.ROTATED_ON")
 _MOST_NAMED = 3
 """The most data sets whose names go into the name of a run's folder."""
 
@@ -158,6 +159,9 @@ def _resumed(plan: Plan, run: EarlierRun, choose: Chooser) -> Plan:
             # Whether to train on tiles is decided once, when a run starts.
             plan.choose({"INPUT.TILE_SCALE": 0.0}, Origin.RUN)
         choose(plan)
+        # So is the choice of heads.
+        heads = [key for key in _HEAD_KEYS if key in plan.request.choices and key in run.settings]
+        plan.choose({key: run.settings[key] for key in heads}, Origin.RUN)
         return plan
 
     request = plan.request

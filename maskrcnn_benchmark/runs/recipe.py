@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,7 @@ from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, describe, recipe_of
-from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS
+from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS, Outputs
 from maskrcnn_benchmark.runs.placing import place
 from maskrcnn_benchmark.runs.plan import Plan
 from maskrcnn_benchmark.runs.resume import CONFIG_FILE
@@ -50,7 +49,7 @@ _TUNED_IMAGES = 250
 """The number of training images that a recipe's length suits."""
 _MOST_LISTED_CLASSES = 20
 _TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoints": "keypoints"}
-_HEAD_LABELS = {"MODEL.MASK_ON": "masks", "MODEL.KEYPOINT_ON": "keypoints"}
+
 _ROTATED = (
     "The labels are rotated boxes, so the model learns the upright boxes around them. "
     "To learn the rotated ones as masks too, set MODEL.MASK_ON True."
@@ -141,13 +140,15 @@ def _choose_detector(plan: Plan) -> None:
     has_own_model = _take_model_of(plan, weights)
     if not has_file and not has_own_model:
         _choose_default_recipe(plan, has_keypoints, weights)
-    if not has_file or has_own_model or plan.cfg.MODEL.MATCH_WEIGHTS:
+    follows_data = not has_file or has_own_model or plan.cfg.MODEL.MATCH_WEIGHTS
+    if follows_data or _would_attach(plan, "MODEL.MASK_ON"):
         _choose_head(plan, "MODEL.MASK_ON", _teaches_masks(plan, tables))
-        _choose_head(plan, "MODEL.KEYPOINT_ON", has_keypoints)
     elif describe(plan.cfg).masks and not any(table.has_mask().any() for table in tables):
         plan.choose({"MODEL.MASK_ON": False})
+    if follows_data or _would_attach(plan, "MODEL.KEYPOINT_ON"):
+        _choose_head(plan, "MODEL.KEYPOINT_ON", has_keypoints)
     plan.choose(describe(plan.cfg).class_settings(max(len(classes), 1)))
-    if has_keypoints and not has_own_model:
+    if has_keypoints:
         keypoints = max(table.keypoints.shape[1] for table in tables)
         plan.choose({"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES": keypoints})
     tasks = ", ".join(_TASK_NAMES[task] for task in describe(plan.cfg).tasks)
@@ -278,20 +279,20 @@ def _teaches_masks(plan: Plan, tables: Sequence[AnnotationTable]) -> bool:
     return False
 
 
+def _outputs_with(plan: Plan, switch: str, value: bool) -> Outputs:
+    """What the plan's model would output with this value of a head's config key."""
+    return describe(plan.cfg.replaced({switch: value}))
+
+
+def _would_attach(plan: Plan, switch: str) -> bool:
+    """Whether the config file leaves a head to the data, as its detector has no such head."""
+    on, off = (_outputs_with(plan, switch, value) for value in (True, False))
+    return plan.settings.is_open(switch) and on.attached != off.attached
+
+
 def _choose_head(plan: Plan, switch: str, is_wanted: bool) -> None:
-    """Turn a head on or off by its config key, if that changes what the family outputs."""
-    outputs = []
-    for value in (True, False):
-        trial = replace(plan.request, overrides=[*plan.request.overrides, switch, value])
-        try:
-            outputs.append(describe(trial.settings.cfg))
-        except InputError:
-            if is_wanted:
-                labels = _HEAD_LABELS[switch]
-                note = f"This model cannot learn the data's {labels}, so they are left out."
-                plan.notes.append(note)
-            return
-    if outputs[0] != outputs[1]:
+    """Turn a head on or off by its config key, if that changes what the model outputs."""
+    if _outputs_with(plan, switch, True) != _outputs_with(plan, switch, False):
         plan.choose({switch: is_wanted})
 
 

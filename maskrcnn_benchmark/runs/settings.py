@@ -16,7 +16,7 @@ from maskrcnn_benchmark.runs.resume import EarlierRun
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.seeds import draw_seed
 from maskrcnn_benchmark.weights.changes import Changes, change_line
-from maskrcnn_benchmark.weights.own_model import with_fitted_input, with_weights
+from maskrcnn_benchmark.weights.own_model import with_fitted_input, with_stored_heads, with_weights
 from maskrcnn_benchmark.weights.run_folder import file_of
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import Checkpoint
@@ -89,6 +89,7 @@ def for_resuming(settings: Settings, earlier: EarlierRun) -> Settings:
     settings = with_fitted_input(settings, earlier.checkpoint)
     if earlier.settings.get("DATASETS.TRUST_PRELABELS"):  # A run keeps its validation truth.
         settings = settings.imposed({"DATASETS.TRUST_PRELABELS": True}, Origin.RUN)
+    settings = with_stored_heads(settings, earlier.checkpoint)
     return settings
 
 

@@ -15,7 +15,7 @@ from maskrcnn_benchmark.modeling.class_layers import class_layers_of
 from maskrcnn_benchmark.modeling.detector import depth_in_body
 from maskrcnn_benchmark.solver.muon import Muon, ParamGroup, gradients_of
 from maskrcnn_benchmark.utils.spelling import select
-from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
 
 _TIMM_CLIP = 5.0
 _LEAST_HIDDEN = 32
@@ -95,6 +95,13 @@ def _lr_factors(options: Config, model: nn.Module) -> dict[str, float]:
     return factors
 
 
+def _attached_factor(options: Config) -> float:
+    """The factor that raises the base rate to SOLVER.HEADS_LR, for the optimizers that it suits."""
+    if options.OPTIMIZER not in ("adam", "adamw", "muon") or not options.BASE_LR:
+        return 1.0
+    return max(options.HEADS_LR / options.BASE_LR, 1.0)
+
+
 def _parameter_groups(options: Config, model: nn.Module) -> list[ParamGroup]:
     """Group the trainable parameters by their rate and weight decay. `options` is SOLVER."""
     in_norms: set[nn.Parameter] = set()
@@ -113,6 +120,8 @@ def _parameter_groups(options: Config, model: nn.Module) -> list[ParamGroup]:
         factor = factors[name]
         if depth is not None:
             factor *= options.BACKBONE_LR_FACTOR * options.LAYER_DECAY**depth
+        elif bare_key(name).startswith("attached."):
+            factor *= _attached_factor(options)
         # LARS treats the scales of norms as it does biases.
         is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
         members[_GroupKey(factor, is_bias, parameter in in_norms, name in matrices)].append(

@@ -32,6 +32,9 @@ KEYPOINTS = "keypoints"
 """A `Keypoints` of float32 [R, K, 3]: x and y in the image's pixels, and a visibility of 1.
 Its own field `logits`, float [R, K], is the model's confidence in each point."""
 
+ROTATED = "obb"
+"""A `RotatedBoxes` of float32 [R, 4, 2]: the corners of each detection's rotated box, in order."""
+
 FEATURES = "features"
 """float32 [R, D]: a vector that describes each detection. It is added only on request."""
 

@@ -5,7 +5,7 @@ The loader sends them as bytes, which are normalised where the model runs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,18 @@ from torch import Tensor
 from maskrcnn_benchmark.config import Config
 
 
+class FeatureMaps(NamedTuple):
+    """A backbone's input `pixels` [N, C, H, W], and its `maps` of the same area, fine first."""
+
+    pixels: Tensor
+    maps: Sequence[Tensor]
+
+
 class ImageList:
     """`tensors` [N, C, H, W], and each image's (height, width) before it was padded."""
+
+    seen: FeatureMaps | None = None
+    """During a call of a model with attached heads, what its backbone made of these images."""
 
     def __init__(self, tensors: Tensor, image_sizes: Sequence[Sequence[int]]) -> None:
         self.tensors = tensors

@@ -238,6 +238,18 @@ class Targets(Sequence[BoxList]):
         spans = self.spans[images, slots]
         return (spans[:, 1] > spans[:, 0]) | (spans[:, 3] > spans[:, 2])
 
+    def corners(self, images: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The corners [R, 4, 2] of the objects at `images` and `slots` [R], and which have any.
+
+        A rotated box is an object's only polygon, and has four vertices.
+        """
+        first, end = self.spans[images, slots, :2].long().unbind(1)
+        start = self.vertex_starts[first].long()
+        is_rotated = (end == first + 1) & (self.vertex_starts[end] == start + 4)
+        rows = start[:, None] + torch.arange(4, device=start.device)
+        padded = torch.cat([self.vertices, self.vertices.new_zeros(4, 2)])
+        return padded[rows], is_rotated
+
     def draw_masks(self, images: Tensor, slots: Tensor, boxes: Tensor, side: int) -> Tensor:
         """The mask targets [R, side, side] of the objects at `images` and `slots` [R].
 

@@ -6,6 +6,7 @@ the metadata of the weights file. So it is gone once transformers saves other we
 
 import copy
 import json
+import logging
 from pathlib import Path
 
 import safetensors.torch
@@ -21,6 +22,8 @@ from maskrcnn_benchmark.weights.importers.hub import CONFIG, UNSMOOTHED_PROCESSO
 from maskrcnn_benchmark.weights.portable import without_sources
 from maskrcnn_benchmark.weights.storage import Checkpoint, weights_checksum, write_safetensors
 
+logger = logging.getLogger(__name__)
+
 _SMOOTHING_PROCESSOR = "DeformableDetrImageProcessor"
 """It antialiases, and reads scores as RF-DETR's own processor does. DETR's takes a softmax."""
 
@@ -35,10 +38,16 @@ def write_hub_folder(folder: Path, cfg: Config, model: nn.Module, checkpoint: Ch
             f"--output is {folder}, but only a Hub detector can be written as a folder. "
             "Name a file that ends in .onnx or .safetensors."
         )
-    if obstacle := _unsupported_preprocessing(cfg, model):
+    if obstacle := _obstacle(cfg, model):
         raise InputError(
             f"transformers would not predict as this model does, since {obstacle}. Name a file "
             "that ends in .safetensors or .onnx as --output."
+        )
+    if model.attached is not None:
+        logger.warning(
+            "%s finds only upright boxes, since transformers has no place for the attached heads. "
+            "A .safetensors or .onnx file keeps them.",
+            folder,
         )
     classes = classes_of_model(model)
     names = classes.names if classes else ()
@@ -58,8 +67,8 @@ def write_hub_folder(folder: Path, cfg: Config, model: nn.Module, checkpoint: Ch
         processor(**_processor_arguments(cfg, model)).save_pretrained(draft)
 
 
-def _unsupported_preprocessing(cfg: Config, model: HubDetector) -> str:
-    """Why no image processor of transformers can prepare the model's images, or "" if one can."""
+def _obstacle(cfg: Config, model: HubDetector) -> str:
+    """Why transformers and its image processors cannot predict as the model does, or ""."""
     if cfg.INPUT.INTENSITY_RANGE:
         return "it cannot apply INPUT.INTENSITY_RANGE to deep images"
     if cfg.INPUT.CHANNELS:

@@ -74,6 +74,10 @@ def implied_settings(stored: _Entries) -> _Entries:
         "DATASETS.TRUST_PRELABELS": True,  # All labels were scored, whoever had made them.
         GROWING: _growing_limits(stored),
     }
+    family = stored.get("MODEL.META_ARCHITECTURE")
+    is_rcnn = family == "GeneralizedRCNN" and not stored.get("MODEL.RETINANET_ON")
+    if family and not is_rcnn and (stored.get("MODEL.MASK_ON") or stored.get("MODEL.KEYPOINT_ON")):
+        implied["MODEL.HEADS.ATTACH"] = False  # Only a family's own heads followed those keys.
     return {key: value for key, value in implied.items() if key not in stored}
 
 

@@ -112,6 +112,13 @@ def with_weights(settings: Settings, checkpoint: Checkpoint, trains: bool = Fals
     return settings.imposed(conventions, Origin.WEIGHTS)
 
 
+def with_stored_heads(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """The settings for using a checkpoint's own model: no heads are attached if it took none."""
+    if checkpoint.get("config", {}).get("MODEL.HEADS.ATTACH", True):
+        return settings
+    return settings.filled({"MODEL.HEADS.ATTACH": False}, Origin.RUN)
+
+
 def with_fitted_input(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """The settings with the channels, intensities and tile scale that the weights trained on."""
     stored = checkpoint.get("config", {})

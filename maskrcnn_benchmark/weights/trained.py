@@ -16,7 +16,7 @@ from maskrcnn_benchmark.structures.model_info import ModelInfo, set_info
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.importers.detectron2 import own_config
 from maskrcnn_benchmark.weights.matching import layers
-from maskrcnn_benchmark.weights.own_model import with_fitted_input, with_weights
+from maskrcnn_benchmark.weights.own_model import with_fitted_input, with_stored_heads, with_weights
 from maskrcnn_benchmark.weights.run_folder import RunFolder, file_of, weights_at
 from maskrcnn_benchmark.weights.sources import read_source
 
@@ -58,6 +58,7 @@ class Trained:
         if model and not config:
             request = self._as_stored(request)
         settings = with_weights(request.settings, self._checkpoint)
+        settings = with_stored_heads(settings, self._checkpoint)
         settings = with_fitted_input(settings, self._checkpoint)
         self.cfg = _with_given_limits(settings, request).cfg
 

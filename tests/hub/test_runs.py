@@ -40,9 +40,7 @@ def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path,
     code, said = maskrcnn(*words, "OUTPUT_DIR", run := tmp_path / "run")
     assert code == 0, said
     assert "Rows kept by name: circle, square" in said
-    assert (
-        ("segm" in results(run)) == (name == "rf_detr_seg") != ("masks, so they are left" in said)
-    )
+    assert "segm" in results(run)
     assert (run / "report.html").is_file()
 
     shutil.rmtree(start)
@@ -50,7 +48,8 @@ def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path,
     assert code == 0 and "Resuming after step 2" in said, said
     torch.testing.assert_close(final(again)["model"], final(run)["model"], rtol=0, atol=0)
 
-    assert maskrcnn("export", run, "--output", folder := tmp_path / "exported")[0] == 0
+    code, said = maskrcnn("export", run, "--output", folder := tmp_path / "exported")
+    assert code == 0 and ("only upright boxes" in said) == (name != "rf_detr_seg"), said
     theirs, processor = open_small(name, folder)
     assert tuple(theirs.config.id2label.values()) == CLASS_NAMES
     image = textured(SIDE, SIDE)

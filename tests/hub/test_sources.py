@@ -190,8 +190,7 @@ def test_missing_tensors_are_refused(changed):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["MODEL.MASK_ON", True], "no head for masks"),
-        (["MODEL.KEYPOINT_ON", True], "no head for keypoints"),
+        (["MODEL.KEYPOINT_ON", True], "There are no keypoints"),
         (["INPUT.FIXED_SIZE", (100, 96)], "multiples of 32"),
         (["INPUT.MIN_SIZE_TRAIN", (320,)], "Set that key in place of INPUT.MIN_SIZE_TRAIN"),
         (["MODEL.HUB.PAD_TO", (64,)], "a width and a height"),

@@ -9,12 +9,13 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.modeling.detector import classifier, hub  # noqa: F401  (they register)
-from maskrcnn_benchmark.modeling.detector.family import Network, Outputs
+from maskrcnn_benchmark.modeling.detector.family import BOXES, DetectionNetwork, Network, Outputs
 from maskrcnn_benchmark.modeling.detector.generalized_rcnn import GeneralizedRCNN
 from maskrcnn_benchmark.modeling.detector.recipe import Recipe
 from maskrcnn_benchmark.modeling.detector.retinanet import RetinaNet
 from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
+from maskrcnn_benchmark.modeling.roi_heads.attached import KEYPOINT, MASK, OBB
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.model_info import info_of, set_info
 from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
@@ -28,10 +29,31 @@ def describe(cfg: Config) -> Outputs:
     """
     family = META_ARCHITECTURES.get(cfg.MODEL.META_ARCHITECTURE)
     if family is not None and hasattr(family, "describe"):
-        return family.describe(cfg)
+        outputs = family.describe(cfg)
+        return _with_attached_heads(outputs, cfg) if _takes_heads(family, outputs) else outputs
     own = [key for key in flatten(cfg) if key.endswith(".NUM_CLASSES") and key not in DEFAULTS]
     guessed = ("MODEL.ROI_BOX_HEAD.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES", *own)
     return replace(GeneralizedRCNN.describe(cfg), guessed_class_keys=guessed)
+
+
+def _takes_heads(family: object, outputs: Outputs) -> bool:
+    """Whether heads can be attached: the family finds boxes, and leaves `forward` to its base."""
+    is_family = isinstance(family, type) and issubclass(family, DetectionNetwork)
+    has_base_forward = getattr(family, "forward", None) is DetectionNetwork.forward
+    return is_family and has_base_forward and outputs.task == BOXES
+
+
+def _with_attached_heads(outputs: Outputs, cfg: Config) -> Outputs:
+    """A family's `outputs`, with a head for each task that the config asks for and they lack."""
+    model = cfg.MODEL
+    if model.HEADS.ATTACH and model.MASK_ON and not outputs.masks:
+        outputs = replace(outputs, masks=True, attached=(*outputs.attached, MASK))
+    if model.HEADS.ATTACH and model.KEYPOINT_ON and not outputs.keypoints:
+        count = model.ROI_KEYPOINT_HEAD.NUM_CLASSES
+        outputs = replace(outputs, keypoints=count, attached=(*outputs.attached, KEYPOINT))
+    if model.ROTATED_ON and not outputs.rotated:
+        outputs = replace(outputs, rotated=True, attached=(*outputs.attached, OBB))
+    return outputs
 
 
 def recipe_of(meta_architecture: str) -> Recipe:
@@ -46,6 +68,8 @@ def build_detection_model(cfg: Config) -> nn.Module:
         family = RetinaNet
     with building(cfg):
         model = family(cfg)
+        if isinstance(model, DetectionNetwork) and (outputs := describe(cfg)).attached:
+            model.attach_heads(cfg, outputs)
     if isinstance(model, Network):
         model.adopt(model.conventions)
     return model

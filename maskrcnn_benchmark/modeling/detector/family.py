@@ -18,10 +18,12 @@ from maskrcnn_benchmark.config.conventions import ADOPTED, ORIGINAL_PASTING, con
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
 from maskrcnn_benchmark.modeling.detector.recipe import Recipe
+from maskrcnn_benchmark.modeling.roi_heads.attached import AttachedHeads
 from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs, candidates_factor
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, clip_boxes, take
 from maskrcnn_benchmark.structures.image_list import (
+    FeatureMaps,
     ImageBatch,
     ImageList,
     InputFormat,
@@ -56,6 +58,10 @@ class Outputs:
     """The config keys that limit the candidates, such as proposals, that detections come from."""
     candidates: int = 1000
     """That limit, if no key sets it. It is `select`'s default, and 0 is none."""
+    rotated: bool = False
+    """Whether detections have rotated boxes too."""
+    attached: tuple[str, ...] = ()
+    """The names of the heads that `build_detection_model` adds to the family's own."""
 
     @property
     def classifies(self) -> bool:
@@ -223,17 +229,63 @@ class DetectionNetwork(Network):
         self.min_score, nms_threshold, limit = keys(cfg)
         self.suppressor = Suppressor(nms_threshold, limit)
         self.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
+        self.attached: AttachedHeads | None = None
+
+    def attach_heads(self, cfg: Config, outputs: Outputs) -> None:
+        """Add the heads that `outputs` names, for the tasks that the family has no head for."""
+        was_training = self.training
+        with torch.no_grad():
+            seen = self.eval().blank_maps()
+        self.train(was_training)
+        channels = [level.shape[1] for level in seen.maps]
+        self.attached = AttachedHeads(cfg, outputs.attached, seen.pixels.shape[1], channels)
+        self.outputs = outputs
+
+    def blank_maps(self) -> FeatureMaps:
+        """The backbone's maps of one small blank image, which show their channels."""
+        pixels = torch.zeros(1, len(self.input_adapter.given.mean), 128, 128)
+        return FeatureMaps(pixels, self._maps(pixels))
+
+    def features(self, images: ImageList) -> Sequence[Tensor]:
+        pixels = self.input_adapter(images)
+        maps = self._maps(pixels)
+        if self.attached is not None:
+            images.seen = FeatureMaps(pixels, maps)
+        return maps
 
     def forward(
         self,
         images: ImageList | Tensor | Sequence[Tensor],
         targets: Sequence[BoxList] | None = None,
     ) -> Any:
+        batch = to_image_list(images)
         if not self.training:
-            return self.detect(to_image_list(images))
+            found = self.detect(batch)
+            if self.attached is None:
+                return found
+            return self.attached.annotate(self._take_maps(batch), found)
         if targets is None:
             raise ValueError("A model in training needs targets. To predict, call its `eval()`.")
-        return self.losses(to_image_list(images), self.pack(targets))
+        packed = self.pack(targets)
+        losses = self.losses(batch, packed)
+        if self.attached is None:
+            return losses
+        return {**losses, **self.attached.losses(self._take_maps(batch), packed)}
+
+    def _take_maps(self, images: ImageList) -> FeatureMaps:
+        """Take from the images the maps that this call's backbone made of them."""
+        seen = images.seen
+        if seen is None:
+            raise InputError(
+                f"{type(self).__name__} does not call `self.features(images)`, so no heads can be "
+                "attached to its maps. Call that, or set MODEL.HEADS.ATTACH False."
+            )
+        images.seen = None
+        return seen
+
+    def has_fixed_shapes(self, device: torch.device) -> bool:
+        heads_are_fixed = self.attached is None or self.attached.has_fixed_shapes(device)
+        return heads_are_fixed and super().has_fixed_shapes(device)
 
     def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:
         raise NotImplementedError(f"{type(self).__name__} must define `losses`.")
@@ -252,7 +304,8 @@ class DetectionNetwork(Network):
 
     def offers_candidates(self) -> bool:
         """Whether `candidates` and `finish` do all that a call of the model does."""
-        return not overridden(self, DetectionNetwork) & {"forward", "detect"}
+        is_whole = not overridden(self, DetectionNetwork) & {"forward", "detect"}
+        return is_whole and self.attached is None
 
     def select(self, images: ImageList, boxes: Tensor, scores: Tensor, most: int = 1000) -> Rois:
         """Each image's `most` best pairs of box and class that score enough, as candidates.

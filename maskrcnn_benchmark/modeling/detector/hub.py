@@ -3,9 +3,12 @@
 transformers computes the predictions. Losses, matching and detections are in `modeling.hub`.
 """
 
+import inspect
 import math
 import re
-from contextlib import nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from types import MethodType
 from typing import Any
@@ -13,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
@@ -27,7 +31,7 @@ from maskrcnn_benchmark.modeling.hub.recipe import HubRecipe
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, clip_boxes, take
-from maskrcnn_benchmark.structures.image_list import ImageBatch, ImageList, sizes_of
+from maskrcnn_benchmark.structures.image_list import FeatureMaps, ImageBatch, ImageList, sizes_of
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.devices import without_cudnn_attention
 
@@ -59,6 +63,11 @@ def _stage(name: str) -> int:
     return 0
 
 
+def _maps_in(output: object) -> list[Tensor]:
+    """The maps [N, C, H, W] among an encoder's results, which may pair them with masks."""
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim() == 4]
+
+
 def _float(value: Any) -> Any:
     """At least float32."""
     is_half = isinstance(value, Tensor) and value.element_size() < 4
@@ -74,19 +83,10 @@ class HubDetector(DetectionNetwork):
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:
         model = cfg.MODEL
-        if model.HUB.CONFIG:
-            description = stored_description(cfg)
-            lacking = {"KEYPOINT_ON": "keypoints"}
-            lacking |= {} if segments(description) else {"MASK_ON": "masks"}
-            for key in filter(model.get, lacking):
-                raise InputError(
-                    f"This {KINDS[description['model_type']].title} model has no head for "
-                    f"{lacking[key]}. Leave out MODEL.{key} to train and score boxes, or choose "
-                    "another model from `maskrcnn models`."
-                )
+        has_mask_head = not model.HUB.CONFIG or segments(stored_description(cfg))
         return Outputs(
             "MODEL.HUB.NUM_CLASSES",
-            masks=model.MASK_ON,
+            masks=model.MASK_ON and has_mask_head,
             threshold_key="MODEL.HUB.SCORE_THRESH",
             nms_key="MODEL.HUB.MERGING_NMS",
             limit_key="MODEL.HUB.DETECTIONS_PER_IMG",
@@ -97,6 +97,8 @@ class HubDetector(DetectionNetwork):
         super().__init__(cfg)
         options, description = cfg.MODEL.HUB, stored_description(cfg)
         self.kind, self.is_segmenter = KINDS[description["model_type"]], segments(description)
+        self.own_masks = self.outputs.masks
+        """Whether the network's own mask head is on. An attached one does not count."""
         self.network = build_network(description, options.OPTIONS, options.NUM_CLASSES - 1)
         self.config = self.network.config
         self.releases = {"transformers": version("transformers")}
@@ -104,7 +106,7 @@ class HubDetector(DetectionNetwork):
         self.fixed_size, self.pad_to = tuple(cfg.INPUT.FIXED_SIZE), tuple(options.PAD_TO)
         self.multiple = self.kind.multiple(self.config)
         self._check_sizes()
-        if self.is_segmenter and self.outputs.masks:
+        if self.is_segmenter and self.own_masks:
             self.network.get_mask_logits = MethodType(factors, self.network)
         elif self.is_segmenter:
             for name, parameter in self.network.named_parameters():
@@ -125,7 +127,7 @@ class HubDetector(DetectionNetwork):
     @property
     def active(self) -> Any:
         """The network without a mask head that is turned off."""
-        return self.network.model if self.is_segmenter and not self.outputs.masks else self.network
+        return self.network.model if self.is_segmenter and not self.own_masks else self.network
 
     @property
     def _blocks(self) -> int:
@@ -191,11 +193,41 @@ class HubDetector(DetectionNetwork):
             x = F.pad(x, (0, width - x.shape[3], 0, height - x.shape[2]))
         return x, mask, frames
 
-    def _run(self, x: Tensor, mask: Tensor | None, labels: Any = None) -> Any:
+    @property
+    def _encoder(self) -> nn.Module:
+        """The part of the network that turns pixels into maps."""
+        inner = self.network.model.model if self.is_segmenter else self.network.model
+        return inner.conv_encoder if hasattr(inner, "conv_encoder") else inner.backbone
+
+    def blank_maps(self) -> FeatureMaps:
+        side = -(-128 // self.multiple) * self.multiple
+        pixels = torch.zeros(1, len(self.input_adapter.given.mean), side, side)
+        takes_mask = "pixel_mask" in inspect.signature(self._encoder.forward).parameters
+        mask = [torch.ones(1, side, side)] if takes_mask else []
+        return FeatureMaps(pixels, _maps_in(self._encoder(pixels, *mask)))
+
+    @contextmanager
+    def _recording_maps(self, images: ImageList) -> Iterator[None]:
+        """A block in which this thread's pass leaves the encoder's maps with the `images`."""
+        thread = threading.get_ident()
+
+        def record(_: nn.Module, arguments: tuple[Tensor, ...], output: object) -> None:
+            if threading.get_ident() == thread:
+                images.seen = FeatureMaps(arguments[0], _maps_in(output))
+
+        with (
+            nullcontext() if self.attached is None else self._encoder.register_forward_hook(record)
+        ):
+            yield
+
+    def _run(self, images: ImageList, x: Tensor, mask: Tensor | None, labels: Any = None) -> Any:
         denoises = self.training and getattr(self.config, "num_denoising", 0) > 0
         lengths_vary = x.is_cuda and (denoises or not self._has_one_size)
         try:
-            with without_cudnn_attention() if lengths_vary else nullcontext():
+            with (
+                without_cudnn_attention() if lengths_vary else nullcontext(),
+                self._recording_maps(images),
+            ):
                 return self.active(x, mask, labels=labels)
         except RuntimeError as error:
             if "out of range" not in str(error):
@@ -227,10 +259,10 @@ class HubDetector(DetectionNetwork):
             {"class_labels": truth.labels[n, :count], "boxes": shares[n, :count]}
             for n, count in enumerate(truth.counts)
         ]
-        (logits, _, _, boxes, *rest), named = self._run(x, mask, labels).loss_dict
+        (logits, _, _, boxes, *rest), named = self._run(images, x, mask, labels).loss_dict
         fields = {field: _float(named[name]) for name, field in _HANDED.items() if name in named}
         with torch.autocast(logits.device.type, enabled=False):
-            if self.outputs.masks:
+            if self.own_masks:
                 masks, _, layer_logits, layer_boxes, layer_masks, *encoder, encoder_masks = rest
                 further = [*layer_masks[:-1], encoder_masks] if self.config.auxiliary_loss else []
                 frame = frames[0].long().tolist()
@@ -242,7 +274,7 @@ class HubDetector(DetectionNetwork):
     def detect(self, images: ImageList) -> list[BoxList]:
         """Detections also have `query_features`, and masks of the whole image, `mask_logits`."""
         x, mask, frames = self._inputs(images)
-        output = self._run(x, mask)
+        output = self._run(images, x, mask)
         logits, sizes = output.logits.float(), sizes_of(images)
         count, classes = logits.shape[1:]
         limit = self.suppressor.limit if self.suppressor.limit > 0 else count
@@ -263,7 +295,7 @@ class HubDetector(DetectionNetwork):
         detections = rois.select(rois.valid, None)[0].boxlists()
         for image, found in enumerate(detections):
             queries = found.extra_fields.pop("queries")
-            if self.outputs.masks:
+            if self.own_masks:
                 masks = output.pred_masks.logits(image, queries)
                 found.add_field(
                     "mask", within_boxes(masks, found.bbox / extents[image], _MASK_SIDE)

@@ -48,7 +48,7 @@ class AnchorNetwork(DetectionNetwork):
 
     def offers_candidates(self) -> bool:
         is_whole = not overridden(self, AnchorNetwork) & {"forward", "detect"}
-        return is_whole and has_fast_path(self.roi_heads or self.rpn)
+        return is_whole and self.attached is None and has_fast_path(self.roi_heads or self.rpn)
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
         is_known = super().has_fixed_shapes(device) and has_fast_path(self.rpn)

@@ -19,6 +19,11 @@ class HubRecipe(Recipe):
     weights_keys = (
         "MODEL.META_ARCHITECTURE",
         "MODEL.MASK_ON",
+        "MODEL.KEYPOINT_ON",
+        "MODEL.ROTATED_ON",
+        "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES",
+        "MODEL.HEADS.CHANNELS",
+        "MODEL.HEADS.MASK_RESOLUTION",
         "MODEL.HUB.",
         "INPUT.MIN_SIZE",
         "INPUT.MAX_SIZE",

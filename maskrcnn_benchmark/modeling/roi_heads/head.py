@@ -1,6 +1,7 @@
 """What the RoI heads share: a feature extractor, a predictor, and the choice to keep padding."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,47 +43,71 @@ class RoiHead(nn.Module):
         return self.feature_extractor([level.contiguous() for level in features], rois.boxlists())
 
 
+class Host(NamedTuple):
+    """What a head needs to know of the stage that gives it its RoIs."""
+
+    padding: str
+    """MODEL.ROI_HEADS.PADDING."""
+    most_positives: int
+    """The most RoIs of an image that show objects in training."""
+    extractor: nn.Module | None = None
+    """The box head's feature extractor, which the head may share."""
+
+
 class InstanceHead(RoiHead):
-    """A head that learns from the box head's positives, and annotates its detections."""
+    """A head that learns from the RoIs that show objects, and annotates detections."""
 
     dropped: Tensor
     """Positives that found no slot, since the counter was last cleared."""
 
-    def __init__(
-        self, extractor: nn.Module, predictor: nn.Module, box: RoiHead, slots: int
-    ) -> None:
+    def __init__(self, extractor: nn.Module, predictor: nn.Module, host: Host, slots: int) -> None:
         """Build a head that trains on up to `slots` positives an image where padding is kept.
 
-        The `extractor` may be the `box` head's, whose output is then reused in training.
+        The `extractor` may be the `host`'s, whose output is then reused in training.
         """
-        super().__init__(extractor, predictor, box.padding)
-        self.shared = extractor is box.feature_extractor
+        super().__init__(extractor, predictor, host.padding)
+        self.shared = extractor is host.extractor
         self.slots_per_image = slots
         self.register_buffer("dropped", torch.zeros((), dtype=torch.long), persistent=False)
 
     def losses(
-        self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets
+        self,
+        features: Sequence[Tensor],
+        box_features: Tensor | None,
+        samples: Rois,
+        targets: Targets,
     ) -> dict[str, Tensor]:
-        """The head's losses on the box head's `samples`, whose features are `box_features`."""
+        """The head's losses on the `samples`. `box_features` are a box head's, if there is one."""
         raise NotImplementedError
 
     def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Add the head's field to each image's detections in `found`. `rois` are the same boxes."""
         raise NotImplementedError
 
-    def extract_selected(
-        self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, selected: Tensor
-    ) -> tuple[Tensor, Rois]:
-        """The features [R, C, H, W] and the RoIs of the `samples` where `selected` is true.
+    def select(self, samples: Rois, selected: Tensor) -> tuple[Rois, Tensor]:
+        """The `samples` where `selected` is true, and the rows that they had.
 
         Where padding is kept, their number is fixed, and any beyond it are counted in `dropped`.
         """
         padded = self.keeps_padding(selected.device)
         slots = self.slots_per_image * len(samples.sizes) if padded else None
-        rois, rows = samples.select(selected, slots)
         if slots is not None and slots < len(selected):
             self.dropped.add_((selected.sum() - slots).clamp(min=0))
-        x = box_features.index_select(0, rows) if self.shared else self.extract(features, rois)
+        return samples.select(selected, slots)
+
+    def extract_selected(
+        self,
+        features: Sequence[Tensor],
+        box_features: Tensor | None,
+        samples: Rois,
+        selected: Tensor,
+    ) -> tuple[Tensor, Rois]:
+        """The features [R, C, H, W] and the RoIs of the `samples` where `selected` is true."""
+        rois, rows = self.select(samples, selected)
+        if self.shared and box_features is not None:
+            x = box_features.index_select(0, rows)
+        else:
+            x = self.extract(features, rois)
         return self._require_maps(x), rois
 
     def extract(self, features: Sequence[Tensor], rois: Rois) -> Tensor:

@@ -14,9 +14,8 @@ from maskrcnn_benchmark.modeling.assignment import masked_mean
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
 from maskrcnn_benchmark.modeling.make_layers import fan_out_normal, initialised, section_norm
 from maskrcnn_benchmark.modeling.poolers import make_pooler
-from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
-from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
+from maskrcnn_benchmark.modeling.roi_heads.head import Host, InstanceHead, check_resolution
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.structures.fields import EXACT
@@ -101,13 +100,13 @@ class KeypointHead(InstanceHead):
         self,
         extractor: nn.Module,
         predictor: nn.Module,
-        box: BoxHead,
+        host: Host,
         slots: int,
         *,
         options: Config,
         exact: bool,
     ) -> None:
-        super().__init__(extractor, predictor, box, slots)
+        super().__init__(extractor, predictor, host, slots)
         self.resolution = options.RESOLUTION
         self.count = options.NUM_CLASSES
         self.exact = exact
@@ -119,7 +118,11 @@ class KeypointHead(InstanceHead):
         return {"predictor.kps_score_lowres": None}
 
     def losses(
-        self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets
+        self,
+        features: Sequence[Tensor],
+        box_features: Tensor | None,
+        samples: Rois,
+        targets: Targets,
     ) -> dict[str, Tensor]:
         """The heat maps' cross-entropy, for the labelled keypoints inside positive samples."""
         truth = targets.keypoints
@@ -167,14 +170,14 @@ def _build_keypoint_predictor(cfg: Config, in_channels: int) -> KeypointPredicto
     return KeypointPredictor(in_channels, cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES)
 
 
-def build_keypoint_head(cfg: Config, in_channels: int, box: BoxHead) -> KeypointHead:
+def build_keypoint_head(cfg: Config, in_channels: int, host: Host) -> KeypointHead:
     options = cfg.MODEL.ROI_KEYPOINT_HEAD
-    extractor = box.feature_extractor
-    slots = box.rules.sampler.most_positives
-    if not options.SHARE_BOX_FEATURE_EXTRACTOR:
+    extractor = host.extractor
+    slots = host.most_positives
+    if extractor is None or not options.SHARE_BOX_FEATURE_EXTRACTOR:
         make = registry.ROI_KEYPOINT_FEATURE_EXTRACTORS[options.FEATURE_EXTRACTOR]
         extractor = make(cfg, in_channels)
     predictor = registry.ROI_KEYPOINT_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels)
     return KeypointHead(
-        extractor, predictor, box, slots, options=options, exact=follows_detectron2(cfg)
+        extractor, predictor, host, slots, options=options, exact=follows_detectron2(cfg)
     )

@@ -13,7 +13,7 @@ from maskrcnn_benchmark.modeling.make_layers import building
 from maskrcnn_benchmark.modeling.registry import ROI_HEADS
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead, build_box_head
 from maskrcnn_benchmark.modeling.roi_heads.cascade import build_cascade
-from maskrcnn_benchmark.modeling.roi_heads.head import ExtraHead, InstanceHead
+from maskrcnn_benchmark.modeling.roi_heads.head import ExtraHead, Host, InstanceHead
 from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import build_keypoint_head
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask_head
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -113,10 +113,12 @@ def build_roi_heads(cfg: Config, in_channels: int) -> RoiHeads | list[nn.Module]
         build = build_cascade if cfg.MODEL.CASCADE_ON else build_box_head
         heads = RoiHeads({"box": build(cfg, in_channels)})
         heads.trains_on_predicted_boxes = cfg.MODEL.ROI_HEADS.TRAIN_ON_PRED_BOXES
+        box = heads.box
+        host = Host(box.padding, box.rules.sampler.most_positives, box.feature_extractor)
         if cfg.MODEL.MASK_ON:
-            heads["mask"] = build_mask_head(cfg, in_channels, heads.box)
+            heads["mask"] = build_mask_head(cfg, in_channels, host)
         if cfg.MODEL.KEYPOINT_ON:
-            heads["keypoint"] = build_keypoint_head(cfg, in_channels, heads.box)
+            heads["keypoint"] = build_keypoint_head(cfg, in_channels, host)
         for name in cfg.MODEL.ROI_HEADS.EXTRA:
             head = ROI_HEADS[name](cfg, in_channels)
             if not isinstance(head, ExtraHead) or name in ("box", "mask", "keypoint"):

@@ -20,9 +20,8 @@ from maskrcnn_benchmark.modeling.make_layers import (
 )
 from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.registry import ROI_MASK_FEATURE_EXTRACTORS, ROI_MASK_PREDICTOR
-from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
-from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead, check_resolution
+from maskrcnn_benchmark.modeling.roi_heads.head import Host, InstanceHead, check_resolution
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois, take
@@ -128,7 +127,7 @@ class MaskHead(InstanceHead):
         self,
         extractor: nn.Module,
         predictor: nn.Module,
-        box: BoxHead,
+        host: Host,
         slots: int,
         *,
         resolution: int,
@@ -136,7 +135,7 @@ class MaskHead(InstanceHead):
         agnostic: bool,
         pasting_field: str,
     ) -> None:
-        super().__init__(extractor, predictor, box, slots)
+        super().__init__(extractor, predictor, host, slots)
         self.resolution = resolution
         self.masker = masker
         self.agnostic = agnostic
@@ -152,7 +151,11 @@ class MaskHead(InstanceHead):
         return {"predictor.mask_fcn_logits": None if self.agnostic else ClassRows(0)}
 
     def losses(
-        self, features: Sequence[Tensor], box_features: Tensor, samples: Rois, targets: Targets
+        self,
+        features: Sequence[Tensor],
+        box_features: Tensor | None,
+        samples: Rois,
+        targets: Targets,
     ) -> dict[str, Tensor]:
         """The mean binary cross-entropy of the masks of positive samples whose objects have one."""
         has_mask = targets.has_mask(samples.images, samples.fields["matched_idxs"])
@@ -194,11 +197,11 @@ def _build_mask_extractor(cfg: Config, in_channels: int) -> ConvExtractor:
     )
 
 
-def build_mask_head(cfg: Config, in_channels: int, box: BoxHead) -> MaskHead:
+def build_mask_head(cfg: Config, in_channels: int, host: Host) -> MaskHead:
     options = cfg.MODEL.ROI_MASK_HEAD
-    extractor = box.feature_extractor
-    worst_case = box.rules.sampler.most_positives
-    if not options.SHARE_BOX_FEATURE_EXTRACTOR:
+    extractor = host.extractor
+    worst_case = host.most_positives
+    if extractor is None or not options.SHARE_BOX_FEATURE_EXTRACTOR:
         extractor = ROI_MASK_FEATURE_EXTRACTORS[options.FEATURE_EXTRACTOR](cfg, in_channels)
     predictor = ROI_MASK_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels)
     slots = min(options.SLOTS_PER_IMAGE or worst_case, worst_case)
@@ -210,7 +213,7 @@ def build_mask_head(cfg: Config, in_channels: int, box: BoxHead) -> MaskHead:
     return MaskHead(
         extractor,
         predictor,
-        box,
+        host,
         slots,
         resolution=options.RESOLUTION,
         masker=masker,
