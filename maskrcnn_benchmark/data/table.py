@@ -79,6 +79,10 @@ class AnnotationTable:
     swaps: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Each class's keypoint flips by its name, where the keypoints' names do not give them."""
 
+    is_rotated: bool = False
+    """Whether the labels are rotated boxes. Each is then its object's only polygon, with four
+    vertices in order, which may lie outside the image. `boxes` are their upright bounds."""
+
     scores: NDArray[np.float64] | None = None  # [O] if the objects are a model's detections
 
     incomplete: tuple[int | str, ...] = ()

@@ -16,7 +16,6 @@ from maskrcnn_benchmark.data.checks.overview import check_given, refuse_errors
 from maskrcnn_benchmark.data.checks.validation import START_UP, Budget
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.formats.cache import reading_once
-from maskrcnn_benchmark.data.formats.yolo import holds_rotated_boxes
 from maskrcnn_benchmark.data.given_data import Data, GivenData, classifier_settings
 from maskrcnn_benchmark.data.loading.build import image_sizes
 from maskrcnn_benchmark.data.loading.views import augmentation
@@ -272,7 +271,7 @@ def _teaches_masks(plan: Plan, tables: Sequence[AnnotationTable]) -> bool:
     masked = np.concatenate([table.has_mask() for table in tables])
     if 2 * masked.sum() < max(len(masked), 1):
         return False
-    if not all(map(holds_rotated_boxes, tables)):
+    if not all(table.is_rotated for table in tables):
         return True
     if not plan.is_given("MODEL.MASK_ON"):
         plan.notes.append(_ROTATED)

@@ -22,7 +22,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write, cache_dir
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 """Raise it whenever the table or a repair changes."""
 MIN_BYTES = 10_000_000
 MEASURED = "no image size, read from the file"
@@ -48,6 +48,7 @@ class _Header(msgspec.Struct):
     keypoint_names: tuple[str, ...]
     keypoint_flips: tuple[int, ...]
     swaps: dict[str, tuple[int, ...]]
+    is_rotated: bool
     incomplete: tuple[int | str, ...]
     predicted: tuple[int | str, ...]
     prelabelled: tuple[int | str, ...]

@@ -130,19 +130,18 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
     others += {nearest.file for nearest in every if nearest.file}
     background = [image for image, label in labels.items() if not label]
     table = replace(table, accounts=Accounts(list(pairs.images), others, pairs.lone, background))
+    table = replace(table, is_rotated=_holds_rotated_boxes(table))
     if every[0].flip_idx and table.keypoints.shape[1]:
         return replace(table, keypoint_flips=tuple(every[0].flip_idx))
     return table
 
 
-def holds_rotated_boxes(table: AnnotationTable) -> bool:
+def _holds_rotated_boxes(table: AnnotationTable) -> bool:
     """Whether a table is of YOLO's OBB lines, which differ from polygons only in being rectangles.
 
     Some may have been cut off at the edge of their image.
     """
-    labels = table.accounts.labels
-    vertices = np.diff(table.vertex_starts)
-    if not (labels and labels[0].lower().endswith(_LABEL_SUFFIX) and set(vertices) == {4}):
+    if set(np.diff(table.vertex_starts)) != {4} or not table.has_mask().all():
         return False
     a, b, c, d = table.vertices.reshape(-1, 4, 2).transpose(1, 0, 2)
     # A rectangle's diagonals have one middle and one length.
