@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 
 from maskrcnn_benchmark.cli.arguments import parse
-from maskrcnn_benchmark.cli.early_checks import check_arguments
 from maskrcnn_benchmark.errors import ExportError, InputError, TrainingError
 from maskrcnn_benchmark.utils import slurm
 from maskrcnn_benchmark.utils.logger import escaped
@@ -20,6 +19,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Run a command. One that fails in a foreseen way prints one message and exits non-zero."""
     slurm.export_ranks()
     arguments = parse(sys.argv[1:] if argv is None else argv)
+    # Imported only now, so that --help and a wrong flag do not wait for the config to load.
+    from maskrcnn_benchmark.cli.early_checks import check_arguments
+
     module, function = arguments.run.split(":")
     try:
         check_arguments(arguments)
