@@ -1,7 +1,6 @@
 """The original's `COCODemo`. Images are OpenCV's: BGR arrays [H, W, 3]."""
 
 from collections.abc import Callable
-from typing import Any
 
 import cv2
 import numpy as np
@@ -19,11 +18,14 @@ _COCO = MaskRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"][1:]
 
 
 class _Default(int):
-    """Tells a size that was left out from the same size given."""
+    """A default size, which can be told from the same number given by the caller."""
 
 
 class COCODemo:
-    """Without `min_image_size`, images get the config's test size."""
+    """Runs a trained model on OpenCV's images, and draws what it finds.
+
+    Without `min_image_size`, images get the config's test size.
+    """
 
     CATEGORIES = ["__background", *(name for name in _COCO if name != "N/A")]
 
@@ -36,21 +38,25 @@ class COCODemo:
         min_image_size: int = _Default(224),
         weight_loading: str | None = None,
     ) -> None:
-        overrides: list[Any] = ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
+        overrides: list[object] = ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
         if not isinstance(min_image_size, _Default):
             overrides += ["INPUT.MIN_SIZE_TEST", min_image_size]
         trained = Trained(weight_loading, cfg, overrides)
-        self.cfg, self.model = trained.cfg, trained.build()
+        self.cfg = trained.cfg
+        self.model = trained.build()
         self._predictor = Predictor(self.cfg, self.model)
-        self.device, self.transforms = self._predictor.device, self.build_transform()
+        self.device = self._predictor.device
+        self.transforms = self.build_transform()
         if getattr(self.model, "class_names", None) and self.CATEGORIES is COCODemo.CATEGORIES:
             self.CATEGORIES = ["__background", *self.model.class_names]
         self.masker = Masker(-1 if show_mask_heatmaps else 0.5)
-        self.confidence_threshold, self.min_image_size = confidence_threshold, min_image_size
-        self.show_mask_heatmaps, self.masks_per_dim = show_mask_heatmaps, masks_per_dim
+        self.confidence_threshold = confidence_threshold
+        self.min_image_size = min_image_size
+        self.show_mask_heatmaps = show_mask_heatmaps
+        self.masks_per_dim = masks_per_dim
 
     def build_transform(self) -> Callable[[Picture], torch.Tensor]:
-        """From an image to the network's input [3, H, W]."""
+        """Return the function that turns an image into the network's input [3, H, W]."""
 
         def transform(image: Picture) -> torch.Tensor:
             batch = self._predictor.prepare(image[..., ::-1])
@@ -60,28 +66,30 @@ class COCODemo:
         return transform
 
     def run_on_opencv_image(self, image: Picture) -> Picture:
+        """Detect, and return a copy of the image with the detections drawn, or their heat maps."""
         found = self.select_top_predictions(self.compute_prediction(image))
         if self.show_mask_heatmaps:
             return self.create_mask_montage(image, found)
         result = self.overlay_boxes(image.copy(), found)
-        result = self.overlay_keypoints(self.overlay_mask(result, found), found)
+        result = self.overlay_mask(result, found)
+        result = self.overlay_keypoints(result, found)
         return self.overlay_class_names(result, found)
 
     def compute_prediction(self, original_image: Picture) -> BoxList:
-        """At the image's size, with masks pasted into it."""
+        """Return all detections in the image's own pixels, with masks pasted into the image."""
         found = self._predictor(original_image[..., ::-1])
         if found.has_field("mask"):
-            found.add_field(
-                "mask", self.masker.forward_single_image(found.get_field("mask"), found)
-            )
+            pasted = self.masker.forward_single_image(found.get_field("mask"), found)
+            found.add_field("mask", pasted)
         return found
 
     def select_top_predictions(self, predictions: BoxList) -> BoxList:
-        """Those above the threshold, best first."""
+        """Return the detections that score above the confidence threshold, best first."""
         scores, order = predictions.get_field("scores").sort(descending=True, stable=True)
         return predictions[order[scores > self.confidence_threshold]]
 
     def compute_colors_for_labels(self, labels: torch.Tensor) -> Picture:
+        """Return the BGR colour [N, 3] in which each label is drawn."""
         return np.array([class_colour(n)[::-1] for n in labels.tolist()], np.uint8).reshape(-1, 3)
 
     def overlay_boxes(self, image: Picture, predictions: BoxList) -> Picture:
@@ -97,10 +105,10 @@ class COCODemo:
         return self._overlay(image, predictions, "captions")
 
     def create_mask_montage(self, image: Picture, predictions: BoxList) -> Picture:
-        """The first masks as heat maps, in a square grid of about the image's size."""
+        """Return the first masks as heat maps, in a square grid of about the image's size."""
         side = self.masks_per_dim
         height, width = (max(length // side, 1) for length in image.shape[:2])
-        tiles: Any = np.zeros((side * side, height, width), np.uint8)
+        tiles = np.zeros((side * side, height, width), np.uint8)
         for tile, (mask,) in zip(tiles, predictions.get_field("mask")):
             levels = mask.numpy() * np.uint8(255 if mask.dtype == torch.bool else 1)
             tile[:] = cv2.resize(levels, (width, height), interpolation=cv2.INTER_AREA)
@@ -108,6 +116,7 @@ class COCODemo:
         return cv2.applyColorMap(grid, cv2.COLORMAP_JET)
 
     def _overlay(self, image: Picture, predictions: BoxList, part: str) -> Picture:
+        """Draw one part of the detections, such as "boxes", into the image, and return it."""
         drawn = draw_detections(image[..., ::-1], predictions, self.CATEGORIES[1:], 0, [part])
         image[:] = drawn[..., ::-1]
         return image

@@ -78,6 +78,12 @@ def test_the_hub_family_is_named_only_by_its_own_modules():
     assert naming and [name for name in naming if not name.startswith(owners)] == []
 
 
+def test_one_place_tells_an_exported_model_from_a_module():
+    asking = re.compile(r"isinstance\([^\n]*ExportedModel")
+    places = [name for name, source in SOURCES.items() for _ in asking.findall(source)]
+    assert places == ["predicting/runners.py"]
+
+
 def test_each_layer_overrules_those_below_it(tmp_path):
     (file := tmp_path / "a.yaml").write_text("SEED: 1\nSOLVER: {MAX_ITER: 1, BASE_LR: 1.0}")
     request = Request(file, ["SEED", 3]).choosing({"SEED": 2, "SOLVER.MAX_ITER": 2}, Origin.DATA)

@@ -2,7 +2,8 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+
+from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.given_data import name_given_classes
@@ -14,7 +15,7 @@ from maskrcnn_benchmark.weights.trained import Trained
 
 
 def run(arguments: Namespace) -> None:
-    def load(overrides: list[Any]) -> tuple[Config, Any]:
+    def load(overrides: list[object]) -> tuple[Config, nn.Module]:
         trained = Trained(arguments.checkpoint, arguments.config_file, arguments.opts + overrides)
         refuse_replacing(trained.source, Path(arguments.output).expanduser())
         name_given_classes(trained.cfg, model := trained.build())

@@ -55,7 +55,7 @@ def run(arguments: Namespace) -> None:
     with folder.claimed():
         labels = Prelabels(folder, arguments.format, inputs) if arguments.format else None
         if labels:
-            labels.replaced()
+            labels.files_to_replace()
         else:
             refuse_data_set(folder)
         folder.refuse_replacing(results)

@@ -4,12 +4,14 @@ import copy
 import logging
 import os
 import shutil
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, overload
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import intensity_range_of
@@ -20,6 +22,7 @@ from maskrcnn_benchmark.data.given_data import Data, name_given_classes, with_te
 from maskrcnn_benchmark.data.media.channels import channels_of
 from maskrcnn_benchmark.data.media.frames import Frame, read_frames
 from maskrcnn_benchmark.data.media.images import GivenImage, Raster, left_out_of, to_rgb
+from maskrcnn_benchmark.data.media.page import MOST_ARRAY_CHANNELS
 from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.engine.int8 import Int8
@@ -31,41 +34,52 @@ from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
 from maskrcnn_benchmark.predicting.prediction import Prediction
-from maskrcnn_benchmark.predicting.predictor import Model, Predictor
-from maskrcnn_benchmark.predicting.tensors import channels_last
+from maskrcnn_benchmark.predicting.predictor import Predictor
+from maskrcnn_benchmark.predicting.runners import Model
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.outputs import publishing_file
-from maskrcnn_benchmark.weights.storage import weights_checksum
 from maskrcnn_benchmark.weights.trained import Trained
 
 logger = logging.getLogger(__name__)
 
-Overrides = Mapping[str, Any] | Iterable[Any]
+Overrides = Mapping[str, object] | Iterable[object]
 """Config values by key, or `KEY, VALUE, KEY, VALUE, ...`."""
 Threshold = float | Literal["auto"] | Mapping[str, float]
 """The lowest score: one for all classes, those stored with the model, or by class name."""
+OneImage = GivenImage | torch.Tensor
+
+_MOST_SHOWN_CLASSES = 10
+_HALF_LEVEL = 0.5 / 255
+"""How far a tensor of floats may lie outside 0 to 1, and still round to a byte."""
 
 
 class Detector:
-    """Made by `Detector.load` or `fit`. Label `n` is `class_names[n - 1]`."""
+    """A trained model that predicts on images, scores itself on data, and exports itself.
+
+    `Detector.load` and `fit` make one. Label `n` is `class_names[n - 1]`.
+    """
 
     def __init__(self, cfg: Config, model: Model, source: str = "") -> None:
+        self.cfg = cfg
+        self.model = model
         self._source = source
         self._predictor = Predictor(cfg, model)
-        self.cfg, self.model, self.device = cfg, model, self._predictor.device
-        self._classes, self._range = self._predictor.classes, intensity_range_of(cfg)
+        self._runner = self._predictor.runner
+        self._intensity_range = intensity_range_of(cfg)
         self._channels = channels_of(cfg)
-        numbered = Classes.numbered(describe(cfg).class_count(cfg) or 1)
-        self.classes = self._classes or numbered
+        self.device = self._predictor.device
+        self._named_classes = self._predictor.classes
+        self.classes = self._named_classes or Classes.numbered(describe(cfg).class_count(cfg) or 1)
         self.class_names = list(self.classes.names)
         self.limits = self._predictor.tiling.limits
         self.results: dict[str, Metrics] = {}
         """After `fit`, the run's `results[dataset][task][metric]`."""
         stored = info_of(model).thresholds
-        is_sound = len(stored) == len(self.classes)
-        self.thresholds: dict[str, float] = dict(zip(self.class_names, stored if is_sound else []))
+        self.thresholds: dict[str, float] = {}
         """The suggested threshold of each class, if the model's run stored them."""
+        if len(stored) == len(self.classes):
+            self.thresholds = dict(zip(self.class_names, stored))
 
     @classmethod
     def load(
@@ -77,24 +91,28 @@ class Detector:
         config_file: str | os.PathLike[str] | None = None,
         tiles: bool | None = None,
     ) -> Self:
-        """From a checkpoint, a run's folder, or an exported file.
+        """Load a detector from a checkpoint, a run's folder, or an exported file.
 
         `config_file` takes the place of the config in the file, which older ones do not have.
         `tiles` turns tiles on or off, where the model would decide.
         """
         words = as_words(overrides)
-        words += [] if tiles is None else ["TEST.TILES", "always" if tiles else "never"]
+        if tiles is not None:
+            words += ["TEST.TILES", "always" if tiles else "never"]
         if os.fspath(path).lower().endswith(".onnx"):
             if config_file or str(device or "cpu") != "cpu":
                 raise InputError(
                     f"{path} holds its settings, and runs on the CPU. Export anew to change them."
                 )
-            exported = ExportedModel(source := os.path.abspath(os.path.expanduser(path)))
+            source = os.path.abspath(os.path.expanduser(path))
+            exported = ExportedModel(source)
             return cls(exported.config_for(Request(overrides=words)), exported, source)
         words += ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
-        words += ["MODEL.DEVICE", str(device)] if device is not None else []
+        if device is not None:
+            words += ["MODEL.DEVICE", str(device)]
         trained = Trained(path, config_file, words)
-        name_given_classes(trained.cfg, model := trained.build())
+        model = trained.build()
+        name_given_classes(trained.cfg, model)
         return cls(trained.cfg, model, os.path.abspath(trained.source))
 
     @overload
@@ -113,48 +131,50 @@ class Detector:
     ) -> list[Prediction]: ...
 
     def predict(self, images: Any, threshold: Threshold = 0.5, features: bool = False) -> Any:
-        """The detections that score `threshold` or more: for one image, or a list for several.
+        """Return the detections that score `threshold` or more in one image, or a list for several.
 
         An image is a path, a PIL image, or an RGB, grey or RGBA array with the channels last or
         tensor with the channels first. A tensor [N, C, H, W] is several.
         """
         lowest = self.lowest_scores(threshold)
-        if _is_one(images):
+        if _is_one_image(images):
             return self._find_in_given(images, lowest, features)
         return [self._find_in_given(image, lowest, features) for image in images]
 
     def stream(
         self, inputs: Any, threshold: Threshold = 0.5, features: bool = False
     ) -> Iterator[Prediction]:
-        """One prediction for each image, page and frame, which is read only when its turn comes.
+        """Yield a prediction for each image, page and frame, which is read only at its turn.
 
         `inputs` is a folder, a video, an annotation file, an image, or any iterable of those.
         """
         lowest = self.lowest_scores(threshold)
-        for given in [inputs] if _is_one(inputs) else inputs:
+        if _is_one_image(inputs):
+            inputs = [inputs]
+        for given in inputs:
             if not isinstance(given, str | os.PathLike):
                 yield self._find_in_given(given, lowest, features)
                 continue
-            for file in Inputs([os.fspath(given)], _refuse, logger.warning).files:
+            for file in Inputs([os.fspath(given)], complain=_refuse, note=logger.warning).files:
                 for frame in self.frames(file):
                     found = self.find(frame.pixels, lowest, features, str(file.path))
                     found.frame = frame.number
                     yield found
 
     def evaluate(self, data: Data | None = None, overrides: Overrides = ()) -> Results:
-        """The `results[dataset][task][metric]` that `maskrcnn test` gives. No file is written.
+        """Score the model as `maskrcnn test` does, and return `results[dataset][task][metric]`.
 
-        Without `data`, the model is scored on the test data of its run.
+        Without `data`, the model is scored on the test data of its run. No file is written.
         """
         words = as_words(overrides)
-        if fixed := [key for key in words[::2] if key.startswith(("MODEL.", "INPUT."))]:
+        fixed = [key for key in words[::2] if str(key).startswith(("MODEL.", "INPUT."))]
+        if fixed:
             raise InputError(f"The model is already built. Give {fixed[0]} to Detector.load.")
         cfg = self.cfg.overridden(["OUTPUT_DIR", "", *words])
-        if isinstance(self.model, ExportedModel):
-            self.model.refuse_unsupported(cfg)
+        self._runner.refuse_unsupported(cfg)
         with reading_once():
             cfg = with_test_data(cfg, data, words, record_of(self.model))
-            evaluator = build_evaluator(cfg, self.model, self.device, False)
+            evaluator = build_evaluator(cfg, self.model, self.device, distributed=False)
         return evaluator(self.model)
 
     def export(
@@ -168,13 +188,16 @@ class Detector:
         max_ap_loss: float | None = None,
     ) -> Path:
         """Write what `maskrcnn export` writes with the flags of these names, and give its path."""
-        quantise = Int8.of(int8, data, max_ap_loss, (), logger.info)
-        refuse_replacing(self._source, path := Path(output).expanduser())
-        if not isinstance(model := self.model, ExportedModel):
-            return export_model(
-                lambda words: (self.cfg.overridden(words), copy.deepcopy(model).cpu()),
-                *(output, image, logger.info, batch, quantise),
-            )
+        quantise = Int8.of(int8, data, max_ap_loss, overrides=(), tell=logger.info)
+        path = Path(output).expanduser()
+        refuse_replacing(self._source, path)
+        module = self._runner.module
+        if module is not None:
+
+            def load(overrides: list[object]) -> tuple[Config, nn.Module]:
+                return self.cfg.overridden(overrides), copy.deepcopy(module).cpu()
+
+            return export_model(load, output, image, tell=logger.info, batch=batch, int8=quantise)
         if batch or int8:
             raise InputError("An ONNX file is copied as it is. Load its checkpoint to change it.")
         if path.suffix.lower() != ".onnx":
@@ -184,38 +207,36 @@ class Detector:
         return path
 
     def identity(self) -> str:
-        """A text that is the same for the same weights, classes and settings."""
-        if isinstance(self.model, ExportedModel):
-            weights = str(zlib.crc32(Path(self._source).read_bytes()))
-        else:
-            weights = weights_checksum(self.model.state_dict())
-        return repr((weights, self.classes, flatten(self.cfg)))
+        """Return a text that is the same for the same weights, classes and settings."""
+        return repr((self._runner.checksum(), self.classes, flatten(self.cfg)))
 
     def lowest_scores(self, threshold: Threshold) -> float | Mapping[str, float]:
-        """The threshold as `Prediction.filter` takes it."""
-        if threshold == "auto" and not self.thresholds:
+        """Check a threshold, look up "auto", and return it for `Prediction.filter`."""
+        lowest = self.thresholds if threshold == "auto" else threshold
+        if threshold == "auto" and not lowest:
             raise InputError(
                 f"{self._source or 'This model'} holds no suggested thresholds. They are stored "
                 "when a run with validation data ends. Give a number as the threshold, such as "
                 "the one in the report of `maskrcnn test MODEL --data PATH`."
             )
-        lowest: Any = self.thresholds if threshold == "auto" else threshold
-        for value in lowest.values() if isinstance(lowest, Mapping) else [lowest]:
+        values = lowest.values() if isinstance(lowest, Mapping) else [lowest]
+        for value in values:
             check_threshold(value)
         return lowest
 
     def frames(self, file: MediaFile) -> Iterator[Frame]:
-        """An image, or each page of a stack or frame of a video, as this model sees it."""
-        return read_frames(file.path, file.size, self._range, self._channels)
+        """Read an image, or each page of a stack or frame of a video, as this model sees it."""
+        return read_frames(file.path, file.size, self._intensity_range, self._channels)
 
     def _find_in_given(
-        self, image: GivenImage | torch.Tensor, lowest: float | Mapping[str, float], features: bool
+        self, image: OneImage, lowest: float | Mapping[str, float], features: bool
     ) -> Prediction:
+        """Read one image of any kind that a user may give, and `find` the objects in it."""
         if isinstance(image, torch.Tensor):
-            image = channels_last(image, is_deep=bool(self._range))
-        pixels = to_rgb(image, self._range, self._channels)
+            image = _channels_last(image, keeps_floats=bool(self._intensity_range))
+        pixels = to_rgb(image, self._intensity_range, self._channels)
         if part := left_out_of(image, self._channels):
-            self._predictor.notes.once(part, f"An image is read without {part}")
+            self._predictor.warnings.warn(part, f"An image is read without {part}")
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
         return self.find(pixels, lowest, features, name)
 
@@ -227,23 +248,27 @@ class Detector:
         name: str | None = None,
         warns: bool = True,
     ) -> Prediction:
-        """`predict` for pixels that were read for this model, which messages call `name`.
+        """Return the detections that score `lowest` or more in pixels read for this model.
 
+        `name` is what messages call the image.
         A caller that reports the results that a limit has cut turns `warns` off.
         """
         found = self._predictor.detect(pixels, features, name or "An image")
         if not found.has_field("scores"):  # A model of proposals only.
             found.add_field("scores", found.get_field("objectness"))
             found.add_field("labels", torch.ones(len(found), dtype=torch.int64))
-        scores, labels = found.get_field("scores"), found.get_field("labels")
+        labels = found.get_field("labels")
         # A head may have more outputs than the data had classes. Scoring leaves those out too.
-        classes = self._classes or Classes.numbered(max([len(self.classes), *labels.tolist()]))
-        known = (labels >= 1) & (labels <= len(classes))
-        wanted = known & found.bbox.isfinite().all(1)
-        order = scores.argsort(descending=True, stable=True)
-        result = Prediction(pixels, found[order[wanted[order]]], classes, name).filter(None, lowest)
+        classes = self._named_classes
+        if not classes:
+            classes = Classes.numbered(max([len(self.classes), *labels.tolist()]))
+        is_known = (labels >= 1) & (labels <= len(classes))
+        is_wanted = is_known & found.bbox.isfinite().all(1)
+        order = found.get_field("scores").argsort(descending=True, stable=True)
+        found = found[order[is_wanted[order]]]
+        result = Prediction(pixels, found, classes, name).filter(threshold=lowest)
         if result.is_cut and warns:
-            self._predictor.notes.once(
+            self._predictor.warnings.warn(
                 "limit",
                 f"{name or 'An image'} fills a limit of the model, so objects may be missing. Each "
                 f"such prediction has `is_cut`. {self.limits.remedy()}",
@@ -251,22 +276,51 @@ class Detector:
         return result
 
     def __repr__(self) -> str:
-        names = ", ".join(self.class_names[:10]) + ", ..." * (len(self.class_names) > 10)
+        names = ", ".join(self.class_names[:_MOST_SHOWN_CLASSES])
+        if len(self.class_names) > _MOST_SHOWN_CLASSES:
+            names += ", ..."
         return f"<Detector of {names} on {self.device}>"
 
 
-def _is_one(images: Any) -> bool:
+def _is_one_image(images: object) -> bool:
+    """Whether a user gave a single image or path, as opposed to a collection or a batch."""
     if isinstance(images, torch.Tensor):
         return images.ndim != 4
     is_one = isinstance(images, str | bytes) or hasattr(images, "shape")
     return is_one or not isinstance(images, Iterable)
 
 
+def _channels_last(image: torch.Tensor, keeps_floats: bool) -> NDArray[np.generic]:
+    """Convert a tensor in torchvision's layout, [C, H, W] or [H, W], to an array [H, W, C].
+
+    Floats from 0 to 1 become bytes, unless `keeps_floats`, as for a model of more than 8 bits.
+    """
+    planes = image[None] if image.ndim == 2 else image
+    if planes.ndim != 3 or not 1 <= len(planes) <= MOST_ARRAY_CHANNELS or not planes.numel():
+        raise InputError(
+            f"An image tensor is [C, H, W] with 1 to {MOST_ARRAY_CHANNELS} channels, but this one "
+            f"is {list(image.shape)}. Put the channels first."
+        )
+    if planes.is_floating_point() and keeps_floats:
+        planes = planes.double() if planes.dtype == torch.float64 else planes.float()
+    elif planes.is_floating_point():
+        low, high = map(float, planes.detach().aminmax())
+        if not (low >= -_HALF_LEVEL and high <= 1 + _HALF_LEVEL):  # NaN fails too.
+            raise InputError(
+                f"An image tensor of floats goes from 0 to 1, but this one from {low:.3g} to "
+                f"{high:.3g}. Leave out any normalisation, or convert it to torch.uint8."
+            )
+        planes = (planes.float() * 255).round().clamp(0, 255).to(torch.uint8)
+    return planes.permute(1, 2, 0).numpy(force=True)
+
+
 def _refuse(message: str) -> NoReturn:
+    """Raise the message as an InputError."""
     raise InputError(message)
 
 
-def as_words(overrides: Overrides) -> list[Any]:
+def as_words(overrides: Overrides) -> list[object]:
+    """Return overrides of either form as the list `[KEY, VALUE, ...]`, with paths as text."""
     if isinstance(overrides, str):
         raise InputError(f"Give the overrides {overrides!r} as a dictionary, {{KEY: VALUE}}.")
     if isinstance(overrides, Mapping):
@@ -274,7 +328,8 @@ def as_words(overrides: Overrides) -> list[Any]:
     return [os.fspath(word) if isinstance(word, os.PathLike) else word for word in overrides]
 
 
-def check_threshold(threshold: float) -> None:
+def check_threshold(threshold: float | str) -> None:
+    """Raise an InputError unless the threshold is a number from 0 to 1."""
     if isinstance(threshold, str):
         raise InputError(f"The threshold is {threshold!r}. Give a number from 0 to 1, or auto.")
     if not 0 <= threshold <= 1:

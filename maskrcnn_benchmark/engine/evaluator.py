@@ -43,27 +43,19 @@ from maskrcnn_benchmark.evaluation.results import (
     top_accuracies,
 )
 from maskrcnn_benchmark.evaluation.scoring import ScoringOptions, score, scoring_options
-from maskrcnn_benchmark.export.runtime import ExportedModel
-from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.classifier import Classifier
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, PROPOSALS
-from maskrcnn_benchmark.predicting.predictor import (
-    Model,
-    Predict,
-    evaluating,
-    predicting,
-    tiler_for,
-)
-from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
+from maskrcnn_benchmark.predicting.predictor import predicting, tiler_for
+from maskrcnn_benchmark.predicting.runners import Model, Predict, evaluating, runner_for
+from maskrcnn_benchmark.predicting.tiles import OneTimeWarnings, Tiler
 from maskrcnn_benchmark.reporting.console import progress
-from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.comm import all_gather, is_main_process
 from maskrcnn_benchmark.utils.devices import autocast, resolve_dtype
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
-from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 logger = logging.getLogger("maskrcnn_benchmark.inference")
@@ -108,7 +100,7 @@ class Evaluator:
     def __post_init__(self) -> None:
         if self.device.type == "cpu":
             keep_freed_pages()
-        self.channel, self._notes = Channel("scoring"), Notes()
+        self.channel, self._warnings = Channel("scoring"), OneTimeWarnings()
         self.scores: list[Scores] = []
         """Of the last `score`, on rank 0."""
 
@@ -163,7 +155,7 @@ class Evaluator:
 
     def _tiler(self, model: Model, loader: Any, predict: Predict) -> Tiler:
         has_views = loader.views is not None
-        return tiler_for(model, loader.tiling, predict, self.device, has_views, self._notes)
+        return tiler_for(model, loader.tiling, predict, self.device, has_views, self._warnings)
 
     def _in_tiles(
         self, tiler: Tiler, data: TestSet, tiled: dict[int, int]
@@ -297,7 +289,7 @@ def _tiled_images(model: Any, data: TestSet) -> dict[int, int]:
     dataset, tiling = data.loader.dataset, getattr(data.loader, "tiling", None)
     if not tiling:
         return {}
-    tiling = tiling.for_model(model if isinstance(model, ExportedModel) else unwrap(model))
+    tiling = runner_for(model).tiling(tiling)
     if not is_read_as_table(dataset):
         if tiling.mode == "always" or (tiling.given_scale and tiling.mode != "never"):
             raise InputError(
@@ -350,16 +342,12 @@ def build_evaluator(
     """
     if not cfg.DATASETS.TEST:
         raise InputError("There is nothing to evaluate on. Name a data set in DATASETS.TEST.")
-    classes: Classes | None
-    if isinstance(model, ExportedModel):
-        classes = model.classes
-    else:
-        classes = classes_of_model(model)
-        if classes and isinstance(bare := unwrap(model), Classifier) and bare.flip_average:
-            bare.flip_average = allows_mirrored_views(cfg, classes)
-    loaders = evaluation_loaders(
-        cfg, distributed, classes, record_of(model), isinstance(model, ExportedModel)
-    )
+    runner = runner_for(model)
+    classes = runner.classes
+    module = runner.module
+    if classes and isinstance(module, Classifier) and module.flip_average:
+        module.flip_average = allows_mirrored_views(cfg, classes)
+    loaders = evaluation_loaders(cfg, distributed, classes, record_of(model), runner.resizes_images)
     if classes is None:
         check_class_count(cfg, classes_of(loader.dataset for loader in loaders))
     if PROPOSALS not in describe(cfg).tasks and any(
@@ -371,8 +359,7 @@ def build_evaluator(
         for name, loader in zip(dataset_names(cfg, False), loaders, strict=True)
     ]
     evaluator = evaluator_for(cfg, sets, device)
-    if isinstance(model, ExportedModel):
-        evaluator.tasks = model.tasks
+    evaluator.tasks = runner.tasks(evaluator.tasks)
     return evaluator
 
 

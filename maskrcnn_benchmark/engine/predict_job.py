@@ -35,8 +35,9 @@ _LINE_SECONDS = 10
 
 
 class PredictJob:
-    """Holds one image at a time, and writes into a `folder` that is claimed.
+    """Detects in the inputs of one `predict` command, and writes the results into a claimed folder.
 
+    The job holds one image at a time, and reuses what a stopped try of the same command left.
     Images and frames without an id count on from `last_id`. `complain` is told of each input that
     fails, and the others go on.
     """
@@ -51,10 +52,13 @@ class PredictJob:
         note: Tell,
         complain: Tell,
     ) -> None:
-        self._detector, self._threshold = detector, threshold
-        self._folder, self._labels = folder, labels
+        self._detector = detector
+        self._threshold = threshold
+        self._folder = folder
+        self._labels = labels
         self._last_id = last_id
-        self._note, self._complain = note, complain
+        self._note = note
+        self._complain = complain
         command = f"{__version__} {detector.identity()} {threshold}"
         self._earlier = EarlierResults(folder, command)
         self._progress = Progress.of(command)
@@ -66,34 +70,39 @@ class PredictJob:
         self.cut_images: list[str] = []
         """The file name of each image or frame whose result a limit has cut."""
         self.kept = self._earlier.progress.count()
-        """The images and frames in the results that the folder holds for this command."""
+        """How many images and frames the folder's published results hold for this command."""
 
     def steps(
         self, sources: Sequence[MediaFile], pictures: Sequence[Path | None]
     ) -> Generator[None, None, None]:
-        """Do the work, with one step for each image or frame."""
+        """Process the `sources`, and yield after each image or frame.
+
+        `pictures` has the path of each source's drawn copy, or None to draw none.
+        """
         for source, picture in zip(sources, pictures, strict=True):
             try:
-                yield from self._input(source, picture)
+                yield from self._process_input(source, picture)
             except InputError as error:
                 self._complain(str(error))
             except (MemoryError, torch.OutOfMemoryError):
                 self._complain(f"{source.path} needs more memory than there is. Try --tiles.")
 
-    def _input(self, source: MediaFile, picture: Path | None) -> Iterator[None]:
+    def _process_input(self, source: MediaFile, picture: Path | None) -> Iterator[None]:
+        """Add one input's results, reusing valid earlier ones, and yield after each frame."""
         key = key_of(source)
         earlier = self._earlier.of_input(key)
         drawn = ascii(str(picture.relative_to(self._folder.path))) if picture else None
         if drawn and drawn != earlier.picture:
             earlier = InputProgress()
-        progress = self._progress.inputs[key] = InputProgress(picture=drawn)
+        progress = InputProgress(picture=drawn)
+        self._progress.inputs[key] = progress
         needs_frames = self._labels is not None and source.has_frames
         if earlier.is_done and not needs_frames and (not picture or self._folder.owns(picture)):
             for number in range(len(earlier.ids)):
                 self._add(source, self._earlier.result(earlier, number), progress, None)
                 yield
         else:
-            copy = picture and DrawnCopy(self._folder, source, picture, self._complain)
+            copy = DrawnCopy(self._folder, source, picture, self._complain) if picture else None
             with copy or nullcontext():
                 for number, frame in enumerate(self._frames(source)):
                     if number < len(earlier.ids) and (not copy or copy.add_earlier(frame)):
@@ -107,7 +116,7 @@ class PredictJob:
         progress.is_done = True
 
     def _frames(self, source: MediaFile) -> Iterator[Frame]:
-        """The input's frames. Those of a video or a stack are counted aloud now and then."""
+        """Yield an input's frames. Without a terminal, print now and then which one is reached."""
         is_counted = source.has_frames and not sys.stdout.isatty()
         count = count_frames(source.path) if is_counted else 0
         due = 0.0
@@ -119,7 +128,7 @@ class PredictJob:
             yield frame
 
     def _predict(self, source: MediaFile, frame: Frame) -> tuple[Prediction, ImageResult]:
-        """The detections that pass the threshold, and their records, which lack the image's id."""
+        """Return the detections that pass the threshold, and their records, as yet without ids."""
         name = str(source.name)
         everything = self._detector.find(frame.pixels, 0, name=name, warns=False)
         found = everything.filter(threshold=self._threshold)

@@ -22,9 +22,10 @@ _MOST_LOGGED = 10
 
 
 def store_thresholds(folder: str, evaluator: Evaluator) -> None:
-    """The best and the final model each get those of their own detections, if they were scored.
+    """Write a suggested score threshold for each class into a run's best and final checkpoints.
 
-    For each class, the first test set with its objects counts. A fault here does not fail the run.
+    Each model gets the thresholds of its own detections, if it was scored. A fault here does not
+    fail the run.
     """
     run = RunFolder(folder)
     summary = run.read_summary()
@@ -32,37 +33,52 @@ def store_thresholds(folder: str, evaluator: Evaluator) -> None:
         (run.final_checkpoint, summary.get("results") or {}, ""),
         (run.best_checkpoint, summary.get("best") or {}, run_files.BEST_RESULTS),
     ]
-    for path, results, files in models:
+    for path, results, subfolder in models:
         scored = [data for data in evaluator.sets if _has_objects(results.get(data.name, {}))]
         if path.is_file() and scored:
             try:
-                _store(path, scored, files)
+                _store_in_checkpoint(path, scored, subfolder)
             except (InputError, OSError) as error:
                 logger.warning("No thresholds were stored in %s: %s", path, error)
 
 
 def _has_objects(metrics: Metrics) -> bool:
+    """Whether a test set had labelled objects, which shows in its having scores by class."""
     return any(name.startswith(PER_CLASS) for name in metrics.get("bbox", ()))
 
 
-def _store(path: Path, sets: Sequence[TestSet], subfolder: str) -> None:
+def _store_in_checkpoint(path: Path, sets: Sequence[TestSet], subfolder: str) -> None:
+    """Add the thresholds to one checkpoint and log them, unless it does not name its classes."""
     checkpoint = read_checkpoint(path)
-    if names := checkpoint.get("class_names"):
-        own: dict[str, float] = {}
-        overall = []
-        for data in sets:
-            dataset = as_table_dataset(data.loader.dataset, masks=False)
-            files = ResultFiles(Path(data.folder or "", subfolder), dataset)
-            rows = spaced_rows(dataset, MOST_IMAGES)
-            found = analyse(dataset, {row: files.boxes(row) for row in rows})
-            overall.append(found.threshold)
-            labelled = {*dataset.table.labels.tolist(), *found.class_thresholds}
-            for name, label in labels_by_name(names, dataset).items():
-                if label in labelled:
-                    own.setdefault(name, found.class_thresholds.get(label, found.threshold))
-        checkpoint["thresholds"] = [own.get(name, overall[0]) for name in names]
-        write_checkpoint(path, checkpoint)
-        pairs = zip(names[:_MOST_LOGGED], checkpoint["thresholds"])
-        listed = ", ".join(f"{escaped(name)} {threshold}" for name, threshold in pairs)
-        more = ", ..." if len(names) > _MOST_LOGGED else ""
-        logger.info("With --threshold auto, %s uses %s%s", path.name, listed, more)
+    names = checkpoint.get("class_names")
+    if not names:
+        return
+    thresholds = _suggest_thresholds(names, sets, subfolder)
+    checkpoint["thresholds"] = thresholds
+    write_checkpoint(path, checkpoint)
+    pairs = zip(names[:_MOST_LOGGED], thresholds)
+    listed = ", ".join(f"{escaped(name)} {threshold}" for name, threshold in pairs)
+    more = ", ..." if len(names) > _MOST_LOGGED else ""
+    logger.info("With --threshold auto, %s uses %s%s", path.name, listed, more)
+
+
+def _suggest_thresholds(
+    names: Sequence[str], sets: Sequence[TestSet], subfolder: str
+) -> list[float]:
+    """Return each class's threshold, from the detections in this `subfolder` of each set's results.
+
+    The first test set with objects of a class counts. Others get the first set's overall one.
+    """
+    by_name: dict[str, float] = {}
+    overall = []
+    for data in sets:
+        dataset = as_table_dataset(data.loader.dataset, masks=False)
+        files = ResultFiles(Path(data.folder or "", subfolder), dataset)
+        rows = spaced_rows(dataset, MOST_IMAGES)
+        found = analyse(dataset, {row: files.boxes(row) for row in rows})
+        overall.append(found.threshold)
+        labelled = {*dataset.table.labels.tolist(), *found.class_thresholds}
+        for name, label in labels_by_name(names, dataset).items():
+            if label in labelled:
+                by_name.setdefault(name, found.class_thresholds.get(label, found.threshold))
+    return [by_name.get(name, overall[0]) for name in names]

@@ -18,7 +18,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.engine.detector import Detector
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
-from maskrcnn_benchmark.predicting.predictor import Model
+from maskrcnn_benchmark.predicting.runners import Model
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.reporting.label_section import Detected
 from maskrcnn_benchmark.reporting.report import DetectTraining
@@ -32,7 +32,10 @@ SECONDS = 60.0
 
 
 def detecting_for_run(images: int | None) -> DetectTraining:
-    """With the run's own model, in the sets that it was trained on."""
+    """Return the report's step that runs a run's own model on the sets that it was trained on.
+
+    `images` is the most images of each set. With None, the search ends after SECONDS.
+    """
 
     def detect(run: SavedRun) -> Iterator[Detected]:
         if sets := _training_sets(run.cfg, run.record):
@@ -44,7 +47,10 @@ def detecting_for_run(images: int | None) -> DetectTraining:
 def detecting_for_test(
     cfg: Config, model: Model, data: Data | None, images: int | None
 ) -> DetectTraining:
-    """With the tested model, in those training images of `data` that were not scored."""
+    """Return the report's step that runs a tested model on the unscored training images of `data`.
+
+    `images` is the most images of each set. With None, the search ends after SECONDS.
+    """
 
     def detect(run: SavedRun) -> Iterator[Detected]:
         if not data:
@@ -55,8 +61,9 @@ def detecting_for_test(
         entries = [entry for entry in entries if is_divided or identity(entry) not in scored]
         training = cfg.replaced({"DATASETS.TRAIN": entries, "DATASETS.HOLD_OUT": 0.0})
         sets = _training_sets(training, run.record)
-        for dataset in sets.values() if is_divided else ():
-            dataset.keep(run.record.has_trained(dataset.table))
+        if is_divided:  # Scoring took the images that the model was not trained on.
+            for dataset in sets.values():
+                dataset.keep(run.record.has_trained(dataset.table))
         if sets:
             yield from _detect(Detector(cfg, model), sets, images)
 
@@ -64,6 +71,7 @@ def detecting_for_test(
 
 
 def _training_sets(cfg: Config, record: DataRecord) -> dict[str, TableDataset]:
+    """Build the data sets of DATASETS.TRAIN, by name. A hold-out follows the `record`."""
     entries = zip(dataset_names(cfg, True), cfg.DATASETS.TRAIN, strict=True)
     return {name: table_dataset(cfg, entry, True, record) for name, entry in entries}
 
@@ -71,7 +79,10 @@ def _training_sets(cfg: Config, record: DataRecord) -> dict[str, TableDataset]:
 def _detect(
     detector: Detector, sets: dict[str, TableDataset], images: int | None
 ) -> Iterator[Detected]:
-    """The images come in a seeded order, so that those before the time is up are a fair sample."""
+    """Yield each set's detections in a sample of its images: `images`, or as many as time allows.
+
+    The images come in a seeded order, so that those before the time is up are a fair sample.
+    """
     for name, dataset in sets.items():
         rows = np.random.default_rng(0).permutation(np.unique(dataset.rows))
         rows = rows[: MOST_IMAGES if images is None else images]
@@ -86,7 +97,7 @@ def _detect(
 
 
 def _detections(detector: Detector, table: AnnotationTable, row: int) -> Detections:
-    """An image's boxes of the classes that the table has, with its labels."""
+    """Detect in one image, and return the boxes of the table's classes, with the table's labels."""
     path = table.image_path(row)
     try:
         records = detector.find(table.image(row), 0, name=str(path)).to_coco()

@@ -1,9 +1,12 @@
 """Turn the ONNX model of one image into one that takes a batch, and loops over its images."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 from maskrcnn_benchmark.utils.imports import import_extra
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _LOOP = """
 batch ({type}[batch, height, width, 3] images, int64[batch, 2] sizes)
@@ -28,27 +31,30 @@ batch ({type}[batch, height, width, 3] images, int64[batch, 2] sizes)
 }}
 """
 _CUTTING_NODES = 5
-"""The loop's nodes that come before the detector's."""
+"""How many of the loop's nodes cut an image out of the batch, and so precede the detector's."""
 _MEANINGS = {
     "sizes": "int64 [batch, 2]: each image's height and width. The padding is not read.",
     "image_indices": "int64 [N]: the place in the batch of each row's image, ascending.",
 }
 
 
-def batched(single: Any) -> Any:
-    """An `onnx.ModelProto` whose rows for each image are those that `single` gives for it.
+def batched(single: "ModelProto") -> "ModelProto":
+    """Return a model that takes a batch, and gives for each image the rows that `single` gives.
 
     The weights stay inside the loop, where onnxruntime can fuse them into its kernels.
     """
     onnx = import_extra("onnx", "export")
-    (image,), outputs = single.graph.input, single.graph.output
+    (image,) = single.graph.input
+    outputs = single.graph.output
     kinds = {value.name: value.type.tensor_type.elem_type for value in outputs}
     kinds["image_indices"] = onnx.TensorProto.INT64
 
     def type_name(kind: int) -> str:
+        """Return the name that ONNX's text format has for an element type."""
         return str(onnx.TensorProto.DataType.Name(kind).lower())
 
     def for_each_output(text: str, separator: str = "\n") -> str:
+        """Repeat `text` for each output, with its {name}, {kind} and {type} filled in."""
         parts = (text.format(name=n, kind=k, type=type_name(k)) for n, k in kinds.items())
         return separator.join(parts)
 
@@ -72,11 +78,8 @@ def batched(single: Any) -> Any:
     body.initializer.extend(single.graph.initializer)
     for place, value in enumerate(outputs):
         graph.output.insert(place, value)
-    graph.input[
-        0
-    ].doc_string = (
-        f"[batch, height, width, 3], padded at the bottom and right. Each is: {image.doc_string}"
-    )
+    layout = "[batch, height, width, 3], padded at the bottom and right."
+    graph.input[0].doc_string = f"{layout} Each is: {image.doc_string}"
     for value in graph.input[1], graph.output[-1]:
         value.doc_string = _MEANINGS[value.name]
     proto = onnx.helper.make_model(
@@ -87,7 +90,7 @@ def batched(single: Any) -> Any:
         producer_version=single.producer_version,
     )
     metadata = {entry.key: entry.value for entry in single.metadata_props}
-    for key, values in ("inputs", graph.input), ("outputs", graph.output):
-        metadata[key] = json.dumps({value.name: value.doc_string for value in values})
+    metadata["inputs"] = json.dumps({value.name: value.doc_string for value in graph.input})
+    metadata["outputs"] = json.dumps({value.name: value.doc_string for value in graph.output})
     onnx.helper.set_model_props(proto, metadata)
     return proto

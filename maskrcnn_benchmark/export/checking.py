@@ -6,17 +6,17 @@ So the resized images are compared first, and the eager model is then given the 
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from maskrcnn_benchmark.config import Config
@@ -28,10 +28,13 @@ from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.utils.imports import import_extra
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 Image = NDArray[np.uint8]
 
 _GREY_LEVELS = 2
-"""An exact half can round either way, once in each direction."""
+"""How far resized pixels may differ. An exact half can round either way, once on each axis."""
 _TOLERANCES = {
     "labels": 0,
     "scores": 1e-3,
@@ -42,48 +45,62 @@ _TOLERANCES = {
     "keypoint_logits": 1e-2,
 }
 _IN_PIXELS = ("boxes", "keypoints")
-"""Their tolerances are in pixels of the resized image."""
-_PIXEL_NOISE, _LAYER_NOISE = 0.01, 1e-5
-"""What so little changes in the eager model's result was decided by rounding."""
+"""The outputs whose tolerances are in pixels of the resized image."""
+_PIXEL_NOISE = 0.01
+_LAYER_NOISE = 1e-5
+"""Whatever such slight noise changes in the eager model's result was decided by rounding."""
 _LAYERS = (F.linear, F.conv2d, F.conv_transpose2d, torch.ops.maskrcnn.fused_conv2d.default)
+_COMPARISONS = ("gt", "ge", "__gt__", "__ge__")
 
 
 def textured(height: int, width: int) -> Image:
-    """Coloured ellipses on a grainy ground, the same each time."""
+    """Draw a test image of coloured ellipses on a grainy ground, the same each time."""
     rng = np.random.default_rng(0)
     ground = rng.integers(256, size=(6, 8, 3), dtype=np.uint8)
     image = cv2.resize(ground, (width, height), interpolation=cv2.INTER_CUBIC)
     for _ in range(12):
         centre = rng.uniform(0, (width, height)).tolist()
         axes = (rng.uniform(0.1, 0.4, 2) * min(height, width)).tolist()
-        cv2.ellipse(
-            image, (centre, axes, rng.uniform(0, 180)), rng.integers(256, size=3).tolist(), -1
-        )
+        angle = rng.uniform(0, 180)
+        colour = rng.integers(256, size=3).tolist()
+        cv2.ellipse(image, (centre, axes, angle), colour, -1)
     return (image + rng.normal(0, 6, image.shape)).clip(0, 255).astype(np.uint8)
 
 
 def unmatched(first: Tensors, second: Tensors, pixel: float) -> int:
-    """How many detections of either side have no like on the other. `pixel` scales tolerances."""
+    """Count the detections of either side that have no match within tolerance on the other.
+
+    `pixel` is the size of one of the resized image's pixels, in the units of the boxes.
+    """
     counts = len(first["scores"]), len(second["scores"])
     alike = torch.ones(counts, dtype=torch.bool)
     for name, tolerance in _TOLERANCES.items():
         if name in first:
             rows, columns = alike.nonzero(as_tuple=True)
             gaps = (first[name][rows] - second[name][columns]).abs()[..., None].flatten(1)
-            alike[rows, columns] = (gaps <= tolerance * (pixel if name in _IN_PIXELS else 1)).all(1)
+            unit = pixel if name in _IN_PIXELS else 1
+            alike[rows, columns] = (gaps <= tolerance * unit).all(1)
     return sum(counts) - 2 * int(min(alike.any(0).sum(), alike.any(1).sum()))
 
 
-class _Shaken(TorchFunctionMode):
-    """Within this mode, convolutions and linear layers err a little, as another library's would."""
+class _NoisyLayers(TorchFunctionMode):
+    """A mode in which convolutions and linear layers err a little, as another library's would."""
 
     def __init__(self, seed: int, sign: int) -> None:
-        self.generator, self.sign = torch.Generator().manual_seed(seed), sign
+        self.generator = torch.Generator().manual_seed(seed)
+        self.sign = sign
 
     def noise(self, like: Tensor) -> Tensor:
+        """Draw standard normal noise of this shape, with the mode's seed and sign."""
         return self.sign * torch.randn(like.shape, generator=self.generator)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Tensor],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if func in _LAYERS:
             result.mul_(1 + _LAYER_NOISE * self.noise(result))
@@ -91,22 +108,36 @@ class _Shaken(TorchFunctionMode):
 
 
 class _WithoutThreshold(TorchFunctionMode):
-    """Within this mode, and in the graph that `lowered` gives, `x > threshold` means `x > 0`."""
+    """A mode in which `x > threshold` means `x > 0`, so that a model keeps detections of any score.
 
-    def __init__(self, threshold: float) -> None:
-        self.threshold = threshold
+    `applied_to` makes the same change in an ONNX graph.
+    """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("gt", "ge", "__gt__", "__ge__") and len(args) == 2:
-            args = (args[0], 0.0) if self._is_threshold(args[0].dtype, args[1]) else args
+    def __init__(self, cfg: Config) -> None:
+        self.threshold: float = attrgetter(describe(cfg).threshold_key)(cfg)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Tensor | float] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if getattr(func, "__name__", "") in _COMPARISONS and len(args) == 2:
+            values, bound = args
+            if isinstance(values, Tensor) and self._is_threshold(values.dtype, bound):
+                args = (values, 0.0)
         return func(*args, **(kwargs or {}))
 
-    def _is_threshold(self, dtype: Any, value: Any) -> bool:
+    def _is_threshold(self, dtype: object, value: Tensor | NDArray[np.generic] | float) -> bool:
+        """Whether a comparison of this `dtype` is of float32 values with the score threshold."""
         is_scalar = dtype in (torch.float32, np.float32) and np.ndim(value) == 0
         return is_scalar and bool(np.float32(value) == np.float32(self.threshold))
 
-    def lowered(self, proto: Any) -> Any:
-        arrays, proto = import_extra("onnx", "export").numpy_helper, copy.deepcopy(proto)
+    def applied_to(self, proto: "ModelProto") -> "ModelProto":
+        """Return a copy of an ONNX model that compares with 0 in place of the score threshold."""
+        arrays = import_extra("onnx", "export").numpy_helper
+        proto = copy.deepcopy(proto)
         scalars = {v.name: arrays.to_array(v) for v in proto.graph.initializer if not v.dims}
         proto.graph.initializer.append(arrays.from_array(np.zeros((), np.float32), "no_threshold"))
         for node in proto.graph.node:
@@ -118,7 +149,8 @@ class _WithoutThreshold(TorchFunctionMode):
 
 
 @contextmanager
-def _running(name: str) -> Iterator[None]:
+def _explaining_runtime_errors(name: str) -> Iterator[None]:
+    """Turn any error of onnxruntime into an ExportError that names the image it failed on."""
     try:
         yield
     except Exception as error:  # onnxruntime's errors have no other base in common.
@@ -127,42 +159,48 @@ def _running(name: str) -> Iterator[None]:
 
 
 class _Comparison:
-    def __init__(self, cfg: Config, model: Any, proto: Any) -> None:
-        self.model, self.rule = model, resizing_rule(cfg)
-        self.form, self.multiple = InputFormat.of(cfg.INPUT), cfg.DATALOADER.SIZE_DIVISIBILITY
+    """Compares an eager model with its ONNX model, on one image at a time."""
+
+    def __init__(self, cfg: Config, model: nn.Module, proto: "ModelProto") -> None:
+        self.model = model
+        self.rule = resizing_rule(cfg)
+        self.input_format = InputFormat.of(cfg.INPUT)
+        self.size_divisible = cfg.DATALOADER.SIZE_DIVISIBILITY
         self.detect = Session(proto.SerializeToString())
         self.resize = Session(resizing_graph(cfg).SerializeToString())
 
     def __call__(self, name: str, image: Image) -> tuple[int, str]:
-        """The number of detections, and a line about them."""
+        """Return the number of detections and a line about them, or raise if the models differ."""
         name = f"{name}, {image.shape[1]}x{image.shape[0]}"
-        pixels = self.resize(image)["resized"].float()
-        batch = self.rule.batch(image, self.form, self.multiple)
+        graph_pixels = self.resize(image)["resized"].float()
+        batch = self.rule.batch(image, self.input_format, self.size_divisible)
         height, width = batch.image_sizes[0]
-        own = batch.pixels[0, :height, :width]
-        if pixels.shape != own.shape or (pixels - own).abs().max() > _GREY_LEVELS:
+        pixels = batch.pixels[0, :height, :width]
+        if graph_pixels.shape != pixels.shape or (graph_pixels - pixels).abs().max() > _GREY_LEVELS:
             raise ExportError(f"On {name}, onnxruntime resizes otherwise than the eager model.")
-        own.copy_(pixels)
+        pixels.copy_(graph_pixels)
 
         ratios = torch.tensor([image.shape[1] / width, image.shape[0] / height])
 
         @torch.no_grad()
-        def eager(given: Tensor) -> Tensors:
-            images = ImageBatch(given, batch.sizes, batch.image_sizes, self.form)
+        def run_eager_model(given: Tensor) -> Tensors:
+            images = ImageBatch(given, batch.sizes, batch.image_sizes, self.input_format)
             return outputs_of(self.model(images)[0], ratios)
 
-        wanted, pixel = eager(batch.pixels), max(image.shape) / max(own.shape)
-        with _running(name):
+        wanted = run_eager_model(batch.pixels)
+        with _explaining_runtime_errors(name):
             found = self.detect(image)
         count = len(found["scores"])
-        if not (different := unmatched(wanted, found, pixel)):
+        pixel = max(image.shape) / max(pixels.shape)
+        different = unmatched(wanted, found, pixel)
+        if not different:
             return count, f"{name}: {count} detections, as in the eager model"
-        unsettled = 0
+        changed_by_noise = 0
         for seed, sign in itertools.product((0, 1), (1, -1)):
-            with _Shaken(seed, sign) as shaken:
-                noisy = eager(batch.pixels + _PIXEL_NOISE * shaken.noise(batch.pixels))
-            unsettled = max(unsettled, unmatched(wanted, noisy, pixel))
-        if different > 2 * unsettled:
+            with _NoisyLayers(seed, sign) as mode:
+                noisy = run_eager_model(batch.pixels + _PIXEL_NOISE * mode.noise(batch.pixels))
+            changed_by_noise = max(changed_by_noise, unmatched(wanted, noisy, pixel))
+        if different > 2 * changed_by_noise:
             raise ExportError(
                 f"On {name}, onnxruntime has {count} detections and the eager model "
                 f"{len(wanted['scores'])}, and {different} of them have no match."
@@ -170,45 +208,61 @@ class _Comparison:
         return count, f"{name}: {count} detections; they differ as little as rounding explains"
 
 
-def _cases(image: Image | None) -> dict[str, Image]:
-    name, image = ("a textured image", textured(480, 640)) if image is None else ("--image", image)
+def _test_images(image: Image | None) -> dict[str, Image]:
+    """Return the images to check on, by name: `image` or a drawn one, a resized copy, a blank."""
+    name = "--image"
+    if image is None:
+        name = "a textured image"
+        image = textured(480, 640)
     other_size = (301, 437) if image.shape[1] >= image.shape[0] else (437, 301)
     second = np.asarray(cv2.resize(image, other_size, interpolation=cv2.INTER_AREA), np.uint8)
     return {name: image, "a second size": second, "a blank image": np.zeros_like(image)}
 
 
-def check(cfg: Config, model: Any, proto: Any, image: Image | None = None) -> Iterator[str]:
-    """A line for each image that passes. `cfg` asks for float32 on the CPU, and unpasted masks."""
+def check(
+    cfg: Config, model: nn.Module, proto: "ModelProto", image: Image | None = None
+) -> Iterator[str]:
+    """Check that an ONNX model detects what the eager one does, and yield a line for each image.
+
+    A difference raises an ExportError. `cfg` asks for float32 on the CPU, and unpasted masks.
+    """
     model = copy.deepcopy(model).eval()
     compare = _Comparison(cfg, model, proto)
-    images, total = _cases(image), 0
-    for case in images.items():
-        count, line = compare(*case)
+    images = _test_images(image)
+    total = 0
+    for name, pixels in images.items():
+        count, line = compare(name, pixels)
         total += count
         yield line
     if not total:  # Two empty results would agree whatever the networks computed.
-        mode = _WithoutThreshold(attrgetter(describe(cfg).threshold_key)(cfg))
-        compare = _Comparison(cfg, model, mode.lowered(proto))
-        name, image = next(iter(images.items()))
+        mode = _WithoutThreshold(cfg)
+        compare = _Comparison(cfg, model, mode.applied_to(proto))
+        name, pixels = next(iter(images.items()))
         with mode:
-            _, line = compare(f"{name} without the score threshold", image)
+            _, line = compare(f"{name} without the score threshold", pixels)
         yield line
 
 
-def check_batch(cfg: Config, single: Any, image: Image | None = None) -> str:
-    """A line, if `batched(single)` gives the rows of `single` for images of mixed sizes."""
-    images = list(_cases(image).values())
+def check_batch(cfg: Config, single: "ModelProto", image: Image | None = None) -> str:
+    """Check that `batched(single)` gives the rows of `single` for images of mixed sizes.
+
+    Returns a line that says so, or raises an ExportError.
+    """
+    images = list(_test_images(image).values())
     sizes = [one.shape[:2] for one in images]
-    padded = np.full((len(images), *np.max(sizes, 0), 3), 255, np.uint8)
-    for place, one in zip(padded, images, strict=True):
-        place[: one.shape[0], : one.shape[1]] = one
-    wanted = Session(single.SerializeToString()).each(padded, sizes)
+    height, width = np.max(sizes, 0)
+    padded = np.full((len(images), height, width, 3), 255, np.uint8)
+    for slot, one in zip(padded, images, strict=True):
+        slot[: one.shape[0], : one.shape[1]] = one
+    wanted = Session(single.SerializeToString()).run_batch(padded, sizes)
     if not any(len(rows["scores"]) for rows in wanted):
-        single = _WithoutThreshold(attrgetter(describe(cfg).threshold_key)(cfg)).lowered(single)
-        wanted = Session(single.SerializeToString()).each(padded, sizes)
+        single = _WithoutThreshold(cfg).applied_to(single)
+        wanted = Session(single.SerializeToString()).run_batch(padded, sizes)
     name = f"a batch of {len(images)} images of mixed sizes"
-    with _running(name):
-        found = Session(batched(single).SerializeToString()).each(padded, sizes)
-    if different := sum(unmatched(*pair, 1) for pair in zip(wanted, found, strict=True)):
+    with _explaining_runtime_errors(name):
+        found = Session(batched(single).SerializeToString()).run_batch(padded, sizes)
+    pairs = zip(wanted, found, strict=True)
+    different = sum(unmatched(alone, in_batch, pixel=1) for alone, in_batch in pairs)
+    if different:
         raise ExportError(f"On {name}, {different} detections differ from those of single images.")
     return f"{name}: {sum(len(rows['scores']) for rows in found)} detections, as one by one"

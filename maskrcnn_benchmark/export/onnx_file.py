@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict, replace
 from string import Template
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -40,8 +40,11 @@ from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.weights.portable import portable_record
 
+if TYPE_CHECKING:
+    from onnx import GraphProto, ModelProto
+
 OPSET = 18
-"""The first in which Resize can antialias."""
+"""The first ONNX operator set in which Resize can antialias."""
 
 _GRAPH = """
 <ir_version: 8, opset_import: ["": $opset]>
@@ -73,7 +76,7 @@ resizing ($type[height, width, 3] image)
 }
 """
 _FROM_BYTES = "maps = Cast <to = 1> (batch)"
-_FROM_DEEP = """
+_FROM_HIGH_BIT_DEPTH = """
     low = Constant <value = float {$low}> ()
     gain = Constant <value = float {$gain}> ()
     black = Constant <value = float {0}> ()
@@ -85,7 +88,7 @@ _FROM_DEEP = """
     clipped = Clip (levels, black, white)
     maps = Floor (clipped)
 """
-"""`intensities.to_bytes`."""
+"""Maps an image of more than 8 bits to the levels 0 to 255, as `intensities.to_bytes` does."""
 _BY_SCALE = """
     scale = Constant <value = double {$scale}> ()
     given_double = Cast <to = 11> (given)
@@ -113,7 +116,7 @@ _BY_SHORT_SIDE = """
     has_width = Greater (side, zero)
     wanted = Where (has_width, scaled, sliver)
 """
-"""`resized_size` in whole numbers."""
+"""Computes the size that `resized_size` gives, in whole numbers."""
 _BY_ONE_FACTOR = """
     least = Constant <value = double {$least}> ()
     most = Constant <value = double {$most}> ()
@@ -131,7 +134,7 @@ _BY_ONE_FACTOR = """
     rounded = Cast <to = 7> (scaled_raised)
     wanted = Max (rounded, one)
 """
-"""`evenly_resized`."""
+"""Computes the size that `evenly_resized` gives, which is detectron2's."""
 _BILINEAR = 'exact = Resize <mode = "linear"> (maps, , , shape)'
 _ANTIALIASED = """
     given_height = Shape <end = 3> (maps)
@@ -147,18 +150,28 @@ _ANTIALIASED = """
     rows = Where (shrinks, across_rounded, across)
     exact = Resize <mode = "linear", antialias = 1, exclude_outside = 1> (rows, , , shape)
 """
-"""Pillow, which does the shrinking, takes the width first and rounds in between."""
+"""Resizes as Pillow, which does the loader's shrinking: the width first, and rounded in between."""
 
 _SAMPLE = (480, 720, 3)
-_DEEP_IMAGE = (
+"""The shape of the image that the model is traced on."""
+_HIGH_BIT_DEPTH_IMAGE = (
     "One RGB image of any size, float32 [height, width, 3], with its file's own values. The graph "
     "applies `intensity_range`, and resizes it."
 )
 _STORED = (
-    *("INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "INPUT.FIXED_SIZE", "INPUT.ANTIALIAS"),
-    *("INPUT.TILE_SCALE", "INPUT.INTENSITY_RANGE", "TEST.TILES", "TEST.TILE_SCALE"),
+    "INPUT.MIN_SIZE_TEST",
+    "INPUT.MAX_SIZE_TEST",
+    "INPUT.FIXED_SIZE",
+    "INPUT.ANTIALIAS",
+    "INPUT.TILE_SCALE",
+    "INPUT.INTENSITY_RANGE",
+    "TEST.TILES",
+    "TEST.TILE_SCALE",
     "INPUT.CHANNELS",
-    *("INPUT.TO_BGR255", "INPUT.PIXEL_MEAN", "TEST.MAX_DETECTIONS", "TEST.KEEP_CROWDS"),
+    "INPUT.TO_BGR255",
+    "INPUT.PIXEL_MEAN",
+    "TEST.MAX_DETECTIONS",
+    "TEST.KEEP_CROWDS",
     "TEST.GROWING_LIMITS",
 )
 """The settings that whoever runs the file needs, to read images and cut tiles."""
@@ -175,20 +188,27 @@ _MEANINGS = {
 
 
 def resizing_rule(cfg: Config) -> Augmentation:
-    """A network of one size keeps it, and gets tiles of that size."""
+    """Return the test-time resizing that the graph applies to an image.
+
+    A network of a fixed size keeps that size and applies no scale, since it gets such tiles.
+    """
     rule = augmentation(cfg, False)
     return replace(rule, scale=0.0) if rule.fixed_size else rule
 
 
-def resizing_graph(cfg: Config) -> Any:
-    """An `onnx.ModelProto` from `image` to the `resized` image and its padded batch, `pixels`.
+def resizing_graph(cfg: Config) -> "ModelProto":
+    """Build the ONNX model that maps `image` to the `resized` image and its padded batch, `pixels`.
 
     `ratios` are the factors of x and y that lead back to the image's own pixels.
     """
-    rule, limits, levels = resizing_rule(cfg), intensity_range_of(cfg), _FROM_BYTES
+    rule = resizing_rule(cfg)
+    limits = intensity_range_of(cfg)
+    levels = _FROM_BYTES
     if limits:
         gain = 256 / (limits[1] - limits[0])
-        levels = Template(_FROM_DEEP).substitute(low=f"{limits[0]:.9e}", gain=f"{gain:.9e}")
+        levels = Template(_FROM_HIGH_BIT_DEPTH).substitute(
+            low=f"{limits[0]:.9e}", gain=f"{gain:.9e}"
+        )
     if rule.scale:
         sizing = Template(_BY_SCALE).substitute(scale=f"{rule.scale:.17e}")
     elif rule.fixed_size:
@@ -212,10 +232,13 @@ def resizing_graph(cfg: Config) -> Any:
 
 
 def outputs_of(found: BoxList, ratios: Tensor) -> Tensors:
-    """A model's detections under the file's names, best first, with x and y times `ratios` [2]."""
+    """Convert detections to the file's named outputs, best first, with x and y times `ratios`."""
     boxes = found.convert("xyxy").bbox * torch.cat([ratios, ratios])
-    outputs = {"boxes": boxes, "scores": found.get_field("scores").float()}
-    outputs["labels"] = found.get_field("labels").long()
+    outputs = {
+        "boxes": boxes,
+        "scores": found.get_field("scores").float(),
+        "labels": found.get_field("labels").long(),
+    }
     if found.has_field("mask"):
         outputs["masks"] = found.get_field("mask").float()
     if found.has_field("mask_logits"):
@@ -230,11 +253,12 @@ def outputs_of(found: BoxList, ratios: Tensor) -> Tensors:
 
 
 class _OneImage(nn.Module):
-    """The model's call on the outputs of `resizing_graph`."""
+    """The module that is traced: it calls the model on the outputs of `resizing_graph`."""
 
     def __init__(self, model: nn.Module, input_format: InputFormat) -> None:
         super().__init__()
-        self.model, self.input_format = model, input_format
+        self.model = model
+        self.input_format = input_format
 
     def forward(self, pixels: Tensor, resized: Tensor, ratios: Tensor) -> Tensors:
         size = resized.shape[:2]
@@ -244,6 +268,7 @@ class _OneImage(nn.Module):
 
 
 def _obstacle(cfg: Config, model: nn.Module) -> str:
+    """Say why the model cannot become an ONNX file, followed by a remedy. Empty if it can."""
     if describe(cfg).classifies:
         return "it is a classifier. Start a detector from it"
     if cfg.TEST.BBOX_AUG.ENABLED:
@@ -258,18 +283,20 @@ def _obstacle(cfg: Config, model: nn.Module) -> str:
 
 
 def _refusal(reason: str) -> InputError:
+    """Return the error that refuses an export, for a `reason` that ends in a remedy."""
     return InputError(
         f"This model cannot be exported to ONNX: {reason}, or save the weights as .safetensors."
     )
 
 
 def refuse_obstacles(cfg: Config, model: nn.Module) -> None:
+    """Raise an InputError if it is known before tracing that the model cannot be exported."""
     if reason := _obstacle(cfg, model):
         raise _refusal(reason)
 
 
 def _cause(error: BaseException) -> str:
-    """The first line of the innermost error, after the line of the model that raised it."""
+    """Sum up an exporter's error in a line: where in the model's code it arose, and its reason."""
     while error.__cause__:
         error = error.__cause__
     if "conflicts between user-specified ranges" in str(error):
@@ -282,13 +309,15 @@ def _cause(error: BaseException) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if not frame.f_globals.get("__name__", "").startswith(("torch", "onnx"))
     ]
-    return "".join(places[-1:]) + reason.rstrip(".")
+    innermost = places[-1] if places else ""
+    return innermost + reason.rstrip(".")
 
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """The exporter logs, warns and prints whole graphs, which would bury a refusal."""
-    disabled, sink = logging.root.manager.disable, io.StringIO()
+    """Discard all logs, warnings and prints. The exporter's whole graphs would bury a refusal."""
+    disabled = logging.root.manager.disable
+    sink = io.StringIO()
     logging.disable()
     try:
         with redirect_stdout(sink), redirect_stderr(sink), warnings.catch_warnings(action="ignore"):
@@ -297,20 +326,21 @@ def _silenced() -> Iterator[None]:
         logging.disable(disabled)
 
 
-def _network_graph(cfg: Config, model: nn.Module) -> Any:
-    """An `onnx.ModelProto` of everything after the resizing."""
+def _network_graph(cfg: Config, model: nn.Module) -> "ModelProto":
+    """Trace everything that follows the resizing into an optimised ONNX model."""
     onnxscript = import_extra("onnxscript", "export")
     from maskrcnn_benchmark.export.translations import TRANSLATIONS
 
-    rule, multiple = resizing_rule(cfg), cfg.DATALOADER.SIZE_DIVISIBILITY
+    rule = resizing_rule(cfg)
     batch = replace(rule, scale=0.0).batch(
-        np.zeros(_SAMPLE, np.uint8), InputFormat.of(cfg.INPUT), multiple
+        np.zeros(_SAMPLE, np.uint8), InputFormat.of(cfg.INPUT), cfg.DATALOADER.SIZE_DIVISIBILITY
     )
-    resized = torch.zeros(*batch.image_sizes[0], 3, dtype=torch.uint8)
+    height, width = batch.image_sizes[0]
+    resized = torch.zeros(height, width, 3, dtype=torch.uint8)
     inputs = {"pixels": batch.pixels, "resized": resized, "ratios": torch.ones(2)}
     free = torch.export.Dim.DYNAMIC
-    shapes = {1: free, 2: free}, {0: free, 1: free}, None
-    program: Any = torch.onnx.export(
+    shapes = ({1: free, 2: free}, {0: free, 1: free}, None)
+    program = torch.onnx.export(
         _OneImage(copy.deepcopy(model), batch.input_format).eval().requires_grad_(False),
         tuple(inputs.values()),
         input_names=list(inputs),
@@ -320,20 +350,26 @@ def _network_graph(cfg: Config, model: nn.Module) -> Any:
         optimize=False,
         verbose=False,
     )
+    assert program is not None and program.exported_program is not None
     graph = program.model.graph
     # Without a limit, frozen norms are folded into the weights of convolutions of any size.
     onnxscript.optimizer.optimize(program.model, input_size_limit=sys.maxsize)
     names = program.exported_program.call_spec.out_spec.context
     for name, value in zip(names, graph.outputs, strict=True):
-        value.name, value.shape = name, onnxscript.ir.Shape(["detections", *value.shape[1:]])
+        assert value.shape is not None
+        value.shape = onnxscript.ir.Shape(["detections", *value.shape[1:]])
+        value.name = name
     passes = onnxscript.ir.passes.common
     passes.NameFixPass()(program.model)
     passes.ClearMetadataAndDocStringPass()(program.model)
     return program.model_proto
 
 
-def detector_graph(cfg: Config, model: nn.Module) -> Any:
-    """An `onnx.ModelProto` of `model`, which is on the CPU and stays as it is."""
+def detector_graph(cfg: Config, model: nn.Module) -> "ModelProto":
+    """Export the resizing, the network and the metadata as one ONNX model.
+
+    `model` is on the CPU, and stays as it is.
+    """
     onnx = import_extra("onnx", "export")
     refuse_obstacles(cfg, model)
     try:
@@ -356,7 +392,7 @@ def detector_graph(cfg: Config, model: nn.Module) -> Any:
         value.doc_string = _MEANINGS[value.name]
         del value.metadata_props[:]
     if cfg.INPUT.INTENSITY_RANGE:
-        proto.graph.input[0].doc_string = _DEEP_IMAGE
+        proto.graph.input[0].doc_string = _HIGH_BIT_DEPTH_IMAGE
     onnx.helper.set_model_props(proto, _metadata(cfg, model, proto.graph))
     try:
         onnx.checker.check_model(proto)
@@ -365,22 +401,24 @@ def detector_graph(cfg: Config, model: nn.Module) -> Any:
     return proto
 
 
-def _metadata(cfg: Config, model: nn.Module, graph: Any) -> dict[str, str]:
-    numbers = range(1, (describe(cfg).class_count(cfg) or 0) + 1)
+def _metadata(cfg: Config, model: nn.Module, graph: "GraphProto") -> dict[str, str]:
+    """Return the file's metadata: the model's info, settings and limits, and the graph's values."""
+    outputs = describe(cfg)
+    numbers = range(1, (outputs.class_count(cfg) or 0) + 1)
     classes = classes_of_model(model) or Classes(tuple(map(str, numbers)), tuple(numbers))
     info = info_of(model)
     stored = replace(info, classes=classes, data_record=portable_record(info.data_record)).to_dict()
     if not stored["data_record"]:
         del stored["data_record"]
     values = flatten(cfg) | getattr(model, "conventions", {})
-    outputs = describe(cfg)
+    limits = replace(Tiling.of(cfg).for_model(model).limits, growing=())
     settings = {key: values[key] for key in _STORED}
     settings["MODEL.ROI_HEADS.NMS"] = values[outputs.nms_key]
     settings["MODEL.ROI_HEADS.DETECTIONS_PER_IMG"] = values[outputs.limit_key]
     return {key: json.dumps(value) for key, value in stored.items()} | {
         "intensity_range": json.dumps(intensity_range_of(cfg)),
         "settings": json.dumps(settings),
-        "limits": json.dumps(asdict(replace(Tiling.of(cfg).for_model(model).limits, growing=()))),
+        "limits": json.dumps(asdict(limits)),
         "box_convention": cfg.MODEL.BOX_CONVENTION,
         "rules": cfg.MODEL.RULES,
         "original_pasting": json.dumps(values[ORIGINAL_PASTING]),

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,12 +26,14 @@ from maskrcnn_benchmark.weights.migrations import migrate_onnx_metadata
 Tensors = dict[str, Tensor]
 """A graph's outputs by name."""
 
-_OF_THE_FILE = ("INPUT.", "MODEL.ROI_HEADS.")
-_OF_THE_GRAPH = ("TEST.DETECTIONS_PER_IMG",)
+_PREFIXES_FROM_FILE = ("INPUT.", "MODEL.ROI_HEADS.")
+"""The stored settings that replace the request's, whatever it says."""
+_GRAPH_KEYS = ("TEST.DETECTIONS_PER_IMG",)
 """Settings outside MODEL and INPUT that are built into the graph."""
-_OF_THE_READER = ("INPUT.INTENSITY_RANGE", "INPUT.CHANNELS")
+_READER_KEYS = ("INPUT.INTENSITY_RANGE", "INPUT.CHANNELS")
 """Settings in INPUT that apply as an image is read, before the graph sees it."""
-_BATCH = ["images", "sizes"]
+_BATCH_INPUTS = ["images", "sizes"]
+_REMEDY = "Name an .onnx file that `maskrcnn export` wrote."
 _TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
 
 
@@ -42,36 +43,38 @@ def needs_tiles(cfg: Config) -> bool:
 
 
 class Session:
-    """Any ONNX model whose input is `image`, or `images` and `sizes`, from its path or bytes."""
+    """Runs any ONNX model whose input is `image`, or `images` and `sizes`, from a path or bytes."""
 
     def __init__(self, model: str | Path | bytes) -> None:
         runtime = import_extra("onnxruntime", "export")
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        self.session: Any = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self.session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self.inputs = [value.name for value in self.session.get_inputs()]
         self.names = [output.name for output in self.session.get_outputs()]
         self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
 
     def __call__(self, image: NDArray[np.uint8]) -> Tensors:
-        return self.each(image[None], [image.shape[:2]])[0]
+        """Return the outputs for one image [H, W, 3]."""
+        return self.run_batch(image[None], [image.shape[:2]])[0]
 
-    def each(self, padded: NDArray[np.uint8], sizes: Sequence[Sequence[int]]) -> list[Tensors]:
-        """The outputs for each image of a batch [B, H, W, 3], which has these heights and widths.
+    def run_batch(self, padded: NDArray[np.uint8], sizes: Sequence[Sequence[int]]) -> list[Tensors]:
+        """Return the outputs for each image of a batch [B, H, W, 3], of these heights and widths.
 
-        A file for deep images gets the values that it turns back into these bytes.
+        A file for images of more than 8 bits gets the values that it turns back into these bytes.
         """
-        given: NDArray[Any] = padded
+        given: NDArray[np.generic] = padded
         if limits := json.loads(self.metadata.get("intensity_range", "[]")):
             given = np.linspace(limits[0], limits[1], 513, dtype=np.float32)[1::2].take(padded)
-        if self.inputs != _BATCH:
+        if self.inputs != _BATCH_INPUTS:
             pairs = zip(given, sizes, strict=True)
             return [self._run(image=image[:height, :width]) for image, (height, width) in pairs]
         found = self._run(images=given, sizes=np.array(sizes, np.int64))
         indices = found.pop("image_indices")
         return [{k: rows[indices == n] for k, rows in found.items()} for n in range(len(sizes))]
 
-    def _run(self, **inputs: NDArray[Any]) -> Tensors:
+    def _run(self, **inputs: NDArray[np.generic]) -> Tensors:
+        """Run the graph once on its named inputs."""
         arrays = self.session.run(None, {k: np.ascontiguousarray(v) for k, v in inputs.items()})
         return dict(zip(self.names, map(torch.from_numpy, arrays), strict=True))
 
@@ -84,27 +87,10 @@ class ExportedModel:
 
     def __init__(self, model: str | Path | bytes) -> None:
         import_extra("onnxruntime", "export")
-        name = "The ONNX model" if isinstance(model, bytes) else str(model)
-        remedy = "Name an .onnx file that `maskrcnn export` wrote."
-        if not isinstance(model, bytes) and not (model := Path(model).expanduser()).is_file():
-            raise InputError(f"{name} is not a file. {remedy}")
-        try:
-            verify(model, name)
-            self.session = Session(model)
-        except InputError:
-            raise
-        except PermissionError:
-            raise InputError(f"{name} may not be read.") from None
-        except Exception as error:  # onnxruntime's errors have no other base in common.
-            if isinstance(model, Path) and (kind := other_kind(model, onnx=True)):
-                raise InputError(kind) from error
-            cause = str(error).strip().splitlines()[0].rstrip(".")
-            raise InputError(f"{name} cannot be loaded: {cause}. {remedy}") from error
-        self.name = name
-        inputs, outputs = self.session.inputs, set(self.session.names)
-        is_known = inputs == (_BATCH if "image_indices" in outputs else ["image"])
-        if not is_known or not {"boxes", "scores", "labels"} <= outputs:
-            raise InputError(f"{name} does not map `image` to boxes, scores and labels. {remedy}")
+        self.name = "The ONNX model" if isinstance(model, bytes) else str(model)
+        self.source = model if isinstance(model, bytes) else Path(model).expanduser()
+        """The file's path, or its content."""
+        self.session = _open_detector(self.source, self.name)
         try:
             metadata = migrate_onnx_metadata(self.session.metadata)
             stored = {key: json.loads(metadata[key]) for key in STORED_TYPES if key in metadata}
@@ -118,20 +104,21 @@ class ExportedModel:
             self.exported_limits = Limits(**limits | {"growing": (), "is_exported": True})
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"{name} does not state its classes and box convention. {remedy}"
+                f"{self.name} does not state its classes and box convention. {_REMEDY}"
             ) from error
         self.is_exact = metadata.get("rules") == "detectron2"
         self.is_widened = metadata["original_pasting"] == "true"
         self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
 
     def config_for(self, request: Request) -> Config:
-        """The requested config with the file's settings. Refuses overrides that cannot apply."""
+        """Resolve the request with the file's settings, and refuse overrides that cannot apply."""
         for key in request.given_keys:
-            if key.startswith(("MODEL.", "INPUT.", *_OF_THE_GRAPH)) and key not in _OF_THE_READER:
+            if key.startswith(("MODEL.", "INPUT.", *_GRAPH_KEYS)) and key not in _READER_KEYS:
                 raise InputError(f"{self.name} holds its settings. Export anew to change {key}.")
-        scoring = {key: value for key, value in self._settings.items() if key.startswith("TEST.")}
-        own = {key: value for key, value in self._settings.items() if key.startswith(_OF_THE_FILE)}
-        values = own | request.settings.only_open(scoring) | {"MODEL.DEVICE": "cpu"}
+        stored = self._settings.items()
+        scoring = {key: value for key, value in stored if key.startswith("TEST.")}
+        fixed = {key: value for key, value in stored if key.startswith(_PREFIXES_FROM_FILE)}
+        values = fixed | request.settings.only_open(scoring) | {"MODEL.DEVICE": "cpu"}
         cfg = request.settings.cfg.merged(values).overridden(request.overrides)
         self.refuse_unsupported(cfg)
         return cfg
@@ -150,13 +137,15 @@ class ExportedModel:
             )
 
     def __call__(self, images: ImageBatch) -> list[BoxList]:
+        """Return each image's detections, in its own pixels."""
         if (channels := images.pixels.shape[3]) != 3:
             raise InputError(f"An ONNX file reads RGB images, but these have {channels} channels.")
-        each = self.session.each(images.pixels.cpu().numpy(), images.image_sizes)
-        pairs = zip(each, images.image_sizes, strict=True)
+        by_image = self.session.run_batch(images.pixels.cpu().numpy(), images.image_sizes)
+        pairs = zip(by_image, images.image_sizes, strict=True)
         return [self._boxlist(outputs, (width, height)) for outputs, (height, width) in pairs]
 
     def _boxlist(self, outputs: Tensors, size: tuple[int, int]) -> BoxList:
+        """Convert the outputs for an image of this (width, height) to an eager model's result."""
         found = boxlist_type(self.pixels)(outputs["boxes"], size)
         found.add_field("scores", outputs["scores"])
         found.add_field("labels", outputs["labels"])
@@ -172,3 +161,27 @@ class ExportedModel:
             points, logits = outputs["keypoints"], outputs["keypoint_logits"]
             found.add_field("keypoints", predicted_keypoints(points, logits, found.size))
         return found
+
+
+def _open_detector(source: Path | bytes, name: str) -> Session:
+    """Load an ONNX file, or raise an InputError if it is damaged or has no detector's outputs."""
+    if isinstance(source, Path) and not source.is_file():
+        raise InputError(f"{name} is not a file. {_REMEDY}")
+    try:
+        verify(source, name)
+        session = Session(source)
+    except InputError:
+        raise
+    except PermissionError:
+        raise InputError(f"{name} may not be read.") from None
+    except Exception as error:  # onnxruntime's errors have no other base in common.
+        kind = other_kind(source, onnx=True) if isinstance(source, Path) else None
+        if kind:
+            raise InputError(kind) from error
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise InputError(f"{name} cannot be loaded: {cause}. {_REMEDY}") from error
+    outputs = set(session.names)
+    expected_inputs = _BATCH_INPUTS if "image_indices" in outputs else ["image"]
+    if session.inputs != expected_inputs or not {"boxes", "scores", "labels"} <= outputs:
+        raise InputError(f"{name} does not map `image` to boxes, scores and labels. {_REMEDY}")
+    return session

@@ -4,7 +4,7 @@ Shapes: S segments, K candidates, C labels, R boxes.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import torch
@@ -12,7 +12,12 @@ from onnxscript import ir, opset18
 
 from maskrcnn_benchmark import modeling  # noqa: F401  (importing it registers the operators)
 
-op: Any = opset18
+if TYPE_CHECKING:
+    from onnxscript.ir import Value
+else:
+    Value = object  # The exporter reads annotations, and would take `ir.Value` for a tensor type.
+
+op: Any = opset18  # Its annotations describe scripts, and reject the values that tracing passes.
 
 _FAR_OUTSIDE = -1e6
 """A coordinate at which RoiAlign reads zeros."""
@@ -34,19 +39,30 @@ peaks (float[K, M, M] heat, int64[2] grid) => (float[K, 2] peak) {
 """
 
 
-def _floats(*values: float) -> Any:
+def _floats(*values: float) -> Value:
+    """Return a constant float32 vector of these values."""
     return op.Constant(value_floats=[float(value) for value in values])
 
 
-def _with_spare_row(rows: Any, value: int) -> Any:
+def _with_spare_row(rows: Value, value: int) -> Value:
+    """Append one row that is filled with `value`."""
+    assert rows.shape is not None
     rank = len(rows.shape)
     return op.Pad(rows, [0] * rank + [1] + [0] * (rank - 1), op.CastLike(value, rows))
 
 
 def batched_nms(
-    boxes: Any, valid: Any, labels: Any, threshold: float, extent: float, limit: Any
-) -> Any:
-    """The boxes are sorted already, so their scores are a countdown, and zero where invalid."""
+    boxes: Value,
+    valid: Value,
+    labels: Value | None,
+    threshold: float,
+    extent: float,
+    limit: Value | int,
+) -> Value:
+    """Mark [S, K] the at most `limit` boxes of each segment that NMS within each label keeps.
+
+    The boxes are sorted already, so their scores are a countdown, and zero where invalid.
+    """
     count = op.Cast(op.Squeeze(op.Shape(valid, start=1)), to=ir.DataType.FLOAT)
     members = op.Unsqueeze(valid, [1])  # [S, C, K]
     if labels is not None:
@@ -63,20 +79,25 @@ def batched_nms(
 
 
 def pool_pyramid(
-    maps: Sequence[Any],
-    boxes: Any,
-    planes: Any,
+    maps: Sequence[Value],
+    boxes: Value,
+    planes: Value,
     scales: Sequence[float],
     size: Sequence[int],
     sampling_ratio: int,
     aligned: bool,
-) -> Any:
-    """One RoiAlign for each level, over the boxes that read it."""
-    boxes = op.Where(op.Unsqueeze(op.Less(planes, 0), [1]), _floats(_FAR_OUTSIDE), boxes)
-    planes, count = op.Max(planes, 0), op.Shape(maps[0], end=1)
-    levels, images = op.Div(planes, count), op.Mod(planes, count)
+) -> Value:
+    """Pool each box from its pyramid level, with one RoiAlign for each level.
 
-    def pool(level: int, boxes: Any, images: Any) -> Any:
+    `planes` [R] are level * images + image. A box whose plane is negative gets zeros.
+    """
+    boxes = op.Where(op.Unsqueeze(op.Less(planes, 0), [1]), _floats(_FAR_OUTSIDE), boxes)
+    planes = op.Max(planes, 0)
+    image_count = op.Shape(maps[0], end=1)
+    levels = op.Div(planes, image_count)
+    images = op.Mod(planes, image_count)
+
+    def pool(level: int, boxes: Value, images: Value) -> Value:
         return op.RoiAlign(
             maps[level],
             boxes,
@@ -96,40 +117,55 @@ def pool_pyramid(
     return op.Gather(op.Concat(*pooled, axis=0), places)
 
 
-def enlarged_peaks(maps: Any, sizes: Any) -> Any:
-    """Each box has a size of its own, which takes a loop. A Scan needs at least one turn."""
+def enlarged_peaks(maps: Value, sizes: Value) -> tuple[Value, Value]:
+    """Enlarge each box's heat maps to its size, and return each peak's height and flat index.
+
+    Each box has a size of its own, which takes a loop. A Scan needs at least one turn, so a spare
+    box is added and then dropped.
+    """
     body = ir.serde.deserialize_graph(onnx.parser.parse_graph(_PEAKS_OF_ONE_BOX))
-    padded = _with_spare_row(maps, 0), _with_spare_row(sizes, 1)
-    found = op.Slice(op.Scan(*padded, body=body, num_scan_inputs=2), [0], [-1])
+    maps = _with_spare_row(maps, 0)
+    sizes = _with_spare_row(sizes, 1)
+    found = op.Slice(op.Scan(maps, sizes, body=body, num_scan_inputs=2), [0], [-1])
     return op.Gather(found, 0, axis=2), op.Cast(op.Gather(found, 1, axis=2), to=ir.DataType.INT64)
 
 
-def stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
-    """The exporter lacks this one. TopK is specified to keep the order of equal values."""
+def stable_sort(
+    values: Value, stable: bool = True, dim: int = -1, descending: bool = False
+) -> tuple[Value, Value]:
+    """Return the sorted values and their indices, which the exporter cannot do by itself.
+
+    TopK is specified to keep the order of equal values.
+    """
     return op.TopK(values, op.Gather(op.Shape(values), [dim]), axis=dim, largest=descending)
 
 
-def remainder(values: Any, divisor: Any) -> Any:
-    """The exporter's own fails on a divisor that is a size."""
+def remainder(values: Value, divisor: Value | float) -> Value:
+    """Compute `values % divisor`. The exporter's own version fails on a divisor that is a size."""
+    assert values.dtype is not None
     divisor = op.CastLike(divisor, values)
     if values.dtype.is_integer():
         return op.Mod(values, divisor)
     return op.Sub(values, op.Mul(op.Floor(op.Div(values, divisor)), divisor))
 
 
-def sigmoid(values: Any) -> Any:
-    """onnxruntime's Sigmoid rounds low scores into ties, so only feature maps take it."""
+def sigmoid(values: Value) -> Value:
+    """Compute the sigmoid: by ONNX's operator for feature maps, and otherwise as 1 / (1 + e^-x).
+
+    onnxruntime's Sigmoid rounds low scores into ties.
+    """
+    assert values.shape is not None
     if len(values.shape) == 4:
         return op.Sigmoid(values)
     return op.Reciprocal(op.Add(op.Exp(op.Neg(values)), op.CastLike(1.0, values)))
 
 
-def is_all_true(values: Any) -> Any:
-    """For assertions in transformers' code, which the exporter then drops."""
+def is_all_true(values: Value) -> Value:
+    """Compute `values.all()` for assertions in transformers' code, which the exporter drops."""
     return op.Greater(op.ReduceMin(op.Cast(values, to=ir.DataType.INT64), keepdims=False), 0)
 
 
-TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+TRANSLATIONS: dict[Callable[..., object], Callable[..., object]] = {
     torch.ops.maskrcnn.batched_nms.default: batched_nms,
     torch.ops.maskrcnn.pool_pyramid.default: pool_pyramid,
     torch.ops.maskrcnn.enlarged_peaks.default: enlarged_peaks,

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import intensity_range_of
@@ -14,7 +15,7 @@ from maskrcnn_benchmark.data.media.channels import channels_of
 from maskrcnn_benchmark.data.media.images import GivenImage, read_size, to_rgb
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.batching import batched
-from maskrcnn_benchmark.export.checking import check, check_batch
+from maskrcnn_benchmark.export.checking import Image, check, check_batch
 from maskrcnn_benchmark.export.checksum import ends_with_checksum, with_checksum
 from maskrcnn_benchmark.export.onnx_file import detector_graph, refuse_obstacles
 from maskrcnn_benchmark.structures.model_info import info_of
@@ -24,14 +25,19 @@ from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.hub_folder import write_hub_folder
 from maskrcnn_benchmark.weights.importers.hub import CONFIG, WEIGHTS
 from maskrcnn_benchmark.weights.portable import without_paths
-from maskrcnn_benchmark.weights.storage import is_own_safetensors, write_safetensors
+from maskrcnn_benchmark.weights.storage import Checkpoint, is_own_safetensors, write_safetensors
 
-Load = Callable[[list[Any]], tuple[Config, Any]]
-"""Gives the config and the model under these `KEY, VALUE, ...` overrides."""
-Quantise = Callable[[Config, Any], Callable[[Any], Any]]
-"""For a config and its model, gives the step from their float32 `onnx.ModelProto` to int8."""
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
-_ON_CPU = ["MODEL.DEVICE", "cpu"]
+Load = Callable[[list[object]], tuple[Config, nn.Module]]
+"""A function that gives the config and the model under these `KEY, VALUE, ...` overrides."""
+ToInt8 = Callable[["ModelProto"], "ModelProto"]
+"""A function from a float32 ONNX model to an int8 one."""
+Quantise = Callable[[Config, nn.Module], ToInt8]
+"""A function that prepares the `ToInt8` for a config and its model."""
+
+_ON_CPU: list[object] = ["MODEL.DEVICE", "cpu"]
 _FOR_ONNX = [*_ON_CPU, "DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
 
 
@@ -43,7 +49,10 @@ def export_model(
     batch: bool = False,
     int8: Quantise | None = None,
 ) -> Path:
-    """Write an ONNX file that is checked on `image`, a safetensors file, or a Hub folder."""
+    """Write an ONNX file that is checked on `image`, a safetensors file, or a Hub folder.
+
+    The suffix of `name` chooses among them. Returns the path that was written.
+    """
     output = Path(name).expanduser()
     kind = output.suffix.lower()
     is_file = kind in (".onnx", ".safetensors")
@@ -63,22 +72,28 @@ def export_model(
         raise InputError(f"--image checks an ONNX file. Leave it out to {purpose}.")
     elif is_file:
         with publishing_file(output, _is_exported_safetensors) as draft:
-            write_safetensors(draft, _portable_checkpoint(*load(_ON_CPU)))
+            cfg, model = load(_ON_CPU)
+            write_safetensors(draft, _portable_checkpoint(cfg, model))
     else:
         cfg, model = load(_ON_CPU)
         write_hub_folder(output, cfg, model, _portable_checkpoint(cfg, model))
-    size = sum(file.stat().st_size for file in (files_in(output) if output.is_dir() else [output]))
+    files = files_in(output) if output.is_dir() else [output]
+    size = sum(file.stat().st_size for file in files)
     tell(f"Wrote {output} ({size / 1e6:.1f} MB)")
     return output
 
 
-def _portable_checkpoint(cfg: Config, model: Any) -> dict[str, Any]:
+def _portable_checkpoint(cfg: Config, model: nn.Module) -> Checkpoint:
+    """Return the model's checkpoint, with its thresholds and without this machine's paths."""
     thresholds = list(info_of(model).thresholds)
     return without_paths(DetectronCheckpointer(cfg, model).contents(thresholds=thresholds))
 
 
 def _is_exported_safetensors(path: Path) -> bool:
-    """The weights of a Hub folder do not count, since its other files need them."""
+    """Whether a file is the safetensors of an earlier export, which a new one may replace.
+
+    The weights of a Hub folder do not count, since its other files need them.
+    """
     is_in_hub_folder = path.name == WEIGHTS and (path.parent / CONFIG).exists()
     return not is_in_hub_folder and is_own_safetensors(path)
 
@@ -97,28 +112,33 @@ def _onnx_file(
     batch: bool,
     int8: Quantise | None,
 ) -> bytes:
-    """The checked content of the file that messages call `output`."""
+    """Export and check the model, and return the bytes of the file that messages call `output`."""
     for package in ("onnx", "onnxruntime"):
         import_extra(package, "export")
     if isinstance(image, str | os.PathLike):
         read_size(Path(image).expanduser())  # A wrong name is refused before the model loads.
     cfg, model = load(_FOR_ONNX)
-    pixels = None if image is None else to_rgb(image, intensity_range_of(cfg), channels_of(cfg))
-    if pixels is not None and (scale := cfg.INPUT.TILE_SCALE):
-        width, height = (round(side / scale) for side in Tiling.of(cfg).tile)
-        pixels = pixels[:height, :width]
-    sample = None if pixels is None else np.asarray(pixels)
+    sample = None if image is None else _image_to_check_on(cfg, image)
     refuse_obstacles(cfg, model)
-    quantised = int8(cfg, model) if int8 else None
+    to_int8 = int8(cfg, model) if int8 else None
     proto = detector_graph(cfg, model)
     try:
         for line in check(cfg, model, proto, sample):
             tell(f"Checked {line}")
-        if quantised:
-            proto = quantised(proto)
+        if to_int8:
+            proto = to_int8(proto)
         if batch:
             tell(f"Checked {check_batch(cfg, proto, sample)}")
             proto = batched(proto)
     except ExportError as error:
         raise ExportError(f"{error} {output} was not written.") from error
     return with_checksum(proto)
+
+
+def _image_to_check_on(cfg: Config, image: GivenImage) -> Image:
+    """Read the user's image as the model does. A model of tiles gets its top left tile."""
+    pixels = to_rgb(image, intensity_range_of(cfg), channels_of(cfg))
+    if scale := cfg.INPUT.TILE_SCALE:
+        width, height = (round(side / scale) for side in Tiling.of(cfg).tile)
+        pixels = pixels[:height, :width]
+    return np.asarray(pixels)

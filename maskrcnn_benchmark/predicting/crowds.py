@@ -1,4 +1,4 @@
-"""Look again, with higher limits, at an image whose objects have filled a model's limits."""
+"""Detect again, with higher limits, in an image whose objects have filled a model's limits."""
 
 import math
 from collections.abc import Callable
@@ -14,27 +14,35 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.fields import CUT
 from maskrcnn_benchmark.structures.image_list import ImageBatch, slice_images
 
-_FACTORS = (4, 16, 64)
-"""The limits of each further look, as multiples of the model's own."""
-_MOST_COVERED, _SURE = 2, 0.8
+_LIMIT_FACTORS = (4, 16, 64)
+"""The limits of each further try, as multiples of the model's own."""
+_MOST_COVERAGE = 2
+"""Real objects' boxes, weighted by their scores, cover an image fewer times than this."""
+_SURE_SCORE = 0.8
+"""From this median score on, detections count as real however much they overlap."""
 
 
 @dataclass(frozen=True)
-class LookingAgain:
-    """A `Predict` around another. A result that a limit has still cut gets the field CUT."""
+class RetryWithHigherLimits:
+    """A `Predict` that calls another again, with higher limits, on each image that fills them.
+
+    A result that a limit has still cut gets the field CUT.
+    """
 
     predict: Callable[[ImageBatch], list[BoxList]]
     limits: Limits
 
     def __call__(self, images: ImageBatch) -> list[BoxList]:
         results = self.predict(images)
-        return [self._complete(found, images, row) for row, found in enumerate(results)]
+        return [self._retry_if_full(found, images, row) for row, found in enumerate(results)]
 
-    def _complete(self, found: BoxList, images: ImageBatch, row: int) -> BoxList:
+    def _retry_if_full(self, found: BoxList, images: ImageBatch, row: int) -> BoxList:
+        """Return the final detections of image `row`, whose first try gave `found`."""
         if not found.has_field("scores"):  # Proposals are scored at their limit.
             return found
-        limits, growing = self.limits, self.limits.growing
-        for factor in _FACTORS:
+        limits = self.limits
+        growing = self.limits.growing
+        for factor in _LIMIT_FACTORS:
             reached = limits.reached(found.get_field("scores"))
             # More candidates are of no use if the detections are full and must stay so.
             is_stuck = DETECTIONS in reached and DETECTIONS not in growing
@@ -52,7 +60,10 @@ class LookingAgain:
 
 
 def _looks_like_objects(found: BoxList) -> bool:
-    """An untrained model fills any limit, but with unsure boxes that lie over each other."""
+    """Whether the detections look like real objects, as opposed to an untrained model's noise.
+
+    An untrained model fills any limit too, but with unsure boxes that lie over each other.
+    """
     scores = found.get_field("scores").float()
-    covered = (found.area() * scores).sum() / math.prod(found.size)
-    return bool(covered < _MOST_COVERED or scores.median() >= _SURE)
+    coverage = (found.area() * scores).sum() / math.prod(found.size)
+    return bool(coverage < _MOST_COVERAGE or scores.median() >= _SURE_SCORE)

@@ -19,26 +19,30 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
 Tell = Callable[[str], None]
-_FIRST_TO_KEEP_IDS = {"val": 0, "test": 1}
-_NAMED_OF_A_SUFFIX = 20
+"""A function that shows the user one message."""
+_ID_PRIORITY = {"val": 0, "test": 1}
+"""The order in which splits keep their image ids, where ids clash. Other splits come last."""
+_MOST_NAMED_PER_SUFFIX = 20
 
 
 @dataclass(frozen=True, slots=True)
 class MediaFile:
+    """An image, a stack or a video to predict on, with what its data set says about it."""
+
     path: Path
     id: int | str | None = None
     size: tuple[int, int] | None = None
-    """The width and height in which it was labelled."""
+    """The width and height at which the image was labelled."""
     source: str | None = None
-    """The annotations that list it."""
+    """The annotations that list the file."""
     is_labelled: bool = False
-    """Whether they give it any object."""
+    """Whether those annotations give the file any object."""
     split: str = "train"
-    """The split that its annotations or its folders put it in."""
+    """The split that the file's annotations or folders put it in."""
     pages: int = 1
-    """More than one for a stack or an animation."""
+    """The number of pages, which is more than one for a stack or an animation."""
     name: PurePosixPath = PurePosixPath()
-    """Its path from the deepest folder that holds all inputs, so no two files share one."""
+    """The path from the deepest folder that holds all inputs, so no two files share one."""
 
     @property
     def is_video(self) -> bool:
@@ -46,50 +50,59 @@ class MediaFile:
 
     @property
     def has_frames(self) -> bool:
+        """Whether the file is a video or has several pages."""
         return self.is_video or self.pages > 1
 
     @property
     def drawn_suffixes(self) -> tuple[str, ...]:
-        """Those that its drawn copy may have. The first is added to a name with none of them."""
+        """The suffixes that the drawn copy may have. The first is added to any other name."""
         if self.is_video:
             return (".mp4",)
         return (".tif", ".tiff") if self.pages > 1 else (".jpg", ".jpeg", ".png")
 
 
 class Inputs:
-    """`files` has each once, in order. `complain` is told of inputs that give none."""
+    """The media files that the `given` files, folders and annotations stand for.
+
+    `files` has each once, in order, and `tables` the annotations that were read. `complain` is told
+    of inputs that give no file, and `note` of what is left out or renumbered.
+    """
 
     def __init__(self, given: Sequence[str], complain: Tell, note: Tell) -> None:
-        self._complain, self._note = complain, note
+        self._complain = complain
+        self._note = note
         self.tables: list[AnnotationTable] = []
         self._folders: list[tuple[str, ...]] = []
+        """The parts of each folder that holds inputs. Names start below what they all share."""
         self._searched: list[Path] = []
         self._splits: dict[Path, str] = {}
         with reading_once():
             files = [file for entry in given for file in self._find(entry)]
+        # A file that annotations list counts as that, even if it was also named by itself.
         listed = {file.path for file in files if file.source}
-        once = {(f.path, f.id): f for f in files if f.source or f.path not in listed}
+        unique = {(f.path, f.id): f for f in files if f.source or f.path not in listed}
         depth = len(os.path.commonprefix(self._folders))
-        self.files = [replace(file, name=_name(file.path, depth)) for file in once.values()]
+        self.files = [replace(f, name=_relative_name(f.path, depth)) for f in unique.values()]
         self._add_splits()
         self._count_pages()
         self.last_id = max([0, *(file.id for file in self.files if isinstance(file.id, int))])
         """Images and frames without an id count on from here."""
-        self._keep_ids_apart()
+        self._drop_clashing_ids()
 
     def would_find(self, path: Path) -> bool:
         """Whether the path lies in a folder that was given."""
         return any(path.resolve().is_relative_to(folder.resolve()) for folder in self._searched)
 
     def _find(self, given: str) -> list[MediaFile]:
+        """Return the files of one input: a folder, annotations, or a single file."""
         path = Path(os.path.abspath(os.path.expanduser(given)))
         if path.is_dir():
             self._folders.append(path.parts)
             self._searched.append(path)
             files = self._in_folder(path)
         elif is_path(given) and os.path.exists(parse_entry(given)[0]):
-            sources = _readable(given, self._complain)
-            return [file for source in sources for file in self._listed(source)]
+            sources = _readable_sources(given, self._complain)
+            return [file for source in sources for file in self._listed_by(source)]
         elif os.path.exists(path):
             self._folders.append(path.parent.parts)
             return [MediaFile(path)]
@@ -101,15 +114,21 @@ class Inputs:
         return files
 
     def _in_folder(self, folder: Path) -> list[MediaFile]:
-        sources = _readable(str(folder), lambda cause: self._note(f"Ids are not taken: {cause}"))
+        """Return a folder's files: first those that its annotations list, and then the others."""
+        sources = _readable_sources(
+            str(folder), lambda cause: self._note(f"Ids are not taken: {cause}")
+        )
         sources = [source for source in sources if source.finds_its_images()]
-        files = [file for source in sources for file in self._listed(source)]
+        files = [file for source in sources for file in self._listed_by(source)]
         known = {image for source in sources for image in source.images}
-        for accounts in (source.table.accounts for source in sources if source.table):
-            known.update(map(os.path.realpath, (*accounts.labels, *accounts.others)))
-        known.update(os.path.realpath(source.table.source) for source in sources if source.table)
+        for source in sources:
+            if table := source.table:
+                known.add(os.path.realpath(table.source))
+                known.update(map(os.path.realpath, table.accounts.labels))
+                known.update(map(os.path.realpath, table.accounts.others))
 
         def unknown(paths: list[Path]) -> list[Path]:
+            """Return the paths that are neither the annotations' images nor their own files."""
             return [path for path in paths if not known or os.path.realpath(path) not in known]
 
         contents = search_media(folder, self._complain)
@@ -130,8 +149,10 @@ class Inputs:
             return files
         return files + [MediaFile(path) for path in others]
 
-    def _listed(self, source: Source) -> list[MediaFile]:
-        if not (table := source.table):
+    def _listed_by(self, source: Source) -> list[MediaFile]:
+        """Return the images that one set of annotations lists, and note its folders and split."""
+        table = source.table
+        if not table:
             return []
         self.tables.append(table)
         paths = [Path(os.path.abspath(table.image_path(row))) for row in range(len(table))]
@@ -141,23 +162,31 @@ class Inputs:
             for path in paths:
                 self._splits.setdefault(path, source.named)
         return [
-            MediaFile(path, table.image_ids[row], table.size(row), source.entry, labelled[row])
+            MediaFile(
+                path,
+                id=table.image_ids[row],
+                size=table.size(row),
+                source=source.entry,
+                is_labelled=labelled[row],
+            )
             for row, path in enumerate(paths)
         ]
 
     def _add_splits(self) -> None:
+        """Give each file the split that its annotations name, or else that of its folder."""
         by_folder = cache(split_of_folder)
         for row, file in enumerate(self.files):
             split = self._splits.get(file.path) or by_folder(file.path.parent)
             self.files[row] = replace(file, split=split)
 
     def _count_pages(self) -> None:
-        """Each page of a stack gets an id of its own, as a frame does."""
+        """Set the `pages` of each stack, and drop its id, since each page gets one of its own."""
         for row, file in enumerate(self.files):
             if (pages := count_pages(file.path)) > 1:
                 self.files[row] = replace(file, pages=pages, id=None, size=None)
 
-    def _keep_ids_apart(self) -> None:
+    def _drop_clashing_ids(self) -> None:
+        """Take the id from each file whose id an earlier file has, so that it gets a new one."""
         owners: dict[int | str, MediaFile] = {}
         clashes = []
         for row, file in enumerate(self.files):
@@ -171,7 +200,8 @@ class Inputs:
             )
 
 
-def _readable(given: str, tell: Tell) -> list[Source]:
+def _readable_sources(given: str, tell: Tell) -> list[Source]:
+    """Return the annotations that can be read at a path, and `tell` why any others cannot."""
     try:
         sources = survey(given).sources
     except InputError as error:
@@ -181,22 +211,25 @@ def _readable(given: str, tell: Tell) -> list[Source]:
         if source.table is None:
             tell(source.error)
     readable = [source for source in sources if source.table]
-    return sorted(readable, key=lambda source: _FIRST_TO_KEEP_IDS.get(source.split, 2))
+    return sorted(readable, key=lambda source: _ID_PRIORITY.get(source.split, 2))
 
 
 def _names(paths: Sequence[Path], folder: Path) -> str:
-    """Every file by name, unless there are many of its suffix, such as one beside each image."""
+    """List files for a message. Many of one suffix, such as one beside each image, are counted."""
     by_suffix = defaultdict(list)
     for path in paths:
         by_suffix[path.suffix.lower()].append(path)
     names = []
-    for suffix, own in by_suffix.items():
-        names += [str(path.relative_to(folder)) for path in own[:_NAMED_OF_A_SUFFIX]]
-        if len(own) > _NAMED_OF_A_SUFFIX:
-            names.append(f"{len(own) - _NAMED_OF_A_SUFFIX} more like *{suffix}")
+    for suffix, alike in by_suffix.items():
+        names += [str(path.relative_to(folder)) for path in alike[:_MOST_NAMED_PER_SUFFIX]]
+        if len(alike) > _MOST_NAMED_PER_SUFFIX:
+            names.append(f"{len(alike) - _MOST_NAMED_PER_SUFFIX} more like *{suffix}")
     return ", ".join(names)
 
 
-def _name(path: Path, depth: int) -> PurePosixPath:
+def _relative_name(path: Path, depth: int) -> PurePosixPath:
+    """Return an absolute path without its first `depth` parts. At 0, its drive becomes a folder."""
+    if depth:
+        return PurePosixPath(*path.parts[depth:])
     drive = "".join(filter(str.isalnum, path.drive))
-    return PurePosixPath(*(path.parts[depth:] if depth else (drive, *path.parts[1:])))
+    return PurePosixPath(drive, *path.parts[1:])

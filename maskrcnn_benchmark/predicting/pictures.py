@@ -19,7 +19,7 @@ Pixels = NDArray[np.uint8]
 
 
 def picture_paths(sources: Sequence[MediaFile], output: Path) -> list[Path]:
-    """Where each input's drawn copy goes.
+    """Return the path of each input's drawn copy.
 
     None takes the path of another, of a folder or of a result, even on a disk that ignores case.
     """
@@ -37,12 +37,14 @@ def picture_paths(sources: Sequence[MediaFile], output: Path) -> list[Path]:
 
 
 def _apart_from_results(name: PurePosixPath) -> PurePosixPath:
+    """Put "_" before a name that would clash with a result file or a hidden file of `predict`."""
     first, *rest = name.parts
     is_taken = _folded(first) in RESULT_FILES or first.startswith(".maskrcnn")
     return PurePosixPath(f"_{first}", *rest) if is_taken else name
 
 
 def _folded(name: str) -> str:
+    """Return a name as a disk compares it that ignores case and Unicode's forms."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -55,7 +57,9 @@ class DrawnCopy:
     def __init__(
         self, folder: OutputFolder, source: MediaFile, target: Path, complain: Tell
     ) -> None:
-        self._folder, self._source, self._target = folder, source, target
+        self._folder = folder
+        self._source = source
+        self._target = target
         self._complain = complain
         self._draft = folder.draft_folder("pictures") / f"picture{target.suffix}"
         self._open = ExitStack()
@@ -89,7 +93,7 @@ class DrawnCopy:
         return True
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Publish what there is, if that can be shown."""
+        """Close the draft and publish it, even if incomplete, provided that it can be opened."""
         self._earlier.close()
         try:
             # The first error is the one to report.
@@ -102,18 +106,21 @@ class DrawnCopy:
             self._draft.unlink(missing_ok=True)
 
     def _write(self, pixels: Pixels, frame: Frame) -> None:
+        """Append a frame to the draft of a video or a stack, which the first frame opens."""
         if self._add_frame is None:
             writing = writing_frames(self._draft, self._source.path)
             self._add_frame = self._open.enter_context(writing)
         self._add_frame(pixels, frame)
 
     def _earlier_frames(self) -> Generator[Pixels, None, None]:
+        """Yield the drawn frames that an earlier command left at the target, if any."""
         if self._source.has_frames and self._folder.owns(self._target):
             with suppress(InputError):  # It may break off.
                 for frame in read_frames(self._target):
                     yield np.asarray(frame.pixels)
 
     def _can_be_shown(self) -> bool:
+        """Whether the draft exists, and for a video or a stack has a frame that can be read."""
         if not self._source.has_frames:
             return self._draft.exists()
         try:
@@ -123,6 +130,7 @@ class DrawnCopy:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Catch any error but a full disk, report the first, and mark the copy as failed."""
         try:
             yield
         except Exception as error:  # Pillow's, FFmpeg's and the system's errors share no base.

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.data.outlines import Ring, trace
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import to_detections
+from maskrcnn_benchmark.predicting.results import Record
 from maskrcnn_benchmark.reporting.drawing import Picture, draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
@@ -28,7 +29,14 @@ from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.memory import sparse_zeros
 
-_NOTEBOOK_SIZE, _DRAWN_SIDE = (1024, 1024), 4096
+if TYPE_CHECKING:
+    import supervision
+
+Selection = str | int | slice | list[int] | NDArray[np.integer | np.bool_] | torch.Tensor
+
+_NOTEBOOK_SIZE = (1024, 1024)
+_DRAWN_SIDE = 4096
+"""The long side at which an image that is read by window is drawn."""
 
 
 class Prediction:
@@ -45,10 +53,13 @@ class Prediction:
         file_name: str | None = None,
         frame: int | None = None,
     ) -> None:
-        """`found` is on the CPU, at the size that the model saw."""
-        self.image, self.file_name, self.frame = image, file_name, frame
+        """Wrap the detections `found`, which are on the CPU and at the size that the model saw."""
+        self.image = image
+        self.file_name = file_name
+        self.frame = frame
         self._size = image.shape[1], image.shape[0]
-        self._as_seen, self._classes = found, classes
+        self._classes = classes
+        self._as_seen = found
         self._found = found.convert("xyxy").resize(self._size)
         self._coco = to_detections(found, self._size, masks=False)
         self.boxes: NDArray[np.float32] = self._found.bbox.numpy()  # [N, 4] x1, y1, x2, y2
@@ -69,16 +80,21 @@ class Prediction:
         """Whether the image filled a limit of the model, so that objects may be missing here."""
         return self._cut_score > 0
 
-    def __getitem__(self, index: Any) -> Self:
-        """Select by a number, a slice, indices, booleans or a class's name. One is a list too."""
+    def __getitem__(self, index: Selection) -> Self:
+        """Select detections by a number, a slice, indices, booleans or a class's name.
+
+        The result is always a Prediction, even of one detection.
+        """
         if isinstance(index, str):
             return self.filter(index)
         if isinstance(index, bool | np.bool_):
             raise InputError(
                 "Select with one boolean for each detection, or by name, as in found['cat']."
             )
-        index = index.numpy(force=True) if isinstance(index, torch.Tensor) else index
-        found = self._as_seen[torch.from_numpy(np.arange(len(self))[index].flatten())]
+        if isinstance(index, torch.Tensor):
+            index = index.numpy(force=True)
+        rows = np.arange(len(self))[index].flatten()
+        found = self._as_seen[torch.from_numpy(rows)]
         selected = type(self)(self.image, found, self._classes, self.file_name, self.frame)
         selected._cut_score = self._cut_score
         return selected
@@ -91,7 +107,10 @@ class Prediction:
         classes: str | Iterable[str] | None = None,
         threshold: float | Mapping[str, float] = 0,
     ) -> Self:
-        """Those of these classes that score `threshold` or more: one for all, or by class name."""
+        """Keep the detections of these classes that score `threshold` or more.
+
+        The threshold is one number for all classes, or a number for each class name.
+        """
         lowest = np.zeros(len(self._classes) + 1, self.scores.dtype)
         if isinstance(threshold, Mapping):
             lowest[self._labels_of(threshold)] = list(threshold.values())
@@ -115,35 +134,40 @@ class Prediction:
 
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:
-        """[N, H, W]. Only the pages of memory that a mask's window touches are in use."""
+        """The masks [N, H, W] over the whole image.
+
+        Only the pages of memory that a mask's window touches are in use.
+        """
         if not self.has_masks:
             return None
-        masks = sparse_zeros((len(self), *self._size[::-1]))
+        width, height = self._size
+        masks = sparse_zeros((len(self), height, width))
         for mask, window in zip(masks, self.windows(), strict=True):
             mask[window.place] = window.mask
         return masks
 
     def windows(self) -> Iterator[rle.Window]:
-        """Each mask within its bounds, with their x0 and y0. Without masks, each box is filled."""
+        """Yield each mask cut to its bounds, with their x0 and y0, or else the filled box."""
         return map(self._window, range(len(self)))
 
     @cached_property
     def areas(self) -> NDArray[np.float64]:
-        """[N] the pixels of each mask, or without masks the area of each box."""
+        """The number of pixels [N] in each mask, or without masks the area of each box."""
         if not self.has_masks:
             return self._coco.boxes[:, 2:].prod(axis=1, dtype=np.float64)
-        return np.array([self._lengths(row)[1::2].sum() for row in range(len(self))], np.float64)
+        areas = [self._run_lengths(row)[1::2].sum() for row in range(len(self))]
+        return np.array(areas, np.float64)
 
     @cached_property
     def polygons(self) -> list[list[Ring]]:
-        """For each detection the outlines [V, 2] of its mask's parts and holes, or of its box."""
+        """Each detection's outlines [V, 2]: of its mask's parts and holes, or else of its box."""
         if not self.has_masks:
             boxes = self._coco.boxes.tolist()
             return [[np.array(corners(x, y, x + w, y + h))] for x, y, w, h in boxes]
         return list(map(trace, self.windows()))
 
     def crops(self, padding: int = 0, masked: bool = False) -> list[Picture]:
-        """Copies of the image in each box and `padding` pixels around it.
+        """Return a copy of the image in each box and `padding` pixels around it.
 
         With `masked`, what is outside the mask is black.
         """
@@ -155,9 +179,9 @@ class Prediction:
             crop = np.array(self.image[y0:y1, x0:x1])
             if masked:
                 mask, left, top = self._window(row)
-                part = mask[
-                    max(y0 - top, 0) : max(y1 - top, 0), max(x0 - left, 0) : max(x1 - left, 0)
-                ]
+                rows = slice(max(y0 - top, 0), max(y1 - top, 0))
+                columns = slice(max(x0 - left, 0), max(x1 - left, 0))
+                part = mask[rows, columns]
                 inside = np.zeros(crop.shape[:2], np.bool_)
                 inside[rle.Window(part, max(left - x0, 0), max(top - y0, 0)).place] = part
                 crop[~inside] = 0
@@ -165,36 +189,46 @@ class Prediction:
         return crops
 
     def _bounds(self, row: int, padding: int = 0) -> list[int]:
-        """The x0, y0, x1 and y1 of the pixels that a box touches, at least one, in the image."""
+        """Return x0, y0, x1 and y1 of the image's pixels that a box touches, at least one."""
         corner, sides = self._coco.boxes[row].reshape(2, 2)
         first = (np.floor(corner) - padding).clip(0, np.subtract(self._size, 1))
         end = (np.ceil(corner + sides) + padding).clip(first + 1, self._size)
         return [int(side) for side in (*first, *end)]
 
     @cached_property
-    def _counts(self) -> list[str]:
-        """The masks' compressed counts. Those of detections that are filtered out are not made."""
+    def _encoded_masks(self) -> list[str]:
+        """Each mask's compressed run lengths, as COCO's `counts`.
+
+        They are made on first use, so never for detections that are filtered out.
+        """
         return to_detections(self._as_seen, self._size, masks=True).masks or []
 
-    def _lengths(self, row: int) -> NDArray[np.int64]:
-        (lengths,) = rle.decompress([self._counts[row]])
+    def _run_lengths(self, row: int) -> NDArray[np.int64]:
+        """Return the lengths of one mask's runs, which alternate from background to object."""
+        (lengths,) = rle.decompress([self._encoded_masks[row]])
         assert lengths is not None
         return lengths
 
     def _window(self, row: int) -> rle.Window:
+        """Return one mask cut to its bounds, or without masks the filled box."""
         if self.has_masks:
-            return rle.window_of(self._lengths(row).cumsum(), self._size[1])
+            return rle.window_of(self._run_lengths(row).cumsum(), self._size[1])
         x0, y0, x1, y1 = self._bounds(row)
         return rle.Window(np.ones((y1 - y0, x1 - x0), np.bool_), x0, y0)
 
     def draw(self) -> Image.Image:
-        """A TIFF that is read by window is drawn at a reduced size."""
-        image, fields = overview(self.image, _DRAWN_SIDE), ["labels", "scores", "keypoints"]
+        """Return a picture of the image with the detections drawn on it.
+
+        A TIFF that is read by window is drawn at a reduced size.
+        """
+        image = overview(self.image, _DRAWN_SIDE)
+        fields = ["labels", "scores", "keypoints"]
         is_reduced = image.shape != self.image.shape
         if is_reduced:
             fields += ["mask", WIDENED]
         shown = self._found.copy_with_fields(fields, skip_missing=True)
-        shown = shown.resize(image.shape[1::-1]) if is_reduced else shown
+        if is_reduced:
+            shown = shown.resize((image.shape[1], image.shape[0]))
         window_of = self._window if self.has_masks and not is_reduced else None
         drawn = draw_detections(image, shown, self._classes.names, -np.inf, window_of=window_of)
         return Image.fromarray(drawn)
@@ -206,32 +240,38 @@ class Prediction:
         if kind not in Image.SAVE:
             raise InputError(f"{path} names no image format. End it with .jpg or .png.")
         path.parent.mkdir(parents=True, exist_ok=True)
+        options = {"quality": 90} if kind == "JPEG" else {}
         with atomic_write(path) as file:
-            self.draw().save(file, kind, **({"quality": 90} if kind == "JPEG" else {}))
+            self.draw().save(file, kind, **options)
 
-    def to_coco(self, image_id: int | str = 1) -> list[dict[str, Any]]:
-        """Records of a COCO results file, with the category ids of the training data."""
+    def to_coco(self, image_id: int | str = 1) -> list[Record]:
+        """Return the records of a COCO results file, with the category ids of the training data."""
+        width, height = self._size
+        image: Record = {"image_id": image_id}
+        if self.file_name:
+            image["file_name"] = self.file_name
+        if self.frame is not None:
+            image["frame"] = self.frame
         records = []
         for row, label in enumerate(self.labels):
-            record = {
-                "image_id": image_id,
-                **({"file_name": self.file_name} if self.file_name else {}),
-                **({} if self.frame is None else {"frame": self.frame}),
+            record = image | {
                 "category_id": self._classes.ids[label - 1],
                 "category_name": self._classes.names[label - 1],
                 "bbox": self._coco.boxes[row].tolist(),
                 "score": float(self.scores[row]),
             }
             if self.has_masks:
-                record["segmentation"] = {"size": [*self._size[::-1]], "counts": self._counts[row]}
+                counts = self._encoded_masks[row]
+                record["segmentation"] = {"size": [height, width], "counts": counts}
             if self._coco.keypoints is not None:
                 record["keypoints"] = self._coco.keypoints[row].ravel().tolist()
             records.append(record)
         return records
 
-    def to_supervision(self) -> Any:
-        """A `supervision.Detections`. Its `class_id` counts from 0, and its masks are compact."""
-        supervision, masks = import_extra("supervision", "supervision"), None
+    def to_supervision(self) -> "supervision.Detections":
+        """Convert to the supervision library's form, with compact masks and `class_id` from 0."""
+        supervision = import_extra("supervision", "supervision")
+        masks = None
         if self.has_masks:
             windows = list(self.windows())
             masks = supervision.CompactMask.from_crops(
@@ -255,7 +295,9 @@ class Prediction:
         return f"<Prediction on {self._size[0]}x{self._size[1]}: {', '.join(counts) or 'nothing'}>"
 
     def _repr_png_(self) -> bytes:
-        picture, file = self.draw(), io.BytesIO()
+        """Return the small drawn picture that a notebook shows for this object."""
+        picture = self.draw()
         picture.thumbnail(_NOTEBOOK_SIZE)
+        file = io.BytesIO()
         picture.save(file, "PNG")
         return file.getvalue()

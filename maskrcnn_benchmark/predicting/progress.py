@@ -38,14 +38,15 @@ class Progress(msgspec.Struct):
     command: str
     """A hash of the model and of the options that change the results."""
     inputs: dict[str, InputProgress] = {}
-    """By `key_of`."""
+    """Each input's progress, under the text that `key_of` gives for it."""
 
     @staticmethod
     def of(command: str) -> "Progress":
+        """Return the empty progress of the command that this text describes."""
         return Progress(hashlib.sha256(ascii(command).encode()).hexdigest())
 
     def count(self) -> int:
-        """The images and frames that are finished."""
+        """Count the images and frames that are finished."""
         return sum(len(one.ids) for one in self.inputs.values())
 
     def write(self, folder: Path) -> None:
@@ -53,7 +54,7 @@ class Progress(msgspec.Struct):
 
 
 def key_of(source: MediaFile) -> str:
-    """A text for an input that changes when its file does."""
+    """Return a text that identifies an input, and changes when its file does."""
     stamp = None
     with suppress(OSError):  # It is named when it is read.
         status = source.path.stat()
@@ -62,13 +63,14 @@ def key_of(source: MediaFile) -> str:
 
 
 class EarlierResults:
-    """The results that the same command left in a folder. Without such, it has none."""
+    """The results that a stopped try of the same command left in a folder. They may be empty."""
 
     def __init__(self, folder: OutputFolder, command: str) -> None:
         self.progress = Progress.of(command)
         self._path = folder.path / PREDICTIONS
         self._images: dict[int | str, Record] = {}
-        self._lines: dict[int | str, list[int]] = defaultdict(list)
+        self._offsets: dict[int | str, list[int]] = defaultdict(list)
+        """Where in `predictions.json` the lines of each image's detections start."""
         is_whole = all(folder.owns(folder.path / name) for name in (PROGRESS, PREDICTIONS, IMAGES))
         if not is_whole or (folder.path / UNFINISHED).exists():
             return
@@ -79,21 +81,22 @@ class EarlierResults:
         for image in json.loads((folder.path / IMAGES).read_bytes())["images"]:
             self._images[image["id"]] = image
         with open(self._path, "rb") as file:
-            place = 0
+            offset = 0
             for line in file:
                 if record := parse_detection(line):
-                    self._lines[record["image_id"]].append(place)
-                place += len(line)
+                    self._offsets[record["image_id"]].append(offset)
+                offset += len(line)
 
     def of_input(self, key: str) -> InputProgress:
+        """Return how far the input with this key had come, which may be nowhere."""
         return self.progress.inputs.get(key) or InputProgress()
 
     def result(self, done: InputProgress, number: int) -> ImageResult:
-        """The result for an input's image or frame of this number."""
+        """Read back the result for an input's image or frame of this number, counted from 0."""
         image_id = done.ids[number]
         records = []
         with open(self._path, "rb") as file:
-            for place in self._lines[image_id]:
-                file.seek(place)
+            for offset in self._offsets[image_id]:
+                file.seek(offset)
                 records.append(parse_detection(file.readline()) or {})
         return ImageResult(self._images[image_id], records, done.doubts[number])

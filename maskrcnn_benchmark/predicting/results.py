@@ -18,6 +18,7 @@ LIMIT_REACHED = "limit_reached"
 """The field, and the column, that marks an image whose result a limit of the model has cut."""
 
 Record = dict[str, Any]
+"""A JSON object in COCO's form: one detection, or one image."""
 
 
 @dataclass(frozen=True)
@@ -25,42 +26,44 @@ class ImageResult:
     """The result for one image or frame."""
 
     image: Record
-    """Its entry in `images.json`."""
+    """The image's entry in `images.json`."""
     detections: list[Record]
-    """Its records in `predictions.json`."""
+    """The image's records in `predictions.json`."""
     doubt: float
-    """`tables.doubt` of all its scores, also of those below the threshold."""
+    """`tables.doubt` of all the image's scores, also of those below the threshold."""
 
 
 def area_of(record: Record) -> float:
-    """The pixels of a detection's mask, or without one the area of its box."""
+    """Return the number of pixels in a detection's mask, or without one the area of its box."""
     if mask := record.get("segmentation"):
         return int(hotcoco.mask.area(mask))
     return round(record["bbox"][2] * record["bbox"][3], 2)
 
 
 def parse_detection(line: bytes) -> Record | None:
-    """The record on a line of `predictions.json`, where each has a line of its own."""
+    """Parse one line of `predictions.json`, which holds one record, or only a bracket (None)."""
     text = line.strip(b"[],\n")
     return json.loads(text) if text else None
 
 
 def read_detections(folder: Path) -> Iterator[Record]:
-    """The records in the folder's `predictions.json`, one at a time."""
+    """Yield the records in the folder's `predictions.json`, one at a time."""
     with open(folder / PREDICTIONS, "rb") as file:
         yield from filter(None, map(parse_detection, file))
 
 
 class ResultWriter:
-    """Writes the two files into a folder of drafts.
+    """Writes `predictions.json` and `images.json`, an image at a time, into a folder of drafts.
 
     Each addition also writes the files' endings, so that a full disk has room for them.
     """
 
     def __init__(self, drafts: Path, classes: Classes) -> None:
         categories = [{"id": id, "name": name} for id, name in zip(classes.ids, classes.names)]
-        self._openings = b"[", b'{"categories": %s,\n"images": [' % json.dumps(categories).encode()
+        images_opening = b'{"categories": %s,\n"images": [' % json.dumps(categories).encode()
+        self._openings = (b"[", images_opening)
         self._ends = [0, 0]
+        """The offset in each file at which its last record ends."""
         with ExitStack() as stack:
             paths = drafts / PREDICTIONS, drafts / IMAGES
             self._files = [stack.enter_context(open(path, "wb", buffering=0)) for path in paths]
@@ -69,9 +72,10 @@ class ResultWriter:
     def add(self, result: ImageResult) -> None:
         """Add an image to both files or, if that fails, to neither."""
         ends = []
-        additions = result.detections, [result.image]
+        additions = (result.detections, [result.image])
+        endings = _endings(is_complete=False)
         for file, end, opening, records, ending in zip(
-            self._files, self._ends, self._openings, additions, _endings(False), strict=True
+            self._files, self._ends, self._openings, additions, endings, strict=True
         ):
             text = b"".join(b",\n" + json.dumps(record).encode() for record in records)
             if end > len(opening):
@@ -91,4 +95,5 @@ class ResultWriter:
 
 
 def _endings(is_complete: bool) -> tuple[bytes, bytes]:
+    """Return the text that closes the JSON of `predictions.json`, and that of `images.json`."""
     return b"\n]\n", b'\n], "complete": %s}\n' % json.dumps(is_complete).encode()

@@ -18,16 +18,20 @@ from maskrcnn_benchmark.predicting.results import (
 )
 from maskrcnn_benchmark.utils.spreadsheets import write_csv
 
-TABLES = _OBJECTS, _COUNTS, _TO_LABEL = RESULT_FILES[2:]
-_IMAGE = "file_name", "frame", "image_id"
+_OBJECTS, _COUNTS, _TO_LABEL = RESULT_FILES[2:]
+_IMAGE_COLUMNS = ("file_name", "frame", "image_id")
 _TOTAL = "total"
-_NOISE = 0.05
-"""Some models give hundreds of lower scores for any image."""
+_NOISE_SCORE = 0.05
+"""Lower scores add no doubt, since some models give hundreds of them for any image."""
 
 
 def doubt(scores: NDArray[np.floating]) -> float:
-    """How many detections 0.5 would keep or drop wrongly, if scores were probabilities."""
-    return float(np.minimum(scores, 1 - scores)[scores >= _NOISE].sum())
+    """Measure how unsure the model is of an image, to rank images for labelling.
+
+    The value is the number of detections that a threshold of 0.5 would keep or drop wrongly, if
+    scores were probabilities.
+    """
+    return float(np.minimum(scores, 1 - scores)[scores >= _NOISE_SCORE].sum())
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +39,7 @@ class _Row:
     """What the tables say of one image or frame."""
 
     image: tuple[object, ...]
-    """Its values in the columns `_IMAGE`."""
+    """The cells of the `_IMAGE_COLUMNS`."""
     counts: Counter[str]
     doubt: float
     is_labelled: bool
@@ -43,61 +47,78 @@ class _Row:
 
 
 class Tables:
-    """Keeps a row for each image. The objects are read back from `predictions.json`."""
+    """Collects a row for each image, and then writes the three CSV files.
+
+    The objects are not kept in memory, but read back from `predictions.json`.
+    """
 
     def __init__(self, class_names: Sequence[str]) -> None:
         self._names = class_names
         self._rows: list[_Row] = []
 
     def add(self, result: ImageResult, is_labelled: bool) -> None:
+        """Add an image's row. One that `is_labelled` is not suggested for labelling."""
         image = result.image
-        key = image["file_name"], image.get("frame"), image["id"]
-        counts = Counter(record["category_name"] for record in result.detections)
-        self._rows.append(_Row(key, counts, result.doubt, is_labelled, LIMIT_REACHED in image))
+        row = _Row(
+            image=(image["file_name"], image.get("frame"), image["id"]),
+            counts=Counter(record["category_name"] for record in result.detections),
+            doubt=result.doubt,
+            is_labelled=is_labelled,
+            is_cut=LIMIT_REACHED in image,
+        )
+        self._rows.append(row)
 
     def write(self, folder: Path) -> None:
         """Write the tables beside the `predictions.json` in `folder`."""
-        marks = [LIMIT_REACHED] if any(row.is_cut for row in self._rows) else []
+        limit_columns = [LIMIT_REACHED] if any(row.is_cut for row in self._rows) else []
 
-        def marked(row: _Row, *cells: object) -> list[object]:
-            return [*row.image, *cells, *([int(row.is_cut)] if marks else [])]
+        def cells(row: _Row, values: Sequence[object]) -> list[object]:
+            """Return a whole line: the image's columns, the `values`, and any limit column."""
+            line = [*row.image, *values]
+            if limit_columns:
+                line.append(int(row.is_cut))
+            return line
+
+        def class_counts(row: _Row) -> list[int]:
+            return [row.counts[name] for name in self._names]
 
         write_csv(
             folder / _COUNTS,
-            (*_IMAGE, *_class_columns(self._names), _TOTAL, *marks),
-            (
-                marked(row, *(row.counts[name] for name in self._names), row.counts.total())
-                for row in self._rows
-            ),
+            (*_IMAGE_COLUMNS, *_class_columns(self._names), _TOTAL, *limit_columns),
+            (cells(row, [*class_counts(row), row.counts.total()]) for row in self._rows),
         )
         unlabelled = [row for row in self._rows if not row.is_labelled]
         unlabelled.sort(key=lambda row: (not row.is_cut, -row.doubt))
         write_csv(
             folder / _TO_LABEL,
-            (*_IMAGE, "doubt", "detections", *marks),
-            (marked(row, round(row.doubt, 3), row.counts.total()) for row in unlabelled),
+            (*_IMAGE_COLUMNS, "doubt", "detections", *limit_columns),
+            (cells(row, [round(row.doubt, 3), row.counts.total()]) for row in unlabelled),
         )
         write_csv(
             folder / _OBJECTS,
-            (*_IMAGE, "class", "score", "x", "y", "width", "height", "area"),
-            map(_object, read_detections(folder)),
+            (*_IMAGE_COLUMNS, "class", "score", "x", "y", "width", "height", "area"),
+            map(_object_cells, read_detections(folder)),
         )
 
 
 def _class_columns(names: Sequence[str]) -> list[str]:
-    """The headings of the classes. One that is named like another column gets " (class)"."""
-    taken = {*_IMAGE, _TOTAL, LIMIT_REACHED}
-    own = {name.casefold() for name in names}
+    """Return the classes' headings. A class that is named like another column gets " (class)"."""
+    reserved = {*_IMAGE_COLUMNS, _TOTAL, LIMIT_REACHED}
+    class_names = {name.casefold() for name in names}
     columns = []
     for name in names:
         column = name
-        while column.casefold() in taken or (column != name and column.casefold() in own):
+        while column.casefold() in reserved or (
+            column != name and column.casefold() in class_names
+        ):
             column += " (class)"
         columns.append(column)
     return columns
 
 
-def _object(record: Record) -> list[object]:
+def _object_cells(record: Record) -> list[object]:
+    """Return a detection's line in the table of objects."""
+    image = [record.get(column) for column in _IMAGE_COLUMNS]
     box = [round(side, 2) for side in record["bbox"]]
     score = round(record["score"], 4)
-    return [*map(record.get, _IMAGE), record["category_name"], score, *box, area_of(record)]
+    return [*image, record["category_name"], score, *box, area_of(record)]

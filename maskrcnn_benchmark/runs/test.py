@@ -22,7 +22,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results_file import read_results, record_behind
 from maskrcnn_benchmark.evaluation.scoring import score, scoring_options
 from maskrcnn_benchmark.export.runtime import ExportedModel
-from maskrcnn_benchmark.predicting.predictor import Model
+from maskrcnn_benchmark.predicting.runners import Model
 from maskrcnn_benchmark.reporting.history import (
     LOGGED_STEP,
     TESTED,

@@ -14,8 +14,7 @@ from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.engine.int8 import calibration_images
 from maskrcnn_benchmark.export.batching import batched
 from maskrcnn_benchmark.export.checking import textured
-from maskrcnn_benchmark.export.quantising import Quantiser
-from maskrcnn_benchmark.export.rounding import Moments
+from maskrcnn_benchmark.export.quantising import Moments, Quantiser
 from maskrcnn_benchmark.export.runtime import Session
 
 _THREE_LAYERS = """

@@ -19,7 +19,7 @@ from maskrcnn_benchmark.export.checking import textured
 from maskrcnn_benchmark.modeling import suppression
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.detector.limits import Limits
-from maskrcnn_benchmark.predicting.crowds import LookingAgain
+from maskrcnn_benchmark.predicting.crowds import RetryWithHigherLimits
 from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
@@ -48,7 +48,7 @@ def counter(limits, looks, side=2.0, score=0.9):
             results.append(found)
         return results
 
-    return LookingAgain(predict, limits)
+    return RetryWithHigherLimits(predict, limits)
 
 
 def images_of(*counts):
@@ -152,7 +152,7 @@ def test_a_stored_hub_run_marks_what_its_limit_cuts():
     del stored["TEST.GROWING_LIMITS"]
     limits = Limits.of(Request(stored=stored | implied_settings(stored)).settings.cfg)
     (found,) = counter(Limits(100, 9000), []).predict(images := images_of(256))
-    (marked,) = LookingAgain(lambda _: [found], limits)(images)
+    (marked,) = RetryWithHigherLimits(lambda _: [found], limits)(images)
     assert len(marked) == 100 and cut_score_of(marked) == pytest.approx(0.7)
 
 

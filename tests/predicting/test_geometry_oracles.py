@@ -27,8 +27,8 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import find_peaks, target_cells
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.predicting.prediction import Prediction
-from maskrcnn_benchmark.predicting.predictor import InViews
-from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
+from maskrcnn_benchmark.predicting.tiles import OneTimeWarnings, Tiler
+from maskrcnn_benchmark.predicting.views import MultiViewDetector
 from maskrcnn_benchmark.solver import make_optimizer
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList, Pixels
 from maskrcnn_benchmark.structures.classes import Classes
@@ -205,7 +205,7 @@ def test_tiles_and_their_seams_keep_areas_and_centres(scene, scale):
     side = max(int(2.5 * scene.diameter * scale), 48)
     words = ["INPUT.MIN_SIZE_TEST", side, "INPUT.MAX_SIZE_TEST", side, "TEST.TILE_SCALE", scale]
     tiling = Tiling.of(load_config(None, [*words, "DATALOADER.NUM_WORKERS", 0]))
-    found = Tiler(tiling, finder, torch.device("cpu"), Notes())(scene.image, "scene")
+    found = Tiler(tiling, finder, torch.device("cpu"), OneTimeWarnings())(scene.image, "scene")
     found = measured(Prediction(scene.image, found, THINGS).windows())
     assert_unbiased(found, scene.truth("bitmap"), scene.diameter)
 
@@ -275,7 +275,7 @@ def test_a_mirrored_view_gives_its_masks_upright():
 
     image = (torch.arange(32) < 16).float().expand(3, 32, 32)
     views = TestViews(((32, 32, False), (32, 32, True)), True, 0, 0.5, 10)
-    (found,) = InViews(left_half, views)(to_image_list([image]))
+    (found,) = MultiViewDetector(left_half, views)(to_image_list([image]))
     assert found.get_field("scores").tolist() == [0.75]
     assert torch.equal(found.get_field("mask_logits")[0] > 0, image[0] > 0)
     assert found.get_field("mask")[0, 0, 0].tolist() == [1] * 14 + [0] * 14

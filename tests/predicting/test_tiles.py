@@ -13,8 +13,8 @@ from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.evaluation.detections import to_detections
-from maskrcnn_benchmark.predicting.crowds import LookingAgain
-from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
+from maskrcnn_benchmark.predicting.crowds import RetryWithHigherLimits
+from maskrcnn_benchmark.predicting.tiles import OneTimeWarnings, Tiler
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
 from maskrcnn_benchmark.structures.fields import cut_score_of
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
@@ -53,7 +53,11 @@ def tiler(predict, *words, trained=TRAINED, **options):
     sizes = ["INPUT.MIN_SIZE_TEST", 96, "INPUT.MAX_SIZE_TEST", 128, "DATALOADER.NUM_WORKERS", 0]
     tiling = replace(Tiling.of(load_config(None, [*sizes, *words])), trained=trained)
     return Tiler(
-        tiling, LookingAgain(predict, tiling.limits), torch.device("cpu"), Notes(), **options
+        tiling,
+        RetryWithHigherLimits(predict, tiling.limits),
+        torch.device("cpu"),
+        OneTimeWarnings(),
+        **options,
     )
 
 

@@ -217,6 +217,12 @@ class DetectionNetwork(Network):
     `candidates` and `finish`.
     """
 
+    features_field: str | None = None
+    """The field in which the family gives each detection a feature vector [R, D], if it does.
+
+    Without one, `Detector.predict(features=True)` pools the vectors from the backbone's maps.
+    """
+
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         keys = attrgetter(self.outputs.threshold_key, self.outputs.nms_key, self.outputs.limit_key)

@@ -27,6 +27,7 @@ from maskrcnn_benchmark.modeling.hub.recipe import HubRecipe
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, clip_boxes, take
+from maskrcnn_benchmark.structures.fields import QUERY_FEATURES
 from maskrcnn_benchmark.structures.image_list import ImageBatch, ImageList, sizes_of
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.devices import without_cudnn_attention
@@ -70,6 +71,7 @@ class HubDetector(DetectionNetwork):
     """`network` is transformers' model, under its own names. Its class `c` is the label `c + 1`."""
 
     recipe = HubRecipe()
+    features_field = QUERY_FEATURES
 
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:
@@ -258,7 +260,7 @@ class HubDetector(DetectionNetwork):
         boxes = shares * extents - shares.new_tensor([0, 0, 1, 1]) * self.pixels.extent
         boxes = clip_boxes(boxes, sizes[:, None], self.pixels)
         fields = {"scores": scores, "labels": labels + 1, "queries": queries}
-        fields["query_features"] = take(output.last_hidden_state.float(), queries)
+        fields[QUERY_FEATURES] = take(output.last_hidden_state.float(), queries)
         rois = BoxBatch(boxes, scores > self.min_score, fields, sizes, self.pixels).flatten()
         detections = rois.select(rois.valid, None)[0].boxlists()
         for image, found in enumerate(detections):
