@@ -25,7 +25,7 @@ from maskrcnn_benchmark.data.datasets import COCODataset
 from maskrcnn_benchmark.data.loading.dataset_batches import DatasetBatches
 from maskrcnn_benchmark.engine.distributed import parallelise
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
-from maskrcnn_benchmark.engine.steps.build import _obstacle
+from maskrcnn_benchmark.engine.steps.build import _shape_obstacle
 from maskrcnn_benchmark.evaluation.scoring import evaluate
 from maskrcnn_benchmark.layers import matching, nms, smooth_l1_loss
 from maskrcnn_benchmark.layers.nms import batched_nms
@@ -148,7 +148,7 @@ def run_rank(folder):
     found["norms"] = through_norms("SyncBN", rank)
     found["detections"] = detections(folder, 8, True)
     settings = {"MODEL.FPN.NORM": "SyncBN", "MODEL.ROI_HEADS.PADDING": "keep"}
-    found["obstacle"] = _obstacle(build("fpn", settings)[1], CPU, None)
+    found["obstacle"] = _shape_obstacle(build("fpn", settings)[1], CPU, None)
     torch.save(found, folder / f"{rank}.pth")
     dist.destroy_process_group()
 

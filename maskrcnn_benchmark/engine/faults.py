@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -16,17 +15,21 @@ TRAINING_MEMORY = (
 TESTING_MEMORY = "Lower TEST.IMS_PER_BATCH, or INPUT.MIN_SIZE_TEST and INPUT.MAX_SIZE_TEST."
 
 
-def image_names(dataset: Any, indices: Sequence[int] | None) -> list[str]:
-    describe: Any = getattr(dataset, "get_img_info", lambda index: {})
+def image_names(dataset: object, indices: Sequence[int] | None) -> list[str]:
+    """The file names of a batch's first images, for a message. "..." stands for the others."""
+    image_info = getattr(dataset, "get_img_info", lambda index: {})
     numbers = [] if indices is None else list(map(int, indices))
-    names = [str(describe(i).get("file_name", f"item {i}")) for i in numbers[:_NAMES_SHOWN]]
-    return names + ["..."] * (len(numbers) > _NAMES_SHOWN)
+    names = [str(image_info(i).get("file_name", f"item {i}")) for i in numbers[:_NAMES_SHOWN]]
+    if len(numbers) > _NAMES_SHOWN:
+        names.append("...")
+    return names
 
 
 @contextmanager
 def explaining_memory(
-    when: str, loader: Any, images: Any, indices: Sequence[int] | None, remedy: str
+    when: str, loader: object, images: object, indices: Sequence[int] | None, remedy: str
 ) -> Iterator[None]:
+    """Turn running out of memory in the block into an error that names the batch and a remedy."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -200,7 +200,7 @@ def test_tf32_products_are_for_the_steps_alone(default_flags, monkeypatch):
     trainer = Trainer(step, None, [], 1, 0, [step])
     trainer.device = GPU
     monkeypatch.setattr(trainer, "_batches", lambda: (batch for batch in [([], [], None)]))
-    monkeypatch.setattr(prefetch.Pace, "step", lambda self: None)
+    monkeypatch.setattr(prefetch.HostThrottle, "step", lambda self: None)
     trainer.run()
     assert seen == [("tf32", True, "high"), default_flags]
 

@@ -11,7 +11,7 @@ from tiny import THIN, tiny_config, words
 from maskrcnn_benchmark.engine import evaluator, loop
 from maskrcnn_benchmark.engine.hooks import budget, validation
 from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
-from maskrcnn_benchmark.engine.hooks.validation import FinalTest, Timetable, Validation
+from maskrcnn_benchmark.engine.hooks.validation import EvaluationSchedule, FinalTest, Validation
 from maskrcnn_benchmark.engine.steps.plain import StepOptions
 from maskrcnn_benchmark.solver import make_lr_scheduler
 from maskrcnn_benchmark.weights.migrations import migrate_trainer_state
@@ -54,7 +54,7 @@ class Simulated(loop.Hook):
         self.model = torch.nn.Linear(1, 1)
         self.optimizer = torch.optim.SGD(self.model.parameters(), 1.0)
         self.budget = TimeBudget(cfg.SOLVER, LONGEST)
-        self.budget.ration(self, Timetable([(0, period)], times, False), True)
+        self.budget.limit_evaluations(self, EvaluationSchedule([(0, period)], times, False), True)
         tests = Validation(self, SimpleNamespace(write=lambda *_: None), self.budget.due, {})
         hooks = [self.budget, self, tests, FinalTest(tests)]
         scheduler, batches = make_lr_scheduler(cfg, self.optimizer), [([], [], None)] * LONGEST
@@ -148,10 +148,10 @@ def test_nor_do_those_that_wait_for_another_ranks_shape(clock, delay):
         def before_step(self, trainer):
             first.work(20 * (trainer.iteration - delay in NEW_SHAPES))
             other_step.preparations += trainer.iteration in NEW_SHAPES
-            other._note_step(other_trainer)
+            other._time_step(other_trainer)
 
     def gather(own):
-        sent[:], other._unsorted = other._unsorted, []
+        sent[:], other._new_times = other._new_times, []
         return [own, sent]
 
     first.trainer.hooks.append(OtherRank())

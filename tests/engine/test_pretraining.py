@@ -11,7 +11,7 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.given_data import classifier_settings
 from maskrcnn_benchmark.data.loading.build import training_loader
 from maskrcnn_benchmark.engine.loop import Trainer
-from maskrcnn_benchmark.engine.steps.build import ladder_of
+from maskrcnn_benchmark.engine.steps.build import buckets_from_config
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.engine.training import train
@@ -174,7 +174,11 @@ def test_the_step_of_fixed_shapes_trains_a_classifier_alike(colours):
     for static in (False, True):
         parts = start_run(load_config("pretrain/cifar10_speedrun", words(settings)))
         arguments = parts.model, parts.optimizer, parts.device, StepOptions()
-        step = StaticStep(*arguments, ladder_of(parts.cfg), False) if static else Step(*arguments)
+        step = (
+            StaticStep(*arguments, buckets_from_config(parts.cfg), False)
+            if static
+            else Step(*arguments)
+        )
         Trainer(step, parts.scheduler, training_loader(parts.cfg, False, 0, 0), 4, 0, []).run()
         states.append(parts.model.state_dict())
     torch.testing.assert_close(*states)

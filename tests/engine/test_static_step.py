@@ -20,7 +20,7 @@ from maskrcnn_benchmark.engine.distributed import parallelise
 from maskrcnn_benchmark.engine.loop import HOOKS, Hook
 from maskrcnn_benchmark.engine.steps.build import build_step
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
-from maskrcnn_benchmark.engine.steps.shapes import Ladder, StaticBatch, static_shapes
+from maskrcnn_benchmark.engine.steps.shapes import ShapeBuckets, StaticBatch, static_shapes
 from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import TrainingError
@@ -66,7 +66,9 @@ def run(cfg, model, batches, static=None, wrap=lambda model: model):
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer)
     parts = wrap(model), optimizer, device, StepOptions.of(cfg, model, device)
-    step = Step(*parts) if static is None else StaticStep(*parts, Ladder(()), static == "graph")
+    step = (
+        Step(*parts) if static is None else StaticStep(*parts, ShapeBuckets(()), static == "graph")
+    )
     losses = []
     for number, batch in enumerate(batches):
         seed_everything(number)
@@ -81,19 +83,23 @@ def assert_same(found, expected, tolerance=1e-4):
     assert (found[1] - expected[1]).norm() < 10 * tolerance * expected[1].norm()
 
 
-def test_ladder_reaches_every_size_with_few_rungs():
-    assert Ladder.between([800], 1334, 1, 32, False).rungs == ((800, 800), (800, 1344), (1344, 800))
-    ladder = Ladder.between([640, 800], 1334, 4, 32, False)
-    assert all(0 <= ladder(700, side)[1] - side < 160 for side in range(640, 1345))
-    assert ladder(800, 2000) == (800, 2000)
+def test_few_buckets_hold_every_size():
+    assert ShapeBuckets.between([800], 1334, 1, 32, False).frames == (
+        (800, 800),
+        (800, 1344),
+        (1344, 800),
+    )
+    buckets = ShapeBuckets.between([640, 800], 1334, 4, 32, False)
+    assert all(0 <= buckets(700, side)[1] - side < 160 for side in range(640, 1345))
+    assert buckets(800, 2000) == (800, 2000)
 
 
-def test_rungs_come_from_the_data():
-    assert Ladder.fitted([(416, 1344)] * 9, 4, 0).rungs == ((416, 1344),)
+def test_buckets_come_from_the_data():
+    assert ShapeBuckets.fitted([(416, 1344)] * 9, 4, 0).frames == ((416, 1344),)
     frames = [(800, 1088)] * 50 + [(800, 1216)] * 30 + [(768, 1344), (800, 1184), (1088, 800)]
-    ladder = Ladder.fitted(frames, 2, 0)
-    assert set(ladder.rungs) == {(800, 1088), (800, 1216), (800, 1344), (1088, 800)}
-    assert ladder(800, 1184) == (800, 1216) and ladder(1120, 768) == (1120, 800)
+    buckets = ShapeBuckets.fitted(frames, 2, 0)
+    assert set(buckets.frames) == {(800, 1088), (800, 1216), (800, 1344), (1088, 800)}
+    assert buckets(800, 1184) == (800, 1216) and buckets(1120, 768) == (1120, 800)
 
 
 @pytest.mark.parametrize("name", [MASK, RETINA])
@@ -106,7 +112,7 @@ def test_static_buffers_give_the_eager_result(data, name, passes):
 @pytest.mark.parametrize("name", [MASK, RETINA])
 def test_the_step_runs_without_data(data, name):
     cfg, model, batches = setup(data, name)
-    batch = StaticBatch(static_shapes(*batches[0], Ladder(())), *batches[0])
+    batch = StaticBatch(static_shapes(*batches[0], ShapeBuckets(())), *batches[0])
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         model._apply(mode.from_tensor)
         batch.images.pixels = mode.from_tensor(batch.images.pixels)

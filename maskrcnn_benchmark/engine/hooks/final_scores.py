@@ -50,9 +50,9 @@ class BestModelTest(Hook):
 @contextmanager
 def _holding(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
     """A block in which the model has these weights."""
-    own = snapshot(model.state_dict())
+    before = snapshot(model.state_dict())
     model.load_state_dict(weights)
     try:
         yield
     finally:
-        model.load_state_dict(own)
+        model.load_state_dict(before)

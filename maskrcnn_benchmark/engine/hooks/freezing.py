@@ -15,6 +15,7 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 
 def parameters_named(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Parameter]:
+    """The parameters that MODEL.FREEZE's `patterns` match. Refuses to leave nothing to train."""
     named = dict(unwrap(model).named_parameters())
     chosen = select(named, patterns, "MODEL.FREEZE")
     if all(name in chosen or not parameter.requires_grad for name, parameter in named.items()):
@@ -29,9 +30,13 @@ class Freezer(Hook):
     """
 
     def __init__(self, patterns: Sequence[str], start: int = 0, end: int = 0) -> None:
-        self.patterns, self.start, self.end, self._frozen = patterns, start, end, False
+        self.patterns = patterns
+        self.start = start
+        self.end = end
+        self._frozen = False
 
     def before_train(self, trainer: Trainer) -> None:
+        """Find the parameters and batch norms that the patterns name."""
         self._chosen = parameters_named(trainer.model, self.patterns)
         chosen = set(self._chosen.values())
         self._trained = [p for p in trainer.step.parameters if p in chosen]
@@ -41,7 +46,9 @@ class Freezer(Hook):
         self._norms = [norm for norm in norms if norm.weight in chosen]
 
     def before_step(self, trainer: Trainer) -> None:
-        frozen = self.start <= trainer.iteration and not 0 < self.end <= trainer.iteration
+        """Freeze or unfreeze the layers if this step begins or ends their range."""
+        has_ended = self.end > 0 and trainer.iteration >= self.end
+        frozen = trainer.iteration >= self.start and not has_ended
         if frozen != self._frozen:
             self._frozen = frozen
             logger.info("%s %s", "Freezing" if frozen else "Unfreezing", layers(self._chosen))
@@ -50,5 +57,6 @@ class Freezer(Hook):
             for norm in self._norms:
                 norm.train(not frozen)
             trainer.step.reset()
-        for norm in self._norms if frozen else ():  # A script may have called `train()` since.
-            norm.eval()
+        if frozen:
+            for norm in self._norms:  # A script may have called `train()` since.
+                norm.eval()

@@ -3,11 +3,11 @@
 import logging
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.loading.build import EvaluationLoader, TrainingLoader
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.steps.build import warm_up
 from maskrcnn_benchmark.engine.steps.plain import Step
@@ -25,6 +25,7 @@ RULESETS = {"maskrcnn": "3.1.0", "retinanet": "5.1.0", "resnet": "4.0.0"}
 
 
 def benchmark_of(cfg: Config) -> str:
+    """MLPerf's name for the benchmark of the config's model: resnet, retinanet or maskrcnn."""
     outputs = describe(cfg)
     if outputs.classifies:
         return "resnet"
@@ -32,7 +33,11 @@ def benchmark_of(cfg: Config) -> str:
 
 
 class MLPerfLog:
-    """Every rank may call it; the first writes. Of two logs, a successful one keeps the name."""
+    """The writer of a folder's `mlperf.log`. Every rank may call it, and the first writes.
+
+    If the folder has a log already, one of the two gets a numbered name. That is the earlier log,
+    unless it records a success.
+    """
 
     def __init__(self, folder: str) -> None:
         mllog = import_extra("mlperf_logging.mllog.mllog", "mlperf")
@@ -48,16 +53,19 @@ class MLPerfLog:
             self._lines.addHandler(logging.FileHandler(path, encoding="utf-8"))
         self._writer = mllog.MLLogger(self._lines, root_dir=str(Path(__file__).parents[2]))
 
-    def event(self, key: str, value: Any = None, **metadata: Any) -> None:
-        write = {"start": self._writer.start, "stop": self._writer.end}
-        write.get(key.rpartition("_")[2], self._writer.event)(key, value, metadata, stack_offset=2)
+    def event(self, key: str, value: object = None, **metadata: object) -> None:
+        """Write one line. A key that ends in `_start` or `_stop` opens or closes an interval."""
+        interval_writers = {"start": self._writer.start, "stop": self._writer.end}
+        write = interval_writers.get(key.rpartition("_")[2], self._writer.event)
+        write(key, value, metadata, stack_offset=2)
 
     def close(self) -> None:
         for handler in self._lines.handlers:
             handler.close()
 
 
-def submission(cfg: Config) -> dict[str, Any]:
+def submission(cfg: Config) -> dict[str, object]:
+    """The log entries that say who submits which benchmark, on what platform."""
     names = ("ORG", "PLATFORM", "DIVISION", "STATUS")
     return {
         "submission_benchmark": benchmark_of(cfg),
@@ -66,9 +74,10 @@ def submission(cfg: Config) -> dict[str, Any]:
     }
 
 
-def hyperparameters(cfg: Config, steps_per_epoch: int) -> dict[str, Any]:
+def hyperparameters(cfg: Config, steps_per_epoch: int) -> dict[str, object]:
+    """The hyperparameters that the benchmark's rules want logged, under MLPerf's names."""
     solver = cfg.SOLVER
-    values = {
+    values: dict[str, object] = {
         "global_batch_size": solver.IMS_PER_BATCH,
         "gradient_accumulation_steps": solver.ACCUMULATE_STEPS if solver.ACCUMULATE_GRAD else 1,
         "opt_name": solver.OPTIMIZER,
@@ -101,7 +110,8 @@ def hyperparameters(cfg: Config, steps_per_epoch: int) -> dict[str, Any]:
     }
 
 
-def accuracy(benchmark: str, metrics: dict[str, dict[str, float]]) -> Any:
+def accuracy(benchmark: str, metrics: dict[str, dict[str, float]]) -> float | dict[str, float]:
+    """The value that the benchmark logs as `eval_accuracy`: top-1, box AP, or box and mask AP."""
     if benchmark == "resnet":
         return metrics[CLASSIFICATION]["top1"]
     if benchmark == "retinanet":
@@ -110,7 +120,10 @@ def accuracy(benchmark: str, metrics: dict[str, dict[str, float]]) -> Any:
 
 
 class MLPerfRun(Hook):
-    """Make it before the model, and call `start` before any data is read."""
+    """Times a run by MLPerf's rules, and writes its events to `mlperf.log`.
+
+    Make it before the model, and call `start` before any data is read.
+    """
 
     def __init__(self, cfg: Config) -> None:
         self.benchmark = benchmark_of(cfg)
@@ -120,50 +133,59 @@ class MLPerfRun(Hook):
             raise InputError(
                 "MLPERF.LOG needs an OUTPUT_DIR, PER_EPOCH_EVAL True and SOLVER.TEST_PERIOD 0."
             )
-        allowed = 1000, 1000 * cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
-        closed = (self.benchmark, cfg.MLPERF.DIVISION) == ("maskrcnn", "closed")
-        if closed and cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN not in allowed:
+        per_image = 1000
+        per_batch = per_image * cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
+        is_closed = self.benchmark == "maskrcnn" and cfg.MLPERF.DIVISION == "closed"
+        if is_closed and cfg.MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN not in (per_image, per_batch):
             logger.warning(
-                "MLPerf's rules want MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN %d or %d", *allowed
+                "MLPerf's rules want MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN %d or %d",
+                per_image,
+                per_batch,
             )
-        self.log, self._running = MLPerfLog(cfg.OUTPUT_DIR), False
-        self._state(submission(cfg))
+        self.log = MLPerfLog(cfg.OUTPUT_DIR)
+        self._running = False
+        self._log_all(submission(cfg))
         self.log.event("init_start")
 
-    def _state(self, values: dict[str, Any]) -> None:
+    def _log_all(self, values: dict[str, object]) -> None:
         for key, value in values.items():
             self.log.event(key, value)
 
     def start(self, cfg: Config, step: Step) -> None:
+        """Warm the step up on synthetic data, and then start the clock on all ranks together."""
         self.log.event("seed", cfg.SEED)
         warm_up(cfg, step)
         comm.synchronize()
         self.log.event("init_stop")
         self.log.event("run_start")
-        self._started, self._running = time.perf_counter(), True
+        self._started = time.perf_counter()
+        self._running = True
         comm.synchronize()
 
-    def describe(self, cfg: Config, loader: Any, test_loader: Any) -> None:
-        self.epoch = loader.iters_per_epoch
-        self._state(hyperparameters(cfg, self.epoch))
-        self._state(
+    def describe(self, cfg: Config, loader: TrainingLoader, test_loader: EvaluationLoader) -> None:
+        """Log the hyperparameters and the sizes of the data sets."""
+        self.steps_per_epoch = loader.iters_per_epoch
+        self._log_all(hyperparameters(cfg, self.steps_per_epoch))
+        self._log_all(
             {"train_samples": len(loader.dataset), "eval_samples": len(test_loader.dataset)}
         )
 
     def _epoch_of(self, iteration: int) -> int:
-        return -(-iteration // self.epoch)
+        """The epoch that holds this step. Both count from 1."""
+        return -(-iteration // self.steps_per_epoch)
 
     def before_train(self, trainer: Trainer) -> None:
-        self._first, self._images = trainer.iteration, trainer.images
-        if self._first:
+        self._first_step = trainer.iteration
+        self._images_before = trainer.images
+        if self._first_step:
             logger.warning("This run is resumed, so its MLPerf log is no result and ends aborted")
 
     def before_step(self, trainer: Trainer) -> None:
-        if trainer.iteration % self.epoch == 0 or trainer.iteration == self._first:
+        if trainer.iteration % self.steps_per_epoch == 0 or trainer.iteration == self._first_step:
             self.log.event("epoch_start", epoch_num=self._epoch_of(trainer.iteration + 1))
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
-        if record.iteration % self.epoch == 0 or record.iteration == trainer.max_iter:
+        if record.iteration % self.steps_per_epoch == 0 or record.iteration == trainer.max_iter:
             self.log.event("epoch_stop", epoch_num=self._epoch_of(record.iteration))
 
     def before_evaluation(self, trainer: Trainer) -> None:
@@ -178,17 +200,19 @@ class MLPerfRun(Hook):
             self.log.event("eval_stop", epoch_num=epoch)
 
     def after_train(self, trainer: Trainer) -> None:
-        self._stop(trainer.status == "target_reached" and not self._first)
-        images = (trainer.images - self._images) * comm.get_world_size()
+        """Stop the clock, and print the throughput."""
+        self._stop(trainer.status == "target_reached" and not self._first_step)
+        images = (trainer.images - self._images_before) * comm.get_world_size()
         if images and comm.is_main_process():
             rate = images / (time.perf_counter() - self._started)
             print(f"&&&& MLPERF METRIC THROUGHPUT={rate:.4f} images / s", flush=True)
 
     def _stop(self, success: bool) -> None:
+        """Log the end of the run, unless that has been done."""
         if self._running:
             self._running = False
             self.log.event("run_stop", status="success" if success else "aborted")
 
     def close(self) -> None:
-        self._stop(False)
+        self._stop(success=False)
         self.log.close()

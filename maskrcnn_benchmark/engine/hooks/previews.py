@@ -13,11 +13,13 @@ from maskrcnn_benchmark.reporting.pictures import truth_and_prediction
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
-_PICTURES, _THRESHOLD, _MOST_CLASSES = 4, 0.5, 100
+_PICTURES = 4
+_SCORE_THRESHOLD = 0.5
+_MOST_CLASSES = 100
 
 
 class Previews(Hook):
-    """Gives dashboards each class's AP and pictures."""
+    """Sends each class's AP, and pictures of predictions, to the dashboards after evaluations."""
 
     def __init__(self, validation: Validation) -> None:
         self.validation = validation
@@ -27,23 +29,30 @@ class Previews(Hook):
         if "bbox" not in evaluator.tasks:
             return
         if dashboards := self.validation.monitor.dashboards:
-            values, pictures = _class_scores(evaluation), self._pictures()
+            values = _class_scores(evaluation)
+            pictures = self._pictures()
             for dashboard in dashboards:
                 dashboard.write(evaluation.iteration, values)
                 for name, picture in pictures.items():
                     dashboard.write_picture(evaluation.iteration, name, picture)
 
     def _pictures(self) -> dict[str, np.ndarray]:
-        """The same few images of this rank's share each time, the truth on the left."""
+        """Pictures by name, each with the ground truth on the left and the prediction on the right.
+
+        They show the same few of this rank's test images each time.
+        """
         pictures = {}
-        for data, share in zip(self.validation.evaluator.sets, self.validation.shares):
-            dataset, indices = data.loader.dataset, sorted(share.detections)
+        for data, output in zip(self.validation.evaluator.sets, self.validation.outputs):
+            dataset = data.loader.dataset
             if not isinstance(dataset, TableDataset):
                 continue
-            for number, index in enumerate(indices[:: len(indices) // _PICTURES or 1][:_PICTURES]):
-                row, found = dataset.rows[index], share.detections[index].result()
+            indices = sorted(output.detections)
+            stride = max(len(indices) // _PICTURES, 1)
+            for number, index in enumerate(indices[::stride][:_PICTURES]):
+                row = dataset.rows[index]
+                found = output.detections[index].result()
                 try:
-                    pair = truth_and_prediction(dataset.table, row, found, _THRESHOLD)
+                    pair = truth_and_prediction(dataset.table, row, found, _SCORE_THRESHOLD)
                 except InputError as error:  # A user's subclass may get its images elsewhere.
                     logger.warning("No pictures of %s: %s", data.name, error)
                     break
@@ -52,10 +61,13 @@ class Previews(Hook):
 
 
 def _class_scores(evaluation: Evaluation) -> dict[str, float]:
+    """Each class's AP as `dataset/task_classes/name`, unless there are too many classes."""
     values = {}
     for dataset, tasks in evaluation.results.items():
         for task, metrics in tasks.items():
             names = [name for name in metrics if name.startswith(PER_CLASS)]
-            for name in names if len(names) <= _MOST_CLASSES else ():
+            if len(names) > _MOST_CLASSES:
+                continue
+            for name in names:
                 values[f"{dataset}/{task}_classes/{name.replace('/', '_')}"] = metrics[name]
     return values

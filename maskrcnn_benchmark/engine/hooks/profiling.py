@@ -13,15 +13,17 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 
 class Tracer(Hook):
-    """Records `steps` steps, once the first few have paid the one-off costs."""
+    """Writes a profiler trace of `steps` steps, once the first few have paid the one-off costs."""
 
     SKIPPED = 5
 
     def __init__(self, folder: str, steps: int) -> None:
-        self.path, self.steps = Path(folder, run_files.trace_file(get_rank())), steps
+        self.path = Path(folder, run_files.trace_file(get_rank()))
+        self.steps = steps
         self._profiler: torch.profiler.profile | None = None
 
     def before_train(self, trainer: Trainer) -> None:
+        """Choose the first step to trace, early enough for the trace to fit in the run."""
         latest = max(trainer.max_iter - self.steps, trainer.iteration)
         self._first = min(trainer.iteration + self.SKIPPED, latest)
 
@@ -35,7 +37,9 @@ class Tracer(Hook):
             self.close()
 
     def close(self) -> None:
-        profiler, self._profiler = self._profiler, None
+        """Stop the profiler, if it runs, and write its trace."""
+        profiler = self._profiler
+        self._profiler = None
         if profiler is not None:
             profiler.stop()
             profiler.export_chrome_trace(str(self.path))
@@ -45,7 +49,10 @@ class Tracer(Hook):
 class DataWatch(Hook):
     """Warns once if a stretch of steps waits much for the loader."""
 
-    STRETCH, SHARE = 50, 0.2
+    STRETCH = 50
+    """The number of steps that are judged together."""
+    WAITING_LIMIT = 0.2
+    """The fraction of their time that they may wait."""
 
     def __init__(self) -> None:
         self._records: list[tuple[float, float]] = []
@@ -58,10 +65,11 @@ class DataWatch(Hook):
         if len(self._records) > self.STRETCH:
             waited, whole = map(sum, zip(*self._records[1:]))  # The first also starts the loader.
             self._records.clear()
-            self._warned = waited > self.SHARE * whole
+            self._warned = waited > self.WAITING_LIMIT * whole
             if self._warned:
                 logger.warning(
                     "The last %d steps spent %.0f%% of their time waiting for data. Raise "
                     "DATALOADER.NUM_WORKERS, or move the images to a faster disk or shrink them.",
-                    *(self.STRETCH, 100 * waited / whole),
+                    self.STRETCH,
+                    100 * waited / whole,
                 )

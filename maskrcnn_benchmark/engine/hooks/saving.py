@@ -7,8 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -16,6 +16,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
 from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
+from maskrcnn_benchmark.engine.steps.plain import StateDict
 from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.evaluation.results import main_score
 from maskrcnn_benchmark.utils import run_files
@@ -31,9 +32,9 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 _PLAIN = (type(None), bool, int, float, str, bytes, set, Counter, torch.Size, torch.dtype)
 
 
-def snapshot(contents: dict[str, Any]) -> dict[str, Any]:
-    """A copy on the CPU, which later steps leave alone. Tied tensors stay tied."""
-    copies: dict[Any, torch.Tensor] = {}
+def snapshot(contents: StateDict) -> StateDict:
+    """A deep copy with all tensors on the CPU, which later steps leave alone. Ties are kept."""
+    copies: dict[tuple[object, ...], torch.Tensor] = {}
     memo = {}
     for tensor in filter(torch.is_tensor, tree_leaves(contents)):
         place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
@@ -44,37 +45,42 @@ def snapshot(contents: dict[str, Any]) -> dict[str, Any]:
 
 
 class Saver(Hook):
-    """Saves every `period` steps, if that is positive, before each evaluation, and at the end.
+    """Saves a checkpoint every `period` steps, if positive, before each evaluation, and at the end.
 
-    `arguments` are the script's own entries; their `iteration` is kept up to date. Of the numbered
-    files, the last `keep` stay, or all. Those that only guard an evaluation are spares, and go.
+    `arguments` are the script's own entries; their `iteration` is kept up to date. The last `keep`
+    numbered files stay, or all if it is 0. A file that was written only because an evaluation might
+    fail is a *spare*, and is deleted later.
     """
 
     state_key = "Saver"
 
     def __init__(
-        self, checkpointer: Any, period: int, arguments: dict[str, Any], on: bool, keep: int = 0
+        self, checkpointer: Checkpointer, period: int, arguments: StateDict, on: bool, keep: int = 0
     ) -> None:
-        self.checkpointer, self.period, self.arguments = checkpointer, period, arguments
-        self.on, self.keep = on and checkpointer is not None, keep
+        self.checkpointer = checkpointer
+        self.period = period
+        self.arguments = arguments
+        self.on = on and checkpointer is not None  # A script may give `do_train` none.
+        self.keep = keep
         self._is_spare: dict[str, bool] = {}
         """The numbered files that this run wrote, oldest first. It deletes no others."""
         self._writing: Future[None] | None = None
 
     def before_train(self, trainer: Trainer) -> None:
-        self._saved = trainer.iteration
+        """Refuse at once any state that a checkpoint could not hold."""
+        self._saved_iteration = trainer.iteration
         if self.on:
-            _loadable(trainer.state_dict())
+            _checked_for_saving(trainer.state_dict())
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
         self.arguments["iteration"] = record.iteration
         if self.period > 0 and record.iteration % self.period == 0:
-            trainer.settle()
+            trainer.finish_pending()
             if trainer.iteration == record.iteration:  # Else late scores took the run back.
                 self._save(trainer, numbered(record.iteration))
 
     def before_evaluation(self, trainer: Trainer) -> None:
-        if self._saved != trainer.iteration:
+        if self._saved_iteration != trainer.iteration:
             self._save(trainer, numbered(trainer.iteration), spare=True)
 
     def after_train(self, trainer: Trainer) -> None:
@@ -82,19 +88,24 @@ class Saver(Hook):
         self._save(trainer, numbered(trainer.iteration) if stopped else FINAL, last=True)
 
     def _save(self, trainer: Trainer, name: str, spare: bool = False, last: bool = False) -> None:
+        """Save the run as it stands under `name`. `last` says that the run ends with this file."""
         if not self.on:
             return
-        started, self._saved = time.perf_counter(), trainer.iteration
-        _check_weights(trainer)
+        started = time.perf_counter()
+        self._saved_iteration = trainer.iteration
+        _check_weights_are_finite(trainer)
         self.close()
         if name != FINAL:
             self._is_spare[name] = spare and self._is_spare.get(name, True)
         self.arguments["iteration"] = trainer.iteration
         with trainer.published():
-            self._store(name, self.arguments | {"trainer": _loadable(trainer.state_dict())}, last)
+            self._store(
+                name, self.arguments | {"trainer": _checked_for_saving(trainer.state_dict())}, last
+            )
         trainer.checkpoint_seconds += time.perf_counter() - started
 
-    def _store(self, name: str, entries: dict[str, Any], last: bool) -> None:
+    def _store(self, name: str, entries: StateDict, last: bool) -> None:
+        """Write a checkpoint with these further entries, from a thread unless it is the `last`."""
         if not has_fast_path(self.checkpointer):  # A script's own class may save in its own way.
             self.checkpointer.save(name, **entries)
             if isinstance(self.checkpointer, Checkpointer) and self.checkpointer.save_to_disk:
@@ -102,40 +113,48 @@ class Saver(Hook):
         elif self.checkpointer.save_dir and self.checkpointer.save_to_disk:
             contents = self.checkpointer.contents(**entries)
             if last:
-                self._write(name, contents, _fail)
+                self._write(name, contents, _raise_training_error)
             else:
                 contents = snapshot(contents)
                 self._writing = in_thread(lambda: self._write(name, contents, logger.warning))
 
-    def _write(self, name: str, contents: dict[str, Any], complain: Callable[[str], None]) -> None:
+    def _write(self, name: str, contents: StateDict, complain: Callable[[str], None]) -> None:
+        """Write the file and delete outdated ones. If writing fails, `complain` gets a message."""
         try:
             self.checkpointer.write(name, contents)
         except OSError as error:
             self._is_spare.pop(name, None)
-            return complain(_not_written(self.checkpointer.save_dir, name, error))
+            complain(_write_failure(self.checkpointer.save_dir, name, error))
+            return
         self._prune(name)
 
     def _prune(self, newest: str) -> None:
+        """Delete the checkpoints that are outdated now that `newest` is written."""
         for old in self._outdated(newest):
             RunFolder(self.checkpointer.save_dir).checkpoint(old).unlink(missing_ok=True)
             del self._is_spare[old]
 
     def _outdated(self, newest: str) -> Sequence[str]:
-        """Until the run ends, the file before the newest stays, in case that one gets damaged."""
+        """The names of the checkpoints to delete: old spares, and regular ones beyond `keep`.
+
+        Until the run ends, the file before the newest stays, in case that one gets damaged.
+        """
         recent = [] if newest == FINAL else list(self._is_spare)[-2:]
         regular = [name for name, spare in self._is_spare.items() if not spare]
         spares = [name for name, spare in self._is_spare.items() if spare and name not in recent]
         return spares + (regular[: -self.keep] if self.keep else [])
 
     def close(self) -> None:
-        writing, self._writing = self._writing, None
+        """Wait for the checkpoint that is being written, if any."""
+        writing = self._writing
+        self._writing = None
         if writing is not None:
             writing.result()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"is_spare": self._is_spare.copy()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.close()
         # These files get deleted, and the checkpoint may be a stranger's.
         self._is_spare = {
@@ -146,33 +165,40 @@ class Saver(Hook):
 
 
 class BestKeeper(Hook):
-    """Writes the weights with the highest main score so far, the later of equals.
+    """Saves the weights with the highest main score so far as the best model. A later tie wins.
 
     That file holds its scores. Each test set's result files are copied to `best/` in its folder.
     """
 
     def __init__(
-        self, checkpointer: Any, folders: Sequence[Any] = (), by_mean: bool = False
+        self,
+        checkpointer: Checkpointer,
+        folders: Sequence[str | PathLike[str] | None] = (),
+        by_mean: bool = False,
     ) -> None:
         self.by_mean = by_mean
-        self.checkpointer, self.scores = checkpointer, dict[str, float]()
+        self.checkpointer = checkpointer
+        self.scores: dict[str, float] = {}
+        """The best score so far, under its metric's name."""
         self.folders = [Path(folder) for folder in folders if folder]
-        self._candidate: dict[str, Any] = {}
+        self._candidate: StateDict = {}
 
     def before_train(self, trainer: Trainer) -> None:
+        """When resuming, take over the best score, unless the test data has changed."""
         best = RunFolder(self.checkpointer.save_dir).read_best() if trainer.iteration else {}
-        if not DataRecord.stored(best.get("data_record")).differs(
-            record_of(trainer.model), "testing"
-        ):
+        scored_on = DataRecord.stored(best.get("data_record"))
+        if not scored_on.differs(record_of(trainer.model), "testing"):
             self.scores = best.get("score", {})
 
     def before_evaluation(self, trainer: Trainer) -> None:
+        """Copy the weights that are about to be scored, since training may go on meanwhile."""
         with trainer.published():
             contents = self.checkpointer.contents(iteration=trainer.iteration)
             solver = "optimizer", "scheduler"
             self._candidate = snapshot({k: v for k, v in contents.items() if k not in solver})
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
+        """Save the copied weights as the best, unless an earlier score was higher."""
         name, value = main_score(evaluation.results, trainer.ranking, self.by_mean)
         contents = self._candidate
         self._candidate = {}
@@ -186,7 +212,7 @@ class BestKeeper(Hook):
             self.checkpointer.write(BEST, contents, resumable=False)
             self.scores = {name: value}
         except OSError as error:
-            logger.warning("%s", _not_written(self.checkpointer.save_dir, BEST, error))
+            logger.warning("%s", _write_failure(self.checkpointer.save_dir, BEST, error))
 
 
 def _copy_results(folder: Path) -> None:
@@ -201,19 +227,23 @@ def _copy_results(folder: Path) -> None:
             (best / name).unlink(missing_ok=True)
 
 
-def _not_written(folder: str, name: str, error: OSError) -> str:
+def _write_failure(folder: str, name: str, error: OSError) -> str:
+    """The message for a checkpoint that could not be written."""
     return (
         f"Cannot write {RunFolder(folder).checkpoint(name)}: {error.strerror}. Earlier "
         "checkpoints are intact. Free some space, or set SOLVER.KEEP_CHECKPOINTS."
     )
 
 
-def _fail(message: str) -> None:
+def _raise_training_error(message: str) -> None:
     raise TrainingError(message)
 
 
-def _loadable(state: dict[str, Any]) -> dict[str, Any]:
-    """Users' hooks and steps add to it, and a checkpoint with their objects could not be read."""
+def _checked_for_saving(state: StateDict) -> StateDict:
+    """Return the trainer's `state`, or raise if it holds more than tensors and plain values.
+
+    Users' hooks and steps add to it, and a checkpoint with their objects could not be read.
+    """
     for path, value in tree_flatten_with_path(state)[0]:
         if not isinstance(value, torch.Tensor) and type(value) not in _PLAIN:
             raise TrainingError(
@@ -223,8 +253,8 @@ def _loadable(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _check_weights(trainer: Trainer) -> None:
-    """The last update is in no loss yet."""
+def _check_weights_are_finite(trainer: Trainer) -> None:
+    """Raise if a weight is NaN or infinite. No loss has shown the last update's effect yet."""
     if not torch.nn.utils.get_total_norm(trainer.step.parameters, torch.inf).isfinite():
         raise TrainingError(
             f"After step {trainer.iteration}, the weights are not finite, and were not saved. "

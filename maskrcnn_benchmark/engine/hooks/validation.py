@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from maskrcnn_benchmark.engine.distributed import share_statistics
-from maskrcnn_benchmark.engine.evaluator import Evaluator, Results, Share
+from maskrcnn_benchmark.engine.evaluator import Evaluator, RankOutput, Results
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
+from maskrcnn_benchmark.engine.steps.plain import StateDict
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, main_score
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
 from maskrcnn_benchmark.utils.seeds import seed_everything
@@ -32,44 +32,60 @@ def meets(results: Results, targets: Mapping[str, float]) -> bool:
 
 
 @dataclass(frozen=True)
-class Timetable:
-    """Whether a step is to be evaluated."""
+class EvaluationSchedule:
+    """The steps after which the model is evaluated."""
 
     periods: Sequence[tuple[int, int]]
-    """Each as its first step and the steps between; 0 is never."""
+    """Periodic evaluations, each as its first step and its period. A period of 0 is never."""
     times: int
-    """Evenly spread over the run, and so also at its end."""
+    """How many evaluations are spread evenly over the run. The last of them is at its end."""
     at_end: bool
+    """Whether the last step is evaluated in any case."""
+
+    @classmethod
+    def never(cls) -> Self:
+        """The schedule without any evaluation."""
+        return cls(periods=(), times=0, at_end=False)
 
     @property
     def repeats(self) -> bool:
+        """Whether the run may be evaluated more than once."""
         return any(period for _, period in self.periods) or self.times > 1
 
     def __call__(self, trainer: Trainer) -> bool:
-        step, last = trainer.iteration, max(trainer.max_iter, 1)
-        spread = self.part(step, last) > self.part(step - 1, last)
-        return spread or (self.at_end and step == last) or self.is_periodic(step)
+        """Whether the step that was just done is to be evaluated."""
+        step = trainer.iteration
+        last = max(trainer.max_iter, 1)
+        is_spread = self.spread_count(step, last) > self.spread_count(step - 1, last)
+        return is_spread or (self.at_end and step == last) or self.is_periodic(step)
 
-    def part(self, step: int, last: int) -> int:
+    def spread_count(self, step: int, last: int) -> int:
         """How many of the evenly spread evaluations lie at or before `step`."""
         return step * self.times // max(last, 1)
 
     def is_periodic(self, step: int) -> bool:
-        return any(n and step >= first and not (step - first) % n for first, n in self.periods)
+        """Whether one of the `periods` falls on `step`."""
+        return any(
+            period and step >= first and (step - first) % period == 0
+            for first, period in self.periods
+        )
 
     def between(self, step: int, last: int) -> int:
-        """The evaluations after `step` and before `last`. Those that coincide count twice."""
-        periodic = (range(first, last, n) for first, n in self.periods if n)
+        """How many evaluations lie after `step` and before `last`. Coinciding ones count twice."""
+        periodic = (range(first, last, period) for first, period in self.periods if period)
         count = sum(len(steps) - bisect_right(steps, step) for steps in periodic)
-        return count + self.part(last - 1, last) - self.part(step, last)
+        return count + self.spread_count(last - 1, last) - self.spread_count(step, last)
 
 
 @dataclass
-class _Pending:
+class _PendingEvaluation:
+    """An evaluation that is being scored in the background."""
+
     iteration: int
     results: Future[Results]
     losses: dict[str, float]
     go_back: Callable[[], None]
+    """Takes the run back to the step that is scored."""
 
 
 class Validation(Hook):
@@ -88,45 +104,58 @@ class Validation(Hook):
         loss_period: int = 0,
         background: bool = False,
     ) -> None:
-        self.evaluator, self.monitor, self.due = evaluator, monitor, due
-        self.targets, self.loss_period, self.background = targets, loss_period, background
+        self.evaluator = evaluator
+        self.monitor = monitor
+        self.due = due
+        self.targets = targets
+        self.loss_period = loss_period
+        """The period, in steps, at which an evaluation also computes the losses. 0 is never."""
+        self.background = background
         self.latest = Evaluation(-1, {})
-        self.shares: list[Share] = []
-        self._pending: _Pending | None = None
+        self.outputs: list[RankOutput] = []
+        """This rank's predictions for each test set, from the latest evaluation."""
+        self._pending: _PendingEvaluation | None = None
 
     def before_train(self, trainer: Trainer) -> None:
-        """A checkpoint is written before its step is evaluated, and the targets may be new."""
+        """Evaluate the step that a run resumes from, if that is due.
+
+        A checkpoint is written before its step is evaluated, and the targets may be new.
+        """
         if trainer.iteration and self.due(trainer):
-            self.evaluate(trainer, False)
+            self.evaluate(trainer, background=False)
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        """Collect the background scores once all ranks have them, and evaluate if that is due."""
         if self._pending and not trainer.channel.maximum(not self._pending.results.done()):
-            trainer.settle()
+            trainer.finish_pending()
         if self.due(trainer) and not trainer.status:
-            trainer.settle()
+            trainer.finish_pending()
             if not trainer.status:
                 self.evaluate(trainer, self.background)
 
     def evaluate(self, trainer: Trainer, background: bool) -> None:
+        """Run the model on the test sets, and score it now or in the `background`."""
         started = time.perf_counter()
         for hook in trainer.hooks:
             hook.before_evaluation(trainer)
-        self.shares = []  # frees the last pass before the next is made
+        self.outputs = []  # frees the last pass before the next is made
         with trainer.published():
             share_statistics(trainer.model)
-            self.shares = self.evaluator.detect(trainer.model)
-            losses = self._losses(trainer)
-        scoring = partial(self.evaluator.score, self.shares)
+            self.outputs = self.evaluator.detect(trainer.model)
+            losses = self._validation_losses(trainer)
+        scoring = partial(self.evaluator.score, self.outputs)
         if background:
-            self._pending = _Pending(
+            self._pending = _PendingEvaluation(
                 trainer.iteration, in_thread(scoring), losses, trainer.bookmark()
             )
         else:
             self._announce(trainer, Evaluation(trainer.iteration, scoring()), losses)
         trainer.evaluation_seconds += time.perf_counter() - started
 
-    def settle(self, trainer: Trainer) -> None:
-        pending, self._pending = self._pending, None
+    def finish_pending(self, trainer: Trainer) -> None:
+        """Wait for the background scores. If they end the run, go back to the step they are of."""
+        pending = self._pending
+        self._pending = None
         if pending is None:
             return
         started = time.perf_counter()
@@ -135,7 +164,8 @@ class Validation(Hook):
             pending.go_back()
         trainer.evaluation_seconds += time.perf_counter() - started
 
-    def _losses(self, trainer: Trainer) -> dict[str, float]:
+    def _validation_losses(self, trainer: Trainer) -> dict[str, float]:
+        """Compute and log the losses on the test sets, if `loss_period` falls on this step."""
         if not self.loss_period or trainer.iteration % self.loss_period:
             return {}
         seed_everything(trainer.seed)
@@ -145,26 +175,33 @@ class Validation(Hook):
         return losses
 
     def _announce(self, trainer: Trainer, evaluation: Evaluation, losses: dict[str, float]) -> bool:
-        """Returns whether the scores end the run."""
-        self.latest, before, trainer.status = evaluation, trainer.status, ""
-        self.monitor.write(evaluation.iteration, headline(evaluation.results) | losses)
+        """Give the scores to the monitor and to all hooks. Returns whether they end the run."""
+        self.latest = evaluation
+        earlier_status = trainer.status
+        trainer.status = ""  # So that a status which these scores set can be told from it.
+        self.monitor.write(evaluation.iteration, _flat_metrics(evaluation.results) | losses)
         if meets(evaluation.results, self.targets):
             logger.info("Target reached after step %d", evaluation.iteration)
             trainer.status = "target_reached"
         for hook in trainer.hooks:
             hook.after_evaluation(trainer, evaluation)
-        ended, trainer.status = bool(trainer.status), trainer.status or before
-        return ended
+        ends_run = bool(trainer.status)
+        if not ends_run:
+            trainer.status = earlier_status
+        return ends_run
 
     def conclude(self, trainer: Trainer) -> None:
-        """Make the results and the files those of the model as it stands."""
+        """Evaluate the model as it stands, unless that has been done, and write the final files."""
         if self.latest.iteration != trainer.iteration:
-            self.evaluate(trainer, False)
-        self.evaluator.conclude(self.shares, self.latest.results)
+            self.evaluate(trainer, background=False)
+        self.evaluator.conclude(self.outputs, self.latest.results)
 
 
 class FinalTest(Hook):
-    """Comes after the last save, so that a fault in testing cannot lose the model."""
+    """Evaluates the last model at the end of a run.
+
+    It comes after the last save, so that a fault in testing cannot lose the model.
+    """
 
     def __init__(self, validation: Validation) -> None:
         self.validation = validation
@@ -181,7 +218,9 @@ class EarlyStopping(Hook):
 
     def __init__(self, patience: int, by_mean: bool = False) -> None:
         self.by_mean = by_mean
-        self.patience, self.scores = patience, dict[int, float]()
+        self.patience = patience
+        self.scores: dict[int, float] = {}
+        """The main score of each evaluation, by step."""
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
         name, score = main_score(evaluation.results, trainer.ranking, self.by_mean)
@@ -192,15 +231,15 @@ class EarlyStopping(Hook):
             logger.info("Stopping early: %s has not been %.4f again", name, max(scores))
             trainer.status = "completed"
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"scores": self.scores.copy()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.scores = dict(state["scores"])
 
 
-def headline(results: Results) -> dict[str, Any]:
-    """Everything but the classes' figures, as `dataset/task/metric`."""
+def _flat_metrics(results: Results) -> dict[str, float]:
+    """All metrics but those of single classes, under names of the form `dataset/task/metric`."""
     return {
         f"{name}/{task}/{metric}": value
         for name, tasks in results.items()

@@ -3,9 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +14,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.loading.build import TrainingLoader
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
+from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import padded
 from maskrcnn_benchmark.engine.loop import HOOKS
-from maskrcnn_benchmark.engine.prefetch import on_device
+from maskrcnn_benchmark.engine.prefetch import DeviceBatch, Loader, on_device
 from maskrcnn_benchmark.engine.steps import graphs
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
-from maskrcnn_benchmark.engine.steps.shapes import Frame, Ladder
+from maskrcnn_benchmark.engine.steps.shapes import Frame, ShapeBuckets
 from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.layers.norm import SYNCHRONISED
@@ -43,8 +44,11 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 STEPS = Registry()
 """Users' steps. An entry is called with (cfg, model, optimizer, device), and gives a CustomStep."""
 
-_OBJECTS = 7  # COCO's mean
-_SAMPLED_IMAGES, _MOST_ROOM = 4000, 2048
+_SYNTHETIC_OBJECTS = 7  # COCO's mean
+_SAMPLED_IMAGES = 4000
+"""The images at the start of a run whose sizes choose the shape buckets."""
+_MAX_OBJECT_SLOTS = 2048
+"""The most objects in an image that buffers are made for in advance."""
 _STEPS_A_MINUTE = 1200
 """About what a GPU does while fine-tuning. It turns a time budget into the length of a run."""
 _STEPS_FOR_A_SHAPE = 2000
@@ -52,8 +56,12 @@ _STEPS_FOR_A_SHAPE = 2000
 _STEPS_FOR_A_SEARCH = 5000
 """The steps in which cuDNN's search on one shape, of about 15 s, pays for itself."""
 _DEFORMS_ON_STREAM = Version("0.29.1")
+"""The first torchvision whose deformable convolution runs on the current stream."""
 _TORCH_HOOKS = (
-    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
     "_post_accumulate_grad_hooks",
 )
 
@@ -63,43 +71,48 @@ def build_step(
     model: nn.Module,
     optimizer: Optimizer,
     device: torch.device,
-    loader: Any,
+    loader: Loader | None,
     has_callbacks: bool = False,
 ) -> Step:
-    """Without a `loader`, the batches are taken to be those of `is_own_loader`."""
+    """The run's step: the user's own, a static one if it can be compiled or captured, or eager.
+
+    If `loader` is None, the batches are taken to be of the kind that `is_own_loader` accepts.
+    """
     if device.type == "cpu":
         keep_freed_pages()
     if cfg.SOLVER.STEP:
         return STEPS[cfg.SOLVER.STEP](cfg, model, optimizer, device)
     options = StepOptions.of(cfg, model, device)
     network = unwrap(model)
+    obstacle = ""  # Why the step is not captured.
     if not graphs.can_capture(device):
         obstacle = f"the device {device.type} has no graphs"
-    else:
-        obstacle = "" if cfg.SOLVER.CUDA_GRAPHS else "SOLVER.CUDA_GRAPHS is False"
+    elif not cfg.SOLVER.CUDA_GRAPHS:
+        obstacle = "SOLVER.CUDA_GRAPHS is False"
     is_static = options.compile or not obstacle
-    if is_static and (
-        cause := _eager_cause(cfg, network, optimizer, device, loader, has_callbacks)
-    ):
-        logger.info("The step is neither compiled nor captured, since %s", cause)
-        is_static = False
-        obstacle = cause
-    if not obstacle and (obstacle := _unsafe_operators(model, device, options.dtype)):
-        logger.info("The step is not captured, since %s", obstacle)
+    if is_static:
+        cause = _static_obstacle(cfg, network, optimizer, device, loader, has_callbacks)
+        if cause:
+            logger.info("The step is neither compiled nor captured, since %s", cause)
+            is_static = False
+            obstacle = cause
+    if not obstacle:
+        obstacle = _operator_obstacle(model, device, options.dtype)
+        if obstacle:
+            logger.info("The step is not captured, since %s", obstacle)
 
     step: Step
     if is_static:
-        ladder, requests = _fitted_ladder(cfg, loader)
-
-        def examples() -> Iterator[Any]:
-            return on_device(loader.source(requests), device) if requests else iter(())
-
-        options = _with_search(options, cfg, network, device, len(ladder.rungs))
-        step = StaticStep(model, optimizer, device, options, ladder, not obstacle, examples)
+        buckets, examples = _fitted_buckets(cfg, loader, device)
+        options = _with_cudnn_search(options, cfg, network, device, len(buckets.frames))
+        step = StaticStep(
+            model, optimizer, device, options, buckets, capture=not obstacle, examples=examples
+        )
     else:
         if device.type == "cuda":
-            shapes = len(set(_first_batches(loader)[1])) or math.inf
-            options = _with_search(options, cfg, network, device, shapes)
+            _, frames = _first_batches(loader)
+            shapes = len(set(frames)) or math.inf
+            options = _with_cudnn_search(options, cfg, network, device, shapes)
         step = Step(model, optimizer, device, options)
     step.obstacle = obstacle
     return step
@@ -114,7 +127,7 @@ def _expected_steps(cfg: Config) -> float:
     return cfg.SOLVER.MAX_ITER
 
 
-def _with_search(
+def _with_cudnn_search(
     options: StepOptions, cfg: Config, model: nn.Module, device: torch.device, shapes: float
 ) -> StepOptions:
     """Turn on cuDNN's search if the run is long enough for batches of this many `shapes`."""
@@ -126,68 +139,79 @@ def _with_search(
     return options
 
 
-def ladder_of(cfg: Config) -> Ladder:
-    """For a run whose data may not be looked at yet."""
+def buckets_from_config(cfg: Config) -> ShapeBuckets:
+    """Shape buckets from the config's image sizes, for a run whose data may not be read yet."""
     multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
     if size := cfg.INPUT.CROP_SIZE or cfg.INPUT.FIXED_SIZE:
-        return Ladder((padded(size[::-1], multiple),))
+        return ShapeBuckets((padded(size[::-1], multiple),))
     short_sides = np.ravel(cfg.INPUT.MIN_SIZE_TRAIN).tolist()
     long_side = cfg.INPUT.MAX_SIZE_TRAIN + 1  # Rounding can pass the cap by a pixel.
     is_mixed = not cfg.DATALOADER.ASPECT_RATIO_GROUPING
-    return Ladder.between(short_sides, long_side, cfg.SOLVER.GRAPH_SHAPES, multiple, is_mixed)
+    return ShapeBuckets.between(short_sides, long_side, cfg.SOLVER.GRAPH_SHAPES, multiple, is_mixed)
 
 
-def _first_batches(loader: Any) -> tuple[list[Any], list[Frame]]:
+def _first_batches(loader: Loader | None) -> tuple[list[list[Request]], list[Frame]]:
     """The requests for the run's first batches, alike on all ranks, and their padded sizes.
 
     Both are empty unless the batches come from annotation tables.
     """
-    if not isinstance(getattr(loader, "source", None), TableBatches):
+    if not (isinstance(loader, TrainingLoader) and isinstance(loader.source, TableBatches)):
         return [], []
     count = _SAMPLED_IMAGES // loader.batch_size + 1
     batches = list(itertools.islice(loader.shares_of_all_ranks(), count))
     return batches, [loader.source.frame(batch) for batch in batches]
 
 
-def _fitted_ladder(cfg: Config, loader: Any) -> tuple[Ladder, list[Any]]:
-    """The shapes to pad to, and a request for one batch of each, largest first."""
+def _fitted_buckets(
+    cfg: Config, loader: Loader | None, device: torch.device
+) -> tuple[ShapeBuckets, Callable[[], Iterable[DeviceBatch]]]:
+    """Shape buckets for the loader, and a function that loads a batch of each, largest first."""
     batches, frames = _first_batches(loader)
     if not batches:
-        return ladder_of(cfg), []
-    most = max(dataset.table.most_objects() for dataset in loader.source.datasets)
-    most *= 0 if cfg.INPUT.TILE_SCALE else 2 if loader.source.paste_chance else 1
+        return buckets_from_config(cfg), tuple
+    assert isinstance(loader, TrainingLoader) and isinstance(loader.source, TableBatches)
+    source = loader.source
+    objects = max(dataset.table.most_objects() for dataset in source.datasets)
+    if cfg.INPUT.TILE_SCALE:
+        objects = 0  # A whole image's count says little about a tile's.
+    elif source.paste_chance:
+        objects *= 2
     shapes = int(np.clip(_expected_steps(cfg) / _STEPS_FOR_A_SHAPE, 1, cfg.SOLVER.GRAPH_SHAPES))
-    ladder = Ladder.fitted(frames, shapes, min(most, _MOST_ROOM))
-    examples = {ladder(*frame): batch for frame, batch in zip(frames, batches, strict=True)}
-    return ladder, [examples[rung] for rung in sorted(examples, key=math.prod, reverse=True)]
+    buckets = ShapeBuckets.fitted(frames, shapes, min(objects, _MAX_OBJECT_SLOTS))
+    examples = {buckets(*frame): batch for frame, batch in zip(frames, batches, strict=True)}
+    requests = [examples[frame] for frame in sorted(examples, key=math.prod, reverse=True)]
+    return buckets, lambda: on_device(source(requests), device)
 
 
-def is_own_loader(loader: Any) -> bool:
-    """Whether its batches are made here from files, and so have a known form."""
+def is_own_loader(loader: Loader | None) -> bool:
+    """Whether this package makes the loader's batches from files, so that their form is known."""
     return isinstance(getattr(loader, "source", None), TableBatches | ClassBatches)
 
 
-def _eager_cause(
+def _static_obstacle(
     cfg: Config,
     model: nn.Module,
     optimizer: Optimizer,
     device: torch.device,
-    loader: Any,
+    loader: Loader | None,
     has_callbacks: bool,
 ) -> str:
     """Why the step can be neither compiled nor captured. Empty if it can.
 
     The model and the data are named first, since removing a hook would not help with them.
     """
-    if obstacle := _obstacle(model, device, loader):
+    if obstacle := _shape_obstacle(model, device, loader):
         return obstacle
     if has_callbacks:
         return "your callbacks may change what a graph would freeze"
-    return _hooked(cfg, model, optimizer)
+    return _hook_obstacle(cfg, model, optimizer)
 
 
-def _hooked(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
-    """The user's code that would run once at capture, or change what a graph keeps as it was."""
+def _hook_obstacle(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
+    """Which hook of the user's rules out a graph. Empty if none does.
+
+    Such code would run only once, at capture, or change what a graph keeps as it was.
+    """
     for name in cfg.SOLVER.HOOKS:
         if not getattr(HOOKS[name], "allows_graphs", False):
             return f"the hook {name!r} does not declare `allows_graphs = True`"
@@ -195,10 +219,13 @@ def _hooked(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
         if any(getattr(part, kind, None) for kind in _TORCH_HOOKS):
             return f"{name or 'the model'} has a hook of torch's"
     before = set(optimizer._optimizer_step_pre_hooks.values()) - {start_momentum_at_zero}
-    return "the optimizer has a hook" * bool(before or optimizer._optimizer_step_post_hooks)
+    if before or optimizer._optimizer_step_post_hooks:
+        return "the optimizer has a hook"
+    return ""
 
 
-def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
+def _shape_obstacle(model: nn.Module, device: torch.device, loader: Loader | None) -> str:
+    """Why the model or its data cannot have the fixed shapes of a static step. Empty if they can."""
     if loader is not None and not is_own_loader(loader):
         return "its batches come from your own code"
     if not (isinstance(model, Network) and model.has_fixed_shapes(device)):
@@ -211,7 +238,8 @@ def _obstacle(model: Any, device: torch.device, loader: Any) -> str:
     return ""
 
 
-def _unsafe_operators(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str:
+def _operator_obstacle(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str:
+    """Which of the model's operators a CUDA graph cannot hold. Empty if it can hold all."""
     if operator_status(device, dtype) != "native":
         return "fallback operators wait for the device"
     is_deformable = any(isinstance(m, torchvision.ops.DeformConv2d) for m in model.modules())
@@ -234,40 +262,44 @@ def warm_up(cfg: Config, step: Step) -> None:
     """Pay the step's one-off costs on synthetic batches: for a static step, those of each shape."""
     sizes = [largest_size(cfg)]
     if isinstance(step, StaticStep) and not cfg.INPUT.FIXED_SIZE:
-        sizes = [rung[::-1] for rung in sorted(step.ladder.rungs, key=math.prod, reverse=True)]
+        sizes = [frame[::-1] for frame in sorted(step.buckets.frames, key=math.prod, reverse=True)]
+    count = cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
     for size in sizes:
-        images, targets = synthetic_batch(
-            cfg, cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size(), size
-        )
+        images, targets = synthetic_batch(cfg, count, size)
         with tf32_products(step.device, step.options.dtype):
             step.warm_up(images.to(step.device), targets.to(step.device))
 
 
-def synthetic_batch(cfg: Config, count: int, size: tuple[int, int]) -> tuple[ImageBatch, Any]:
-    """`count` images of this (width, height), in the form that the loader gives them."""
+def synthetic_batch(
+    cfg: Config, count: int, size: tuple[int, int]
+) -> tuple[ImageBatch, Targets | torch.Tensor]:
+    """A batch of `count` noise images of this (width, height), with random targets."""
     rng = np.random.default_rng(0)
-    shape = count, *padded(size[::-1], cfg.DATALOADER.SIZE_DIVISIBILITY), len(cfg.INPUT.PIXEL_MEAN)
+    height, width = padded(size[::-1], cfg.DATALOADER.SIZE_DIVISIBILITY)
+    shape = (count, height, width, len(cfg.INPUT.PIXEL_MEAN))
     pixels = torch.from_numpy(rng.integers(256, size=shape, dtype=np.uint8))
     sizes = [size[::-1]] * count
     images = ImageBatch(pixels, torch.tensor(sizes).float(), sizes, InputFormat.of(cfg.INPUT))
     if describe(cfg).classifies:
         return images, torch.from_numpy(rng.integers(cfg.MODEL.CLASSIFIER.NUM_CLASSES, size=count))
-    objects = [_objects(cfg, size, rng) for _ in range(count)]
+    objects = [_synthetic_objects(cfg, size, rng) for _ in range(count)]
     return images, Targets.collate(objects, Pixels(cfg.MODEL.BOX_CONVENTION))
 
 
-def _objects(cfg: Config, size: tuple[int, int], rng: np.random.Generator) -> Objects:
-    corner = rng.uniform(0, 0.5, (_OBJECTS, 2))
-    boxes = np.hstack([corner, corner + rng.uniform(0.1, 0.45, (_OBJECTS, 2))]) * np.tile(size, 2)
-    objects = Objects(size, boxes.astype(np.float32), np.ones(_OBJECTS, np.int64))
+def _synthetic_objects(cfg: Config, size: tuple[int, int], rng: np.random.Generator) -> Objects:
+    """Random boxes for one image, with triangles as masks and centres as keypoints if needed."""
+    corners = rng.uniform(0, 0.5, (_SYNTHETIC_OBJECTS, 2))
+    extents = rng.uniform(0.1, 0.45, (_SYNTHETIC_OBJECTS, 2))
+    boxes = np.hstack([corners, corners + extents]) * np.tile(size, 2)
+    objects = Objects(size, boxes.astype(np.float32), np.ones(_SYNTHETIC_OBJECTS, np.int64))
     outputs = describe(cfg)
     if outputs.masks:
-        numbers = np.arange(_OBJECTS + 1, dtype=np.int32)
+        numbers = np.arange(_SYNTHETIC_OBJECTS + 1, dtype=np.int32)
         spans = np.pad(np.stack([numbers[:-1], numbers[1:]], 1), ((0, 0), (0, 2)))
         triangles = objects.boxes[:, [0, 1, 2, 1, 2, 3]].reshape(-1, 2)
         objects.outlines = Outlines(spans, vertex_starts=3 * numbers, vertices=triangles)
     if outputs.keypoints:
-        points = np.ones((_OBJECTS, outputs.keypoints, 3), np.float32)
+        points = np.ones((_SYNTHETIC_OBJECTS, outputs.keypoints, 3), np.float32)
         points[..., :2] = (boxes[:, None, :2] + boxes[:, None, 2:]) / 2
         objects.keypoints = points
     return objects

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import torch
 from torch import nn
@@ -14,14 +14,24 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import TrainingLoader, training_loader
 from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.distributed import parallelise
-from maskrcnn_benchmark.engine.prefetch import on_device
-from maskrcnn_benchmark.engine.steps.plain import Losses, Step, StepOptions
+from maskrcnn_benchmark.engine.prefetch import BatchTargets, DeviceBatch, on_device
+from maskrcnn_benchmark.engine.steps.plain import Losses, StateDict, Step, StepOptions
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import classes_of_model
+from maskrcnn_benchmark.structures.image_list import ImageList
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.wrappers import unwrap
 
-Part = TypeVar("Part")
+
+class Stateful(Protocol):
+    """Anything whose state a checkpoint can keep, such as a module or an optimizer."""
+
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: StateDict, /) -> object: ...
+
+
+Part = TypeVar("Part", bound=Stateful)
 
 
 def loader_for(
@@ -37,21 +47,24 @@ def loader_for(
     return loader
 
 
-class Batches(Iterator[tuple[Any, Any]]):
-    """On the model's device, and of the size of one pass of a step."""
+class Batches(Iterator[tuple[ImageList, BatchTargets]]):
+    """Endless micro-batches of further data sets, on the model's device.
+
+    `stream` is added to the run's seed, so that each iterator has an order of its own.
+    """
 
     def __init__(self, cfg: Config, datasets: Sequence[str], model: nn.Module, stream: int) -> None:
         ranks = comm.get_world_size()
-        each = max(cfg.SOLVER.IMS_PER_BATCH // ranks // StepOptions.passes_of(cfg), 1)
+        per_rank = max(cfg.SOLVER.IMS_PER_BATCH // ranks // StepOptions.passes_of(cfg), 1)
         cfg = cfg.replaced(
-            {"SEED": max(cfg.SEED, 0) + stream, "SOLVER.IMS_PER_BATCH": each * ranks}
+            {"SEED": max(cfg.SEED, 0) + stream, "SOLVER.IMS_PER_BATCH": per_rank * ranks}
         )
         self._loader = loader_for(cfg, datasets, model)
         self._device = next(model.parameters()).device
         self._drawn = 0
-        self._open: Generator[Any, None, None] | None = None
+        self._open: Generator[DeviceBatch, None, None] | None = None
 
-    def __next__(self) -> tuple[Any, Any]:
+    def __next__(self) -> tuple[ImageList, BatchTargets]:
         if self._open is None:
             self._loader.start = self._drawn
             self._open = on_device(self._loader, self._device)
@@ -59,29 +72,35 @@ class Batches(Iterator[tuple[Any, Any]]):
         return next(self._open)[:2]
 
     def close(self) -> None:
+        """Stop loading. Asking for another batch starts again at the same position."""
         if self._open is not None:
             self._open.close()
         self._open = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"drawn": self._drawn}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.close()
         self._drawn = state["drawn"]
 
 
 class CustomStep(Step):
-    """Override `compute`. Precision, accumulation, clipping and the updates stay as configured."""
+    """The base of a user's own step, which overrides `compute`.
+
+    Precision, accumulation, clipping and the updates stay as configured.
+    """
 
     def __init__(
         self, cfg: Config, model: nn.Module, optimizer: Optimizer, device: torch.device
     ) -> None:
         super().__init__(model, optimizer, device, StepOptions.of(cfg, model, device))
-        self.cfg, self.network, self.forward = cfg, unwrap(model), self.compute
-        self._kept: dict[str, Any] = {}
+        self.cfg = cfg
+        self.network = unwrap(model)
+        self.forward = self.compute
+        self._kept: dict[str, Stateful] = {}
 
-    def compute(self, images: Any, targets: Any) -> Losses:
+    def compute(self, images: ImageList, targets: BatchTargets) -> Losses:
         """The named losses, whose sum is minimised. Call `self.model` once in it."""
         return self.model(images, targets)
 
@@ -99,14 +118,14 @@ class CustomStep(Step):
         elif isinstance(part, nn.Module):
             part.to(self.device)
             if comm.get_world_size() > 1 and any(p.requires_grad for p in part.parameters()):
-                shared: Any = parallelise(part, self.device, self.cfg.MODEL.ALLOW_UNUSED_PARAMETERS)
-                return shared
+                wrapped = parallelise(part, self.device, self.cfg.MODEL.ALLOW_UNUSED_PARAMETERS)
+                return cast(Part, wrapped)  # The wrapper is called as the module is.
         return part
 
     @contextmanager
-    def recording(self, layer: str) -> Iterator[list[Any]]:
-        """Yields a list, which gains each output of the model's layer of that name."""
-        outputs: list[Any] = []
+    def recording(self, layer: str) -> Iterator[list[object]]:
+        """Yield a list that collects each output of the model's named layer during the block."""
+        outputs: list[object] = []
         module = self.network.get_submodule(layer)
         with module.register_forward_hook(lambda *call: outputs.append(call[-1])):
             yield outputs
@@ -117,6 +136,7 @@ class CustomStep(Step):
         return self.keep(f"batches {stream}", Batches(self.cfg, datasets, self.network, stream))
 
     def update(self) -> None:
+        """Step all optimizers, and then the schedulers that were given to `keep`."""
         super().update()
         for part in self._kept.values():
             if isinstance(part, LRScheduler):
@@ -127,13 +147,14 @@ class CustomStep(Step):
             if isinstance(part, Batches):
                 part.close()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         kept = {name: part.state_dict() for name, part in self._kept.items()}
         return super().state_dict() | {"kept": kept}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
-        if (saved := state.get("kept", {})).keys() != self._kept.keys():
+        saved = state.get("kept", {})
+        if saved.keys() != self._kept.keys():
             raise InputError(
                 f"The checkpoint's step kept {sorted(saved)}, but {type(self).__name__} keeps "
                 f"{sorted(self._kept)}. Give it as MODEL.WEIGHT with a new OUTPUT_DIR."

@@ -40,6 +40,7 @@ class Recorder:
             return self._record(work)
 
     def _record(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Capture `work` as a graph. Each replay returns the same tensors, with new values."""
         graph = torch.cuda.CUDAGraph()
         main = torch.cuda.current_stream()
         generator = torch.cuda.default_generators[main.device.index]
@@ -62,7 +63,7 @@ class Recorder:
 
 
 def can_capture(device: torch.device) -> bool:
-    """Whether `device` has graphs."""
+    """Whether work on `device` can be captured as a graph."""
     return device.type == "cuda"
 
 

@@ -1,6 +1,7 @@
 """The few shapes that a static step pads its batches to, and the buffers that hold them."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,34 +13,45 @@ from torch import Tensor
 from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.targets import Targets
 
-# The least that there is room for. Unused room costs memory, but next to no time.
-_OBJECT_SLOTS, _OUTLINE_ENTRIES = 128, 2**20
-_BY_OBJECT = ("boxes", "labels", "spans", "keypoints")
-_OUTLINES = ("vertex_starts", "vertices", "run_ends")
-_BARE = "classes"
-"""A classifier's targets, which are one tensor."""
-_WORTH_A_SHAPE = 0.005
-"""The share of all pixels that one more shape must save."""
+# The smallest capacities of the buffers. Unused capacity costs memory, but next to no time.
+_MIN_OBJECT_SLOTS = 128
+_MIN_OUTLINE_ENTRIES = 2**20
+_PER_OBJECT_TENSORS = ("boxes", "labels", "spans", "keypoints")
+_OUTLINE_TENSORS = ("vertex_starts", "vertices", "run_ends")
+_CLASS_LABELS = "classes"
+"""The name for a classifier's targets, which are one tensor."""
+_MIN_SAVING = 0.005
+"""The fraction of all pixels that one more bucket must save."""
 
 Frame = tuple[int, int]
 """A batch's height and width."""
 Shapes = tuple[tuple[int, ...], ...]
+"""The shapes of a batch's buffers: that of the pixels, then that of each target tensor."""
 
 
 @dataclass(frozen=True)
-class Ladder:
-    """The frames that batches are padded to. One that fits in none widens the nearest."""
+class ShapeBuckets:
+    """The sizes that batches are padded to, so that few graphs serve a run.
 
-    rungs: tuple[Frame, ...]
+    A batch that fits no bucket is padded to the nearest one, grown to hold it.
+    """
+
+    frames: tuple[Frame, ...]
     objects: int = 0
-    """The objects in an image that there is always room for."""
+    """How many objects in each image the buffers always have room for."""
 
     @classmethod
     def between(
         cls, short_sides: Sequence[int], long_side: int, steps: int, multiple: int, mixed: bool
     ) -> Self:
-        """Without data: `steps` lengths for the short side, and as many above for the long one."""
-        least, most, multiple = min(short_sides), max(short_sides), max(multiple, 1)
+        """Evenly spaced buckets for a range of image sizes, chosen without seeing any data.
+
+        There are `steps` lengths for the short side, and as many above those for the long side,
+        each rounded up to a `multiple`. Both sides can be long only in `mixed` batches, which
+        hold wide and tall images.
+        """
+        least, most = min(short_sides), max(short_sides)
+        multiple = max(multiple, 1)
         spaced = [*np.linspace(most, least, steps), *np.linspace(long_side, most, steps + 1)]
         sides = sorted({int(-(-side // multiple)) * multiple for side in spaced})
         pairs = itertools.product(sides, sides)
@@ -47,71 +59,87 @@ class Ladder:
 
     @classmethod
     def fitted(cls, frames: Sequence[Frame], steps: int, objects: int) -> Self:
-        """Up to `steps` rungs for wide batches and as many for tall ones, to pad the least."""
+        """The buckets that pad batches of these `frames` least, chosen greedily.
+
+        There are up to `steps` for wide batches, and as many for tall ones.
+        """
         needed, counts = np.unique(frames, axis=0, return_counts=True)
         is_wide = needed[:, 0] <= needed[:, 1]
-        rungs = [needed[kind].max(0) for kind in (is_wide, ~is_wide) if kind.any()]
-        most = steps * len(rungs)
-        options = np.array([*itertools.product(*map(np.unique, needed.T))])
+        chosen = [needed[kind].max(0) for kind in (is_wide, ~is_wide) if kind.any()]
+        max_buckets = steps * len(chosen)
+        candidates = np.array(list(itertools.product(*map(np.unique, needed.T))))
 
-        def costs(frames: Any) -> Any:
-            return np.where((frames[:, None] >= needed).all(2), frames.prod(1)[:, None], np.inf)
+        def padded_areas(buckets: np.ndarray) -> np.ndarray:
+            """[buckets, needed frames]: the bucket's area, or infinity where it is too small."""
+            return np.where((buckets[:, None] >= needed).all(2), buckets.prod(1)[:, None], np.inf)
 
-        now, offered = costs(np.array(rungs)).min(0), costs(options)
-        while len(rungs) < most:
-            best = (savings := (now - offered).clip(0) @ counts).argmax()
-            if savings[best] < _WORTH_A_SHAPE * (now @ counts):
+        areas = padded_areas(np.array(chosen)).min(0)
+        candidate_areas = padded_areas(candidates)
+        while len(chosen) < max_buckets:
+            savings = (areas - candidate_areas).clip(0) @ counts
+            best = savings.argmax()
+            if savings[best] < _MIN_SAVING * (areas @ counts):
                 break
-            rungs, now = [*rungs, options[best]], np.minimum(now, offered[best])
-        return cls(tuple((int(height), int(width)) for height, width in rungs), objects)
+            chosen.append(candidates[best])
+            areas = np.minimum(areas, candidate_areas[best])
+        return cls(tuple((int(height), int(width)) for height, width in chosen), objects)
 
     def __call__(self, height: int, width: int) -> Frame:
-        fitting = [rung for rung in self.rungs if rung[0] >= height and rung[1] >= width]
-        widened = [(max(rung[0], height), max(rung[1], width)) for rung in self.rungs]
-        return min(fitting or widened or [(height, width)], key=lambda rung: rung[0] * rung[1])
+        """The frame that a batch of this size is padded to."""
+        fitting = [frame for frame in self.frames if frame[0] >= height and frame[1] >= width]
+        grown = [(max(frame[0], height), max(frame[1], width)) for frame in self.frames]
+        return min(fitting or grown or [(height, width)], key=math.prod)
 
 
-def _room(needed: int, least: int) -> int:
-    while least < needed:
-        least *= 4
-    return least
+def _capacity(needed: int, smallest: int) -> int:
+    """The first of `smallest`, four times that, sixteen times that, ... that holds `needed`."""
+    capacity = smallest
+    while capacity < needed:
+        capacity *= 4
+    return capacity
 
 
-def static_shapes(images: ImageBatch, targets: Targets | Tensor, ladder: Ladder) -> Shapes:
-    """The shapes of the buffers for this batch: its pixels', then each target tensor's."""
+def static_shapes(images: ImageBatch, targets: Targets | Tensor, buckets: ShapeBuckets) -> Shapes:
+    """The shapes of the buffers that this batch is padded into."""
     count, height, width, channels = images.pixels.shape
-    shapes = [[count, *ladder(height, width), channels]]
-    for name, tensor in _named(targets).items():
-        shapes.append(list(tensor.shape))
-        if name in _BY_OBJECT:
-            shapes[-1][1] = _room(max(tensor.shape[1], ladder.objects), _OBJECT_SLOTS)
-        elif name in _OUTLINES:
-            shapes[-1][0] = _room(len(tensor), _OUTLINE_ENTRIES)
+    shapes = [[count, *buckets(height, width), channels]]
+    for name, tensor in _target_tensors(targets).items():
+        shape = list(tensor.shape)
+        if name in _PER_OBJECT_TENSORS:
+            shape[1] = _capacity(max(shape[1], buckets.objects), _MIN_OBJECT_SLOTS)
+        elif name in _OUTLINE_TENSORS:
+            shape[0] = _capacity(shape[0], _MIN_OUTLINE_ENTRIES)
+        shapes.append(shape)
     return tuple(map(tuple, shapes))
 
 
 class StaticBatch:
-    """Holds any batch of these `static_shapes`. What an earlier one left behind is never read."""
+    """Buffers at fixed addresses that can hold any batch of the same `static_shapes`.
+
+    What an earlier batch left behind in them is never read.
+    """
 
     def __init__(self, shapes: Shapes, images: ImageBatch, targets: Targets | Tensor) -> None:
-        tensors = zip(_named(targets).items(), shapes[1:], strict=True)
+        tensors = zip(_target_tensors(targets).items(), shapes[1:], strict=True)
         buffers: dict[str, Any] = {name: like.new_zeros(shape) for (name, like), shape in tensors}
-        self.targets: Any = (
-            buffers[_BARE]
-            if isinstance(targets, Tensor)
-            else replace(targets, **buffers, sources=())
-        )
-        pixels, sizes = images.pixels.new_zeros(shapes[0]), torch.zeros_like(images.sizes)
-        self.images = ImageBatch(pixels, sizes, (), images.input_format)
+        self.targets: Targets | Tensor
+        if isinstance(targets, Tensor):
+            self.targets = buffers[_CLASS_LABELS]
+        else:
+            self.targets = replace(targets, **buffers, sources=())
+        pixels = images.pixels.new_zeros(shapes[0])
+        self.images = ImageBatch(pixels, torch.zeros_like(images.sizes), (), images.input_format)
 
     def fill(self, images: ImageBatch, targets: Targets | Tensor) -> None:
-        for buffer, values in zip(_tensors(self.images, self.targets), _tensors(images, targets)):
+        """Copy a batch into the leading corner of each buffer."""
+        buffers = _batch_tensors(self.images, self.targets)
+        for buffer, values in zip(buffers, _batch_tensors(images, targets)):
             buffer[tuple(map(slice, values.shape))].copy_(values)
 
 
-def _tensors(images: ImageBatch, targets: Targets | Tensor) -> list[Tensor]:
-    return [images.pixels, images.sizes, *_named(targets).values()]
+def _batch_tensors(images: ImageBatch, targets: Targets | Tensor) -> list[Tensor]:
+    return [images.pixels, images.sizes, *_target_tensors(targets).values()]
 
 
-def _named(targets: Targets | Tensor) -> dict[str, Tensor]:
-    return {_BARE: targets} if isinstance(targets, Tensor) else targets.tensors()
+def _target_tensors(targets: Targets | Tensor) -> dict[str, Tensor]:
+    return {_CLASS_LABELS: targets} if isinstance(targets, Tensor) else targets.tensors()
