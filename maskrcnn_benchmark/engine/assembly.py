@@ -6,21 +6,20 @@ that its config asks for.
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import FITTED_INPUT
-from maskrcnn_benchmark.config.node import Values, flatten
+from maskrcnn_benchmark.config.node import Values
 from maskrcnn_benchmark.config.settings import Origin
 from maskrcnn_benchmark.data.catalog import check_class_count, classes_of, follow_classes
 from maskrcnn_benchmark.data.checks.overlap import warn_of_overlap
@@ -35,37 +34,25 @@ from maskrcnn_benchmark.data.loading.interface import (
 from maskrcnn_benchmark.data.measuring import TrainedScale
 from maskrcnn_benchmark.data.record import DataRecord, count_trained, record_of
 from maskrcnn_benchmark.data.table import AnnotationTable
-from maskrcnn_benchmark.engine.diagnosis import Outcome, diagnose
 from maskrcnn_benchmark.engine.distributed import parallelise, watching_ranks
-from maskrcnn_benchmark.engine.evaluator import Evaluator, Results
-from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
+from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
-from maskrcnn_benchmark.engine.hooks.final_scores import BestModelTest
-from maskrcnn_benchmark.engine.hooks.freezing import Freezer, parameters_named
-from maskrcnn_benchmark.engine.hooks.monitor import Monitor
-from maskrcnn_benchmark.engine.hooks.previews import Previews
-from maskrcnn_benchmark.engine.hooks.profiling import DataWatch, Tracer
-from maskrcnn_benchmark.engine.hooks.saving import BestKeeper, Saver
+from maskrcnn_benchmark.engine.hooks.build import build_hooks
+from maskrcnn_benchmark.engine.hooks.freezing import parameters_named
+from maskrcnn_benchmark.engine.hooks.profiling import Tracer
 from maskrcnn_benchmark.engine.hooks.signals import Interruption
-from maskrcnn_benchmark.engine.hooks.validation import (
-    EarlyStopping,
-    FinalTest,
-    Timetable,
-    Validation,
-)
-from maskrcnn_benchmark.engine.loop import HOOKS, Hook, Trainer
+from maskrcnn_benchmark.engine.loop import Hook, Trainer
 from maskrcnn_benchmark.engine.steps.build import build_step, is_own_loader
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
+from maskrcnn_benchmark.engine.summary import write_run_summary
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.modeling.detector import (
     build_detection_model,
     classes_of_model,
     name_classes,
 )
-from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION, Network
+from maskrcnn_benchmark.modeling.detector.family import Network
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
-from maskrcnn_benchmark.reporting.history import History, write_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.structures.model_info import set_info
 from maskrcnn_benchmark.utils import comm
@@ -74,7 +61,6 @@ from maskrcnn_benchmark.utils.seeds import seed_everything
 from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.changes import differ
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
-from maskrcnn_benchmark.weights.run_folder import RunFolder
 from maskrcnn_benchmark.weights.storage import Checkpoint
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
@@ -82,19 +68,22 @@ logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
 @dataclass
 class Run:
+    """The parts of one training run: its settings, model, solver, checkpointer and data."""
+
     cfg: Config
     """The frozen settings, in which SEED is the run's seed and REFERENCE_BATCH is carried out."""
     model: nn.Module
     optimizer: Optimizer
-    scheduler: Any
-    checkpointer: Any
+    scheduler: LRScheduler
+    checkpointer: Checkpointer
+    """A script may give `do_train` one of its own kind, or None."""
     device: torch.device
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: Checkpoint = field(default_factory=dict)
     """`iteration`, and whatever else `checkpointer.load` returned."""
     trained_images: dict[str, int] = field(default_factory=dict)
     """How many images of each test set were trained on."""
     final_evaluator: Evaluator | None = None
-    """For DATASETS.FINAL_TEST."""
+    """The evaluator of DATASETS.FINAL_TEST, if that names any data."""
     step: Step = field(init=False)
     _loader: BaseTrainingLoader | None = field(default=None, init=False)
     has_callbacks: bool = False
@@ -144,10 +133,14 @@ class Run:
 
     @property
     def folder(self) -> str:
+        """The folder that the run writes to. Empty if it writes nothing."""
         return getattr(self.checkpointer, "save_dir", "")
 
     def choose_step(self) -> Step:
-        """Before `feed`, the step is chosen for batches that are made here from files."""
+        """Build the training step, and keep it as `step`.
+
+        Before `feed`, the step is chosen for batches that this package makes from files.
+        """
         self.step = build_step(
             self.cfg, self.model, self.optimizer, self.device, self._loader, self.has_callbacks
         )
@@ -156,17 +149,19 @@ class Run:
     def feed(self, loader: SizedBatches) -> None:
         """Fit the classes, the schedule, the model and the step to the training data."""
         self._loader = as_training_loader(loader)
-        network: Any = unwrap(self.model)
-        self._name_classes(self.loader.dataset)
+        network = unwrap(self.model)
+        self._name_classes()
         self.fit_settings_to_data()
-        tables = self._training_tables()
+        tables = self.training_tables()
         if tables and (scale := TrainedScale.of(tables, len(tables[0].classes))):
             set_info(network, trained_scale=scale.plain())
         if isinstance(network, Network):
             passes = comm.get_world_size() * StepOptions.passes_of(self.cfg)
-            if advice := network.advice(self.cfg, -(-self.cfg.SOLVER.IMS_PER_BATCH // passes)):
+            images_per_pass = -(-self.cfg.SOLVER.IMS_PER_BATCH // passes)
+            if advice := network.advice(self.cfg, images_per_pass):
                 logger.warning("%s", advice)
-            _warn_of_crowds(network, [] if self.cfg.INPUT.TILE_SCALE else tables)
+            if not self.cfg.INPUT.TILE_SCALE:
+                _warn_of_crowds(network, tables)
             if tables and self.cfg.MODEL.ROI_BOX_HEAD.FEDERATED_CLASSES:
                 _count_classes(network, tables, self.device)
             if isinstance(self.loader.source, ClassBatches):
@@ -174,14 +169,20 @@ class Run:
         if not (hasattr(self, "step") and is_own_loader(self.loader)):
             self.choose_step()
 
-    def _training_tables(self) -> list[AnnotationTable]:
+    def training_tables(self) -> list[AnnotationTable]:
+        """The annotation tables of the training data. A user's own data set has none."""
         dataset = self.loader.dataset
         parts = getattr(dataset, "datasets", [dataset])
         return [part.table for part in parts if isinstance(part, TableDataset)]
 
-    def _name_classes(self, dataset: Any) -> None:
-        """A model that has learned these classes keeps their order. Any other takes the data's."""
-        classes, known = classes_of([dataset]), classes_of_model(self.model)
+    def _name_classes(self) -> None:
+        """Give the model its class names, and carry the weights' rows over to classes that stay.
+
+        A model that has learned these classes keeps their order. Any other takes the data's.
+        """
+        dataset = self.loader.dataset
+        classes = classes_of([dataset])
+        known = classes_of_model(self.model)
         if not classes:
             return
         if known and (self.iteration or set(known.names) == set(classes.names)):
@@ -189,7 +190,7 @@ class Run:
             follow_classes(dataset, classes, is_train=True)
         check_class_count(self.cfg, classes)
         if rows := getattr(self.checkpointer, "class_rows", None):
-            tables = self._training_tables()
+            tables = self.training_tables()
             taught = [t.classes.names[n - 1] for t in tables for n in set(t.labels.tolist())]
             rows.warn_of_lost(taught or classes.names)
             rows.carry_over(unwrap(self.model), classes.names)
@@ -206,9 +207,12 @@ class Run:
         solver = self.cfg.SOLVER
         lengths = {}
         if solver.MAX_EPOCHS:
-            lengths["max_iter"] = fitted["SOLVER.MAX_ITER"] = len(self.loader)
-        if solver.WARMUP_EPOCHS and (warmup := round(solver.WARMUP_EPOCHS * self._epoch())):
-            lengths["warmup_iters"] = fitted["SOLVER.WARMUP_ITERS"] = warmup
+            lengths["max_iter"] = len(self.loader)
+            fitted["SOLVER.MAX_ITER"] = len(self.loader)
+        warmup = round(solver.WARMUP_EPOCHS * self.steps_per_epoch()) if solver.WARMUP_EPOCHS else 0
+        if warmup:
+            lengths["warmup_iters"] = warmup
+            fitted["SOLVER.WARMUP_ITERS"] = warmup
         if lengths and hasattr(self.scheduler, "replan"):
             self.scheduler.replan(**lengths)
         self.cfg = self.cfg.replaced(fitted)
@@ -227,15 +231,14 @@ class Run:
         if "origins" in self.arguments:
             self.arguments["origins"] |= dict.fromkeys(changed, Origin.DATA.value)
 
-    def _epoch(self) -> int:
-        """The steps of one epoch."""
+    def steps_per_epoch(self) -> int:
         if self.loader.iters_per_epoch is not None:
             return self.loader.iters_per_epoch
         return -(-len(self.loader.dataset) // self.cfg.SOLVER.IMS_PER_BATCH)
 
     def record_data(self, evaluator: Evaluator | None) -> DataRecord:
-        """Give the model the record of the run's data."""
-        network: Any = unwrap(self.model)
+        """Record which images the run trains and scores on, and give the model that record."""
+        network = unwrap(self.model)
         tests = evaluator.datasets if evaluator else {}
         with reading_once():
             record = DataRecord.of([self.loader.dataset], tests.values(), record_of(network))
@@ -253,11 +256,11 @@ class Run:
         last_hooks: Sequence[Hook] = (),
     ) -> str:
         """Train to the end, write `summary.json`, and return the trainer's status."""
-        for data in evaluator.sets if evaluator else ():
-            follow_classes(data.loader.dataset, classes_of_model(self.model), is_train=False)
         tested = [data.loader.dataset for data in evaluator.sets] if evaluator else []
+        for dataset in tested:
+            follow_classes(dataset, classes_of_model(self.model), is_train=False)
         warn_of_overlap(self.loader.dataset, tested)
-        hooks = [*first_hooks, *self._hooks(evaluator, final_test), *last_hooks]
+        hooks = [*first_hooks, *build_hooks(self, evaluator, final_test), *last_hooks]
         if steps := self.cfg.SOLVER.PROFILE_STEPS:
             hooks.insert(0, Tracer(self.folder, steps))
         trainer = Trainer(
@@ -268,7 +271,8 @@ class Run:
             trainer.load_state_dict(saved)
         if budget := trainer.hook_of(TimeBudget):
             budget.apply(trainer)
-        if len(starts := set(comm.all_gather(trainer.iteration))) > 1:
+        starts = set(comm.all_gather(trainer.iteration))
+        if len(starts) > 1:
             raise InputError(
                 f"The ranks would resume after different steps, {sorted(starts)}. "
                 "Put OUTPUT_DIR on a file system that all nodes share."
@@ -279,68 +283,10 @@ class Run:
             self.step.release()
         return trainer.status
 
-    def _hooks(self, evaluator: Evaluator | None, final_test: bool) -> Iterator[Hook]:
-        cfg, solver = self.cfg, self.cfg.SOLVER
-        if cfg.MODEL.FREEZE:
-            yield Freezer(cfg.MODEL.FREEZE, end=cfg.MODEL.UNFREEZE_AT)
-        if solver.EMA_DECAY:
-            yield WeightAverage(self.model, solver.EMA_DECAY, solver.EMA_PERIOD, solver.EMA_START)
-        for name in solver.HOOKS:
-            made = HOOKS[name](cfg)
-            yield from [made] if isinstance(made, Hook) else made
-        budget = None
-        if solver.MAX_MINUTES and hasattr(self.scheduler, "replan"):
-            yield (budget := TimeBudget(solver, len(self.loader)))
-        yield (monitor := Monitor(solver.LOG_PERIOD, self.folder, cfg.TRACKERS, flatten(cfg)))
-        yield DataWatch()
-        yield Interruption()
-        yield Saver(
-            self.checkpointer,
-            solver.CHECKPOINT_PERIOD,
-            self.arguments,
-            on=cfg.SAVE_CHECKPOINTS,
-            keep=solver.KEEP_CHECKPOINTS,
-        )
-        if evaluator:
-            yield from self._evaluation_hooks(evaluator, monitor, final_test, budget)
-        if last := self.final_evaluator:
-            if budget and evaluator:
-                budget.closing_evaluations = _images_of(last) / _images_of(evaluator)
-            elif budget:
-                budget.ration(last, Timetable((), 0, False), final_test=True)
-            yield BestModelTest(last, self.folder)
-
-    def _evaluation_hooks(
-        self, evaluator: Evaluator, monitor: Monitor, final_test: bool, budget: TimeBudget | None
-    ) -> Iterator[Hook]:
-        cfg, solver, mlperf = self.cfg, self.cfg.SOLVER, self.cfg.MLPERF
-        periods, targets = [(0, solver.TEST_PERIOD)], {}
-        if cfg.PER_EPOCH_EVAL:
-            first, between = mlperf.EVAL_EPOCHS
-            periods.append((first * self._epoch(), between * self._epoch()))
-            targets = {"bbox": mlperf.MIN_BBOX_MAP, "segm": mlperf.MIN_SEGM_MAP}
-            targets[CLASSIFICATION] = mlperf.MIN_TOP1
-        timetable = Timetable(periods, solver.EVALUATIONS, at_end=mlperf.LOG)
-        if budget:
-            budget.ration(evaluator, timetable, final_test)
-        due = budget.due if budget else timetable
-        validation = Validation(
-            evaluator, monitor, due, targets, solver.TEST_PERIOD, cfg.TEST.BACKGROUND
-        )
-        saves = self.folder and cfg.SAVE_CHECKPOINTS and isinstance(self.checkpointer, Checkpointer)
-        if saves and timetable.repeats and solver.KEEP_BEST and comm.is_main_process():
-            folders = [data.folder for data in evaluator.sets]
-            yield BestKeeper(self.checkpointer, folders, solver.BEST_BY_MEAN)
-        if not mlperf.LOG:  # It would be on the clock.
-            yield Previews(validation)
-        if solver.PATIENCE:
-            yield EarlyStopping(solver.PATIENCE, solver.BEST_BY_MEAN)
-        yield validation
-        if final_test:
-            yield FinalTest(validation)
-
     def _train(self, trainer: Trainer) -> None:
-        started, interruption = time.perf_counter(), trainer.hook_of(Interruption)
+        """Run the trainer while watching for signals and lost ranks, and sum up however it ends."""
+        started = time.perf_counter()
+        interruption = trainer.hook_of(Interruption)
         assert interruption is not None
         if trainer.iteration < trainer.max_iter:
             precision = dtype_name(self.step.options.dtype)
@@ -348,88 +294,34 @@ class Run:
         with (
             deterministic() if self.cfg.DETERMINISTIC else nullcontext(),
             interruption.listening(),
-            watching_ranks(self.cfg.RANK_TIMEOUT, partial(self._give_up, trainer, "failed")),
+            watching_ranks(
+                self.cfg.RANK_TIMEOUT, partial(self._record_early_end, trainer, "failed")
+            ),
         ):
             try:
                 trainer.run()
             except BaseException as error:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
-                self._give_up(trainer, "interrupted" if is_interrupt else "failed")
+                self._record_early_end(trainer, "interrupted" if is_interrupt else "failed")
                 raise
-            self._summarise(trainer)
+            write_run_summary(self, trainer)
         if trainer.status == "interrupted":
             interruption.exit()
         total = timedelta(seconds=round(time.perf_counter() - started))
         each = trainer.train_seconds / max(trainer.iteration, 1)
         logger.info("Total training time: %s (%.4f s / it)", total, each)
 
-    def _give_up(self, trainer: Trainer, status: str) -> None:
+    def _record_early_end(self, trainer: Trainer, status: str) -> None:
+        """Write the summary of a run that has failed or was cut short, if that is possible."""
         trainer.status = status
         with suppress(OSError):  # It would hide the cause, which may be the same full disk.
-            self._summarise(trainer)
-
-    def _summarise(self, trainer: Trainer) -> None:
-        if not (self.folder and comm.is_main_process()):
-            return
-        validation = trainer.hook_of(Validation)
-        is_scored = validation and validation.latest.iteration == trainer.iteration
-        images = trainer.images * comm.get_world_size()
-        results = validation.latest.results if validation and is_scored else {}
-        best = RunFolder(self.folder).read_best() or {"iteration": trainer.iteration}
-        is_last = best.get("iteration") == trainer.iteration
-        best_results = best.get("results") or (results if is_last else {})
-        final = trainer.hook_of(BestModelTest)
-        tested = final.results if final else {}
-        diagnosis = None
-        if trainer.status in ("completed", "target_reached"):
-            diagnosis = diagnose(self._outcome(trainer, best_results or tested, "model" in best))
-        write_summary(
-            self.folder,
-            status=trainer.status,
-            iteration=trainer.iteration,
-            train_seconds=trainer.train_seconds,
-            images_per_second=images / trainer.train_seconds if images else 0.0,
-            seconds={
-                "data": trainer.data_seconds,
-                "step": trainer.train_seconds - trainer.data_seconds,
-                "evaluation": trainer.evaluation_seconds,
-                "checkpoints": trainer.checkpoint_seconds,
-            },
-            operators=operator_status(trainer.device, trainer.step.options.dtype),
-            graphs=asdict(trainer.step.graph_status()),
-            preparation_seconds=trainer.step.preparation_seconds,
-            dtype=dtype_name(trainer.step.options.dtype),
-            seed=trainer.seed,
-            results=results | tested if is_last else results,
-            best=best_results | tested,
-            best_iteration=best.get("iteration"),
-            chosen_by=next(iter(best.get("score", {})), None),
-            learned_nothing=diagnosis,
-            trained_images=self.trained_images,
-            changes=self.arguments.get("changes", []),
-            origins=self.arguments.get("origins", {}),
-        )
-
-    def _outcome(self, trainer: Trainer, results: Results, is_best: bool) -> Outcome:
-        """`is_best` says whether the `results` are those of the best checkpoint."""
-        folder = RunFolder(self.folder)
-        return Outcome(
-            cfg=self.cfg,
-            steps=trainer.iteration,
-            results=results,
-            losses=[loss for _, loss in History(Path(self.folder)).series["loss"]],
-            tables=self._training_tables(),
-            mask_files={name: folder.detections(name, "segm", is_best) for name in results},
-        )
-
-
-def _images_of(evaluator: Evaluator) -> int:
-    return sum(map(len, evaluator.datasets.values()))
+            write_run_summary(self, trainer)
 
 
 def _count_classes(
     network: Network, tables: Sequence[AnnotationTable], device: torch.device
 ) -> None:
+    """Tell each box head how many training images show each class, for the federated loss."""
     images = torch.zeros((network.class_count or 0) + 1, device=device)
     for counts in (table.images_of_labels() for table in tables):
         images[: len(counts)] += torch.from_numpy(counts).to(images)
@@ -439,10 +331,13 @@ def _count_classes(
 
 
 def _warn_of_crowds(network: Network, tables: Sequence[AnnotationTable]) -> None:
+    """Warn if a training image has more objects than the model can learn from one image."""
     most = max((table.most_objects() for table in tables), default=0)
-    if most > (limit := network.most_objects() or most):
+    limit = network.most_objects()
+    if limit and most > limit:
         logger.warning(
             "An image has %d objects, but this model learns and finds at most %d in each. Choose "
             "one with more queries, or an R-CNN",
-            *(most, limit),
+            most,
+            limit,
         )

@@ -1,7 +1,6 @@
 """Tell whether a run has learned nothing, and what is likely to be the cause."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +19,9 @@ from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
 _NEAR_ZERO = 0.02
 _NEAR_CHANCE = 1.2
 """A classifier guesses if its accuracy is less than this many times that of chance."""
-_LEAST_STEPS, _LEAST_IMAGES, _LEAST_PIXELS = 200, 10, 8
+_LEAST_STEPS = 200
+_LEAST_IMAGES = 10
+_LEAST_PIXELS = 8
 _STEPS_TO_FALL = 100
 """At a sound rate, the loss has fallen by then."""
 _MOST_NAMED = 3
@@ -32,9 +33,11 @@ _DIVERGED, _FLAT = 1.5, 0.9
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The sign that a run has learned nothing, and its possible causes, in words for the user."""
+
     symptom: str
     causes: list[str]
-    """The likeliest first, each with its remedy."""
+    """The causes with their remedies, the likeliest first."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,16 @@ class Outcome:
     """The scores of the model that the run hands back, by data set."""
     losses: Sequence[float]
     tables: Sequence[AnnotationTable]
-    """Those of the training data."""
+    """The annotation tables of the training data."""
     mask_files: Mapping[str, Path]
     """Each data set's `segm.json`, which need not exist."""
 
 
 def diagnose(run: Outcome) -> Diagnosis | None:
-    """None unless a score is near 0, or there is no score and the loss never fell."""
+    """Explain why a run has learned nothing, or return None if it seems to have learned.
+
+    It has learned nothing if a score is near 0, or if there is no score and the loss never fell.
+    """
     symptom = " ".join(list(_low_scores(run))[:_MOST_NAMED])
     trend = _loss_trend(run.losses)
     if not run.results and trend in ("diverged", "flat"):
@@ -68,7 +74,10 @@ def diagnose(run: Outcome) -> Diagnosis | None:
 
 
 def _low_scores(run: Outcome) -> Iterator[str]:
-    """A task without ground truth has a negative score, and is passed over."""
+    """Yield a sentence for each task whose main score is near 0, or near chance.
+
+    A task without ground truth has a negative score, and is passed over.
+    """
     for name, tasks in run.results.items():
         for task, metrics in tasks.items():
             metric, value = next(iter(metrics.items()), ("", -1.0))
@@ -87,23 +96,31 @@ def _low_scores(run: Outcome) -> Iterator[str]:
 
 
 class _Mask(msgspec.Struct):
+    """The part of a COCO run-length mask that tells whether it is empty."""
+
     counts: str
 
 
 class _Detection(msgspec.Struct):
+    """The part of a record in `segm.json` that holds its mask."""
+
     segmentation: _Mask
 
 
 def _are_all_empty(file: Path | None) -> bool:
-    detections = []
-    with suppress(OSError, msgspec.DecodeError):
-        detections = msgspec.json.decode(file.read_bytes(), type=list[_Detection]) if file else []
+    """Whether this `segm.json` has detections, and none of their masks has a pixel."""
+    if file is None:
+        return False
+    try:
+        detections = msgspec.json.decode(file.read_bytes(), type=list[_Detection])
+    except (OSError, msgspec.DecodeError):
+        return False
     masks = (rle.decompress([one.segmentation.counts])[0] for one in detections)
     return bool(detections) and not any(runs is not None and runs[1::2].any() for runs in masks)
 
 
 def _loss_trend(losses: Sequence[float]) -> str:
-    """One of diverged, flat and fell, or nothing if too few losses were logged."""
+    """How the loss went: "diverged", "flat" or "fell". Empty if too few losses were logged."""
     if len(losses) < _LOSS_PARTS:
         return ""
     means = [fmean(part) for part in np.array_split(np.array(losses), _LOSS_PARTS)]
@@ -113,11 +130,13 @@ def _loss_trend(losses: Sequence[float]) -> str:
 
 
 def _causes(run: Outcome, trend: str) -> Iterator[str]:
+    """Yield the possible reasons why the run has learned nothing, the likeliest first."""
     cfg = run.cfg
     is_short = run.steps < _LEAST_STEPS or run.steps <= cfg.SOLVER.WARMUP_ITERS
     if trend == "diverged":
         yield f"The loss rose again. Lower SOLVER.BASE_LR from {cfg.SOLVER.BASE_LR:g}."
-    if run.tables and 0 < (side := _object_side(cfg, run.tables)) < _LEAST_PIXELS:
+    side = _object_side(cfg, run.tables) if run.tables else 0.0
+    if 0 < side < _LEAST_PIXELS:
         yield (
             f"The model sees the median object only {side:.1f} pixels wide. Raise "
             "INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST, or INPUT.TILE_SCALE for large images."
@@ -128,8 +147,12 @@ def _causes(run: Outcome, trend: str) -> Iterator[str]:
             "too high, or too many layers may be frozen."
         )
     if is_short:
-        limit = "SOLVER.MAX_MINUTES" if cfg.SOLVER.MAX_MINUTES else "SOLVER.MAX_ITER"
-        limit = "SOLVER.MAX_EPOCHS" if cfg.SOLVER.MAX_EPOCHS else limit
+        if cfg.SOLVER.MAX_EPOCHS:
+            limit = "SOLVER.MAX_EPOCHS"
+        elif cfg.SOLVER.MAX_MINUTES:
+            limit = "SOLVER.MAX_MINUTES"
+        else:
+            limit = "SOLVER.MAX_ITER"
         yield f"The run took only {run.steps} step(s). Raise {limit}."
     images = sum(np.count_nonzero(np.diff(table.object_starts)) for table in run.tables)
     if run.tables and images < _LEAST_IMAGES:
@@ -144,10 +167,13 @@ def _causes(run: Outcome, trend: str) -> Iterator[str]:
 
 
 def _lacks_only_masks(results: Mapping[str, Metrics]) -> bool:
-    return any(
-        0 <= tasks.get("segm", {}).get("AP", -1) < _NEAR_ZERO <= tasks.get("bbox", {}).get("AP", 0)
-        for tasks in results.values()
-    )
+    """Whether on any data set the mask AP is near 0 although the box AP is not."""
+    for tasks in results.values():
+        mask_ap = tasks.get("segm", {}).get("AP", -1)
+        box_ap = tasks.get("bbox", {}).get("AP", 0)
+        if 0 <= mask_ap < _NEAR_ZERO and box_ap >= _NEAR_ZERO:
+            return True
+    return False
 
 
 def _object_side(cfg: Config, tables: Sequence[AnnotationTable]) -> float:

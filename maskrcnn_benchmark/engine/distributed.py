@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,10 @@ _PATIENCE = timedelta(hours=24)
 """How long a rank waits for one that compiles, scores or reports. The heartbeat finds lost ones."""
 _POLL_SECONDS = 0.02
 _FINISHED, _WORKING, _FAILED = range(3)
-_BEAT_SECONDS, _GRACE_SECONDS = 1.0, 5.0
+"""The states that ranks report in a heartbeat. The highest is the worst."""
+_BEAT_SECONDS = 1.0
+_GRACE_SECONDS = 5.0
+"""How long the main thread gets to end by itself after another rank is lost."""
 _LOST = (
     "Another rank has ended, or has not answered for RANK_TIMEOUT seconds. See its output. "
     "The same command resumes from the last checkpoint."
@@ -41,7 +44,7 @@ def process_group(device_name: str, local_rank: int, output_dir: str = "") -> It
         yield comm.get_world_size() > 1
         return
     device = select_device(device_name, local_rank)
-    store, rank, ranks = _meet()
+    store, rank, ranks = _rendezvous()
     store = fresh_keys(store, rank, ranks, dist.default_pg_timeout)
     on_nccl = device.type == "cuda" and dist.is_nccl_available()
     dist.init_process_group(
@@ -57,11 +60,11 @@ def process_group(device_name: str, local_rank: int, output_dir: str = "") -> It
     yield True
     # After a failure the others may never arrive, so only a clean end waits for them.
     comm.synchronize()
-    _channel.cache_clear()
+    _channel_group.cache_clear()
     dist.destroy_process_group()
 
 
-def _meet() -> tuple[dist.Store, int, int]:
+def _rendezvous() -> tuple[dist.Store, int, int]:
     """The store that all ranks share, this process's rank, and the number of ranks."""
     try:
         return next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))
@@ -79,7 +82,10 @@ def _meet() -> tuple[dist.Store, int, int]:
 
 
 def _refuse_different_commands(output_dir: str) -> None:
-    """`srun` also starts sweeps, whose tasks must not mix their gradients or their detections."""
+    """Raise unless all ranks were started with the same command.
+
+    `srun` also starts sweeps, whose tasks must not mix their gradients or their detections.
+    """
     command = re.sub(r"--local[-_]rank[= ]\d+", "", " ".join(sys.argv[1:]))
     if len(set(comm.all_gather((command, output_dir)))) > 1:
         raise InputError(
@@ -89,6 +95,7 @@ def _refuse_different_commands(output_dir: str) -> None:
 
 
 def parallelise(model: nn.Module, device: torch.device, allow_unused: bool = False) -> nn.Module:
+    """Wrap the model in DDP. `allow_unused` lets a step leave parameters without a gradient."""
     # DDP regroups gradients after its first step, unless it looks for unused ones. With three ranks
     # that reorders the sums, so the first step after resuming would round differently.
     exact = device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
@@ -105,26 +112,29 @@ def parallelise(model: nn.Module, device: torch.device, allow_unused: bool = Fal
 
 def share_statistics(model: nn.Module) -> None:
     """Give all ranks the first one's batch-norm statistics, which are those that get saved."""
-    for norm in model.modules() if comm.get_world_size() > 1 else ():
+    if comm.get_world_size() == 1:
+        return
+    for norm in model.modules():
         if isinstance(norm, nn.modules.batchnorm._BatchNorm):
             for statistic in norm.buffers():
                 dist.broadcast(statistic, 0)
 
 
 @functools.cache
-def _channel(name: str, world: Any, patience: timedelta) -> Any:
+def _channel_group(name: str, world: object, patience: timedelta) -> dist.ProcessGroup:
+    """A CPU process group of all ranks, made once for each name and default group (`world`)."""
     return dist.new_group(backend="gloo", timeout=patience)
 
 
 class Channel:
-    """Objects between ranks, apart from training's collectives.
+    """Passes Python objects between the ranks, on a process group apart from training's.
 
     All ranks must create their channels in one order. One thread at a time may use each.
     """
 
     def __init__(self, name: str, patience: timedelta = _PATIENCE) -> None:
         several = comm.get_world_size() > 1
-        self._group = _channel(name, dist.group.WORLD, patience) if several else None
+        self._group = _channel_group(name, dist.group.WORLD, patience) if several else None
 
     def gather(self, value: T) -> list[T]:
         """All ranks' values on rank 0, and nothing elsewhere."""
@@ -135,7 +145,7 @@ class Channel:
         return values or []
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """Rank 0's value, on every rank."""
         return comm.broadcast(value, self._group)
 
     def maximum(self, value: int) -> int:
@@ -147,14 +157,18 @@ class Channel:
 
 
 def fresh_keys(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> dist.Store:
-    """Each rank asks under a name that was never used, and rank 0 answers with a new prefix."""
+    """A view of the ranks' store under a new prefix, which hides keys of an earlier attempt.
+
+    Each rank asks under a name that was never used, and rank 0 answers with the prefix.
+    """
     name = secrets.token_hex(8)
     if rank:
         store.set(f"asks/{rank}", name)
         fresh = dist.PrefixStore(store.get(f"answers/{name}").decode(), store)
         fresh.set(f"joined/{rank}", "")
         return fresh
-    fresh, waiting = dist.PrefixStore(name, store), list(range(1, ranks))
+    fresh = dist.PrefixStore(name, store)
+    waiting = list(range(1, ranks))
     deadline = time.monotonic() + timeout.total_seconds()
     while waiting := [other for other in waiting if not fresh.check([f"joined/{other}"])]:
         if time.monotonic() > deadline:
@@ -167,30 +181,34 @@ def fresh_keys(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> 
 
 
 @contextmanager
-def watching_ranks(timeout: float, last_words: Callable[[], None]) -> Iterator[None]:
-    """Tell a rank that is dead or cut off from one that is only slow.
+def watching_ranks(timeout: float, before_exit: Callable[[], None]) -> Iterator[None]:
+    """End the block with an error if another rank dies or is cut off, but not if it is only slow.
 
     Threads of all ranks meet once a second. No rank leaves the block before all are done.
-    A main thread that waits for a lost rank cannot be woken, so then the process is ended.
+    A main thread that waits for a lost rank cannot be woken, so then `before_exit` is called and
+    the process is ended.
     """
     if comm.get_world_size() == 1:
         yield
         return
     channel = Channel("heartbeat", timedelta(seconds=timeout))
-    left, lost, state = threading.Event(), threading.Event(), _WORKING
+    has_left = threading.Event()
+    lost = threading.Event()
+    state = _WORKING
 
     def beat() -> None:
+        """Exchange states with the other ranks until all have finished or one has failed."""
         try:
             while (worst := channel.maximum(state)) == _WORKING:
-                left.wait(_BEAT_SECONDS)
+                has_left.wait(_BEAT_SECONDS)
         except RuntimeError:
             worst = _FAILED
         if worst == _FAILED:
             lost.set()
-            if not left.wait(_GRACE_SECONDS):
+            if not has_left.wait(_GRACE_SECONDS):
                 print(f"error on rank {comm.get_rank()}: {_LOST}", file=sys.stderr, flush=True)
                 try:
-                    last_words()
+                    before_exit()
                 finally:
                     os._exit(1)
 
@@ -204,6 +222,7 @@ def watching_ranks(timeout: float, last_words: Callable[[], None]) -> Iterator[N
             raise TrainingError(_LOST) from error
         raise
     finally:
-        state = _FINISHED if state == _FINISHED else _FAILED
-        left.set()
+        if state != _FINISHED:
+            state = _FAILED
+        has_left.set()
         thread.join(None if state == _FINISHED else _GRACE_SECONDS)

@@ -3,29 +3,31 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
+import torch
 from torch import nn
 
 from maskrcnn_benchmark.data.catalog import follow_classes
+from maskrcnn_benchmark.data.loading.interface import SizedBatches
 from maskrcnn_benchmark.engine.evaluator import Evaluator, TestSet
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.results import ExpectedResult
 from maskrcnn_benchmark.evaluation.scoring import PROPOSALS
 from maskrcnn_benchmark.modeling.detector import classes_of_model
 
 
 def inference(
     model: nn.Module,
-    data_loader: Any,
+    data_loader: SizedBatches,
     dataset_name: str,
     iou_types: Sequence[str] = ("bbox",),
     box_only: bool = False,
     bbox_aug: bool = False,
-    device: Any = "cuda",
-    expected_results: Sequence[Any] = (),
+    device: torch.device | str = "cuda",
+    expected_results: Sequence[ExpectedResult] = (),
     expected_results_sigma_tol: float = 4,
     output_folder: str | None = None,
-) -> Any:
+) -> object:
     """Score `model` on its own device. Rank 0 gets what `evaluate` returns, and the others None."""
     views = getattr(data_loader, "views", None)
     if bbox_aug and not views:

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.engine.distributed import Channel
 from maskrcnn_benchmark.engine.faults import TRAINING_MEMORY, explaining_memory
-from maskrcnn_benchmark.engine.prefetch import DeviceBatch, HostThrottle, Loader, on_device
+from maskrcnn_benchmark.engine.prefetch import BatchIterable, DeviceBatch, HostThrottle, on_device
 from maskrcnn_benchmark.engine.steps.plain import Losses, StateDict, Step
 from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.utils.comm import get_rank
@@ -124,7 +124,7 @@ class Trainer:
         self,
         step: Step,
         scheduler: LRScheduler | None,
-        loader: Loader,
+        loader: BatchIterable,
         max_iter: int,
         seed: int,
         hooks: Sequence[Hook],

@@ -11,7 +11,7 @@ from maskrcnn_benchmark.utils.imports import import_extra
 
 
 def mlperf_log_epoch_start(iteration: int, iters_per_epoch: int) -> None:
-    """For `do_train`'s callbacks, which count steps from zero. Writes to mllog's own logger."""
+    """Log `epoch_start` to mllog's own logger if this step, counted from zero, begins an epoch."""
     if iteration % iters_per_epoch == 0 and comm.is_main_process():
         log = import_extra("mlperf_logging.mllog", "mlperf").get_mllogger()
         log.start("epoch_start", metadata={"epoch_num": iteration // iters_per_epoch + 1})

@@ -11,7 +11,7 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_list import ImageBatch, ImageList
 from maskrcnn_benchmark.structures.targets import Targets
 
-Loader = Iterable[Sequence[Any]]
+BatchIterable = Iterable[Sequence[Any]]
 """Any source of batches, each (images, targets) or (images, targets, indices in the data set)."""
 BatchTargets = Targets | Sequence[BoxList] | torch.Tensor
 """A batch's ground truth: padded tensors, a BoxList for each image, or a classifier's labels."""
@@ -52,7 +52,7 @@ def _upload_on_side_stream(
     return copied_images, copied_targets
 
 
-def on_device(batches: Loader, device: torch.device) -> Generator[DeviceBatch, None, None]:
+def on_device(batches: BatchIterable, device: torch.device) -> Generator[DeviceBatch, None, None]:
     """Yield each batch with its images and targets moved to the device."""
     side = torch.cuda.Stream(device) if device.type == "cuda" else None
     for images, targets, *rest in batches:

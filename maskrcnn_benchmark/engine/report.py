@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.engine.training_labels import detecting_for_run
@@ -15,7 +14,7 @@ from maskrcnn_benchmark.utils.signals import exiting_on_sigterm
 
 
 def write_report(
-    folder: str | Path, overrides: Sequence[Any] = (), label_images: int | None = None
+    folder: str | Path, overrides: Sequence[object] = (), label_images: int | None = None
 ) -> Path:
     """Write `folder/report.html` and `label_errors.csv`, and return the page's path.
 

@@ -1,7 +1,5 @@
 """The forks' `test`, which scores a model on DATASETS.TEST."""
 
-from typing import Any
-
 from torch import nn
 
 from maskrcnn_benchmark.config import Config
@@ -11,9 +9,12 @@ from maskrcnn_benchmark.utils.comm import is_main_process
 
 
 def test(
-    cfg: Config, model: nn.Module, distributed: bool, dllogger: Any = None
-) -> list[Any] | None:
-    """On rank 0, what `evaluate` returns for each data set. NVIDIA's `dllogger` is not used."""
+    cfg: Config, model: nn.Module, distributed: bool, dllogger: object = None
+) -> list[object] | None:
+    """Score the model on DATASETS.TEST. NVIDIA's `dllogger` is not used.
+
+    Rank 0 gets what `evaluate` returns for each data set, and the others get None.
+    """
     evaluator = build_evaluator(cfg, model, next(model.parameters()).device, distributed)
     results = evaluator(model)
     if describe(cfg).classifies:

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.config import Config, default_config
 from maskrcnn_benchmark.config.scaling import rescaled
+from maskrcnn_benchmark.data.loading.interface import SizedBatches
 from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
@@ -17,9 +19,12 @@ from maskrcnn_benchmark.engine.mlperf import mlperf_log_epoch_start, mlperf_test
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import select_device
 from maskrcnn_benchmark.utils.seeds import draw_seed
+from maskrcnn_benchmark.weights.checkpointer import Checkpointer
 from maskrcnn_benchmark.weights.run_folder import RunFolder
+from maskrcnn_benchmark.weights.storage import Checkpoint
 
-Callback = Callable[..., Any] | None
+Callback = Callable[..., object] | None
+"""A script's function that is called with `iteration=`, counted from zero."""
 
 
 def reduce_loss_dict(loss_dict: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -28,10 +33,11 @@ def reduce_loss_dict(loss_dict: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class _Callbacks(Hook):
-    """MLPerf's callbacks count steps from zero. A true result of `end` stops the run."""
+    """Calls a script's callbacks around each step. If `end` returns true, the run ends."""
 
     def __init__(self, start: Callback, end: Callback) -> None:
-        self.start, self.end = start, end
+        self.start = start
+        self.end = end
 
     def before_step(self, trainer: Trainer) -> None:
         if self.start is not None:
@@ -47,15 +53,15 @@ class _Callbacks(Hook):
 def _config_first(
     cfg: Config | None,
     model: nn.Module,
-    data_loader: Any,
-    data_loader_val: Any,
+    data_loader: SizedBatches,
+    data_loader_val: SizedBatches | None,
     optimizer: Optimizer,
-    scheduler: Any,
-    checkpointer: Any,
+    scheduler: LRScheduler,
+    checkpointer: Checkpointer,
     device: torch.device | str,
     checkpoint_period: int,
     test_period: int,
-    arguments: dict[str, Any],
+    arguments: Checkpoint,
     per_iter_start_callback_fn: Callback = None,
     per_iter_end_callback_fn: Callback = None,
     *,
@@ -77,7 +83,15 @@ def _config_first(
         given_as_arguments["DTYPE"] = "float16"
     cfg = cfg.replaced(given_as_arguments)
     cfg.freeze()
-    run = Run(cfg, model, optimizer, scheduler, checkpointer, select_device(str(device)), arguments)
+    run = Run(
+        cfg=cfg,
+        model=model,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        checkpointer=checkpointer,
+        device=select_device(str(device)),
+        arguments=arguments,
+    )
     given = filter(None, (per_iter_start_callback_fn, per_iter_end_callback_fn))
     known = mlperf_log_epoch_start, mlperf_test_early_exit
     run.has_callbacks = any(getattr(call, "func", call) not in known for call in given)
@@ -94,28 +108,46 @@ def _config_first(
 
 def _model_first(
     model: nn.Module,
-    data_loader: Any,
+    data_loader: SizedBatches,
     optimizer: Optimizer,
-    scheduler: Any,
-    checkpointer: Any,
+    scheduler: LRScheduler,
+    checkpointer: Checkpointer,
     device: torch.device | str,
     checkpoint_period: int,
-    arguments: dict[str, Any],
+    arguments: Checkpoint,
     *more: Any,
     **named: Any,
 ) -> bool | None:
-    """MLPerf's reference goes on with two callbacks, and NVIDIA's example with `use_amp`."""
+    """`do_train` in the older order of arguments, which starts with the model.
+
+    MLPerf's reference goes on with two callbacks, and NVIDIA's example with `use_amp`.
+    """
     names = ["per_iter_start_callback_fn", "per_iter_end_callback_fn"]
     if more and isinstance(more[0], bool):
         names = ["use_amp", "cfg", "dllogger", "per_iter_end_callback_fn", "nhwc"]
     named |= dict(zip(names[: len(more)], more, strict=True))
     cfg = named.pop("cfg", None)
     named = {name: value for name, value in named.items() if name not in ("dllogger", "nhwc")}
-    solver = optimizer, scheduler, checkpointer, device, checkpoint_period
-    return _config_first(cfg, model, data_loader, None, *solver, 0, arguments, **named)
+    return _config_first(
+        cfg=cfg,
+        model=model,
+        data_loader=data_loader,
+        data_loader_val=None,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        checkpointer=checkpointer,
+        device=device,
+        checkpoint_period=checkpoint_period,
+        test_period=0,
+        arguments=arguments,
+        **named,
+    )
 
 
 @functools.wraps(_config_first, assigned=("__doc__",))
 def do_train(*args: Any, **kwargs: Any) -> bool | None:
-    older = isinstance(args[0], nn.Module) if args else "test_period" not in kwargs
-    return _model_first(*args, **kwargs) if older else _config_first(*args, **kwargs)
+    """Train a script's model, with the arguments of the original or of any of its forks."""
+    is_model_first = isinstance(args[0], nn.Module) if args else "test_period" not in kwargs
+    if is_model_first:
+        return _model_first(*args, **kwargs)
+    return _config_first(*args, **kwargs)

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from maskrcnn_benchmark.utils.comm import is_main_process
+from maskrcnn_benchmark.utils.logger import TERMINAL_MESSAGE
 from maskrcnn_benchmark.utils.metric_logger import MetricLogger
 
 T = TypeVar("T")
@@ -37,15 +38,26 @@ class TrainingConsole:
         loss = self.meters.meters.get("loss")
         self._bar.move(iteration, self.total, f"loss {loss.median:.4f}" if loss else "")
 
-    def log(self, iteration: int, lr: float, max_memory_mb: float) -> None:
-        """Write the original's log line, unless no step has been recorded."""
+    def log(self, iteration: int, lr: float, max_memory_mb: float, batch_size: int) -> None:
+        """Log the state of training, unless no step has been recorded.
+
+        Files and pipes get the original's line, which scripts parse. A terminal gets one that
+        fits in 100 columns. `batch_size` counts the images of a step over all ranks.
+        """
         if not self.meters.meters:
             return
         remaining = timedelta(seconds=int(self.meters.time.global_avg * (self.total - iteration)))
-        self.logger.info(
+        full_line = (
             f"eta: {remaining}  iter: {iteration}  {self.meters}  "
             f"lr: {lr:.6f}  max mem: {max_memory_mb:.0f}"
         )
+        short_line = (
+            f"step {iteration}/{self.total}  eta {remaining}  "
+            f"loss {self.meters.loss.median:.4g}  lr {lr:.3g}"
+        )
+        if seconds := self.meters.time.avg:
+            short_line += f"  {batch_size / seconds:.1f} images/s"
+        self.logger.info(full_line, extra={TERMINAL_MESSAGE: short_line})
 
     def close(self) -> None:
         """Remove the progress bar."""

@@ -1,4 +1,4 @@
-"""Log lines in the original's format, on the console and in the run folder."""
+"""Log lines on the console and in the run folder: short on a terminal, else as the original's."""
 
 import copy
 import logging
@@ -10,6 +10,10 @@ from pathlib import Path, PurePath
 from maskrcnn_benchmark.utils import run_files
 
 _FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
+_TERMINAL_TIME = "%H:%M:%S"
+
+TERMINAL_MESSAGE = "terminal_message"
+"""The key, in a log call's `extra`, of a shorter message to show on a terminal."""
 
 
 class _Console(logging.StreamHandler):
@@ -21,6 +25,13 @@ class _Console(logging.StreamHandler):
     @property
     def stream(self) -> object:  # type: ignore[override]
         return sys.stdout
+
+    def format(self, record: logging.LogRecord) -> str:
+        """The short form of the line on a terminal, and the full one in a pipe or a file."""
+        # The progress bar's stand-in for standard output names the real one.
+        if getattr(sys.stdout, "rich_proxied_file", sys.stdout).isatty():
+            return _terminal_line(record)
+        return super().format(record)
 
 
 class _File(logging.FileHandler):
@@ -37,6 +48,16 @@ class _Formatter(logging.Formatter):
                 escaped(a) if isinstance(a, PurePath) else a for a in record.args or ()
             )
         return re.sub(r"[^\n\t]+", lambda text: escaped(text[0]), super().format(record))
+
+
+def _terminal_line(record: logging.LogRecord) -> str:
+    """The time of day, the level if it is a warning or worse, and the record's shortest message."""
+    if message := getattr(record, TERMINAL_MESSAGE, ""):
+        record = copy.copy(record)  # The file's handler gets the same record.
+        record.msg = message
+        record.args = ()
+    level = "%(levelname)s: " if record.levelno >= logging.WARNING else ""
+    return _Formatter(f"%(asctime)s {level}%(message)s", _TERMINAL_TIME).format(record)
 
 
 def setup_logger(

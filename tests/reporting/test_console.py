@@ -50,11 +50,31 @@ def test_the_log_line_is_that_of_the_original(logger, capsys):
         for step in range(1, 31):
             training.record({"loss": step, "loss_mask": 0.25, "time": 0.5, "data": 0.024})
             training.advance(100 + step)
-        training.log(130, 0.0071734, 3412.3)
+        training.log(130, 0.0071734, 3412.3, 16)
     assert capsys.readouterr().out.split(" INFO: ")[1] == (
         "eta: 0:10:00  iter: 130  loss: 20.0000 (15.5000)  loss_mask: 0.2500 (0.2500)  "
         "time: 0.5000 (0.5000)  data: 0.0240 (0.0240)  lr: 0.007173  max mem: 3412\n"
     )
+
+
+def test_a_terminal_gets_short_lines_and_the_file_full_ones(logger, terminal, tmp_path):
+    setup_logger(logger.name, tmp_path, 0)
+    losses = {f"loss_of_head_{number}": 0.25 for number in range(9)}
+    with redirect_stdout(terminal), closing(TrainingConsole(logger, 0, 2_700_000)) as training:
+        training.record({"loss": 123456.789, **losses, "time": 0.5, "data": 0.024})
+        training.log(1_000_000, 1.2345e-5, 3412.3, 1024)
+        logger.warning("%d%% of %s", 5, tmp_path / "a\x1bb")
+    setup_logger(logger.name, None, 0)  # Closes the file.
+
+    step, warning = terminal.screen()
+    assert len(step) <= 100 and re.fullmatch(r"\d\d:\d\d:\d\d ", step[:9])
+    assert step[9:] == (
+        "step 1000000/2700000  eta 9 days, 20:06:40  loss 1.235e+05  lr 1.23e-05  2048.0 images/s"
+    )
+    assert warning[9:] == f"WARNING: 5% of {tmp_path}/a\\x1bb"
+    step, warning = (tmp_path / "log.txt").read_text().splitlines()
+    assert re.fullmatch(r"\d{4}-.* test_console INFO: eta: .*head_8: .*  max mem: 3412", step)
+    assert re.match(r"\d{4}-.* test_console WARNING: 5% of ", warning)
 
 
 def test_log_lines_stay_whole_above_the_bars(logger, terminal):
@@ -63,13 +83,14 @@ def test_log_lines_stay_whole_above_the_bars(logger, terminal):
             training.record({"loss": 1.5, "time": 1, "data": 0})
             training.advance(6)
             for _ in progress("ab", "Scoring [val]"):
-                training.log(6, 0.1, 0)
+                training.log(6, 1.25e-5, 0, 102_400)
             training.total = 20
             training.advance(7)
             *lines, bar = terminal.screen()
         assert sys.stdout is terminal
     assert len(lines) == 2
-    assert all(re.fullmatch(r"\d{4}-.* INFO: eta: .*  max mem: 0", line) for line in lines)
+    assert all(re.fullmatch(r"[\d:]{8} step .* images/s", line) for line in lines)
+    assert all(len(line) > 70 for line in lines)  # wider than this terminal
     assert re.fullmatch(r"Training .* 7/20 .* loss 1.5000 *", bar)
     assert "Scoring [val]" in terminal.getvalue() and terminal.screen() == lines
 

@@ -15,6 +15,7 @@ from collections import deque
 from typing import NamedTuple, cast
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.loading.interface import as_training_loader
 from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.hooks.validation import EvaluationSchedule
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
@@ -184,8 +185,7 @@ class TimeBudget(Hook):
         full_warmup = self.solver.WARMUP_ITERS
         warmup = min(full_warmup, max(round(full_warmup * self._shrinkage()), self.steps // 10))
         trainer.max_iter = self.steps
-        if replan := getattr(trainer.loader, "replan", None):
-            replan(self.steps)
+        as_training_loader(trainer.loader).replan(self.steps)
         scheduler = cast(WarmupSchedule, trainer.scheduler)  # No other kind gets a budget.
         scheduler.replan(self.steps, warmup, self._milestones())
 
@@ -297,7 +297,7 @@ class TimeBudget(Hook):
         self._adopt(trainer, channel.broadcast(self._plan(trainer, wants_evaluation)))
 
     def _adopt(self, trainer: Trainer, plan: _Plan) -> None:
-        """Follow a plan from this step on, and log it if it is the first firm one or much unlike."""
+        """Follow a plan from this step on. The first firm plan and large changes are logged."""
         done = trainer.iteration
         if plan.evaluates_now:
             self._granted_step = done

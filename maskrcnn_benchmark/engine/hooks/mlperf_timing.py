@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.data.loading.build import EvaluationLoader, TrainingLoader
+from maskrcnn_benchmark.data.loading.interface import BaseTrainingLoader, Loader
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.steps.build import warm_up
 from maskrcnn_benchmark.engine.steps.plain import Step
@@ -162,8 +162,9 @@ class MLPerfRun(Hook):
         self._running = True
         comm.synchronize()
 
-    def describe(self, cfg: Config, loader: TrainingLoader, test_loader: EvaluationLoader) -> None:
+    def describe(self, cfg: Config, loader: BaseTrainingLoader, test_loader: Loader) -> None:
         """Log the hyperparameters and the sizes of the data sets."""
+        assert loader.iters_per_epoch is not None  # A timed run has this package's own loader.
         self.steps_per_epoch = loader.iters_per_epoch
         self._log_all(hyperparameters(cfg, self.steps_per_epoch))
         self._log_all(

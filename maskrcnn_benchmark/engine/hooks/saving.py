@@ -99,9 +99,8 @@ class Saver(Hook):
             self._is_spare[name] = spare and self._is_spare.get(name, True)
         self.arguments["iteration"] = trainer.iteration
         with trainer.published():
-            self._store(
-                name, self.arguments | {"trainer": _checked_for_saving(trainer.state_dict())}, last
-            )
+            state = _checked_for_saving(trainer.state_dict())
+            self._store(name, self.arguments | {"trainer": state}, last)
         trainer.checkpoint_seconds += time.perf_counter() - started
 
     def _store(self, name: str, entries: StateDict, last: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 from maskrcnn_benchmark.engine.distributed import share_statistics
 from maskrcnn_benchmark.engine.evaluator import Evaluator, RankOutput, Results

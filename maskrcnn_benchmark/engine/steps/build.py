@@ -16,11 +16,12 @@ from torch.optim import Optimizer
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.build import TrainingLoader
 from maskrcnn_benchmark.data.loading.class_batches import ClassBatches
+from maskrcnn_benchmark.data.loading.interface import BaseTrainingLoader
 from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import padded
 from maskrcnn_benchmark.engine.loop import HOOKS
-from maskrcnn_benchmark.engine.prefetch import DeviceBatch, Loader, on_device
+from maskrcnn_benchmark.engine.prefetch import DeviceBatch, on_device
 from maskrcnn_benchmark.engine.steps import graphs
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.shapes import Frame, ShapeBuckets
@@ -71,7 +72,7 @@ def build_step(
     model: nn.Module,
     optimizer: Optimizer,
     device: torch.device,
-    loader: Loader | None,
+    loader: BaseTrainingLoader | None,
     has_callbacks: bool = False,
 ) -> Step:
     """The run's step: the user's own, a static one if it can be compiled or captured, or eager.
@@ -150,7 +151,7 @@ def buckets_from_config(cfg: Config) -> ShapeBuckets:
     return ShapeBuckets.between(short_sides, long_side, cfg.SOLVER.GRAPH_SHAPES, multiple, is_mixed)
 
 
-def _first_batches(loader: Loader | None) -> tuple[list[list[Request]], list[Frame]]:
+def _first_batches(loader: BaseTrainingLoader | None) -> tuple[list[list[Request]], list[Frame]]:
     """The requests for the run's first batches, alike on all ranks, and their padded sizes.
 
     Both are empty unless the batches come from annotation tables.
@@ -163,7 +164,7 @@ def _first_batches(loader: Loader | None) -> tuple[list[list[Request]], list[Fra
 
 
 def _fitted_buckets(
-    cfg: Config, loader: Loader | None, device: torch.device
+    cfg: Config, loader: BaseTrainingLoader | None, device: torch.device
 ) -> tuple[ShapeBuckets, Callable[[], Iterable[DeviceBatch]]]:
     """Shape buckets for the loader, and a function that loads a batch of each, largest first."""
     batches, frames = _first_batches(loader)
@@ -183,9 +184,9 @@ def _fitted_buckets(
     return buckets, lambda: on_device(source(requests), device)
 
 
-def is_own_loader(loader: Loader | None) -> bool:
+def is_own_loader(loader: BaseTrainingLoader | None) -> bool:
     """Whether this package makes the loader's batches from files, so that their form is known."""
-    return isinstance(getattr(loader, "source", None), TableBatches | ClassBatches)
+    return loader is not None and isinstance(loader.source, TableBatches | ClassBatches)
 
 
 def _static_obstacle(
@@ -193,7 +194,7 @@ def _static_obstacle(
     model: nn.Module,
     optimizer: Optimizer,
     device: torch.device,
-    loader: Loader | None,
+    loader: BaseTrainingLoader | None,
     has_callbacks: bool,
 ) -> str:
     """Why the step can be neither compiled nor captured. Empty if it can.
@@ -224,8 +225,10 @@ def _hook_obstacle(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
     return ""
 
 
-def _shape_obstacle(model: nn.Module, device: torch.device, loader: Loader | None) -> str:
-    """Why the model or its data cannot have the fixed shapes of a static step. Empty if they can."""
+def _shape_obstacle(
+    model: nn.Module, device: torch.device, loader: BaseTrainingLoader | None
+) -> str:
+    """Why the model or its data rules out a static step. Empty if neither does."""
     if loader is not None and not is_own_loader(loader):
         return "its batches come from your own code"
     if not (isinstance(model, Network) and model.has_fixed_shapes(device)):
