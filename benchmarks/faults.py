@@ -36,7 +36,7 @@ PHASES = {
     "save": (Checkpointer, "write"),
     "evaluation": (Validation, "evaluate"),
     "step": (Trainer, "_advance"),
-    "loading": (Run, "of"),
+    "loading": (Run, "build"),
 }
 """Saves run beside the others, so a kill counts for the first phase that is under way."""
 _SHARES = 3, 3, 3, 1

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -123,7 +123,7 @@ def share_statistics(model: nn.Module) -> None:
 @functools.cache
 def _channel_group(name: str, world: object, patience: timedelta) -> dist.ProcessGroup:
     """A CPU process group of all ranks, made once for each name and default group (`world`)."""
-    return dist.new_group(backend="gloo", timeout=patience)
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=patience))
 
 
 class Channel:

@@ -1,6 +1,6 @@
 """Say which batch a fault came with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -17,6 +17,7 @@ TESTING_MEMORY = "Lower TEST.IMS_PER_BATCH, or INPUT.MIN_SIZE_TEST and INPUT.MAX
 
 def image_names(dataset: object, indices: Sequence[int] | None) -> list[str]:
     """The file names of a batch's first images, for a message. "..." stands for the others."""
+    image_info: Callable[[int], Mapping[str, object]]
     image_info = getattr(dataset, "get_img_info", lambda index: {})
     numbers = [] if indices is None else list(map(int, indices))
     names = [str(image_info(i).get("file_name", f"item {i}")) for i in numbers[:_NAMES_SHOWN]]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from maskrcnn_benchmark.data.catalog import follow_classes
-from maskrcnn_benchmark.data.loading.interface import SizedBatches
+from maskrcnn_benchmark.data.loading.interface import SizedBatches, as_evaluation_loader
 from maskrcnn_benchmark.engine.evaluator import Evaluator, TestSet
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import ExpectedResult
@@ -29,17 +29,18 @@ def inference(
     output_folder: str | None = None,
 ) -> object:
     """Score `model` on its own device. Rank 0 gets what `evaluate` returns, and the others None."""
-    views = getattr(data_loader, "views", None)
+    loader = as_evaluation_loader(data_loader)
+    views = loader.views
     if bbox_aug and not views:
         raise InputError("bbox_aug needs a loader made with TEST.BBOX_AUG.ENABLED True.")
     if views and not bbox_aug:
-        data_loader = copy.copy(data_loader)
-        data_loader.views = replace(views, views=views.views[:1])
-    follow_classes(data_loader.dataset, classes_of_model(model), is_train=False)
+        loader = copy.copy(loader)
+        loader.views = replace(views, views=views.views[:1])
+    follow_classes(loader.dataset, classes_of_model(model), is_train=False)
     evaluator = Evaluator(
-        [TestSet(dataset_name, data_loader, output_folder)],
-        (PROPOSALS,) if box_only else tuple(iou_types),
-        next(model.parameters()).device,
+        sets=[TestSet(dataset_name, loader, output_folder)],
+        tasks=(PROPOSALS,) if box_only else tuple(iou_types),
+        device=next(model.parameters()).device,
         expected=(expected_results, expected_results_sigma_tol),
     )
     evaluator(model)

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.config import Config, default_config
 from maskrcnn_benchmark.config.scaling import rescaled
-from maskrcnn_benchmark.data.loading.interface import SizedBatches
+from maskrcnn_benchmark.data.loading.interface import SizedBatches, as_evaluation_loader
 from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
@@ -98,7 +98,8 @@ def _config_first(
     run.feed(data_loader)
     evaluator = None
     if data_loader_val is not None and test_period > 0:
-        evaluator = evaluator_for(run.cfg, [TestSet("validation", data_loader_val)], run.device)
+        validation = TestSet("validation", as_evaluation_loader(data_loader_val))
+        evaluator = evaluator_for(run.cfg, [validation], run.device)
     callbacks = _Callbacks(per_iter_start_callback_fn, per_iter_end_callback_fn)
     with RunFolder(run.folder).claim():
         run.record_data(evaluator)
