@@ -88,7 +88,7 @@ def against_sahi(folder: Path) -> None:
     table: AnnotationTable = tables_at(folder / "data/mosaics")["val"]
     ours = Detector.load(folder / "parts", tiles=True)
     tiling = Tiling.of(ours.cfg).for_model(ours.model)
-    width, height = tiling.grid(table.size(0), tiling.own_scale)[0].window[2:]
+    width, height = tiling.grid(table.size(0), tiling.training_scale)[0].window[2:]
     wrapped, overlap = sahi_around(Detector.load(folder / "parts", tiles=False)), tiling.overlap
 
     def in_tiles(image: Any) -> Detections:

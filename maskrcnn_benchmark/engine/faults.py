@@ -1,10 +1,11 @@
 """Say which batch a fault came with."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 
+from maskrcnn_benchmark.data.loading.interface import dataset_of
 from maskrcnn_benchmark.errors import TrainingError
 
 _NAMES_SHOWN = 16
@@ -28,7 +29,7 @@ def image_names(dataset: object, indices: Sequence[int] | None) -> list[str]:
 
 @contextmanager
 def explaining_memory(
-    when: str, loader: object, images: object, indices: Sequence[int] | None, remedy: str
+    when: str, loader: Iterable[object], images: object, indices: Sequence[int] | None, remedy: str
 ) -> Iterator[None]:
     """Turn running out of memory in the block into an error that names the batch and a remedy."""
     try:
@@ -40,6 +41,6 @@ def explaining_memory(
             raise
         sizes = getattr(images, "image_sizes", None) or [(0, 0)]
         height, width = map(max, zip(*sizes))
-        names = ", ".join(image_names(getattr(loader, "dataset", None), indices))
+        names = ", ".join(image_names(dataset_of(loader), indices))
         batch = f"a batch of {len(sizes)} images of up to {width}x{height}" if width else "a batch"
         raise TrainingError(f"Out of memory {when}, with {batch} ({names}). {remedy}") from error

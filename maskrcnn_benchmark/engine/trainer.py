@@ -11,7 +11,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from maskrcnn_benchmark.config import Config, default_config
 from maskrcnn_benchmark.config.scaling import rescaled
-from maskrcnn_benchmark.data.loading.interface import SizedBatches, as_evaluation_loader
+from maskrcnn_benchmark.data.loading.interface import (
+    SizedBatches,
+    as_evaluation_loader,
+    as_training_loader,
+)
 from maskrcnn_benchmark.engine.assembly import Run
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
@@ -72,10 +76,14 @@ def _config_first(
     With a callback for the end of each step, returns whether that stopped the run.
     """
     cfg = rescaled(cfg or getattr(checkpointer, "cfg", None) or default_config())
+    loader = as_training_loader(data_loader)
+    seed = loader.seed
+    if seed is None:
+        seed = cfg.SEED if cfg.SEED >= 0 else draw_seed()
     given_as_arguments = {
         "SOLVER.CHECKPOINT_PERIOD": checkpoint_period,
         "SOLVER.TEST_PERIOD": max(test_period, 0),
-        "SEED": getattr(data_loader, "seed", cfg.SEED if cfg.SEED >= 0 else draw_seed()),
+        "SEED": seed,
         "PER_EPOCH_EVAL": False,  # A script does that in its callback.
         "MODEL.CLASS_NAMES": (),  # They are those of the starting weights.
     }
@@ -95,7 +103,7 @@ def _config_first(
     given = filter(None, (per_iter_start_callback_fn, per_iter_end_callback_fn))
     known = mlperf_log_epoch_start, mlperf_test_early_exit
     run.has_callbacks = any(getattr(call, "func", call) not in known for call in given)
-    run.feed(data_loader)
+    run.feed(loader)
     evaluator = None
     if data_loader_val is not None and test_period > 0:
         validation = TestSet("validation", as_evaluation_loader(data_loader_val))

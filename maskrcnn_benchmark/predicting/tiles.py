@@ -110,7 +110,8 @@ class Tiler:
                 long_sides = (tile.boxes[:, 2:] - tile.boxes[:, :2]).max(1)
                 tiles.append(tile[(long_sides > smallest) & (long_sides <= largest)])
             # A coarser level shows a group of objects at the size of one, so it may mistake it.
-            smallest, largest = tiling.reach / level, tiling.largest / scale
+            smallest = tiling.longest_side_of_level / level
+            largest = tiling.longest_learned_side / scale
         return merge_tiles(tiles, tiling.nms_threshold)
 
     def forecast(self, image: Raster, sizes: Sequence[Size]) -> float:
@@ -211,10 +212,10 @@ class Tiler:
     def note_shrinking(self, name: str, size: Size) -> None:
         """Warn if an image that is seen whole is much shrunk, and tiles were never tried on it."""
         tiling = self.tiling
-        is_untried = tiling.mode == "auto" and not (tiling.trained and tiling.tries)
+        is_untried = tiling.mode == "auto" and not (tiling.trained and tiling.may_try_tiles)
         if not is_untried:
             return
-        factor = tiling.own_scale / tiling.whole_scale(size)
+        factor = tiling.training_scale / tiling.whole_scale(size)
         if factor >= _MUCH_SHRUNK:
             self.warnings.warn(
                 "shrunk",
@@ -239,7 +240,7 @@ class Tiler:
         class_rows = (tile.labels[best] - 1).clip(0, len(trained.sizes) - 1)
         means, spreads = np.array(trained.sizes)[class_rows].T
         sides = (tile.boxes[best, 2:] - tile.boxes[best, :2]).clip(1e-3)
-        octaves = np.log2(sides * tile.scale / self.tiling.own_scale).mean(1) - means
+        octaves = np.log2(sides * tile.scale / self.tiling.training_scale).mean(1) - means
         weights = tile.scores[best] * np.exp(-((octaves / spreads.clip(_LEAST_SPREAD)) ** 2) / 2)
         # An image may hold fewer objects than the training images did, so the best counts for half.
         return float(weights.sum() / count + weights[:1].sum()) / 2

@@ -106,6 +106,11 @@ class ForeignLoader(BaseTrainingLoader, BaseEvaluationLoader):
         return as_evaluation_loader(self._given.without(indices))
 
 
+def dataset_of(loader: Iterable[object]) -> object:
+    """The data set of any loader, such as one that a hook gave the trainer. None if it has none."""
+    return loader.dataset if isinstance(loader, Loader) else ForeignLoader(loader).dataset
+
+
 def as_training_loader(loader: Iterable[object]) -> BaseTrainingLoader:
     """The loader itself if it has the declared interface, and otherwise an adapter around it."""
     return loader if isinstance(loader, BaseTrainingLoader) else ForeignLoader(loader)

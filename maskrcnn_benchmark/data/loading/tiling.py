@@ -52,7 +52,7 @@ class Tiling:
     workers: int
     nms_threshold: float
     limits: Limits
-    tries: bool = True
+    may_try_tiles: bool = True
     """Whether "auto" may try tiles on an image that is far larger than the training images."""
     trained: TrainedScale | None = None
     """The sizes of the model's training images and objects, if it knows them."""
@@ -83,7 +83,7 @@ class Tiling:
 
         It tries no tiles and raises no detection limit, unless the config says so.
         """
-        return replace(self, tries=False, limits=replace(self.limits, growing=()))
+        return replace(self, may_try_tiles=False, limits=replace(self.limits, growing=()))
 
     def for_model(self, model: object) -> Self:
         """A copy with what only the model knows: its training scale and its built-in limits."""
@@ -93,7 +93,7 @@ class Tiling:
         return replace(self, trained=TrainedScale.stored_in(model), limits=limits)
 
     @property
-    def own_scale(self) -> float:
+    def training_scale(self) -> float:
         """The scale at which the model saw its training images, or 1 if that is not known."""
         if self.resize.scale or not self.trained:
             return self.resize.scale or 1.0
@@ -119,14 +119,16 @@ class Tiling:
             return []
         if self.given_scale:
             return [self.given_scale]
-        finest = self.own_scale
+        finest = self.training_scale
         is_trained_on_tiles = bool(self.resize.scale)
         may_differ = not self.trained or _is_far_larger(size, self.trained)
         is_known_to_differ = may_differ and self.trained is not None
         if is_trained_on_tiles and not is_known_to_differ:
             return [finest]
         is_wanted = (
-            self.mode == "always" or is_trained_on_tiles or (self.tries and is_known_to_differ)
+            self.mode == "always"
+            or is_trained_on_tiles
+            or (self.may_try_tiles and is_known_to_differ)
         )
         ratio = finest / self.whole_scale(size)
         if ratio <= _ALIKE or not is_wanted:
@@ -144,24 +146,24 @@ class Tiling:
         short_side = min(self.tile)
         if not self.trained:
             return _USUAL_OVERLAP * short_side
-        large_object = self.trained.large_object * self.own_scale
+        large_object = self.trained.large_object * self.training_scale
         return min(max(large_object, _LEAST_OVERLAP * short_side), _MOST_OVERLAP * short_side)
 
     @property
-    def reach(self) -> float:
+    def longest_side_of_level(self) -> float:
         """The longest object side that one level of tiles is trusted with, in the network's pixels.
 
         Longer objects are left to the next coarser level.
         """
-        known = 1.3 * self.trained.large_object * self.own_scale if self.trained else math.inf
+        known = 1.3 * self.trained.large_object * self.training_scale if self.trained else math.inf
         return min(max(known, self.overlap), min(self.tile) * 0.6)
 
     @property
-    def largest(self) -> float:
+    def longest_learned_side(self) -> float:
         """The longest object side that the model has learned, in the network's pixels."""
         if not self.trained:
             return math.inf
-        return _ALIKE * self.trained.largest_side() * self.own_scale
+        return _ALIKE * self.trained.largest_side() * self.training_scale
 
     def levels(self, size: Size, scale: float) -> list[float]:
         """The scales of a pyramid of tiles, from `scale` down.
@@ -170,7 +172,10 @@ class Tiling:
         """
         levels = [scale]
         coarsest = float(min(np.divide(self.tile, size)))
-        while levels[-1] > coarsest * _ALIKE and self.reach / levels[-1] < self.largest / scale:
+        while (
+            levels[-1] > coarsest * _ALIKE
+            and self.longest_side_of_level / levels[-1] < self.longest_learned_side / scale
+        ):
             coarser = levels[-1] / _LEVEL_STEP
             levels.append(coarser if coarser > coarsest * _ALIKE else coarsest)
         return levels

@@ -9,6 +9,7 @@ from statistics import fmean
 
 import torch
 
+from maskrcnn_benchmark.data.loading.interface import dataset_of
 from maskrcnn_benchmark.engine.faults import image_names
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.steps.plain import StateDict
@@ -104,7 +105,7 @@ class Monitor(Hook):
         for record, values in zip(records, means, strict=True):
             losses = dict(zip(names, values, strict=True))
             if not all(map(math.isfinite, values)):
-                raise _not_finite_error(record, losses, getattr(trainer.loader, "dataset", None))
+                raise _not_finite_error(record, losses, dataset_of(trainer.loader))
             losses = {"loss": sum(values), **losses}
             self.console.record({**losses, "time": record.seconds, "data": record.data_seconds})
             times = {"step_seconds": record.seconds, "data_seconds": record.data_seconds}
