@@ -1,11 +1,11 @@
 """Say which batch a fault came with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
+from maskrcnn_benchmark.data.loading.interface import dataset_of
 from maskrcnn_benchmark.errors import TrainingError
 
 _NAMES_SHOWN = 16
@@ -16,17 +16,22 @@ TRAINING_MEMORY = (
 TESTING_MEMORY = "Lower TEST.IMS_PER_BATCH, or INPUT.MIN_SIZE_TEST and INPUT.MAX_SIZE_TEST."
 
 
-def image_names(dataset: Any, indices: Sequence[int] | None) -> list[str]:
-    describe: Any = getattr(dataset, "get_img_info", lambda index: {})
+def image_names(dataset: object, indices: Sequence[int] | None) -> list[str]:
+    """The file names of a batch's first images, for a message. "..." stands for the others."""
+    image_info: Callable[[int], Mapping[str, object]]
+    image_info = getattr(dataset, "get_img_info", lambda index: {})
     numbers = [] if indices is None else list(map(int, indices))
-    names = [str(describe(i).get("file_name", f"item {i}")) for i in numbers[:_NAMES_SHOWN]]
-    return names + ["..."] * (len(numbers) > _NAMES_SHOWN)
+    names = [str(image_info(i).get("file_name", f"item {i}")) for i in numbers[:_NAMES_SHOWN]]
+    if len(numbers) > _NAMES_SHOWN:
+        names.append("...")
+    return names
 
 
 @contextmanager
 def explaining_memory(
-    when: str, loader: Any, images: Any, indices: Sequence[int] | None, remedy: str
+    when: str, loader: Iterable[object], images: object, indices: Sequence[int] | None, remedy: str
 ) -> Iterator[None]:
+    """Turn running out of memory in the block into an error that names the batch and a remedy."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -36,6 +41,6 @@ def explaining_memory(
             raise
         sizes = getattr(images, "image_sizes", None) or [(0, 0)]
         height, width = map(max, zip(*sizes))
-        names = ", ".join(image_names(getattr(loader, "dataset", None), indices))
+        names = ", ".join(image_names(dataset_of(loader), indices))
         batch = f"a batch of {len(sizes)} images of up to {width}x{height}" if width else "a batch"
         raise TrainingError(f"Out of memory {when}, with {batch} ({names}). {remedy}") from error
