@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
+from maskrcnn_benchmark.utils.input_paths import NOTHING_TO_PREDICT
 from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES, SKIP_MARKER
 from maskrcnn_benchmark.data.media.frames import count_frames
 from maskrcnn_benchmark.engine.detector import Detector, check_threshold
@@ -45,7 +46,7 @@ def run(arguments: Namespace) -> None:
     faults = _Faults()
     inputs = Inputs(arguments.inputs, faults, _note)
     if not (sources := inputs.files):
-        raise InputError("There is nothing to predict on. Name images, videos or their folders.")
+        raise InputError(NOTHING_TO_PREDICT)
     pictures: Sequence[Path | None] = [None] * len(sources)
     if not arguments.no_pictures:
         pictures = picture_paths(sources, output / PICTURES if arguments.format else output)

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from maskrcnn_benchmark.utils.input_paths import missing_input
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import is_path
 from maskrcnn_benchmark.data.formats.survey import Source, survey
@@ -107,7 +108,7 @@ class Inputs:
             self._folders.append(path.parent.parts)
             return [MediaFile(path)]
         else:
-            self._complain(f"{given} does not exist.")
+            self._complain(missing_input(given))
             return []
         if not files:
             self._complain(f"There are no images or videos in {given}.")
