@@ -1,4 +1,4 @@
-"""`maskrcnn export`."""
+"""`maskrcnn export`: write a trained model as ONNX, as safetensors or as a Hub folder."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -15,10 +15,14 @@ from maskrcnn_benchmark.weights.trained import Trained
 
 
 def run(arguments: Namespace) -> None:
+    """Export the model in the format that the name of --output asks for."""
+
     def load(overrides: list[object]) -> tuple[Config, nn.Module]:
+        """The model's config and network, with the exporter's overrides after the user's."""
         trained = Trained(arguments.checkpoint, arguments.config_file, arguments.opts + overrides)
         refuse_replacing(trained.source, Path(arguments.output).expanduser())
-        name_given_classes(trained.cfg, model := trained.build())
+        model = trained.build()
+        name_given_classes(trained.cfg, model)
         return trained.cfg, model
 
     def tell(line: str) -> None:

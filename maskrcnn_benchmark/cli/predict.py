@@ -1,4 +1,4 @@
-"""`maskrcnn predict`."""
+"""`maskrcnn predict`: find objects in images and videos, and write results and pictures."""
 
 import sys
 from argparse import Namespace
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from maskrcnn_benchmark.utils.input_paths import NOTHING_TO_PREDICT
 from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES, SKIP_MARKER
 from maskrcnn_benchmark.data.media.frames import count_frames
 from maskrcnn_benchmark.engine.detector import Detector, check_threshold
@@ -18,6 +17,7 @@ from maskrcnn_benchmark.predicting.prelabels import Prelabels, refuse_data_set
 from maskrcnn_benchmark.predicting.results import LIMIT_REACHED, PREDICTIONS
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
+from maskrcnn_benchmark.utils.input_paths import NOTHING_TO_PREDICT
 from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.utils.memory import keep_freed_pages
 from maskrcnn_benchmark.utils.outputs import OutputFolder, files_in
@@ -26,11 +26,12 @@ _MOST_NAMED = 5
 
 
 def _note(message: str) -> None:
+    """Print a message to standard error."""
     print(escaped(message), file=sys.stderr, flush=True)
 
 
 class _Faults:
-    """Names each input that cannot be read, at once."""
+    """Prints an error for each input that cannot be read, at once, and counts them."""
 
     count = 0
 
@@ -40,12 +41,14 @@ class _Faults:
 
 
 def run(arguments: Namespace) -> None:
+    """Predict on every input that can be read. If any could not, fail at the end."""
     if arguments.threshold != "auto":
         check_threshold(arguments.threshold)
     output = Path(arguments.output).expanduser()
     faults = _Faults()
     inputs = Inputs(arguments.inputs, faults, _note)
-    if not (sources := inputs.files):
+    sources = inputs.files
+    if not sources:
         raise InputError(NOTHING_TO_PREDICT)
     pictures: Sequence[Path | None] = [None] * len(sources)
     if not arguments.no_pictures:
@@ -72,20 +75,20 @@ def run(arguments: Namespace) -> None:
         if not files_in(output):
             (output / SKIP_MARKER).touch()
         job = PredictJob(detector, threshold, folder, labels, inputs.last_id, _note, faults)
-        _work(job, sources, pictures, output / PREDICTIONS)
+        _run_job(job, sources, pictures, output / PREDICTIONS)
         if labels:
             labels.publish(results, _note, faults)
         job.finish()
 
     if job.cut_images:
-        _note(_about_cut_images(job, detector))
+        _note(_limit_warning(job, detector))
     summary = f"{job.detections} detection(s) in {job.images} image(s) or frame(s)"
     print(f"{summary}: {escaped(output / PREDICTIONS)}")
     if faults.count:
         raise InputError(f"{faults.count} input(s), named above, failed. The rest are done.")
 
 
-def _work(
+def _run_job(
     job: PredictJob, sources: Sequence[MediaFile], pictures: Sequence[Path | None], results: Path
 ) -> None:
     """Do the job, and publish its results even if it stops early."""
@@ -110,9 +113,12 @@ def _work(
         raise InputError(f"No input could be read, so {results} was not written.")
 
 
-def _about_cut_images(job: PredictJob, detector: Detector) -> str:
+def _limit_warning(job: PredictJob, detector: Detector) -> str:
+    """The warning that some images have as many detections as the model can return."""
     names = list(dict.fromkeys(job.cut_images))
-    listed = ", ".join(names[:_MOST_NAMED] + (["..."] if names[_MOST_NAMED:] else []))
+    listed = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        listed += ", ..."
     return (
         f"{len(job.cut_images)} of {job.images} images fill a limit of the model, so their counts "
         f"may be too low: {listed}. counts.csv marks them as {LIMIT_REACHED}. "
@@ -121,6 +127,7 @@ def _about_cut_images(job: PredictJob, detector: Detector) -> str:
 
 
 def _advise_on_scoring(inputs: Inputs, detector: Detector, threshold: float | str) -> None:
+    """Say what would spoil an AP computed from these results, if annotation files are inputs."""
     if inputs.tables and threshold:
         _note(f"--threshold {threshold} leaves out low scores. To compute AP, add --threshold 0.")
     trained = dict(zip(detector.classes.names, detector.classes.ids, strict=True))

@@ -20,6 +20,7 @@ from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo
 from maskrcnn_benchmark.utils.imports import import_extra
+from maskrcnn_benchmark.utils.input_paths import ONNX_REMEDY, require_onnx_file
 from maskrcnn_benchmark.weights.kinds import other_kind
 from maskrcnn_benchmark.weights.migrations import migrate_onnx_metadata
 
@@ -33,7 +34,6 @@ _GRAPH_KEYS = ("TEST.DETECTIONS_PER_IMG",)
 _READER_KEYS = ("INPUT.INTENSITY_RANGE", "INPUT.CHANNELS")
 """Settings in INPUT that apply as an image is read, before the graph sees it."""
 _BATCH_INPUTS = ["images", "sizes"]
-_REMEDY = "Name an .onnx file that `maskrcnn export` wrote."
 _TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
 
 
@@ -104,7 +104,7 @@ class ExportedModel:
             self.exported_limits = Limits(**limits | {"growing": (), "is_exported": True})
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"{self.name} does not state its classes and box convention. {_REMEDY}"
+                f"{self.name} does not state its classes and box convention. {ONNX_REMEDY}"
             ) from error
         self.is_exact = metadata.get("rules") == "detectron2"
         self.is_widened = metadata["original_pasting"] == "true"
@@ -165,8 +165,8 @@ class ExportedModel:
 
 def _open_detector(source: Path | bytes, name: str) -> Session:
     """Load an ONNX file, or raise an InputError if it is damaged or has no detector's outputs."""
-    if isinstance(source, Path) and not source.is_file():
-        raise InputError(f"{name} is not a file. {_REMEDY}")
+    if isinstance(source, Path):
+        require_onnx_file(name)
     try:
         verify(source, name)
         session = Session(source)
@@ -179,9 +179,9 @@ def _open_detector(source: Path | bytes, name: str) -> Session:
         if kind:
             raise InputError(kind) from error
         cause = str(error).strip().splitlines()[0].rstrip(".")
-        raise InputError(f"{name} cannot be loaded: {cause}. {_REMEDY}") from error
+        raise InputError(f"{name} cannot be loaded: {cause}. {ONNX_REMEDY}") from error
     outputs = set(session.names)
     expected_inputs = _BATCH_INPUTS if "image_indices" in outputs else ["image"]
     if session.inputs != expected_inputs or not {"boxes", "scores", "labels"} <= outputs:
-        raise InputError(f"{name} does not map `image` to boxes, scores and labels. {_REMEDY}")
+        raise InputError(f"{name} does not map `image` to boxes, scores and labels. {ONNX_REMEDY}")
     return session

@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from maskrcnn_benchmark.utils.input_paths import missing_input
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.entries import is_path
 from maskrcnn_benchmark.data.formats.survey import Source, survey
@@ -18,6 +17,7 @@ from maskrcnn_benchmark.data.media.frames import count_pages
 from maskrcnn_benchmark.data.splits import parse_entry, split_of_folder
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.input_paths import missing_input
 
 Tell = Callable[[str], None]
 """A function that shows the user one message."""
