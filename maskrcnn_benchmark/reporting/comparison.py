@@ -1,11 +1,10 @@
 """Put several runs, or tests, side by side in `comparison.html`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.formats.cache import reading_once
@@ -39,46 +38,50 @@ class ComparedSet:
 
     @property
     def tasks(self) -> list[str]:
+        """The tasks that any of the runs was scored on."""
         return list(dict.fromkeys(task for side in self.sides for task in side.scored.metrics))
 
     def scores(self) -> list[Row]:
-        return _rows(
-            [
-                {
-                    f"{t} {name}": v
-                    for t, own in side.scored.headline().items()
-                    for name, v in own.items()
-                }
-                for side in self.sides
-            ]
-        )
+        """A table row for each overall metric of each task."""
+        columns = []
+        for side in self.sides:
+            column = {}
+            for task, metrics in side.scored.headline().items():
+                column |= {f"{task} {name}": value for name, value in metrics.items()}
+            columns.append(column)
+        return _rows(columns)
 
     def classes(self, task: str) -> list[Row]:
-        """The classes whose AP differs most come first."""
+        """A table row with each class's AP. The classes whose AP differs most come first."""
 
         def spread(row: Row) -> float:
+            """How far the highest value of the row is above the lowest."""
             known = [value for value in row[1] if value is not None]
             return max(known) - min(known)
 
         by_class = [side.scored.by_class().items() for side in self.sides]
-        rows = _rows([{name: aps.get(task) for name, aps in own} for own in by_class])
+        rows = _rows([{name: aps.get(task) for name, aps in classes} for classes in by_class])
         return sorted(rows, key=spread, reverse=True)
 
 
 @dataclass
 class Comparison:
+    """The content of the page that compares runs. `runs` has them by the names that it shows."""
+
     runs: dict[str, SavedRun]
     sets: list[ComparedSet] = field(default_factory=list)
     curves: list[Chart] = field(default_factory=list)
-    settings: dict[str, list[Any]] = field(default_factory=dict)
+    settings: dict[str, list[object]] = field(default_factory=dict)
     """The keys that differ, with each run's value, or None where it has none."""
     notes: list[str] = field(default_factory=list)
     samples: int = SAMPLES
 
     def colour(self, name: str) -> str:
+        """The colour that the run of this name has in all charts."""
         return COLOURS[list(self.runs).index(name) % len(COLOURS)]
 
     def write(self, folder: str | Path) -> Path:
+        """Write the page into `folder`, and return its path."""
         folder = Path(folder).expanduser()
         if folder.is_file() or folder.suffix.lower() == ".html":
             raise InputError(f"{folder} names a file. Name a folder for {FILE} as --output.")
@@ -87,8 +90,11 @@ class Comparison:
         return folder / FILE
 
 
-def compare(folders: Sequence[str | Path], overrides: Sequence[Any] = ()) -> Comparison:
-    """The first run that has scores is the baseline. Nothing in the folders changes or runs."""
+def compare(folders: Sequence[str | Path], overrides: Sequence[object] = ()) -> Comparison:
+    """Compare the scores, curves and settings of the runs in these folders.
+
+    The first run that has scores is the baseline. Nothing in the folders changes or runs.
+    """
     runs = [SavedRun(folder, overrides) for folder in folders]
     for first, second in combinations((run.folder for run in runs), 2):
         if first.samefile(second):
@@ -99,18 +105,23 @@ def compare(folders: Sequence[str | Path], overrides: Sequence[Any] = ()) -> Com
         if not run.sets:
             page.notes.append(f"{name} has not been evaluated, so it has no scores.")
     with reading_once():
-        sides = [
-            [Side(n, run, one) for one in run.sets] for n, run in page.runs.items() if run.sets
+        sides_by_run = [
+            [Side(name, run, scored) for scored in run.sets]
+            for name, run in page.runs.items()
+            if run.sets
         ]
-    for baseline in sides[0] if sides else ():
-        page.sets.append(_compared(baseline, [_most_similar(baseline, own) for own in sides[1:]]))
+    if sides_by_run:
+        baselines, *other_runs = sides_by_run
+        for baseline in baselines:
+            others = [_most_similar(baseline, sides) for sides in other_runs]
+            page.sets.append(_compared(baseline, others))
     page.curves = _curves(page)
-    page.settings = _settings(page)
+    page.settings = _differing_settings(page)
     return page
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """The shortest ends of their paths that tell the folders apart."""
+    """A name for each folder: the shortest end of its path that tells it from the others."""
     paths = [Path(os.path.abspath(folder)).parts for folder in folders]
     depth = 1
     while len({parts[-depth:] for parts in paths}) < len(set(paths)):
@@ -119,7 +130,10 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 
 def _most_similar(baseline: Side, sides: Sequence[Side]) -> Side:
+    """The one of a run's scored sets that is most like the baseline's."""
+
     def similarity(side: Side) -> tuple[bool, int, bool]:
+        """A sort key: the same data counts most, then shared images, then the same name."""
         is_same = not how_data_differs(baseline, side)
         return is_same, len(baseline.shared(side)), side.scored.name == baseline.scored.name
 
@@ -127,6 +141,7 @@ def _most_similar(baseline: Side, sides: Sequence[Side]) -> Side:
 
 
 def _compared(baseline: Side, others: list[Side]) -> ComparedSet:
+    """Measure each other run's AP against the baseline's, and note where their data differs."""
     result = ComparedSet([baseline, *others])
     for side in result.sides:
         result.notes += [f"{side.name}: {note}" for note in side.scored.notes]
@@ -138,22 +153,30 @@ def _compared(baseline: Side, others: list[Side]) -> ComparedSet:
             result.on_other_data.append(other)
         if not baseline.scored.metrics.keys() & other.scored.metrics.keys():
             result.notes.append(f"{baseline.name} and {other.name} have no task in common.")
-        for task in baseline.tasks if baseline.shared(other) else ():
+        if not baseline.shared(other):
+            continue
+        for task in baseline.tasks:
             if task in other.tasks:
                 with optional(f"The difference in {task} AP of {other.name} is", result.notes):
                     result.differences.append(difference(baseline, other, task))
     return result
 
 
-def _rows(columns: Sequence[dict[str, Any]]) -> list[Row]:
-    """The rows that any column has a score for."""
-    known = [{n: v for n, v in own.items() if v is not None and v >= 0} for own in columns]
-    names = dict.fromkeys(name for own in known for name in own)
-    return [(name, [own.get(name) for own in known]) for name in names]
+def _rows(columns: Sequence[Mapping[str, float | None]]) -> list[Row]:
+    """Turn each run's scores into table rows. A name that no run has a score for gets none."""
+    known = [
+        {name: value for name, value in column.items() if value is not None and value >= 0}
+        for column in columns
+    ]
+    names = dict.fromkeys(name for column in known for name in column)
+    return [(name, [column.get(name) for column in known]) for name in names]
 
 
 def _curves(page: Comparison) -> list[Chart]:
+    """Charts of the losses, the main scores and the learning rate, with a line for each run."""
+
     def chart(title: str, keys: dict[str, str]) -> Chart | None:
+        """A chart of one series of each run. `keys` maps a run's name to that of its series."""
         series = {name: page.runs[name].history.series.get(key, []) for name, key in keys.items()}
         series = {name: [p for p in points if p[1] >= 0] for name, points in series.items()}
         return line_chart(title, "step", series, colours={n: page.colour(n) for n in series})
@@ -163,25 +186,27 @@ def _curves(page: Comparison) -> list[Chart]:
         sets = {side.name: side.scored.name for side in compared.sides}
         headlines = [side.scored.headline() for side in compared.sides]
         for task in compared.tasks:
-            metrics = [own[task] for own in headlines if task in own]
-            common = [name for name in metrics[0] if all(name in own for own in metrics)]
+            metrics = [headline[task] for headline in headlines if task in headline]
+            common = [name for name in metrics[0] if all(name in scores for scores in metrics)]
             for metric in (common or list(metrics[0]))[:1]:
-                keys = {name: f"{own}/{task}/{metric}" for name, own in sets.items()}
+                keys = {name: f"{set_name}/{task}/{metric}" for name, set_name in sets.items()}
                 charts.append(chart(f"{task} {metric} on {compared.name}", keys))
-        keys = {name: f"{own}/loss" for name, own in sets.items()}
+        keys = {name: f"{set_name}/loss" for name, set_name in sets.items()}
         charts.append(chart(f"Loss on {compared.name}", keys))
     charts.append(chart("Learning rate", dict.fromkeys(page.runs, "lr")))
     return [chart for chart in charts if chart]
 
 
-def _settings(page: Comparison) -> dict[str, list[Any]]:
-    configs: dict[str, dict[str, Any]] = {}
+def _differing_settings(page: Comparison) -> dict[str, list[object]]:
+    """Each run's value of the config keys in which the runs differ, other than OUTPUT_DIR."""
+    configs: dict[str, dict[str, object]] = {}
     for name, run in page.runs.items():
         with optional(f"The settings of {name} are", page.notes):
             configs[name] = flatten(run.cfg)
+    keys = {key for config in configs.values() for key in config} - {"OUTPUT_DIR"}
     differing = {}
-    for key in sorted({key for own in configs.values() for key in own} - {"OUTPUT_DIR"}):
-        first, *others = (own.get(key) for own in configs.values())
+    for key in sorted(keys):
+        first, *others = (config.get(key) for config in configs.values())
         if any(value != first for value in others):
             differing[key] = [configs.get(name, {}).get(key) for name in page.runs]
     return differing

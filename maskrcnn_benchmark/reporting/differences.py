@@ -22,17 +22,23 @@ from maskrcnn_benchmark.reporting.saved_run import SavedRun, ScoredSet
 _LEAST_IMAGES = 10
 _ROUNDING = 1e-3
 
-Mark = tuple[int, bytes, int]
-"""An image's content, its labels, and how many such images come before it."""
+ImageKey = tuple[int, bytes, int]
+"""What identifies an image: hashes of its content and labels, and how many such come before it."""
 
 
 class Side:
     """One run's scores on one set, with the set's images if they are still as they were scored."""
 
     def __init__(self, name: str, run: SavedRun, scored: ScoredSet) -> None:
-        self.name, self.run, self.scored = name, run, scored
-        self.rows: dict[Mark, int] = {}
-        self.listing = self.fault = ""
+        self.name = name
+        self.run = run
+        self.scored = scored
+        self.rows: dict[ImageKey, int] = {}
+        """Each image's row in the annotation table."""
+        self.listing = ""
+        """The fingerprint that the run recorded of the set, if any."""
+        self.fault = ""
+        """Why the set cannot be resampled, if it cannot."""
         self._matches: dict[str, Matches] = {}
         self._samples: dict[tuple[str, bytes], NDArray[np.float64]] = {}
         try:
@@ -41,7 +47,7 @@ class Side:
                 self.listing = self.listing or run.record.testing  # A classifier has only this.
                 raise InputError("Only a detector's AP can be resampled, and it has none here.")
             self._dataset = run.test_set(scored)
-            self.rows = _marks(self._dataset.table, self._dataset.rows)
+            self.rows = _rows_by_key(self._dataset.table, self._dataset.rows)
         except (InputError, OSError, msgspec.DecodeError) as error:
             self.fault = str(error)
 
@@ -54,21 +60,25 @@ class Side:
             if any(metrics.get(name) not in (None, -1) for name in ("AP", OWN_AP))
         ]
 
-    def shared(self, other: "Side") -> list[Mark]:
+    def shared(self, other: "Side") -> list[ImageKey]:
+        """The images that both sides have, with the same labels."""
         return sorted(self.rows.keys() & other.rows.keys())
 
-    def samples(self, task: str, marks: list[Mark]) -> NDArray[np.float64]:
+    def samples(self, task: str, images: list[ImageKey]) -> NDArray[np.float64]:
         """The AP on these images, and then on each resampling of them."""
-        rows = np.array([self.rows[mark] for mark in marks])
-        if (key := (task, rows.tobytes())) not in self._samples:
+        rows = np.array([self.rows[image] for image in images])
+        key = task, rows.tobytes()
+        if key not in self._samples:
             self._samples[key] = self._matched(task).average_precision(rows, resampled(len(rows)))
         return self._samples[key]
 
     def _matched(self, task: str) -> Matches:
+        """The run's saved detections of a task, matched to the labels. They are matched once."""
         if task not in self._matches:
             dataset = self._dataset
             files = ResultFiles(self.run.result_folder(self.scored), dataset, [task])
-            found, cfg = list(map(files.whole, dataset.rows.tolist())), self.run.cfg
+            found = [files.whole(row) for row in dataset.rows.tolist()]
+            cfg = self.run.cfg
             may_count_all = scoring_options(cfg)["may_count_all"]
             limit = detection_limit(dataset, found, task, cfg.TEST.MAX_DETECTIONS, may_count_all)
             matches = Matches(dataset, collect_results(dataset, found, task), limit)
@@ -98,14 +108,17 @@ class Difference:
 
     @property
     def has_interval(self) -> bool:
+        """Whether there are enough images for the interval to mean anything."""
         return self.images >= _LEAST_IMAGES
 
     @property
     def is_clear(self) -> bool:
+        """Whether the interval excludes 0."""
         return self.has_interval and (self.low > 0 or self.high < 0)
 
     @property
     def verdict(self) -> str:
+        """A phrase that says whether the run is better, worse, or cannot be told apart."""
         if not self.has_interval:
             return "too few images to tell"
         if not self.is_clear:
@@ -121,17 +134,20 @@ class Difference:
 
 
 def difference(baseline: Side, other: Side, task: str) -> Difference:
-    """A paired bootstrap over the images that both have with the same labels."""
-    marks = baseline.shared(other)
-    value, *samples = other.samples(task, marks) - baseline.samples(task, marks)
+    """Measure how much higher `other`'s AP is than the baseline's, by a paired bootstrap.
+
+    Only the images that both have, with the same labels, count.
+    """
+    images = baseline.shared(other)
+    value, *samples = other.samples(task, images) - baseline.samples(task, images)
     if np.isnan(value):
         raise InputError("The images that both were scored on have no objects.")
     low, high = np.nanpercentile(samples, [2.5, 97.5]).tolist()
-    return Difference(other.name, baseline.name, task, len(marks), float(value), low, high)
+    return Difference(other.name, baseline.name, task, len(images), float(value), low, high)
 
 
 def how_data_differs(baseline: Side, other: Side) -> str:
-    """A note, unless both were scored on the same images and labels."""
+    """A note on how the two sides' data differs, or "" if their images and labels are the same."""
     names = f"{baseline.name} and {other.name}"
     remedy = 'Score each with "maskrcnn test RUN --data PATH --output DIR", and compare those.'
     if baseline.fault or other.fault:
@@ -143,7 +159,8 @@ def how_data_differs(baseline: Side, other: Side) -> str:
     if baseline.rows.keys() == other.rows.keys():
         return ""
     contents = [Counter(content for content, _, _ in side.rows) for side in (baseline, other)]
-    common, alike = (contents[0] & contents[1]).total(), len(baseline.shared(other))
+    common = (contents[0] & contents[1]).total()
+    alike = len(baseline.shared(other))
     counts = (
         f"The validation sets of {names} differ, so their scores do not compare. Of their "
         f"{len(baseline.rows):,} and {len(other.rows):,} images, {common:,} are in both"
@@ -155,19 +172,25 @@ def how_data_differs(baseline: Side, other: Side) -> str:
     return f"{counts}. {remedy}"
 
 
-def _marks(table: AnnotationTable, rows: NDArray[np.int64]) -> dict[Mark, int]:
-    """The row of each mark. File names, ids and the order of images and objects do not count."""
-    contents, seen, marks = image_keys(table, False).tolist(), Counter[tuple[int, bytes]](), {}
+def _rows_by_key(table: AnnotationTable, rows: NDArray[np.int64]) -> dict[ImageKey, int]:
+    """The given table rows, by the key of their image.
+
+    File names, ids and the order of images and objects do not count.
+    """
+    contents = image_keys(table, False).tolist()
+    seen = Counter[tuple[int, bytes]]()
+    by_key = {}
     for row in rows.tolist():
         span = table.objects(row)
-        objects = sorted(_described(table, index) for index in range(span.start, span.stop))
-        image = contents[row], hashlib.sha256(b"".join(objects)).digest()
-        marks[(*image, seen[image])] = row
-        seen[image] += 1
-    return marks
+        objects = sorted(_object_digest(table, index) for index in range(span.start, span.stop))
+        content = contents[row]
+        labels = hashlib.sha256(b"".join(objects)).digest()
+        by_key[content, labels, seen[content, labels]] = row
+        seen[content, labels] += 1
+    return by_key
 
 
-def _described(table: AnnotationTable, index: int) -> bytes:
+def _object_digest(table: AnnotationTable, index: int) -> bytes:
     """A digest of one object, to a hundredth of a pixel."""
     first, last = table.vertex_starts[table.polygon_starts[index : index + 2]]
     numbers = table.boxes[index], table.keypoints[index], table.vertices[first:last]

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import product
-from typing import Any
+from typing import cast
 
 import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
+from PIL.ImageFont import FreeTypeFont
 
 from maskrcnn_benchmark.data.rle import Window
 from maskrcnn_benchmark.errors import InputError
@@ -27,18 +28,28 @@ logger = logging.getLogger(__name__)
 
 Picture = NDArray[np.uint8]
 Colour = tuple[int, ...]
-Rectangle = tuple[int, int, int, int]
+Rectangle = tuple[int, int, int, int]  # left, top, right, bottom
 
 _MASK_OPACITY = 0.4
 _CROWD = 50
 """Beyond this many objects, lines and captions get smaller, so that they cover no more."""
-_WHITE, _BLACK = (255, 255, 255), (16, 16, 16)
+_WHITE = (255, 255, 255)
+_BLACK = (16, 16, 16)
 
 # Pillow's own font has little beyond ASCII. It looks for these in the system's font folders.
 _INSTALLED = (
-    *("DejaVuSans.ttf", "NotoSans-Regular.ttf", "NotoSansCJK-Regular.ttc", "wqy-microhei.ttc"),
-    *("NotoSansDevanagari-Regular.ttf", "NotoSansThai-Regular.ttf", "FreeSans.ttf"),
-    *("Arial Unicode.ttf", "arial.ttf", "msyh.ttc", "malgun.ttf", "Nirmala.ttf"),
+    "DejaVuSans.ttf",
+    "NotoSans-Regular.ttf",
+    "NotoSansCJK-Regular.ttc",
+    "wqy-microhei.ttc",
+    "NotoSansDevanagari-Regular.ttf",
+    "NotoSansThai-Regular.ttf",
+    "FreeSans.ttf",
+    "Arial Unicode.ttf",
+    "arial.ttf",
+    "msyh.ttc",
+    "malgun.ttf",
+    "Nirmala.ttf",
 )
 _NO_CHARACTER = "\U0010ffff"
 
@@ -76,10 +87,12 @@ def draw_detections(
     line = max(round(scale / 400), 1)
 
     canvas = image.copy()
-    for (mask, x0, y0), colour in zip(windows if "masks" in parts else (), colours):
-        _draw_mask(canvas, mask, x0, y0, colour, line)
-    for box, colour in zip(boxes if "boxes" in parts else (), colours):
-        cv2.rectangle(canvas, box[:2], box[2:], colour, line)
+    if "masks" in parts:
+        for (mask, x0, y0), colour in zip(windows, colours):
+            _draw_mask(canvas, mask, x0, y0, colour, line)
+    if "boxes" in parts:
+        for box, colour in zip(boxes, colours):
+            cv2.rectangle(canvas, box[:2], box[2:], colour, line)
     if "keypoints" in parts and shown.has_field("keypoints"):
         keypoints = shown.get_field("keypoints")
         limbs = getattr(keypoints, "CONNECTIONS", ())
@@ -90,9 +103,9 @@ def draw_detections(
     captions = _captions(shown, class_names) if "captions" in parts else []
     for box, (text, font_file), colour in zip(boxes, captions, colours):
         if text:
-            taken.add(
-                _draw_label(canvas, text, box, colour, load_font(font_file, font_size), taken)
-            )
+            font = load_font(font_file, font_size)
+            tag = _draw_label(canvas, text, box, colour, font, taken)
+            taken.add(tag)
     return canvas
 
 
@@ -107,7 +120,8 @@ def _captions(shown: BoxList, class_names: Sequence[str]) -> list[tuple[str, str
     names: list[tuple[str, str | None]] = [("", None)] * len(shown)
     scores = [""] * len(shown)
     if shown.has_field("labels"):
-        known, labels = dict(enumerate(class_names, 1)), shown.get_field("labels").tolist()
+        known = dict(enumerate(class_names, 1))
+        labels = shown.get_field("labels").tolist()
         names = [legible(known.get(n, f"class {n}"), f"class {n}") for n in labels]
     if shown.has_field("scores"):
         scores = [f"{score:.0%}" for score in shown.get_field("scores").tolist()]
@@ -132,6 +146,7 @@ def _mask_windows(shown: BoxList) -> Iterator[tuple[NDArray[np.bool_], int, int]
 def _draw_mask(
     canvas: Picture, mask: NDArray[np.bool_], x0: int, y0: int, colour: Colour, line: int
 ) -> None:
+    """Tint and outline a mask whose window starts at `x0`, `y0`. `line` is a box's line width."""
     if not mask.any():
         return
     window = canvas[y0 : y0 + mask.shape[0], x0 : x0 + mask.shape[1]]
@@ -150,6 +165,7 @@ def _draw_keypoints(
     colour: Colour,
     line: int,
 ) -> None:
+    """Draw one object's visible points, and the `limbs` between them, `line` pixels wide."""
     places = {k: (round(x), round(y)) for k, (x, y, visibility) in enumerate(points) if visibility}
     for start, end in limbs:
         if start in places and end in places:
@@ -160,7 +176,7 @@ def _draw_keypoints(
 
 
 class _Tags:
-    """The tags that are drawn, filed in a grid, so that each is compared only with near ones."""
+    """The rectangles of the captions drawn so far, in a grid that finds the near ones quickly."""
 
     def __init__(self, cell: int) -> None:
         self._cell = cell
@@ -171,28 +187,29 @@ class _Tags:
             self._grid[cell].append(tag)
 
     def covered_by(self, tag: Rectangle) -> int:
+        """The area of the earlier tags that a new `tag` would cover."""
         near = {other for cell in self._cells(tag) for other in self._grid[cell]}
-        return sum(_overlap(tag, other) for other in near)
+        return sum(_shared_area(tag, other) for other in near)
 
     def _cells(self, tag: Rectangle) -> Iterator[tuple[int, int]]:
+        """The column and row of each grid cell that the tag touches."""
         left, top, right, bottom = (side // self._cell for side in tag)
         return product(range(left, right + 1), range(top, bottom + 1))
 
 
 def _draw_label(
-    canvas: Picture, text: str, box: list[int], colour: Colour, font: Any, taken: _Tags
+    canvas: Picture, text: str, box: list[int], colour: Colour, font: FreeTypeFont, taken: _Tags
 ) -> Rectangle:
-    """Write `text` on a tag at the edge of `box` that covers least of the `taken` tags."""
+    """Write `text` on a tag at the edge of `box`, where it covers least of `taken`. Return it."""
     size = int(font.size)
     margin = max(size // 4, 2)
     width = round(font.getlength(text)) + 2 * margin
     height = size + 2 * margin
     left = max(min(box[0], canvas.shape[1] - width), 0)
-    tops = (box[1] - height, box[1], box[3] - height, box[3])
-    places = [
-        (left, top, left + width, top + height)
-        for top in (max(min(top, canvas.shape[0] - height), 0) for top in tops)
-    ]
+    places = []
+    for wanted_top in (box[1] - height, box[1], box[3] - height, box[3]):
+        top = max(min(wanted_top, canvas.shape[0] - height), 0)
+        places.append((left, top, left + width, top + height))
     tag = min(places, key=taken.covered_by)
     ink = _BLACK if np.dot(colour, (0.299, 0.587, 0.114)) > 125 else _WHITE
     label = Image.new("RGB", (width, height), colour)
@@ -202,7 +219,7 @@ def _draw_label(
     return tag
 
 
-def _overlap(first: Rectangle, second: Rectangle) -> int:
+def _shared_area(first: Rectangle, second: Rectangle) -> int:
     width = min(first[2], second[2]) - max(first[0], second[0])
     height = min(first[3], second[3]) - max(first[1], second[1])
     return max(width, 0) * max(height, 0)
@@ -223,17 +240,22 @@ def legible(name: str, stand_in: str) -> tuple[str, str | None]:
     logger.warning(
         "No font was found for the class %r, so pictures call it %r. "
         "Set MASKRCNN_FONT to a font file that has its letters.",
-        *(name, plain),
+        name,
+        plain,
     )
     return plain, None
 
 
 @lru_cache(64)
-def load_font(file: str | None, size: int) -> Any:
-    return ImageFont.truetype(file, size) if file else ImageFont.load_default(size)
+def load_font(file: str | None, size: int) -> FreeTypeFont:
+    """The font in `file` at this size. A `file` of None is Pillow's own font."""
+    if file:
+        return ImageFont.truetype(file, size)
+    return cast(FreeTypeFont, ImageFont.load_default(size))  # It is one whenever it has a size.
 
 
-def _candidates() -> Iterator[tuple[str | None, Any]]:
+def _candidates() -> Iterator[tuple[str | None, FreeTypeFont]]:
+    """The fonts to try, each with its file: MASKRCNN_FONT, Pillow's own, then installed ones."""
     if chosen := os.environ.get("MASKRCNN_FONT"):
         try:
             yield chosen, load_font(chosen, 16)
@@ -245,7 +267,7 @@ def _candidates() -> Iterator[tuple[str | None, Any]]:
             yield file, load_font(file, 16)
 
 
-def _covers(font: Any, text: str) -> bool:
+def _covers(font: FreeTypeFont, text: str) -> bool:
     """Whether the font has these characters. It draws all that it lacks as the same sign."""
     missing = bytes(font.getmask(_NO_CHARACTER))
     return all(bytes(font.getmask(letter)) != missing for letter in set(text) - {" "})

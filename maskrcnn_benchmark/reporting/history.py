@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -25,8 +24,8 @@ LOGGED_STEP = "logged_step"
 """In a summary and in `results.json`: the last step in `metrics.jsonl` when they were written."""
 
 
-def write_summary(folder: str | Path, **fields: Any) -> None:
-    """Replace the summary in one step. A number that is not finite becomes null.
+def write_summary(folder: str | Path, **fields: object) -> None:
+    """Write `fields` as the folder's summary, atomically. A number that is not finite becomes null.
 
     It notes the last step in `metrics.jsonl`, so that rows which are added later show it to be old.
     """
@@ -43,9 +42,10 @@ def read_summary(folder: str | Path) -> Summary:
     return RunFolder(folder).read_summary()
 
 
-def saved_config(folder: Path, overrides: Sequence[Any] = ()) -> Config | None:
+def saved_config(folder: Path, overrides: Sequence[object] = ()) -> Config | None:
     """The folder's `config.yml`, if it has one. Only `overrides` may name code."""
-    if not (path := RunFolder(folder).config).is_file():
+    path = RunFolder(folder).config
+    if not path.is_file():
         return None
     written = {setting.key: setting.written for setting in read_settings(path)}
     parsed = flatten(Request(stored=written).settings.cfg)
@@ -54,12 +54,15 @@ def saved_config(folder: Path, overrides: Sequence[Any] = ()) -> Config | None:
 
 
 class History:
-    """The metrics in `folder`, if it has any. A line that a crash cut short is skipped."""
+    """The curves that the run in `folder` logged. A line that a crash cut short is skipped."""
 
     def __init__(self, folder: Path) -> None:
         self.series: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        """The (step, value) points of each metric, by its name."""
         path = RunFolder(folder).metrics
-        for line in path.read_bytes().splitlines() if path.is_file() else ():
+        if not path.is_file():
+            return
+        for line in path.read_bytes().splitlines():
             try:
                 row = msgspec.json.decode(line, type=dict[str, float | None])
             except (msgspec.DecodeError, UnicodeDecodeError):
@@ -75,6 +78,7 @@ class History:
         return max(steps, default=None)
 
     def latest_scores(self) -> dict[str, Metrics]:
+        """The last value of each score, by data set, task and metric."""
         results: dict[str, Metrics] = {}
         for name, points in self.series.items():
             if name.count("/") >= 2:
@@ -83,27 +87,40 @@ class History:
         return results
 
     def charts(self) -> list[Chart]:
-        series = self.series
-        totals = {n: p for n, p in series.items() if n.rpartition("/")[2] == "loss"}
-        terms = {n: p for n, p in series.items() if "/" not in n and n not in _NOT_LOSSES}
+        """Charts of the loss, its terms, each data set's scores and the learning rate."""
+        totals = {}
+        terms = {}
+        for name, points in self.series.items():
+            if name.rpartition("/")[2] == "loss":
+                totals[name] = points
+            elif "/" not in name and name not in _NOT_LOSSES:
+                terms[name] = points
         charts = [line_chart("Loss", "step", totals), line_chart("Loss by term", "step", terms)]
         for dataset, tasks in self.latest_scores().items():
-            curves = {
-                f"{task} {metric}": [p for p in series[f"{dataset}/{task}/{metric}"] if p[1] >= 0]
-                for task, metrics in tasks.items()
-                for metric in [m for m in metrics if m in _CURVES] or list(metrics)[:1]
-            }
-            curves = dict(list(curves.items())[: len(COLOURS)])
+            curves = self._score_curves(dataset, tasks)
             charts.append(line_chart(f"Scores on {dataset}", "step", curves))
-        charts.append(line_chart("Learning rate", "step", {"lr": series.get("lr", [])}))
+        charts.append(line_chart("Learning rate", "step", {"lr": self.series.get("lr", [])}))
         return [chart for chart in charts if chart]
+
+    def _score_curves(self, dataset: str, tasks: Metrics) -> dict[str, list[tuple[float, float]]]:
+        """The curves of each task's main metrics, or else of its first. Each needs a colour."""
+        curves = {}
+        for task, metrics in tasks.items():
+            main = [metric for metric in metrics if metric in _CURVES]
+            for metric in main or list(metrics)[:1]:
+                points = self.series[f"{dataset}/{task}/{metric}"]
+                curves[f"{task} {metric}"] = [point for point in points if point[1] >= 0]
+        return dict(list(curves.items())[: len(COLOURS)])
 
 
 def _with_current_names(row: dict[str, float | None]) -> dict[str, float | None]:
+    """A row of metrics in which the names that earlier releases logged are today's."""
     tasks: dict[str, dict[str, float | None]] = defaultdict(dict)
     for name, value in row.items():
         task, slash, metric = name.rpartition("/")
         tasks[task + slash][metric] = value
     return {
-        task + m: value for task, own in tasks.items() for m, value in migrate_metrics(own).items()
+        task + metric: value
+        for task, metrics in tasks.items()
+        for metric, value in migrate_metrics(metrics).items()
     }

@@ -9,7 +9,6 @@ Shapes: D detections and O objects of all the images that are looked at.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,17 +18,27 @@ from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import USUAL_THRESHOLD
 from maskrcnn_benchmark.reporting.overlaps import Pairs, one_to_one, overlapping
 
-MISSED, WRONG_CLASS, LOOSE_BOX, NO_OBJECT = "missed", "wrong_class", "loose_box", "no_object"
+# The kinds of label error.
+MISSED = "missed"
+WRONG_CLASS = "wrong_class"
+LOOSE_BOX = "loose_box"
+NO_OBJECT = "no_object"
 
 _LEAST_SCORE = 0.2
-_SAME_IOU, _NEAR_IOU = 0.5, 0.1
+_SAME_IOU = 0.5
+_NEAR_IOU = 0.1
 _PRIOR_ODDS = {MISSED: 0.1, WRONG_CLASS: 0.1, LOOSE_BOX: 0.1, NO_OBJECT: 0.025}
 """People seldom draw a box around nothing. No other kind of error is favoured."""
 _LEAST_TRUST, _MOST_TRUST = 0.2, 0.995
 _PRIOR_COUNT = 10
 """How many observations a general estimate is worth, beside those of one class."""
-_BINS, _SOUND = 10, 1e6
-_USUAL_IOU, _USUAL_SPREAD, _LEAST_SPREAD = 0.8, 0.6, 0.4
+_BINS = 10
+"""The number of score ranges in which detections are calibrated."""
+_SOUND = 1e6
+"""The density for a box that fits well, so high that the box is never suspected."""
+_USUAL_IOU = 0.8
+_USUAL_SPREAD = 0.6
+_LEAST_SPREAD = 0.4
 """The spreads are standard deviations of the IoU's logit."""
 
 Floats = NDArray[np.float64]
@@ -54,7 +63,7 @@ class Suspect:
 
 
 def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections]) -> list[Suspect]:
-    """The suspects, the likeliest first.
+    """The likely errors in the data set's labels, the likeliest first.
 
     `detections` maps table rows to results, low scores included. A label or a detection is in at
     most one suspect. Crowds, difficult objects and the detections on them are in none.
@@ -80,7 +89,8 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
 
     matched = _matched(pairs.where(is_alike | is_on), trust)
     is_renamed = found.labels[matched.first] != table.labels[matched.second]
-    renamed, kept = matched.where(is_renamed), matched.where(~is_renamed)
+    renamed = matched.where(is_renamed)
+    kept = matched.where(~is_renamed)
     unmatched = np.setdiff1d(np.arange(len(found)), matched.first)
     nearness = _highest(pairs.first, pairs.iou, len(found))[unmatched]
     # A model may give touching objects one box, and then still sees something under each label.
@@ -92,7 +102,7 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
     missed = odds[unmatched] * (1 - nearness) * (nearness < _SAME_IOU)
     # One of another class is false, lies on a label of all places, and the object was overlooked.
     is_on_other = np.isin(np.arange(len(found)), pairs.first[is_on & ~is_alike])
-    on_others = _shares(is_on_other, found.labels, ~is_confirmed)
+    on_others = _class_shares(is_on_other, found.labels, ~is_confirmed)
     is_learnt = _highest(found.labels, trust, len(table.classes) + 1)[found.labels] >= 0.5
     wrong = (is_learnt * odds / on_others)[renamed.first] * ((1 - support) / rarity)[renamed.second]
     # One of its class is as far off by chance, or else is false beside an overlooked object.
@@ -101,7 +111,8 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
     # Without a detection, the model has overlooked the object.
     empty = ((seen < _LEAST_TRUST) * (1 - seen) / rarity)[objects]
 
-    suspects, owners = [], table.object_rows()
+    suspects = []
+    object_rows = table.object_rows()
     for kind, ratios, firsts, seconds in (
         (MISSED, missed, unmatched, None),
         (WRONG_CLASS, wrong, renamed.first, renamed.second),
@@ -114,22 +125,33 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
             is_sure = (found.scores >= USUAL_THRESHOLD) & (trust >= _LEAST_TRUST)
             listed |= (scores > 0) & is_sure[unmatched]
         for place in np.flatnonzero(listed).tolist():
-            score, index = float(scores[place]), None if seconds is None else int(seconds[place])
+            score = float(scores[place])
+            index = None if seconds is None else int(seconds[place])
             if firsts is None:
-                suspects.append(Suspect(kind, score, int(owners[index]), index))
+                suspect = Suspect(kind, score, row=int(object_rows[index]), index=index)
             else:
-                one = firsts[place]
-                label, box = int(found.labels[one]), tuple(found.boxes[one].tolist())
-                own_score = float(found.scores[one])
-                suspects.append(Suspect(kind, score, int(rows[one]), index, label, box, own_score))
+                detection = firsts[place]
+                suspect = Suspect(
+                    kind,
+                    score,
+                    row=int(rows[detection]),
+                    index=index,
+                    label=int(found.labels[detection]),
+                    box=tuple(found.boxes[detection].tolist()),
+                    model_score=float(found.scores[detection]),
+                )
+            suspects.append(suspect)
     return _distinct(sorted(suspects, key=lambda s: (-s.score, -(s.model_score or 0))))
 
 
 def _gathered(
     dataset: TableDataset, detections: Mapping[int, Detections]
 ) -> tuple[Indices, Detections, Pairs]:
-    """All usable detections with their rows, and their overlaps with the table's objects."""
-    table, parts, overlaps, count = dataset.table, [], [], 0
+    """Join the images' usable detections. Return their rows, them, and overlaps with objects."""
+    table = dataset.table
+    parts = []
+    overlaps = []
+    count = 0
     for row, found in detections.items():
         span = table.objects(row)
         crowd = table.crowd[span]
@@ -137,7 +159,8 @@ def _gathered(
         regions = crowd & (not isinstance(dataset, PascalVOCDataset))
         pairs = overlapping(found.boxes, table.boxes[span], _NEAR_IOU, regions)
         is_alike = found.labels[pairs.first] == table.labels[span][pairs.second]
-        is_on, is_crowd = pairs.iou >= _SAME_IOU, crowd[pairs.second]
+        is_on = pairs.iou >= _SAME_IOU
+        is_crowd = crowd[pairs.second]
         on_crowds = pairs.first[is_on & is_crowd & (is_alike | ~regions[pairs.second])]
         usable = np.isfinite(found.scores) & np.isfinite(found.boxes).all(axis=1)
         usable[np.setdiff1d(on_crowds, pairs.first[is_on & ~is_crowd])] = False
@@ -152,48 +175,56 @@ def _gathered(
     return rows, Detections(boxes, scores.clip(0, 1), labels), pairs
 
 
-def _matched(pairs: Pairs, weights: NDArray[Any]) -> Pairs:
-    """Each object with one detection at most, the surest and closest pairs first."""
+def _matched(pairs: Pairs, weights: NDArray[np.floating]) -> Pairs:
+    """Match detections to objects one to one, first the pairs with the highest weight times IoU."""
     return one_to_one(pairs.where(np.argsort(-weights[pairs.first] * pairs.iou, kind="stable")))
 
 
-def _covered(pairs: Pairs, first: NDArray[Any], second: Floats) -> Floats:
+def _covered(pairs: Pairs, first: NDArray[np.floating], second: Floats) -> Floats:
     """The share of each pair's second box that lies within its first."""
-    areas = first[pairs.first, 2:].prod(axis=1), second[pairs.second, 2:].prod(axis=1)
-    return pairs.iou * (areas[0] + areas[1]) / (1 + pairs.iou) / areas[1]
+    first_areas = first[pairs.first, 2:].prod(axis=1)
+    second_areas = second[pairs.second, 2:].prod(axis=1)
+    return pairs.iou * (first_areas + second_areas) / (1 + pairs.iou) / second_areas
 
 
 def _highest(places: Indices, values: Floats, size: int) -> Floats:
+    """An array [size] with the highest of the `values` that go to each place, or else 0."""
     highest = np.zeros(size)
     np.maximum.at(highest, places, values)
     return highest
 
 
-def _shares(is_so: NDArray[np.bool_], labels: Indices, among: NDArray[np.bool_]) -> Floats:
-    """For each detection, the share of those of its class `among` some for which a thing is so."""
-    general = ((is_so & among).sum() + 1) / (among.sum() + 2)
-    counts, totals = np.bincount(labels, is_so & among), np.bincount(labels, among)
+def _class_shares(flags: NDArray[np.bool_], labels: Indices, among: NDArray[np.bool_]) -> Floats:
+    """The share of flagged detections in each detection's class, [D].
+
+    Only those that `among` selects are counted. A rare class leans on the share over all classes.
+    """
+    general = ((flags & among).sum() + 1) / (among.sum() + 2)
+    counts = np.bincount(labels, flags & among)
+    totals = np.bincount(labels, among)
     return ((counts + _PRIOR_COUNT * general) / (totals + _PRIOR_COUNT))[labels]
 
 
 def _calibrated(found: Detections, agrees: NDArray[np.bool_]) -> Floats:
-    """The share of detections with such a class and score that the labels confirm, [D].
+    """Calibrated scores [D]: the share that the labels confirm at each one's class and score.
 
     It puts all classes and families of models on one scale. A rare class leans on the others.
     """
     bins = np.minimum(found.scores * _BINS, _BINS - 1).astype(np.int64)
     middles = (np.arange(_BINS) + 0.5) / _BINS
 
-    def shares(chosen: Any, prior: Floats) -> Floats:
+    def shares(chosen: slice | NDArray[np.bool_], prior: Floats) -> Floats:
+        """The confirmed share of the `chosen` detections in each bin, drawn towards `prior`."""
         confirmed = np.bincount(bins[chosen], agrees[chosen], _BINS) + _PRIOR_COUNT * prior
         return confirmed / (np.bincount(bins[chosen], minlength=_BINS) + _PRIOR_COUNT)
 
-    general, trust = shares(slice(None), middles), np.zeros(len(found))
+    general = shares(slice(None), middles)
+    trust = np.zeros(len(found))
     for label in np.unique(found.labels):
-        own = found.labels == label
-        rising = np.maximum.accumulate(shares(own, general))
+        in_class = found.labels == label
+        rising = np.maximum.accumulate(shares(in_class, general))
         top = min(2 * rising[-1] - rising[-2], 1)  # It keeps the highest scores in order.
-        trust[own] = np.interp(found.scores[own], [0, *middles, 1], [0, *rising, top])
+        trust[in_class] = np.interp(found.scores[in_class], [0, *middles, 1], [0, *rising, top])
     return trust
 
 
@@ -204,57 +235,67 @@ def _iou_density(iou: Floats, labels: Indices, is_sure: NDArray[np.bool_]) -> Fl
     is now and then far off. A box that fits better than the median is sound.
     """
     iou = iou.clip(0.01, 0.99)
-    logits, densities = _logit(iou), np.zeros(len(iou))
-    general = _middle_and_spread(logits[is_sure], _logit(_USUAL_IOU), _USUAL_SPREAD)
+    logits = np.log(iou / (1 - iou))
+    densities = np.zeros(len(iou))
+    usual_logit = np.log(_USUAL_IOU / (1 - _USUAL_IOU))
+    general = _middle_and_spread(logits[is_sure], usual_logit, _USUAL_SPREAD)
     for label in np.unique(labels):
-        own = labels == label
-        middle, spread = _middle_and_spread(logits[own & is_sure], *general)
-        deviations = (logits[own] - middle) / spread
+        in_class = labels == label
+        middle, spread = _middle_and_spread(logits[in_class & is_sure], *general)
+        deviations = (logits[in_class] - middle) / spread
         student = 3 / 8 * (1 + deviations**2 / 4) ** -2.5 / spread
-        densities[own] = np.where(deviations < 0, student / (iou[own] * (1 - iou[own])), _SOUND)
+        densities[in_class] = np.where(
+            deviations < 0, student / (iou[in_class] * (1 - iou[in_class])), _SOUND
+        )
     return densities
 
 
-def _logit(share: Any) -> Any:
-    return np.log(share / (1 - share))
-
-
 def _middle_and_spread(values: Floats, middle: float, spread: float) -> tuple[float, float]:
-    """Estimates that outliers do not move. With few values they stay near the given ones."""
+    """The median and a robust standard deviation of `values`, which outliers do not move.
+
+    With few values, the estimates stay near the given `middle` and `spread`.
+    """
     if not len(values):
         return middle, spread
-    weight, median = len(values) / (len(values) + _PRIOR_COUNT), float(np.median(values))
+    weight = len(values) / (len(values) + _PRIOR_COUNT)
+    median = float(np.median(values))
     deviation = 1.4826 * float(np.median(np.abs(values - median)))
     spread += weight * (deviation - spread)
     return middle + weight * (median - middle), max(spread, _LEAST_SPREAD)
 
 
 def _rarities(support: Floats, labels: Indices) -> tuple[Floats, Floats]:
-    """For each label, the shares of its class with as little `support` or less, and with none."""
+    """Two shares of each object's class: those with as little `support` or less, and with none."""
 
     def share(limits: Floats) -> Floats:
+        """The share of each object's class whose support is at most that object's limit."""
         general = (np.searchsorted(np.sort(support), limits, "right") + 1) / (len(support) + 2)
         shares = np.zeros(len(support))
         for label in np.unique(labels):
-            own = labels == label
-            counts = np.searchsorted(np.sort(support[own]), limits[own], "right")
-            shares[own] = (counts + _PRIOR_COUNT * general[own]) / (own.sum() + _PRIOR_COUNT)
+            in_class = labels == label
+            counts = np.searchsorted(np.sort(support[in_class]), limits[in_class], "right")
+            shares[in_class] = (counts + _PRIOR_COUNT * general[in_class]) / (
+                in_class.sum() + _PRIOR_COUNT
+            )
         return shares
 
     return share(support), share(np.zeros_like(support))
 
 
 def _distinct(ranked: list[Suspect]) -> list[Suspect]:
-    """Only the first suspect of each label, and of each unlabelled object."""
+    """Drop repeats: keep only the first suspect of each label, and of each unlabelled object."""
     missed: dict[int, list[int]] = {}
-    repeats, labels = set(), set()
+    repeats = set()
+    labels = set()
     for place, suspect in enumerate(ranked):
         if suspect.index is None:
             missed.setdefault(suspect.row, []).append(place)
         elif suspect.index in labels:
             repeats.add(place)
         labels.add(suspect.index)
-    for places in (places for places in missed.values() if len(places) > 1):
+    for places in missed.values():
+        if len(places) == 1:
+            continue
         boxes = np.array([ranked[place].box for place in places])
         pairs = overlapping(boxes, boxes, _SAME_IOU)
         repeats.update(places[later] for later in pairs.second[pairs.first < pairs.second])

@@ -15,11 +15,25 @@ from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.spreadsheets import write_csv
 
 _SHOWN = 12
-_SIDES = "x", "y", "width", "height"
 _HEADER = (
-    *("rank", "score", "kind", "set", "used_for", "file_name", "image_id"),
-    *("label", *(f"label_{side}" for side in _SIDES)),
-    *("suggested", *(f"suggested_{side}" for side in _SIDES), "model_score"),
+    "rank",
+    "score",
+    "kind",
+    "set",
+    "used_for",
+    "file_name",
+    "image_id",
+    "label",
+    "label_x",
+    "label_y",
+    "label_width",
+    "label_height",
+    "suggested",
+    "suggested_x",
+    "suggested_y",
+    "suggested_width",
+    "suggested_height",
+    "model_score",
 )
 
 
@@ -34,15 +48,21 @@ class Detected:
 
 
 class Entry:
-    """A suspect in the data set's own names."""
+    """A likely label error as the report lists it, with the names of its image and classes."""
 
     def __init__(self, suspect: Suspect, data: Detected) -> None:
         table = data.dataset.table
-        self.suspect, self.kind, self.score = suspect, suspect.kind, suspect.score
-        self.rank, self.set_name = 0, data.name
+        self.suspect = suspect
+        self.kind = suspect.kind
+        self.score = suspect.score
+        self.rank = 0
+        self.set_name = data.name
         self.used_for = "training" if data.is_training else "test"
-        self.file_name, self.image_id = table.file_names[suspect.row], table.image_ids[suspect.row]
-        self.label = self.suggested = self.box = None
+        self.file_name = table.file_names[suspect.row]
+        self.image_id = table.image_ids[suspect.row]
+        self.label: str | None = None
+        self.suggested: str | None = None
+        self.box: tuple[float, ...] | None = None
         if suspect.index is not None:
             self.label = table.classes.names[table.labels[suspect.index] - 1]
             self.box = tuple(table.boxes[suspect.index].tolist())
@@ -56,15 +76,24 @@ class Entry:
         return round(x + width / 2), round(y + height / 2)
 
     def cells(self) -> list[object]:
+        """The entry's row of the CSV file."""
         cells: list[object] = [self.rank, round(self.score, 4), self.kind, self.set_name]
         cells += [self.used_for, self.file_name, self.image_id]
         for name, box in ((self.label, self.box), (self.suggested, self.suspect.box)):
-            cells += [name, *(round(side, 2) for side in box)] if box else [None] * 5
-        return [*cells, self.suspect.model_score and round(self.suspect.model_score, 4)]
+            if box:
+                cells.append(name)
+                cells += [round(side, 2) for side in box]
+            else:
+                cells += [None] * 5
+        model_score = self.suspect.model_score
+        cells.append(None if model_score is None else round(model_score, 4))
+        return cells
 
 
 @dataclass
 class SearchedSet:
+    """The likely label errors of one data set, `searched` of whose `images` were looked at."""
+
     name: str
     is_training: bool
     searched: int
@@ -75,25 +104,36 @@ class SearchedSet:
 
     @property
     def kinds(self) -> Counter[str]:
+        """The number of entries of each kind of error."""
         return Counter(entry.kind for entry in self.entries)
 
 
 @dataclass
 class LabelSection:
+    """The section of a report that lists likely label errors."""
+
     sets: list[SearchedSet] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     file: str = ""
     """The name of the CSV file, once it is written."""
 
     def add(self, data: Detected) -> None:
+        """Search one data set's detections for label errors, and draw the likeliest."""
         if not data.detections:
             return
-        table, counts = data.dataset.table, (len(data.detections), len(set(data.dataset.rows)))
         suspects = rank_label_errors(data.dataset, data.detections)
         entries = [Entry(suspect, data) for suspect in suspects]
-        pictures = self._pictures(table, suspects[:_SHOWN])
+        pictures = self._pictures(data.dataset.table, suspects[:_SHOWN])
         shown = [(entry, pictures.get(entry.suspect, "")) for entry in entries[:_SHOWN]]
-        self.sets.append(SearchedSet(data.name, data.is_training, *counts, entries, shown))
+        searched_set = SearchedSet(
+            name=data.name,
+            is_training=data.is_training,
+            searched=len(data.detections),
+            images=len(set(data.dataset.rows)),
+            entries=entries,
+            shown=shown,
+        )
+        self.sets.append(searched_set)
 
     def conclude(self, folder: Path) -> None:
         """Rank the entries of all sets together, and write them to `folder`."""
@@ -107,16 +147,20 @@ class LabelSection:
             self.file = run_files.LABEL_ERRORS
 
     def _pictures(self, table: AnnotationTable, suspects: list[Suspect]) -> dict[Suspect, str]:
-        by_row, pictures, faults = defaultdict(list), {}, []
+        """A close-up of each suspect, as a data URI. An unreadable image leaves a note instead."""
+        by_row = defaultdict(list)
+        pictures = {}
+        faults = []
         for suspect in suspects:
             by_row[suspect.row].append(suspect)
-        for row, own in by_row.items():
+        for row, in_image in by_row.items():
             try:
-                image, span = table.image(row), table.objects(row)
+                image = table.image(row)
             except InputError as error:
                 faults.append(f"Pictures are left out. {error}")
                 continue
-            for suspect in own:
+            span = table.objects(row)
+            for suspect in in_image:
                 index = None if suspect.index is None else suspect.index - span.start
                 pictures[suspect] = data_uri(close_up(image, table.boxes[span], index, suspect.box))
         self.notes += faults[:1]
@@ -124,7 +168,10 @@ class LabelSection:
 
 
 def is_own_table(path: Path) -> bool:
-    """Whether the file has our table's header, which a spreadsheet or a new column changes."""
+    """Whether the file is a report's list of label errors, going by its header.
+
+    Saving it from a spreadsheet, or adding a column, changes the header.
+    """
     header = ",".join(f'"{name}"' for name in _HEADER)
     with open(path, "rb") as file:
         return file.readline().rstrip() == header.encode()

@@ -19,14 +19,19 @@ RECALLS = np.linspace(0, 1, 101)
 NOTHING = 0
 """The background's label: predicted for a missed object, and true for a false detection."""
 
-_MIN_IOU, _NEAR_IOU = 0.5, 0.1
-_FALSE, _IGNORED = -1, -2
+_MIN_IOU = 0.5
+_NEAR_IOU = 0.1
+# These stand in for the index of the object that a detection is matched to.
+_FALSE = -1
+_IGNORED = -2
 _LEAST_OBJECTS = 20
 """A class with fewer says too little about a threshold of its own."""
 
 
 @dataclass(frozen=True)
 class Tally:
+    """The numbers of correct detections, false detections and missed objects."""
+
     correct: int
     false: int
     missed: int
@@ -46,6 +51,8 @@ class Tally:
 
 @dataclass
 class Analysis:
+    """A detector's mistakes on a data set, by threshold, class, image and kind."""
+
     threshold: float
     """The score with the best F1. The counts below are of the detections that reach it."""
     by_threshold: dict[float, Tally]
@@ -61,32 +68,45 @@ class Analysis:
     """Label -> the score with that class's best F1, for the classes with enough objects."""
 
     def of_classes(self) -> dict[int, Tally]:
-        objects, detections = Counter[int](), Counter[int]()
+        """The counts of each class at the chosen threshold, by label."""
+        objects = Counter[int]()
+        detections = Counter[int]()
         for (true, predicted), count in self.confusion.items():
             objects[true] += count
             detections[predicted] += count
-        correct = {n: self.confusion[n, n] for n in sorted({*objects, *detections} - {NOTHING})}
-        return {n: Tally(c, detections[n] - c, objects[n] - c) for n, c in correct.items()}
+        tallies = {}
+        for label in sorted({*objects, *detections} - {NOTHING}):
+            correct = self.confusion[label, label]
+            tallies[label] = Tally(correct, detections[label] - correct, objects[label] - correct)
+        return tallies
 
 
 class _Matches:
-    """One image's detections, best first. Each takes the free object that it overlaps most."""
+    """One image's detections, matched to its objects.
+
+    The best comes first, and each takes the free object that it overlaps most.
+    """
 
     def __init__(self, dataset: TableDataset, row: int, found: Detections) -> None:
-        table, span = dataset.table, dataset.table.objects(row)
-        order, crowd = np.argsort(-found.scores, kind="stable"), table.crowd[span]
+        table = dataset.table
+        span = table.objects(row)
+        order = np.argsort(-found.scores, kind="stable")
+        crowd = table.crowd[span]
         # Any box within a crowd is on it, but VOC's difficult objects are single ones.
         regions = crowd & (not isinstance(dataset, PascalVOCDataset))
         pairs = overlapping(found.boxes[order], table.boxes[span], _NEAR_IOU, regions)
         pairs = pairs.where(np.lexsort((-pairs.iou, pairs.first)))
-        labels, on_crowd = found.labels[order], crowd[pairs.second]
+        labels = found.labels[order]
+        on_crowd = crowd[pairs.second]
         hits = (pairs.iou >= _MIN_IOU) & (labels[pairs.first] == table.labels[span][pairs.second])
         pairs = pairs._replace(second=(~crowd).cumsum()[pairs.second] - 1)
-        taken, targets = one_to_one(pairs.where(hits & ~on_crowd)), np.full(len(order), _FALSE)
+        taken = one_to_one(pairs.where(hits & ~on_crowd))
+        targets = np.full(len(order), _FALSE)
         targets[pairs.first[hits & on_crowd]] = _IGNORED
         targets[taken.first] = taken.second
         counted = targets != _IGNORED
-        self.scores, self.labels = found.scores[order][counted], labels[counted]  # [R]
+        self.scores = found.scores[order][counted]  # [R]
+        self.labels = labels[counted]  # [R]
         self.targets = targets[counted]  # [R] the object, or _FALSE
         self.truth = table.labels[span][~crowd]  # [G]
         pairs = pairs.where(counted[pairs.first] & ~on_crowd)
@@ -94,7 +114,7 @@ class _Matches:
         """The objects near each detection, the nearest first."""
 
     def count(self, analysis: Analysis) -> Tally:
-        """Add to the confusion matrix and the kinds of error."""
+        """Add this image to the analysis's confusion matrix and error kinds. Return its tally."""
         targets = self.targets[self.scores >= analysis.threshold]
         taken_for = np.full(len(self.truth), NOTHING)
         taken_for[targets[targets >= 0]] = self.truth[targets[targets >= 0]]
@@ -102,21 +122,25 @@ class _Matches:
         explained = taken_for != NOTHING
         starts = np.searchsorted(self.pairs.first, np.arange(len(targets) + 1))
         for index in np.flatnonzero(targets == _FALSE):
-            label, span = int(self.labels[index]), slice(starts[index], starts[index + 1])
-            near, is_on = self.pairs.second[span], self.pairs.iou[span] >= _MIN_IOU
-            is_own = self.truth[near] == label
-            if (is_on & is_own).any():
+            label = int(self.labels[index])
+            span = slice(starts[index], starts[index + 1])
+            near = self.pairs.second[span]
+            is_on = self.pairs.iou[span] >= _MIN_IOU
+            is_same_class = self.truth[near] == label
+            if (is_on & is_same_class).any():
                 kind = "duplicate"
             elif is_on.any():
                 kind = "class"
-            elif is_own.any():
-                kind, explained[near[is_own][0]] = "box", True
+            elif is_same_class.any():
+                kind = "box"
+                explained[near[is_same_class][0]] = True
             else:
                 kind = "background"
             analysis.kinds[kind] += 1
             free = near[is_on & (taken_for[near] == NOTHING)]
             if kind == "class" and len(free):
-                taken_for[free[0]], explained[free[0]] = label, True
+                taken_for[free[0]] = label
+                explained[free[0]] = True
             else:
                 analysis.confusion[NOTHING, label] += 1
         analysis.kinds["missed"] += int((~explained).sum())
@@ -141,7 +165,8 @@ def analyse(dataset: TableDataset, detections: Mapping[int, Detections]) -> Anal
     }
 
     order = np.argsort(-scores, kind="stable")
-    labels, correct = labels[order], correct[order]
+    labels = labels[order]
+    correct = correct[order]
     precisions = {
         label: _precision_curve(correct[labels == label], objects)
         for label, objects in sorted(Counter(truth.tolist()).items())
@@ -154,8 +179,10 @@ def analyse(dataset: TableDataset, detections: Mapping[int, Detections]) -> Anal
 def _tallies(
     scores: NDArray[np.floating], correct: NDArray[np.bool_], objects: int
 ) -> dict[float, Tally]:
+    """The counts at each score threshold from 0.01 to 0.99, given the number of `objects`."""
     by_threshold = {}
-    for threshold in (percent / 100 for percent in range(1, 100)):
+    for percent in range(1, 100):
+        threshold = percent / 100
         kept = correct[scores >= threshold]
         hits = int(kept.sum())
         by_threshold[threshold] = Tally(hits, len(kept) - hits, objects - hits)
@@ -163,13 +190,18 @@ def _tallies(
 
 
 def _best_threshold(by_threshold: dict[float, Tally], otherwise: float) -> float:
-    """The middle of equally good thresholds is the safest on new images."""
+    """The threshold with the highest F1, or `otherwise` if no detection is correct.
+
+    Of equally good thresholds it takes the middle one, which is the safest on new images.
+    """
     best = max(tally.f1 for tally in by_threshold.values())
     equals = [threshold for threshold, tally in by_threshold.items() if tally.f1 == best]
     return equals[len(equals) // 2] if best else otherwise
 
 
 def _precision_curve(correct: NDArray[np.bool_], objects: int) -> NDArray[np.float64]:
+    """The best precision at or beyond each of RECALLS, [Q]. `correct` is in order of score."""
     hits = correct.cumsum()
     precision = np.append(hits / np.arange(1, len(hits) + 1), 0)
-    return np.maximum.accumulate(precision[::-1])[::-1][np.searchsorted(hits / objects, RECALLS)]
+    best_from_here_on = np.maximum.accumulate(precision[::-1])[::-1]
+    return best_from_here_on[np.searchsorted(hits / objects, RECALLS)]

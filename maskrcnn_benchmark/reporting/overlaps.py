@@ -3,7 +3,7 @@
 Shapes: A and B boxes as x, y, width, height; P pairs.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import hotcoco
 import numpy as np
@@ -13,16 +13,22 @@ _BLOCK = 256
 
 
 class Pairs(NamedTuple):
+    """Pairs of boxes: an index into each of two lists of boxes, and the IoU of the two."""
+
     first: NDArray[np.int64]  # [P]
     second: NDArray[np.int64]  # [P]
     iou: NDArray[np.float64]  # [P]
 
-    def where(self, chosen: NDArray[Any]) -> "Pairs":
+    def where(self, chosen: NDArray[np.bool_] | NDArray[np.integer]) -> "Pairs":
+        """The pairs that a mask or an array of indices selects."""
         return Pairs(self.first[chosen], self.second[chosen], self.iou[chosen])
 
 
 def overlapping(
-    first: NDArray[Any], second: NDArray[Any], least: float, regions: NDArray[Any] | None = None
+    first: NDArray[np.floating],
+    second: NDArray[np.floating],
+    least: float,
+    regions: NDArray[np.bool_] | None = None,
 ) -> Pairs:
     """The pairs from `first` [A, 4] and `second` [B, 4] with an IoU of `least` or more, in order.
 
@@ -40,15 +46,17 @@ def overlapping(
         if len(near):
             others = second[near].astype(np.float64)
             iou = np.asarray(hotcoco.mask.bbox_iou(boxes, others, regions[near].tolist()))
-            own, other = np.nonzero(iou >= least)
-            parts.append((block[own], near[other], iou[own, other]))
+            rows, columns = np.nonzero(iou >= least)
+            parts.append((block[rows], near[columns], iou[rows, columns]))
     pairs = Pairs(*map(np.concatenate, zip(*parts, strict=True)))
     return pairs.where(np.lexsort((pairs.second, pairs.first)))
 
 
 def one_to_one(pairs: Pairs) -> Pairs:
-    """The pairs, taken in order, of which neither box is in a pair that was taken before."""
-    firsts, seconds, taken = set(), set(), []
+    """Match greedily: keep each pair, in order, if both of its boxes are still free."""
+    firsts = set()
+    seconds = set()
+    taken = []
     for index, (first, second) in enumerate(zip(pairs.first.tolist(), pairs.second.tolist())):
         if first not in firsts and second not in seconds:
             firsts.add(first)

@@ -10,6 +10,7 @@ from maskrcnn_benchmark.utils.files import atomic_write
 
 
 def write_page(path: Path, template: str, page: object) -> None:
+    """Fill the named Jinja template with `page`, and write the HTML to `path`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -29,10 +30,12 @@ def is_own_page(path: Path) -> bool:
 
 
 def _score(value: float | None) -> str:
+    """A score with three decimals, or a dash where there is none."""
     return "\N{EN DASH}" if value is None or value < 0 else f"{value:.3f}"
 
 
 def _duration(seconds: float) -> str:
+    """A duration as text, in seconds, minutes or hours."""
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -3,12 +3,11 @@
 import base64
 import io
 from collections.abc import Sequence
-from typing import Any
 
 import cv2
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from maskrcnn_benchmark.data import rle
@@ -20,19 +19,29 @@ from maskrcnn_benchmark.reporting.drawing import Picture, class_colour, draw_det
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
 
-Size = tuple[int, int]
+Size = tuple[int, int]  # width, height
 
-_LONG_SIDE, _MOST_ZOOM = 512, 3
-_MOST_CAPTIONS, _MOST_MASKS = 25, 100
-_CROP_SIDE, _LEAST_CROP, _CROP_MARGIN = 256, 48, 2.0
-_LABEL, _MODEL, _OTHER, _EDGE = (0, 160, 255), (255, 140, 0), (255, 255, 255), (20, 20, 20)
+_LONG_SIDE = 512
+_MOST_ZOOM = 3
+_MOST_CAPTIONS = 25
+_MOST_MASKS = 100
+
+# The size and the colours of a close-up.
+_CROP_SIDE = 256
+_LEAST_CROP = 48
+_CROP_MARGIN = 2.0
+_LABEL = (0, 160, 255)
+_MODEL = (255, 140, 0)
+_OTHER = (255, 255, 255)
+_EDGE = (20, 20, 20)
 
 
 def truth_and_prediction(
     table: AnnotationTable, row: int, found: Detections, threshold: float
 ) -> tuple[Picture, Picture]:
     """The image in `row` with its ground truth, and with its detections. Crowds are left out."""
-    full, span = table.size(row), table.objects(row)
+    full = table.size(row)
+    span = table.objects(row)
     image = _shrunk(overview(table.image(row), 4 * _LONG_SIDE))
     size = image.shape[1], image.shape[0]
 
@@ -55,24 +64,32 @@ def truth_and_prediction(
 
 
 def close_up(
-    image: Raster, labelled: NDArray[Any], index: int | None, detected: Sequence[float] | None
+    image: Raster,
+    labelled: NDArray[np.floating],
+    index: int | None,
+    detected: Sequence[float] | None,
 ) -> Picture:
     """A square crop around the box `labelled[index]` and the `detected` one, if they are given.
 
     Those are drawn in blue and orange, and the rest of `labelled` [G, 4] in thin white.
     """
-    marked = [(labelled[index], _LABEL)] if index is not None else []
-    marked += [(np.array(detected), _MODEL)] if detected is not None else []
+    marked = []
+    if index is not None:
+        marked.append((labelled[index], _LABEL))
+    if detected is not None:
+        marked.append((np.array(detected), _MODEL))
     size = np.array(image.shape[1::-1])
     low = np.min([box[:2] for box, _ in marked], axis=0).clip(0, size)
     high = np.max([box[:2] + box[2:] for box, _ in marked], axis=0).clip(0, size)
     extent = np.minimum(round(max(_CROP_MARGIN * (high - low).max(), _LEAST_CROP)), size)
     origin = ((low + high - extent) / 2).clip(0, size - extent).astype(np.int64)
-    (left, top), (right, bottom) = origin, origin + extent
+    left, top = origin
+    right, bottom = origin + extent
     crop = _resized(image[top:bottom, left:right], _CROP_SIDE / extent.max())
     scale = np.divide(crop.shape[1::-1], extent)
 
-    def draw(box: NDArray[Any], colour: tuple[int, int, int], width: int) -> None:
+    def draw(box: NDArray[np.floating], colour: tuple[int, int, int], width: int) -> None:
+        """Draw a box, which is in the image's pixels, on the crop."""
         corners = (np.array([box[:2], box[:2] + box[2:]]) - origin) * scale
         start, end = corners.clip(-_CROP_SIDE, 2 * _CROP_SIDE).round().astype(int).tolist()
         cv2.rectangle(crop, start, end, colour, width)
@@ -80,7 +97,8 @@ def close_up(
     starts, ends = labelled[:, :2], labelled[:, :2] + labelled[:, 2:]
     for box in labelled[((starts < origin + extent) & (ends > origin)).all(axis=1)]:
         draw(box, _OTHER, 1)
-    for (box, colour), width in zip(marked, (5, 2) if len(marked) > 1 else (2,), strict=True):
+    widths = (5, 2) if len(marked) > 1 else (2,)
+    for (box, colour), width in zip(marked, widths, strict=True):
         draw(box, _EDGE, width + 2)
         draw(box, colour, width)
     return crop
@@ -96,6 +114,7 @@ def sample_picture(image: Picture, target: BoxList, class_names: Sequence[str]) 
 
 
 def data_uri(picture: Picture) -> str:
+    """The picture as a JPEG in a `data:` URI, which a page can hold inline."""
     file = io.BytesIO()
     Image.fromarray(picture).save(file, "JPEG", quality=80)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
@@ -115,21 +134,24 @@ def _resized(image: Picture, scale: float) -> Picture:
 
 def _draw(image: Picture, objects: BoxList, class_names: Sequence[str]) -> Picture:
     """Draw the objects with bold boxes, since these pictures are shown at half their size."""
-    image, boxes = image.copy(), objects.bbox.round().int().tolist()
+    image = image.copy()
+    boxes = objects.bbox.round().int().tolist()
     for box, label in zip(boxes, objects.get_field("labels").tolist(), strict=True):
         cv2.rectangle(image, box[:2], box[2:], class_colour(label), 2)
-    parts = ["masks", "keypoints"] + (["captions"] if len(objects) <= _MOST_CAPTIONS else [])
-    return draw_detections(image, objects, class_names, 0, parts)
+    parts = ["masks", "keypoints"]
+    if len(objects) <= _MOST_CAPTIONS:
+        parts.append("captions")
+    return draw_detections(image, objects, class_names, threshold=0, parts=parts)
 
 
 def _boxlist(
     table: AnnotationTable,
     row: int,
     size: Size,
-    boxes: NDArray[Any],
+    boxes: NDArray[np.floating],
     labels: NDArray[np.int64],
     masks: list[NDArray[np.uint8]] | None,
-    points: NDArray[Any] | None,
+    points: NDArray[np.floating] | None,
 ) -> BoxList:
     """A BoxList from `boxes` and `points` in the stored image's pixels, and `masks` at `size`."""
     scale = np.divide(size, table.size(row))
@@ -145,6 +167,7 @@ def _boxlist(
 
 
 def _true_mask(table: AnnotationTable, index: int, full: Size, size: Size) -> NDArray[np.uint8]:
+    """The labelled mask of the object `index` at `size`, [h, w]. `full` is its image's size."""
     if polygons := table.polygons(index):
         scale = np.divide(size, full)
         scaled = [(np.reshape(polygon, (-1, 2)) * scale).ravel().tolist() for polygon in polygons]
@@ -152,7 +175,7 @@ def _true_mask(table: AnnotationTable, index: int, full: Size, size: Size) -> ND
     return _sampled(table.run_lengths(index), full, size)
 
 
-def _sampled(run_lengths: Any, full: Size, size: Size) -> NDArray[np.uint8]:
+def _sampled(run_lengths: ArrayLike, full: Size, size: Size) -> NDArray[np.uint8]:
     """A run-length mask at `size`, [h, w], without ever holding it at its `full` size."""
     x, y = (((np.arange(n) + 0.5) * side / n).astype(np.int64) for n, side in zip(size, full))
     runs = np.searchsorted(np.cumsum(run_lengths), x[:, None] * full[1] + y, side="right")

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,7 @@ from maskrcnn_benchmark.reporting.review import MOST_IMAGES, review, spaced_rows
 from maskrcnn_benchmark.reporting.saved_run import SavedRun, ScoredSet, optional, table_dataset
 from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.utils import run_files
-from maskrcnn_benchmark.weights.run_folder import RunFolder
+from maskrcnn_benchmark.weights.run_folder import RunFolder, Summary
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
@@ -36,7 +35,7 @@ _SAMPLES = 8
 _CUT_IMAGES_NAMED = 50
 
 DetectTraining = Callable[[SavedRun], Iterable[Detected]]
-"""It runs a model on training images, which takes too long for the end of a run."""
+"""A function that runs a model on training images. That takes too long for the end of a run."""
 
 
 @dataclass
@@ -44,7 +43,7 @@ class Page:
     """The content of the report. Empty parts are left out."""
 
     title: str
-    summary: dict[str, Any] = field(default_factory=dict)
+    summary: Summary = field(default_factory=dict)
     steps: int = 0
     curves: list[charts.Chart] = field(default_factory=list)
     sets: list[ScoredSet] = field(default_factory=list)
@@ -52,7 +51,7 @@ class Page:
     samples: list[tuple[str, str]] = field(default_factory=list)
     """The file name and data URI of each sample picture."""
     check: DataCheck | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """Notes on which parts are missing, and why."""
 
@@ -65,7 +64,13 @@ def write_report(
     Label errors are sought in `label_images` of each test set at most, and in the training images
     that `detect_training` gives.
     """
-    page = Page(run.folder.resolve().name, run.summary, run.steps, run.history.charts(), run.sets)
+    page = Page(
+        title=run.folder.resolve().name,
+        summary=run.summary,
+        steps=run.steps,
+        curves=run.history.charts(),
+        sets=run.sets,
+    )
     page.notes += run.notes
     if not page.sets:
         page.notes.append("This run has not been evaluated, so there are no scores.")
@@ -90,7 +95,7 @@ def report_on_run(
     label_images: int | None = None,
     drafts: Path | None = None,
 ) -> None:
-    """At the end of training or testing, which no fault here may fail.
+    """Write the report at the end of training or testing. A failure is only logged.
 
     The run's files are in OUTPUT_DIR, or in `drafts` if they are still to be moved there.
     """
@@ -104,7 +109,9 @@ def report_on_run(
 
 
 def _add_data(page: Page, run: SavedRun, label_images: int) -> None:
-    cfg, record = run.cfg, run.record
+    """Add the sections that read the data: mistakes, test labels, samples and the data check."""
+    cfg = run.cfg
+    record = run.record
     for scored in page.sets:
         if "bbox" in scored.metrics:
             with optional("The analysis of errors is", scored.notes):
@@ -126,6 +133,7 @@ def _add_data(page: Page, run: SavedRun, label_images: int) -> None:
 
 
 def _about_cut_images(names: list[str]) -> str:
+    """A note that names the images whose detections filled a limit of the model."""
     listed = ", ".join(names[:_CUT_IMAGES_NAMED])
     if len(names) > _CUT_IMAGES_NAMED:
         listed += f" and others in {run_files.CUT_IMAGES}"
@@ -136,9 +144,11 @@ def _about_cut_images(names: list[str]) -> str:
 
 
 def _add_training_labels(page: Page, run: SavedRun, detect: DetectTraining | None) -> None:
+    """Add the likely label errors of the training images, or a note on how to search for them."""
     with optional("Training labels are", page.labels.notes):
-        for detected in detect(run) if detect else ():
-            page.labels.add(detected)
+        if detect:
+            for detected in detect(run):
+                page.labels.add(detected)
         if not any(searched.is_training for searched in page.labels.sets):
             page.labels.notes.append(
                 "Training labels were not searched. `maskrcnn report RUN` does that for a run that "
@@ -147,7 +157,10 @@ def _add_training_labels(page: Page, run: SavedRun, detect: DetectTraining | Non
 
 
 def _samples(cfg: Config, record: DataRecord) -> list[tuple[str, str]]:
-    """Of the first training set, through the training loader's own code."""
+    """A few augmented images of the first training set, each as a file name and a data URI.
+
+    They pass through the training loader's own code.
+    """
     dataset = table_dataset(cfg, cfg.DATASETS.TRAIN[0], True, record)
     views = augmentation(cfg, True)
     source = TableBatches([dataset], views, InputFormat.of(cfg.INPUT), 0, workers=0, pin=False)

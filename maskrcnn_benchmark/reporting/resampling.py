@@ -1,12 +1,12 @@
 """COCO's AP on resampled images, from detections that are matched only once.
 
-An image that is drawn twice counts twice, which hotcoco's own bootstrap does not do.
+An image that is drawn twice counts twice, which hotcoco's class_columns bootstrap does not do.
 
 Shapes: I rows of the table, S samples, T IoU thresholds, N detections of a class.
 """
 
 from collections import defaultdict
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,18 @@ from maskrcnn_benchmark.utils.memory import collection_paused
 SAMPLES = 1000
 _MOST_CELLS = 2_000_000
 
+Floats = NDArray[np.float64]
+
+
+class _EvaluatedImage(TypedDict):
+    """What COCO's evaluator records of one class in one image."""
+
+    image_id: int
+    gtIgnore: list[bool]
+    dtScores: list[float]
+    dtMatches: list[list[int]]
+    dtIgnore: list[list[bool]]
+
 
 class Matches:
     """One task's detections in a data set, each known to be correct, false or ignored."""
@@ -32,9 +44,9 @@ class Matches:
         with collection_paused():
             for image in filter(None, evaluator.evalImgs):
                 by_label[image["category_id"]].append(image)
-            self._classes = [_Class(images) for images in by_label.values()]
+            self._classes = [_ClassMatches(images) for images in by_label.values()]
 
-    def average_precision(self, rows: NDArray[np.int64], counts: NDArray[Any]) -> NDArray[Any]:
+    def average_precision(self, rows: NDArray[np.int64], counts: NDArray[np.number]) -> Floats:
         """The AP [S] when each of the table's `rows` counts as often as `counts` [S, rows] says.
 
         It is NaN for a sample without objects.
@@ -42,21 +54,21 @@ class Matches:
         total, classes = np.zeros((2, len(counts)))
         padded = np.pad(counts.astype(np.float64), ((0, 0), (0, 1)))  # Other rows count 0 times.
         columns = defaultdict(lambda: len(rows), zip(rows.tolist(), range(len(rows))))
-        for one in self._classes:
-            own = [columns[row] for row in one.rows]
-            step = max(_MOST_CELLS // max(len(one.images), len(own)), 1)
+        for matches in self._classes:
+            class_columns = [columns[row] for row in matches.rows]
+            step = max(_MOST_CELLS // max(len(matches.images), len(class_columns)), 1)
             for start in range(0, len(counts), step):
-                weights = padded[start : start + step][:, own]
-                objects = weights @ one.objects
-                total[start : start + step] += one.average_precision(weights, objects)
+                weights = padded[start : start + step][:, class_columns]
+                objects = weights @ matches.objects
+                total[start : start + step] += matches.average_precision(weights, objects)
                 classes[start : start + step] += objects > 0
         return np.divide(total, classes, np.full(len(counts), np.nan), where=classes > 0)
 
 
-class _Class:
+class _ClassMatches:
     """The detections of one class in all images, the best first."""
 
-    def __init__(self, images: list[dict[str, Any]]) -> None:
+    def __init__(self, images: list[_EvaluatedImage]) -> None:
         images = sorted(images, key=lambda image: image["image_id"])
         self.rows = [image["image_id"] - 1 for image in images]
         self.objects = np.array([image["gtIgnore"].count(False) for image in images], np.float64)
@@ -64,19 +76,23 @@ class _Class:
         order = np.argsort(-scores, kind="stable")
         counts = [len(image["dtScores"]) for image in images]
         self.images = np.repeat(np.arange(len(images)), counts)[order]  # [N] places in `rows`
-        matched, self.ignored = (
-            np.hstack([np.array(image[name], bool) for image in images])[:, order]
-            for name in ("dtMatches", "dtIgnore")
-        )
+        matched = np.hstack([np.array(image["dtMatches"], bool) for image in images])[:, order]
+        self.ignored = np.hstack([np.array(image["dtIgnore"], bool) for image in images])[:, order]
         self.correct = matched & ~self.ignored  # [T, N]
 
-    def average_precision(self, weights: NDArray[Any], objects: NDArray[Any]) -> NDArray[Any]:
-        """[S] from the weights of `rows` and the objects [S] in them. Without objects it is 0."""
+    def average_precision(self, weights: Floats, objects: Floats) -> Floats:
+        """The class's AP in each sample, [S]. It is 0 in a sample without objects.
+
+        `weights` [S, rows] says how often each image counts, and `objects` [S] how many objects
+        that makes.
+        """
         weights = weights[:, self.images]
-        ranks, total = weights.cumsum(axis=1), np.zeros(len(weights))
+        ranks = weights.cumsum(axis=1)
+        total = np.zeros(len(weights))
         for correct, ignored in zip(self.correct, self.ignored, strict=True):
             # Precision rises only at correct detections, so no other is looked at.
-            places, skipped = np.flatnonzero(correct), np.flatnonzero(ignored)
+            places = np.flatnonzero(correct)
+            skipped = np.flatnonzero(ignored)
             hits = weights[:, places].cumsum(axis=1)
             uncounted = np.pad(weights[:, skipped].cumsum(axis=1), ((0, 0), (1, 0)))
             counted = ranks[:, places] - uncounted[:, np.searchsorted(skipped, places)]
@@ -87,6 +103,9 @@ class _Class:
 
 
 def resampled(images: int) -> NDArray[np.int64]:
-    """How often each image is drawn, [1 + SAMPLES, images]. In the first row, each is once."""
+    """How often each bootstrap sample draws each image, [1 + SAMPLES, images].
+
+    The first row is the set itself, which has each image once.
+    """
     counts = np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), SAMPLES)
     return np.vstack([np.ones(images, np.int64), counts])

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import GenericAlias
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -22,16 +23,22 @@ from maskrcnn_benchmark.reporting.pictures import data_uri, truth_and_prediction
 from maskrcnn_benchmark.utils.run_files import BOXES, CATEGORIES, detections_file
 
 MOST_IMAGES = 2_000
-_MOST_IN_MATRIX, _MOST_MIX_UPS, _EXAMPLES = 15, 10, 4
+_MOST_IN_MATRIX = 15
+_MOST_MIX_UPS = 10
+_EXAMPLES = 4
 
 
 class _Record(msgspec.Struct, gc=False):
+    """The fields that every record of a COCO result file has."""
+
     image_id: int | str
     category_id: int
     score: float
 
 
 class _Box(_Record, gc=False):
+    """A record of the file of boxes. `bbox` is x, y, width, height."""
+
     bbox: tuple[float, float, float, float]
 
 
@@ -43,14 +50,23 @@ class _Shape(_Record, gc=False):
 
 
 class _Rle(msgspec.Struct):
+    """A mask as COCO's compressed run lengths."""
+
     counts: str
 
 
+RecordT = TypeVar("RecordT", bound=_Record)
+
+
 class ResultFiles:
-    """`bbox.json` in `folder`, with `segm.json` and `keypoints.json` if `tasks` has them."""
+    """The detections on a data set that are saved in `folder`, read image by image.
+
+    It reads `bbox.json`, and `segm.json` and `keypoints.json` if `tasks` has them.
+    """
 
     def __init__(self, folder: Path, dataset: TableDataset, tasks: Iterable[str] = ()) -> None:
-        self._folder, self._ids = folder, dataset.table.image_ids
+        self._folder = folder
+        self._ids = dataset.table.image_ids
         self._labels = _labels_by_id(folder, dataset)
         self._boxes = self._read("bbox", _Box)
         self._tasks = [task for task in tasks if task in ("segm", "keypoints")]
@@ -89,13 +105,15 @@ class ResultFiles:
         return Detections(found.boxes, found.scores, found.labels, masks, keypoints)
 
     @cached_property
-    def _shapes(self) -> dict[str, dict[int | str, list[Any]]]:
+    def _shapes(self) -> dict[str, dict[int | str, list[_Shape]]]:
+        """The records of masks and keypoints, by task and image id."""
         return {task: self._read(task, _Shape) for task in self._tasks}
 
-    def _read(self, task: str, kind: Any) -> dict[int | str, list[Any]]:
+    def _read(self, task: str, kind: type[RecordT]) -> dict[int | str, list[RecordT]]:
+        """The records in a task's result file, by image id."""
         path = self._folder / detections_file(task)
         try:
-            records = msgspec.json.decode(path.read_bytes(), type=list[kind])
+            records = msgspec.json.decode(path.read_bytes(), type=GenericAlias(list, kind))
         except (OSError, msgspec.DecodeError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise InputError(f"Cannot read the detections in {path}: {cause}.") from error
@@ -119,6 +137,8 @@ def _labels_by_id(folder: Path, dataset: TableDataset) -> dict[int, int]:
 
 @dataclass(frozen=True)
 class Example:
+    """One image of a gallery: its counts, and pictures of its labels and of its detections."""
+
     file_name: str
     tally: Tally
     truth: str
@@ -128,6 +148,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Matrix:
+    """A confusion matrix of the commonest classes."""
+
     names: list[str]
     counts: list[list[int]]
     """By true, then predicted class: `names`, all other classes if there are any, and nothing."""
@@ -138,9 +160,11 @@ class Matrix:
 
 @dataclass
 class Review:
+    """What a report shows of one test set's detections: mistakes, charts and example images."""
+
     analysis: Analysis
     images: int
-    """Of the whole set, which may be more than were analysed."""
+    """The number of images in the whole set, which may be more than were analysed."""
     classes: dict[str, Tally]
     charts: list[Chart]
     matrix: Matrix
@@ -150,7 +174,7 @@ class Review:
 
 
 def review(dataset: TableDataset, folder: Path, tasks: Sequence[str]) -> Review:
-    """From the result files of `tasks` in `folder`."""
+    """Analyse the detections in the result files of `tasks` in `folder`, and draw examples."""
     files = ResultFiles(folder, dataset, tasks)
     table = dataset.table
     if not len(dataset):
@@ -158,11 +182,17 @@ def review(dataset: TableDataset, folder: Path, tasks: Sequence[str]) -> Review:
     analysis = analyse(
         dataset, {row: files.boxes(row) for row in spaced_rows(dataset, MOST_IMAGES)}
     )
-    names, tallies = dict(enumerate(table.classes.names, 1)), analysis.of_classes()
+    names = dict(enumerate(table.classes.names, 1))
+    tallies = analysis.of_classes()
     common = sorted(tallies, key=lambda n: -tallies[n].correct - tallies[n].missed)
-    classes = {names[label]: tally for label, tally in tallies.items()}
-    charts, matrix = _charts(analysis, names, common), _matrix(analysis, names, common)
-    result = Review(analysis, len(dataset), classes, charts, matrix, files)
+    result = Review(
+        analysis=analysis,
+        images=len(dataset),
+        classes={names[label]: tally for label, tally in tallies.items()},
+        charts=_charts(analysis, names, common),
+        matrix=_matrix(analysis, names, common),
+        files=files,
+    )
 
     for title, rows in _best_and_worst(analysis.images).items():
         for row in rows:
@@ -171,7 +201,8 @@ def review(dataset: TableDataset, folder: Path, tasks: Sequence[str]) -> Review:
             except InputError as error:
                 result.notes = result.notes or [f"Pictures are left out. {error}"]
                 continue
-            example = Example(table.file_names[row], analysis.images[row], *map(data_uri, pair))
+            truth, prediction = map(data_uri, pair)
+            example = Example(table.file_names[row], analysis.images[row], truth, prediction)
             result.galleries.setdefault(title, []).append(example)
     return result
 
@@ -183,7 +214,10 @@ def spaced_rows(dataset: TableDataset, most: int) -> list[int]:
 
 
 def _best_and_worst(images: dict[int, Tally]) -> dict[str, list[int]]:
-    """The worst have the most errors; the best, of the others, the highest F1."""
+    """The table rows of the worst and of the best images, by their gallery's title.
+
+    The worst have the most errors. The best are those of the others with the highest F1.
+    """
     faulty = [row for row, tally in images.items() if tally.false + tally.missed]
     faulty.sort(key=lambda row: (-images[row].false - images[row].missed, images[row].f1))
     has_best = any(tally.correct for tally in images.values())
@@ -194,7 +228,13 @@ def _best_and_worst(images: dict[int, Tally]) -> dict[str, list[int]]:
 
 
 def _charts(analysis: Analysis, names: dict[int, str], common: list[int]) -> list[Chart]:
-    precisions, title = analysis.precisions, "Precision by recall"
+    """Charts of precision by recall, and of F1, precision and recall by threshold.
+
+    `common` has the labels, the commonest first. A set without objects gets a chart of false
+    positives.
+    """
+    precisions = analysis.precisions
+    title = "Precision by recall"
     shown = [label for label in common if label in precisions][: len(COLOURS) - 1]
     curves = {names[label]: zip(RECALLS, precisions[label]) for label in sorted(shown)}
     if len(precisions) > 1:
@@ -206,26 +246,32 @@ def _charts(analysis: Analysis, names: dict[int, str], common: list[int]) -> lis
         false = {"false positives": [(s, t.false) for s, t in analysis.by_threshold.items()]}
         chart = line_chart("False positives by threshold", "score threshold", false)
         return [chart] if chart else []
+    tallies = analysis.by_threshold.items()
     measures = {
-        name: [(score, getattr(t, name.lower())) for score, t in analysis.by_threshold.items()]
-        for name in ("F1", "precision", "recall")
+        "F1": [(score, tally.f1) for score, tally in tallies],
+        # Where nothing is detected, there is no precision.
+        "precision": [
+            (score, tally.precision) for score, tally in tallies if tally.correct or tally.false
+        ],
+        "recall": [(score, tally.recall) for score, tally in tallies],
     }
-    # Where nothing is detected, there is no precision.
-    detects = [t.correct + t.false > 0 for t in analysis.by_threshold.values()]
-    measures["precision"] = measures["precision"][: sum(detects)]
     charts = (
         line_chart(title, "recall", curves, top=1),
-        line_chart("Choosing a threshold", "score threshold", measures, 1, analysis.threshold),
+        line_chart(
+            "Choosing a threshold", "score threshold", measures, top=1, mark=analysis.threshold
+        ),
     )
     return [chart for chart in charts if chart]
 
 
 def _matrix(analysis: Analysis, names: dict[int, str], common: list[int]) -> Matrix:
+    """The confusion matrix. `common` has the labels, the commonest first; rare ones share a row."""
     shown = sorted(common[:_MOST_IN_MATRIX])
     has_others = len(common) > len(shown)
-    size = len(shown) + has_others + 1
+    size = len(shown) + int(has_others) + 1
     places = {label: place for place, label in enumerate(shown)} | {NOTHING: size - 1}
-    counts, mix_ups = np.zeros((size, size), np.int64), Counter[tuple[int, int]]()
+    counts = np.zeros((size, size), np.int64)
+    mix_ups = Counter[tuple[int, int]]()
     for (true, predicted), count in analysis.confusion.items():
         counts[places.get(true, len(shown)), places.get(predicted, len(shown))] += count
         if true != predicted and NOTHING not in (true, predicted):

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -21,11 +20,13 @@ from maskrcnn_benchmark.reporting.outcome import role_of
 from maskrcnn_benchmark.reporting.review import Review
 from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.weights.migrations import migrate_metrics
-from maskrcnn_benchmark.weights.run_folder import RunFolder
+from maskrcnn_benchmark.weights.run_folder import RunFolder, Summary
 
 
 @dataclass
 class ScoredSet:
+    """One test set's scores, as a report shows them."""
+
     name: str
     metrics: Metrics
     origin: str
@@ -36,6 +37,7 @@ class ScoredSet:
     notes: list[str] = field(default_factory=list)
 
     def headline(self) -> Metrics:
+        """The overall scores by task and metric, without those of single classes."""
         return {
             task: {
                 name: value
@@ -46,7 +48,7 @@ class ScoredSet:
         }
 
     def by_class(self) -> dict[str, dict[str, float]]:
-        """Class -> task -> AP, the weakest class first."""
+        """Each class's AP by task, the weakest class first."""
         classes: dict[str, dict[str, float]] = {}
         for task, values in self.metrics.items():
             for name, value in values.items():
@@ -56,10 +58,14 @@ class ScoredSet:
 
 
 class SavedRun:
-    """Keys that name code count only as `overrides`."""
+    """The summary, curves, scores and config in the folder of a run or of a test.
 
-    def __init__(self, folder: str | Path, overrides: Sequence[Any] = ()) -> None:
-        self.folder, self.overrides = Path(folder).expanduser(), overrides
+    Keys that name code, such as IMPORTS, count only as `overrides`.
+    """
+
+    def __init__(self, folder: str | Path, overrides: Sequence[object] = ()) -> None:
+        self.folder = Path(folder).expanduser()
+        self.overrides = overrides
         self.files = RunFolder(self.folder)
         if not (self.files.metrics.is_file() or self.files.summary.is_file()):
             raise InputError(
@@ -69,7 +75,7 @@ class SavedRun:
         default_config().overridden(overrides)  # Their faults are errors, not notes.
         self.history = History(self.folder)
         self.steps = self.history.last_step() or 0
-        self.summary: dict[str, Any] = {}
+        self.summary: Summary = {}
         """Empty if the run is unfinished."""
         self.notes: list[str] = []
         """Notes on which parts are missing, and why."""
@@ -82,16 +88,19 @@ class SavedRun:
 
     @cached_property
     def cfg(self) -> Config:
-        if (cfg := saved_config(self.folder, self.overrides)) is None:
+        """The run's saved config with the overrides. A folder without one is an InputError."""
+        cfg = saved_config(self.folder, self.overrides)
+        if cfg is None:
             raise InputError(f"There is no {self.files.config}.")
         return cfg
 
     @cached_property
     def record(self) -> DataRecord:
+        """The record of the data that the run trained and was scored on."""
         return DataRecord.read(self.folder)
 
     def test_set(self, scored: ScoredSet) -> TableDataset:
-        """The data that was scored, unless it has changed since."""
+        """The data set that was scored. If it has changed since, that is an InputError."""
         cfg = with_final_test(self.cfg)
         entries = dict(zip(dataset_names(cfg, False), cfg.DATASETS.TEST, strict=True))
         if scored.name not in entries:
@@ -110,10 +119,12 @@ class SavedRun:
         return msgspec.json.decode(path.read_bytes(), type=list[str]) if path.is_file() else []
 
     def result_folder(self, scored: ScoredSet) -> Path:
+        """The folder with the detections that these scores were computed from."""
         return self.files.results(scored.name) / scored.files
 
 
 def table_dataset(cfg: Config, entry: str, is_train: bool, record: DataRecord) -> TableDataset:
+    """Build the data set of a DATASETS entry. One without an annotation table is an InputError."""
     dataset = build_dataset(cfg, entry, is_train, record=record)
     if not isinstance(dataset, TableDataset) or (is_train and not is_read_as_table(dataset)):
         raise InputError(f"{entry} is a data set of your own kind, {type(dataset).__name__}.")
@@ -121,13 +132,17 @@ def table_dataset(cfg: Config, entry: str, is_train: bool, record: DataRecord) -
 
 
 class _Change(msgspec.Struct):
+    """A setting that changed when the run was resumed at `iteration`."""
+
     iteration: int
     key: str
-    old: Any
-    new: Any
+    old: object
+    new: object
 
 
 class _Diagnosis(msgspec.Struct):
+    """The sign that a run learned nothing, and its likely causes."""
+
     symptom: str
     causes: list[str]
 
@@ -150,14 +165,17 @@ class _Summary(msgspec.Struct):
 
 @contextmanager
 def optional(subject: str, notes: list[str]) -> Iterator[None]:
-    """A block that makes one part of a page. Bad input ends it with a note."""
+    """A block that makes an optional part of a page. Bad input ends it, and adds to `notes`.
+
+    `subject` starts the note, as in "The summary is".
+    """
     try:
         yield
     except (InputError, OSError, msgspec.DecodeError) as error:
         notes.append(f"{subject} left out. {error}")
 
 
-def _summary(folder: Path, history: History) -> dict[str, Any]:
+def _summary(folder: Path, history: History) -> Summary:
     """The summary's fields, or none if the run has been resumed since it was written."""
     summary = read_summary(folder)
     known = msgspec.convert(summary, _Summary)
@@ -170,12 +188,14 @@ def _summary(folder: Path, history: History) -> dict[str, Any]:
     return summary if last_step <= known.iteration or went_back else {}
 
 
-def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> list[ScoredSet]:
-    """The scores of the best model, or else of the last, or those of `maskrcnn test`."""
+def _scored_sets(folder: Path, summary: Summary, history: History) -> list[ScoredSet]:
+    """Each test set's scores: the best model's, or else the last's, or those of `maskrcnn test`."""
     sets = {}
     best = RunFolder(folder).best_checkpoint
     last = history.latest_scores() | summary.get("results", {})
-    only_best = {name: own for name, own in summary.get("best", {}).items() if name not in last}
+    only_best = {
+        name: scores for name, scores in summary.get("best", {}).items() if name not in last
+    }
     for name, metrics in (last | only_best).items():
         step = history.last_step(f"{name}/") or summary.get("iteration", 0)
         sets[name] = ScoredSet(name, metrics, f"Of the model after step {step:,}.")
@@ -195,14 +215,15 @@ def _scored_sets(folder: Path, summary: dict[str, Any], history: History) -> lis
         return list(sets.values())
     for path in RunFolder(folder).test_results():
         name = path.parent.name
-        if not (tested := _read_test(path)):
+        tested = _read_test(path)
+        if not tested:
             continue
         if tested.logged_step is not None:
             is_latest = tested.logged_step >= (history.last_step() or 0)
         else:  # The scores of a run that is under way are newer than any test's.
             is_latest = name not in sets or bool(summary)
-        is_own = "best" in summary and name in sets
-        if is_latest and not is_own:
+        has_best_scores = "best" in summary and name in sets
+        if is_latest and not has_best_scores:
             sets[name] = ScoredSet(name, tested.results, f"Of {tested.weights}, by maskrcnn test.")
     return list(sets.values())
 
@@ -216,6 +237,7 @@ class _Tested(msgspec.Struct):
 
 
 def _read_test(path: Path) -> _Tested | None:
+    """The scores that `maskrcnn test` left in this file, or None if it is damaged."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=_Tested)
     except msgspec.DecodeError:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 
@@ -25,6 +25,8 @@ _PROJECT = "maskrcnn-benchmark"
 
 
 class Sink(Protocol):
+    """A place that a run's metrics are written to."""
+
     def write(self, iteration: int, values: Mapping[str, float]) -> None:
         """Record `values` as they stand after `iteration` steps."""
 
@@ -33,6 +35,8 @@ class Sink(Protocol):
 
 
 class Dashboard(Sink, Protocol):
+    """A sink that also shows pictures."""
+
     def write_picture(self, iteration: int, name: str, picture: Picture) -> None:
         """Record an RGB `picture` [H, W, 3]."""
 
@@ -63,16 +67,18 @@ class MetricsFile:
 
 
 def _is_row_up_to(line: bytes, last: int) -> bool:
+    """Whether a line of metrics stays when a run resumes after the step `last`."""
     try:
         row = msgspec.json.decode(line, type=dict[str, float | None])
     except msgspec.DecodeError:  # Torn by a crash.
         return False
+    step = row.get("iteration") or math.inf
     is_scores = "loss" not in row and any("/" in name for name in row)
-    return (row.get("iteration") or math.inf) + is_scores <= last
+    return step < last if is_scores else step <= last
 
 
 class TensorBoardSink:
-    """Curves in `folder/tensorboard`. Points that an earlier run wrote past `start` are hidden."""
+    """A dashboard in `folder/tensorboard`. Points of an earlier run past `start` are hidden."""
 
     def __init__(self, folder: str | Path, start: int = 0) -> None:
         from torch.utils.tensorboard import SummaryWriter  # Slow to import.
@@ -93,9 +99,12 @@ class TensorBoardSink:
 
 
 class _WandB:
-    def __init__(self, folder: Path, id: str | None, settings: Mapping[str, Any]) -> None:
+    """A dashboard in Weights & Biases. It resumes the tracked run `id`, or starts a new one."""
+
+    def __init__(self, folder: Path, id: str | None, settings: Mapping[str, object]) -> None:
         os.environ["WANDB_ERROR_REPORTING"] = "false"
-        self._wandb = wandb = import_extra("wandb", "wandb")
+        wandb = import_extra("wandb", "wandb")
+        self._wandb = wandb
         self.id = id or secrets.token_hex(8)
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
@@ -111,7 +120,7 @@ class _WandB:
         # W&B drops rows whose own step goes back, as ours does on resuming.
         self._run.define_metric("*", step_metric="iteration")
 
-    def write(self, iteration: int, values: Mapping[str, Any]) -> None:
+    def write(self, iteration: int, values: Mapping[str, object]) -> None:
         self._run.log({**values, "iteration": iteration})
 
     def write_picture(self, iteration: int, name: str, picture: Picture) -> None:
@@ -122,10 +131,13 @@ class _WandB:
 
 
 class _MLflow:
-    def __init__(self, folder: Path, id: str | None, settings: Mapping[str, Any]) -> None:
+    """A dashboard in MLflow. It resumes the tracked run `id`, or starts a new one."""
+
+    def __init__(self, folder: Path, id: str | None, settings: Mapping[str, object]) -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
         mlflow = import_extra("mlflow", "mlflow")
-        self._client, self._entities = mlflow.MlflowClient(), mlflow.entities
+        self._client = mlflow.MlflowClient()
+        self._entities = mlflow.entities
         if id:
             self.id = id
             self._client.update_run(id, status="RUNNING")
@@ -165,16 +177,17 @@ _REMEDIES = {
 
 
 class Tracker(Dashboard):
-    """The tracker called `name`. If `start` is not 0, it goes on with the folder's tracked run.
+    """The experiment tracker called `name`. Unless `start` is 0, it resumes the folder's run.
 
     One that cannot be opened is an error. One that fails later is dropped, and training goes on.
     It is written to from a thread, since a client may try a server that has gone for minutes.
     """
 
     def __init__(
-        self, name: str, folder: str | Path, start: int, settings: Mapping[str, Any]
+        self, name: str, folder: str | Path, start: int, settings: Mapping[str, object]
     ) -> None:
-        self._name, self._failed = name, False
+        self._name = name
+        self._failed = False
         self._writer = ThreadPoolExecutor(1, name)
         path = Path(folder, f"{name}_run_id").absolute()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -202,11 +215,13 @@ class Tracker(Dashboard):
         self._writer.shutdown()
         self._attempt(self._sink.close, finished)
 
-    def _unless_failed(self, call: Callable[..., None], *arguments: Any) -> None:
+    def _unless_failed(self, call: Callable[..., None], *arguments: object) -> None:
+        """Attempt the call, unless the tracker has failed before."""
         if not self._failed:
             self._attempt(call, *arguments)
 
-    def _attempt(self, call: Callable[..., None], *arguments: Any) -> None:
+    def _attempt(self, call: Callable[..., None], *arguments: object) -> None:
+        """Make the call. An error marks the tracker as failed, and only the first is logged."""
         try:
             call(*arguments)
         except Exception as error:
