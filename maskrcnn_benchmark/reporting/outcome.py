@@ -1,34 +1,70 @@
-"""A run's last words: which data chose its model, how that scores, and if it learned nothing."""
+"""The lines that end a run's log: its best scores, and the command to run next."""
 
+import json
 import logging
-from typing import Any
+import shlex
 
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.utils.logger import escaped
+from maskrcnn_benchmark.weights.run_folder import RunFolder, Summary
 
 logger = logging.getLogger("maskrcnn_benchmark")
 
 
-def log_outcome(summary: dict[str, Any]) -> None:
-    step = summary.get("best_iteration")
-    model = "best model" if summary.get("chosen_by") else "model"
-    for name, tasks in summary.get("best", {}).items():
-        firsts = [(task, *next(iter(own.items()))) for task, own in tasks.items() if own]
-        scores = [f"{task} {key} {value:.3f}" for task, key, value in firsts if _is_score(value)]
-        if scores:
-            line = f"On {name}, the {model} (step {step}) has {', '.join(scores)}."
-            logger.info("%s", escaped(f"{line} {role_of(name, summary)}".rstrip()))
+def log_outcome(cfg: Config) -> None:
+    """Log the best scores of the run that has ended in OUTPUT_DIR, and the command to run next.
+
+    A run that learned nothing ends with the likely causes instead of a command.
+    """
+    folder = RunFolder(cfg.OUTPUT_DIR)
+    summary = folder.read_summary()
+    _log_best_scores(summary)
     if diagnosis := summary.get("learned_nothing"):
         lines = [f"This run learned next to nothing. {diagnosis['symptom']} Likely causes:"]
         lines += [f"  {cause}" for cause in diagnosis["causes"]]
         logger.warning("%s", "\n".join(map(escaped, lines)))
+    elif cfg.SAVE_CHECKPOINTS and folder.model_path():
+        logger.info("%s", escaped(_next_command(cfg)))
+
+
+def _log_best_scores(summary: Summary) -> None:
+    """Log a line for each test set, with the best model's first metric of each task."""
+    step = summary.get("best_iteration")
+    model = "best model" if summary.get("chosen_by") else "model"
+    for name, tasks in summary.get("best", {}).items():
+        scores = []
+        for task, metrics in tasks.items():
+            metric = next(iter(metrics), None)
+            if _is_score(metrics.get(metric)):
+                scores.append(f"{task} {metric} {metrics[metric]:.3f}")
+        if scores:
+            line = f"On {name}, the {model} (step {step}) has {', '.join(scores)}."
+            logger.info("%s", escaped(f"{line} {role_of(name, summary)}".rstrip()))
+
+
+def _next_command(cfg: Config) -> str:
+    """A sentence that ends with the shell command that puts the run's model to use."""
+    folder = cfg.OUTPUT_DIR
+    if folder.startswith("-"):  # It would be read as a flag.
+        folder = f"./{folder}"
+    if describe(cfg).classifies:
+        purpose = "To score other images"
+        words = ["maskrcnn", "test", folder, "--data", "PATH"]
+    else:
+        purpose = "To find objects in your images"
+        words = ["maskrcnn", "predict", folder, "IMAGES", "--output", "DIR"]
+    if cfg.IMPORTS:  # Modules are never imported on a checkpoint's word.
+        words += ["IMPORTS", json.dumps(list(cfg.IMPORTS), ensure_ascii=False)]
+    return f"{purpose}, run: {shlex.join(words)}"
 
 
 def _is_score(value: float | None) -> bool:
-    """A task without ground truth has none."""
+    """Whether this is a real score. A task without ground truth has None or a negative one."""
     return value is not None and value >= 0
 
 
-def role_of(name: str, summary: dict[str, Any]) -> str:
+def role_of(name: str, summary: Summary) -> str:
     """A sentence on whether the data set of this name chose the best model, if that is known."""
     if not summary.get("chosen_by"):
         return ""

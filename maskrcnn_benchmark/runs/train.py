@@ -243,7 +243,7 @@ def _conclude(cfg: Config, evaluator: Evaluator | None) -> None:
     if evaluator and cfg.SAVE_CHECKPOINTS:
         store_thresholds(cfg.OUTPUT_DIR, evaluator)
     report_on_run(cfg)
-    log_outcome(RunFolder(cfg.OUTPUT_DIR).read_summary())
+    log_outcome(cfg)
 
 
 def _recall_outcome(cfg: Config, earlier: EarlierRun, evaluator: Evaluator | None) -> None:
@@ -258,7 +258,7 @@ def _recall_outcome(cfg: Config, earlier: EarlierRun, evaluator: Evaluator | Non
         return
     folder = RunFolder(cfg.OUTPUT_DIR)
     if folder.report.exists():
-        log_outcome(folder.read_summary())
+        log_outcome(cfg)
     else:
         _conclude(cfg, evaluator)
 
