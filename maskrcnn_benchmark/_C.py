@@ -33,7 +33,7 @@ def roi_align_backward(
     width: int,
     sampling_ratio: int,
 ) -> Tensor:
-    """The gradient of the input [N, C, H, W], from that of the pooled features."""
+    """The gradient of ROIAlign's input [N, C, H, W], from `grad`, that of the pooled features."""
     # Pooling is linear, so its gradient is the same at any input.
     input = grad.new_zeros(batch_size, channels, height, width, requires_grad=True)
     with torch.enable_grad():

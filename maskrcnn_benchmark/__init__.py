@@ -1,7 +1,7 @@
 """Config-driven training of Mask, Faster and Keypoint R-CNN and RetinaNet."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from maskrcnn_benchmark.engine.detector import Detector
@@ -19,7 +19,8 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
+    """Import `Detector`, `Prediction` or `fit` when it is first asked for."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

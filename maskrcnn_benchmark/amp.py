@@ -1,9 +1,9 @@
 """The part of apex's `amp` that training scripts used, over torch's own mixed precision."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +26,16 @@ class _Scaling:
     Between a script's calls, gradients are never scaled.
     """
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.pending = False
+        """Whether the gradients come from a scaled loss, and no step has used them yet."""
         self.scaler = torch.amp.GradScaler(optimizer.param_groups[0]["params"][0].device.type)
-        plain_step = optimizer.step
+        plain_step: Callable[..., object] = optimizer.step
 
         @functools.wraps(plain_step)
         def step(*args: object, **kwargs: object) -> object:
+            """The optimizer's step, which the scaler skips if a scaled loss overflowed."""
             if not self.pending:
                 return plain_step(*args, **kwargs)
             self.pending = False
@@ -42,13 +44,13 @@ class _Scaling:
             self.scaler.update()
             return result
 
-        optimizer.step = step
-        optimizer.amp_scaling = self
+        vars(optimizer).update(step=step, amp_scaling=self)
 
     def multiply_gradients(self, factor: float) -> None:
         """Multiply all of the optimizer's gradients by `factor`, in place."""
         groups = self.optimizer.param_groups
-        if gradients := [p.grad for group in groups for p in group["params"] if p.grad is not None]:
+        gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+        if gradients:
             torch._foreach_mul_(gradients, factor)
 
 
@@ -103,7 +105,7 @@ def scale_loss(loss: Tensor, optimizers: Optimizers, **_: object) -> Iterator[Te
 
 
 def init(enabled: bool = True, **_: object) -> None:
-    """apex's older call, which test scripts make: float16 autocast on CUDA from here on."""
+    """Turn on float16 autocast on CUDA from here on. Test scripts make this older apex call."""
     if enabled:
         torch.set_autocast_cache_enabled(False)
         torch.set_autocast_enabled("cuda", True)

@@ -1,7 +1,6 @@
 """The settings that belong to a set of weights: its pixel format and its box conventions."""
 
 import math
-from typing import Any
 
 from maskrcnn_benchmark.config.node import Config, flatten
 from maskrcnn_benchmark.errors import InputError
@@ -14,25 +13,28 @@ ADOPTED = (
     "MODEL.FROZEN_BN_EPS",
     "MODEL.ROI_ALIGN_ALIGNED",
 )
-"""A built model takes these over from the weights that it loads."""
+"""The keys whose values a built model takes over from the weights that it loads."""
 
 FIXED = ("MODEL.BOX_CONVENTION", "MODEL.ANCHOR_STYLE", "MODEL.RULES")
-"""The data depends on these too, so the config decides, and a mismatch is reported."""
+"""The keys that the data depends on too, so that the config decides, and a mismatch is reported."""
 
 ORIGINAL_PASTING = "MODEL.ROI_MASK_HEAD.ORIGINAL_PASTING"
-"""torchvision's weights ask for this. A model adopts it only to predict, so training ends it."""
+"""A key that torchvision's weights set. A model adopts it only to predict, so training ends it."""
 
 FITTED_INPUT = ("INPUT.CHANNELS", "INPUT.INTENSITY_RANGE", "INPUT.TILE_SCALE")
-"""These were fitted to the training images, and hold wherever a config leaves them open."""
+"""The keys that were fitted to the training images, and hold where a config leaves them open."""
 
 
 def follows_detectron2(cfg: Config) -> bool:
+    """Whether the model resizes, breaks ties and pastes masks by detectron2's rules."""
     return cfg.MODEL.RULES == "detectron2"
 
 
 def intensity_range_of(cfg: Config) -> tuple[float, ...]:
+    """The values of black and white in INPUT.INTENSITY_RANGE, checked. Empty if it is not set."""
     limits = tuple(map(float, cfg.INPUT.INTENSITY_RANGE))
-    if limits and not (len(limits) == 2 and -math.inf < limits[0] < limits[1] < math.inf):
+    is_range = len(limits) == 2 and all(map(math.isfinite, limits)) and limits[0] < limits[1]
+    if limits and not is_range:
         raise InputError(
             f"INPUT.INTENSITY_RANGE is {limits}. Give the value of black, then a higher one of "
             'white, such as "(0, 4095)".'
@@ -40,6 +42,7 @@ def intensity_range_of(cfg: Config) -> tuple[float, ...]:
     return limits
 
 
-def conventions_of(cfg: Config) -> dict[str, Any]:
+def conventions_of(cfg: Config) -> dict[str, object]:
+    """The config's values of the ADOPTED and FIXED keys, by dotted key."""
     values = flatten(cfg)
     return {key: values[key] for key in ADOPTED + FIXED}

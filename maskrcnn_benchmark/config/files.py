@@ -7,7 +7,7 @@ into 8 and the data set `no` into False.
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
@@ -31,14 +31,16 @@ class OwnKey(str):
 
 
 class Setting(NamedTuple):
+    """A dotted key, its value as it was written, and the file and line that it came from."""
+
     key: str
-    written: Any
+    written: object
     file: Path | None = None
     line: int = 0
 
     @property
     def place(self) -> str:
-        """The start of a message about this setting."""
+        """The start of a message about this setting: its file and line, if it has a file."""
         return f"{self.file}, line {self.line}: " if self.file else ""
 
 
@@ -65,9 +67,10 @@ def find_config(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
 
 
 def named_settings(name: str | os.PathLike[str]) -> list[Setting]:
-    """Those of a file, of a shipped config, or of a model of detectron2's zoo."""
+    """Read the settings of a file, of a shipped config, or of a model of detectron2's zoo."""
     if os.fspath(name).startswith(zoo.SCHEME):
-        values = zoo.settings_of(model := os.fspath(name).removeprefix(zoo.SCHEME))
+        model = os.fspath(name).removeprefix(zoo.SCHEME)
+        values = zoo.settings_of(model)
         return [Setting(key, value, Path(model)) for key, value in values.items()]
     return read_settings(find_config(name))
 
@@ -83,10 +86,12 @@ def read_settings(path: Path, derived: tuple[Path, ...] = ()) -> list[Setting]:
     base = settings.pop("_BASE_", None)
     if base is None:
         return list(settings.values())
-    names = base.written if isinstance(base.written, list) else [base.written]
-    if not all(isinstance(name, str) and not _UNPRINTABLE.search(name) for name in names):
+    written = base.written if isinstance(base.written, list) else [base.written]
+    names = [name for name in written if isinstance(name, str) and not _UNPRINTABLE.search(name)]
+    if len(names) < len(written):
         raise InputError(f"{base.place}_BASE_ must be one path or the name of a shipped config.")
-    if len(names) > 1 and len(derived) > _MAX_BRANCHING or len(names) > MAX_BASES:
+    branches_too_deep = len(names) > 1 and len(derived) > _MAX_BRANCHING
+    if branches_too_deep or len(names) > MAX_BASES:
         raise InputError(f"{base.place}_BASE_ lists too many files, or lists too deep in a chain.")
     inherited = []
     for name in names:
@@ -94,9 +99,10 @@ def read_settings(path: Path, derived: tuple[Path, ...] = ()) -> list[Setting]:
             found = name if name.startswith(zoo.SCHEME) else find_config(name, chain[-1].parent)
         except InputError as error:
             raise InputError(f"{base.place}_BASE_ {error}") from None
-        inherited += (
-            read_settings(found, chain) if isinstance(found, Path) else named_settings(found)
-        )
+        if isinstance(found, Path):
+            inherited += read_settings(found, chain)
+        else:
+            inherited += named_settings(found)
     return [*inherited, *settings.values()]
 
 
@@ -108,12 +114,14 @@ class _Reader:
         self.values = 0
 
     def read(self) -> dict[str, Setting]:
+        """The file's settings by dotted key, without those of its bases."""
         root = self._parse()
         if root is None or root.tag.endswith(":null"):
             return {}
         return self._section(root, "", 1)
 
     def _parse(self) -> yaml.Node | None:
+        """The file's tree of YAML nodes, or None if it is empty. A fault is an InputError."""
         try:
             with self.path.open("rb") as file:
                 data = file.read(MAX_BYTES + 1)
@@ -122,8 +130,10 @@ class _Reader:
             # Composing recurses, so the depth is checked on the stream of events first.
             depth = 0
             for event in yaml.parse(data, yaml.SafeLoader):
-                depth += isinstance(event, yaml.CollectionStartEvent)
-                depth -= isinstance(event, yaml.CollectionEndEvent)
+                if isinstance(event, yaml.CollectionStartEvent):
+                    depth += 1
+                elif isinstance(event, yaml.CollectionEndEvent):
+                    depth -= 1
                 self._check_depth(depth)
                 if isinstance(event, yaml.ScalarEvent) and not event.style and _NBSP in event.value:
                     raise InputError(f"{self._place(event)}replace the no-break space by a space.")
@@ -146,20 +156,27 @@ class _Reader:
             raise InputError(f"{self.path}{line}: not valid YAML: {cause}.") from None
 
     def _section(self, node: yaml.Node, prefix: str, depth: int) -> dict[str, Setting]:
+        """Flatten a mapping into settings whose keys start with `prefix`.
+
+        Its own keys win over those that YAML's `<<` merges in. A key that appears twice is an
+        InputError.
+        """
         self._count(depth)
         if not isinstance(node, yaml.MappingNode):
             raise InputError(f"{self._place(node)}expected lines of the form 'KEY: value'.")
         merged: dict[str, Setting] = {}
-        own: dict[str, Setting] = {}
+        direct: dict[str, Setting] = {}
         lines: dict[str, int] = {}
         for name, child in node.value:
             if not isinstance(name, yaml.ScalarNode):
                 raise InputError(f"{self._place(name)}a key must be a plain name.")
             if name.value == "<<":
-                for other in child.value if isinstance(child, yaml.SequenceNode) else [child]:
+                others = child.value if isinstance(child, yaml.SequenceNode) else [child]
+                for other in others:
                     merged = self._section(other, prefix, depth + 1) | merged
                 continue
-            key, line = prefix + name.value, name.start_mark.line + 1
+            key = prefix + name.value
+            line = name.start_mark.line + 1
             if isinstance(child, yaml.MappingNode):
                 found = self._section(child, key + ".", depth + 1)
             else:
@@ -172,10 +189,11 @@ class _Reader:
                         f"{at}. Merge the two."
                     )
                 lines[claimed] = at
-            own |= found
-        return merged | own
+            direct |= found
+        return merged | direct
 
-    def _value(self, node: yaml.Node, depth: int) -> Any:
+    def _value(self, node: yaml.Node, depth: int) -> object:
+        """A node's value as text, a list, a dictionary or None."""
         self._count(depth)
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, depth + 1) for item in node.value]
@@ -184,6 +202,7 @@ class _Reader:
         return None if node.tag.endswith(":null") else node.value
 
     def _count(self, depth: int) -> None:
+        """Count one more value at this depth, and refuse the file if it passes a limit."""
         self._check_depth(depth)
         self.values += 1
         if self.values > MAX_VALUES:
@@ -194,5 +213,6 @@ class _Reader:
             raise InputError(f"{self.path} is nested more than {MAX_NESTING} levels deep.")
 
     def _place(self, node: yaml.Node | yaml.Event) -> str:
+        """The start of a message about this node: its file and line."""
         assert node.start_mark is not None
         return f"{self.path}, line {node.start_mark.line + 1}: "

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Container
-from typing import Any
 
 from maskrcnn_benchmark.config.values import convert
 
@@ -49,10 +48,10 @@ _SECTIONS = {
 
 def dotted_key(section: Container[str], name: str) -> str:
     """The full key of `name` in `section`, or "" if no fork has keys in that section."""
-    return next((prefix + name for own, prefix in _SECTIONS.items() if own in section), "")
+    return next((prefix + name for marker, prefix in _SECTIONS.items() if marker in section), "")
 
 
-def translate(key: str, written: Any) -> tuple[str, Any] | None:
+def translate(key: str, written: object) -> tuple[str, object] | None:
     """A fork's setting in this project's terms, or None if it asks for nothing.
 
     Any other setting is returned as it is.

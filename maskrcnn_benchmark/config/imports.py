@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from types import ModuleType
-from typing import Any
 
 from yacs.config import CfgNode
 
@@ -24,28 +23,38 @@ NAMES_CODE = frozenset({"IMPORTS", "PATHS_CATALOG"})
 _BUILT_IN = ("maskrcnn_benchmark", "config", "paths_catalog.py")
 
 
-def run_import(entry: str, setting: Setting) -> tuple[str, Mapping[str, Any]]:
-    """The entry as it reads from any folder, and the keys that its module adds to the config."""
+def run_import(entry: str, setting: Setting) -> tuple[str, Mapping[str, object]]:
+    """Import one entry of IMPORTS, which is a module's name or a file's path.
+
+    Returns the entry as it reads from any folder, and the keys that its module adds to the config.
+    """
     if entry.endswith(".py"):
         folder = setting.file.parent if setting.file else Path()
         path = (folder / Path(entry).expanduser()).resolve()
         if not path.is_file():
             raise InputError(f"{setting.place}IMPORTS names {path}, which does not exist.")
-        entry, module = str(path), _import_path(path)
+        entry = str(path)
+        module = _import_path(path)
     else:
         module = _import_name(entry, setting)
     keys = getattr(module, "CONFIG_KEYS", {})
     for key in keys:
-        if any(
-            f"{a}.".startswith(f"{b}.") for own in DEFAULTS for a, b in ((key, own), (own, key))
-        ):
+        if any(_collide(key, built_in) for built_in in DEFAULTS):
             raise InputError(f"{entry}: {key} in CONFIG_KEYS is built in. Choose another name.")
     return entry, keys
 
 
+def _collide(first: str, second: str) -> bool:
+    """Whether two dotted keys are the same, or one is a section that holds the other."""
+    return f"{first}.".startswith(f"{second}.") or f"{second}.".startswith(f"{first}.")
+
+
 @functools.cache
 def _import_path(path: Path) -> ModuleType:
-    """Like a script, the file can import its neighbours. A script that imports it too shares it."""
+    """Import a Python file, once.
+
+    Like a script, the file can import its neighbours. A script that imports it too shares it.
+    """
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     is_free = path.stem.isidentifier() and path.stem != "__main__"
@@ -56,6 +65,7 @@ def _import_path(path: Path) -> ModuleType:
 
 
 def _import_name(name: str, setting: Setting) -> ModuleType:
+    """Import an installed module. If there is none of this name, that is an InputError."""
     try:
         if all(part.isidentifier() for part in name.split(".")):
             return importlib.import_module(name)

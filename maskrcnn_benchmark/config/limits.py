@@ -3,8 +3,12 @@
 from collections.abc import Iterable
 
 GROWING = "TEST.GROWING_LIMITS"
-CANDIDATES, DETECTIONS, SCORING = "candidates", "detections", "scoring"
-"""The limits on proposals or other candidates, on detections, and on those that are scored."""
+CANDIDATES = "candidates"
+"""The limit on proposals, or on a one-stage detector's candidates."""
+DETECTIONS = "detections"
+"""The limit on the detections that a model gives."""
+SCORING = "scoring"
+"""The limit on the detections that are scored."""
 
 COCO_LIMIT = 100
 
@@ -23,4 +27,4 @@ _KEYS = {
 def limits_set_by(keys: Iterable[str]) -> set[str]:
     """The limits that one of these config keys sets."""
     given = set(keys)
-    return {limit for limit, own in _KEYS.items() if given.intersection(own)}
+    return {limit for limit, limit_keys in _KEYS.items() if given.intersection(limit_keys)}

@@ -45,15 +45,20 @@ class Config(CfgNode):
     # section. The link is made when either is stored, and is no part of a copy or a pickle.
     __slots__ = ("_resnets",)
 
-    def __init__(self, init_dict: Any = None, key_list: Any = None, new_allowed: bool = False):
+    def __init__(
+        self,
+        init_dict: dict[str, object] | None = None,
+        key_list: list[str] | None = None,
+        new_allowed: bool = False,
+    ):
         super().__init__(init_dict, key_list, new_allowed)
         self._link_backbone()
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         super().__setitem__(name, value)
         self._link_backbone()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__
 
     def __getattr__(self, name: str) -> Any:
@@ -61,7 +66,8 @@ class Config(CfgNode):
         if name in self:
             return self[name]
         if renamed := self._renamed(name):
-            return getattr(*renamed)
+            section, key = renamed
+            return getattr(section, key)
         key = forks.dotted_key(self, name)
         if key == "NHWC":  # Passed on to `load`, any value would be taken for `use_latest`.
             raise AttributeError("There is no NHWC: the layout is automatic. Remove its uses.")
@@ -69,19 +75,22 @@ class Config(CfgNode):
             return False
         raise AttributeError(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if renamed := self._renamed(name):
-            setattr(*renamed, value)
+            section, key = renamed
+            setattr(section, key, value)
         else:
             super().__setattr__(name, value)
 
     def _link_backbone(self) -> None:
+        """If this is the MODEL section, give its BACKBONE a reference to its RESNETS."""
         if isinstance(self.get("BACKBONE"), Config) and "RESNETS" in self:
             object.__setattr__(self["BACKBONE"], "_resnets", self["RESNETS"])
 
     def _renamed(self, name: str) -> tuple[CfgNode, str] | None:
         """The section and the key that hold a fork's key `name`, if it is one."""
-        if not (key := forks.RENAMED.get(forks.dotted_key(self, name))):
+        key = forks.RENAMED.get(forks.dotted_key(self, name))
+        if not key:
             return None
         section, _, name = key.rpartition(".")
         if section == "MODEL.RESNETS":
@@ -89,6 +98,7 @@ class Config(CfgNode):
         return self[section] if section else self, name
 
     def clear(self) -> None:
+        """Remove all keys, and forget any values that were read from detectron2's keys."""
         super().clear()
         self.__dict__.pop(_DETECTRON2, None)
 
@@ -124,7 +134,7 @@ class Config(CfgNode):
         """Apply `[KEY, VALUE, KEY, VALUE, ...]`; values may be text."""
         merge(self, as_settings(cfg_list))
 
-    def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
+    def merge_from_other_cfg(self, cfg_other: Values) -> None:
         """Apply another config, or a dictionary with nested or dotted keys."""
         values = flatten(cfg_other)
         base = named_settings(values.pop("_BASE_")) if "_BASE_" in values else []
@@ -149,8 +159,8 @@ def load_config(
     return config
 
 
-def flatten(cfg: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of all values by dotted key, which `merge_from_other_cfg` accepts back."""
+def flatten(cfg: Values) -> dict[str, Any]:
+    """A config as a flat dictionary of copied values by dotted key, which can be merged back."""
     flat = {}
     for name, value in cfg.items():
         if isinstance(value, Mapping):
@@ -176,18 +186,22 @@ def as_settings(words: Sequence[object]) -> list[Setting]:
     return [Setting(key, value) for key, value in zip(keys, words[1::2])]
 
 
-def _imported(
-    config: Config, current: dict[str, Any], settings: Sequence[Setting]
-) -> dict[str, Any]:
+def _imported(config: Config, current: Values, settings: Sequence[Setting]) -> dict[str, object]:
     """Run new entries of IMPORTS. Returns its new value and the defaults of the keys added."""
-    changes: dict[str, Any] = {}
+    changes: dict[str, object] = {}
+    entries = current.get("IMPORTS", ())
     for setting in settings:
-        if setting.key == "IMPORTS" and (change := _resolve(config, current, setting)):
-            for written in change[1]:
-                entry, keys = run_import(written, setting)
-                changes |= {k: v for k, v in flatten(keys).items() if k not in current}
-                before = changes.get("IMPORTS", current.get("IMPORTS", ()))
-                changes["IMPORTS"] = tuple(dict.fromkeys([*before, entry]))
+        if setting.key != "IMPORTS":
+            continue
+        change = _resolve(config, current, setting)
+        if not change:
+            continue
+        _, written_entries = change
+        for written in written_entries:
+            entry, keys = run_import(written, setting)
+            changes |= {key: value for key, value in flatten(keys).items() if key not in current}
+            entries = tuple(dict.fromkeys([*entries, entry]))
+            changes["IMPORTS"] = entries
     return changes
 
 
@@ -198,17 +212,20 @@ def merge(config: Config, settings: Sequence[Setting], first_of_user: int | None
     grow with the sizes that the later ones set.
     """
     start = first_of_user
-    current, theirs = flatten(config), config.__dict__.get(_DETECTRON2)
+    current = flatten(config)
+    detectron2_values = config.__dict__.get(_DETECTRON2)
     is_ours = all(isinstance(setting.key, OwnKey) for setting in settings)
-    if (theirs and not is_ours) or is_detectron2s(settings, current):
-        (settings, theirs), start = translated(settings, theirs, current), None
+    if (detectron2_values and not is_ours) or is_detectron2s(settings, current):
+        settings, detectron2_values = translated(settings, detectron2_values, current)
+        start = None
     chosen = {setting.key for setting in settings if isinstance(setting.key, OwnKey)}
     chosen -= {setting.key for setting in settings if not isinstance(setting.key, OwnKey)}
     settings = [setting._replace(key=str(setting.key)) for setting in settings]
     changes = _imported(config, current, settings)
     current |= changes
     origins: dict[str, Setting] = {}
-    ignored, before = set(), None
+    ignored = set()
+    before = None
     for number, setting in enumerate(settings):
         if number == start:
             before = current | changes
@@ -226,13 +243,14 @@ def merge(config: Config, settings: Sequence[Setting], first_of_user: int | None
                     f"{setting.place}{setting.key} contradicts {earlier.key} on line "
                     f"{earlier.line}; they are the same setting. Remove one."
                 )
-            changes[key], origins[key] = value, setting
+            changes[key] = value
+            origins[key] = setting
     given = {setting.key for setting in settings[start:]}
     raised = raised_limits(before, current | changes, given) if before else {}
     for key, value in (changes | raised).items():
         store(config, key, value)
     _hold_limits(config, {key: origins[key] for key in origins.keys() - chosen})
-    config.__dict__[_DETECTRON2] = theirs
+    config.__dict__[_DETECTRON2] = detectron2_values
     if ignored:
         logger.warning(
             "Ignoring keys that only tuned a fork's speed: %s", ", ".join(sorted(ignored))
@@ -241,7 +259,10 @@ def merge(config: Config, settings: Sequence[Setting], first_of_user: int | None
 
 
 def _hold_limits(config: Config, given: Mapping[str, Setting]) -> None:
-    """A limit on detections that the user sets does not grow, unless the same source says so."""
+    """Take each limit on detections that the user sets out of TEST.GROWING_LIMITS.
+
+    It stays in that list if the same source sets both.
+    """
     growing = flatten(config).get(limits.GROWING)  # The config may be only one section.
     stated = given.get(limits.GROWING)
     keys = [key for key, setting in given.items() if not stated or setting.file != stated.file]
@@ -251,8 +272,8 @@ def _hold_limits(config: Config, given: Mapping[str, Setting]) -> None:
         store(config, limits.GROWING, tuple(limit for limit in growing if limit not in held))
 
 
-def _resolve(config: Config, current: dict[str, Any], setting: Setting) -> tuple[str, Any] | None:
-    """The key that a setting changes and its new value, or None if it changes nothing."""
+def _resolve(config: Config, current: Values, setting: Setting) -> tuple[str, Any] | None:
+    """Check a setting. Return the key that it changes and its new value, or None if none."""
     key, written = setting.key, setting.written
     try:
         # A key that a script added under a fork's name keeps the meaning that the script gives it.
@@ -276,7 +297,7 @@ def _resolve(config: Config, current: dict[str, Any], setting: Setting) -> tuple
     raise InputError(f"{setting.place}{key} is not a config key.{suggest(key, current)}")
 
 
-def _allows_new(node: Any, key: str) -> bool:
+def _allows_new(node: CfgNode, key: str) -> bool:
     """Whether the deepest existing section on the way to `key` has yacs's `new_allowed`."""
     for name in key.split(".")[:-1]:
         if name not in node:

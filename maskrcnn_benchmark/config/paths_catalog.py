@@ -9,8 +9,12 @@ from typing import Any
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.spelling import suggest
 
+Entry = dict[str, Any]
+"""A data set's paths and options, by the names of its class's arguments."""
 
-def _coco() -> dict[str, dict[str, Any]]:
+
+def _coco() -> dict[str, Entry]:
+    """The catalog's entries for the instances and keypoints of COCO 2014 and 2017."""
     splits_2014 = ("train", "val", "minival", "valminusminival")
     return {
         f"{prefix}coco_{year}_{split}": {
@@ -23,8 +27,9 @@ def _coco() -> dict[str, dict[str, Any]]:
     }
 
 
-def _voc() -> dict[str, dict[str, Any]]:
-    entries = {}
+def _voc() -> dict[str, Entry]:
+    """The catalog's entries for Pascal VOC 2007 and 2012, in VOC's format and in COCO's."""
+    entries: dict[str, Entry] = {}
     for year in (2007, 2012):
         folder = f"voc/VOC{year}"
         for split in ("train", "val", "test"):
@@ -37,8 +42,9 @@ def _voc() -> dict[str, dict[str, Any]]:
     return entries
 
 
-def _cityscapes() -> dict[str, dict[str, Any]]:
-    entries: dict[str, dict[str, Any]] = {
+def _cityscapes() -> dict[str, Entry]:
+    """The catalog's entries for Cityscapes, in COCO's format and as its own polygons or masks."""
+    entries: dict[str, Entry] = {
         f"cityscapes_fine_instanceonly_seg_{split}_cocostyle": {
             "img_dir": "cityscapes/images",
             "ann_file": f"cityscapes/annotations/instancesonly_filtered_gtFine_{split}.json",
@@ -126,11 +132,13 @@ class ModelCatalog:
 
     @classmethod
     def get_c2_imagenet_pretrained(cls, name: str) -> str:
+        """The URL of one of Detectron's ImageNet backbones."""
         file = cls.C2_IMAGENET_MODELS[name.removeprefix("ImageNetPretrained/")]
         return f"{cls.S3_C2_DETECTRON_URL}/{file}"
 
     @classmethod
     def get_c2_detectron_12_2017_baselines(cls, name: str) -> str:
+        """The URL of one of Detectron's COCO baselines of December 2017."""
         model = name.removeprefix("Caffe2Detectron/COCO/")
         job, recipe = model.split("/")
         data = "keypoints_" if "keypoint" in recipe else ""

@@ -69,7 +69,7 @@ class Settings:
         """Whether this is a built-in key that no layer has set."""
         return key in DEFAULTS and key not in self.origins
 
-    def only_open(self, values: Values) -> dict[str, Any]:
+    def only_open(self, values: Values) -> dict[str, object]:
         """The `values` whose keys no layer has set."""
         return {key: value for key, value in values.items() if self.is_open(key)}
 

@@ -12,8 +12,12 @@ from maskrcnn_benchmark.utils.files import resource_dir
 _WIDEST = 2
 """Images whose long side is up to this many short sides reach the size that the user sets."""
 _IN_EVERY_SAVED_CONFIG = {
-    *("PATHS_CATALOG", "RANK_TIMEOUT", "SAVE_CHECKPOINTS", "AMP_VERBOSE"),
-    *("MLPERF.MIN_BBOX_MAP", "MODEL.BOX_CONVENTION"),
+    "PATHS_CATALOG",
+    "RANK_TIMEOUT",
+    "SAVE_CHECKPOINTS",
+    "AMP_VERBOSE",
+    "MLPERF.MIN_BBOX_MAP",
+    "MODEL.BOX_CONVENTION",
 }
 """A run of any release writes all its settings. Nobody writes these unrelated ones together."""
 
@@ -29,6 +33,7 @@ def end_of_recipe(settings: Sequence[Setting]) -> int | None:
 
 
 def _is_recipe_or_saved(values: Mapping[str, object]) -> bool:
+    """Whether one file's values are those of a shipped recipe, or of a run's saved config."""
     return values.keys() >= _IN_EVERY_SAVED_CONFIG or values in _recipes()
 
 
@@ -40,22 +45,31 @@ def _recipes() -> list[dict[str, object]]:
 
 
 def _values_from(file: Path, settings: Sequence[Setting]) -> dict[str, object]:
+    """The values, as written, of those settings that come from `file`."""
     return {setting.key: setting.written for setting in settings if setting.file == file}
 
 
 def raised_limits(
     before: Mapping[str, Any], after: Mapping[str, Any], given: Collection[str]
-) -> dict[str, Any]:
-    """The caps and crops that must grow with the short sides, other than the `given` keys."""
-    limits: dict[str, Any] = {}
-    for side in ("TRAIN", "TEST"):
-        short, cap = f"INPUT.MIN_SIZE_{side}", f"INPUT.MAX_SIZE_{side}"
-        old, new = (max(v) if isinstance(v, Sequence) else v for v in (before[short], after[short]))
+) -> dict[str, object]:
+    """New values for the size caps and the crop that must grow with a changed INPUT.MIN_SIZE.
+
+    `before` and `after` are all settings without and with the user's, whose keys, `given`, stay.
+    """
+    limits: dict[str, object] = {}
+    for phase in ("TRAIN", "TEST"):
+        old = _largest(before[f"INPUT.MIN_SIZE_{phase}"])
+        new = _largest(after[f"INPUT.MIN_SIZE_{phase}"])
         if new == old:
             continue
         factor = max(new / old, 1)
+        cap = f"INPUT.MAX_SIZE_{phase}"
         limits[cap] = max(math.ceil(before[cap] * factor), _WIDEST * new)
-        if side == "TRAIN" and factor > 1:
+        if phase == "TRAIN" and factor > 1:
             crop = before["INPUT.CROP_SIZE"]
-            limits["INPUT.CROP_SIZE"] = tuple(math.ceil(n * factor / 32) * 32 for n in crop)
-    return {key: v for key, v in limits.items() if key not in given and v != after[key]}
+            limits["INPUT.CROP_SIZE"] = tuple(math.ceil(side * factor / 32) * 32 for side in crop)
+    return {key: value for key, value in limits.items() if key not in given and value != after[key]}
+
+
+def _largest(sizes: int | Sequence[int]) -> int:
+    return max(sizes) if isinstance(sizes, Sequence) else sizes

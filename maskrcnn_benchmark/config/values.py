@@ -6,7 +6,7 @@ import numbers
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from maskrcnn_benchmark.config.defaults import KEYS, Key
@@ -21,8 +21,11 @@ class Unacceptable(Exception):
     """A value is refused. The message completes the sentence "The key must be ..."."""
 
 
-def convert(key: str, written: Any, current: Any = None) -> Any:
-    """Convert and check text or a Python value. `current` gives the type of a user's own key."""
+def convert(key: str, written: object, current: object = None) -> Any:
+    """Convert text or a Python value to the type of `key`, and check it against the key's rule.
+
+    `current` gives the type of a user's own key. A bad value raises Unacceptable.
+    """
     # A user's own list may mix types, so its items stay as written.
     entry = KEYS.get(key) or Key(current, "", item=object)
     default = entry.default
@@ -31,9 +34,10 @@ def convert(key: str, written: Any, current: Any = None) -> Any:
         # 60,000 would be read as 60 and 0.
         if kind in (int, float) and re.search(r"\d,0\d\d\b|'0\d\d'", str(written)):
             raise Unacceptable("a list of numbers without thousands separators")
-        value = type(default)(_scalar(item, kind) for item in _items(written))
-        if entry.length not in (None, len(value)):
+        items = type(default)(_scalar(item, kind) for item in _items(written))
+        if entry.length not in (None, len(items)):
             raise Unacceptable(f"a list of {entry.length} values")
+        value: object = items
     else:
         kind = type(default)
         value = _scalar(written, kind)
@@ -44,17 +48,20 @@ def convert(key: str, written: Any, current: Any = None) -> Any:
     return value
 
 
-def _scalar(written: Any, kind: type) -> Any:
+def _scalar(written: object, kind: type) -> object:
+    """Convert one value to `kind`. Kinds besides text, bools and numbers are read as literals."""
     if kind is str:
         return _text(written)
     if kind is bool:
-        if (truth := _TRUTH.get(str(written).strip().lower())) is None:
+        truth = _TRUTH.get(str(written).strip().lower())
+        if truth is None:
             raise Unacceptable("True or False")
         return truth
     if kind is float:
         return float(_number(written))
     if kind is int:
-        if (number := _number(written)) != int(number):
+        number = _number(written)
+        if number != int(number):
             raise Unacceptable("a whole number")
         return int(number)
     value = _literal(written)
@@ -63,7 +70,8 @@ def _scalar(written: Any, kind: type) -> Any:
     return value
 
 
-def _text(written: Any) -> str:
+def _text(written: object) -> str:
+    """Convert a value to text, without the quotes of a Python string. None is empty."""
     if written is None:
         return ""
     if not isinstance(written, str | numbers.Real | os.PathLike):
@@ -73,6 +81,7 @@ def _text(written: Any) -> str:
 
 
 def _number(written: Any) -> float:
+    """Convert a value to a finite number. An integer stays one."""
     try:
         number = float(written)
     except (TypeError, ValueError, OverflowError):
@@ -84,7 +93,7 @@ def _number(written: Any) -> float:
     return exact if isinstance(exact, int) else number
 
 
-def _items(written: Any) -> tuple | list:
+def _items(written: object) -> Sequence[object]:
     """The items of a list. A single value counts as a list of one."""
     if written is None or written == "":
         return ()
@@ -99,7 +108,7 @@ def _items(written: Any) -> tuple | list:
     return [written]
 
 
-def _literal(written: Any) -> Any:
+def _literal(written: object) -> object:
     """The Python literal that text spells, or else the text."""
     if not isinstance(written, str):
         return written
@@ -111,7 +120,8 @@ def _literal(written: Any) -> Any:
         return written
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[object]:
+    """The single values in lists of any depth. A value that is no list is its own only leaf."""
     if isinstance(value, tuple | list):
         for item in value:
             yield from _leaves(item)

@@ -12,7 +12,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -56,6 +55,8 @@ _AVAILABILITY = {
 
 @dataclass(frozen=True)
 class Run:
+    """What one run's MLPerf log says: its seed, whether it met the target, and how long it took."""
+
     seed: int
     success: bool
     epochs: float
@@ -64,6 +65,7 @@ class Run:
 
 
 def read_run(log: Path) -> Run:
+    """Read a run's MLPerf log. The log of an unfinished run is an InputError."""
     try:
         lines = log.read_text(encoding="utf-8").splitlines()
         events = [json.loads(line.partition(_MARK)[2]) for line in lines if _MARK in line]
@@ -91,20 +93,26 @@ def time_to_train(runs: Sequence[Run]) -> float | None:
 
 
 def table(runs: Sequence[Run], spent: Sequence[Mapping[str, float]]) -> str:
-    """A row for each run. `spent` has its seconds by part, where they are known."""
+    """A text table with a row for each run. `spent` has its seconds by part, if known."""
     rows = [["run", "seed", "status", "epochs", "seconds", *_PARTS, "other"]]
     for number, (run, parts) in enumerate(zip(runs, spent, strict=True)):
-        known = [parts[part] for part in _PARTS] if parts else []
-        cells = [f"{s:.1f}" for s in (*known, run.seconds - sum(known))] if known else ["-"] * 5
         status = "success" if run.success else "aborted"
-        rows.append([str(number), str(run.seed), status, f"{run.epochs:g}", f"{run.seconds:.1f}"])
-        rows[-1] += cells
+        row = [str(number), str(run.seed), status, f"{run.epochs:g}", f"{run.seconds:.1f}"]
+        if parts:
+            known = [parts[part] for part in _PARTS]
+            row += [f"{seconds:.1f}" for seconds in known]
+            row.append(f"{run.seconds - sum(known):.1f}")
+        else:
+            row += ["-"] * (len(_PARTS) + 1)
+        rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
 def verdict(runs: Sequence[Run]) -> str:
-    seconds, missed = time_to_train(runs), sum(not run.success for run in runs)
+    """A sentence that gives the time to train, or says why the runs are no valid result."""
+    seconds = time_to_train(runs)
+    missed = sum(not run.success for run in runs)
     if missed > 1:
         return f"No valid result: {missed} of {len(runs)} runs missed the target; one may."
     if seconds is None:
@@ -116,7 +124,10 @@ def verdict(runs: Sequence[Run]) -> str:
 
 
 def _check(checker: str, arguments: Sequence[str | Path], report: Path) -> tuple[int, str]:
-    """Run a checker in a process of its own, since the checkers keep global state."""
+    """Run one of MLPerf's checkers, and return its exit status and what it printed.
+
+    It runs in a process of its own, since the checkers keep global state.
+    """
     report.parent.mkdir(parents=True, exist_ok=True)
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", f"mlperf_logging.{checker}", "--werror", "--log_output"]
@@ -128,7 +139,9 @@ def log_objections(log: Path, ruleset: str, report: Path) -> str:
     """What the compliance checker printed, or "" if it accepts the log."""
     arguments = "--usage", "training", "--ruleset", ruleset, log.absolute()
     status, said = _check("compliance_checker", arguments, report)
-    return (said or f"exit status {status}") if status else ""
+    if not status:
+        return ""
+    return said or f"exit status {status}"
 
 
 def system_objections(description: Path, ruleset: str, report: Path) -> str:
@@ -139,12 +152,13 @@ def system_objections(description: Path, ruleset: str, report: Path) -> str:
     return "" if passed else said or f"exit status {status}"
 
 
-def _processors() -> dict[str, Any]:
+def _processors() -> dict[str, str]:
     """A description of the processors. Linux lists sockets and cores on x86 only."""
     path = Path("/proc/cpuinfo")
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     pairs = [[part.strip() for part in line.split(":", 1)] for line in lines if ":" in line]
-    last, sockets = dict(pairs), {value for key, value in pairs if key == "physical id"}
+    last = dict(pairs)
+    sockets = {value for key, value in pairs if key == "physical id"}
     return {
         "host_processors_per_node": str(len(sockets) or PLACEHOLDER),
         "host_processor_model_name": last.get("model name", PLACEHOLDER),
@@ -153,7 +167,8 @@ def _processors() -> dict[str, Any]:
     }
 
 
-def _accelerators(count: int) -> dict[str, Any]:
+def _accelerators(count: int) -> dict[str, str]:
+    """The system description's fields for a node with `count` GPUs."""
     facts = {f"accelerator_{name}": PLACEHOLDER if count else "N/A" for name in _OF_ACCELERATOR}
     if count:
         card = torch.cuda.get_device_properties(0)
@@ -164,8 +179,8 @@ def _accelerators(count: int) -> dict[str, Any]:
 
 def describe_system(
     org: str, name: str, division: str, status: str, nodes: int, gpus: int
-) -> dict[str, Any]:
-    """This machine, as one of `nodes` alike that each use `gpus` GPUs."""
+) -> dict[str, object]:
+    """MLPerf's system description of this machine, as one of `nodes` that each use `gpus` GPUs."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     stack = [f"maskrcnn_benchmark {__version__}", f"Python {platform.python_version()}"]
     if gpus:
@@ -188,8 +203,8 @@ def describe_system(
     }
 
 
-def read_system(path: Path) -> dict[str, Any]:
-    """The fields that a user filled in. Numbers become text, which the checker needs."""
+def read_system(path: Path) -> dict[str, object]:
+    """Read the filled-in fields of a system description. Numbers become text, for the checker."""
     try:
         fields = msgspec.json.decode(
             path.read_text(encoding="utf-8-sig"), type=dict[str, str | int | float | dict]

@@ -4,7 +4,6 @@ import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from maskrcnn_benchmark.utils import run_files, slurm
 from maskrcnn_benchmark.utils.flags import Parser
@@ -21,6 +20,7 @@ _KEYS = {
 
 
 def _parser() -> argparse.ArgumentParser:
+    """A parser of the flags that the reference's training script takes."""
     parser = Parser(description="Train mlperf/retinanet.", allow_abbrev=False)
     add = parser.add_argument
     for flag, (kind, key) in _KEYS.items():
@@ -56,9 +56,11 @@ def _run_of(checkpoint: Path, output: str | None) -> Path:
 
 
 def translate(argv: Sequence[str]) -> list[str]:
+    """Turn the reference's command line into the arguments of `maskrcnn`."""
     slurm.export_ranks()
-    flags, ranks = _parser().parse_intermixed_args(argv), int(os.environ.get("WORLD_SIZE", 1))
-    keys: dict[str, Any] = {key: getattr(flags, key) for _, key in _KEYS.values()}
+    flags = _parser().parse_intermixed_args(argv)
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    keys: dict[str, object] = {key: getattr(flags, key) for _, key in _KEYS.values()}
     keys["SOLVER.IMS_PER_BATCH"] = flags.batch_size * ranks
     keys["TEST.IMS_PER_BATCH"] = (flags.eval_batch_size or flags.batch_size) * ranks
     keys["MODEL.BACKBONE.FREEZE_CONV_BODY_AT"] = 5 - flags.trainable_backbone_layers
@@ -74,6 +76,8 @@ def translate(argv: Sequence[str]) -> list[str]:
     if flags.resume and flags.test_only:
         command.append(f"--ckpt={flags.resume}")
     elif flags.resume:
-        keys["OUTPUT_DIR"] = _run_of(Path(flags.resume).expanduser(), keys["OUTPUT_DIR"])
-    given = [str(word) for pair in keys.items() if pair[1] is not None for word in pair]
-    return [*command, *given, *flags.opts]
+        keys["OUTPUT_DIR"] = _run_of(Path(flags.resume).expanduser(), flags.OUTPUT_DIR)
+    for key, value in keys.items():
+        if value is not None:
+            command += [key, str(value)]
+    return command + flags.opts

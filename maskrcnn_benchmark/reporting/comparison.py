@@ -45,7 +45,7 @@ class ComparedSet:
         """A table row for each overall metric of each task."""
         columns = []
         for side in self.sides:
-            column = {}
+            column: dict[str, float | None] = {}
             for task, metrics in side.scored.headline().items():
                 column |= {f"{task} {name}": value for name, value in metrics.items()}
             columns.append(column)

@@ -155,7 +155,7 @@ def _gathered(
     for row, found in detections.items():
         span = table.objects(row)
         crowd = table.crowd[span]
-        # Any box within a crowd is on it, but VOC's difficult objects are single ones.
+        # A box inside a crowd region matches it. VOC's difficult objects are not regions.
         regions = crowd & (not isinstance(dataset, PascalVOCDataset))
         pairs = overlapping(found.boxes, table.boxes[span], _NEAR_IOU, regions)
         is_alike = found.labels[pairs.first] == table.labels[span][pairs.second]

@@ -92,7 +92,7 @@ class _Matches:
         span = table.objects(row)
         order = np.argsort(-found.scores, kind="stable")
         crowd = table.crowd[span]
-        # Any box within a crowd is on it, but VOC's difficult objects are single ones.
+        # A box inside a crowd region matches it. VOC's difficult objects are not regions.
         regions = crowd & (not isinstance(dataset, PascalVOCDataset))
         pairs = overlapping(found.boxes[order], table.boxes[span], _NEAR_IOU, regions)
         pairs = pairs.where(np.lexsort((-pairs.iou, pairs.first)))

@@ -6,7 +6,7 @@ Shapes: I rows of the table, S samples, T IoU thresholds, N detections of a clas
 """
 
 from collections import defaultdict
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,10 +40,10 @@ class Matches:
         evaluator = coco_evaluator(dataset, results, "hotcoco", max_detections)
         evaluator.params.areaRng = evaluator.params.areaRng[:1]  # Objects of any size.
         evaluator.evaluate()
-        by_label = defaultdict(list)
+        by_label: dict[int, list[_EvaluatedImage]] = defaultdict(list)
         with collection_paused():
             for image in filter(None, evaluator.evalImgs):
-                by_label[image["category_id"]].append(image)
+                by_label[image["category_id"]].append(cast(_EvaluatedImage, image))
             self._classes = [_ClassMatches(images) for images in by_label.values()]
 
     def average_precision(self, rows: NDArray[np.int64], counts: NDArray[np.number]) -> Floats:

@@ -3,7 +3,7 @@
 Under NCCL, objects travel through the current CUDA device, so each rank must have set its own.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,10 +12,12 @@ T = TypeVar("T")
 
 
 def get_world_size() -> int:
+    """The number of ranks, which is 1 outside distributed training."""
     return dist.get_world_size() if _is_distributed() else 1
 
 
 def get_rank() -> int:
+    """This process's rank, which is 0 outside distributed training."""
     return dist.get_rank() if _is_distributed() else 0
 
 
@@ -38,7 +40,7 @@ def all_gather(data: T) -> list[T]:
     return gathered
 
 
-def broadcast(obj: T, group: Any = None) -> T:
+def broadcast(obj: T, group: dist.ProcessGroup | None = None) -> T:
     """Rank 0's picklable `obj`, on every rank."""
     holder = [obj]
     if get_world_size() > 1:
@@ -46,7 +48,9 @@ def broadcast(obj: T, group: Any = None) -> T:
     return holder[0]
 
 
-def reduce_dict(input_dict: dict[str, Any], average: bool = True) -> dict[str, Any]:
+def reduce_dict(
+    input_dict: dict[str, torch.Tensor], average: bool = True
+) -> dict[str, torch.Tensor]:
     """The mean or sum over ranks of tensors of one shape, on every rank, in one collective."""
     world_size = get_world_size()
     if world_size == 1 or not input_dict:

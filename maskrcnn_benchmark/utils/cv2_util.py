@@ -1,10 +1,5 @@
-"""The original's wrapper around OpenCV's contour finder."""
+"""The original's import path of OpenCV's contour finder, which returns `(contours, hierarchy)`."""
 
-from typing import Any
+from cv2 import findContours
 
-import cv2
-
-
-def findContours(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-    """The `(contours, hierarchy)` of `cv2.findContours`."""
-    return cv2.findContours(*args, **kwargs)
+__all__ = ["findContours"]

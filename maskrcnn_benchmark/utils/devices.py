@@ -25,11 +25,12 @@ def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """A dtype's name as DTYPE spells it, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Float32 leaves alone any autocast that the caller has set up."""
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """A context that runs a network in `dtype`. Float32 leaves the caller's own autocast alone."""
     if dtype == torch.float32:
         return nullcontext()
     # The cache of cast weights would outlive a captured graph's memory.
@@ -40,7 +41,8 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 def deterministic() -> Iterator[None]:
     """Have torch choose the same algorithms on every run, and only such as sum in one order."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    was_on, searching = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    was_on = torch.are_deterministic_algorithms_enabled()
+    searching = torch.backends.cudnn.benchmark
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=only_warned or not was_on)
     torch.backends.cudnn.benchmark = False
@@ -83,7 +85,8 @@ def tf32_products(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
 
     Nothing changes in deterministic mode, or if the caller has chosen a precision for either.
     """
-    matmul, cudnn = torch.backends.cuda.matmul, cast(Any, torch.backends.cudnn)
+    matmul = torch.backends.cuda.matmul
+    cudnn = cast(Any, torch.backends.cudnn)
     if (
         (device.type, dtype) != ("cuda", torch.float32)
         or (matmul.fp32_precision, cudnn.conv.fp32_precision) != ("none", "tf32")
@@ -102,7 +105,8 @@ def tf32_products(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
 
 def select_device(name: str, local_rank: int | None = None) -> torch.device:
     """The device that `find_device` gives, made current. That opens a context on a GPU."""
-    if (device := find_device(name, local_rank)).type == "cuda":
+    device = find_device(name, local_rank)
+    if device.type == "cuda":
         torch.cuda.set_device(device.index)
     return device
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
-from typing import Any
+from typing import Protocol, TypeVar
 from urllib.error import HTTPError
 from urllib.parse import quote, urlsplit
 from urllib.request import Request, urlopen
@@ -16,12 +16,21 @@ from filelock import FileLock
 from maskrcnn_benchmark.errors import DownloadError, InputError
 
 Progress = Callable[[int, int | None], None]
-Track = Callable[..., Iterable[Any]]
-"""Yields the items of a long step and shows their progress, given a description and any total."""
+"""A function that is told the bytes so far, and the total if that is known."""
 Check = Callable[[Path], None]
+"""A function that raises InputError for a bad file."""
+T = TypeVar("T")
 
 _CHUNK = 1 << 20
 _SILENCE_SECONDS = 60
+
+
+class Track(Protocol):
+    """A function that yields the items of a long step, and shows their progress."""
+
+    def __call__(
+        self, iterable: Iterable[T], description: str, total: int | None = None
+    ) -> Iterable[T]: ...
 
 
 def download(
@@ -70,6 +79,7 @@ def fingerprint(text: str) -> str:
 
 
 def _is_good(path: Path, check: Check | None) -> bool:
+    """Whether the file exists and passes `check`."""
     if not path.is_file():
         return False
     try:
@@ -81,7 +91,10 @@ def _is_good(path: Path, check: Check | None) -> bool:
 
 
 def _open(url: str, start: int, version: str) -> tuple[HTTPResponse, int]:
-    """The HTTP response and its first byte's offset, which is 0 if the file has changed."""
+    """Request `url` from the byte `start` on. Returns the response and its first byte's offset.
+
+    That offset is 0 if the server cannot resume, or if its file is no longer of this `version`.
+    """
     headers = {"User-Agent": "maskrcnn_benchmark"}
     if start:
         headers |= {"Range": f"bytes={start}-", "If-Range": version}
@@ -103,10 +116,15 @@ def _open(url: str, start: int, version: str) -> tuple[HTTPResponse, int]:
 
 
 def _version_of(response: HTTPResponse) -> str:
+    """The header that tells whether the server's file has changed, or "" if there is none."""
     return response.headers.get("ETag") or response.headers.get("Last-Modified", "")
 
 
 def _transfer(url: str, part: Path, version: Path, progress: Progress | None) -> None:
+    """Download `url` into the file `part`, and resume if a part of it is there.
+
+    The file `version` records which version of the server's file that part belongs to.
+    """
     known = version.read_text("utf-8") if version.is_file() and part.is_file() else ""
     response, done = _open(url, part.stat().st_size if known else 0, known)
     with response, open(part, "ab" if done else "wb") as file:

@@ -22,24 +22,27 @@ class FastPath:
 
 def overridden(component: object, base: type) -> set[str]:
     """The methods of `base` that a subclass, or the object itself, has replaced."""
-    own = vars(component)
-    replaced = {name for name in _methods(base) & own.keys() if callable(own[name])}
+    attributes = vars(component)
+    replaced = {name for name in _methods(base) & attributes.keys() if callable(attributes[name])}
     return replaced | _overridden_by_class(type(component), base)
 
 
 def _overridden_by_class(subclass: type, base: type) -> set[str]:
+    """The methods of `base` that `subclass`, or a class between the two, defines anew."""
     kinds = (kind for kind in subclass.__mro__ if kind not in base.__mro__)
     return {name for kind in kinds for name in _methods(base) & vars(kind).keys()}
 
 
 @functools.cache
 def _methods(kind: type) -> set[str]:
+    """The names of a class's methods and properties, other than those that construct."""
     members = {name: getattr_static(kind, name) for name in dir(kind)}
     names = {name for name, m in members.items() if isroutine(m) or isinstance(m, property)}
     return names - {"__init__", "__init_subclass__", "__class_getitem__"}
 
 
 def has_fast_path(component: object) -> bool:
+    """Whether the component declares a fast path, and no method has been overridden since."""
     if torch.compiler.is_dynamo_compiling():  # In torch 2.11, only a class can be a constant.
         return _class_has_fast_path(type(component))
     if not getattr(component, "fast_path", False):
@@ -48,9 +51,11 @@ def has_fast_path(component: object) -> bool:
 
 
 def _declaring(kind: type) -> type:
+    """The nearest class in `kind`'s ancestry that sets `fast_path`."""
     return next(base for base in kind.__mro__ if "fast_path" in vars(base))
 
 
 @torch.compiler.assume_constant_result
 def _class_has_fast_path(kind: type) -> bool:
+    """The answer of `has_fast_path` for a class, which torch.compile takes for a constant."""
     return getattr(kind, "fast_path", False) and not _overridden_by_class(kind, _declaring(kind))

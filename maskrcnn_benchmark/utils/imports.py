@@ -5,7 +5,6 @@ import importlib.util
 import os
 import sys
 from types import ModuleType
-from typing import Any
 
 from maskrcnn_benchmark.errors import InputError
 
@@ -32,7 +31,8 @@ def import_file(
     return module
 
 
-def import_extra(module: str, extra: str) -> Any:
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency. If it is missing, the error says to install `extra`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -40,5 +40,8 @@ def import_extra(module: str, extra: str) -> Any:
 
 
 def how_to_install(extra: str) -> str:
-    """The project is on no package index, so its extras are installed from its source."""
+    """A sentence that tells the user how to install one of the project's extras.
+
+    The project is on no package index, so its extras are installed from its source.
+    """
     return f'In the folder of this project\'s source, run: pip install ".[{extra}]"'

@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from numpy.typing import NDArray
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
+_M_MMAP_MAX = -4
 _MAP_NORESERVE = 0x4000  # from Linux's mman.h; Python names it from 3.13 on
 
 
@@ -28,7 +29,8 @@ def keep_freed_pages() -> None:
 
 def sparse_zeros(shape: tuple[int, ...]) -> NDArray[np.bool_]:
     """An array of False, of which only the pages that are written take memory."""
-    if sys.platform != "linux" or not (size := math.prod(shape)):
+    size = math.prod(shape)
+    if sys.platform != "linux" or not size:
         return np.zeros(shape, np.bool_)
     # NumPy would ask Linux for huge pages, of which one written byte takes 2 MB.
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
@@ -39,7 +41,10 @@ def sparse_zeros(shape: tuple[int, ...]) -> NDArray[np.bool_]:
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """Only the block that paused the collector restarts it, so threads cannot leave it off."""
+    """Turn Python's garbage collector off during the block.
+
+    Only the block that paused the collector restarts it, so threads cannot leave it off.
+    """
     was_enabled = gc.isenabled()
     if was_enabled:
         gc.disable()

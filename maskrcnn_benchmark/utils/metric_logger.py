@@ -17,6 +17,7 @@ class SmoothedValue:
         self.count = 0
 
     def update(self, value: SupportsFloat) -> None:
+        """Add a value to the series."""
         number = float(value.detach() if isinstance(value, torch.Tensor) else value)
         self.deque.append(number)
         self.total += number
@@ -24,17 +25,19 @@ class SmoothedValue:
 
     @property
     def median(self) -> float:
-        """The lower of the two middle values when the count is even, like `torch.median`."""
+        """The window's median. Of two middle values it is the lower, as in `torch.median`."""
         if not self.deque or any(map(math.isnan, self.deque)):
             return math.nan
         return statistics.median_low(self.deque)
 
     @property
     def avg(self) -> float:
+        """The mean of the values in the window."""
         return sum(self.deque) / len(self.deque) if self.deque else math.nan
 
     @property
     def global_avg(self) -> float:
+        """The mean of all values so far."""
         return self.total / self.count if self.count else math.nan
 
 
@@ -46,6 +49,7 @@ class MetricLogger:
         self.delimiter = delimiter
 
     def update(self, **kwargs: SupportsFloat) -> None:
+        """Add a value to each of the named series."""
         for name, value in kwargs.items():
             self.meters[name].update(value)
 

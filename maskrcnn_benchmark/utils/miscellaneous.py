@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from yacs.config import CfgNode
@@ -28,7 +27,7 @@ def mkdir(path: str | os.PathLike[str]) -> None:
         ) from error
 
 
-def save_labels(dataset_list: Iterable[Any], output_dir: str | os.PathLike[str]) -> None:
+def save_labels(dataset_list: Iterable[object], output_dir: str | os.PathLike[str]) -> None:
     """On rank 0, write the data sets' `categories` (id to name) to `labels.json`.
 
     Any other kind of file of that name, such as a data set's annotations, is left as it is.
@@ -50,6 +49,7 @@ def save_labels(dataset_list: Iterable[Any], output_dir: str | os.PathLike[str])
 
 
 def _is_list_of_classes(path: Path) -> bool:
+    """Whether the file maps ids to names, as one that `save_labels` wrote does."""
     try:
         msgspec.json.decode(path.read_bytes(), type=dict[int, str])
     except (msgspec.DecodeError, UnicodeDecodeError, OSError):

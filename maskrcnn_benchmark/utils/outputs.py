@@ -24,7 +24,7 @@ from maskrcnn_benchmark.utils.threads import thread_map
 WRITTEN_LIST = ".maskrcnn-written"
 """The list of the files that a command wrote into a folder."""
 UNFINISHED = ".maskrcnn-unfinished"
-"""It lies in a folder while several files move into it. No data is read from such a folder."""
+"""A marker that lies in a folder while files move into it. No data is read from such a folder."""
 
 _DRAFTS = ".maskrcnn-draft"
 _LOCK = ".maskrcnn-lock"
@@ -59,6 +59,7 @@ class OutputFolder:
         self._read_list()
 
     def _read_list(self) -> None:
+        """Read the hidden list of written files, and note where its entries end."""
         content = self._list.read_bytes().rstrip() if self._list.is_file() else b""
         self._written = set(content.split())
         self._end = len(content)
@@ -69,7 +70,7 @@ class OutputFolder:
             return False
         if self._is_ours and self._is_ours(file):
             return True
-        return bool(self._written) and self._entry(file, file) in self._written
+        return bool(self._written) and self._list_entry(file, file) in self._written
 
     def refuse_replacing(self, targets: Iterable[Path]) -> None:
         """Raise an InputError if one of these paths is an input or another file of the user's."""
@@ -115,10 +116,11 @@ class OutputFolder:
                 stack.callback(self._clean_up, made)
             shutil.rmtree(self.path / _DRAFTS, ignore_errors=True)
             self._read_list()
-            self._enter([])
+            self._add_to_list([])
             yield
 
     def _clean_up(self, made: list[Path]) -> None:
+        """End a claim: remove the drafts, the lock, an empty list and empty `made` folders."""
         with signals_held():
             shutil.rmtree(self.path / _DRAFTS, ignore_errors=True)
             with suppress(OSError):  # Windows cannot remove a lock that is held.
@@ -134,9 +136,9 @@ class OutputFolder:
         return folder
 
     def publish(self, draft: Path, target: Path) -> None:
-        """Put one file into place."""
+        """Move one draft to `target`, unless that would replace a file of the user's."""
         self.refuse_replacing([target])
-        self._enter([self._entry(target, _synced(draft))])
+        self._add_to_list([self._list_entry(target, _synced(draft))])
         target.parent.mkdir(parents=True, exist_ok=True)
         os.replace(draft, target)
 
@@ -153,9 +155,10 @@ class OutputFolder:
         self.refuse_replacing(filter(os.path.isfile, (self.path / name for name in folders)))
 
         def entry(target: Path) -> bytes:
-            return self._entry(target, _synced(files[target]))
+            """Flush the draft of `target` to disk, and return its entry for the list."""
+            return self._list_entry(target, _synced(files[target]))
 
-        self._enter(thread_map(entry, list(files), _THREADS))
+        self._add_to_list(thread_map(entry, list(files), _THREADS))
         with signals_held():
             (self.path / UNFINISHED).touch()
             for file in (*outdated, *files):
@@ -164,13 +167,15 @@ class OutputFolder:
             _merge(drafts, self.path)
             (self.path / UNFINISHED).unlink()
 
-    def _entry(self, target: Path, content: Path) -> bytes:
+    def _list_entry(self, target: Path, content: Path) -> bytes:
+        """The hash that records that this writer put the file `content` at `target`."""
         name = hashlib.sha256(json.dumps(target.relative_to(self.path).parts).encode())
         name.update(os.fsencode(self._writer))
         with open(content, "rb") as file:
             return hashlib.file_digest(file, lambda: name).hexdigest()[:32].encode()
 
-    def _enter(self, entries: Iterable[bytes]) -> None:
+    def _add_to_list(self, entries: Iterable[bytes]) -> None:
+        """Append new entries to the hidden list, and keep spare room after them."""
         new = sorted(set(entries) - self._written)
         self._list.touch()
         with open(self._list, "r+b", buffering=0) as file:
@@ -197,7 +202,7 @@ def publishing_folder(
         raise InputError(f"{path} is a file. Choose a folder as --output.")
     is_new = not path.exists()
     writer = "results" if origin is None else f"made from {origin}"
-    folder = OutputFolder(_beside(path) if is_new else path, inputs, is_ours, writer)
+    folder = OutputFolder(_drafts_beside(path) if is_new else path, inputs, is_ours, writer)
     with folder.claimed(path):
         if is_new:
             folder = OutputFolder(folder.draft_folder("whole"), writer=writer)
@@ -210,7 +215,7 @@ def publishing_folder(
             shutil.rmtree(folder.path / _DRAFTS)
             os.rename(folder.path, path)
     if not is_new:
-        _remove_abandoned(_beside(path.resolve()))
+        _remove_abandoned(_drafts_beside(path.resolve()))
 
 
 @contextmanager
@@ -218,7 +223,7 @@ def publishing_file(path: Path, is_ours: IsOurs) -> Iterator[Path]:
     """Yields where to write a file that then becomes `path`, if that is free or `is_ours`."""
     destination = OutputFolder(path.parent, is_ours=is_ours)
     destination.refuse_replacing([path])
-    folder = OutputFolder(_beside(path))
+    folder = OutputFolder(_drafts_beside(path))
     with folder.claimed(path):
         draft = folder.draft_folder("file") / path.name
         yield draft
@@ -228,8 +233,8 @@ def publishing_file(path: Path, is_ours: IsOurs) -> Iterator[Path]:
 
 def is_free(path: Path) -> bool:
     """Whether nothing is at `path`, and no command is about to publish anything there."""
-    _remove_abandoned(_beside(path))
-    return not (os.path.lexists(path) or _beside(path).exists())
+    _remove_abandoned(_drafts_beside(path))
+    return not (os.path.lexists(path) or _drafts_beside(path).exists())
 
 
 def files_in(folder: Path, with_hidden: bool = False) -> list[Path]:
@@ -238,7 +243,9 @@ def files_in(folder: Path, with_hidden: bool = False) -> list[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if with_hidden or not name.startswith(".")]
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
-        files += [Path(parent, n) for n in (*names, *links) if with_hidden or n[0] != "."]
+        for name in names + links:
+            if with_hidden or not name.startswith("."):
+                files.append(Path(parent, name))
     return sorted(files)
 
 
@@ -255,19 +262,20 @@ def write_at(file: IO[bytes], place: int, content: bytes) -> int:
     return file.tell()
 
 
-def _beside(path: Path) -> Path:
+def _drafts_beside(path: Path) -> Path:
     """The hidden folder in which something that is not yet at `path` is locked and drafted."""
     return path.with_name(f"{_DRAFTS}-{_hash_of(path.name).decode()[:16]}")
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Remove the drafts that a killed command left in a folder of `_beside`."""
+    """Remove the drafts that a killed command left in a folder of `_drafts_beside`."""
     if folder.exists():
         with suppress(InputError, OSError), OutputFolder(folder).claimed():
             pass
 
 
 def _refuse_broken_link(path: Path) -> None:
+    """Raise an InputError if `path` is a link to something that does not exist."""
     if os.path.islink(path) and not os.path.exists(path):
         raise InputError(
             f"{path} is a link to {os.readlink(path)}, which does not exist. Make that folder, or "
@@ -281,6 +289,7 @@ def _temporary_folders(path: Path) -> list[Path]:
 
 
 def _remove_empty(folders: list[Path]) -> None:
+    """Remove these folders in order, and stop at the first that is not empty."""
     with suppress(OSError):
         for folder in folders:
             folder.rmdir()
@@ -296,17 +305,19 @@ def _merge(source: Path, target: Path) -> None:
 
 
 def _synced(file: Path) -> Path:
+    """Flush a file's content to disk, and return its path."""
     with open(file, "r+b") as opened:
         os.fsync(opened.fileno())
     return file
 
 
 def _hash_of(text: str) -> bytes:
+    """The first 32 hexadecimal digits of the text's SHA-256."""
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:32].encode()
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    """The same under each of a file's names."""
+    """A file's device and inode, which all its names share, or None if there is no such file."""
     try:
         status = os.stat(path)
     except OSError:

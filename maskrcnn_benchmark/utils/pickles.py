@@ -5,7 +5,7 @@ import codecs
 import pickle
 from collections import Counter, OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,30 +17,37 @@ class RefusedObjectError(ValueError):
     """A pickle holds an object that is not allowed. The message is that object's name."""
 
 
-def _dtype(code: str, *_: Any) -> np.dtype:
-    if (dtype := np.dtype(code)).kind not in _KINDS:
+def _dtype(code: str, *_: object) -> np.dtype:
+    """Stand in for `numpy.dtype`, and refuse all but booleans, numbers and text."""
+    dtype = np.dtype(code)
+    if dtype.kind not in _KINDS:
         raise RefusedObjectError(f"an array of {dtype}")
     return dtype.newbyteorder("=")  # A copy, since the pickle goes on to set its state.
 
 
-def _empty_array(*_: Any) -> np.ndarray:
+def _empty_array(*_: object) -> np.ndarray:
+    """Stand in for NumPy's `_reconstruct`. The pickle goes on to fill the array."""
     return np.empty(0)
 
 
-def _from_buffer(data: Any, dtype: np.dtype, shape: Any, order: Any) -> np.ndarray:
+def _from_buffer(
+    data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Literal["C", "F"]
+) -> np.ndarray:
+    """Stand in for NumPy's `_frombuffer`, with which newer pickles store an array."""
     return np.frombuffer(data, dtype).reshape(shape, order=order)
 
 
-def _scalar(dtype: np.dtype, data: bytes | str) -> Any:
+def _scalar(dtype: np.dtype, data: bytes | str) -> object:
     """A NumPy scalar as a Python value, safe to save again. Python 2's bytes arrive as text."""
     return np.frombuffer(data.encode("latin-1") if isinstance(data, str) else data, dtype).item()
 
 
 def _no_bytes() -> bytes:
+    """Stand in for `bytes`, which a pickle calls only to make an empty one."""
     return b""
 
 
-_ALLOWED: dict[str, Any] = {
+_ALLOWED: dict[str, object] = {
     "numpy.dtype": _dtype,
     "numpy.ndarray": np.ndarray,
     **{
@@ -65,18 +72,23 @@ _ALLOWED_BY_TORCH = _ALLOWED | {
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (path := f"{module}.{name}") not in _ALLOWED:
+    """An unpickler that raises RefusedObjectError for any class or function that is not allowed."""
+
+    def find_class(self, module: str, name: str) -> object:
+        path = f"{module}.{name}"
+        if path not in _ALLOWED:
             raise RefusedObjectError(path)
         return _ALLOWED[path]
 
 
 def load_pickle(path: Path) -> Any:
+    """Read a pickle of arrays and plain containers, also one of Python 2. No code of it runs."""
     with open(path, "rb") as file:
         return _Unpickler(file, encoding="latin-1").load()
 
 
 def load_torch(path: Path) -> Any:
+    """Read a file of `torch.save` onto the CPU. No code of it runs."""
     wanted: list[Any] = [(value, name) for name, value in _ALLOWED_BY_TORCH.items()]
     wanted += {type(d) for d in map(np.dtype, np.typecodes["All"]) if d.kind in _KINDS}
     # On leaving, torch forgets these entries, even ones that the user had made before.

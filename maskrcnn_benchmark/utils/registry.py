@@ -1,8 +1,10 @@
 """Tables of components that a config selects by name."""
 
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 from maskrcnn_benchmark.errors import InputError
+
+T = TypeVar("T")
 
 
 class UnknownNameError(KeyError, InputError):
@@ -15,8 +17,10 @@ class UnknownNameError(KeyError, InputError):
 class Registry(dict[str, Any]):
     """A dictionary filled by `register("name", component)` or by `@register("name")`."""
 
-    def register(self, module_name: str, module: Any = None) -> Any:
-        def add(component: Any) -> Any:
+    def register(self, module_name: str, module: object = None) -> Any:
+        """Register `module` under this name. Without one, return a decorator that does so."""
+
+        def add(component: T) -> T:
             if module_name in self:
                 raise InputError(f"{module_name!r} is already registered. Choose another name.")
             self[module_name] = component
@@ -24,7 +28,7 @@ class Registry(dict[str, Any]):
 
         return add if module is None else add(module)
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> NoReturn:
         known = ", ".join(sorted(self)) or "none"
         raise UnknownNameError(
             f"{name!r} is not registered. Known names: {known}. "

@@ -30,6 +30,7 @@ def exiting_on_sigterm() -> Iterator[None]:
     """
 
     def leave(number: int, _: FrameType | None) -> None:
+        """Exit with the status that a shell gives a process that this signal killed."""
         raise SystemExit(128 + number)
 
     with handling([n for n in _ENDING if signal.getsignal(n) == signal.SIG_DFL], leave):

@@ -3,7 +3,8 @@
 import os
 import re
 
-_FIRST_PORT, _PORTS = 20_000, 9_000
+_FIRST_PORT = 20_000
+_PORTS = 9_000
 """The ports at which ranks meet. They lie below torchrun's, and below those that Linux lends."""
 _PORTS_BETWEEN_STEPS = 1_009
 
@@ -42,9 +43,10 @@ def export_ranks() -> None:
 
 
 def _was_typed_at_a_prompt() -> bool:
-    """Under `srun --pty bash`, only the first task has a prompt, so no other would ever join.
+    """Whether this process was started by hand, in the shell of `srun --pty bash`.
 
-    An `srun` that is typed there passes SLURM_PTY_PORT on, but its tasks have no terminal.
+    Only the first task has a prompt there, so no other would ever join. An `srun` that is typed
+    there passes SLURM_PTY_PORT on, but its tasks have no terminal.
     """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
@@ -56,11 +58,13 @@ def _was_typed_at_a_prompt() -> bool:
 
 
 def _tasks_on_this_node() -> int:
-    """Slurm writes "4(x2),3" for two nodes with four tasks each and one with three."""
+    """The number of the step's tasks that run on this node.
+
+    Slurm writes "4(x2),3" for two nodes with four tasks each and one with three.
+    """
     counts: list[int] = []
-    for tasks, nodes in re.findall(
-        r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"]
-    ):
+    listing = os.environ["SLURM_STEP_TASKS_PER_NODE"]
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listing):
         counts += [int(tasks)] * int(nodes or 1)
     return counts[int(os.environ["SLURM_NODEID"])]
 

@@ -21,8 +21,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def select(names: Iterable[str], patterns: Iterable[str], key: str) -> set[str]:
-    """The dotted `names` in which a glob pattern matches whole parts. Each pattern must match."""
-    names, chosen = list(names), set()
+    """The dotted `names` in which one of the glob `patterns` matches whole parts.
+
+    A pattern that matches nothing is an InputError, which names the config `key` that it came from.
+    """
+    names = list(names)
+    chosen = set()
     for pattern in patterns:
         found = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
         if not found:

@@ -25,5 +25,6 @@ def write_csv(
 
 
 def _inert(cell: object) -> object:
+    """The cell, with an apostrophe in front if a spreadsheet would run it as a formula."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_SIGNS)
     return f"'{cell}" if is_formula else cell

@@ -9,14 +9,18 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Work = tuple[Sequence[Callable[[], Any]], Callable[[list[Any]], Any]]
+Item = TypeVar("Item")
+Work = tuple[Sequence[Callable[[], object]], Callable[[list[Any]], object]]
 """A group of jobs, and the function that makes one result of theirs, such as a batch."""
 
 _QUEUED_PER_WORKER = 8
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one cannot keep a failed process from exiting."""
+    """Start `work` in a daemon thread, and return the future of its result.
+
+    Unlike an executor's thread, this one cannot keep a failed process from exiting.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -30,16 +34,19 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
 
 
 def in_threads(groups: Iterable[Work], workers: int, ahead: int = 3) -> Iterator[Any]:
-    """Each group's result, in order. With no workers, the caller's thread does the jobs.
+    """Run groups of jobs on threads, and yield each group's result in order.
 
-    Only `ahead` groups are started before their turn, or as many as keep the workers busy.
+    Only `ahead` groups are started before their turn, or as many as keep the workers busy. With no
+    workers, the caller's thread does the jobs.
     """
     if workers == 0:
         yield from (finish([job() for job in jobs]) for jobs, finish in groups)
         return
-    pool, started = ThreadPoolExecutor(workers, "worker"), deque[Any]()
+    pool = ThreadPoolExecutor(workers, "worker")
+    started: deque[tuple[list[Future[object]], Callable[[list[object]], object]]] = deque()
 
-    def oldest() -> Any:
+    def oldest() -> object:
+        """Wait for the group that was started first, and return its result."""
         futures, finish = started.popleft()
         return finish([future.result() for future in futures])
 
@@ -54,7 +61,7 @@ def in_threads(groups: Iterable[Work], workers: int, ahead: int = 3) -> Iterator
         pool.shutdown(cancel_futures=True)
 
 
-def thread_map(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
+def thread_map(function: Callable[[Item], T], items: Iterable[Item], workers: int) -> Iterator[T]:
     """`map` on threads. Unlike `Executor.map`, it does not queue all the items at once."""
     groups = (([partial(function, item)], itemgetter(0)) for item in items)
     return in_threads(groups, workers, workers * _QUEUED_PER_WORKER)

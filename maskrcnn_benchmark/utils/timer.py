@@ -21,6 +21,7 @@ class Timer:
         return self.total_time / self.calls if self.calls else 0.0
 
     def tic(self) -> None:
+        """Start an interval."""
         self.start_time = time.perf_counter()
 
     def toc(self, average: bool = True) -> float:
@@ -29,11 +30,13 @@ class Timer:
         return self.average_time if average else self.diff
 
     def add(self, time_diff: float) -> None:
+        """Count an interval of this many seconds, which was measured elsewhere."""
         self.diff = time_diff
         self.total_time += time_diff
         self.calls += 1
 
     def avg_time_str(self) -> str:
+        """The mean interval as `h:mm:ss`."""
         return get_time_str(self.average_time)
 
 

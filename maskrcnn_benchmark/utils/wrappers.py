@@ -9,6 +9,7 @@ _PREFIXES = re.compile(r"^((module|_orig_mod)\.)+")
 
 
 def unwrap(model: nn.Module) -> Any:
+    """The model inside any layers of DistributedDataParallel, DataParallel and `torch.compile`."""
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module

@@ -2,20 +2,22 @@
 
 import ast
 import operator
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
 
 from maskrcnn_benchmark.config.files import Setting
 from maskrcnn_benchmark.config.values import Unacceptable, convert
 from maskrcnn_benchmark.errors import InputError
 
 
-def _section(name: str, **values: Any) -> dict[str, Any]:
+def _section(name: str, **values: object) -> dict[str, object]:
+    """The values by dotted key, under the section `name`."""
     return {f"{name}.{key}".lstrip("."): value for key, value in values.items()}
 
 
 # A negative WEIGHT_DECAY_BIAS stands for None.
 # fmt: off
-DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, object] = {
     **_section("DATALOADER", ASPECT_RATIO_GROUPING=True, FILTER_EMPTY_ANNOTATIONS=True,
         NUM_WORKERS=4, REPEAT_SQRT=True, REPEAT_THRESHOLD=0.0, SAMPLER_TRAIN="TrainingSampler"),
     **_section("DATASETS", TEST=(), TRAIN=()),
@@ -85,18 +87,25 @@ DEFAULTS: dict[str, Any] = {
 # fmt: on
 
 WITHOUT_EFFECT = (
-    *("CUDNN_BENCHMARK", "FLOAT32_PRECISION", "GLOBAL.", "VIS_PERIOD", "TEST.PRECISE_BN.NUM_ITER"),
-    *("MODEL.PANOPTIC_FPN.", "MODEL.SEM_SEG_HEAD.", "MODEL.ANCHOR_GENERATOR.ANGLES"),
-    *("DATASETS.PRECOMPUTED_PROPOSAL_", "DATASETS.PROPOSAL_FILES_"),
+    "CUDNN_BENCHMARK",
+    "FLOAT32_PRECISION",
+    "GLOBAL.",
+    "VIS_PERIOD",
+    "TEST.PRECISE_BN.NUM_ITER",
+    "MODEL.PANOPTIC_FPN.",
+    "MODEL.SEM_SEG_HEAD.",
+    "MODEL.ANCHOR_GENERATOR.ANGLES",
+    "DATASETS.PRECOMPUTED_PROPOSAL_",
+    "DATASETS.PROPOSAL_FILES_",
 )
-"""How the keys start that tune its speed and logging, or belong to models that are refused."""
+"""Prefixes of the keys that tune detectron2's speed and logging, or belong to refused models."""
 
 _IF_NONE = {
     "SOLVER.WEIGHT_DECAY_BIAS": -1.0,
     "SOLVER.WEIGHT_DECAY_NORM": -1.0,
     "SOLVER.BIAS_LR_FACTOR": 1.0,
 }
-_OPERATORS: dict[type, Any] = {
+_OPERATORS: dict[type, Callable[[float, float], float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -105,8 +114,12 @@ _OPERATORS: dict[type, Any] = {
 }
 _LONGEST_EXPRESSION = 300
 
+Computed = float | tuple["Computed", ...]
+"""A number, or tuples of numbers to any depth."""
 
-def value_of(setting: Setting) -> Any:
+
+def value_of(setting: Setting) -> object:
+    """Convert a setting of one of detectron2's keys to the type of that key's default."""
     key, written = setting.key, setting.written
     try:
         if key in _IF_NONE and written in (None, "None"):
@@ -114,34 +127,40 @@ def value_of(setting: Setting) -> Any:
         if key.endswith(".NORM_TYPE") and str(written).lstrip(".").lower() == "inf":
             return -1.0
         if key == "MODEL.ANCHOR_GENERATOR.SIZES" and " for " in str(written):
-            return _sizes(written)
+            return _anchor_sizes(written)
         return convert(f"detectron2's {key}", written, DEFAULTS[key])
     except Unacceptable as wanted:
         raise InputError(f"{setting.place}{key} must be {wanted}, but is {written!r}.") from None
 
 
-def _sizes(written: Any) -> Any:
-    """RetinaNet's base has them under a tag that calls `eval`. Here it is only arithmetic."""
-    try:
-        (text,) = written
-        if len(text) > _LONGEST_EXPRESSION or text.count(" for ") > 2:
-            raise ValueError(text)
-        return _computed(ast.parse(text.strip(), mode="eval").body, {})
-    except (ArithmeticError, LookupError, SyntaxError, TypeError, ValueError):
-        raise Unacceptable("lists of numbers, or short arithmetic on them") from None
+def _anchor_sizes(written: object) -> Computed:
+    """Compute anchor sizes that are written as a Python expression, in a list of one text.
+
+    RetinaNet's base config has them under a tag that calls `eval`. Here only arithmetic is allowed.
+    """
+    match written:
+        case [str() as text] if len(text) <= _LONGEST_EXPRESSION and text.count(" for ") <= 2:
+            with suppress(ArithmeticError, LookupError, SyntaxError, TypeError, ValueError):
+                return _computed(ast.parse(text.strip(), mode="eval").body, {})
+    raise Unacceptable("lists of numbers, or short arithmetic on them")
 
 
-def _computed(node: ast.expr, names: dict[str, float]) -> Any:
+def _computed(node: ast.expr, names: dict[str, Computed]) -> Computed:
+    """Evaluate numbers, arithmetic, lists and list comprehensions. `names` are loop variables."""
     match node:
         case ast.Constant(value=int() | float() as number):
             return float(number)
         case ast.Name(id=name):
             return names[name]
         case ast.BinOp(left, operation, right):
-            operands = (float(_computed(side, names)) for side in (left, right))
-            return float(_OPERATORS[type(operation)](*operands))
+            first = _computed(left, names)
+            second = _computed(right, names)
+            if isinstance(first, float) and isinstance(second, float):
+                return float(_OPERATORS[type(operation)](first, second))
         case ast.List(items) | ast.Tuple(items):
             return tuple(_computed(item, names) for item in items)
         case ast.ListComp(item, [ast.comprehension(ast.Name(id=name), values, [], _)]):
-            return tuple(_computed(item, names | {name: v}) for v in _computed(values, names))
+            sequence = _computed(values, names)
+            if isinstance(sequence, tuple):
+                return tuple(_computed(item, names | {name: value}) for value in sequence)
     raise ValueError(node)

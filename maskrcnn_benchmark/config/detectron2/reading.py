@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Any
 
 from maskrcnn_benchmark.config import defaults
 from maskrcnn_benchmark.config.detectron2.keys import DEFAULTS, WITHOUT_EFFECT, value_of
@@ -27,9 +26,13 @@ _OURS_FOR = {
 
 
 def is_detectron2s(settings: Sequence[Setting], known: Collection[str] = defaults.DEFAULTS) -> bool:
-    """The first file with a key that only one project has decides. `known` are this project's."""
+    """Whether these settings are written for detectron2. `known` are this project's keys.
+
+    The first file with a key that only one of the two projects has decides.
+    """
     files = dict.fromkeys(setting.file for setting in settings if setting.file)
-    for keys in ({s.key for s in settings if s.file == file} for file in files):
+    for file in files:
+        keys = {setting.key for setting in settings if setting.file == file}
         theirs = {
             k for k in keys if k not in known and (k in DEFAULTS or k.startswith(WITHOUT_EFFECT))
         }
@@ -48,14 +51,16 @@ def translated(
 
     With `earlier` values, only what changes is set again. This project's own keys come last.
     """
-    values, own, named = dict(earlier or DEFAULTS), [], []
+    values = dict(earlier or DEFAULTS)
+    ours = []  # The settings of this project's keys.
+    named = []  # The settings of detectron2's keys.
     for setting in settings:
         key = setting.key
         if key in DEFAULTS and not isinstance(key, OwnKey):
             values[key] = value_of(setting)
             named.append(setting)
         elif key in known or any(other.key == "IMPORTS" for other in settings):
-            own.append(setting)
+            ours.append(setting)
         elif setting.written is None and any(name.startswith(f"{key}.") for name in DEFAULTS):
             continue  # an empty section
         elif not key.startswith(WITHOUT_EFFECT):
@@ -63,7 +68,8 @@ def translated(
                 f"{setting.place}{key} is a key neither of detectron2 nor of this project. Keys "
                 f"of its projects are not supported.{suggest(key, [*DEFAULTS, *known])}"
             )
-    before, after = _translate(earlier, ()) if earlier else {}, _translate(values, named)
+    before = _translate(earlier, ()) if earlier else {}
+    after = _translate(values, named)
     keys = {setting.key for setting in named}
     for key in keys & _LEFT_OUT.keys():
         if values[key]:
@@ -72,16 +78,18 @@ def translated(
     # A file names the device that it was written on. An override names the one that is wanted.
     changed |= {s.key: s.written for s in named if s.key == "MODEL.DEVICE" and not s.file}
     last = {_OURS_FOR.get(s.key, s.key): n for n, s in enumerate(settings)}
-    kept = [s for s in own if settings[last[s.key]] in own or s.key not in changed]
+    kept = [s for s in ours if settings[last[s.key]] in ours or s.key not in changed]
     return [*(Setting(key, value) for key, value in changed.items()), *kept], values
 
 
 @cache
 def _warn_once(key: str) -> None:
+    """Warn, once for each key, that a key of detectron2 has no effect here."""
     logger.warning("detectron2's %s has no effect: %s.", key, _LEFT_OUT[key])
 
 
-def _translate(values: dict[str, Any], named: Sequence[Setting]) -> Values:
+def _translate(values: Values, named: Sequence[Setting]) -> Values:
+    """Translate detectron2's values. An error starts with the place of the `named` one at fault."""
     try:
         return translate(values)
     except InputError as error:

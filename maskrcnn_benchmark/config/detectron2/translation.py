@@ -8,7 +8,7 @@ import torch
 
 from maskrcnn_benchmark.errors import InputError
 
-Values = dict[str, Any]
+Values = dict[str, object]
 
 CONVENTIONS = {
     "MODEL.BOX_CONVENTION": "continuous",
@@ -16,7 +16,7 @@ CONVENTIONS = {
     "MODEL.RULES": "detectron2",
     "MODEL.FROZEN_BN_EPS": 1e-5,
 }
-"""What holds for all its models."""
+"""The settings that hold for all of detectron2's models."""
 
 _BACKBONES = ("build_resnet_backbone", "build_resnet_fpn_backbone")
 _RETINANET_BACKBONE = "build_retinanet_resnet_fpn_backbone"
@@ -34,57 +34,69 @@ _CATALOG = {
 
 
 class _Section:
-    def __init__(self, values: Mapping[str, Any], name: str) -> None:
-        self.values, self.name = values, name
+    """One section of detectron2's values, whose keys and subsections are read as attributes."""
+
+    def __init__(self, values: Mapping[str, object], name: str) -> None:
+        self.values = values
+        self.name = name
 
     def __getattr__(self, key: str) -> Any:
         name = f"{self.name}.{key}".lstrip(".")
         return self.values[name] if name in self.values else _Section(self.values, name)
 
     def refuse(self, key: str, supported: str) -> NoReturn:
+        """Raise an InputError that the key's value is unsupported, and say what is `supported`."""
         raise InputError(
             f"detectron2's {f'{self.name}.{key}'.lstrip('.')} {getattr(self, key)!r} is not "
             f"supported. Here it must be {supported}."
         )
 
-    def one_of(self, key: str, *choices: Any) -> Any:
+    def one_of(self, key: str, *choices: object) -> Any:
+        """The key's value, which is refused unless it is one of the `choices`."""
         if getattr(self, key) not in choices:
             self.refuse(key, " or ".join(map(repr, choices)))
         return getattr(self, key)
 
     def same(self, *keys: str) -> Values:
-        """Those that have the same name and meaning here."""
+        """The values, by dotted key, of keys that have the same name and meaning here."""
         return {f"{self.name}.{key}".lstrip("."): getattr(self, key) for key in keys}
 
     def norm(self) -> str:
+        """This project's name for the section's NORM. It is empty for none."""
         kind = "SyncBN" if self.NORM.startswith(("naiveSyncBN", "nnSyncBN")) else self.NORM
         if kind not in ("", "None", "FrozenBN", "BN", "SyncBN", "GN", "LN"):
             self.refuse("NORM", "FrozenBN, BN, a kind of SyncBN, GN or LN")
         return kind.removeprefix("None")
 
     def thresholds(self) -> Values:
-        labels, ious = self.one_of("IOU_LABELS", (0, 1), (0, -1, 1)), self.IOU_THRESHOLDS
+        """The section's IOU_THRESHOLDS, as thresholds of background and foreground."""
+        labels = self.one_of("IOU_LABELS", (0, 1), (0, -1, 1))
+        ious = self.IOU_THRESHOLDS
         if len(ious) != len(labels) - 1:
             self.refuse("IOU_THRESHOLDS", "one fewer than IOU_LABELS")
         return _under(self.name, BG_IOU_THRESHOLD=ious[0], FG_IOU_THRESHOLD=ious[-1])
 
     def places(self, maps: Mapping[str, int], in_a_row: bool = False) -> list[int]:
-        """Where its IN_FEATURES are among the backbone's `maps`."""
+        """The indices of the section's IN_FEATURES among the backbone's `maps`."""
         places = [list(maps).index(name) for name in self.IN_FEATURES if name in maps]
         is_row = places and places == list(range(places[0], places[-1] + 1))
         if not places or len(places) < len(self.IN_FEATURES) or (in_a_row and not is_row):
-            self.refuse("IN_FEATURES", f"{'consecutive ones ' * in_a_row}among {', '.join(maps)}")
+            among = f"among {', '.join(maps)}"
+            self.refuse("IN_FEATURES", f"consecutive ones {among}" if in_a_row else among)
         return places
 
     def box_loss(self) -> str:
+        """The name of the section's box loss, which is refused if this project lacks it."""
         return self.one_of("BBOX_REG_LOSS_TYPE", "smooth_l1", "giou", "diou", "ciou")
 
 
-def _under(section: str, **values: Any) -> Values:
+def _under(section: str, **values: object) -> Values:
+    """The values by dotted key, under `section`."""
     return {f"{section}.{key}": value for key, value in values.items()}
 
 
-def translate(values: Mapping[str, Any]) -> Values:
+def translate(values: Mapping[str, object]) -> Values:
+    """Translate all of detectron2's values into this project's. Both are by dotted key."""
     root = _Section(values, "")
     root.one_of("VERSION", 2)
     on_gpu = root.MODEL.DEVICE.startswith("cuda") and torch.cuda.is_available()
@@ -100,6 +112,7 @@ def translate(values: Mapping[str, Any]) -> Values:
 
 
 def _model(model: _Section, detections: int) -> Values:
+    """Translate the MODEL section. `detections` is the limit for one image."""
     family = model.one_of("META_ARCHITECTURE", "GeneralizedRCNN", "RetinaNet", "ProposalNetwork")
     model.one_of("LOAD_PROPOSALS", False)
     model.ANCHOR_GENERATOR.one_of("NAME", "DefaultAnchorGenerator")
@@ -118,24 +131,33 @@ def _model(model: _Section, detections: int) -> Values:
     )
     if family == "RetinaNet":
         return ours | _retinanet(model, maps) | {"TEST.DETECTIONS_PER_IMG": detections}
-    return ours | _rpn(model, maps) | ({} if ours["MODEL.RPN_ONLY"] else _roi_heads(model, maps))
+    ours |= _rpn(model, maps)
+    if family != "ProposalNetwork":
+        ours |= _roi_heads(model, maps)
+    return ours
 
 
 def _backbone(model: _Section) -> tuple[Values, dict[str, int]]:
-    """Its settings, and the strides of its maps by name."""
-    resnet, fpn = model.RESNETS, model.FPN
+    """Translate the backbone's settings. Also returns the stride of each of its maps, by name."""
+    resnet = model.RESNETS
+    fpn = model.FPN
     name = model.BACKBONE.one_of("NAME", *_BACKBONES, _RETINANET_BACKBONE)
-    depth, first = resnet.one_of("DEPTH", 18, 34, 50, 101, 152), 2
-    if has_pyramid := "fpn" in name:
+    depth = resnet.one_of("DEPTH", 18, 34, 50, 101, 152)
+    first = 2
+    has_pyramid = "fpn" in name
+    if has_pyramid:
         stages = "res2", "res3", "res4", "res5"
         first = 6 - len(fpn.one_of("IN_FEATURES", *(stages[start:] for start in range(4))))
-        kind, last = ("FPN-RETINANET", 7) if name == _RETINANET_BACKBONE else ("FPN", 6)
+        kind = "FPN-RETINANET" if name == _RETINANET_BACKBONE else "FPN"
+        last = 7 if name == _RETINANET_BACKBONE else 6
         maps = {f"p{level}": 2**level for level in range(first, last + 1)}
         resnet.one_of("RES5_DILATION", 1)
     elif resnet.one_of("OUT_FEATURES", ("res4",), ("res5",)) == ("res4",):
-        kind, maps = "C4", {"res4": 16}
+        kind = "C4"
+        maps = {"res4": 16}
     else:
-        kind, maps = "C5", {"res5": 32 // resnet.one_of("RES5_DILATION", 1, 2)}
+        kind = "C5"
+        maps = {"res5": 32 // resnet.one_of("RES5_DILATION", 1, 2)}
     if not resnet.norm():
         resnet.refuse("NORM", "a norm, such as FrozenBN")
     ours = resnet.same("NUM_GROUPS", "WIDTH_PER_GROUP", "STRIDE_IN_1X1")
@@ -158,14 +180,20 @@ def _backbone(model: _Section) -> tuple[Values, dict[str, int]]:
         CONV_BODY=f"R-{depth}-{kind}",
         FREEZE_CONV_BODY_AT=model.BACKBONE.FREEZE_AT,
     )
-    ours |= {"DATALOADER.SIZE_DIVISIBILITY": 32 * has_pyramid, "MODEL.RPN.USE_FPN": has_pyramid}
+    ours |= {
+        "DATALOADER.SIZE_DIVISIBILITY": 32 if has_pyramid else 0,
+        "MODEL.RPN.USE_FPN": has_pyramid,
+    }
     return ours, maps
 
 
 def _anchors(model: _Section, head: _Section, maps: dict[str, int], stride_key: str) -> Values:
-    places, generator = head.places(maps), model.ANCHOR_GENERATOR
+    """Translate the anchors of `head`, the RPN or RetinaNet, whose strides go to `stride_key`."""
+    places = head.places(maps)
+    generator = model.ANCHOR_GENERATOR
 
-    def for_each_level(key: str) -> tuple[Any, ...]:
+    def for_each_level(key: str) -> tuple[tuple[float, ...], ...]:
+        """The anchor generator's value as one tuple for each level. A single list serves all."""
         lists = getattr(generator, key)
         lists = lists if isinstance(lists[0], tuple | list) else [lists]
         if len(lists) not in (1, len(places)):
@@ -181,6 +209,7 @@ def _anchors(model: _Section, head: _Section, maps: dict[str, int], stride_key: 
 
 
 def _rpn(model: _Section, maps: dict[str, int]) -> Values:
+    """Translate the settings of the region proposal network."""
     rpn = model.RPN
     model.PROPOSAL_GENERATOR.one_of("NAME", "RPN")
     rpn.one_of("HEAD_NAME", "StandardRPNHead")
@@ -204,6 +233,7 @@ def _rpn(model: _Section, maps: dict[str, int]) -> Values:
 
 
 def _retinanet(model: _Section, maps: dict[str, int]) -> Values:
+    """Translate the settings of RetinaNet's head."""
     head = model.RETINANET
     ours = _anchors(model, head, maps, "ANCHOR_STRIDES") | head.thresholds()
     ours |= head.same("NUM_CONVS", "PRIOR_PROB", "BBOX_REG_WEIGHTS")
@@ -224,10 +254,16 @@ def _retinanet(model: _Section, maps: dict[str, int]) -> Values:
 
 
 def _roi_heads(model: _Section, maps: dict[str, int]) -> Values:
-    heads, box, cascade = model.ROI_HEADS, model.ROI_BOX_HEAD, model.ROI_BOX_CASCADE_HEAD
-    mask, keypoint = model.ROI_MASK_HEAD, model.ROI_KEYPOINT_HEAD
+    """Translate the settings of the box, mask and keypoint heads."""
+    heads = model.ROI_HEADS
+    box = model.ROI_BOX_HEAD
+    cascade = model.ROI_BOX_CASCADE_HEAD
+    mask = model.ROI_MASK_HEAD
+    keypoint = model.ROI_KEYPOINT_HEAD
     kind = heads.one_of("NAME", "Res5ROIHeads", "StandardROIHeads", "CascadeROIHeads")
-    if is_res5 := kind == "Res5ROIHeads":
+    is_res5 = kind == "Res5ROIHeads"
+    is_cascade = kind == "CascadeROIHeads"
+    if is_res5:
         heads.one_of("IN_FEATURES", ("res4",))
         model.one_of("KEYPOINT_ON", False)
     else:
@@ -236,7 +272,7 @@ def _roi_heads(model: _Section, maps: dict[str, int]) -> Values:
         mask.one_of("NAME", "MaskRCNNConvUpsampleHead")
     if model.KEYPOINT_ON:
         keypoint.one_of("NAME", "KRCNNConvDeconvUpsampleHead")
-    if is_cascade := kind == "CascadeROIHeads":
+    if is_cascade:
         box.one_of("CLS_AGNOSTIC_BBOX_REG", True)
         heads.one_of("IOU_THRESHOLDS", cascade.IOUS[:1])
     if box.USE_FED_LOSS:
@@ -246,10 +282,12 @@ def _roi_heads(model: _Section, maps: dict[str, int]) -> Values:
     ours = model.same("MASK_ON", "KEYPOINT_ON") | heads.thresholds()
     ours |= heads.same("BATCH_SIZE_PER_IMAGE", "POSITIVE_FRACTION")
     for head in (box, mask, keypoint):
-        own = head.one_of("POOLER_TYPE", "ROIAlignV2", "ROIAlign")
+        pooler = head.one_of("POOLER_TYPE", "ROIAlignV2", "ROIAlign")
+        if pooler == box.POOLER_TYPE:
+            pooler = ""  # It follows MODEL.ROI_ALIGN_ALIGNED.
         ours |= head.same("POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO")
         scales = [1 / maps[name] for name in heads.IN_FEATURES]
-        ours |= _under(head.name, POOLER_SCALES=scales, POOLER_TYPE=own * (own != box.POOLER_TYPE))
+        ours |= _under(head.name, POOLER_SCALES=scales, POOLER_TYPE=pooler)
     ours |= _under(
         "MODEL",
         CASCADE_ON=is_cascade,
@@ -280,7 +318,7 @@ def _roi_heads(model: _Section, maps: dict[str, int]) -> Values:
         BOX_LOSS=box.box_loss(),
         BOX_LOSS_WEIGHT=box.BBOX_REG_LOSS_WEIGHT,
         SIGMOID=box.USE_SIGMOID_CE,
-        FEDERATED_CLASSES=box.FED_LOSS_NUM_CLASSES * box.USE_FED_LOSS,
+        FEDERATED_CLASSES=box.FED_LOSS_NUM_CLASSES if box.USE_FED_LOSS else 0,
         FEDERATED_POWER=box.FED_LOSS_FREQ_WEIGHT_POWER,
     )
     ours |= _under(
@@ -306,47 +344,52 @@ def _roi_heads(model: _Section, maps: dict[str, int]) -> Values:
 
 
 def _data(root: _Section) -> Values:
-    given, loader, model = root.INPUT, root.DATALOADER, root.MODEL
-    unit = 1 if given.one_of("FORMAT", "BGR", "RGB") == "BGR" else 255
-    flip, sizes = (
-        given.one_of("RANDOM_FLIP", "horizontal", "vertical", "none"),
-        given.MIN_SIZE_TRAIN,
-    )
-    if given.one_of("MIN_SIZE_TRAIN_SAMPLING", "choice", "range") == "range":
+    """Translate the settings of the data sets, the input images and the loader."""
+    images = root.INPUT
+    loader = root.DATALOADER
+    model = root.MODEL
+    unit = 1 if images.one_of("FORMAT", "BGR", "RGB") == "BGR" else 255
+    flip = images.one_of("RANDOM_FLIP", "horizontal", "vertical", "none")
+    sizes = images.MIN_SIZE_TRAIN
+    if images.one_of("MIN_SIZE_TRAIN_SAMPLING", "choice", "range") == "range":
         if len(sizes) != 2 or not 0 <= sizes[1] - sizes[0] < 10_000:
-            given.refuse("MIN_SIZE_TRAIN", "the least and the greatest size, for a range")
+            images.refuse("MIN_SIZE_TRAIN", "the least and the greatest size, for a range")
         sizes = tuple(range(sizes[0], sizes[1] + 1))
     for key in ("PIXEL_MEAN", "PIXEL_STD"):
         if len(getattr(model, key)) != 3:
             model.refuse(key, "three numbers")
-    given.one_of("MASK_FORMAT", "polygon", "bitmask")
+    images.one_of("MASK_FORMAT", "polygon", "bitmask")
     sampler = loader.one_of("SAMPLER_TRAIN", "TrainingSampler", "RepeatFactorTrainingSampler")
     ours = root.DATASETS.same("TRAIN", "TEST") | loader.same("NUM_WORKERS", "ASPECT_RATIO_GROUPING")
-    ours |= given.same("MAX_SIZE_TRAIN", "MIN_SIZE_TEST", "MAX_SIZE_TEST")
+    ours |= images.same("MAX_SIZE_TRAIN", "MIN_SIZE_TEST", "MAX_SIZE_TEST")
     ours |= _under(
         "INPUT",
         MIN_SIZE_TRAIN=sizes,
         TO_BGR255=unit == 1,
         PIXEL_MEAN=[value / unit for value in model.PIXEL_MEAN],
         PIXEL_STD=[value / unit for value in model.PIXEL_STD],
-        HORIZONTAL_FLIP_PROB_TRAIN=0.5 * (flip == "horizontal"),
-        VERTICAL_FLIP_PROB_TRAIN=0.5 * (flip == "vertical"),
-        WINDOW_TYPE=given.CROP.TYPE if given.CROP.ENABLED else "",
-        WINDOW_SIZE=given.CROP.SIZE,
+        HORIZONTAL_FLIP_PROB_TRAIN=0.5 if flip == "horizontal" else 0.0,
+        VERTICAL_FLIP_PROB_TRAIN=0.5 if flip == "vertical" else 0.0,
+        WINDOW_TYPE=images.CROP.TYPE if images.CROP.ENABLED else "",
+        WINDOW_SIZE=images.CROP.SIZE,
         LEAST_SHOWN=0.0,
     )
     return ours | _under(
         "DATALOADER",
         KEEP_EMPTY_IMAGES=not loader.FILTER_EMPTY_ANNOTATIONS,
-        MIN_KEYPOINTS=model.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE * model.KEYPOINT_ON,
-        REPEAT_THRESHOLD=loader.REPEAT_THRESHOLD * sampler.startswith("Repeat"),
+        MIN_KEYPOINTS=model.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE if model.KEYPOINT_ON else 0,
+        REPEAT_THRESHOLD=loader.REPEAT_THRESHOLD if sampler.startswith("Repeat") else 0.0,
         REPEAT_POWER=0.5 if loader.REPEAT_SQRT else 1.0,
     )
 
 
 def _solver(solver: _Section) -> Values:
-    kind, length = solver.one_of("LR_SCHEDULER_NAME", *_SCHEDULES), solver.MAX_ITER
-    steps, warmup, clip = solver.STEPS, min(solver.WARMUP_ITERS, length), solver.CLIP_GRADIENTS
+    """Translate the settings of the optimizer, its schedule and gradient clipping."""
+    kind = solver.one_of("LR_SCHEDULER_NAME", *_SCHEDULES)
+    length = solver.MAX_ITER
+    steps = solver.STEPS
+    warmup = min(solver.WARMUP_ITERS, length)
+    clip = solver.CLIP_GRADIENTS
     if kind == "WarmupStepWithFixedGammaLR":
         parts = min(solver.NUM_DECAYS, length) + 1
         steps = [-(-length * number // parts) for number in range(1, parts)]
@@ -354,7 +397,8 @@ def _solver(solver: _Section) -> Values:
         solver.one_of("RESCALE_INTERVAL", False)
     elif solver.RESCALE_INTERVAL:
         steps = [round(warmup + step * (1 - warmup / length)) for step in steps]
-    limit, batch = clip.CLIP_VALUE * clip.ENABLED, solver.IMS_PER_BATCH
+    limit = clip.CLIP_VALUE if clip.ENABLED else 0.0
+    batch = solver.IMS_PER_BATCH
     clipped = clip.one_of("CLIP_TYPE", "value", "norm", "full_model")
     if reference := solver.REFERENCE_WORLD_SIZE:
         batch = round(batch * int(os.environ.get("WORLD_SIZE", 1)) / reference)
@@ -367,7 +411,7 @@ def _solver(solver: _Section) -> Values:
         IMS_PER_BATCH=batch,
         REFERENCE_BATCH=solver.IMS_PER_BATCH if reference else 0,
         LR_SCHEDULE="cosine" if kind == "WarmupCosineLR" else "multistep",
-        COSINE_END=solver.BASE_LR_END and solver.BASE_LR_END / solver.BASE_LR,
+        COSINE_END=solver.BASE_LR_END / solver.BASE_LR if solver.BASE_LR_END else 0.0,
         STEPS=steps,
         WARMUP_ITERS=warmup,
         WEIGHT_DECAY_BIAS=solver.WEIGHT_DECAY if bias_decay < 0 else bias_decay,
@@ -377,7 +421,8 @@ def _solver(solver: _Section) -> Values:
     )
 
 
-def _testing(test: _Section, own_size: int) -> Values:
+def _testing(test: _Section, test_size: int) -> Values:
+    """Translate the TEST section. The view at `test_size` is always made, so it is not added."""
     views = test.AUG
     expected = [
         (task, metric, (float(value) / 100, float(tolerance) / 100))
@@ -390,7 +435,7 @@ def _testing(test: _Section, own_size: int) -> Values:
         | _under(
             "TEST.BBOX_AUG",
             ENABLED=views.ENABLED,
-            SCALES=[size for size in views.MIN_SIZES if size != own_size],
+            SCALES=[size for size in views.MIN_SIZES if size != test_size],
             MAX_SIZE=views.MAX_SIZE,
             H_FLIP=views.FLIP,
             SCALE_H_FLIP=views.FLIP,

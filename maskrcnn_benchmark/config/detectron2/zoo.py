@@ -14,32 +14,41 @@ from typing import Any
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.utils.spelling import suggest
 
-SCHEME, HOME = "detectron2://", "https://dl.fbaipublicfiles.com/detectron2/"
+SCHEME = "detectron2://"
+HOME = "https://dl.fbaipublicfiles.com/detectron2/"
 NOT_IN_COCO = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
-"""Of the category ids up to 90, those that no object has."""
+"""The category ids up to 90 that no object of COCO has."""
 
-_STAGES, _LEVELS = ("res2", "res3", "res4", "res5"), ("p2", "p3", "p4", "p5", "p6")
-_IMAGENET, _STD = f"{SCHEME}ImageNetPretrained/", (57.375, 57.12, 58.395)
+_STAGES = ("res2", "res3", "res4", "res5")
+_LEVELS = ("p2", "p3", "p4", "p5", "p6")
+_IMAGENET = f"{SCHEME}ImageNetPretrained/"
+_STD = (57.375, 57.12, 58.395)
 _RESNEXT = {"RESNETS.NUM_GROUPS": 32, "RESNETS.WIDTH_PER_GROUP": 8, "RESNETS.STRIDE_IN_1X1": False}
 
 
-def _schedule(length: int, *steps: int, **more: Any) -> dict[str, Any]:
+def _schedule(length: int, *steps: int, **more: object) -> dict[str, object]:
+    """The SOLVER settings for `length` steps, in which the rate drops at `steps`."""
     return {f"/SOLVER.{k}": v for k, v in {"MAX_ITER": length, "STEPS": steps, **more}.items()}
 
 
-def _data(train: str, test: str, classes: int) -> dict[str, Any]:
-    sets = {"/DATASETS.TRAIN": tuple(train.split()), "/DATASETS.TEST": (test,)}
-    return sets | {"ROI_HEADS.NUM_CLASSES": classes}
+def _data(train: str, test: str, classes: int) -> dict[str, object]:
+    """The settings for these data sets. `train` may hold several names, with spaces between."""
+    return {
+        "/DATASETS.TRAIN": tuple(train.split()),
+        "/DATASETS.TEST": (test,),
+        "ROI_HEADS.NUM_CLASSES": classes,
+    }
 
 
-def _norms(kind: str, *parts: str) -> dict[str, Any]:
+def _norms(kind: str, *parts: str) -> dict[str, object]:
+    """The settings that put this kind of norm into the `parts` and into convolutional RoI heads."""
     heads = {f"{part}.NORM": kind for part in (*parts, "ROI_BOX_HEAD", "ROI_MASK_HEAD")}
-    return heads | {"ROI_BOX_HEAD.NUM_CONV": 4, "ROI_BOX_HEAD.NUM_FC": 1}
+    return {**heads, "ROI_BOX_HEAD.NUM_CONV": 4, "ROI_BOX_HEAD.NUM_FC": 1}
 
 
 # What each part of a name stands for; later ones win. Keys are in MODEL unless they start with /.
 # fmt: off
-_PARTS: dict[str, dict[str, Any]] = {
+_PARTS: dict[str, dict[str, object]] = {
     "": {"WEIGHTS": f"{_IMAGENET}MSRA/R-50.pkl", "/INPUT.MIN_SIZE_TRAIN": (*range(640, 801, 32),),
         **_data("coco_2017_train", "coco_2017_val", 80),
         **_schedule(90_000, 60_000, 80_000, BASE_LR=0.02)},
@@ -109,6 +118,7 @@ _PARTS: dict[str, dict[str, Any]] = {
 
 @cache
 def _table(name: str) -> dict[str, Any]:
+    """The content of `models.json` or `classes.json`, by the file's stem."""
     return json.loads(Path(__file__).with_name(f"{name}.json").read_bytes())
 
 
@@ -118,18 +128,19 @@ def model_named(source: str) -> str | None:
     if source.startswith(SCHEME) and name in _table("models"):
         return name
     file = f"/{Path(source).name}"
-    return next((own for own, row in _table("models").items() if row[0].endswith(file)), None)
+    return next((model for model, row in _table("models").items() if row[0].endswith(file)), None)
 
 
 def path_in_zoo(name: str) -> str:
-    """Of a model's weights. A path of a file passes through."""
+    """The path of a named model's weights under HOME. A path of a file is returned as it is."""
     if name.endswith((".pkl", ".pth")):
         return name
-    name = _known(name)
+    name = _supported_model(name)
     return f"{name}/{_table('models')[name][0]}"
 
 
-def _known(name: str) -> str:
+def _supported_model(name: str) -> str:
+    """The zoo's name for this model. An unknown or unsupported one is an InputError."""
     if found := model_named(SCHEME + name):
         return found
     if "regnet" in name:
@@ -144,12 +155,16 @@ def _known(name: str) -> str:
     )
 
 
-def settings_of(name: str) -> dict[str, Any]:
+def settings_of(name: str) -> dict[str, object]:
     """A model's config, as far as it differs from detectron2's defaults."""
-    name = _known(name)
+    name = _supported_model(name)
     parts = (part for pattern, part in _PARTS.items() if re.search(pattern, name))
     values = {key: value for part in parts for key, value in part.items()}
-    return {"VERSION": 2} | {k[1:] if k[0] == "/" else f"MODEL.{k}": v for k, v in values.items()}
+    settings: dict[str, object] = {"VERSION": 2}
+    for key, value in values.items():
+        full_key = key.removeprefix("/") if key.startswith("/") else f"MODEL.{key}"
+        settings[full_key] = value
+    return settings
 
 
 def classes_in(dataset: str) -> tuple[list[str], list[int]] | None:
@@ -157,7 +172,8 @@ def classes_in(dataset: str) -> tuple[list[str], list[int]] | None:
     found = re.match(r"(coco|keypoints_coco|voc)_20\d\d_|(cityscapes)_fine_|(lvis_v0\.5)_", dataset)
     if not found:
         return None
-    names = _table("classes")[kind := found[found.lastindex or 0]]
+    kind = found[found.lastindex or 0]
+    names = _table("classes")[kind]
     ids = [
         n for n in range(1, len(names) + len(NOT_IN_COCO)) if kind != "coco" or n not in NOT_IN_COCO
     ]
@@ -165,25 +181,27 @@ def classes_in(dataset: str) -> tuple[list[str], list[int]] | None:
 
 
 def dataset_named(name: str) -> dict[str, Any]:
-    """As `DatasetCatalog.get`, in detectron2's layout under DETECTRON2_DATASETS."""
+    """The class and arguments of one of detectron2's data sets, as `DatasetCatalog.get` gives them.
+
+    Its files are sought in detectron2's layout, under DETECTRON2_DATASETS.
+    """
     root = Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
     coco = r"(keypoints_)?coco_(2014|2017)_(train|val|minival|valminusminival)(_100)?"
-    args: dict[str, Any]
+    args: dict[str, str]
     if found := re.fullmatch(coco, name):
         keypoints, year, split, few = found.groups("")
         file = f"annotations/{'person_keypoints' if keypoints else 'instances'}_{split}{year}{few}"
         folder = f"{'train' if split == 'train' else 'val'}{year}"
-        factory, args = "COCODataset", {"ann_file": f"coco/{file}.json", "root": f"coco/{folder}"}
-    elif found := re.fullmatch(r"voc_(2007|2012)_(trainval|train|val|test)", name):
+        args = {"ann_file": str(root / f"coco/{file}.json"), "root": str(root / "coco" / folder)}
+        return {"factory": "COCODataset", "args": args}
+    if found := re.fullmatch(r"voc_(2007|2012)_(trainval|train|val|test)", name):
         args = {"data_dir": str(root / f"VOC{found[1]}"), "split": found[2]}
         return {"factory": "PascalVOCDataset", "args": args}
-    elif found := re.fullmatch(r"cityscapes_fine_instance_seg_(train|val|test)", name):
+    if found := re.fullmatch(r"cityscapes_fine_instance_seg_(train|val|test)", name):
         args = {"img_dir": str(root / "cityscapes/leftImg8bit"), "split": found[1]}
         args |= {"ann_dir": str(root / "cityscapes/gtFine"), "mode": "poly"}
         return {"factory": "CityScapesDataset", "args": args}
-    else:
-        raise InputError(
-            f"The data set {name!r} is not one of detectron2's COCO, VOC or Cityscapes sets, so "
-            "its files are unknown here. If your code registered it, name its folder with --data."
-        )
-    return {"factory": factory, "args": {key: str(root / path) for key, path in args.items()}}
+    raise InputError(
+        f"The data set {name!r} is not one of detectron2's COCO, VOC or Cityscapes sets, so "
+        "its files are unknown here. If your code registered it, name its folder with --data."
+    )
