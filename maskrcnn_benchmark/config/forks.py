@@ -54,7 +54,7 @@ def dotted_key(section: Container[str], name: str) -> str:
 def translate(key: str, written: object) -> tuple[str, object] | None:
     """A fork's setting in this project's terms, or None if it asks for nothing.
 
-    Any other setting is returned as it is.
+    A setting that is not a fork's is returned as it is.
     """
     match key:
         case "MODEL.RPN.FPN_POST_NMS_TOP_N_PER_IMAGE":

@@ -87,6 +87,7 @@ class _Bar:
             self._task = self._display.add_task(description, total=total, completed=done, note="")
 
     def move(self, done: int, total: int | None, note: str = "") -> None:
+        """Show that `done` of `total` items are finished, with a `note` beside the bar."""
         if self._display is None:
             return
         self._display.update(self._task, completed=done, total=total, note=note)
@@ -95,6 +96,7 @@ class _Bar:
             self._drawn_at = time.monotonic()
 
     def close(self) -> None:
+        """Remove this bar, and stop the display if it was the last."""
         if self._display is None:
             return
         self._display.remove_task(self._task)

@@ -30,7 +30,7 @@ def mkdir(path: str | os.PathLike[str]) -> None:
 def save_labels(dataset_list: Iterable[object], output_dir: str | os.PathLike[str]) -> None:
     """On rank 0, write the data sets' `categories` (id to name) to `labels.json`.
 
-    Any other kind of file of that name, such as a data set's annotations, is left as it is.
+    Another kind of file of that name, such as a data set's annotations, is left as it is.
     """
     if not is_main_process():
         return

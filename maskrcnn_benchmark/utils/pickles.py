@@ -4,6 +4,7 @@ import argparse
 import codecs
 import pickle
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,10 @@ import numpy as np
 import torch
 
 _KINDS = "biufcSU"
+"""NumPy's codes for arrays of booleans, numbers and text."""
+
+Constructor = Callable[..., object]
+"""A class or function that a pickle calls to make an object."""
 
 
 class RefusedObjectError(ValueError):
@@ -47,7 +52,7 @@ def _no_bytes() -> bytes:
     return b""
 
 
-_ALLOWED: dict[str, object] = {
+_ALLOWED: dict[str, Constructor] = {
     "numpy.dtype": _dtype,
     "numpy.ndarray": np.ndarray,
     **{
@@ -65,7 +70,7 @@ _ALLOWED: dict[str, object] = {
     "collections.Counter": Counter,
     "collections.OrderedDict": OrderedDict,
 }
-_ALLOWED_BY_TORCH = _ALLOWED | {
+_ALLOWED_BY_TORCH: dict[str, Constructor] = _ALLOWED | {
     "argparse.Namespace": argparse.Namespace,
     "yacs.config.CfgNode": OrderedDict,  # torch fills no other kind of dictionary.
 }
@@ -89,7 +94,9 @@ def load_pickle(path: Path) -> Any:
 
 def load_torch(path: Path) -> Any:
     """Read a file of `torch.save` onto the CPU. No code of it runs."""
-    wanted: list[Any] = [(value, name) for name, value in _ALLOWED_BY_TORCH.items()]
+    wanted: list[Constructor | tuple[Constructor, str]] = [
+        (value, name) for name, value in _ALLOWED_BY_TORCH.items()
+    ]
     wanted += {type(d) for d in map(np.dtype, np.typecodes["All"]) if d.kind in _KINDS}
     # On leaving, torch forgets these entries, even ones that the user had made before.
     present = torch.serialization.get_safe_globals()
