@@ -19,6 +19,7 @@ from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, 
 from maskrcnn_benchmark.reporting.outcome import role_of
 from maskrcnn_benchmark.reporting.review import Review
 from maskrcnn_benchmark.utils import run_files
+from maskrcnn_benchmark.utils.input_paths import require_run_folder
 from maskrcnn_benchmark.weights.migrations import migrate_metrics
 from maskrcnn_benchmark.weights.run_folder import RunFolder, Summary
 
@@ -67,11 +68,7 @@ class SavedRun:
         self.folder = Path(folder).expanduser()
         self.overrides = overrides
         self.files = RunFolder(self.folder)
-        if not (self.files.metrics.is_file() or self.files.summary.is_file()):
-            raise InputError(
-                f"{self.folder} has neither {run_files.METRICS} nor {run_files.SUMMARY}. Name the "
-                "OUTPUT_DIR of a run."
-            )
+        require_run_folder(self.folder)
         default_config().overridden(overrides)  # Their faults are errors, not notes.
         self.history = History(self.folder)
         self.steps = self.history.last_step() or 0

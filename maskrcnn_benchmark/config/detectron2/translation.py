@@ -4,8 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-import torch
-
 from maskrcnn_benchmark.errors import InputError
 
 Values = dict[str, object]
@@ -95,11 +93,17 @@ def _under(section: str, **values: object) -> Values:
     return {f"{section}.{key}": value for key, value in values.items()}
 
 
+def _has_gpu() -> bool:
+    import torch  # Not at the top, so that overrides can be checked before torch loads.
+
+    return torch.cuda.is_available()
+
+
 def translate(values: Mapping[str, object]) -> Values:
     """Translate all of detectron2's values into this project's. Both are by dotted key."""
     root = _Section(values, "")
     root.one_of("VERSION", 2)
-    on_gpu = root.MODEL.DEVICE.startswith("cuda") and torch.cuda.is_available()
+    on_gpu = root.MODEL.DEVICE.startswith("cuda") and _has_gpu()
     return {
         **root.same("OUTPUT_DIR", "SEED"),
         **_model(root.MODEL, root.TEST.DETECTIONS_PER_IMAGE),
