@@ -30,7 +30,7 @@ from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.predicting.predictor import InViews
 from maskrcnn_benchmark.predicting.tiles import Notes, Tiler
 from maskrcnn_benchmark.solver import make_optimizer
-from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList, Pixels
+from maskrcnn_benchmark.structures.bounding_box import BoxList, ContinuousBoxList, Pixels
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
@@ -232,21 +232,30 @@ def widening(detector):
     return np.mean((found.masks.any(1).sum(1) - (x2.round() - x1.round()))[is_inside])
 
 
+def assert_pasted_as_the_original(detector):
+    """Each mask is what the original's `Masker` makes of a full mask in that detection's box."""
+    assert widening(detector) > 0.2
+    image = np.random.default_rng(0).integers(256, size=(150, 210, 3), dtype=np.uint8)
+    found = detector.predict(image, 0)
+    full = torch.ones(len(found), 1, 28, 28)
+    wanted = Masker().forward_single_image(full, BoxList(found.boxes, (210, 150)))[:, 0].numpy()
+    assert (found.masks != wanted).sum() <= 1e-4 * wanted.sum()
+
+
 def test_a_model_and_its_onnx_file_paste_alike_by_either_rule(tmp_path):
     onnx = pytest.importorskip("onnx")
     detector = Detector(*full_masks())
     exported = detector.export(tmp_path / "model.onnx")
     assert widening(detector) == widening(Detector.load(exported)) == 0
 
-    widened = widening(Detector(*full_masks({ORIGINAL_PASTING: True})))
-    assert widened > 0.2
+    assert_pasted_as_the_original(Detector(*full_masks({ORIGINAL_PASTING: True})))
     model = onnx.load(exported)
     stated = {entry.key: entry.value for entry in model.metadata_props}
     assert stated["original_pasting"] == "false"
     stated = {key: value for key, value in stated.items() if key != "checksum"}
     onnx.helper.set_model_props(model, stated | {"original_pasting": "true"})
     onnx.save(model, tmp_path / "widened.onnx")
-    assert widening(Detector.load(tmp_path / "widened.onnx")) == pytest.approx(widened, abs=0.05)
+    assert_pasted_as_the_original(Detector.load(tmp_path / "widened.onnx"))
 
 
 def test_torchvisions_weights_keep_their_pasting_until_they_are_trained(tmp_path):
