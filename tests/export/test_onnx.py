@@ -26,6 +26,7 @@ from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export import checking, writing
 from maskrcnn_benchmark.export.batching import batched
 from maskrcnn_benchmark.export.checking import check, check_batch, textured, unmatched
+from maskrcnn_benchmark.export.checksum import with_checksum
 from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of, resizing_graph
 from maskrcnn_benchmark.export.quantising import Quantiser
 from maskrcnn_benchmark.export.runtime import ExportedModel, Session
@@ -485,11 +486,12 @@ def test_a_wrong_graph_is_not_written(maskrcnn, tmp_path, monkeypatch, threshold
     name, settings = FAMILIES["plain"]
     settings = settings | {"MODEL.ROI_HEADS.SCORE_THRESH": threshold}
     checkpoint = saved(tmp_path, *detector(name, settings))
-    (output := tmp_path / "a.onnx").write_text("older")
+    older = with_checksum(onnx.ModelProto(producer_name="an earlier export"))
+    (output := tmp_path / "a.onnx").write_bytes(older)
     code, text = maskrcnn("export", checkpoint, "--output", output)
     assert code == 1 and "have no match" in text and "a.onnx was not written" in text
     assert ("without the score threshold" in text) == (threshold > 0.5)
-    assert output.read_text() == "older"
+    assert output.read_bytes() == older
 
 
 def test_ties_do_not_fail_the_check():
