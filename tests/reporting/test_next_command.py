@@ -78,7 +78,7 @@ def test_a_run_that_learned_nothing_ends_with_the_causes(last_lines):
 
 
 def test_the_printed_command_works(maskrcnn, monkeypatch):
-    monkeypatch.setattr("maskrcnn_benchmark.engine.assembly.diagnose", lambda _: None)
+    monkeypatch.setattr("maskrcnn_benchmark.engine.summary.diagnose", lambda _: None)
     label("IMAGES", range(6))
     settings = SMALL | {"OUTPUT_DIR": "my run"}
     code, printed = maskrcnn("train", "--data", "IMAGES", *words(settings))
