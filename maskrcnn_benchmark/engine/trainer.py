@@ -77,9 +77,9 @@ def _config_first(
     """
     cfg = rescaled(cfg or getattr(checkpointer, "cfg", None) or default_config())
     loader = as_training_loader(data_loader)
-    seed = loader.seed
-    if seed is None:
-        seed = cfg.SEED if cfg.SEED >= 0 else draw_seed()
+    seed = cfg.SEED if cfg.SEED >= 0 else draw_seed()
+    if loader.seed is not None:
+        seed = loader.seed
     given_as_arguments = {
         "SOLVER.CHECKPOINT_PERIOD": checkpoint_period,
         "SOLVER.TEST_PERIOD": max(test_period, 0),
