@@ -17,6 +17,7 @@ from maskrcnn_benchmark.data.media.frames import count_pages
 from maskrcnn_benchmark.data.splits import parse_entry, split_of_folder
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.utils.input_paths import missing_input
 
 Tell = Callable[[str], None]
 """A function that shows the user one message."""
@@ -107,7 +108,7 @@ class Inputs:
             self._folders.append(path.parent.parts)
             return [MediaFile(path)]
         else:
-            self._complain(f"{given} does not exist.")
+            self._complain(missing_input(given))
             return []
         if not files:
             self._complain(f"There are no images or videos in {given}.")
