@@ -13,6 +13,7 @@ from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco_format import JsonObject, Results, truth_document
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, COCOResults
+from maskrcnn_benchmark.evaluation.rotated import rotated_average_precision
 from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ def average_precision(
         raise InputError(f"The scorer is {' or '.join(_EVALUATORS)}, not {scorer!r}.")
     if not dataset.has_objects() or not dataset.has_truth(results.task):
         return dict.fromkeys(COCOResults.METRICS[results.task], -1.0)
+    if results.task == "obb":  # Neither scorer knows the overlap of any four corners.
+        return rotated_average_precision(dataset, results, max_detections)
     evaluator = coco_evaluator(dataset, results, scorer, max_detections)
     evaluator.evaluate()
     evaluator.accumulate()

@@ -7,7 +7,7 @@ pycocotools reads the id 0 as "unmatched", and hotcoco takes no ids that are tex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 import numpy as np
@@ -19,8 +19,9 @@ from maskrcnn_benchmark.evaluation.detections import Detections
 
 JsonObject = dict[str, Any]
 """A record or a whole document in a scorer's JSON form."""
-RECORD_FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
+RECORD_FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints", "obb": "obb"}
 """The field of a result record that holds each task's shape."""
+_HEAD_SWITCHES = {"segm": "MASK_ON", "keypoints": "KEYPOINT_ON", "obb": "ROTATED_ON"}
 
 
 class Category(msgspec.Struct):
@@ -28,6 +29,16 @@ class Category(msgspec.Struct):
 
     id: int
     name: str
+
+
+class EvaluatedImage(TypedDict):
+    """What COCO's evaluator records of one class in one image."""
+
+    image_id: int
+    gtIgnore: list[bool]
+    dtScores: list[float]
+    dtMatches: list[list[int]]
+    dtIgnore: list[list[bool]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +50,7 @@ class Results:
     labels: NDArray[np.int64]  # [N]
     scores: NDArray[np.float64]  # [N]
     boxes: NDArray[np.float64]  # [N, 4]
-    shapes: list[Any]  # [N] the boxes, RLEs or keypoints as a result file holds them
+    shapes: list[Any]  # [N] the boxes, RLEs, keypoints or corners as a result file holds them
 
     def for_file(self, dataset: TableDataset) -> list[JsonObject]:
         """The records, with the ids of the data set's own annotation file."""
@@ -77,11 +88,15 @@ def collect_results(dataset: TableDataset, detections: Sequence[Detections], tas
             shapes += [{"size": size, "counts": counts} for counts in found.masks]
         elif task == "keypoints" and found.keypoints is not None:
             shapes += found.keypoints.reshape(len(found), -1).tolist()
+        elif task == "obb" and found.corners is not None:
+            shapes += found.corners.reshape(len(found), -1).tolist()
         else:
-            switch = "MASK_ON" if task == "segm" else "KEYPOINT_ON"
+            switch = _HEAD_SWITCHES[task]
             raise InputError(
                 f"Cannot score {task!r}: the model does not predict it. Set MODEL.{switch} False."
             )
+    if task == "obb":
+        keep &= np.isfinite(np.reshape(np.array(shapes, np.float64), (-1, 8))).all(axis=1)
     shapes = list(compress(shapes, keep.tolist()))
     return Results(task, rows[keep], labels[keep], scores[keep], boxes[keep], shapes)
 

@@ -11,7 +11,7 @@ from maskrcnn_benchmark.data.rle import compress
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import pastes_exactly
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.fields import CUT, EXACT, MaskEncoding, mask_encoding
+from maskrcnn_benchmark.structures.fields import CUT, EXACT, ROTATED, MaskEncoding, mask_encoding
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -28,6 +28,7 @@ class Detections:
     masks: list[str] | None = None  # [R] COCO's compressed counts
     keypoints: NDArray[np.float32] | None = None  # [R, K, 3]
     is_cut: bool = False  # whether the image filled a limit of the model
+    corners: NDArray[np.floating] | None = None  # [R, 4, 2] of the rotated boxes
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -38,7 +39,7 @@ def to_detections(prediction: BoxList, size: tuple[int, int], masks: bool) -> De
 
     With `masks`, the field `mask` is encoded. Proposals get their `objectness` and the label 1.
     """
-    geometry = prediction.copy_with_fields("keypoints", skip_missing=True)
+    geometry = prediction.copy_with_fields(["keypoints", ROTATED], skip_missing=True)
     geometry = geometry.convert("xyxy").resize(size)
     scores = prediction.get_field("scores" if prediction.has_field("scores") else "objectness")
     labels = np.ones(len(prediction), np.int64)
@@ -54,8 +55,18 @@ def to_detections(prediction: BoxList, size: tuple[int, int], masks: bool) -> De
         encoded = []
     elif masks and prediction.has_field("mask"):
         encoded = _encode_masks_of(prediction, geometry.bbox, size)
-    boxes = _floats(geometry.convert("xywh").bbox)
-    return Detections(boxes, _floats(scores), labels, encoded, keypoints, prediction.has_field(CUT))
+    corners = None
+    if geometry.has_field(ROTATED):
+        corners = _floats(geometry.get_field(ROTATED).corners)
+    return Detections(
+        boxes=_floats(geometry.convert("xywh").bbox),
+        scores=_floats(scores),
+        labels=labels,
+        masks=encoded,
+        keypoints=keypoints,
+        is_cut=prediction.has_field(CUT),
+        corners=corners,
+    )
 
 
 def encode_bitmaps(bitmaps: Tensor, size: tuple[int, int]) -> list[str]:

@@ -42,6 +42,7 @@ class _Record(msgspec.Struct, gc=False):
     bbox: list[float] | None = None
     segmentation: _Rle | list[list[float]] | None = None
     keypoints: list[float] | None = None
+    obb: list[float] | None = None
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -112,7 +113,7 @@ class ResultRecords:
         return ids
 
     def _tasks(self) -> tuple[str, ...]:
-        """The tasks that can be scored. Masks also give boxes, but keypoints alone do not."""
+        """The tasks that can be scored. Masks and corners give boxes too, but keypoints do not."""
         tasks = [
             task
             for task, field in RECORD_FIELDS.items()
@@ -120,15 +121,16 @@ class ResultRecords:
         ]
         if self.records and not tasks:
             raise InputError(
-                f"{self.file} has no bbox, segmentation or keypoints. Name COCO results."
+                f"{self.file} has no bbox, segmentation, keypoints or obb. Name COCO results."
             )
         if tasks == ["keypoints"]:
             return ("keypoints",)
         return tuple(dict.fromkeys(["bbox", *tasks]))
 
     def _polygon_coordinates(self) -> Iterator[float]:
-        """Every x and y of every record's polygons."""
+        """Every x and y of every record's polygons and rotated box."""
         for record in self.records:
+            yield from record.obb or ()
             if isinstance(record.segmentation, list):
                 yield from chain.from_iterable(record.segmentation)
 
@@ -166,6 +168,7 @@ class ResultRecords:
         boxes = []
         masks = []
         points = []
+        corners = []
         for number in numbers:
             record = self.records[number]
             try:
@@ -173,7 +176,9 @@ class ResultRecords:
                     masks.append(_mask(record.segmentation, size, polygon_scale))
                 if "keypoints" in self.tasks:
                     points.append(_points(record.keypoints or [], count, size))
-                boxes.append(_box(record, masks[-1:], points[-1:], size))
+                if "obb" in self.tasks:
+                    corners.append(_corners(record.obb or []) * polygon_scale)
+                boxes.append(_box(record, masks[-1:], corners[-1:] or points[-1:], size))
             except InputError as error:
                 place = f"detection {number + 1}, on {dataset.table.file_names[row]}"
                 raise InputError(f"{self.file}: {place}, {error}") from error
@@ -183,6 +188,7 @@ class ResultRecords:
             self._class_indices[numbers],
             masks if "segm" in self.tasks else None,
             np.array(points) if points else None,
+            corners=np.array(corners) if corners else None,
         )
 
 
@@ -206,7 +212,7 @@ def _read(file: Path) -> tuple[list[_Record], _Lists]:
 
 
 def _add_boxes(records: Sequence[_Record], box_file: Path) -> None:
-    """Give masks or keypoints the boxes that were predicted with them, if `box_file` has those."""
+    """Give other shapes the boxes that were predicted with them, if `box_file` has those."""
     if any(record.bbox for record in records) or not box_file.is_file():
         return
     boxed = decode(box_file, list[_Record])
@@ -277,12 +283,21 @@ def _points(values: list[float], count: int, size: tuple[int, int]) -> Points:
     return points
 
 
+def _corners(values: list[float]) -> Points:
+    """A record's rotated box as [4, 2]."""
+    if len(values) != 8:
+        raise InputError(
+            f"has {len(values)} numbers in its obb. Give x and y of four corners in order."
+        )
+    return np.array(values, np.float64).reshape(4, 2)
+
+
 def _box(
     record: _Record, mask: list[str], points: list[Points], size: tuple[int, int]
 ) -> Sequence[float]:
-    """The record's own box, or else that around its mask or keypoints, as in pycocotools.
+    """The record's own box, or else that around its mask or points, as in pycocotools.
 
-    `mask` and `points` hold the record's decoded mask and keypoints, or are empty.
+    `mask` and `points` hold the record's decoded mask and its corners or keypoints, or are empty.
     """
     if record.bbox and len(record.bbox) == 4:
         return record.bbox

@@ -53,6 +53,7 @@ class COCOResults:
         "segm": ["AP", "AP50", "AP75", "APs", "APm", "APl"],
         "box_proposal": [f"AR{size}@{n}" for n in (100, 1000) for size in ("", "s", "m", "l")],
         "keypoints": ["AP", "AP50", "AP75", "APm", "APl"],
+        "obb": ["AP", "AP50", "AP75"],
     }
 
     def __init__(self, *iou_types: str) -> None:

@@ -54,7 +54,7 @@ def score(
 ) -> Scores:
     """Score by COCO's rules. `detections` has one entry for each item of `dataset`, in order.
 
-    `iou_types` holds "bbox", "segm" and "keypoints", or else "box_proposal" alone, for recall.
+    `iou_types` holds "bbox", "segm", "keypoints" and "obb", or "box_proposal" alone, for recall.
     With `may_count_all`, every detection counts if an image holds more objects than COCO's limit.
     A kind of data set with rules of its own gives them to `score.register`.
     """

@@ -6,14 +6,15 @@ Shapes: I rows of the table, S samples, T IoU thresholds, N detections of a clas
 """
 
 from collections import defaultdict
-from typing import TypedDict, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.evaluation.coco import coco_evaluator
-from maskrcnn_benchmark.evaluation.coco_format import Results
+from maskrcnn_benchmark.evaluation.coco_format import EvaluatedImage, Results
+from maskrcnn_benchmark.evaluation.rotated import match_rotated
 from maskrcnn_benchmark.reporting.mistakes import RECALLS
 from maskrcnn_benchmark.utils.memory import collection_paused
 
@@ -23,27 +24,13 @@ _MOST_CELLS = 2_000_000
 Floats = NDArray[np.float64]
 
 
-class _EvaluatedImage(TypedDict):
-    """What COCO's evaluator records of one class in one image."""
-
-    image_id: int
-    gtIgnore: list[bool]
-    dtScores: list[float]
-    dtMatches: list[list[int]]
-    dtIgnore: list[list[bool]]
-
-
 class Matches:
     """One task's detections in a data set, each known to be correct, false or ignored."""
 
     def __init__(self, dataset: TableDataset, results: Results, max_detections: int) -> None:
-        evaluator = coco_evaluator(dataset, results, "hotcoco", max_detections)
-        evaluator.params.areaRng = evaluator.params.areaRng[:1]  # Objects of any size.
-        evaluator.evaluate()
-        by_label: dict[int, list[_EvaluatedImage]] = defaultdict(list)
+        match = match_rotated if results.task == "obb" else _match_by_coco
         with collection_paused():
-            for image in filter(None, evaluator.evalImgs):
-                by_label[image["category_id"]].append(cast(_EvaluatedImage, image))
+            by_label = match(dataset, results, max_detections)
             self._classes = [_ClassMatches(images) for images in by_label.values()]
 
     def average_precision(self, rows: NDArray[np.int64], counts: NDArray[np.number]) -> Floats:
@@ -65,10 +52,23 @@ class Matches:
         return np.divide(total, classes, np.full(len(counts), np.nan), where=classes > 0)
 
 
+def _match_by_coco(
+    dataset: TableDataset, results: Results, max_detections: int
+) -> dict[int, list[EvaluatedImage]]:
+    """Each label's images, as COCO's evaluator has matched them."""
+    evaluator = coco_evaluator(dataset, results, "hotcoco", max_detections)
+    evaluator.params.areaRng = evaluator.params.areaRng[:1]  # Objects of any size.
+    evaluator.evaluate()
+    by_label = defaultdict(list)
+    for image in filter(None, evaluator.evalImgs):
+        by_label[image["category_id"]].append(cast(EvaluatedImage, image))
+    return by_label
+
+
 class _ClassMatches:
     """The detections of one class in all images, the best first."""
 
-    def __init__(self, images: list[_EvaluatedImage]) -> None:
+    def __init__(self, images: list[EvaluatedImage]) -> None:
         images = sorted(images, key=lambda image: image["image_id"])
         self.rows = [image["image_id"] - 1 for image in images]
         self.objects = np.array([image["gtIgnore"].count(False) for image in images], np.float64)

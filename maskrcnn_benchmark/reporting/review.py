@@ -43,10 +43,11 @@ class _Box(_Record, gc=False):
 
 
 class _Shape(_Record, gc=False):
-    """A record's mask or keypoints, which stay encoded since most are never drawn."""
+    """A record's mask, keypoints or corners, which stay encoded since most are never drawn."""
 
     segmentation: msgspec.Raw = msgspec.Raw()
     keypoints: msgspec.Raw = msgspec.Raw()
+    obb: msgspec.Raw = msgspec.Raw()
 
 
 class _Rle(msgspec.Struct):
@@ -61,7 +62,7 @@ RecordT = TypeVar("RecordT", bound=_Record)
 class ResultFiles:
     """The detections on a data set that are saved in `folder`, read image by image.
 
-    It reads `bbox.json`, and `segm.json` and `keypoints.json` if `tasks` has them.
+    It reads `bbox.json`, and `segm.json`, `keypoints.json` and `obb.json` if `tasks` has them.
     """
 
     def __init__(self, folder: Path, dataset: TableDataset, tasks: Iterable[str] = ()) -> None:
@@ -69,7 +70,7 @@ class ResultFiles:
         self._ids = dataset.table.image_ids
         self._labels = _labels_by_id(folder, dataset)
         self._boxes = self._read("bbox", _Box)
-        self._tasks = [task for task in tasks if task in ("segm", "keypoints")]
+        self._tasks = [task for task in tasks if task in ("segm", "keypoints", "obb")]
         categories = {box.category_id for boxes in self._boxes.values() for box in boxes}
         if self._boxes.keys() - set(self._ids) or categories - self._labels.keys():
             raise InputError(
@@ -87,9 +88,9 @@ class ResultFiles:
         )
 
     def whole(self, row: int) -> Detections:
-        """The detections of the image in `row`, with their masks and keypoints."""
+        """The detections of the image in `row`, with masks, keypoints and rotated boxes."""
         found = self.boxes(row)
-        masks = keypoints = None
+        masks = keypoints = corners = None
         for task, images in self._shapes.items():
             records = images.get(self._ids[row], [])
             if [record.score for record in records] != found.scores.tolist():
@@ -99,10 +100,15 @@ class ResultFiles:
                 )
             if task == "segm":
                 masks = [msgspec.json.decode(r.segmentation, type=_Rle).counts for r in records]
+            elif task == "obb":
+                numbers = [msgspec.json.decode(record.obb) for record in records]
+                corners = np.array(numbers, np.float64).reshape(len(records), 4, 2)
             elif records:
                 points = [msgspec.json.decode(record.keypoints) for record in records]
                 keypoints = np.array(points, np.float32).reshape(len(records), -1, 3)
-        return Detections(found.boxes, found.scores, found.labels, masks, keypoints)
+        return Detections(
+            found.boxes, found.scores, found.labels, masks, keypoints, corners=corners
+        )
 
     @cached_property
     def _shapes(self) -> dict[str, dict[int | str, list[_Shape]]]:

@@ -47,12 +47,17 @@ _LEAST_HELD_OUT = 50
 _TUNED_IMAGES = 250
 """The number of training images that a recipe's length suits."""
 _MOST_LISTED_CLASSES = 20
-_TASK_NAMES = {BOXES: "boxes", PROPOSALS: "proposals", "segm": "masks", "keypoints": "keypoints"}
+_TASK_NAMES = {
+    BOXES: "boxes",
+    PROPOSALS: "proposals",
+    "segm": "masks",
+    "keypoints": "keypoints",
+    "obb": "rotated boxes",
+}
+_UPRIGHT_NMS = 0.7
+"""The IoU of a family's own NMS under a rotated head. At a lower one, neighbours on a diagonal
+would remove each other before their rotated boxes are known."""
 
-_ROTATED = (
-    "The labels are rotated boxes, so the model learns the upright boxes around them. "
-    "To learn the rotated ones as masks too, set MODEL.MASK_ON True."
-)
 _NO_HOLD_OUT = (
     "There are too few labelled images to hold some out, so none are scored. Near copies, frames "
     "of one video and pre-labels that nobody has changed do not count."
@@ -141,11 +146,12 @@ def _choose_detector(plan: Plan) -> None:
         _choose_default_recipe(plan, has_keypoints, weights)
     follows_data = not has_file or has_own_model or plan.cfg.MODEL.MATCH_WEIGHTS
     if follows_data or _would_attach(plan, "MODEL.MASK_ON"):
-        _choose_head(plan, "MODEL.MASK_ON", _teaches_masks(plan, tables))
+        _choose_head(plan, "MODEL.MASK_ON", _teaches_masks(tables))
     elif describe(plan.cfg).masks and not any(table.has_mask().any() for table in tables):
         plan.choose({"MODEL.MASK_ON": False})
     if follows_data or _would_attach(plan, "MODEL.KEYPOINT_ON"):
         _choose_head(plan, "MODEL.KEYPOINT_ON", has_keypoints)
+    _choose_rotated(plan, tables, follows_data)
     plan.choose(describe(plan.cfg).class_settings(max(len(classes), 1)))
     if has_keypoints:
         keypoints = max(table.keypoints.shape[1] for table in tables)
@@ -266,16 +272,25 @@ def _choose_differing(plan: Plan, architecture: Values) -> None:
     plan.choose(differing, Origin.WEIGHTS)
 
 
-def _teaches_masks(plan: Plan, tables: Sequence[AnnotationTable]) -> bool:
+def _teaches_masks(tables: Sequence[AnnotationTable]) -> bool:
     """Whether at least half of the objects have masks that are more than rotated boxes."""
-    masked = np.concatenate([table.has_mask() for table in tables])
-    if 2 * masked.sum() < max(len(masked), 1):
-        return False
-    if not all(table.is_rotated for table in tables):
-        return True
-    if not plan.is_given("MODEL.MASK_ON"):
-        plan.notes.append(_ROTATED)
-    return False
+    masked = sum(int(table.has_mask().sum()) for table in tables if not table.is_rotated)
+    return 2 * masked >= max(sum(len(table.labels) for table in tables), 1)
+
+
+def _choose_rotated(plan: Plan, tables: Sequence[AnnotationTable], follows_data: bool) -> None:
+    """Learn rotated boxes in place of masks, if most objects are labelled with them."""
+    switch = "MODEL.ROTATED_ON"
+    rotated = sum(len(table.labels) for table in tables if table.is_rotated)
+    is_wanted = 2 * rotated > sum(len(table.labels) for table in tables)
+    may_choose = follows_data or plan.settings.is_open(switch) or not rotated
+    if may_choose and is_wanted != plan.cfg.MODEL.ROTATED_ON:
+        _choose_head(plan, switch, is_wanted)
+    if is_wanted:
+        _choose_head(plan, "MODEL.MASK_ON", False)
+    outputs = describe(plan.cfg)
+    if outputs.rotated and 0 < plan.cfg.value(outputs.nms_key) < _UPRIGHT_NMS:
+        plan.choose({outputs.nms_key: _UPRIGHT_NMS})
 
 
 def _outputs_with(plan: Plan, switch: str, value: bool) -> Outputs:

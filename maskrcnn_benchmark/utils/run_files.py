@@ -31,6 +31,7 @@ ANY_CHECKPOINT = "model_*.pth"
 BOXES = "bbox.json"
 MASKS = "segm.json"
 KEYPOINTS = "keypoints.json"
+ROTATED_BOXES = "obb.json"
 CATEGORIES = "categories.json"
 """The names of the category ids in the result files beside it."""
 CUT_IMAGES = "cut_images.json"
@@ -45,7 +46,7 @@ CITYSCAPES_SCORES = "evaluationResults"
 """A folder, as Cityscapes' own scripts write it."""
 BEST_RESULTS = "best"
 """The folder with the best model's copies of the DETECTION_FILES."""
-DETECTION_FILES = (BOXES, MASKS, KEYPOINTS, CATEGORIES, CUT_IMAGES)
+DETECTION_FILES = (BOXES, MASKS, KEYPOINTS, ROTATED_BOXES, CATEGORIES, CUT_IMAGES)
 RESULT_FILES = (*DETECTION_FILES, TEST_RESULTS, PREDICTIONS, COCO_SCORES, VOC_SCORES)
 
 _NUMBERED = re.compile(r"model_(\d+)")

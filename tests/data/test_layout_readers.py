@@ -142,7 +142,9 @@ def test_yolo_rotated_boxes_train_no_mask_head(tmp_path, last, given, has_masks)
     settings = ["MODEL.WEIGHT", "", "OUTPUT_DIR", str(tmp_path / "run"), *given]
     plan = plan_for_data(tmp_path / "data", overrides=settings)
     assert has_masks == plan.cfg.MODEL.MASK_ON
-    assert has_masks != ("rotated boxes" in str(plan))
+    is_rotated = last == (20, 30)
+    assert is_rotated == plan.cfg.MODEL.ROTATED_ON == ("rotated boxes" in str(plan))
+    assert is_rotated == (plan.cfg.MODEL.ROI_HEADS.NMS == 0.7)
     np.testing.assert_allclose(table_of(tmp_path / "data").boxes, [[last[0], 10, 50 - last[0], 30]])
 
 

@@ -276,7 +276,7 @@ def test_no_detections_score_zero(tmp_path):
         (records(segmentation=lambda _: {"size": [4, 6], "counts": [24]}), "mask of 6x4"),
         (records(segmentation=lambda _: {"size": [40, 60], "counts": "1"}), "do not cover"),
         (records(keypoints=lambda _: [1] * 9), "9 numbers for 2 keypoints"),
-        (records(rbox=box), "no bbox, segmentation or keypoints"),
+        (records(rbox=box), "no bbox, segmentation, keypoints or obb"),
         ({"annotations": [{"image_id": 7, "category_id": 3, "bbox": box(0)}]}, "`score`"),
     ],
 )

@@ -396,6 +396,9 @@ def _batch_source(cfg: Config, datasets: Sequence[DetectionDataset], is_train: b
             f"INPUT.PIXEL_MEAN has {len(cfg.INPUT.PIXEL_MEAN)} values, but image files are read as "
             "RGB. Give three, or register a data set that has more channels."
         )
+    if pasting and describe(cfg).rotated:
+        logger.info("Copy-paste is off, since it would cover parts of rotated boxes")
+        pasting = 0.0
     if pasting and not any(dataset.table.has_mask().any() for dataset in tabled):
         logger.info("Copy-paste is off, since the data has no masks")
         pasting = 0.0
@@ -454,6 +457,10 @@ def _refuse_heads_without_labels(cfg: Config, datasets: Sequence[DetectionDatase
     names = ", ".join(str(table.source) for table in tables)
     if outputs.masks and not any(table.has_mask().any() for table in tables):
         raise InputError(f"There are no masks in {names}. {_how_to_turn_off(cfg, 'MASK_ON')}")
+    if outputs.rotated and not any(table.is_rotated for table in tables):
+        raise InputError(
+            f"There are no rotated boxes in {names}. {_how_to_turn_off(cfg, 'ROTATED_ON')}"
+        )
     if outputs.keypoints:
         counts = {table.keypoints.shape[1] for table in tables} - {0}
         if not counts:

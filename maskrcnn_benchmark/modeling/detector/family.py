@@ -70,7 +70,12 @@ class Outputs:
     @property
     def tasks(self) -> tuple[str, ...]:
         """What the model is scored on. The last task ranks models."""
-        given = {self.task: True, "segm": self.masks, "keypoints": self.keypoints > 0}
+        given = {
+            self.task: True,
+            "segm": self.masks,
+            "keypoints": self.keypoints > 0,
+            "obb": self.rotated,
+        }
         return tuple(task for task, is_given in given.items() if is_given)
 
     def class_count(self, cfg: Config) -> int | None:
