@@ -21,7 +21,16 @@ from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import Data, name_given_classes, with_test_data
 from maskrcnn_benchmark.data.media.channels import channels_of
 from maskrcnn_benchmark.data.media.frames import Frame, read_frames
-from maskrcnn_benchmark.data.media.images import GivenImage, Raster, left_out_of, to_rgb
+from maskrcnn_benchmark.data.media.images import (
+    GivenImage,
+    LargeValues,
+    Raster,
+    given_values,
+    left_out_of,
+    original_values,
+    to_rgb,
+)
+from maskrcnn_benchmark.data.media.intensities import Values
 from maskrcnn_benchmark.data.media.page import MOST_ARRAY_CHANNELS
 from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
@@ -72,6 +81,7 @@ class Detector:
         self._named_classes = self._predictor.classes
         self.classes = self._named_classes or Classes.numbered(describe(cfg).class_count(cfg) or 1)
         self.class_names = list(self.classes.names)
+        self.has_masks = "segm" in self._runner.tasks(("segm",) if describe(cfg).masks else ())
         self.limits = self._predictor.tiling.limits
         self.results: dict[str, Metrics] = {}
         """After `fit`, the run's `results[dataset][task][metric]`."""
@@ -159,6 +169,7 @@ class Detector:
                 for frame in self.frames(file):
                     found = self.find(frame.pixels, lowest, features, str(file.path))
                     found.frame = frame.number
+                    found.original = self.original(frame)
                     yield found
 
     def evaluate(self, data: Data | None = None, overrides: Overrides = ()) -> Results:
@@ -228,6 +239,10 @@ class Detector:
         """Read an image, or each page of a stack or frame of a video, as this model sees it."""
         return read_frames(file.path, file.size, self._intensity_range, self._channels)
 
+    def original(self, frame: Frame) -> Values | LargeValues:
+        """Return all channels of the latest of `frames`, in the file's own values."""
+        return original_values(frame.page, frame.pixels, self._channels)
+
     def _find_in_given(
         self, image: OneImage, lowest: float | Mapping[str, float], features: bool
     ) -> Prediction:
@@ -238,7 +253,9 @@ class Detector:
         if part := left_out_of(image, self._channels):
             self._predictor.warnings.warn(part, f"An image is read without {part}")
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-        return self.find(pixels, lowest, features, name)
+        found = self.find(pixels, lowest, features, name)
+        found.original = given_values(image, pixels, self._channels)
+        return found
 
     def find(
         self,

@@ -12,9 +12,11 @@ import torch
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.data.media.finding import RESULT_FILES
 from maskrcnn_benchmark.data.media.frames import Frame, count_frames
+from maskrcnn_benchmark.data.media.images import calibration_of
 from maskrcnn_benchmark.engine.detector import Detector
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.predicting.inputs import MediaFile, Tell
+from maskrcnn_benchmark.predicting.measurements import NO_MEASUREMENTS, Measurements, measure
 from maskrcnn_benchmark.predicting.pictures import DrawnCopy
 from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.predicting.prelabels import Prelabels
@@ -39,7 +41,7 @@ class PredictJob:
 
     The job holds one image at a time, and reuses what a stopped try of the same command left.
     Images and frames without an id count on from `last_id`. `complain` is told of each input that
-    fails, and the others go on.
+    fails, and the others go on. `parts` is what the pictures show, as in `Prediction.draw`.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class PredictJob:
         last_id: int,
         note: Tell,
         complain: Tell,
+        parts: Sequence[str] | None = None,
     ) -> None:
         self._detector = detector
         self._threshold = threshold
@@ -59,6 +62,7 @@ class PredictJob:
         self._last_id = last_id
         self._note = note
         self._complain = complain
+        self._parts = parts
         command = f"{__version__} {detector.identity()} {threshold}"
         self._earlier = EarlierResults(folder, command)
         self._progress = Progress.of(command)
@@ -91,18 +95,21 @@ class PredictJob:
         """Add one input's results, reusing valid earlier ones, and yield after each frame."""
         key = key_of(source)
         earlier = self._earlier.of_input(key)
-        drawn = ascii(str(picture.relative_to(self._folder.path))) if picture else None
+        drawn = None
+        if picture:
+            drawn = ascii((str(picture.relative_to(self._folder.path)), self._parts))
         if drawn and drawn != earlier.picture:
             earlier = InputProgress()
         progress = InputProgress(picture=drawn)
         self._progress.inputs[key] = progress
-        needs_frames = self._labels is not None and source.has_frames
-        if earlier.is_done and not needs_frames and (not picture or self._folder.owns(picture)):
-            for number in range(len(earlier.ids)):
-                self._add(source, self._earlier.result(earlier, number), progress, None)
+        if earlier.is_done and (not picture or self._folder.owns(picture)):
+            for number, frame in enumerate(self._frames(source)):
+                self._add(source, self._earlier.result(earlier, number), progress, frame)
                 yield
         else:
-            copy = DrawnCopy(self._folder, source, picture, self._complain) if picture else None
+            copy = None
+            if picture:
+                copy = DrawnCopy(self._folder, source, picture, self._parts, self._complain)
             with copy or nullcontext():
                 for number, frame in enumerate(self._frames(source)):
                     if number < len(earlier.ids) and (not copy or copy.add_earlier(frame)):
@@ -144,10 +151,19 @@ class PredictJob:
             image[LIMIT_REACHED] = True
         return found, ImageResult(image, found.to_coco(), doubt(everything.scores))
 
+    def _measure(self, result: ImageResult, frame: Frame) -> Measurements:
+        """Measure a result's detections in the frame's own values."""
+        if not result.detections:
+            return NO_MEASUREMENTS
+        height, width = frame.pixels.shape[:2]
+        calibration = calibration_of(frame.page, (width, height))
+        return measure(result.detections, self._detector.original(frame), calibration)
+
     def _add(
-        self, source: MediaFile, result: ImageResult, progress: InputProgress, frame: Frame | None
+        self, source: MediaFile, result: ImageResult, progress: InputProgress, frame: Frame
     ) -> None:
         """Give a result its id, and add it to all that is written."""
+        measurements = self._measure(result, frame)
         if source.id is None:
             self._last_id += 1
         image_id = self._last_id if source.id is None else source.id
@@ -158,7 +174,7 @@ class PredictJob:
         )
         with signals_held():
             self._results.add(result)
-            self._tables.add(result, source.is_labelled)
+            self._tables.add(result, measurements, source.is_labelled)
             progress.ids.append(image_id)
             progress.doubts.append(result.doubt)
             self.images += 1

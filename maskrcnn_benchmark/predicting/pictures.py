@@ -55,11 +55,17 @@ class DrawnCopy:
     """
 
     def __init__(
-        self, folder: OutputFolder, source: MediaFile, target: Path, complain: Tell
+        self,
+        folder: OutputFolder,
+        source: MediaFile,
+        target: Path,
+        parts: Sequence[str] | None,
+        complain: Tell,
     ) -> None:
         self._folder = folder
         self._source = source
         self._target = target
+        self._parts = parts
         self._complain = complain
         self._draft = folder.draft_folder("pictures") / f"picture{target.suffix}"
         self._open = ExitStack()
@@ -79,9 +85,9 @@ class DrawnCopy:
                 return
             self._is_new = True
             if self._source.has_frames:
-                self._write(np.asarray(found.draw()), frame)
+                self._write(np.asarray(found.draw(self._parts)), frame)
             else:
-                found.save(self._draft)
+                found.save(self._draft, self._parts)
 
     def add_earlier(self, frame: Frame) -> bool:
         """Take the next frame from the copy that a stopped command left. False if it has none."""

@@ -3,7 +3,7 @@
 import io
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -16,12 +16,13 @@ from PIL import Image
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.drawings import corners
 from maskrcnn_benchmark.data.loading.views import overview
-from maskrcnn_benchmark.data.media.images import Raster
+from maskrcnn_benchmark.data.media.images import LargeValues, Raster
+from maskrcnn_benchmark.data.media.intensities import Values
 from maskrcnn_benchmark.data.outlines import Ring, trace
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.predicting.results import Record
-from maskrcnn_benchmark.reporting.drawing import Picture, draw_detections
+from maskrcnn_benchmark.reporting.drawing import draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.fields import WIDENED, cut_score_of
@@ -55,6 +56,8 @@ class Prediction:
     ) -> None:
         """Wrap the detections `found`, which are on the CPU and at the size that the model saw."""
         self.image = image
+        self.original: Values | LargeValues | Raster = image
+        """All channels [H, W, C] of the image, in the values of its file or array."""
         self.file_name = file_name
         self.frame = frame
         self._size = image.shape[1], image.shape[0]
@@ -96,6 +99,7 @@ class Prediction:
         rows = np.arange(len(self))[index].flatten()
         found = self._as_seen[torch.from_numpy(rows)]
         selected = type(self)(self.image, found, self._classes, self.file_name, self.frame)
+        selected.original = self.original
         selected._cut_score = self._cut_score
         return selected
 
@@ -166,17 +170,19 @@ class Prediction:
             return [[np.array(corners(x, y, x + w, y + h))] for x, y, w, h in boxes]
         return list(map(trace, self.windows()))
 
-    def crops(self, padding: int = 0, masked: bool = False) -> list[Picture]:
+    def crops(self, padding: int = 0, masked: bool = False, original: bool = False) -> list[Values]:
         """Return a copy of the image in each box and `padding` pixels around it.
 
-        With `masked`, what is outside the mask is black.
+        With `masked`, what is outside the mask is black. With `original`, a crop has all the
+        channels and the bit depth of the file, in place of the bytes that the model saw.
         """
         if padding < 0:
             raise InputError(f"The padding is {padding}. Give 0 or more pixels.")
+        image = self.original if original else self.image
         crops = []
         for row in range(len(self)):
             x0, y0, x1, y1 = self._bounds(row, padding)
-            crop = np.array(self.image[y0:y1, x0:x1])
+            crop = np.array(image[y0:y1, x0:x1])
             if masked:
                 mask, left, top = self._window(row)
                 rows = slice(max(y0 - top, 0), max(y1 - top, 0))
@@ -216,10 +222,11 @@ class Prediction:
         x0, y0, x1, y1 = self._bounds(row)
         return rle.Window(np.ones((y1 - y0, x1 - x0), np.bool_), x0, y0)
 
-    def draw(self) -> Image.Image:
+    def draw(self, parts: Sequence[str] | None = None) -> Image.Image:
         """Return a picture of the image with the detections drawn on it.
 
-        A TIFF that is read by window is drawn at a reduced size.
+        `parts` are some of "boxes", "outlines", "fills", "keypoints" and "captions". By default,
+        a crowded image gets fewer. A TIFF that is read by window is drawn at a reduced size.
         """
         image = overview(self.image, _DRAWN_SIDE)
         fields = ["labels", "scores", "keypoints"]
@@ -230,10 +237,10 @@ class Prediction:
         if is_reduced:
             shown = shown.resize((image.shape[1], image.shape[0]))
         window_of = self._window if self.has_masks and not is_reduced else None
-        drawn = draw_detections(image, shown, self._classes.names, -np.inf, window_of=window_of)
+        drawn = draw_detections(image, shown, self._classes.names, -np.inf, parts, window_of)
         return Image.fromarray(drawn)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], parts: Sequence[str] | None = None) -> None:
         """Write the drawn picture, in the format that the suffix names."""
         path = Path(path).expanduser()
         kind = Image.registered_extensions().get(path.suffix.lower())
@@ -242,7 +249,7 @@ class Prediction:
         path.parent.mkdir(parents=True, exist_ok=True)
         options = {"quality": 90} if kind == "JPEG" else {}
         with atomic_write(path) as file:
-            self.draw().save(file, kind, **options)
+            self.draw(parts).save(file, kind, **options)
 
     def to_coco(self, image_id: int | str = 1) -> list[Record]:
         """Return the records of a COCO results file, with the category ids of the training data."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.media.finding import RESULT_FILES
+from maskrcnn_benchmark.predicting.measurements import Measurements, columns_for
 from maskrcnn_benchmark.predicting.results import (
     LIMIT_REACHED,
     ImageResult,
@@ -44,19 +45,20 @@ class _Row:
     doubt: float
     is_labelled: bool
     is_cut: bool
+    measurements: Measurements
 
 
 class Tables:
     """Collects a row for each image, and then writes the three CSV files.
 
-    The objects are not kept in memory, but read back from `predictions.json`.
+    Of the objects, only the measurements stay in memory. The rest is in `predictions.json`.
     """
 
     def __init__(self, class_names: Sequence[str]) -> None:
         self._names = class_names
         self._rows: list[_Row] = []
 
-    def add(self, result: ImageResult, is_labelled: bool) -> None:
+    def add(self, result: ImageResult, measurements: Measurements, is_labelled: bool) -> None:
         """Add an image's row. One that `is_labelled` is not suggested for labelling."""
         image = result.image
         row = _Row(
@@ -65,6 +67,7 @@ class Tables:
             doubt=result.doubt,
             is_labelled=is_labelled,
             is_cut=LIMIT_REACHED in image,
+            measurements=measurements,
         )
         self._rows.append(row)
 
@@ -94,10 +97,17 @@ class Tables:
             (*_IMAGE_COLUMNS, "doubt", "detections", *limit_columns),
             (cells(row, [round(row.doubt, 3), row.counts.total()]) for row in unlabelled),
         )
+        self._write_objects(folder)
+
+    def _write_objects(self, folder: Path) -> None:
+        """Write the table of objects: each record of `predictions.json`, and its measurements."""
+        columns = columns_for([row.measurements for row in self._rows])
+        measured = (cells for row in self._rows for cells in row.measurements.cells(columns))
+        objects = zip(read_detections(folder), measured, strict=True)
         write_csv(
             folder / _OBJECTS,
-            (*_IMAGE_COLUMNS, "class", "score", "x", "y", "width", "height", "area"),
-            map(_object_cells, read_detections(folder)),
+            (*_IMAGE_COLUMNS, "class", "score", "x", "y", "width", "height", "area", *columns),
+            ([*_object_cells(record), *cells] for record, cells in objects),
         )
 
 

@@ -30,9 +30,20 @@ Picture = NDArray[np.uint8]
 Colour = tuple[int, ...]
 Rectangle = tuple[int, int, int, int]  # left, top, right, bottom
 
+PARTS = ("boxes", "outlines", "fills", "keypoints", "captions")
+"""What a picture can show of each object."""
 _MASK_OPACITY = 0.4
 _CROWD = 50
 """Beyond this many objects, lines and captions get smaller, so that they cover no more."""
+_MOST_CAPTIONS = 25
+_MOST_COVERED = 0.25
+"""A picture is crowded if it has more captions, or if they cover more of its objects' area."""
+_FEW_CAPTIONS = 5
+"""This many are drawn however much they cover."""
+_TOUCHING = 2
+"""Boxes that are no more pixels apart than this count as touching."""
+_SHADES = ((0.78, 1.0), (0.3, 1.0), (1.0, 0.6), (0.5, 0.75), (1.0, 0.85), (0.6, 0.45))
+"""The saturations and values that tell touching objects of one class apart."""
 _WHITE = (255, 255, 255)
 _BLACK = (16, 16, 16)
 
@@ -59,7 +70,7 @@ def draw_detections(
     detections: BoxList,
     class_names: Sequence[str],
     threshold: float = 0.5,
-    parts: Sequence[str] = ("masks", "boxes", "keypoints", "captions"),
+    parts: Sequence[str] | None = None,
     window_of: Callable[[int], Window] | None = None,
 ) -> Picture:
     """A copy of `image` [H, W, 3], RGB, showing the detections that score `threshold` or more.
@@ -67,7 +78,11 @@ def draw_detections(
     `detections` are at the image's size. Label `n` is `class_names[n - 1]`. The fields read, all
     optional, are `labels`, `scores`, `keypoints`, and `mask` (M x M or pasted) or `masks`.
     `window_of` gives the mask of each row of `detections`, in place of those fields.
+
+    `parts` are some of `PARTS`, or "masks" for outlines and fills. By default all are drawn, but a
+    crowded picture has no captions, and no boxes around masks.
     """
+    check_parts(parts or ())
     height, width = image.shape[:2]
     if tuple(detections.size) != (width, height):
         raise ValueError(
@@ -81,15 +96,28 @@ def draw_detections(
     shown = shown[rows]
     windows = map(window_of, rows.tolist()) if window_of else _mask_windows(shown)
     labels = shown.get_field("labels").tolist() if shown.has_field("labels") else [0] * len(shown)
-    colours = [class_colour(label) for label in labels]
     boxes = shown.bbox.detach().round().int().tolist()
+    has_masks = bool(window_of) or shown.has_field("mask") or shown.has_field("masks")
+    colours = [class_colour(label) for label in labels]
+    if has_masks:
+        colours = _distinct_colours(boxes, labels, len(class_names), max(width, height))
     scale = (width * height / max(len(shown) / _CROWD, 1)) ** 0.5
     line = max(round(scale / 400), 1)
+    font_size = max(round(scale / 42), 10)
+    if parts is None:
+        parts = PARTS
+        if _is_crowded(_captions(shown, class_names), font_size, float(shown.area().sum())):
+            parts = ("outlines", "fills", "keypoints") if has_masks else ("boxes", "keypoints")
 
     canvas = image.copy()
-    if "masks" in parts:
+    has_fills = "fills" in parts or "masks" in parts
+    has_outlines = "outlines" in parts or "masks" in parts
+    if has_fills or has_outlines:
         for (mask, x0, y0), colour in zip(windows, colours):
-            _draw_mask(canvas, mask, x0, y0, colour, line)
+            if has_fills:
+                _fill_mask(canvas, Window(mask, x0, y0), colour)
+            if has_outlines:
+                _outline_mask(canvas, Window(mask, x0, y0), colour, line, is_filled=has_fills)
     if "boxes" in parts:
         for box, colour in zip(boxes, colours):
             cv2.rectangle(canvas, box[:2], box[2:], colour, line)
@@ -98,8 +126,7 @@ def draw_detections(
         limbs = getattr(keypoints, "CONNECTIONS", ())
         for points, colour in zip(keypoints.keypoints.tolist(), colours, strict=True):
             _draw_keypoints(canvas, points, limbs, colour, line)
-    font_size = max(round(scale / 42), 10)
-    taken = _Tags(4 * font_size)
+    taken = _Rectangles(4 * font_size)
     captions = _captions(shown, class_names) if "captions" in parts else []
     for box, (text, font_file), colour in zip(boxes, captions, colours):
         if text:
@@ -109,10 +136,51 @@ def draw_detections(
     return canvas
 
 
-def class_colour(label: int) -> Colour:
+def check_parts(parts: Sequence[str]) -> None:
+    """Raise an InputError unless these are all names of what a picture can show."""
+    if isinstance(parts, str):
+        raise InputError(f"Give the parts to draw as a list, such as [{parts!r}].")
+    for part in parts:
+        if part not in (*PARTS, "masks"):
+            raise InputError(f"A picture has no part {part!r}. Choose from {', '.join(PARTS)}.")
+
+
+def class_colour(label: int, shade: int = 0) -> Colour:
     """A label's colour. Steps of the golden ratio keep nearby labels' hues far apart."""
-    rgb = colorsys.hsv_to_rgb((0.95 + 0.618034 * label) % 1, 0.78, 1.0)
+    rgb = colorsys.hsv_to_rgb((0.95 + 0.618034 * label) % 1, *_SHADES[shade % len(_SHADES)])
     return tuple(round(255 * channel) for channel in rgb)
+
+
+def _distinct_colours(
+    boxes: Sequence[Sequence[int]], labels: Sequence[int], class_count: int, side: int
+) -> list[Colour]:
+    """A colour for each object, unlike those of the objects whose boxes touch its own.
+
+    With several classes, the hue still tells the class. `side` is the picture's longer one.
+    """
+    has_one_class = class_count <= 1 and len(set(labels)) <= 1
+    placed = _Rectangles(side // 32 + 1)
+    variants_at: dict[tuple[int, Rectangle], set[int]] = defaultdict(set)
+    colours = []
+    for box, label in zip(np.clip(boxes, 0, side).tolist(), labels, strict=True):
+        left, top, right, bottom = box
+        reach = left, top, right + _TOUCHING + 1, bottom + _TOUCHING + 1
+        used = {n for other in placed.overlapping(reach) for n in variants_at[label, other]}
+        variant = min(set(range(len(used) + 1)) - used)
+        placed.add(reach)
+        variants_at[label, reach].add(variant)
+        colours.append(
+            class_colour(label + variant) if has_one_class else class_colour(label, variant)
+        )
+    return colours
+
+
+def _is_crowded(captions: Sequence[tuple[str, str | None]], font_size: int, area: float) -> bool:
+    """Whether these captions would hide too much of objects whose boxes have this total `area`."""
+    if len(captions) > _MOST_CAPTIONS:
+        return True
+    length = sum(load_font(file, font_size).getlength(text) for text, file in captions)
+    return len(captions) > _FEW_CAPTIONS and 1.5 * font_size * length > _MOST_COVERED * area
 
 
 def _captions(shown: BoxList, class_names: Sequence[str]) -> list[tuple[str, str | None]]:
@@ -143,19 +211,27 @@ def _mask_windows(shown: BoxList) -> Iterator[tuple[NDArray[np.bool_], int, int]
             yield (instance.get_mask_tensor() > 0.5).cpu().numpy(), 0, 0
 
 
-def _draw_mask(
-    canvas: Picture, mask: NDArray[np.bool_], x0: int, y0: int, colour: Colour, line: int
+def _fill_mask(canvas: Picture, window: Window, colour: Colour) -> None:
+    """Tint a mask's pixels."""
+    mask = window.mask
+    if mask.any():
+        part = canvas[window.place]
+        part[mask] = part[mask] * (1 - _MASK_OPACITY) + np.array(colour) * _MASK_OPACITY
+
+
+def _outline_mask(
+    canvas: Picture, window: Window, colour: Colour, line: int, is_filled: bool
 ) -> None:
-    """Tint and outline a mask whose window starts at `x0`, `y0`. `line` is a box's line width."""
+    """Draw a mask's outline, which is paler around a fill. `line` is a box's line width."""
+    mask, x0, y0 = window
     if not mask.any():
         return
-    window = canvas[y0 : y0 + mask.shape[0], x0 : x0 + mask.shape[1]]
-    window[mask] = window[mask] * (1 - _MASK_OPACITY) + np.array(colour) * _MASK_OPACITY
     contours, _ = cv2.findContours(
         mask.astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x0, y0)
     )
-    pale = [(channel + 255) // 2 for channel in colour]
-    cv2.drawContours(canvas, contours, -1, pale, max(line // 2, 1), cv2.LINE_AA)
+    if is_filled:
+        colour = tuple((channel + 255) // 2 for channel in colour)
+    cv2.drawContours(canvas, contours, -1, colour, max(line // 2, 1), cv2.LINE_AA)
 
 
 def _draw_keypoints(
@@ -175,8 +251,8 @@ def _draw_keypoints(
         cv2.circle(canvas, place, 2 * line, colour, cv2.FILLED, cv2.LINE_AA)
 
 
-class _Tags:
-    """The rectangles of the captions drawn so far, in a grid that finds the near ones quickly."""
+class _Rectangles:
+    """The rectangles of captions or of boxes, in a grid that finds the near ones quickly."""
 
     def __init__(self, cell: int) -> None:
         self._cell = cell
@@ -186,10 +262,14 @@ class _Tags:
         for cell in self._cells(tag):
             self._grid[cell].append(tag)
 
+    def overlapping(self, tag: Rectangle) -> list[Rectangle]:
+        """The earlier rectangles that share some area with a new one."""
+        near = {other for cell in self._cells(tag) for other in self._grid[cell]}
+        return [other for other in near if _shared_area(tag, other)]
+
     def covered_by(self, tag: Rectangle) -> int:
         """The area of the earlier tags that a new `tag` would cover."""
-        near = {other for cell in self._cells(tag) for other in self._grid[cell]}
-        return sum(_shared_area(tag, other) for other in near)
+        return sum(_shared_area(tag, other) for other in self.overlapping(tag))
 
     def _cells(self, tag: Rectangle) -> Iterator[tuple[int, int]]:
         """The column and row of each grid cell that the tag touches."""
@@ -198,7 +278,12 @@ class _Tags:
 
 
 def _draw_label(
-    canvas: Picture, text: str, box: list[int], colour: Colour, font: FreeTypeFont, taken: _Tags
+    canvas: Picture,
+    text: str,
+    box: list[int],
+    colour: Colour,
+    font: FreeTypeFont,
+    taken: _Rectangles,
 ) -> Rectangle:
     """Write `text` on a tag at the edge of `box`, where it covers least of `taken`. Return it."""
     size = int(font.size)

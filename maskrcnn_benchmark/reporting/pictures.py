@@ -23,8 +23,9 @@ Size = tuple[int, int]  # width, height
 
 _LONG_SIDE = 512
 _MOST_ZOOM = 3
-_MOST_CAPTIONS = 25
-_MOST_MASKS = 100
+_CROWD = 25
+_CROWDED_SIDE = 1024
+"""The long side of a picture with more than `_CROWD` objects, which readers will enlarge."""
 
 # The size and the colours of a close-up.
 _CROP_SIDE = 256
@@ -42,25 +43,26 @@ def truth_and_prediction(
     """The image in `row` with its ground truth, and with its detections. Crowds are left out."""
     full = table.size(row)
     span = table.objects(row)
-    image = _shrunk(overview(table.image(row), 4 * _LONG_SIDE))
+    objects = span.start + np.flatnonzero(~table.crowd[span])
+    image = _shrunk(overview(table.image(row), 4 * _LONG_SIDE), len(objects))
     size = image.shape[1], image.shape[0]
 
-    objects = span.start + np.flatnonzero(~table.crowd[span])
     masks = None
-    if found.masks is not None and len(objects) <= _MOST_MASKS:
+    if found.masks is not None:
         masks = [_true_mask(table, index, full, size) for index in objects]
     points = table.keypoints[objects] if table.keypoints.shape[1] else None
-    truth = _boxlist(table, row, size, table.boxes[objects], table.labels[objects], masks, points)
+    truth = _boxlist(table, row, size, table.boxes[objects], table.labels[objects], points)
+    truth_picture = _draw(image, truth, table.classes.names, masks)
 
     kept = np.flatnonzero((found.scores >= threshold) & np.isfinite(found.boxes).all(axis=1))
     masks = None
-    if found.masks is not None and len(kept) <= _MOST_MASKS:
+    if found.masks is not None:
         runs = rle.decompress([found.masks[index] for index in kept]) if len(kept) else []
         masks = [_sampled([] if lengths is None else lengths, full, size) for lengths in runs]
     points = None if found.keypoints is None else found.keypoints[kept]
-    predicted = _boxlist(table, row, size, found.boxes[kept], found.labels[kept], masks, points)
+    predicted = _boxlist(table, row, size, found.boxes[kept], found.labels[kept], points)
     predicted.add_field("scores", torch.from_numpy(found.scores[kept]))
-    return _draw(image, truth, table.classes.names), _draw(image, predicted, table.classes.names)
+    return truth_picture, _draw(image, predicted, table.classes.names, masks)
 
 
 def close_up(
@@ -106,10 +108,8 @@ def close_up(
 
 def sample_picture(image: Picture, target: BoxList, class_names: Sequence[str]) -> Picture:
     """A picture of an image and its target, as a loader gives them."""
-    image = _shrunk(image)
+    image = _shrunk(image, len(target))
     target = target.resize((image.shape[1], image.shape[0]))
-    if len(target) > _MOST_MASKS:
-        target = target.copy_with_fields("labels")
     return _draw(image, target, class_names)
 
 
@@ -120,9 +120,10 @@ def data_uri(picture: Picture) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def _shrunk(image: Picture) -> Picture:
+def _shrunk(image: Picture, objects: int) -> Picture:
     """The image at picture size. A tiny one is enlarged, to have room for captions."""
-    return _resized(image, min(_LONG_SIDE / max(image.shape[:2]), _MOST_ZOOM))
+    side = _CROWDED_SIDE if objects > _CROWD else _LONG_SIDE
+    return _resized(image, min(side / max(image.shape[:2]), _MOST_ZOOM))
 
 
 def _resized(image: Picture, scale: float) -> Picture:
@@ -132,16 +133,21 @@ def _resized(image: Picture, scale: float) -> Picture:
     return np.asarray(cv2.resize(image, size, interpolation=method), np.uint8)
 
 
-def _draw(image: Picture, objects: BoxList, class_names: Sequence[str]) -> Picture:
-    """Draw the objects with bold boxes, since these pictures are shown at half their size."""
+def _draw(
+    image: Picture,
+    objects: BoxList,
+    class_names: Sequence[str],
+    masks: Sequence[rle.Window] | None = None,
+) -> Picture:
+    """Draw the objects. Those without a mask get bold boxes, since pictures are shown small."""
     image = image.copy()
     boxes = objects.bbox.round().int().tolist()
-    for box, label in zip(boxes, objects.get_field("labels").tolist(), strict=True):
-        cv2.rectangle(image, box[:2], box[2:], class_colour(label), 2)
-    parts = ["masks", "keypoints"]
-    if len(objects) <= _MOST_CAPTIONS:
-        parts.append("captions")
-    return draw_detections(image, objects, class_names, threshold=0, parts=parts)
+    for index, label in enumerate(objects.get_field("labels").tolist()):
+        has_mask = masks[index].mask.any() if masks else objects.has_field("masks")
+        if not has_mask:
+            cv2.rectangle(image, boxes[index][:2], boxes[index][2:], class_colour(label), 2)
+    window_of = masks.__getitem__ if masks else None
+    return draw_detections(image, objects, class_names, threshold=0, window_of=window_of)
 
 
 def _boxlist(
@@ -150,33 +156,34 @@ def _boxlist(
     size: Size,
     boxes: NDArray[np.floating],
     labels: NDArray[np.int64],
-    masks: list[NDArray[np.uint8]] | None,
     points: NDArray[np.floating] | None,
 ) -> BoxList:
-    """A BoxList from `boxes` and `points` in the stored image's pixels, and `masks` at `size`."""
+    """A BoxList at `size`, from `boxes` and `points` in the stored image's pixels."""
     scale = np.divide(size, table.size(row))
     corners = np.hstack([boxes[:, :2] * scale, (boxes[:, :2] + boxes[:, 2:]) * scale])
     objects = BoxList(torch.from_numpy(corners.clip(0, np.tile(size, 2) - 1)), size)
     objects.add_field("labels", torch.from_numpy(labels))
-    if masks:
-        objects.add_field("mask", torch.from_numpy(np.stack(masks))[:, None])
     if points is not None and len(points):
         kind = PersonKeypoints if list(table.keypoint_names) == PersonKeypoints.NAMES else Keypoints
         objects.add_field("keypoints", kind(np.nan_to_num(points) * (*scale, 1), size))
     return objects
 
 
-def _true_mask(table: AnnotationTable, index: int, full: Size, size: Size) -> NDArray[np.uint8]:
-    """The labelled mask of the object `index` at `size`, [h, w]. `full` is its image's size."""
+def _true_mask(table: AnnotationTable, index: int, full: Size, size: Size) -> rle.Window:
+    """The labelled mask of the object `index` at `size`. `full` is its image's size."""
     if polygons := table.polygons(index):
         scale = np.divide(size, full)
         scaled = [(np.reshape(polygon, (-1, 2)) * scale).ravel().tolist() for polygon in polygons]
-        return rle.rasterise(scaled, size)
+        return rle.window_of(rle.polygon_lengths(scaled, size).cumsum(), size[1])
     return _sampled(table.run_lengths(index), full, size)
 
 
-def _sampled(run_lengths: ArrayLike, full: Size, size: Size) -> NDArray[np.uint8]:
-    """A run-length mask at `size`, [h, w], without ever holding it at its `full` size."""
+def _sampled(run_lengths: ArrayLike, full: Size, size: Size) -> rle.Window:
+    """A run-length mask at `size`, within its bounds. It is never held at its `full` size."""
+    ends = np.cumsum(run_lengths, dtype=np.int64)
+    left, top, width, height = rle.bounding_box(ends, full[1])
     x, y = (((np.arange(n) + 0.5) * side / n).astype(np.int64) for n, side in zip(size, full))
-    runs = np.searchsorted(np.cumsum(run_lengths), x[:, None] * full[1] + y, side="right")
-    return (runs.T & 1).astype(np.uint8)
+    x0, x1 = np.searchsorted(x, [left, left + width]).tolist()
+    y0, y1 = np.searchsorted(y, [top, top + height]).tolist()
+    runs = np.searchsorted(ends, x[x0:x1] * full[1] + y[y0:y1, None], side="right")
+    return rle.Window(runs % 2 == 1, x0, y0)

@@ -1,7 +1,9 @@
+import cv2
 import numpy as np
 import pytest
 import torch
 
+from maskrcnn_benchmark.data.rle import Window
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.reporting.drawing import draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -66,3 +68,28 @@ def test_boxes_and_tags_may_pass_the_edge(size):
 def test_detections_of_another_size_are_refused():
     with pytest.raises(ValueError, match=r"resize\(\(9, 5\)\)"):
         draw_detections(np.zeros((5, 9, 3), np.uint8), BoxList([], SIZE), [])
+
+
+def grid_of_cells(count, parts=None, names=("cell",)):
+    """Square masks of 10 pixels that touch, in rows of ten."""
+    starts = [(10 * (n % 10), 20 + 10 * (n // 10)) for n in range(count)]
+    cells = BoxList([(x, y, x + 9, y + 9) for x, y in starts], SIZE)
+    cells.add_field("labels", torch.ones(count).long())
+    image = np.zeros((*SIZE[::-1], 3), np.uint8)
+    windows = [Window(np.ones((10, 10), bool), x, y) for x, y in starts]
+    return draw_detections(image, cells, names, parts=parts, window_of=windows.__getitem__)
+
+
+def test_a_crowded_picture_drops_captions_unless_they_are_asked_for():
+    assert np.array_equal(grid_of_cells(60), grid_of_cells(60, ["outlines", "fills"]))
+    assert grid_of_cells(3)[:18].any() and grid_of_cells(60, ["captions"])[:18].any()
+    assert not grid_of_cells(60, ["outlines"])[25, 5].any()
+
+
+@pytest.mark.parametrize("names", [["cell"], ["cell", "dust"]])
+def test_touching_objects_differ_in_colour_and_a_hue_tells_the_class(names):
+    colours = grid_of_cells(60, ["fills"], names)[25:80:10, 5:100:10]
+    for axis in (0, 1):
+        assert np.abs(np.diff(colours.astype(int), axis=axis)).max(2).min() > 15
+    hues = cv2.cvtColor(np.ascontiguousarray(colours), cv2.COLOR_RGB2HSV)[..., 0]
+    assert (np.ptp(hues) <= 2) == (len(names) > 1)

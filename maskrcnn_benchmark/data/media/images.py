@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS, MAX_TIFF_PIXELS
 from maskrcnn_benchmark.data.media import tiff
+from maskrcnn_benchmark.data.media.calibration import Calibration
 from maskrcnn_benchmark.data.media.channels import Channels, choose_channels, has_plain_alpha
 from maskrcnn_benchmark.data.media.faults import FileName, naming_faults
 from maskrcnn_benchmark.data.media.intensities import Range, Values, misfit, to_bytes
@@ -41,6 +42,8 @@ GivenImage = FileName | Image.Image | Values
 
 _READ_WHOLE = 2**24
 """A TIFF of more pixels is read by window."""
+_MOST_VALUES = 2**27
+"""A TIFF with more values in all its channels is measured by window."""
 _PATCHES = 6
 _PATCH_SIDE = 192
 
@@ -272,6 +275,17 @@ def read_size(path: FileName, size: tuple[int, int] | None = None) -> tuple[int,
         return _orientation_for(page, size).size(page.size)
 
 
+def calibration_of(page: Page, size: tuple[int, int]) -> Calibration:
+    """The calibration of a page's upright picture, which has this (width, height)."""
+    return page.calibration.turned(_orientation_for(page, size), page.size)
+
+
+def read_calibration(path: FileName, size: tuple[int, int]) -> Calibration:
+    """The `calibration_of` a file's first page, from its header."""
+    with _first_page(path) as page:
+        return calibration_of(page, size)
+
+
 def is_high_bit_depth(path: FileName) -> bool:
     """Whether the file's values are anything but bytes, by its header."""
     if os.fspath(path).lower().endswith(JPEG_SUFFIXES):
@@ -325,6 +339,40 @@ def to_rgb(image: GivenImage | Windows, limits: Range = (), channels: Channels =
     with naming_faults(name):
         page = Photo(ImageOps.exif_transpose(image) or image, name)
     return raster_of(page, None, limits, channels)
+
+
+def original_values(page: Page, pixels: Raster, channels: Channels) -> Values | LargeValues:
+    """All of a page's channels but transparency, upright and in the file's own values.
+
+    `pixels` is what `raster_of` made of the page with these `channels`. A plain picture's values
+    are those, and so it is not decoded again.
+    """
+    count = page.channels
+    if page.layout == Layout.WITH_ALPHA and count not in channels:
+        count -= 1
+    is_picture = page.layout in (Layout.COLOURS, Layout.WITH_ALPHA) and not page.is_high_bit_depth
+    if is_picture and not channels and isinstance(pixels, np.ndarray):
+        return pixels[..., :count]
+    height, width = pixels.shape[:2]
+    if page.is_windowed and width * height * count > _MOST_VALUES:
+        return LargeValues(page, _orientation_for(page, (width, height)), range(count))
+    return _upright_values(page, (width, height), range(count))
+
+
+def given_values(
+    image: GivenImage | Windows, pixels: Raster, channels: Channels
+) -> Values | LargeValues:
+    """The `original_values` of an image from which `to_rgb` made `pixels`."""
+    if isinstance(image, Windows):
+        return original_values(image.values.page, pixels, channels)
+    if isinstance(image, np.ndarray):
+        return original_values(ArrayPage(image, "array"), pixels, channels)
+    if isinstance(image, Image.Image) and not _is_8_bit_copy(image):
+        photo = Photo(ImageOps.exif_transpose(image) or image, "in memory")
+        return original_values(photo, pixels, channels)
+    path = getattr(image, "filename", "") if isinstance(image, Image.Image) else image
+    with _only_page(os.path.expanduser(path)) as page:
+        return original_values(page, pixels, channels)
 
 
 def _is_8_bit_copy(image: Image.Image) -> bool:

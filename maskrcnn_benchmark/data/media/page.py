@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data.media.calibration import Calibration
 from maskrcnn_benchmark.data.media.faults import FileName, check_size
 from maskrcnn_benchmark.data.media.intensities import Range, Values
 from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Orientation, Window
@@ -62,6 +63,8 @@ class Page(ABC):
     """Whether the page's values are anything but unsigned bytes."""
     shown_range: Range = ()
     """The values of black and white if the file states them, as it does for 10 or 12 bits."""
+    calibration: Calibration = Calibration()
+    """The size of the stored pixels and their place on a map, if the file states them."""
     is_windowed = False
     """Whether a window costs only its own pixels, and can be read after the file is closed."""
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.checks import limits
+from maskrcnn_benchmark.data.media.calibration import tiff_calibration
 from maskrcnn_benchmark.data.media.faults import FileName, check_count, check_size, naming_faults
 from maskrcnn_benchmark.data.media.intensities import Values
 from maskrcnn_benchmark.data.media.orientation import Orientation, Window
@@ -53,6 +54,7 @@ class TiffPage(Page):
         self.size = first.width, first.height
         self.orientation = Orientation.of_tag(header.tags.valueof("Orientation"))
         self._planes = planes
+        self.calibration = tiff_calibration(header)
         self._samples = first.samples * len(planes)
         check_size(name, self.size, by_window=True)
         check_count(name, self._samples, limits.MAX_CHANNELS, "channels")
