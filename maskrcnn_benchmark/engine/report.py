@@ -24,7 +24,8 @@ def write_report(
     run = SavedRun(folder, overrides)
     written = {run.files.report: is_own_page, run.files.label_errors: is_own_table}
     for path, is_ours in written.items():
-        if path.exists() and not (path.is_file() and is_ours(path)):
+        is_replaceable = path.is_file() and (path.stat().st_size == 0 or is_ours(path))
+        if path.exists() and not is_replaceable:
             raise InputError(f"{path} would be overwritten, and is not as it was written. Move it.")
     # A run without a summary may still be training, and needs its device for itself.
     detects = not run.is_test and bool(run.summary or label_images)

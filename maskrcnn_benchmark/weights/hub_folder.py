@@ -22,7 +22,7 @@ from maskrcnn_benchmark.weights.portable import without_sources
 from maskrcnn_benchmark.weights.storage import Checkpoint, weights_checksum, write_safetensors
 
 _SMOOTHING_PROCESSOR = "DeformableDetrImageProcessor"
-"""It antialiases, and reads scores as RF-DETR's own processor does. DETR's takes a softmax."""
+"""A processor that antialiases, and reads scores as RF-DETR's own does, with no softmax."""
 
 
 def write_hub_folder(folder: Path, cfg: Config, model: nn.Module, checkpoint: Checkpoint) -> None:
