@@ -245,7 +245,7 @@ def test_a_sample_forecasts_the_pass_and_changes_no_weight(
         return forecasts[-1]
 
     real, forecasts = evaluator.Evaluator.forecast, []
-    monkeypatch.setattr(evaluator.Evaluator, "_kept", slowly)
+    monkeypatch.setattr(evaluator.Evaluator, "_per_image", slowly)
     monkeypatch.setattr(evaluator.Evaluator, "forecast", forecast)
     weights = []
     for minutes in (0, 10):

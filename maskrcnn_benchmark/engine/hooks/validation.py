@@ -10,7 +10,7 @@ from functools import partial
 from typing import Self
 
 from maskrcnn_benchmark.engine.distributed import share_statistics
-from maskrcnn_benchmark.engine.evaluator import Evaluator, Results, Share
+from maskrcnn_benchmark.engine.evaluator import Evaluator, RankOutput, Results
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.loop import Evaluation, Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.steps.plain import StateDict
@@ -113,7 +113,7 @@ class Validation(Hook):
         """The period, in steps, at which an evaluation also computes the losses. 0 is never."""
         self.background = background
         self.latest = Evaluation(-1, {})
-        self.outputs: list[Share] = []
+        self.outputs: list[RankOutput] = []
         """This rank's predictions for each test set, from the latest evaluation."""
         self._pending: _PendingEvaluation | None = None
 
