@@ -249,7 +249,7 @@ def test_splits_follow_the_models_order_of_keypoints(tmp_path, maskrcnn):
     settings = THIN | {"OUTPUT_DIR": tmp_path / "run", "SOLVER.MAX_ITER": 1}
     assert maskrcnn("train", "--data", tmp_path / "data", *words(settings))[0] == 0
     assert load_config(tmp_path / "run/config.yml").INPUT.HORIZONTAL_FLIP_PROB_TRAIN == 0.5
-    classes = Detector.load(tmp_path / "run")._classes
+    classes = Detector.load(tmp_path / "run").classes
     cfg = config(val, {"DATASETS.TEST": [str(val)]})
     (dataset,) = build_datasets(cfg, False, classes)
     np.testing.assert_equal(dataset.table.keypoints[0, :, :2], FACE[:3])

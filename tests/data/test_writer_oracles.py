@@ -264,7 +264,7 @@ def prelabel(maskrcnn, monkeypatch, tmp_path):
         monkeypatch.setattr(Detector, "load", lambda *_, **__: detector)
         image, output = tmp_path / "a.png", tmp_path / "out"
         Image.new("L", SIZE).save(image)
-        code, text = maskrcnn("predict", "model", image, "--output", output, "--format", form)
+        code, text = maskrcnn("predict", "stub://", image, "--output", output, "--format", form)
         assert code == 0, text
         (source,) = survey(output).sources
         return source.table, detector.predict(image)

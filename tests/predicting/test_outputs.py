@@ -71,7 +71,7 @@ def predict(maskrcnn, detector, tmp_path):
     for name, grey in (("a.png", EMPTY), ("b.png", SURE), ("c.png", UNSURE)):
         save(tmp_path / "in" / name, grey)
     given, output = tmp_path / "in", tmp_path / "out"
-    return lambda *words: maskrcnn("predict", "model", given, "--output", output, *words)
+    return lambda *words: maskrcnn("predict", "stub://", given, "--output", output, *words)
 
 
 def save(path, grey):
@@ -226,7 +226,7 @@ def test_only_an_output_among_its_inputs_is_passed_over(maskrcnn, predict, tmp_p
     assert [len(source.table) for source in survey(tmp_path).sources] == [3]
     for _ in range(2):
         options = "--format", "coco", "--output", tmp_path / "in/labelled"
-        code, text = maskrcnn("predict", "model", tmp_path / "in", *options)
+        code, text = maskrcnn("predict", "stub://", tmp_path / "in", *options)
         assert code == 0 and "data set of 3 image" in text
 
 
