@@ -207,7 +207,7 @@ def conv2d(
     x = _cast(x, dtype)
     residual = None if residual is None else _cast(residual, dtype)
     if norm is None and residual is None:
-        extra = winograd.lacking(x, weight, *geometry)
+        extra = winograd.missing_outputs(x, weight, *geometry)
         if extra:
             weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, extra))
             bias = None if bias is None else F.pad(bias, (0, extra))

@@ -56,7 +56,7 @@ def suits(
     )
 
 
-def lacking(
+def missing_outputs(
     x: Tensor,
     weight: Tensor,
     stride: Sequence[int],

@@ -121,7 +121,7 @@ def test_a_compiled_convolution_in_bfloat16_reads_its_weights_as_they_are(lanes,
 def test_a_wide_layer_of_classes_is_padded_unseen(lanes):
     torch.manual_seed(0)
     tensors = [torch.randn(1, 32, 16, 16), torch.randn(261, 32, 3, 3), torch.randn(261)]
-    assert winograd.lacking(*tensors[:2], [1, 1], [1, 1], [1, 1], 1) == 27
+    assert winograd.missing_outputs(*tensors[:2], [1, 1], [1, 1], [1, 1], 1) == 27
     upstream = torch.randn(1, 261, 16, 16)
     found = results(lambda *given: conv2d(*given, padding=(1, 1)), tensors, upstream)
     wanted = results(lambda *given: F.conv2d(*given, padding=1), tensors, upstream)

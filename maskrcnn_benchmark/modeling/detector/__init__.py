@@ -1,7 +1,7 @@
 """Whole models: which family a config selects, what that family outputs, and its network."""
 
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 from torch import nn
 
@@ -29,8 +29,8 @@ def describe(cfg: Config) -> Outputs:
     family = META_ARCHITECTURES.get(cfg.MODEL.META_ARCHITECTURE)
     if family is not None and hasattr(family, "describe"):
         return family.describe(cfg)
-    own = [key for key in flatten(cfg) if key.endswith(".NUM_CLASSES") and key not in DEFAULTS]
-    guessed = ("MODEL.ROI_BOX_HEAD.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES", *own)
+    added = [key for key in flatten(cfg) if key.endswith(".NUM_CLASSES") and key not in DEFAULTS]
+    guessed = ("MODEL.ROI_BOX_HEAD.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES", *added)
     return replace(GeneralizedRCNN.describe(cfg), guessed_class_keys=guessed)
 
 
@@ -41,6 +41,7 @@ def recipe_of(meta_architecture: str) -> Recipe:
 
 
 def build_detection_model(cfg: Config) -> nn.Module:
+    """Build the model that `cfg` describes, with fresh weights."""
     family = META_ARCHITECTURES[cfg.MODEL.META_ARCHITECTURE]
     if family is GeneralizedRCNN and cfg.MODEL.RETINANET_ON:
         family = RetinaNet
@@ -63,7 +64,12 @@ def name_classes(model: nn.Module, classes: Classes) -> None:
 
 
 def depth_in_body(model: nn.Module, parameter_name: str) -> int | None:
-    """As `Network.depth_in_body`, for any module."""
-    bare: Any = unwrap(model)
-    family = type(bare) if isinstance(bare, Network) else Network
-    return family.depth_in_body(bare, bare_key(parameter_name))
+    """A parameter's power of SOLVER.LAYER_DECAY, or None if it is outside the pretrained body.
+
+    This is `Network.depth_in_body` for any module, wrapped or not.
+    """
+    bare = unwrap(model)
+    name = bare_key(parameter_name)
+    if isinstance(bare, Network):
+        return bare.depth_in_body(name)
+    return Network.depth_in_body(cast(Network, bare), name)

@@ -5,7 +5,7 @@ config without building anything, so data, scoring and recipes ask for a task, n
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -33,17 +33,21 @@ from maskrcnn_benchmark.structures.model_info import ModelInfo, set_info
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path, overridden
 
-BOXES, PROPOSALS, CLASSIFICATION = "bbox", "box_proposal", "classification"
+BOXES = "bbox"
+PROPOSALS = "box_proposal"
+CLASSIFICATION = "classification"
 
 
 @dataclass(frozen=True)
 class Outputs:
+    """What a model outputs, and the config keys that control it."""
+
     class_key: str | None
     """The config key that counts the classes, for a detector with the background among them."""
     task: str = BOXES
     masks: bool = False
     keypoints: int = 0
-    """Keypoints of each object."""
+    """The number of keypoints of each object."""
     threshold_key: str = "MODEL.ROI_HEADS.SCORE_THRESH"
     """The config key of the score that a detection must exceed."""
     nms_key: str = "MODEL.ROI_HEADS.NMS"
@@ -59,6 +63,7 @@ class Outputs:
 
     @property
     def classifies(self) -> bool:
+        """Whether the model classifies whole images, and so finds no objects."""
         return self.task == CLASSIFICATION
 
     @property
@@ -70,20 +75,25 @@ class Outputs:
     def class_count(self, cfg: Config) -> int | None:
         """The classes that the model has room for, without the background."""
         counts = [attrgetter(key)(cfg) for key in self.class_settings(0)]
-        return max(counts) - self._background if counts else None
+        return max(counts) - self._background_count if counts else None
 
     def class_settings(self, classes: int) -> dict[str, int]:
         """The settings that give the model this many classes, without the background."""
         keys = (self.class_key, *self.guessed_class_keys) if self.class_key else ()
-        return dict.fromkeys(keys, classes + self._background)
+        return dict.fromkeys(keys, classes + self._background_count)
 
     @property
-    def _background(self) -> int:
+    def _background_count(self) -> int:
+        """1 if `class_key` counts the background as a class, and otherwise 0."""
         return 0 if self.classifies else 1
 
 
 class InputAdapter(nn.Module):
-    """Callers normalise images as the config says; adopted weights may want another format."""
+    """Turns a batch of images into the input that the model's weights expect.
+
+    Callers normalise images as the config says, which is `given`. Loaded weights may want another
+    format.
+    """
 
     scale: Tensor
     shift: Tensor
@@ -95,11 +105,12 @@ class InputAdapter(nn.Module):
             self.register_buffer(name, values, persistent=False)
 
     def adopt(self, conventions: dict[str, Any]) -> None:
+        """Take the channel order, mean and deviation that the loaded weights expect."""
         bgr255 = conventions.get("INPUT.TO_BGR255", self.wanted.bgr255)
         mean = tuple(conventions.get("INPUT.PIXEL_MEAN", self.wanted.mean))
         std = tuple(conventions.get("INPUT.PIXEL_STD", self.wanted.std))
         # Channels that the weights never saw keep the values that the config gives them.
-        unit = 255.0 ** (bgr255 - self.given.bgr255)
+        unit = 255.0 ** (int(bgr255) - int(self.given.bgr255))
         mean += tuple(unit * value for value in self.given.mean[len(mean) :])
         std += tuple(unit * value for value in self.given.std[len(std) :])
         self.wanted = InputFormat(bgr255, mean, std)
@@ -117,7 +128,7 @@ class InputAdapter(nn.Module):
 
 
 class Network(FastPath, nn.Module):
-    """Returns named losses in training, and otherwise its predictions.
+    """The base of all families: a model that gives named losses in training, and else predictions.
 
     A family declares `fast_path = True` if its losses read nothing back from the device, and their
     shapes follow from the batch's shape alone.
@@ -129,11 +140,13 @@ class Network(FastPath, nn.Module):
 
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:
+        """What the config's model outputs. This builds nothing."""
         raise NotImplementedError(f"{cls.__name__} must define the class method `describe`.")
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
-        self.outputs, self.conventions = self.describe(cfg), conventions_of(cfg)
+        self.outputs = self.describe(cfg)
+        self.conventions = conventions_of(cfg)
         self.class_count = self.outputs.class_count(cfg)
         self.model_info = ModelInfo()
         self.input_adapter = InputAdapter(InputFormat.of(cfg.INPUT))
@@ -161,24 +174,26 @@ class Network(FastPath, nn.Module):
         return self._maps(self.input_adapter(images))
 
     def _maps(self, x: Tensor) -> Sequence[Tensor]:
+        """The backbone's maps of a normalised batch `x`. A user's backbone gets it contiguous."""
         return self.backbone(x if has_fast_path(self.backbone) else x.contiguous())
 
     def class_layers(self) -> ClassLayers:
         """The layers whose size follows the classes. A part may declare its own in the same way."""
         return {}
 
-    def adopt(self, conventions: dict[str, Any]) -> None:
+    def adopt(self, conventions: Mapping[str, object]) -> None:
         """Compute as weights with these conventions expect; see `config.conventions`."""
         taken = {k: v for k, v in conventions.items() if k in ADOPTED and k in self.conventions}
         if conventions.get(ORIGINAL_PASTING):
             taken[ORIGINAL_PASTING] = True
         self.conventions.update(taken)
         for module in self.modules():
-            if module is not self and callable(adopt := getattr(module, "adopt", None)):
+            adopt = getattr(module, "adopt", None)
+            if module is not self and callable(adopt):
                 adopt(taken)
 
     def depth_in_body(self, parameter_name: str) -> int | None:
-        """For a parameter of the pretrained body, its power of SOLVER.LAYER_DECAY. Else None."""
+        """A parameter's power of SOLVER.LAYER_DECAY, or None outside the pretrained body."""
         return 0 if parameter_name.startswith("backbone.body.") else None
 
     def has_unused_parameters(self) -> bool:
@@ -211,7 +226,7 @@ class Network(FastPath, nn.Module):
 
 
 class DetectionNetwork(Network):
-    """Predicts one BoxList for each image, with the fields `scores` and `labels`.
+    """The base of detectors, which predict a BoxList with `scores` and `labels` for each image.
 
     A family defines `describe`, `losses` and `candidates`. Test-time views are merged between
     `candidates` and `finish`.
@@ -234,7 +249,8 @@ class DetectionNetwork(Network):
         self,
         images: ImageList | Tensor | Sequence[Tensor],
         targets: Sequence[BoxList] | None = None,
-    ) -> Any:
+    ) -> list[BoxList] | dict[str, Tensor]:
+        """The named losses in training, and otherwise each image's detections."""
         if not self.training:
             return self.detect(to_image_list(images))
         if targets is None:
@@ -242,9 +258,11 @@ class DetectionNetwork(Network):
         return self.losses(to_image_list(images), self.pack(targets))
 
     def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:
+        """The batch's training losses, as scalars by name."""
         raise NotImplementedError(f"{type(self).__name__} must define `losses`.")
 
     def detect(self, images: ImageList) -> list[BoxList]:
+        """Each image's detections, in the pixels of the network's input."""
         features = self.features(images)
         return self.finish(features, self.candidates(images, features))
 
@@ -266,7 +284,8 @@ class DetectionNetwork(Network):
         `boxes` are [N, A, 4] and `scores` [N, A, C], where column `c` is the label `c + 1`.
         """
         rows, columns, scores = best_pairs(scores, most * candidates_factor())
-        sizes, fields = sizes_of(images), {"scores": scores, "labels": columns + 1}
+        sizes = sizes_of(images)
+        fields = {"scores": scores, "labels": columns + 1}
         boxes = clip_boxes(take(boxes, rows).float(), sizes[:, None], self.pixels)
         found = BoxBatch(boxes, scores > self.min_score, fields, sizes, self.pixels).flatten()
         return found.select(found.valid, None)[0]
@@ -280,7 +299,9 @@ class DetectionNetwork(Network):
         return Targets.of(targets)
 
     def _check(self, target: BoxList) -> None:
-        outputs, classes = self.outputs, self.class_count
+        """Raise InputError if `target` lacks a field that is needed, or has an unknown label."""
+        outputs = self.outputs
+        classes = self.class_count
         for field, is_needed in (
             ("labels", classes),
             ("masks", outputs.masks),

@@ -17,13 +17,17 @@ from maskrcnn_benchmark.utils.fast_path import has_fast_path
 
 @META_ARCHITECTURES.register("GeneralizedRCNN")
 class GeneralizedRCNN(AnchorNetwork):
-    """As in the original, it has no RoI heads with MODEL.RPN_ONLY or MODEL.RETINANET_ON."""
+    """A two-stage detector: a backbone, a region proposal network and RoI heads.
+
+    As in the original, it has no RoI heads with MODEL.RPN_ONLY or MODEL.RETINANET_ON.
+    """
 
     fast_path = True
     recipe: RcnnRecipe = RcnnRecipe()
 
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:
+        """What the config's model outputs: boxes with any masks and keypoints, or proposals."""
         model = cfg.MODEL
         if model.RETINANET_ON:
             return RetinaNet.describe(cfg)
@@ -44,18 +48,22 @@ class GeneralizedRCNN(AnchorNetwork):
         self.adopt(self.conventions)
 
     def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:
+        """The losses of the proposal network and of all RoI heads, by name."""
         features = share_gradients(self.features(images))
         proposals, losses = self.rpn(images, features, targets)
         if not self.roi_heads:
             return losses
-        return {**self.roi_heads(features, proposals, targets)[2], **losses}
+        _, _, head_losses = self.roi_heads(features, proposals, targets)
+        return {**head_losses, **losses}
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
+        """Whether the training step may be compiled and captured on `device`."""
         heads = self.roi_heads
         keeps_padding = not heads or (has_fast_path(heads) and heads.has_fixed_shapes(device))
         return keeps_padding and super().has_fixed_shapes(device)
 
     def export_obstacle(self) -> str:
+        """Why the model cannot become an ONNX file, followed by a remedy. Empty if it can."""
         if self.outputs.task == PROPOSALS:
             return "it only proposes regions. Train one without MODEL.RPN_ONLY"
         if getattr(self.roi_heads, "extras", ()):
@@ -63,8 +71,12 @@ class GeneralizedRCNN(AnchorNetwork):
         return ""
 
     def advice(self, cfg: Config, images: int) -> str:
-        """The original's cap on proposals counts a device's batch, so few devices get too few."""
-        rpn, sampled = cfg.MODEL.RPN, cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE
+        """A warning if this many `images` on one device share too few proposals, or else "".
+
+        The original's cap on proposals counts a device's batch, so few devices get too few.
+        """
+        rpn = cfg.MODEL.RPN
+        sampled = cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE
         is_shared = self.roi_heads and rpn.USE_FPN and rpn.FPN_POST_NMS_PER_BATCH
         if not is_shared or images <= 2 or images * sampled <= rpn.FPN_POST_NMS_TOP_N_TRAIN:
             return ""

@@ -39,7 +39,7 @@ _MASK_SIDE = 56
 _BODY = re.compile(r"\.(backbone|conv_encoder)\.(model|backbone)\.")
 _BLOCK = re.compile(r"\.layers?\.(\d+)\.")
 _SCORES = re.compile(r"(class_embed(\.\d+)?|enc_score_head|class_labels_classifier)$")
-_HANDED = {
+_PREDICTION_FIELDS = {
     "enc_topk_logits": "encoder_logits",
     "enc_topk_bboxes": "encoder_boxes",
     "denoising_meta_values": "denoising",
@@ -48,38 +48,50 @@ _HANDED = {
 }
 
 
-def _hand_back(*arguments: Any, **named: Any) -> tuple[None, Any, None]:
-    """As a network's loss function, this makes its arguments the output's `loss_dict`."""
+def _return_arguments(*arguments: object, **named: object) -> tuple[None, object, None]:
+    """A stand-in for transformers' loss function, which returns its own arguments.
+
+    They become the `loss_dict` of the network's output.
+    """
     return None, (arguments, named), None
 
 
 def _stage(name: str) -> int:
-    """Of a convolutional body's parameter, in timm's or transformers' naming. The stem is 0."""
-    if found := re.search(r"\.(layer|stages[._])(\d)\.", name):
-        return int(found[2]) + (found[1] != "layer")
-    return 0
+    """The stage of a convolutional body that holds the parameter `name`. The stem is 0.
+
+    The name may follow timm's or transformers' naming.
+    """
+    found = re.search(r"\.(layer|stages[._])(\d)\.", name)
+    if not found:
+        return 0
+    return int(found[2]) if found[1] == "layer" else int(found[2]) + 1
 
 
 def _float(value: Any) -> Any:
-    """At least float32."""
+    """A half-precision tensor in float32, and any other value as it is."""
     is_half = isinstance(value, Tensor) and value.element_size() < 4
     return value.float() if is_half else value
 
 
 @META_ARCHITECTURES.register(HUB_DETECTOR)
 class HubDetector(DetectionNetwork):
-    """`network` is transformers' model, under its own names. Its class `c` is the label `c + 1`."""
+    """A query-based detector of transformers.
+
+    `network` is transformers' model, under its own names. Its class `c` is the label `c + 1`.
+    """
 
     recipe = HubRecipe()
     features_field = QUERY_FEATURES
 
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:
+        """What the config's model outputs. Asking for a head that it lacks is an InputError."""
         model = cfg.MODEL
         if model.HUB.CONFIG:
             description = stored_description(cfg)
             lacking = {"KEYPOINT_ON": "keypoints"}
-            lacking |= {} if segments(description) else {"MASK_ON": "masks"}
+            if not segments(description):
+                lacking["MASK_ON"] = "masks"
             for key in filter(model.get, lacking):
                 raise InputError(
                     f"This {KINDS[description['model_type']].title} model has no head for "
@@ -97,13 +109,16 @@ class HubDetector(DetectionNetwork):
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
-        options, description = cfg.MODEL.HUB, stored_description(cfg)
-        self.kind, self.is_segmenter = KINDS[description["model_type"]], segments(description)
+        options = cfg.MODEL.HUB
+        description = stored_description(cfg)
+        self.kind = KINDS[description["model_type"]]
+        self.is_segmenter = segments(description)
         self.network = build_network(description, options.OPTIONS, options.NUM_CLASSES - 1)
         self.config = self.network.config
         self.releases = {"transformers": version("transformers")}
         """The releases of the libraries that name its layers. Checkpoints store them."""
-        self.fixed_size, self.pad_to = tuple(cfg.INPUT.FIXED_SIZE), tuple(options.PAD_TO)
+        self.fixed_size = tuple(cfg.INPUT.FIXED_SIZE)
+        self.pad_to = tuple(options.PAD_TO)
         self.multiple = self.kind.multiple(self.config)
         self._check_sizes()
         if self.is_segmenter and self.outputs.masks:
@@ -112,9 +127,9 @@ class HubDetector(DetectionNetwork):
             for name, parameter in self.network.named_parameters():
                 parameter.requires_grad &= name.startswith("model.")
         for name, parameter in self.named_parameters():
-            if _BODY.search(name) and not self._blocks:
+            if _BODY.search(name) and not self._transformer_blocks:
                 parameter.requires_grad = _stage(name) >= cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
-        self.active.loss_function = _hand_back
+        self.active.loss_function = _return_arguments
         fuse(self.network)
         for name in self.class_layers():
             layer = self.get_submodule(name)
@@ -130,21 +145,25 @@ class HubDetector(DetectionNetwork):
         return self.network.model if self.is_segmenter and not self.outputs.masks else self.network
 
     @property
-    def _blocks(self) -> int:
-        """Of a ViT. A convolutional body has none."""
+    def _transformer_blocks(self) -> int:
+        """The number of blocks in the body, if it is a ViT. A convolutional body has none."""
         return getattr(self.config.backbone_config, "num_hidden_layers", 0)
 
     def _check_sizes(self) -> None:
+        """Raise InputError unless the network can take the configured input size."""
         key = "MODEL.HUB.PAD_TO" if self.pad_to else "INPUT.FIXED_SIZE"
-        size, square = self.pad_to or self.fixed_size, self.kind.is_square
+        size = self.pad_to or self.fixed_size
+        square = self.kind.is_square
         is_odd = len(size) not in (0, 2) or any(side % self.multiple for side in size)
         if is_odd or (square and len(set(size)) != 1):
+            equal = "equal and " if square else ""
             raise InputError(
                 f"{key} is {size}, but this {self.kind.title} model needs a width and a height "
-                f"that are {'equal and ' * square}multiples of {self.multiple}."
+                f"that are {equal}multiples of {self.multiple}."
             )
 
     def class_layers(self) -> ClassLayers:
+        """The layers that score classes or embed them, and which row belongs to which class."""
         return {
             name: ClassRows(
                 background_last=name.endswith(("classifier", "denoising_class_embed")),
@@ -155,18 +174,23 @@ class HubDetector(DetectionNetwork):
         }
 
     def depth_in_body(self, parameter_name: str) -> int | None:
+        """A parameter's power of SOLVER.LAYER_DECAY, or None if it is outside the pretrained body.
+
+        In a ViT, that is the number of blocks from it to the body's end.
+        """
         if not _BODY.search(parameter_name):
             return None
-        blocks = self._blocks
+        blocks = self._transformer_blocks
         if block := _BLOCK.search(parameter_name):
             return max(blocks - int(block[1]), 0)
         return blocks + 1 if blocks and "embeddings" in parameter_name else 0
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
-        """Matching runs on the host, and denoising queries follow the number of objects."""
+        """Always False: matching runs on the host, and denoising queries follow the objects."""
         return False
 
     def convolution_shapes(self, batch_shapes: float, device: torch.device) -> float:
+        """How many input shapes a convolution meets in training on batches of this many shapes."""
         return 1 if self._has_one_size else batch_shapes
 
     @property
@@ -175,14 +199,21 @@ class HubDetector(DetectionNetwork):
         return bool(self.pad_to or (self.fixed_size and not self.kind.reads_padding))
 
     def has_unused_parameters(self) -> bool:
+        """Always True: a step may leave some parameters without a gradient."""
         return True
 
     def most_objects(self) -> int | None:
+        """The number of queries, each of which finds at most one object."""
         return self.config.num_queries
 
     def _inputs(self, images: ImageList) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Pixels, their mask, and the heights and widths [N, 2] that boxes are shares of."""
-        x, frames, mask = self.input_adapter(images), sizes_of(images), None
+        """The network's input, its padding mask, and the frames that its boxes are shares of.
+
+        The frames are heights and widths [N, 2]. The mask is None if the network does not read one.
+        """
+        x = self.input_adapter(images)
+        frames = sizes_of(images)
+        mask = None
         height, width = self._frame(images, x)
         if self.kind.reads_padding and (self.pad_to or not torch.compiler.is_exporting()):
             rows = torch.arange(height, device=x.device)[:, None] < frames[:, 0, None, None]
@@ -193,7 +224,10 @@ class HubDetector(DetectionNetwork):
             x = F.pad(x, (0, width - x.shape[3], 0, height - x.shape[2]))
         return x, mask, frames
 
-    def _run(self, x: Tensor, mask: Tensor | None, labels: Any = None) -> Any:
+    def _run(
+        self, x: Tensor, mask: Tensor | None, labels: list[dict[str, Tensor]] | None = None
+    ) -> Any:
+        """Call transformers' network. With `labels`, its output holds the inputs of the losses."""
         denoises = self.training and getattr(self.config, "num_denoising", 0) > 0
         lengths_vary = x.is_cuda and (denoises or not self._has_one_size)
         try:
@@ -220,6 +254,7 @@ class HubDetector(DetectionNetwork):
         return (side, side) if self.kind.is_square else (height, width)
 
     def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:
+        """The losses of this kind of detector, by name, computed in float32."""
         x, mask, frames = self._inputs(images)
         start, end = targets.boxes[..., :2], targets.boxes[..., 2:] + self.pixels.extent
         centred = torch.cat([(start + end) / 2, end - start], 2)
@@ -230,7 +265,11 @@ class HubDetector(DetectionNetwork):
             for n, count in enumerate(truth.counts)
         ]
         (logits, _, _, boxes, *rest), named = self._run(x, mask, labels).loss_dict
-        fields = {field: _float(named[name]) for name, field in _HANDED.items() if name in named}
+        fields = {
+            field: _float(named[name])
+            for name, field in _PREDICTION_FIELDS.items()
+            if name in named
+        }
         with torch.autocast(logits.device.type, enabled=False):
             if self.outputs.masks:
                 masks, _, layer_logits, layer_boxes, layer_masks, *encoder, encoder_masks = rest
@@ -242,10 +281,15 @@ class HubDetector(DetectionNetwork):
             return self.kind.criterion(found, truth, self.config)
 
     def detect(self, images: ImageList) -> list[BoxList]:
-        """Detections also have `query_features`, and masks of the whole image, `mask_logits`."""
+        """Each image's detections, which are its best queries. There is no NMS.
+
+        They also have `query_features`, and may have `mask` and masks of the whole image,
+        `mask_logits`.
+        """
         x, mask, frames = self._inputs(images)
         output = self._run(x, mask)
-        logits, sizes = output.logits.float(), sizes_of(images)
+        logits = output.logits.float()
+        sizes = sizes_of(images)
         count, classes = logits.shape[1:]
         limit = self.suppressor.limit if self.suppressor.limit > 0 else count
         if logits.shape[2] > (self.class_count or 0):  # One class a query, or none.
@@ -254,7 +298,8 @@ class HubDetector(DetectionNetwork):
             labels = take(labels, queries)
         else:
             scores, places = logits.sigmoid().flatten(1).topk(min(limit, count * classes))
-            queries, labels = places // classes, places % classes
+            queries = places // classes
+            labels = places % classes
         shares = corners(take(output.pred_boxes.float(), queries))
         extents = frames.flip(1).repeat(1, 2)[:, None]
         boxes = shares * extents - shares.new_tensor([0, 0, 1, 1]) * self.pixels.extent

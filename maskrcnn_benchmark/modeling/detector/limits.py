@@ -16,7 +16,8 @@ _CANDIDATES_FOR_EACH = 8
 """Candidates crowd around the clearest objects, so with fewer than this for each, some get none."""
 _LEAST_CANDIDATES_FOR_EACH = 4
 """With fewer than this, a result whose limit cannot grow counts as cut."""
-_FULL_QUERIES, _GOOD_QUERY = 0.8, 0.3
+_FULL_QUERIES = 0.8
+_GOOD_QUERY = 0.3
 """A query detector is out of room if this share of its queries has this score."""
 
 
@@ -33,11 +34,12 @@ class Limits:
     candidates_key: str = ""
     """The config keys that set the first two."""
     growing: tuple[str, ...] = ()
-    """Those of TEST.GROWING_LIMITS that apply."""
+    """The limits in TEST.GROWING_LIMITS that apply to this model."""
     is_exported: bool = False
 
     @classmethod
     def of(cls, cfg: Config) -> Self:
+        """The limits of the model that `cfg` describes."""
         outputs = describe(cfg)
         candidates = {key: attrgetter(key)(cfg) for key in outputs.candidates_keys}
         tightest = min(candidates, key=candidates.__getitem__, default="")
@@ -53,6 +55,7 @@ class Limits:
         )
 
     def times(self, detections: int, candidates: int) -> Self:
+        """These limits, with those on detections and on candidates multiplied by the factors."""
         return replace(
             self, detections=self.detections * detections, candidates=self.candidates * candidates
         )
@@ -72,7 +75,7 @@ class Limits:
         good = int((scores >= _GOOD).sum())
         if 0 < self.candidates <= good * _LEAST_CANDIDATES_FOR_EACH:
             return 1.0
-        if 0 < self.queries * _FULL_QUERIES <= (scores >= _GOOD_QUERY).sum():
+        if self.queries > 0 and (scores >= _GOOD_QUERY).sum() >= self.queries * _FULL_QUERIES:
             return 1.0
         return float(scores.min()) if 0 < self.detections <= good else 0.0
 

@@ -19,7 +19,10 @@ from maskrcnn_benchmark.utils.fast_path import has_fast_path, overridden
 
 
 class AnchorNetwork(DetectionNetwork):
-    """The dense head is `rpn` in checkpoints, whether it proposes regions or detects objects."""
+    """A backbone under a dense head with anchors, and any RoI heads.
+
+    The dense head is `rpn` in checkpoints, whether it proposes regions or detects objects.
+    """
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
@@ -28,10 +31,14 @@ class AnchorNetwork(DetectionNetwork):
         self.roi_heads: Any = []
 
     def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:
+        """The dense head's losses, by name."""
         return self.rpn(images, self.features(images), targets)[1]
 
     def detect(self, images: ImageList) -> list[BoxList]:
-        """The parts are called as modules, so that their own `forward` and hooks run."""
+        """Each image's detections.
+
+        The parts are called as modules, so that their own `forward` and hooks run.
+        """
         if overridden(self, AnchorNetwork) & {"candidates", "finish"}:
             return super().detect(images)
         features = self.features(images)
@@ -39,18 +46,24 @@ class AnchorNetwork(DetectionNetwork):
         return list(self.roi_heads(features, found)[1] if self.roi_heads else found)
 
     def candidates(self, images: ImageList, features: Sequence[Tensor]) -> Rois:
+        """The scored boxes before NMS: the RoI heads', or without those the dense head's."""
         if self.roi_heads:
             return self.roi_heads.candidates(features, self.rpn(images, features)[0])
         return self.rpn.candidates(images, features)
 
     def finish(self, features: Sequence[Tensor], candidates: Rois) -> list[BoxList]:
-        return (self.roi_heads.finish if self.roi_heads else super().finish)(features, candidates)
+        """Each image's detections among the `candidates`, with any masks and keypoints."""
+        if self.roi_heads:
+            return self.roi_heads.finish(features, candidates)
+        return super().finish(features, candidates)
 
     def offers_candidates(self) -> bool:
+        """Whether `candidates` and `finish` do all that a call of the model does."""
         is_whole = not overridden(self, AnchorNetwork) & {"forward", "detect"}
         return is_whole and has_fast_path(self.roi_heads or self.rpn)
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
+        """Whether the training step may be compiled and captured on `device`."""
         is_known = super().has_fixed_shapes(device) and has_fast_path(self.rpn)
         return is_known and self.rpn.has_fixed_shapes(device)
 
@@ -62,6 +75,7 @@ class RetinaNet(AnchorNetwork):
 
     @classmethod
     def describe(cls, cfg: Config) -> Outputs:
+        """What RetinaNet outputs, and the config keys that filter its detections."""
         if cfg.MODEL.ROI_HEADS.EXTRA:
             raise InputError("RetinaNet has no RoI heads, so MODEL.ROI_HEADS.EXTRA must be empty.")
         if cfg.MODEL.CASCADE_ON:
