@@ -17,13 +17,14 @@ from safetensors.torch import save_file
 TIMM_RESNET = "timm/resnet18.a1_in1k"
 
 
-def write_timm_resnet(folder):
-    """Write a seeded ResNet-18 in the files that timm publishes, with kernels as large as its."""
+def write_timm_resnet(folder, has_large_kernels):
+    """Write a seeded ResNet-18 in the files that timm publishes. The real one has large kernels."""
     folder.mkdir(parents=True)
     torch.manual_seed(0)
     state = torchvision.models.resnet18().state_dict()
-    for kernel in (tensor for tensor in state.values() if tensor.dim() == 4):
-        kernel.normal_(std=0.24)
+    for tensor in state.values():
+        if has_large_kernels and tensor.dim() == 4:
+            tensor.normal_(std=0.24)
     save_file(state, folder / "model.safetensors")
     about = {"architecture": "resnet18", "pretrained_cfg": {}}
     (folder / "config.json").write_text(json.dumps(about))
@@ -51,12 +52,12 @@ class _SilentHandler(SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def published_weights(folder):
+def published_weights(folder, has_large_kernels=True):
     """Serve the Hub's and torchvision's weights from `folder`, which this fills.
 
     Yields an object whose `has_coco` can be set to False, so that torchvision's downloads fail.
     """
-    write_timm_resnet(folder / TIMM_RESNET)
+    write_timm_resnet(folder / TIMM_RESNET, has_large_kernels)
     detectors = {
         name: write_torchvision_detector(folder, name)
         for name in ("maskrcnn_resnet50_fpn", "keypointrcnn_resnet50_fpn")

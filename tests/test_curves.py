@@ -20,6 +20,7 @@ from tiny import THIN, tiny_config, tiny_data, words
 
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.engine.training import train
+from maskrcnn_benchmark.modeling.detector.rcnn_recipe import RcnnRecipe
 
 STORED = Path(__file__).with_name("fixtures") / "curves"
 # AVX2, AVX, SSE4.1 and scalar kernels, the fallback operators and a second thread change the
@@ -111,7 +112,9 @@ def test_the_losses_of_the_small_recipe(fine_tune, tmp_path, monkeypatch):
         monkeypatch.setattr(torch.cpu, check, lambda: False)
     few_samples = {key: value for key, value in THIN.items() if "_TOP_N" in key or "_PER_IM" in key}
     small_images = {"INPUT.MIN_SIZE_TRAIN": (96,), "INPUT.CROP_SIZE": (64, 64)}
-    with published_weights(tmp_path / "published"):
+    # Large random kernels would not suit their norms' statistics, so any size counts as large.
+    monkeypatch.setattr(RcnnRecipe, "large_kernels", 0.0)
+    with published_weights(tmp_path / "published", has_large_kernels=False):
         cfg = fine_tune("small_recipe", f"hf://{TIMM_RESNET}", few_samples | small_images)
     assert cfg.SOLVER.OPTIMIZER == "muon"
     assert cfg.INPUT.FAST_TRAIN and cfg.INPUT.COPY_PASTE_PROB_TRAIN
