@@ -28,13 +28,17 @@ def exiting_on_sigterm() -> Iterator[None]:
 
     A signal that the program handles or ignores is left as it is.
     """
+    received: list[int] = []
 
     def leave(number: int, _: FrameType | None) -> None:
         """Exit with the status that a shell gives a process that this signal killed."""
+        received.append(number)
         raise SystemExit(128 + number)
 
     with handling([n for n in _ENDING if signal.getsignal(n) == signal.SIG_DFL], leave):
         yield
+    if received:  # Python drops an exception that is raised while a finalizer runs.
+        raise SystemExit(128 + received[0])
 
 
 @contextmanager
