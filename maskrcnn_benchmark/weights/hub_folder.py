@@ -25,7 +25,7 @@ from maskrcnn_benchmark.weights.storage import Checkpoint, weights_checksum, wri
 logger = logging.getLogger(__name__)
 
 _SMOOTHING_PROCESSOR = "DeformableDetrImageProcessor"
-"""It antialiases, and reads scores as RF-DETR's own processor does. DETR's takes a softmax."""
+"""A processor that antialiases, and reads scores as RF-DETR's own does, with no softmax."""
 
 
 def write_hub_folder(folder: Path, cfg: Config, model: nn.Module, checkpoint: Checkpoint) -> None:

@@ -77,7 +77,7 @@ def test_train_data_learns_masks_with_retinanet_and_they_follow_everywhere(maskr
     assert code == 0 and "Task: boxes, masks" in said, said
     assert set(read_summary(tmp_path / "run")["results"]["val"]) == {"bbox", "segm"}
 
-    detector = Detector.load(tmp_path / "run")
+    detector = Detector.load(tmp_path / "run", {"INPUT.MIN_SIZE_TEST": 288})
     eager = detector.predict(image(), 0)
     exported = Detector.load(detector.export(tmp_path / "model.onnx")).predict(image(), 0)
     assert eager.masks.shape == exported.masks.shape == (len(eager), 70, 90)
