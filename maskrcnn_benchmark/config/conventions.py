@@ -21,7 +21,12 @@ FIXED = ("MODEL.BOX_CONVENTION", "MODEL.ANCHOR_STYLE", "MODEL.RULES")
 ORIGINAL_PASTING = "MODEL.ROI_MASK_HEAD.ORIGINAL_PASTING"
 """A key that torchvision's weights set. A model adopts it only to predict, so training ends it."""
 
-FITTED_INPUT = ("INPUT.CHANNELS", "INPUT.INTENSITY_RANGE", "INPUT.TILE_SCALE")
+FITTED_INPUT = (
+    "INPUT.CHANNELS",
+    "INPUT.SHOWN_CHANNELS",
+    "INPUT.INTENSITY_RANGE",
+    "INPUT.TILE_SCALE",
+)
 """The keys that were fitted to the training images, and hold where a config leaves them open."""
 
 
@@ -33,11 +38,11 @@ def follows_detectron2(cfg: Config) -> bool:
 def intensity_range_of(cfg: Config) -> tuple[float, ...]:
     """The values of black and white in INPUT.INTENSITY_RANGE, checked. Empty if it is not set."""
     limits = tuple(map(float, cfg.INPUT.INTENSITY_RANGE))
-    is_range = len(limits) == 2 and all(map(math.isfinite, limits)) and limits[0] < limits[1]
-    if limits and not is_range:
+    rises = all(low < high for low, high in zip(limits[::2], limits[1::2]))
+    if len(limits) % 2 or not (rises and all(map(math.isfinite, limits))):
         raise InputError(
             f"INPUT.INTENSITY_RANGE is {limits}. Give the value of black, then a higher one of "
-            'white, such as "(0, 4095)".'
+            'white, such as "(0, 4095)", or such a pair for each channel in turn.'
         )
     return limits
 

@@ -184,12 +184,18 @@ KEYS: dict[str, Key] = {
         "Scale every image by this factor in place of resizing it, train on crops of it, and "
         "detect in tiles of the test size; 0 is off.", within(0, 16)),
     "INPUT.INTENSITY_RANGE": Key((),
-        "The values of black and white in images of more than 8 bits. If empty, a new run "
-        "measures them.", item=float),
+        "The values of black and white in images of more than 8 bits: one pair, or a pair for "
+        "each of CHANNELS in turn. If empty, a new run measures them.", item=float),
     "INPUT.CHANNELS": Key((),
-        "The channels that the model sees, counted from 1: one as grey, or up to three as red, "
-        "green and blue. If empty, an image that is not just grey or RGB is refused.", POSITIVE,
+        "The channels that the model sees, counted from 1: one as grey, up to three as red, "
+        "green and blue, or up to 16 bands. If empty, `train --data` takes all bands, and "
+        "otherwise an image that is not just grey or RGB is refused.", POSITIVE, item=int),
+    "INPUT.SHOWN_CHANNELS": Key((),
+        "The one to three of CHANNELS that pictures show; empty is the first three.", POSITIVE,
         item=int),
+    "INPUT.CHANNEL_SHARES": Key((),
+        "How much each of more than three CHANNELS counts at the start of a run from RGB weights; "
+        "empty is equally. `train --data` measures them.", POSITIVE, item=float),
     "INPUT.SCALE_JITTER": Key((1.0, 1.0),
         "After resizing, scale each training image by a random factor in this range, and crop it "
         "at random.", POSITIVE, length=2),

@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from maskrcnn_benchmark.data.media.bands import picture_of
 from maskrcnn_benchmark.data.media.channels import Channels
 from maskrcnn_benchmark.data.media.images import Raster, open_image
 from maskrcnn_benchmark.data.media.intensities import Range
@@ -101,6 +102,8 @@ class AnnotationTable:
     """The values of images with over 8 bits that become 0 and 255, for the model that reads it."""
     channels: Channels = ()
     """Which of the images' channels that model sees."""
+    shown_channels: tuple[int, ...] = ()
+    """The indices, among those channels, of the ones that pictures show."""
 
     def __len__(self) -> int:
         return len(self.image_ids)
@@ -109,7 +112,7 @@ class AnnotationTable:
         return self.root / self.file_names[row]
 
     def image(self, row: int) -> Raster:
-        """Open the image in `row` as RGB bytes, by the table's intensity range and channels.
+        """Open the image in `row` as bytes, by the table's intensity range and channels.
 
         Once there is a range, one image whose values do not suit it ends no run.
         `checks.validation` tells if most do not.
@@ -118,6 +121,10 @@ class AnnotationTable:
         return open_image(
             self.image_path(row), self.size(row), limits, self.channels, vet=not limits
         )
+
+    def picture(self, row: int) -> Raster:
+        """Open the image in `row` as RGB, for people to look at."""
+        return picture_of(self.image(row), self.shown_channels)
 
     def image_paths(self, rows: NDArray[np.int64]) -> list[str]:
         """The paths of the images in `rows`, as strings, which are much quicker to make."""

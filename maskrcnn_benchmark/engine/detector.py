@@ -19,7 +19,8 @@ from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import Data, name_given_classes, with_test_data
-from maskrcnn_benchmark.data.media.channels import channels_of
+from maskrcnn_benchmark.data.media.bands import picture_of
+from maskrcnn_benchmark.data.media.channels import channels_of, shown_channels_of
 from maskrcnn_benchmark.data.media.frames import Frame, read_frames
 from maskrcnn_benchmark.data.media.images import (
     GivenImage,
@@ -77,6 +78,7 @@ class Detector:
         self._runner = self._predictor.runner
         self._intensity_range = intensity_range_of(cfg)
         self._channels = channels_of(cfg)
+        self._shown_channels = shown_channels_of(cfg)
         self.device = self._predictor.device
         self._named_classes = self._predictor.classes
         self.classes = self._named_classes or Classes.numbered(describe(cfg).class_count(cfg) or 1)
@@ -143,8 +145,8 @@ class Detector:
     def predict(self, images: Any, threshold: Threshold = 0.5, features: bool = False) -> Any:
         """Return the detections that score `threshold` or more in one image, or a list for several.
 
-        An image is a path, a PIL image, or an RGB, grey or RGBA array with the channels last or
-        tensor with the channels first. A tensor [N, C, H, W] is several.
+        An image is a path, a PIL image, an array with the channels last, or a tensor with the
+        channels first. A tensor [N, C, H, W] is several.
         """
         lowest = self.lowest_scores(threshold)
         if _is_one_image(images):
@@ -283,7 +285,8 @@ class Detector:
         is_wanted = is_known & found.bbox.isfinite().all(1)
         order = found.get_field("scores").argsort(descending=True, stable=True)
         found = found[order[is_wanted[order]]]
-        result = Prediction(pixels, found, classes, name).filter(threshold=lowest)
+        picture = picture_of(pixels, self._shown_channels)
+        result = Prediction(picture, found, classes, name).filter(threshold=lowest)
         if result.is_cut and warns:
             self._predictor.warnings.warn(
                 "limit",

@@ -185,6 +185,6 @@ def calibration_images(cfg: Config, datasets: Sequence[Any]) -> Iterator[Image]:
             width, height = (max(round(side / scale), 1) for side in view.size)
             view = replace(view, size=(width, height))
         width, height = view.size
-        window = np.empty((height, width, 3), np.uint8)
+        window = np.empty((height, width, image.shape[2]), np.uint8)
         view.render(image, window)
         yield window

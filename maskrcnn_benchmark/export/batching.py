@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 _LOOP = """
-batch ({type}[batch, height, width, 3] images, int64[batch, 2] sizes)
+batch ({type}[batch, height, width, {channels}] images, int64[batch, 2] sizes)
     => (int64[detections] image_indices)
 {{
     batch_shape = Shape <end = 1> (images)
@@ -45,6 +45,7 @@ def batched(single: "ModelProto") -> "ModelProto":
     """
     onnx = import_extra("onnx", "export")
     (image,) = single.graph.input
+    channels = image.type.tensor_type.shape.dim[-1].dim_value
     outputs = single.graph.output
     kinds = {value.name: value.type.tensor_type.elem_type for value in outputs}
     kinds["image_indices"] = onnx.TensorProto.INT64
@@ -61,6 +62,7 @@ def batched(single: "ModelProto") -> "ModelProto":
     graph = onnx.parser.parse_graph(
         _LOOP.format(
             type=type_name(image.type.tensor_type.elem_type),
+            channels=channels,
             empty=for_each_output("no_{name} = SequenceEmpty <dtype = {kind}> ()"),
             starts=for_each_output("no_{name}", ", "),
             gathered=for_each_output("all_{name}", ", "),
@@ -78,7 +80,7 @@ def batched(single: "ModelProto") -> "ModelProto":
     body.initializer.extend(single.graph.initializer)
     for place, value in enumerate(outputs):
         graph.output.insert(place, value)
-    layout = "[batch, height, width, 3], padded at the bottom and right."
+    layout = f"[batch, height, width, {channels}], padded at the bottom and right."
     graph.input[0].doc_string = f"{layout} Each is: {image.doc_string}"
     for value in graph.input[1], graph.output[-1]:
         value.doc_string = _MEANINGS[value.name]

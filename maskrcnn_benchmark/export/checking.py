@@ -208,14 +208,16 @@ class _Comparison:
         return count, f"{name}: {count} detections; they differ as little as rounding explains"
 
 
-def _test_images(image: Image | None) -> dict[str, Image]:
+def _test_images(cfg: Config, image: Image | None) -> dict[str, Image]:
     """Return the images to check on, by name: `image` or a drawn one, a resized copy, a blank."""
     name = "--image"
     if image is None:
         name = "a textured image"
-        image = textured(480, 640)
+        colours = np.arange(InputFormat.of(cfg.INPUT).channels) % 3
+        image = textured(480, 640).take(colours, axis=2)
     other_size = (301, 437) if image.shape[1] >= image.shape[0] else (437, 301)
-    second = np.asarray(cv2.resize(image, other_size, interpolation=cv2.INTER_AREA), np.uint8)
+    planes = cv2.split(image)  # OpenCV averages over areas in at most four channels at once.
+    second = np.dstack([cv2.resize(p, other_size, interpolation=cv2.INTER_AREA) for p in planes])
     return {name: image, "a second size": second, "a blank image": np.zeros_like(image)}
 
 
@@ -228,7 +230,7 @@ def check(
     """
     model = copy.deepcopy(model).eval()
     compare = _Comparison(cfg, model, proto)
-    images = _test_images(image)
+    images = _test_images(cfg, image)
     total = 0
     for name, pixels in images.items():
         count, line = compare(name, pixels)
@@ -248,10 +250,10 @@ def check_batch(cfg: Config, single: "ModelProto", image: Image | None = None) -
 
     Returns a line that says so, or raises an ExportError.
     """
-    images = list(_test_images(image).values())
+    images = list(_test_images(cfg, image).values())
     sizes = [one.shape[:2] for one in images]
     height, width = np.max(sizes, 0)
-    padded = np.full((len(images), height, width, 3), 255, np.uint8)
+    padded = np.full((len(images), height, width, images[0].shape[2]), 255, np.uint8)
     for slot, one in zip(padded, images, strict=True):
         slot[: one.shape[0], : one.shape[1]] = one
     wanted = Session(single.SerializeToString()).run_batch(padded, sizes)

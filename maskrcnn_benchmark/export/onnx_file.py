@@ -28,6 +28,8 @@ from maskrcnn_benchmark.config.conventions import ORIGINAL_PASTING, intensity_ra
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation
+from maskrcnn_benchmark.data.media.channels import raster_channels
+from maskrcnn_benchmark.data.media.intensities import Range, range_of_each
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.runtime import Tensors, needs_tiles
 from maskrcnn_benchmark.layers.deformable import DFConv2d
@@ -48,10 +50,10 @@ OPSET = 18
 
 _GRAPH = """
 <ir_version: 8, opset_import: ["": $opset]>
-resizing ($type[height, width, 3] image)
-    => (uint8[1, ?, ?, 3] pixels, uint8[?, ?, 3] resized, float[2] ratios)
+resizing ($type[height, width, $channels] image)
+    => (uint8[1, ?, ?, $channels] pixels, uint8[?, ?, $channels] resized, float[2] ratios)
 <int64 zero = {0}, int64 one = {1}, float half = {0.5}, int64[1] first = {0},
- int64[2] leading = {1, 3}, int64[2] swap = {1, 0},
+ int64[2] leading = {1, $channels}, int64[2] swap = {1, 0},
  int64[5] before = {0, 0, 0, 0, 0}, int64 multiple = {$multiple}>
 {
     given = Shape <end = 2> (image)
@@ -77,8 +79,8 @@ resizing ($type[height, width, 3] image)
 """
 _FROM_BYTES = "maps = Cast <to = 1> (batch)"
 _FROM_HIGH_BIT_DEPTH = """
-    low = Constant <value = float {$low}> ()
-    gain = Constant <value = float {$gain}> ()
+    low = Constant <value = float[$ranges, 1, 1] {$low}> ()
+    gain = Constant <value = float[$ranges, 1, 1] {$gain}> ()
     black = Constant <value = float {0}> ()
     white = Constant <value = float {255}> ()
     is_missing = IsNaN (batch)
@@ -152,12 +154,8 @@ _ANTIALIASED = """
 """
 """Resizes as Pillow, which does the loader's shrinking: the width first, and rounded in between."""
 
-_SAMPLE = (480, 720, 3)
-"""The shape of the image that the model is traced on."""
-_HIGH_BIT_DEPTH_IMAGE = (
-    "One RGB image of any size, float32 [height, width, 3], with its file's own values. The graph "
-    "applies `intensity_range`, and resizes it."
-)
+_SAMPLE = (480, 720)
+"""The height and width of the image that the model is traced on."""
 _STORED = (
     "INPUT.MIN_SIZE_TEST",
     "INPUT.MAX_SIZE_TEST",
@@ -168,6 +166,7 @@ _STORED = (
     "TEST.TILES",
     "TEST.TILE_SCALE",
     "INPUT.CHANNELS",
+    "INPUT.SHOWN_CHANNELS",
     "INPUT.TO_BGR255",
     "INPUT.PIXEL_MEAN",
     "TEST.MAX_DETECTIONS",
@@ -176,7 +175,6 @@ _STORED = (
 )
 """The settings that whoever runs the file needs, to read images and cut tiles."""
 _MEANINGS = {
-    "image": "One RGB image of any size, uint8 [height, width, 3]. The graph resizes it.",
     "boxes": "float32 [N, 4]: x1, y1, x2, y2 in the image's pixels, best first. N can be 0.",
     "scores": "float32 [N], from 0 to 1.",
     "labels": "int64 [N]. Label i means class_names[i - 1].",
@@ -185,6 +183,25 @@ _MEANINGS = {
     "keypoints": "float32 [N, K, 2]: x and y in the image's pixels.",
     "keypoint_logits": "float32 [N, K]: the height of each keypoint's peak.",
 }
+
+
+def _meaning_of_image(cfg: Config) -> str:
+    """Describe the graph's input."""
+    channels = raster_channels(cfg.INPUT.CHANNELS)
+    what = "One RGB image" if channels == 3 else f"The channels {cfg.INPUT.CHANNELS} of one image"
+    if not cfg.INPUT.INTENSITY_RANGE:
+        return f"{what} of any size, uint8 [height, width, {channels}]. The graph resizes it."
+    return (
+        f"{what} of any size, float32 [height, width, {channels}], with its file's own values. "
+        "The graph applies `intensity_range`, and resizes it."
+    )
+
+
+def _limits_in_graph(cfg: Config) -> Range:
+    """The intensity range of the graph's input. The empty third of two channels gets one too."""
+    limits = intensity_range_of(cfg)
+    range_of_each(limits, len(cfg.INPUT.CHANNELS) or 3)  # It refuses a wrong number of ranges.
+    return (*limits, 0.0, 256.0) if len(limits) == 4 else limits
 
 
 def resizing_rule(cfg: Config) -> Augmentation:
@@ -202,12 +219,14 @@ def resizing_graph(cfg: Config) -> "ModelProto":
     `ratios` are the factors of x and y that lead back to the image's own pixels.
     """
     rule = resizing_rule(cfg)
-    limits = intensity_range_of(cfg)
+    limits = _limits_in_graph(cfg)
     levels = _FROM_BYTES
     if limits:
-        gain = 256 / (limits[1] - limits[0])
+        ranges = list(zip(limits[::2], limits[1::2]))
         levels = Template(_FROM_HIGH_BIT_DEPTH).substitute(
-            low=f"{limits[0]:.9e}", gain=f"{gain:.9e}"
+            ranges=len(ranges),
+            low=", ".join(f"{low:.9e}" for low, _ in ranges),
+            gain=", ".join(f"{256 / (high - low):.9e}" for low, high in ranges),
         )
     if rule.scale:
         sizing = Template(_BY_SCALE).substitute(scale=f"{rule.scale:.17e}")
@@ -219,6 +238,7 @@ def resizing_graph(cfg: Config) -> "ModelProto":
         )
     text = Template(_GRAPH).substitute(
         opset=OPSET,
+        channels=raster_channels(cfg.INPUT.CHANNELS),
         multiple=max(cfg.DATALOADER.SIZE_DIVISIBILITY, 1),
         type="float" if limits else "uint8",
         levels=levels,
@@ -277,8 +297,8 @@ def _obstacle(cfg: Config, model: nn.Module) -> str:
         return "its graph would take one window, but tiles are off. Add TEST.TILES auto"
     if any(isinstance(module, DFConv2d) for module in model.modules()):
         return "it has deformable convolutions. Train one without MODEL.RESNETS.STAGE_WITH_DCN"
-    if (channels := len(cfg.INPUT.PIXEL_MEAN)) != 3:
-        return f"it reads {channels} channels. Train one on RGB images"
+    if (channels := InputFormat.of(cfg.INPUT).channels) != raster_channels(cfg.INPUT.CHANNELS):
+        return f"it reads {channels} channels from a data set of your own. Train one on image files"
     return model.export_obstacle() if isinstance(model, Network) else ""
 
 
@@ -332,11 +352,11 @@ def _network_graph(cfg: Config, model: nn.Module) -> "ModelProto":
     from maskrcnn_benchmark.export.translations import TRANSLATIONS
 
     rule = resizing_rule(cfg)
-    batch = replace(rule, scale=0.0).batch(
-        np.zeros(_SAMPLE, np.uint8), InputFormat.of(cfg.INPUT), cfg.DATALOADER.SIZE_DIVISIBILITY
-    )
+    form = InputFormat.of(cfg.INPUT)
+    sample = np.zeros((*_SAMPLE, form.channels), np.uint8)
+    batch = replace(rule, scale=0.0).batch(sample, form, cfg.DATALOADER.SIZE_DIVISIBILITY)
     height, width = batch.image_sizes[0]
-    resized = torch.zeros(height, width, 3, dtype=torch.uint8)
+    resized = torch.zeros(height, width, form.channels, dtype=torch.uint8)
     inputs = {"pixels": batch.pixels, "resized": resized, "ratios": torch.ones(2)}
     free = torch.export.Dim.DYNAMIC
     shapes = ({1: free, 2: free}, {0: free, 1: free}, None)
@@ -388,11 +408,10 @@ def detector_graph(cfg: Config, model: nn.Module) -> "ModelProto":
         producer_name="maskrcnn_benchmark",
         producer_version=__version__,
     )
+    meanings = _MEANINGS | {"image": _meaning_of_image(cfg)}
     for value in (*proto.graph.input, *proto.graph.output):
-        value.doc_string = _MEANINGS[value.name]
+        value.doc_string = meanings[value.name]
         del value.metadata_props[:]
-    if cfg.INPUT.INTENSITY_RANGE:
-        proto.graph.input[0].doc_string = _HIGH_BIT_DEPTH_IMAGE
     onnx.helper.set_model_props(proto, _metadata(cfg, model, proto.graph))
     try:
         onnx.checker.check_model(proto)
@@ -416,7 +435,7 @@ def _metadata(cfg: Config, model: nn.Module, graph: "GraphProto") -> dict[str, s
     settings["MODEL.ROI_HEADS.NMS"] = values[outputs.nms_key]
     settings["MODEL.ROI_HEADS.DETECTIONS_PER_IMG"] = values[outputs.limit_key]
     return {key: json.dumps(value) for key, value in stored.items()} | {
-        "intensity_range": json.dumps(intensity_range_of(cfg)),
+        "intensity_range": json.dumps(_limits_in_graph(cfg)),
         "settings": json.dumps(settings),
         "limits": json.dumps(asdict(limits)),
         "box_convention": cfg.MODEL.BOX_CONVENTION,

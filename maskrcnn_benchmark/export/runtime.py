@@ -31,7 +31,7 @@ _PREFIXES_FROM_FILE = ("INPUT.", "MODEL.ROI_HEADS.")
 """The stored settings that replace the request's, whatever it says."""
 _GRAPH_KEYS = ("TEST.DETECTIONS_PER_IMG",)
 """Settings outside MODEL and INPUT that are built into the graph."""
-_READER_KEYS = ("INPUT.INTENSITY_RANGE", "INPUT.CHANNELS")
+_READER_KEYS = ("INPUT.INTENSITY_RANGE", "INPUT.CHANNELS", "INPUT.SHOWN_CHANNELS")
 """Settings in INPUT that apply as an image is read, before the graph sees it."""
 _BATCH_INPUTS = ["images", "sizes"]
 _TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
@@ -51,21 +51,23 @@ class Session:
         options.intra_op_num_threads = torch.get_num_threads()
         self.session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self.inputs = [value.name for value in self.session.get_inputs()]
+        self.channels: int = self.session.get_inputs()[0].shape[-1]
         self.names = [output.name for output in self.session.get_outputs()]
         self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
 
     def __call__(self, image: NDArray[np.uint8]) -> Tensors:
-        """Return the outputs for one image [H, W, 3]."""
+        """Return the outputs for one image [H, W, C]."""
         return self.run_batch(image[None], [image.shape[:2]])[0]
 
     def run_batch(self, padded: NDArray[np.uint8], sizes: Sequence[Sequence[int]]) -> list[Tensors]:
-        """Return the outputs for each image of a batch [B, H, W, 3], of these heights and widths.
+        """Return the outputs for each image of a batch [B, H, W, C], of these heights and widths.
 
         A file for images of more than 8 bits gets the values that it turns back into these bytes.
         """
         given: NDArray[np.generic] = padded
         if limits := json.loads(self.metadata.get("intensity_range", "[]")):
-            given = np.linspace(limits[0], limits[1], 513, dtype=np.float32)[1::2].take(padded)
+            middles = np.linspace(limits[::2], limits[1::2], 513, dtype=np.float32)[1::2]
+            given = middles[padded, np.arange(middles.shape[1])]
         if self.inputs != _BATCH_INPUTS:
             pairs = zip(given, sizes, strict=True)
             return [self._run(image=image[:height, :width]) for image, (height, width) in pairs]
@@ -138,8 +140,11 @@ class ExportedModel:
 
     def __call__(self, images: ImageBatch) -> list[BoxList]:
         """Return each image's detections, in its own pixels."""
-        if (channels := images.pixels.shape[3]) != 3:
-            raise InputError(f"An ONNX file reads RGB images, but these have {channels} channels.")
+        if (channels := images.pixels.shape[3]) != self.session.channels:
+            raise InputError(
+                f"{self.name} reads {self.session.channels} channels, but these images have "
+                f"{channels} channels."
+            )
         by_image = self.session.run_batch(images.pixels.cpu().numpy(), images.image_sizes)
         pairs = zip(by_image, images.image_sizes, strict=True)
         return [self._boxlist(outputs, (width, height)) for outputs, (height, width) in pairs]

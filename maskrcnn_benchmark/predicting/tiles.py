@@ -319,7 +319,7 @@ class Tiler:
         width, height = self._before_zoom(network_size)
         padded_height, padded_width = padded((height, width), tiling.size_divisible)
         colour = tiling.input_format.padding_colour()
-        pixels = colour.expand(len(views), padded_height, padded_width, 3).clone()
+        pixels = colour.expand(len(views), padded_height, padded_width, -1).clone()
         sizes = [(height, width)] * len(views)
         batch = ImageBatch(pixels, torch.tensor(sizes).float(), sizes, tiling.input_format)
         jobs = [

@@ -155,7 +155,7 @@ class LabelSection:
             by_row[suspect.row].append(suspect)
         for row, in_image in by_row.items():
             try:
-                image = table.image(row)
+                image = table.picture(row)
             except InputError as error:
                 faults.append(f"Pictures are left out. {error}")
                 continue

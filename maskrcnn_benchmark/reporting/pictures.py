@@ -44,7 +44,7 @@ def truth_and_prediction(
     full = table.size(row)
     span = table.objects(row)
     objects = span.start + np.flatnonzero(~table.crowd[span])
-    image = _shrunk(overview(table.image(row), 4 * _LONG_SIDE), len(objects))
+    image = _shrunk(overview(table.picture(row), 4 * _LONG_SIDE), len(objects))
     size = image.shape[1], image.shape[0]
 
     masks = None

@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.checks.validation import Budget
 from maskrcnn_benchmark.data.datasets import CityScapesDataset, PascalVOCDataset
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.views import augmentation
+from maskrcnn_benchmark.data.media.bands import picture_of
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
@@ -168,7 +169,8 @@ def _samples(cfg: Config, record: DataRecord) -> list[tuple[str, str]]:
     samples = []
     for images, targets, (index,) in source([(index, (index,))] for index in chosen):
         height, width = images.image_sizes[0]
-        image = images.pixels[0, :height, :width].numpy()
+        pixels = images.pixels[0, :height, :width].numpy()
+        image = np.asarray(picture_of(pixels, dataset.table.shown_channels))
         picture = sample_picture(image, targets[0], dataset.classes.names)
         samples.append((dataset.get_img_info(index)["file_name"], data_uri(picture)))
     return samples

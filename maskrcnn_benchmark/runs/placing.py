@@ -32,6 +32,7 @@ Chooser = Callable[[Plan], None]
 """Adds a new run's choices to a plan that has only its data."""
 
 _HEAD_KEYS = ("MODEL.MASK_ON", "MODEL.KEYPOINT_ON", "MODEL.ROTATED_ON")
+_CHANNEL_KEYS = ("INPUT.CHANNELS", "INPUT.SHOWN_CHANNELS", "INPUT.CHANNEL_SHARES")
 _MOST_NAMED = 3
 """The most data sets whose names go into the name of a run's folder."""
 
@@ -159,9 +160,10 @@ def _resumed(plan: Plan, run: EarlierRun, choose: Chooser) -> Plan:
             # Whether to train on tiles is decided once, when a run starts.
             plan.choose({"INPUT.TILE_SCALE": 0.0}, Origin.RUN)
         choose(plan)
-        # So is the choice of heads.
-        heads = [key for key in _HEAD_KEYS if key in plan.request.choices and key in run.settings]
-        plan.choose({key: run.settings[key] for key in heads}, Origin.RUN)
+        # So are the heads and the channels.
+        chosen = [key for key in (*_HEAD_KEYS, *_CHANNEL_KEYS) if key in plan.request.choices]
+        stored = dict.fromkeys(_CHANNEL_KEYS, ()) | dict(run.settings)
+        plan.choose({key: stored[key] for key in chosen if key in stored}, Origin.RUN)
         return plan
 
     request = plan.request

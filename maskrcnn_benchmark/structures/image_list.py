@@ -69,21 +69,36 @@ class InputFormat:
     bgr255: bool
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    bands: int = 0
+    """The number of INPUT.CHANNELS, if they are more than three."""
 
     @staticmethod
     def of(options: Config) -> "InputFormat":
         """The format that a config's INPUT section describes."""
-        return InputFormat(options.TO_BGR255, tuple(options.PIXEL_MEAN), tuple(options.PIXEL_STD))
+        mean = tuple(options.PIXEL_MEAN)
+        std = tuple(options.PIXEL_STD)
+        chosen = len(options.CHANNELS)
+        return InputFormat(options.TO_BGR255, mean, std, bands=chosen if chosen > 3 else 0)
+
+    @property
+    def channels(self) -> int:
+        """How many channels the network takes."""
+        return max(self.bands, len(self.mean))
+
+    def for_each_band(self, values: tuple[float, ...]) -> tuple[float, ...]:
+        """The `mean` or the `std`, with its average for each band that it has no value for."""
+        return values + (sum(values) / len(values),) * (self.bands - len(values))
 
     def padding_colour(self) -> Tensor:
-        """The RGB bytes [3] that come nearest to the zeros that a network pads its input with."""
-        mean = torch.tensor(self.mean[:3]).expand(3)
-        colour = mean.flip(0) if self.bgr255 else 255 * mean
+        """The bytes [C] that come nearest to the zeros that a network pads its input with."""
+        mean = torch.tensor(self.for_each_band(self.mean)).expand(max(self.channels, 3))
+        colour = torch.cat([mean[:3].flip(0), mean[3:]]) if self.bgr255 else 255 * mean
         return colour.round().clamp(0, 255).to(torch.uint8)
 
     def scale_and_shift(self) -> tuple[Tensor, Tensor]:
         """The factors and offsets [C] that turn bytes into input, in the input's channel order."""
-        mean, std = (torch.tensor(values, dtype=torch.float64) for values in (self.mean, self.std))
+        mean = torch.tensor(self.for_each_band(self.mean), dtype=torch.float64)
+        std = torch.tensor(self.for_each_band(self.std), dtype=torch.float64)
         byte_value = 1 if self.bgr255 else 1 / 255
         return (byte_value / std).float(), (-mean / std).float()
 
@@ -109,7 +124,7 @@ def rescale(pixels: Tensor, sizes: Tensor, scale: Tensor, shift: Tensor, flip: b
 class ImageBatch(ImageList):
     """An `ImageList` of bytes that are not normalised yet, as the loader sends them.
 
-    It has RGB `pixels` [N, H, W, 3] in uint8, and heights and widths in `sizes` [N, 2]. Bytes
+    It has `pixels` [N, H, W, C] in uint8, and heights and widths in `sizes` [N, 2]. Bytes
     beyond an image's size mean nothing. `tensors` is computed only if someone asks for it, and from
     then on is what the model reads.
     """

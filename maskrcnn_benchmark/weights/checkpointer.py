@@ -28,6 +28,7 @@ from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_
 from maskrcnn_benchmark.weights.run_folder import RunFolder, file_of
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import Checkpoint, write_checkpoint
+from maskrcnn_benchmark.weights.widening import band_shares
 
 _OWN_KEYS = (
     "model",
@@ -201,7 +202,10 @@ class Checkpointer(FastPath):
             wanted = {k: v for k, v in checkpoint["model"].items() if k not in skipped}
             self.class_rows = SavedRows(model, checkpoint["class_names"], wanted)
         self._refuse_renamed_layers(model, checkpoint)
-        self.report = load_tensors(model, checkpoint["model"], self.source, starting, skipped)
+        shares = band_shares(self.cfg, checkpoint) if starting and self.cfg else []
+        self.report = load_tensors(
+            model, checkpoint["model"], self.source, starting, skipped, shares
+        )
         if not self.report.loaded:
             raise InputError(
                 f"None of the tensors in {self.source} ({layers(self.report.skipped)}) belongs "

@@ -1,7 +1,7 @@
 """Give a model's tensors their saved values, and say what became of each."""
 
 import re
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +12,7 @@ from maskrcnn_benchmark.modeling.class_layers import class_layers_of
 from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
 from maskrcnn_benchmark.weights.importers.imagenet import backbone_names
 from maskrcnn_benchmark.weights.importers.original import ANCHORS, CLASS_LAYERS
+from maskrcnn_benchmark.weights.widening import widened
 
 _DERIVED = (ANCHORS, "num_batches_tracked", "mean_positives")
 _SHOWN = 8
@@ -55,12 +56,13 @@ def load_tensors(
     source: str,
     new_task: bool = False,
     skip: Collection[str] = (),
+    shares: Sequence[float] = (),
 ) -> Report:
     """Load saved tensors into a model. Each key takes the longest saved key that it ends in.
 
     A tensor of the wrong shape is an InputError that names `source`, and then nothing is changed.
     For a `new_task`, layers sized for other classes stay fresh, and the model keeps its anchors.
-    The model's keys in `skip` stay fresh too.
+    The model's keys in `skip` stay fresh too. `shares` are those of `widening.widened`.
     """
     model = unwrap(model)
     saved = {bare_key(key): value for key, value in state.items()}
@@ -72,7 +74,7 @@ def load_tensors(
         name = None if key in skip else _saved_key_for(key, saved, new_task)
         if name is not None and isinstance(current, Tensor):
             if new_task:
-                saved[name] = _with_more_channels(torch.as_tensor(saved[name]), current)
+                saved[name] = widened(torch.as_tensor(saved[name]), current, shares)
             shape = torch.as_tensor(saved[name]).shape
             follows_classes = key.startswith(class_layers) or CLASS_LAYERS.search(key)
             if shape != current.shape and not (new_task and follows_classes):
@@ -115,16 +117,6 @@ def _longest_suffix(key: str, saved: Container[str]) -> str | None:
             if (suffix := ".".join(parts[start:])) in saved:
                 return suffix
     return None
-
-
-def _with_more_channels(saved: Tensor, wanted: Tensor) -> Tensor:
-    """Widen a saved convolution of RGB with zeros to the input channels of `wanted`.
-
-    The further channels thus start without effect. Every other tensor is returned as it is.
-    """
-    if wanted.dim() == 4 and wanted.shape[1] > 3 and saved.shape == wanted[:, :3].shape:
-        return torch.cat([saved, saved.new_zeros(wanted[:, 3:].shape)], dim=1)
-    return saved
 
 
 def _is_derived(key: str) -> bool:

@@ -40,6 +40,7 @@ from maskrcnn_benchmark.data.loading.order import (
 from maskrcnn_benchmark.data.loading.table_batches import TableBatches
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.loading.views import TestViews, augmentation, padded
+from maskrcnn_benchmark.data.media.channels import raster_channels
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.transforms import build_transforms
 from maskrcnn_benchmark.data.transforms.transforms import Compose, RandomView
@@ -391,10 +392,10 @@ def _batch_source(cfg: Config, datasets: Sequence[DetectionDataset], is_train: b
                 "Set INPUT.COPY_PASTE_PROB_TRAIN 0."
             )
         return DatasetBatches(_joined(datasets), multiple, workers)
-    if len(cfg.INPUT.PIXEL_MEAN) != 3:
+    if len(cfg.INPUT.PIXEL_MEAN) not in (3, raster_channels(cfg.INPUT.CHANNELS)):
         raise InputError(
             f"INPUT.PIXEL_MEAN has {len(cfg.INPUT.PIXEL_MEAN)} values, but image files are read as "
-            "RGB. Give three, or register a data set that has more channels."
+            "RGB, or as their INPUT.CHANNELS. Give three, or one for each of those."
         )
     if pasting and describe(cfg).rotated:
         logger.info("Copy-paste is off, since it would cover parts of rotated boxes")

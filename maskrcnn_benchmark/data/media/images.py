@@ -1,4 +1,4 @@
-"""Decode images to upright RGB, from files and from the PIL images and arrays that users give."""
+"""Decode images to upright bytes, from files and from the PIL images and arrays that users give."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,12 @@ from PIL import Image, ImageOps
 from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS, MAX_TIFF_PIXELS
 from maskrcnn_benchmark.data.media import tiff
 from maskrcnn_benchmark.data.media.calibration import Calibration
-from maskrcnn_benchmark.data.media.channels import Channels, choose_channels, has_plain_alpha
+from maskrcnn_benchmark.data.media.channels import (
+    Channels,
+    choose_channels,
+    has_plain_alpha,
+    raster_channels,
+)
 from maskrcnn_benchmark.data.media.faults import FileName, naming_faults
 from maskrcnn_benchmark.data.media.intensities import Range, Values, misfit, to_bytes
 from maskrcnn_benchmark.data.media.orientation import UPRIGHT, Orientation, Window
@@ -68,7 +73,7 @@ class LargeValues:
 
 @dataclass(frozen=True)
 class Windows:
-    """A large TIFF as an RGB array, of which only slices `[top:bottom, left:right]` are read."""
+    """A large TIFF as bytes, of which only slices `[top:bottom, left:right]` are read."""
 
     values: LargeValues
     limits: Range
@@ -76,7 +81,7 @@ class Windows:
     @property
     def shape(self) -> tuple[int, int, int]:
         height, width, _ = self.values.shape
-        return height, width, 3
+        return height, width, raster_channels(self.values.channels)
 
     def __getitem__(self, window: Window) -> NDArray[np.uint8]:
         return to_bytes(self.values[window], self.limits)
@@ -88,7 +93,7 @@ class Windows:
 
 
 Raster = NDArray[np.uint8] | Windows
-"""RGB [H, W, 3], in memory or on disk."""
+"""Bytes [H, W, C], in memory or on disk: RGB, or the bands that were chosen if they are more."""
 
 
 class Reduced(NamedTuple):
@@ -139,7 +144,7 @@ def raster_of(
     channels: Channels = (),
     vet: bool = True,
 ) -> Raster:
-    """Convert a page to upright RGB bytes, as a model sees it. A large TIFF stays on disk.
+    """Convert a page to upright bytes, as a model sees it. A large TIFF stays on disk.
 
     `size` is the annotated (width, height). The page's orientation is applied unless only the
     stored pixels have that size.
@@ -190,7 +195,7 @@ def open_image(
     channels: Channels = (),
     vet: bool = True,
 ) -> Raster:
-    """Open a file of one page as upright RGB. The arguments are those of `raster_of`."""
+    """Open a file of one page as a `Raster`. The arguments are those of `raster_of`."""
     with _only_page(path) as page:
         return raster_of(page, size, limits, channels, vet)
 
@@ -198,7 +203,7 @@ def open_image(
 def read_image(
     path: FileName, size: tuple[int, int] | None = None, limits: Range = (), channels: Channels = ()
 ) -> NDArray[np.uint8]:
-    """Decode a whole file to contiguous RGB, [H, W, 3]."""
+    """Decode a whole file to contiguous bytes, [H, W, C]."""
     return np.asarray(open_image(path, size, limits, channels))
 
 
@@ -220,7 +225,7 @@ def open_reduced(path: FileName, size: tuple[int, int], factor: int) -> Reduced 
 def read_values(
     path: FileName, size: tuple[int, int] | None = None, channels: Channels = ()
 ) -> Values | LargeValues:
-    """Read the one to three channels that a model sees, upright and in the file's own bit depth."""
+    """Read the channels that a model sees, upright and in the file's own bit depth."""
     with _only_page(path) as page:
         return _upright_values(page, size, choose_channels(page, channels))
 
@@ -319,7 +324,7 @@ def most_pixels(path: FileName) -> int:
 
 
 def to_rgb(image: GivenImage | Windows, limits: Range = (), channels: Channels = ()) -> Raster:
-    """Convert a path, a PIL image or an array to upright RGB that shares no memory with it."""
+    """Convert a path, a PIL image or an array to a `Raster` that shares no memory with it."""
     if isinstance(image, Windows):
         return image
     if isinstance(image, str | os.PathLike):

@@ -8,10 +8,15 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.errors import InputError
+
 Values = NDArray[Any]
 """An image [H, W, C] as its file holds it. NaN is no data."""
 Range = tuple[float, ...]
-"""The values that become black and white. Without any, 16 bits keep their high byte."""
+"""The values that become black and white: one pair for all channels, or a pair for each in turn.
+
+Without any, 16 bits keep their high byte.
+"""
 
 _HIGH_BYTE = (0.0, 65536.0)
 _DIM = 2**14
@@ -28,15 +33,28 @@ _IMAGES = 0.02
 """The share of all images whose own span a range may cut short at each end."""
 
 
+def range_of_each(limits: Range, channels: int) -> list[Range]:
+    """The black and white of each of this many channels. Another number of pairs is refused."""
+    if len(limits) <= 2:
+        return [limits] * channels
+    if len(limits) != 2 * channels:
+        raise InputError(
+            f"INPUT.INTENSITY_RANGE has ranges for {len(limits) // 2} channels, but {channels} are "
+            "read. Give one range for all, or one for each channel in INPUT.CHANNELS."
+        )
+    return list(zip(limits[::2], limits[1::2]))
+
+
 def to_bytes(values: Values, limits: Range) -> NDArray[np.uint8]:
-    """Convert one to three channels to RGB bytes, with `limits` as black and white.
+    """Convert values to bytes of at least three channels, with `limits` as black and white.
 
     One channel is grey, and two have no blue. Values that are bytes already are not scaled.
     """
-    if values.dtype == np.uint16:
-        values = _lookup_table(limits or _HIGH_BYTE).take(values)
+    if values.dtype != np.uint8 and len(limits) > 2:
+        ranges = enumerate(range_of_each(limits, values.shape[2]))
+        values = np.dstack([_levels(values[..., index], own) for index, own in ranges])
     elif values.dtype != np.uint8:
-        values = _scaled(values, limits or _HIGH_BYTE)
+        values = _levels(values, limits or _HIGH_BYTE)
     if values.shape[2] == 1:
         return values.repeat(3, 2)
     if values.shape[2] == 2:
@@ -44,7 +62,14 @@ def to_bytes(values: Values, limits: Range) -> NDArray[np.uint8]:
     return values
 
 
-@functools.lru_cache(maxsize=4)
+def _levels(values: Values, limits: Range) -> NDArray[np.uint8]:
+    """Map values of more than 8 bits to bytes by one pair of limits."""
+    if values.dtype == np.uint16:
+        return _lookup_table(limits).take(values)
+    return _scaled(values, limits)
+
+
+@functools.lru_cache(maxsize=64)
 def _lookup_table(limits: Range) -> NDArray[np.uint8]:
     """A lookup table from each 16-bit value to its byte."""
     return _scaled(np.arange(2**16, dtype=np.float32), limits)
@@ -66,6 +91,12 @@ def misfit(values: Values, limits: Range) -> str:
     """
     if values.dtype == np.uint8:
         return ""
+    if len(limits) > 2:
+        # One stain may well be absent from an image, so it takes most of the channels.
+        ranges = enumerate(range_of_each(limits, values.shape[2]))
+        problems = [misfit(values[..., index, None], own) for index, own in ranges]
+        found = list(filter(None, problems))
+        return found[0] if 2 * len(found) > len(problems) else ""
     least, most = _extremes(values)
     if limits:
         low, high = limits

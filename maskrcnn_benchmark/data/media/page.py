@@ -59,6 +59,8 @@ class Page(ABC):
     orientation: Orientation = UPRIGHT
     channels: int
     layout: Layout
+    calls_last_alpha = False
+    """Whether the file says that its last channel is transparency, which may not be true."""
     is_high_bit_depth: bool
     """Whether the page's values are anything but unsigned bytes."""
     shown_range: Range = ()

@@ -71,7 +71,8 @@ class TiffPage(Page):
         self.channels = self._samples
         if self._space in (_PALETTE, _CMYK):
             self.channels += 3 - _COLOUR_SAMPLES[self._space]
-        self.layout = self._layout(header)
+        self.calls_last_alpha = any(extra in _ALPHAS for extra in header.extrasamples[-1:])
+        self.layout = self._layout()
         is_bytes = self._dtype in (np.uint8, np.bool_)
         self.is_high_bit_depth = not is_bytes and self._palette is None
         if self.is_high_bit_depth and self._dtype == np.uint16 and self._bits < 16:
@@ -99,13 +100,14 @@ class TiffPage(Page):
             )
         return space
 
-    def _layout(self, header: "tifffile.TiffPage") -> Layout:
+    def _layout(self) -> Layout:
         """Tell whether the page's channels are colours, colours and alpha, or other bands."""
         if len(self._planes) > 1:
             return Layout.BANDS
         is_colour = self._space not in (_WHITE_IS_ZERO, _GREY)
-        is_alpha = any(extra in _ALPHAS for extra in header.extrasamples[-1:])
-        if (self.channels == 4 and is_colour) or (self.channels in (2, 4) and is_alpha):
+        if (self.channels == 4 and is_colour) or (
+            self.channels in (2, 4) and self.calls_last_alpha
+        ):
             return Layout.WITH_ALPHA_OR_BAND
         return Layout.COLOURS if self.channels in (1, 3) else Layout.BANDS
 

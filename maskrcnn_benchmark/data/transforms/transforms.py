@@ -20,6 +20,7 @@ from maskrcnn_benchmark.data.datasets.abstract import Picture
 from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation, resized_size
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.utils.registry import Registry
 
 Target = TypeVar("Target", bound=BoxList | None)
@@ -164,7 +165,8 @@ def build_transforms(cfg: Config, is_train: bool = True) -> Compose:
     """
     options = cfg.INPUT
     user_transforms = [TRANSFORMS[name](cfg) for name in options.TRANSFORMS] if is_train else []
-    normalize = Normalize(options.PIXEL_MEAN, options.PIXEL_STD, options.TO_BGR255)
+    form = InputFormat.of(options)
+    normalize = Normalize(form.for_each_band(form.mean), form.for_each_band(form.std), form.bgr255)
     return Compose(
         [*user_transforms, RandomView(augmentation(cfg, is_train)), ToTensor(), normalize]
     )

@@ -279,7 +279,7 @@ def synthetic_batch(
     """A batch of `count` noise images of this (width, height), with random targets."""
     rng = np.random.default_rng(0)
     height, width = padded(size[::-1], cfg.DATALOADER.SIZE_DIVISIBILITY)
-    shape = (count, height, width, len(cfg.INPUT.PIXEL_MEAN))
+    shape = (count, height, width, InputFormat.of(cfg.INPUT).channels)
     pixels = torch.from_numpy(rng.integers(256, size=shape, dtype=np.uint8))
     sizes = [size[::-1]] * count
     images = ImageBatch(pixels, torch.tensor(sizes).float(), sizes, InputFormat.of(cfg.INPUT))

@@ -20,6 +20,7 @@ from maskrcnn_benchmark.modeling.make_layers import (
     section_norm,
 )
 from maskrcnn_benchmark.modeling.registry import BACKBONES
+from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
@@ -90,7 +91,7 @@ def _build_speedy_net(cfg: Config) -> Backbone:
             f"MODEL.SPEEDY.WIDTHS {widths} needs images of over {shrinkage} pixels a side. "
             "Give fewer widths, or raise INPUT.FIXED_SIZE."
         )
-    return backbone_of(widths[-1], body=SpeedyNet(len(cfg.INPUT.PIXEL_MEAN), widths))
+    return backbone_of(widths[-1], body=SpeedyNet(InputFormat.of(cfg.INPUT).channels, widths))
 
 
 def _build_timm(name: str, cfg: Config, last_map: bool) -> Backbone:

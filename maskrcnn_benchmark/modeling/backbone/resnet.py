@@ -13,6 +13,7 @@ from maskrcnn_benchmark.layers.convolution import conv_block
 from maskrcnn_benchmark.layers.deformable import DFConv2d
 from maskrcnn_benchmark.layers.norm import Norm
 from maskrcnn_benchmark.modeling.make_layers import fan_in_uniform, initialised, make_norm
+from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
 BLOCK_COUNTS = {
@@ -204,7 +205,10 @@ class ResNet(FastPath, nn.Module):
         freeze_at = cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
         channels = cfg.MODEL.RESNETS.STEM_OUT_CHANNELS
         norm = _norm(cfg, "STEM_FUNC", frozen=freeze_at > 0)
-        self.stem = Stem(len(cfg.INPUT.PIXEL_MEAN), channels, norm).requires_grad_(freeze_at <= 0)
+        input_format = InputFormat.of(cfg.INPUT)
+        self.stem = Stem(input_format.channels, channels, norm).requires_grad_(freeze_at <= 0)
+        if input_format.bands:  # No pretrained weights know what the bands mean.
+            self.stem.conv1.requires_grad_(True)
         self.stages = [f"layer{number}" for number in range(1, 4 if "-C4" in name else 5)]
         self.stage_channels = []
         for index, stage_name in enumerate(self.stages):

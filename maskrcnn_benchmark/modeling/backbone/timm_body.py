@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.spelling import suggest
 
@@ -40,7 +41,7 @@ class TimmBody(nn.Module):
         self.channels_last = str(getattr(self.timm, "output_fmt", "")).endswith("NHWC")
         if not torch.is_inference_mode_enabled():
             size = self.timm.pretrained_cfg["input_size"][1:]
-            self._freeze_unused(len(cfg.INPUT.PIXEL_MEAN), size)
+            self._freeze_unused(InputFormat.of(cfg.INPUT).channels, size)
 
     def _freeze_unused(self, channels: int, size: Sequence[int]) -> None:
         """Freeze the parameters that no output depends on, as a trial image of this `size` shows.
@@ -94,7 +95,10 @@ def _create(name: str, cfg: Config) -> nn.Module:
         tagged = timm.list_pretrained()
         if name not in tagged:
             raise InputError(f"timm has no model {name!r}.{suggest(name, tagged)} Or omit the tag.")
-    options: dict[str, object] = {"features_only": True, "in_chans": len(cfg.INPUT.PIXEL_MEAN)}
+    options: dict[str, object] = {
+        "features_only": True,
+        "in_chans": InputFormat.of(cfg.INPUT).channels,
+    }
     for option in cfg.MODEL.TIMM.OPTIONS:
         key, _, text = map(str.strip, option.partition("="))
         try:

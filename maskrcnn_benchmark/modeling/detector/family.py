@@ -124,7 +124,7 @@ class InputAdapter(nn.Module):
         unit = 255.0 ** (int(bgr255) - int(self.given.bgr255))
         mean += tuple(unit * value for value in self.given.mean[len(mean) :])
         std += tuple(unit * value for value in self.given.std[len(std) :])
-        self.wanted = InputFormat(bgr255, mean, std)
+        self.wanted = replace(self.given, bgr255=bgr255, mean=mean, std=std)
         self.scale, self.shift = (v.to(self.scale) for v in self.wanted.scale_and_shift())
 
     def forward(self, images: ImageList) -> Tensor:
@@ -269,7 +269,7 @@ class DetectionNetwork(Network):
 
     def blank_maps(self) -> FeatureMaps:
         """The backbone's maps of one small blank image, which show their channels."""
-        pixels = torch.zeros(1, len(self.input_adapter.given.mean), 128, 128)
+        pixels = torch.zeros(1, self.input_adapter.given.channels, 128, 128)
         return FeatureMaps(pixels, self._maps(pixels))
 
     def features(self, images: ImageList) -> Sequence[Tensor]:

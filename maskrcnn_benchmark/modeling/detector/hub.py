@@ -71,6 +71,19 @@ def _stage(name: str) -> int:
     return int(found[2]) if found[1] == "layer" else int(found[2]) + 1
 
 
+def _take_bands(network: nn.Module, bands: int) -> None:
+    """Give each convolution that reads RGB a fresh, trainable weight for this many channels."""
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d) and module.in_channels == 3:
+            module.in_channels = bands
+            module.weight = nn.Parameter(
+                torch.empty(len(module.weight), bands, *module.kernel_size)
+            )
+            module.reset_parameters()
+        if getattr(module, "num_channels", None) == 3:  # Embeddings check their input by it.
+            vars(module)["num_channels"] = bands
+
+
 def _maps_in(output: object) -> list[Tensor]:
     """The maps [N, C, H, W] among an encoder's results, which may pair them with masks."""
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim() == 4]
@@ -129,6 +142,8 @@ class HubDetector(DetectionNetwork):
         for name, parameter in self.named_parameters():
             if _BODY.search(name) and not self._transformer_blocks:
                 parameter.requires_grad = _stage(name) >= cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
+        if self.input_adapter.given.bands:
+            _take_bands(self.network, self.input_adapter.given.bands)
         self.active.loss_function = _return_arguments
         fuse(self.network)
         for name in self.class_layers():
@@ -232,7 +247,7 @@ class HubDetector(DetectionNetwork):
 
     def blank_maps(self) -> FeatureMaps:
         side = -(-128 // self.multiple) * self.multiple
-        pixels = torch.zeros(1, len(self.input_adapter.given.mean), side, side)
+        pixels = torch.zeros(1, self.input_adapter.given.channels, side, side)
         takes_mask = "pixel_mask" in inspect.signature(self._encoder.forward).parameters
         mask = [torch.ones(1, side, side)] if takes_mask else []
         return FeatureMaps(pixels, _maps_in(self._encoder(pixels, *mask)))

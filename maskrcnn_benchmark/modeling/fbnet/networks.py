@@ -26,6 +26,7 @@ from maskrcnn_benchmark.modeling.make_layers import (
 )
 from maskrcnn_benchmark.modeling.poolers import make_pooler
 from maskrcnn_benchmark.modeling.roi_heads.extractors import PooledNetwork
+from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
 _NORMS = {"bn": "BN", "syncbn": "SyncBN", "af": "FrozenBN", "gn": "GN"}
@@ -223,7 +224,9 @@ def _table_and_style(cfg: Config, norm: str = "") -> tuple[Table, Style]:
 def _build_backbone(cfg: Config) -> Backbone:
     table, style = _table_and_style(cfg)
     width = style.width(table.first_channels)
-    first = style.unit(len(cfg.INPUT.PIXEL_MEAN), width, table.first_kernel, table.first_stride)
+    first = style.unit(
+        InputFormat.of(cfg.INPUT).channels, width, table.first_kernel, table.first_stride
+    )
     stages, channels = chain(width, table.blocks_of("backbone"), style)
     return backbone_of(channels, body=Trunk(first, stages))
 

@@ -1,0 +1,45 @@
+"""Widen the first convolution of RGB weights for a model of more channels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.image_list import InputFormat
+from maskrcnn_benchmark.weights.storage import Checkpoint
+
+
+def band_shares(cfg: Config, checkpoint: Checkpoint) -> list[float]:
+    """INPUT.CHANNEL_SHARES in the order of the weights' input. Empty for a model without bands."""
+    bands = InputFormat.of(cfg.INPUT).bands
+    if not bands:
+        return []
+    shares = list(cfg.INPUT.CHANNEL_SHARES) or [1.0] * bands
+    if len(shares) != bands:
+        raise InputError(
+            f"INPUT.CHANNEL_SHARES has {len(shares)} values. Give one for each of the {bands} "
+            "INPUT.CHANNELS, or none."
+        )
+    if checkpoint.get("conventions", {}).get("INPUT.TO_BGR255", cfg.INPUT.TO_BGR255):
+        shares[:3] = reversed(shares[:3])
+    return shares
+
+
+def widened(saved: Tensor, wanted: Tensor, shares: Sequence[float]) -> Tensor:
+    """Widen a saved convolution of RGB to the channels of `wanted`. Any other tensor is returned.
+
+    The channels divide the filters' response to grey by their `shares`, so an image whose channels
+    are all alike gives what its grey picture gave. The first three also keep some of the response
+    to colour. Without shares, the further channels start without effect.
+    """
+    if wanted.dim() != 4 or wanted.shape[1] <= 3 or saved.shape != wanted[:, :3].shape:
+        return saved
+    if len(shares) != wanted.shape[1]:
+        return torch.cat([saved, saved.new_zeros(wanted[:, 3:].shape)], dim=1)
+    parts = saved.new_tensor(shares) / sum(shares)
+    grey = saved.sum(1, keepdim=True)
+    weight = grey * parts[:, None, None]
+    weight[:, :3] += parts[:3].min() * (3 * saved - grey)
+    return weight
