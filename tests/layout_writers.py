@@ -8,10 +8,13 @@ import yaml
 from PIL import Image
 
 from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.data import formats
 from maskrcnn_benchmark.data.given_data import GivenData
 
 NAMES = ["café & co", "no"]
 WIDTH, HEIGHT = 80, 50
+MASK_FORMATS = [name for name in formats.WRITERS if name not in ("yolo-obb", "dota")]
+"""The choices of `--format` that hold more than rotated boxes."""
 # split -> image -> (class, outline) of each object
 DATA = {
     "train": {

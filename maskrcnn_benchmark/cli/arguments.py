@@ -13,7 +13,7 @@ from maskrcnn_benchmark.utils.logger import escaped
 
 KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.\w+)*")
 """The form of a config key, which tells it from a path."""
-_OUTPUT_FORMATS = ("coco", "yolo", "voc", "cvat", "labelme", "label-studio")
+_OUTPUT_FORMATS = ("coco", "yolo", "yolo-obb", "dota", "voc", "cvat", "labelme", "label-studio")
 
 _Subparsers: TypeAlias = "argparse._SubParsersAction[Parser]"
 

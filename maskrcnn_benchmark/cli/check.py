@@ -90,8 +90,9 @@ def _describe(contents: Contents) -> Iterator[str]:
         yield "{images_prelabelled} with pre-labels that nobody has changed".format_map(contents)
     used = {name: counts for name, counts in contents["classes"].items() if counts["images"]}
     if contents["objects"] or not used:  # A classifier's images have a class, but no objects.
+        shapes = "all rotated boxes" if contents.get("rotated") else "{masks} with a mask"
         yield (
-            "{objects} objects, up to {most_objects} in an image: {masks} with a mask, "
+            "{objects} objects, up to {most_objects} in an image: " + shapes + ", "
             "{crowds} crowds or difficult, {keypoints} keypoints each"
         ).format_map(contents)
     for name, (least, median, most) in contents["sizes"].items():

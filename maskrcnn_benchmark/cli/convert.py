@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.formats.saving import write_data_set
 from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.data.given_data import GivenData
+from maskrcnn_benchmark.data.rotation import as_rotated
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.logger import printable
@@ -31,7 +32,7 @@ def run(arguments: Namespace) -> None:
         write_data_set(destination, arguments.format)
     for what, count in destination.losses.items():
         print(printable(f"Not kept: {count} {what}."))
-    print("Attributes, tags, boxes' rotation and skeletons' edges are never carried over.")
+    print("Attributes, tags and skeletons' edges are never carried over.")
     counts = ", ".join(f"{len(items)} {split}" for split, items in destination.splits.items())
     print(printable(f"Wrote {counts} image(s) to {output}"))
 
@@ -69,8 +70,12 @@ def _read(arguments: Namespace, output: Path, drafts: Path) -> Destination:
         ]
         datasets = [_table_dataset(cfg, source.entry) for source in sources]
     classes = Classes.union(dataset.classes for dataset in datasets)
+    is_rotated = any(dataset.table.is_rotated for dataset in datasets)
     tables = defaultdict(list)
     for source, dataset in zip(sources, datasets, strict=True):
         dataset.use_classes(classes)
-        tables[source.split].append(dataset.table)
+        table = dataset.table
+        if is_rotated and not table.has_mask().any():
+            table = as_rotated(table)
+        tables[source.split].append(table)
     return Destination(drafts, tables, classes)

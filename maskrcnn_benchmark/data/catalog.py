@@ -45,6 +45,7 @@ from maskrcnn_benchmark.data.measuring import fit_intensities
 from maskrcnn_benchmark.data.media.channels import channels_of
 from maskrcnn_benchmark.data.media.images import check_image
 from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.data.rotation import as_rotated
 from maskrcnn_benchmark.data.splits import parse_entry
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -332,6 +333,8 @@ def build_dataset(
         with reading_once():
             dataset.whole = with_provenance(dataset.whole)
             dataset.table = with_provenance(dataset.table)
+            if _is_part_of_rotated_set(cfg, entry, dataset.table):
+                dataset.table = as_rotated(dataset.table)
             if dataset.table.incomplete and not cfg.DATASETS.KEEP_INCOMPLETE_IMAGES:
                 dataset.keep(dataset.table.is_complete())
             wanted = _usable_images(cfg, entry, dataset.table, is_train, record)
@@ -353,6 +356,27 @@ def build_dataset(
         if skip_empty and name in _SKIP_EMPTY_IMAGES:
             dataset.drop_empty_images(cfg.DATALOADER.MIN_KEYPOINTS)
     return dataset
+
+
+def _is_part_of_rotated_set(cfg: Config, entry: str, table: AnnotationTable) -> bool:
+    """Whether an entry's upright boxes are to be learned and scored as rotated ones of angle 0.
+
+    They are if a training set has rotated boxes, and is joined with it or is another of its splits.
+    """
+    if not cfg.MODEL.ROTATED_ON or table.is_rotated or table.has_mask().any():
+        return False
+
+    def folder_of(name: str) -> str:
+        """The folder that is an entry's source, or that holds its file."""
+        place, _ = parse_entry(name)
+        return os.path.realpath(place if place.is_dir() else place.parent)
+
+    related = [
+        other
+        for other in filter(is_path, cfg.DATASETS.TRAIN)
+        if entry in cfg.DATASETS.TRAIN or folder_of(other) == folder_of(entry)
+    ]
+    return any(read_entry(name).is_rotated for name in related if parse_entry(name)[0].exists())
 
 
 def read_labelled_images(cfg: Config, entry: str, is_train: bool) -> LabelledImages:

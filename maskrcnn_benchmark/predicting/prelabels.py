@@ -96,7 +96,10 @@ class Prelabels:
         builder.mark_prelabelled(image["id"])
         for row, record in enumerate(records):
             mask = None
-            if "segmentation" in record and area_of(record):
+            corners = None
+            if "obb" in record:
+                corners = list(zip(record["obb"][::2], record["obb"][1::2], strict=True))
+            elif "segmentation" in record and area_of(record):
                 mask = Rle(record["segmentation"]["counts"], (image["height"], image["width"]))
             has_box = not mask or self._form in _BOX_IN_RECORD
             builder.add_object(
@@ -106,6 +109,7 @@ class Prelabels:
                 box=record["bbox"] if has_box else None,
                 mask=mask,
                 keypoints=_visible_keypoints(record, classes),
+                corners=corners,
             )
         table = builder.assemble()
         scores = np.array([record["score"] for record in records])[table.object_ids]

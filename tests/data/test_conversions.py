@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from layout_writers import write
+from layout_writers import MASK_FORMATS, write
 from PIL import Image
 
 from maskrcnn_benchmark.config import load_config
-from maskrcnn_benchmark.data.formats import WRITERS
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import GivenData
 from maskrcnn_benchmark.data.media.images import IMAGE_SUFFIXES
@@ -210,7 +209,7 @@ def converted(maskrcnn, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", MASK_FORMATS)
 def test_a_rearranged_data_set_reads_the_same(maskrcnn, converted, name, seed):
     top, (classes, images), rng = converted(name, seed)
     changes = [change for change in HARMLESS if seed and rng.random() < 0.4]
@@ -226,7 +225,7 @@ def test_a_rearranged_data_set_reads_the_same(maskrcnn, converted, name, seed):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("change", RISKY)
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", MASK_FORMATS)
 def test_no_label_is_lost_in_silence(maskrcnn, converted, name, change, seed):
     top, (_, images), rng = converted(name, seed)
     change(top, name, rng)
@@ -260,7 +259,7 @@ def test_convert_overwrites_nothing(maskrcnn, tmp_path):
 def test_real_data_survives_all_formats_in_a_row(maskrcnn, shared, tmp_path, data):
     source = shared(f"data/{data}")
     classes, images = read(source)
-    for name in WRITERS:
+    for name in MASK_FORMATS:
         code, text = maskrcnn("convert", source, "--format", name, "--output", tmp_path / name)
         assert code == 0, text
         if source.is_relative_to(tmp_path):

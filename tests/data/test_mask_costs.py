@@ -7,6 +7,7 @@ import hotcoco
 import numpy as np
 import pytest
 import tifffile
+from layout_writers import MASK_FORMATS
 from PIL import Image
 
 from maskrcnn_benchmark.data import outlines, rle
@@ -72,7 +73,7 @@ def slide(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("form", MASK_FORMATS)
 def test_a_slide_is_written_and_read_in_less_memory_than_one_mask_of_it(
     slide, tmp_path, monkeypatch, peak, form
 ):
@@ -127,7 +128,7 @@ def test_label_studio_gets_no_more_brushes_than_its_editor_bears(tmp_path, count
     assert [region["from_name"] for region in task["annotations"][0]["result"]] == [kind] * count
 
 
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("form", MASK_FORMATS)
 def test_thin_masks_are_read_back_whatever_their_numbers(tmp_path, form):
     """The 255th is not taken for a border, nor are fibres taken for a blurred image."""
     size = 560, 40

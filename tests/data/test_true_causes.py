@@ -164,7 +164,7 @@ def test_a_refusal_names_the_file_and_its_format(tmp_path, name, content, cause)
     ("name", "content", "cause"),
     [
         ("things.json", {"a": 1}, "no known format.*things.json"),
-        ("1.txt", "1 1 9 1 9 9 1 9 plane 0", "1.txt is in DOTA"),
+        ("1.txt", "Car" + " 1" * 14, "in KITTI.*1.txt"),
         ("a.csv", "file,x1,y1,x2,y2,label,score\n1.png,8,5,28,15,a,.5", "have scores.*a.csv"),
     ],
 )

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from layout_writers import write
+from layout_writers import MASK_FORMATS, write
 from PIL import Image
 
 from maskrcnn_benchmark import Detector
@@ -174,7 +174,7 @@ def test_boxes_keep_their_place(convert, form):
     assert abs(corner_errors.mean(axis=0)).max() < 0.04
 
 
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("form", MASK_FORMATS)
 def test_masks_keep_every_pixel_even_where_they_overlap(convert, form):
     windows = true_windows()
     windows += [window._replace(x0=window.x0 + 3, y0=window.y0 + 2) for window in windows[::3]]
@@ -188,7 +188,7 @@ def test_masks_keep_every_pixel_even_where_they_overlap(convert, form):
         assert table.boxes[index] == pytest.approx(box, abs=1e-4)
 
 
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("form", MASK_FORMATS)
 def test_polygons_keep_their_vertices(convert, form):
     rng = np.random.default_rng(0)
     polygons = [true_polygon(side, rng) for side in SIDES * 3]
@@ -196,7 +196,7 @@ def test_polygons_keep_their_vertices(convert, form):
     assert table.vertices == pytest.approx(np.concatenate(polygons), abs=1e-4)
 
 
-@pytest.mark.parametrize("form", [form for form in WRITERS if form != "voc"])
+@pytest.mark.parametrize("form", [form for form in MASK_FORMATS if form != "voc"])
 def test_keypoints_keep_their_place(convert, form):
     boxes = random_boxes(20)
     places = boxes[:, None, :2] + boxes[:, None, 2:] * [[0.1, 0.3], [0.9, 0.6]]
@@ -272,7 +272,7 @@ def prelabel(maskrcnn, monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("form", MASK_FORMATS)
 def test_prelabels_have_the_area_and_centre_of_what_was_found(prelabel, form):
     table, found = prelabel(form, has_masks=True)
     true = np.array(list(map(pixel_moments, true_windows())))
@@ -284,7 +284,7 @@ def test_prelabels_have_the_area_and_centre_of_what_was_found(prelabel, form):
     assert abs(area.mean()) < 0.01 and abs(centre.mean(axis=0)).max() < 0.1
 
 
-@pytest.mark.parametrize("form", [form for form in WRITERS if form != "voc"])
+@pytest.mark.parametrize("form", [form for form in MASK_FORMATS if form != "voc"])
 def test_prelabels_have_the_boxes_and_keypoints_that_were_found(prelabel, form):
     table, _ = prelabel(form, has_masks=False)
     boxes = np.array([(w.x0, w.y0, *w.mask.shape[::-1]) for w in true_windows()])

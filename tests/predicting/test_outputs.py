@@ -13,6 +13,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from layout_writers import MASK_FORMATS
 from PIL import Image
 
 from maskrcnn_benchmark import Detector
@@ -124,7 +125,7 @@ def test_auto_takes_each_class_own_threshold(predict, detector, tmp_path):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", ["box", "mask", "keypoints"])
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize("form", MASK_FORMATS)
 def test_prelabels_are_read_back_as_they_were_found(
     maskrcnn, predict, detector, tmp_path, form, kind
 ):

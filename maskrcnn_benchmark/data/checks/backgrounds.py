@@ -21,6 +21,8 @@ def backgrounds_as_objects(table: AnnotationTable) -> Iterator[Finding]:
 
     A close-up can look like a background, so a few such images are accepted.
     """
+    if table.is_rotated:
+        return
     if not are_most(len(np.unique(table.object_rows()[_spans_image(table)])), table):
         return
     found = rows_with_background(table)

@@ -42,6 +42,8 @@ class Contents(TypedDict):
     objects: int
     crowds: int
     masks: int
+    rotated: NotRequired[bool]
+    """Whether the objects are rotated boxes."""
     keypoints: int
     """The keypoints of one object."""
     most_objects: int
@@ -181,7 +183,8 @@ def _contents(dataset: TableDataset, budget: Budget) -> Contents:
         images_prelabelled=int(table.is_prelabelled().sum()),
         objects=len(table.labels),
         crowds=int(table.crowd.sum()),
-        masks=int(table.has_mask().sum()),
+        masks=0 if table.is_rotated else int(table.has_mask().sum()),
+        rotated=table.is_rotated,
         keypoints=table.keypoints.shape[1],
         most_objects=int(np.diff(table.object_starts).max(initial=0)),
         classes={

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeGuard
+from typing import Self, TypeGuard
 
 import numpy as np
 import torch
@@ -25,6 +25,13 @@ from maskrcnn_benchmark.utils.memory import sparse_zeros
 Transforms = Callable[[Picture, BoxList], tuple[Picture, BoxList]]
 
 _MIN_VISIBLE_PERSON_KEYPOINTS = 10
+
+
+class _RotatedOutlines(SegmentationMask):
+    """Rotated boxes as polygons. Their corners are positions under either box convention."""
+
+    def mirror(self, method: int, pixels: Pixels) -> Self:
+        return super().mirror(method, Pixels.CONTINUOUS)
 
 
 class TableDataset(FastPath, Dataset[Sample]):
@@ -168,7 +175,7 @@ class TableDataset(FastPath, Dataset[Sample]):
         objects = span.start + np.flatnonzero(self.trainable(span))
         target = boxlist_type(self.pixels)(table.boxes[objects], size, "xywh").convert("xyxy")
         target.add_field("labels", torch.from_numpy(table.labels[objects]))
-        if self._has_masks:
+        if self._has_masks or table.is_rotated:
             target.add_field("masks", self._masks(objects, size))
         if table.keypoints.shape[1]:
             target.add_field("keypoints", self._keypoints(objects, size))
@@ -180,6 +187,8 @@ class TableDataset(FastPath, Dataset[Sample]):
         An object labelled with a box alone gets a blank mask.
         """
         masks = [self.table.segmentation(index, size) for index in objects.tolist()]
+        if self.table.is_rotated:
+            return _RotatedOutlines(masks, size, "poly")
         if all(isinstance(mask, list) for mask in masks):
             return SegmentationMask(masks, size, "poly")
         width, height = size

@@ -22,6 +22,7 @@ from maskrcnn_benchmark.data.formats.image_places import find_images
 from maskrcnn_benchmark.data.keypoint_lists import with_keypoint_lists
 from maskrcnn_benchmark.data.media.images import most_pixels, read_size
 from maskrcnn_benchmark.data.rle import Rle
+from maskrcnn_benchmark.data.rotation import as_rotated
 from maskrcnn_benchmark.data.table import AnnotationTable, starts_of, take_pieces
 from maskrcnn_benchmark.errors import InputError
 
@@ -64,6 +65,8 @@ class Collected:
     rles: list[tuple[int, Rle]] = field(default_factory=list)
     keypoints: list[tuple[int, bytes]] = field(default_factory=list)
     scores: dict[int, float] = field(default_factory=dict)
+    rotated: list[int] = field(default_factory=list)
+    """The indices of the objects whose polygon is a rotated box."""
     incomplete: set[int | str] = field(default_factory=set)
     """The ids of the images of which the reader could not add every object."""
     prelabelled: set[int | str] = field(default_factory=set)
@@ -136,7 +139,11 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
     usable[repeats] = False
     boxes[repeats] = 0
     _fill_areas(found, areas, boxes, usable, vertices, vertex_starts, owners, runs)
-    degenerate = _find_degenerate(found, boxes, sizes[rows], usable)
+    has_corners = np.isin(np.arange(len(rows)), found.rotated) & (np.diff(polygon_starts) > 0)
+    has_mask = (np.diff(polygon_starts) > 0) & ~has_corners
+    has_mask[list(runs)] = True
+    is_rotated = _is_rotated_set(found, has_corners & usable, has_mask & usable)
+    degenerate = _find_degenerate(found, boxes, sizes[rows], usable, is_rotated)
 
     image_ids = sorted(found.rows, key=lambda id: (isinstance(id, str), id))
     image_order = np.array([found.rows[id] for id in image_ids], np.int64)
@@ -147,6 +154,9 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
     order = np.flatnonzero(usable)
     order = order[np.argsort(new_rows[order], kind="stable")]
     polygon_starts, polygon_order = take_pieces(polygon_starts, order)
+    if not is_rotated:  # Among masks, a rotated box is no mask.
+        polygon_order = polygon_order[~has_corners[owners[polygon_order]]]
+        polygon_starts = starts_of(np.diff(polygon_starts) * ~has_corners[order])
     vertex_starts, vertex_order = take_pieces(vertex_starts, polygon_order)
     no_runs = np.zeros(0, np.int32)
     ordered_runs = [runs.get(index, no_runs) for index in order.tolist()]
@@ -175,7 +185,25 @@ def assemble(found: Collected, swapped: Collection[int | str]) -> AnnotationTabl
         prelabelled=tuple(id for id in image_ids if id in prelabelled),
         repairs=tuple(found.repairs),
     )
+    if is_rotated:
+        table = as_rotated(table, has_corners[order])
     return with_keypoint_lists(table, list(found.keypoint_names.values()))
+
+
+def _is_rotated_set(
+    found: Collected, has_corners: NDArray[np.bool_], has_mask: NDArray[np.bool_]
+) -> bool:
+    """Whether all objects become rotated boxes, as they do if those outnumber the masks.
+
+    Both arrays are [O]. What the fewer lose is listed as a repair.
+    """
+    if has_corners.sum() > has_mask.sum():
+        what = "mask is among rotated boxes, taken as the smallest one around it"
+        found.note(what, np.flatnonzero(has_mask))
+        return True
+    what = "rotated box is among masks, taken as the upright box around it"
+    found.note(what, np.flatnonzero(has_corners))
+    return False
 
 
 def _check_limit_per_image(
@@ -472,16 +500,18 @@ def _find_degenerate(
     boxes: NDArray[np.float64],
     sizes: NDArray[np.int32],
     usable: NDArray[np.bool_],
+    is_rotated: bool,
 ) -> NDArray[np.bool_]:
     """Which boxes have a side of one pixel or less inside their image, [O].
 
-    Those, and the boxes that reach outside the image, are listed as repairs. `sizes` [O, 2] is the
-    size of each object's image.
+    Those are listed as repairs, and so are boxes that reach outside the image, unless they are
+    rotated ones, which stay whole. `sizes` [O, 2] is the size of each object's image.
     """
     inside = np.minimum(boxes[:, :2] + boxes[:, 2:], sizes) - boxes[:, :2].clip(min=0)
     degenerate: NDArray[np.bool_] = np.any((inside <= 1) | (boxes[:, 2:] <= 1), axis=1)
-    clipped = ~degenerate & (boxes[:, 2:] - inside > 1).any(axis=1)
-    found.note("box reaches outside the image, clipped for training", np.flatnonzero(clipped))
+    if not is_rotated:
+        clipped = ~degenerate & (boxes[:, 2:] - inside > 1).any(axis=1)
+        found.note("box reaches outside the image, clipped for training", np.flatnonzero(clipped))
     found.note(
         "box has a side of one pixel or less inside the image, and is not trained on",
         np.flatnonzero(degenerate & usable),

@@ -11,6 +11,7 @@ from pathlib import Path
 from maskrcnn_benchmark.data.formats.assembling import Collected, assemble
 from maskrcnn_benchmark.data.formats.orientation import orient
 from maskrcnn_benchmark.data.rle import Rle
+from maskrcnn_benchmark.data.rotation import Point, are_crossed
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 
@@ -81,12 +82,15 @@ class TableBuilder:
         mask: Sequence[Sequence[float]] | Sequence[Rle] | Rle | None = None,
         keypoints: Sequence[float] | None = None,
         score: float | None = None,
+        corners: Sequence[Point] | None = None,
     ) -> None:
         """Add an object. None for `box`, `area` or `crowd` is filled in and listed as a repair.
 
         `box` is x, y, width, height. `mask` is one or more RLEs, or polygons of x, y, x, y, ...
         `keypoints` is x, y, visibility, x, ... Values that are not numbers raise TypeError.
-        `score` is the confidence that the file gives, if it gives one.
+        `score` is the confidence that the file gives, if it gives one. `corners` are those of a
+        rotated box in order, and take the place of `box`. An object that has a mask too keeps
+        that, and gets the upright box around the corners.
         """
         found = self._found
         row = found.rows.get(image_id)
@@ -105,6 +109,22 @@ class TableBuilder:
         found.object_rows.append(row)
         if score is not None:
             found.scores[index] = score
+
+        if corners is not None:
+            if len(corners) != 4:
+                raise InputError(
+                    f"{found.source}: the rotated box of {found.name(index)} has {len(corners)} "
+                    "corners. It must have four."
+                )
+            xs, ys = zip(*corners, strict=True)
+            box = min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+            if not mask:
+                found.rotated.append(index)
+                if are_crossed(corners) or not math.isfinite(sum(xs + ys)):
+                    found.note("rotated box's corners are no numbers, or out of order", [index])
+                    box = None
+                else:
+                    mask = [[value for corner in corners for value in corner]]
 
         num_polygons = 0
         if isinstance(mask, Rle):

@@ -11,6 +11,7 @@ from typing import NotRequired, TypedDict
 import msgspec
 
 from maskrcnn_benchmark.data import rle
+from maskrcnn_benchmark.data.formats import coco_rotation
 from maskrcnn_benchmark.data.formats.builder import RARE_REPEATS, TableBuilder
 from maskrcnn_benchmark.data.formats.cache import cached, once
 from maskrcnn_benchmark.data.formats.format import Format
@@ -25,6 +26,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
 from maskrcnn_benchmark.data.formats.via import is_via
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
 from maskrcnn_benchmark.data.rle import Rle
+from maskrcnn_benchmark.data.rotation import Point
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.sides import swap_by_names
@@ -72,6 +74,15 @@ class _Annotation(msgspec.Struct, gc=False):
     score: msgspec.Raw = _ABSENT
     confidence: msgspec.Raw = _ABSENT
     attributes: msgspec.Raw = _ABSENT
+    obb: msgspec.Raw = _ABSENT
+    bbox_mode: msgspec.Raw = _ABSENT
+
+    def listed_corners(self) -> list[Point] | None:
+        """The corners of a rotated box in `obb`, or in the polygon beside five numbers."""
+        corners = coco_rotation.listed_corners(self.obb)
+        if corners is None and len(self.bbox or ()) == 5:
+            return coco_rotation.listed_corners(self.segmentation)
+        return corners
 
     def stated_score(self) -> float | None:
         """The annotation's `score` or `confidence`, or None if it does not mark a detection.
@@ -100,6 +111,7 @@ class _WrittenAnnotation(TypedDict):
     area: float
     iscrowd: int
     segmentation: object
+    obb: NotRequired[list[float]]
     score: NotRequired[float]
     keypoints: NotRequired[list[float]]
     num_keypoints: NotRequired[int]
@@ -147,9 +159,18 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
         builder.add_image(_normalized_id(image.id), image.name, image.width, image.height)
         if image.not_exhaustive_category_ids:
             builder.mark_incomplete(_normalized_id(image.id))
+    angles = []  # those that do not state their unit
     for position, annotation in enumerate(content.annotations or ()):
+        box = annotation.bbox
+        corners = annotation.listed_corners()
+        blank = corners is not None or annotation.segmentation in _BLANKS
+        if corners is None and box and len(box) == 5:
+            corners = coco_rotation.from_five_numbers(box)
+            if annotation.bbox_mode != coco_rotation.CENTRE_AND_DEGREES:
+                angles.append(box[4])
+        elif corners is None:
+            corners = coco_rotation.from_attributes(box, annotation.attributes)
         try:
-            blank = annotation.segmentation in _BLANKS
             mask = None if blank else _decode_mask(annotation.segmentation)
             keypoints = _decode_keypoints(annotation.keypoints)
             if type(mask) is list and mask and type(mask[0]) is float:
@@ -158,12 +179,13 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
                 _normalized_id(annotation.image_id),
                 annotation.category_id,
                 id=None if annotation.id is None else _normalized_id(annotation.id),
-                box=annotation.bbox,
+                box=box,
                 area=annotation.area,
                 crowd=None if annotation.iscrowd is None else bool(annotation.iscrowd),
                 mask=mask,
                 keypoints=keypoints,
                 score=annotation.stated_score(),
+                corners=corners,
             )
         except (msgspec.ValidationError, TypeError) as error:
             raise InputError(
@@ -171,6 +193,7 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
                 f"{annotation.id}) are malformed ({error}). A segmentation is a list of "
                 "[x, y, x, y, ...] polygons, or RLE; keypoints are [x, y, visibility, ...]."
             ) from error
+    coco_rotation.refuse_radians(source, angles)
     return builder
 
 
@@ -283,6 +306,8 @@ def _annotation(instance: Instance, destination: Destination) -> _WrittenAnnotat
         "iscrowd": int(instance.is_crowd),
         "segmentation": mask,
     }
+    if table.is_rotated:  # Other tools take the corners for a polygon.
+        annotation["obb"] = table.polygons(index)[0]
     if instance.score is not None:
         annotation["score"] = instance.score
     names = destination.classes.keypoints_of(instance.label) or destination.keypoint_names

@@ -209,6 +209,7 @@ def _shape(element: Element, size: tuple[int, int]) -> Shape:
         left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
         centre = (left + right) / 2, (top + bottom) / 2
         shape.points = rotated(corners(left, top, right, bottom), centre, degrees)
+        shape.is_rotated = degrees % 360 != 0
     elif element.tag == "ellipse":
         x, y, x_radius, y_radius = numbers("cx", "cy", "rx", "ry")
         shape.points = rotated(ellipse((x, y), x_radius, y_radius), (x, y), degrees)

@@ -11,7 +11,7 @@ from typing import NotRequired, TypedDict
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from maskrcnn_benchmark.data.formats.drawings import CROWD, Point
-from maskrcnn_benchmark.data.formats.parts import Parts, keypoint_names, parts_of
+from maskrcnn_benchmark.data.formats.parts import Parts, as_rectangle, keypoint_names, parts_of
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 
 RAW_LABELS = "cvat_labels.json"
@@ -74,7 +74,7 @@ def write_cvat(destination: Destination) -> None:
         image.attrib.update(width=str(item.size[0]), height=str(item.size[1]))
         for group, instance in enumerate(item.instances, 1):
             parts = parts_of(instance, destination, largest_patch=0)
-            shapes = list(_shapes(instance, parts))
+            shapes = list(_shapes(instance, parts, destination))
             if parts.keypoints:
                 shapes.append(_skeleton(skeleton, keypoints, parts))
             for shape in shapes:
@@ -154,7 +154,7 @@ def _format_points(points: Iterable[Point]) -> str:
     return ";".join(f"{x:.10g},{y:.10g}" for x, y in points)
 
 
-def _shapes(instance: Instance, parts: Parts) -> Iterator[Element]:
+def _shapes(instance: Instance, parts: Parts, destination: Destination) -> Iterator[Element]:
     """Yield the `<box>` and `<polygon>` elements of one object."""
 
     def shape(tag: str, **values: str) -> Element:
@@ -166,9 +166,18 @@ def _shapes(instance: Instance, parts: Parts) -> Iterator[Element]:
             SubElement(element, "attribute", name="score").text = str(instance.score)
         return element
 
+    def box(sides: Sequence[float]) -> Element:
+        """A `<box>` element with these left, top, right and bottom sides."""
+        named = zip(("xtl", "ytl", "xbr", "ybr"), sides, strict=True)
+        return shape("box", **{name: f"{value:.10g}" for name, value in named})
+
+    if parts.rotated_box:
+        x, y, width, height, degrees = as_rectangle(instance, destination)
+        element = box((x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+        element.set("rotation", f"{degrees:.10g}")
+        yield element
     if parts.box:
-        sides = zip(("xtl", "ytl", "xbr", "ybr"), parts.box, strict=True)
-        yield shape("box", **{side: f"{value:.10g}" for side, value in sides})
+        yield box(parts.box)
     for polygon in parts.polygons:
         yield shape("polygon", points=_format_points(polygon))
 

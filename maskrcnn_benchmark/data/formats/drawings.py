@@ -17,11 +17,11 @@ from maskrcnn_benchmark.data.formats.assembling import BACKGROUND_DROPPED, IGNOR
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.formats.categories import names_background, names_ignored
 from maskrcnn_benchmark.data.rle import Rle
+from maskrcnn_benchmark.data.rotation import Point as Point
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.keypoint import PersonKeypoints
 
-Point = tuple[float, float]
 Keypoint = tuple[float, float, float]
 """An x, a y and a visibility, which is 1 for a hidden point and 2 for a visible one."""
 
@@ -46,6 +46,8 @@ class Shape:
     keypoints: Sequence[float] = ()
     is_crowd: bool = False
     score: float | None = None
+    is_rotated: bool = False
+    """Whether `points` are the four corners of a rotated box, in order."""
 
 
 @dataclass
@@ -77,6 +79,12 @@ class _Object:
     def boxed(self) -> list[Point]:
         """The points that its box encloses. Without any, the box follows from the mask."""
         return [xy for part in self.parts if not part.is_outline for xy in part.points]
+
+    @property
+    def rotated_box(self) -> Sequence[Point] | None:
+        """The corners of its box, if it has just one, and that is a rotated one."""
+        boxes = [part for part in self.parts if part.points and not part.is_outline]
+        return boxes[0].points if len(boxes) == 1 and boxes[0].is_rotated else None
 
     def encloses(self, x: float, y: float) -> bool:
         """Whether a point lies within the bounds of its boxes and polygons."""
@@ -168,6 +176,7 @@ def tabulate(
                 mask=_mask(found.parts, drawing, number),
                 keypoints=keypoints,
                 score=found.parts[0].score,
+                corners=found.rotated_box,
             )
         for what, item in drawing.repairs:
             builder.add_repair(f"{what}: {image}, {item}")

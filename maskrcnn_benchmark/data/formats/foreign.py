@@ -40,7 +40,6 @@ _BY_WORDS = {
 _NUMBER = rb"-?\d+(\.\d*)?(e[-+]?\d+)?"
 _BY_FIRST_LINE = {
     "KITTI's": rb"[A-Za-z_]+( N){14,15}",
-    "DOTA's": rb"imagesource:.*|(N ){8}[A-Za-z]\S*( \d)?",
     "WIDER FACE's": rb"\d+--\S+\.jpg",
     "Darknet's one-file (Keras)": rb"\S+\.(jpe?g|png)( N,N,N,N,\d+)+",
 }

@@ -313,6 +313,7 @@ def _add_region(
     else:
         shape.points = _points(result.kind, value, across, down)
         shape.is_outline = result.kind != "rectangle"
+        shape.is_rotated = result.kind == "rectangle" and (value.rotation or 0) % 360 != 0
     drawing.shapes += [replace(shape, name=label) for label in labels]
 
 

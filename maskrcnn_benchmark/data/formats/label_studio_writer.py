@@ -13,7 +13,13 @@ from PIL import Image
 
 from maskrcnn_benchmark.data.formats import brush
 from maskrcnn_benchmark.data.formats.drawings import CROWD
-from maskrcnn_benchmark.data.formats.parts import Parts, cut_to_image, keypoint_names, parts_of
+from maskrcnn_benchmark.data.formats.parts import (
+    Parts,
+    as_rectangle,
+    cut_to_image,
+    keypoint_names,
+    parts_of,
+)
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance, Item
 from maskrcnn_benchmark.data.media import tiff
 from maskrcnn_benchmark.data.media.images import is_high_bit_depth, patches, read_leading_channels
@@ -149,6 +155,12 @@ def _results(
         return min(max(100 * x / width, 0), 100), min(max(100 * y / height, 0), 100)
 
     shapes: list[tuple[str, _Json]] = []
+    if parts.rotated_box:
+        rectangle = as_rectangle(instance, destination)
+        x, y = rectangle.corners()[0]  # It turns about this corner, which may lie outside.
+        place: _Json = {"x": 100 * x / width, "y": 100 * y / height}
+        sides = {"width": 100 * rectangle.width / width, "height": 100 * rectangle.height / height}
+        shapes.append(("rectangle", {**place, **sides, "rotation": rectangle.degrees}))
     if parts.box:
         left, top, right, bottom = parts.box
         x, y = percent(left, top)

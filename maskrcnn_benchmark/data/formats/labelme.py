@@ -40,7 +40,8 @@ from maskrcnn_benchmark.utils.files import atomic_write, cache_dir
 
 _KEY = re.compile(rb'\s*\{.*?"(shapes|imageData|imagePath)"\s*:', re.DOTALL)
 _COCO_KEY = re.compile(rb'"(images|annotations)"\s*:\s*\[')
-_BOXES = ("rectangle", "oriented_rectangle", "rotation", "cuboid")
+_ROTATED_BOXES = ("oriented_rectangle", "rotation")
+_BOXES = ("rectangle", "cuboid", *_ROTATED_BOXES)
 _OUTLINES = ("polygon", "quadrilateral")
 _HIDDEN_WORDS = ("occluded", "hidden", "invisible", "difficult")
 _IGNORE = "__ignore__"
@@ -92,6 +93,8 @@ class _WrittenShape(TypedDict):
     mask: str | None
     score: NotRequired[float]
     difficult: NotRequired[bool]
+    direction: NotRequired[float]
+    """The angle of a rotated box's first edge, in radians clockwise."""
 
 
 def is_labelme(path: Path) -> bool:
@@ -234,6 +237,7 @@ def _drawing(path: Path, content: _File, root: Path, file_name: str) -> Drawing:
         group = None if shape.group_id in (None, "") else str(shape.group_id)
         is_crowd = shape.is_flagged(CROWD_WORDS)
         found = Shape(name, points, is_outline=kind in _OUTLINES, group=group, is_crowd=is_crowd)
+        found.is_rotated = kind in _ROTATED_BOXES
         if isinstance(shape.score, float):
             found.score = shape.score
         if kind in _BOXES or kind in _OUTLINES:
@@ -333,6 +337,11 @@ def _shapes(instance: Instance, group: int, destination: Destination) -> Iterato
             written["score"] = instance.score
         return written
 
+    if parts.rotated_box:
+        rotation = shape("rotation", parts.rotated_box)
+        (x, y), (next_x, next_y) = parts.rotated_box[:2]
+        rotation["direction"] = math.atan2(next_y - y, next_x - x) % math.tau
+        yield rotation
     if parts.box:
         yield shape("rectangle", [parts.box[:2], parts.box[2:]])
     for polygon in parts.polygons:

@@ -21,7 +21,7 @@ from maskrcnn_benchmark.data.splits import Place, split_at, split_folders, split
 from maskrcnn_benchmark.errors import InputError
 
 _IMAGES = re.compile(r"(jpeg|png)?images?|imgs?|jpe?gs?|pics?|pictures?|photos?|frames?")
-_LABELS = re.compile(r"labels?|annotations?|annots?|anns?|xmls?|txts?|jsons?|gt")
+_LABELS = re.compile(r"labels?|labeltxt|annotations?|annots?|anns?|annfiles|xmls?|txts?|jsons?|gt")
 _DERIVED = re.compile(r"masks?|segmentation\w*|vis|viz|visuali[sz]\w+|previews?|thumb\w*")
 """Folders of pictures that were made from the images, under the same names."""
 _SNIFFED = 20

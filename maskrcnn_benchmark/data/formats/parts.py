@@ -9,10 +9,12 @@ from maskrcnn_benchmark.data.formats.drawings import Keypoint, Point
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.data.outlines import as_polygons, simplified, trace
 from maskrcnn_benchmark.data.rle import Window
+from maskrcnn_benchmark.data.rotation import Rectangle
 from maskrcnn_benchmark.structures.sides import swap_by_names
 
 _SAME_PLACE = 0.025
 """The pixels that rounding to two decimals can put between a box and its polygon."""
+_SAME_CORNER = 0.01
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Parts:
     """The x and y of the patch's first pixel."""
     keypoints: dict[str, Keypoint]
     """The labelled keypoints."""
+    rotated_box: list[Point] | None = None
+    """The four corners of a rotated box. An object that has them has no other box, and no mask."""
 
     @property
     def are_several(self) -> bool:
@@ -72,8 +76,20 @@ def parts_of(instance: Instance, destination: Destination, largest_patch: float)
     is_implied = bounds is not None and np.allclose(
         bounds, instance.corners, rtol=0, atol=_SAME_PLACE
     )
+    if instance.table.is_rotated:
+        return Parts(None, [], None, (0, 0), keypoints, instance.rotated_box)
     box = None if is_implied and not keypoints else instance.corners
     return Parts(box, polygons, patch, (left, top), keypoints)
+
+
+def as_rectangle(instance: Instance, destination: Destination) -> Rectangle:
+    """An object's rotated box for a tool that draws only true rectangles, as DOTA's need not be."""
+    corners = instance.rotated_box
+    rectangle = Rectangle.fitted(corners)
+    distances = np.linalg.norm(np.array(corners)[:, None] - rectangle.corners(), axis=2)
+    if instance.score is None and distances.min(axis=1).max() > _SAME_CORNER:
+        destination.lose("rotated boxes with corners that were not square became rectangles")
+    return rectangle
 
 
 def _traced(window: Window, instance: Instance, destination: Destination) -> list[list[Point]]:
@@ -87,7 +103,7 @@ def _traced(window: Window, instance: Instance, destination: Destination) -> lis
 
 
 def cut_to_image(parts: Parts, size: tuple[int, int]) -> Parts:
-    """The parts without what lies outside the image."""
+    """The parts without what lies outside the image. A rotated box stays whole."""
     box = None
     if parts.box:
         left, top, right, bottom = np.clip(parts.box, 0, size * 2).tolist()

@@ -2,7 +2,8 @@
 
 A folder of XML files without a split file, as LabelImg and Roboflow write it, is one split.
 Masks are in `SegmentationObject/`, where the value n is the XML file's object n, or are the
-`<polygon>` elements that Roboflow and supervision add.
+`<polygon>` elements that Roboflow and supervision add. Rotated boxes are roLabelImg's `<robndbox>`
+elements, or boxes with CVAT's attribute `rotation`.
 """
 
 import math
@@ -51,6 +52,7 @@ from maskrcnn_benchmark.data.formats.parsing import (
 )
 from maskrcnn_benchmark.data.formats.voc_writer import write_voc
 from maskrcnn_benchmark.data.rle import Rle
+from maskrcnn_benchmark.data.rotation import Point, Rectangle
 from maskrcnn_benchmark.data.splits import parse_entry, split_named
 from maskrcnn_benchmark.data.table import Accounts, AnnotationTable
 from maskrcnn_benchmark.errors import InputError
@@ -79,6 +81,7 @@ VOC_NAMES = (
 )
 _ROOT = re.compile(rb"<(\w+:)?annotation[\s>]")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_ROTATED_FIELDS = ("cx", "cy", "w", "h", "angle")
 _SCORES = ("score", "confidence", "conf", "probability")
 _MOSTLY = 0.8
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
@@ -94,6 +97,8 @@ class _Object(NamedTuple):
     polygons: Sequence[Sequence[float]] = ()
     region: Region | None = None
     score: float | None = None
+    corners: Sequence[Point] | None = None
+    """The corners of a rotated box. `box` is then the one before it was turned."""
 
 
 class _Files(NamedTuple):
@@ -147,9 +152,11 @@ def read_voc(
         if twin.is_file():
             others.append(str(twin))
     if names is None:
-        found = _all_names([] if place.is_dir() else [*pairs.images, *pairs.lone], parsed)
+        every = _all_objects([] if place.is_dir() else [*pairs.images, *pairs.lone], parsed)
+        found = {item.name for item in every}
         # A folder sees only its own split's names, which say nothing of the other splits'.
-        names = sorted(found) if place.is_dir() else _class_names(found)
+        may_be_voc = not place.is_dir() and not any(item.corners for item in every)
+        names = _class_names(found) if may_be_voc else sorted(found)
         if listed and found <= set(listed):
             names = listed
 
@@ -172,7 +179,7 @@ def read_voc(
         if not is_complete:
             builder.mark_incomplete(id)
         for number, parsed_object in enumerate(objects, 1):
-            name, box, difficult, is_swapped, polygons, region, score = parsed_object
+            name, box, difficult, is_swapped, polygons, region, score, corners = parsed_object
             if is_swapped:
                 builder.add_repair(f"corners out of order, swapped: {path}, object {number}")
             label = labels.get(name) or labels.get(folded(name), 0)
@@ -187,7 +194,14 @@ def read_voc(
             elif region:
                 mask = region.mask
             builder.add_object(
-                id, label, id=number, box=box, crowd=difficult, mask=mask, score=score
+                id,
+                label,
+                id=number,
+                box=box,
+                crowd=difficult,
+                mask=mask,
+                score=score,
+                corners=corners,
             )
     table = replace(builder.build(), accounts=Accounts(list(parsed), others, unread))
     return table, list(dict.fromkeys(id for id, _, _ in files))
@@ -338,15 +352,15 @@ def _overlap(first: Sequence[float], second: Sequence[float]) -> tuple[float, fl
     return common / sides[0].prod(), common / sides[1].prod()
 
 
-def _all_names(paths: Iterable[str], parsed: dict[str, _Annotation]) -> set[str]:
-    """The class names in the `parsed` annotations and in the other XML files at `paths`."""
+def _all_objects(paths: Iterable[str], parsed: dict[str, _Annotation]) -> list[_Object]:
+    """The objects in the `parsed` annotations and in the other XML files at `paths`."""
     annotations = list(parsed.values())
     for path in paths:
         if path not in parsed:
             # A faulty file is reported by the split that lists it.
             with suppress(InputError):
                 annotations.append(_read_annotation(Path(path)))
-    return {item.name for annotation in annotations for item in annotation.objects}
+    return [item for annotation in annotations for item in annotation.objects]
 
 
 def _class_names(found: Collection[str]) -> Sequence[str]:
@@ -380,6 +394,15 @@ def _object(element: ElementTree.Element, place: str) -> _Object:
         raise InputError(f"{place} has no <name>. Give it its class.")
     if flag.lower() not in _FLAGS:
         raise InputError(f"{place}: <difficult> is {flag!r}. It must be 0 or 1.")
+    is_difficult = _FLAGS[flag.lower()]
+    if element.find("{*}robndbox") is not None:
+        # roLabelImg counts from 0, and its angle is in radians clockwise.
+        x, y, width, height, angle = (
+            _number(element, f"robndbox/{field}", place) for field in _ROTATED_FIELDS
+        )
+        box = x - width / 2, y - height / 2, width, height
+        corners = _turned(box, math.degrees(angle))
+        return _Object(name, box, is_difficult, score=_score(element), corners=corners)
     x1, y1, x2, y2 = (_number(element, f"bndbox/{corner}", place) for corner in _CORNERS)
     # VOC counts pixels from 1, and a box includes both of its corners.
     is_swapped = min(x2 - x1, y2 - y1) + 1 < 0
@@ -396,7 +419,23 @@ def _object(element: ElementTree.Element, place: str) -> _Object:
         for polygon in element.findall("polygon")
         if polygon.find("x1") is not None
     ]
-    return _Object(name, box, _FLAGS[flag.lower()], is_swapped, polygons, score=_score(element))
+    found = _Object(name, box, is_difficult, is_swapped, polygons, score=_score(element))
+    degrees = _rotation(element)
+    return found._replace(corners=_turned(box, degrees)) if degrees else found
+
+
+def _turned(box: tuple[float, float, float, float], degrees: float) -> list[Point]:
+    """The corners of a box of x, y, width and height, turned clockwise about its centre."""
+    x, y, width, height = box
+    return Rectangle(x + width / 2, y + height / 2, width, height, degrees).corners()
+
+
+def _rotation(element: ElementTree.Element) -> float:
+    """The degrees by which CVAT's attribute turns an object's box."""
+    for attribute in element.findall("attributes/attribute[name='rotation']"):
+        with suppress(ValueError):
+            return float(attribute.findtext("value", ""))
+    return 0
 
 
 def _score(element: ElementTree.Element) -> float | None:

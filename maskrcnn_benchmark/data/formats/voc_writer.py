@@ -65,6 +65,7 @@ def _xml(
     add(root, "size", width=item.size[0], height=item.size[1], depth=3)
     add(root, "", segmented=int(is_segmented))
     for instance in item.instances:
+        destination.lose_rotation(instance)
         # Most readers of VOC take whole numbers only.
         x1, y1, x2, y2 = map(round, instance.corners)
         x2, y2 = max(x2, x1 + 1), max(y2, y1 + 1)

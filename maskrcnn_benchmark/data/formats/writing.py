@@ -18,6 +18,7 @@ from maskrcnn_benchmark.data.media.encoding import write_values
 from maskrcnn_benchmark.data.media.images import read_all_channels, read_size
 from maskrcnn_benchmark.data.outlines import Ring, as_polygons, trace
 from maskrcnn_benchmark.data.rle import Window, polygon_lengths, window_of
+from maskrcnn_benchmark.data.rotation import Point, corners_around
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.classes import Classes
@@ -71,8 +72,13 @@ class Instance:
 
     @property
     def polygons(self) -> list[list[float]]:
-        """The object's polygons, each as x, y, x, y, ... A box alone or an RLE mask has none."""
-        return self.table.polygons(self.index)
+        """The object's polygons, each as x, y, x, y, ... A box of any kind or an RLE has none."""
+        return [] if self.table.is_rotated else self.table.polygons(self.index)
+
+    @property
+    def rotated_box(self) -> list[Point]:
+        """The four corners of the object's rotated box, or of the smallest one around it."""
+        return [(x, y) for x, y in corners_around(self.table, self.index, self.row).tolist()]
 
     @property
     def has_pixels(self) -> bool:
@@ -162,6 +168,19 @@ class Destination:
     def lose(self, what: str, count: int = 1) -> None:
         """Count what the format cannot hold. `what` follows a number: "masks became boxes"."""
         self.losses[what] += count
+
+    def as_rotated_box(self, instance: Instance) -> NDArray[np.float64]:
+        """An object's corners [4, 2], for a format that holds nothing but rotated boxes."""
+        if instance.has_mask:
+            self.lose("masks became the smallest rotated boxes around them")
+        if instance.keypoints[:, 2].any():
+            self.lose("objects lost their keypoints")
+        return np.array(instance.rotated_box)
+
+    def lose_rotation(self, instance: Instance) -> None:
+        """Count an object that is written with its upright box, if it has a rotated one."""
+        if instance.table.is_rotated:
+            self.lose("rotated boxes became the upright boxes around them")
 
     def outline(self, instance: Instance) -> list[Ring]:
         """Polygons that enclose exactly the pixels of an object's mask."""

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from maskrcnn_benchmark.data.formats import dota
 from maskrcnn_benchmark.data.formats.drawings import (
     Drawing,
     Shape,
@@ -61,6 +62,8 @@ _LABEL_LINE = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.,\deE]+){4}")
 _LABEL_SUFFIX = ".txt"
 _ASKEW = 0.05
 """A rotated box may be askew by this share of its diagonal."""
+_ASKEW_PIXELS = 2
+"""A small one may be askew by this much, as it is if its corners were rounded to whole pixels."""
 _MOSTLY = 0.9
 """This share of a table's polygons must be rectangles for them to be rotated boxes."""
 _DECIMALS = 8
@@ -117,6 +120,7 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
         )
     if not any(_is_settings(Path(nearest.file)) for nearest in every):
         refuse_poses(list(labels.values()), drawings)
+    _mark_rotated_boxes(drawings, is_stated=every[0].task == "obb")
     numbers = {shape.name for drawing in drawings for shape in drawing.shapes}
     names = [name for nearest in every for name in _distinct(nearest.classes).values()]
     table = tabulate(source, Path(root), drawings, names or sorted(numbers, key=int))
@@ -130,24 +134,28 @@ def read_yolo(source: Path, split: str | None = None) -> AnnotationTable:
     others += {nearest.file for nearest in every if nearest.file}
     background = [image for image, label in labels.items() if not label]
     table = replace(table, accounts=Accounts(list(pairs.images), others, pairs.lone, background))
-    table = replace(table, is_rotated=_holds_rotated_boxes(table))
     if every[0].flip_idx and table.keypoints.shape[1]:
         return replace(table, keypoint_flips=tuple(every[0].flip_idx))
     return table
 
 
-def _holds_rotated_boxes(table: AnnotationTable) -> bool:
-    """Whether a table is of YOLO's OBB lines, which differ from polygons only in being rectangles.
+def _mark_rotated_boxes(drawings: Sequence[Drawing], is_stated: bool) -> None:
+    """Mark the polygons as rotated boxes if they are OBB lines, or if `is_stated` says so.
 
-    Some may have been cut off at the edge of their image.
+    Those differ from polygons only in being rectangles, unless their image's edge cut them off.
     """
-    if set(np.diff(table.vertex_starts)) != {4} or not table.has_mask().all():
-        return False
-    a, b, c, d = table.vertices.reshape(-1, 4, 2).transpose(1, 0, 2)
+    polygons = [shape for drawing in drawings for shape in drawing.shapes if shape.is_outline]
+    if {len(shape.points) for shape in polygons} != {4}:
+        return
+    a, b, c, d = np.array([shape.points for shape in polygons]).transpose(1, 0, 2)
     # A rectangle's diagonals have one middle and one length.
     first, second, apart = np.linalg.norm([c - a, d - b, a + c - b - d], axis=2)
-    is_rectangle = np.maximum(apart, np.abs(first - second)) <= _ASKEW * first
-    return bool(is_rectangle.mean() >= _MOSTLY)
+    slack = np.maximum(_ASKEW * first, _ASKEW_PIXELS)
+    is_rectangle = np.maximum(apart, np.abs(first - second)) <= slack
+    if is_stated or is_rectangle.mean() >= _MOSTLY:
+        for shape in polygons:
+            shape.is_outline = False
+            shape.is_rotated = True
 
 
 def _with_file_ids(table: AnnotationTable, lists: Sequence[dict[int, str]]) -> AnnotationTable:
@@ -305,28 +313,66 @@ def write_yolo(destination: Destination) -> None:
     is_outlined = not posed and 2 * sum(instance.has_mask for instance in objects) >= max(
         len(objects), 1
     )
-    for split, split_items in destination.splits.items():
-        for item in split_items:
-            lines = (
-                _line(instance, destination, bool(posed), is_outlined)
-                for instance in item.instances
-            )
-            destination.write(f"labels/{split}/{item.stem}.txt", "".join(lines))
-            destination.add_image(item, f"images/{split}")
-
-    settings: dict[str, object] = {split: f"images/{split}" for split in destination.splits}
-    if "train" in settings:  # Ultralytics requires both.
-        settings.setdefault("val", settings["train"])
-    class_names = dict(enumerate(destination.classes.names))
-    settings["names"] = class_names
+    settings: dict[str, object] = {}
     if posed:
+        numbers = range(len(destination.classes))
         names = destination.keypoint_names
         settings["kpt_shape"] = [len(names), 3]
-        settings["kpt_names"] = {n: _keypoint_list(destination, n + 1) for n in class_names}
+        settings["kpt_names"] = {n: _keypoint_list(destination, n + 1) for n in numbers}
         flips = next(i.table.keypoint_flips for i in items if i.table.keypoint_names == names)
         if flips:
             settings["flip_idx"] = list(flips)
+    line = functools.partial(_line, is_posed=bool(posed), is_outlined=is_outlined)
+    _write_layout(destination, line, settings)
+
+
+def write_yolo_obb(destination: Destination) -> None:
+    """Write Ultralytics' layout, with the four corners of a rotated box on each line."""
+    _write_layout(destination, _rotated_line, {"task": "obb"})
+
+
+def _write_layout(
+    destination: Destination,
+    line: Callable[[Instance, Destination], str],
+    further_settings: dict[str, object],
+) -> None:
+    """Write the images, a `line` for each object that is no crowd, and `data.yaml`."""
+    for split, items in destination.splits.items():
+        for item in items:
+            lines = []
+            for instance in item.instances:
+                if instance.is_crowd:
+                    what = "crowds or difficult objects were left out, and are now background"
+                    destination.lose(what)
+                else:
+                    lines.append(line(instance, destination))
+            destination.write(f"labels/{split}/{item.stem}.txt", "".join(lines))
+            destination.add_image(item, f"images/{split}")
+    settings: dict[str, object] = {split: f"images/{split}" for split in destination.splits}
+    if "train" in settings:  # Ultralytics requires both.
+        settings.setdefault("val", settings["train"])
+    settings["names"] = dict(enumerate(destination.classes.names))
+    settings |= further_settings
     destination.write("data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+
+
+def _rotated_line(instance: Instance, destination: Destination) -> str:
+    """One object's line of four corners, which are not clipped. Empty if it is left out.
+
+    Ultralytics takes corners outside the image, as long as the upright box around them has its
+    centre in the image, and is no larger than that.
+    """
+    shares = destination.as_rotated_box(instance) / instance.size
+    if np.abs(shares).max() >= _MOST_SHARE:
+        destination.lose("objects that reach an image's length beyond it were left out")
+        return ""
+    return _format_line(instance, shares.ravel().tolist())
+
+
+def _format_line(instance: Instance, numbers: Sequence[float]) -> str:
+    """A line of the object's class, followed by these numbers."""
+    texts = (np.format_float_positional(number, _DECIMALS, trim="-") for number in numbers)
+    return f"{instance.label - 1} {' '.join(texts)}\n"
 
 
 def _line(instance: Instance, destination: Destination, is_posed: bool, is_outlined: bool) -> str:
@@ -336,9 +382,7 @@ def _line(instance: Instance, destination: Destination, is_posed: bool, is_outli
     """
     written = np.reshape(instance.corners, (2, 2))
     box = written.clip(0, instance.size)
-    if instance.is_crowd:
-        destination.lose("crowds or difficult objects were left out, and are now background")
-        return ""
+    destination.lose_rotation(instance)
     if (box[1] <= box[0]).any():
         destination.lose("objects with no area inside their image were left out")
         return ""
@@ -358,8 +402,7 @@ def _line(instance: Instance, destination: Destination, is_posed: bool, is_outli
         numbers = (np.array([box.mean(axis=0), box[1] - box[0]]) / instance.size).ravel().tolist()
     if is_posed:
         numbers += _pose(instance, destination)
-    texts = (np.format_float_positional(number, _DECIMALS, trim="-") for number in numbers)
-    return f"{instance.label - 1} {' '.join(texts)}\n"
+    return _format_line(instance, numbers)
 
 
 def _outline(instance: Instance, destination: Destination) -> Ring | None:
@@ -414,7 +457,7 @@ def _pose(instance: Instance, destination: Destination) -> list[float]:
 def _is_labels(path: Path) -> bool:
     """Whether a text file is empty, or starts with a line of YOLO's labels."""
     start = head(path)
-    return not start.strip() or bool(_LABEL_LINE.match(start))
+    return not start.strip() or (bool(_LABEL_LINE.match(start)) and not dota.is_dota(path))
 
 
 def _is_settings(path: Path) -> bool:
@@ -436,10 +479,15 @@ def _recognises(path: Path) -> bool:
 
 
 def _why_skipped(path: Path) -> str:
-    """Why a search skips this list of images. Empty if it is to be read.
+    """Why a search skips this list of images, or this YAML file. Empty if it is to be read.
 
-    A list is a split only if it is named for one, and if some of its images have labels.
+    A list is a split only if it is named for one, and if some of its images have labels. Roboflow
+    puts a `data.yaml` beside DOTA's labels too.
     """
+    if _is_settings(path) and _recognises(path):
+        in_dota = pair_files(path.parent, dota.LABEL_FILES).images.keys()
+        if in_dota and pair_files(path.parent, _LABEL_FILES).images.keys() <= in_dota:
+            return "the labels beside it are DOTA's"
     if path.suffix.lower() != ".txt" or not _is_image_list(path):
         return ""
     if not split_in(path.stem):
@@ -458,5 +506,5 @@ FORMAT = Format(
     label_files=_LABEL_FILES,
     splits=lambda file: named_splits(file) if _is_settings(file) else None,
     why_skipped=_why_skipped,
-    writers={"yolo": write_yolo},
+    writers={"yolo": write_yolo, "yolo-obb": write_yolo_obb},
 )

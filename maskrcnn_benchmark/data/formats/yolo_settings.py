@@ -32,6 +32,8 @@ class Settings(msgspec.Struct):
     kpt_shape: tuple[Annotated[int, msgspec.Meta(ge=1, le=MAX_KEYPOINTS)], int] | None = None
     kpt_names: dict[str, list[str]] = {}
     flip_idx: list[_Index] = []
+    task: object = ""
+    """What the labels are for. "obb" says that lines of four corners are rotated boxes."""
     path: str = ""
     splits: dict[str, str | list[str]] = {}
     file: str = ""

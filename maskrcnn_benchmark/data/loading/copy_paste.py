@@ -20,13 +20,19 @@ def paste(
     donor: Objects,
     pixels: Pixels,
     rng: np.random.Generator,
+    are_rotated: bool = False,
 ) -> Objects:
     """Paste a random choice of the donor's objects onto `image`, in place, and return its objects.
 
-    The donor is no larger than the image, and lands anywhere on it.
+    The donor is no larger than the image, and lands anywhere on it. If the objects of both
+    `are_rotated` boxes, they keep their corners, and only those that the donor shows whole move.
     """
     masks = _bitmaps(donor)
-    candidates = np.flatnonzero(masks.any((1, 2)))
+    is_candidate = masks.any((1, 2))
+    if are_rotated:
+        corners = _corners(donor)
+        is_candidate &= np.all((corners >= 0) & (corners <= donor.size), (1, 2))
+    candidates = np.flatnonzero(is_candidate)
     if not len(candidates):
         return objects
     chosen = np.sort(rng.choice(candidates, rng.integers(len(candidates)) + 1, replace=False))
@@ -39,11 +45,13 @@ def paste(
     cv2.copyTo(donor_image, cover[window].view(np.uint8), image[window])
 
     kept, boxes, cut_masks = _uncovered(objects, cover, pixels)
-    # Run lengths go down the columns, and OpenCV transposes far faster than NumPy.
-    columns = np.stack([cv2.transpose(mask.view(np.uint8)) for mask in (*cut_masks, *pasted)])
-    as_masks = SegmentationMask(torch.from_numpy(columns).mT, objects.size, "mask")
-    outlines = Outlines.from_masks(as_masks)
-    outlines.spans[~columns.any((1, 2))] = 0
+    if are_rotated:
+        boxes = objects.boxes[kept]
+        corners = np.vstack([_corners(objects)[kept], _corners(donor)[chosen] + (x, y)])
+        polygons = corners.reshape(-1, 1, 8).tolist()
+        outlines = Outlines.from_masks(SegmentationMask(polygons, objects.size))
+    else:
+        outlines = _encoded([*cut_masks, *pasted], objects.size)
     boxes = np.vstack([boxes, donor.boxes[chosen] + np.array([x, y, x, y], np.float32)])
     labels = np.hstack([objects.labels[kept], donor.labels[chosen]])
     result = Objects(objects.size, boxes, labels, outlines)
@@ -54,6 +62,22 @@ def paste(
             points[..., :2] += np.array([x, y]) * (points[..., 2:] > 0)
         result.keypoints = np.vstack([objects.keypoints[kept], points])
     return result
+
+
+def _corners(objects: Objects) -> NDArray[np.float32]:
+    """The corners [G, 4, 2] of objects that are all rotated boxes."""
+    if objects.outlines is None:
+        return np.zeros((0, 4, 2), np.float32)
+    return objects.outlines.vertices.reshape(-1, 4, 2)[objects.outlines.spans[:, 0]]
+
+
+def _encoded(masks: list[NDArray[np.bool_]], size: tuple[int, int]) -> Outlines:
+    """Bitmaps as run lengths. A blank one stands for an object without a mask."""
+    # Run lengths go down the columns, and OpenCV transposes far faster than NumPy.
+    columns = np.stack([cv2.transpose(mask.view(np.uint8)) for mask in masks])
+    outlines = Outlines.from_masks(SegmentationMask(torch.from_numpy(columns).mT, size, "mask"))
+    outlines.spans[~columns.any((1, 2))] = 0
+    return outlines
 
 
 def _bitmaps(objects: Objects) -> NDArray[np.bool_]:

@@ -117,9 +117,13 @@ class TableBatches:
             return objects
         fitting = replace(self.augmentation, crop_size=objects.size)
         donor = self._draw_item(int(rng.integers(len(self._joined))), fitting, rng)
+        are_rotated = item.dataset.table.is_rotated
+        if donor.dataset.table.is_rotated != are_rotated:
+            return objects
         donor_image = np.empty((*donor.view.shape, 3), np.uint8)
         donor_objects = self._load(donor, donor_image)
-        return paste(out, objects, donor_image, donor_objects, donor.dataset.pixels, rng)
+        pixels = donor.dataset.pixels
+        return paste(out, objects, donor_image, donor_objects, pixels, rng, are_rotated)
 
     def _load(self, item: _Item, out: NDArray[np.uint8]) -> Objects:
         """Render an item into `out`, and return the objects that its view shows."""

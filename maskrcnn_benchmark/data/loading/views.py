@@ -18,6 +18,7 @@ from PIL import Image
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.data.media.images import Raster
+from maskrcnn_benchmark.data.rotation import area_within
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
@@ -153,13 +154,17 @@ class View:
         """
         if self.crop:
             chosen = chosen[self.shows(table.boxes[chosen])]
+            if table.is_rotated:
+                chosen = chosen[self._shows_rotated(table.vertices.reshape(-1, 4, 2)[chosen])]
         start, sides = np.split(table.boxes[chosen].astype(np.float32), 2, axis=1)
         corners = np.stack([start, start + np.maximum(sides - pixels.extent, 0)], axis=1)
         first, extent = np.split(np.array(self.window, np.float32), 2)
         corners = self._to_view(corners.clip(first, first + extent - pixels.extent), pixels)
         objects = Objects(self.size, np.sort(corners, axis=1).reshape(-1, 4), table.labels[chosen])
         if len(table.vertices) or len(table.run_ends):
-            objects.outlines = self._outlines(table, chosen, pixels)
+            # A rotated box's corners are positions, whichever convention upright boxes follow.
+            convention = Pixels.CONTINUOUS if table.is_rotated else pixels
+            objects.outlines = self._outlines(table, chosen, convention)
         if table.keypoints.shape[1]:
             points = table.keypoints[chosen].astype(np.float32)
             if self.as_detectron2:
@@ -184,6 +189,19 @@ class View:
         shown, whole = sides_within(*self.window), sides_within(0, 0, *self.source)
         is_wide = (shown * np.divide(self.size, self.window[2:]) >= 1).all(1)
         return is_wide & (shown.prod(1) >= self.least_shown * whole.prod(1))
+
+    def _shows_rotated(self, corners: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Whether the window shows enough of each rotated box [G, 4, 2].
+
+        It may show much of the upright box around one, and none of the box itself.
+        """
+        places = corners - self.window[:2]
+        is_shown: NDArray[np.bool_] = np.all((places >= 0) & (places <= self.window[2:]), (1, 2))
+        for number in np.flatnonzero(~is_shown):
+            shown = area_within(corners[number], self.window)
+            whole = area_within(corners[number], (0, 0, *self.source))
+            is_shown[number] = shown > 0 and shown >= self.least_shown * whole
+        return is_shown
 
     def _to_view(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
         """Map points [..., 2] from the stored image's coordinates to the view's."""
