@@ -42,7 +42,7 @@ from maskrcnn_benchmark.data.formats.image_places import split_name
 from maskrcnn_benchmark.data.formats.provenance import with_provenance
 from maskrcnn_benchmark.data.hold_out import held_out, near_copies_in, withheld
 from maskrcnn_benchmark.data.measuring import fit_intensities
-from maskrcnn_benchmark.data.media.channels import channels_of
+from maskrcnn_benchmark.data.media.channels import channels_of, shown_channels_of
 from maskrcnn_benchmark.data.media.images import check_image
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.rotation import as_rotated
@@ -347,7 +347,7 @@ def build_dataset(
         dataset.has_own_transforms = edited or dataset.transforms is not transforms
         dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
         dataset.use_range(intensity_range_of(cfg))
-        dataset.table = dataclasses.replace(dataset.table, channels=channels_of(cfg))
+        dataset.use_channels(channels_of(cfg), shown_channels_of(cfg))
         if keep_crowds:
             dataset.keep_crowds = True
         if not is_train and cfg.TEST.KEEP_CROWDS:
@@ -401,6 +401,8 @@ def build_labelled_images(
     """
     if not entries:
         raise InputError("DATASETS.TRAIN is empty. Name a folder of class folders there.")
+    if len(cfg.INPUT.CHANNELS) > 3:
+        raise InputError("Only detectors take more than three INPUT.CHANNELS. Choose one to three.")
     parts = [read_labelled_images(cfg, entry, is_train) for entry in entries]
     names = (classes or Classes.union(part.classes for part in parts)).names
     for entry, part in zip(entries, parts, strict=True):

@@ -23,6 +23,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, describe, recipe_of
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS, Outputs
+from maskrcnn_benchmark.runs.bands import choose_bands
 from maskrcnn_benchmark.runs.placing import place
 from maskrcnn_benchmark.runs.plan import Plan
 from maskrcnn_benchmark.runs.resume import CONFIG_FILE
@@ -159,6 +160,7 @@ def _choose_detector(plan: Plan) -> None:
     tasks = ", ".join(_TASK_NAMES[task] for task in describe(plan.cfg).tasks)
     plan.notes += [f"Task: {tasks}", _class_line(classes.names)]
 
+    choose_bands(plan, datasets, weights)
     choose_sizes(plan, max(tables, key=len), is_recipe=not has_file)
     if not has_file:
         make_room_for_crowds(plan, [*tables, *_test_tables(plan.cfg)])

@@ -49,14 +49,11 @@ def run(data, tmp_path_factory):
     return folder
 
 
-def test_channels_are_refused_until_they_are_chosen(maskrcnn, data, tmp_path):
-    training = "train", "--data", data, *words(SETTINGS), "OUTPUT_DIR", tmp_path / "run"
-    for command in (training, ("check", data)):
-        code, text = maskrcnn(*command)
-        assert code == 2 and "has 4 channels" in text and "INPUT.CHANNELS" in text
+def test_check_takes_all_channels_or_the_chosen_ones(maskrcnn, data, tmp_path):
+    assert maskrcnn("check", data)[0] == 0
     assert maskrcnn("check", data, "INPUT.CHANNELS", "(2,)")[0] == 0
-    code, text = maskrcnn("check", data, "INPUT.CHANNELS", "(1, 2, 3, 4)")
-    assert code == 2 and "Choose one to three" in text
+    code, text = maskrcnn("check", data, "INPUT.CHANNELS", "(1, 2, 3, 5)")
+    assert code == 2 and "has 4 channel(s)" in text
     assert maskrcnn("convert", data, "--format", "coco", "--output", tmp_path / "coco")[0] == 0
 
 

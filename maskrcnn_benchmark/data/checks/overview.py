@@ -20,7 +20,7 @@ from maskrcnn_benchmark.data.checks.validation import (
 )
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.data.given_data import GivenData
-from maskrcnn_benchmark.data.measuring import fit_intensities
+from maskrcnn_benchmark.data.measuring import find_bands, fit_intensities
 from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
@@ -135,6 +135,10 @@ def check_data(
 
     training = [dataset for result, dataset in read if result["training"]]
     classes = Classes.union(dataset.classes for dataset in training or [d for _, d in read])
+    if not cfg.INPUT.CHANNELS:  # As `train --data` would choose.
+        bands = find_bands(training or [dataset for _, dataset in read])
+        for _, dataset in read:
+            dataset.use_channels(bands)
     if not cfg.INPUT.INTENSITY_RANGE:
         limits = fit_intensities(training or [dataset for _, dataset in read])
         for _, dataset in read:

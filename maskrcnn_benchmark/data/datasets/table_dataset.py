@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from maskrcnn_benchmark.data.datasets.abstract import ImageInfo, Picture, Sample
 from maskrcnn_benchmark.data.keypoint_lists import in_order
+from maskrcnn_benchmark.data.media.channels import Channels
 from maskrcnn_benchmark.data.media.intensities import Range
 from maskrcnn_benchmark.data.rle import polygon_lengths, window_of
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -110,6 +111,10 @@ class TableDataset(FastPath, Dataset[Sample]):
         if limits != self.table.intensity_range:
             self.table = dataclasses.replace(self.table, intensity_range=limits)
 
+    def use_channels(self, channels: Channels, shown: tuple[int, ...] = ()) -> None:
+        """Set the channels that are read, and the indices among them of those in pictures."""
+        self.table = dataclasses.replace(self.table, channels=channels, shown_channels=shown)
+
     def has_objects(self) -> bool:
         """Whether any item has an object. Crowds count."""
         return bool(np.diff(self.table.object_starts)[self.rows].any())
@@ -149,7 +154,12 @@ class TableDataset(FastPath, Dataset[Sample]):
 
     def __getitem__(self, idx: int) -> Sample:
         row = self.rows[idx]
-        image: Picture = Image.fromarray(np.asarray(self.table.image(row)))
+        pixels = np.asarray(self.table.image(row))
+        image: Picture
+        if pixels.shape[2] == 3:
+            image = Image.fromarray(pixels)
+        else:  # Pillow has no mode for bands.
+            image = torch.from_numpy(pixels).permute(2, 0, 1) / 255
         target = self.get_groundtruth(idx)
         if self.transforms is not None:
             image, target = self.transforms(image, target)

@@ -9,7 +9,14 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from maskrcnn_benchmark.data.loading.views import BRIGHTNESS, CONTRAST, HUE, SATURATION, View
+from maskrcnn_benchmark.data.loading.views import (
+    BRIGHTNESS,
+    CONTRAST,
+    HUE,
+    SATURATION,
+    View,
+    adjust_bands,
+)
 from maskrcnn_benchmark.data.media.images import Reduced
 from maskrcnn_benchmark.data.media.photos import REDUCTIONS
 
@@ -41,7 +48,9 @@ def render(view: View, image: Reduced, out: NDArray[np.uint8]) -> None:
         _resample(view, image, resized)
     else:
         replace(view, colours=()).render(image.pixels, resized)
-    if view.colours:
+    if view.colours and out.shape[2] > 3:
+        window[:] = adjust_bands(resized, view.colours)
+    elif view.colours:
         _adjust_colours(resized, view.colours, window)
 
 

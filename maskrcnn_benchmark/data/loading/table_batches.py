@@ -16,6 +16,7 @@ from maskrcnn_benchmark.data.loading.copy_paste import paste
 from maskrcnn_benchmark.data.loading.fast_rendering import reduction_for, render
 from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, padded
+from maskrcnn_benchmark.data.media.channels import raster_channels
 from maskrcnn_benchmark.data.media.images import JPEG_SUFFIXES, Reduced, open_reduced
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
@@ -92,7 +93,8 @@ class TableBatches:
         ]
         sizes = [item.view.shape for item in items]
         shape = self._padded_shape(sizes)
-        pixels = torch.empty(len(batch), *shape, 3, dtype=torch.uint8, pin_memory=self.pin)
+        channels = raster_channels(self.datasets[0].table.channels)
+        pixels = torch.empty(len(batch), *shape, channels, dtype=torch.uint8, pin_memory=self.pin)
 
         def finish(objects: list[Objects]) -> TableBatch:
             """Collate the objects of the batch's images, once all are rendered."""
@@ -120,7 +122,7 @@ class TableBatches:
         are_rotated = item.dataset.table.is_rotated
         if donor.dataset.table.is_rotated != are_rotated:
             return objects
-        donor_image = np.empty((*donor.view.shape, 3), np.uint8)
+        donor_image = np.empty((*donor.view.shape, out.shape[2]), np.uint8)
         donor_objects = self._load(donor, donor_image)
         pixels = donor.dataset.pixels
         return paste(out, objects, donor_image, donor_objects, pixels, rng, are_rotated)

@@ -67,7 +67,7 @@ class View:
         return self.size[1], self.size[0]
 
     def render(self, image: Raster, out: NDArray[np.uint8], exact: bool = False) -> None:
-        """Draw RGB `image` into the top left corner of `out`.
+        """Draw `image` into the top left corner of `out`.
 
         With `exact`, Pillow enlarges too, as in the original. OpenCV is faster, and rounds to
         within one grey level of it.
@@ -80,7 +80,7 @@ class View:
             exact or self.as_detectron2 or self.size[0] < width or self.size[1] < height
         ):
             # Only Pillow averages when it shrinks, as the original's training did.
-            image = np.asarray(Image.fromarray(image).resize(self.size, Image.Resampling.BILINEAR))
+            image = _resized_by_pillow(image, self.size)
         if is_cut:
             image = self._adjust_array_colours(image)
         if any(self.flips):
@@ -99,18 +99,20 @@ class View:
         if width * height <= _BAND_PIXELS or width <= self.size[0]:
             return image[y : y + height, x : x + width]
         rows = math.ceil(_BAND_PIXELS / width)
-        narrowed = np.empty((height, self.size[0], 3), np.uint8)
+        narrowed = np.empty((height, self.size[0], image.shape[2]), np.uint8)
         for top in range(0, height, rows):
             band = image[y + top : y + min(top + rows, height), x : x + width]
             size = self.size[0], len(band)
             if self.antialias:
-                band = np.asarray(Image.fromarray(band).resize(size, Image.Resampling.BILINEAR))
+                band = _resized_by_pillow(band, size)
             cv2.resize(band, size, dst=narrowed[top : top + rows], interpolation=cv2.INTER_LINEAR)
         return narrowed
 
     def _adjust_array_colours(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
         if not self.colours:
             return image
+        if image.shape[2] > 3:
+            return adjust_bands(image, self.colours)
         picture = Image.fromarray(image)
         for which, factor in self.colours:
             picture = _ADJUSTMENTS[which](picture, factor)
@@ -233,6 +235,25 @@ class View:
         )
 
 
+def _resized_by_pillow(image: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.uint8]:
+    """Resize an image bilinearly. Pillow has no mode for bands, so it gets them one by one."""
+    if image.ndim == 3 and image.shape[2] > 3:
+        return np.dstack([_resized_by_pillow(band, size) for band in np.moveaxis(image, 2, 0)])
+    return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BILINEAR))
+
+
+def adjust_bands(
+    image: NDArray[np.uint8], colours: tuple[tuple[int, float], ...]
+) -> NDArray[np.uint8]:
+    """Apply a view's brightness and contrast to each band. Bands have no saturation or hue."""
+    factors = dict(colours)
+    brightness = factors.get(BRIGHTNESS, 1.0)
+    contrast = factors.get(CONTRAST, 1.0)
+    means = image.mean(axis=0).mean(axis=0)
+    levels = brightness * (means + contrast * (np.arange(256)[:, None] - means))
+    return np.asarray(cv2.LUT(image, levels.round().clip(0, 255).astype(np.uint8)[None]))
+
+
 @dataclass(frozen=True)
 class Augmentation:
     """The distribution of views. Testing has one size and nothing random."""
@@ -268,7 +289,7 @@ class Augmentation:
         return [self.fixed_size or resize(*source, side, self.max_size) for side in self.min_sizes]
 
     def batch(self, image: Raster, form: InputFormat, multiple: int) -> ImageBatch:
-        """Make a batch of one RGB image [H, W, 3] as a test loader does, padded to a `multiple`."""
+        """Make a batch of one image [H, W, C] as a test loader does, padded to a `multiple`."""
         view = self.draw((image.shape[1], image.shape[0]), np.random.default_rng(0))
         sizes = [view.shape]
         pixels = torch.zeros(1, *padded(sizes[0], multiple), image.shape[2], dtype=torch.uint8)
@@ -367,7 +388,7 @@ def overview(image: Raster, long_side: int) -> NDArray[np.uint8]:
         return image
     width, height = image.shape[1], image.shape[0]
     view = View((width, height), evenly_resized(width, height, min(width, height), long_side))
-    shrunk = np.empty((*view.shape, 3), np.uint8)
+    shrunk = np.empty((*view.shape, image.shape[2]), np.uint8)
     view.render(image, shrunk)
     return shrunk
 
