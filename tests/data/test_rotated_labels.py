@@ -12,7 +12,9 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.formats import cache
 from maskrcnn_benchmark.data.formats.coco import read_coco
+from maskrcnn_benchmark.data.formats.saving import write_data_set
 from maskrcnn_benchmark.data.formats.survey import survey
+from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.errors import InputError
 
 SIZE = 100, 60
@@ -236,6 +238,16 @@ def test_corners_survive_a_round_trip(maskrcnn, source, form):
     table, text = converted(maskrcnn, folder, form)
     assert np.abs(corners_in(table) - corners).max() < 0.001
     assert "Not kept" not in text and not table.repairs
+
+
+def test_geojson_has_the_corners(tmp_path, source):
+    folder, corners = source
+    (table,) = tables(folder)
+    write_data_set(Destination(tmp_path / "out", {"train": [table]}, table.classes), "geojson")
+    (file,) = (tmp_path / "out").rglob("*.geojson")
+    features = json.loads(file.read_text("utf-8"))["features"]
+    rings = np.array([feature["geometry"]["coordinates"][0][:4] for feature in features])
+    assert np.abs(np.sort(rings, axis=1) - np.sort(corners, axis=1)).max() < 0.01
 
 
 @pytest.mark.parametrize("form", ["yolo", "voc"])

@@ -5,7 +5,6 @@ import json
 import cv2
 import numpy as np
 
-from maskrcnn_benchmark.data.formats.drawings import corners
 from maskrcnn_benchmark.data.formats.label_images import numbered_instances
 from maskrcnn_benchmark.data.formats.writing import Destination, Instance
 from maskrcnn_benchmark.data.media.calibration import Calibration
@@ -60,11 +59,11 @@ def _feature(number: int, instance: Instance, calibration: Calibration) -> dict[
 
 
 def _polygons_of(instance: Instance) -> list[_Polygon]:
-    """An object's own polygons, or the outlines of its pixels, or else its box."""
+    """An object's own polygons, or the outlines of its pixels, or else its box at its angle."""
     if instance.polygons:
         return [[np.array(polygon).reshape(-1, 2)] for polygon in instance.polygons]
     if not instance.has_pixels:
-        return [[np.array(corners(*instance.corners))]]
+        return [[np.array(instance.rotated_box)]]
     mask, x0, y0 = instance.window()
     # Parts that meet only at a corner are traced apart, since a valid ring never touches itself.
     count, parts, bounds, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8), connectivity=4)
