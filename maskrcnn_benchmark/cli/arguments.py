@@ -13,7 +13,18 @@ from maskrcnn_benchmark.utils.logger import escaped
 
 KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.\w+)*")
 """The form of a config key, which tells it from a path."""
-_OUTPUT_FORMATS = ("coco", "yolo", "yolo-obb", "dota", "voc", "cvat", "labelme", "label-studio")
+_OUTPUT_FORMATS = (
+    "coco",
+    "yolo",
+    "yolo-obb",
+    "dota",
+    "voc",
+    "cvat",
+    "labelme",
+    "label-studio",
+    "masks",
+    "geojson",
+)
 
 _Subparsers: TypeAlias = "argparse._SubParsersAction[Parser]"
 
@@ -190,7 +201,7 @@ def _add_predict_command(commands: _Subparsers) -> None:
         "--format",
         choices=_OUTPUT_FORMATS,
         metavar="NAME",
-        help=f"also write a data set to correct and train on: {', '.join(_OUTPUT_FORMATS)}",
+        help=f"also write the detections in this format: {', '.join(_OUTPUT_FORMATS)}",
     )
     add(
         "--threshold",
@@ -200,6 +211,12 @@ def _add_predict_command(commands: _Subparsers) -> None:
         help="the lowest score, or auto for the model's own for each class; default: 0.5",
     )
     _add_tile_flags(parser)
+    add(
+        "--draw",
+        type=lambda text: text.split(","),
+        metavar="PARTS",
+        help="some of boxes,outlines,fills,keypoints,captions; default: all, or fewer in a crowd",
+    )
     add("--no-pictures", action="store_true", help="draw nothing")
     add("--device", metavar="NAME", help="default: CUDA where present, else the CPU")
     add("--config-file", metavar="F", help="for a checkpoint that does not hold its config")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
+from maskrcnn_benchmark.data.formats.saving import MASKS
 from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES, SKIP_MARKER
 from maskrcnn_benchmark.data.media.frames import count_frames
 from maskrcnn_benchmark.engine.detector import Detector, check_threshold
@@ -16,6 +17,7 @@ from maskrcnn_benchmark.predicting.pictures import picture_paths
 from maskrcnn_benchmark.predicting.prelabels import Prelabels, refuse_data_set
 from maskrcnn_benchmark.predicting.results import LIMIT_REACHED, PREDICTIONS
 from maskrcnn_benchmark.reporting.console import progress
+from maskrcnn_benchmark.reporting.drawing import check_parts
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
 from maskrcnn_benchmark.utils.input_paths import NOTHING_TO_PREDICT
 from maskrcnn_benchmark.utils.logger import escaped
@@ -44,6 +46,7 @@ def run(arguments: Namespace) -> None:
     """Predict on every input that can be read. If any could not, fail at the end."""
     if arguments.threshold != "auto":
         check_threshold(arguments.threshold)
+    check_parts(arguments.draw or ())
     output = Path(arguments.output).expanduser()
     faults = _Faults()
     inputs = Inputs(arguments.inputs, faults, _note)
@@ -70,11 +73,14 @@ def run(arguments: Namespace) -> None:
             device=arguments.device,
             config_file=arguments.config_file,
         )
+        _refuse_needing_masks(arguments, detector)
         threshold = detector.lowest_scores(arguments.threshold)
         _advise_on_scoring(inputs, detector, arguments.threshold)
         if not files_in(output):
             (output / SKIP_MARKER).touch()
-        job = PredictJob(detector, threshold, folder, labels, inputs.last_id, _note, faults)
+        job = PredictJob(
+            detector, threshold, folder, labels, inputs.last_id, _note, faults, arguments.draw
+        )
         _run_job(job, sources, pictures, output / PREDICTIONS)
         if labels:
             labels.publish(results, _note, faults)
@@ -86,6 +92,16 @@ def run(arguments: Namespace) -> None:
     print(f"{summary}: {escaped(output / PREDICTIONS)}")
     if faults.count:
         raise InputError(f"{faults.count} input(s), named above, failed. The rest are done.")
+
+
+def _refuse_needing_masks(arguments: Namespace, detector: Detector) -> None:
+    """Refuse a format, or a choice of what to draw, that is empty for a model without masks."""
+    if detector.has_masks:
+        return
+    if arguments.format == MASKS:
+        raise InputError(f"{arguments.checkpoint} predicts no masks. Choose another --format.")
+    if arguments.draw and set(arguments.draw) <= {"outlines", "fills", "masks"}:
+        raise InputError(f"{arguments.checkpoint} predicts no masks. Add boxes to --draw.")
 
 
 def _run_job(

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
-from maskrcnn_benchmark.data.formats.saving import write_data_set
+from maskrcnn_benchmark.data.formats.saving import GEOJSON, MASKS, write_data_set
 from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.data.media.finding import SKIP_MARKER
 from maskrcnn_benchmark.data.media.frames import Frame
@@ -97,7 +97,7 @@ class Prelabels:
         for row, record in enumerate(records):
             mask = None
             corners = None
-            if "obb" in record:
+            if "obb" in record and self._form != MASKS:
                 corners = list(zip(record["obb"][::2], record["obb"][1::2], strict=True))
             elif "segmentation" in record and area_of(record):
                 mask = Rle(record["segmentation"]["counts"], (image["height"], image["width"]))
@@ -135,7 +135,10 @@ class Prelabels:
         folder.publish_together(drafts, [*sorted(outdated), folder.path / SKIP_MARKER])
         for what, count in destination.losses.items():
             note(f"Not kept: {count} {what}.")
-        note(f"{folder.path} is a model-labelled data set of {len(tables)} image(s).")
+        if self._form == GEOJSON:
+            note(f"{folder.path} has a GeoJSON file for each of {len(tables)} image(s).")
+        else:
+            note(f"{folder.path} is a model-labelled data set of {len(tables)} image(s).")
 
 
 def _with_default_keypoints(classes: Classes, count: int) -> Classes:

@@ -99,13 +99,13 @@ def test_the_tables_count_measure_and_rank(predict, detector, tmp_path):
     ]
     objects = rows(tmp_path / "out/objects.csv")
     assert len(objects) == 4
-    assert objects[2] == ["b.png", "", 2, "шар <b>", 0.9, 50, 20, 40, 40, 1600]
+    assert objects[2][:10] == ["b.png", "", 2, "шар <b>", 0.9, 50, 20, 40, 40, 1600]
     ranked = [(row[0], row[3]) for row in rows(tmp_path / "out/to_label.csv")[1:]]
     assert ranked == [("c.png", 1.05), ("b.png", 0.15), ("a.png", 0)]
     detector.model.kind = "mask"
     assert predict()[0] == 0
     pixels = detector.predict(tmp_path / "in/b.png").masks.sum((1, 2)).tolist()
-    assert [row[-1] for row in rows(tmp_path / "out/objects.csv")[1:3]] == pixels != [900, 1600]
+    assert [row[9] for row in rows(tmp_path / "out/objects.csv")[1:3]] == pixels != [900, 1600]
 
 
 def test_labelled_images_are_not_ranked(predict, tmp_path):
