@@ -59,7 +59,7 @@ class Outputs:
     candidates_keys: tuple[str, ...] = ()
     """The config keys that limit the candidates, such as proposals, that detections come from."""
     candidates: int = 1000
-    """That limit, if no key sets it. It is `select`'s default, and 0 is none."""
+    """The limit on candidates if no key sets it: by default that of `select`. 0 is none."""
 
     @property
     def classifies(self) -> bool:
