@@ -9,6 +9,8 @@ import runpy
 from inspect import Parameter
 from pathlib import Path
 
+import pytest
+
 POSITIONAL = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
 # These bases are the original's choice of helper class, which no call depends on.
 UNPROMISED_BASES = {"CocoDetection", "_LRScheduler"}
@@ -82,6 +84,7 @@ def module_faults(path, recorded):
                 yield from (f"{path}.{name}: {fault}" for fault in faults)
 
 
+@pytest.mark.slow
 def test_the_whole_recorded_api_is_there(shared):
     recorded = json.loads(shared("reference/api.json").read_bytes())
     faults = [fault for item in recorded.items() for fault in module_faults(*item)]

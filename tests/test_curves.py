@@ -22,6 +22,8 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.modeling.detector.rcnn_recipe import RcnnRecipe
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).with_name("fixtures") / "curves"
 # AVX2, AVX, SSE4.1 and scalar kernels, the fallback operators and a second thread change the
 # losses by under a thousandth of this.

@@ -1,9 +1,11 @@
 import re
 import runpy
 
+import pytest
 from commands import CHECKOUT
 
 
+@pytest.mark.slow
 def test_the_config_reference_is_current():
     script = runpy.run_path(str(CHECKOUT / "docs/write_reference.py"))
     assert script["PAGE"].read_text("utf-8") == script["reference"](), "run docs/write_reference.py"

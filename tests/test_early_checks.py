@@ -81,6 +81,7 @@ def outcomes(tmp_path_factory):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", REFUSED)
 def test_a_wrong_argument_is_refused_before_torch_loads(outcomes, line):
     code, errors, has_loaded_torch = outcomes[line]

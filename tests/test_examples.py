@@ -16,6 +16,8 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.runs.train import start_run
 from maskrcnn_benchmark.structures.image_list import to_image_list
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = CHECKOUT / "examples"
 COMMON = {"DTYPE": "float32", "SOLVER.CHECKPOINT_PERIOD": 1}
 

@@ -11,6 +11,8 @@ import pytest
 from commands import CHECKOUT
 from packaging.requirements import Requirement
 
+pytestmark = pytest.mark.slow
+
 STAGES = {
     "crashes": "print('last words'); os.abort()",
     "hangs": "save(child=subprocess.Popen(['sleep', '600']).pid); time.sleep(600)",

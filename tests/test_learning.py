@@ -4,11 +4,14 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 import torch
 from commands import final, rows
 from PIL import Image
 from polygons import QUICK, SIDE, demo
 from tiny import words
+
+pytestmark = pytest.mark.slow
 
 
 def summary(folder):

@@ -14,6 +14,8 @@ from tiny import THIN, words
 from maskrcnn_benchmark.cli import demo, mlperf
 from maskrcnn_benchmark.utils.outputs import OutputFolder
 
+pytestmark = pytest.mark.slow
+
 MLPERF = "mlperf --config-file mlperf/retinanet --output out MODEL.DEVICE cpu MLPERF.PLATFORM box"
 
 

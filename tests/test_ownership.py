@@ -125,6 +125,7 @@ def command(tmp_path_factory):
     return "train", "--skip-test", "--data", data, *words(THIN | settings)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_the_settings_of_config_yml(maskrcnn, command, tmp_path):
     code, said = maskrcnn(*command, "OUTPUT_DIR", tmp_path / "run")
     assert code == 0 and "MODEL.MASK_ON True  (data)" in said, said

@@ -6,6 +6,8 @@ import json
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     "box_list",
     "class_agnostic_fpn",

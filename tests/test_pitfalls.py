@@ -169,6 +169,7 @@ def ranks(tmp_path_factory):
     return *(torch.load(folder / f"{rank}.pth") for rank in range(2)), folder
 
 
+@pytest.mark.slow
 def test_sync_bn_on_two_ranks_equals_batch_norm_on_the_whole_batch(ranks):
     steps = zip(ranks[0]["norms"], ranks[1]["norms"], through_norms("BN"), strict=True)
     for first, second, whole in steps:
@@ -177,6 +178,7 @@ def test_sync_bn_on_two_ranks_equals_batch_norm_on_the_whole_batch(ranks):
         torch.testing.assert_close(first[2], second[2], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_sync_bn_is_torchs_own_for_a_gpu_and_has_the_same_state():
     on_cpu, on_gpu = (build("sync", {"MODEL.DEVICE": name})[1] for name in ("cpu", "cuda"))
     on_gpu.load_state_dict(on_cpu.state_dict())
@@ -185,10 +187,12 @@ def test_sync_bn_is_torchs_own_for_a_gpu_and_has_the_same_state():
             assert kind in map(type, part.modules())
 
 
+@pytest.mark.slow
 def test_sync_bn_on_several_ranks_rules_out_the_static_step(ranks):
     assert "SyncBN" in ranks[0]["obstacle"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*MODELS, "sync_without_rois"])
 def test_a_rank_without_objects_stays_in_step(ranks, kind):
     (names, *tensors), (other_names, *other_tensors) = ranks[0][kind], ranks[1][kind]
@@ -197,6 +201,7 @@ def test_a_rank_without_objects_stays_in_step(ranks, kind):
     assert all(tensor.isfinite().all() for tensor in tree_leaves(tensors))
 
 
+@pytest.mark.slow
 def test_detections_depend_on_neither_ranks_nor_batches(ranks):
     (first, scores, most), (second, *_) = ranks[0]["detections"], ranks[1]["detections"]
     assert sorted([*first, *second]) == list(range(21)) and most > 1
@@ -231,6 +236,7 @@ def test_large_half_precision_boxes_do_not_overflow(dtype):
     assert smooth_l1_loss(boxes, 0 * boxes, 0, size_average=False) == boxes.float().sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("kind", MODELS)
 def test_every_model_detects_in_half_precision(kind, dtype):
@@ -246,6 +252,7 @@ def test_every_model_detects_in_half_precision(kind, dtype):
 # Evaluation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_without_proposals_scores_are_zero_and_training_goes_on(kind, shapes, tmp_path):
     settings = NO_PROPOSALS | shapes | {"OUTPUT_DIR": str(tmp_path), "MODEL.KEYPOINT_ON": False}
@@ -296,6 +303,7 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fpn", "retinanet"])
 def test_a_crowded_image_needs_no_table_of_boxes_by_anchors(kind):
     model, inputs, anchors = build(kind)[1], batch(600, 256), 3 * 64 * 64

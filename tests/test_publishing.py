@@ -148,6 +148,7 @@ def assert_whole_or_absent(command, whole):
     assert left in ({}, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["sigterm", "kill", "full"])
 @pytest.mark.parametrize(
     ("command", "is_repeated"), [*((x, False) for x in COMMANDS), *((x, True) for x in REPEATED)]
@@ -187,6 +188,7 @@ def test_a_stop_at_any_step_loses_nothing(maskrcnn, work, command, is_repeated, 
         assert not list(Path("out").rglob(".maskrcnn-draft*")), steps[step]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_file_of_the_users_is_never_replaced(maskrcnn, work, command):
     words = COMMANDS[command].split()
@@ -200,6 +202,7 @@ def test_a_file_of_the_users_is_never_replaced(maskrcnn, work, command):
         Path("out", name).write_bytes(original)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_an_output_is_locked(maskrcnn, work, command):
     words = COMMANDS[command].split()
@@ -212,6 +215,7 @@ def test_an_output_is_locked(maskrcnn, work, command):
     assert code == 2 and "Another command is writing" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -228,6 +232,7 @@ def test_an_input_is_never_replaced(maskrcnn, work, words):
     assert code == 2 and files(work, "*") == before, said
 
 
+@pytest.mark.slow
 def test_a_test_does_not_replace_the_results_that_it_scores(maskrcnn, work):
     assert maskrcnn(*COMMANDS["test"].split())[0] == 0
     (results,) = Path("out").rglob("bbox.json")
@@ -235,6 +240,7 @@ def test_a_test_does_not_replace_the_results_that_it_scores(maskrcnn, work):
     assert code == 2 and "The input" in said
 
 
+@pytest.mark.slow
 def test_a_conversion_of_other_data_is_not_replaced(maskrcnn, work):
     assert maskrcnn(*COMMANDS["convert"].split())[0] == 0
     os.rename("data", "other")
@@ -242,6 +248,7 @@ def test_a_conversion_of_other_data_is_not_replaced(maskrcnn, work):
     assert code == 2 and "is not empty" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["convert", "hub folder", "pre-labels", "test"])
 def test_no_command_removes_what_another_wrote(maskrcnn, work, first):
     assert maskrcnn(*COMMANDS[first].split())[0] == 0
@@ -251,6 +258,7 @@ def test_no_command_removes_what_another_wrote(maskrcnn, work, first):
         assert files("out").items() >= written.items(), second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["convert", "pre-labels", "test"])
 def test_a_place_that_cannot_be_written_is_bad_input(maskrcnn, work, command):
     os.symlink("circle", "circle")
@@ -260,6 +268,7 @@ def test_a_place_that_cannot_be_written_is_bad_input(maskrcnn, work, command):
         assert code == 2 and cause in said
 
 
+@pytest.mark.slow
 def test_going_on_keeps_no_picture_of_other_results(maskrcnn, work, monkeypatch):
     words = COMMANDS["predict"].split()
     stricter = COMMANDS["predict"].replace("--threshold 0", "--threshold 1").split()

@@ -31,6 +31,8 @@ from maskrcnn_benchmark.config import cfg, default_config
 from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 from maskrcnn_benchmark.engine.loop import Trainer
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).with_name("fixtures") / "settings.json"
 
 # The commands run in a folder that holds their data and weights.

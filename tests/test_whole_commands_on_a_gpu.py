@@ -17,6 +17,8 @@ from maskrcnn_benchmark.layers.convolution import conv_block
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
 from maskrcnn_benchmark.reporting.history import read_summary
 
+pytestmark = pytest.mark.slow
+
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 

@@ -10,6 +10,8 @@ from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 
 CLEAN = b"""\

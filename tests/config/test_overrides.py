@@ -118,6 +118,7 @@ _WORDS = st.text("01.,-e()[]{}'\" aT\\", max_size=8)
 _VALUES = st.recursive(_WORDS | st.integers() | st.floats() | st.booleans() | st.none(), st.lists)
 
 
+@pytest.mark.slow
 @settings(max_examples=500, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(sorted(DEFAULTS)), _VALUES)
 def test_any_value_is_refused_or_has_its_keys_type(key, written):

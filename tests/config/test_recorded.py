@@ -26,6 +26,7 @@ def as_json(config):
     return json.loads(json.dumps(flatten(config)))
 
 
+@pytest.mark.slow
 def test_defaults_are_the_originals(recorded):
     original = recorded("defaults")
     expected = {key: entry["default"] for key, entry in original.items()}
@@ -49,6 +50,7 @@ def test_every_default_passes_its_own_rule_as_a_value_and_as_text():
         assert convert(key, value) == convert(key, str(value)) == value, key
 
 
+@pytest.mark.slow
 def test_the_originals_configs_resolve_to_their_recorded_values(recorded):
     configs = recorded("configs")
     assert len(configs) == 66
@@ -57,6 +59,7 @@ def test_the_originals_configs_resolve_to_their_recorded_values(recorded):
         assert as_json(load_config(resource_dir("configs").parent / name)) == defaults | changes
 
 
+@pytest.mark.slow
 def test_the_originals_own_way_of_writing_them_works_too(recorded, tmp_path):
     for name, changes in recorded("configs").items():
         lines = [f"{k}: {tuple(v) if isinstance(v, list) else repr(v)}" for k, v in changes.items()]
@@ -64,6 +67,7 @@ def test_the_originals_own_way_of_writing_them_works_too(recorded, tmp_path):
         assert load_config(tmp_path / "own.yaml") == load_config(name)
 
 
+@pytest.mark.slow
 def test_the_originals_configs_state_only_what_differs_from_their_base(recorded):
     for name in recorded("configs"):
         path = find_config(name)
@@ -80,6 +84,7 @@ def test_a_copy_of_any_shipped_config_works_from_another_folder(tmp_path):
         assert load_config(shutil.copy(path, tmp_path / "mine.yaml")) == load_config(path), path
 
 
+@pytest.mark.slow
 def test_data_sets_are_where_the_original_looks(recorded):
     catalog = recorded("catalog")
     assert catalog["data_dir"] == paths_catalog.DatasetCatalog.DATA_DIR
@@ -91,6 +96,7 @@ def test_data_sets_are_where_the_original_looks(recorded):
         assert found == entry
 
 
+@pytest.mark.slow
 def test_weights_have_the_originals_urls(recorded):
     models = recorded("catalog")["models"]
     get = paths_catalog.ModelCatalog.get

@@ -44,6 +44,7 @@ def write(tmp_path):
     return write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -70,6 +71,7 @@ def test_exports_load_as_they_are(cfg, shared, name):
         assert all(len(target.get_field(field)) == len(target) > 0 for field in target.fields())
 
 
+@pytest.mark.slow
 def test_coco_dataset_has_the_originals_attributes(shared):
     path = shared("data/coco/annotations/person_keypoints_val2017.json")
     dataset = datasets.COCODataset(path, shared("data/coco/val2017"), True)
@@ -85,6 +87,7 @@ def test_coco_dataset_has_the_originals_attributes(shared):
     assert isinstance(target.get_field("keypoints"), PersonKeypoints)
 
 
+@pytest.mark.slow
 def test_crowds_become_bitmaps_beside_polygons(shared):
     dataset = datasets.COCODataset(shared("data/coco_scoring/instances_val2014_100.json"), None, 0)
     dataset.keep_crowds = True

@@ -106,6 +106,7 @@ def test_a_bad_image_fails_the_check_and_the_start(pets, maskrcnn, tmp_path, spl
         build_datasets(cfg, split == "train")
 
 
+@pytest.mark.slow
 def test_a_bad_test_image_stops_training_before_its_first_step(pets, maskrcnn, tmp_path):
     settings = THIN | {f"DATASETS.{key}": value for key, value in pets().DATASETS.items()}
     scramble(tmp_path / "val/1.png")
@@ -148,6 +149,7 @@ def test_corners_in_place_of_a_size_disagree_with_the_mask(pets, form):
     assert cases(check_data(pets(bbox=[20, 10, 60, 40], **mask)), "warning") == [expected] * 2
 
 
+@pytest.mark.slow
 def test_many_crowds_name_the_key_that_keeps_them(pets):
     cfg = pets(iscrowd=1)
     train, test = cases(check_data(cfg), "warning")
@@ -185,6 +187,7 @@ def train(maskrcnn, splits, output, settings):
     return [row for row in rows if "loss" in row]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["label_studio", "labelme_coco", "roboflow"])
 def test_exports_train_as_they_are(shared, maskrcnn, tmp_path, name):
     folder = shared(f"data/exports/{name}")
@@ -195,6 +198,7 @@ def test_exports_train_as_they_are(shared, maskrcnn, tmp_path, name):
     assert len(rows) == 2 and all(math.isfinite(row["loss"]) for row in rows)
 
 
+@pytest.mark.slow
 def test_a_box_without_a_mask_trains_the_box_head_alone(pets, maskrcnn, tmp_path):
     pets(segmentation=[])
     content = json.loads((tmp_path / "train.json").read_text())

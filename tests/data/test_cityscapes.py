@@ -94,6 +94,7 @@ def test_catalog_names_give_batches(tree, tmp_path, monkeypatch):
     assert len(loader.dataset) == 8 and [len(t) for t in next(iter(loader))[1]] == [4, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["joined", "archives", "polygons"])
 def test_check_and_train_read_the_folder_alike(tree, maskrcnn, form):
     top = tree[0].parent

@@ -256,6 +256,7 @@ def test_convert_overwrites_nothing(maskrcnn, tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["balloon", "bccd_voc"])
 def test_real_data_survives_all_formats_in_a_row(maskrcnn, shared, tmp_path, data):
     source = shared(f"data/{data}")
@@ -276,6 +277,7 @@ def test_real_data_survives_all_formats_in_a_row(maskrcnn, shared, tmp_path, dat
                     assert (mask & other[2]).sum() >= 0.9 * (mask | other[2]).sum(), name
 
 
+@pytest.mark.slow
 def test_the_recorded_cases_give_their_boxes(shared):
     cases = [
         (f.parent, json.loads(f.read_text())) for f in shared("inputs").glob("*/expected.json")

@@ -183,6 +183,7 @@ def test_an_area_that_the_geometry_contradicts_is_derived(tmp_path, written, mas
     assert bool(table.repairs) == (written != expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", [True, False])
 def test_real_coco_is_not_doubted(shared, tmp_path, masks):
     content = json.loads(shared("data/coco_scoring/instances_val2014_100.json").read_text())

@@ -106,6 +106,7 @@ def test_class_folders_get_the_same_findings(tmp_path, maskrcnn):
     assert f"{tmp_path}/val/left/a.png is {tmp_path}/train/left/a.png" in text
 
 
+@pytest.mark.slow
 def test_control_characters_are_shown_and_not_obeyed(tmp_path, maskrcnn):
     data, run = tmp_path / "data", tmp_path / "run"
     draw(data, names := [f"{n}\x1b[2J\nraw.png" for n in range(4)])

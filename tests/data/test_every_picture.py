@@ -44,6 +44,7 @@ def test_every_form_gives_the_same_pixels(files, monkeypatch, name):
         assert_shows(image[window], form, window)
 
 
+@pytest.mark.slow
 def test_a_thousand_damaged_headers_give_pixels_or_one_clear_error(files):
     pytest.importorskip("resource")
     printed = python(Path(__file__).with_name("damage_headers.py"), files, 1000)

@@ -139,6 +139,7 @@ def test_numbered_photos_of_things_on_one_background_are_distinct():
     assert len(near_copies.same_scene([read_entry(str(Path("d").absolute()))])) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, most", [("nuclei", 0), ("bccd_voc", 1), ("balloon", 0)])
 def test_similar_real_images_are_distinct(shared, name, most):
     tables = [s.table for s in GivenData.at(shared(f"data/{name}"), load_config()).sources]

@@ -130,6 +130,7 @@ def test_yolo_polygons_are_not_taken_for_poses(tmp_path, vertices, farthest):
     np.testing.assert_allclose(table_of(tmp_path).vertices, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("last", "given", "has_masks"),
     [((20, 30), [], False), ((20, 30), ["MODEL.MASK_ON", True], True), ((10, 40), [], True)],
@@ -292,6 +293,7 @@ def test_an_unlabelled_validation_split_is_replaced(tmp_path, maskrcnn):
     assert code == 0 and "val: has no labels" in text and "holds out 1 image" in text
 
 
+@pytest.mark.slow
 def test_a_run_and_its_test_score_the_same_held_out_images(tmp_path, maskrcnn):
     write_many(tmp_path / "pets", 5)
     shutil.copytree(tmp_path / "pets", tmp_path / "others")

@@ -314,6 +314,7 @@ def test_what_is_no_data_set_is_named(tmp_path, path, message):
         find_splits(tmp_path / path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "code"),
     [

@@ -195,6 +195,7 @@ def test_a_swap_is_found_only_in_a_clearly_symmetric_shape(
     assert finding["level"] == ("note" if swap else "warning")
 
 
+@pytest.mark.slow
 def test_seventeen_unnamed_points_are_cocos_only_if_they_look_it(shared, tmp_path):
     path = shared("data/coco/annotations/person_keypoints_val2017.json")
     content, coco = json.loads(path.read_text()), tuple(PersonKeypoints.FLIP_INDS.tolist())
@@ -212,6 +213,7 @@ def test_seventeen_unnamed_points_are_cocos_only_if_they_look_it(shared, tmp_pat
     assert swap("person") == ()
 
 
+@pytest.mark.slow
 def test_sided_classes_are_mirrored_neither_in_training_nor_in_testing(tmp_path, maskrcnn):
     posed(tmp_path / "data", {"left_arrow": ("", []), "right_arrow": ("", [])}, 3)
     assert "mirroring is off" in maskrcnn("check", tmp_path / "data")[1]
@@ -229,6 +231,7 @@ def test_sided_classes_are_mirrored_neither_in_training_nor_in_testing(tmp_path,
             assert [mirrored for *_, mirrored in found.views] == expected
 
 
+@pytest.mark.slow
 def test_a_classifier_of_sides_is_not_mirrored(tmp_path):
     names = ("left", "right")
     for name in names:
@@ -242,6 +245,7 @@ def test_a_classifier_of_sides_is_not_mirrored(tmp_path):
     assert not model.flip_average
 
 
+@pytest.mark.slow
 def test_splits_follow_the_models_order_of_keypoints(tmp_path, maskrcnn):
     posed(tmp_path / "data/train", {"face": ("left_eye right_eye nose", FACE[:3])})
     val = posed(tmp_path / "data/val", {"face": ("Nose LEye REye", [FACE[2], *FACE[:2]])})

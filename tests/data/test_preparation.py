@@ -78,6 +78,7 @@ def prepare(maskrcnn, mirror, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_scattered_rows_become_labels_that_train(prepare, maskrcnn, tmp_path):
     assert prepare("openimages", "--download-images")[0] == 0
     folder = tmp_path / "datasets/openimages/train"
@@ -112,6 +113,7 @@ def test_a_second_try_fetches_only_what_is_missing(prepare, mirror, tmp_path):
     assert mirror.asked == [name]
 
 
+@pytest.mark.slow
 def test_missing_names_are_listed(prepare, shared):
     folder = shared("data/openimages")
     assert read_names(None) == read_names(folder / "mlperf_classes.txt")

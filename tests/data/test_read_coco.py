@@ -47,6 +47,7 @@ def assert_same(first, second):
         np.testing.assert_equal(getattr(first, field.name), getattr(second, field.name))
 
 
+@pytest.mark.slow
 def test_real_annotations_arrive_unchanged(shared):
     path = shared("data/coco/annotations/person_keypoints_val2017.json")
     content, table = json.loads(path.read_text()), read_coco(path)

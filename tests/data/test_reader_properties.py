@@ -18,6 +18,8 @@ from maskrcnn_benchmark.data.formats.coco import read_coco
 from maskrcnn_benchmark.data.formats.voc import read_voc
 from maskrcnn_benchmark.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 
 NAMES = ["crème & <b>", "猫", "007", "a b"]

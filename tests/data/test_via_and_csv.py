@@ -147,6 +147,7 @@ def test_a_csv_takes_its_class_order_and_splits(read, tmp_path):
     assert table.classes.names == ("nut", "bolt") and table.file_names == ["b.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["via_region_data.json", "_annotations.csv"])
 def test_balloon_reads_the_same_in_either(maskrcnn, shared, tmp_path, name):
     for split in ("train", "val"):

@@ -118,6 +118,7 @@ def test_eleven_point_precision_by_hand(tmp_path):
     assert (lines[0], lines[12]) == ("mAP: 0.4242", "dog             : 0.8485")
 
 
+@pytest.mark.slow
 def test_blood_cells_score_one_against_themselves(shared, tmp_path):
     dataset = PascalVOCDataset(shared("data/bccd_voc"), "test")
     assert dataset.classes.names == ("Platelets", "RBC", "WBC")

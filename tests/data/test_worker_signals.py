@@ -24,6 +24,7 @@ def start_loading():
     return batches, set(multiprocessing.active_children()) - others
 
 
+@pytest.mark.slow
 def test_workers_outlive_signals_from_others_but_not_from_their_parent():
     batches, workers = start_loading()
 
@@ -43,6 +44,7 @@ def test_workers_outlive_signals_from_others_but_not_from_their_parent():
     assert [worker.exitcode for worker in workers] == [0, 0]
 
 
+@pytest.mark.slow
 def test_workers_end_with_a_killed_parent():
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)

@@ -14,6 +14,7 @@ def opened(path):
         return COCO(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["instances", "person_keypoints"])
 def test_pycocotools_reads_real_coco_back(maskrcnn, shared, tmp_path, task):
     source = shared(f"data/coco/annotations/{task}_val2017.json")

@@ -272,6 +272,7 @@ def prelabel(maskrcnn, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", WRITERS)
 def test_prelabels_have_the_area_and_centre_of_what_was_found(prelabel, form):
     table, found = prelabel(form, has_masks=True)
@@ -284,6 +285,7 @@ def test_prelabels_have_the_area_and_centre_of_what_was_found(prelabel, form):
     assert abs(area.mean()) < 0.01 and abs(centre.mean(axis=0)).max() < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [form for form in WRITERS if form != "voc"])
 def test_prelabels_have_the_boxes_and_keypoints_that_were_found(prelabel, form):
     table, _ = prelabel(form, has_masks=False)

@@ -13,6 +13,8 @@ from maskrcnn_benchmark.export.checking import textured
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.weights.matching import load_tensors
 
+pytestmark = pytest.mark.slow
+
 ON = {"MODEL.CASCADE_ON": True}
 
 

@@ -33,6 +33,7 @@ def plain(value):
     return json.loads(json.dumps(value))
 
 
+@pytest.mark.slow
 def test_every_key_is_known_with_its_default(shared):
     for key, entry in json.loads(shared("detectron2/defaults.json").read_text()).items():
         if not key.startswith(keys.WITHOUT_EFFECT):
@@ -41,6 +42,7 @@ def test_every_key_is_known_with_its_default(shared):
             )
 
 
+@pytest.mark.slow
 def test_the_zoo_has_the_published_settings_files_and_classes(shared):
     published = json.loads(shared("detectron2/zoo.json").read_text())
     for name, model in published["models"].items():
@@ -61,6 +63,7 @@ def test_the_zoo_has_the_published_settings_files_and_classes(shared):
         assert names == classes["names"] and ids == classes.get("ids", [*range(1, len(names) + 1)])
 
 
+@pytest.mark.slow
 def test_every_model_of_the_zoo_builds():
     for name in zoo._table("models"):
         with torch.device("meta"):
@@ -120,6 +123,7 @@ def test_what_is_not_covered_is_refused_by_name(tmp_path, text, message):
         load_config(tmp_path / "a.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -163,6 +167,7 @@ def test_options_train_and_predict(name, options):
         assert all(len(found) for found in model.eval()(images))
 
 
+@pytest.mark.slow
 def test_the_solver():
     words = [word for key, value in THIN.items() for word in (f"MODEL.{key}", value)]
     words += [
@@ -218,6 +223,7 @@ def test_warm_up_aims_at_the_schedule():
     assert schedule.get_last_lr() == pytest.approx([0.25])
 
 
+@pytest.mark.slow
 def test_a_negative_alpha_weighs_nothing():
     def loss(alpha):
         torch.manual_seed(0)

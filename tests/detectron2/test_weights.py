@@ -30,10 +30,12 @@ def data(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_recorded_numbers(shared):
     assert " 0 failed" in python(shared("detectron2/check.py"))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_finds_its_config_and_takes_names(maskrcnn, their_run, data, tmp_path):
     words = {"MODEL.CLASS_NAMES": NAMES, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.3}
     for model in (their_run, their_run / "model_final.pth"):
@@ -53,6 +55,7 @@ def test_a_checkpoint_finds_its_config_and_takes_names(maskrcnn, their_run, data
     assert code == 2 and "'shapes_val'" in said and "--data" in said
 
 
+@pytest.mark.slow
 def test_its_run_folder_is_never_overwritten(maskrcnn, their_run, data):
     before = (their_run / "model_final.pth").read_bytes()
     words = ["--config-file", their_run / "config.yaml", "OUTPUT_DIR", their_run]
@@ -62,6 +65,7 @@ def test_its_run_folder_is_never_overwritten(maskrcnn, their_run, data):
     assert (their_run / "model_final.pth").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_its_architecture_and_rows(maskrcnn, their_run, data, tmp_path):
     words = ["MODEL.WEIGHT", their_run / "model_final.pth", "MODEL.CLASS_NAMES", NAMES]
     words += ["SOLVER.MAX_ITER", 1, "SOLVER.BASE_LR", 0, "OUTPUT_DIR", run := tmp_path / "run"]
@@ -77,6 +81,7 @@ def test_fine_tuning_takes_its_architecture_and_rows(maskrcnn, their_run, data, 
     assert "already complete" in maskrcnn("train", "--data", data, *words)[1]
 
 
+@pytest.mark.slow
 def test_a_config_trains_on_named_data(maskrcnn, recorded, case, data, tmp_path, monkeypatch):
     (coco := tmp_path / "sets/coco/annotations").mkdir(parents=True)
     for split in ("train", "val"):
@@ -106,6 +111,7 @@ def test_a_config_trains_on_named_data(maskrcnn, recorded, case, data, tmp_path,
         assert final(run)["model"]["rpn.mean_positives"] != 100
 
 
+@pytest.mark.slow
 def test_an_exported_file_keeps_its_rules(maskrcnn, their_run, recorded, tmp_path):
     code, said = maskrcnn("export", their_run, "--output", file := tmp_path / "model.onnx")
     assert code == 0, said
@@ -115,6 +121,7 @@ def test_an_exported_file_keeps_its_rules(maskrcnn, their_run, recorded, tmp_pat
     assert eager.masks.any() and (exported.masks != eager.masks).sum() <= 1e-3 * eager.masks.sum()
 
 
+@pytest.mark.slow
 def test_results_lose_the_half_pixel_of_keypoints(recorded, case, tmp_path):
     people = case("keypoint_r50_fpn")
     recorded["write_zoo_file"](file := tmp_path / "model.pkl", recorded["make_state"](people))
@@ -124,6 +131,7 @@ def test_results_lose_the_half_pixel_of_keypoints(recorded, case, tmp_path):
     np.testing.assert_allclose(written[..., :2], found.keypoints[..., :2] - 0.5, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["", "cut short", "other content"])
 def test_a_download_is_verified(recorded, case, tmp_path, monkeypatch, fault):
     state = recorded["make_state"](case("mask_r50_fpn"))
@@ -176,6 +184,7 @@ def test_backbones_keep_their_statistics(names, tmp_path, monkeypatch):
     assert wanted.items() <= read["conventions"].items()
 
 
+@pytest.mark.slow
 def test_a_data_sets_classes_follow_their_ids(their_run, tmp_path):
     write_shapes(tmp_path / "own", 2, 1)
     for file in (tmp_path / "own/annotations").iterdir():
@@ -189,6 +198,7 @@ def test_a_data_sets_classes_follow_their_ids(their_run, tmp_path):
     assert build_datasets(detector.cfg, False)[0].classes == detector.classes
 
 
+@pytest.mark.slow
 def test_a_stray_key_of_ours_does_not_hide_their_config(their_run, tmp_path):
     (folder := tmp_path / "copy").mkdir()
     (folder / "model_final.pth").write_bytes((their_run / "model_final.pth").read_bytes())
@@ -200,12 +210,14 @@ def test_a_stray_key_of_ours_does_not_hide_their_config(their_run, tmp_path):
         Detector.load(folder)
 
 
+@pytest.mark.slow
 def test_our_checkpoints_ignore_a_config_beside_them(their_run):
     cfg = tiny_config()
     DetectronCheckpointer(cfg, build_detection_model(cfg), save_dir=their_run).save("own")
     assert Detector.load(their_run / "own.pth").cfg.MODEL.RULES == "original"
 
 
+@pytest.mark.slow
 def test_weights_alone_start_a_run_that_resumes(maskrcnn, their_run, data, tmp_path):
     words = ["MODEL.WEIGHT", their_run / "model_final.pth", "SOLVER.IMS_PER_BATCH", 1, "SEED", 0]
     words += [

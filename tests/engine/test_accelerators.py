@@ -42,6 +42,7 @@ def opened(monkeypatch):
     return opened
 
 
+@pytest.mark.slow
 def test_planning_opens_no_gpu(opened, tmp_path):
     draw(tmp_path / "data/images", ["a.png"])
     write(tmp_path / "data/labels/a.txt", "0 .5 .5 .4 .4")
@@ -51,6 +52,7 @@ def test_planning_opens_no_gpu(opened, tmp_path):
     assert opened == []
 
 
+@pytest.mark.slow
 def test_small_weights_on_a_gpu_get_a_gpus_recipe(opened, tmp_path):
     draw(tmp_path / "data/images", ["a.png"])
     write(tmp_path / "data/labels/a.txt", "0 .5 .5 .4 .4")

@@ -233,6 +233,7 @@ def test_a_rank_with_another_clock_follows_the_first(clock):
     assert (second.evaluated, second.rates, sent) == (first.evaluated, first.rates, [])
 
 
+@pytest.mark.slow
 def test_a_sample_forecasts_the_pass_and_changes_no_weight(
     clock, maskrcnn, shapes, tmp_path, monkeypatch
 ):

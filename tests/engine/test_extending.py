@@ -63,6 +63,7 @@ class Counter(Hook):
         self.total = state["total"]
 
 
+@pytest.mark.slow
 def test_hooks_and_transforms_apply_and_resume(shapes, tmp_path, monkeypatch):
     seen = []
 
@@ -82,6 +83,7 @@ def test_hooks_and_transforms_apply_and_resume(shapes, tmp_path, monkeypatch):
     assert [state["total"] for state in states if "total" in state] == [4, 40]
 
 
+@pytest.mark.slow
 def test_state_that_could_not_be_loaded_is_refused_before_training(shapes, tmp_path, monkeypatch):
     hook = Counter(1)
     hook.total = tmp_path
@@ -91,6 +93,7 @@ def test_state_that_could_not_be_loaded_is_refused_before_training(shapes, tmp_p
         train(cfg, 0, False)
 
 
+@pytest.mark.slow
 def test_neither_a_checkpoint_nor_a_run_folder_runs_code(shapes, tmp_path):
     train(tiny_config(settings=shapes | {"OUTPUT_DIR": tmp_path}), 0, False, True)
     code = module(tmp_path / "strangers.py", "raise SystemExit('ran')")

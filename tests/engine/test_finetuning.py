@@ -42,6 +42,7 @@ def after_updates(monkeypatch, action):
     monkeypatch.setattr(Step, "update", lambda self: (update(self), action(next(count))))
 
 
+@pytest.mark.slow
 def test_checkpoints_hold_the_average_and_resume_exactly(train, tmp_path, monkeypatch):
     plain = {"SOLVER.CHECKPOINT_PERIOD": 1, "MODEL.RESNETS.NORM": "BN"}
     averaged = plain | {"SOLVER.EMA_DECAY": 0.2, "SOLVER.EVALUATIONS": 2}
@@ -65,6 +66,7 @@ def test_checkpoints_hold_the_average_and_resume_exactly(train, tmp_path, monkey
     torch.testing.assert_close(weights(tmp_path / "run/model_final.pth"), final, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_time_budget_fits_the_whole_schedule_and_resumes(train, tmp_path, monkeypatch):
     class Clock:
         now = 0.0
@@ -89,6 +91,7 @@ def test_a_time_budget_fits_the_whole_schedule_and_resumes(train, tmp_path, monk
     assert "already complete" in train(settings)[1]
 
 
+@pytest.mark.slow
 def test_early_stopping(train, tmp_path, monkeypatch):
     scores = iter([0.0, 0.0, 0.0, 0.3, 0.2, 0.1, 0.9])
     monkeypatch.setattr(
@@ -98,6 +101,7 @@ def test_early_stopping(train, tmp_path, monkeypatch):
     assert code == 0 and "Stopping early" in text and len(rows(tmp_path / "run")) == 6
 
 
+@pytest.mark.slow
 def test_layers_are_frozen_and_unfrozen_on_two_ranks(train, shapes, tmp_path):
     settings = {
         "MODEL.FREEZE": ["backbone", "cls_*"],
@@ -118,6 +122,7 @@ def test_layers_are_frozen_and_unfrozen_on_two_ranks(train, shapes, tmp_path):
     assert code == 2 and "Did you mean backbone" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 4])
 @pytest.mark.parametrize("name", ["e2e_mask_rcnn_R_18_FPN_1x", "retinanet/retinanet_R-50-FPN_1x"])
 def test_rows_of_classes_with_the_same_name_are_kept(tmp_path, name, count):
@@ -221,6 +226,7 @@ def offline(monkeypatch):
     monkeypatch.setattr("maskrcnn_benchmark.runs.settings.read_source", read)
 
 
+@pytest.mark.slow
 def test_the_data_decides_the_task(shared, offline):
     for data, masks, keypoints, classes in [
         ("balloon", True, False, 2),
@@ -240,6 +246,7 @@ def test_the_data_decides_the_task(shared, offline):
         assert plan.cfg.SOLVER.MAX_ITER == 7 and plan.cfg.DATASETS.TEST
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given, optimizer",
     [
@@ -259,6 +266,7 @@ def test_a_stage_is_frozen_only_with_the_weights_that_it_suits(offline, tmp_path
     assert (optimizer, optimizer == "muon") == (cfg.SOLVER.OPTIMIZER, bool(cfg.MODEL.FREEZE))
 
 
+@pytest.mark.slow
 def test_the_muon_recipes_masks_start_at_chance(shapes):
     cfg = load_config("finetune/mask_rcnn_R_18_FPN_muon_cpu", words(THIN | shapes))
     images, targets, _ = next(iter(training_loader(cfg, False, 0, 0)))
@@ -266,6 +274,7 @@ def test_the_muon_recipes_masks_start_at_chance(shapes):
     assert loss.item() == pytest.approx(np.log(2), abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_recipe_falls_back_to_imagenet(offline, tmp_path, caplog):
     given = load_config("finetune/mask_rcnn_R_50_FPN", ["OUTPUT_DIR", str(tmp_path)])
     cfg = start_run(given).cfg
@@ -273,6 +282,7 @@ def test_a_recipe_falls_back_to_imagenet(offline, tmp_path, caplog):
     assert (cfg.MODEL.BOX_CONVENTION, cfg.MODEL.ROI_ALIGN_ALIGNED) == ("continuous", True)
 
 
+@pytest.mark.slow
 def test_a_folder_trains_and_its_saved_config_repeats_the_run(maskrcnn, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_shapes(tmp_path / "my shapes", 8, 3)

@@ -9,6 +9,7 @@ from maskrcnn_benchmark.engine.distributed import fresh_keys
 from maskrcnn_benchmark.errors import TrainingError
 
 
+@pytest.mark.slow
 def test_killed_runs_end_the_same_and_other_ranks_keep_the_order():
     said = python("benchmarks/faults.py", "--kills", 5, "--scenarios", 10, 1, 0, "--steps", 4)
     assert "5 kills, and every run ended as if uninterrupted" in said

@@ -75,6 +75,7 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_tiny_objects_make_a_run_train_on_windows(tmp_path):
     def planned(side, *more):
         data = tmp_path / str(side)
@@ -102,6 +103,7 @@ def test_windows_find_sparse_objects_and_shrink_huge_ones():
         assert 12 <= len(whole) <= 28
 
 
+@pytest.mark.slow
 def test_two_ranks_share_one_images_tiles_and_score_it_as_its_file(run, maskrcnn, tmp_path):
     code, text = maskrcnn(
         "test", run, "--output", tmp_path, "TEST.IMS_PER_BATCH", 1, "--label-images", 0
@@ -121,6 +123,7 @@ def test_two_ranks_share_one_images_tiles_and_score_it_as_its_file(run, maskrcnn
     assert scores[0]["bbox"] == pytest.approx(scores[1]["bbox"])
 
 
+@pytest.mark.slow
 def test_a_run_on_windows_resumes_exactly(run, maskrcnn, tmp_path):
     settings = words(SETTINGS | {"SOLVER.KEEP_CHECKPOINTS": 0})
     command = "train", "--skip-test", "--data", run.parent / "data", *settings, "OUTPUT_DIR"
@@ -132,6 +135,7 @@ def test_a_run_on_windows_resumes_exactly(run, maskrcnn, tmp_path):
     assert tuple(second["config"]["INPUT.INTENSITY_RANGE"]) == (100, 3000)
 
 
+@pytest.mark.slow
 def test_the_model_brings_its_range_and_tiles(run, monkeypatch, tmp_path):
     path, detector = run.parent / "data/val/0.tif", Detector.load(run)
     whole = detector.predict(path, 0)

@@ -22,6 +22,7 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_best_model_is_scored_once_on_the_test_split(maskrcnn, monkeypatch):
     for split in "train", "val", "test":
         label(f"d/{split}", range(4), "0.2 0.7 0.05 0.2", seed=split)
@@ -57,6 +58,7 @@ def test_joined_sets_choose_by_their_mean():
     assert main_score(results, by_mean=True) == ("a/bbox/AP + b/bbox/AP", 0.5)
 
 
+@pytest.mark.slow
 def test_a_stored_run_resumes_with_a_hold_out_that_a_new_one_would_not_take(maskrcnn):
     label("d", range(10), prefix="a")
     fit("d", "run", overrides=SMALL)
@@ -68,6 +70,7 @@ def test_a_stored_run_resumes_with_a_hold_out_that_a_new_one_would_not_take(mask
     assert (read_summary("run")["iteration"], list(read_summary("run")["results"])) == (6, ["val"])
 
 
+@pytest.mark.slow
 def test_training_on_names_the_classes_that_are_lost(maskrcnn):
     label("old", range(4))
     label("new", range(4), seed="new")

@@ -11,6 +11,8 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 
+pytestmark = pytest.mark.slow
+
 BOX = "0 0.5 0.5 0.4 0.4"
 
 

@@ -53,6 +53,7 @@ def own(monkeypatch):
     return select
 
 
+@pytest.mark.slow
 def test_fcos_trains_resumes_reports_and_predicts_in_views(shapes, tmp_path, maskrcnn):
     settings = THIN | {"DTYPE": "float32", "SOLVER.CHECKPOINT_PERIOD": 2, "SOLVER.EVALUATIONS": 1}
     command = ["train", "--config-file", FCOS, "--data", data_folder(shapes), *words(settings)]
@@ -82,6 +83,7 @@ def test_fcos_uses_public_names_alone():
             assert [name.name for name in node.names if f"`{name.name}`" not in row] == []
 
 
+@pytest.mark.slow
 def test_a_familys_class_rows_are_kept_by_name(shapes, tmp_path):
     cfg = tiny_config(FCOS, shapes | {"MODEL.FCOS.NUM_CLASSES": 3})
     model = build_detection_model(cfg)
@@ -109,6 +111,7 @@ class Plain(nn.Module):
         return found
 
 
+@pytest.mark.slow
 def test_a_plain_module_keeps_its_labels_and_gets_views(own, tmp_path):
     cfg = own(Plain, {"MODEL.MASK_ON": False})
     DetectronCheckpointer(cfg, build_detection_model(cfg), save_dir=tmp_path).save("model")
@@ -117,6 +120,7 @@ def test_a_plain_module_keeps_its_labels_and_gets_views(own, tmp_path):
     np.testing.assert_allclose(sorted(found.boxes.tolist()), [[0, 0, 39, 63], [40, 0, 79, 63]])
 
 
+@pytest.mark.slow
 def test_data_sets_a_plain_modules_class_count(own, shapes):
     own(Plain)
     overrides = ["MODEL.META_ARCHITECTURE", "Own"]
@@ -124,6 +128,7 @@ def test_data_sets_a_plain_modules_class_count(own, shapes):
     assert len(build_detection_model(cfg).scores) == 5
 
 
+@pytest.mark.slow
 def test_a_subclass_keeps_the_fast_path_until_it_overrides(own):
     calls = []
 
@@ -150,6 +155,7 @@ def test_a_subclass_keeps_the_fast_path_until_it_overrides(own):
     assert calls == [64, 64, 96] and found.masks.shape == (10, 64, 80)
 
 
+@pytest.mark.slow
 def test_a_checkpointers_own_save_is_called_and_an_empty_subclass_changes_nothing(shapes, tmp_path):
     saved = []
 
@@ -171,6 +177,7 @@ def test_a_checkpointers_own_save_is_called_and_an_empty_subclass_changes_nothin
     assert saved == [("model_0000002", 2), ("model_0000004", 4), ("model_final", 4)]
 
 
+@pytest.mark.slow
 def test_layer_factories_follow_the_config_that_is_built(monkeypatch, tmp_path):
     def backbone(cfg):
         body = build_backbone(tiny_config(settings={"MODEL.GROUP_NORM.NUM_GROUPS": 2}))
@@ -231,6 +238,7 @@ def test_families_describe_themselves(name, tasks, classes):
     assert (outputs.tasks, outputs.class_count(cfg)) == (tasks, classes)
 
 
+@pytest.mark.slow
 def test_loading_a_detector_leaves_the_allocator_alone(tmp_path):
     cfg = tiny_config()
     DetectronCheckpointer(cfg, build_detection_model(cfg), save_dir=tmp_path).save("model")
@@ -250,6 +258,7 @@ def test_an_override_counts_whenever_it_is_made():
     assert not has_fast_path(second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("views", [{}, VIEWS])
 def test_an_rcnns_own_candidates_are_used(own, views):
     class OneClass(GeneralizedRCNN):
@@ -261,6 +270,7 @@ def test_an_rcnns_own_candidates_are_used(own, views):
     assert set(Detector(cfg, build_detection_model(cfg)).predict(IMAGE, 0).labels) == {3}
 
 
+@pytest.mark.slow
 def test_views_follow_the_choice_of_antialiasing():
     spreads = []
     for smoothly in (True, False):

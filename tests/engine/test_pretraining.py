@@ -47,6 +47,7 @@ def colours(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_the_speed_run_learns_resumes_and_is_scored(colours, tmp_path, maskrcnn):
     command = ["train", "--config-file", "pretrain/cifar10_speedrun", "--data", colours]
     assert maskrcnn(*command, *words(SPEEDY), "OUTPUT_DIR", tmp_path / "whole")[0] == 0
@@ -68,6 +69,7 @@ def test_the_speed_run_learns_resumes_and_is_scored(colours, tmp_path, maskrcnn)
         assert code and "is a classifier" in text
 
 
+@pytest.mark.slow
 def test_the_speed_runs_network_is_the_published_one():
     model = build_detection_model(load_config("pretrain/cifar10_speedrun"))
     trained = [tuple(p.shape) for p in model.parameters() if p.requires_grad]
@@ -82,6 +84,7 @@ def test_the_speed_runs_network_is_the_published_one():
     assert loss.item() == pytest.approx(512 * np.log(10))
 
 
+@pytest.mark.slow
 def test_a_budget_on_a_cpu_narrows_the_speed_run(colours):
     def widths(*overrides):
         plan = plan_for_data(
@@ -92,12 +95,14 @@ def test_a_budget_on_a_cpu_narrows_the_speed_run(colours):
     assert widths() == (32, 64, 256, 512) and widths("SOLVER.MAX_MINUTES", 1) == (16, 32, 96, 192)
 
 
+@pytest.mark.slow
 def test_more_groups_than_the_image_can_take_are_refused():
     cfg = load_config("pretrain/cifar10_speedrun", ["MODEL.SPEEDY.WIDTHS", [4] * 6])
     with pytest.raises(InputError, match="over 32 pixels"):
         build_detection_model(cfg)
 
 
+@pytest.mark.slow
 def test_whitening_decorrelates_patches():
     torch.manual_seed(0)
     images, layer = F.avg_pool2d(torch.randn(50, 3, 20, 20), 3, 1), Whitening(3)
@@ -112,6 +117,7 @@ def test_top_accuracies():
     assert top_accuracies(ranked, [0, 1, 4, 5]) == {"top1": 0.25, "top5": 0.75}
 
 
+@pytest.mark.slow
 def test_two_ranks_of_resnet_write_a_compliant_log_and_stop_at_the_target(colours, tmp_path):
     settings = RESNET | {"MODEL.RESNETS.NORM": "SyncBN", "MLPERF.MIN_TOP1": 0.01}
     command = ["-m", "maskrcnn_benchmark", "train", "--config-file", "pretrain/resnet50_mlperf"]
@@ -127,6 +133,7 @@ def test_two_ranks_of_resnet_write_a_compliant_log_and_stop_at_the_target(colour
     assert not objections(tmp_path, log, "resnet")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "detector"),
     [("R-50-FPN", "e2e_mask_rcnn_R_50_FPN_1x"), ("R-50-C5", "e2e_faster_rcnn_R_50_C4_1x")],
@@ -168,6 +175,7 @@ def test_a_pretrained_backbone_starts_a_detector(colours, shapes, tmp_path, body
     train(tiny_config(detector, shapes | weights | {"SOLVER.MAX_ITER": 1}), 0, False, True)
 
 
+@pytest.mark.slow
 def test_the_step_of_fixed_shapes_trains_a_classifier_alike(colours):
     settings = SPEEDY | classifier_settings(colours) | {"OUTPUT_DIR": "", "SOLVER.MAX_ITER": 4}
     states = []

@@ -8,6 +8,7 @@ from maskrcnn_benchmark.engine.loop import StepRecord
 from maskrcnn_benchmark.engine.training import train
 
 
+@pytest.mark.slow
 def test_a_trace_holds_the_steps_asked_for(shapes, tmp_path):
     settings = {"OUTPUT_DIR": str(tmp_path), "SOLVER.PROFILE_STEPS": 2}
     train(tiny_config(settings=shapes | settings), 0, False, skip_test=True)

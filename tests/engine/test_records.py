@@ -86,6 +86,7 @@ def train(maskrcnn, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_finished_run_never_changes(train, maskrcnn):
     label("d", range(10))
     train("d")
@@ -113,6 +114,7 @@ def test_a_finished_run_never_changes(train, maskrcnn):
     assert "After step 4" in Path("runs/d/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_only_a_change_that_gives_steps_lengthens_a_run(train):
     label("d", range(10))
     train("d", "SOLVER.MAX_EPOCHS", 0.5)
@@ -124,6 +126,7 @@ def test_only_a_change_that_gives_steps_lengthens_a_run(train):
     assert summary("runs/d")["iteration"] == 4
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_is_finished(train, monkeypatch):
     falling = (("val/bbox/AP", 1 / n) for n in range(1, 99))
     monkeypatch.setattr(
@@ -138,6 +141,7 @@ def test_a_run_that_stopped_early_is_finished(train, monkeypatch):
     assert summary("run")["iteration"] == 4
 
 
+@pytest.mark.slow
 def test_changes_that_cannot_take_effect_are_refused(train):
     label("d", range(10))
     train("d", killed_after=3)
@@ -145,6 +149,7 @@ def test_changes_that_cannot_take_effect_are_refused(train):
         assert "cannot take" in train("d", *change, "OUTPUT_DIR", "runs/d", code=2)
 
 
+@pytest.mark.slow
 def test_a_new_run_keeps_the_files_that_it_replaces(train):
     label("d", range(10))
     Path("mine").mkdir()
@@ -154,6 +159,7 @@ def test_a_new_run_keeps_the_files_that_it_replaces(train):
     assert [path.read_text() for path in Path("mine/earlier_run_1").iterdir()] == ["mine"] * 2
 
 
+@pytest.mark.slow
 def test_a_copied_run_resumes_from_its_own_files(train):
     label("d", range(10))
     train("d")
@@ -161,6 +167,7 @@ def test_a_copied_run_resumes_from_its_own_files(train):
     assert "from copy/model_0000004.pth" in train("d", "OUTPUT_DIR", "copy")
 
 
+@pytest.mark.slow
 def test_other_data_gets_another_folder(train, maskrcnn):
     label("a/data", range(10))
     label("b/data", range(10), box="0.4 0.4 0.5 0.5")
@@ -173,6 +180,7 @@ def test_other_data_gets_another_folder(train, maskrcnn):
     assert code == 2 and "other training images" in text and digests("runs/data") == before
 
 
+@pytest.mark.slow
 def test_choosing_a_folder_holds_no_tensors(train, monkeypatch):
     label("d", range(10))
     train("d", killed_after=3)
@@ -203,6 +211,7 @@ def test_a_run_never_replaces_its_data(tmp_path):
         refuse_replacing_data(cfg)
 
 
+@pytest.mark.slow
 def test_moved_and_renamed_data_resumes_with_its_recipe_and_hold_out(train, maskrcnn):
     label("d", range(10))
     train("d", "SOLVER.WEIGHT_DECAY", 0.125, killed_after=3)
@@ -220,6 +229,7 @@ def test_moved_and_renamed_data_resumes_with_its_recipe_and_hold_out(train, mask
     assert "already complete" in maskrcnn(*command)[1]
 
 
+@pytest.mark.slow
 def test_trained_images_are_left_out_or_counted(train, maskrcnn):
     label("d", range(20))
     train("d")
@@ -233,6 +243,7 @@ def test_trained_images_are_left_out_or_counted(train, maskrcnn):
     assert "left out" not in Path("a/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_folder_means_its_best_model(train, monkeypatch):
     scores = iter([0.9, 0.1])
     ranking = "maskrcnn_benchmark.engine.hooks.saving.main_score"
@@ -249,6 +260,7 @@ def test_a_run_folder_means_its_best_model(train, monkeypatch):
     assert "Of the best model, after step 2" in page and "left out" not in page
 
 
+@pytest.mark.slow
 def test_a_report_does_not_judge_detections_by_other_labels(train, maskrcnn):
     label("d", range(10))
     train("d")
@@ -257,6 +269,7 @@ def test_a_report_does_not_judge_detections_by_other_labels(train, maskrcnn):
     assert "have changed since they were scored" in Path("runs/d/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_results_file_is_scored(train, maskrcnn):
     label("d", range(3))
     found = [{"image_id": str(n), "file_name": f"{n}.png", "category_name": "0"} for n in (0, 1, 2)]
@@ -289,6 +302,7 @@ def test_added_images_never_move_others_across_the_hold_out(
         record, trained, held = DataRecord.of(sides[:1], sides[1:], record), now, out
 
 
+@pytest.mark.slow
 def test_a_short_budget_holds_out_few_images(train):
     label("d", range(300))
     shares = [
@@ -315,6 +329,7 @@ def test_hashes_are_cached_until_a_file_changes(tmp_path, monkeypatch):
     assert fingerprint() != first and len(read) == 4
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_keeps_its_hold_out_by_name(train, maskrcnn):
     label("d", range(10))
     train("d", killed_after=3)
@@ -333,6 +348,7 @@ def test_a_run_of_format_1_keeps_its_hold_out_by_name(train, maskrcnn):
     assert {held[:8], held[8:]} == keys
 
 
+@pytest.mark.slow
 def test_any_order_of_commands_keeps_records_and_files(train, maskrcnn, tmp_path, monkeypatch):
     class User(RuleBasedStateMachine):
         def __init__(self):
@@ -424,6 +440,7 @@ def test_any_order_of_commands_keeps_records_and_files(train, maskrcnn, tmp_path
     run_state_machine_as_test(User, settings=options)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_stored_settings_when_its_recipe_improves(train):
     label("d", range(6))
     train("d", killed_after=2)

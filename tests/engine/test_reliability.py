@@ -18,6 +18,8 @@ from maskrcnn_benchmark.engine.steps.plain import Step
 from maskrcnn_benchmark.weights import checkpointer
 from maskrcnn_benchmark.weights.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 MODEL = "--config-file", "e2e_mask_rcnn_R_18_FPN_1x"
 
 

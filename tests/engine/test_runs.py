@@ -10,6 +10,8 @@ from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import InputError, TrainingError
 from maskrcnn_benchmark.reporting.history import read_summary
 
+pytestmark = pytest.mark.slow
+
 CONFIG = "e2e_mask_rcnn_R_18_FPN_1x"
 LOG_LINE = re.compile(
     r"maskrcnn_benchmark.trainer INFO: eta: \d+:\d\d:\d\d  iter: 4  loss: [\d.]+ \([\d.]+\)  "

@@ -33,6 +33,7 @@ def script(shapes, folder):
     return cfg, model, make_data_loader(cfg), (optimizer, scheduler, checkpointer, "cpu", 100)
 
 
+@pytest.mark.slow
 def test_both_signatures_train_alike_and_validation_changes_nothing(shapes, tmp_path):
     cfg, first, loader, solver = script(shapes, tmp_path / "a")
     validation = make_data_loader(cfg, is_train=False, is_for_period=True)
@@ -47,6 +48,7 @@ def test_both_signatures_train_alike_and_validation_changes_nothing(shapes, tmp_
     assert 0 < checked[0]["validation/loss_mask"] < checked[0]["validation/loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "stopped", "steps"), [(1, True, 2), (9, False, 4)])
 @pytest.mark.parametrize("fork", ["reference", "nvidia"])
 def test_callbacks_count_from_zero_and_stop_the_run(shapes, tmp_path, stop, stopped, steps, fork):
@@ -80,6 +82,7 @@ def test_amp_gives_true_gradients_and_skips_overflows():
     assert output.dtype == torch.float16
 
 
+@pytest.mark.slow
 def test_amp_and_do_train_scale_once(shapes, tmp_path):
     _, model, loader, solver = script(shapes, tmp_path)
     amp.initialize(model, solver[0], opt_level="O1")
@@ -88,6 +91,7 @@ def test_amp_and_do_train_scale_once(shapes, tmp_path):
     assert rows(tmp_path)[-1]["loss"] < 2 * rows(tmp_path)[0]["loss"]
 
 
+@pytest.mark.slow
 def test_the_forks_flags(shapes, tmp_path, maskrcnn):
     flags = "--skip-test", "--amp", "--max_steps", 1, "--skip_checkpoint"
     settings = words(THIN | shapes | {"OUTPUT_DIR": tmp_path})
@@ -109,6 +113,7 @@ def predictions(cfg, model, folder, settings):
     return torch.load(folder / "predictions.pth", weights_only=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [MASK, RETINA])
 def test_merged_views(shapes, tmp_path, name):
     everything = {"MODEL.RETINANET.INFERENCE_TH": 0, "INPUT.MIN_SIZE_TEST": 128}
@@ -126,6 +131,7 @@ def test_merged_views(shapes, tmp_path, name):
         assert found.get_field("scores").max() >= fewer.get_field("scores").max() - 1e-5
 
 
+@pytest.mark.slow
 def test_mirrored_views_make_detections_symmetric(shapes):
     from maskrcnn_benchmark.predicting.predictor import Predictor
 
@@ -139,6 +145,7 @@ def test_mirrored_views_make_detections_symmetric(shapes):
     torch.testing.assert_close(found.bbox, mirrored.bbox, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_demo_class(shapes, tmp_path):
     cfg = tiny_config(MASK, shapes | {"OUTPUT_DIR": str(tmp_path), "SOLVER.MAX_ITER": 1})
     train(cfg, 0, False, skip_test=True)
@@ -154,6 +161,7 @@ def test_the_demo_class(shapes, tmp_path):
     assert heat.shape == image.shape and (heat != image).any() and heat.std() > 0
 
 
+@pytest.mark.slow
 def test_do_train_counts_epochs_as_train_does(shapes, tmp_path):
     settings = {"SOLVER.MAX_EPOCHS": 2, "SOLVER.WARMUP_EPOCHS": 1, "SOLVER.LR_SCHEDULE": "cosine"}
     cfg = tiny_config(MASK, shapes | settings | {"OUTPUT_DIR": tmp_path / "train"})

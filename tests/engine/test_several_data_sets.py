@@ -53,6 +53,7 @@ def test_check_takes_several(maskrcnn, given):
     assert lacking == [["spindle"], ["debris"]]
 
 
+@pytest.mark.slow
 def test_a_run_joins_classes_by_name_and_is_found_again(maskrcnn):
     command = ("train", "--data", "old", "--data", "new", *words(SMALL))
     assert maskrcnn(*command)[0] == 0

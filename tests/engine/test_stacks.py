@@ -49,6 +49,7 @@ def run(data, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_channels_are_refused_until_they_are_chosen(maskrcnn, data, tmp_path):
     training = "train", "--data", data, *words(SETTINGS), "OUTPUT_DIR", tmp_path / "run"
     for command in (training, ("check", data)):
@@ -60,6 +61,7 @@ def test_channels_are_refused_until_they_are_chosen(maskrcnn, data, tmp_path):
     assert maskrcnn("convert", data, "--format", "coco", "--output", tmp_path / "coco")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["", ".safetensors", ".onnx"])
 def test_a_model_brings_its_channels(run, data, tmp_path, suffix):
     detector = Detector.load(run)
@@ -71,12 +73,14 @@ def test_a_model_brings_its_channels(run, data, tmp_path, suffix):
         assert is_object[16:48, 24:72].all() and is_object.mean() == 0.25
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_channels_when_it_resumes(maskrcnn, run, data):
     command = "train", "--data", data, *words(SETTINGS), "OUTPUT_DIR", run
     code, text = maskrcnn(*command, "INPUT.CHANNELS", "(1,)")
     assert code == 2 and "INPUT.CHANNELS" in text and "cannot be resumed" in text
 
 
+@pytest.mark.slow
 def test_predict_takes_every_page_and_names_what_it_leaves_out(maskrcnn, run, tmp_path):
     pages = np.stack([cell(seed) for seed in range(3)])
     stack = write_composite(tmp_path / "in/stack.tif", pages)
@@ -96,6 +100,7 @@ def test_predict_takes_every_page_and_names_what_it_leaves_out(maskrcnn, run, tm
         detector.predict(stack)
 
 
+@pytest.mark.slow
 def test_pre_labelled_pages_keep_their_channels_and_depth(maskrcnn, run, tmp_path):
     pages = np.stack([cell(seed) for seed in range(2)])
     stack = write_composite(tmp_path / "stack.tif", pages)

@@ -102,6 +102,7 @@ def test_graphs_of_the_stand_in_live_and_die_together():
         stand_in.StandIn().capture(replays.clear)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_real_capture_refuses_the_same():

@@ -29,6 +29,8 @@ from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils.seeds import seed_everything
 
+pytestmark = pytest.mark.slow
+
 MASK, RETINA = "e2e_mask_rcnn_R_18_FPN_1x", "retinanet/retinanet_R-50-FPN_1x"
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 # Every candidate is sampled, so that the result does not depend on the random keys' shape.
@@ -438,7 +440,7 @@ def test_the_demo_learns_in_each_precision(tmp_path, dtype):
 
 def test_a_whole_run_is_captured_and_resumes(data, device, tmp_path, caplog):
     settings = {"MODEL.DEVICE": device.type, "SOLVER.CHECKPOINT_PERIOD": 2, "SOLVER.EMA_DECAY": 0.9}
-    settings |= {"MODEL.FREEZE": ("rpn",), "MODEL.UNFREEZE_AT": 1, "MODEL.ROI_HEADS.NEAR_TRUTH": 4}
+    settings |= {"MODEL.FREEZE": ("rpn",), "MODEL.UNFREEZE_AT": 1}
     cfg = tiny_config(MASK, data | EXHAUSTIVE | settings | {"OUTPUT_DIR": str(tmp_path / "a")})
     with caplog.at_level(logging.INFO):
         whole = train(cfg, 0, False, True)

@@ -64,6 +64,7 @@ def test_voc_and_coco_labels_give_the_same_ap(tmp_path, maskrcnn):
     assert named == voc and main_score({"val": {"bbox": named}}) == ("val/bbox/mAP", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", ["voc", "cityscapes", None])
 def test_a_run_keeps_the_metric_that_ranked_it(before, shapes, tmp_path, monkeypatch):
     """In the runs from before, the best model scored 0.8 and the checkpoint names no metric."""
@@ -102,6 +103,7 @@ def test_the_curves_of_older_runs_get_their_true_names(tmp_path):
     assert series["city/segm/mAP"] == [(1, 0.3)] and "city/segm/AP" not in series
 
 
+@pytest.mark.slow
 def test_sets_without_objects_or_masks_are_scored_but_do_not_rank(tmp_path):
     data = tiny_data(tmp_path / "data", 2, 2)
     (val,) = data["DATASETS.TEST"]

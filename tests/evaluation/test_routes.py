@@ -12,6 +12,8 @@ from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.reporting.saved_run import SavedRun
 
+pytestmark = pytest.mark.slow
+
 
 def figures(results):
     """The APs of the only data set, for all classes together and for each."""

@@ -56,6 +56,7 @@ class DatasetCatalog:
 """
 
 
+@pytest.mark.slow
 def test_a_users_catalog_and_data_set_train_and_score(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "Tiles", None, raising=False)
     (tmp_path / "catalog.py").write_text(CATALOG)
@@ -78,6 +79,7 @@ def test_a_users_catalog_and_data_set_train_and_score(tmp_path, monkeypatch):
     assert written >= {"predictions.pth", "bbox.json", "segm.json", "coco_results.pth"}
 
 
+@pytest.mark.slow
 def test_joined_test_sets_are_scored_one_by_one(shapes, tmp_path):
     cfg = tiny_config(settings={"DATASETS.TEST": shapes["DATASETS.TEST"] * 2})
     loader = make_data_loader(cfg, is_train=False, is_for_period=True)

@@ -60,6 +60,7 @@ def assert_close(metrics, expected):
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 @scorers
 @pytest.mark.parametrize("task", ["bbox", "segm"])
 def test_equal_to_pycocotools(shared, tmp_path, capfd, task, scorer):
@@ -78,6 +79,7 @@ def test_equal_to_pycocotools(shared, tmp_path, capfd, task, scorer):
     )
 
 
+@pytest.mark.slow
 @scorers
 def test_keypoints_equal_pycocotools(shared, tmp_path, scorer):
     ann_file = shared("data/coco/annotations/person_keypoints_val2017.json")

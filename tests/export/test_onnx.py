@@ -38,6 +38,8 @@ from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.storage import read_checkpoint
 
+pytestmark = pytest.mark.slow
+
 MASK, RETINANET = "e2e_mask_rcnn_R_18_FPN_1x", "retinanet/retinanet_R-50-FPN_1x"
 NAMES = ["007", "größe", 'a "b"', "猫"]
 OWN_SIZE = {"INPUT.MIN_SIZE_TEST": 235}

@@ -19,6 +19,7 @@ from maskrcnn_benchmark.weights.storage import DamagedFileError, read_checkpoint
 from maskrcnn_benchmark.weights.trained import Trained
 
 
+@pytest.mark.slow
 def test_config_conventions_and_classes_come_back(tmp_path):
     """The heads of a C4 model share their tensors."""
     cfg = tiny_config("e2e_mask_rcnn_R_50_C4_1x", {"OUTPUT_DIR": str(tmp_path)})
@@ -39,6 +40,7 @@ def test_config_conventions_and_classes_come_back(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_an_export_predicts_as_its_run_and_holds_no_path(tmp_path):
     secret = tmp_path / "secret"
     data = tiny_data(secret, 2, 2)
@@ -56,6 +58,7 @@ def test_an_export_predicts_as_its_run_and_holds_no_path(tmp_path):
     assert record_of(exported.model).trained == record_of(run.model).trained != b""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/home/me/a.json", "~/a.json", "C:\\me\\a.json"])
 def test_a_path_in_a_key_of_the_users_is_refused(tmp_path, path):
     cfg = tiny_config()

@@ -15,6 +15,8 @@ from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 from maskrcnn_benchmark.weights.trained import Trained
 
+pytestmark = pytest.mark.slow
+
 
 def batch(counts, sizes, seed):
     """Images, our targets, and transformers' labels."""

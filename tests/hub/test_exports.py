@@ -15,6 +15,8 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checking import textured
 from maskrcnn_benchmark.structures.model_info import info_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_folder_keeps_what_its_run_knew_and_no_path(maskrcnn, small, tmp_path):
     secret = tmp_path / "secret"

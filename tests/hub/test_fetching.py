@@ -25,6 +25,7 @@ def edited(folder, place, file, **values):
     return path.parent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suffix", "revision"), [("", None), ("@v1", "v1"), ("@refs%2Fpr%2F3", "refs/pr/3")]
 )
@@ -52,6 +53,7 @@ def test_a_refusal_of_the_hub_keeps_its_cause(monkeypatch, kind, message):
         Trained("hf://me/model@v1")
 
 
+@pytest.mark.slow
 def test_a_backbone_that_an_older_config_only_names_needs_no_network(small, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     older = {"backbone": "resnet18", "backbone_config": None, "use_timm_backbone": True}
@@ -62,6 +64,7 @@ def test_a_backbone_that_an_older_config_only_names_needs_no_network(small, tmp_
     assert old.to_coco() == new.to_coco() != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [
@@ -85,6 +88,7 @@ def test_an_odd_preprocessor_is_named(small, tmp_path, values):
         Trained(folder)
 
 
+@pytest.mark.slow
 def test_layers_that_another_release_named_otherwise_name_that_release(small, tmp_path):
     file = Detector.load(small("detr")).export(tmp_path / "model.safetensors")
     checkpoint = read_checkpoint(file)
@@ -100,6 +104,7 @@ def test_layers_that_another_release_named_otherwise_name_that_release(small, tm
         Trained(file).build()
 
 
+@pytest.mark.slow
 def test_a_light_deimv2_accepts_only_sizes_that_it_can_run(tmp_path):
     light = {"encoder_type": "lite", "feat_strides": [16], "encoder_in_channels": [24]}
     light |= {"decoder_in_channels": [32, 32], "num_feature_levels": 2}

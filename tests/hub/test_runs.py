@@ -13,6 +13,8 @@ from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.data.preparation.shapes import CLASS_NAMES, write_shapes
 from maskrcnn_benchmark.export.checking import textured
 
+pytestmark = pytest.mark.slow
+
 TYPES = [name for name in MODELS if name not in ("detr_timm", "deimv2_vit")]
 SHORT = ["SEED", 1, "SOLVER.MAX_ITER", 4, "SOLVER.CHECKPOINT_PERIOD", 2, "SOLVER.EVALUATIONS", 0]
 SHORT += ["SOLVER.WARMUP_ITERS", 0, "DATALOADER.NUM_WORKERS", 0]

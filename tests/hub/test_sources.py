@@ -25,6 +25,8 @@ from maskrcnn_benchmark.solver import make_optimizer
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.weights.trained import Trained
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):

@@ -120,6 +120,7 @@ def test_conv2d_takes_shapes_whose_layout_is_ambiguous(device, shape, dtype):
     assert torch.equal(got, finish(F.conv2d(*main), residual, True))
 
 
+@pytest.mark.slow
 def test_conv2d_passes_gradcheck(device):
     *tensors, geometry = operands(device, "uneven", 1)
 
@@ -130,6 +131,7 @@ def test_conv2d_passes_gradcheck(device):
     assert torch.autograd.gradcheck(function, doubles, fast_mode=True, nondet_tol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extras", [False, True])
 def test_opcheck(device, extras):
     *tensors, geometry = operands(device, "uneven", 2, extras, extras)

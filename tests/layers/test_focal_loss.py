@@ -42,6 +42,7 @@ def test_loss_and_gradient_follow_the_formula(backend, generator, dtype, setting
         assert_follows_formula(found, logits.to(dtype), labels, *settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gamma", [2.0, 0.5])
 def test_gradcheck(device, generator, gamma):
     logits, labels = (tensor.to(device) for tensor in sample(generator, 5, 3))

@@ -5,6 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES
 from maskrcnn_benchmark.utils.files import resource_dir
 
@@ -14,6 +16,7 @@ FLAGS += ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-rec
 FLAGS += ["-no-pie"]  # With wide address randomisation, a program can land on the sanitizer's heap.
 
 
+@pytest.mark.slow
 def test_hostile_values_stay_within_bounds_in_every_kernel(tmp_path):
     folder, program = resource_dir("csrc"), tmp_path / "fuzz"
     kernels, driver = sorted(folder.glob("cpu/*.cpp")), Path(__file__).with_name("fuzz_kernels.cpp")

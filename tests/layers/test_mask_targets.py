@@ -74,6 +74,7 @@ def test_polygons_equal_pycocotools(backend, generator, side, on_grid):
     assert torch.equal(found, torch.stack(expected))
 
 
+@pytest.mark.slow
 def test_real_polygons_equal_pycocotools(backend, generator, shared):
     content = json.loads(shared("data/coco/annotations/instances_val2017.json").read_bytes())
     items = [item for item in content["annotations"] if not item["iscrowd"]][:200]

@@ -51,6 +51,7 @@ def test_cuda_source_compiles(source, architecture, tmp_path, monkeypatch):
     assert cuda.compile_source(source, architecture) == b"from the cache"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "name", "differentiable"),
     [
@@ -82,6 +83,7 @@ def test_the_number_of_threads_changes_nothing(name):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_tensors_on_several_devices_are_refused():
     with pytest.raises(ValueError, match="several devices"):
         launch("nms", "nms", [torch.zeros(1), torch.zeros(1, device="meta")])

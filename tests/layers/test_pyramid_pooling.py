@@ -150,6 +150,7 @@ def test_empty_input(backend, shape, rois):
     assert torch.equal(gradient, torch.zeros(shape))
 
 
+@pytest.mark.slow
 def test_gradcheck(device, generator):
     maps, boxes, planes = sample(generator, 1, 5, torch.float64, sides=((4, 5), (2, 3)))
     rest = boxes.to(device) / 5, planes.to(device), SCALES, [2, 2], 2, True

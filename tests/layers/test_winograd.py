@@ -105,6 +105,7 @@ def test_the_number_of_threads_changes_nothing(side, width, monkeypatch):
 _RECENT_TORCH = pytest.mark.skipif(torch.__version__ < "2.14", reason="Unchecked on older ones.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("autocast", [True, pytest.param(False, marks=_RECENT_TORCH)])
 def test_a_compiled_convolution_in_bfloat16_reads_its_weights_as_they_are(lanes, autocast):
     x, weight = torch.randn(2, 32, 16, 16).bfloat16(), torch.randn(32, 32, 3, 3)

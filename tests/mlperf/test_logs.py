@@ -17,6 +17,8 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.utils.files import resource_dir
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "maskrcnn": {"SOLVER.MAX_ITER": 7, "SOLVER.BASE_LR": 0.12, "SOLVER.WARMUP_ITERS": 625},
     "retinanet": {

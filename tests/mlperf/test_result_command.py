@@ -54,6 +54,7 @@ def test_a_users_system_file(tmp_path):
             mlperf_result.read_system(file)
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_named(monkeypatch, capsys, tmp_path):
     monkeypatch.setitem(sys.modules, "mlperf_logging", None)
     with pytest.raises(SystemExit, match="2"):
@@ -61,6 +62,7 @@ def test_a_missing_extra_is_named(monkeypatch, capsys, tmp_path):
     assert 'pip install ".[mlperf]"' in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_runs_on_two_nodes_are_checked_and_not_repeated(tmp_path, capsys):
     settings = THIN | tiny_data(tmp_path / "data", 4, 2)
     settings |= {"MLPERF.DIVISION": "open", "MLPERF.PLATFORM": "Two boxes", "DTYPE": "float32"}

@@ -70,6 +70,7 @@ def batch(cfg, images):
     return to_image_list([(i - mean) / std for i in images], cfg.DATALOADER.SIZE_DIVISIBILITY)
 
 
+@pytest.mark.slow
 def test_the_anchors_at_full_size(cfg, model, peer):
     pixels = batch(cfg, [torch.zeros(3, *cfg.INPUT.FIXED_SIZE)]).tensors
     assert pixels.shape[2:] == (800, 800)
@@ -79,6 +80,7 @@ def test_the_anchors_at_full_size(cfg, model, peer):
     assert torch.equal(torch.cat(model.rpn.anchor_generator(maps, (800, 800))), expected)
 
 
+@pytest.mark.slow
 def test_losses_and_gradients(cfg, model, peer, images):
     truths, targets = [], []
     for boxes, labels in zip(BOXES, LABELS):
@@ -100,6 +102,7 @@ def test_losses_and_gradients(cfg, model, peer, images):
         assert (gradient - wanted[name]).norm() < 1e-3 * wanted[name].norm(), name
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_detections(cfg, model, peer, images):
     (expected,), (found,) = peer.eval()(images[:1]), model.eval()(batch(cfg, images[:1]))

@@ -77,6 +77,7 @@ def test_an_upload_is_noticed():
     assert len(transfers.found) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_losses_are_float32_and_computed_on_the_gpu_alone(family, dtype):
@@ -93,6 +94,7 @@ def test_losses_are_float32_and_computed_on_the_gpu_alone(family, dtype):
     assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_hub_detectors_boxes_are_float32_on_the_gpu(name, tmp_path, monkeypatch):
     """Their losses are matched on the host, and run outside autocast."""

@@ -14,6 +14,8 @@ from maskrcnn_benchmark.modeling import registry
 from maskrcnn_benchmark.modeling.make_layers import make_conv3x3
 from maskrcnn_benchmark.reporting.history import read_summary
 
+pytestmark = pytest.mark.slow
+
 RPN = {"loss_objectness", "loss_rpn_box_reg"}
 BOX = RPN | {"loss_classifier", "loss_box_reg"}
 MASK, KEYPOINT = BOX | {"loss_mask"}, BOX | {"loss_kp"}

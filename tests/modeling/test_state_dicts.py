@@ -4,6 +4,7 @@ import gzip
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 from maskrcnn_benchmark.config import load_config
@@ -21,6 +22,7 @@ def described(state):
         yield key, entry if first == key else entry | {"same_tensor_as": first}
 
 
+@pytest.mark.slow
 def test_every_config_builds_the_recorded_tensors_in_order(shared):
     recorded = json.loads(gzip.decompress(shared("reference/state_dicts.json.gz").read_bytes()))
     cases = {path: entry["tensors"] for entry in recorded.values() for path in entry["configs"]}

@@ -25,6 +25,7 @@ def config(name, settings=None, base="e2e_mask_rcnn_R_18_FPN_1x"):
     return tiny_config(base, own | {"OUTPUT_DIR": ""} | (settings or {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_timm_model_loads_its_weights_and_gives_a_pyramid(name, tmp_path):
     source = timm.create_model(name, **MODELS[name]).eval()
@@ -43,6 +44,7 @@ def test_a_timm_model_loads_its_weights_and_gives_a_pyramid(name, tmp_path):
     assert all(p.grad is not None for p in backbone.parameters() if p.requires_grad)
 
 
+@pytest.mark.slow
 def test_retinanet_trains_on_a_timm_model_with_frozen_norms(shapes, tmp_path):
     settings = shapes | {"MODEL.TIMM.NORM": "FrozenBN", "OUTPUT_DIR": tmp_path}
     cfg = config("test_efficientnet", settings, "retinanet/retinanet_R-50-FPN_1x")
@@ -60,6 +62,7 @@ def test_bad_names_and_options_are_explained():
         build_backbone(config("test_convnext", {"MODEL.TIMM.OPTIONS": "colour=red"}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", sorted(resource_dir("configs").glob("modern/*")), ids=lambda p: p.stem
 )

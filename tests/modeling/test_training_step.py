@@ -80,6 +80,7 @@ def assert_same_step(got, want):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [(3, 1), (0, 2)])
 @pytest.mark.parametrize("kind", MODELS)
 def test_padding_changes_neither_losses_nor_gradients(kind, counts, device):
@@ -93,6 +94,7 @@ def test_padding_changes_neither_losses_nor_gradients(kind, counts, device):
     assert_same_step(padded.state_dict(), compact.state_dict())
 
 
+@pytest.mark.slow
 def test_positives_without_a_mask_slot_are_counted():
     model = build(
         "fpn", {"MODEL.ROI_HEADS.PADDING": "keep", "MODEL.ROI_MASK_HEAD.SLOTS_PER_IMAGE": 1}
@@ -101,6 +103,7 @@ def test_positives_without_a_mask_slot_are_counted():
     assert model.roi_heads.mask.dropped == 2 * (4 - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", ["keep", "drop"])
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_batch_without_objects_reaches_every_parameter(kind, padding, device):
@@ -111,6 +114,7 @@ def test_a_batch_without_objects_reaches_every_parameter(kind, padding, device):
     assert losses["loss_classifier"] > 0 and losses["loss_objectness"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_images_without_detections_keep_their_fields(kind, device):
     model = build(kind, {"MODEL.ROI_HEADS.SCORE_THRESH": 1.0}).to(device).eval()
@@ -123,6 +127,7 @@ class DenseHead(RPNHead):
     """A subclass is evaluated at every anchor."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convs", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["fpn", "c4"])
 def test_the_sparse_rpn_loss_equals_the_dense_one(kind, convs, device):
@@ -169,6 +174,7 @@ class OwnMaskPredictor(nn.Conv2d):
         return nn.functional.interpolate(super().forward(x), self.side)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["box", "mask"])
 def test_a_users_extractor_gets_boxlists_without_padding(head, monkeypatch):
     section = f"ROI_{head.upper()}_HEAD"
@@ -189,6 +195,7 @@ def test_a_users_extractor_gets_boxlists_without_padding(head, monkeypatch):
     assert head == "box" or torch.cat(labels).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fpn", "c4"])
 def test_a_users_predictor_gets_contiguous_maps(kind, monkeypatch):
     monkeypatch.setitem(registry.ROI_MASK_PREDICTOR, "Own", OwnMaskPredictor)
@@ -198,6 +205,7 @@ def test_a_users_predictor_gets_contiguous_maps(kind, monkeypatch):
     assert [len(boxes.get_field("mask")) == len(boxes) > 0 for boxes in found] == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["fpn", "gn", "c4"])
 def test_half_precision_keeps_losses_and_boxes_in_float32(kind, dtype, device):

@@ -31,6 +31,7 @@ print(*{name.partition(".")[0] for name in sys.modules})
 """
 
 
+@pytest.mark.slow
 def test_training_and_predicting_on_photos_import_no_optional_package(shapes, tmp_path):
     (tmp_path / "images").mkdir()
     Image.new("RGB", (64, 48), "teal").save(tmp_path / "images/a.jpg")

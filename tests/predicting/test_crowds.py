@@ -93,6 +93,7 @@ def test_a_prediction_is_cut_only_at_thresholds_that_the_missing_objects_could_p
     assert not prediction.filter(None, 0.8).is_cut
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
@@ -171,12 +172,14 @@ def crowded(tmp_path):
     return tmp_path / "data"
 
 
+@pytest.mark.slow
 def test_limits_come_from_all_splits(crowded, tmp_path):
     cfg = plan_for_data(crowded, None, ["MODEL.WEIGHT", "", "OUTPUT_DIR", str(tmp_path / "a")]).cfg
     assert min(cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG, cfg.TEST.MAX_DETECTIONS) >= 150
     assert cfg.TEST.GROWING_LIMITS == ALL
 
 
+@pytest.mark.slow
 def test_a_crowd_leaves_a_hub_detector_all_its_queries(crowded, tmp_path):
     pytest.importorskip("transformers")
     from small_hub import save_small
@@ -198,6 +201,7 @@ def test_scoring_counts_what_the_truth_holds(crowded, given, recall):
     assert not scoring_options(cfg)["may_count_all"]
 
 
+@pytest.mark.slow
 def test_cut_images_are_named_by_the_run_its_report_and_its_detector(crowded, tmp_path, maskrcnn):
     settings = {key: value for key, value in THIN.items() if "NUM_CLASSES" not in key}
     settings |= {"SOLVER.MAX_ITER": 1, DETECTIONS: 3, "OUTPUT_DIR": (run := tmp_path / "run")}

@@ -71,6 +71,7 @@ def records(folder):
     return json.loads((folder / "predictions.json").read_bytes())
 
 
+@pytest.mark.slow
 def test_the_import_and_the_help_leave_torch_alone():
     code = (
         "import sys, contextlib, maskrcnn_benchmark as m, maskrcnn_benchmark.cli as cli\n"
@@ -82,12 +83,14 @@ def test_the_import_and_the_help_leave_torch_alone():
     assert "--no-pictures" in python("-c", code)
 
 
+@pytest.mark.slow
 def test_fit_gives_the_results_and_logs_its_plan(fitted, run):
     assert fitted.results == json.loads((run / "summary.json").read_bytes())["results"]
     assert set(fitted.results["val"]) == {"bbox", "segm"} and fitted.class_names == NAMES
     assert "Recipe: e2e_mask_rcnn_R_18_FPN_1x" in (run / "log.txt").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_predictions_are_those_of_the_test_command(maskrcnn, run, data, tmp_path):
     alone = shutil.copy(run / "model_final.pth", tmp_path)
     assert maskrcnn("test", "--ckpt", alone)[0] == 0
@@ -106,6 +109,7 @@ def test_predictions_are_those_of_the_test_command(maskrcnn, run, data, tmp_path
         assert first == second
 
 
+@pytest.mark.slow
 def test_safetensors_are_enough(fitted, run, photo, tmp_path):
     write_safetensors(tmp_path / "w.safetensors", read_checkpoint(run / "model_final.pth"))
     found = Detector.load(tmp_path / "w.safetensors").predict(photo, 0)
@@ -115,6 +119,7 @@ def test_safetensors_are_enough(fitted, run, photo, tmp_path):
             Detector.load(path)
 
 
+@pytest.mark.slow
 def test_every_form_of_an_image_gives_the_same(fitted, photo, tmp_path):
     grey = np.asarray(Image.open(photo).convert("L"))[:, :-20]
     exif, turned = Image.Exif(), tmp_path / "turned.png"
@@ -130,6 +135,7 @@ def test_every_form_of_an_image_gives_the_same(fitted, photo, tmp_path):
     assert fitted.predict([]) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("image", "message"),
     [
@@ -150,6 +156,7 @@ def test_what_is_no_image_is_refused(fitted, image, message):
         fitted.predict(image)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 @pytest.mark.parametrize("size", [(90, 60), (28, 28)])
 def test_a_prediction_agrees_with_itself(fitted, photo, tmp_path, size):
@@ -171,6 +178,7 @@ def test_a_prediction_agrees_with_itself(fitted, photo, tmp_path, size):
     assert nothing.to_coco() == [] and np.array_equal(nothing.draw(), nothing.image)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "width"),
     [
@@ -196,6 +204,7 @@ def test_bare_weights_of_each_family_take_a_config(photo, tmp_path, name, settin
     assert not np.array_equal(found.draw(), found.image)
 
 
+@pytest.mark.slow
 def test_folders_keep_their_names_apart_and_bad_files_stop_nothing(predict, photo, tmp_path):
     good = [
         "a/1.jpg",
@@ -221,11 +230,13 @@ def test_folders_keep_their_names_apart_and_bad_files_stop_nothing(predict, phot
         assert len([file for file in output.glob("[ab]/**/*") if file.is_file()]) == len(good)
 
 
+@pytest.mark.slow
 def test_overrides_follow_the_output(predict, photo, tmp_path):
     assert predict(photo, "--output", tmp_path, "MODEL.ROI_HEADS.DETECTIONS_PER_IMG", 2)[0] == 0
     assert [record["file_name"] for record in records(tmp_path)] == [photo.name] * 2
 
 
+@pytest.mark.slow
 def test_nothing_is_lost(predict, photo, tmp_path):
     (tmp_path / "in/sub").mkdir(parents=True)
     copies = [Path(shutil.copy(photo, tmp_path / name)) for name in ("in", "in/sub")]
@@ -240,6 +251,7 @@ def test_nothing_is_lost(predict, photo, tmp_path):
     assert records(tmp_path) == [1]
 
 
+@pytest.mark.slow
 def test_a_video_is_drawn_frame_by_frame(predict, fitted, photo, tmp_path):
     clip, pixels = tmp_path / "видео: 1.mp4", np.asarray(Image.open(photo).resize((96, 64)))
     with writing_video(clip, 12) as add:
@@ -259,6 +271,7 @@ def test_a_video_is_drawn_frame_by_frame(predict, fitted, photo, tmp_path):
         assert all(abs(frame - wanted).mean() < abs(frame - o.astype(int)).mean() for o in others)
 
 
+@pytest.mark.slow
 def test_a_video_that_breaks_off_is_named_and_its_frames_are_kept(predict, tmp_path):
     clip = tmp_path / "cut.avi"
     writer = cv2.VideoWriter(str(clip), cv2.VideoWriter.fourcc(*"MJPG"), 10, (96, 64))
@@ -276,6 +289,7 @@ def images(folder):
     return json.loads((folder / "images.json").read_bytes())
 
 
+@pytest.mark.slow
 def test_a_data_set_gives_its_ids_and_the_true_ap(predict, fitted, data, tmp_path):
     """The truth is what the model finds, so only right ids give AP 1."""
     folder = shutil.copytree(data / "val", tmp_path / "set")
@@ -307,6 +321,7 @@ def test_a_data_set_gives_its_ids_and_the_true_ap(predict, fitted, data, tmp_pat
         assert scorer.stats[0] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_of_splits_with_the_same_ids_val_keeps_them(maskrcnn, run, data, tmp_path):
     folder = shutil.copytree(data, tmp_path / "set")
     for file in folder.glob("annotations/*.json"):
@@ -323,6 +338,7 @@ def test_of_splits_with_the_same_ids_val_keeps_them(maskrcnn, run, data, tmp_pat
     assert found == dict(enumerate(["val"] * 3 + ["train"] * 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["predictions.json", "images.json", "1.jpg"])
 def test_only_its_own_files_are_replaced(predict, photo, tmp_path, name):
     given, output = shutil.copy(photo, tmp_path / "1.jpg"), tmp_path / "out"
@@ -364,6 +380,7 @@ def test_a_phones_video_is_turned_upright(tmp_path):
     np.testing.assert_array_equal(upright, stored.transpose(1, 0, 2)[:, ::-1])
 
 
+@pytest.mark.slow
 def test_an_interruption_keeps_what_is_done(predict, monkeypatch, tmp_path):
     calls, detect = iter([None] * 3), Detector.find
 
@@ -390,6 +407,7 @@ def test_an_interruption_keeps_what_is_done(predict, monkeypatch, tmp_path):
     assert np.abs(resumed - whole).mean() < np.abs(resumed[::-1] - whole).mean() / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [0, 1], ids=["in the results", "in the video"])
 def test_a_full_disk_keeps_what_is_done(maskrcnn, run, tmp_path, threshold):
     resource = pytest.importorskip("resource")
@@ -407,6 +425,7 @@ def test_a_full_disk_keeps_what_is_done(maskrcnn, run, tmp_path, threshold):
     assert next(read_frames(tmp_path / "out/a.mp4")).pixels.shape == (64, 96, 3)
 
 
+@pytest.mark.slow
 def test_a_killed_run_can_be_repeated(predict, run, data, tmp_path):
     words = ["predict", str(run), str(data / "val"), "--output", str(tmp_path)]
     python(
@@ -480,12 +499,14 @@ def test_written_video_is_what_browsers_play(tmp_path):
     assert abs(pictures_of(tmp_path / "a.mp4")[0] - np.array([200, 40, 90])).max() <= 3
 
 
+@pytest.mark.slow
 def test_a_stored_cap_grows_with_the_size_that_is_set(run, photo):
     wide = Image.open(photo).resize((180, 100))
     detector = Detector.load(run, {"INPUT.MIN_SIZE_TEST": 200})
     assert detector._predictor.detect(np.asarray(wide), False).size == (360, 200)
 
 
+@pytest.mark.slow
 def test_export_does_not_replace_its_model(maskrcnn, run, tmp_path):
     model = tmp_path / "w.safetensors"
     write_safetensors(model, read_checkpoint(run / "model_final.pth"))
@@ -494,6 +515,7 @@ def test_export_does_not_replace_its_model(maskrcnn, run, tmp_path):
     assert code == 2 and "is the model that is read" in text and model.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_tensors_give_what_their_images_give(fitted, photo):
     pixels = torch.from_numpy(np.array(Image.open(photo))).permute(2, 0, 1)
     wanted = fitted.predict(np.array(Image.open(photo)), 0).to_coco()
@@ -503,6 +525,7 @@ def test_tensors_give_what_their_images_give(fitted, photo):
     assert first.to_coco() == wanted and np.array_equal(second.image, first.image[:, ::-1])
 
 
+@pytest.mark.slow
 def test_a_stream_reads_each_file_in_its_turn(fitted, photo, tmp_path):
     first, clip = shutil.copy(photo, tmp_path / "a.jpg"), noise(tmp_path / "b.mp4", 2)
     (tmp_path / "c.png").touch()
@@ -520,6 +543,7 @@ def test_a_stream_reads_each_file_in_its_turn(fitted, photo, tmp_path):
         next(fitted.stream(tmp_path / "absent"))
 
 
+@pytest.mark.slow
 def test_evaluate_and_export_do_what_the_commands_do(maskrcnn, fitted, run, data, photo, tmp_path):
     """The truth is a part of what the model finds, so the scores are not all zero."""
     folder = shutil.copytree(data, tmp_path / "set")

@@ -242,6 +242,7 @@ def assert_pasted_as_the_original(detector):
     assert (found.masks != wanted).sum() <= 1e-4 * wanted.sum()
 
 
+@pytest.mark.slow
 def test_a_model_and_its_onnx_file_paste_alike_by_either_rule(tmp_path):
     onnx = pytest.importorskip("onnx")
     detector = Detector(*full_masks())
@@ -258,6 +259,7 @@ def test_a_model_and_its_onnx_file_paste_alike_by_either_rule(tmp_path):
     assert_pasted_as_the_original(Detector.load(tmp_path / "widened.onnx"))
 
 
+@pytest.mark.slow
 def test_torchvisions_weights_keep_their_pasting_until_they_are_trained(tmp_path):
     cfg, model = full_masks()
     torch.save(

@@ -12,6 +12,7 @@ import maskrcnn_benchmark
 from maskrcnn_benchmark import fit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["e2e_mask_rcnn_R_18_FPN_1x", "e2e_faster_rcnn_R_50_FPN_1x"])
 def test_every_snippet_runs(monkeypatch, tmp_path, recipe):
     def briefly(data, output, minutes, overrides):

@@ -33,6 +33,7 @@ def test_a_class_with_enough_objects_gets_its_own_threshold():
     assert analysis.class_thresholds == {1: 0.81, 2: 0.31}
 
 
+@pytest.mark.slow
 def test_thresholds_travel_with_the_weights_that_they_suit(maskrcnn, monkeypatch, tmp_path):
     def trained(name, **settings):
         settings = THIN | {"SOLVER.MAX_ITER": 2, "SOLVER.CHECKPOINT_PERIOD": 1} | settings

@@ -65,6 +65,7 @@ def scored(maskrcnn):
     return make
 
 
+@pytest.mark.slow
 def test_differences_are_told_from_chance_on_images_paired_by_content(scored, maskrcnn):
     scored("A", range(15))
     scored("B", range(28), images=range(29, -1, -1), words=("SOLVER.BASE_LR", 0.125))
@@ -85,6 +86,7 @@ def test_differences_are_told_from_chance_on_images_paired_by_content(scored, ma
     assert worse == compare(["A", "D"]).sets[0].differences[0]
 
 
+@pytest.mark.slow
 def test_other_images_or_labels_are_named_and_left_out(scored):
     scored("a", range(15))
     scored("b", range(15), images=range(5, 40), moved=[6, 7])

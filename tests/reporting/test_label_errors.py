@@ -105,6 +105,7 @@ def test_a_picture_is_a_crop_around_its_object():
     assert close_up(image, np.array([[9500.0, -70, 0, 0]]), 0, None).shape == (256, 256, 3)
 
 
+@pytest.mark.slow
 def test_the_page_and_the_table_name_the_errors(tmp_path, maskrcnn):
     truth, found = sound_images()
     truth[7][0] = 2, square(0)
@@ -154,6 +155,7 @@ def release(tmp_path, monkeypatch):
     return Path("run")
 
 
+@pytest.mark.slow
 def test_the_commands_search_training_labels_within_bounds(release, maskrcnn, monkeypatch):
     assert maskrcnn("report", release)[0] == 0
     assert "train (training labels) All 6 images were searched" in Page(release).text

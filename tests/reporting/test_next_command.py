@@ -45,6 +45,7 @@ def command_in(line):
     return arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["runs/a", "my runs/Bo's $HOME; 100%", "-x"])
 def test_a_detector_ends_with_its_score_and_how_to_predict(last_lines, folder):
     score, line = last_lines(folder=folder)
@@ -77,6 +78,7 @@ def test_a_run_that_learned_nothing_ends_with_the_causes(last_lines):
     assert len(lines) == 2 and lines[-1].endswith("It was short.")
 
 
+@pytest.mark.slow
 def test_the_printed_command_works(maskrcnn, monkeypatch):
     monkeypatch.setattr("maskrcnn_benchmark.engine.summary.diagnose", lambda _: None)
     label("IMAGES", range(6))

@@ -50,6 +50,7 @@ def run(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "<b>run")
 
 
+@pytest.mark.slow
 def test_training_ends_with_a_whole_report_in_which_names_stay_text(finished):
     page = Page(finished)
     titles = ANALYSIS | DATA | {"Loss", "Scores on val", "Where the time went"}
@@ -61,6 +62,7 @@ def test_training_ends_with_a_whole_report_in_which_names_stay_text(finished):
     assert links and all(link.startswith(("#", "data:image/jpeg;base64,")) for link in links)
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_the_classes_and_pictures(finished):
     events = EventAccumulator(str(finished / "tensorboard")).Reload()
     assert [image.step for image in events.Images("val/truth_and_prediction_1")] == [2]
@@ -69,6 +71,7 @@ def test_tensorboard_gets_the_classes_and_pictures(finished):
     assert len(classes) == sum(name.startswith("AP/") for name in scores) > 0
 
 
+@pytest.mark.slow
 def test_the_command_runs_no_code_of_the_folder(run, maskrcnn):
     (run / "catalog.py").write_text(f"open({str(run / 'ran')!r}, 'w')")
     lines = (run / "config.yml").read_text().splitlines()
@@ -83,6 +86,7 @@ def test_the_command_runs_no_code_of_the_folder(run, maskrcnn):
     assert "<b>run" in page.texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [None, b'[{"\xff', b'{"seconds": 1}'])
 @pytest.mark.parametrize(
     ("name", "lost"),
@@ -104,6 +108,7 @@ def test_a_missing_or_damaged_file_costs_only_its_sections(run, name, lost, cont
     assert page.has(titles) == titles - lost and "segm AP on val" in page.text
 
 
+@pytest.mark.slow
 def test_data_that_has_moved_is_named_and_can_be_pointed_to(run, finished, maskrcnn):
     config = run / "config.yml"
     config.write_text(config.read_text().replace("/data/", "/gone/"))
@@ -115,6 +120,7 @@ def test_data_that_has_moved_is_named_and_can_be_pointed_to(run, finished, maskr
     assert Page(run).has(ANALYSIS) == ANALYSIS
 
 
+@pytest.mark.slow
 def test_bad_arguments_are_errors(run, maskrcnn):
     code, text = maskrcnn("report", run / "inference")
     assert code == 2 and "Name the OUTPUT_DIR" in text
@@ -122,6 +128,7 @@ def test_bad_arguments_are_errors(run, maskrcnn):
     assert code == 2 and "DATASETS.TESTS" in text
 
 
+@pytest.mark.slow
 def test_a_later_test_and_later_training_replace_a_format_1_summary(run):
     summary = json.loads((run / "summary.json").read_text())
     (run / "summary.json").write_text(
@@ -193,6 +200,7 @@ def test_many_classes_and_images_are_sampled(tmp_path, monkeypatch):
     assert (tmp_path / "report.html").stat().st_size < 1e6
 
 
+@pytest.mark.slow
 def test_a_voc_run_keeps_its_boxes_for_the_analysis(shared, tmp_path):
     for part in ("Annotations", "JPEGImages"):
         (tmp_path / part).symlink_to(next(shared("data/bccd_voc").rglob(part)))
@@ -205,6 +213,7 @@ def test_a_voc_run_keeps_its_boxes_for_the_analysis(shared, tmp_path):
     assert Page(tmp_path / "run").has(ANALYSIS) == ANALYSIS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "analysed"),
     [("retinanet/retinanet_R-50-FPN_1x", True), ("rpn", False), ("pose", True)],
@@ -229,6 +238,7 @@ def test_other_models(name, analysed, tmp_path):
     assert page.has({"Scores on val"}) and "left out" not in page.text
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_report_does_not_fail_the_run(shapes, tmp_path):
     (tmp_path / "report.html").mkdir()
     cfg = tiny_config(settings=shapes | {"OUTPUT_DIR": str(tmp_path), "SOLVER.MAX_ITER": 1})

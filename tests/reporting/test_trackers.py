@@ -30,6 +30,7 @@ def _offline(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+@pytest.mark.slow
 def test_mlflow_follows_one_run_across_a_resume(shapes, tmp_path):
     client = pytest.importorskip("mlflow").MlflowClient()
     for steps in (1, 2):

@@ -12,6 +12,8 @@ from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.solver.optimizers import gradient_limit, make_optimizer
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 
+pytestmark = pytest.mark.slow
+
 
 def resnet(file, least_variance):
     """Write the thin model's body as an ImageNet ResNet."""

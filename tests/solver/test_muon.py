@@ -58,6 +58,7 @@ def test_steps_are_those_of_torchs_muon_and_adamw(model):
     torch.testing.assert_close([*model.parameters()][1:], [*twin.parameters()][1:])
 
 
+@pytest.mark.slow
 def test_rows_of_classes_are_left_to_adamw():
     wide = {"MODEL.ROI_BOX_HEAD.NUM_CLASSES": 40, "MODEL.ROI_BOX_HEAD.MLP_HEAD_DIM": 64}
     model = build_detection_model(tiny_config(settings=wide))

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -45,6 +46,7 @@ def test_one_process():
     check_collectives(0, 1)
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     ranks = [subprocess.Popen([sys.executable, __file__, str(r), tmp_path]) for r in range(2)]

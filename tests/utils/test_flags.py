@@ -21,6 +21,7 @@ def test_no_flag_of_any_command_keeps_only_its_last_value():
     assert [f.dest for f in flags if not isinstance(f, Once | argparse._AppendAction)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line, flag",
     [
@@ -39,6 +40,7 @@ def test_a_repeated_flag_is_refused(line, flag, capsys):
     assert f"error: argument {flag}: " in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_single_flags_keep_their_values_and_defaults():
     given = parse(["predict", "m", "i", "--output", "a", "--no-pictures", "--no-tiles"])
     assert (given.output, given.no_pictures, given.opts) == ("a", True, ["TEST.TILES", "never"])

@@ -157,6 +157,7 @@ with process_group("cpu", 0, f"run_{os.environ['RANK']}"):
 """
 
 
+@pytest.mark.slow
 def test_tasks_join_but_those_of_a_sweep_are_refused():
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         ports = {"MASTER_PORT": str(a.getsockname()[1]), "SECOND_PORT": str(b.getsockname()[1])}
@@ -176,6 +177,7 @@ def test_tasks_join_but_those_of_a_sweep_are_refused():
         assert "[0, 1]" in printed and "set WORLD_SIZE=1" in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "requeues"), [(0, False), (1, False), (2, False), (138, True), (143, True)]
 )

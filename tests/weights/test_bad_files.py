@@ -168,6 +168,7 @@ def test_a_pickle_in_text_that_is_cut_short_is_not_called_text(tmp_path):
         read_checkpoint(tmp_path / "m.pkl")
 
 
+@pytest.mark.slow
 def test_stored_names_reach_nothing_but_the_numbered_checkpoints(maskrcnn, shapes, tmp_path):
     run, mine = tmp_path / "run", tmp_path / "mine"
     train = "train", "--config-file", "e2e_mask_rcnn_R_18_FPN_1x", "--skip-test"

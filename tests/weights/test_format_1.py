@@ -9,6 +9,8 @@ import torch
 from commands import CHECKOUT, rows
 from hotcoco import mask as coco_mask
 
+pytestmark = pytest.mark.slow
+
 RECORDED = CHECKOUT / "tests/fixtures/format_1"
 
 

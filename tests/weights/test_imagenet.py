@@ -41,6 +41,7 @@ def rgb():
     return torch.rand(3, 64, 96, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 def test_the_features_are_those_of_timm(cfg, loaded, rgb):
     theirs = timm.create_model(NAME, pretrained=True, features_only=True).eval()
     mean, std = (torch.tensor(theirs.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
@@ -50,6 +51,7 @@ def test_the_features_are_those_of_timm(cfg, loaded, rgb):
     assert loaded.report.skipped == ["fc.bias", "fc.weight"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_passes_the_conventions_on(cfg, loaded, rgb, tmp_path):
     DetectronCheckpointer(cfg, loaded.model, save_dir=tmp_path).save("model")
     model = build_detection_model(cfg)

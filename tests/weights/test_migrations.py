@@ -44,6 +44,7 @@ def test_it_is_read_in_todays_form(stored):
     assert migrate_checkpoint(read) is read
 
 
+@pytest.mark.slow
 def test_it_predicts_what_it_did(stored):
     recorded = json.loads(Path("run/inference/val/bbox.json").read_text())
     image = json.loads(Path("shapes/annotations/instances_val.json").read_text())["images"][0]
@@ -62,6 +63,7 @@ def test_it_is_reported(stored, maskrcnn):
     assert f"{ap:.3f}" in Path("run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_it_is_complete_until_it_is_lengthened(stored, maskrcnn):
     command = "train", "--config-file", shutil.copy("run/config.yml", "copy.yml")
     code, text = maskrcnn(*command)

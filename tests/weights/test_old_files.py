@@ -38,6 +38,7 @@ def holder(keys):
     return model
 
 
+@pytest.mark.slow
 def test_blobs_go_where_the_original_put_them(shared):
     cases = json.loads(shared("reference/caffe2_names.json").read_bytes())["models"]
     for name, case in cases.items():
@@ -128,6 +129,7 @@ def test_the_usual_extras_of_old_checkpoints_load(tmp_path, zipped):
     assert set(torch.serialization.get_safe_globals()) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["e2e_mask_rcnn_R_50_FPN_1x", "e2e_mask_rcnn_R_50_C4_1x"])
 def test_a_detector_of_the_original_resumes(tmp_path, name):
     cfg = tiny_config(name, {"MODEL.RESNETS.BACKBONE_OUT_CHANNELS": 64, "SOLVER.STEPS": (5,)})

@@ -21,6 +21,7 @@ def test_no_name_is_listed_twice():
     assert len(set(NAMES)) == len(NAMES)
 
 
+@pytest.mark.slow
 def test_torchvisions_models_have_the_scores_of_its_metadata():
     models = listed("torchvision://")
     assert set(models) == set(torchvision.NAMES)
@@ -100,6 +101,7 @@ def test_a_word_that_finds_nothing_is_an_error(maskrcnn):
     assert text.startswith("error: No known model has 'yolo'")
 
 
+@pytest.mark.slow
 def test_the_command_imports_nothing_heavy():
     script = (
         "import sys; from maskrcnn_benchmark.cli import main; main(['models']); "

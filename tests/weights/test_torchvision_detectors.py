@@ -13,6 +13,8 @@ from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.importers.torchvision import NAMES, import_detector
 
+pytestmark = pytest.mark.slow
+
 HEIGHT, WIDTH, PROPOSALS, DETECTIONS = 120, 150, 40, 8
 SPREADS = {"cls_score": 2, "cls_logits": 1, "bbox_pred": 0.4, "bbox_reg": 0.3, "fcn_logits": 2}
 
