@@ -29,6 +29,8 @@ from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 
+pytestmark = pytest.mark.slow
+
 CLASSES = Classes(("=1+1", "шар <b>", "007"), (3, 5, 9))
 SIZE = (96, 64)
 BOXES = [[10, 5, 40, 35], [50, 20, 90, 60], [2, 40, 12, 50]]
