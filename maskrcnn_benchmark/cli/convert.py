@@ -37,6 +37,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _table_dataset(cfg: Config, entry: str) -> TableDataset:
+    """Build an entry's data set as for testing. It must be one that has an annotation table."""
     dataset = build_dataset(cfg, entry, False)
     assert isinstance(dataset, TableDataset)  # Every format of files is read into a table.
     return dataset

@@ -76,12 +76,14 @@ class _Layout:
 
 
 def _write(path: Path, content: bytes) -> None:
+    """Write a file atomically, and make its folder if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         file.write(content)
 
 
 def _json(fields: Mapping[str, object]) -> bytes:
+    """The fields as the content of an indented JSON file."""
     return (json.dumps(fields, indent=2, ensure_ascii=False) + "\n").encode()
 
 

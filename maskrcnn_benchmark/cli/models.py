@@ -30,6 +30,7 @@ def _matches(model: PublishedModel, word: str) -> bool:
     """
 
     def plain(text: str) -> str:
+        """The text in lower case, without hyphens and underscores."""
         return text.lower().replace("-", "").replace("_", "")
 
     return any(plain(word) in plain(text) for text in (model.name, model.task, model.licence))

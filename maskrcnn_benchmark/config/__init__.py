@@ -21,6 +21,7 @@ __all__ = ["Config", "cfg", "default_config", "load_config", "publish"]
 
 @functools.cache
 def _global_config() -> Config:
+    """The config that `from maskrcnn_benchmark.config import cfg` gives, made on first use."""
     return default_config()
 
 

@@ -63,6 +63,7 @@ class Settings:
         return Request(base=cfg).settings
 
     def origin(self, key: str) -> Origin:
+        """The layer that gave a dotted key its value."""
         return self.origins.get(key, Origin.DEFAULT)
 
     def is_open(self, key: str) -> bool:
@@ -145,6 +146,7 @@ class Request:
 
     @cached_property
     def _merged(self) -> tuple[Settings, Merge]:
+        """The settings of all layers, and the merge's account of which limits it raised."""
         chosen = [Setting(OwnKey(key), choice.value) for key, choice in self.choices.items()]
         overrides = as_settings(self.overrides)
         if self.stored:

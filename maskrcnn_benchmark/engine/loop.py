@@ -254,6 +254,7 @@ class Trainer:
         iteration = self.iteration
 
         def go_back() -> None:
+            """Return to the bookmarked state and step. The counters keep their present values."""
             counters = self._counters()
             for part, state in zip(parts, part_states):
                 part.load_state_dict(state)

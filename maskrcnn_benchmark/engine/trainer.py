@@ -44,10 +44,12 @@ class _Callbacks(Hook):
         self.end = end
 
     def before_step(self, trainer: Trainer) -> None:
+        """Call the script's `start` callback."""
         if self.start is not None:
             self.start(iteration=trainer.iteration)
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        """Call the script's `end` callback, whose true result ends the run, then restore train mode."""
         if self.end is not None and self.end(iteration=record.iteration - 1):
             trainer.status = "target_reached"
         if not trainer.model.training:  # A callback has tested it.

@@ -51,6 +51,7 @@ class Results:
         return self._records((self.rows + 1).tolist(), self.labels.tolist())
 
     def _records(self, image_ids: Sequence[int | str], category_ids: list[int]) -> list[JsonObject]:
+        """The detections as the entries of a COCO results file, with these ids."""
         field = RECORD_FIELDS[self.task]
         columns = zip(image_ids, category_ids, self.shapes, self.scores.tolist(), strict=True)
         return [

@@ -109,6 +109,7 @@ def best_overlap(
     """
 
     def measured(form: BoxForm) -> Overlap:
+        """The overlap of all images' detections with their labels, in this form."""
         overlap = Overlap(images, form)
         for row, found in zip(dataset.rows, detections, strict=True):
             _add_image(overlap, dataset, row, found, class_keys)

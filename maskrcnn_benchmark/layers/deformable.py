@@ -43,6 +43,7 @@ class _Deformable(DeformConv2d):
         dtype = torch.promote_types(x.dtype, torch.float32)
 
         def widened(tensor: Tensor | None) -> Tensor | None:
+            """The tensor, contiguous and in the precision that the operator runs in."""
             return None if tensor is None else tensor.to(dtype).contiguous()
 
         y = deform_conv2d(

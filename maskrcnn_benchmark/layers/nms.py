@@ -66,7 +66,10 @@ def _fake_batched_nms(boxes: Tensor, valid: Tensor, *_: object) -> Tensor:
 
 
 def nms(dets: Tensor, scores: Tensor, threshold: float, /, extent: float = 1.0) -> Tensor:
-    """The indices of the surviving boxes [K, 4], ascending. Corners are inclusive by default."""
+    """Non-maximum suppression of `dets` [K, 4]. Returns the kept boxes' indices, ascending.
+
+    `extent` is added to each side's length: 1 for inclusive corners, 0 for continuous ones.
+    """
     order = scores.argsort(descending=True, stable=True)
     boxes = dets.detach().reshape(-1, 4)[order]
     valid = torch.ones_like(order, dtype=torch.bool)

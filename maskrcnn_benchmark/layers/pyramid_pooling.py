@@ -92,7 +92,10 @@ def _native_backward(
 
 
 def _by_level(maps: list[Tensor], rois: _Pooling) -> Iterator[tuple[Tensor, float, Tensor, Tensor]]:
-    """Each level, its scale, which RoIs read it, and those RoIs in torchvision's form."""
+    """Each level, its scale, the indices of its RoIs, and those RoIs in torchvision's form.
+
+    RoIs that pool to zero are left out: those not finite, and those with no or too many samples.
+    """
     images = len(maps[0])
     boxes = rois.boxes
     dtype = torch.promote_types(maps[0].dtype, torch.float32)

@@ -168,6 +168,7 @@ def conv_with_kaiming_uniform(
     def make_conv(
         in_channels: int, out_channels: int, kernel_size: int, stride: int = 1, dilation: int = 1
     ) -> nn.Module:
+        """A convolution, followed by GroupNorm and ReLU where those were asked for."""
         layers = conv_layers(
             in_channels,
             out_channels,

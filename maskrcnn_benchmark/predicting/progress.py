@@ -66,6 +66,7 @@ class EarlierResults:
     """The results that a stopped try of the same command left in a folder. They may be empty."""
 
     def __init__(self, folder: OutputFolder, command: str) -> None:
+        """Read the folder's results, if they are whole and are of this very `command`."""
         self.progress = Progress.of(command)
         self._path = folder.path / PREDICTIONS
         self._images: dict[int | str, Record] = {}

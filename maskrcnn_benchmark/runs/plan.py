@@ -52,6 +52,7 @@ class Plan:
         self.request = replace(self.request, file=name, is_recipe=True)
 
     def copy(self) -> "Plan":
+        """A copy whose choices and notes are its own. The findings and the command are shared."""
         return replace(self, notes=list(self.notes))
 
     def describe(self, settings: Settings) -> str:

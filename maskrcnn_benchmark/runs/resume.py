@@ -82,6 +82,7 @@ class EarlierRun:
 
     @property
     def starting_weights(self) -> str:
+        """The MODEL.WEIGHT that the run began with."""
         return self.settings["MODEL.WEIGHT"]
 
     @property
@@ -101,6 +102,7 @@ class EarlierRun:
 
     @property
     def _length(self) -> _Length:
+        """The run's last step as planned, and as it would be without a time budget."""
         state = self.checkpoint["trainer"]
         if budget := state["hooks"].get(_BUDGET):
             return _Length(planned=budget["steps"], without_budget=budget["given"][1])

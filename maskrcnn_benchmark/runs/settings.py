@@ -98,6 +98,7 @@ def _for_training(settings: Settings) -> Settings:
 
 
 def _log_rescaling(requested: Config, cfg: Config) -> None:
+    """Tell the user the rate and length that SOLVER.REFERENCE_BATCH led to, if it applied."""
     if cfg.SOLVER.REFERENCE_BATCH != requested.SOLVER.REFERENCE_BATCH:
         logger.info(
             "SOLVER.REFERENCE_BATCH is %d, so batches of %d get BASE_LR %g and MAX_ITER %d",

@@ -225,6 +225,7 @@ def _is_earlier_result(folder: Path) -> IsOurs:
     has_list = (folder / WRITTEN_LIST).exists()
 
     def is_ours(file: Path) -> bool:
+        """Whether the folder holds an earlier test, and that test wrote this file."""
         if not holds_test:
             return False
         if file == RunFolder(folder).report:

@@ -156,6 +156,7 @@ def _start(
 
 
 def _build(resolution: Resolution, device: torch.device, distributed: bool) -> Run:
+    """Build the run of these resolved settings, and keep their origins for its checkpoints."""
     run = Run.build(
         resolution.settings.cfg,
         resolution.source,
@@ -178,6 +179,7 @@ def _record_start(run: Run, command: Command | None, changes: Changes) -> None:
 
 
 def _record_change(run: Run, key: str, change: Change) -> None:
+    """Add a setting's change at this step to the history that checkpoints keep."""
     entry = {"iteration": run.iteration, "key": key, "old": change.old, "new": change.new}
     run.arguments.setdefault("changes", []).append(entry)
 

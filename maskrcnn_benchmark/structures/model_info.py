@@ -85,4 +85,5 @@ def set_info(model: object, info: ModelInfo | None = None, **changes: Any) -> No
 
 
 def _bare(model: object) -> object:
+    """The model without wrappers such as DistributedDataParallel."""
     return unwrap(model) if isinstance(model, nn.Module) else model

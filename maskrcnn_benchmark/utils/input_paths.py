@@ -15,10 +15,12 @@ NOTHING_TO_PREDICT = "There is nothing to predict on. Name images, videos or the
 
 
 def missing_data(entry: str | os.PathLike[str]) -> InputError:
+    """The error for a data set's path that does not exist."""
     return InputError(f"{entry} does not exist. Name an annotation file or a data set's folder.")
 
 
 def missing_image(path: object) -> InputError:
+    """The error for an image's path that does not exist."""
     return InputError(f"The image {path} does not exist.")
 
 

@@ -38,6 +38,7 @@ def _keypoint_model(name: str, licence: str, box: float, keypoint: float) -> Pub
 
 
 def _backbone(name: str, licence: str) -> PublishedModel:
+    """The catalogue's entry for an ImageNet backbone."""
     return PublishedModel(name, "ImageNet backbone", licence)
 
 

@@ -73,6 +73,7 @@ class _FirstRow(NamedTuple):
 
     @property
     def is_header(self) -> bool:
+        """Whether the row names all the columns that are needed."""
         return not self.missing
 
 

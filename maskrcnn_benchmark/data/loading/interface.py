@@ -103,6 +103,7 @@ class ForeignLoader(BaseTrainingLoader, BaseEvaluationLoader):
             self._given.replan(steps)
 
     def without(self, indices: Collection[int]) -> BaseEvaluationLoader:
+        """A loader that leaves out the images of these indices."""
         return as_evaluation_loader(self._given.without(indices))
 
 

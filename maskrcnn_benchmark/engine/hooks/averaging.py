@@ -39,6 +39,7 @@ class WeightAverage(Hook):
         self._updates = 0
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        """Every `period` steps from the start of averaging, move the average to the weights."""
         has_started = record.iteration >= self.start * trainer.max_iter
         if has_started and record.iteration % self.period == 0:
             decay = min(self.decay, self._updates / (self._updates + 9))

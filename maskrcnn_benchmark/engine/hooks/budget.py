@@ -199,6 +199,7 @@ class TimeBudget(Hook):
         return sorted(self._past_drops + [round(step * self._shrinkage()) for step in remaining])
 
     def before_train(self, trainer: Trainer) -> None:
+        """Count the time that earlier starts spent, and the evaluations that are still to come."""
         if not self.spent:  # A run that had no budget so far has spent what the trainer counted.
             self.spent = (
                 trainer.train_seconds + trainer.evaluation_seconds + trainer.checkpoint_seconds
@@ -231,6 +232,7 @@ class TimeBudget(Hook):
             self._review(trainer, wants_evaluation)
 
     def before_evaluation(self, trainer: Trainer) -> None:
+        """Start timing the evaluation."""
         self._evaluation_started = time.perf_counter()
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:

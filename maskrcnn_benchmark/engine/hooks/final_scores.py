@@ -29,6 +29,7 @@ class BestModelTest(Hook):
         self.results: Results = {}
 
     def after_train(self, trainer: Trainer) -> None:
+        """Score the best model's weights, unless the run was interrupted."""
         if trainer.status == "interrupted":
             return
         started = time.perf_counter()

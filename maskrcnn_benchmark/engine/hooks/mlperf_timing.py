@@ -176,24 +176,29 @@ class MLPerfRun(Hook):
         return -(-iteration // self.steps_per_epoch)
 
     def before_train(self, trainer: Trainer) -> None:
+        """Note where this start begins, and warn that a resumed run is no MLPerf result."""
         self._first_step = trainer.iteration
         self._images_before = trainer.images
         if self._first_step:
             logger.warning("This run is resumed, so its MLPerf log is no result and ends aborted")
 
     def before_step(self, trainer: Trainer) -> None:
+        """Log `epoch_start` before an epoch's first step, and before this start's first."""
         if trainer.iteration % self.steps_per_epoch == 0 or trainer.iteration == self._first_step:
             self.log.event("epoch_start", epoch_num=self._epoch_of(trainer.iteration + 1))
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        """Log `epoch_stop` after the last step of an epoch or of the run."""
         if record.iteration % self.steps_per_epoch == 0 or record.iteration == trainer.max_iter:
             self.log.event("epoch_stop", epoch_num=self._epoch_of(record.iteration))
 
     def before_evaluation(self, trainer: Trainer) -> None:
+        """Log `eval_start`, if the clock is running."""
         if self._running:
             self.log.event("eval_start", epoch_num=self._epoch_of(trainer.iteration))
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
+        """Log the first test set's accuracy and `eval_stop`, if the clock is running."""
         if self._running:
             epoch = self._epoch_of(evaluation.iteration)
             value = accuracy(self.benchmark, next(iter(evaluation.results.values())))

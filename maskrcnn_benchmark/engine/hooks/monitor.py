@@ -78,6 +78,7 @@ class Monitor(Hook):
         self.dashboards.append(dashboard)
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        """Advance the console's progress, and report every `period` steps and at the last."""
         assert self.console is not None
         self._unread.append(record)
         if record.iteration % self.period == 0 or record.iteration == trainer.max_iter:
@@ -116,6 +117,7 @@ class Monitor(Hook):
         _check_device_flags(trainer)
 
     def after_train(self, trainer: Trainer) -> None:
+        """Report the remaining steps and mark the run as finished, unless it was interrupted."""
         if trainer.status != "interrupted":  # Else the row is finished after resuming.
             self._report(trainer)
             self._finished = True

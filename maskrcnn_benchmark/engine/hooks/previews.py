@@ -25,6 +25,7 @@ class Previews(Hook):
         self.validation = validation
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
+        """Send the classes' scores and the pictures of detections to each dashboard."""
         evaluator = self.validation.evaluator
         if "bbox" not in evaluator.tasks:
             return

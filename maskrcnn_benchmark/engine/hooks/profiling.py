@@ -28,11 +28,13 @@ class Tracer(Hook):
         self._first = min(trainer.iteration + self.SKIPPED, latest)
 
     def before_step(self, trainer: Trainer) -> None:
+        """Start the profiler at the first step to trace."""
         if trainer.iteration == self._first:
             self._profiler = torch.profiler.profile(record_shapes=True)
             self._profiler.start()
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        """End the trace after its last step."""
         if record.iteration == self._first + self.steps:
             self.close()
 
@@ -59,6 +61,7 @@ class DataWatch(Hook):
         self._warned = False
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        """Warn once if a stretch of steps spent too much of its time waiting for data."""
         if self._warned:
             return
         self._records.append((record.data_seconds, record.seconds))

@@ -73,6 +73,7 @@ class Saver(Hook):
             _checked_for_saving(trainer.state_dict())
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        """Write a numbered checkpoint every `period` steps."""
         self.arguments["iteration"] = record.iteration
         if self.period > 0 and record.iteration % self.period == 0:
             trainer.finish_pending()
@@ -80,10 +81,12 @@ class Saver(Hook):
                 self._save(trainer, numbered(record.iteration))
 
     def before_evaluation(self, trainer: Trainer) -> None:
+        """Write a spare checkpoint if this step has none, in case the evaluation fails."""
         if self._saved_iteration != trainer.iteration:
             self._save(trainer, numbered(trainer.iteration), spare=True)
 
     def after_train(self, trainer: Trainer) -> None:
+        """Write the final checkpoint, or a numbered one if the run was interrupted."""
         stopped = trainer.status == "interrupted"
         self._save(trainer, numbered(trainer.iteration) if stopped else FINAL, last=True)
 

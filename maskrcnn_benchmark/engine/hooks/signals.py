@@ -41,6 +41,7 @@ class Interruption(Hook):
             raise KeyboardInterrupt
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
+        """Stop all ranks as "interrupted" if any of them got a signal and steps remain."""
         number = trainer.channel.maximum(self.number)
         if number and record.iteration < trainer.max_iter and not trainer.status:
             self.number = number

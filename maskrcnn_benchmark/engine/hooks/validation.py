@@ -208,6 +208,7 @@ class FinalTest(Hook):
         self.validation = validation
 
     def after_train(self, trainer: Trainer) -> None:
+        """Conclude the validation with the last model, unless the run was interrupted."""
         if trainer.status != "interrupted":
             self.validation.conclude(trainer)
 
@@ -224,6 +225,7 @@ class EarlyStopping(Hook):
         """The main score of each evaluation, by step."""
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
+        """End the run if none of the last `patience` evaluations reached the best score."""
         name, score = main_score(evaluation.results, trainer.ranking, self.by_mean)
         self.scores[evaluation.iteration] = score
         scores = list(self.scores.values())

@@ -95,6 +95,7 @@ class StaticStep(Step):
         self.reset()
 
     def reset(self) -> None:
+        """Lay out the gradients of the parameters that train now in one buffer, and start anew."""
         super().reset()
         self.trained = [p for p in self.parameters if p.requires_grad]
         lengths = [-(-p.numel() // _ALIGNMENT) * _ALIGNMENT for p in self.trained]
@@ -128,6 +129,7 @@ class StaticStep(Step):
         return GraphStatus(reason=self.failure or waiting)
 
     def release(self) -> None:
+        """Drop the prepared passes and their graphs, which frees their memory."""
         self.passes = {}
         self.recorder = self._update = self._retired_update = None
 
@@ -166,6 +168,7 @@ class StaticStep(Step):
         return total
 
     def warm_up(self, images: ImageList, targets: BatchTargets) -> None:
+        """Prepare the passes for this batch's shapes, without updating the weights."""
         for part in self._split_padded(images, targets):
             self._prepared_pass(*part)
 
@@ -396,6 +399,7 @@ class _Mismatch(Exception):
 
 
 def _norms(tensors: Sequence[Tensor]) -> Tensor:
+    """The L2 norm of each tensor, as one float32 vector."""
     return torch.stack([norm.float() for norm in torch._foreach_norm(list(tensors))])
 
 

@@ -65,4 +65,5 @@ class RcnnRecipe(Recipe):
 
 
 def _is_of_model(key: str) -> bool:
+    """Whether a config key describes the model's architecture."""
     return key.startswith("MODEL.") and key not in _NOT_ARCHITECTURE

@@ -90,6 +90,7 @@ def _renamed(key: str, one_stage: bool, has_norms: bool) -> str:
 
 
 def _translate(checkpoint: Checkpoint, cfg: Config) -> Checkpoint:
+    """Convert the weights of a torchvision detector into a checkpoint of this package."""
     return import_detector(checkpoint["model"], checkpoint.get("published_as", ""))
 
 
