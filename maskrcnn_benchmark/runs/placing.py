@@ -206,7 +206,9 @@ def _match(run: EarlierRun, resumed: Plan) -> _Match:
     repeats_all_keys = any(earlier.keys() <= given for earlier in run.commands or [{}])
     if repeats_all_keys and not changes:
         return _Match.REPEATS
-    if CONFIG_FILE in command and _is_other_config(run, settings, changes):
+    # Rescaling hides a value's origin. It explains a change only if the batch size changed.
+    origins = settings if "SOLVER.IMS_PER_BATCH" in changes else resumed.settings
+    if CONFIG_FILE in command and _is_other_config(run, origins, changes):
         return _Match.OTHER_RUN
     if run.is_finished:
         only_lengthens = repeats_all_keys and changes.keys() <= set(LENGTHENING_KEYS)
