@@ -49,7 +49,7 @@ class _Callbacks(Hook):
             self.start(iteration=trainer.iteration)
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
-        """Call the script's `end` callback, whose true result ends the run, then restore train mode."""
+        """Call the script's `end` callback, which may end the run, and restore training mode."""
         if self.end is not None and self.end(iteration=record.iteration - 1):
             trainer.status = "target_reached"
         if not trainer.model.training:  # A callback has tested it.

@@ -305,7 +305,10 @@ def most_pixels(path: FileName) -> int:
 
 
 def to_rgb(image: GivenImage | Windows, limits: Range = (), channels: Channels = ()) -> Raster:
-    """Convert a path, a PIL image or an array to upright RGB that shares no memory with it."""
+    """Convert a path, a PIL image or an array to upright RGB that shares no memory with it.
+
+    `Windows`, an image that is read in parts, is returned as it is.
+    """
     if isinstance(image, Windows):
         return image
     if isinstance(image, str | os.PathLike):

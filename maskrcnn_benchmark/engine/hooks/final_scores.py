@@ -29,7 +29,7 @@ class BestModelTest(Hook):
         self.results: Results = {}
 
     def after_train(self, trainer: Trainer) -> None:
-        """Score the best model's weights, unless the run was interrupted."""
+        """Score the best model, or the last if none is saved, unless the run was interrupted."""
         if trainer.status == "interrupted":
             return
         started = time.perf_counter()

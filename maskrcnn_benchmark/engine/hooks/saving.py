@@ -154,6 +154,7 @@ class Saver(Hook):
             writing.result()
 
     def state_dict(self) -> StateDict:
+        """Which numbered checkpoints are spares, written only because of an evaluation."""
         return {"is_spare": self._is_spare.copy()}
 
     def load_state_dict(self, state: StateDict) -> None:

@@ -38,6 +38,7 @@ class HubRecipe(Recipe):
         return f"finetune/{name}"
 
     def fixes_input_size(self, cfg: Config) -> bool:
+        """Whether every image is stretched or padded to one size."""
         return bool(cfg.INPUT.FIXED_SIZE or cfg.MODEL.HUB.PAD_TO)
 
     def crowd_settings(self, cfg: Config, objects: int) -> dict[str, int]:
