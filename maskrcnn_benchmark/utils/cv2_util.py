@@ -1,5 +1,10 @@
-"""The original's import path of OpenCV's contour finder, which returns `(contours, hierarchy)`."""
+"""The original's wrapper around OpenCV's contour finder."""
 
-from cv2 import findContours
+from typing import Any
 
-__all__ = ["findContours"]
+import cv2
+
+
+def findContours(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """The `(contours, hierarchy)` of `cv2.findContours`."""
+    return cv2.findContours(*args, **kwargs)
