@@ -43,7 +43,7 @@ class RetryWithHigherLimits:
         limits = self.limits
         growing = self.limits.growing
         for factor in _LIMIT_FACTORS:
-            reached = limits.reached(found.get_field("scores"))
+            reached = limits.reached(found)
             # More candidates are of no use if the detections are full and must stay so.
             is_stuck = DETECTIONS in reached and DETECTIONS not in growing
             if is_stuck or reached.isdisjoint(growing) or not _looks_like_objects(found):
@@ -53,8 +53,8 @@ class RetryWithHigherLimits:
             limits = self.limits.times(detections, candidates)
             with raising_limits(detections, candidates):
                 (found,) = self.predict(cast(ImageBatch, slice_images(images, slice(row, row + 1))))
-        scores = found.get_field("scores")
-        if cut_score := limits.cut_score(scores):
+        if cut_score := limits.cut_score(found):
+            scores = found.get_field("scores")
             found.add_field(CUT, torch.full_like(scores, cut_score, dtype=torch.float32))
         return found
 

@@ -25,7 +25,7 @@ from maskrcnn_benchmark.predicting.results import Record
 from maskrcnn_benchmark.reporting.drawing import draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.fields import WIDENED, cut_score_of
+from maskrcnn_benchmark.structures.fields import ROTATED, WIDENED, cut_score_of
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.memory import sparse_zeros
@@ -73,6 +73,11 @@ class Prediction:
         self.keypoints: NDArray[np.float32] | None = None  # [N, K, 3] x, y, 1
         if found.has_field("keypoints"):
             self.keypoints = self._found.get_field("keypoints").keypoints.float().numpy()
+        self.rotated_boxes: NDArray[np.float32] | None = None
+        """[N, 5]: the centre's x and y, the width, the height, and the angle in degrees.
+        The width is the longer side, and the angle its direction, clockwise from -90 to 90."""
+        if found.has_field(ROTATED):
+            self.rotated_boxes = self._found.get_field(ROTATED).parameters().float().numpy()
         self.features: NDArray[np.float32] | None = None  # [N, D]
         if found.has_field("features"):
             self.features = found.get_field("features").numpy()
@@ -156,7 +161,12 @@ class Prediction:
 
     @cached_property
     def areas(self) -> NDArray[np.float64]:
-        """The number of pixels [N] in each mask, or without masks the area of each box."""
+        """The number of pixels [N] in each mask, or without masks the area of each box.
+
+        Here and in `polygons` and `windows`, the box is the rotated one if there is one.
+        """
+        if not self.has_masks and self.rotated_boxes is not None:
+            return self.rotated_boxes[:, 2:4].prod(axis=1, dtype=np.float64)
         if not self.has_masks:
             return self._coco.boxes[:, 2:].prod(axis=1, dtype=np.float64)
         areas = [self._run_lengths(row)[1::2].sum() for row in range(len(self))]
@@ -165,6 +175,8 @@ class Prediction:
     @cached_property
     def polygons(self) -> list[list[Ring]]:
         """Each detection's outlines [V, 2]: of its mask's parts and holes, or else of its box."""
+        if not self.has_masks and self._coco.corners is not None:
+            return [[ring] for ring in self._coco.corners.astype(np.float64)]
         if not self.has_masks:
             boxes = self._coco.boxes.tolist()
             return [[np.array(corners(x, y, x + w, y + h))] for x, y, w, h in boxes]
@@ -219,6 +231,9 @@ class Prediction:
         """Return one mask cut to its bounds, or without masks the filled box."""
         if self.has_masks:
             return rle.window_of(self._run_lengths(row).cumsum(), self._size[1])
+        if self._coco.corners is not None:
+            lengths = rle.polygon_lengths([self._coco.corners[row].ravel().tolist()], self._size)
+            return rle.window_of(lengths.cumsum(), self._size[1])
         x0, y0, x1, y1 = self._bounds(row)
         return rle.Window(np.ones((y1 - y0, x1 - x0), np.bool_), x0, y0)
 
@@ -229,7 +244,7 @@ class Prediction:
         a crowded image gets fewer. A TIFF that is read by window is drawn at a reduced size.
         """
         image = overview(self.image, _DRAWN_SIDE)
-        fields = ["labels", "scores", "keypoints"]
+        fields = ["labels", "scores", "keypoints", ROTATED]
         is_reduced = image.shape != self.image.shape
         if is_reduced:
             fields += ["mask", WIDENED]
@@ -272,6 +287,8 @@ class Prediction:
                 record["segmentation"] = {"size": [height, width], "counts": counts}
             if self._coco.keypoints is not None:
                 record["keypoints"] = self._coco.keypoints[row].ravel().tolist()
+            if self._coco.corners is not None:
+                record["obb"] = self._coco.corners[row].ravel().tolist()
             records.append(record)
         return records
 
@@ -286,12 +303,15 @@ class Prediction:
                 np.array([(w.x0, w.y0) for w in windows], np.int64).reshape(-1, 2),
                 self._size[::-1],
             )
+        data = {"class_name": np.array(self.class_names, str)}
+        if self._coco.corners is not None:
+            data["xyxyxyxy"] = self._coco.corners.copy()  # Its name for rotated boxes.
         return supervision.Detections(
             xyxy=self.boxes.copy(),
             mask=masks,
             confidence=self.scores.copy(),
             class_id=self.labels - 1,
-            data={"class_name": np.array(self.class_names, str)},
+            data=data,
         )
 
     def __len__(self) -> int:

@@ -34,9 +34,15 @@ class ImageResult:
 
 
 def area_of(record: Record) -> float:
-    """Return the number of pixels in a detection's mask, or without one the area of its box."""
+    """Return the number of pixels in a detection's mask, or without one the area of its box.
+
+    That is the rotated box, if the detection has one.
+    """
     if mask := record.get("segmentation"):
         return int(hotcoco.mask.area(mask))
+    if corners := record.get("obb"):
+        x1, y1, x2, y2, x3, y3, x4, y4 = corners
+        return round(abs((x3 - x1) * (y4 - y2) - (y3 - y1) * (x4 - x2)) / 2, 2)
     return round(record["bbox"][2] * record["bbox"][3], 2)
 
 

@@ -4,12 +4,15 @@ A seam is a tile's edge that lies inside the image. A detection near a seam is l
 sees more around it. One that a seam cuts is a piece. It yields to a whole detection, or else is
 joined with the object's other pieces.
 
-Shapes: N detections, T tiles, M the side of a mask.
+Detections with rotated boxes are compared by those.
+
+Shapes: N detections, T tiles, M the side of a mask, P pairs of detections.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -17,9 +20,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskrcnn_benchmark.data.loading.views import View
+from maskrcnn_benchmark.layers.rotated_overlap import bounds_meet, paired_iou, polygon_areas
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.fields import CUT, MaskEncoding, cut_score_of, mask_encoding
+from maskrcnn_benchmark.structures.fields import (
+    CUT,
+    ROTATED,
+    SUPPRESSED,
+    MaskEncoding,
+    cut_score_of,
+    mask_encoding,
+)
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
+from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
 
 Boxes = NDArray[np.float64]
 """[N, 4] x1, y1, x2, y2 in the image's pixels."""
@@ -34,12 +46,16 @@ _PIECE_WEIGHT = 0.5
 """The factor on a piece's score when it competes with whole detections."""
 _LEAST_SCORE_RATIO = 0.25
 """Two pieces are joined only if the lower score is at least this share of the higher."""
+_LEAST_GROWTH = 0.02
+"""A piece shapes a joint rotated box only if it extends the object by this share of its size."""
 _MASK_SIDE = 56
+_EVERYWHERE = np.array([-np.inf, -np.inf, np.inf, np.inf])
+"""The frame that clips nothing."""
 
 
 @dataclass(frozen=True)
 class Tile:
-    """The detections in one window, with boxes and keypoints in the whole image's pixels."""
+    """The detections in one window, with all coordinates in the whole image's pixels."""
 
     view: View
     boxlist_type: type[BoxList]
@@ -61,6 +77,7 @@ class Tile:
         fields = {name: v for name, v in found.extra_fields.items() if isinstance(v, Tensor)}
         fields.pop("mask_logits", None)  # They span the window, and `mask` says the same.
         fields.pop(CUT, None)
+        fields.pop(SUPPRESSED, None)
         if "mask" in fields:
             fields["mask"] = _box_masks(fields["mask"], found).half()
         if found.has_field("keypoints"):
@@ -68,6 +85,9 @@ class Tile:
             places = points.keypoints[..., :2] * torch.tensor(ratios) + torch.tensor(start)
             logits = points.extra_fields.get("logits", torch.zeros(places.shape[:2]))
             fields["keypoints"] = torch.cat([places.float(), logits[..., None].float()], 2)
+        if found.has_field(ROTATED):
+            corners = found.get_field(ROTATED).corners
+            fields[ROTATED] = corners * torch.tensor(ratios) + torch.tensor(start)
         boxes = found.bbox.double().numpy() * np.tile(ratios, 2) + np.tile(start, 2)
         has_area = (boxes[:, 2:] + found.pixels.extent * ratios / 2 > boxes[:, :2]).all(1)
         is_shown = (found.bbox[:, :2] < torch.tensor(view.size) - 1).all(1).numpy()
@@ -172,6 +192,8 @@ def merge_tiles(tiles: Sequence[Tile], nms_threshold: float) -> BoxList:
         values = fields.pop(name)[kept]
         if name == "keypoints":
             found.add_field(name, predicted_keypoints(values[..., :2], values[..., 2], size))
+        elif name == ROTATED:
+            found.add_field(name, RotatedBoxes(values.float(), size))
         else:
             found.add_field(name, values)
     if cut_score := max(tile.cut_score for tile in tiles):
@@ -215,15 +237,20 @@ def _duplicate_pairs(
     has_any = np.diff(starts) > 0
     labels = [tile.labels for tile in tiles]
     scores = [tile.scores for tile in tiles]
+    iou = _upright_iou
+    piece_threshold = _SAME_OBJECT_IOU
+    if ROTATED in tiles[0].fields:
+        iou = _rotated_iou
+        piece_threshold = min(piece_threshold, nms_threshold)
     for a in np.flatnonzero(has_any).tolist():
         for b in np.flatnonzero(_overlapping(frames[:a], frames[a]) & has_any[:a]).tolist():
             # A box is compared with a piece only as far as that piece's tile shows it.
-            first, second = tiles[a].boxes[:, None], tiles[b].boxes[None]
-            first = np.where(cut[b][None, :, None], _clipped(first, frames[b]), first)
-            second = np.where(cut[a][:, None, None], _clipped(second, frames[a]), second)
-            overlaps = _iou(first, second) * (labels[a][:, None] == labels[b])
+            shown_by_a = np.where(cut[a][:, None], frames[a], _EVERYWHERE)
+            shown_by_b = np.where(cut[b][:, None], frames[b], _EVERYWHERE)
+            overlaps = iou(tiles[a], tiles[b], shown_by_a, shown_by_b)
+            overlaps *= labels[a][:, None] == labels[b]
             piece_counts = cut[a][:, None].astype(int) + cut[b]
-            same = overlaps > np.where(piece_counts, _SAME_OBJECT_IOU, nms_threshold)
+            same = overlaps > np.where(piece_counts, piece_threshold, nms_threshold)
             joins = same & (piece_counts == 2)
             if joins.any():
                 higher = np.maximum.outer(scores[a], scores[b]).clip(1e-9)
@@ -235,8 +262,45 @@ def _duplicate_pairs(
             yield from zip((rows + starts[a]).tolist(), (columns + starts[b]).tolist())
 
 
-def _clipped(boxes: Boxes, frame: Boxes) -> Boxes:
-    return boxes.clip(np.tile(frame[:2], 2), np.tile(frame[2:], 2))
+def _upright_iou(a: Tile, b: Tile, shown_by_a: Boxes, shown_by_b: Boxes) -> NDArray[np.float64]:
+    """Return the IoU of each box of `a` with each of `b`, each clipped to the other's frame."""
+    first = _clipped(a.boxes[:, None], shown_by_b[None])
+    second = _clipped(b.boxes[None], shown_by_a[:, None])
+    return _iou(first, second)
+
+
+def _rotated_iou(a: Tile, b: Tile, shown_by_a: Boxes, shown_by_b: Boxes) -> NDArray[np.float64]:
+    """Return the IoU of each rotated box of `a` with each of `b`, within the frames of both.
+
+    Unlike an upright box, a rotated one may reach beyond its own tile.
+    """
+    first, second = a.fields[ROTATED], b.fields[ROTATED]
+    rows, columns = np.nonzero(bounds_meet(first, second).numpy())
+    frames = _clipped(shown_by_a[rows], shown_by_b[columns])
+    first = _clipped_polygons(first.numpy()[rows], frames)
+    second = _clipped_polygons(second.numpy()[columns], frames)
+    overlaps = np.zeros((len(a.boxes), len(b.boxes)))
+    overlaps[rows, columns] = paired_iou(first, second).numpy()
+    return overlaps
+
+
+def _clipped(boxes: Boxes, frames: Boxes) -> Boxes:
+    return boxes.clip(np.tile(frames[..., :2], 2), np.tile(frames[..., 2:], 2))
+
+
+def _clipped_polygons(corners: NDArray[np.float64], frames: Boxes) -> Tensor:
+    """Return the part [P, 20, 2] of each rotated box [P, 4, 2] that lies in its frame [P, 4].
+
+    Each edge gets a vertex where it crosses a side of the frame. The vertices outside then move
+    onto the frame's border, where they enclose nothing.
+    """
+    edges = np.roll(corners, -1, axis=1) - corners
+    steps = np.tile(np.where(edges == 0, 1, edges), 2)
+    crossings = ((frames[:, None] - np.tile(corners, 2)) / steps).clip(0, 1)
+    shares = np.pad(np.sort(crossings), ((0, 0), (0, 0), (1, 0)))
+    points = corners[:, :, None] + shares[..., None] * edges[:, :, None]
+    clipped = points.reshape(-1, 20, 2).clip(frames[:, None, :2], frames[:, None, 2:])
+    return torch.from_numpy(clipped)
 
 
 def _iou(first: Boxes, second: Boxes) -> NDArray[np.float64]:
@@ -254,7 +318,7 @@ def _iou(first: Boxes, second: Boxes) -> NDArray[np.float64]:
 
 
 def _join_pieces(leader: int, rows: list[int], boxes: Boxes, fields: dict[str, Tensor]) -> None:
-    """Give row `leader`, in place, the joint box and mask and the best keypoints of all `rows`."""
+    """Give row `leader`, in place, the joint shapes and the best keypoints of all `rows`."""
     parts = torch.from_numpy(boxes[rows])
     whole = torch.cat([parts[:, :2].amin(0), parts[:, 2:].amax(0)])
     boxes[leader] = whole.numpy()
@@ -262,7 +326,25 @@ def _join_pieces(leader: int, rows: list[int], boxes: Boxes, fields: dict[str, T
         masks = fields["mask"]
         placed = _resampled(masks[rows].float(), parts, whole.expand_as(parts), masks.shape[-1])
         masks[leader] = placed.amax(0)
+    if ROTATED in fields:
+        fields[ROTATED][leader] = _joint_corners(fields[ROTATED][rows], parts)
     if "keypoints" in fields:
         points = fields["keypoints"]
         best = points[rows][..., 2].argmax(0)
         points[leader] = points[rows][best, torch.arange(len(best))]
+
+
+def _joint_corners(corners: Tensor, boxes: Tensor) -> Tensor:
+    """Return the smallest rotated box [4, 2] around pieces with these `corners` and `boxes`.
+
+    A small piece says little of its object's angle, so one that larger pieces cover is left out.
+    """
+    outwards = boxes * torch.tensor([-1, -1, 1, 1])
+    reach = outwards.amax(0)
+    slack = _LEAST_GROWTH * (reach[:2] + reach[2:]).max()
+    used: list[int] = []
+    for row in polygon_areas(corners).argsort(descending=True).tolist():
+        if not used or (outwards[row] > outwards[used].amax(0) + slack).any():
+            used.append(row)
+    points = corners[used].reshape(-1, 2).float().numpy()
+    return torch.from_numpy(cv2.boxPoints(cv2.minAreaRect(points)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.media.finding import RESULT_FILES
@@ -17,10 +18,12 @@ from maskrcnn_benchmark.predicting.results import (
     area_of,
     read_detections,
 )
+from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
 from maskrcnn_benchmark.utils.spreadsheets import write_csv
 
 _OBJECTS, _COUNTS, _TO_LABEL = RESULT_FILES[2:]
 _IMAGE_COLUMNS = ("file_name", "frame", "image_id")
+_ROTATED_COLUMNS = ("obb_x", "obb_y", "obb_width", "obb_height", "obb_angle")
 _TOTAL = "total"
 _NOISE_SCORE = 0.05
 """Lower scores add no doubt, since some models give hundreds of them for any image."""
@@ -57,6 +60,7 @@ class Tables:
     def __init__(self, class_names: Sequence[str]) -> None:
         self._names = class_names
         self._rows: list[_Row] = []
+        self._has_rotated_boxes = False
 
     def add(self, result: ImageResult, measurements: Measurements, is_labelled: bool) -> None:
         """Add an image's row. One that `is_labelled` is not suggested for labelling."""
@@ -70,6 +74,7 @@ class Tables:
             measurements=measurements,
         )
         self._rows.append(row)
+        self._has_rotated_boxes |= any("obb" in record for record in result.detections)
 
     def write(self, folder: Path) -> None:
         """Write the tables beside the `predictions.json` in `folder`."""
@@ -104,9 +109,12 @@ class Tables:
         columns = columns_for([row.measurements for row in self._rows])
         measured = (cells for row in self._rows for cells in row.measurements.cells(columns))
         objects = zip(read_detections(folder), measured, strict=True)
+        own_columns = [*_IMAGE_COLUMNS, "class", "score", "x", "y", "width", "height", "area"]
+        if self._has_rotated_boxes:
+            own_columns += _ROTATED_COLUMNS
         write_csv(
             folder / _OBJECTS,
-            (*_IMAGE_COLUMNS, "class", "score", "x", "y", "width", "height", "area", *columns),
+            (*own_columns, *columns),
             ([*_object_cells(record), *cells] for record, cells in objects),
         )
 
@@ -131,4 +139,13 @@ def _object_cells(record: Record) -> list[object]:
     image = [record.get(column) for column in _IMAGE_COLUMNS]
     box = [round(side, 2) for side in record["bbox"]]
     score = round(record["score"], 4)
-    return [*image, record["category_name"], score, *box, area_of(record)]
+    return [*image, record["category_name"], score, *box, area_of(record), *_rotated_cells(record)]
+
+
+def _rotated_cells(record: Record) -> list[float]:
+    """Return a detection's cells under `_ROTATED_COLUMNS`, or none if it has no rotated box."""
+    if "obb" not in record:
+        return []
+    corners = torch.tensor(record["obb"], dtype=torch.float64).view(1, 4, 2)
+    (numbers,) = RotatedBoxes(corners, (0, 0)).parameters().tolist()
+    return [round(number, 2) for number in numbers]

@@ -8,12 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskrcnn_benchmark.data.loading.views import TestViews, resized_size
+from maskrcnn_benchmark.layers.rotated_overlap import rotated_nms
 from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork
 from maskrcnn_benchmark.modeling.suppression import Suppressor
-from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.bounding_box import FLIP_LEFT_RIGHT, BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
-from maskrcnn_benchmark.structures.fields import MaskEncoding, mask_encoding
+from maskrcnn_benchmark.structures.fields import (
+    GOOD_SCORE,
+    ROTATED,
+    MaskEncoding,
+    mask_encoding,
+    note_suppressed,
+    scores_before_suppression,
+)
 from maskrcnn_benchmark.structures.image_list import ImageList, to_image_list
+from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
 
 
 @dataclass(frozen=True)
@@ -70,11 +79,31 @@ class MultiViewDetector:
         for found, mirrored in results:
             fields = _unmirrored_fields(found, mirrored, first.size)
             views.append((replace(Rois.of([found]), fields=fields), mirrored))
-        suppress = Suppressor(self.views.nms_threshold, self.views.limit)
-        (merged,) = suppress(_concatenate_views(views)).boxlists()
+        pooled = _concatenate_views(views)
+        if first.has_field(ROTATED):
+            merged = self._suppress_rotated(pooled, [found for found, _ in results])
+        else:
+            (merged,) = Suppressor(self.views.nms_threshold, self.views.limit)(pooled).boxlists()
         if first.has_field("keypoints"):
             keypoints_type = type(first.get_field("keypoints"))
             merged.add_field("keypoints", keypoints_type(merged.get_field("keypoints"), first.size))
+        return merged
+
+    def _suppress_rotated(self, pooled: Rois, by_view: Sequence[BoxList]) -> BoxList:
+        """Suppress the `pooled` detections of all views by the overlap of their rotated boxes.
+
+        The result counts as full as the fullest view, so that a limit that cut any view is noticed.
+        """
+        fields = pooled.fields
+        scores = fields["scores"].float()
+        kept = rotated_nms(fields[ROTATED], scores, fields["labels"], self.views.nms_threshold)
+        (merged,) = Suppressor(0, self.views.limit)(replace(pooled, valid=kept)).boxlists()
+        merged.add_field(ROTATED, RotatedBoxes(merged.get_field(ROTATED), merged.size))
+
+        all_scores = map(scores_before_suppression, by_view)
+        fullest = max((of_view[of_view >= GOOD_SCORE] for of_view in all_scores), key=len)
+        good = int((merged.get_field("scores") >= GOOD_SCORE).sum())
+        note_suppressed(merged, fullest.sort(descending=True).values[good:])
         return merged
 
 
@@ -90,6 +119,9 @@ def _unmirrored_fields(found: BoxList, mirrored: bool, size: Sequence[int]) -> d
         fields["mask_logits"] = fields["mask_logits"].flip(2)
     if found.has_field("keypoints"):
         fields["keypoints"] = found.get_field("keypoints").resize(size).keypoints
+    if found.has_field(ROTATED):
+        rotated = found.get_field(ROTATED).resize(size)
+        fields[ROTATED] = (rotated.transpose(FLIP_LEFT_RIGHT) if mirrored else rotated).corners
     return fields
 
 

@@ -22,7 +22,7 @@ from maskrcnn_benchmark.data.rle import Window
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import mask_windows
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.fields import MaskEncoding, mask_encoding
+from maskrcnn_benchmark.structures.fields import ROTATED, MaskEncoding, mask_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def draw_detections(
     """A copy of `image` [H, W, 3], RGB, showing the detections that score `threshold` or more.
 
     `detections` are at the image's size. Label `n` is `class_names[n - 1]`. The fields read, all
-    optional, are `labels`, `scores`, `keypoints`, and `mask` (M x M or pasted) or `masks`.
+    optional, are `labels`, `scores`, `keypoints`, `obb`, and `mask` (M x M or pasted) or `masks`.
     `window_of` gives the mask of each row of `detections`, in place of those fields.
 
     `parts` are some of `PARTS`, or "masks" for outlines and fills. By default all are drawn, but a
@@ -119,8 +119,8 @@ def draw_detections(
             if has_outlines:
                 _outline_mask(canvas, Window(mask, x0, y0), colour, line, is_filled=has_fills)
     if "boxes" in parts:
-        for box, colour in zip(boxes, colours):
-            cv2.rectangle(canvas, box[:2], box[2:], colour, line)
+        for ring, colour in zip(box_rings(shown), colours):
+            cv2.polylines(canvas, [ring], True, colour, line)
     if "keypoints" in parts and shown.has_field("keypoints"):
         keypoints = shown.get_field("keypoints")
         limbs = getattr(keypoints, "CONNECTIONS", ())
@@ -134,6 +134,14 @@ def draw_detections(
             tag = _draw_label(canvas, text, box, colour, font, taken)
             taken.add(tag)
     return canvas
+
+
+def box_rings(objects: BoxList) -> NDArray[np.int32]:
+    """The corners [R, 4, 2] to draw: of the rotated boxes, or without those of the upright ones."""
+    corners = objects.bbox[:, [0, 1, 2, 1, 2, 3, 0, 3]].view(-1, 4, 2)
+    if objects.has_field(ROTATED):
+        corners = objects.get_field(ROTATED).corners
+    return corners.detach().round().int().contiguous().numpy()
 
 
 def check_parts(parts: Sequence[str]) -> None:

@@ -7,6 +7,10 @@ fields of its own. Result files store these names, so none can change.
 
 import enum
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 
 SCORES = "scores"
@@ -35,6 +39,10 @@ Its own field `logits`, float [R, K], is the model's confidence in each point.""
 ROTATED = "obb"
 """A `RotatedBoxes` of float32 [R, 4, 2]: the corners of each detection's rotated box, in order."""
 
+SUPPRESSED = "suppressed"
+"""float32 [R, 2], all rows equal: how many good detections rotated NMS removed, and the lowest of
+their scores. They had taken up room under the model's limit, which comes before that NMS."""
+
 FEATURES = "features"
 """float32 [R, D]: a vector that describes each detection. It is added only on request."""
 
@@ -52,6 +60,9 @@ which makes them about a pixel wider. torchvision pastes its own models' masks s
 CUT = "cut"
 """float32 [R], all equal: the highest score that an object which was left out may have had.
 Detections have this field only if they filled a limit of their model."""
+
+GOOD_SCORE = 0.2
+"""The score of a good detection. With lower ones, models fill their limit in any image."""
 
 
 class MaskEncoding(enum.Enum):
@@ -77,6 +88,24 @@ def mask_encoding(detections: BoxList) -> MaskEncoding:
     if masks.shape[2:] == (height, width):
         return MaskEncoding.IMAGE_PROBABILITIES
     return MaskEncoding.BOX_PROBABILITIES
+
+
+def note_suppressed(detections: BoxList, scores: Tensor) -> None:
+    """Give the detections the field `suppressed`, from the `scores` of those that were removed."""
+    is_good = scores >= GOOD_SCORE
+    lowest = F.pad(torch.where(is_good, scores.float(), 1.0), (0, 1), value=1.0).amin(0)
+    summary = torch.stack([is_good.float().sum(0), lowest])
+    zeros = torch.zeros_like(detections.get_field(SCORES), dtype=torch.float32)
+    detections.add_field(SUPPRESSED, zeros[:, None] + summary)
+
+
+def scores_before_suppression(detections: BoxList) -> Tensor:
+    """The detections' scores, and the lowest one of the field `suppressed` as often as it says."""
+    scores = detections.get_field(SCORES).float()
+    if not detections.has_field(SUPPRESSED) or len(detections) == 0:
+        return scores
+    count, lowest = detections.get_field(SUPPRESSED)[0].tolist()
+    return torch.cat([scores, scores.new_full((round(count),), lowest)])
 
 
 def cut_score_of(detections: BoxList) -> float:

@@ -5,7 +5,6 @@ A scale turns the image's own pixels into those that the network sees.
 
 import math
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, augmentation
 from maskrcnn_benchmark.data.measuring import TrainedScale
-from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector import merging_threshold
 from maskrcnn_benchmark.modeling.detector.family import Network
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.structures.image_list import InputFormat
@@ -61,7 +60,6 @@ class Tiling:
     def of(cls, cfg: Config) -> Self:
         """The tiling that a config asks for. `for_model` adds what the model knows."""
         options = cfg.INPUT
-        outputs = describe(cfg)
         resize = augmentation(cfg, False)
         short = min(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST)
         width, height = options.FIXED_SIZE or (min(short * 4 // 3, options.MAX_SIZE_TEST), short)
@@ -74,7 +72,7 @@ class Tiling:
             size_divisible=cfg.DATALOADER.SIZE_DIVISIBILITY,
             batch_size=cfg.TEST.IMS_PER_BATCH,
             workers=cfg.DATALOADER.NUM_WORKERS,
-            nms_threshold=attrgetter(outputs.nms_key)(cfg),
+            nms_threshold=merging_threshold(cfg),
             limits=Limits.of(cfg),
         )
 

@@ -56,6 +56,15 @@ def _with_attached_heads(outputs: Outputs, cfg: Config) -> Outputs:
     return outputs
 
 
+def merging_threshold(cfg: Config) -> float:
+    """The IoU at which detections from several tiles or views suppress each other.
+
+    It is that of the rotated boxes if the model gives them.
+    """
+    outputs = describe(cfg)
+    return float(cfg.value("MODEL.HEADS.ROTATED_NMS" if outputs.rotated else outputs.nms_key))
+
+
 def recipe_of(meta_architecture: str) -> Recipe:
     """How the family of this name is fine-tuned."""
     family = META_ARCHITECTURES.get(meta_architecture)

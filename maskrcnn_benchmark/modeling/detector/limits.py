@@ -4,14 +4,12 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Self
 
-from torch import Tensor
-
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.limits import CANDIDATES, DETECTIONS, limits_set_by
 from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.fields import GOOD_SCORE, SCORES, scores_before_suppression
 
-_GOOD = 0.2
-"""The score of a good detection. With lower ones, models fill their limit in any image."""
 _CANDIDATES_FOR_EACH = 8
 """Candidates crowd around the clearest objects, so with fewer than this for each, some get none."""
 _LEAST_CANDIDATES_FOR_EACH = 4
@@ -60,24 +58,25 @@ class Limits:
             self, detections=self.detections * detections, candidates=self.candidates * candidates
         )
 
-    def reached(self, scores: Tensor) -> set[str]:
-        """The limits that detections with these scores have filled with good ones."""
-        good = int((scores >= _GOOD).sum())
+    def reached(self, found: BoxList) -> set[str]:
+        """The limits that an image's detections have filled with good ones."""
+        good = int((found.get_field(SCORES) >= GOOD_SCORE).sum())
         reached = set()
-        if 0 < self.detections <= good:
+        if 0 < self.detections <= (scores_before_suppression(found) >= GOOD_SCORE).sum():
             reached.add(DETECTIONS)
         if 0 < self.candidates <= good * _CANDIDATES_FOR_EACH:
             reached.add(CANDIDATES)
         return reached
 
-    def cut_score(self, scores: Tensor) -> float:
+    def cut_score(self, found: BoxList) -> float:
         """The highest score that an object may have had that a limit left out. 0 if none was."""
-        good = int((scores >= _GOOD).sum())
+        good = int((found.get_field(SCORES) >= GOOD_SCORE).sum())
         if 0 < self.candidates <= good * _LEAST_CANDIDATES_FOR_EACH:
             return 1.0
+        scores = scores_before_suppression(found)
         if self.queries > 0 and (scores >= _GOOD_QUERY).sum() >= self.queries * _FULL_QUERIES:
             return 1.0
-        return float(scores.min()) if 0 < self.detections <= good else 0.0
+        return float(scores.min()) if DETECTIONS in self.reached(found) else 0.0
 
     def remedy(self) -> str:
         """What a user can do about a result that was cut."""

@@ -22,7 +22,7 @@ from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask
 from maskrcnn_benchmark.modeling.roi_heads.rotated_head import RotatedHead
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
-from maskrcnn_benchmark.structures.fields import LABELS, ROTATED, SCORES
+from maskrcnn_benchmark.structures.fields import LABELS, ROTATED, SCORES, note_suppressed
 from maskrcnn_benchmark.structures.image_list import FeatureMaps
 from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
 from maskrcnn_benchmark.structures.targets import Targets
@@ -162,12 +162,14 @@ def _as_rois(found: Sequence[BoxList]) -> Rois:
 
 
 def _rotated(head: RotatedHead, pyramid: Sequence[Tensor], found: list[BoxList]) -> list[BoxList]:
-    """Each image's detections that survive rotated NMS, with the field `obb`."""
+    """Each image's detections that survive rotated NMS, with `obb` and `suppressed`."""
     rois = _as_rois(found)
     survivors = []
     for boxes, (corners, kept) in zip(found, rois.by_image(*head.detect(pyramid, rois))):
         rows = kept.nonzero()[:, 0]
+        removed_scores = boxes.get_field(SCORES) * ~kept
         boxes = boxes[rows]
+        note_suppressed(boxes, removed_scores)
         boxes.add_field(ROTATED, RotatedBoxes(corners[rows], boxes.size))
         survivors.append(boxes)
     return survivors
