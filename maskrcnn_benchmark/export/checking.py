@@ -43,8 +43,9 @@ _TOLERANCES = {
     "mask_logits": 4e-2,  # as much as changes a probability by 1e-2
     "keypoints": 1.5,  # A peak can fall between two pixels.
     "keypoint_logits": 1e-2,
+    "obb": 0.1,
 }
-_IN_PIXELS = ("boxes", "keypoints")
+_IN_PIXELS = ("boxes", "keypoints", "obb")
 """The outputs whose tolerances are in pixels of the resized image."""
 _PIXEL_NOISE = 0.01
 _LAYER_NOISE = 1e-5

@@ -33,10 +33,11 @@ from maskrcnn_benchmark.data.media.intensities import Range, range_of_each
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.runtime import Tensors, needs_tiles
 from maskrcnn_benchmark.layers.deformable import DFConv2d
-from maskrcnn_benchmark.modeling.detector import classes_of_model, describe
+from maskrcnn_benchmark.modeling.detector import classes_of_model, describe, merging_threshold
 from maskrcnn_benchmark.modeling.detector.family import Network
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.fields import ROTATED, SUPPRESSED
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.imports import import_extra
@@ -182,6 +183,8 @@ _MEANINGS = {
     "mask_logits": "float32 [N, H, W]: to be stretched over the image. Masks are above 0.",
     "keypoints": "float32 [N, K, 2]: x and y in the image's pixels.",
     "keypoint_logits": "float32 [N, K]: the height of each keypoint's peak.",
+    "obb": "float32 [N, 4, 2]: x and y of each rotated box's corners, in the image's pixels.",
+    "suppressed": "float32 [N, 2]: how many good boxes rotated NMS removed, and their least score.",
 }
 
 
@@ -268,6 +271,10 @@ def outputs_of(found: BoxList, ratios: Tensor) -> Tensors:
         outputs["keypoints"] = points.keypoints[..., :2] * ratios
         unknown = torch.zeros_like(points.keypoints[..., 0])
         outputs["keypoint_logits"] = points.extra_fields.get("logits", unknown)
+    if found.has_field(ROTATED):
+        outputs["obb"] = found.get_field(ROTATED).corners * ratios
+    if found.has_field(SUPPRESSED):
+        outputs["suppressed"] = found.get_field(SUPPRESSED)
     order = outputs["scores"].argsort(descending=True, stable=True)
     return {name: values.index_select(0, order) for name, values in outputs.items()}
 
@@ -432,7 +439,7 @@ def _metadata(cfg: Config, model: nn.Module, graph: "GraphProto") -> dict[str, s
     values = flatten(cfg) | getattr(model, "conventions", {})
     limits = replace(Tiling.of(cfg).for_model(model).limits, growing=())
     settings = {key: values[key] for key in _STORED}
-    settings["MODEL.ROI_HEADS.NMS"] = values[outputs.nms_key]
+    settings["MODEL.ROI_HEADS.NMS"] = merging_threshold(cfg)
     settings["MODEL.ROI_HEADS.DETECTIONS_PER_IMG"] = values[outputs.limit_key]
     return {key: json.dumps(value) for key, value in stored.items()} | {
         "intensity_range": json.dumps(_limits_in_graph(cfg)),

@@ -15,10 +15,11 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.checksum import verify
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
-from maskrcnn_benchmark.structures.fields import EXACT, WIDENED
+from maskrcnn_benchmark.structures.fields import EXACT, ROTATED, SUPPRESSED, WIDENED
 from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo
+from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.input_paths import ONNX_REMEDY, require_onnx_file
 from maskrcnn_benchmark.weights.kinds import other_kind
@@ -34,7 +35,7 @@ _GRAPH_KEYS = ("TEST.DETECTIONS_PER_IMG",)
 _READER_KEYS = ("INPUT.INTENSITY_RANGE", "INPUT.CHANNELS", "INPUT.SHOWN_CHANNELS")
 """Settings in INPUT that apply as an image is read, before the graph sees it."""
 _BATCH_INPUTS = ["images", "sizes"]
-_TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints"}
+_TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints", "obb": "obb"}
 
 
 def needs_tiles(cfg: Config) -> bool:
@@ -165,6 +166,10 @@ class ExportedModel:
         if "keypoints" in outputs:
             points, logits = outputs["keypoints"], outputs["keypoint_logits"]
             found.add_field("keypoints", predicted_keypoints(points, logits, found.size))
+        if "obb" in outputs:
+            found.add_field(ROTATED, RotatedBoxes(outputs["obb"], found.size))
+        if "suppressed" in outputs:
+            found.add_field(SUPPRESSED, outputs["suppressed"])
         return found
 
 

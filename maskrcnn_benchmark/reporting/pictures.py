@@ -15,9 +15,11 @@ from maskrcnn_benchmark.data.loading.views import overview
 from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.evaluation.detections import Detections
-from maskrcnn_benchmark.reporting.drawing import Picture, class_colour, draw_detections
+from maskrcnn_benchmark.reporting.drawing import Picture, box_rings, class_colour, draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.fields import ROTATED
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
+from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
 
 Size = tuple[int, int]  # width, height
 
@@ -52,6 +54,9 @@ def truth_and_prediction(
         masks = [_true_mask(table, index, full, size) for index in objects]
     points = table.keypoints[objects] if table.keypoints.shape[1] else None
     truth = _boxlist(table, row, size, table.boxes[objects], table.labels[objects], points)
+    if table.is_rotated:
+        corners = torch.from_numpy(table.vertices.reshape(-1, 4, 2)[objects])
+        truth.add_field(ROTATED, RotatedBoxes(corners, full).resize(size))
     truth_picture = _draw(image, truth, table.classes.names, masks)
 
     kept = np.flatnonzero((found.scores >= threshold) & np.isfinite(found.boxes).all(axis=1))
@@ -62,6 +67,9 @@ def truth_and_prediction(
     points = None if found.keypoints is None else found.keypoints[kept]
     predicted = _boxlist(table, row, size, found.boxes[kept], found.labels[kept], points)
     predicted.add_field("scores", torch.from_numpy(found.scores[kept]))
+    if found.corners is not None:
+        corners = torch.from_numpy(found.corners[kept])
+        predicted.add_field(ROTATED, RotatedBoxes(corners, full).resize(size))
     return truth_picture, _draw(image, predicted, table.classes.names, masks)
 
 
@@ -141,11 +149,11 @@ def _draw(
 ) -> Picture:
     """Draw the objects. Those without a mask get bold boxes, since pictures are shown small."""
     image = image.copy()
-    boxes = objects.bbox.round().int().tolist()
+    rings = box_rings(objects)
     for index, label in enumerate(objects.get_field("labels").tolist()):
         has_mask = masks[index].mask.any() if masks else objects.has_field("masks")
         if not has_mask:
-            cv2.rectangle(image, boxes[index][:2], boxes[index][2:], class_colour(label), 2)
+            cv2.polylines(image, [rings[index]], True, class_colour(label), 2)
     window_of = masks.__getitem__ if masks else None
     return draw_detections(image, objects, class_names, threshold=0, window_of=window_of)
 

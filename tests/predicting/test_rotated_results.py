@@ -1,26 +1,36 @@
 """Rotated boxes reach every result: predictions, tables, pictures, tiles, views and ONNX files."""
 
 import csv
+from dataclasses import replace
 
 import cv2
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from tiny import tiny_config
 
 from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.config.settings import Request
+from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.loading.build import merged_views
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.media.calibration import Calibration
+from maskrcnn_benchmark.evaluation.detections import to_detections
+from maskrcnn_benchmark.export.checking import check, check_batch, textured, unmatched
+from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of
+from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.predicting.crowds import RetryWithHigherLimits
 from maskrcnn_benchmark.predicting.measurements import measure
 from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.predicting.results import ImageResult, ResultWriter
 from maskrcnn_benchmark.predicting.tables import Tables
 from maskrcnn_benchmark.predicting.tiles import OneTimeWarnings, Tiler
 from maskrcnn_benchmark.predicting.views import MultiViewDetector
+from maskrcnn_benchmark.reporting.pictures import truth_and_prediction
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.fields import cut_score_of
@@ -85,12 +95,27 @@ def test_the_table_of_objects_has_the_rotated_box_and_its_area(prediction, tmp_p
     assert [float(row[name]) for name in columns] == [50, 40, 60, 20, 30, 1200]
 
 
+def test_the_report_draws_rotated_boxes_in_place_of_upright_ones(tmp_path):
+    corners = corners_of([(256, 200, 300, 100, 30)])
+    Image.new("RGB", (512, 400)).save(tmp_path / "a.png")
+    builder = TableBuilder(tmp_path / "labels.json")
+    builder.add_class(1, "ship")
+    builder.add_image(1, str(tmp_path / "a.png"), 512, 400)
+    builder.add_object(1, 1, mask=[corners.ravel().tolist()])
+    table = replace(builder.assemble(), is_rotated=True)
+    found = to_detections(boxlist(corners, (512, 400)), (512, 400), masks=False)
+    left, bottom = int(corners[0, :, 0].min()), int(corners[0, :, 1].max())
+    for picture in truth_and_prediction(table, 0, found, 0.5):
+        assert all(picture[y, x].any() for x, y in corners[0].round().astype(int))
+        assert not picture[bottom, left + 1].any()
+
+
 def find_rectangles(pixels):
     """A stand-in that gives the smallest rectangle around what it sees of each bright shape."""
-    count, parts = cv2.connectedComponents((np.asarray(pixels) > 180).astype(np.uint8))
+    count, parts = cv2.connectedComponents((np.asarray(pixels) > 250).astype(np.uint8))
     shapes = [np.float32(np.argwhere(parts == n)[:, ::-1] + 0.5) for n in range(1, count)]
     boxes = map(cv2.minAreaRect, shapes)
-    corners = [cv2.boxPoints(box) for box in boxes if min(box[1]) > 3]  # It sees nothing from afar.
+    corners = [cv2.boxPoints(box) for box in boxes if min(box[1]) > 2]  # It sees nothing from afar.
     return boxlist(np.float32(corners).reshape(-1, 4, 2), parts.shape[::-1])
 
 
@@ -150,11 +175,12 @@ def test_views_are_mirrored_back_and_merged_by_the_rotated_overlap():
     assert_same_boxes(found, looks[0], slack=1.5)
 
 
-@pytest.mark.parametrize("has_views", [False, True])
-def test_a_limit_that_was_filled_before_rotated_nms_is_noticed(has_views):
+def eager_to_suppress(has_views=False):
+    """An untrained model that fills its limit with sure boxes, of which rotated NMS keeps few."""
     settings = {
         "MODEL.ROTATED_ON": True,
         "MODEL.HEADS.CHANNELS": 8,
+        "DTYPE": "float32",
         "MODEL.HEADS.ROTATED_NMS": 0.01,
         "MODEL.RETINANET.PRIOR_PROB": 0.9,
         "TEST.DETECTIONS_PER_IMG": 30,
@@ -162,10 +188,33 @@ def test_a_limit_that_was_filled_before_rotated_nms_is_noticed(has_views):
     }
     cfg = tiny_config("retinanet/retinanet_R-50-FPN_1x", settings)
     torch.manual_seed(0)
-    model = build_detection_model(cfg).eval().requires_grad_(False)
+    return cfg, build_detection_model(cfg).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("has_views", [False, True])
+def test_a_limit_that_was_filled_before_rotated_nms_is_noticed(has_views):
+    cfg, model = eager_to_suppress(has_views)
     predict = MultiViewDetector(model, merged_views(cfg, None)) if has_views else model
     images = to_image_list([torch.randn(3, 64, 96)], 32)
     (found,) = RetryWithHigherLimits(predict, Limits(30))(images)
     assert len(found) < 30 and cut_score_of(found) > 0.5
     (found,) = RetryWithHigherLimits(predict, Limits(300))(images)
     assert not cut_score_of(found)
+
+
+def test_an_onnx_file_gives_the_same_rotated_boxes():
+    pytest.importorskip("onnxruntime")
+    cfg, model = eager_to_suppress()
+    torch.nn.init.normal_(model.attached.heads["obb"].predictor.codes.weight, std=0.01)
+    proto = detector_graph(cfg, model)
+    assert all(check(cfg, model, proto)) and check_batch(cfg, proto)
+
+    exported = ExportedModel(proto.SerializeToString())
+    exported_cfg = exported.config_for(Request())
+    assert exported.tasks == ("bbox", "obb") and Tiling.of(exported_cfg).nms_threshold == 0.01
+    found = Predictor(exported_cfg, exported)(textured(64, 96))
+    assert 1 < len(found) < 30 and cut_score_of(found) > 0.5
+    assert_same_boxes(found, Predictor(cfg, model)(textured(64, 96)), slack=0.1)
+
+    outputs = outputs_of(found, torch.ones(2))
+    assert unmatched(outputs, outputs | {"obb": outputs["obb"] + 1}, 1) == 2 * len(found)

@@ -45,7 +45,7 @@ from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.data.transforms import build_transforms
 from maskrcnn_benchmark.data.transforms.transforms import Compose, RandomView
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.modeling.detector import describe
+from maskrcnn_benchmark.modeling.detector import describe, merging_threshold
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import InputFormat
@@ -351,7 +351,7 @@ def merged_views(cfg: Config, classes: Classes | None = None) -> TestViews | Non
         views=tuple(views),
         antialias=cfg.INPUT.ANTIALIAS,
         size_divisible=cfg.DATALOADER.SIZE_DIVISIBILITY,
-        nms_threshold=attrgetter(outputs.nms_key)(cfg),
+        nms_threshold=merging_threshold(cfg),
         limit=attrgetter(outputs.limit_key)(cfg),
     )
 
