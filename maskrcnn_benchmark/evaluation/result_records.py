@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.datasets import TableDataset
+from maskrcnn_benchmark.data.rotation import are_crossed
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.coco_format import RECORD_FIELDS, Category
 from maskrcnn_benchmark.evaluation.detections import Detections
@@ -289,7 +290,10 @@ def _corners(values: list[float]) -> Points:
         raise InputError(
             f"has {len(values)} numbers in its obb. Give x and y of four corners in order."
         )
-    return np.array(values, np.float64).reshape(4, 2)
+    corners = np.array(values, np.float64).reshape(4, 2)
+    if are_crossed([(x, y) for x, y in corners.tolist()]):
+        raise InputError("has an obb whose edges cross. Give its corners in order around the box.")
+    return corners
 
 
 def _box(

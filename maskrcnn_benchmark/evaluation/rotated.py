@@ -51,8 +51,6 @@ def match_rotated(
     Returns each label's images that have objects or detections of it, in the table's order.
     """
     table = dataset.table
-    if not table.is_rotated:
-        return {}
     true_corners = table.vertices.reshape(len(table.labels), 4, 2)
     found_corners = np.array(results.shapes, np.float64).reshape(-1, 4, 2)
     objects = _by_label_and_row(table.labels, table.object_rows())

@@ -127,7 +127,7 @@ def test_records_need_only_corners_in_order(scene, tmp_path):
     file.write_text(json.dumps(records))
     _, read, tasks = read_results(file, {"val": dataset})
     assert score(dataset, read, tasks).metrics == score(*scene, TASKS).metrics
-    for corners, message in [([5, 5, 9, 4, 30], "5 numbers")]:
+    for corners, message in ([5, 5, 9, 4, 30], "5 numbers"), ([0, 0, 9, 9, 9, 0, 0, 9], "cross"):
         file.write_text(json.dumps([records[0] | {"obb": corners}]))
         with pytest.raises(InputError, match=f"detection 1.*{message}"):
             read_results(file, {"val": dataset})

@@ -123,6 +123,8 @@ class TableDataset(FastPath, Dataset[Sample]):
         """Whether any object is labelled with what a task such as "segm" needs."""
         if task == "keypoints":
             return bool(self.table.keypoints.size)
+        if task == "obb":
+            return self.table.is_rotated
         return bool(self.table.has_mask().any()) if task == "segm" else self.has_objects()
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
