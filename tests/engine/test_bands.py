@@ -178,7 +178,7 @@ def test_an_exported_file_takes_the_same_images(detector, data, tmp_path):
     path = data / "images/0.tif"
     exported = Detector.load(detector.export(tmp_path / "a.onnx", path, batch=True))
     found = exported.predict(path, 0)
-    wanted = detector.predict(path, 0)
+    wanted = Detector.load(detector.cfg.OUTPUT_DIR, {"DTYPE": "float32"}).predict(path, 0)
     np.testing.assert_allclose(found.scores, wanted.scores, atol=1e-3)
     np.testing.assert_array_equal(found.image, wanted.image)
 
