@@ -219,7 +219,11 @@ def _test_images(cfg: Config, image: Image | None) -> dict[str, Image]:
     other_size = (301, 437) if image.shape[1] >= image.shape[0] else (437, 301)
     planes = cv2.split(image)  # OpenCV averages over areas in at most four channels at once.
     second = np.dstack([cv2.resize(p, other_size, interpolation=cv2.INTER_AREA) for p in planes])
-    return {name: image, "a second size": second, "a blank image": np.zeros_like(image)}
+    return {
+        name: image,
+        "a second size": second.astype(np.uint8),
+        "a blank image": np.zeros_like(image),
+    }
 
 
 def check(

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from maskrcnn_benchmark.data.media.bands import bands_in, picture_of
 from tiny import THIN, tiny_config
 
 from maskrcnn_benchmark import Detector, fit
@@ -14,6 +13,7 @@ from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.loading.fast_rendering import render
 from maskrcnn_benchmark.data.loading.views import BRIGHTNESS, CONTRAST, HUE, View
 from maskrcnn_benchmark.data.media import images
+from maskrcnn_benchmark.data.media.bands import bands_in, picture_of
 from maskrcnn_benchmark.data.media.images import Reduced, read_image, to_rgb
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.export.onnx_file import resizing_graph
