@@ -268,7 +268,6 @@ class HubDetector(DetectionNetwork):
 
     def _run(
         self,
-        images: ImageList,
         x: Tensor,
         mask: Tensor | None,
         labels: list[dict[str, Tensor]] | None = None,
@@ -277,10 +276,7 @@ class HubDetector(DetectionNetwork):
         denoises = self.training and getattr(self.config, "num_denoising", 0) > 0
         lengths_vary = x.is_cuda and (denoises or not self._has_one_size)
         try:
-            with (
-                without_cudnn_attention() if lengths_vary else nullcontext(),
-                self._recording_maps(images),
-            ):
+            with without_cudnn_attention() if lengths_vary else nullcontext():
                 return self.active(x, mask, labels=labels)
         except RuntimeError as error:
             if "out of range" not in str(error):
@@ -313,7 +309,8 @@ class HubDetector(DetectionNetwork):
             {"class_labels": truth.labels[n, :count], "boxes": shares[n, :count]}
             for n, count in enumerate(truth.counts)
         ]
-        (logits, _, _, boxes, *rest), named = self._run(images, x, mask, labels).loss_dict
+        with self._recording_maps(images):
+            (logits, _, _, boxes, *rest), named = self._run(x, mask, labels).loss_dict
         fields = {
             field: _float(named[name])
             for name, field in _PREDICTION_FIELDS.items()
@@ -336,7 +333,8 @@ class HubDetector(DetectionNetwork):
         `mask_logits`.
         """
         x, mask, frames = self._inputs(images)
-        output = self._run(images, x, mask)
+        with self._recording_maps(images):
+            output = self._run(x, mask)
         logits = output.logits.float()
         sizes = sizes_of(images)
         count, classes = logits.shape[1:]
