@@ -27,6 +27,7 @@ class _Scaling:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
+        """Create a loss scaler, and make the optimizer's `step` go through it."""
         self.optimizer = optimizer
         self.pending = False
         """Whether the gradients come from a scaled loss, and no step has used them yet."""

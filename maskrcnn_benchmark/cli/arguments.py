@@ -60,6 +60,7 @@ def _add_fork_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_label_images_flag(parser: argparse.ArgumentParser) -> None:
     def count(text: str) -> int:
+        """Parse a whole number, and refuse a negative one."""
         number = int(text)
         if number < 0:
             raise ValueError(text)
@@ -109,6 +110,7 @@ def _add_prepare_command(commands: _Subparsers) -> None:
     sets = parser.add_subparsers(required=True, metavar="DATASET")
 
     def add_data_set(name: str, summary: str, url: str) -> argparse.ArgumentParser:
+        """Add the `prepare` subcommand of one data set, with --output and --url-base."""
         parser = _add_command(sets, name, f"prepare:{name}", summary)
         default = "default: %(default)s"
         parser.add_argument("--output", default=f"datasets/{name}", metavar="DIR", help=default)
@@ -178,6 +180,7 @@ def _add_tile_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_predict_command(commands: _Subparsers) -> None:
     def threshold(text: str) -> float | str:
+        """Parse a score threshold: a number, or "auto"."""
         return text if text == "auto" else float(text)
 
     summary = "find objects in images, folders and videos"

@@ -26,6 +26,7 @@ def run(arguments: Namespace) -> None:
         return trained.cfg, model
 
     def tell(line: str) -> None:
+        """Print a line at once, in a form that the terminal can show."""
         print(printable(line), flush=True)
 
     int8 = Int8.of(arguments.int8, arguments.data, arguments.max_ap_loss, arguments.opts, tell)

@@ -36,6 +36,7 @@ class _Faults:
     count = 0
 
     def __call__(self, message: object) -> None:
+        """Print the message as an error on stderr, and count it."""
         self.count += 1
         print(f"error: {escaped(message)}", file=sys.stderr, flush=True)
 

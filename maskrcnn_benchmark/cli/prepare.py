@@ -31,6 +31,7 @@ def openimages(arguments: Namespace) -> None:
     output = Path(arguments.output)
 
     def given_or_downloaded(given: str | None, official: str) -> Path:
+        """The path that the user gave, or else that of the official CSV file, downloaded."""
         if given:
             return Path(given)
         path = output / "csv" / Path(official).name
@@ -74,6 +75,7 @@ def _download_bar(name: str) -> Iterator[Progress]:
     shown = -1
 
     def report(done: int, total: int | None) -> None:
+        """Advance the progress bar to `done` bytes, and open it on the first call."""
         nonlocal shown
         if not bars:
             bars.append(progress(count(), f"{name} (MB)", total and total // 10**6))

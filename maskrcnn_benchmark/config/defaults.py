@@ -874,6 +874,7 @@ class _Defaults(Mapping[str, Any]):
     """The default of each key. Only reading that of MODEL.DEVICE loads torch, which is slow."""
 
     def __getitem__(self, key: str) -> Any:
+        """The default value of a dotted key. That of MODEL.DEVICE depends on the machine."""
         return _default_device() if key == "MODEL.DEVICE" else KEYS[key].default
 
     def __contains__(self, key: object) -> bool:

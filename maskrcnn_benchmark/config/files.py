@@ -209,6 +209,7 @@ class _Reader:
             raise InputError(f"{self.path} expands to more than {MAX_VALUES:,} values.")
 
     def _check_depth(self, depth: int) -> None:
+        """Refuse a file that is nested more than `MAX_NESTING` levels deep."""
         if depth > MAX_NESTING:
             raise InputError(f"{self.path} is nested more than {MAX_NESTING} levels deep.")
 

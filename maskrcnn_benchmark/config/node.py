@@ -51,10 +51,12 @@ class Config(CfgNode):
         key_list: list[str] | None = None,
         new_allowed: bool = False,
     ):
+        """Build the node as yacs does, then link its backbone section."""
         super().__init__(init_dict, key_list, new_allowed)
         self._link_backbone()
 
     def __setitem__(self, name: str, value: object) -> None:
+        """Set the item, then link the backbone section again."""
         super().__setitem__(name, value)
         self._link_backbone()
 
@@ -76,6 +78,7 @@ class Config(CfgNode):
         raise AttributeError(name)
 
     def __setattr__(self, name: str, value: object) -> None:
+        """Set a key. A renamed key is set under its current name."""
         if renamed := self._renamed(name):
             section, key = renamed
             setattr(section, key, value)

@@ -15,5 +15,6 @@ class BatchCollator:
     def __call__(
         self, batch: Sequence[Sequence[object]]
     ) -> tuple[ImageList, tuple[BoxList, ...], tuple[int, ...]]:
+        """Collate samples into padded images, their targets and their indices."""
         images, targets, indices, *_ = zip(*batch, strict=True)
         return to_image_list(images, self.size_divisible), targets, indices

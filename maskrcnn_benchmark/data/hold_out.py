@@ -117,6 +117,7 @@ def held_out(
 
 
 def _name_hashes(tables: Tables) -> list[list[bytes]]:
+    """The hash of each image's file name, table by table."""
     return [[_name_hash(name) for name in table.file_names] for table in tables]
 
 

@@ -34,6 +34,7 @@ class DistributedSampler(Sampler[int]):
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[int]:
+        """This rank's indices for the epoch, wrapping around so that all ranks get as many."""
         count = len(self.dataset)
         generator = torch.Generator().manual_seed(self.epoch)
         order = torch.randperm(count, generator=generator) if self.shuffle else torch.arange(count)
@@ -93,6 +94,7 @@ class IterationBasedBatchSampler(BatchSampler):
         self.start_iter = start_iter
 
     def __iter__(self) -> Iterator[list[int]]:
+        """Repeat the sampler's batches, reshuffled each pass, until `num_iterations` is reached."""
         iteration = self.start_iter
         sampler = getattr(self.batch_sampler, "sampler", None)
         while iteration < self.num_iterations:

@@ -99,6 +99,7 @@ class AnnotationTable:
     """Which of the images' channels that model sees."""
 
     def __len__(self) -> int:
+        """The number of images."""
         return len(self.image_ids)
 
     def image_path(self, row: int) -> Path:

@@ -195,6 +195,7 @@ class Detector:
         if module is not None:
 
             def load(overrides: list[object]) -> tuple[Config, nn.Module]:
+                """The config with these overrides, and a copy of the model on the CPU."""
                 return self.cfg.overridden(overrides), copy.deepcopy(module).cpu()
 
             return export_model(load, output, image, tell=logger.info, batch=batch, int8=quantise)

@@ -133,6 +133,7 @@ class Channel:
     """
 
     def __init__(self, name: str, patience: timedelta = _PATIENCE) -> None:
+        """Join the process group of this name, if there are several ranks."""
         several = comm.get_world_size() > 1
         self._group = _channel_group(name, dist.group.WORLD, patience) if several else None
 

@@ -114,6 +114,7 @@ class Evaluator:
     """TEST.EXPECTED_RESULTS and their tolerance."""
 
     def __post_init__(self) -> None:
+        """Open the ranks' channel for scoring, and on a CPU keep freed memory for reuse."""
         if self.device.type == "cpu":
             keep_freed_pages()
         self.channel = Channel("scoring")
@@ -382,6 +383,7 @@ class ClassEvaluator(Evaluator):
     """The evaluator of a classifier, which scores its top-1 and top-5 accuracy."""
 
     def detect(self, model: Model) -> list[RankOutput]:
+        """Classify this rank's images of each test set."""
         return [RankOutput(dict(self._predictions(model, data))) for data in self.sets]
 
     def _per_image(self, found: torch.Tensor) -> list[list[int]]:
@@ -389,6 +391,7 @@ class ClassEvaluator(Evaluator):
         return found.topk(min(5, found.shape[1])).indices.tolist()
 
     def score(self, outputs: Sequence[RankOutput]) -> Results:
+        """Gather the ranks' predictions, and return each set's top-k accuracies on every rank."""
         results = {}
         for data, output in zip(self.sets, outputs, strict=True):
             ranked = cast(list[list[int]], self._gather_in_order(output.predictions))

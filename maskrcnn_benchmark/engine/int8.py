@@ -147,6 +147,7 @@ def _scorer(cfg: Config, exported: ExportedModel) -> Callable[[ExportedModel], d
     evaluator = build_evaluator(cfg, exported, torch.device("cpu"), distributed=False)
 
     def score(model: ExportedModel) -> dict[str, float]:
+        """Evaluate the model, and return the AP of each test set and task that has one."""
         return {
             f"{name} {task}": metrics["AP"]
             for name, tasks in evaluator.score(evaluator.detect(model)).items()

@@ -284,6 +284,7 @@ class Trainer:
         return named
 
     def state_dict(self) -> StateDict:
+        """The run's seed, status and counters, with the states of its step and its hooks."""
         hooks = {name: hook.state_dict() for name, hook in self._named_hooks().items()}
         return {
             "seed": self.seed,

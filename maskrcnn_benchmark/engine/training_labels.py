@@ -38,6 +38,7 @@ def detecting_for_run(images: int | None) -> DetectTraining:
     """
 
     def detect(run: SavedRun) -> Iterator[Detected]:
+        """Yield the detections of the run's saved model on images of its training sets."""
         if sets := _training_sets(run.cfg, run.record):
             yield from _detect(Detector.load(run.folder, run.overrides), sets, images)
 
@@ -53,6 +54,7 @@ def detecting_for_test(
     """
 
     def detect(run: SavedRun) -> Iterator[Detected]:
+        """Yield the tested model's detections on the training images of `data`, if any."""
         if not data:
             return
         scored = set(map(identity, cfg.DATASETS.TEST))

@@ -145,6 +145,7 @@ class _ImageTruth:
         names: Sequence[str],
         task: str,
     ) -> None:
+        """List the image's true objects by class, in the form that Cityscapes' scorer takes."""
         self._ids = ids
         self._void = void
         self._task = task

@@ -80,6 +80,7 @@ def _mean(precision: NDArray[np.float64]) -> float:
 
 
 def _hotcoco_evaluator(truth: JsonObject, results: Results) -> hotcoco.COCOeval:
+    """A hotcoco evaluator that is loaded with the ground truth and the results."""
     reference = hotcoco.COCO(truth)
     if results.task == "keypoints" or not results.shapes:
         return hotcoco.COCOeval(reference, reference.load_res(results.for_scorer()), results.task)
@@ -94,6 +95,7 @@ def _hotcoco_evaluator(truth: JsonObject, results: Results) -> hotcoco.COCOeval:
 
 
 def _pycocotools_evaluator(truth: JsonObject, results: Results) -> "COCOeval":
+    """A pycocotools evaluator that is loaded with the ground truth and the results."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 

@@ -70,6 +70,7 @@ class ResultRecords:
     """A file's records, with the name or else the id of each one's image and class."""
 
     def __init__(self, file: Path) -> None:
+        """Read a results file, and work out its images, its classes and the tasks it can score."""
         self.file = file
         self.records, lists = _read(file)
 

@@ -56,6 +56,7 @@ class COCOResults:
     }
 
     def __init__(self, *iou_types: str) -> None:
+        """Start every metric of each task at -1, and refuse an unknown task."""
         for task in iou_types:
             if task not in self.METRICS:
                 raise InputError(f"Cannot score {task!r}. The tasks are {', '.join(self.METRICS)}.")

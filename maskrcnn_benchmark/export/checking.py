@@ -101,6 +101,7 @@ class _NoisyLayers(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
+        """Call the torch function, and add relative noise to its result if it is a layer."""
         result = func(*args, **(kwargs or {}))
         if func in _LAYERS:
             result.mul_(1 + _LAYER_NOISE * self.noise(result))
@@ -123,6 +124,7 @@ class _WithoutThreshold(TorchFunctionMode):
         args: Sequence[Tensor | float] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
+        """Call the torch function, with 0 in place of the score threshold in a comparison."""
         if getattr(func, "__name__", "") in _COMPARISONS and len(args) == 2:
             values, bound = args
             if isinstance(values, Tensor) and self._is_threshold(values.dtype, bound):
@@ -162,6 +164,7 @@ class _Comparison:
     """Compares an eager model with its ONNX model, on one image at a time."""
 
     def __init__(self, cfg: Config, model: nn.Module, proto: "ModelProto") -> None:
+        """Open ONNX sessions for the exported detector and for its resizing graph."""
         self.model = model
         self.rule = resizing_rule(cfg)
         self.input_format = InputFormat.of(cfg.INPUT)
@@ -184,6 +187,7 @@ class _Comparison:
 
         @torch.no_grad()
         def run_eager_model(given: Tensor) -> Tensors:
+            """The PyTorch model's outputs for these pixels, in the form of the exported ones."""
             images = ImageBatch(given, batch.sizes, batch.image_sizes, self.input_format)
             return outputs_of(self.model(images)[0], ratios)
 

@@ -261,6 +261,7 @@ class _OneImage(nn.Module):
         self.input_format = input_format
 
     def forward(self, pixels: Tensor, resized: Tensor, ratios: Tensor) -> Tensors:
+        """Detect in one padded image, and return the outputs scaled to the original by `ratios`."""
         size = resized.shape[:2]
         sizes = torch.stack([torch.scalar_tensor(side) for side in size])[None]
         batch = ImageBatch(pixels, sizes, [size], self.input_format)

@@ -158,6 +158,7 @@ class Quantiser:
     """Calibrates a float32 ONNX model on RGB images. Each call then makes an int8 model of it."""
 
     def __init__(self, proto: "ModelProto", images: Iterable[Image]) -> None:
+        """Find the layers to quantise, calibrate them on the images, and round their weights."""
         self._onnx = import_extra("onnx", "export")
         self._proto: ModelProto = self._onnx.shape_inference.infer_shapes(proto)
         graph = self._proto.graph

@@ -86,6 +86,7 @@ class ExportedModel:
     """
 
     def __init__(self, model: str | Path | bytes) -> None:
+        """Open an ONNX detector, and read its classes, settings and limits from its metadata."""
         import_extra("onnxruntime", "export")
         self.name = "The ONNX model" if isinstance(model, bytes) else str(model)
         self.source = model if isinstance(model, bytes) else Path(model).expanduser()

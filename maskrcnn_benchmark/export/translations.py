@@ -98,6 +98,7 @@ def pool_pyramid(
     images = op.Mod(planes, image_count)
 
     def pool(level: int, boxes: Value, images: Value) -> Value:
+        """The ONNX RoiAlign of these boxes on one pyramid level."""
         return op.RoiAlign(
             maps[level],
             boxes,

@@ -110,6 +110,7 @@ def _fake_fused_conv2d(
     dilation: list[int],
     groups: int,
 ) -> Tensor:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     shape = F.conv2d(x, weight.to(x.dtype), None, stride, padding, dilation, groups).shape
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
 
@@ -127,6 +128,7 @@ class _Context(AutogradContext, Protocol):
 
 
 def _save_for_backward(ctx: _Context, inputs: _Inputs, output: Tensor) -> None:
+    """Save the input, the weight, the geometry and, after a ReLU, the output for backward."""
     x, weight, _, _, relu, stride, padding, dilation, groups = inputs
     ctx.geometry = stride, padding, dilation, groups
     ctx.save_for_backward(x, weight, output if relu else None)
@@ -292,6 +294,7 @@ class ConvSequence(nn.Sequential):
     """An `nn.Sequential` that runs each convolution together with its norm and ReLU."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Run the layers in order, fusing each convolution with the norm and ReLU after it."""
         layers = list(self)
         while layers:
             layer = layers.pop(0)

@@ -30,6 +30,7 @@ class _Deformable(DeformConv2d):
         self.deformable_groups = deformable_groups
 
     def reset_parameters(self) -> None:
+        """Draw the weights uniformly within 1 / sqrt(fan-in), and zero the bias."""
         bound = (self.in_channels * math.prod(self.kernel_size)) ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -112,6 +113,7 @@ class DFConv2d(nn.Module):
         deformable_groups: int = 1,
         bias: bool = False,
     ) -> None:
+        """Build a deformable convolution, and the plain one that predicts its offsets."""
         super().__init__()
         height, width = as_pair(kernel_size)
         padding = dilation * (height - 1) // 2, dilation * (width - 1) // 2
@@ -128,6 +130,7 @@ class DFConv2d(nn.Module):
         self.conv = kind(in_channels, out_channels, *geometry, groups, deformable_groups, bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Predict the offsets, and the mask if modulated, then apply the deformable convolution."""
         predicted = conv_block(x, self.offset)
         if not self.with_modulated_dcn:
             return self.conv(x, predicted)

@@ -56,11 +56,13 @@ def _random_maps(generator: torch.Generator) -> list[Tensor]:
 
 
 def _backward_example(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the backward kernel is checked against its twin."""
     gradient, result = _random_maps(generator)
     return gradient, result, True
 
 
 def _forward_example(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the kernel is checked against its twin."""
     return *_random_maps(generator), torch.randn(24, generator=generator), True
 
 
@@ -80,6 +82,7 @@ def gate(gradient: Tensor, result: Tensor, has_bias: bool) -> list[Tensor]:
 
 @gate.register_fake
 def _fake_gate(gradient: Tensor, result: Tensor, has_bias: bool) -> list[Tensor]:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     if has_bias:
         return [torch.empty_like(result), result.new_empty(result.shape[1])]
     return [torch.empty_like(result)]

@@ -85,11 +85,13 @@ def _twin_backward(
 
 
 def _forward_example(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the kernel is checked against its twin."""
     labels = torch.randint(-1, 17, (2, 150), generator=generator)
     return 4 * torch.randn(2, 150, 16, generator=generator), labels, 0.25, 2.0
 
 
 def _backward_example(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the backward kernel is checked against its twin."""
     logits, labels, alpha, gamma = _forward_example(generator)
     return logits, labels, torch.tensor([0.5, 2.0]), alpha, gamma
 
@@ -113,6 +115,7 @@ def focal_loss(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Te
 
 @focal_loss.register_fake
 def _fake_focal_loss(logits: Tensor, *_: object) -> Tensor:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     return logits.new_empty(logits.shape[0], dtype=_sum_type(logits))
 
 
@@ -126,6 +129,7 @@ def _focal_loss_backward(
 
 @_focal_loss_backward.register_fake
 def _fake_focal_loss_backward(logits: Tensor, *_: object) -> Tensor:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     return logits.new_empty(logits.shape)
 
 
@@ -161,4 +165,5 @@ class SigmoidFocalLoss(nn.Module):
         self.alpha = alpha
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The focal loss of logits [N, C] against labels [N], summed to a scalar."""
         return focal_loss(logits[None], targets[None], self.alpha, self.gamma)[0]

@@ -77,12 +77,14 @@ def _twin_backward(gradient: Tensor, norm: Sequence[Tensor], eps: float) -> Tens
 
 
 def _backward_example(generator: torch.Generator) -> tuple[Tensor, list[Tensor], float]:
+    """Random arguments on which the backward kernel is checked against its twin."""
     weight = torch.randn(6, 3, 2, 50, generator=generator)
     norm = torch.rand(4, 6, generator=generator)
     return weight.permute(0, 3, 1, 2), list(norm), 1e-2
 
 
 def _forward_example(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the kernel is checked against its twin."""
     weight, norm, eps = _backward_example(generator)
     return torch.zeros_like(weight), weight.contiguous(), norm, eps
 
@@ -107,6 +109,7 @@ def _fold(
 def _fake_fold(
     weight: Tensor, norm: list[Tensor], eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     return _empty_channels_last(weight, dtype), weight.new_empty(
         len(weight) if norm else 0, dtype=dtype
     )
@@ -120,6 +123,7 @@ def _unfold(gradient: Tensor, norm: list[Tensor], eps: float) -> Tensor:
 
 @_unfold.register_fake
 def _fake_unfold(gradient: Tensor, norm: list[Tensor], eps: float) -> Tensor:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     return gradient.new_empty(gradient.shape, dtype=torch.float32)
 
 

@@ -152,6 +152,7 @@ def _twin(rois: _Rois, outlines: _Outlines, side: int) -> Tensor:
 
 
 def _example(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the kernel is checked against its twin."""
     spans = torch.tensor([[0, 1, 0, 0], [1, 3, 0, 0], [0, 0, 0, 0], [0, 0, 0, 60]] * 4).int()
     frames = torch.tensor([50, 40, -0.5, 50, 0.4, 0, 0.49]).repeat(16, 1)
     frames[8:, 6] = AT_CENTRES
@@ -200,4 +201,5 @@ def _fake_mask_targets(
     run_ends: Tensor,
     side: int,
 ) -> Tensor:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     return boxes.new_empty(boxes.shape[0], side, side, dtype=torch.float32)

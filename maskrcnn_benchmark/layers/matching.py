@@ -59,6 +59,7 @@ def _twin(candidates: Tensor, truth: Tensor, counts: Tensor, rule: _Rule) -> Ten
 
 
 def _example(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the kernel is checked against its twin."""
     candidates = random_boxes(generator, 700).round()
     truth = random_boxes(generator, 3, 9)
     return candidates, truth, torch.tensor([9, 0, 4]), (0.3, 0.7, True, 1.0)
@@ -92,4 +93,5 @@ def match_boxes(
 
 @match_boxes.register_fake
 def _fake_match_boxes(candidates: Tensor, truth: Tensor, *_: object) -> Tensor:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     return truth.new_empty(truth.shape[0], candidates.shape[-2], dtype=torch.int32)

@@ -65,6 +65,7 @@ class Kernel(Generic[P, R]):
         example: Callable[[torch.Generator], Arguments] | None = None,
         typed: int = 0,
     ) -> None:
+        """Pair a native kernel with its PyTorch twin, and add it to the list of all kernels."""
         self.name = name
         self.native = native
         self.twin = twin
@@ -74,6 +75,7 @@ class Kernel(Generic[P, R]):
         self.all.append(cast("Kernel[..., object]", self))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run the native kernel, or its twin for float64 and wherever the kernel cannot run."""
         first = args[0][0] if isinstance(args[0], list | tuple) else args[0]
         assert isinstance(first, Tensor)
         use_twin = first.dtype == torch.float64 or self.fallback_cause(first.device, first.dtype)

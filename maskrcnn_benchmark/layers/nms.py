@@ -38,6 +38,7 @@ def _twin(
 
 
 def _example(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the kernel is checked against its twin."""
     valid = torch.rand(3, 300, generator=generator) < 0.9
     labels = torch.randint(2, (3, 300), generator=generator)
     return random_boxes(generator, 3, 300), valid, labels, 0.4, 1.0, 150
@@ -62,6 +63,7 @@ def batched_nms(
 
 @batched_nms.register_fake
 def _fake_batched_nms(boxes: Tensor, valid: Tensor, *_: object) -> Tensor:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     return valid.new_empty(valid.shape, dtype=torch.bool)
 
 

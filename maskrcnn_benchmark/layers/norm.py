@@ -53,6 +53,7 @@ class ChannelNorm(nn.LayerNorm):
     """Layer norm over the channels of each pixel of a map."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply layer norm over the channels of each pixel of [N, C, H, W]."""
         return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
@@ -60,6 +61,7 @@ class LevelNorms(nn.ModuleList):
     """Batch norm with one scale and shift, but separate statistics for each pyramid level."""
 
     def __init__(self, norm: "Norm", channels: int, levels: int) -> None:
+        """Build one norm for each pyramid level, with a weight and a bias that all share."""
         super().__init__(norm(channels) for _ in range(levels))
         for level in self:
             level.weight = level.bias = None  # type: ignore[assignment]
@@ -71,6 +73,7 @@ class LevelNorms(nn.ModuleList):
         """The level of the next input. The caller sets it."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise with the current level's statistics, then apply the shared weight and bias."""
         return torch.addcmul(
             self.bias[:, None, None], self[self.level](x), self.weight[:, None, None]
         )
@@ -88,6 +91,7 @@ class Norm:
     on_cpu: bool = False
 
     def __call__(self, channels: int) -> nn.Module:
+        """Build a normalisation layer of this kind for that many channels."""
         if self.kind == "FrozenBN":
             layer = FrozenBatchNorm2d(channels)
             layer.eps = self.frozen_eps
@@ -119,12 +123,14 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: AutogradContext, values: Tensor) -> Tensor:
+        """Sum the values over all ranks."""
         total = values.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total
 
     @staticmethod
     def backward(ctx: AutogradContext, gradient: Tensor) -> Tensor:
+        """Sum the gradient over all ranks."""
         return _SumOverRanks.apply(gradient)
 
 
@@ -141,6 +147,7 @@ class CpuSyncBatchNorm(nn.BatchNorm2d):
     momentum: float
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply batch norm, in training with the statistics of all ranks' batches."""
         if not self.training or comm.get_world_size() == 1:
             return super().forward(x)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -137,6 +137,7 @@ def _twin_backward(
 
 
 def _forward_example(generator: torch.Generator) -> tuple[list[Tensor], _Pooling]:
+    """Random arguments on which the kernel is checked against its twin."""
     shapes = [(2, 16, 23, 25), (2, 16, 12, 13)]
     maps = [channels_last(torch.randn(shape, generator=generator)) for shape in shapes]
     planes = torch.randint(-1, 4, (40,), generator=generator)
@@ -144,6 +145,7 @@ def _forward_example(generator: torch.Generator) -> tuple[list[Tensor], _Pooling
 
 
 def _backward_example(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the backward kernel is checked against its twin."""
     maps, rois = _forward_example(generator)
     return torch.randn(40, 16, *rois.size, generator=generator), maps, rois, True
 
@@ -192,6 +194,7 @@ def _fake_pool_pyramid(
     size: list[int],
     *_: object,
 ) -> Tensor:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     return _empty_map(maps[0], (boxes.shape[0], maps[0].shape[1], *size))
 
 
@@ -228,6 +231,7 @@ def _write_gradients(
 
 @pool_pyramid_backward.register_fake
 def _fake_pool_pyramid_backward(gradient: Tensor, shapes: list[int], *_: object) -> list[Tensor]:
+    """The operator's output for tracing: the right shape and dtype, with no values."""
     return _empty_maps(gradient, shapes)
 
 
@@ -278,6 +282,7 @@ class Pyramid(list[Tensor]):
     """
 
     def __init__(self, maps: Sequence[Tensor]) -> None:
+        """Wrap the maps so that all pooling from a level adds into one gradient buffer."""
         self._gradients: dict[int, Tensor] = {}
         super().__init__(_CollectGradients.apply(self._gradients, *maps))
 
@@ -302,12 +307,14 @@ class _CollectGradients(torch.autograd.Function):
     def forward(
         ctx: _SharedContext, gradients: dict[int, Tensor], *maps: Tensor
     ) -> tuple[Tensor, ...]:
+        """Pass the maps on unchanged, and keep the gradient buffers for the backward pass."""
         ctx.gradients = gradients
         ctx.set_materialize_grads(False)
         return tuple(level.view_as(level) for level in maps)
 
     @staticmethod
     def backward(ctx: _SharedContext, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Add each level's buffered gradient from pooling to its gradient from other uses."""
         totals = []
         for level, other in enumerate(others):
             pooled = ctx.gradients.pop(level, None)
@@ -350,6 +357,7 @@ class _PoolInto(torch.autograd.Function):
         settings: _Settings,
         *maps: Tensor,
     ) -> Tensor:
+        """Pool the boxes from the maps with RoIAlign."""
         ctx.gradients = gradients
         ctx.settings = settings
         ctx.shapes = [level.shape for level in maps]
@@ -358,6 +366,7 @@ class _PoolInto(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _SharedContext, gradient: Tensor) -> tuple[None, ...]:
+        """Add the maps' gradients into the shared buffers, and return none to autograd."""
         accumulate = bool(ctx.gradients)
         for level, shape in enumerate(ctx.shapes):
             if level not in ctx.gradients:

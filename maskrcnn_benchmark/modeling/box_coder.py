@@ -104,6 +104,7 @@ def generalised_iou(first: Tensor, second: Tensor, extent: float, kind: str = "g
     """
 
     def area(start: Tensor, end: Tensor) -> Tensor:
+        """The area of the boxes with these corners, or 0 where they are inverted."""
         width, height = (end - start + extent).clamp(min=0).unbind(-1)
         return width * height
 

@@ -32,11 +32,13 @@ class _ScaledGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: _ScaleContext, x: Tensor, factor: float) -> Tensor:
+        """Pass `x` on unchanged, and keep the factor for its gradient."""
         ctx.factor = factor
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: _ScaleContext, gradient: Tensor) -> tuple[Tensor, None]:
+        """Multiply the gradient by the factor."""
         return gradient * ctx.factor, None
 
 

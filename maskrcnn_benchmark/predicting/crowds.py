@@ -33,6 +33,7 @@ class RetryWithHigherLimits:
     limits: Limits
 
     def __call__(self, images: ImageBatch) -> list[BoxList]:
+        """Detect in the images, and again with higher limits in each one that reached a limit."""
         results = self.predict(images)
         return [self._retry_if_full(found, images, row) for row, found in enumerate(results)]
 

@@ -70,6 +70,7 @@ class Inputs:
     """
 
     def __init__(self, given: Sequence[str], complain: Tell, note: Tell) -> None:
+        """Find the files that the given entries name, drop repeats, and give each a name."""
         self._complain = complain
         self._note = note
         self.tables: list[AnnotationTable] = []

@@ -100,6 +100,7 @@ class Prediction:
         return selected
 
     def __iter__(self) -> Iterator[Self]:
+        """Yield each detection as a prediction of its own."""
         return (self[row] for row in range(len(self)))
 
     def filter(
@@ -126,6 +127,7 @@ class Prediction:
         return selected
 
     def _labels_of(self, names: Iterable[str]) -> list[int]:
+        """The labels of these class names. An unknown name is refused."""
         labels = {name: label for label, name in enumerate(self._classes.names, 1)}
         try:
             return [labels[name] for name in names]
@@ -288,6 +290,7 @@ class Prediction:
         )
 
     def __len__(self) -> int:
+        """The number of detections."""
         return len(self.scores)
 
     def __repr__(self) -> str:

@@ -82,6 +82,7 @@ class Predictor:
     """Prepares RGB images [H, W, 3] exactly as test images are, and detects in one at a time."""
 
     def __init__(self, cfg: Config, model: Model) -> None:
+        """Put the model on its device in eval mode, and set up its resizing, tiles and views."""
         if describe(cfg).classifies:
             raise InputError(
                 "This model is a classifier, and finds no objects. Score it with `maskrcnn test`, "
@@ -170,6 +171,7 @@ def _recording_first_pass(backbone: nn.Module) -> Iterator[list[BackbonePass]]:
     thread = threading.get_ident()
 
     def record(module: nn.Module, inputs: Sequence[Tensor], maps: Sequence[Tensor]) -> None:
+        """Keep the input and the feature maps of this thread's first pass through the module."""
         if not passes and threading.get_ident() == thread:
             passes.append((inputs[0], maps))
 

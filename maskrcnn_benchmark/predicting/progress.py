@@ -50,6 +50,7 @@ class Progress(msgspec.Struct):
         return sum(len(one.ids) for one in self.inputs.values())
 
     def write(self, folder: Path) -> None:
+        """Save this progress as JSON in the folder."""
         (folder / PROGRESS).write_bytes(msgspec.json.encode(self))
 
 

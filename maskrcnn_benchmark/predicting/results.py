@@ -59,6 +59,7 @@ class ResultWriter:
     """
 
     def __init__(self, drafts: Path, classes: Classes) -> None:
+        """Open the draft files of the predictions and of the image list."""
         categories = [{"id": id, "name": name} for id, name in zip(classes.ids, classes.names)]
         images_opening = b'{"categories": %s,\n"images": [' % json.dumps(categories).encode()
         self._openings = (b"[", images_opening)

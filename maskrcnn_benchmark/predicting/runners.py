@@ -78,6 +78,7 @@ class EagerRunner:
 
     @property
     def module(self) -> nn.Module:
+        """The model without its distributed wrapper."""
         return unwrap(self.model)
 
     @property
@@ -108,6 +109,7 @@ class EagerRunner:
             detect: Predict = MultiViewDetector(bare, views) if views else bare
 
             def predict(images: ImageBatch) -> list[BoxList]:
+                """Detect in the images under autocast."""
                 with autocast(device, dtype):
                     return detect(images)
 

@@ -75,15 +75,18 @@ class Tile:
         return tile[has_area & is_shown]
 
     def __getitem__(self, kept: NDArray[np.bool_]) -> "Tile":
+        """The tile with only the selected detections."""
         fields = {name: values[torch.from_numpy(kept)] for name, values in self.fields.items()}
         return Tile(self.view, self.boxlist_type, self.boxes[kept], fields, self.cut_score)
 
     @property
     def scores(self) -> NDArray[np.float32]:
+        """The detections' scores, or the objectness of proposals."""
         return self.fields["scores" if "scores" in self.fields else "objectness"].float().numpy()
 
     @property
     def labels(self) -> NDArray[np.int64]:
+        """The detections' labels. Proposals all have label 1."""
         return self.fields.get("labels", torch.ones(len(self.boxes), dtype=torch.long)).numpy()
 
     @property
@@ -243,6 +246,7 @@ def _iou(first: Boxes, second: Boxes) -> NDArray[np.float64]:
     """Return the IoU of two arrays of boxes [..., 4] that broadcast against each other."""
 
     def area(start: Boxes, end: Boxes) -> NDArray[np.float64]:
+        """The area of the boxes with these corners, or 0 where they are inverted."""
         return (end - start).clip(0).prod(-1)
 
     shared_start = np.maximum(first[..., :2], second[..., :2])

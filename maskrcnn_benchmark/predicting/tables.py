@@ -80,6 +80,7 @@ class Tables:
             return line
 
         def class_counts(row: _Row) -> list[int]:
+            """The row's count of each class, in the order of the table's columns."""
             return [row.counts[name] for name in self._names]
 
         write_csv(

@@ -94,6 +94,7 @@ class Tiler:
 
         @functools.cache
         def detect_whole() -> BoxList:
+            """Detect in the whole image as one view, without tiles."""
             return next(self._detect(image, [whole_view], pads=is_padded))
 
         scale = self._choose_scale(image, name, cache, detect_whole)

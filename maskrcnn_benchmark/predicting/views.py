@@ -27,6 +27,7 @@ class MultiViewDetector:
     views: TestViews
 
     def __call__(self, images: ImageList) -> list[BoxList]:
+        """Detect in several views of each image, and merge the results into one list an image."""
         pairs = zip(images.tensors, images.image_sizes, strict=True)
         unpadded = [image[:, :height, :width] for image, (height, width) in pairs]
         if isinstance(self.model, DetectionNetwork) and self.model.offers_candidates():

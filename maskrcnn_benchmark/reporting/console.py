@@ -80,6 +80,7 @@ class _Bar:
     _shared: ClassVar[Progress | None] = None
 
     def __init__(self, description: str, done: int, total: int | None) -> None:
+        """Add a bar to the shared display, if this is rank 0 and the output is a terminal."""
         self._display: Progress | None = None
         self._drawn_at = 0.0
         if sys.stdout.isatty() and is_main_process():

@@ -30,6 +30,7 @@ class Side:
     """One run's scores on one set, with the set's images if they are still as they were scored."""
 
     def __init__(self, name: str, run: SavedRun, scored: ScoredSet) -> None:
+        """Load the run's test set for resampling, or record in `fault` why that is not possible."""
         self.name = name
         self.run = run
         self.scored = scored
@@ -126,6 +127,7 @@ class Difference:
         return f"{'better' if self.low > 0 else 'worse'}, beyond what resampling gives"
 
     def __str__(self) -> str:
+        """A line with the difference in AP, its 95% interval and the verdict."""
         interval = f" (95%: {self.low:+.3f} to {self.high:+.3f})" if self.has_interval else ""
         return (
             f"{self.name} against {self.baseline}, on {self.images:,} images: {self.task} AP "

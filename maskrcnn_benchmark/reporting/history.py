@@ -57,6 +57,7 @@ class History:
     """The curves that the run in `folder` logged. A line that a crash cut short is skipped."""
 
     def __init__(self, folder: Path) -> None:
+        """Read the run's metrics file into one series a metric, and skip damaged lines."""
         self.series: dict[str, list[tuple[float, float]]] = defaultdict(list)
         """The (step, value) points of each metric, by its name."""
         path = RunFolder(folder).metrics

@@ -51,6 +51,7 @@ class Entry:
     """A likely label error as the report lists it, with the names of its image and classes."""
 
     def __init__(self, suspect: Suspect, data: Detected) -> None:
+        """Look up the suspect's image, box and class names in its data set."""
         table = data.dataset.table
         self.suspect = suspect
         self.kind = suspect.kind

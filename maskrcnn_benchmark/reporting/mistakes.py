@@ -88,6 +88,7 @@ class _Matches:
     """
 
     def __init__(self, dataset: TableDataset, row: int, found: Detections) -> None:
+        """Match one image's detections to its objects by score, and drop those on crowds."""
         table = dataset.table
         span = table.objects(row)
         order = np.argsort(-found.scores, kind="stable")

@@ -65,6 +65,7 @@ class SavedRun:
     """
 
     def __init__(self, folder: str | Path, overrides: Sequence[object] = ()) -> None:
+        """Read the run's metric history, its summary and its list of scored sets."""
         self.folder = Path(folder).expanduser()
         self.overrides = overrides
         self.files = RunFolder(self.folder)

@@ -49,6 +49,7 @@ class MetricsFile:
     """
 
     def __init__(self, folder: str | Path, start: int = 0) -> None:
+        """Open the metrics file for appending, after dropping its rows beyond step `start`."""
         path = Path(folder, run_files.METRICS)
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():
@@ -58,6 +59,7 @@ class MetricsFile:
         self._file = path.open("ab")
 
     def write(self, iteration: int, values: Mapping[str, float]) -> None:
+        """Append the values as one line of JSON, and flush it."""
         row = {"iteration": iteration} | {name: float(value) for name, value in values.items()}
         self._file.write(msgspec.json.encode(row) + b"\n")
         self._file.flush()
@@ -81,6 +83,7 @@ class TensorBoardSink:
     """A dashboard in `folder/tensorboard`. Points of an earlier run past `start` are hidden."""
 
     def __init__(self, folder: str | Path, start: int = 0) -> None:
+        """Open the run's TensorBoard log, and discard its events beyond step `start`."""
         from torch.utils.tensorboard import SummaryWriter  # Slow to import.
 
         self._writer = SummaryWriter(
@@ -102,6 +105,7 @@ class _WandB:
     """A dashboard in Weights & Biases. It resumes the tracked run `id`, or starts a new one."""
 
     def __init__(self, folder: Path, id: str | None, settings: Mapping[str, object]) -> None:
+        """Start a Weights & Biases run, or resume the one with this id."""
         os.environ["WANDB_ERROR_REPORTING"] = "false"
         wandb = import_extra("wandb", "wandb")
         self._wandb = wandb
@@ -127,6 +131,7 @@ class _WandB:
         self.write(iteration, {name: self._wandb.Image(picture, file_type="jpg")})
 
     def close(self, finished: bool = True) -> None:
+        """End the tracked run, as failed unless training finished."""
         self._run.finish(exit_code=int(not finished))
 
 
@@ -134,6 +139,7 @@ class _MLflow:
     """A dashboard in MLflow. It resumes the tracked run `id`, or starts a new one."""
 
     def __init__(self, folder: Path, id: str | None, settings: Mapping[str, object]) -> None:
+        """Resume the MLflow run with this id, or create one and log the settings to it."""
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
         mlflow = import_extra("mlflow", "mlflow")
         self._client = mlflow.MlflowClient()
@@ -161,6 +167,7 @@ class _MLflow:
         self._client.log_image(self.id, picture, f"{self._allowed(name)}/{iteration:07d}.jpg")
 
     def close(self, finished: bool = True) -> None:
+        """End the MLflow run as FINISHED, or as KILLED if training did not finish."""
         self._client.set_terminated(self.id, "FINISHED" if finished else "KILLED")
 
     @staticmethod
@@ -186,6 +193,7 @@ class Tracker(Dashboard):
     def __init__(
         self, name: str, folder: str | Path, start: int, settings: Mapping[str, object]
     ) -> None:
+        """Start or resume a run of the named tracker, and save its id in the folder."""
         self._name = name
         self._failed = False
         self._writer = ThreadPoolExecutor(1, name)
@@ -206,12 +214,15 @@ class Tracker(Dashboard):
             file.write(self._sink.id)
 
     def write(self, iteration: int, values: Mapping[str, float]) -> None:
+        """Queue the values for the tracker's thread. They are dropped if the tracker has failed."""
         self._writer.submit(self._unless_failed, self._sink.write, iteration, dict(values))
 
     def write_picture(self, iteration: int, name: str, picture: Picture) -> None:
+        """Queue the picture for the tracker's thread. It is dropped if the tracker has failed."""
         self._writer.submit(self._unless_failed, self._sink.write_picture, iteration, name, picture)
 
     def close(self, finished: bool = True) -> None:
+        """Wait for the queued writes, then end the tracked run."""
         self._writer.shutdown()
         self._attempt(self._sink.close, finished)
 

@@ -213,6 +213,7 @@ def _holds_test(folder: Path) -> bool:
 
 
 def _is_result_file(file: Path) -> bool:
+    """Whether the file is one that a test writes as a result."""
     return file.name in run_files.RESULT_FILES or file.parent.name == run_files.CITYSCAPES_SCORES
 
 

@@ -64,6 +64,7 @@ class Muon(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
+        """Update the groups of matrices with Muon, and the other groups with Adam."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:

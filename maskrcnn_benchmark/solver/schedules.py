@@ -123,6 +123,7 @@ class WarmupMultiStepLR(WarmupSchedule):
         super().__init__(optimizer, warmup_factor, warmup_iters, warmup_method, last_epoch)
 
     def decay(self, step: int) -> float:
+        """The rate's factor at this step: `gamma` to the power of the milestones reached."""
         return self.gamma ** bisect_right(self.milestones, step)
 
 
@@ -137,6 +138,7 @@ class WarmupCosineLR(WarmupSchedule):
         super().__init__(optimizer, **warmup)
 
     def decay(self, step: int) -> float:
+        """The rate's factor at this step, which falls from 1 to `end` along half a cosine."""
         left = (1 + math.cos(math.pi * min(step / max(self.max_iter, 1), 1))) / 2
         return self.end + (1 - self.end) * left
 
@@ -158,10 +160,12 @@ class WarmupPolynomialLR(WarmupSchedule):
         super().__init__(optimizer, **warmup)
 
     def decay(self, step: int) -> float:
+        """The rate's factor at this step, which falls polynomially from 1 after the warm-up."""
         done = max(step - self.warmup_iters, 0) / max(self.max_iter - self.warmup_iters + 1, 1)
         return max(1 - done, 0) ** self.power
 
     def get_lr(self) -> list[Rate]:
+        """Each group's learning rate, which decays towards `end_lr` instead of zero."""
         fallen = 1 - self.decay(self.last_epoch)
         rates = zip(super().get_lr(), self.base_lrs, strict=True)
         return [rate + fallen * min(self.end_lr, base) for rate, base in rates]
@@ -177,6 +181,7 @@ class OneCycleLR(WarmupSchedule):
         super().__init__(optimizer, 1.0, 0, "constant")
 
     def decay(self, step: int) -> float:
+        """The rate's factor at this step: linear from 0 to 1 at `peak_at`, then down to `end`."""
         progress = step / max(self.max_iter, 1)
         return float(np.interp(progress, (0, self.peak_at, 1), (0, 1, self.end)))
 

@@ -59,6 +59,7 @@ class BoxList:
     pixels: ClassVar[Pixels] = Pixels.INCLUSIVE
 
     def __init__(self, bbox: Tensor | ArrayLike, image_size: ImageSize, mode: str = "xyxy") -> None:
+        """Hold boxes [N, 4] as float32, on an image whose size is (width, height)."""
         boxes = torch.as_tensor(bbox, dtype=torch.float32)
         if boxes.ndim == 1 and len(boxes) == 0:
             boxes = boxes.reshape(0, 4)
@@ -80,6 +81,7 @@ class BoxList:
         return field in self.extra_fields
 
     def fields(self) -> list[str]:
+        """The names of the extra fields."""
         return list(self.extra_fields)
 
     def copy_with_fields(self, fields: str | Sequence[str], skip_missing: bool = False) -> Self:
@@ -202,6 +204,7 @@ class ContinuousBoxList(BoxList):
     pixels = Pixels.CONTINUOUS
 
     def _mirror(self, field: object, method: int) -> object:
+        """Flip a field, by this list's pixel convention if the field can take one."""
         # A field's `transpose` reads coordinates as inclusive, and would end one pixel off.
         if hasattr(field, "mirror"):
             return field.mirror(method, self.pixels)

@@ -86,6 +86,7 @@ class BoxBatch(Sequence[BoxList]):
         return Rois(boxes, valid, images, ranks, fields, self.sizes, self.pixels)
 
     def __len__(self) -> int:
+        """The number of images."""
         return len(self.valid)
 
     @overload
@@ -95,6 +96,7 @@ class BoxBatch(Sequence[BoxList]):
     def __getitem__(self, item: slice) -> list[BoxList]: ...
 
     def __getitem__(self, item: int | slice) -> BoxList | list[BoxList]:
+        """The valid boxes of one image as a `BoxList`, or a list of those for a slice."""
         if isinstance(item, slice):
             return list(self)[item]
         height, width = self.sizes[item].long().tolist()

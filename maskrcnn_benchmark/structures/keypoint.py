@@ -35,6 +35,7 @@ class Keypoints:
     def __init__(
         self, keypoints: Tensor | ArrayLike, size: ImageSize, mode: str | None = None
     ) -> None:
+        """Hold keypoints as float32 [N, K, 3], on an image whose size is (width, height)."""
         points = torch.as_tensor(keypoints, dtype=torch.float32)
         if points.ndim == 1 and len(points) == 0:
             points = points.reshape(0, 0 if self.FLIP_INDS is None else len(self.FLIP_INDS), 3)
@@ -99,6 +100,7 @@ class Keypoints:
         return result
 
     def __getitem__(self, item: RowIndex) -> Self:
+        """The keypoints and extra fields of the selected instances."""
         rows = selected_rows(item, len(self))
         result = self._like(self.keypoints[rows], self.size)
         result.extra_fields = {name: value[rows] for name, value in self.extra_fields.items()}
@@ -107,6 +109,7 @@ class Keypoints:
         return result
 
     def __len__(self) -> int:
+        """The number of instances."""
         return len(self.keypoints)
 
     def __repr__(self) -> str:

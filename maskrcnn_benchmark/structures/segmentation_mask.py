@@ -76,6 +76,7 @@ class BinaryMaskList(_Masks):
     def __init__(
         self, masks: "Tensor | ArrayLike | Sequence[Bitmap] | BinaryMaskList", size: ImageSize
     ) -> None:
+        """Stack a copy of the masks as [N, H, W], which must match `size`, (width, height)."""
         width, height = (int(side) for side in size)
         if isinstance(masks, BinaryMaskList):
             masks = masks.masks
@@ -94,6 +95,7 @@ class BinaryMaskList(_Masks):
         self.size = (width, height)
 
     def mirror(self, method: int, pixels: Pixels) -> Self:
+        """The masks flipped horizontally or vertically, as `method` says."""
         return type(self)(self.masks.flip(2 - flipped_axis(method)), self.size)
 
     def crop(self, box: CropBox) -> Self:
@@ -160,6 +162,7 @@ class PolygonInstance(_Masks):
     """One object: the union of `polygons`. Those of under three points are dropped."""
 
     def __init__(self, polygons: "Sequence[Polygon] | PolygonInstance", size: ImageSize) -> None:
+        """Hold one object's polygons as flat x, y tensors, without those of under three points."""
         parts = polygons.polygons if isinstance(polygons, PolygonInstance) else polygons
         flat = (torch.as_tensor(part, dtype=torch.float32).reshape(-1) for part in parts)
         self.polygons: list[Tensor] = [part for part in flat if len(part) >= 6]
@@ -168,6 +171,7 @@ class PolygonInstance(_Masks):
         self.size = tuple(size)
 
     def mirror(self, method: int, pixels: Pixels) -> Self:
+        """The polygons flipped horizontally or vertically, by the given pixel convention."""
         axis = flipped_axis(method)
         parts = [part.clone() for part in self.polygons]
         for part in parts:
@@ -202,6 +206,7 @@ class PolygonInstance(_Masks):
         return torch.from_numpy(coco_mask.decode(coco_mask.merge(parts))).contiguous()
 
     def __len__(self) -> int:
+        """The number of polygons of this object."""
         return len(self.polygons)
 
 
@@ -217,6 +222,7 @@ class PolygonList(_Masks):
         self.size = tuple(size)
 
     def mirror(self, method: int, pixels: Pixels) -> Self:
+        """The polygons flipped horizontally or vertically, by the given pixel convention."""
         return type(self)([instance.mirror(method, pixels) for instance in self], self.size)
 
     def crop(self, box: CropBox) -> Self:
@@ -229,6 +235,7 @@ class PolygonList(_Masks):
         return BinaryMaskList([instance.convert_to_binarymask() for instance in self], self.size)
 
     def __len__(self) -> int:
+        """The number of instances."""
         return len(self.polygons)
 
     def __getitem__(self, item: RowIndex) -> Self:
@@ -248,6 +255,7 @@ class SegmentationMask(_Masks):
     """N masks. `instances` is a `PolygonList` in mode "poly", a `BinaryMaskList` in "mask"."""
 
     def __init__(self, instances: Any, size: ImageSize, mode: str = "poly") -> None:
+        """Hold the instances as polygons if `mode` is "poly", or as bitmaps if it is "mask"."""
         _check_mode(mode)
         self.instances: PolygonList | BinaryMaskList = (
             PolygonList(instances, size) if mode == "poly" else BinaryMaskList(instances, size)
@@ -257,6 +265,7 @@ class SegmentationMask(_Masks):
         self._cursor = 0
 
     def mirror(self, method: int, pixels: Pixels) -> Self:
+        """The masks flipped horizontally or vertically, by the given pixel convention."""
         return self._wrapping(self.instances.mirror(method, pixels))
 
     def crop(self, box: CropBox) -> Self:

@@ -255,6 +255,7 @@ class Targets(Sequence[BoxList]):
         )
 
     def __len__(self) -> int:
+        """The number of images."""
         return len(self.counts)
 
     @overload

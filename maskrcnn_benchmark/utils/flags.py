@@ -17,6 +17,7 @@ class Once(argparse.Action):
         values: object,
         option_string: str | None = None,
     ) -> None:
+        """Store the flag's value, and refuse the flag if it was given before."""
         if option_string and self._is_given:
             raise argparse.ArgumentError(self, "may be given only once")
         self._is_given = True
@@ -27,6 +28,7 @@ class Parser(argparse.ArgumentParser):
     """Parses one command line. Only flags with the action "append" may be repeated in it."""
 
     def __init__(self, **options: Any) -> None:
+        """Make plain and `store_true` flags refuse to be given twice."""
         super().__init__(**options)
         self.register("action", None, Once)
         self.register("action", "store_true", partial(Once, nargs=0, const=True, default=False))

@@ -39,6 +39,7 @@ def require_model(name: str) -> None:
 
 
 def require_onnx_file(path: str | Path) -> None:
+    """Refuse a path that is not a file, with advice on how to get an ONNX model."""
     if not Path(path).expanduser().is_file():
         raise InputError(f"{path} is not a file. {ONNX_REMEDY}")
 

@@ -20,10 +20,12 @@ class _Console(logging.StreamHandler):
     """A handler that looks up `sys.stdout` for each line, since a progress bar replaces it."""
 
     def __init__(self) -> None:
+        """Set up the handler without a stream of its own."""
         logging.Handler.__init__(self)
 
     @property
     def stream(self) -> object:  # type: ignore[override]
+        """The current `sys.stdout`, even if it was replaced after logging was set up."""
         return sys.stdout
 
     def format(self, record: logging.LogRecord) -> str:
@@ -42,6 +44,7 @@ class _Formatter(logging.Formatter):
     """Line breaks and tabs stay, except in paths. Other names are to be `escaped` beforehand."""
 
     def format(self, record: logging.LogRecord) -> str:
+        """Format the record with its control characters escaped, but for newlines and tabs."""
         if isinstance(record.args, tuple):
             record = copy.copy(record)
             record.args = tuple(

@@ -54,12 +54,14 @@ class MetricLogger:
             self.meters[name].update(value)
 
     def __getattr__(self, attr: str) -> SmoothedValue:
+        """The meter of this name."""
         # Copying and unpickling look up attributes before `meters` exists.
         if attr in vars(self).get("meters", ()):
             return self.meters[attr]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {attr!r}")
 
     def __str__(self) -> str:
+        """Each meter's name and recent median, with its overall mean in brackets."""
         return self.delimiter.join(
             f"{name}: {meter.median:.4f} ({meter.global_avg:.4f})"
             for name, meter in self.meters.items()

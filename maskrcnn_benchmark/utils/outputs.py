@@ -51,6 +51,7 @@ class OutputFolder:
         is_ours: IsOurs | None = None,
         writer: str = "",
     ) -> None:
+        """Note the input files to protect, and read the list of files written here before."""
         self.path = path
         self._writer = writer
         self._list = path / WRITTEN_LIST

@@ -80,6 +80,7 @@ class _Unpickler(pickle.Unpickler):
     """An unpickler that raises RefusedObjectError for any class or function that is not allowed."""
 
     def find_class(self, module: str, name: str) -> object:
+        """The allowed object of this name. Any other is refused, not imported."""
         path = f"{module}.{name}"
         if path not in _ALLOWED:
             raise RefusedObjectError(path)

@@ -21,6 +21,7 @@ class Registry(dict[str, Any]):
         """Register `module` under this name. Without one, return a decorator that does so."""
 
         def add(component: T) -> T:
+            """Register the component under the name and return it. A name in use is refused."""
             if module_name in self:
                 raise InputError(f"{module_name!r} is already registered. Choose another name.")
             self[module_name] = component
@@ -29,6 +30,7 @@ class Registry(dict[str, Any]):
         return add if module is None else add(module)
 
     def __missing__(self, name: str) -> NoReturn:
+        """Raise an error that lists the registered names."""
         known = ", ".join(sorted(self)) or "none"
         raise UnknownNameError(
             f"{name!r} is not registered. Known names: {known}. "

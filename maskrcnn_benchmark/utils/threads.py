@@ -24,6 +24,7 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
 
     def run() -> None:
+        """Do the work, and put its result or its exception in the future."""
         try:
             future.set_result(work())
         except BaseException as error:

@@ -35,6 +35,7 @@ class SavedRows:
     def __init__(
         self, model: nn.Module, class_names: Sequence[str], state: Mapping[str, Tensor]
     ) -> None:
+        """Keep the saved and the freshly initialised tensors of each class layer of the model."""
         self.names = list(class_names)
         self.tensors: dict[str, _ClassLayer] = {}
         layouts = class_layers_of(model)

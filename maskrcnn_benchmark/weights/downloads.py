@@ -72,6 +72,7 @@ def _download_and_read(url: str, path: Path, digest: _Digest | None) -> Checkpoi
     logged_quarters = -1
 
     def check_and_read(file: Path) -> None:
+        """Check the file against the digest, if there is one, and read it as the checkpoint."""
         nonlocal checkpoint
         if digest:
             found = hashlib.new(digest.algorithm, file.read_bytes(), usedforsecurity=False)
@@ -83,6 +84,7 @@ def _download_and_read(url: str, path: Path, digest: _Digest | None) -> Checkpoi
         checkpoint = read_checkpoint(file)
 
     def log_progress(done: int, total: int | None) -> None:
+        """Log the download's progress at each quarter."""
         nonlocal logged_quarters
         quarters = 4 * done // total if total else 0
         if quarters > logged_quarters:

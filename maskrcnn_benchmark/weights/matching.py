@@ -29,6 +29,7 @@ class Report:
     """The saved keys that went nowhere."""
 
     def __str__(self) -> str:
+        """How many tensors were loaded, skipped and left fresh, and of which layers."""
         parts = {"loaded": self.loaded, "skipped": self.skipped, "left fresh": self.fresh}
         return "; ".join(
             f"{len(keys)} tensors {what}" + (f" ({layers(keys)})" if keys else "")

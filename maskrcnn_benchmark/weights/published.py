@@ -26,14 +26,17 @@ class PublishedModel:
 
 
 def _box_model(name: str, licence: str, box: float) -> PublishedModel:
+    """The catalogue entry of a box detector, with its box AP."""
     return PublishedModel(name, "boxes", licence, box_ap=box)
 
 
 def _mask_model(name: str, licence: str, box: float | None, mask: float) -> PublishedModel:
+    """The catalogue entry of a mask model, with its box and mask AP."""
     return PublishedModel(name, "masks", licence, box_ap=box, mask_ap=mask)
 
 
 def _keypoint_model(name: str, licence: str, box: float, keypoint: float) -> PublishedModel:
+    """The catalogue entry of a keypoint model, with its box and keypoint AP."""
     return PublishedModel(name, "person keypoints", licence, box_ap=box, keypoint_ap=keypoint)
 
 

@@ -39,6 +39,7 @@ class _Section:
         self.name = name
 
     def __getattr__(self, key: str) -> Any:
+        """The value of the key in this section, or else the subsection of that name."""
         name = f"{self.name}.{key}".lstrip(".")
         return self.values[name] if name in self.values else _Section(self.values, name)
 

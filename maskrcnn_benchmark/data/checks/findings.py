@@ -25,6 +25,7 @@ class Finding:
     cases: Sequence[str] = ()
 
     def __str__(self) -> str:
+        """The finding's text, with the count of its cases and a few examples."""
         if not self.cases:
             return self.what
         return f"{self.what} ({len(self.cases)}): {examples(self.cases)}"

@@ -117,6 +117,7 @@ class _FileAudit:
     """
 
     def __init__(self, found: Survey, accounts: list[Accounts]) -> None:
+        """Collect the files that the sources claim, and record what became of the others."""
         self.found = found
         self.accounts = accounts
         self.images = {image for source in found.sources for image in source.images}

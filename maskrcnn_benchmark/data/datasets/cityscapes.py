@@ -29,6 +29,7 @@ class CityScapesDataset(TableDataset, AbstractDataset):
         min_area: float = 0,
         mini: int | None = None,
     ) -> None:
+        """Read one split of Cityscapes into an annotation table."""
         table = read_cityscapes(Path(img_dir, split), Path(ann_dir, split), mode, min_area, mini)
         super().__init__(table, transforms)
         self.split = split
@@ -37,6 +38,7 @@ class CityScapesDataset(TableDataset, AbstractDataset):
         self._update_class_names()
 
     def use_classes(self, classes: Classes) -> None:
+        """Label the objects by `classes`, and update the maps of class names to match."""
         super().use_classes(classes)
         self._update_class_names()
 

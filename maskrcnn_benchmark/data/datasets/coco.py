@@ -32,6 +32,7 @@ class COCODataset(TableDataset):
         remove_images_without_annotations: bool,
         transforms: Transforms | None = None,
     ) -> None:
+        """Read a COCO annotation file, and drop the images without objects if asked to."""
         super().__init__(read_coco(ann_file, root), transforms)
         self.root = str(self.table.root)
         if remove_images_without_annotations:
@@ -44,6 +45,7 @@ class COCODataset(TableDataset):
 
     @ids.setter
     def ids(self, ids: Iterable[int | str]) -> None:
+        """Keep only the images with these ids, in this order."""
         rows = {id: row for row, id in enumerate(self.table.image_ids)}
         self.rows = np.array([rows[id] for id in ids], np.int64)
 

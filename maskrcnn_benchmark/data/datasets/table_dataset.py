@@ -45,6 +45,7 @@ class TableDataset(FastPath, Dataset[Sample]):
     """The convention of the targets' corners."""
 
     def __init__(self, table: AnnotationTable, transforms: Transforms | None = None) -> None:
+        """Start with every row of the table as an item, and with the table's own classes."""
         self.table = table
         self.whole = table
         """The table as it was read, before any images were held out or left out."""

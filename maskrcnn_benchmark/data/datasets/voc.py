@@ -36,6 +36,7 @@ class PascalVOCDataset(TableDataset):
         use_difficult: bool = False,
         transforms: Transforms | None = None,
     ) -> None:
+        """Read the annotations of the images that the split's list names, in its order."""
         file_name = split if os.path.isabs(split) else f"{split}.txt"
         names = None if self.CLASSES is _VOC_CLASSES else tuple(self.CLASSES[1:])
         source = Path(data_dir, "ImageSets", "Main", file_name)
@@ -49,6 +50,7 @@ class PascalVOCDataset(TableDataset):
         self._update_class_names()
 
     def use_classes(self, classes: Classes) -> None:
+        """Label the objects by `classes`, and update the maps of class names to match."""
         super().use_classes(classes)
         self._update_class_names()
 

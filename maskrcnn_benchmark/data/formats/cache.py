@@ -75,6 +75,7 @@ def once(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(function)
     def memoized(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        """Call the function, or return its result from earlier in this `reading_once` block."""
         with reading_once():
             results = _RESULTS.get()
             key = (function, arguments, *named.items())

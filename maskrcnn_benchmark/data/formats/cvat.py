@@ -45,6 +45,7 @@ _FRAME_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
 def _is_cvat(path: Path) -> bool:
+    """Whether the file is XML that opens as CVAT's annotations do."""
     return path.suffix.lower() == ".xml" and bool(_ROOT.search(head(path)))
 
 

@@ -69,10 +69,12 @@ class LabelledImages:
     channels: Channels = ()
 
     def __len__(self) -> int:
+        """The number of images."""
         return len(self.items)
 
     @property
     def classes(self) -> Classes:
+        """The class names, with ids that count from 0."""
         return Classes(self.names, tuple(range(len(self.names))))
 
     def image(self, index: int) -> NDArray[np.uint8]:

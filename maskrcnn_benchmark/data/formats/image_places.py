@@ -39,6 +39,7 @@ class _Folder:
         return self._listings[directory]
 
     def __contains__(self, name: str) -> bool:
+        """Whether the folder holds this relative path, by the cached listing of its directory."""
         directory, slash, base = name.rpartition("/")
         return base in self._listing(directory + slash)
 

@@ -249,6 +249,7 @@ class _ImageIndex:
     """An index of photos by name, in which a mask's image can be looked up."""
 
     def __init__(self, files: Iterable[_File]) -> None:
+        """Index the images by name and by folder, so that a mask can find its image."""
         self._named: dict[str | Words, dict[Words, list[str]]] = defaultdict(dict)
         """The images by their name and by its plain words, then by their folders' plain words."""
         for file in files:

@@ -55,6 +55,7 @@ class Pairs:
     unlabelled: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
+        """How many entries there are in all: paired, lone and ambiguous."""
         return len(self.images) + len(self.lone) + len(self.ambiguous)
 
     @property

@@ -140,6 +140,7 @@ class Survey:
     """All label files of single images under `top`, read or not."""
 
     def of_split(self, split: str) -> list[Source]:
+        """The sources that belong to this split."""
         return [source for source in self.sources if source.split == split]
 
 

@@ -115,6 +115,7 @@ class Item:
 
     @property
     def instances(self) -> list[Instance]:
+        """The annotated objects of this image."""
         span = self.table.objects(self.row)
         return [Instance(self.table, index, self.row) for index in range(span.start, span.stop)]
 
@@ -125,6 +126,7 @@ class Destination:
     def __init__(
         self, folder: Path, tables: Mapping[str, Sequence[AnnotationTable]], classes: Classes
     ) -> None:
+        """List each split's images as items to write, and note their keypoint names and scores."""
         self.folder = folder
         self.classes = classes
         self.losses = Counter[str]()

@@ -77,6 +77,7 @@ class DecodingReader:
     device: torch.device
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Tensor, list[int]]]:
+        """Decode batches in threads, and yield each one's pixels on the device with its indices."""
         for pixels, indices in in_threads(map(self._plan_batch, batches), self.workers):
             yield pixels.to(self.device, non_blocking=True), indices
 
@@ -102,6 +103,7 @@ class ResidentReader:
     """Reads batches like a `DecodingReader`, from images decoded once and kept on the device."""
 
     def __init__(self, source: DecodingReader) -> None:
+        """Decode the whole data set into one tensor on the device, or refuse if it is too large."""
         count = len(source.dataset)
         width, height = source.crops.size
         needed = count * height * width * 3
@@ -117,6 +119,7 @@ class ResidentReader:
             self.pixels[indices[0] : indices[-1] + 1] = pixels
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[tuple[Tensor, list[int]]]:
+        """Yield each batch's pixels, taken from those on the device, with its indices."""
         for batch in batches:
             indices = [index for index, _ in batch]
             rows = torch.tensor(indices).to(self.pixels.device, non_blocking=True)
@@ -127,6 +130,7 @@ class ClassBatches:
     """Loads a classifier's batches, and in training shifts, flips and mixes them on the device."""
 
     def __init__(self, cfg: Config, dataset: LabelledImages, is_train: bool) -> None:
+        """Set up the crops, the augmentation and the image reader that the config asks for."""
         self.options = cfg.INPUT
         self.is_train = is_train
         self.classes = cfg.MODEL.CLASSIFIER.NUM_CLASSES
@@ -143,6 +147,7 @@ class ClassBatches:
         """The run's length, a share of which CutMix waits for."""
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[Batch]:
+        """Yield the images, class labels and indices of each batch, augmented if in training."""
         batches, copies = itertools.tee(batches)
         for (pixels, indices), requests in zip(self.source(batches), copies):
             _, seed = requests[0]

@@ -43,6 +43,7 @@ class DatasetBatches(Dataset[object]):
         self.workers = workers
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[Batch]:
+        """Load the batches through a `DataLoader`, and raise any `InputError` of its workers."""
         loader = DataLoader(
             self,
             batch_size=None,
@@ -83,11 +84,13 @@ class _ByValue:
     """
 
     def __init__(self, value: object) -> None:
+        """Pickle the value now, and keep the bytes."""
         stream = io.BytesIO()
         _CompactPickler(stream).dump(value)
         self.pickled = stream.getvalue()
 
     def __reduce__(self) -> tuple[Callable[[bytes], object], tuple[bytes]]:
+        """Unpickle as the wrapped value, not as this wrapper."""
         return pickle.loads, (self.pickled,)
 
 

@@ -81,6 +81,7 @@ class ForeignLoader(BaseTrainingLoader, BaseEvaluationLoader):
     """
 
     def __init__(self, given: Any) -> None:
+        """Wrap a user's loader, with defaults for the `Loader` attributes that it lacks."""
         self._given = given
         self.dataset = getattr(given, "dataset", None)
         self.source = getattr(given, "source", None)

@@ -45,6 +45,7 @@ class TrainingOrder:
         rounding: str = "up",
         repeats: NDArray[np.float64] | None = None,
     ) -> None:
+        """Count the batches of each group of images, and from them the steps of an epoch."""
         self.members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
         self.batch_size = batch_size
         self.seed = seed

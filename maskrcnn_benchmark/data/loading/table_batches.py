@@ -54,12 +54,14 @@ class TableBatches:
     """The memory in which decoded images may be kept."""
 
     def __post_init__(self) -> None:
+        """Join the data sets, and start an empty cache of decoded images."""
         self._joined = ConcatDataset(self.datasets)
         self._decoded: dict[tuple[Path, tuple[int, int], int], Reduced] = {}
         self._free_cache_bytes = self.cache_bytes
         self._lock = threading.Lock()
 
     def __call__(self, batches: Iterable[list[Request]]) -> Iterator[TableBatch]:
+        """Load the requested batches in threads, and yield them in order."""
         return in_threads(map(self._plan_batch, batches), self.workers)
 
     def _draw_item(self, index: int, views: Augmentation, rng: np.random.Generator) -> _Item:

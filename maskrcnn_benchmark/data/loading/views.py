@@ -129,6 +129,7 @@ class View:
         return image.flip([axis for axis, flip in zip((2, 1), self.flips) if flip])
 
     def _adjust_tensor_colours(self, image: torch.Tensor) -> torch.Tensor:
+        """Apply the view's colour jitter to the first three channels of the image."""
         for which, factor in self.colours:
             image = torch.cat([_ADJUSTMENTS[which](image[:3], factor), image[3:]])
         return image

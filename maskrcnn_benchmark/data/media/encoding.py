@@ -39,6 +39,7 @@ class VideoWriter:
     """Adds RGB frames to an MP4. Use `writing_video`."""
 
     def __init__(self, path: Path, rate: Fraction) -> None:
+        """Open a fragmented MP4 file at `rate` frames a second, with an available encoder."""
         self._av = import_av(path)
         self._rate = Fraction(rate).limit_denominator(1001)
         encoder = next((name for name in _ENCODERS if name in self._av.codecs_available), None)
@@ -89,6 +90,7 @@ class VideoWriter:
             self._container.mux(packet)
 
     def close(self) -> None:
+        """Flush the encoder and close the file."""
         with self._container:
             if self._stream.codec_context.is_open:
                 self._write(None)
@@ -124,6 +126,7 @@ class StackWriter:
         self._file: tifffile.TiffWriter | None = None
 
     def __call__(self, pixels: NDArray[np.uint8]) -> None:
+        """Append an RGB picture to the TIFF file as a page. The first call opens the file."""
         import tifffile
 
         if self._file is None:

@@ -55,10 +55,12 @@ class LargeValues:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The height, width and channel count of the image as it is shown upright."""
         width, height = self.orientation.size(self.page.size)
         return height, width, len(self.channels)
 
     def __getitem__(self, window: Window) -> Values:
+        """Read a window of the upright image from its file."""
         stored = self.orientation.stored_window(window, self.page.size)
         return self.orientation.apply(self.page.read(self.channels, stored))
 
@@ -76,11 +78,13 @@ class Windows:
         return height, width, 3
 
     def __getitem__(self, window: Window) -> NDArray[np.uint8]:
+        """Read a window of the image, scaled to 8 bits."""
         return to_bytes(self.values[window], self.limits)
 
     def __array__(
         self, dtype: DTypeLike | None = None, copy: bool | None = None
     ) -> NDArray[np.uint8]:
+        """Read the whole image, scaled to 8 bits."""
         return self[:, :]
 
 

@@ -96,6 +96,7 @@ class ArrayPage(Page):
     """Values in memory, [H, W] or [H, W, C]. What is read shares no memory with them."""
 
     def __init__(self, values: Values, name: FileName) -> None:
+        """Wrap an array [H, W] or [H, W, C] of numbers, and refuse any other."""
         has_channels_last = values.ndim == 3 and values.shape[2] <= MOST_ARRAY_CHANNELS
         if not (values.ndim == 2 or has_channels_last) or not values.size:
             raise InputError(
@@ -115,6 +116,7 @@ class ArrayPage(Page):
         check_size(name, self.size)
 
     def read(self, channels: Sequence[int], window: Window = EVERYTHING) -> Values:
+        """Copy these channels of a window of the array, in native byte order."""
         values = select_channels(self._values[window], channels)
         return np.array(values, values.dtype.newbyteorder("="), order="C")
 

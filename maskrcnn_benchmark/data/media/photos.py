@@ -33,6 +33,7 @@ class PhotoPages:
     """The one picture of a file, or the frames of an animation."""
 
     def __init__(self, file: IO[bytes], path: FileName) -> None:
+        """Open the file with Pillow, count its frames, and refuse one that is over the limits."""
         self._file = file
         self._path = path
         self._image = Image.open(file)
@@ -58,6 +59,7 @@ class Photo(Page):
     """A PIL image. With its open `file`, OpenCV decodes what Pillow does slowly or in part."""
 
     def __init__(self, image: Image.Image, name: FileName, file: IO[bytes] | None = None) -> None:
+        """Take the size, orientation, bit depth and channels from the image's header."""
         check_size(name, image.size)
         self._image = image
         self._file = file
@@ -77,6 +79,7 @@ class Photo(Page):
         self.layout = Layout.WITH_ALPHA if self._has_alpha else Layout.COLOURS
 
     def read(self, channels: Sequence[int], window: Window = EVERYTHING) -> Values:
+        """Decode the image, and return these channels of a window of it."""
         with naming_faults(self.name):
             return select_channels(self._decode()[window], channels)
 

@@ -52,6 +52,7 @@ class TiffPages:
     """The pages of a TIFF: every picture at its full size, in the order of the file."""
 
     def __init__(self, stream: IO[bytes], path: FileName) -> None:
+        """Open and check the TIFF file, and group its directories into stacks of pictures."""
         import tifffile
 
         tifffile.logger().disabled = True  # Its lines name no file. Faults are raised here.

@@ -108,6 +108,7 @@ class TiffPage(Page):
         return Layout.COLOURS if self.channels in (1, 3) else Layout.BANDS
 
     def read(self, channels: Sequence[int], window: Window = EVERYTHING) -> Values:
+        """Read these channels of a window as RGB or intensities. Deep no-data values are NaN."""
         with naming_faults(self.name):
             if self._space in (_PALETTE, _CMYK, _YCBCR, _LAB):
                 stored = self._stored(range(self._samples), window)

@@ -40,6 +40,7 @@ class _SegmentCache:
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> Values | None:
+        """The cached segment, now marked as the most recently used, or None."""
         with self._lock:
             if key in self._segments:
                 self._segments.move_to_end(key)
@@ -67,6 +68,7 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def of(cls, path: FileName) -> "FileVersion":
+        """The file's current version: its absolute path, modification time and size."""
         status = os.stat(path)
         return cls(os.path.abspath(path), status.st_mtime_ns, status.st_size)
 
@@ -85,6 +87,7 @@ class Plane:
         depth: int = 0,
         following: int = 0,
     ) -> None:
+        """Note where the plane's strips or tiles lie and how to decode them. No pixels are read."""
         import tifffile
 
         header = directory.keyframe
@@ -252,6 +255,7 @@ class RowPlanes:
     """An array [H, W, C] that was saved as H pages of W by C, as tifffile does by default."""
 
     def __init__(self, rows: Sequence[Plane]) -> None:
+        """Present planes that each hold one row of an image as a single plane."""
         self._rows = rows
         self.height = len(rows)
         self.width = rows[0].height

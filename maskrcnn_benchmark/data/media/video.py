@@ -46,6 +46,7 @@ class Video:
     """
 
     def __init__(self, path: Path) -> None:
+        """Read the video's frame rate, and estimate its frame count from its stated duration."""
         self.path = path
         with self._opened() as (container, stream):
             rates = stream.average_rate, stream.guessed_rate

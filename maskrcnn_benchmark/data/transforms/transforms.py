@@ -35,6 +35,7 @@ class Compose:
         self.transforms = transforms
 
     def __call__(self, image: Picture, target: Target) -> tuple[Picture, Target]:
+        """Apply the transforms in turn to the image and its target."""
         for transform in self.transforms:
             result = transform(image, target)
             if isinstance(result, tuple | list):
@@ -62,6 +63,7 @@ class Resize:
     def __call__(
         self, image: Picture, target: BoxList | None = None
     ) -> Picture | tuple[Picture, BoxList]:
+        """Resize the image and its target. Without a target, return the image alone."""
         height, width = self.get_size(tuple(F.get_image_size(image)))
         image = F.resize(image, [height, width])
         return image if target is None else (image, target.resize((width, height)))
@@ -74,6 +76,7 @@ class RandomView:
         self.views = views
 
     def __call__(self, image: Picture, target: BoxList | None) -> tuple[Picture, BoxList | None]:
+        """Draw a random augmentation, and apply it to the image and its target."""
         rng = np.random.default_rng(random.getrandbits(64))
         view = self.views.draw(tuple(F.get_image_size(image)), rng)
         if isinstance(image, Image.Image) and image.mode == "RGB":
@@ -94,6 +97,7 @@ class _RandomFlip:
         self.prob = prob
 
     def __call__(self, image: Picture, target: BoxList | None) -> tuple[Picture, BoxList | None]:
+        """Flip the image and its target with the probability `prob`."""
         if random.random() >= self.prob:
             return image, target
         flip = F.hflip if self.method is Image.Transpose.FLIP_LEFT_RIGHT else F.vflip
@@ -123,6 +127,7 @@ class ColorJitter:
         )
 
     def __call__(self, image: Picture, target: BoxList | None) -> tuple[Picture, BoxList | None]:
+        """Jitter the colours of the image's first three channels. The target is unchanged."""
         if isinstance(image, Tensor):
             return torch.cat([self.color_jitter(image[:3]), image[3:]]), target
         return self.color_jitter(image), target
@@ -146,6 +151,7 @@ class Normalize:
     def __call__(
         self, image: Tensor, target: BoxList | None = None
     ) -> Tensor | tuple[Tensor, BoxList]:
+        """Normalise the image, as BGR in 0-255 if asked. Without a target, return it alone."""
         if len(self.mean) not in (1, len(image)):
             raise InputError(
                 f"An image has {len(image)} channels, but INPUT.PIXEL_MEAN has {len(self.mean)} "

@@ -22,6 +22,7 @@ class WeightAverage(Hook):
     state_key = "WeightAverage"
 
     def __init__(self, model: nn.Module, decay: float, period: int, start: float) -> None:
+        """Start the average as a copy of the trainable weights and batch norm statistics."""
         self.decay = decay
         self.period = period
         self.start = start
@@ -73,9 +74,11 @@ class WeightAverage(Hook):
         self._swap()
 
     def state_dict(self) -> StateDict:
+        """The weights that are out of the model, whether they are swapped, and the update count."""
         return {"other": self._other, "swapped": self._swapped, "updates": self._updates}
 
     def load_state_dict(self, state: StateDict) -> None:
+        """Restore the average. If it was saved inside the model, swap the trained weights in."""
         for name, other in self._other.items():
             other.copy_(state["other"].get(name, self._live[name]))
         self._swapped = state["swapped"]

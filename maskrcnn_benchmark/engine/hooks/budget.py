@@ -120,6 +120,7 @@ class TimeBudget(Hook):
     state_key = "TimeBudget"
 
     def __init__(self, solver: Config, longest: int) -> None:
+        """Start the clock on SOLVER.MAX_MINUTES, with a plan of `longest` steps."""
         self.solver = solver
         self.longest = longest
         self.seconds = 60 * solver.MAX_MINUTES
@@ -407,6 +408,7 @@ class TimeBudget(Hook):
         return _Plan(min(steps, self.longest), is_firm, evaluates_now)
 
     def state_dict(self) -> StateDict:
+        """The plan of steps, the time spent, the cost of an evaluation and the past rate drops."""
         return {
             "given": [self.solver.MAX_MINUTES, self.longest],
             "steps": self.steps,

@@ -121,4 +121,5 @@ def _validation_hooks(
 
 
 def _image_count(evaluator: Evaluator) -> int:
+    """The number of images in all the evaluator's test sets."""
     return sum(map(len, evaluator.datasets.values()))

@@ -40,6 +40,7 @@ class MLPerfLog:
     """
 
     def __init__(self, folder: str) -> None:
+        """Open mlperf.log on rank 0. An earlier log is never overwritten."""
         mllog = import_extra("mlperf_logging.mllog.mllog", "mlperf")
         self._lines = logging.Logger("mlperf", logging.INFO)
         if is_main_process():
@@ -126,6 +127,7 @@ class MLPerfRun(Hook):
     """
 
     def __init__(self, cfg: Config) -> None:
+        """Check that the config suits MLPerf, then log the submission and `init_start`."""
         self.benchmark = benchmark_of(cfg)
         if self.benchmark == "maskrcnn" and not describe(cfg).masks:
             raise InputError("MLPerf has no benchmark of this model. Set MLPERF.LOG False.")
@@ -148,6 +150,7 @@ class MLPerfRun(Hook):
         self.log.event("init_start")
 
     def _log_all(self, values: dict[str, object]) -> None:
+        """Log each key and value as an MLPerf event."""
         for key, value in values.items():
             self.log.event(key, value)
 
@@ -220,5 +223,6 @@ class MLPerfRun(Hook):
             self.log.event("run_stop", status="success" if success else "aborted")
 
     def close(self) -> None:
+        """Log the run as unsuccessful if it is still going, and close the log."""
         self._stop(success=False)
         self.log.close()

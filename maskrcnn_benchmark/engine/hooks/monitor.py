@@ -74,6 +74,7 @@ class Monitor(Hook):
                 self._add_dashboard(Tracker(name, self.folder, start, self.settings))
 
     def _add_dashboard(self, dashboard: Dashboard) -> None:
+        """Add a sink that takes pictures as well as metrics."""
         self.sinks.append(dashboard)
         self.dashboards.append(dashboard)
 
@@ -123,6 +124,7 @@ class Monitor(Hook):
             self._finished = True
 
     def state_dict(self) -> StateDict:
+        """The losses and times not yet reported, with the latest learning rate and step."""
         return {"rows": list(self._rows), "lr": self._lr, "iteration": self._iteration}
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -148,6 +150,7 @@ class Monitor(Hook):
             sink.write(iteration, values)
 
     def close(self) -> None:
+        """Close the console and the sinks, and tell the sinks whether the run finished."""
         if self.console is not None:
             self.console.close()
         for sink in self.sinks:

@@ -158,6 +158,7 @@ class Saver(Hook):
         return {"is_spare": self._is_spare.copy()}
 
     def load_state_dict(self, state: StateDict) -> None:
+        """Wait for any write, then restore the list of numbered checkpoints that this run wrote."""
         self.close()
         # These files get deleted, and the checkpoint may be a stranger's.
         self._is_spare = {

@@ -235,6 +235,7 @@ class EarlyStopping(Hook):
             trainer.status = "completed"
 
     def state_dict(self) -> StateDict:
+        """The main score of each evaluation so far."""
         return {"scores": self.scores.copy()}
 
     def load_state_dict(self, state: StateDict) -> None:

@@ -54,6 +54,7 @@ class Batches(Iterator[tuple[ImageList, BatchTargets]]):
     """
 
     def __init__(self, cfg: Config, datasets: Sequence[str], model: nn.Module, stream: int) -> None:
+        """Build a training loader of one pass's batch size, with a seed offset by `stream`."""
         ranks = comm.get_world_size()
         per_rank = max(cfg.SOLVER.IMS_PER_BATCH // ranks // StepOptions.passes_of(cfg), 1)
         cfg = cfg.replaced(
@@ -65,6 +66,7 @@ class Batches(Iterator[tuple[ImageList, BatchTargets]]):
         self._open: Generator[DeviceBatch, None, None] | None = None
 
     def __next__(self) -> tuple[ImageList, BatchTargets]:
+        """The next images and targets, on the model's device."""
         if self._open is None:
             self._loader.start = self._drawn
             self._open = on_device(self._loader, self._device)
@@ -78,9 +80,11 @@ class Batches(Iterator[tuple[ImageList, BatchTargets]]):
         self._open = None
 
     def state_dict(self) -> StateDict:
+        """The number of batches drawn so far."""
         return {"drawn": self._drawn}
 
     def load_state_dict(self, state: StateDict) -> None:
+        """Close the loader, so that it reopens at the saved batch."""
         self.close()
         self._drawn = state["drawn"]
 
@@ -94,6 +98,7 @@ class CustomStep(Step):
     def __init__(
         self, cfg: Config, model: nn.Module, optimizer: Optimizer, device: torch.device
     ) -> None:
+        """Take the step's options from the config, and use `compute` as its forward pass."""
         super().__init__(model, optimizer, device, StepOptions.of(cfg, model, device))
         self.cfg = cfg
         self.network = unwrap(model)
@@ -143,15 +148,18 @@ class CustomStep(Step):
                 part.step()
 
     def close(self) -> None:
+        """Close the extra batch streams that the step keeps."""
         for part in self._kept.values():
             if isinstance(part, Batches):
                 part.close()
 
     def state_dict(self) -> StateDict:
+        """The loss scaler's state, and that of each part that the step keeps."""
         kept = {name: part.state_dict() for name, part in self._kept.items()}
         return super().state_dict() | {"kept": kept}
 
     def load_state_dict(self, state: StateDict) -> None:
+        """Restore the scaler and the kept parts. Refuse a checkpoint that kept other parts."""
         super().load_state_dict(state)
         saved = state.get("kept", {})
         if saved.keys() != self._kept.keys():

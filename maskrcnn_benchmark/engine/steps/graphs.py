@@ -18,6 +18,7 @@ class Recorder:
     """
 
     def __init__(self, device: torch.device) -> None:
+        """Create the CUDA stream and the memory pool that the recorded graphs share."""
         self.stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -56,6 +57,7 @@ class Recorder:
             raise
 
         def replay() -> T:
+            """Replay the CUDA graph, and return the recorded outputs that it has overwritten."""
             graph.replay()
             return result
 

@@ -87,6 +87,7 @@ class Step:
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, device: torch.device, options: StepOptions
     ) -> None:
+        """Collect the optimizer's parameters, and create a loss scaler that is on for float16."""
         self.model = model
         self.optimizer = optimizer
         self.device = device
@@ -213,9 +214,11 @@ class Step:
         """Release whatever the step has opened. The trainer calls it when the run ends."""
 
     def state_dict(self) -> StateDict:
+        """The loss scaler's state."""
         return {"scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: StateDict) -> None:
+        """Restore the loss scaler, but keep the growth interval of the current options."""
         if state.get("scaler"):
             window = {"growth_interval": self.options.loss_scale_window}
             self.scaler.load_state_dict(state["scaler"] | window)

@@ -120,6 +120,7 @@ class StaticBatch:
     """
 
     def __init__(self, shapes: Shapes, images: ImageBatch, targets: Targets | Tensor) -> None:
+        """Allocate zeroed buffers of these shapes, typed like the given images and targets."""
         tensors = zip(_target_tensors(targets).items(), shapes[1:], strict=True)
         buffers: dict[str, Any] = {name: like.new_zeros(shape) for (name, like), shape in tensors}
         self.targets: Targets | Tensor
@@ -138,8 +139,10 @@ class StaticBatch:
 
 
 def _batch_tensors(images: ImageBatch, targets: Targets | Tensor) -> list[Tensor]:
+    """The batch's tensors in a fixed order: pixels, sizes, then those of the targets."""
     return [images.pixels, images.sizes, *_target_tensors(targets).values()]
 
 
 def _target_tensors(targets: Targets | Tensor) -> dict[str, Tensor]:
+    """The targets' tensors by name. A classifier's targets are one tensor of labels."""
     return {_CLASS_LABELS: targets} if isinstance(targets, Tensor) else targets.tensors()

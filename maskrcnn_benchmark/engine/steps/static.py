@@ -79,6 +79,7 @@ class StaticStep(Step):
         capture: bool,
         examples: Callable[[], Iterable[DeviceBatch]] = tuple,
     ) -> None:
+        """Set up a step with no graphs yet, and compile the network if the options ask for it."""
         super().__init__(model, optimizer, device, options)
         self.buckets = buckets
         self.capture = capture
@@ -120,6 +121,7 @@ class StaticStep(Step):
         self._rates = torch.zeros(len(self.optimizer.param_groups), device=self.device).unbind()
 
     def graph_status(self) -> GraphStatus:
+        """How many CUDA graphs are captured, or why none is."""
         count = sum(shape_pass.replay is not None for shape_pass in self.passes.values())
         if count:
             return GraphStatus(captured=True, count=count, update=self._update is not None)
@@ -134,6 +136,7 @@ class StaticStep(Step):
         self.recorder = self._update = self._retired_update = None
 
     def __call__(self, images: ImageList, targets: BatchTargets) -> Losses:
+        """Take one training step, and return its losses."""
         try:
             return self._step(images, targets)
         except torch.OutOfMemoryError as error:

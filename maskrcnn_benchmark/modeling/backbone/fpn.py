@@ -15,6 +15,7 @@ class LastLevelMaxPool(nn.Module):
     """Adds the level P6 to a pyramid: every second pixel of P5."""
 
     def forward(self, x: Tensor) -> list[Tensor]:
+        """One more pyramid level: every second row and column of the last one."""
         return [x[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last)]
 
 
@@ -22,12 +23,14 @@ class LastLevelP6P7(nn.Module):
     """RetinaNet's two further levels. They start from P5 if its channels are `in_channels`."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
+        """Build the two stride-2 convolutions. P6 comes from P5 if the channel counts are equal."""
         super().__init__()
         self.p6 = conv_unit(in_channels, out_channels, 3, 2, init=fan_in_uniform)
         self.p7 = conv_unit(out_channels, out_channels, 3, 2, init=fan_in_uniform)
         self.use_P5 = in_channels == out_channels
 
     def forward(self, c5: Tensor, p5: Tensor) -> list[Tensor]:
+        """The levels P6 and P7, computed from P5 or from C5."""
         p6 = conv_block(p5 if self.use_P5 else c5, self.p6)
         return [p6, conv_block(F.relu(p6), self.p7)]
 
@@ -56,6 +59,7 @@ class FPN(FastPath, nn.Module):
         conv_block: Callable[..., nn.Module],
         top_blocks: nn.Module | None = None,
     ) -> None:
+        """Build a lateral 1x1 and an output 3x3 convolution for each stage that has channels."""
         super().__init__()
         self.inner_blocks = []
         self.layer_blocks = []
@@ -69,6 +73,7 @@ class FPN(FastPath, nn.Module):
         self.averages = False
 
     def forward(self, x: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Merge the stages' maps from the top down, and return the pyramid, finest level first."""
         levels: list[Tensor] = []
         merged = None
         for stage, inner, outer in zip(x[::-1], self.inner_blocks[::-1], self.layer_blocks[::-1]):

@@ -71,6 +71,7 @@ class _Block(nn.Module):
     """The base of residual blocks. It holds the shortcut."""
 
     def __init__(self, in_channels: int, stride: int, style: BlockStyle) -> None:
+        """Build the shortcut's projection, if the block changes the channels or the stride."""
         super().__init__()
         self.downsample: nn.Sequential | None = None
         if in_channels != style.out_channels or stride != 1:
@@ -143,6 +144,7 @@ class Stem(nn.Module):
         self.bn1 = norm(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the 7x7 convolution, norm, ReLU and max pooling, which reach a stride of 4."""
         return F.max_pool2d(conv_block(x, self.conv1, self.bn1, relu=True), 3, 2, 1)
 
 
@@ -217,6 +219,7 @@ class ResNet(FastPath, nn.Module):
         self.last_only = "-C4" in name or "-C5" in name
 
     def forward(self, x: Tensor) -> list[Tensor]:
+        """The feature map of each stage, finest first, or only the last if `last_only`."""
         x = self.stem(x)
         outputs = []
         for name in self.stages:

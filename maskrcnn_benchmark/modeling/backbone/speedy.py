@@ -23,6 +23,7 @@ class Whitening(nn.Module):
     fitted: Tensor
 
     def __init__(self, channels: int) -> None:
+        """Start with filters that copy each 2x2 patch, until they are fitted."""
         super().__init__()
         self.register_buffer("weight", torch.eye(4 * channels).view(-1, channels, 2, 2))
         self.register_buffer("fitted", torch.tensor(False))
@@ -60,6 +61,7 @@ class _Group(nn.Module):
         self.bn2 = _norm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Convolve and halve the map, then add a residual convolution."""
         x = F.gelu(self.bn1(F.max_pool2d(conv_block(x, self.conv1), 2)))
         return x + F.gelu(conv_block(x, self.conv2, self.bn2))
 
@@ -78,4 +80,5 @@ class SpeedyNet(nn.Module):
         )
 
     def forward(self, x: Tensor) -> list[Tensor]:
+        """The last feature map, as a list of one."""
         return [self.groups(conv_block(self.whitening(x), self.projection))]

@@ -72,6 +72,7 @@ class TimmBody(nn.Module):
             ) from error
 
     def forward(self, x: Tensor) -> list[Tensor]:
+        """The chosen feature maps of the timm model, resized where needed to their strides."""
         maps = self._maps(x)
         levels = []
         for place, reduction, stride in zip(

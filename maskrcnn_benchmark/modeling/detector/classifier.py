@@ -46,6 +46,7 @@ class Classifier(Network):
         return Outputs("MODEL.CLASSIFIER.NUM_CLASSES", CLASSIFICATION)
 
     def __init__(self, cfg: Config) -> None:
+        """Build the backbone and the linear class layer, and initialise a ResNet's weights anew."""
         super().__init__(cfg)
         self.backbone = build_backbone(cfg, last_map=True)
         options = cfg.MODEL.CLASSIFIER

@@ -99,6 +99,7 @@ class InputAdapter(nn.Module):
     shift: Tensor
 
     def __init__(self, given: InputFormat) -> None:
+        """Start with the given input format as the wanted one, and keep its scale and shift."""
         super().__init__()
         self.given = self.wanted = given
         for name, values in zip(("scale", "shift"), given.scale_and_shift(), strict=True):
@@ -117,6 +118,7 @@ class InputAdapter(nn.Module):
         self.scale, self.shift = (v.to(self.scale) for v in self.wanted.scale_and_shift())
 
     def forward(self, images: ImageList) -> Tensor:
+        """The images as one tensor, normalised in the format that the weights expect."""
         if isinstance(images, ImageBatch) and images.normalised is None:
             return rescale(images.pixels, images.sizes, self.scale, self.shift, self.wanted.bgr255)
         if self.given == self.wanted:
@@ -144,6 +146,7 @@ class Network(FastPath, nn.Module):
         raise NotImplementedError(f"{cls.__name__} must define the class method `describe`.")
 
     def __init__(self, cfg: Config) -> None:
+        """Record the model's outputs, conventions and class count, and build its input adapter."""
         super().__init__()
         self.outputs = self.describe(cfg)
         self.conventions = conventions_of(cfg)

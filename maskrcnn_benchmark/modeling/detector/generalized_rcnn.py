@@ -43,6 +43,7 @@ class GeneralizedRCNN(AnchorNetwork):
         )
 
     def __init__(self, cfg: Config) -> None:
+        """Build the backbone, the RPN and the RoI heads, and apply the config's conventions."""
         super().__init__(cfg)
         self.roi_heads = build_roi_heads(cfg, self.backbone.out_channels)
         self.adopt(self.conventions)

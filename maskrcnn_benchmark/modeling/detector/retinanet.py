@@ -25,6 +25,7 @@ class AnchorNetwork(DetectionNetwork):
     """
 
     def __init__(self, cfg: Config) -> None:
+        """Build the backbone and the RPN or dense head, with no RoI heads."""
         super().__init__(cfg)
         self.backbone = build_backbone(cfg)
         self.rpn: Any = build_rpn(cfg, self.backbone.out_channels)

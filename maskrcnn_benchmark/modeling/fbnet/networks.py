@@ -97,6 +97,7 @@ class SqueezeExcite(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Scale each channel by a gate that is computed from the map's global average."""
         return x * self.op(x)
 
 
@@ -106,6 +107,7 @@ def _depthwise(channels: int, stride: int, block: Block, style: Style) -> nn.Mod
         return nn.Identity()
 
     def depthwise_unit(stride: int, norm: bool, relu: bool) -> nn.Module:
+        """A depthwise convolution with the block's kernel, and an optional norm and ReLU."""
         return style.unit(channels, channels, block.kernel, stride, channels, norm=norm, relu=relu)
 
     if not block.double_depthwise:
@@ -134,6 +136,7 @@ class InvertedResidual(nn.Module):
         self.se4 = SqueezeExcite(self.out_channels) if block.squeeze_excite else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
+        """Expand, convolve depthwise and project, with the block's shuffle, upsampling and skip."""
         y = self.pw(x)
         if self.groups > 1:
             y = y.unflatten(1, (self.groups, y.shape[1] // self.groups)).transpose(1, 2)
@@ -164,6 +167,7 @@ class Trunk(nn.Module):
         self.stages = stages
 
     def forward(self, x: Tensor) -> list[Tensor]:
+        """The last stage's feature map, as a list of one."""
         return [self.stages(self.first(x))]
 
 
@@ -175,6 +179,7 @@ class EachLevel(nn.Module):
         self.head = head
 
     def forward(self, x: Sequence[Tensor]) -> list[Tensor]:
+        """Apply the same head to each pyramid level."""
         return [self.head(level) for level in x]
 
 
@@ -187,6 +192,7 @@ class AnchorPredictor(nn.Module):
         self.bbox_pred = conv_unit(channels, 4 * num_anchors, 1, init=small_normal)
 
     def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The objectness logits and the box deltas of each level."""
         logits = [conv_block(level, self.cls_logits) for level in x]
         return logits, [conv_block(level, self.bbox_pred) for level in x]
 

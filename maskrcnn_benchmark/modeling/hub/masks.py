@@ -60,6 +60,7 @@ class MaskLosses:
     def __init__(
         self, layers: Sequence[Factors], targets: Targets, frame: Sequence[int], config: LossConfig
     ) -> None:
+        """Draw the true masks, and the random points at which each layer's masks are compared."""
         self.layers = layers
         self.config = config
         device = targets.boxes.device

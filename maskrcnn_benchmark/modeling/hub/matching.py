@@ -65,6 +65,7 @@ def overlaps(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The IoU and the generalised IoU of boxes [..., 4] that broadcast."""
 
     def area(start: Tensor, end: Tensor) -> Tensor:
+        """The area of the boxes with these corners, or 0 where they are inverted."""
         width, height = (end - start).clamp(min=0).unbind(-1)
         return width * height
 

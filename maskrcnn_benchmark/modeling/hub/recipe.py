@@ -30,6 +30,7 @@ class HubRecipe(Recipe):
     largest_cpu_batch = 4
 
     def config_for_weights(self, cfg: Config, stored: Values) -> str:
+        """The name of the shipped fine-tuning config that suits this Hub model and device."""
         name = KINDS[stored_description(cfg)["model_type"]].recipe
         side = stored.get("INPUT.MIN_SIZE_TEST", DEFAULTS["INPUT.MIN_SIZE_TEST"])
         can_shrink = side >= _DETR_CPU_SIDE and not self.fixes_input_size(cfg)

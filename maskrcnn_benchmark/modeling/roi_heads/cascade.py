@@ -23,6 +23,7 @@ class CascadeHead(BoxHead):
     """
 
     def __init__(self, first: BoxHead, later: Sequence[BoxHead]) -> None:
+        """Chain the box heads, and divide each one's gradient to the maps by the stage count."""
         super().__init__(first.feature_extractor, first.predictor, first.padding, first.rules)
         self.later = cast(Sequence[BoxHead], nn.ModuleList(later))
         for module in self.modules():

@@ -45,6 +45,7 @@ class PooledNetwork(FastPath, nn.Module):
         self.out_channels = out_channels
 
     def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
+        """Pool the proposals' features from the maps, and run the head on them."""
         return self.head(self.pooler(x, proposals))
 
 
@@ -61,6 +62,7 @@ class TwoLinearExtractor(FastPath, nn.Module):
         self.fc7 = linear_unit(width, width, norm)
 
     def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
+        """Pool the proposals' features, and apply two linear layers with ReLU."""
         return F.relu(self.fc7(F.relu(_first_linear(self.pooler(x, proposals), self.fc6))))
 
 
@@ -82,6 +84,7 @@ class ConvLinearExtractor(FastPath, nn.Module):
             self.out_channels = width
 
     def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
+        """Pool the proposals' features, and apply the convolutions, then the linear layers."""
         hidden = self.xconvs(self.pooler(x, proposals))
         for name in self.linears:
             layer = getattr(self, name)
@@ -150,6 +153,7 @@ class BoxPredictor(FastPath, nn.Module):
         self.bbox_pred = initialised(nn.Linear(in_channels, 4 * box_classes), tiny_normal)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The class logits and box deltas of each RoI. Maps are average-pooled first."""
         x = x.mean((2, 3)) if x.dim() == 4 else x
         return self.cls_score(x), self.bbox_pred(x)
 
@@ -188,6 +192,7 @@ class ConvExtractor(FastPath, nn.Module):
         self.out_channels = in_channels
 
     def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
+        """Pool the proposals' features, and apply the 3x3 convolutions with ReLU."""
         hidden = self.pooler(x, proposals)
         for name in self.blocks:
             hidden = conv_block(hidden, getattr(self, name), relu=True)

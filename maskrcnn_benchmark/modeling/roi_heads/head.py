@@ -20,6 +20,7 @@ class RoiHead(nn.Module):
     """
 
     def __init__(self, feature_extractor: nn.Module, predictor: nn.Module, padding: str) -> None:
+        """Keep the parts, and note whether both have a fast path and no batch norm."""
         super().__init__()
         self.feature_extractor = feature_extractor
         self.predictor = predictor

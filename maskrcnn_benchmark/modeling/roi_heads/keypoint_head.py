@@ -59,6 +59,7 @@ class KeypointPredictor(FastPath, nn.Module):
         self.out_channels = keypoints
 
     def forward(self, x: Tensor) -> Tensor:
+        """The logits of each keypoint's heatmap, at four times the input's resolution."""
         logits = self.kps_score_lowres(x).float().contiguous()
         return F.interpolate(logits, scale_factor=2, mode="bilinear")
 

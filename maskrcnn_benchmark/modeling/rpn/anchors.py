@@ -77,6 +77,7 @@ class AnchorGenerator(nn.Module):
         pixels: Pixels,
         offset: float = 0.0,
     ) -> None:
+        """Check the sizes and ratios, and compute the anchors of one cell for each level."""
         super().__init__()
         levels = [_flat(level) for level in ([sizes] if len(strides) == 1 else sizes)]
         if len(levels) != len(strides) or len(set(map(len, levels))) != 1:

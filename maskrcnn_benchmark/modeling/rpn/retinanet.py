@@ -53,6 +53,7 @@ class RetinaNetHead(nn.Module):
         prior: float,
         norm: Callable[[int], nn.Module] | None = None,
     ) -> None:
+        """Build the class and box towers, with a class bias that starts every score at `prior`."""
         super().__init__()
         self.cls_tower = ConvSequence()
         self.bbox_tower = ConvSequence()

@@ -147,6 +147,7 @@ class RPNHead(FastPath, nn.Module):
     fast_path = True
 
     def __init__(self, channels: int, num_anchors: int, widths: Sequence[int]) -> None:
+        """Build 3x3 convolutions of these widths, then the objectness and box layers."""
         super().__init__()
         convs = [nn.Conv2d(*pair, 3, padding=1) for pair in pairwise([channels, *widths])]
         channels = widths[-1]

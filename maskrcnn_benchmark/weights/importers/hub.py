@@ -79,6 +79,7 @@ def _fetch(place: str, cfg: Config) -> Checkpoint:
     pinned: dict[str, Any] = {"revision": unquote(revision)} if revision else {}
 
     def download(file: str) -> Path:
+        """Fetch a file of the Hub repository into the cache, and return its path."""
         from huggingface_hub import hf_hub_download
 
         try:
@@ -137,6 +138,7 @@ def read_folder(folder: Path) -> Checkpoint:
     """Read a detector from a local folder in transformers' format."""
 
     def find(file: str) -> Path | None:
+        """The path of this file in the folder, or None if it is not there."""
         return folder / file if (folder / file).is_file() else None
 
     return _import_detector(str(folder), _read_json(folder / CONFIG), find)

@@ -40,6 +40,7 @@ class MaskPredictor(FastPath, nn.Module):
     fast_path = True
 
     def __init__(self, in_channels: int, hidden: int | None, classes: int) -> None:
+        """Build the 1x1 mask layer, after a 2x upsampling layer if `hidden` is given."""
         super().__init__()
         self.conv5_mask: nn.ConvTranspose2d | None = None
         if hidden:
@@ -83,6 +84,7 @@ class _ConvsMaskPredictor(MaskPredictor):
         self.convs = convs
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the convolutions, then predict the mask logits."""
         return super().forward(self.convs(x))
 
 
