@@ -53,7 +53,7 @@ class Tree:
 def walk(top: str | os.PathLike[str], depth: int | None = None) -> Tree:
     """The files under `top`, in folders down to `depth` levels below it if that is given.
 
-    Hidden entries and folders of our own output are passed over, and an unfinished one is refused.
+    Hidden entries, runs, predictions and packages are skipped. A half-written folder is refused.
     Links are followed, unless they lead to a folder above them or lie in one seen before.
     """
     tree = Tree()
