@@ -106,6 +106,7 @@ class AnnotationTable:
     """The indices, among those channels, of the ones that pictures show."""
 
     def __len__(self) -> int:
+        """The number of images."""
         return len(self.image_ids)
 
     def image_path(self, row: int) -> Path:
