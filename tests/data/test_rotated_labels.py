@@ -5,9 +5,11 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from layout_writers import write
 from PIL import Image
 
+from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.data.catalog import build_dataset
 from maskrcnn_benchmark.data.formats import cache
@@ -16,6 +18,10 @@ from maskrcnn_benchmark.data.formats.saving import write_data_set
 from maskrcnn_benchmark.data.formats.survey import survey
 from maskrcnn_benchmark.data.formats.writing import Destination
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import name_classes
+from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
+from maskrcnn_benchmark.structures.classes import Classes
+from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
 
 SIZE = 100, 60
 CORNERS = [[37, 14], [69, 38], [63, 46], [31, 22]]
@@ -281,3 +287,32 @@ def test_masks_become_the_smallest_rotated_boxes(maskrcnn, tmp_path, form):
     assert "1 masks became the smallest rotated boxes" in text
     assert table.classes.names == ("cargo-ship" if form == "dota" else "cargo ship",)
     assert ("became hyphens" in text) == (form == "dota")
+
+
+class OneShip(torch.nn.Module):
+    """A model that finds a rotated box which reaches out of the image."""
+
+    corners = np.subtract([CORNERS], (35, 0))
+
+    def forward(self, images):
+        found = ContinuousBoxList([(0, 14, 34, 46)], SIZE)
+        found.add_field("labels", torch.tensor([1]))
+        found.add_field("scores", torch.tensor([0.9]))
+        found.add_field("obb", RotatedBoxes(torch.tensor(self.corners).float(), SIZE))
+        return [found]
+
+
+@pytest.mark.parametrize("form", HOLDING)
+def test_prelabels_keep_their_corners(maskrcnn, monkeypatch, tmp_path, form):
+    model = OneShip()
+    name_classes(model, Classes(("ship",), (1,)))
+    sizes = ["INPUT.MIN_SIZE_TEST", min(SIZE), "INPUT.MAX_SIZE_TEST", max(SIZE)]
+    detector = Detector(load_config(None, ["MODEL.DEVICE", "cpu", *sizes]), model)
+    monkeypatch.setattr(Detector, "load", lambda *_, **__: detector)
+    image(tmp_path / "a.png")
+    options = "--output", tmp_path / "out", "--format", form
+    code, text = maskrcnn("predict", "stub://", tmp_path / "a.png", *options)
+    assert code == 0 and "Not kept" not in text, text
+    (table,) = tables(tmp_path / "out")
+    assert np.abs(corners_in(table) - model.corners).max() < 0.01
+    assert table.is_prelabelled().all()

@@ -397,9 +397,6 @@ def _batch_source(cfg: Config, datasets: Sequence[DetectionDataset], is_train: b
             f"INPUT.PIXEL_MEAN has {len(cfg.INPUT.PIXEL_MEAN)} values, but image files are read as "
             "RGB, or as their INPUT.CHANNELS. Give three, or one for each of those."
         )
-    if pasting and describe(cfg).rotated:
-        logger.info("Copy-paste is off, since it would cover parts of rotated boxes")
-        pasting = 0.0
     if pasting and not any(dataset.table.has_mask().any() for dataset in tabled):
         logger.info("Copy-paste is off, since the data has no masks")
         pasting = 0.0
