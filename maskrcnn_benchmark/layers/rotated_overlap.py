@@ -7,10 +7,16 @@ _TRACED_ROUNDS = 16
 """An exported graph has no loop. Its suppression is exact for chains of up to this many boxes."""
 
 
+def _following(values: Tensor, dim: int) -> Tensor:
+    """Each vertex's successor along `dim`. Unlike `roll`, this exports for any number of boxes."""
+    first, rest = values.split([1, values.shape[dim] - 1], dim)
+    return torch.cat([rest, first], dim)
+
+
 def polygon_areas(corners: Tensor) -> Tensor:
     """The area [...] of each simple polygon in `corners` [..., V, 2]."""
     x, y = (corners - corners[..., :1, :]).unbind(-1)
-    return (x * y.roll(-1, -1) - y * x.roll(-1, -1)).sum(-1).abs() / 2
+    return (x * _following(y, -1) - y * _following(x, -1)).sum(-1).abs() / 2
 
 
 def paired_intersections(first: Tensor, second: Tensor) -> Tensor:
@@ -22,8 +28,8 @@ def paired_intersections(first: Tensor, second: Tensor) -> Tensor:
     origin = first[..., :1, :]
     a = (first - origin)[..., :, None, :]
     b = (second - origin)[..., None, :, :]
-    a_end = a.roll(-1, -3)
-    b_end = b.roll(-1, -2)
+    a_end = _following(a, -3)
+    b_end = _following(b, -2)
     left = torch.maximum(a[..., 0].minimum(a_end[..., 0]), b[..., 0].minimum(b_end[..., 0]))
     right = torch.minimum(a[..., 0].maximum(a_end[..., 0]), b[..., 0].maximum(b_end[..., 0]))
     gap_left = _height_at(left, a, a_end) - _height_at(left, b, b_end)

@@ -11,16 +11,21 @@ from PIL import Image
 from tiny import tiny_config
 
 from maskrcnn_benchmark.config import load_config
+from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.data.formats.builder import TableBuilder
 from maskrcnn_benchmark.data.loading.build import merged_views
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.media.calibration import Calibration
 from maskrcnn_benchmark.evaluation.detections import to_detections
+from maskrcnn_benchmark.export.checking import check, check_batch, textured, unmatched
+from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of
+from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.predicting.crowds import RetryWithHigherLimits
 from maskrcnn_benchmark.predicting.measurements import measure
 from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.predicting.results import ImageResult, ResultWriter
 from maskrcnn_benchmark.predicting.tables import Tables
 from maskrcnn_benchmark.predicting.tiles import OneTimeWarnings, Tiler
@@ -176,6 +181,9 @@ def eager_to_suppress(has_views=False):
         "MODEL.ROTATED_ON": True,
         "MODEL.HEADS.CHANNELS": 8,
         "DTYPE": "float32",
+        "INPUT.MIN_SIZE_TEST": 235,
+        "MODEL.BACKBONE.CONV_BODY": "R-18-FPN-RETINANET",
+        "MODEL.RETINANET.NUM_CONVS": 1,
         "MODEL.HEADS.ROTATED_NMS": 0.01,
         "MODEL.RETINANET.PRIOR_PROB": 0.9,
         "TEST.DETECTIONS_PER_IMG": 30,
@@ -195,3 +203,21 @@ def test_a_limit_that_was_filled_before_rotated_nms_is_noticed(has_views):
     assert len(found) < 30 and cut_score_of(found) > 0.5
     (found,) = RetryWithHigherLimits(predict, Limits(300))(images)
     assert not cut_score_of(found)
+
+
+def test_an_onnx_file_gives_the_same_rotated_boxes():
+    pytest.importorskip("onnxruntime")
+    cfg, model = eager_to_suppress()
+    torch.nn.init.normal_(model.attached.heads["obb"].predictor.codes.weight, std=0.01)
+    proto = detector_graph(cfg, model)
+    assert all(check(cfg, model, proto)) and check_batch(cfg, proto)
+
+    exported = ExportedModel(proto.SerializeToString())
+    exported_cfg = exported.config_for(Request())
+    assert exported.tasks == ("bbox", "obb") and Tiling.of(exported_cfg).nms_threshold == 0.01
+    found = Predictor(exported_cfg, exported)(textured(235, 300))
+    assert 1 < len(found) < 30 and cut_score_of(found) > 0.5
+    assert_same_boxes(found, Predictor(cfg, model)(textured(235, 300)), slack=0.1)
+
+    outputs = outputs_of(found, torch.ones(2))
+    assert unmatched(outputs, outputs | {"obb": outputs["obb"] + 1}, 1) == 2 * len(found)
