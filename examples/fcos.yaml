@@ -3,6 +3,7 @@ _BASE_: finetune/mask_rcnn_R_18_FPN_cpu
 IMPORTS: [fcos.py]
 MODEL:
   META_ARCHITECTURE: FCOS
+  MASK_ON: False  # --data attaches a mask head where the data has masks
   BACKBONE:
     CONV_BODY: R-18-FPN-RETINANET  # a pyramid from stride 8 to 128
   RETINANET:

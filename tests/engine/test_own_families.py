@@ -56,6 +56,7 @@ def own(monkeypatch):
 @pytest.mark.slow
 def test_fcos_trains_resumes_reports_and_predicts_in_views(shapes, tmp_path, maskrcnn):
     settings = THIN | {"DTYPE": "float32", "SOLVER.CHECKPOINT_PERIOD": 2, "SOLVER.EVALUATIONS": 1}
+    settings["MODEL.MASK_ON"] = False  # Without attached heads, views share their candidates.
     command = ["train", "--config-file", FCOS, "--data", data_folder(shapes), *words(settings)]
     code, text = maskrcnn(*command, "OUTPUT_DIR", tmp_path / "a")
     assert code == 0 and "MODEL.FCOS.NUM_CLASSES 5" in text and "Task: boxes\n" in text
