@@ -79,7 +79,8 @@ def _setting_lines(settings: Settings) -> list[str]:
     for shown in _SHOWN_ORIGINS:
         keys += [key for key, origin in settings.origins.items() if origin is shown]
     too_long = recipe_of(cfg.MODEL.META_ARCHITECTURE).architecture_key
-    keys = [key for key in dict.fromkeys(keys) if key != too_long]
+    # The seed has a line of its own in the log.
+    keys = [key for key in dict.fromkeys(keys) if key not in (too_long, "SEED")]
     values = {key: cfg.value(key) for key in keys[:_MOST_SHOWN]}
     values["DTYPE"] = dtype_name(resolve_dtype(cfg.DTYPE, find_device(cfg.MODEL.DEVICE)))
     lines = [f"{key} {value}  ({settings.origin(key)})" for key, value in values.items()]
