@@ -26,6 +26,7 @@ def test_a_folder_keeps_what_its_run_knew_and_no_path(maskrcnn, small, tmp_path)
     about["backbone_config"]["_name_or_path"] = str(secret / "backbone")
     (start / "config.json").write_text(json.dumps(about))
     words = ["MODEL.WEIGHT", start, "SOLVER.MAX_ITER", 1, "MODEL.HUB.DETECTIONS_PER_IMG", 7]
+    words += ["MODEL.MASK_ON", False]  # A folder has no place for an attached head.
     code, said = maskrcnn("train", "--data", secret, *words, "OUTPUT_DIR", secret / "run")
     assert code == 0, said
 
