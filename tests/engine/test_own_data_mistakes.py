@@ -57,10 +57,10 @@ def test_declined_keypoints_do_not_choose_the_weights(yolo, monkeypatch):
     assert "maskrcnn" in plan_for_data(data, None, ["MODEL.KEYPOINT_ON", False]).cfg.MODEL.WEIGHT
 
 
-def test_a_folder_for_a_weights_file_is_called_a_folder(maskrcnn, yolo):
+def test_a_folder_without_weights_is_no_model(maskrcnn, yolo):
     data = yolo(BOX)
     code, text = maskrcnn("train", "--data", data, "MODEL.WEIGHT", data)
-    assert code == 2 and "is a folder" in text and "model_final.pth" in text
+    assert code == 2 and "There is no checkpoint in" in text and "a run's OUTPUT_DIR" in text
     code, text = maskrcnn("test", "--ckpt", data)
     assert code == 2 and f"There is no checkpoint in {data}" in text
 
