@@ -34,3 +34,7 @@ def publish(settings: Config) -> None:
     """Copy a command's settings into `cfg`, where components written for the original read them."""
     for key, value in flatten(settings).items():
         store(_global_config(), key, value)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), "cfg"})
