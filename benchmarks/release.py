@@ -83,7 +83,7 @@ def make_checkpoint(work: Work, turn: Turn) -> None:
     run = work.checkpoint.parent
     train(work.config(_MASK_RCNN, "OUTPUT_DIR", str(run), "SOLVER.MAX_ITER", 1), 0, False, True)
     if json.loads((run / "summary.json").read_bytes())["operators"] != "native":
-        sys.exit(f"The earlier commit cannot use the working tree's {_KERNELS}.")
+        sys.exit(f"The earlier commit has no working {_KERNELS}.")
     found = Detector.load(work.checkpoint, {_THRESHOLD: 0}, device="cpu").predict(work.images, 0)
     scores = np.sort(np.concatenate([each.scores for each in found]))[::-1]
     turn(float(scores[: _DETECTIONS * len(found)][-1]))
@@ -244,7 +244,12 @@ def unpack(commit: str, folder: Path) -> Path:
     archive = subprocess.check_output(["git", "archive", commit], cwd=_CHECKOUT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
-    shutil.copy(_CHECKOUT / _KERNELS, folder / _KERNELS)
+    if subprocess.check_output(["git", "diff", "--name-only", commit, "csrc"], cwd=_CHECKOUT):
+        # Its code would call today's kernels with other arguments.
+        build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+        subprocess.run(build, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    else:
+        shutil.copy(_CHECKOUT / _KERNELS, folder / _KERNELS)
     return folder
 
 
