@@ -1,11 +1,12 @@
 """Capture work as a CUDA graph. `tests/stand_in.py` lets a CPU rehearse the same logic."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+
+from maskrcnn_benchmark.utils.memory import collection_paused
 
 T = TypeVar("T")
 
@@ -37,7 +38,8 @@ class Recorder:
 
         After a RuntimeError, no earlier graph of this recorder may be replayed.
         """
-        with _without_garbage_collection():
+        gc.collect()  # Freeing an old graph during a capture would break it.
+        with collection_paused():
             return self._record(work)
 
     def _record(self, work: Callable[[], T]) -> Callable[[], T]:
@@ -67,16 +69,3 @@ class Recorder:
 def can_capture(device: torch.device) -> bool:
     """Whether work on `device` can be captured as a graph."""
     return device.type == "cuda"
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Collect garbage before the block, and none in it. Freeing an old graph breaks a capture."""
-    was_enabled = gc.isenabled()
-    gc.collect()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

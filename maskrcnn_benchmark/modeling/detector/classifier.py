@@ -25,7 +25,6 @@ _WHITENING_PIXELS = 5_000_000
 class ClassifierRecipe(Recipe):
     """A classifier is trained by the config that the user names."""
 
-    title = "classifier"
     budget_configs = {"pretrain/cifar10_speedrun": "pretrain/cifar10_speedrun_cpu"}
 
 

@@ -22,7 +22,6 @@ _TRAINING_KEYS = re.compile(
 class RcnnRecipe(Recipe):
     """Fine-tunes a ResNet-50 where there are weights for one, and else a ResNet-18."""
 
-    title = "R-CNN"
     keypoint_weights = "torchvision://keypointrcnn_resnet50_fpn"
     muon_config = "finetune/mask_rcnn_R_18_FPN_muon_cpu"
     """The quickest recipe for a CPU. Its body's rate suits only weights with large kernels."""
