@@ -5,6 +5,7 @@ audit hook counts those calls.
 """
 
 import errno
+import itertools
 import json
 import os
 import random
@@ -100,18 +101,19 @@ def run_forked(words, stop_at=None, fault=None):
     log.write_text("")
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), log.read_text().splitlines()
-    steps, record = [], os.open(log, os.O_WRONLY)
+    record = os.open(log, os.O_WRONLY | os.O_APPEND)
+    numbers = itertools.count()  # Several threads take steps, and each needs its own number.
 
     def hook(event, arguments):
         path = changed_path(event, arguments)
         if path is None or not os.path.abspath(path).startswith(out):
             return
-        steps.append(path)
+        step = next(numbers)
         os.write(record, os.fsencode(path) + b"\n")
-        if fault == "full" and len(steps) > stop_at:
+        if fault == "full" and step >= stop_at:
             if event in ("open", "os.mkdir") and not os.path.lexists(path):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        elif fault and len(steps) == stop_at + 1:
+        elif fault and step == stop_at:
             signal.raise_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
 
     code = 0
