@@ -9,7 +9,7 @@ from pathlib import Path
 from maskrcnn_benchmark.data.formats.saving import MASKS
 from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES, SKIP_MARKER
 from maskrcnn_benchmark.data.media.frames import count_frames
-from maskrcnn_benchmark.engine.detector import Detector, check_threshold
+from maskrcnn_benchmark.engine.detector import Detector, check_every, check_threshold
 from maskrcnn_benchmark.engine.predict_job import PredictJob
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
@@ -47,13 +47,16 @@ def run(arguments: Namespace) -> None:
     """Predict on every input that can be read. If any could not, fail at the end."""
     if arguments.threshold != "auto":
         check_threshold(arguments.threshold)
+    check_every(arguments.every)
     check_parts(arguments.draw or ())
     output = Path(arguments.output).expanduser()
     faults = _Faults()
-    inputs = Inputs(arguments.inputs, faults, _note)
+    inputs = Inputs(arguments.inputs, faults, _note, arguments.every)
     sources = inputs.files
     if not sources:
         raise InputError(NOTHING_TO_PREDICT)
+    if arguments.every > 1 and not any(source.has_frames for source in sources):
+        raise InputError("--every skips frames, but no input is a video or a stack. Leave it out.")
     pictures: Sequence[Path | None] = [None] * len(sources)
     if not arguments.no_pictures:
         pictures = picture_paths(sources, output / PICTURES if arguments.format else output)
@@ -76,11 +79,20 @@ def run(arguments: Namespace) -> None:
         )
         _refuse_needing_masks(arguments, detector)
         threshold = detector.lowest_scores(arguments.threshold)
+        classes = detector.wanted_classes(_class_names(arguments.classes, detector))
         _advise_on_scoring(inputs, detector, arguments.threshold)
         if not files_in(output):
             (output / SKIP_MARKER).touch()
         job = PredictJob(
-            detector, threshold, folder, labels, inputs.last_id, _note, faults, arguments.draw
+            detector,
+            threshold,
+            folder,
+            labels,
+            inputs.last_id,
+            _note,
+            faults,
+            parts=arguments.draw,
+            classes=classes,
         )
         _run_job(job, sources, pictures, output / PREDICTIONS)
         if labels:
@@ -93,6 +105,15 @@ def run(arguments: Namespace) -> None:
     print(f"{summary}: {escaped(output / PREDICTIONS)}")
     if faults.count:
         raise InputError(f"{faults.count} input(s), named above, failed. The rest are done.")
+
+
+def _class_names(given: str | None, detector: Detector) -> list[str] | None:
+    """Split the value of --classes at its commas, unless the whole of it is a class's name."""
+    if given is None:
+        return None
+    if given in detector.class_names:
+        return [given]
+    return [name.strip() for name in given.split(",")]
 
 
 def _refuse_needing_masks(arguments: Namespace, detector: Detector) -> None:
@@ -111,7 +132,7 @@ def _run_job(
     """Do the job, and publish its results even if it stops early."""
     if job.kept:
         _note(f"Going on after the {job.kept} image(s) or frame(s) in {results}.")
-    total = sum(count_frames(source.path) for source in sources)
+    total = sum(count_frames(source.path, source.every) for source in sources)
     try:
         with closing(job.steps(sources, pictures)) as steps:
             for _ in progress(steps, "Predicting", total):

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, overload
 
@@ -43,7 +44,7 @@ from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
-from maskrcnn_benchmark.predicting.prediction import Prediction
+from maskrcnn_benchmark.predicting.prediction import Prediction, labels_of
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.predicting.runners import Model
 from maskrcnn_benchmark.structures.classes import Classes
@@ -154,25 +155,39 @@ class Detector:
         return [self._find_in_given(image, lowest, features) for image in images]
 
     def stream(
-        self, inputs: Any, threshold: Threshold = 0.5, features: bool = False
+        self,
+        inputs: Any,
+        threshold: Threshold = 0.5,
+        features: bool = False,
+        *,
+        classes: str | Iterable[str] | None = None,
+        every: int = 1,
     ) -> Iterator[Prediction]:
         """Yield a prediction for each image, page and frame, which is read only at its turn.
 
         `inputs` is a folder, a video, an annotation file, an image, or any iterable of those.
+        With `classes`, only the objects of those names are kept. With `every`, only every such
+        frame is read: of each video and stack, and of the images that are given in memory.
         """
         lowest = self.lowest_scores(threshold)
+        wanted = self.wanted_classes(classes)
+        check_every(every)
+        frame_numbers = count()
         if _is_one_image(inputs):
             inputs = [inputs]
         for given in inputs:
             if not isinstance(given, str | os.PathLike):
-                yield self._find_in_given(given, lowest, features)
+                if next(frame_numbers) % every == 0:
+                    found = self._find_in_given(given, lowest, features)
+                    yield found.filter(wanted) if wanted else found
                 continue
-            for file in Inputs([os.fspath(given)], complain=_refuse, note=logger.warning).files:
+            for file in Inputs([os.fspath(given)], _refuse, logger.warning, every).files:
                 for frame in self.frames(file):
                     found = self.find(frame.pixels, lowest, features, str(file.path))
                     found.frame = frame.number
+                    found.time = frame.seconds
                     found.original = self.original(frame)
-                    yield found
+                    yield found.filter(wanted) if wanted else found
 
     def evaluate(self, data: Data | None = None, overrides: Overrides = ()) -> Results:
         """Score the model as `maskrcnn test` does, and return `results[dataset][task][metric]`.
@@ -238,9 +253,18 @@ class Detector:
             check_threshold(value)
         return lowest
 
+    def wanted_classes(self, classes: str | Iterable[str] | None) -> list[str] | None:
+        """Check the names of the classes to keep, and return them as a list. None keeps all."""
+        if classes is None:
+            return None
+        names = [classes] if isinstance(classes, str) else list(classes)
+        if not labels_of(names, self.classes):
+            raise InputError("The list of classes to keep is empty. Name one, or give None.")
+        return names
+
     def frames(self, file: MediaFile) -> Iterator[Frame]:
         """Read an image, or each page of a stack or frame of a video, as this model sees it."""
-        return read_frames(file.path, file.size, self._intensity_range, self._channels)
+        return read_frames(file.path, file.size, self._intensity_range, self._channels, file.every)
 
     def original(self, frame: Frame) -> Values | LargeValues:
         """Return all channels of the latest of `frames`, in the file's own values."""
@@ -347,6 +371,12 @@ def as_words(overrides: Overrides) -> list[object]:
     if isinstance(overrides, Mapping):
         overrides = [word for pair in flatten(overrides).items() for word in pair]
     return [os.fspath(word) if isinstance(word, os.PathLike) else word for word in overrides]
+
+
+def check_every(every: int) -> None:
+    """Raise an InputError unless this is a step from one frame to another."""
+    if not isinstance(every, int | np.integer) or every < 1:
+        raise InputError(f"`every` is {every!r}. Give 1 to read all frames, or a higher integer.")
 
 
 def check_threshold(threshold: float | str) -> None:

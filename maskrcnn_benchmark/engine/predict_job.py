@@ -42,6 +42,7 @@ class PredictJob:
     The job holds one image at a time, and reuses what a stopped try of the same command left.
     Images and frames without an id count on from `last_id`. `complain` is told of each input that
     fails, and the others go on. `parts` is what the pictures show, as in `Prediction.draw`.
+    With `classes`, only the objects of those names are kept.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class PredictJob:
         note: Tell,
         complain: Tell,
         parts: Sequence[str] | None = None,
+        classes: Sequence[str] | None = None,
     ) -> None:
         self._detector = detector
         self._threshold = threshold
@@ -63,7 +65,8 @@ class PredictJob:
         self._note = note
         self._complain = complain
         self._parts = parts
-        command = f"{__version__} {detector.identity()} {threshold}"
+        self._classes = classes
+        command = f"{__version__} {detector.identity()} {threshold} {classes}"
         self._earlier = EarlierResults(folder, command)
         self._progress = Progress.of(command)
         self._drafts = folder.draft_folder("results")
@@ -125,7 +128,7 @@ class PredictJob:
     def _frames(self, source: MediaFile) -> Iterator[Frame]:
         """Yield an input's frames. Without a terminal, print now and then which one is reached."""
         is_counted = source.has_frames and not sys.stdout.isatty()
-        count = count_frames(source.path) if is_counted else 0
+        count = count_frames(source.path, source.every) if is_counted else 0
         due = 0.0
         for number, frame in enumerate(self._detector.frames(source), 1):
             if is_counted and time.monotonic() >= due:
@@ -138,12 +141,15 @@ class PredictJob:
         """Return the detections that pass the threshold, and their records, as yet without ids."""
         name = str(source.name)
         everything = self._detector.find(frame.pixels, 0, name=name, warns=False)
-        found = everything.filter(threshold=self._threshold)
+        found = everything.filter(self._classes, self._threshold)
         found.frame = frame.number
+        found.time = frame.seconds
         height, width = frame.pixels.shape[:2]
         image: dict[str, object] = {"id": None, "file_name": name}
         if frame.number is not None:
             image["frame"] = frame.number
+        if frame.time is not None:
+            image["time"] = frame.seconds
         image |= {"width": width, "height": height}
         if source.source:
             image["source"] = source.source

@@ -44,6 +44,8 @@ class MediaFile:
     """The number of pages, which is more than one for a stack or an animation."""
     name: PurePosixPath = PurePosixPath()
     """The path from the deepest folder that holds all inputs, so no two files share one."""
+    every: int = 1
+    """The step from one frame or page that is read to the next."""
 
     @property
     def is_video(self) -> bool:
@@ -66,10 +68,11 @@ class Inputs:
     """The media files that the `given` files, folders and annotations stand for.
 
     `files` has each once, in order, and `tables` the annotations that were read. `complain` is told
-    of inputs that give no file, and `note` of what is left out or renumbered.
+    of inputs that give no file, and `note` of what is left out or renumbered. Of each video and
+    stack, only every `every`th frame is to be read.
     """
 
-    def __init__(self, given: Sequence[str], complain: Tell, note: Tell) -> None:
+    def __init__(self, given: Sequence[str], complain: Tell, note: Tell, every: int = 1) -> None:
         """Find the files that the given entries name, drop repeats, and give each a name."""
         self._complain = complain
         self._note = note
@@ -84,7 +87,10 @@ class Inputs:
         listed = {file.path for file in files if file.source}
         unique = {(f.path, f.id): f for f in files if f.source or f.path not in listed}
         depth = len(os.path.commonprefix(self._folders))
-        self.files = [replace(f, name=_relative_name(f.path, depth)) for f in unique.values()]
+        self.files = [
+            replace(file, name=_relative_name(file.path, depth), every=every)
+            for file in unique.values()
+        ]
         self._add_splits()
         self._count_pages()
         self.last_id = max([0, *(file.id for file in self.files if isinstance(file.id, int))])

@@ -114,7 +114,7 @@ class DrawnCopy:
     def _write(self, pixels: Pixels, frame: Frame) -> None:
         """Append a frame to the draft of a video or a stack, which the first frame opens."""
         if self._add_frame is None:
-            writing = writing_frames(self._draft, self._source.path)
+            writing = writing_frames(self._draft, self._source.path, self._source.every)
             self._add_frame = self._open.enter_context(writing)
         self._add_frame(pixels, frame)
 

@@ -22,7 +22,7 @@ from maskrcnn_benchmark.data.outlines import Ring, trace
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.predicting.results import Record
-from maskrcnn_benchmark.reporting.drawing import draw_detections
+from maskrcnn_benchmark.reporting.drawing import TRACK_IDS, draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.fields import ROTATED, WIDENED, cut_score_of
@@ -38,6 +38,15 @@ Selection = str | int | slice | list[int] | NDArray[np.integer | np.bool_] | tor
 _NOTEBOOK_SIZE = (1024, 1024)
 _DRAWN_SIDE = 4096
 """The long side at which an image that is read by window is drawn."""
+
+
+def labels_of(names: Iterable[str], classes: Classes) -> list[int]:
+    """Return the labels of these class names. An unknown name is refused."""
+    labels = {name: label for label, name in enumerate(classes.names, 1)}
+    try:
+        return [labels[name] for name in names]
+    except KeyError as error:
+        raise InputError(f"There is no class {error}. Name one of {list(labels)}.") from None
 
 
 class Prediction:
@@ -60,6 +69,8 @@ class Prediction:
         """All channels [H, W, C] of the image, in the values of its file or array."""
         self.file_name = file_name
         self.frame = frame
+        self.time: float | None = None
+        """In a video, the seconds since its first frame."""
         self._size = image.shape[1], image.shape[0]
         self._classes = classes
         self._as_seen = found
@@ -81,6 +92,10 @@ class Prediction:
         self.features: NDArray[np.float32] | None = None  # [N, D]
         if found.has_field("features"):
             self.features = found.get_field("features").numpy()
+        self.track_ids: NDArray[np.int64] | None = None
+        """[N]: with tracking, the id of each detection's track from 1, or -1 if it is in none."""
+        if found.has_field(TRACK_IDS):
+            self.track_ids = found.get_field(TRACK_IDS).numpy()
         self._cut_score = cut_score_of(found)
 
     @property
@@ -105,6 +120,7 @@ class Prediction:
         found = self._as_seen[torch.from_numpy(rows)]
         selected = type(self)(self.image, found, self._classes, self.file_name, self.frame)
         selected.original = self.original
+        selected.time = self.time
         selected._cut_score = self._cut_score
         return selected
 
@@ -123,25 +139,17 @@ class Prediction:
         """
         lowest = np.zeros(len(self._classes) + 1, self.scores.dtype)
         if isinstance(threshold, Mapping):
-            lowest[self._labels_of(threshold)] = list(threshold.values())
+            lowest[labels_of(threshold, self._classes)] = list(threshold.values())
         else:
             lowest[:] = threshold
         kept = self.scores >= lowest[self.labels]
         if classes is not None:
             names = [classes] if isinstance(classes, str) else classes
-            kept &= np.isin(self.labels, self._labels_of(names))
+            kept &= np.isin(self.labels, labels_of(names, self._classes))
         selected = self[kept]
         if self._cut_score < lowest[1:].min(initial=1):  # What was cut would not have passed.
             selected._cut_score = 0.0
         return selected
-
-    def _labels_of(self, names: Iterable[str]) -> list[int]:
-        """The labels of these class names. An unknown name is refused."""
-        labels = {name: label for label, name in enumerate(self._classes.names, 1)}
-        try:
-            return [labels[name] for name in names]
-        except KeyError as error:
-            raise InputError(f"There is no class {error}. Name one of {list(labels)}.") from None
 
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:
@@ -246,7 +254,7 @@ class Prediction:
         a crowded image gets fewer. A TIFF that is read by window is drawn at a reduced size.
         """
         image = overview(self.image, _DRAWN_SIDE)
-        fields = ["labels", "scores", "keypoints", ROTATED]
+        fields = ["labels", "scores", "keypoints", ROTATED, TRACK_IDS]
         is_reduced = image.shape != self.image.shape
         if is_reduced:
             fields += ["mask", WIDENED]
@@ -276,6 +284,8 @@ class Prediction:
             image["file_name"] = self.file_name
         if self.frame is not None:
             image["frame"] = self.frame
+        if self.time is not None:
+            image["time"] = self.time
         records = []
         for row, label in enumerate(self.labels):
             record = image | {
@@ -284,6 +294,8 @@ class Prediction:
                 "bbox": self._coco.boxes[row].tolist(),
                 "score": float(self.scores[row]),
             }
+            if self.track_ids is not None and self.track_ids[row] > 0:
+                record["track_id"] = int(self.track_ids[row])
             if self.has_masks:
                 counts = self._encoded_masks[row]
                 record["segmentation"] = {"size": [height, width], "counts": counts}
@@ -313,6 +325,7 @@ class Prediction:
             mask=masks,
             confidence=self.scores.copy(),
             class_id=self.labels - 1,
+            tracker_id=None if self.track_ids is None else self.track_ids.copy(),
             data=data,
         )
 

@@ -60,7 +60,8 @@ def key_of(source: MediaFile) -> str:
     with suppress(OSError):  # It is named when it is read.
         status = source.path.stat()
         stamp = status.st_size, status.st_mtime_ns
-    return json.dumps([str(source.path), str(source.name), source.id, source.size, stamp])
+    names = [str(source.path), str(source.name), source.id]
+    return json.dumps([*names, source.size, source.every, stamp])
 
 
 class EarlierResults:

@@ -25,6 +25,7 @@ _OBJECTS, _COUNTS, _TO_LABEL = RESULT_FILES[2:]
 _IMAGE_COLUMNS = ("file_name", "frame", "image_id")
 _ROTATED_COLUMNS = ("obb_x", "obb_y", "obb_width", "obb_height", "obb_angle")
 _TOTAL = "total"
+_TIME = "time"
 _NOISE_SCORE = 0.05
 """Lower scores add no doubt, since some models give hundreds of them for any image."""
 
@@ -44,6 +45,7 @@ class _Row:
 
     image: tuple[object, ...]
     """The cells of the `_IMAGE_COLUMNS`."""
+    time: float | None
     counts: Counter[str]
     doubt: float
     is_labelled: bool
@@ -61,12 +63,14 @@ class Tables:
         self._names = class_names
         self._rows: list[_Row] = []
         self._has_rotated_boxes = False
+        self._has_times = False
 
     def add(self, result: ImageResult, measurements: Measurements, is_labelled: bool) -> None:
         """Add an image's row. One that `is_labelled` is not suggested for labelling."""
         image = result.image
         row = _Row(
             image=(image["file_name"], image.get("frame"), image["id"]),
+            time=image.get(_TIME),
             counts=Counter(record["category_name"] for record in result.detections),
             doubt=result.doubt,
             is_labelled=is_labelled,
@@ -74,18 +78,21 @@ class Tables:
             measurements=measurements,
         )
         self._rows.append(row)
+        self._has_times |= _TIME in image
         self._has_rotated_boxes |= any("obb" in record for record in result.detections)
 
     def write(self, folder: Path) -> None:
         """Write the tables beside the `predictions.json` in `folder`."""
-        limit_columns = [LIMIT_REACHED] if any(row.is_cut for row in self._rows) else []
+        last_columns = []
+        if any(row.is_cut for row in self._rows):
+            last_columns.append(LIMIT_REACHED)
+        if self._has_times:
+            last_columns.append(_TIME)
 
         def cells(row: _Row, values: Sequence[object]) -> list[object]:
-            """Return a whole line: the image's columns, the `values`, and any limit column."""
-            line = [*row.image, *values]
-            if limit_columns:
-                line.append(int(row.is_cut))
-            return line
+            """Return a whole line: the image's columns, the `values`, and the last columns."""
+            last = {LIMIT_REACHED: int(row.is_cut), _TIME: row.time}
+            return [*row.image, *values, *(last[column] for column in last_columns)]
 
         def class_counts(row: _Row) -> list[int]:
             """The row's count of each class, in the order of the table's columns."""
@@ -93,14 +100,14 @@ class Tables:
 
         write_csv(
             folder / _COUNTS,
-            (*_IMAGE_COLUMNS, *_class_columns(self._names), _TOTAL, *limit_columns),
+            (*_IMAGE_COLUMNS, *_class_columns(self._names, last_columns), _TOTAL, *last_columns),
             (cells(row, [*class_counts(row), row.counts.total()]) for row in self._rows),
         )
         unlabelled = [row for row in self._rows if not row.is_labelled]
         unlabelled.sort(key=lambda row: (not row.is_cut, -row.doubt))
         write_csv(
             folder / _TO_LABEL,
-            (*_IMAGE_COLUMNS, "doubt", "detections", *limit_columns),
+            (*_IMAGE_COLUMNS, "doubt", "detections", *last_columns),
             (cells(row, [round(row.doubt, 3), row.counts.total()]) for row in unlabelled),
         )
         self._write_objects(folder)
@@ -113,16 +120,20 @@ class Tables:
         own_columns = [*_IMAGE_COLUMNS, "class", "score", "x", "y", "width", "height", "area"]
         if self._has_rotated_boxes:
             own_columns += _ROTATED_COLUMNS
+        last_columns = [_TIME] if self._has_times else []
         write_csv(
             folder / _OBJECTS,
-            (*own_columns, *columns),
-            ([*_object_cells(record), *cells] for record, cells in objects),
+            (*own_columns, *columns, *last_columns),
+            (
+                [*_object_cells(record), *cells, *map(record.get, last_columns)]
+                for record, cells in objects
+            ),
         )
 
 
-def _class_columns(names: Sequence[str]) -> list[str]:
+def _class_columns(names: Sequence[str], last_columns: Sequence[str]) -> list[str]:
     """Return the classes' headings. A class that is named like another column gets " (class)"."""
-    reserved = {*_IMAGE_COLUMNS, _TOTAL, LIMIT_REACHED}
+    reserved = {*_IMAGE_COLUMNS, _TOTAL, LIMIT_REACHED, *last_columns}
     class_names = {name.casefold() for name in names}
     columns = []
     for name in names:

@@ -32,6 +32,8 @@ Rectangle = tuple[int, int, int, int]  # left, top, right, bottom
 
 PARTS = ("boxes", "outlines", "fills", "keypoints", "captions")
 """What a picture can show of each object."""
+TRACK_IDS = "track_ids"
+"""The field, int64 [R], with the id of each detection's track from 1, or -1 for no track."""
 _MASK_OPACITY = 0.4
 _CROWD = 50
 """Beyond this many objects, lines and captions get smaller, so that they cover no more."""
@@ -46,6 +48,7 @@ _SHADES = ((0.78, 1.0), (0.3, 1.0), (1.0, 0.6), (0.5, 0.75), (1.0, 0.85), (0.6, 
 """The saturations and values that tell touching objects of one class apart."""
 _WHITE = (255, 255, 255)
 _BLACK = (16, 16, 16)
+_GREY = (160, 160, 160)
 
 # Pillow's own font has little beyond ASCII. It looks for these in the system's font folders.
 _INSTALLED = (
@@ -76,8 +79,8 @@ def draw_detections(
     """A copy of `image` [H, W, 3], RGB, showing the detections that score `threshold` or more.
 
     `detections` are at the image's size. Label `n` is `class_names[n - 1]`. The fields read, all
-    optional, are `labels`, `scores`, `keypoints`, `obb`, and `mask` (M x M or pasted) or `masks`.
-    `window_of` gives the mask of each row of `detections`, in place of those fields.
+    optional, are `labels`, `scores`, `track_ids`, `keypoints`, `obb`, and `mask` (M x M or pasted)
+    or `masks`. `window_of` gives the mask of each row of `detections`, in place of those fields.
 
     `parts` are some of `PARTS`, or "masks" for outlines and fills. By default all are drawn, but a
     crowded picture has no captions, and no boxes around masks.
@@ -99,7 +102,10 @@ def draw_detections(
     boxes = shown.bbox.detach().round().int().tolist()
     has_masks = bool(window_of) or shown.has_field("mask") or shown.has_field("masks")
     colours = [class_colour(label) for label in labels]
-    if has_masks:
+    if shown.has_field(TRACK_IDS):
+        track_ids = shown.get_field(TRACK_IDS).tolist()
+        colours = [class_colour(id) if id > 0 else _GREY for id in track_ids]
+    elif has_masks:
         colours = _distinct_colours(boxes, labels, len(class_names), max(width, height))
     scale = (width * height / max(len(shown) / _CROWD, 1)) ** 0.5
     line = max(round(scale / 400), 1)
@@ -199,6 +205,11 @@ def _captions(shown: BoxList, class_names: Sequence[str]) -> list[tuple[str, str
         known = dict(enumerate(class_names, 1))
         labels = shown.get_field("labels").tolist()
         names = [legible(known.get(n, f"class {n}"), f"class {n}") for n in labels]
+    if shown.has_field(TRACK_IDS):
+        for row, id in enumerate(shown.get_field(TRACK_IDS).tolist()):
+            if id > 0:
+                name, font = names[row]
+                names[row] = f"#{id} {name}", font
     if shown.has_field("scores"):
         scores = [f"{score:.0%}" for score in shown.get_field("scores").tolist()]
     return [(f"{name} {score}".strip(), font) for (name, font), score in zip(names, scores)]

@@ -261,7 +261,7 @@ def test_a_video_is_drawn_frame_by_frame(predict, fitted, photo, tmp_path):
     drawn, found = Video(tmp_path / "out" / clip.name), fitted.predict(pictures_of(clip), 0)
     assert (drawn.length, drawn.rate) == (3, 12)
     assert records(tmp_path / "out") == [
-        record | {"file_name": clip.name, "frame": frame}
+        record | {"file_name": clip.name, "frame": frame, "time": round(frame / 12, 6)}
         for frame, prediction in enumerate(found)
         for record in prediction.to_coco(frame + 1)
     ]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,11 @@ class Frame:
     """In a video, the seconds since the first frame."""
     duration: Fraction | None = None
 
+    @property
+    def seconds(self) -> float | None:
+        """The `time` as results state it, to a microsecond."""
+        return None if self.time is None else round(float(self.time), 6)
+
     def save_original(self, folder: Path, stem: str) -> Path:
         """Write a numbered image with the page's own channels and depth, and give its path."""
         page = self.page
@@ -60,18 +66,24 @@ class Frame:
 
 
 def read_frames(
-    path: Path, size: tuple[int, int] | None = None, limits: Range = (), channels: Channels = ()
+    path: Path,
+    size: tuple[int, int] | None = None,
+    limits: Range = (),
+    channels: Channels = (),
+    every: int = 1,
 ) -> Iterator[Frame]:
     """Yield each frame of a video or page of an image file, decoding it when its turn comes.
 
-    The other arguments are those of `images.raster_of`.
+    With `every`, only the frames 0, `every`, 2 * `every` and so on are read. The other arguments
+    are those of `images.raster_of`.
     """
     if is_video(path):
-        for number, (page, time, duration) in enumerate(Video(path)):
-            yield Frame(raster_of(page, None, limits, channels), page, number, time, duration)
+        for index, (page, time, duration) in enumerate(Video(path, every)):
+            pixels = raster_of(page, None, limits, channels)
+            yield Frame(pixels, page, index * every, time, duration)
         return
     with open_pages(path) as pages:
-        for number, page in enumerate(pages):
+        for number, page in islice(enumerate(pages), 0, None, every):
             pixels = raster_of(page, size, limits, channels)
             yield Frame(pixels, page, number if len(pages) > 1 else None)
 
@@ -90,25 +102,28 @@ def count_pages(path: Path) -> int:
         return 1
 
 
-def count_frames(path: Path) -> int:
+def count_frames(path: Path, every: int = 1) -> int:
     """How many `read_frames` will give: an estimate for a video, and 0 if even that is unknown."""
+    if not is_video(path):
+        return len(range(0, count_pages(path), every))
     try:
-        return Video(path).length if is_video(path) else count_pages(path)
+        return Video(path, every).length
     except InputError:
         return 0
 
 
 @contextmanager
 def writing_frames(
-    path: Path, source: Path
+    path: Path, source: Path, every: int = 1
 ) -> Iterator[Callable[[NDArray[np.uint8], Frame], None]]:
     """Yields a function that adds the picture of a frame of `source` to a drawn copy of it.
 
-    That is an MP4 with the same times for a video, and a TIFF for a stack.
+    That is an MP4 with the same times for a video, and a TIFF for a stack. `every` is what
+    `read_frames` was given.
     """
     if is_video(source):
-        with writing_video(path, Video(source).rate) as add_frame:
+        with writing_video(path, Video(source, every).rate) as add_frame:
             yield lambda picture, frame: add_frame(picture, frame.time, frame.duration)
     else:
-        with closing(StackWriter(path, count_pages(source))) as add_page:
+        with closing(StackWriter(path, count_frames(source, every))) as add_page:
             yield lambda picture, frame: add_page(picture)

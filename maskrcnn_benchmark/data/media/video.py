@@ -42,26 +42,32 @@ class TimedPage(NamedTuple):
 class Video:
     """A video file, whose frames are decoded by iterating over it.
 
-    `rate` is the frames in a second. `length` is the header's estimate of all frames, or 0.
+    Only every `every`th frame is given, starting with the first. The others are decoded, since
+    later frames depend on them, but are not converted. `rate` is how many frames are given for a
+    second of the video. `length` is the header's estimate of how many are given in all, or 0.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, every: int = 1) -> None:
         """Read the video's frame rate, and estimate its frame count from its stated duration."""
         self.path = path
+        self._every = every
         with self._opened() as (container, stream):
             rates = stream.average_rate, stream.guessed_rate
-            self.rate = next((rate for rate in rates if rate and rate <= 1000), _USUAL_RATE)
+            self._rate = next((rate for rate in rates if rate and rate <= 1000), _USUAL_RATE)
             self._seconds = _stated_seconds(container, stream)
-        self.length = round(self._seconds * self.rate)
+        self._length = round(self._seconds * self._rate)
+        self.rate = self._rate / every
+        self.length = len(range(0, self._length, every))
 
     def __iter__(self) -> Iterator[TimedPage]:
         """Decode the frames in order. A damaged video gives those it has, and then an error."""
         av = import_av(self.path)
         count = 0
+        period = 1 / self._rate
         with self._opened() as (container, stream):
             aspect = stream.sample_aspect_ratio or Fraction(1)
             damage = DamageDetector(container.format.name)
-            clock = Clock(container.format.name, stream.time_base or 1 / self.rate, 1 / self.rate)
+            clock = Clock(container.format.name, stream.time_base or period, period)
             # All streams count towards the end, since the header may give the sound's length.
             for packet in container.demux():
                 damage.note_packet(packet)
@@ -74,16 +80,17 @@ class Video:
                 if count:  # A recording may start between two key frames, which is no damage.
                     damage.note_decoded(packet, frames)
                 for frame in frames or ():
-                    page = _page_of(frame, aspect, f"{self.path}, frame {count},")
                     time, duration = clock.place(frame)
-                    yield TimedPage(page, time, duration)
+                    if count % self._every == 0:
+                        page = _page_of(frame, aspect, f"{self.path}, frame {count},")
+                        yield TimedPage(page, time, duration * self._every)
                     count += 1
         remedy = "Copy it again, or convert it to H.264."
-        if not count or damage.reached + 1 / self.rate < _WHOLE * self._seconds:
+        if not count or damage.reached + period < _WHOLE * self._seconds:
             raise InputError(
-                f"The video {self.path} breaks off after {count} of {self.length} frames. {remedy}"
+                f"The video {self.path} breaks off after {count} of {self._length} frames. {remedy}"
             )
-        if damage.has_lost_frames(clock.has_gaps, is_short=count < self.length):
+        if damage.has_lost_frames(clock.has_gaps, is_short=count < self._length):
             raise InputError(
                 f"Some frames of the video {self.path} are damaged or lost, so the numbers of the "
                 f"{count} that were read may be too low. {remedy}"
