@@ -73,10 +73,17 @@ class StandIn(graphs.Recorder):
         if tape.fault:  # Catching the error does not mend a capture.
             raise RuntimeError(tape.fault)
 
+        return self._replay_of(tape), result
+
+    def _cut(self):
+        return self._replay_of(StandIn.recording)
+
+    def _replay_of(self, tape):
+        calls = tape.take_calls()
+
         def replay():
             assert not self.has_lost_a_graph, "A graph replays after its workspace was freed."
-            tape.play()
-            return result
+            tape.play(calls)
 
         return replay
 
@@ -195,9 +202,16 @@ class Tape(TorchDispatchMode):
             tensor, before = self._overwritten.pop()
             tensor.data.copy_(before)
 
+    def take_calls(self):
+        """End a graph, and return its operators."""
+        if threading.get_ident() != self._thread:
+            self.refuse("another thread ends the capture")
+        calls, self._calls = self._calls, []
+        return calls
+
     @torch.no_grad()
-    def play(self):
-        for func, args, kwargs, outputs in self._calls:
+    def play(self, calls):
+        for func, args, kwargs, outputs in calls:
             for old, new in zip(outputs, tree_leaves(func(*args, **kwargs)), strict=True):
                 if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)

@@ -1,7 +1,7 @@
 """The device that a network runs on, and its arithmetic."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
@@ -101,6 +101,13 @@ def tf32_products(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     finally:
         matmul.allow_tf32 = False
         matmul.fp32_precision = "none"
+
+
+def mark_queue(device: torch.device) -> Callable[[], None]:
+    """A function that waits for the work that `device` has been given so far, and for no other."""
+    if device.type != "cuda":
+        return lambda: None
+    return torch.cuda.current_stream(device).record_event().synchronize
 
 
 def select_device(name: str, local_rank: int | None = None) -> torch.device:

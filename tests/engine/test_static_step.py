@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from maskrcnn_benchmark.data import make_data_loader
 from maskrcnn_benchmark.engine.distributed import parallelise
 from maskrcnn_benchmark.engine.loop import HOOKS, Hook
+from maskrcnn_benchmark.engine.steps import graphs, static
 from maskrcnn_benchmark.engine.steps.build import build_step
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.shapes import ShapeBuckets, StaticBatch, static_shapes
@@ -205,6 +206,24 @@ def test_graphs_replay_the_step(data, device, name, settings):
     torch.testing.assert_close(
         *([*step.model.buffers()] for *_, step in (found, expected)), rtol=1e-3, atol=1e-4
     )
+
+
+def test_graphs_serve_batches_with_any_number_of_positives(data, device, monkeypatch):
+    few_slots = {"MODEL.ROI_HEADS.POSITIVE_FRACTION": 0.04}  # Two for each image.
+    cfg, model, batches = setup(data, MASK, few_slots, device)
+    for (_, targets), counts in zip(batches, [(1, 0), (9, 9), (0, 0), (1, 1)], strict=True):
+        targets.counts.clamp_(max=torch.tensor(counts, device=device))
+    used, run_first = set(), graphs.run_first
+
+    def noting(count, jobs):
+        used.add(int(count))
+        run_first(count, jobs)
+
+    monkeypatch.setattr(graphs, "run_first", noting)
+    found = run(cfg, model, batches, "graph")
+    assert is_captured(found[2]) and {1, 4} < used
+    monkeypatch.setattr(static, "skipping_unused_slots", nullcontext)
+    assert_same(found, run(cfg, model, batches, "eager"))
 
 
 def test_graphs_replay_muons_update(data, device, monkeypatch):

@@ -30,6 +30,7 @@ from maskrcnn_benchmark.engine.steps.plain import (
 )
 from maskrcnn_benchmark.engine.steps.shapes import ShapeBuckets, Shapes, StaticBatch, static_shapes
 from maskrcnn_benchmark.errors import TrainingError
+from maskrcnn_benchmark.modeling.roi_heads.used_slots import skipping_unused_slots
 from maskrcnn_benchmark.structures.image_list import ImageBatch, ImageList
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.devices import cudnn_search
@@ -195,7 +196,12 @@ class StaticStep(Step):
     def _accumulate(self, batch: StaticBatch, weight: float) -> Losses:
         """Add the batch's gradients to `flat_gradients`, and return its weighted losses."""
         leaves = list(self._aliases.values())
-        with cudnn_search(self.options.search):
+        run_first = self.recorder.run_first if self.recorder else graphs.run_first
+        with (
+            cudnn_search(self.options.search),
+            skipping_unused_slots(run_first),
+            torch.autograd.set_multithreading_enabled(False),  # `run_first` needs this thread.
+        ):
             objective, losses = self.losses(batch.images, batch.targets, weight)
             found = torch.autograd.grad(objective, leaves, materialize_grads=True)
         # One gradient in another layout would turn the fused sum into a kernel for each.

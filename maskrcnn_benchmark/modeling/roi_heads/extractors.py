@@ -23,6 +23,8 @@ from maskrcnn_benchmark.modeling.make_layers import (
     small_normal,
 )
 from maskrcnn_benchmark.modeling.poolers import Pooler, Regions, make_pooler
+from maskrcnn_benchmark.modeling.roi_heads.used_slots import on_used_slots
+from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
@@ -193,7 +195,12 @@ class ConvExtractor(FastPath, nn.Module):
 
     def forward(self, x: Sequence[Tensor], proposals: Regions) -> Tensor:
         """Pool the proposals' features, and apply the 3x3 convolutions with ReLU."""
-        hidden = self.pooler(x, proposals)
+        pooled = self.pooler(x, proposals)
+        if isinstance(proposals, Rois):
+            return on_used_slots(self._convolve, self, proposals.valid, pooled)
+        return self._convolve(pooled)
+
+    def _convolve(self, hidden: Tensor) -> Tensor:
         for name in self.blocks:
             hidden = conv_block(hidden, getattr(self, name), relu=True)
         return hidden
