@@ -1,9 +1,11 @@
 """The `maskrcnn` command. Nothing heavy is imported before the arguments are known to be right."""
 
+import gc
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from maskrcnn_benchmark.cli.arguments import parse
 from maskrcnn_benchmark.errors import ExportError, InputError, TrainingError
@@ -25,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     module, function = arguments.run.split(":")
     try:
         check_arguments(arguments)
-        command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+        command = getattr(_imported(f"{__name__}.{module}"), function)
         command(arguments)
     except (ExportError, InputError, TrainingError, OSError) as error:
         has_rank = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
@@ -34,3 +36,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)
+
+
+def _imported(name: str) -> ModuleType:
+    """Import a command's module, and keep the garbage collector from ever searching what it loads.
+
+    Those objects are many, and live as long as the process.
+    """
+    from maskrcnn_benchmark.utils.memory import collection_paused
+
+    if name in sys.modules:
+        return sys.modules[name]
+    with collection_paused():
+        module = importlib.import_module(name)
+        gc.freeze()
+    return module

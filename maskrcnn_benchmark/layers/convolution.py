@@ -11,6 +11,7 @@ from maskrcnn_benchmark.layers import epilogue, winograd
 from maskrcnn_benchmark.layers.folding import can_fold, fold
 from maskrcnn_benchmark.layers.native import AutogradContext
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d, LevelNorms
+from maskrcnn_benchmark.layers.operators import operator
 
 Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation, groups
 
@@ -48,7 +49,7 @@ def _onednn_supports(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
-@torch.library.custom_op("maskrcnn::fused_conv2d", mutates_args=())
+@operator("fused_conv2d")
 def _fused_conv2d(
     x: Tensor,
     weight: Tensor,
@@ -98,7 +99,7 @@ def _fused_conv2d(
     return channels_last(y)
 
 
-@_fused_conv2d.register_fake
+@torch.library.register_fake("maskrcnn::fused_conv2d")
 def _fake_fused_conv2d(
     x: Tensor,
     weight: Tensor,
@@ -167,7 +168,9 @@ def _backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return *gradients, None, None, None, None, None
 
 
-_fused_conv2d.register_autograd(_backward, setup_context=_save_for_backward)
+torch.library.register_autograd(
+    "maskrcnn::fused_conv2d", _backward, setup_context=_save_for_backward
+)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

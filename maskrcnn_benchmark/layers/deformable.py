@@ -4,13 +4,13 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import DeformConv2d, deform_conv2d
 
 from maskrcnn_benchmark.layers.convolution import compute_dtype, conv_block
 from maskrcnn_benchmark.layers.standard import Size, as_pair
+from maskrcnn_benchmark.utils.imports import torchvision
 
 
-class _Deformable(DeformConv2d):
+class Deformable(nn.Module):
     """The base of both deformable convolutions, with the original's arguments and first weights."""
 
     def __init__(
@@ -25,9 +25,21 @@ class _Deformable(DeformConv2d):
         deformable_groups: int = 1,
         bias: bool = True,
     ) -> None:
-        geometry = (as_pair(size) for size in (kernel_size, stride, padding, dilation))
-        super().__init__(in_channels, out_channels, *geometry, groups, bias)
+        super().__init__()
+        if in_channels % groups or out_channels % groups:
+            raise ValueError(f"{in_channels} and {out_channels} channels make no {groups} groups")
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.kernel_size = tuple(as_pair(kernel_size))
+        self.stride = tuple(as_pair(stride))
+        self.padding = tuple(as_pair(padding))
+        self.dilation = tuple(as_pair(dilation))
+        self.groups = groups
         self.deformable_groups = deformable_groups
+        shape = out_channels, in_channels // groups, *self.kernel_size
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draw the weights uniformly within 1 / sqrt(fan-in), and zero the bias."""
@@ -47,7 +59,7 @@ class _Deformable(DeformConv2d):
             """The tensor, contiguous and in the precision that the operator runs in."""
             return None if tensor is None else tensor.to(dtype).contiguous()
 
-        y = deform_conv2d(
+        y = torchvision.ops.deform_conv2d(
             widened(x),
             widened(offset),
             widened(self.weight),
@@ -60,7 +72,7 @@ class _Deformable(DeformConv2d):
         return y.to(compute_dtype(x))
 
 
-class DeformConv(_Deformable):
+class DeformConv(Deformable):
     """A convolution whose sampling positions are moved by a given `offset` (DCNv1)."""
 
     def __init__(
@@ -91,7 +103,7 @@ class DeformConv(_Deformable):
         return self._convolve(input, offset, None)
 
 
-class ModulatedDeformConv(_Deformable):
+class ModulatedDeformConv(Deformable):
     """A deformable convolution whose samples are also weighted by a given `mask` (DCNv2)."""
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:

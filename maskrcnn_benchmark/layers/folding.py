@@ -18,6 +18,7 @@ from maskrcnn_benchmark.layers.native import (
     launch,
 )
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d, scale_and_shift
+from maskrcnn_benchmark.layers.operators import operator
 
 _THREADS = 256
 
@@ -97,7 +98,7 @@ def _empty_channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last)
 
 
-@torch.library.custom_op("maskrcnn::fold", mutates_args=())
+@operator("fold")
 def _fold(
     weight: Tensor, norm: list[Tensor], eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -105,7 +106,7 @@ def _fold(
     return FORWARD(_empty_channels_last(weight, dtype), weight, norm, eps)
 
 
-@_fold.register_fake
+@torch.library.register_fake("maskrcnn::fold")
 def _fake_fold(
     weight: Tensor, norm: list[Tensor], eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -153,7 +154,7 @@ def _backward(
     return found, [None] * len(ctx.norm), None, None
 
 
-_fold.register_autograd(_backward, setup_context=_save_for_backward)
+torch.library.register_autograd("maskrcnn::fold", _backward, setup_context=_save_for_backward)
 
 
 def can_fold(weight: Tensor, dtype: torch.dtype, norm: FrozenBatchNorm2d | None) -> bool:

@@ -1,10 +1,11 @@
 """Non-maximum suppression. Shapes: S independent segments of K candidates."""
 
 import torch
-import torchvision
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.native import Arguments, Kernel, launch, random_boxes
+from maskrcnn_benchmark.layers.operators import operator
+from maskrcnn_benchmark.utils.imports import torchvision
 
 
 def _native(
@@ -47,7 +48,7 @@ def _example(generator: torch.Generator) -> Arguments:
 KERNEL = Kernel("nms", _native, _twin, _example)
 
 
-@torch.library.custom_op("maskrcnn::batched_nms", mutates_args=())
+@operator("batched_nms")
 def batched_nms(
     boxes: Tensor, valid: Tensor, labels: Tensor | None, threshold: float, extent: float, limit: int
 ) -> Tensor:
@@ -61,7 +62,7 @@ def batched_nms(
     return KERNEL(boxes.float(), valid.bool(), labels, threshold, extent, max(limit, 0))
 
 
-@batched_nms.register_fake
+@torch.library.register_fake("maskrcnn::batched_nms")
 def _fake_batched_nms(boxes: Tensor, valid: Tensor, *_: object) -> Tensor:
     """The operator's output for tracing: the right shape and dtype, with no values."""
     return valid.new_empty(valid.shape, dtype=torch.bool)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torchvision
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
@@ -24,13 +23,29 @@ def scale_and_shift(statistics: Sequence[Tensor], eps: float) -> tuple[Tensor, T
     return scale, torch.addcmul(bias, mean, scale, value=-1)
 
 
-class FrozenBatchNorm2d(torchvision.ops.FrozenBatchNorm2d):
+class FrozenBatchNorm2d(nn.Module):
     """Batch norm with fixed statistics and scales. As in the original, `eps` starts at zero."""
 
-    eps: float
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
 
     def __init__(self, n: int) -> None:
-        super().__init__(n, eps=0.0)
+        super().__init__()
+        self.eps = 0.0
+        for name, value in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1)):
+            self.register_buffer(name, torch.full((n,), float(value)))
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *rest: Any, **named: Any
+    ) -> None:
+        """Also take the state of a batch norm that was trained, which has counted its batches."""
+        state_dict.pop(f"{prefix}num_batches_tracked", None)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
 
     def statistics(self) -> list[Tensor]:
         """The weight, bias, running mean and running variance."""

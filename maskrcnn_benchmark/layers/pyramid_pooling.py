@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
-import torchvision
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.convolution import channels_last
@@ -23,6 +22,8 @@ from maskrcnn_benchmark.layers.native import (
     launch,
     random_boxes,
 )
+from maskrcnn_benchmark.layers.operators import operator
+from maskrcnn_benchmark.utils.imports import torchvision
 
 # As in csrc/roi_align.h and csrc/cuda/roi_align.cu.
 MAX_LEVELS = 8
@@ -127,6 +128,7 @@ def _twin_backward(
     gradient: Tensor, maps: list[Tensor], rois: _Pooling, accumulate: bool
 ) -> list[Tensor]:
     """`_write_gradients` by torchvision's operator, a level at a time."""
+    torchvision.extension._assert_has_ops()  # Importing it registers the operator.
     for level, scale, members, boxes in _by_level(maps, rois):
         part = gradient[members].to(boxes.dtype).contiguous()
         spread = torch.ops.torchvision._roi_align_backward(
@@ -156,7 +158,7 @@ BACKWARD = Kernel(
 )
 
 
-@torch.library.custom_op("maskrcnn::pool_pyramid", mutates_args=())
+@operator("pool_pyramid")
 def pool_pyramid(
     maps: list[Tensor],
     boxes: Tensor,
@@ -185,7 +187,7 @@ def _fits_kernel(maps: Sequence[Tensor], size: Sequence[int]) -> bool:
     return len(maps) <= MAX_LEVELS and max(size) <= MAX_BINS
 
 
-@pool_pyramid.register_fake
+@torch.library.register_fake("maskrcnn::pool_pyramid")
 def _fake_pool_pyramid(
     maps: list[Tensor],
     boxes: Tensor,
@@ -260,7 +262,9 @@ def _backward(ctx: _Context, gradient: Tensor) -> tuple[list[Tensor] | None, ...
     return maps, None, None, None, None, None, None
 
 
-pool_pyramid.register_autograd(_backward, setup_context=_save_for_backward)
+torch.library.register_autograd(
+    "maskrcnn::pool_pyramid", _backward, setup_context=_save_for_backward
+)
 
 
 _Settings = tuple[list[float], list[int], int, bool]

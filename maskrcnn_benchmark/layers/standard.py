@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.layers.pyramid_pooling import pool
+from maskrcnn_benchmark.utils.imports import torchvision
 
 Size = int | Sequence[int]
 
@@ -71,8 +71,13 @@ class ROIAlign(nn.Module):
         return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio)
 
 
-class ROIPool(torchvision.ops.RoIPool):
+class ROIPool(nn.Module):
     """`roi_pool` as a module."""
+
+    def __init__(self, output_size: Size, spatial_scale: float) -> None:
+        super().__init__()
+        self.output_size = output_size
+        self.spatial_scale = spatial_scale
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
         return roi_pool(input, rois, self.output_size, self.spatial_scale)

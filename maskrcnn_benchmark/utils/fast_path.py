@@ -55,7 +55,10 @@ def _declaring(kind: type) -> type:
     return next(base for base in kind.__mro__ if "fast_path" in vars(base))
 
 
-@torch.compiler.assume_constant_result
 def _class_has_fast_path(kind: type) -> bool:
     """The answer of `has_fast_path` for a class, which torch.compile takes for a constant."""
     return getattr(kind, "fast_path", False) and not _overridden_by_class(kind, _declaring(kind))
+
+
+# This is all that `torch.compiler.assume_constant_result` does, after importing the compiler.
+_class_has_fast_path._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -4,9 +4,29 @@ import importlib
 import importlib.util
 import os
 import sys
+from functools import reduce
 from types import ModuleType
+from typing import Any
 
 from maskrcnn_benchmark.errors import InputError
+
+
+class OnFirstUse:
+    """A module that is imported when one of its names is first read.
+
+    Only its top package is imported by name, since threads that start at different depths of one
+    package can block each other.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._package, *self._path = name.split(".")
+
+    def __getattr__(self, attribute: str) -> Any:
+        return reduce(getattr, [*self._path, attribute], importlib.import_module(self._package))
+
+
+torchvision = OnFirstUse("torchvision")
+"""torchvision, for modules that prediction imports. It loads the compiler, which takes seconds."""
 
 
 def import_file(

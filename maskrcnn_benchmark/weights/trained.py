@@ -1,10 +1,11 @@
 """The one way from a trained model's name to its config and its network."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import follows_detectron2
@@ -21,6 +22,14 @@ from maskrcnn_benchmark.weights.run_folder import RunFolder, file_of, weights_at
 from maskrcnn_benchmark.weights.sources import read_source
 
 _REMEDY = "Name a trained checkpoint of this config with --ckpt or MODEL.WEIGHT."
+_DRAWING = (
+    Tensor.uniform_,
+    Tensor.normal_,
+    nn.init.uniform_,
+    nn.init.normal_,
+    nn.init.kaiming_uniform_,
+)
+"""The functions that fill a tensor with random numbers. All of `nn.init` draws through them."""
 
 
 class Trained:
@@ -78,7 +87,8 @@ class Trained:
 
     def build(self) -> nn.Module:
         """The network with all its weights, on the CPU and in evaluation mode."""
-        model = build_detection_model(self.cfg)
+        with _WithoutRandomWeights():  # A weight that the checkpoint lacks is an error below.
+            model = build_detection_model(self.cfg)
         checkpointer = DetectronCheckpointer(self.cfg, model)
         checkpointer.restore(self.source, self._checkpoint, resume=False)
         if "origin" in self._checkpoint and (unused := _unused(checkpointer.report.skipped)):
@@ -90,6 +100,23 @@ class Trained:
         # No checkpointer takes these over or saves them, since further training outdates them.
         set_info(model, thresholds=ModelInfo.from_dict(self._checkpoint).thresholds)
         return model.eval()
+
+
+class _WithoutRandomWeights(TorchFunctionMode):
+    """A block that sets parameters to zero where it would draw them, for a model that loads all."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        if function in _DRAWING and isinstance(target, nn.Parameter):
+            return nn.init.zeros_(target)
+        return function(*args, **kwargs)
 
 
 def _unused(skipped: Sequence[str]) -> list[str]:

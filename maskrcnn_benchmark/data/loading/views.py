@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from typing import TypeVar
 
 import cv2
 import numpy as np
 import torch
-import torchvision.transforms.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -25,8 +25,11 @@ from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.structures.segmentation_mask import HALF
 from maskrcnn_benchmark.structures.targets import Objects, Outlines
+from maskrcnn_benchmark.utils.imports import torchvision
 
-_ADJUSTMENTS = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
+Adjustable = TypeVar("Adjustable", Image.Image, torch.Tensor)
+
+_ADJUSTMENTS = ("adjust_brightness", "adjust_contrast", "adjust_saturation", "adjust_hue")
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(len(_ADJUSTMENTS))
 _BAND_PIXELS = 2**21
 _AT_OBJECTS = 0.5
@@ -115,7 +118,7 @@ class View:
             return adjust_bands(image, self.colours)
         picture = Image.fromarray(image)
         for which, factor in self.colours:
-            picture = _ADJUSTMENTS[which](picture, factor)
+            picture = _adjusted(picture, which, factor)
         return np.asarray(picture)
 
     def planes(self, image: torch.Tensor) -> torch.Tensor:
@@ -126,7 +129,8 @@ class View:
             if self.crop
             else self._adjust_tensor_colours(image)
         )
-        image = F.resize(image, list(self.shape), antialias=self.antialias)
+        resize = torchvision.transforms.functional.resize
+        image = resize(image, list(self.shape), antialias=self.antialias)
         if self.crop:
             image = self._adjust_tensor_colours(image)
         return image.flip([axis for axis, flip in zip((2, 1), self.flips) if flip])
@@ -134,7 +138,7 @@ class View:
     def _adjust_tensor_colours(self, image: torch.Tensor) -> torch.Tensor:
         """Apply the view's colour jitter to the first three channels of the image."""
         for which, factor in self.colours:
-            image = torch.cat([_ADJUSTMENTS[which](image[:3], factor), image[3:]])
+            image = torch.cat([_adjusted(image[:3], which, factor), image[3:]])
         return image
 
     def boxlist(self, target: BoxList) -> BoxList:
@@ -234,6 +238,11 @@ class View:
             self._to_view(table.vertices[starts[0] : starts[-1]], pixels),
             table.run_ends[first_run:end_run],
         )
+
+
+def _adjusted(image: Adjustable, which: int, factor: float) -> Adjustable:
+    """Apply one of torchvision's colour `_ADJUSTMENTS`."""
+    return getattr(torchvision.transforms.functional, _ADJUSTMENTS[which])(image, factor)
 
 
 def _resized_by_pillow(image: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.uint8]:

@@ -10,8 +10,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torchvision.transforms
-import torchvision.transforms.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -21,7 +19,10 @@ from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation, re
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.image_list import InputFormat
+from maskrcnn_benchmark.utils.imports import OnFirstUse, torchvision
 from maskrcnn_benchmark.utils.registry import Registry
+
+F = OnFirstUse("torchvision.transforms.functional")
 
 Target = TypeVar("Target", bound=BoxList | None)
 

@@ -26,6 +26,7 @@ from maskrcnn_benchmark.engine.steps import graphs
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.steps.shapes import Frame, ShapeBuckets
 from maskrcnn_benchmark.engine.steps.static import StaticStep
+from maskrcnn_benchmark.layers.deformable import Deformable
 from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.layers.norm import SYNCHRONISED
 from maskrcnn_benchmark.modeling.detector import describe
@@ -245,7 +246,8 @@ def _operator_obstacle(model: nn.Module, device: torch.device, dtype: torch.dtyp
     """Which of the model's operators a CUDA graph cannot hold. Empty if it can hold all."""
     if operator_status(device, dtype) != "native":
         return "fallback operators wait for the device"
-    is_deformable = any(isinstance(m, torchvision.ops.DeformConv2d) for m in model.modules())
+    kinds = Deformable, torchvision.ops.DeformConv2d
+    is_deformable = any(isinstance(module, kinds) for module in model.modules())
     if is_deformable and Version(torchvision.__version__) < _DEFORMS_ON_STREAM:
         return (
             f"torchvision before {_DEFORMS_ON_STREAM} leaves deformable convolutions out of a graph"

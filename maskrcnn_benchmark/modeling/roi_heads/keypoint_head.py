@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.layers.operators import operator
 from maskrcnn_benchmark.modeling import registry
 from maskrcnn_benchmark.modeling.assignment import masked_mean
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
@@ -24,7 +25,7 @@ from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
 
-@torch.library.custom_op("maskrcnn::enlarged_peaks", mutates_args=())
+@operator("enlarged_peaks")
 def enlarged_peaks(maps: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     """Find the maximum of each heat map, after enlarging it to the size of its box.
 
@@ -43,7 +44,7 @@ def _empty_results(maps: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     return maps.new_empty(maps.shape[:2]), sizes.new_empty(maps.shape[:2])
 
 
-enlarged_peaks.register_fake(_empty_results)
+torch.library.register_fake("maskrcnn::enlarged_peaks", _empty_results)
 
 
 class KeypointPredictor(FastPath, nn.Module):
