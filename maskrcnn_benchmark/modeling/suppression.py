@@ -11,6 +11,7 @@ from torch import Tensor
 
 from maskrcnn_benchmark.layers.nms import batched_nms
 from maskrcnn_benchmark.structures.box_batch import Rois, box_sides, clip_boxes, take
+from maskrcnn_benchmark.utils.symbols import shapes_are_fixed
 
 _LABEL_BOUND = 2**32
 
@@ -86,7 +87,8 @@ class Suppressor:
     def __call__(self, candidates: Rois) -> Rois:
         """The surviving `candidates`, grouped by image and then by class.
 
-        The candidates may be in any order, and have the fields `scores` and `labels`.
+        The candidates may be in any order, and have the fields `scores` and `labels`. Within
+        `fixing_shapes`, the result is padded to the limit, best first, and has no room for ties.
         """
         scores = candidates.fields["scores"]
         labels = candidates.fields["labels"]
@@ -106,16 +108,22 @@ class Suppressor:
                 candidates.boxes[rows], valid, labels[rows], self.threshold, extent, limit
             )
 
-        if most > 0 and not self.as_detectron2:
+        drops_ties = self.as_detectron2 or shapes_are_fixed()
+        if most > 0 and not drops_ties:
             # NMS stops at the limit, which is far cheaper than finishing. Ties take a second pass.
             best = scores[rows].masked_fill(~survivors(valid, most), torch.inf)
             lowest = F.pad(best, (0, 1), value=torch.inf).amin(1)
             valid = valid & (scores[rows] >= lowest[:, None])
-        valid = survivors(valid, most if self.as_detectron2 and most > 0 else rows.shape[1])
+        valid = survivors(valid, most if drops_ties and most > 0 else rows.shape[1])
         if self.as_detectron2:
             boxes = clip_boxes(candidates.boxes, candidates.sizes[images], candidates.pixels)
             candidates = replace(candidates, boxes=boxes)
             valid = valid & (box_sides(boxes, candidates.pixels) > 0).all(1)[rows]
+        if shapes_are_fixed():
+            count = rows.shape[1]
+            ranks = torch.arange(count, device=rows.device).masked_fill(~valid[0], count).float()
+            places = ranks.topk(min(most, count) if most > 0 else count, largest=False).indices
+            return replace(candidates.take(rows[0, places]), valid=valid[0, places])
         kept = rows[valid.nonzero(as_tuple=True)]
         kept = kept[(images[kept] * _LABEL_BOUND + labels[kept]).argsort(stable=True)]
         return candidates.take(kept)

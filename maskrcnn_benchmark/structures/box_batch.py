@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
-from maskrcnn_benchmark.utils.symbols import greater, lesser
+from maskrcnn_benchmark.utils.symbols import greater, lesser, shapes_are_fixed
 
 
 def take(values: Tensor, slots: Tensor) -> Tensor:
@@ -131,8 +131,11 @@ class Rois:
 
         With `slots`, there are that many whatever the data: too few are padded, and of too many
         each image loses its last. None drops all padding, the one step whose shape varies.
+        Within `fixing_shapes`, None keeps every row.
         """
-        if slots is None:
+        if slots is None and shapes_are_fixed():
+            rows = torch.arange(len(wanted), device=wanted.device)
+        elif slots is None:
             rows = wanted.nonzero()[:, 0]
         else:
             rows = torch.where(wanted, self.ranks, len(wanted)).argsort(stable=True)[:slots]
@@ -160,9 +163,13 @@ class Rois:
     def boxlists(self) -> list[BoxList]:
         """The RoIs and their fields as one BoxList for each image.
 
-        The RoIs must be without padding, and in the images' order.
+        The RoIs must be in the images' order, and without padding unless shapes are fixed.
         """
-        parts = self.by_image(self.boxes, *self.fields.values())
+        columns = dict(self.fields)
+        if shapes_are_fixed():
+            for name in sorted(columns.keys() & {"scores", "labels"}):
+                columns[name] = columns[name].masked_fill(~self.valid, 0)
+        parts = self.by_image(self.boxes, *columns.values())
         boxlists = []
         for (boxes, *fields), (height, width) in zip(parts, self.sizes.long().tolist()):
             boxlist = boxlist_type(self.pixels)(boxes, (width, height))

@@ -1,8 +1,31 @@
-"""The lesser and the greater of two sizes, which may be symbols of an exported graph."""
+"""Sizes in an exported graph, which are symbols unless the graph's shapes are fixed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import cast
 
 import torch
+
+_fixed = ContextVar("fixed", default=False)
+
+
+@contextmanager
+def fixing_shapes() -> Iterator[None]:
+    """A block in which detectors keep their padding, so that no shape follows from the data.
+
+    They take one image at a time. A detection with the label 0 and the score 0 is padding.
+    """
+    token = _fixed.set(True)
+    try:
+        yield
+    finally:
+        _fixed.reset(token)
+
+
+def shapes_are_fixed() -> bool:
+    """Whether the caller is within `fixing_shapes`."""
+    return not torch.compiler.is_dynamo_compiling() and _fixed.get()
 
 
 def lesser(a: int, b: int) -> int:

@@ -35,6 +35,7 @@ from maskrcnn_benchmark.structures.fields import QUERY_FEATURES
 from maskrcnn_benchmark.structures.image_list import FeatureMaps, ImageBatch, ImageList, sizes_of
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.devices import without_cudnn_attention
+from maskrcnn_benchmark.utils.symbols import shapes_are_fixed
 
 HUB_DETECTOR = "HubDetector"
 
@@ -230,7 +231,8 @@ class HubDetector(DetectionNetwork):
         frames = sizes_of(images)
         mask = None
         height, width = self._frame(images, x)
-        if self.kind.reads_padding and (self.pad_to or not torch.compiler.is_exporting()):
+        may_be_padded = self.pad_to or shapes_are_fixed() or not torch.compiler.is_exporting()
+        if self.kind.reads_padding and may_be_padded:
             rows = torch.arange(height, device=x.device)[:, None] < frames[:, 0, None, None]
             mask = rows & (torch.arange(width, device=x.device) < frames[:, 1, None, None])
         if self.pad_to or not self.kind.reads_padding:

@@ -16,12 +16,15 @@ from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
 from maskrcnn_benchmark.modeling.registry import ROI_BOX_FEATURE_EXTRACTORS, ROI_BOX_PREDICTOR
 from maskrcnn_benchmark.modeling.roi_heads import extractors  # noqa: F401  (it registers)
 from maskrcnn_benchmark.modeling.roi_heads.head import RoiHead
-from maskrcnn_benchmark.modeling.suppression import Suppressor
+from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs
 from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils.symbols import shapes_are_fixed
 
 _ROIS_AT_ONCE = 256
+_PAIRS_PER_PROPOSAL = 4
+"""Where shapes are fixed, the best pairs of proposal and class enter NMS: this many a proposal."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,12 @@ class BoxHead(RoiHead):
         """Every pair of proposal and class that scores enough, decoded to a box, before NMS."""
         outputs = [self.predict(features, part) for part in self._chunks(proposals)]
         scores, codes, sources = map(torch.cat, zip(*outputs, strict=True))
-        rows, columns = (scores > self.rules.min_score).nonzero(as_tuple=True)
+        if shapes_are_fixed():
+            scores = scores.masked_fill(~proposals.valid[:, None], -1)
+            best = best_pairs(scores[None], _PAIRS_PER_PROPOSAL * len(scores))
+            rows, columns, _ = (values[0] for values in best)
+        else:
+            rows, columns = (scores > self.rules.min_score).nonzero(as_tuple=True)
         found = proposals.take(rows)
         labels = columns + 1
         codes = codes.unflatten(1, (codes.shape[1] // 4, 4))[rows, self._box_columns(labels)]
@@ -145,6 +153,8 @@ class BoxHead(RoiHead):
         boxes = clip_boxes(boxes, found.sizes[found.images], found.pixels)
         valid = (box_sides(boxes, found.pixels) >= self.rules.min_size).all(1)
         fields = {"scores": scores[rows, columns], "labels": labels}
+        if shapes_are_fixed():
+            valid = valid & (fields["scores"] > self.rules.min_score)
         return replace(found, boxes=boxes, valid=valid, fields=fields)
 
     def _chunks(self, rois: Rois) -> list[Rois]:
