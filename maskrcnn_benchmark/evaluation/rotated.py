@@ -12,11 +12,7 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data.datasets import TableDataset
 from maskrcnn_benchmark.evaluation.coco_format import EvaluatedImage, Results
 from maskrcnn_benchmark.evaluation.results import PER_CLASS
-from maskrcnn_benchmark.layers.rotated_overlap import (
-    bounds_meet,
-    paired_intersections,
-    polygon_areas,
-)
+from maskrcnn_benchmark.layers.rotated_overlap import bounds_meet, polygon_overlaps
 
 Floats = NDArray[np.float64]
 
@@ -96,7 +92,10 @@ def _match(
     """
     matched = np.zeros((len(_IOU_THRESHOLDS), len(found)), bool)
     ignored = np.zeros_like(matched)
-    pairs = _close_pairs(found, true, crowd)
+    if not len(found) or not len(true):
+        return matched, ignored
+    columns = close_pairs(found, true, crowd, _IOU_THRESHOLDS[0])
+    pairs = list(zip(*(column.tolist() for column in columns), strict=True))
     pairs.sort(key=lambda pair: (pair[0], crowd[pair[1]], -pair[2], -pair[1]))
     for level, threshold in enumerate(_IOU_THRESHOLDS.tolist()):
         taken = set()
@@ -111,29 +110,26 @@ def _match(
     return matched, ignored
 
 
-def _close_pairs(
-    found: Floats, true: Floats, crowd: NDArray[np.bool_]
-) -> list[tuple[int, int, float]]:
-    """The detection, the object and their overlap, for the pairs that reach the lowest threshold.
+def close_pairs(
+    found: NDArray[np.floating],
+    true: NDArray[np.floating],
+    crowd: NDArray[np.bool_],
+    least: float,
+) -> tuple[NDArray[np.int64], NDArray[np.int64], Floats]:
+    """The detection, the object and the overlap of each pair that overlaps by `least` or more.
 
-    The overlap is the IoU, or with a crowd the share of the detection that lies in it.
+    The overlap is the IoU, or with a crowd the share of the detection that lies in it. The pairs
+    are in the order of their detections, and then of their objects.
     """
-    pairs: list[tuple[int, int, float]] = []
-    if not len(true):
-        return pairs
-    objects = torch.from_numpy(true)
-    for start in range(0, len(found), _BLOCK):
-        block = torch.from_numpy(found[start : start + _BLOCK])
-        rows, columns = bounds_meet(block, objects).nonzero(as_tuple=True)
-        shared = paired_intersections(block[rows], objects[columns])
-        own = polygon_areas(block)[rows]
-        union = own + polygon_areas(objects)[columns] - shared
-        whole = torch.where(torch.from_numpy(crowd)[columns], own, union)
-        overlaps = shared / whole.clamp(min=1e-12)
-        close = overlaps >= _IOU_THRESHOLDS[0]
-        detections = rows[close] + start
-        pairs += zip(detections.tolist(), columns[close].tolist(), overlaps[close].tolist())
-    return pairs
+    detections = torch.tensor(found, dtype=torch.float64)
+    objects = torch.tensor(true, dtype=torch.float64)
+    blocks = enumerate(detections.split(_BLOCK))
+    pairs = torch.cat(
+        [bounds_meet(one, objects).nonzero() + torch.tensor([n * _BLOCK, 0]) for n, one in blocks]
+    )
+    overlaps = polygon_overlaps(pairs, detections, objects, torch.tensor(crowd))
+    close = overlaps >= least
+    return pairs[close, 0].numpy(), pairs[close, 1].numpy(), overlaps[close].numpy()
 
 
 def _class_precision(images: list[EvaluatedImage], objects: int) -> Floats:

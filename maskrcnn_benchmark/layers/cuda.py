@@ -12,7 +12,7 @@ from cuda.bindings import driver, nvrtc
 from maskrcnn_benchmark.utils.files import atomic_write, cache_dir, resource_dir
 
 # These must round as their CPU versions do, to find the same ties and the same pixels.
-_EXACT_SOURCES = ("nms", "match", "mask_targets")
+_EXACT_SOURCES = ("nms", "match", "mask_targets", "polygon_overlap", "rotated_nms")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -1,7 +1,15 @@
-"""The overlap of rotated boxes, and suppression by it. A box is its four corners in order."""
+"""The overlap of polygons, and the suppression of rotated boxes by it.
+
+A polygon is its vertices in order, and a rotated box its four corners. `polygon_overlaps` and
+`rotated_nms` run native kernels. The rest is plain PyTorch, which has gradients and can be traced.
+
+Shapes: A and B polygons of V vertices, P pairs, R rotated boxes.
+"""
 
 import torch
 from torch import Tensor
+
+from maskrcnn_benchmark.layers.native import Arguments, Kernel, ceil_div, launch, random_boxes
 
 _TRACED_ROUNDS = 16
 """An exported graph has no loop. Its suppression is exact for chains of up to this many boxes."""
@@ -63,8 +71,74 @@ def bounds_meet(first: Tensor, second: Tensor) -> Tensor:
     return (starts_before & ends_after).all(2)
 
 
-def rotated_nms(corners: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
-    """Which boxes [R] greedy NMS keeps within each class. Of two equal scores, the first wins."""
+def _native_overlaps(pairs: Tensor, first: Tensor, second: Tensor, regions: Tensor) -> Tensor:
+    """`polygon_overlaps` by the native kernel."""
+    overlaps = first.new_empty(len(pairs))
+    inputs = [tensor.contiguous() for tensor in (pairs, first, second, regions)]
+    fields = [*inputs, overlaps, len(pairs), len(first), len(second), first.shape[1]]
+    grid = (ceil_div(len(pairs), 256), 1)
+    launch("polygon_overlap", "polygon_overlap", fields, grid=grid, block=256)
+    return overlaps
+
+
+def _twin_overlaps(pairs: Tensor, first: Tensor, second: Tensor, regions: Tensor) -> Tensor:
+    """`polygon_overlaps` in plain PyTorch."""
+    rows, columns = pairs.unbind(1)
+    shared = paired_intersections(first[rows], second[columns])
+    own = polygon_areas(first)[rows]
+    whole = torch.where(regions[columns], own, own + polygon_areas(second)[columns] - shared)
+    return (shared / whole.clamp(min=1e-12)).nan_to_num(0).clamp(max=1)
+
+
+def _random_corners(generator: torch.Generator, count: int) -> Tensor:
+    """Tilted parallelograms [count, 4, 2] that overlap each other often."""
+    left, top, right, bottom = random_boxes(generator, count).unbind(1)
+    x = torch.lerp(left, right, torch.rand(count, generator=generator))
+    y = torch.lerp(top, bottom, torch.rand(count, generator=generator))
+    corners = [x, top, right, y, left + right - x, bottom, left, top + bottom - y]
+    return torch.stack(corners, 1).view(count, 4, 2)
+
+
+def _example_overlaps(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the kernel is checked against its twin."""
+    pairs = torch.randint(20, (300, 2), generator=generator)
+    first = _random_corners(generator, 20).double()
+    second = _random_corners(generator, 20).double()
+    return pairs, first, second, torch.rand(20, generator=generator) < 0.3
+
+
+OVERLAP_KERNEL = Kernel("polygon_overlap", _native_overlaps, _twin_overlaps, _example_overlaps)
+
+
+def polygon_overlaps(
+    pairs: Tensor, first: Tensor, second: Tensor, regions: Tensor | None = None
+) -> Tensor:
+    """The IoU [P] in float64 of `pairs` [P, 2] of indices into `first` and `second` [A or B, V, 2].
+
+    For the second polygons that are `regions` [B], it is the share of the first one inside them.
+    """
+    if regions is None:
+        regions = second.new_zeros(len(second), dtype=torch.bool)
+    are_alike = first.shape[1:] == second.shape[1:] and first.shape[2:] == (2,)
+    if not are_alike or pairs.shape[1:] != (2,) or regions.shape != second.shape[:1]:
+        shapes = [list(tensor.shape) for tensor in (pairs, first, second, regions)]
+        raise ValueError(f"expected pairs, two lists of like polygons and flags, got {shapes}")
+    return OVERLAP_KERNEL(pairs.long(), first.double(), second.double(), regions.bool())
+
+
+def _native_nms(corners: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    """`rotated_nms` by the native kernel."""
+    order = scores.argsort(descending=True, stable=True)
+    ranked = corners.detach().float()[order].contiguous()
+    bounds = torch.cat([ranked.amin(1), ranked.amax(1)], 1)
+    keep = torch.ones_like(order, dtype=torch.bool)
+    fields = [ranked, bounds, labels.long()[order], keep, len(order), float(threshold)]
+    launch("rotated_nms", "rotated_nms", fields, grid=(1, 1), block=512)
+    return keep.scatter(0, order, keep)
+
+
+def _twin_nms(corners: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    """`rotated_nms` in plain PyTorch, which measures every pair whose bounds meet."""
     rows = torch.arange(scores.shape[0], device=scores.device)
     is_tie = (scores[:, None] == scores) & (rows[:, None] < rows)
     ranks_above = (scores[:, None] > scores) | is_tie
@@ -83,3 +157,22 @@ def rotated_nms(corners: Tensor, scores: Tensor, labels: Tensor, threshold: floa
         if not is_traced and torch.equal(before, kept):
             break
     return kept
+
+
+def _example_nms(generator: torch.Generator) -> Arguments:
+    """Random arguments on which the kernel is checked against its twin."""
+    scores = torch.randint(50, (150,), generator=generator) / 50
+    labels = torch.randint(2, (150,), generator=generator)
+    return _random_corners(generator, 150), scores, labels, 0.3
+
+
+NMS_KERNEL = Kernel("rotated_nms", _native_nms, _twin_nms, _example_nms)
+
+
+def rotated_nms(corners: Tensor, scores: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    """Which boxes [R] greedy NMS keeps within each class. Of two equal scores, the first wins."""
+    if torch.compiler.is_exporting():
+        return _twin_nms(corners, scores, labels, threshold)
+    if corners.shape != (len(scores), 4, 2) or not scores.shape == labels.shape == (len(scores),):
+        raise ValueError(f"corners {list(corners.shape)}, scores and labels differ in shape")
+    return NMS_KERNEL(corners, scores, labels, threshold)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskrcnn_benchmark.data.loading.views import View
-from maskrcnn_benchmark.layers.rotated_overlap import bounds_meet, paired_iou, polygon_areas
+from maskrcnn_benchmark.layers.rotated_overlap import bounds_meet, polygon_areas, polygon_overlaps
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.fields import (
     CUT,
@@ -283,7 +283,8 @@ def _rotated_iou(a: Tile, b: Tile, shown_by_a: Boxes, shown_by_b: Boxes) -> NDAr
     first = _clipped_polygons(first.numpy()[rows], frames)
     second = _clipped_polygons(second.numpy()[columns], frames)
     overlaps = np.zeros((len(a.boxes), len(b.boxes)))
-    overlaps[rows, columns] = paired_iou(first, second).numpy()
+    partners = torch.arange(len(rows))[:, None].expand(-1, 2)
+    overlaps[rows, columns] = polygon_overlaps(partners, first, second).numpy()
     return overlaps
 
 

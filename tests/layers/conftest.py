@@ -16,6 +16,7 @@ from maskrcnn_benchmark.utils.files import resource_dir
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 LAUNCHING_MODULES = (
     *("epilogue", "focal_loss", "folding", "mask_targets", "matching", "nms", "pyramid_pooling"),
+    "rotated_overlap",
 )
 ARGUMENT_STRUCTS = {
     "epilogue": "EpilogueArgs",
@@ -24,7 +25,9 @@ ARGUMENT_STRUCTS = {
     "mask_targets": "MaskTargetArgs",
     "match": "MatchArgs",
     "nms": "NmsArgs",
+    "polygon_overlap": "PolygonOverlapArgs",
     "roi_align": "RoiAlignArgs",
+    "rotated_nms": "RotatedNmsArgs",
 }
 
 

@@ -13,10 +13,13 @@
 #include "focal_loss.h"
 #include "folding.h"
 #include "mask_targets.h"
+#include "polygons.h"
 #include "roi_align.h"
 
 extern "C" {
 void nms(const NmsArgs*, int);
+void rotated_nms(const RotatedNmsArgs*, int);
+void polygon_overlap(const PolygonOverlapArgs*, int);
 void match_best(const MatchArgs*, int);
 void match_assign(const MatchArgs*, int);
 void mask_targets(const MaskTargetArgs*, int);
@@ -102,6 +105,24 @@ void fuzz_nms() {
   nms(&a, 1);
   for (i64 i = 0; i < all; ++i) REQUIRE(a.valid[i] || !a.keep[i]);
   for (i64 s = 0; s < segments; ++s) REQUIRE(std::count(a.keep + s * count, a.keep + (s + 1) * count, true) <= a.limit);
+}
+
+void fuzz_rotated_nms() {
+  const i64 count = between(0, 30);
+  const RotatedNmsArgs a{array(8 * count, [] { return real(-20, 100); }), array(count, box),
+                         array(count, [] { return wide_integer(0, 2); }), filled(count, true), count, real(0, 1)};
+  rotated_nms(&a, 1);
+  REQUIRE(count == 0 || a.keep[0]);
+}
+
+void fuzz_polygon_overlap() {
+  const i64 count = between(0, 9), firsts = between(0, 4), seconds = between(0, 4), vertices = between(0, 7);
+  auto polygons = [=](i64 number) { return array(2 * vertices * number, [] { return double(real(-20, 100)); }); };
+  const PolygonOverlapArgs a{array(2 * count, [] { return wide_integer(0, 3); }), polygons(firsts), polygons(seconds),
+                             array(seconds, [] { return between(0, 1) > 0; }), filled(count, double(NAN)),
+                             count, firsts, seconds, vertices};
+  polygon_overlap(&a, 1);
+  for (i64 i = 0; i < count; ++i) REQUIRE(a.overlaps[i] >= 0 && a.overlaps[i] <= 1);
 }
 
 void fuzz_match() {
@@ -255,6 +276,8 @@ const struct {
   void (*run)();
 } TARGETS[] = {
     {"nms", fuzz_nms},
+    {"rotated_nms", fuzz_rotated_nms},
+    {"polygon_overlap", fuzz_polygon_overlap},
     {"match_best match_assign", fuzz_match},
     {"mask_targets", fuzz_mask_targets},
     {"encode_masks", fuzz_encode_masks},
