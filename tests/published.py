@@ -58,10 +58,8 @@ def published_weights(folder, has_large_kernels=True):
     Yields an object whose `has_coco` can be set to False, so that torchvision's downloads fail.
     """
     write_timm_resnet(folder / TIMM_RESNET, has_large_kernels)
-    detectors = {
-        name: write_torchvision_detector(folder, name)
-        for name in ("maskrcnn_resnet50_fpn", "keypointrcnn_resnet50_fpn")
-    }
+    names = "maskrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn_v2", "keypointrcnn_resnet50_fpn"
+    detectors = {name: write_torchvision_detector(folder, name) for name in names}
     site = SimpleNamespace(has_coco=True)
     real_entries = torchvision.models.get_model_weights
 

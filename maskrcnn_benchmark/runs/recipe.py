@@ -227,8 +227,10 @@ def _choose_default_recipe(plan: Plan, has_keypoints: bool, given_weights: Check
     before = plan.request
     if has_keypoints and _may_learn_keypoints(plan):
         plan.choose({"MODEL.WEIGHT": _DEFAULT_RECIPE.keypoint_weights})
+    elif not on_cpu:
+        plan.choose({"MODEL.WEIGHT": _DEFAULT_RECIPE.gpu_weights}, Origin.MACHINE)
     try:
-        read_source(plan.cfg.MODEL.WEIGHT, plan.cfg)
+        _take_imported_architecture(plan, read_source(plan.cfg.MODEL.WEIGHT, plan.cfg))
     except DownloadError as error:
         plan.notes.append(
             f"COCO weights cannot be downloaded, so this starts from ImageNet weights. {error}"
@@ -261,10 +263,15 @@ def _suit_given_weights(plan: Plan, on_cpu: bool, weights: Checkpoint) -> None:
             plan.use_recipe(_DEFAULT_RECIPE.config(on_cpu=False, is_small=True))
     if is_from_scratch:
         plan.choose(_DEFAULT_RECIPE.from_scratch, Origin.DERIVED)
-    _choose_differing(plan, _DEFAULT_RECIPE.imported_architecture(weights.get("own_settings", {})))
+    _take_imported_architecture(plan, weights)
     stored = weights.get("config", {})
     if stored.get("MODEL.META_ARCHITECTURE") == plan.cfg.MODEL.META_ARCHITECTURE:
         _choose_differing(plan, _DEFAULT_RECIPE.stored_architecture(stored))
+
+
+def _take_imported_architecture(plan: Plan, weights: Checkpoint) -> None:
+    """Choose the layers that another project's weights have, where they differ from the plan's."""
+    _choose_differing(plan, _DEFAULT_RECIPE.imported_architecture(weights.get("own_settings", {})))
 
 
 def _choose_differing(plan: Plan, architecture: Values) -> None:

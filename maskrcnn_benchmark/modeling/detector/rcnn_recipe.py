@@ -22,7 +22,11 @@ _TRAINING_KEYS = re.compile(
 class RcnnRecipe(Recipe):
     """Fine-tunes a ResNet-50 where there are weights for one, and else a ResNet-18."""
 
+    gpu_weights = "torchvision://maskrcnn_resnet50_fpn_v2"
+    """The start on a GPU, where its larger box head costs little. It serves for boxes alone too,
+    since its box AP is above that of the Faster R-CNN with the same layers."""
     keypoint_weights = "torchvision://keypointrcnn_resnet50_fpn"
+    """The start for keypoints, which has no second version."""
     muon_config = "finetune/mask_rcnn_R_18_FPN_muon_cpu"
     """The quickest recipe for a CPU. Its body's rate suits only weights with large kernels."""
     muon_needs = (

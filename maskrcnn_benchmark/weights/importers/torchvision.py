@@ -113,6 +113,8 @@ def import_detector(state: Mapping[str, Tensor], name: str = "") -> Checkpoint:
         del conventions["MODEL.FROZEN_BN_EPS"]  # A frozen norm's state does not show it.
     model = {_renamed(key, one_stage, has_norms): value for key, value in state.items()}
     checkpoint: Checkpoint = {"model": model, "conventions": conventions}
+    if has_norms and not one_stage:
+        checkpoint["own_settings"] = _second_architecture(model)
     name = name or _coco_model_like(model)
     if name:
         names = published(name).meta["categories"][1:]
@@ -120,6 +122,22 @@ def import_detector(state: Mapping[str, Tensor], name: str = "") -> Checkpoint:
         checkpoint["class_ids"] = ids
         checkpoint["class_names"] = [f"N/A {i}" if n == "N/A" else n for i, n in zip(ids, names)]
     return checkpoint
+
+
+def _second_architecture(model: Mapping[str, Tensor]) -> dict[str, object]:
+    """The settings by which the v2 R-CNNs differ from the first ones.
+
+    Their batch norms are frozen. That suits small batches, and lets the step be captured.
+    """
+    settings: dict[str, object] = {
+        "MODEL.FPN.NORM": "FrozenBN",
+        "MODEL.RPN.NUM_CONVS": 2,
+        "MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR": "FPNXconv1fcFeatureExtractor",
+        "MODEL.ROI_BOX_HEAD.NORM": "FrozenBN",
+    }
+    if any(key.startswith("roi_heads.mask.") for key in model):
+        settings["MODEL.ROI_MASK_HEAD.NORM"] = "FrozenBN"
+    return settings
 
 
 def _coco_model_like(model: Mapping[str, Tensor]) -> str:
