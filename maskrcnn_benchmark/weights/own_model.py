@@ -71,15 +71,20 @@ def recipe_for_weights(settings: Settings, checkpoint: Checkpoint) -> str:
 
 
 def recipe_settings(settings: Settings, checkpoint: Checkpoint) -> dict[str, object]:
-    """What that recipe says of the keys that the `settings` leave open. The values are text.
+    """What that recipe says of the keys that the `settings` leave open. The values may be text.
 
-    A program's config that names the family is taken to hold its recipe already, since nothing
-    shows which of its default values are meant.
+    What suits the model's size overrules a recipe's file, but no other layer. A program's config
+    that names the family is taken to hold its recipe already, since nothing shows which of its
+    default values are meant.
     """
     name = recipe_for_weights(settings, checkpoint)
     if not name or settings.origin(_FAMILY) is Origin.PROGRAM:
         return {}
     values = settings.only_open({s.key: s.written for s in read_settings(find_config(name))})
+    cfg = settings.filled(model_settings(settings, checkpoint), Origin.WEIGHTS).cfg
+    for key, value in recipe_of(cfg.MODEL.META_ARCHITECTURE).size_settings(cfg).items():
+        if settings.origin(key) in (Origin.DEFAULT, Origin.RECIPE):
+            values[key] = value
     if settings.origin("MODEL.WEIGHT") is Origin.PROGRAM:
         logger.warning(
             "The config names no model, so the recipe %s sets these keys, which had their default "

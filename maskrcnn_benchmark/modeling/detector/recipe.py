@@ -31,6 +31,10 @@ class Recipe:
         """
         return ""
 
+    def size_settings(self, cfg: Config) -> Values:
+        """The settings that suit the size of such weights, and so overrule that config's."""
+        return {}
+
     def fixes_input_size(self, cfg: Config) -> bool:
         """Whether the model takes one image size only, which the data must not change."""
         return bool(cfg.INPUT.FIXED_SIZE)

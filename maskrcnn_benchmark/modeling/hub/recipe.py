@@ -6,6 +6,7 @@ from maskrcnn_benchmark.config.defaults import DEFAULTS
 from maskrcnn_benchmark.config.node import Values
 from maskrcnn_benchmark.modeling.detector.recipe import Recipe
 from maskrcnn_benchmark.modeling.hub.kinds import KINDS, stored_description
+from maskrcnn_benchmark.modeling.hub.rates import authors_rates
 
 _DETR_CPU_SIDE = 512
 """The short side of the images in DETR's recipe for a CPU."""
@@ -42,6 +43,10 @@ class HubRecipe(Recipe):
         if name == "detr" and can_shrink and not cfg.MODEL.DEVICE.startswith("cuda"):
             return "finetune/detr_cpu"
         return f"finetune/{name}"
+
+    def size_settings(self, cfg: Config) -> Values:
+        """The rates that the model's authors give to its size."""
+        return authors_rates(stored_description(cfg))
 
     def fixes_input_size(self, cfg: Config) -> bool:
         """Whether every image is stretched or padded to one size."""
