@@ -88,6 +88,8 @@ class Run:
     _loader: BaseTrainingLoader | None = field(default=None, init=False)
     has_callbacks: bool = False
     """Whether a script's own code runs between the steps."""
+    start_knows_classes: bool = field(default=False, init=False)
+    """Whether this is a new run from weights that know every class that the data labels."""
 
     @staticmethod
     def build(
@@ -193,6 +195,7 @@ class Run:
             tables = self.training_tables()
             taught = [t.classes.names[n - 1] for t in tables for n in set(t.labels.tolist())]
             rows.warn_of_lost(taught or classes.names)
+            self.start_knows_classes = rows.knows(taught or classes.names)
             rows.carry_over(unwrap(self.model), classes.names)
             self.checkpointer.class_rows = None
         name_classes(self.model, classes)

@@ -20,6 +20,12 @@ def log_outcome(cfg: Config) -> None:
     folder = RunFolder(cfg.OUTPUT_DIR)
     summary = folder.read_summary()
     _log_best_scores(summary)
+    if has_start_won(summary):
+        logger.warning(
+            "Training did not improve on the starting weights, so they stay this run's model. "
+            "The trained one is %s. More labels or a lower SOLVER.BASE_LR may help.",
+            escaped(str(folder.final_checkpoint)),
+        )
     if diagnosis := summary.get("learned_nothing"):
         lines = [f"This run learned next to nothing. {diagnosis['symptom']} Likely causes:"]
         lines += [f"  {cause}" for cause in diagnosis["causes"]]
@@ -28,9 +34,14 @@ def log_outcome(cfg: Config) -> None:
         logger.info("%s", escaped(_next_command(cfg)))
 
 
+def has_start_won(summary: Summary) -> bool:
+    """Whether the best model is the starting weights, since no trained one scored as high."""
+    return summary.get("best_iteration") == 0 and bool(summary.get("chosen_by"))
+
+
 def _log_best_scores(summary: Summary) -> None:
     """Log a line for each test set, with the best model's first metric of each task."""
-    step = summary.get("best_iteration")
+    when = "the start" if has_start_won(summary) else f"step {summary.get('best_iteration')}"
     model = "best model" if summary.get("chosen_by") else "model"
     for name, tasks in summary.get("best", {}).items():
         scores = []
@@ -39,7 +50,7 @@ def _log_best_scores(summary: Summary) -> None:
             if _is_score(metrics.get(metric)):
                 scores.append(f"{task} {metric} {metrics[metric]:.3f}")
         if scores:
-            line = f"On {name}, the {model} (step {step}) has {', '.join(scores)}."
+            line = f"On {name}, the {model} ({when}) has {', '.join(scores)}."
             logger.info("%s", escaped(f"{line} {role_of(name, summary)}".rstrip()))
 
 

@@ -16,7 +16,7 @@ from maskrcnn_benchmark.data.record import DataRecord
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
 from maskrcnn_benchmark.reporting.history import TESTED, History, read_summary, saved_config
-from maskrcnn_benchmark.reporting.outcome import role_of
+from maskrcnn_benchmark.reporting.outcome import has_start_won, role_of
 from maskrcnn_benchmark.reporting.review import Review
 from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.input_paths import require_run_folder
@@ -201,6 +201,8 @@ def _scored_sets(folder: Path, summary: Summary, history: History) -> list[Score
             sets[name].origin = f"Of {summary.get('model')}."
         elif name in summary.get("best", {}) and best.exists():
             origin = f"Of the best model, after step {summary.get('best_iteration') or 0:,}."
+            if has_start_won(summary):
+                origin = "Of the starting weights, which training did not improve on."
             origin += f" {role_of(name, summary)}".rstrip()
             sets[name] = ScoredSet(name, summary["best"][name], origin, run_files.BEST_RESULTS)
         elif best.exists():

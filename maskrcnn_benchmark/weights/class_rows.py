@@ -44,6 +44,10 @@ class SavedRows:
             if layout and key in state:
                 self.tensors[key] = _ClassLayer(layout, fresh.clone(), state[key])
 
+    def knows(self, names: Iterable[str]) -> bool:
+        """Whether the weights have a class of each of these names."""
+        return set(map(plain_name, names)) <= set(map(plain_name, self.names))
+
     def warn_of_lost(self, taught: Iterable[str]) -> None:
         """Warn of the weights' classes that are not among `taught`, which the new data labels."""
         kept = set(map(plain_name, taught))

@@ -272,7 +272,12 @@ class RunFolder:
         The file of `starting_weights` is copied too, since the run still needs it.
         """
         folder = Path(self.path)
+        needed = Path(starting_weights).expanduser().resolve()
         checkpoints = sorted(folder.glob(run_files.ANY_CHECKPOINT)) if saves else []
+        if checkpoints == [self.best_checkpoint] and needed != self.best_checkpoint.resolve():
+            has_only_its_start = self._is_false_start() and self.read_best().get("iteration") == 0
+            if has_only_its_start:
+                checkpoints.pop().unlink()
         records = [folder / name for name in run_files.RECORDS if (folder / name).exists()]
         if not checkpoints:
             records = [path for path in records if path.is_file()]
@@ -281,7 +286,6 @@ class RunFolder:
         names = (folder / f"earlier_run_{number}" for number in count(1))
         aside = next(name for name in names if not name.exists())
         aside.mkdir()
-        needed = Path(starting_weights).expanduser().resolve()
         for file in (*checkpoints, *records):
             if file.resolve() == needed or not checkpoints:
                 shutil.copy2(file, aside)

@@ -200,6 +200,15 @@ def test_evaluations_are_thinned_only_as_needed(clock, cost, count):
     assert len(run.evaluated) == count and 0.9 * SECONDS <= clock.now <= 1.05 * SECONDS
 
 
+@pytest.mark.parametrize("cost, overruns", [(20, False), (150, False), (300, True), (700, True)])
+def test_scoring_the_start_is_in_the_budget_and_leaves_some_training(clock, caplog, cost, overruns):
+    run = Simulated(clock, cost)
+    run.trainer.hook_of(Validation).scores_start = True
+    run.run()
+    assert run.evaluated[0] == 0 and run.trainer.train_seconds > 0.15 * SECONDS
+    assert (clock.now > SECONDS) == overruns == ("overrun" in caplog.text)
+
+
 def test_a_final_pass_that_cannot_fit_leaves_some_training(clock, caplog):
     run = Simulated(clock, 900).run()
     assert len(run.evaluated) == 1 and clock.now - 900 == pytest.approx(SECONDS / 4, rel=0.1)

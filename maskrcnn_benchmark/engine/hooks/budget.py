@@ -214,8 +214,11 @@ class TimeBudget(Hook):
             return
         self._first_step = trainer.iteration + 1
         self._preparations = trainer.step.preparations
-        self._startup_allowance = _STARTUP_LIMIT * max(self.seconds - self.spent, 0)
-        self._refund_slow_start(self._tick(trainer), has_prepared=bool(self._preparations))
+        starting = self._tick(trainer)
+        if not trainer.iteration:
+            self._refund_slow_scoring(trainer.evaluation_seconds)
+        self._startup_allowance = _STARTUP_LIMIT * max(self.seconds - self.spent + starting, 0)
+        self._refund_slow_start(starting, has_prepared=bool(self._preparations))
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
         """Time the step. Review the plan now and then, and whenever an evaluation comes due."""
@@ -272,6 +275,20 @@ class TimeBudget(Hook):
         self._new_times.append(_StepTime(seconds, has_prepared or self._has_just_prepared))
         self._preparations = trainer.step.preparations
         self._has_just_prepared = has_prepared
+
+    def _refund_slow_scoring(self, seconds: float) -> None:
+        """Take back as much of the starting weights' `seconds` as would leave too little training.
+
+        The final evaluation is taken to last as long.
+        """
+        room = max((_TARGET - _MIN_TRAINING) * self.seconds - seconds, 0)
+        if seconds > room:
+            self.spent -= seconds - room
+            logger.warning(
+                "Running the starting weights took %.0f s, so this run may overrun "
+                "SOLVER.MAX_MINUTES. Raise that, or test on fewer images.",
+                seconds,
+            )
 
     def _refund_slow_start(self, seconds: float, has_prepared: bool) -> None:
         """Take back from `spent` what these `seconds` of the start exceed its allowance by."""

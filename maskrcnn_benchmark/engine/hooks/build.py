@@ -24,6 +24,7 @@ from maskrcnn_benchmark.engine.loop import HOOKS, Hook, Trainer
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer
+from maskrcnn_benchmark.weights.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from maskrcnn_benchmark.engine.assembly import Run
@@ -96,6 +97,10 @@ def _validation_hooks(
     if budget:
         budget.limit_evaluations(evaluator, schedule, final_test)
         due = budget.due
+    saves = run.folder and cfg.SAVE_CHECKPOINTS and isinstance(run.checkpointer, Checkpointer)
+    may_keep_best = bool(saves) and solver.KEEP_BEST
+    scores_end = final_test or schedule.times > 0
+    scores_start = run.start_knows_classes and may_keep_best and scores_end and not mlperf.LOG
     validation = Validation(
         evaluator,
         monitor,
@@ -103,11 +108,13 @@ def _validation_hooks(
         targets,
         loss_period=solver.TEST_PERIOD,
         background=cfg.TEST.BACKGROUND,
+        scores_start=scores_start,
     )
 
     hooks: list[Hook] = []
-    saves = run.folder and cfg.SAVE_CHECKPOINTS and isinstance(run.checkpointer, Checkpointer)
-    if saves and schedule.repeats and solver.KEEP_BEST and comm.is_main_process():
+    has_best = run.iteration > 0 and RunFolder(run.folder).best_checkpoint.exists()
+    has_choice = schedule.repeats or scores_start or has_best
+    if may_keep_best and has_choice and comm.is_main_process():
         folders = [data.folder for data in evaluator.sets]
         hooks.append(BestKeeper(run.checkpointer, folders, solver.BEST_BY_MEAN))
     if not mlperf.LOG:  # It would be on the clock.

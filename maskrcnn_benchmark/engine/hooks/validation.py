@@ -104,6 +104,7 @@ class Validation(Hook):
         targets: Mapping[str, float],
         loss_period: int = 0,
         background: bool = False,
+        scores_start: bool = False,
     ) -> None:
         self.evaluator = evaluator
         self.monitor = monitor
@@ -112,17 +113,21 @@ class Validation(Hook):
         self.loss_period = loss_period
         """The period, in steps, at which an evaluation also computes the losses. 0 is never."""
         self.background = background
+        self.scores_start = scores_start
+        """Whether the starting weights are evaluated, as those of step 0."""
         self.latest = Evaluation(-1, {})
         self.outputs: list[RankOutput] = []
         """This rank's predictions for each test set, from the latest evaluation."""
         self._pending: _PendingEvaluation | None = None
 
     def before_train(self, trainer: Trainer) -> None:
-        """Evaluate the step that a run resumes from, if that is due.
+        """Evaluate the starting weights, or the step that a run resumes from if that is due.
 
         A checkpoint is written before its step is evaluated, and the targets may be new.
         """
-        if trainer.iteration and self.due(trainer):
+        if self.scores_start:
+            logger.info("The starting weights know these classes, so they are scored first")
+        if self.scores_start or (trainer.iteration and self.due(trainer)):
             self.evaluate(trainer, background=False)
 
     def after_step(self, trainer: Trainer, record: StepRecord) -> None:
@@ -181,7 +186,7 @@ class Validation(Hook):
         earlier_status = trainer.status
         trainer.status = ""  # So that a status which these scores set can be told from it.
         self.monitor.write(evaluation.iteration, _flat_metrics(evaluation.results) | losses)
-        if meets(evaluation.results, self.targets):
+        if evaluation.iteration and meets(evaluation.results, self.targets):
             logger.info("Target reached after step %d", evaluation.iteration)
             trainer.status = "target_reached"
         for hook in trainer.hooks:
@@ -225,7 +230,12 @@ class EarlyStopping(Hook):
         """The main score of each evaluation, by step."""
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
-        """End the run if none of the last `patience` evaluations reached the best score."""
+        """End the run if none of the last `patience` evaluations reached the best score.
+
+        The starting weights do not count, since scores often dip until the rate has decayed.
+        """
+        if not evaluation.iteration:
+            return
         name, score = main_score(evaluation.results, trainer.ranking, self.by_mean)
         self.scores[evaluation.iteration] = score
         scores = list(self.scores.values())
