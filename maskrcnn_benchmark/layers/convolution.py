@@ -1,7 +1,7 @@
 """Convolution with its bias, residual and ReLU in one pass, and frozen norms folded in."""
 
 from collections.abc import Sequence
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +10,21 @@ from torch import Tensor, nn
 from maskrcnn_benchmark.layers import epilogue, winograd
 from maskrcnn_benchmark.layers.folding import can_fold, fold
 from maskrcnn_benchmark.layers.native import AutogradContext
-from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d, LevelNorms
+from maskrcnn_benchmark.layers.norm import (
+    SYNCHRONISED,
+    FrozenBatchNorm2d,
+    LevelNorms,
+    scale_and_shift,
+)
 from maskrcnn_benchmark.layers.operators import operator
+from maskrcnn_benchmark.layers.prepared import is_preparing, prepared
 
 Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation, groups
+FixedNorm = FrozenBatchNorm2d | nn.BatchNorm2d
+"""A batch norm that is frozen, or that uses its running statistics while a model predicts."""
+
+_USUAL_SIDE = 64
+"""The side of the maps for which weights are packed. oneDNN repacks them if others need that."""
 
 
 def channels_last(tensor: Tensor) -> Tensor:
@@ -49,6 +60,14 @@ def _onednn_supports(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
+def _suits_onednn(x: Tensor, residual: Tensor | None, groups: int) -> bool:
+    """Whether oneDNN's fused convolution takes these inputs."""
+    # With groups or one channel, torch adds the residual by a route that lacks bfloat16.
+    # With one pixel, whose layout is ambiguous, torch 2.11 fails on it.
+    fusable = residual is None or (groups == 1 and min(x.shape[1], residual.shape[2:].numel()) > 1)
+    return x.is_cpu and _onednn_supports(x.dtype) and fusable
+
+
 @operator("fused_conv2d")
 def _fused_conv2d(
     x: Tensor,
@@ -66,12 +85,9 @@ def _fused_conv2d(
     The routes are Winograd's kernel, oneDNN's fused convolution, and torch's with our epilogue.
     """
     geometry: Geometry = stride, padding, dilation, groups
-    # With groups or one channel, torch adds the residual by a route that lacks bfloat16.
-    # With one pixel, whose layout is ambiguous, torch 2.11 fails on it.
-    fusable = residual is None or (groups == 1 and min(x.shape[1], residual.shape[2:].numel()) > 1)
     if winograd.takes(x, weight, *geometry):
         y = winograd.FORWARD(x, weight, bias, residual, relu, False)
-    elif x.device.type == "cpu" and _onednn_supports(x.dtype) and fusable:
+    elif _suits_onednn(x, residual, groups):
         pointwise = torch.ops.mkldnn._convolution_pointwise
         if residual is None:
             activation = "relu" if relu else "none"
@@ -191,18 +207,14 @@ def conv2d(
     *,
     residual: Tensor | None = None,
     relu: bool = False,
-    norm: FrozenBatchNorm2d | None = None,
+    norm: FixedNorm | None = None,
 ) -> Tensor:
     """`relu(norm(conv2d(x)) + residual)`, channels-last."""
     geometry: Geometry = list(stride), list(padding), list(dilation), groups
     dtype = compute_dtype(x)
-    is_unfused = _is_traced() or x.shape[0] == 0
-    if norm is not None and (is_unfused or bias is not None or not can_fold(weight, dtype, norm)):
-        scale, shift = norm.scale_and_shift()
-        weight = weight * scale[:, None, None, None]
-        bias = shift if bias is None else shift + bias * scale
-        norm = None
-    if is_unfused:
+    if _is_traced() or x.shape[0] == 0:
+        if norm is not None:
+            weight, bias = _with_norm(weight, bias, norm)
         return _unfused(x, weight, bias, residual, relu, geometry)
     if x.is_cpu and x.shape[1] < 16 and weight.shape[2:] == (1, 1) and not any(padding):
         # Given a stride and so few channels, oneDNN's weight gradient writes past its buffer.
@@ -211,22 +223,77 @@ def conv2d(
 
     x = _cast(x, dtype)
     residual = None if residual is None else _cast(residual, dtype)
+    extra = 0
     if norm is None and residual is None:
         extra = winograd.missing_outputs(x, weight, *geometry)
-        if extra:
-            weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, extra))
-            bias = None if bias is None else F.pad(bias, (0, extra))
-            return channels_last(conv2d(x, weight, bias, *geometry, relu=relu)[:, :-extra])
-    is_winograd = winograd.suits(x, weight, *geometry)
-    dtype = torch.float32 if is_winograd else dtype
-    if norm is not None:
-        weight, bias = fold(weight, dtype, norm)
-    elif weight.dtype != dtype or not is_winograd:
-        weight = _channels_last_weight(weight, dtype)
-    bias = None if bias is None else bias.to(dtype).contiguous()
+    is_winograd = extra > 0 or winograd.suits(x, weight, *geometry)
+    form = _WeightForm(torch.float32 if is_winograd else dtype, is_winograd, extra)
+    if is_preparing():
+        packs = not is_winograd and groups == 1 and _suits_onednn(x, residual, groups)
+        packing = (tuple(padding), tuple(geometry[0]), tuple(dilation)) if packs else None
+        weight, bias = _prepared_weights(weight, bias, norm, norm and norm.eps, form, packing)
+    else:
+        weight, bias = _weights_in(form, weight, bias, norm)
     if x.is_cuda and torch.compiler.is_compiling():  # The compiler fuses what it can see.
         return _unfused(x, weight, bias, residual, relu, geometry)
-    return _fused_conv2d(x, weight, bias, residual, relu, *geometry)
+    y = _fused_conv2d(x, weight, bias, residual, relu, *geometry)
+    return channels_last(y[:, :-extra]) if extra else y
+
+
+class _WeightForm(NamedTuple):
+    """How the route that computes a convolution takes its weights."""
+
+    dtype: torch.dtype
+    is_winograd: bool
+    extra_outputs: int
+    """How many outputs of zeros to add."""
+
+
+def _with_norm(weight: Tensor, bias: Tensor | None, norm: FixedNorm) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of a convolution that includes the `norm` after it."""
+    statistics = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    scale, shift = scale_and_shift(cast("Sequence[Tensor]", statistics), norm.eps)
+    return weight * scale[:, None, None, None], shift if bias is None else shift + bias * scale
+
+
+def _weights_in(
+    form: _WeightForm, weight: Tensor, bias: Tensor | None, norm: FixedNorm | None
+) -> tuple[Tensor, Tensor | None]:
+    """A convolution's weight and bias in this `form`, with any `norm` folded in."""
+    dtype = form.dtype
+    if form.extra_outputs:
+        weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, form.extra_outputs))
+        bias = None if bias is None else F.pad(bias, (0, form.extra_outputs))
+    if isinstance(norm, FrozenBatchNorm2d) and bias is None and can_fold(weight, dtype, norm):
+        return fold(weight, dtype, norm)
+    if norm is not None:
+        weight, bias = _with_norm(weight, bias, norm)
+    if weight.dtype != dtype or not form.is_winograd:
+        weight = _channels_last_weight(weight, dtype)
+    return weight, None if bias is None else bias.to(dtype).contiguous()
+
+
+@prepared
+def _prepared_weights(
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: FixedNorm | None,
+    eps: float | None,
+    form: _WeightForm,
+    packing: tuple[tuple[int, ...], ...] | None,
+) -> tuple[Tensor, Tensor | None]:
+    """`_weights_in`, in an order of memory that pays only if it is used many times.
+
+    With `packing`, which is the padding, stride and dilation, that is oneDNN's own. `eps` is the
+    norm's, so that another value gives another result.
+    """
+    weight, bias = _weights_in(form, weight, bias, norm)
+    if form.is_winograd:  # Its transform reads neighbouring outputs as one vector.
+        return weight.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2), bias
+    if packing:
+        usual_input = [1, weight.shape[1], _USUAL_SIDE, _USUAL_SIDE]
+        weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *packing, 1, usual_input)
+    return weight, bias
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -247,16 +314,33 @@ def _channels_last_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, or a small `x`."""
-    if _is_traced() or (not torch.is_grad_enabled() and len(x) < len(weight)):
+    is_small = not (torch.is_grad_enabled() or is_preparing()) and len(x) < len(weight)
+    if _is_traced() or is_small:
         return F.linear(x.flatten(1), weight.flatten(1), bias)
-    weight = _channels_last_weight(weight.reshape(len(weight), *x.shape[1:]), compute_dtype(x))
-    x, weight = (tensor.permute(0, 2, 3, 1).flatten(1) for tensor in (x, weight))
-    return F.linear(x, weight, bias)
+    weight = _weight_for_maps(weight, x.shape[1:], compute_dtype(x))
+    return F.linear(x.permute(0, 2, 3, 1).flatten(1), weight, bias)
+
+
+@prepared
+def _weight_for_maps(weight: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A linear layer's weight in `dtype`, for flattened channels-last maps of `shape` (C, H, W)."""
+    weight = _channels_last_weight(weight.reshape(len(weight), *shape), dtype)
+    return weight.permute(0, 2, 3, 1).flatten(1)
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:
     """Whether `module` is exactly a `kind` and has no hooks, so that calling it can be bypassed."""
     return type(module) is kind and not module._forward_hooks and not module._forward_pre_hooks
+
+
+def _is_fixed(norm: nn.Module) -> bool:
+    """Whether `norm` is a `FixedNorm`, which can be folded into the convolution before it."""
+    if is_plain(norm, FrozenBatchNorm2d):
+        return True
+    is_batch_norm = any(is_plain(norm, kind) for kind in (nn.BatchNorm2d, *SYNCHRONISED))
+    if not (is_batch_norm and is_preparing()) or norm.training:
+        return False
+    return all(x is not None for x in (norm.weight, norm.bias, norm.running_mean))
 
 
 def conv_block(
@@ -275,9 +359,9 @@ def conv_block(
     else:
         weight, bias = layer.weight, layer.bias
         geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-        if norm is None or is_plain(norm, FrozenBatchNorm2d):
-            frozen = cast("FrozenBatchNorm2d | None", norm)
-            return conv2d(x, weight, bias, *geometry, residual=residual, relu=relu, norm=frozen)
+        if norm is None or _is_fixed(norm):
+            fixed = cast("FixedNorm | None", norm)
+            return conv2d(x, weight, bias, *geometry, residual=residual, relu=relu, norm=fixed)
         x = conv2d(x, weight, bias, *geometry)
     x = x if norm is None else norm(x)
     x = x if residual is None else x + residual

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -24,7 +24,7 @@ from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork
 from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.predicting.crowds import RetryWithHigherLimits
-from maskrcnn_benchmark.predicting.runners import Model, Predict, runner_for
+from maskrcnn_benchmark.predicting.runners import Model, Predict, Runner, runner_for
 from maskrcnn_benchmark.predicting.tiles import OneTimeWarnings, Tiler
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
@@ -35,20 +35,30 @@ BackbonePass = tuple[Tensor, Sequence[Tensor]]
 """A backbone's input [1, C, H, W], and the maps that it gave."""
 
 
-@contextmanager
 def predicting(
     model: Model,
     device: torch.device,
     dtype: torch.dtype,
     views: TestViews | None = None,
     tiling: Tiling | None = None,
-) -> Iterator[Predict]:
-    """Yield the model as a `Predict`. An ONNX file and `views` take images at their own size.
+) -> AbstractContextManager[Predict]:
+    """A block that gives the model as a `Predict`.
 
-    With a `tiling`, which has the model's limits, an image that fills them is tried again with
-    higher ones, or marked as cut.
+    An ONNX file and `views` take images at their own size. With a `tiling`, which has the model's
+    limits, an image that fills them is tried again with higher ones, or marked as cut.
     """
-    runner = runner_for(model)
+    return _running(runner_for(model), device, dtype, views, tiling)
+
+
+@contextmanager
+def _running(
+    runner: Runner,
+    device: torch.device,
+    dtype: torch.dtype,
+    views: TestViews | None,
+    tiling: Tiling | None,
+) -> Iterator[Predict]:
+    """`predicting` with a runner that may have been used before."""
     with runner.running(device, dtype, views) as predict:
         if tiling:
             yield RetryWithHigherLimits(predict, runner.tiling(tiling).limits)
@@ -122,7 +132,7 @@ class Predictor:
         `features` adds the field of that name. `name` is what warnings call the image.
         """
         size = image.shape[1], image.shape[0]
-        with predicting(self.model, self.device, self.dtype, self.views, self.tiling) as predict:
+        with _running(self.runner, self.device, self.dtype, self.views, self.tiling) as predict:
             if features:
                 predict = partial(self._predict_with_features, predict)
             tiler = tiler_for(

@@ -14,6 +14,7 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.loading.views import TestViews
 from maskrcnn_benchmark.export.runtime import ExportedModel
+from maskrcnn_benchmark.layers.prepared import PreparedWeights
 from maskrcnn_benchmark.modeling.detector import classes_of_model
 from maskrcnn_benchmark.predicting.views import MultiViewDetector
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -69,12 +70,21 @@ def runner_for(model: Model) -> Runner:
     return EagerRunner(model)
 
 
-@dataclass(frozen=True)
 class EagerRunner:
-    """The `Runner` of a torch module, which may be compiled or inside DistributedDataParallel."""
+    """The `Runner` of a torch module, which may be compiled or inside DistributedDataParallel.
 
-    model: nn.Module
+    It keeps the module's prepared weights from one use to the next, until a weight changes.
+    """
+
     resizes_images = False
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._prepared: PreparedWeights | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
+        """A copy prepares its own weights."""
+        return EagerRunner, (self.model,)
 
     @property
     def module(self) -> nn.Module:
@@ -106,11 +116,14 @@ class EagerRunner:
     ) -> Iterator[Predict]:
         """Yield the module as a `Predict`: in evaluation mode, in `dtype`, and over any `views`."""
         with evaluating(self.model) as bare:
+            if self._prepared is None or not self._prepared.are_of(bare):
+                self._prepared = PreparedWeights(bare)
+            weights = self._prepared
             detect: Predict = MultiViewDetector(bare, views) if views else bare
 
             def predict(images: ImageBatch) -> list[BoxList]:
-                """Detect in the images under autocast."""
-                with autocast(device, dtype):
+                """Detect in the images under autocast. Any thread may call this."""
+                with torch.no_grad(), autocast(device, dtype), weights.in_use():
                     return detect(images)
 
             yield predict
@@ -158,13 +171,13 @@ def evaluating(model: nn.Module) -> Iterator[nn.Module]:
 
     Afterwards each module has its own mode back.
     """
-    modes = {module: module.training for module in model.modules()}
+    training = [module for module in model.modules() if module.training]
     was_benchmarking = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = False  # Test shapes vary too much to search kernels for each.
     try:
         with torch.no_grad():
-            yield unwrap(model).eval()
+            yield unwrap(model).eval() if training else unwrap(model)
     finally:
         torch.backends.cudnn.benchmark = was_benchmarking
-        for module, training in modes.items():
-            module.training = training
+        for module in training:
+            module.training = True

@@ -17,6 +17,7 @@ from maskrcnn_benchmark.config.conventions import follows_detectron2
 from maskrcnn_benchmark.layers.convolution import conv2d, conv_block
 from maskrcnn_benchmark.layers.matching import BACKGROUND
 from maskrcnn_benchmark.layers.nms import batched_nms
+from maskrcnn_benchmark.layers.prepared import prepared
 from maskrcnn_benchmark.modeling.assignment import Sampler, Thresholds, masked_mean
 from maskrcnn_benchmark.modeling.box_coder import BoxCoder, BoxLoss, make_coder
 from maskrcnn_benchmark.modeling.make_layers import building, initialised, small_normal
@@ -141,6 +142,17 @@ def _with_more(proposals: BoxBatch, boxes: Tensor, valid: Tensor) -> BoxBatch:
     return replace(proposals, boxes=boxes, valid=valid, fields={"objectness": objectness})
 
 
+@prepared
+def _joined(
+    first_weight: Tensor, second_weight: Tensor, first_bias: Tensor, second_bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one 1x1 convolution with the outputs of two, and then padding."""
+    weight = torch.cat([first_weight, second_weight]).flatten(1)
+    bias = torch.cat([first_bias, second_bias])
+    padding = -len(bias) % _CHANNEL_MULTIPLE
+    return F.pad(weight, (0, 0, 0, padding))[:, :, None, None], F.pad(bias, (0, padding))
+
+
 class RPNHead(FastPath, nn.Module):
     """The standard head, which can also be evaluated at a few anchors alone."""
 
@@ -162,11 +174,10 @@ class RPNHead(FastPath, nn.Module):
 
         That way the hidden map is read once.
         """
-        assert self.cls_logits.bias is not None and self.bbox_pred.bias is not None
-        padding = -5 * self.num_anchors % _CHANNEL_MULTIPLE
-        weight = torch.cat([self.cls_logits.weight, self.bbox_pred.weight]).flatten(1)
-        bias = torch.cat([self.cls_logits.bias, self.bbox_pred.bias])
-        return F.pad(weight, (0, 0, 0, padding)), F.pad(bias, (0, padding))
+        scores = self.cls_logits
+        boxes = self.bbox_pred
+        assert scores.bias is not None and boxes.bias is not None
+        return _joined(scores.weight, boxes.weight, scores.bias, boxes.bias)
 
     def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Each level's logits [N, anchors, H, W] and box codes [N, 4 * anchors, H, W]."""
@@ -176,7 +187,7 @@ class RPNHead(FastPath, nn.Module):
         for level in x:
             for conv in (self.conv, *self.more_convs):
                 level = conv_block(level, conv, relu=True)
-            both = conv2d(level, weight[:, :, None, None], bias)
+            both = conv2d(level, weight, bias)
             logits.append(both[:, : self.num_anchors])
             codes.append(both[:, self.num_anchors : 5 * self.num_anchors])
         return logits, codes
@@ -189,7 +200,8 @@ class RPNHead(FastPath, nn.Module):
         images = torch.arange(len(anchors), device=anchors.device)[:, None].expand_as(anchors)
         cells = (anchors // self.num_anchors).flatten()
         hidden = F.relu(convolve_at(x, images.flatten(), cells, [self.conv, *self.more_convs]))
-        both = F.linear(hidden, *self._predictor()).unflatten(0, anchors.shape)
+        weight, bias = self._predictor()
+        both = F.linear(hidden, weight.flatten(1), bias).unflatten(0, anchors.shape)
         which = (anchors % self.num_anchors)[..., None]
         columns = self.num_anchors + 4 * which + torch.arange(4, device=anchors.device)
         return both.gather(2, which)[..., 0], both.gather(2, columns)

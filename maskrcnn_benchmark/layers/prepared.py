@@ -1,0 +1,124 @@
+"""What prediction derives from a model's weights once, such as a convolution with its norm folded.
+
+The results are kept beside the model and never in it, so its state and its training are untouched.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SAMPLED_VALUES = 8
+
+
+class PreparedWeights:
+    """The results of `prepared` functions for a model's weights as they are now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tensors = _tensors_of(model)
+        self._stamps = list(map(_stamp, tensors))
+        self._samples = [_sample(tensor) for tensor in tensors if tensor.is_floating_point()]
+        self._sampled = self._sampled_now()
+        self._constants = {id(tensor): tensor for tensor in tensors}
+        """The model's tensors and all results. Holding them keeps their ids from being reused."""
+        self._results: dict[Hashable, object] = {}
+
+    def are_of(self, model: nn.Module) -> bool:
+        """Whether the model's weights have stayed the same.
+
+        A write through `.data`, a replayed graph and batch norm's own update do not count up a
+        tensor's version. So a few values of each tensor are compared too.
+        """
+        is_same = list(map(_stamp, _tensors_of(model))) == self._stamps
+        return is_same and self._sampled_now() == self._sampled
+
+    def _sampled_now(self) -> list[float]:
+        """The present values at the sampled places, with one read from each device."""
+        values: list[float] = []
+        for device in dict.fromkeys(sample.device for sample in self._samples):
+            on_device = [sample for sample in self._samples if sample.device == device]
+            values += torch.cat(on_device).nan_to_num().tolist()
+        return values
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A block in which this thread's `prepared` functions keep their results here."""
+        before = _active.weights
+        _active.weights = self
+        try:
+            yield
+        finally:
+            _active.weights = before
+
+    def result_of(self, function: Callable[..., R], arguments: tuple[object, ...]) -> R:
+        """Call the function, or look up its result if all tensors among its arguments are fixed."""
+        key = function, *(id(x) if isinstance(x, Tensor) else x for x in arguments)
+        if key in self._results:
+            return cast(R, self._results[key])
+        result = function(*arguments)
+        if all(id(x) in self._constants for x in arguments if isinstance(x, Tensor)):
+            self._constants.update((id(x), x) for x in tree_leaves(result) if isinstance(x, Tensor))
+            self._results[key] = result
+        return result
+
+
+class _Active(threading.local):
+    weights: PreparedWeights | None = None
+
+
+_active = _Active()
+
+
+def is_preparing() -> bool:
+    """Whether this thread predicts with prepared weights. A compiled model never does."""
+    if torch.compiler.is_compiling():
+        return False
+    return _active.weights is not None and not torch.is_grad_enabled()
+
+
+def prepared(function: Callable[P, R]) -> Callable[P, R]:
+    """A decorator for a function of weights, whose result prediction computes only once.
+
+    The arguments are positional, and are tensors or can be hashed. No caller may change the result.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **named: P.kwargs) -> R:
+        if named or not is_preparing():
+            return function(*arguments, **named)
+        assert _active.weights is not None
+        return _active.weights.result_of(function, arguments)
+
+    return call
+
+
+def _tensors_of(model: nn.Module) -> list[Tensor]:
+    """The model's ordinary parameters and buffers. What follows from others is never kept."""
+    tensors = (
+        tensor
+        for module in model.modules()
+        for tensor in (*module._parameters.values(), *module._buffers.values())
+        if tensor is not None
+    )
+    return [x for x in tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int, int]:
+    """Numbers that change when a tensor is replaced, moved or written to."""
+    return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """A view of a few values that are spread over the tensor's memory."""
+    stored = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
+    length = min(tensor.numel(), stored)
+    count = min(length, _SAMPLED_VALUES)
+    return tensor.detach().as_strided((count,), (length // max(count, 1),))
