@@ -213,6 +213,7 @@ def _add_predict_command(commands: _Subparsers) -> None:
         metavar="T",
         help="the lowest score, or auto for the model's own for each class; default: 0.5",
     )
+    add("--track", action="store_true", help="follow and count the objects in videos and stacks")
     add("--classes", metavar="NAME,NAME", help="keep only the objects of these classes")
     add("--every", type=int, default=1, metavar="N", help="read every Nth frame or page")
     _add_tile_flags(parser)

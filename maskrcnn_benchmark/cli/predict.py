@@ -2,12 +2,13 @@
 
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 from maskrcnn_benchmark.data.formats.saving import MASKS
-from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES, SKIP_MARKER
+from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES, SKIP_MARKER, TRACKS
 from maskrcnn_benchmark.data.media.frames import count_frames
 from maskrcnn_benchmark.engine.detector import Detector, check_every, check_threshold
 from maskrcnn_benchmark.engine.predict_job import PredictJob
@@ -16,6 +17,9 @@ from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
 from maskrcnn_benchmark.predicting.pictures import picture_paths
 from maskrcnn_benchmark.predicting.prelabels import Prelabels, refuse_data_set
 from maskrcnn_benchmark.predicting.results import LIMIT_REACHED, PREDICTIONS
+from maskrcnn_benchmark.predicting.track_table import TrackTable
+from maskrcnn_benchmark.predicting.tracked_video import Tracking, refuse_stills
+from maskrcnn_benchmark.predicting.tracking import import_trackers
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.reporting.drawing import check_parts
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
@@ -61,6 +65,10 @@ def run(arguments: Namespace) -> None:
     if not arguments.no_pictures:
         pictures = picture_paths(sources, output / PICTURES if arguments.format else output)
     results = [*(output / name for name in RESULT_FILES), *filter(None, pictures)]
+    if arguments.track:
+        refuse_stills(sources)
+        import_trackers()
+        results.append(output / TRACKS)
 
     folder = OutputFolder(output, (source.path for source in sources))
     with folder.claimed():
@@ -83,6 +91,7 @@ def run(arguments: Namespace) -> None:
         _advise_on_scoring(inputs, detector, arguments.threshold)
         if not files_in(output):
             (output / SKIP_MARKER).touch()
+        tracking = Tracking(threshold, classes) if arguments.track else None
         job = PredictJob(
             detector,
             threshold,
@@ -93,6 +102,7 @@ def run(arguments: Namespace) -> None:
             faults,
             parts=arguments.draw,
             classes=classes,
+            tracking=tracking,
         )
         _run_job(job, sources, pictures, output / PREDICTIONS)
         if labels:
@@ -103,6 +113,8 @@ def run(arguments: Namespace) -> None:
         _note(_limit_warning(job, detector))
     summary = f"{job.detections} detection(s) in {job.images} image(s) or frame(s)"
     print(f"{summary}: {escaped(output / PREDICTIONS)}")
+    if tracking:
+        _report_tracks(job.tracks, tracking, job.detections, output / TRACKS)
     if faults.count:
         raise InputError(f"{faults.count} input(s), named above, failed. The rest are done.")
 
@@ -145,10 +157,34 @@ def _run_job(
                 f"Stopped early. {results} has the first {job.kept} image(s) or frame(s). "
                 "The same command goes on from there."
             )
+        elif job.has_unfinished_video:
+            _note(
+                "Stopped early, before any tracks were final. The same command goes on from here."
+            )
         raise
     job.publish(is_complete=True)
     if not job.images:
         raise InputError(f"No input could be read, so {results} was not written.")
+
+
+def _report_tracks(tracks: TrackTable, tracking: Tracking, detections: int, table: Path) -> None:
+    """Print how many objects of each class were followed, and what those counts leave out."""
+    counts = tracks.counts()
+    listed = f" ({_listed(counts)})" if counts else ""
+    print(escaped(f"{counts.total()} track(s){listed}: {table}"))
+    if tracking.left_out:
+        others = _listed(Counter(tracking.left_out.values()))
+        _note(f"--classes left out the tracks that were mostly seen as other classes: {others}.")
+    if tracks.untracked > detections / 2:
+        _note(
+            f"{tracks.untracked} of {detections} detections are in no track, so the counts may be "
+            "too low. An object must overlap itself from one frame that is read to the next."
+        )
+
+
+def _listed(counts: Counter[str]) -> str:
+    """List counts by class, the highest first, as in "3 car, 1 bus"."""
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
 
 
 def _limit_warning(job: PredictJob, detector: Detector) -> str:

@@ -2,9 +2,12 @@
 
 import copy
 import logging
+import math
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, overload
@@ -47,6 +50,9 @@ from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
 from maskrcnn_benchmark.predicting.prediction import Prediction, labels_of
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.predicting.runners import Model
+from maskrcnn_benchmark.predicting.tracked_video import TrackedVideo, Tracking, refuse_stills
+from maskrcnn_benchmark.predicting.tracking import Tracker
+from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.outputs import publishing_file
@@ -162,32 +168,83 @@ class Detector:
         *,
         classes: str | Iterable[str] | None = None,
         every: int = 1,
+        track: bool = False,
+        rate: float = 30.0,
     ) -> Iterator[Prediction]:
         """Yield a prediction for each image, page and frame, which is read only at its turn.
 
         `inputs` is a folder, a video, an annotation file, an image, or any iterable of those.
         With `classes`, only the objects of those names are kept. With `every`, only every such
         frame is read: of each video and stack, and of the images that are given in memory.
+
+        With `track`, predictions have `track_ids`. A file is then detected to its end before its
+        first frame is yielded. Images in memory are the frames of one live video, which has `rate`
+        frames a second, and are yielded at once with what is known by then.
         """
         lowest = self.lowest_scores(threshold)
         wanted = self.wanted_classes(classes)
         check_every(every)
-        frame_numbers = count()
+        if not 0 < rate < math.inf:
+            raise InputError(f"The rate is {rate}. Give the frames in a second, such as 30.")
         if _is_one_image(inputs):
             inputs = [inputs]
-        for given in inputs:
-            if not isinstance(given, str | os.PathLike):
-                if next(frame_numbers) % every == 0:
-                    found = self._find_in_given(given, lowest, features)
-                    yield found.filter(wanted) if wanted else found
-                continue
-            for file in Inputs([os.fspath(given)], _refuse, logger.warning, every).files:
-                for frame in self.frames(file):
-                    found = self.find(frame.pixels, lowest, features, str(file.path))
-                    found.frame = frame.number
-                    found.time = frame.seconds
-                    found.original = self.original(frame)
-                    yield found.filter(wanted) if wanted else found
+        if track:
+            tracking = Tracking(lowest, wanted)
+            live = tracking.tracker(rate / every)
+        for given in _files_and_images(inputs, every):
+            if not track:
+                found = self._stream_one(given, lowest, features)
+                yield from (one.filter(wanted) if wanted else one for one in found)
+            elif isinstance(given, MediaFile):
+                yield from map(self._warn_if_cut, self._track_file(given, tracking, features))
+            else:
+                yield self._warn_if_cut(self._track_live(given, tracking, live, features))
+
+    def _stream_one(
+        self, given: MediaFile | OneImage, lowest: float | Mapping[str, float], features: bool
+    ) -> Iterator[Prediction]:
+        """Yield the prediction for an image in memory, or for each frame of a file."""
+        if not isinstance(given, MediaFile):
+            yield self._find_in_given(given, lowest, features)
+            return
+        for frame in self.frames(given):
+            found = self.find(frame.pixels, lowest, features, str(given.path))
+            found.frame = frame.number
+            found.time = frame.seconds
+            found.original = self.original(frame)
+            yield found
+
+    def _track_file(
+        self, source: MediaFile, tracking: Tracking, features: bool
+    ) -> Iterator[Prediction]:
+        """Follow the objects of a video or a stack to its end, and yield each frame's result."""
+        refuse_stills([source])
+        name = str(source.path)
+        fault = None
+        with tempfile.TemporaryFile() as file:
+            video = TrackedVideo(tracking, source, file)
+            try:
+                for frame in self.frames(source):
+                    video.add(self.find(frame.pixels, 0, features, name, warns=False), frame)
+            except InputError as error:  # The frames before a fault still give results.
+                fault = error
+            show = partial(self.prediction_of, name=name)
+            for frame, found, _ in video.results(self.frames(source), show):
+                found.original = self.original(frame)
+                yield found
+        if fault:
+            raise fault
+
+    def _track_live(
+        self, image: OneImage, tracking: Tracking, tracker: Tracker, features: bool
+    ) -> Prediction:
+        """Link the next frame of a live video, and return its objects as they are known now."""
+        everything = self._find_in_given(image, 0, features, warns=False)
+        candidates = tracking.candidates_of(everything, time=None)
+        show = partial(self._prediction, everything.image, name=None)
+        found = tracking.result(candidates, tracker.update(candidates), show)
+        found.original = everything.original
+        return found
 
     def evaluate(self, data: Data | None = None, overrides: Overrides = ()) -> Results:
         """Score the model as `maskrcnn test` does, and return `results[dataset][task][metric]`.
@@ -271,7 +328,11 @@ class Detector:
         return original_values(frame.page, frame.pixels, self._channels)
 
     def _find_in_given(
-        self, image: OneImage, lowest: float | Mapping[str, float], features: bool
+        self,
+        image: OneImage,
+        lowest: float | Mapping[str, float],
+        features: bool,
+        warns: bool = True,
     ) -> Prediction:
         """Read one image of any kind that a user may give, and `find` the objects in it."""
         if isinstance(image, torch.Tensor):
@@ -280,7 +341,7 @@ class Detector:
         if part := left_out_of(image, self._channels):
             self._predictor.warnings.warn(part, f"An image is read without {part}")
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-        found = self.find(pixels, lowest, features, name)
+        found = self.find(pixels, lowest, features, name, warns)
         found.original = given_values(image, pixels, self._channels)
         return found
 
@@ -303,20 +364,38 @@ class Detector:
             found.add_field("labels", torch.ones(len(found), dtype=torch.int64))
         labels = found.get_field("labels")
         # A head may have more outputs than the data had classes. Scoring leaves those out too.
-        classes = self._named_classes
-        if not classes:
-            classes = Classes.numbered(max([len(self.classes), *labels.tolist()]))
-        is_known = (labels >= 1) & (labels <= len(classes))
+        is_known = (labels >= 1) & (labels <= len(self._classes_of(found)))
         is_wanted = is_known & found.bbox.isfinite().all(1)
         order = found.get_field("scores").argsort(descending=True, stable=True)
         found = found[order[is_wanted[order]]]
         picture = picture_of(pixels, self._shown_channels)
-        result = Prediction(picture, found, classes, name).filter(threshold=lowest)
-        if result.is_cut and warns:
+        result = self._prediction(picture, found, name).filter(threshold=lowest)
+        return self._warn_if_cut(result) if warns else result
+
+    def prediction_of(self, frame: Frame, found: BoxList, name: str) -> Prediction:
+        """Return the prediction of detections that were found earlier in this frame."""
+        result = self._prediction(picture_of(frame.pixels, self._shown_channels), found, name)
+        result.frame = frame.number
+        result.time = frame.seconds
+        return result
+
+    def _prediction(self, picture: Raster, found: BoxList, name: str | None) -> Prediction:
+        """Put detections on the picture of their image, and name their classes."""
+        return Prediction(picture, found, self._classes_of(found), name)
+
+    def _classes_of(self, found: BoxList) -> Classes:
+        """Return the model's classes or, if it names none, numbered ones for all these labels."""
+        if self._named_classes:
+            return self._named_classes
+        return Classes.numbered(max([len(self.classes), *found.get_field("labels").tolist()]))
+
+    def _warn_if_cut(self, result: Prediction) -> Prediction:
+        """Warn, once for the detector, of a result that a limit has cut, and return that result."""
+        if result.is_cut:
             self._predictor.warnings.warn(
                 "limit",
-                f"{name or 'An image'} fills a limit of the model, so objects may be missing. Each "
-                f"such prediction has `is_cut`. {self.limits.remedy()}",
+                f"{result.file_name or 'An image'} fills a limit of the model, so objects may be "
+                f"missing. Each such prediction has `is_cut`. {self.limits.remedy()}",
             )
         return result
 
@@ -333,6 +412,16 @@ def _is_one_image(images: object) -> bool:
         return images.ndim != 4
     is_one = isinstance(images, str | bytes) or hasattr(images, "shape")
     return is_one or not isinstance(images, Iterable)
+
+
+def _files_and_images(inputs: Iterable[OneImage], every: int) -> Iterator[MediaFile | OneImage]:
+    """Yield the files that each path stands for, and every `every`th of the images in memory."""
+    numbers = count()
+    for given in inputs:
+        if isinstance(given, str | os.PathLike):
+            yield from Inputs([os.fspath(given)], _refuse, logger.warning, every).files
+        elif next(numbers) % every == 0:
+            yield given
 
 
 def _channels_last(image: torch.Tensor, keeps_floats: bool) -> NDArray[np.generic]:

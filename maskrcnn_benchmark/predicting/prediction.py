@@ -73,7 +73,8 @@ class Prediction:
         """In a video, the seconds since its first frame."""
         self._size = image.shape[1], image.shape[0]
         self._classes = classes
-        self._as_seen = found
+        self.as_seen = found
+        """The detections with all their fields, at the size that the model saw."""
         self._found = found.convert("xyxy").resize(self._size)
         self._coco = to_detections(found, self._size, masks=False)
         self.boxes: NDArray[np.float32] = self._found.bbox.numpy()  # [N, 4] x1, y1, x2, y2
@@ -117,7 +118,7 @@ class Prediction:
         if isinstance(index, torch.Tensor):
             index = index.numpy(force=True)
         rows = np.arange(len(self))[index].flatten()
-        found = self._as_seen[torch.from_numpy(rows)]
+        found = self.as_seen[torch.from_numpy(rows)]
         selected = type(self)(self.image, found, self._classes, self.file_name, self.frame)
         selected.original = self.original
         selected.time = self.time
@@ -137,12 +138,8 @@ class Prediction:
 
         The threshold is one number for all classes, or a number for each class name.
         """
-        lowest = np.zeros(len(self._classes) + 1, self.scores.dtype)
-        if isinstance(threshold, Mapping):
-            lowest[labels_of(threshold, self._classes)] = list(threshold.values())
-        else:
-            lowest[:] = threshold
-        kept = self.scores >= lowest[self.labels]
+        lowest = self._lowest_scores(threshold)
+        kept = self.passes(threshold)
         if classes is not None:
             names = [classes] if isinstance(classes, str) else classes
             kept &= np.isin(self.labels, labels_of(names, self._classes))
@@ -150,6 +147,19 @@ class Prediction:
         if self._cut_score < lowest[1:].min(initial=1):  # What was cut would not have passed.
             selected._cut_score = 0.0
         return selected
+
+    def passes(self, threshold: float | Mapping[str, float]) -> NDArray[np.bool_]:
+        """Whether each detection [N] scores as much as `filter` asks with this threshold."""
+        return self.scores >= self._lowest_scores(threshold)[self.labels]
+
+    def _lowest_scores(self, threshold: float | Mapping[str, float]) -> NDArray[np.floating]:
+        """Return the threshold of each label, starting with the background's."""
+        lowest = np.zeros(len(self._classes) + 1, self.scores.dtype)
+        if isinstance(threshold, Mapping):
+            lowest[labels_of(threshold, self._classes)] = list(threshold.values())
+        else:
+            lowest[:] = threshold
+        return lowest
 
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:
@@ -229,7 +239,7 @@ class Prediction:
 
         They are made on first use, so never for detections that are filtered out.
         """
-        return to_detections(self._as_seen, self._size, masks=True).masks or []
+        return to_detections(self.as_seen, self._size, masks=True).masks or []
 
     def _run_lengths(self, row: int) -> NDArray[np.int64]:
         """Return the lengths of one mask's runs, which alternate from background to object."""

@@ -16,6 +16,8 @@ from maskrcnn_benchmark.utils.outputs import write_at
 PREDICTIONS, IMAGES = RESULT_FILES[:2]
 LIMIT_REACHED = "limit_reached"
 """The field, and the column, that marks an image whose result a limit of the model has cut."""
+TRACK_ID = "track_id"
+"""The field, and the column, with the id of the confirmed track that a detection is in."""
 
 Record = dict[str, Any]
 """A JSON object in COCO's form: one detection, or one image."""

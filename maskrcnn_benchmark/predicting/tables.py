@@ -13,6 +13,7 @@ from maskrcnn_benchmark.data.media.finding import RESULT_FILES
 from maskrcnn_benchmark.predicting.measurements import Measurements, columns_for
 from maskrcnn_benchmark.predicting.results import (
     LIMIT_REACHED,
+    TRACK_ID,
     ImageResult,
     Record,
     area_of,
@@ -59,11 +60,12 @@ class Tables:
     Of the objects, only the measurements stay in memory. The rest is in `predictions.json`.
     """
 
-    def __init__(self, class_names: Sequence[str]) -> None:
+    def __init__(self, class_names: Sequence[str], has_tracks: bool = False) -> None:
         self._names = class_names
         self._rows: list[_Row] = []
         self._has_rotated_boxes = False
         self._has_times = False
+        self._has_tracks = has_tracks
 
     def add(self, result: ImageResult, measurements: Measurements, is_labelled: bool) -> None:
         """Add an image's row. One that `is_labelled` is not suggested for labelling."""
@@ -121,6 +123,8 @@ class Tables:
         if self._has_rotated_boxes:
             own_columns += _ROTATED_COLUMNS
         last_columns = [_TIME] if self._has_times else []
+        if self._has_tracks:
+            last_columns.append(TRACK_ID)
         write_csv(
             folder / _OBJECTS,
             (*own_columns, *columns, *last_columns),

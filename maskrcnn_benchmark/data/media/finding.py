@@ -21,6 +21,8 @@ PICTURES = "drawn_predictions"
 """The folder of drawn pictures within a data set that `predict` wrote. It is not searched."""
 RESULT_FILES = "predictions.json", "images.json", "objects.csv", "counts.csv", "to_label.csv"
 """The names of the results that `predict` writes."""
+TRACKS = "tracks.csv"
+"""The name of the further result that `predict --track` writes."""
 
 _VIDEOS = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"}
 _VIDEOS |= {".ts", ".mts", ".m2ts", ".3gp", ".3g2", ".asf", ".ogv", ".mxf", ".vob", ".f4v", ".dv"}
@@ -118,7 +120,7 @@ def _kind_of_output(folder: Path, names: Sequence[str]) -> str:
 
 def is_result(path: Path) -> bool:
     """Whether `predict` wrote the file. A copy of its folder may lack the hidden list."""
-    if path.name not in RESULT_FILES:
+    if path.name not in (*RESULT_FILES, TRACKS):
         return False
     folder = path.parent
     return (folder / WRITTEN_LIST).exists() or all((folder / n).exists() for n in RESULT_FILES[:2])
