@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from maskrcnn_benchmark.engine.evaluator import Evaluator, TestSet
+from maskrcnn_benchmark.engine.evaluator import Evaluator, Results, TestSet
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.readings import labels_by_name
 from maskrcnn_benchmark.evaluation.results import PER_CLASS, Metrics
@@ -37,7 +37,7 @@ def store_thresholds(folder: str, evaluator: Evaluator) -> None:
         scored = [data for data in evaluator.sets if _has_objects(results.get(data.name, {}))]
         if path.is_file() and scored:
             try:
-                _store_in_checkpoint(path, scored, subfolder)
+                _store_in_checkpoint(path, scored, subfolder, results)
             except (InputError, OSError) as error:
                 logger.warning("No thresholds were stored in %s: %s", path, error)
 
@@ -47,13 +47,15 @@ def _has_objects(metrics: Metrics) -> bool:
     return any(name.startswith(PER_CLASS) for name in metrics.get("bbox", ()))
 
 
-def _store_in_checkpoint(path: Path, sets: Sequence[TestSet], subfolder: str) -> None:
+def _store_in_checkpoint(
+    path: Path, sets: Sequence[TestSet], subfolder: str, results: Results
+) -> None:
     """Add the thresholds to one checkpoint and log them, unless it does not name its classes."""
     checkpoint = read_checkpoint(path)
     names = checkpoint.get("class_names")
     if not names:
         return
-    thresholds = _suggest_thresholds(names, sets, subfolder)
+    thresholds = _suggest_thresholds(names, sets, subfolder, results)
     checkpoint["thresholds"] = thresholds
     write_checkpoint(path, checkpoint)
     pairs = zip(names[:_MOST_LOGGED], thresholds)
@@ -63,7 +65,7 @@ def _store_in_checkpoint(path: Path, sets: Sequence[TestSet], subfolder: str) ->
 
 
 def _suggest_thresholds(
-    names: Sequence[str], sets: Sequence[TestSet], subfolder: str
+    names: Sequence[str], sets: Sequence[TestSet], subfolder: str, results: Results
 ) -> list[float]:
     """Return each class's threshold, from the detections in this `subfolder` of each set's results.
 
@@ -73,7 +75,7 @@ def _suggest_thresholds(
     overall = []
     for data in sets:
         dataset = as_table_dataset(data.loader.dataset, masks=False)
-        files = ResultFiles(Path(data.folder or "", subfolder), dataset)
+        files = ResultFiles(Path(data.folder or "", subfolder), dataset, results[data.name])
         rows = spaced_rows(dataset, MOST_IMAGES)
         found = analyse(dataset, {row: files.boxes(row) for row in rows})
         overall.append(found.threshold)

@@ -107,8 +107,12 @@ def _detections(detector: Detector, table: AnnotationTable, row: int) -> Detecti
         raise InputError(f"The GPU has no memory for {path}. Set MODEL.DEVICE cpu.") from error
     labels = {name: label for label, name in enumerate(table.classes.names, 1)}
     records = [record for record in records if record["category_name"] in labels]
+    corners = None
+    if all("obb" in record for record in records):
+        corners = np.array([record["obb"] for record in records], np.float64).reshape(-1, 4, 2)
     return Detections(
         np.array([record["bbox"] for record in records], np.float64).reshape(-1, 4),
         np.array([record["score"] for record in records], np.float64),
         np.array([labels[record["category_name"]] for record in records], np.int64),
+        corners=corners,
     )

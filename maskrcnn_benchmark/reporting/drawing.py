@@ -20,7 +20,10 @@ from PIL.ImageFont import FreeTypeFont
 
 from maskrcnn_benchmark.data.rle import Window
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import mask_windows
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import (
+    mask_windows,
+    pasted_probabilities,
+)
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.fields import ROTATED, MaskEncoding, mask_encoding
 
@@ -222,9 +225,9 @@ def _mask_windows(shown: BoxList) -> Iterator[tuple[NDArray[np.bool_], int, int]
         if mask_encoding(shown) is MaskEncoding.BOX_PROBABILITIES:
             for window, x0, y0 in mask_windows(masks, shown):
                 yield (window > 0.5).numpy(), x0, y0
-        else:  # Pasted already. Soft masks of bytes reach 255.
+        else:
             for mask in masks:
-                yield (mask > (127 if mask.max() > 1 else 0.5)).numpy(), 0, 0
+                yield (pasted_probabilities(mask) > 0.5).numpy(), 0, 0
     elif shown.has_field("masks"):
         for instance in shown.get_field("masks"):
             yield (instance.get_mask_tensor() > 0.5).cpu().numpy(), 0, 0

@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import USUAL_THRESHOLD
-from maskrcnn_benchmark.reporting.overlaps import Pairs, one_to_one, overlapping
+from maskrcnn_benchmark.reporting.overlaps import (
+    Pairs,
+    are_rotated,
+    areas,
+    detected_boxes,
+    labelled_boxes,
+    one_to_one,
+    overlapping,
+)
 
 # The kinds of label error.
 MISSED = "missed"
@@ -60,6 +68,14 @@ class Suspect:
     box: tuple[float, ...] | None = None
     model_score: float | None = None
     """These three are the detection's. The box is x, y, width, height."""
+    corners: tuple[float, ...] | None = None
+    """The x and y of the four corners of the detection's rotated box, if that was compared."""
+
+    def compared_box(self) -> Floats | None:
+        """The detection's box as it was compared with the labels: corners [4, 2], or else [4]."""
+        if self.corners:
+            return np.reshape(self.corners, (4, 2))
+        return np.array(self.box) if self.box else None
 
 
 def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections]) -> list[Suspect]:
@@ -71,7 +87,8 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
     if not detections:
         return []
     table = dataset.table
-    rows, found, pairs = _gathered(dataset, detections)
+    rotated = are_rotated(table, detections.values())
+    rows, found, pairs = _gathered(dataset, detections, rotated)
     objects = np.flatnonzero(np.isin(table.object_rows(), list(detections)) & ~table.crowd)
     is_alike = found.labels[pairs.first] == table.labels[pairs.second]
     is_on = pairs.iou >= _SAME_IOU
@@ -94,7 +111,9 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
     unmatched = np.setdiff1d(np.arange(len(found)), matched.first)
     nearness = _highest(pairs.first, pairs.iou, len(found))[unmatched]
     # A model may give touching objects one box, and then still sees something under each label.
-    covering = pairs.where(is_alike & (_covered(pairs, found.boxes, table.boxes) >= _SAME_IOU))
+    detected = detected_boxes(found, rotated)
+    covered = _covered(pairs, detected, labelled_boxes(table, rotated))
+    covering = pairs.where(is_alike & (covered >= _SAME_IOU))
     seen = _highest(matched.second, trust[matched.first], len(table.labels))
     seen = np.maximum(seen, _highest(covering.second, trust[covering.first], len(table.labels)))
 
@@ -139,13 +158,14 @@ def rank_label_errors(dataset: TableDataset, detections: Mapping[int, Detections
                     label=int(found.labels[detection]),
                     box=tuple(found.boxes[detection].tolist()),
                     model_score=float(found.scores[detection]),
+                    corners=tuple(detected[detection].ravel().tolist()) if rotated else None,
                 )
             suspects.append(suspect)
     return _distinct(sorted(suspects, key=lambda s: (-s.score, -(s.model_score or 0))))
 
 
 def _gathered(
-    dataset: TableDataset, detections: Mapping[int, Detections]
+    dataset: TableDataset, detections: Mapping[int, Detections], rotated: bool
 ) -> tuple[Indices, Detections, Pairs]:
     """Join the images' usable detections. Return their rows, them, and overlaps with objects."""
     table = dataset.table
@@ -157,7 +177,8 @@ def _gathered(
         crowd = table.crowd[span]
         # A box inside a crowd region matches it. VOC's difficult objects are not regions.
         regions = crowd & (not isinstance(dataset, PascalVOCDataset))
-        pairs = overlapping(found.boxes, table.boxes[span], _NEAR_IOU, regions)
+        detected = detected_boxes(found, rotated)
+        pairs = overlapping(detected, labelled_boxes(table, rotated)[span], _NEAR_IOU, regions)
         is_alike = found.labels[pairs.first] == table.labels[span][pairs.second]
         is_on = pairs.iou >= _SAME_IOU
         is_crowd = crowd[pairs.second]
@@ -167,12 +188,13 @@ def _gathered(
         pairs = pairs.where(usable[pairs.first] & ~is_crowd)
         places = count + usable.cumsum() - 1
         overlaps.append((places[pairs.first], span.start + pairs.second, pairs.iou))
-        columns = np.full(len(found), row), found.boxes, found.scores, found.labels
+        columns = np.full(len(found), row), found.boxes, found.scores, found.labels, detected
         parts.append([column[usable] for column in columns])
         count += int(usable.sum())
-    rows, boxes, scores, labels = map(np.concatenate, zip(*parts, strict=True))
+    rows, boxes, scores, labels, compared = map(np.concatenate, zip(*parts, strict=True))
     pairs = Pairs(*map(np.concatenate, zip(*overlaps, strict=True)))
-    return rows, Detections(boxes, scores.clip(0, 1), labels), pairs
+    corners = compared if rotated else None
+    return rows, Detections(boxes, scores.clip(0, 1), labels, corners=corners), pairs
 
 
 def _matched(pairs: Pairs, weights: NDArray[np.floating]) -> Pairs:
@@ -180,10 +202,10 @@ def _matched(pairs: Pairs, weights: NDArray[np.floating]) -> Pairs:
     return one_to_one(pairs.where(np.argsort(-weights[pairs.first] * pairs.iou, kind="stable")))
 
 
-def _covered(pairs: Pairs, first: NDArray[np.floating], second: Floats) -> Floats:
+def _covered(pairs: Pairs, first: NDArray[np.floating], second: NDArray[np.floating]) -> Floats:
     """The share of each pair's second box that lies within its first."""
-    first_areas = first[pairs.first, 2:].prod(axis=1)
-    second_areas = second[pairs.second, 2:].prod(axis=1)
+    first_areas = areas(first[pairs.first])
+    second_areas = areas(second[pairs.second])
     return pairs.iou * (first_areas + second_areas) / (1 + pairs.iou) / second_areas
 
 
@@ -296,7 +318,7 @@ def _distinct(ranked: list[Suspect]) -> list[Suspect]:
     for places in missed.values():
         if len(places) == 1:
             continue
-        boxes = np.array([ranked[place].box for place in places])
+        boxes = np.array([ranked[place].compared_box() for place in places])
         pairs = overlapping(boxes, boxes, _SAME_IOU)
         repeats.update(places[later] for later in pairs.second[pairs.first < pairs.second])
     return [suspect for place, suspect in enumerate(ranked) if place not in repeats]

@@ -10,6 +10,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.reporting.label_errors import Suspect, rank_label_errors
+from maskrcnn_benchmark.reporting.overlaps import labelled_boxes
 from maskrcnn_benchmark.reporting.pictures import close_up, data_uri
 from maskrcnn_benchmark.utils import run_files
 from maskrcnn_benchmark.utils.spreadsheets import write_csv
@@ -161,9 +162,10 @@ class LabelSection:
                 faults.append(f"Pictures are left out. {error}")
                 continue
             span = table.objects(row)
+            boxes = labelled_boxes(table, table.is_rotated)[span]
             for suspect in in_image:
                 index = None if suspect.index is None else suspect.index - span.start
-                pictures[suspect] = data_uri(close_up(image, table.boxes[span], index, suspect.box))
+                pictures[suspect] = data_uri(close_up(image, boxes, index, suspect.compared_box()))
         self.notes += faults[:1]
         return pictures
 

@@ -1,4 +1,4 @@
-"""What a detector gets wrong, judged by its boxes at an IoU of 0.5.
+"""What a detector gets wrong, judged by its boxes, rotated if they are, at an IoU of 0.5.
 
 Shapes: R detections and G objects of one image, Q recall points.
 """
@@ -13,7 +13,13 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data.datasets import PascalVOCDataset, TableDataset
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.results import USUAL_THRESHOLD
-from maskrcnn_benchmark.reporting.overlaps import one_to_one, overlapping
+from maskrcnn_benchmark.reporting.overlaps import (
+    are_rotated,
+    detected_boxes,
+    labelled_boxes,
+    one_to_one,
+    overlapping,
+)
 
 RECALLS = np.linspace(0, 1, 101)
 NOTHING = 0
@@ -58,6 +64,8 @@ class Analysis:
     by_threshold: dict[float, Tally]
     precisions: dict[int, NDArray[np.float64]]
     """Label -> the best precision at or beyond each of `RECALLS` [Q], over all detections."""
+    is_rotated: bool = False
+    """Whether rotated boxes were compared, and not upright ones."""
     images: dict[int, Tally] = field(default_factory=dict)
     """The counts of each image, by its row in the annotation table."""
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
@@ -87,7 +95,7 @@ class _Matches:
     The best comes first, and each takes the free object that it overlaps most.
     """
 
-    def __init__(self, dataset: TableDataset, row: int, found: Detections) -> None:
+    def __init__(self, dataset: TableDataset, row: int, found: Detections, rotated: bool) -> None:
         """Match one image's detections to its objects by score, and drop those on crowds."""
         table = dataset.table
         span = table.objects(row)
@@ -95,7 +103,8 @@ class _Matches:
         crowd = table.crowd[span]
         # A box inside a crowd region matches it. VOC's difficult objects are not regions.
         regions = crowd & (not isinstance(dataset, PascalVOCDataset))
-        pairs = overlapping(found.boxes[order], table.boxes[span], _NEAR_IOU, regions)
+        detected = detected_boxes(found, rotated)[order]
+        pairs = overlapping(detected, labelled_boxes(table, rotated)[span], _NEAR_IOU, regions)
         pairs = pairs.where(np.lexsort((-pairs.iou, pairs.first)))
         labels = found.labels[order]
         on_crowd = crowd[pairs.second]
@@ -151,7 +160,8 @@ class _Matches:
 
 def analyse(dataset: TableDataset, detections: Mapping[int, Detections]) -> Analysis:
     """Find the mistakes in one or more images. `detections` maps their table rows to results."""
-    images = {row: _Matches(dataset, row, found) for row, found in detections.items()}
+    rotated = are_rotated(dataset.table, detections.values())
+    images = {row: _Matches(dataset, row, found, rotated) for row, found in detections.items()}
     columns = ((m.scores, m.labels, m.targets >= 0, m.truth) for m in images.values())
     scores, labels, correct, truth = map(np.concatenate, zip(*columns, strict=True))
 
@@ -172,7 +182,9 @@ def analyse(dataset: TableDataset, detections: Mapping[int, Detections]) -> Anal
         label: _precision_curve(correct[labels == label], objects)
         for label, objects in sorted(Counter(truth.tolist()).items())
     }
-    analysis = Analysis(threshold, by_threshold, precisions, class_thresholds=class_thresholds)
+    analysis = Analysis(
+        threshold, by_threshold, precisions, rotated, class_thresholds=class_thresholds
+    )
     analysis.images = {row: matches.count(analysis) for row, matches in images.items()}
     return analysis
 

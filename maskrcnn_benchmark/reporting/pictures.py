@@ -33,6 +33,7 @@ _CROWDED_SIDE = 1024
 _CROP_SIDE = 256
 _LEAST_CROP = 48
 _CROP_MARGIN = 2.0
+_FARTHEST = 30_000  # OpenCV draws lines in 16.16 fixed point.
 _LABEL = (0, 160, 255)
 _MODEL = (255, 140, 0)
 _OTHER = (255, 255, 255)
@@ -77,20 +78,23 @@ def close_up(
     image: Raster,
     labelled: NDArray[np.floating],
     index: int | None,
-    detected: Sequence[float] | None,
+    detected: NDArray[np.floating] | None,
 ) -> Picture:
     """A square crop around the box `labelled[index]` and the `detected` one, if they are given.
 
-    Those are drawn in blue and orange, and the rest of `labelled` [G, 4] in thin white.
+    Those are drawn in blue and orange, and the rest of `labelled` in thin white. A box is x, y,
+    width and height, or the corners [4, 2] of a rotated one.
     """
+    rings = _corners(labelled)
     marked = []
     if index is not None:
-        marked.append((labelled[index], _LABEL))
+        marked.append((rings[index], _LABEL))
     if detected is not None:
-        marked.append((np.array(detected), _MODEL))
+        marked.append((_corners(detected[None])[0], _MODEL))
     size = np.array(image.shape[1::-1])
-    low = np.min([box[:2] for box, _ in marked], axis=0).clip(0, size)
-    high = np.max([box[:2] + box[2:] for box, _ in marked], axis=0).clip(0, size)
+    points = np.concatenate([ring for ring, _ in marked])
+    low = points.min(axis=0).clip(0, size)
+    high = points.max(axis=0).clip(0, size)
     extent = np.minimum(round(max(_CROP_MARGIN * (high - low).max(), _LEAST_CROP)), size)
     origin = ((low + high - extent) / 2).clip(0, size - extent).astype(np.int64)
     left, top = origin
@@ -98,20 +102,26 @@ def close_up(
     crop = _resized(image[top:bottom, left:right], _CROP_SIDE / extent.max())
     scale = np.divide(crop.shape[1::-1], extent)
 
-    def draw(box: NDArray[np.floating], colour: tuple[int, int, int], width: int) -> None:
-        """Draw a box, which is in the image's pixels, on the crop."""
-        corners = (np.array([box[:2], box[:2] + box[2:]]) - origin) * scale
-        start, end = corners.clip(-_CROP_SIDE, 2 * _CROP_SIDE).round().astype(int).tolist()
-        cv2.rectangle(crop, start, end, colour, width)
+    def draw(ring: NDArray[np.floating], colour: tuple[int, int, int], width: int) -> None:
+        """Draw a box's corners, which are in the image's pixels, on the crop."""
+        corners = ((ring - origin) * scale).clip(-_FARTHEST, _FARTHEST).round().astype(np.int32)
+        cv2.polylines(crop, [corners], True, colour, width, cv2.LINE_AA)
 
-    starts, ends = labelled[:, :2], labelled[:, :2] + labelled[:, 2:]
-    for box in labelled[((starts < origin + extent) & (ends > origin)).all(axis=1)]:
-        draw(box, _OTHER, 1)
+    is_near = (rings.min(axis=1) < origin + extent) & (rings.max(axis=1) > origin)
+    for ring in rings[is_near.all(axis=1)]:
+        draw(ring, _OTHER, 1)
     widths = (5, 2) if len(marked) > 1 else (2,)
-    for (box, colour), width in zip(marked, widths, strict=True):
-        draw(box, _EDGE, width + 2)
-        draw(box, colour, width)
+    for (ring, colour), width in zip(marked, widths, strict=True):
+        draw(ring, _EDGE, width + 2)
+        draw(ring, colour, width)
     return crop
+
+
+def _corners(boxes: NDArray[np.floating]) -> NDArray[np.floating]:
+    """The corners [G, 4, 2] of upright boxes [G, 4]. Those of rotated boxes pass unchanged."""
+    if boxes.ndim == 3:
+        return boxes
+    return boxes[:, None, :2] + boxes[:, None, 2:] * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
 
 
 def sample_picture(image: Picture, target: BoxList, class_names: Sequence[str]) -> Picture:

@@ -1,12 +1,12 @@
 """The part of the report that is about one test set's detections, from its COCO result files."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from types import GenericAlias
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 import numpy as np
@@ -42,12 +42,17 @@ class _Box(_Record, gc=False):
     bbox: tuple[float, float, float, float]
 
 
+class _RotatedBox(_Record, gc=False):
+    """A record of the file of rotated boxes. `obb` is the x and y of four corners."""
+
+    obb: Annotated[list[float], msgspec.Meta(min_length=8, max_length=8)]
+
+
 class _Shape(_Record, gc=False):
-    """A record's mask, keypoints or corners, which stay encoded since most are never drawn."""
+    """A record's mask or keypoints, which stay encoded since most are never drawn."""
 
     segmentation: msgspec.Raw = msgspec.Raw()
     keypoints: msgspec.Raw = msgspec.Raw()
-    obb: msgspec.Raw = msgspec.Raw()
 
 
 class _Rle(msgspec.Struct):
@@ -65,12 +70,13 @@ class ResultFiles:
     It reads `bbox.json`, and `segm.json`, `keypoints.json` and `obb.json` if `tasks` has them.
     """
 
-    def __init__(self, folder: Path, dataset: TableDataset, tasks: Iterable[str] = ()) -> None:
+    def __init__(self, folder: Path, dataset: TableDataset, tasks: Collection[str] = ()) -> None:
         self._folder = folder
         self._ids = dataset.table.image_ids
         self._labels = _labels_by_id(folder, dataset)
         self._boxes = self._read("bbox", _Box)
-        self._tasks = [task for task in tasks if task in ("segm", "keypoints", "obb")]
+        self._tasks = [task for task in tasks if task in ("segm", "keypoints")]
+        self._rotated = self._read("obb", _RotatedBox) if "obb" in tasks else None
         categories = {box.category_id for boxes in self._boxes.values() for box in boxes}
         if self._boxes.keys() - set(self._ids) or categories - self._labels.keys():
             raise InputError(
@@ -79,36 +85,43 @@ class ResultFiles:
             )
 
     def boxes(self, row: int) -> Detections:
-        """The boxes, scores and labels of the image in the table's `row`."""
+        """The boxes, rotated boxes, scores and labels of the image in the table's `row`."""
         records = self._boxes.get(self._ids[row], [])
+        corners = None
+        if self._rotated is not None:
+            numbers = [record.obb for record in self._beside_boxes("obb", self._rotated, row)]
+            corners = np.array(numbers, np.float64).reshape(-1, 4, 2)
         return Detections(
             np.array([record.bbox for record in records], np.float64).reshape(-1, 4),
             np.array([record.score for record in records], np.float64),
             np.array([self._labels[record.category_id] for record in records], np.int64),
+            corners=corners,
         )
 
     def whole(self, row: int) -> Detections:
-        """The detections of the image in `row`, with masks, keypoints and rotated boxes."""
-        found = self.boxes(row)
-        masks = keypoints = corners = None
+        """The detections of the image in `row`, with their masks and keypoints too."""
+        masks = keypoints = None
         for task, images in self._shapes.items():
-            records = images.get(self._ids[row], [])
-            if [record.score for record in records] != found.scores.tolist():
-                raise InputError(
-                    f"{self._folder / detections_file(task)} and {BOXES} hold different "
-                    "detections. Run `maskrcnn test` to write both again."
-                )
+            records = self._beside_boxes(task, images, row)
             if task == "segm":
                 masks = [msgspec.json.decode(r.segmentation, type=_Rle).counts for r in records]
-            elif task == "obb":
-                numbers = [msgspec.json.decode(record.obb) for record in records]
-                corners = np.array(numbers, np.float64).reshape(len(records), 4, 2)
             elif records:
                 points = [msgspec.json.decode(record.keypoints) for record in records]
                 keypoints = np.array(points, np.float32).reshape(len(records), -1, 3)
-        return Detections(
-            found.boxes, found.scores, found.labels, masks, keypoints, corners=corners
-        )
+        return replace(self.boxes(row), masks=masks, keypoints=keypoints)
+
+    def _beside_boxes(
+        self, task: str, images: Mapping[int | str, list[RecordT]], row: int
+    ) -> list[RecordT]:
+        """The records of one image among a task's `images`, which must pair with its boxes."""
+        records = images.get(self._ids[row], [])
+        boxes = self._boxes.get(self._ids[row], [])
+        if [record.score for record in records] != [box.score for box in boxes]:
+            raise InputError(
+                f"{self._folder / detections_file(task)} and {BOXES} hold different "
+                "detections. Run `maskrcnn test` to write both again."
+            )
+        return records
 
     @cached_property
     def _shapes(self) -> dict[str, dict[int | str, list[_Shape]]]:
