@@ -1,5 +1,6 @@
 """One image's R detections, in the small form that is sent between ranks and scored."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,10 @@ from torch.nn import functional as F
 
 from maskrcnn_benchmark.data.rle import compress
 from maskrcnn_benchmark.layers.mask_encoding import encode_masks
-from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import pastes_exactly
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import (
+    pasted_probabilities,
+    pastes_exactly,
+)
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.fields import CUT, EXACT, ROTATED, MaskEncoding, mask_encoding
 
@@ -69,7 +73,7 @@ def to_detections(prediction: BoxList, size: tuple[int, int], masks: bool) -> De
     )
 
 
-def encode_bitmaps(bitmaps: Tensor, size: tuple[int, int]) -> list[str]:
+def encode_bitmaps(bitmaps: Iterable[Tensor], size: tuple[int, int]) -> list[str]:
     """Compress whole-image masks [R, h, w], resized to `size` (width, height) one at a time."""
     shape = (size[1], size[0])
     encoded = []
@@ -88,7 +92,7 @@ def _encode_masks_of(prediction: BoxList, boxes: Tensor, size: tuple[int, int]) 
         return [compress(mask.numpy(force=True)) for mask in spread]
     masks = prediction.get_field("mask").detach()[:, 0]
     if mask_encoding(prediction) is not MaskEncoding.BOX_PROBABILITIES:
-        return encode_bitmaps(masks, size)
+        return encode_bitmaps(map(pasted_probabilities, masks), size)
     return encode_masks(masks, boxes, *size, is_exact=pastes_exactly(prediction))
 
 

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from maskrcnn_benchmark.data.loading.views import View
 from maskrcnn_benchmark.layers.rotated_overlap import bounds_meet, polygon_areas, polygon_overlaps
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import pasted_probabilities
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.fields import (
     CUT,
@@ -120,7 +121,10 @@ def _box_masks(masks: Tensor, found: BoxList) -> Tensor:
     if mask_encoding(found) is MaskEncoding.BOX_PROBABILITIES:
         return masks
     frame = found.bbox.new_tensor([0, 0, *found.size]).expand_as(found.bbox)
-    return _resampled(masks.float(), frame, found.bbox, _MASK_SIDE)
+    probabilities = torch.empty(masks.shape)
+    for row, mask in enumerate(masks):
+        probabilities[row] = pasted_probabilities(mask)
+    return _resampled(probabilities, frame, found.bbox, _MASK_SIDE)
 
 
 def _resampled(masks: Tensor, old: Tensor, new: Tensor, side: int) -> Tensor:

@@ -81,6 +81,12 @@ def mask_windows(
         yield paste(mask, box, boxes.size)
 
 
+def pasted_probabilities(mask: Tensor) -> Tensor:
+    """One mask that spans its image, in float32 from 0 to 1. Soft masks of bytes reach 255."""
+    is_soft = mask.dtype == torch.uint8 and bool(mask.max() > 1)
+    return mask.float() / 255 if is_soft else mask.float()
+
+
 class Masker:
     """Turn masks [N, 1, M, M] into masks [N, 1, H, W] of their boxes' image.
 
