@@ -8,10 +8,11 @@ from typing import cast
 import torch
 
 from maskrcnn_benchmark.config.limits import CANDIDATES, DETECTIONS
+from maskrcnn_benchmark.layers.rotated_overlap import polygon_areas
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.modeling.suppression import raising_limits
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.fields import CUT
+from maskrcnn_benchmark.structures.fields import CUT, GOOD_SCORE, ROTATED, scores_before_suppression
 from maskrcnn_benchmark.structures.image_list import ImageBatch, slice_images
 
 _LIMIT_FACTORS = (4, 16, 64)
@@ -20,6 +21,8 @@ _MOST_COVERAGE = 2
 """Real objects' boxes, weighted by their scores, cover an image fewer times than this."""
 _SURE_SCORE = 0.8
 """From this median score on, detections count as real however much they overlap."""
+_MOST_COPIES = 8
+"""A trained model gives an object fewer good boxes than this before rotated NMS."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,16 @@ class RetryWithHigherLimits:
 def _looks_like_objects(found: BoxList) -> bool:
     """Whether the detections look like real objects, as opposed to an untrained model's noise.
 
-    An untrained model fills any limit too, but with unsure boxes that lie over each other.
+    An untrained model fills any limit too, but with unsure boxes that lie over each other. Those
+    that rotated NMS has removed count too, or what is left of any pile would look real.
     """
     scores = found.get_field("scores").float()
-    coverage = (found.area() * scores).sum() / math.prod(found.size)
+    good = int((scores >= GOOD_SCORE).sum())
+    copies = int((scores_before_suppression(found) >= GOOD_SCORE).sum()) / max(good, 1)
+    if copies > _MOST_COPIES:
+        return False
+    areas = found.area()
+    if found.has_field(ROTATED):  # The upright boxes of real neighbours on a diagonal overlap.
+        areas = polygon_areas(found.get_field(ROTATED).corners)
+    coverage = copies * (areas * scores).sum() / math.prod(found.size)
     return bool(coverage < _MOST_COVERAGE or scores.median() >= _SURE_SCORE)

@@ -31,9 +31,9 @@ from maskrcnn_benchmark.predicting.tables import Tables
 from maskrcnn_benchmark.predicting.tiles import OneTimeWarnings, Tiler
 from maskrcnn_benchmark.predicting.views import MultiViewDetector
 from maskrcnn_benchmark.reporting.pictures import truth_and_prediction
-from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
+from maskrcnn_benchmark.structures.bounding_box import BoxList, ContinuousBoxList
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.fields import cut_score_of
+from maskrcnn_benchmark.structures.fields import cut_score_of, note_suppressed
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
 
@@ -205,6 +205,29 @@ def test_a_limit_that_was_filled_before_rotated_nms_is_noticed(has_views):
     assert not cut_score_of(found)
 
 
+@pytest.mark.parametrize(
+    ("ships", "copies", "score", "grows"),
+    [(30, 1, 0.6, True), (30, 2, 0.6, True), (30, 7, 0.6, False), (3, 20, 0.99, False)],
+)
+def test_limits_grow_for_ships_side_by_side_but_not_for_piles(ships, copies, score, grows):
+    boxes = [(20 + 2 * n, 80 - 2 * n, 70, 2.5, 45) for n in range(ships)]
+    corners = torch.from_numpy(corners_of(boxes))
+    tries = []
+
+    def predict(_):
+        found = BoxList(torch.cat([corners.amin(1), corners.amax(1)], 1), (100, 100))
+        found.add_field("scores", torch.full((ships,), score))
+        found.add_field("obb", RotatedBoxes(corners, found.size))
+        note_suppressed(found, torch.full((ships * (copies - 1),), score))
+        tries.append(found)
+        return [found]
+
+    limits = Limits(30, growing=("detections",))
+    RetryWithHigherLimits(predict, limits)(to_image_list([torch.zeros(3, 100, 100)]))
+    assert len(tries) == (2 if grows else 1)
+
+
+@pytest.mark.slow
 def test_an_onnx_file_gives_the_same_rotated_boxes():
     pytest.importorskip("onnxruntime")
     cfg, model = eager_to_suppress()
