@@ -20,7 +20,8 @@ Boxes = NDArray[np.floating]
 _SIZES = "x, y, width, height"
 _CORNERS = "x1, y1, x2, y2"
 _CENTRES = "centre x, centre y, width, height"
-_ROWS_FIRST = "y1, x1, y2, x2"
+_CORNERS_Y_FIRST = "y1, x1, y2, x2"
+_SIZES_Y_FIRST = "y, x, height, width"
 _UNITS = {"pixels": 0, "fractions": 1, "percent": 100, "thousandths": 1000}
 """How many of each unit span an image."""
 _NEARLY_ALL = 0.95
@@ -55,11 +56,11 @@ class BoxForm:
         if self == BoxForm():
             return boxes
         first, second = boxes[:, :2], boxes[:, 2:]
-        if self.layout == _ROWS_FIRST:
+        if self.layout in (_CORNERS_Y_FIRST, _SIZES_Y_FIRST):
             first, second = first[:, ::-1], second[:, ::-1]
         if self.layout == _CENTRES:
             first = first - second / 2
-        elif self.layout != _SIZES:
+        elif self.layout in (_CORNERS, _CORNERS_Y_FIRST):
             second = second - first
         boxes = np.hstack([first, second])
         if whole := _UNITS[self.unit]:
@@ -71,9 +72,9 @@ def box_forms(boxes: Boxes) -> list[BoxForm]:
     """The forms that nearly all of these boxes [N, 4] could have, with COCO's first."""
     if not len(boxes):
         return [BoxForm()]
-    layouts = [_SIZES, _CENTRES]
+    layouts = [_SIZES, _CENTRES, _SIZES_Y_FIRST]
     if (boxes[:, 2:] >= boxes[:, :2]).all(axis=1).mean() >= _NEARLY_ALL:
-        layouts += [_CORNERS, _ROWS_FIRST]
+        layouts += [_CORNERS, _CORNERS_Y_FIRST]
     reach = np.quantile(boxes.max(axis=1), _NEARLY_ALL)
     units = [unit for unit, whole in _UNITS.items() if not whole or reach <= _OVERHANG * whole]
     return [BoxForm(layout, unit) for unit in units for layout in layouts]

@@ -31,6 +31,7 @@ from maskrcnn_benchmark.evaluation.readings import (
     images_by_name,
     labels_by_name,
 )
+from maskrcnn_benchmark.evaluation.resized_boxes import refuse_resized_boxes
 from maskrcnn_benchmark.evaluation.result_records import ResultRecords, is_own_result_file
 from maskrcnn_benchmark.structures.classes import plain_name
 from maskrcnn_benchmark.utils import run_files
@@ -226,6 +227,7 @@ def _interpret(
     detections = _with_labels_and_coco_boxes(content, dataset, placed, chosen)
     if chosen.overlap.total < _POOR_FIT * chosen.overlap.possible:
         _refuse_boxes_outside(content, dataset, detections)
+    refuse_resized_boxes(content.file, dataset, placed, content.class_keys, forms, chosen.overlap)
     _warn_of_reading(content, chosen, usual)
     return detections
 

@@ -145,6 +145,7 @@ LAYOUTS = {
     "corners": lambda x, y, w, h: [x, y, x + w, y + h],
     "centres": lambda x, y, w, h: [x + w / 2, y + h / 2, w, h],
     "rows first": lambda x, y, w, h: [y, x, y + h, x + w],
+    "sizes with rows first": lambda x, y, w, h: [y, x, h, w],
 }
 
 
@@ -167,6 +168,42 @@ def test_boxes_on_resized_images_are_refused(tmp_path):
     content = [record | {"bbox": [2 * value for value in record["bbox"]]} for record in truth]
     with pytest.raises(InputError, match="far outside their images"):
         scored(tmp_path, content, val=val)
+
+
+RESIZINGS = {
+    r"factor of about 0\.[78]": lambda size: (0.8, 0),
+    r"about 2[23].x2[23]. pixels": lambda size: (224 / size, 0),
+    r"long side of about 3[12]. ": lambda size: (320 / size.max(), 0),
+    r"short side of about 2[45]. ": lambda size: (250 / size.min(), 0),
+    r"squares, and resized to about 3[12]. ": lambda size: (320 / size.max(), size.max() - size),
+}
+
+
+@pytest.mark.parametrize("layout", ["sizes", "corners"])
+@pytest.mark.parametrize("message", RESIZINGS)
+def test_boxes_on_smaller_copies_are_refused(tmp_path, message, layout):
+    rng = np.random.default_rng(0)
+    builder = TableBuilder(tmp_path / "val.json", tmp_path / "val")
+    builder.add_class(1, "cat")
+    plain, resized = [], []
+    for image in range(15):
+        size = rng.integers(350, 900, 2)
+        builder.add_image(image, f"{image}.jpg", *size.tolist())
+        scale, padding = RESIZINGS[message](size)
+        for _ in range(4):
+            place = np.array([rng.uniform(0, size - 90), rng.uniform(30, 90, 2)])
+            builder.add_object(image, 1, box=place.ravel().tolist())
+            place += rng.normal(0, 2, (2, 2))
+            record = {"image_id": image, "category_id": 1, "score": rng.uniform()}
+            plain.append(record | {"bbox": LAYOUTS[layout](*place.ravel())})
+            place[0] += padding / 2
+            resized.append(record | {"bbox": LAYOUTS[layout](*(place * scale).ravel())})
+    val = TableDataset(builder.build())
+    assert scored(tmp_path, plain, val=val)[1]["bbox"] > 0.5
+    if layout == "corners":  # Taken for sizes, they may end outside, which is refused first.
+        message += "|far outside"
+    with pytest.raises(InputError, match=message):
+        scored(tmp_path, resized, val=val)
 
 
 def test_polygons_and_keypoints_may_be_fractions(tmp_path):
