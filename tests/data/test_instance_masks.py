@@ -68,9 +68,9 @@ def check(maskrcnn, tmp_path):
     return run
 
 
-def bordered():
-    mask = painted(1, 2, 3)
-    mask[3, 3:15] = 255
+def bordered(value=255, dtype=np.uint8):
+    mask = painted(1, 2, 3, dtype=dtype)
+    mask[3, 3:15] = value
     return mask
 
 
@@ -81,6 +81,13 @@ def bordered():
         painted(85, 170, 255),
         palette(painted(1, 2, 3)),
         palette(bordered()),
+        bordered(254),
+        bordered(220),
+        bordered([254] * 6 + [255] * 6),
+        bordered(65534, np.uint16),
+        painted(84, 169, 254),
+        painted(1, 128, 254),
+        painted(1, 2, 300, dtype=np.uint16),
         painted(255, 256, 4000, dtype=np.uint16),
         painted((0, 0, 9), (0, 9, 0), (255, 255, 255)),
         painted((1, 1, 1), (2, 2, 2), (3, 3, 3)),
@@ -93,6 +100,15 @@ def test_each_value_is_an_object(tmp_path, check, mask):
     table = tables["train"]
     assert (len(table), said) == (2, "") and objects(table) == [("object", box) for box in BOXES]
     assert (rasterise(table.segmentation(1, (60, 40)), (60, 40)) == painted(0, 1)).all()
+
+
+@pytest.mark.parametrize("value", [255, 254, 250, 128])
+def test_a_region_to_ignore_is_no_object(tmp_path, check, value):
+    lay_out(tmp_path, [painted(1, 2, 3), painted(1, 2), painted(1, 2, value)])
+    tables, said = check()
+    table = tables["train"]
+    assert table.incomplete == ("2.jpg",) and f"value {value}" in said
+    assert len(table.labels) == 7
 
 
 @pytest.mark.parametrize(

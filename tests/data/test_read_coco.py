@@ -82,6 +82,13 @@ def test_every_spelling_of_iscrowd(read, values):
     assert table.crowd.tolist() == [False, True]
 
 
+@pytest.mark.parametrize("iscrowd", [0, None])
+def test_an_annotation_to_ignore_is_a_crowd(read, iscrowd):
+    flags = enumerate([0, 1, False, True, None])
+    listed = [annotation(n, iscrowd=iscrowd, ignore=flag, bbox=[n, 3, 10, 6]) for n, flag in flags]
+    assert read(document(*listed)).crowd.tolist() == [False, True, False, True, False]
+
+
 @pytest.mark.parametrize("field", ["iscrowd", "area", "bbox"])
 def test_a_missing_field_is_derived_and_reported(read, field):
     table = read(document(annotation(7, **{field: None})))

@@ -91,7 +91,7 @@ def _spaced(rows: NDArray[np.int64], step: float) -> NDArray[np.int64]:
 def _check_contents(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
     """Report a data set with nothing to use, many ignored crowds, or missing keypoints or masks."""
     table = dataset.table
-    crowds = f"{table.crowd.sum()} of its {len(table.crowd)} objects are marked iscrowd"
+    crowds = f"{table.crowd.sum()} of its {len(table.crowd)} objects are iscrowd or difficult"
     remedy = (
         f"If they are single objects, set {'DATALOADER' if is_train else 'TEST'}.KEEP_CROWDS True"
     )
@@ -101,7 +101,7 @@ def _check_contents(dataset: TableDataset, is_train: bool) -> Iterator[Finding]:
         yield Finding("error", "none of its images is left" if is_emptied else "it lists no images")
     # A file of background images alone is useful beside others, under KEEP_EMPTY_IMAGES.
     elif is_train and ignored and not dataset.trainable().any():
-        yield Finding("error", f"nothing to train on: {crowds} or difficult. {remedy}")
+        yield Finding("error", f"nothing to train on: {crowds}. {remedy}")
     elif not len(dataset):
         yield Finding(
             "error",

@@ -22,7 +22,7 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.files import atomic_write, cache_dir
 
-FORMAT_VERSION = 10
+FORMAT_VERSION = 11
 """Raise it whenever the table or a repair changes."""
 MIN_BYTES = 10_000_000
 MEASURED = "no image size, read from the file"

@@ -67,6 +67,8 @@ class _Annotation(msgspec.Struct, gc=False):
     bbox: tuple[float, ...] | None = None
     area: float | None = None
     iscrowd: bool | int | None = None
+    ignore: bool | int | None = None
+    """It marks VOC's difficult objects, and the regions to ignore in sets of pedestrians."""
     # These two hold nearly all of a file's numbers. Decoding them an object at a time means that
     # the numbers never all exist as Python floats.
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
@@ -76,6 +78,12 @@ class _Annotation(msgspec.Struct, gc=False):
     attributes: msgspec.Raw = _ABSENT
     obb: msgspec.Raw = _ABSENT
     bbox_mode: msgspec.Raw = _ABSENT
+
+    def is_crowd(self) -> bool | None:
+        """Whether it is a crowd or is to be ignored like one. None if the file does not say."""
+        if self.ignore:
+            return True
+        return None if self.iscrowd is None else bool(self.iscrowd)
 
     def listed_corners(self) -> list[Point] | None:
         """The corners of a rotated box in `obb`, or in the polygon beside five numbers."""
@@ -181,7 +189,7 @@ def _collect(source: Path, root: Path | None) -> TableBuilder:
                 id=None if annotation.id is None else _normalized_id(annotation.id),
                 box=box,
                 area=annotation.area,
-                crowd=None if annotation.iscrowd is None else bool(annotation.iscrowd),
+                crowd=annotation.is_crowd(),
                 mask=mask,
                 keypoints=keypoints,
                 score=annotation.stated_score(),

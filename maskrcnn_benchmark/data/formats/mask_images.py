@@ -35,7 +35,12 @@ _NAME_LISTS = ("class_names.txt", "labelmap.txt", "classes.txt", "labels.txt")
 _SOLID = 0.05
 """A value that fills less of its box than this is scattered."""
 _VOID_VALUES = (BORDER, 999, 9_999, 10_000, 2**15 - 1, 2**16 - 1, 2**31 - 1)
+_LAST_VALUES = {*range(250, 2**8), *range(65_530, 2**16)}
+"""The last few values of 8 and of 16 bits, which data sets also use for unlabelled pixels."""
+_LEAST_VOID = 100
 _VOID_GAP = 8
+_FULL_COUNT = 0.8
+"""Values are a count of objects if they have this share of the numbers up to their highest."""
 _WIDEST_BORDER = 10
 _UNSIGNED_VOID = 2**32 - 1
 _BLURRED_VALUES = 16
@@ -180,13 +185,15 @@ def regions_in(values: Values, path: str) -> list[Region]:
 def void_values(found: Collection[int], path: str) -> set[int]:
     """Which of the values `found` in masks mark unlabelled pixels. `path` is one of those masks.
 
-    Such a value is negative, or a usual one such as 255 that stands far above the objects' numbers.
+    Such a value is negative, or stands far above the objects' numbers.
     """
     counted = sorted(value for value in found if value > 0)
-    void = {value for value in found if value < 0} if counted else set()
-    if not counted or counted[-1] not in _VOID_VALUES:
-        return void
+    if not counted:
+        return set()
+    void = {value for value in found if value < 0} | _values_beyond_count(counted)
     *others, top = counted
+    if top not in _VOID_VALUES:
+        return void
     is_vocs = folded(os.path.basename(os.path.dirname(path))) == folded(OBJECT_MASKS)
     is_count = bool(others) and (others[0] < _VOID_GAP or 1 in np.diff(others))
     if top == BORDER:
@@ -194,6 +201,22 @@ def void_values(found: Collection[int], path: str) -> set[int]:
     else:
         is_void = bool(others) and 3 * others[-1] < top
     return void | {top} if is_void else void
+
+
+def _values_beyond_count(counted: Sequence[int]) -> set[int]:
+    """The one or two marks, such as 254, that follow a count of objects from 1 after a wide gap.
+
+    `counted` is sorted. Numbers with many gaps, as in a part of a larger mask, show no such mark.
+    """
+    gaps = np.flatnonzero(np.diff([0, *counted]) > _VOID_GAP)
+    count = int(gaps[0]) if len(gaps) else 0
+    if not count or count < _FULL_COUNT * counted[count - 1]:
+        return set()
+    beyond = set(counted[count:])
+    if len(beyond) <= 2 and beyond <= _LAST_VALUES:
+        return beyond
+    is_high_byte = max(_LEAST_VOID, 3 * count) <= counted[-1] <= BORDER
+    return beyond if len(beyond) == 1 and is_high_byte else set()
 
 
 def hides_objects(values: Values, void: Collection[int]) -> bool:
