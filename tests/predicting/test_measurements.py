@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from measuring import BANDS, MAPS, MASKS, SIZE
+from measuring import BANDS, MAPS, MASKS, SIZE, geo_tags
 from PIL import Image
 
 from maskrcnn_benchmark import Detector
@@ -183,6 +183,15 @@ def test_a_turned_picture_keeps_each_pixel_in_its_place_on_the_map(tmp_path, tag
     centre = np.argwhere(upright)[0, ::-1] + 0.5
     assert calibration.on_map(centre).tolist() == [500003.25, 4100000.625]
     assert calibration.pixel_size.width == (0.25 if tag > 4 else 0.5)
+
+
+@pytest.mark.parametrize(
+    ("epsg", "size"), [(32633, (2, 2, "m")), (25832, (2, 2, "m")), (2263, None)]
+)
+def test_a_utm_zone_is_in_metres_where_the_file_names_no_unit(tmp_path, epsg, size):
+    tags = geo_tags(((2, 2, 0), (0, 0, 0, 500_000, 4_100_000, 0)), {1024: 1, 3072: epsg})
+    tifffile.imwrite(tmp_path / "a.tif", GREY, extratags=tags)
+    assert read_calibration(tmp_path / "a.tif", SIZE).pixel_size == size
 
 
 def test_map_coordinates_equal_rasterios(predict, model, tmp_path):

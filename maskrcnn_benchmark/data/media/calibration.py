@@ -35,7 +35,11 @@ _LINEAR_UNIT = 3076
 _IS_GEOGRAPHIC = 2
 _PIXEL_IS_POINT = 2
 _USER_DEFINED = 32767
-_METRES = {9001: 1.0, 9002: 0.3048, 9003: 1200 / 3937}
+_METRE = 9001
+_METRES = {_METRE: 1.0, 9002: 0.3048, 9003: 1200 / 3937}
+_UTM_ZONES = {*range(32601, 32661), *range(32701, 32761)}
+_UTM_ZONES |= {*range(25828, 25839), *range(26901, 26924)}
+"""The EPSG codes of UTM on WGS 84, ETRS89 and NAD83. They imply metres, so a file need not say."""
 _WORLD_MAPS = (3857, 3395, 3785, 4087)
 """The EPSG codes of world maps, such as Web Mercator, whose metres are not those on the ground."""
 
@@ -114,7 +118,7 @@ def _map_calibration(header: "tifffile.TiffPage") -> Calibration | None:
     epsg = keys.get(_GEOGRAPHIC_SYSTEM if is_geographic else _PROJECTED_SYSTEM)
     if epsg in (0, _USER_DEFINED):
         epsg = None
-    metres = _METRES.get(keys.get(_LINEAR_UNIT, 0))
+    metres = _METRES.get(keys.get(_LINEAR_UNIT, _METRE if epsg in _UTM_ZONES else 0))
     width, height = np.linalg.norm(to_map[:, :2], axis=0).tolist()
     is_rectangle = math.isclose(width * height, abs(np.linalg.det(to_map[:, :2])), rel_tol=1e-6)
     if is_geographic or epsg in _WORLD_MAPS or not metres or not is_rectangle:
