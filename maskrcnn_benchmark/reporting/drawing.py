@@ -110,13 +110,9 @@ def draw_detections(
         colours = [class_colour(id) if id > 0 else _GREY for id in track_ids]
     elif has_masks:
         colours = _distinct_colours(boxes, labels, len(class_names), max(width, height))
-    scale = (width * height / max(len(shown) / _CROWD, 1)) ** 0.5
-    line = max(round(scale / 400), 1)
-    font_size = max(round(scale / 42), 10)
+    line, font_size = _line_and_font_size(shown)
     if parts is None:
-        parts = PARTS
-        if _is_crowded(_captions(shown, class_names), font_size, float(shown.area().sum())):
-            parts = ("outlines", "fills", "keypoints") if has_masks else ("boxes", "keypoints")
+        parts = default_parts(shown, class_names, has_masks)
 
     canvas = image.copy()
     has_fills = "fills" in parts or "masks" in parts
@@ -143,6 +139,21 @@ def draw_detections(
             tag = _draw_label(canvas, text, box, colour, font, taken)
             taken.add(tag)
     return canvas
+
+
+def default_parts(shown: BoxList, class_names: Sequence[str], has_masks: bool) -> Sequence[str]:
+    """The parts to draw of these objects: all of them, or fewer if the picture is crowded."""
+    _, font_size = _line_and_font_size(shown)
+    if not _is_crowded(_captions(shown, class_names), font_size, float(shown.area().sum())):
+        return PARTS
+    return ("outlines", "fills", "keypoints") if has_masks else ("boxes", "keypoints")
+
+
+def _line_and_font_size(shown: BoxList) -> tuple[int, int]:
+    """The width of lines and the size of captions, in pixels, for a picture of these objects."""
+    width, height = shown.size
+    scale = (width * height / max(len(shown) / _CROWD, 1)) ** 0.5
+    return max(round(scale / 400), 1), max(round(scale / 42), 10)
 
 
 def box_rings(objects: BoxList) -> NDArray[np.int32]:

@@ -15,7 +15,13 @@ from maskrcnn_benchmark.data.loading.views import overview
 from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.evaluation.detections import Detections
-from maskrcnn_benchmark.reporting.drawing import Picture, box_rings, class_colour, draw_detections
+from maskrcnn_benchmark.reporting.drawing import (
+    Picture,
+    box_rings,
+    class_colour,
+    default_parts,
+    draw_detections,
+)
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.fields import ROTATED
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
@@ -33,6 +39,9 @@ _CROWDED_SIDE = 1024
 _CROP_SIDE = 256
 _LEAST_CROP = 48
 _CROP_MARGIN = 2.0
+_BRIGHT = 180
+_MOST_GAIN = 6
+"""A dim close-up, as of fluorescent cells, is brightened to `_BRIGHT`, by this factor at most."""
 _FARTHEST = 30_000  # OpenCV draws lines in 16.16 fixed point.
 _LABEL = (0, 160, 255)
 _MODEL = (255, 140, 0)
@@ -50,15 +59,14 @@ def truth_and_prediction(
     image = _shrunk(overview(table.picture(row), 4 * _LONG_SIDE), len(objects))
     size = image.shape[1], image.shape[0]
 
-    masks = None
+    true_masks = None
     if found.masks is not None:
-        masks = [_true_mask(table, index, full, size) for index in objects]
+        true_masks = [_true_mask(table, index, full, size) for index in objects]
     points = table.keypoints[objects] if table.keypoints.shape[1] else None
     truth = _boxlist(table, row, size, table.boxes[objects], table.labels[objects], points)
     if table.is_rotated:
         corners = torch.from_numpy(table.vertices.reshape(-1, 4, 2)[objects])
         truth.add_field(ROTATED, RotatedBoxes(corners, full).resize(size))
-    truth_picture = _draw(image, truth, table.classes.names, masks)
 
     kept = np.flatnonzero((found.scores >= threshold) & np.isfinite(found.boxes).all(axis=1))
     masks = None
@@ -71,7 +79,13 @@ def truth_and_prediction(
     if found.corners is not None:
         corners = torch.from_numpy(found.corners[kept])
         predicted.add_field(ROTATED, RotatedBoxes(corners, full).resize(size))
-    return truth_picture, _draw(image, predicted, table.classes.names, masks)
+
+    # If either is crowded, both are drawn so. Otherwise they would differ in more than objects.
+    names = table.classes.names
+    has_masks = masks is not None
+    parts = min((default_parts(one, names, has_masks) for one in (truth, predicted)), key=len)
+    truth_picture = _draw(image, truth, names, true_masks, parts)
+    return truth_picture, _draw(image, predicted, names, masks, parts)
 
 
 def close_up(
@@ -100,6 +114,8 @@ def close_up(
     left, top = origin
     right, bottom = origin + extent
     crop = _resized(image[top:bottom, left:right], _CROP_SIDE / extent.max())
+    gain = np.clip(_BRIGHT / max(int(crop.max()), 1), 1, _MOST_GAIN)
+    crop = (crop * gain).astype(np.uint8)
     scale = np.divide(crop.shape[1::-1], extent)
 
     def draw(ring: NDArray[np.floating], colour: tuple[int, int, int], width: int) -> None:
@@ -156,6 +172,7 @@ def _draw(
     objects: BoxList,
     class_names: Sequence[str],
     masks: Sequence[rle.Window] | None = None,
+    parts: Sequence[str] | None = None,
 ) -> Picture:
     """Draw the objects. Those without a mask get bold boxes, since pictures are shown small."""
     image = image.copy()
@@ -165,7 +182,9 @@ def _draw(
         if not has_mask:
             cv2.polylines(image, [rings[index]], True, class_colour(label), 2)
     window_of = masks.__getitem__ if masks else None
-    return draw_detections(image, objects, class_names, threshold=0, window_of=window_of)
+    return draw_detections(
+        image, objects, class_names, threshold=0, parts=parts, window_of=window_of
+    )
 
 
 def _boxlist(

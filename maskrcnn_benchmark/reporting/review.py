@@ -18,6 +18,7 @@ from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.readings import labels_by_name
 from maskrcnn_benchmark.evaluation.result_records import decode
 from maskrcnn_benchmark.reporting.charts import COLOURS, Chart, line_chart
+from maskrcnn_benchmark.reporting.drawing import class_colour
 from maskrcnn_benchmark.reporting.mistakes import NOTHING, RECALLS, Analysis, Tally, analyse
 from maskrcnn_benchmark.reporting.pictures import data_uri, truth_and_prediction
 from maskrcnn_benchmark.utils.run_files import BOXES, CATEGORIES, detections_file
@@ -76,6 +77,7 @@ class ResultFiles:
         self._labels = _labels_by_id(folder, dataset)
         self._boxes = self._read("bbox", _Box)
         self._tasks = [task for task in tasks if task in ("segm", "keypoints")]
+        self.has_masks = "segm" in tasks
         self._rotated = self._read("obb", _RotatedBox) if "obb" in tasks else None
         categories = {box.category_id for boxes in self._boxes.values() for box in boxes}
         if self._boxes.keys() - set(self._ids) or categories - self._labels.keys():
@@ -188,6 +190,8 @@ class Review:
     charts: list[Chart]
     matrix: Matrix
     files: ResultFiles
+    colours: dict[str, str]
+    """The CSS colour of each of the commonest classes in pictures. Empty if there is one class."""
     galleries: dict[str, list[Example]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -204,6 +208,7 @@ def review(dataset: TableDataset, folder: Path, tasks: Sequence[str]) -> Review:
     names = dict(enumerate(table.classes.names, 1))
     tallies = analysis.of_classes()
     common = sorted(tallies, key=lambda n: -tallies[n].correct - tallies[n].missed)
+    keyed = sorted(common[:_MOST_IN_MATRIX]) if len(names) > 1 else []
     result = Review(
         analysis=analysis,
         images=len(dataset),
@@ -211,6 +216,7 @@ def review(dataset: TableDataset, folder: Path, tasks: Sequence[str]) -> Review:
         charts=_charts(analysis, names, common),
         matrix=_matrix(analysis, names, common),
         files=files,
+        colours={names[label]: f"#{bytes(class_colour(label)).hex()}" for label in keyed},
     )
 
     for title, rows in _best_and_worst(analysis.images).items():

@@ -14,7 +14,7 @@ from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.evaluation.scoring import score
 from maskrcnn_benchmark.reporting.label_errors import MISSED, rank_label_errors
 from maskrcnn_benchmark.reporting.mistakes import Tally, analyse
-from maskrcnn_benchmark.reporting.pictures import close_up
+from maskrcnn_benchmark.reporting.pictures import close_up, truth_and_prediction
 from maskrcnn_benchmark.reporting.review import ResultFiles
 
 TASKS = ("bbox", "obb")
@@ -79,3 +79,18 @@ def test_a_close_up_draws_the_rotated_box():
     crop = close_up(np.zeros((200, 200, 3), np.uint8), ship(100, 100)[None], 0, None)
     y, x = np.nonzero(crop[..., 2] > 200)
     assert np.ptp(x) > 100 and np.abs(x - y).max() < 20
+
+
+def test_a_dim_close_up_is_brightened():
+    box = np.array([[80.0, 80, 40, 40]])
+    for level, shown in (0, 0), (10, 60), (60, 180), (200, 200):
+        assert close_up(np.full((200, 200, 3), level, np.uint8), box, 0, None)[0, 0, 0] == shown
+
+
+def test_a_crowded_truth_and_its_sparse_prediction_are_drawn_alike(tmp_path):
+    ships = [ship(x, 100) for x in range(100, 3100, 100)]
+    table = replace(harbour(ships).table, root=tmp_path)
+    cv2.imwrite(str(tmp_path / "0.png"), np.zeros((200, 4000, 3), np.uint8))
+    _, alone = truth_and_prediction(table, 0, detections(ships[:1], [0.9]), 0.5)
+    rows, _ = np.nonzero(alone.any(axis=2))
+    assert np.ptp(rows) < 22  # The ship spans 16 pixels, and no caption is above it.
