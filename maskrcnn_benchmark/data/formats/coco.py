@@ -68,7 +68,7 @@ class _Annotation(msgspec.Struct, gc=False):
     area: float | None = None
     iscrowd: bool | int | None = None
     ignore: bool | int | None = None
-    """It marks VOC's difficult objects, and the regions to ignore in sets of pedestrians."""
+    """The flag of VOC's difficult objects, and of regions to ignore in sets of pedestrians."""
     # These two hold nearly all of a file's numbers. Decoding them an object at a time means that
     # the numbers never all exist as Python floats.
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
