@@ -12,13 +12,13 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.engine.steps.build import synthetic_batch
-from maskrcnn_benchmark.layers import convolution, epilogue
+from maskrcnn_benchmark.layers import convolution, epilogue, native, pyramid_pooling
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.utils.devices import autocast
 
@@ -84,7 +84,7 @@ class Traffic(TorchDispatchMode):
         return result
 
 
-def count(name: str, overrides: Sequence[object] = ()) -> Traffic:
+def count(name: str, overrides: Sequence[object] = (), is_plain: bool = False) -> Traffic:
     """The traffic of one forward and backward pass of a step in `STEPS`."""
     file, batch, size = STEPS[name]
     cfg = load_config(file, ["MODEL.ROI_HEADS.PADDING", "keep", *overrides])
@@ -95,6 +95,8 @@ def count(name: str, overrides: Sequence[object] = ()) -> Traffic:
         FakeTensorMode(allow_non_fake_inputs=True) as mode,
         # Autograd needs a real GPU even for fake CUDA tensors, so those of the CPU stand in.
         patch.object(convolution, "_onednn_supports", lambda _: False),
+        patch.object(native, "takes_gpu_routes", lambda _: not is_plain),
+        patch.object(pyramid_pooling, "Tensor", FakeTensor),  # So that heads share gradients.
         patch.object(epilogue, "launch", traffic.launch_epilogue),
     ):
         model._apply(mode.from_tensor)
@@ -113,10 +115,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=STEPS, action="append", help="by default, all")
     parser.add_argument("--rows", type=int, default=10, help="how many operators to list")
+    parser.add_argument("--plain", action="store_true", help="without the routes that save passes")
     parser.add_argument("opts", nargs="*", metavar="KEY VALUE")
     arguments = parser.parse_args()
     for name in arguments.model or STEPS:
-        traffic = count(name, arguments.opts)
+        traffic = count(name, arguments.opts, arguments.plain)
         total = traffic.bytes.total()
         print(f"{name}: {total / 1e9:.1f} GB in {traffic.launches.total()} operators")
         for operator, size in traffic.bytes.most_common(arguments.rows):

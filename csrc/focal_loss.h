@@ -11,6 +11,8 @@ struct FocalArgs {
   void* gradient;      // backward: like `logits`
   i64 images, rows, classes;
   double alpha, gamma;
+  const float* bias;   // [anchors, classes] or null; row r of an image gets row r % anchors of it
+  i64 anchors;
 };
 
 #ifdef __CUDACC__

@@ -9,13 +9,17 @@ template <class T, int N, bool BACKWARD, bool SQUARE> __device__ void run_chunk(
   const int packs = int(a.classes) / N, count = int(lesser<i64>(FOCAL_ROWS, a.rows - start)) * packs;
   const float alpha = float(a.alpha), gamma = float(a.gamma), scale = BACKWARD ? a.sums[image] : 1;
   const Pack<T, N>* logits = static_cast<const Pack<T, N>*>(a.logits) + first * packs;
+  const Pack<float, N>* biases = reinterpret_cast<const Pack<float, N>*>(a.bias);
+  const Pack<float, N> zeros = {};
+  const int period = int(a.anchors) * packs, phase = int(start % a.anchors) * packs;
   float sum = 0;
   for (int i = threadIdx.x; i < count; i += THREADS) {
     const int label = a.labels[first + i / packs], positive = label - 1 - i % packs * N;
     Pack<T, N> values = logits[i];
+    const Pack<float, N> bias = biases ? biases[(phase + i) % period] : zeros;
 #pragma unroll
     for (int c = 0; c < N; ++c) {
-      const float term = focal<BACKWARD, SQUARE>(widen(values.at[c]), c == positive, alpha, gamma);
+      const float term = focal<BACKWARD, SQUARE>(widen(values.at[c]) + bias.at[c], c == positive, alpha, gamma);
       if (BACKWARD) store(values.at[c], label < 0 ? 0 : scale * term);
       else sum += label < 0 ? 0 : term;
     }
@@ -31,7 +35,7 @@ template <class T, int N, bool BACKWARD, bool SQUARE> __device__ void run_chunk(
 }
 
 template <class T, bool BACKWARD> __device__ void run(const FocalArgs& a) {
-  const bool packed = a.classes % 8 == 0 && reinterpret_cast<u64>(a.logits) % 16 == 0;
+  const bool packed = a.classes % 8 == 0 && (u64(a.logits) | u64(a.bias)) % 16 == 0;
   if (a.gamma != 2) run_chunk<T, 1, BACKWARD, false>(a);
   else if (packed) run_chunk<T, 8, BACKWARD, true>(a);
   else run_chunk<T, 1, BACKWARD, true>(a);

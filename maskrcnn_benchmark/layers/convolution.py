@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maskrcnn_benchmark.layers import epilogue, winograd
+from maskrcnn_benchmark.layers import epilogue, native, relu_bits, winograd
 from maskrcnn_benchmark.layers.folding import can_fold, fold
 from maskrcnn_benchmark.layers.native import AutogradContext
 from maskrcnn_benchmark.layers.norm import (
@@ -68,6 +68,30 @@ def _suits_onednn(x: Tensor, residual: Tensor | None, groups: int) -> bool:
     return x.is_cpu and _onednn_supports(x.dtype) and fusable
 
 
+def _is_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, geometry: Geometry
+) -> bool:
+    """Whether this is a 1x1 convolution that a GPU computes as a product, with its bias and ReLU.
+
+    In float32 it does not, since products may lack the TF32 that convolutions have.
+    """
+    if not native.takes_gpu_routes(x) or bias is None or residual is not None:
+        return False
+    stride, padding, _, groups = geometry
+    is_pointwise = weight.shape[2:] == (1, 1) and max(stride) == groups == 1 and not any(padding)
+    return is_pointwise and x.dtype in (torch.float16, torch.bfloat16)
+
+
+def _as_product(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+    """A 1x1 convolution as the product of its pixels [N H W, C] and its weights."""
+    shape = len(x), len(weight), *x.shape[2:]
+    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    pixels = x.permute(0, 2, 3, 1).flatten(0, 2)
+    product = torch._addmm_activation if relu else torch.addmm
+    product(bias, pixels, weight.flatten(1).T, out=y.permute(0, 2, 3, 1).view(-1, len(weight)))
+    return y
+
+
 @operator("fused_conv2d")
 def _fused_conv2d(
     x: Tensor,
@@ -82,11 +106,14 @@ def _fused_conv2d(
 ) -> Tensor:
     """`relu(conv2d(x) + residual)`, channels-last, by the fastest route that takes the input.
 
-    The routes are Winograd's kernel, oneDNN's fused convolution, and torch's with our epilogue.
+    The routes are Winograd's kernel, one matrix product, oneDNN's fused convolution, and torch's
+    convolution with our epilogue.
     """
     geometry: Geometry = stride, padding, dilation, groups
     if winograd.takes(x, weight, *geometry):
         y = winograd.FORWARD(x, weight, bias, residual, relu, False)
+    elif bias is not None and _is_product(x, weight, bias, residual, geometry):
+        y = _as_product(x, weight, bias, relu)
     elif _suits_onednn(x, residual, groups):
         pointwise = torch.ops.mkldnn._convolution_pointwise
         if residual is None:
@@ -236,8 +263,22 @@ def conv2d(
         weight, bias = _weights_in(form, weight, bias, norm)
     if x.is_cuda and torch.compiler.is_compiling():  # The compiler fuses what it can see.
         return _unfused(x, weight, bias, residual, relu, geometry)
+    if relu and not is_winograd and _keeps_bits(x, weight, bias, residual, geometry):
+        y = _fused_conv2d(x, weight, None, None, False, *geometry)
+        return relu_bits.rectify(y, residual, bias)
     y = _fused_conv2d(x, weight, bias, residual, relu, *geometry)
     return channels_last(y[:, :-extra]) if extra else y
+
+
+def _keeps_bits(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, geometry: Geometry
+) -> bool:
+    """Whether a ReLU after this convolution is a pass of its own, and will be differentiated."""
+    if not (native.takes_gpu_routes(x) and torch.is_grad_enabled()):
+        return False
+    is_trained = any(t is not None and t.requires_grad for t in (x, weight, bias, residual))
+    fills_bytes = len(weight) % relu_bits.CHANNELS_A_BYTE == 0
+    return is_trained and fills_bytes and not _is_product(x, weight, bias, residual, geometry)
 
 
 class _WeightForm(NamedTuple):
@@ -333,6 +374,13 @@ def is_plain(module: nn.Module, kind: type) -> bool:
     return type(module) is kind and not module._forward_hooks and not module._forward_pre_hooks
 
 
+def is_fusable(conv: nn.Module) -> bool:
+    """Whether `conv2d` with the weights and the geometry of `conv` can replace a call of it."""
+    if not is_plain(conv, nn.Conv2d):
+        return False
+    return conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+
+
 def _is_fixed(norm: nn.Module) -> bool:
     """Whether `norm` is a `FixedNorm`, which can be folded into the convolution before it."""
     if is_plain(norm, FrozenBatchNorm2d):
@@ -353,12 +401,12 @@ def conv_block(
 ) -> Tensor:
     """`relu(norm(conv(x)) + residual)` in as few passes as the two modules allow."""
     layer = cast(nn.Conv2d, conv)
-    fusable = is_plain(layer, nn.Conv2d) and layer.padding_mode == "zeros"
-    if not fusable or isinstance(layer.padding, str):
+    if not is_fusable(conv):
         x = conv(x)
     else:
         weight, bias = layer.weight, layer.bias
-        geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+        padding = cast("tuple[int, ...]", layer.padding)
+        geometry = layer.stride, padding, layer.dilation, layer.groups
         if norm is None or _is_fixed(norm):
             fixed = cast("FixedNorm | None", norm)
             return conv2d(x, weight, bias, *geometry, residual=residual, relu=relu, norm=fixed)

@@ -162,6 +162,14 @@ def cpu_library() -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
+def takes_gpu_routes(x: Tensor) -> bool:
+    """Whether layers compute on `x` in the ways that spare a GPU passes over memory.
+
+    A CPU's convolutions apply their bias and ReLU themselves, so it has other ways.
+    """
+    return x.is_cuda
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -42,6 +42,25 @@ def test_loss_and_gradient_follow_the_formula(backend, generator, dtype, setting
         assert_follows_formula(found, logits.to(dtype), labels, *settings)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("anchors", "classes", "gamma"), [(9, 16, 2.0), (3, 5, 2.0), (1, 8, 1.5)])
+def test_a_bias_is_added_to_the_logits(backend, generator, dtype, anchors, classes, gamma):
+    logits, labels = sample(generator, 135, classes)
+    logits = logits.to(dtype)
+    bias = torch.randn(anchors, classes, generator=generator)
+
+    def run(logits, labels, bias):
+        leaves = logits.requires_grad_(), bias.requires_grad_()
+        loss = focal_loss(logits, labels, 0.25, gamma, bias)
+        return loss.detach(), *torch.autograd.grad(loss, leaves, torch.tensor([1, 2]).to(loss))
+
+    loss, gradient, of_bias = backend(run, logits, labels, bias)
+    biased = logits.double() + bias.repeat(135 // anchors, 1)
+    expected = loss_and_gradient(biased, labels, 0.25, gamma, function=by_formula)
+    torch.testing.assert_close((loss, gradient), (expected[0].float(), expected[1].to(dtype)))
+    torch.testing.assert_close(of_bias, gradient.float().view(-1, anchors, classes).sum(0))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("gamma", [2.0, 0.5])
 def test_gradcheck(device, generator, gamma):

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.layers.convolution import conv_block
+from maskrcnn_benchmark.layers import native, relu_bits
+from maskrcnn_benchmark.layers.convolution import conv_block, is_plain
 from maskrcnn_benchmark.layers.deformable import DFConv2d
 from maskrcnn_benchmark.layers.norm import Norm
 from maskrcnn_benchmark.modeling.make_layers import fan_in_uniform, initialised, make_norm
@@ -79,8 +81,13 @@ class _Block(nn.Module):
             projection = _conv(in_channels, style.out_channels, 1, stride)
             self.downsample = nn.Sequential(projection, style.norm(style.out_channels))
 
-    def shortcut(self, x: Tensor) -> Tensor:
-        """The block's input, projected if the block changes its channels or its size."""
+    def shortcut(self, x: Tensor, owns_input: bool = False) -> Tensor:
+        """The block's input, projected if the block changes its channels or its size.
+
+        `owns_input` says that `x` came from `relu_bits.rectify`, and that nothing else reads it.
+        """
+        if owns_input:
+            x = relu_bits.as_shortcut(x)
         return x if self.downsample is None else conv_block(x, *self.downsample)
 
 
@@ -96,9 +103,9 @@ class BasicBlock(_Block):
         )
         self.bn2 = style.norm(style.width)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, owns_input: bool = False) -> Tensor:
         y = conv_block(x, self.conv1, self.bn1, relu=True)
-        return conv_block(y, self.conv2, self.bn2, residual=self.shortcut(x), relu=True)
+        return conv_block(y, self.conv2, self.bn2, residual=self.shortcut(x, owns_input), relu=True)
 
 
 class Bottleneck(_Block):
@@ -130,10 +137,34 @@ class Bottleneck(_Block):
                 if hasattr(part, "stride"):
                     part.stride = (stride, stride)  # type: ignore[assignment]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, owns_input: bool = False) -> Tensor:
         y = conv_block(x, self.conv1, self.bn1, relu=True)
         y = conv_block(y, self.conv2, self.bn2, relu=True)
-        return conv_block(y, self.conv3, self.bn3, residual=self.shortcut(x), relu=True)
+        return conv_block(y, self.conv3, self.bn3, residual=self.shortcut(x, owns_input), relu=True)
+
+
+class Stage(nn.Sequential):
+    """A sequence of blocks, which tells each whether it is the only reader of its input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not (
+            native.takes_gpu_routes(x) and torch.is_grad_enabled() and self._hides_maps()
+        ):
+            return super().forward(x)
+        for number, block in enumerate(self):
+            x = block(x, owns_input=number > 0 and relu_bits.is_rectified(x))
+        return x
+
+    def _hides_maps(self) -> bool:
+        """Whether no code of a user's can see the maps between the blocks."""
+        for block in self:
+            if type(block) not in (BasicBlock, Bottleneck) or "forward" in vars(block):
+                return False
+            if not (is_plain(block.conv1, nn.Conv2d) and is_plain(block, type(block))):
+                return False
+            if block._backward_hooks or block._backward_pre_hooks:
+                return False
+        return not torch.nn.modules.module._has_any_global_hook()
 
 
 class Stem(nn.Module):
@@ -188,7 +219,7 @@ def make_stage(
         spatial_conv=partial(_deformable_conv, options) if options.STAGE_WITH_DCN[index] else _conv,
     )
     block = BasicBlock if basic else Bottleneck
-    stage = nn.Sequential(block(in_channels, stride, style))
+    stage = Stage(block(in_channels, stride, style))
     stage.extend(block(style.out_channels, 1, style) for _ in range(BLOCK_COUNTS[depth][index] - 1))
     return stage.requires_grad_(not frozen), style.out_channels
 

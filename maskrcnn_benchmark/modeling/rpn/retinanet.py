@@ -12,7 +12,14 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import follows_detectron2
-from maskrcnn_benchmark.layers.convolution import ConvSequence, conv_block, is_plain
+from maskrcnn_benchmark.layers import native
+from maskrcnn_benchmark.layers.convolution import (
+    ConvSequence,
+    conv2d,
+    conv_block,
+    is_fusable,
+    is_plain,
+)
 from maskrcnn_benchmark.layers.focal_loss import focal_loss
 from maskrcnn_benchmark.layers.matching import BACKGROUND
 from maskrcnn_benchmark.layers.norm import LevelNorms
@@ -66,23 +73,33 @@ class RetinaNetHead(nn.Module):
         self.bbox_pred = conv_unit(channels, anchors * 4, 3, init=small_normal)
         nn.init.constant_(self.cls_logits.get_parameter("bias"), math.log(prior / (1 - prior)))
 
-    def forward(self, x: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Each level's logits [N, anchors * C, H, W] and box codes [N, anchors * 4, H, W]."""
+    def forward(
+        self, x: Sequence[Tensor], biased: bool = True
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Each level's logits [N, anchors * C, H, W] and box codes [N, anchors * 4, H, W].
+
+        Unless `biased`, the logits lack the bias of their last layer.
+        """
         if not self.has_norms:
-            return [self.logits(level) for level in x], [self.codes(level) for level in x]
+            return [self.logits(level, biased) for level in x], [self.codes(level) for level in x]
         logits = []
         codes = []
         for number, level in enumerate(x):
             for layer in (*self.cls_tower, *self.bbox_tower):
                 if isinstance(layer, LevelNorms):
                     layer.level = number
-            logits.append(self.logits(level))
+            logits.append(self.logits(level, biased))
             codes.append(self.codes(level))
         return logits, codes
 
-    def logits(self, level: Tensor) -> Tensor:
+    def logits(self, level: Tensor, biased: bool = True) -> Tensor:
         """The class logits [N, anchors * C, H, W] of one feature map."""
-        return conv_block(self.cls_tower(level), self.cls_logits)
+        hidden = self.cls_tower(level)
+        if biased:
+            return conv_block(hidden, self.cls_logits)
+        last = cast(nn.Conv2d, self.cls_logits)
+        padding = cast("tuple[int, ...]", last.padding)
+        return conv2d(hidden, last.weight, None, last.stride, padding, last.dilation, last.groups)
 
     def codes(self, level: Tensor) -> Tensor:
         """The box codes [N, anchors * 4, H, W] of one feature map."""
@@ -186,6 +203,20 @@ class DenseDetector(FastPath, nn.Module):
             [by_anchor(level, 4) for level in codes],
         )
 
+    def _bias_for_the_loss(self, level: Tensor) -> Tensor | None:
+        """The logits' bias [anchors, C], if the focal loss is to add it in place of the head.
+
+        On a GPU that spares a pass over the logits. It needs that no user's code sees them.
+        """
+        if not (native.takes_gpu_routes(level) and self.keeps_padding(level.device)):
+            return None
+        if type(self) is not DenseDetector or not is_plain(self.head, RetinaNetHead):
+            return None
+        last = cast(nn.Conv2d, self.head.cls_logits)
+        if not is_fusable(last) or last.bias is None:
+            return None
+        return last.bias.view(-1, self.rules.columns)
+
     def _losses(
         self, images: ImageList, features: Sequence[Tensor], truth: Targets
     ) -> dict[str, Tensor]:
@@ -197,7 +228,12 @@ class DenseDetector(FastPath, nn.Module):
         matches = rules.thresholds.match(all_anchors, truth)
         positive = matches >= 0
         slots = matches.clamp(min=0).long()
-        if self.keeps_padding(positive.device):
+        bias = self._bias_for_the_loss(features[0])
+        if bias is not None:
+            logits, codes = self.head(features, biased=False)
+            logits = [by_anchor(level, rules.columns) for level in logits]
+            codes = [by_anchor(level, 4) for level in codes]
+        elif self.keeps_padding(positive.device):
             _, logits, codes = self.predict(images, features)
         else:
             head = self.head
@@ -214,7 +250,7 @@ class DenseDetector(FastPath, nn.Module):
         is_unweighted = rules.as_detectron2 and rules.alpha < 0
         alpha = 0.5 if is_unweighted else rules.alpha
         classes = torch.stack(
-            [focal_loss(level, level_labels, alpha, rules.gamma) for level, level_labels in pairs]
+            [focal_loss(level, wanted, alpha, rules.gamma, bias) for level, wanted in pairs]
         ).sum(0)
         classes = 2 * classes if is_unweighted else classes
         objects = take(truth.boxes, slots)
