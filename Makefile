@@ -36,14 +36,18 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/python -m pip install --editable .
 	touch $@
 
+# trackers brings OpenCV's desktop build, which overwrites the headless one and needs libGL.
 $(VENV)/.installed-all: $(BUILD_INPUTS) | $(BIN)/pip
 	MASKRCNN_REQUIRE_NATIVE=1 $(BIN)/python -m pip install --editable ".[all]"
+	$(BIN)/python -m pip install --force-reinstall --no-deps opencv-python-headless
 	touch $@ $(VENV)/.installed
 
 # Every dependency and extra at its lower bound in pyproject.toml, which pip alone cannot resolve.
 $(LOWEST)/.installed-lowest: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python -m pip install "uv>=0.9"
+	echo "opencv-python; sys_platform == 'never'" > $(LOWEST)/overrides.txt
 	MASKRCNN_REQUIRE_NATIVE=1 $(LOWEST)/bin/uv pip install --python $(LOWEST) --upgrade \
+		--overrides $(LOWEST)/overrides.txt \
 		--resolution lowest-direct --requirements pyproject.toml --all-extras --editable .
 	touch $@

@@ -48,6 +48,15 @@ def _imported(name: str) -> ModuleType:
     if name in sys.modules:
         return sys.modules[name]
     with collection_paused():
-        module = importlib.import_module(name)
+        try:
+            module = importlib.import_module(name)
+        except ImportError as error:
+            if error.name != "cv2":
+                raise
+            raise InputError(
+                f"OpenCV does not load ({error}). Its desktop build, which the `track` extra "
+                "brings, needs a display's libraries. To do without them, run: "
+                "pip install --force-reinstall --no-deps opencv-python-headless"
+            ) from error
         gc.freeze()
     return module

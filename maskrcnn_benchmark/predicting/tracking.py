@@ -36,8 +36,10 @@ _MEMORY_SECONDS = 2.0
 _MEMORY_FRAMES = 3.5
 """A lost track waits for its object for those seconds, or these frames if they last longer."""
 _CONFIRMING_SECONDS = 0.1
-_CONFIRMING_FRAMES = 2
+_CONFIRMING_FRAMES = 3
 """A track counts once it was confident for those seconds, and in at least these frames."""
+_LOW_RATE = 5
+"""Below this many frames a second, an object may pass in two frames, so one fewer confirms it."""
 _LIBRARY_RATE = 30
 """The library takes a track's memory as a number of frames at this rate."""
 _MARGIN_PER_SECOND = 2.5
@@ -112,6 +114,8 @@ class Tracker:
             iou=trackers.BIoU(min(_MARGIN_PER_SECOND / rate, _WIDEST_MARGIN)),
         )
         self._confirming_frames = max(_CONFIRMING_FRAMES, round(_CONFIRMING_SECONDS * rate))
+        if rate < _LOW_RATE:
+            self._confirming_frames -= 1
         self._ids = ids
         self._tracks: dict[object, Track] = {}
         """The track of each of the library's live tracklets."""

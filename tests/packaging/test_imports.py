@@ -48,6 +48,14 @@ def test_a_video_without_pyav_is_one_clear_error(tmp_path, monkeypatch):
         Video(tmp_path / "a.mp4")
 
 
+def test_an_opencv_that_does_not_load_is_one_clear_error(maskrcnn, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    for name in ("cli.predict", "reporting.drawing"):
+        monkeypatch.delitem(sys.modules, f"maskrcnn_benchmark.{name}", raising=False)
+    code, text = maskrcnn("predict", "stub://", tmp_path, "--output", tmp_path / "out")
+    assert code == 2 and "--force-reinstall --no-deps opencv-python-headless" in text
+
+
 def test_nothing_says_to_install_the_project_by_name():
     """It is not on PyPI, where anyone could take its name."""
     pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]

@@ -57,7 +57,7 @@ def script(frame):
         objects += [(car, CAR, 0.2 if frame == 6 else 0.9)]
     if 2 <= frame < 5 or frame >= 9:
         objects += [(bus, BUS, 0.8)]
-    if frame == 4:
+    if frame in (4, 5):
         objects += [([170, 2, 190, 12], PHONE, 0.6)]
     return objects
 
@@ -147,7 +147,7 @@ def test_each_object_has_one_id_and_one_class(predict, clip, out):
     assert by_track(records(out)) == {
         1: (list(range(FRAMES)), {"car"}),
         2: ([2, 3, 4, 9, 10, 11], {"bus"}),
-        None: ([4], {"cell phone"}),
+        None: ([4, 5], {"cell phone"}),
     }
     assert {r["category_id"] for r in records(out) if r.get("track_id") == 1} == {3}
     assert all(record["time"] == record["frame"] / 10 for record in records(out))
@@ -198,7 +198,7 @@ def test_classes_filter_tracks_by_their_vote(predict, clip, out):
     code, text = predict(clip, "--track", "--classes", "cell phone", "--no-pictures")
     assert code == 0 and "0 track(s)" in text and table(out / "tracks.csv") == []
     assert predict(clip, "--classes", "cell phone", "--no-pictures")[0] == 0
-    assert by_track(records(out)) == {None: ([0, 1, 2, 4], {"cell phone"})}
+    assert by_track(records(out)) == {None: ([0, 1, 2, 4, 5], {"cell phone"})}
 
 
 @pytest.mark.slow
@@ -219,7 +219,9 @@ def test_each_video_and_stack_has_tracks_of_its_own(predict, clip, out, tmp_path
     write_clip(tmp_path / "a.mp4")
     assert predict(tmp_path / "a.mp4", tmp_path / "b.tif", "--track")[0] == 0
     rows = [(r["file_name"], r["track_id"], r["last_time"]) for r in table(out / "tracks.csv")]
-    assert rows == [("a.mp4", 1, 1.1), ("a.mp4", 2, 1.1), ("b.tif", 3, ""), ("b.tif", 4, "")]
+    assert rows[:2] == [("a.mp4", 1, 1.1), ("a.mp4", 2, 1.1)]
+    # In a stack, two pages confirm a track, so the phone counts too.
+    assert rows[2:] == [("b.tif", 3, ""), ("b.tif", 4, ""), ("b.tif", 5, "")]
     pages = tifffile.imread(out / "b.tif")
     for number in (0, 11):  # The car keeps its colour, also where it was called a phone.
         assert tuple(pages[number, 50, 30 + 6 * number]) == class_colour(3)
@@ -270,8 +272,9 @@ def test_a_video_that_breaks_off_keeps_its_tracks(predict, detector, clip, out, 
 
 def test_live_frames_get_what_is_known_by_then(detector):
     found = list(detector.stream(iter(frames()), track=True, rate=10))
-    first = [(one.track_ids[0], one.class_names[0]) for one in found]
-    assert first[:2] == [(-1, "cell phone"), (1, "cell phone")] and first[-1] == (1, "car")
+    cars = [one[one.boxes[:, 1] == 20] for one in found]
+    known = [(*car.track_ids, *car.class_names) for car in cars]
+    assert known[1:4] == [(-1, "cell phone"), (1, "cell phone"), (1, "car")]
     assert len(list(detector.stream(frames(), every=5))) == 3
 
 
