@@ -11,7 +11,11 @@ from maskrcnn_benchmark.utils.spreadsheets import write_csv
 _END_COLUMNS = ("frame", "time", "x", "y")
 """What the table says of a track's first record, and of its last."""
 _COLUMNS = (
-    *("file_name", TRACK_ID, "class", "score", "detections"),
+    "file_name",
+    TRACK_ID,
+    "class",
+    "score",
+    "detections",
     *(f"first_{column}" for column in _END_COLUMNS),
     *(f"last_{column}" for column in _END_COLUMNS),
 )
