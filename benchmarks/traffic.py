@@ -71,6 +71,8 @@ class Traffic(TorchDispatchMode):
             with self:
                 return func.redispatch(_CPU_KERNEL, *args, **kwargs)
         result = func(*args, **kwargs)
+        if name == "convolution_backward" and args[-1][2]:  # A bias's gradient is a pass apart.
+            self.add("sum", _bytes(args[0]))
         if func.is_view or func.namespace == "prim" or name in _PRODUCTS | _ALLOCATIONS:
             return result
         if name in _GATHERS:

@@ -201,6 +201,7 @@ def gpu(monkeypatch):
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr("maskrcnn_benchmark.runs.recipe._usable_cores", lambda: 8)
     monkeypatch.setattr(torch.nn.Module, "to", lambda self, *_, **__: self)
 
 

@@ -1,6 +1,7 @@
 """From a folder of labelled images to a plan: what the data, the weights and the machine decide."""
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from maskrcnn_benchmark.runs.bands import choose_bands
 from maskrcnn_benchmark.runs.placing import place
 from maskrcnn_benchmark.runs.plan import Plan
 from maskrcnn_benchmark.runs.resume import CONFIG_FILE
-from maskrcnn_benchmark.runs.sizing import choose_sizes, make_room_for_crowds
+from maskrcnn_benchmark.runs.sizing import choose_crop, choose_sizes, make_room_for_crowds
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.devices import find_device
 from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks, kernel_magnitude
@@ -45,6 +46,7 @@ _DEFAULT_RECIPE = GeneralizedRCNN.recipe
 _HELD_OUT_A_MINUTE = {"cpu": 100, "cuda": 2000}
 """With a time budget, the most images that are held out, since all of them are scored."""
 _LEAST_HELD_OUT = 50
+_MOST_WORKERS = 16
 _TUNED_IMAGES = 250
 """The number of training images that a recipe's length suits."""
 _MOST_LISTED_CLASSES = 20
@@ -162,6 +164,10 @@ def _choose_detector(plan: Plan) -> None:
 
     choose_bands(plan, datasets, weights)
     choose_sizes(plan, max(tables, key=len), is_recipe=not has_file)
+    if not has_file and plan.cfg.MODEL.DEVICE.startswith("cuda"):
+        _choose_workers(plan)
+        if not has_own_model:
+            choose_crop(plan, tables)
     if not has_file:
         make_room_for_crowds(plan, [*tables, *_test_tables(plan.cfg)])
         windows = augmentation(plan.cfg, True).windows(image_sizes(datasets))
@@ -333,6 +339,18 @@ def _choose_schedule(plan: Plan, images: int) -> None:
     if plan.cfg.SOLVER.MAX_MINUTES:  # The budget ends the run, so its length is only a cap.
         seen = max(seen, 300 * images)
     plan.choose({"SOLVER.MAX_ITER": round(max(seen, 3 * images) / batch)})
+
+
+def _choose_workers(plan: Plan) -> None:
+    """Load a GPU's images on this rank's share of the cores, less one for the step."""
+    spare = _usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+    if spare > plan.cfg.DATALOADER.NUM_WORKERS:
+        plan.choose({"DATALOADER.NUM_WORKERS": min(spare, _MOST_WORKERS)}, Origin.MACHINE)
+
+
+def _usable_cores() -> int:
+    """The cores that this process may run on. Only Linux tells them from those of the machine."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _images_that_fit(cfg: Config, most: int) -> int:

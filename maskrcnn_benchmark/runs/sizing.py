@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.loading.tiling import Tiling
-from maskrcnn_benchmark.data.loading.views import augmentation
+from maskrcnn_benchmark.data.loading.views import augmentation, padded
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.modeling.detector import describe, recipe_of
 from maskrcnn_benchmark.runs.plan import Plan
@@ -26,6 +26,8 @@ _WORTH_TILES = 1.5
 _MOST_ENLARGED = 2
 _LEAST_OF_A_CLASS = 10
 """The objects that a class needs for its size to count."""
+_WHOLE_IN_CROPS = 0.9
+"""The share of each class's objects that a crop must be able to hold."""
 _CACHE_MEGABYTES = 2000
 _SIDE_KEYS = ("INPUT.MIN_SIZE", "INPUT.MAX_SIZE")
 
@@ -141,6 +143,36 @@ def _fit_whole_images(
             "INPUT.CROP_SIZE": options.CROP_SIZE,  # Otherwise it would grow with the sizes.
         }
     )
+
+
+def choose_crop(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
+    """Crop training images to about a square of their short side, if their objects fit into it.
+
+    A batch is padded to its largest image, and a captured step to its largest batch. Most images
+    fill such a crop, whatever their shape and their scale jitter.
+    """
+    cfg = plan.cfg
+    if cfg.INPUT.TILE_SCALE or cfg.INPUT.FIXED_SIZE or plan.is_given("INPUT.CROP_SIZE"):
+        return
+    if max(cfg.INPUT.SCALE_JITTER) <= 1:  # The user has asked for whole images.
+        return
+    resize = augmentation(cfg, True)
+    sizes = []
+    sides = []
+    names = []
+    for table in tables:
+        resized = np.array([max(resize.sizes(size)) for size in table.sizes.tolist()])
+        objects = ~table.degenerate & ~table.crowd
+        scales = (resized / table.sizes)[table.object_rows()[objects]]
+        sizes.append(resized)
+        sides.append(table.boxes[objects, 2:] * scales)
+        names.append(np.array(table.classes.names)[table.labels[objects] - 1])
+    usual = np.quantile(np.concatenate(sizes), 0.9, axis=0).astype(int)
+    crop = padded(usual.clip(max=max(resize.min_sizes)).tolist(), 32)
+    fits = (np.concatenate(sides).round() <= crop).all(1)
+    _, classes = np.unique(np.concatenate(names), return_inverse=True)
+    if min(crop) and (np.bincount(classes, fits) >= _WHOLE_IN_CROPS * np.bincount(classes)).all():
+        plan.choose({"INPUT.CROP_SIZE": crop})
 
 
 def make_room_for_crowds(plan: Plan, tables: Sequence[AnnotationTable]) -> None:

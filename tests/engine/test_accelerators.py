@@ -60,7 +60,7 @@ def test_small_weights_on_a_gpu_get_a_gpus_recipe(opened, tmp_path):
     settings = ["MODEL.DEVICE", "cuda", "MODEL.WEIGHT", weights, "OUTPUT_DIR", tmp_path / "run"]
     cfg = plan_for_data(tmp_path / "data", overrides=[str(word) for word in settings]).cfg
     assert cfg.MODEL.BACKBONE.CONV_BODY == "R-18-FPN" and cfg.SOLVER.OPTIMIZER == "muon"
-    assert cfg.SOLVER.IMS_PER_BATCH == 8 and not cfg.INPUT.CROP_SIZE
+    assert cfg.SOLVER.IMS_PER_BATCH == 8 and cfg.INPUT.SCALE_JITTER == (0.6, 1.4)
 
 
 def test_the_precision_suits_the_gpu_that_is_named(opened):

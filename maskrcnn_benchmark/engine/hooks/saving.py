@@ -20,6 +20,7 @@ from maskrcnn_benchmark.engine.steps.plain import StateDict
 from maskrcnn_benchmark.errors import TrainingError
 from maskrcnn_benchmark.evaluation.results import main_score
 from maskrcnn_benchmark.utils import run_files
+from maskrcnn_benchmark.utils.devices import mark_queue
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.run_files import BEST, FINAL, iteration_of, numbered
@@ -34,14 +35,32 @@ _PLAIN = (type(None), bool, int, float, str, bytes, set, Counter, torch.Size, to
 
 def snapshot(contents: StateDict) -> StateDict:
     """A deep copy with all tensors on the CPU, which later steps leave alone. Ties are kept."""
+    return start_snapshot(contents)()
+
+
+def start_snapshot(contents: StateDict) -> Callable[[], StateDict]:
+    """Start a `snapshot`, and return a function that waits for it and gives it, in any thread.
+
+    A GPU copies to pinned memory in the order of its work, so no later step shows in the copy.
+    """
     copies: dict[tuple[object, ...], torch.Tensor] = {}
     memo = {}
+    devices = set()
     for tensor in filter(torch.is_tensor, tree_leaves(contents)):
         place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         if place not in copies:
-            copies[place] = tensor.detach().to("cpu", copy=True)
+            copies[place] = tensor.detach().to("cpu", copy=True, non_blocking=tensor.is_cuda)
+            devices.add(tensor.device)
         memo[id(tensor)] = copies[place]
-    return copy.deepcopy(contents, memo)
+    waits = [mark_queue(device) for device in devices]
+    copied = copy.deepcopy(contents, memo)
+
+    def finish() -> StateDict:
+        for wait in waits:
+            wait()
+        return copied
+
+    return finish
 
 
 class Saver(Hook):
@@ -117,8 +136,8 @@ class Saver(Hook):
             if last:
                 self._write(name, contents, _raise_training_error)
             else:
-                contents = snapshot(contents)
-                self._writing = in_thread(lambda: self._write(name, contents, logger.warning))
+                copied = start_snapshot(contents)
+                self._writing = in_thread(lambda: self._write(name, copied(), logger.warning))
 
     def _write(self, name: str, contents: StateDict, complain: Callable[[str], None]) -> None:
         """Write the file and delete outdated ones. If writing fails, `complain` gets a message."""
@@ -185,7 +204,7 @@ class BestKeeper(Hook):
         self.scores: dict[str, float] = {}
         """The best score so far, under its metric's name."""
         self.folders = [Path(folder) for folder in folders if folder]
-        self._candidate: StateDict = {}
+        self._candidate: Callable[[], StateDict] = dict
 
     def before_train(self, trainer: Trainer) -> None:
         """When resuming, take over the best score, unless the test data has changed."""
@@ -199,13 +218,14 @@ class BestKeeper(Hook):
         with trainer.published():
             contents = self.checkpointer.contents(iteration=trainer.iteration)
             solver = "optimizer", "scheduler"
-            self._candidate = snapshot({k: v for k, v in contents.items() if k not in solver})
+            kept = {key: value for key, value in contents.items() if key not in solver}
+            self._candidate = start_snapshot(kept)
 
     def after_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
         """Save the copied weights as the best, unless an earlier score was higher."""
         name, value = main_score(evaluation.results, trainer.ranking, self.by_mean)
-        contents = self._candidate
-        self._candidate = {}
+        contents = self._candidate()
+        self._candidate = dict
         if 0 <= value < self.scores.get(name, -1):
             return
         results = msgspec.to_builtins(evaluation.results, enc_hook=float)
