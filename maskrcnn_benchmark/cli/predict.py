@@ -1,6 +1,7 @@
 """`maskrcnn predict`: find objects in images and videos, and write results and pictures."""
 
 import sys
+import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ from maskrcnn_benchmark.reporting.drawing import check_parts
 from maskrcnn_benchmark.utils import env  # noqa: F401  (runs a site's start-up code)
 from maskrcnn_benchmark.utils.input_paths import NOTHING_TO_PREDICT
 from maskrcnn_benchmark.utils.logger import escaped
-from maskrcnn_benchmark.utils.memory import keep_freed_pages
+from maskrcnn_benchmark.utils.memory import keep_freed_pages, share_one_heap
 from maskrcnn_benchmark.utils.outputs import OutputFolder, files_in
 
 _MOST_NAMED = 5
@@ -79,6 +80,7 @@ def run(arguments: Namespace) -> None:
             refuse_data_set(folder)
         folder.refuse_replacing(results)
         keep_freed_pages()
+        share_one_heap()
         detector = Detector.load(
             arguments.checkpoint,
             arguments.opts,
@@ -104,7 +106,9 @@ def run(arguments: Namespace) -> None:
             classes=classes,
             tracking=tracking,
         )
+        started = time.perf_counter()
         _run_job(job, sources, pictures, output / PREDICTIONS)
+        seconds = time.perf_counter() - started
         if labels:
             labels.publish(results, _note, faults)
         job.finish()
@@ -115,6 +119,7 @@ def run(arguments: Namespace) -> None:
     print(f"{summary}: {escaped(output / PREDICTIONS)}")
     if tracking:
         _report_tracks(job.tracks, tracking, job.detections, output / TRACKS)
+    print(f"{job.images / seconds:.3g} image(s) or frame(s) a second, in {seconds:.1f} s")
     if faults.count:
         raise InputError(f"{faults.count} input(s), named above, failed. The rest are done.")
 

@@ -6,11 +6,12 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
-from typing import Any, Literal, NoReturn, Self, overload
+from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 
 import numpy as np
 import torch
@@ -39,19 +40,26 @@ from maskrcnn_benchmark.data.media.intensities import Values
 from maskrcnn_benchmark.data.media.page import MOST_ARRAY_CHANNELS
 from maskrcnn_benchmark.data.record import record_of
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
-from maskrcnn_benchmark.engine.int8 import Int8
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.export.checksum import ends_with_checksum
 from maskrcnn_benchmark.export.runtime import ExportedModel
-from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
+from maskrcnn_benchmark.predicting.pipeline import detect_each
 from maskrcnn_benchmark.predicting.prediction import Prediction, labels_of
 from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.predicting.runners import Model
+from maskrcnn_benchmark.predicting.tasks import (
+    FileWork,
+    ImageTask,
+    Original,
+    Shot,
+    by_file,
+    pixel_count_of,
+)
 from maskrcnn_benchmark.predicting.tracked_video import TrackedVideo, Tracking, refuse_stills
-from maskrcnn_benchmark.predicting.tracking import Tracker
+from maskrcnn_benchmark.predicting.tracking import WEAKEST_SCORE, Tracker
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.model_info import info_of
@@ -60,6 +68,7 @@ from maskrcnn_benchmark.weights.trained import Trained
 
 logger = logging.getLogger(__name__)
 
+R = TypeVar("R")
 Overrides = Mapping[str, object] | Iterable[object]
 """Config values by key, or `KEY, VALUE, KEY, VALUE, ...`."""
 Threshold = float | Literal["auto"] | Mapping[str, float]
@@ -158,7 +167,16 @@ class Detector:
         lowest = self.lowest_scores(threshold)
         if _is_one_image(images):
             return self._find_in_given(images, lowest, features)
-        return [self._find_in_given(image, lowest, features) for image in images]
+        tasks = (self._task_of(image, lowest) for image in images)
+        results = []
+        with closing(
+            detect_each(self._predictor, tasks, self.least_score(lowest), features)
+        ) as done:
+            for task, error in done:
+                if error:
+                    raise error
+                results.append(self._warn_if_cut(task.result))
+        return results
 
     def stream(
         self,
@@ -171,9 +189,10 @@ class Detector:
         track: bool = False,
         rate: float = 30.0,
     ) -> Iterator[Prediction]:
-        """Yield a prediction for each image, page and frame, which is read only at its turn.
+        """Yield a prediction for each image, page and frame.
 
-        `inputs` is a folder, a video, an annotation file, an image, or any iterable of those.
+        `inputs` is a folder, a video, an annotation file, an image, or any iterable of those. Each
+        is taken only at its turn. Within a folder or a video, a few images are detected ahead.
         With `classes`, only the objects of those names are kept. With `every`, only every such
         frame is read: of each video and stack, and of the images that are given in memory.
 
@@ -190,32 +209,32 @@ class Detector:
             inputs = [inputs]
         if track:
             tracking = Tracking(lowest, wanted)
+            weakest = min(self.least_score(lowest), WEAKEST_SCORE)
             live = tracking.tracker(rate / every)
         for given in _files_and_images(inputs, every):
             if not track:
                 found = self._stream_one(given, lowest, features)
                 yield from (one.filter(wanted) if wanted else one for one in found)
-            elif isinstance(given, MediaFile):
-                yield from map(self._warn_if_cut, self._track_file(given, tracking, features))
+            elif isinstance(given, Inputs):
+                for file in given.files:
+                    tracked = self._track_file(file, tracking, weakest, features)
+                    yield from map(self._warn_if_cut, tracked)
             else:
                 yield self._warn_if_cut(self._track_live(given, tracking, live, features))
 
     def _stream_one(
-        self, given: MediaFile | OneImage, lowest: float | Mapping[str, float], features: bool
+        self, given: Inputs | OneImage, lowest: float | Mapping[str, float], features: bool
     ) -> Iterator[Prediction]:
-        """Yield the prediction for an image in memory, or for each frame of a file."""
-        if not isinstance(given, MediaFile):
+        """Yield the prediction for an image in memory, or for each frame of some files."""
+        if not isinstance(given, Inputs):
             yield self._find_in_given(given, lowest, features)
             return
-        for frame in self.frames(given):
-            found = self.find(frame.pixels, lowest, features, str(given.path))
-            found.frame = frame.number
-            found.time = frame.seconds
-            found.original = self.original(frame)
-            yield found
+        with closing(self.find_in_files(given.files, _as_found, lowest, features)) as files:
+            for _, everything in chain.from_iterable(files):
+                yield self._warn_if_cut(everything.filter(threshold=lowest))
 
     def _track_file(
-        self, source: MediaFile, tracking: Tracking, features: bool
+        self, source: MediaFile, tracking: Tracking, weakest: float, features: bool
     ) -> Iterator[Prediction]:
         """Follow the objects of a video or a stack to its end, and yield each frame's result."""
         refuse_stills([source])
@@ -224,8 +243,10 @@ class Detector:
         with tempfile.TemporaryFile() as file:
             video = TrackedVideo(tracking, source, file)
             try:
-                for frame in self.frames(source):
-                    video.add(self.find(frame.pixels, 0, features, name, warns=False), frame)
+                files = self.find_in_files([source], _as_found, weakest, features)
+                with closing(files):
+                    for shot, everything in next(files):
+                        video.add(everything, shot.frame)
             except InputError as error:  # The frames before a fault still give results.
                 fault = error
             show = partial(self.prediction_of, name=name)
@@ -273,6 +294,10 @@ class Detector:
         max_ap_loss: float | None = None,
     ) -> Path:
         """Write what `maskrcnn export` writes with the flags of these names, and give its path."""
+        # The exporter loads much of the compiler, which prediction has no use for.
+        from maskrcnn_benchmark.engine.int8 import Int8
+        from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
+
         quantise = Int8.of(int8, data, max_ap_loss, overrides=(), tell=logger.info)
         path = Path(output).expanduser()
         refuse_replacing(self._source, path)
@@ -319,12 +344,12 @@ class Detector:
             raise InputError("The list of classes to keep is empty. Name one, or give None.")
         return names
 
-    def frames(self, file: MediaFile) -> Iterator[Frame]:
+    def frames(self, file: MediaFile) -> Generator[Frame, None, None]:
         """Read an image, or each page of a stack or frame of a video, as this model sees it."""
         return read_frames(file.path, file.size, self._intensity_range, self._channels, file.every)
 
     def original(self, frame: Frame) -> Values | LargeValues:
-        """Return all channels of the latest of `frames`, in the file's own values."""
+        """Return all channels of one of `frames`, in the file's own values."""
         return original_values(frame.page, frame.pixels, self._channels)
 
     def _find_in_given(
@@ -334,31 +359,86 @@ class Detector:
         features: bool,
         warns: bool = True,
     ) -> Prediction:
-        """Read one image of any kind that a user may give, and `find` the objects in it."""
+        """Return the detections that score `lowest` or more in one image that a user gave."""
+        task = self._task_of(image, lowest)
+        task.finish(
+            self._predictor.detect(task.read(), features, task.name, self.least_score(lowest))
+        )
+        return self._warn_if_cut(task.result) if warns else task.result
+
+    def _task_of(
+        self, image: OneImage, lowest: float | Mapping[str, float]
+    ) -> ImageTask[Prediction]:
+        """Return the work for one image of any kind that a user may give."""
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+
+        def conclude(pixels: Raster, original: Original, found: BoxList) -> Prediction:
+            result = self._everything(pixels, found, name).filter(threshold=lowest)
+            result.original = original
+            return result
+
+        if name is not None:
+            pixel_count = pixel_count_of(os.path.expanduser(name))
+            return ImageTask(name, pixel_count, partial(self._read, image), conclude)
+        read = self._read(image)  # At once, since a camera may reuse the memory for its next frame.
+        return ImageTask("An image", math.prod(read[0].shape[:2]), lambda: read, conclude)
+
+    def _read(self, image: OneImage) -> tuple[Raster, Original]:
+        """Return a given image as the model sees it, and in its own values."""
         if isinstance(image, torch.Tensor):
             image = _channels_last(image, keeps_floats=bool(self._intensity_range))
         pixels = to_rgb(image, self._intensity_range, self._channels)
         if part := left_out_of(image, self._channels):
             self._predictor.warnings.warn(part, f"An image is read without {part}")
-        name = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-        found = self.find(pixels, lowest, features, name, warns)
-        found.original = given_values(image, pixels, self._channels)
-        return found
+        return pixels, given_values(image, pixels, self._channels)
 
-    def find(
+    def find_in_files(
         self,
-        pixels: Raster,
+        files: Sequence[MediaFile],
+        conclude: Callable[[Shot, Prediction | None], R],
         lowest: float | Mapping[str, float],
         features: bool = False,
-        name: str | None = None,
-        warns: bool = True,
-    ) -> Prediction:
-        """Return the detections that score `lowest` or more in pixels read for this model.
+        name_of: Callable[[MediaFile], str] = lambda file: str(file.path),
+        known_frames: Callable[[MediaFile], int] = lambda _: 0,
+    ) -> Generator[Iterator[R], None, None]:
+        """Yield for each file what `conclude` makes of its frames, in any thread, and in order.
 
-        `name` is what messages call the image.
-        A caller that reports the results that a limit has cut turns `warns` off.
+        `conclude` gets all detections, of which only those that score `lowest` have true masks and
+        keypoints. For a file's `known_frames` it gets None. A file's results end with its error.
         """
-        found = self._predictor.detect(pixels, features, name or "An image")
+
+        def with_prediction(shot: Shot, found: BoxList | None) -> R:
+            name = name_of(shot.source)
+            return conclude(shot, None if found is None else self._of_shot(shot, found, name))
+
+        work = FileWork(self.frames, self.original, name_of, known_frames, with_prediction)
+        run = partial(
+            detect_each, self._predictor, lowest=self.least_score(lowest), features=features
+        )
+        return by_file(files, work, run)
+
+    def find_in_shot(self, shot: Shot, name: str) -> Prediction:
+        """Return all detections in a frame that `find_in_files` took for known."""
+        return self._of_shot(shot, self._predictor.detect(shot.frame.pixels, name=name), name)
+
+    def _of_shot(self, shot: Shot, found: BoxList, name: str) -> Prediction:
+        """Return the model's detections in a frame as a prediction."""
+        everything = self._everything(shot.frame.pixels, found, name)
+        everything.frame = shot.frame.number
+        everything.time = shot.frame.seconds
+        everything.original = shot.original
+        return everything
+
+    def least_score(self, lowest: float | Mapping[str, float]) -> float:
+        """The score below which this threshold keeps no detection of any class."""
+        if not isinstance(lowest, Mapping):
+            return float(lowest)
+        if not self._named_classes:
+            return 0.0
+        return float(min(lowest.get(name, 0) for name in self.class_names))
+
+    def _everything(self, pixels: Raster, found: BoxList, name: str | None) -> Prediction:
+        """Return the model's detections in these pixels as a prediction, best first."""
         if not found.has_field("scores"):  # A model of proposals only.
             found.add_field("scores", found.get_field("objectness"))
             found.add_field("labels", torch.ones(len(found), dtype=torch.int64))
@@ -369,8 +449,7 @@ class Detector:
         order = found.get_field("scores").argsort(descending=True, stable=True)
         found = found[order[is_wanted[order]]]
         picture = picture_of(pixels, self._shown_channels)
-        result = self._prediction(picture, found, name).filter(threshold=lowest)
-        return self._warn_if_cut(result) if warns else result
+        return self._prediction(picture, found, name)
 
     def prediction_of(self, frame: Frame, found: BoxList, name: str) -> Prediction:
         """Return the prediction of detections that were found earlier in this frame."""
@@ -406,6 +485,12 @@ class Detector:
         return f"<Detector of {names} on {self.device}>"
 
 
+def _as_found(shot: Shot, everything: Prediction | None) -> tuple[Shot, Prediction]:
+    """What `find_in_files` gives, where no frame is known before."""
+    assert everything is not None
+    return shot, everything
+
+
 def _is_one_image(images: object) -> bool:
     """Whether a user gave a single image or path, as opposed to a collection or a batch."""
     if isinstance(images, torch.Tensor):
@@ -414,12 +499,12 @@ def _is_one_image(images: object) -> bool:
     return is_one or not isinstance(images, Iterable)
 
 
-def _files_and_images(inputs: Iterable[OneImage], every: int) -> Iterator[MediaFile | OneImage]:
+def _files_and_images(inputs: Iterable[OneImage], every: int) -> Iterator[Inputs | OneImage]:
     """Yield the files that each path stands for, and every `every`th of the images in memory."""
     numbers = count()
     for given in inputs:
         if isinstance(given, str | os.PathLike):
-            yield from Inputs([os.fspath(given)], _refuse, logger.warning, every).files
+            yield Inputs([os.fspath(given)], _refuse, logger.warning, every)
         elif next(numbers) % every == 0:
             yield given
 

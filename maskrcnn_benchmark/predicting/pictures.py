@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data.media.encoding import encode_picture
 from maskrcnn_benchmark.data.media.finding import RESULT_FILES
 from maskrcnn_benchmark.data.media.frames import Frame, read_frames, writing_frames
 from maskrcnn_benchmark.errors import InputError
@@ -16,6 +17,8 @@ from maskrcnn_benchmark.predicting.prediction import Prediction
 from maskrcnn_benchmark.utils.outputs import OutputFolder, is_out_of_room
 
 Pixels = NDArray[np.uint8]
+Drawing = Pixels | bytes | Exception
+"""A drawn frame, the file's content for a single image, or the reason that there is neither."""
 
 
 def picture_paths(sources: Sequence[MediaFile], output: Path) -> list[Path]:
@@ -48,6 +51,17 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def draw_for(
+    found: Prediction, source: MediaFile, target: Path, parts: Sequence[str] | None
+) -> Drawing:
+    """Draw a prediction for the `DrawnCopy` of `source` at `target`. Any thread may do that."""
+    try:
+        pixels = found.drawn_pixels(parts)
+        return pixels if source.has_frames else encode_picture(pixels, target.suffix)
+    except Exception as error:  # The copy reports it when its turn comes.
+        return error
+
+
 class DrawnCopy:
     """The picture, video or stack that is drawn for one input. Use it as a context manager.
 
@@ -55,17 +69,11 @@ class DrawnCopy:
     """
 
     def __init__(
-        self,
-        folder: OutputFolder,
-        source: MediaFile,
-        target: Path,
-        parts: Sequence[str] | None,
-        complain: Tell,
+        self, folder: OutputFolder, source: MediaFile, target: Path, complain: Tell
     ) -> None:
         self._folder = folder
         self._source = source
         self._target = target
-        self._parts = parts
         self._complain = complain
         self._draft = folder.draft_folder("pictures") / f"picture{target.suffix}"
         self._open = ExitStack()
@@ -78,16 +86,24 @@ class DrawnCopy:
     def __enter__(self) -> "DrawnCopy":
         return self
 
-    def add(self, found: Prediction, frame: Frame) -> None:
-        """Draw the image, or the next frame."""
+    def add(self, drawing: Drawing, frame: Frame) -> None:
+        """Take the drawing of the image, or of the next frame."""
         with self._guarded():
             if self._has_failed:
                 return
             self._is_new = True
-            if self._source.has_frames:
-                self._write(np.asarray(found.draw(self._parts)), frame)
+            if isinstance(drawing, Exception):
+                raise drawing
+            if isinstance(drawing, bytes):
+                self._write_whole(drawing)
             else:
-                found.save(self._draft, self._parts)
+                self._write(drawing, frame)
+
+    def _write_whole(self, content: bytes) -> None:
+        """Write the draft of a single picture. One that breaks off is never published."""
+        self._is_new = False
+        self._draft.write_bytes(content)
+        self._is_new = True
 
     def add_earlier(self, frame: Frame) -> bool:
         """Take the next frame from the copy that a stopped command left. False if it has none."""

@@ -16,6 +16,7 @@ from PIL import Image
 from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.formats.drawings import corners
 from maskrcnn_benchmark.data.loading.views import overview
+from maskrcnn_benchmark.data.media.encoding import PICTURE_QUALITY
 from maskrcnn_benchmark.data.media.images import LargeValues, Raster
 from maskrcnn_benchmark.data.media.intensities import Values
 from maskrcnn_benchmark.data.outlines import Ring, trace
@@ -263,6 +264,10 @@ class Prediction:
         `parts` are some of "boxes", "outlines", "fills", "keypoints" and "captions". By default,
         a crowded image gets fewer. A TIFF that is read by window is drawn at a reduced size.
         """
+        return Image.fromarray(self.drawn_pixels(parts))
+
+    def drawn_pixels(self, parts: Sequence[str] | None = None) -> NDArray[np.uint8]:
+        """Return what `draw` does, as an RGB array."""
         image = overview(self.image, _DRAWN_SIDE)
         fields = ["labels", "scores", "keypoints", ROTATED, TRACK_IDS]
         is_reduced = image.shape != self.image.shape
@@ -272,8 +277,7 @@ class Prediction:
         if is_reduced:
             shown = shown.resize((image.shape[1], image.shape[0]))
         window_of = self._window if self.has_masks and not is_reduced else None
-        drawn = draw_detections(image, shown, self._classes.names, -np.inf, parts, window_of)
-        return Image.fromarray(drawn)
+        return draw_detections(image, shown, self._classes.names, -np.inf, parts, window_of)
 
     def save(self, path: str | os.PathLike[str], parts: Sequence[str] | None = None) -> None:
         """Write the drawn picture, in the format that the suffix names."""
@@ -282,7 +286,7 @@ class Prediction:
         if kind not in Image.SAVE:
             raise InputError(f"{path} names no image format. End it with .jpg or .png.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        options = {"quality": 90} if kind == "JPEG" else {}
+        options = {"quality": PICTURE_QUALITY} if kind == "JPEG" else {}
         with atomic_write(path) as file:
             self.draw(parts).save(file, kind, **options)
 

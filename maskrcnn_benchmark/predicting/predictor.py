@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -22,9 +23,11 @@ from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork
+from maskrcnn_benchmark.modeling.detector.self_contained import is_self_contained
 from maskrcnn_benchmark.modeling.poolers import Pooler
+from maskrcnn_benchmark.modeling.roi_heads.head import annotating_from
 from maskrcnn_benchmark.predicting.crowds import RetryWithHigherLimits
-from maskrcnn_benchmark.predicting.runners import Model, Predict, Runner, runner_for
+from maskrcnn_benchmark.predicting.runners import Capture, Model, Predict, Runner, runner_for
 from maskrcnn_benchmark.predicting.tiles import OneTimeWarnings, Tiler
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
@@ -89,9 +92,9 @@ def tiler_for(
 
 
 class Predictor:
-    """Prepares RGB images [H, W, 3] exactly as test images are, and detects in one at a time."""
+    """Prepares RGB images [H, W, 3] exactly as test images are, and detects in them."""
 
-    def __init__(self, cfg: Config, model: Model) -> None:
+    def __init__(self, cfg: Config, model: Model, capture: Capture | None = None) -> None:
         """Put the model on its device in eval mode, and set up its resizing, tiles and views."""
         if describe(cfg).classifies:
             raise InputError(
@@ -100,7 +103,7 @@ class Predictor:
             )
         self.cfg = cfg
         self.model = model
-        self.runner = runner_for(model)
+        self.runner = runner_for(model, capture)
         self.device = select_device(cfg.MODEL.DEVICE)
         if self.runner.module is not None:
             self.runner.module.to(self.device).eval()
@@ -113,41 +116,100 @@ class Predictor:
         if self.views or self.runner.resizes_images:  # Images keep their own size.
             self.resize = replace(self.resize, min_sizes=(0,), fixed_size=None, scale=0.0)
 
+    @property
+    def batch_size(self) -> int:
+        """How many images of one shape to detect in at once. A CPU gains nothing from several."""
+        return 1 if self.device.type == "cpu" else self.tiling.batch_size
+
+    def detects_side_by_side(self) -> bool:
+        """Whether several threads may detect at once, and gain from that."""
+        if torch.is_autocast_enabled("cpu"):  # The caller's own holds only in its thread.
+            return False
+        return self.device.type == "cpu" and self._is_self_contained()
+
+    def _is_self_contained(self) -> bool:
+        return self.runner.module is not None and is_self_contained(self.runner.module)
+
     def prepare(self, image: Raster) -> ImageBatch:
         """Resize and pad one image into a batch on the device."""
+        return cast(ImageBatch, self._resized(image).to(self.device))
+
+    def render(self, image: Raster) -> ImageBatch | None:
+        """Resize and pad one image into a batch on the CPU. An image for tiles gives None."""
+        return None if self.tiling.scales(_size_of(image)) else self._resized(image)
+
+    def _resized(self, image: Raster) -> ImageBatch:
         resize = self.resize
         if math.prod(image.shape[:2]) > MAX_PIXELS:
             resize = replace(self.tiling.resize, scale=0.0)
         input_format = InputFormat.of(self.cfg.INPUT)
-        batch = resize.batch(image, input_format, self.cfg.DATALOADER.SIZE_DIVISIBILITY)
-        return cast(ImageBatch, batch.to(self.device))
+        return resize.batch(image, input_format, self.cfg.DATALOADER.SIZE_DIVISIBILITY)
 
     def __call__(self, image: NDArray[np.uint8]) -> BoxList:
         """Return the detections in the image's own pixels, on the CPU. Masks span their boxes."""
-        return self.detect(image).resize((image.shape[1], image.shape[0]))
+        return self.detect(image).resize(_size_of(image))
 
-    def detect(self, image: Raster, features: bool = False, name: str = "An image") -> BoxList:
+    def detect(
+        self, image: Raster, features: bool = False, name: str = "An image", lowest: float = 0.0
+    ) -> BoxList:
         """Return the detections on the CPU. Their size need not be the image's.
 
-        `features` adds the field of that name. `name` is what warnings call the image.
+        `features` adds the field of that name. `name` is what warnings call the image. The masks
+        and keypoints of detections that score less than `lowest` may mean nothing.
         """
-        size = image.shape[1], image.shape[0]
-        with _running(self.runner, self.device, self.dtype, self.views, self.tiling) as predict:
-            if features:
-                predict = partial(self._predict_with_features, predict)
-            tiler = tiler_for(
-                self.model,
-                self.tiling,
-                predict,
-                self.device,
-                has_views=self.views is not None,
-                warnings=self.warnings,
-            )
-            if tiler.tiling.scales(size):
-                return tiler(image, name)
-            found = predict(self.prepare(image))[0].to("cpu")
-        tiler.note_shrinking(name, size)
+        rendered = self.render(image)
+        if rendered is None:
+            return self.detect_in_tiles(image, features, name)
+        (found,) = self.detect_rendered([rendered], features, lowest)
+        self.note_shrinking(image, name)
         return found
+
+    def detect_rendered(
+        self, rendered: Sequence[ImageBatch], features: bool, lowest: float
+    ) -> list[BoxList]:
+        """`detect` in one batch, for results of `render` that have one shape."""
+        batch = ImageBatch(
+            torch.cat([image.pixels for image in rendered]),
+            torch.cat([image.sizes for image in rendered]),
+            [image.image_sizes[0] for image in rendered],
+            rendered[0].input_format,
+        )
+        if lowest and not self._is_self_contained():
+            lowest = 0.0
+        with self._predicting(features) as predict, annotating_from(lowest):
+            results = predict(cast(ImageBatch, batch.to(self.device)))
+        return [found.to("cpu") for found in results]
+
+    def detect_in_tiles(
+        self, image: Raster, features: bool, name: str, stopped: threading.Event | None = None
+    ) -> BoxList:
+        """`detect` for an image that is not rendered whole. It gives up once `stopped` is set.
+
+        All detections get their masks, since a weak piece of an object may join a strong one.
+        """
+        with self._predicting(features) as predict:
+
+            def unless_stopped(tiles: ImageBatch) -> list[BoxList]:
+                if stopped and stopped.is_set():
+                    raise CancelledError
+                return predict(tiles)
+
+            has_views = self.views is not None
+            tiler = tiler_for(
+                self.model, self.tiling, unless_stopped, self.device, has_views, self.warnings
+            )
+            return tiler(image, name)
+
+    def note_shrinking(self, image: Raster, name: str) -> None:
+        """Warn if an image that was seen whole is much shrunk, and might gain from tiles."""
+        tiler = Tiler(self.tiling, lambda _: [], self.device, self.warnings)
+        tiler.note_shrinking(name, _size_of(image))
+
+    @contextmanager
+    def _predicting(self, features: bool) -> Iterator[Predict]:
+        """Yield the model as a `Predict`, which with `features` adds the field of that name."""
+        with _running(self.runner, self.device, self.dtype, self.views, self.tiling) as predict:
+            yield partial(self._predict_with_features, predict) if features else predict
 
     def _predict_with_features(self, predict: Predict, images: ImageBatch) -> list[BoxList]:
         """Call `predict`, and give each detection a vector in the field `features`.
@@ -169,9 +231,15 @@ class Predictor:
             with _recording_first_pass(backbone) as passes:
                 (found,) = predict(cast(ImageBatch, slice_images(images, slice(row, row + 1))))
             with autocast(self.device, self.dtype):
-                found.add_field("features", _box_features(module, passes[0], found))
+                vectors = _box_features(module, passes[0], found.to(self.device))
+            found.add_field("features", vectors.cpu())
             results.append(found)
         return results
+
+
+def _size_of(image: Raster) -> tuple[int, int]:
+    """The width and the height of an image."""
+    return image.shape[1], image.shape[0]
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from maskrcnn_benchmark.data.loading.views import TestViews
 from maskrcnn_benchmark.export.runtime import ExportedModel
 from maskrcnn_benchmark.layers.prepared import PreparedWeights
 from maskrcnn_benchmark.modeling.detector import classes_of_model
+from maskrcnn_benchmark.predicting.to_host import to_host
 from maskrcnn_benchmark.predicting.views import MultiViewDetector
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
@@ -63,11 +64,15 @@ class Runner(Protocol):
         """Return a context in which the model is a `Predict`, using `dtype` and `views` if able."""
 
 
-def runner_for(model: Model) -> Runner:
+Capture = Callable[[nn.Module, torch.device], Predict]
+"""Wraps a self-contained model in a `Predict` that may replay graphs of its weights as they are."""
+
+
+def runner_for(model: Model, capture: Capture | None = None) -> Runner:
     """Wrap either kind of model in the interface that both share."""
     if isinstance(model, ExportedModel):
         return ExportedRunner(model)
-    return EagerRunner(model)
+    return EagerRunner(model, capture)
 
 
 class EagerRunner:
@@ -78,13 +83,14 @@ class EagerRunner:
 
     resizes_images = False
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, capture: Capture | None = None) -> None:
         self.model = model
-        self._prepared: PreparedWeights | None = None
+        self._capture = capture
+        self._prepared: tuple[PreparedWeights, Predict] | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """A copy prepares its own weights."""
-        return EagerRunner, (self.model,)
+        return EagerRunner, (self.model, self._capture)
 
     @property
     def module(self) -> nn.Module:
@@ -116,15 +122,19 @@ class EagerRunner:
     ) -> Iterator[Predict]:
         """Yield the module as a `Predict`: in evaluation mode, in `dtype`, and over any `views`."""
         with evaluating(self.model) as bare:
-            if self._prepared is None or not self._prepared.are_of(bare):
-                self._prepared = PreparedWeights(bare)
-            weights = self._prepared
-            detect: Predict = MultiViewDetector(bare, views) if views else bare
+            if self._prepared is None or not self._prepared[0].are_of(bare):
+                captured = self._capture(bare, device) if self._capture else bare
+                self._prepared = PreparedWeights(bare), captured
+            weights, detect = self._prepared
+            if views:
+                detect = MultiViewDetector(bare, views)
 
             def predict(images: ImageBatch) -> list[BoxList]:
-                """Detect in the images under autocast. Any thread may call this."""
+                """Detect in the images under autocast. The results are on the CPU."""
                 with torch.no_grad(), autocast(device, dtype), weights.in_use():
-                    return detect(images)
+                    results = detect(images)
+                    are_boxes = len(results) > 0 and isinstance(results[0], BoxList)
+                    return to_host(results) if are_boxes and device.type != "cpu" else results
 
             yield predict
 
@@ -178,6 +188,6 @@ def evaluating(model: nn.Module) -> Iterator[nn.Module]:
         with torch.no_grad():
             yield unwrap(model).eval() if training else unwrap(model)
     finally:
-        torch.backends.cudnn.benchmark = was_benchmarking
+        torch.backends.cudnn.benchmark |= was_benchmarking  # Another thread may have ended first.
         for module in training:
             module.training = True

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 _M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
 _M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 _MAP_NORESERVE = 0x4000  # from Linux's mman.h; Python names it from 3.13 on
 
 
@@ -25,6 +26,12 @@ def keep_freed_pages() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def share_one_heap() -> None:
+    """Have glibc serve new threads from the main heap. Their own would return its freed pages."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def sparse_zeros(shape: tuple[int, ...]) -> NDArray[np.bool_]:

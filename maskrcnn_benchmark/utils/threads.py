@@ -2,11 +2,13 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
+
+from maskrcnn_benchmark.utils.signals import signals_held
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -66,3 +68,52 @@ def thread_map(function: Callable[[Item], T], items: Iterable[Item], workers: in
     """`map` on threads. Unlike `Executor.map`, it does not queue all the items at once."""
     groups = (([partial(function, item)], itemgetter(0)) for item in items)
     return in_threads(groups, workers, workers * _QUEUED_PER_WORKER)
+
+
+def map_beside(
+    function: Callable[[Item], T],
+    items: Iterable[Item],
+    workers: int,
+    torch_threads: int,
+    size_of: Callable[[Item], int],
+    room: int,
+) -> Generator[T, None, None]:
+    """`map` on threads that each give torch `torch_threads`, with a bound on what is under way.
+
+    That is two items more than there are workers, whose sizes add up to at most `room`. The
+    caller's thread takes a larger item itself, as it takes all if there are no workers.
+    """
+    import torch  # The commands' first checks use this module, and must not wait for torch.
+
+    if workers == 0:
+        yield from map(function, items)
+        return
+    usual_threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(workers, "beside")
+    started: deque[tuple[Future[T], int]] = deque()
+    everyone = threading.Barrier(workers)
+
+    def limit_torch(_: int) -> None:
+        """Set one worker's threads. torch would give it the default at its first use."""
+        torch.get_num_threads()
+        torch.set_num_threads(torch_threads)
+        everyone.wait()
+
+    try:
+        with signals_held():
+            list(pool.map(limit_torch, range(workers)))
+            torch.set_num_threads(usual_threads)  # It is also the default of later threads.
+        for item in items:
+            size = size_of(item)
+            while started and size + sum(held for _, held in started) > room:
+                yield started.popleft()[0].result()
+            if size > room:
+                yield function(item)
+                continue
+            started.append((pool.submit(function, item), size))
+            while started and (len(started) > workers + 1 or started[0][0].done()):
+                yield started.popleft()[0].result()
+        while started:
+            yield started.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -26,6 +26,7 @@ from maskrcnn_benchmark.data.media.frames import read_frames
 from maskrcnn_benchmark.data.media.video import Video
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.predicting.predictor import Predictor
 from maskrcnn_benchmark.weights.storage import read_checkpoint, write_safetensors
 
 NAMES = ["Größe", "шар", "气球", '<b>"x"']
@@ -382,14 +383,14 @@ def test_a_phones_video_is_turned_upright(tmp_path):
 
 @pytest.mark.slow
 def test_an_interruption_keeps_what_is_done(predict, monkeypatch, tmp_path):
-    calls, detect = iter([None] * 3), Detector.find
+    calls, detect = iter([None] * 3), Predictor.detect_rendered
 
     def thrice(*arguments, **named):
         if next(calls, True):
             raise KeyboardInterrupt
         return detect(*arguments, **named)
 
-    monkeypatch.setattr(Detector, "find", thrice)
+    monkeypatch.setattr(Predictor, "detect_rendered", thrice)
     code, text = predict(noise(tmp_path / "a.mp4"), "--output", tmp_path / "out")
     assert code == 130 and "a.mp4: frame 1 of about 6" in text and "the first 3 image" in text
     assert {r["frame"] for r in records(tmp_path / "out")} == {0, 1, 2}

@@ -26,6 +26,7 @@ from maskrcnn_benchmark.data.media.images import read_image
 from maskrcnn_benchmark.data.near_copies import same_scene
 from maskrcnn_benchmark.data.rle import rasterise
 from maskrcnn_benchmark.modeling.detector import name_classes
+from maskrcnn_benchmark.predicting.pipeline import _Stages
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
@@ -37,7 +38,7 @@ SIZE = (96, 64)
 BOXES = [[10, 5, 40, 35], [50, 20, 90, 60], [2, 40, 12, 50]]
 SURE, UNSURE, EMPTY = 200, 120, 0
 SCORES = {SURE: [0.95, 0.9, 0.02], UNSURE: [0.7, 0.45, 0.3], EMPTY: []}
-FIND = Detector.find
+DETECT = _Stages.detect
 
 
 class Fixed(torch.nn.Module):
@@ -201,7 +202,7 @@ def test_corrections_are_never_replaced(predict, monkeypatch, tmp_path, form):
     assert predict("--format", form)[0] == 0
     names = "instances_train.json", "b.txt", "b.xml", "annotations.xml", "b.json", "tasks.json"
     (file,) = (path for path in contents(tmp_path / "out") if path.name in names)
-    original, detect = file.read_bytes(), Detector.find
+    original, detect = file.read_bytes(), Fixed.forward
     file.write_bytes(original + b"\n")
     before = contents(tmp_path / "out")
     for words in (["--format", form], ["--format", "coco"], ["--format", "yolo"], []):
@@ -213,7 +214,7 @@ def test_corrections_are_never_replaced(predict, monkeypatch, tmp_path, form):
         return detect(*arguments, **named)
 
     file.write_bytes(original)
-    monkeypatch.setattr(Detector, "find", meanwhile)
+    monkeypatch.setattr(Fixed, "forward", meanwhile)
     assert predict("--format", form)[0] == 2 and file.read_bytes() == original + b"\n"
 
 
@@ -308,14 +309,16 @@ def looked_at(monkeypatch, stop_after=None, meanwhile=lambda name: None):
     """The names of the images that the model is given. SIGTERM comes after `stop_after` of them."""
     names = []
 
-    def find(*arguments, **named):
-        if len(names) == stop_after:
-            signal.raise_signal(signal.SIGTERM)
-        names.append(named["name"])
-        meanwhile(named["name"])
-        return FIND(*arguments, **named)
+    def detect(stages, batch):
+        for passage in batch:
+            if passage.image is not None:
+                if len(names) == stop_after:
+                    signal.raise_signal(signal.SIGTERM)
+                names.append(passage.task.name)
+                meanwhile(passage.task.name)
+        return DETECT(stages, batch)
 
-    monkeypatch.setattr(Detector, "find", find)
+    monkeypatch.setattr(_Stages, "detect", detect)
     return names
 
 
@@ -362,7 +365,12 @@ def test_a_picture_that_cannot_be_written_costs_nothing_else(predict, tmp_path):
 
 @pytest.mark.parametrize("gone", ["a.png", "c.png"], ids=["after its turn", "before its turn"])
 def test_an_input_that_vanishes_costs_nothing_else(predict, monkeypatch, tmp_path, gone):
-    looked_at(monkeypatch, None, lambda name: name == "b.png" and (tmp_path / "in" / gone).unlink())
+    file = tmp_path / "in" / gone
+    if gone == "a.png":
+        looked_at(monkeypatch, None, lambda name: name == "b.png" and file.unlink())
+    else:  # Images are read ahead, so it goes as soon as the inputs are listed.
+        load = Detector.load
+        monkeypatch.setattr(Detector, "load", lambda *_, **__: file.unlink() or load())
     code, text = predict("--format", "yolo")
     assert code == 2 and gone in text and "data set of 2 image" in text
     assert [len(source.table) for source in survey(tmp_path / "out").sources] == [2]

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import tifffile
     from av import VideoFrame, VideoStream
 
+PICTURE_QUALITY = 90
+"""The quality of a drawn picture that is saved as a JPEG."""
 _ENCODERS = {
     "libx264": {"preset": "veryfast", "tune": "zerolatency", "crf": "20"},
     "libopenh264": {"qmax": "26"},
@@ -68,7 +70,9 @@ class VideoWriter:
         pixel.
         """
         height, width = pixels.shape[:2]
-        even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
+        even = pixels
+        if height % 2 or width % 2:
+            even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
         if self._time is None:
             self._stream.height, self._stream.width = even.shape[:2]
             self._time = time or Fraction(0)
@@ -137,6 +141,18 @@ class StackWriter:
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
+
+
+def encode_picture(pixels: NDArray[np.uint8], suffix: str) -> bytes:
+    """Compress an RGB picture for a file with this suffix, a JPEG's or a PNG's.
+
+    OpenCV lets other threads run meanwhile, and makes a PNG many times as fast as Pillow does.
+    """
+    options = [] if suffix.lower() == ".png" else [cv2.IMWRITE_JPEG_QUALITY, PICTURE_QUALITY]
+    is_done, content = cv2.imencode(suffix, cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)
+    if not is_done:
+        raise ValueError(f"a {suffix} file cannot hold {pixels.shape[1]}x{pixels.shape[0]} pixels")
+    return content.tobytes()
 
 
 def write_values(path: Path, values: Values) -> None:

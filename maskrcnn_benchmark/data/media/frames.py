@@ -1,6 +1,6 @@
 """Every picture of a file, be it an image, a stack of pages or a video."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -21,7 +21,7 @@ from maskrcnn_benchmark.data.media.encoding import (
 from maskrcnn_benchmark.data.media.finding import is_video
 from maskrcnn_benchmark.data.media.images import JPEG_SUFFIXES, Raster, open_pages, raster_of
 from maskrcnn_benchmark.data.media.intensities import Range
-from maskrcnn_benchmark.data.media.page import Layout, Page
+from maskrcnn_benchmark.data.media.page import ArrayPage, Layout, Page
 from maskrcnn_benchmark.data.media.video import Video
 from maskrcnn_benchmark.errors import InputError
 
@@ -36,7 +36,7 @@ class Frame:
 
     pixels: Raster
     page: Page
-    """The page that the pixels are from. It is valid until the file's next frame is read."""
+    """The page that the pixels are from. A single image's can be read while its file is open."""
     number: int | None = None
     """The frame's index in a video or a stack, from 0. A single image has none."""
     time: Fraction | None = None
@@ -71,7 +71,7 @@ def read_frames(
     limits: Range = (),
     channels: Channels = (),
     every: int = 1,
-) -> Iterator[Frame]:
+) -> Generator[Frame, None, None]:
     """Yield each frame of a video or page of an image file, decoding it when its turn comes.
 
     With `every`, only the frames 0, `every`, 2 * `every` and so on are read. The other arguments
@@ -84,8 +84,18 @@ def read_frames(
         return
     with open_pages(path) as pages:
         for number, page in islice(enumerate(pages), 0, None, every):
+            if len(pages) > 1 and not page.is_windowed:  # An animation moves on to its next frame.
+                page = _in_memory(page)
             pixels = raster_of(page, size, limits, channels)
             yield Frame(pixels, page, number if len(pages) > 1 else None)
+
+
+def _in_memory(page: Page) -> Page:
+    """Decode a page, into one that no longer needs its file."""
+    decoded = ArrayPage(page.read(range(page.channels)), page.name)
+    decoded.layout = page.layout
+    decoded.orientation = page.orientation
+    return decoded
 
 
 def count_pages(path: Path) -> int:

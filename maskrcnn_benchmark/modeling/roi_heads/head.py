@@ -1,17 +1,38 @@
 """What the RoI heads share: a feature extractor, a predictor, and the choice to keep padding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.layers.prepared import is_preparing
 from maskrcnn_benchmark.modeling.assignment import wants_padding
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import has_fast_path
+
+_ROI_MULTIPLE = 64
+"""A GPU predicts on a multiple of this many RoIs, since cuDNN plans anew for each number."""
+_lowest_annotated = ContextVar("lowest_annotated", default=0.0)
+
+
+@contextmanager
+def annotating_from(score: float) -> Iterator[None]:
+    """A block in which the masks and keypoints of detections below `score` mean nothing.
+
+    The detections themselves stay, since limits and doubt are judged by all their scores.
+    """
+    token = _lowest_annotated.set(score)
+    try:
+        yield
+    finally:
+        _lowest_annotated.reset(token)
 
 
 class RoiHead(nn.Module):
@@ -84,6 +105,30 @@ class InstanceHead(RoiHead):
     def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Add the head's field to each image's detections in `found`. `rois` are the same boxes."""
         raise NotImplementedError
+
+    def annotate_wanted(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
+        """`annotate`, with the work that `annotating_from` leaves, and padded for a GPU.
+
+        A detection that is passed over gets the field of the last one before it that is not.
+        """
+        if not is_preparing() or len(rois.boxes) == 0:
+            return self.annotate(features, rois, found)
+        lowest = _lowest_annotated.get()
+        is_padded = self.keeps_padding(rois.boxes.device)
+        if not (lowest or is_padded):
+            return self.annotate(features, rois, found)
+        starts_image = rois.images.diff(prepend=rois.images[:1] - 1) > 0
+        is_wanted = starts_image | (rois.fields["scores"].float() >= lowest)
+        rows = is_wanted.nonzero()[:, 0]
+        if is_padded:
+            rows = torch.cat([rows, rows[-1:].expand(-len(rows) % _ROI_MULTIPLE)])
+        wanted = rois.take(rows)
+        parts = replace(wanted, fields={}).boxlists()
+        self.annotate(features, wanted, parts)
+        numbers = is_wanted.cumsum(0).split([len(boxes) for boxes in found])
+        for boxes, part, number in zip(found, parts, numbers, strict=True):
+            for name, values in part.extra_fields.items():
+                boxes.add_field(name, values[number - number[:1]])
 
     def select(self, samples: Rois, selected: Tensor) -> tuple[Rois, Tensor]:
         """The `samples` where `selected` is true, and the rows that they had.
