@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
@@ -13,6 +12,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers import native, relu_bits
 from maskrcnn_benchmark.layers.convolution import conv_block, is_plain
 from maskrcnn_benchmark.layers.deformable import DFConv2d
+from maskrcnn_benchmark.layers.max_pooling import halved_by_max
 from maskrcnn_benchmark.layers.norm import Norm
 from maskrcnn_benchmark.modeling.make_layers import fan_in_uniform, initialised, make_norm
 from maskrcnn_benchmark.structures.image_list import InputFormat
@@ -177,7 +177,7 @@ class Stem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the 7x7 convolution, norm, ReLU and max pooling, which reach a stride of 4."""
-        return F.max_pool2d(conv_block(x, self.conv1, self.bn1, relu=True), 3, 2, 1)
+        return halved_by_max(conv_block(x, self.conv1, self.bn1, relu=True))
 
 
 def _norm(cfg: Config, key: str, frozen: bool) -> Norm:
