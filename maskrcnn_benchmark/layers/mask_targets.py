@@ -4,6 +4,8 @@ Shapes: R RoIs, M pixels a side. The structs of `csrc/mask_targets.h` describe t
 `spans` and `frames`.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pycocotools.mask
 import torch
@@ -41,11 +43,19 @@ def clip_far_points(polygon: ArrayLike, width: int, height: int) -> list[float]:
     polygon's edges, so far points exhaust memory.
     """
     points = np.nan_to_num(np.asarray(polygon, np.float64).reshape(-1, 2), nan=-_FAR)
-    points = points.clip(-_FAR, _FAR)
-    for axis, side in enumerate((width, height)):
-        points = _clip_to_half_plane(points, points[:, axis] + _MARGIN)
-        points = _clip_to_half_plane(points, side + _MARGIN - points[:, axis])
+    points = clip_to_box(
+        points.clip(-_FAR, _FAR), (-_MARGIN, -_MARGIN, width + _MARGIN, height + _MARGIN)
+    )
     return points.ravel().tolist() if len(points) >= 3 else []
+
+
+def clip_to_box(polygon: ArrayLike, box: Sequence[float]) -> NDArray[np.float64]:
+    """The part of a polygon [V, 2] that lies in a box of x1, y1, x2 and y2."""
+    points = np.asarray(polygon, np.float64)
+    for axis in range(2):
+        points = _clip_to_half_plane(points, points[:, axis] - box[axis])
+        points = _clip_to_half_plane(points, box[axis + 2] - points[:, axis])
+    return points
 
 
 def _clip_to_half_plane(

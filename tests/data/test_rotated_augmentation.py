@@ -27,6 +27,8 @@ AUGMENTATIONS = {
     "scale jitter": {"scale_jitter": (0.6, 1.5), "crop_size": (128, 112)},
     "tiles": {"scale": 1.25, "crop_size": (112, 112)},
     "fast": {"scale_jitter": (0.4, 1.5), "is_fast": True},
+    "quarter turns": {"quarter_turns": True},
+    "turns": {"turn_chance": 1, "turn_degrees": 180, "crop_size": (128, 128), "is_fast": True},
 }
 
 

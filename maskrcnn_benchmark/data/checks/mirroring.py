@@ -1,4 +1,4 @@
-"""Turn off the mirroring that would give objects or keypoints the wrong labels."""
+"""Turn off the mirroring and turning that would give objects or keypoints the wrong labels."""
 
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -13,6 +13,8 @@ from maskrcnn_benchmark.structures.sides import name_heights, sided_classes, swa
 
 _FLIPS = {"INPUT.HORIZONTAL_FLIP_PROB_TRAIN": False, "INPUT.VERTICAL_FLIP_PROB_TRAIN": True}
 """Each key, and whether its flip is vertical."""
+_TURNS: dict[str, float | bool] = {"INPUT.QUARTER_TURNS": False, "INPUT.TURN_PROB_TRAIN": 0.0}
+"""Each key, and the value that turns it off."""
 _VIEWS = ("TEST.BBOX_AUG.H_FLIP", "TEST.BBOX_AUG.SCALE_H_FLIP", "TEST.FLIP_AVERAGE")
 _ANYWAY = "To mirror anyway, set INPUT.SAFE_FLIPS False"
 
@@ -20,7 +22,7 @@ _ANYWAY = "To mirror anyway, set INPUT.SAFE_FLIPS False"
 def limit_flips(
     cfg: Config, classes: tuple[str, ...], tables: Sequence[AnnotationTable] = ()
 ) -> tuple[dict[str, float | bool], list[Finding]]:
-    """Find the flips that would mislabel these classes, or these tables' keypoints.
+    """Find the flips and turns that would mislabel these classes, or these tables' keypoints.
 
     The result is the settings that turn those flips off, and the findings that say why.
     """
@@ -37,6 +39,13 @@ def limit_flips(
         else:
             what = f"{key} mirrors images, as INPUT.SAFE_FLIPS is False, although {{}}"
             findings += [Finding("note", what.format(why), cases) for why, cases in obstacles]
+    turns = {key: off for key, off in _TURNS.items() if attrgetter(key)(cfg)}
+    sided = {*sided_classes(classes), *sided_classes(classes, True)}
+    if turns and sided and cfg.INPUT.SAFE_FLIPS:
+        settings |= turns
+        remedy = "To turn anyway, set INPUT.SAFE_FLIPS False"
+        what = f"turns are off, since classes name a side or a direction. {remedy}"
+        findings.append(Finding("warning", what, sorted(sided)))
     if cfg.INPUT.HORIZONTAL_FLIP_PROB_TRAIN and "INPUT.HORIZONTAL_FLIP_PROB_TRAIN" not in settings:
         findings += _found_swaps(tables)
     views = [key for key in _VIEWS if attrgetter(key)(cfg)]

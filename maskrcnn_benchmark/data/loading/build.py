@@ -391,6 +391,11 @@ def _batch_source(cfg: Config, datasets: Sequence[DetectionDataset], is_train: b
                 "Copy-paste works with neither INPUT.TRANSFORMS nor data sets of your own kind. "
                 "Set INPUT.COPY_PASTE_PROB_TRAIN 0."
             )
+        if is_train and (cfg.INPUT.TURN_PROB_TRAIN or cfg.INPUT.QUARTER_TURNS):
+            raise InputError(
+                "Turns work with neither INPUT.TRANSFORMS nor data sets of your own kind. "
+                "Set INPUT.TURN_PROB_TRAIN 0 and INPUT.QUARTER_TURNS False."
+            )
         return DatasetBatches(_joined(datasets), multiple, workers)
     if len(cfg.INPUT.PIXEL_MEAN) not in (3, raster_channels(cfg.INPUT.CHANNELS)):
         raise InputError(

@@ -2,9 +2,9 @@
 
 import cv2
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from maskrcnn_benchmark.data.loading.bitmaps import bitmaps_of, outlines_of
 from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 from maskrcnn_benchmark.structures.targets import Objects, Outlines
@@ -27,7 +27,7 @@ def paste(
     The donor is no larger than the image, and lands anywhere on it. If the objects of both
     `are_rotated` boxes, they keep their corners, and only those that the donor shows whole move.
     """
-    masks = _bitmaps(donor)
+    masks = bitmaps_of(donor)
     is_candidate = masks.any((1, 2))
     if are_rotated:
         corners = _corners(donor)
@@ -51,7 +51,7 @@ def paste(
         polygons = corners.reshape(-1, 1, 8).tolist()
         outlines = Outlines.from_masks(SegmentationMask(polygons, objects.size))
     else:
-        outlines = _encoded([*cut_masks, *pasted], objects.size)
+        outlines = outlines_of([*cut_masks, *pasted], objects.size)
     boxes = np.vstack([boxes, donor.boxes[chosen] + np.array([x, y, x, y], np.float32)])
     labels = np.hstack([objects.labels[kept], donor.labels[chosen]])
     result = Objects(objects.size, boxes, labels, outlines)
@@ -71,24 +71,6 @@ def _corners(objects: Objects) -> NDArray[np.float32]:
     return objects.outlines.vertices.reshape(-1, 4, 2)[objects.outlines.spans[:, 0]]
 
 
-def _encoded(masks: list[NDArray[np.bool_]], size: tuple[int, int]) -> Outlines:
-    """Bitmaps as run lengths. A blank one stands for an object without a mask."""
-    # Run lengths go down the columns, and OpenCV transposes far faster than NumPy.
-    columns = np.stack([cv2.transpose(mask.view(np.uint8)) for mask in masks])
-    outlines = Outlines.from_masks(SegmentationMask(torch.from_numpy(columns).mT, size, "mask"))
-    outlines.spans[~columns.any((1, 2))] = 0
-    return outlines
-
-
-def _bitmaps(objects: Objects) -> NDArray[np.bool_]:
-    """The objects' masks as bitmaps, [G, H, W]. An object without a mask gets a blank one."""
-    width, height = objects.size
-    shape = len(objects.labels), height, width
-    if objects.outlines is None or not len(objects.labels):
-        return np.zeros(shape, bool)
-    return objects.outlines.to_masks(objects.size).get_mask_tensor().numpy().reshape(shape) > 0
-
-
 def _uncovered(
     objects: Objects, cover: NDArray[np.bool_], pixels: Pixels
 ) -> tuple[NDArray[np.bool_], NDArray[np.float32], NDArray[np.bool_]]:
@@ -96,7 +78,7 @@ def _uncovered(
 
     Only an object whose mask is cut gets a new box.
     """
-    masks = _bitmaps(objects)
+    masks = bitmaps_of(objects)
     boxes = objects.boxes.copy()
     kept = np.ones(len(boxes), bool)
     for number, (mask, box) in enumerate(zip(masks, boxes, strict=True)):

@@ -15,6 +15,7 @@ from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.loading.copy_paste import paste
 from maskrcnn_benchmark.data.loading.fast_rendering import reduction_for, render
 from maskrcnn_benchmark.data.loading.order import Request
+from maskrcnn_benchmark.data.loading.turning import Turn
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, padded
 from maskrcnn_benchmark.data.media.channels import raster_channels
 from maskrcnn_benchmark.data.media.images import JPEG_SUFFIXES, Reduced, open_reduced
@@ -71,7 +72,7 @@ class TableBatches:
         dataset = self.datasets[which]
         row = int(dataset.rows[position])
         boxes = None
-        if views.scale:
+        if views.at_objects:
             span = dataset.table.objects(row)
             boxes = dataset.table.boxes[span][dataset.trainable(span)]
         return _Item(dataset, row, views.draw(dataset.table.size(row), rng, boxes))
@@ -133,6 +134,12 @@ class TableBatches:
         """Render an item into `out`, and return the objects that its view shows."""
         dataset, row, view = item
         table = dataset.table
+        if view.degrees:
+            turn = Turn.of(view)
+            wider = np.empty((*turn.wider.shape, out.shape[2]), np.uint8)
+            objects = self._load(_Item(dataset, row, turn.wider), wider)
+            turn.render(wider, out)
+            return turn.objects(objects, dataset.pixels, table.is_rotated)
         span = table.objects(row)
         if self.augmentation.is_fast:
             render(view, self._cached_image(table, row, reduction_for(view)), out)

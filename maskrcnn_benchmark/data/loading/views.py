@@ -58,6 +58,8 @@ class View:
     """The share of its box that a crop must show for an object to count."""
     as_detectron2: bool = False
     """Pillow also enlarges, and labelled keypoints move to the centres of their pixels."""
+    degrees: float = 0.0
+    """A clockwise turn about the centre, after all else. Only `turning.Turn` applies it."""
 
     @property
     def window(self) -> tuple[int, int, int, int]:
@@ -166,7 +168,7 @@ class View:
         start, sides = np.split(table.boxes[chosen].astype(np.float32), 2, axis=1)
         corners = np.stack([start, start + np.maximum(sides - pixels.extent, 0)], axis=1)
         first, extent = np.split(np.array(self.window, np.float32), 2)
-        corners = self._to_view(corners.clip(first, first + extent - pixels.extent), pixels)
+        corners = self.to_view(corners.clip(first, first + extent - pixels.extent), pixels)
         objects = Objects(self.size, np.sort(corners, axis=1).reshape(-1, 4), table.labels[chosen])
         if len(table.vertices) or len(table.run_ends):
             # A rotated box's corners are positions, whichever convention upright boxes follow.
@@ -179,7 +181,7 @@ class View:
             if self.crop:
                 places = points[..., :2] - first
                 points[..., 2] *= ((places >= 0) & (places <= extent)).all(-1)
-            points[..., :2] = self._to_view(points[..., :2], pixels)
+            points[..., :2] = self.to_view(points[..., :2], pixels)
             if sum(self.flips) == 1:
                 points = np.take_along_axis(points, table.swaps_of(chosen)[..., None], 1)
             objects.keypoints = points * (points[..., 2:] > 0)
@@ -210,7 +212,7 @@ class View:
             is_shown[number] = shown > 0 and shown >= self.least_shown * whole
         return is_shown
 
-    def _to_view(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
+    def to_view(self, points: NDArray[np.floating], pixels: Pixels) -> NDArray[np.float32]:
         """Map points [..., 2] from the stored image's coordinates to the view's."""
         ratios = np.divide(self.size, self.window[2:]).astype(np.float32)
         scaled = (points.astype(np.float32) - np.array(self.window[:2], np.float32)) * ratios
@@ -235,7 +237,7 @@ class View:
             (spans - np.repeat([first_polygon, first_run], 2)).astype(np.int32),
             (*frame, HALF),
             (starts - starts[0]).astype(np.int32),
-            self._to_view(table.vertices[starts[0] : starts[-1]], pixels),
+            self.to_view(table.vertices[starts[0] : starts[-1]], pixels),
             table.run_ends[first_run:end_run],
         )
 
@@ -290,6 +292,12 @@ class Augmentation:
     """INPUT.TILE_SCALE, which takes the place of the sizes."""
     is_fast: bool = False
     """INPUT.FAST_TRAIN, which the loader of annotation tables follows."""
+    at_objects: float = 0.0
+    """The share of crops that are laid over an object."""
+    quarter_turns: bool = False
+    turn_chance: float = 0.0
+    """The probability of a turn by up to `turn_degrees`, on top of any quarter turns."""
+    turn_degrees: float = 0.0
 
     def sizes(self, source: tuple[int, int]) -> list[tuple[int, int]]:
         """Each width and height that the image can get, before any scale jitter and crop."""
@@ -358,8 +366,9 @@ class Augmentation:
             factor = rng.uniform(min(self.scale_jitter), max(self.scale_jitter))
             box = None
             room = self.crop_size or size
-            if self.scale and boxes is not None and len(boxes) and rng.random() < _AT_OBJECTS:
+            if boxes is not None and len(boxes) and rng.random() < self.at_objects:
                 box = boxes[rng.integers(len(boxes))]
+            if box is not None and self.scale:
                 # An object that no crop could hold is learned as a coarser level will show it.
                 fitting = _LARGEST_IN_CROP * np.min(room / box[2:].clip(1)) / self.scale
                 factor *= min(fitting, 1)
@@ -381,7 +390,15 @@ class Augmentation:
             crop=crop,
             least_shown=self.least_shown,
             as_detectron2=self.as_detectron2,
+            degrees=self._draw_turn(rng),
         )
+
+    def _draw_turn(self, rng: np.random.Generator) -> float:
+        """Draw a view's turn in degrees. Without turns, this takes no random number."""
+        degrees = 90.0 * int(rng.integers(4)) if self.quarter_turns else 0.0
+        if self.turn_chance and rng.random() < self.turn_chance:
+            degrees += rng.uniform(-self.turn_degrees, self.turn_degrees)
+        return degrees
 
     def windows(self, sizes: NDArray[np.integer]) -> NDArray[np.float64]:
         """How many tiles it takes to cover each image of these `sizes` [I, 2]: at least 1, [I].
@@ -434,6 +451,10 @@ def augmentation(cfg: Config, is_train: bool) -> Augmentation:
         least_shown=options.LEAST_SHOWN,
         window=(options.WINDOW_TYPE, *options.WINDOW_SIZE) if options.WINDOW_TYPE else None,
         is_fast=options.FAST_TRAIN,
+        at_objects=max(options.CROP_AT_OBJECTS, _AT_OBJECTS if options.TILE_SCALE else 0),
+        quarter_turns=options.QUARTER_TURNS,
+        turn_chance=options.TURN_PROB_TRAIN,
+        turn_degrees=options.TURN_DEGREES,
     )
 
 
