@@ -31,6 +31,8 @@ class Kind:
     points: tuple[int, ...] = ()
     """A class is a star with one of these counts, and a hue if there are more classes than that.
     Without them it is one of CIFAR-10's, which only pretrained features tell apart."""
+    lengths: tuple[float, float] | None = None
+    """With these, an object is a curve of such a length, and of one of the `widths`."""
 
 
 KINDS = {
@@ -38,6 +40,7 @@ KINDS = {
     "small": Kind(2, (12, 28), (0.8, 1.25), 20, (3, 6)),
     "many": Kind(24, (40, 130), (0.7, 1.4), 6, (3, 4, 5, 8)),
     "things": Kind(10, (70, 150), (0.8, 1.25), 9),
+    "curves": Kind(1, (2, 4), (1, 1), 3, lengths=(200, 400)),
 }
 
 
@@ -66,8 +69,33 @@ def _star(kind: Kind, label: int, box: np.ndarray, canvas: np.ndarray, rng) -> d
     return {"segmentation": [outline.ravel().tolist()]}
 
 
+def _curve(kind: Kind, canvas: np.ndarray, rng) -> dict:
+    """Draw a line that bends at random, in any colour, and return its label."""
+    while True:
+        bends = np.interp(np.linspace(0, 5, 80), np.arange(6), rng.normal(0, 0.04, 6))
+        angles = rng.uniform(0, 2 * np.pi) + bends.cumsum()
+        along = np.stack([np.cos(angles), np.sin(angles)], 1)
+        middle = (along * rng.uniform(*kind.lengths) / len(along)).cumsum(0)
+        room = np.subtract(_SIZE, 8) - np.ptp(middle, axis=0)
+        if (room > 0).all():
+            break
+    middle += 4 + rng.uniform(0, room) - middle.min(0)
+    across = along[:, ::-1] * (1, -1) * rng.uniform(*kind.widths) / 2
+    outline = np.vstack([middle + across, (middle - across)[::-1]])
+    # OpenCV draws a polygon a pixel too wide, so it draws on a finer grid.
+    fine = np.zeros((_SIZE[1] * 8, _SIZE[0] * 8), np.uint8)
+    cv2.fillPoly(fine, [np.int32(16 * (8 * outline - 0.5))], 255, cv2.LINE_8, 4)
+    cover = 0.7 / 255 * cv2.resize(fine, _SIZE, interpolation=cv2.INTER_AREA)[..., None]
+    colour = 255 * np.array(colorsys.hsv_to_rgb(rng.random(), *rng.uniform(0.4, 1, 2)))
+    canvas[:] = cover * colour + (1 - cover) * canvas
+    box = [*outline.min(0).tolist(), *np.ptp(outline, axis=0).tolist()]
+    return {"category_id": 1, "bbox": box, "segmentation": [outline.ravel().tolist()]}
+
+
 def _draw(kind: Kind, split: str, canvas: np.ndarray, rng) -> list[dict]:
-    """The objects overlap by at most a fifth of a box."""
+    """Curves may cross. Other objects overlap by at most a fifth of a box."""
+    if kind.lengths:
+        return [_curve(kind, canvas, rng) for _ in range(rng.integers(kind.most) + 1)]
     taken, objects = np.zeros(_SIZE[::-1], bool), []
     for label in rng.integers(kind.classes, size=rng.integers(kind.most) + 1).tolist():
         sides = np.int64(rng.uniform(*kind.widths) * np.array([1, rng.uniform(*kind.stretch)]))

@@ -210,6 +210,9 @@ KEYS: dict[str, Key] = {
     "INPUT.LEAST_SHOWN": Key(0.4,
         "The share of an object's box that must lie inside a crop for the object to count there.",
         FRACTION),
+    "INPUT.CROP_AT_OBJECTS": Key(0.0,
+        "The share of training crops that are laid over an object. With tiles, it is at least a "
+        "half.", FRACTION),
     "INPUT.COPY_PASTE_PROB_TRAIN": Key(0.0,
         "The chance of pasting some objects of another image, by their masks, onto a training "
         "image.", FRACTION),
@@ -227,8 +230,14 @@ KEYS: dict[str, Key] = {
         "The chance of mirroring a training image left to right.", FRACTION),
     "INPUT.VERTICAL_FLIP_PROB_TRAIN": Key(0.0,
         "The chance of mirroring a training image top to bottom.", FRACTION),
+    "INPUT.QUARTER_TURNS": Key(False,
+        "Turn each training image by none, one, two or three right angles."),
+    "INPUT.TURN_PROB_TRAIN": Key(0.0,
+        "The chance of turning a training image by a random angle.", FRACTION),
+    "INPUT.TURN_DEGREES": Key(45.0,
+        "The largest such angle, in either direction.", within(0, 180)),
     "INPUT.SAFE_FLIPS": Key(True,
-        "Turn off flips and mirrored test views that would mislabel classes or keypoints."),
+        "Turn off flips, turns and mirrored test views that would mislabel classes or keypoints."),
     "INPUT.BRIGHTNESS": Key(0.0,
         "Scale a training image's brightness by a random factor within this distance of 1.",
         NOT_NEGATIVE),
@@ -292,6 +301,9 @@ KEYS: dict[str, Key] = {
     "MODEL.HEADS.ROIS_PER_IMAGE": Key(32,
         "The most boxes of an image that the attached heads learn from in a step.", POSITIVE),
     "MODEL.HEADS.MASK_RESOLUTION": Key(28, "The side of an attached head's masks.", within(2)),
+    "MODEL.HEADS.TRAIN_MAPS": Key(False,
+        "Let the attached heads' losses train the detector's maps too, which suits a detector "
+        "that starts fresh."),
     "MODEL.HEADS.ROTATED_NMS": Key(0.3,
         "The IoU above which a rotated box suppresses a weaker one of its class.", FRACTION),
     "MODEL.CASCADE_ON": Key(False, "Refine boxes in stages, each with a box head of its own."),
@@ -579,6 +591,9 @@ KEYS: dict[str, Key] = {
     "MODEL.ROI_MASK_HEAD.START_AT_CHANCE": Key(False,
         "Start the mask head's last layer near zero, so that the first masks are undecided, not "
         "wrong."),
+    "MODEL.ROI_MASK_HEAD.REFINEMENT": Key(0,
+        "Redraw the cells along each mask's outline with this many points a side, from the "
+        "image's pixels; 0 is off.", within(0, 32)),
     "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC": Key(False, "Predict one mask for all classes."),
     "MODEL.ROI_MASK_HEAD.DILATION": Key(1,
         "The dilation of the mask head's hidden convolutions.", POSITIVE),
@@ -748,8 +763,11 @@ KEYS: dict[str, Key] = {
         "In a Hub detector's ViT, the backbone's learning rate is multiplied by this once more "
         "for each block from the top.", POSITIVE_FRACTION),
     "SOLVER.HEADS_LR": Key(0.001,
-        "With Adam, AdamW or Muon, the least rate of the attached heads, which start fresh.",
-        NOT_NEGATIVE),
+        "With Adam, AdamW or Muon, the least rate of the layers that no published weights have: "
+        "attached heads, and the refinement of masks.", NOT_NEGATIVE),
+    "SOLVER.MUON_LAYERS": Key("all",
+        'The hidden layers that Muon updates: "all", or only the "added" ones of SOLVER.HEADS_LR.',
+        one_of("all", "added")),
     "SOLVER.LR_FACTORS": Key((),
         "Factors for the learning rates of layers, by name or shell-style pattern, as in "
         '"decoder=0.7".', LAYER_FACTOR, item=str),

@@ -279,7 +279,15 @@ class _SharedContext(AutogradContext, Protocol):
     shapes: list[torch.Size]
 
 
-class Pyramid(list[Tensor]):
+class Maps(list[Tensor]):
+    """Feature maps, with the `pixels` [N, C, H, W] that they were made of if a head needs those."""
+
+    def __init__(self, maps: Sequence[Tensor], pixels: Tensor | None) -> None:
+        super().__init__(maps)
+        self.pixels = pixels
+
+
+class Pyramid(Maps):
     """Feature maps whose poolings all add their gradients into one set of buffers.
 
     Left to autograd, each head would fill a full-size gradient of its own, to be summed later.
@@ -288,7 +296,8 @@ class Pyramid(list[Tensor]):
     def __init__(self, maps: Sequence[Tensor]) -> None:
         """Wrap the maps so that all pooling from a level adds into one gradient buffer."""
         self._gradients: dict[int, Tensor] = {}
-        super().__init__(_CollectGradients.apply(self._gradients, *maps))
+        pixels = maps.pixels if isinstance(maps, Maps) else None
+        super().__init__(_CollectGradients.apply(self._gradients, *maps), pixels)
 
     def pool(
         self,

@@ -22,10 +22,15 @@ Init = Callable[[Tensor], object]
 Layer = TypeVar("Layer", nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 
 fan_in_uniform: Init = partial(nn.init.kaiming_uniform_, a=1)
+fan_in_normal: Init = partial(nn.init.kaiming_normal_, nonlinearity="relu")
 fan_out_normal: Init = partial(nn.init.kaiming_normal_, mode="fan_out", nonlinearity="relu")
 small_normal: Init = partial(nn.init.normal_, std=0.01)
 
 _BUILDING: ContextVar[Config] = ContextVar("building")
+
+
+class AddedLayers:
+    """A base of the modules that no published weights have, and that must therefore learn fast."""
 
 
 def initialised(layer: Layer, init: Init) -> Layer:

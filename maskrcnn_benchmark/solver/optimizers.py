@@ -13,9 +13,10 @@ from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.scaling import rescaled
 from maskrcnn_benchmark.modeling.class_layers import class_layers_of
 from maskrcnn_benchmark.modeling.detector import depth_in_body
+from maskrcnn_benchmark.modeling.make_layers import AddedLayers
 from maskrcnn_benchmark.solver.muon import Muon, ParamGroup, gradients_of
 from maskrcnn_benchmark.utils.spelling import select
-from maskrcnn_benchmark.utils.wrappers import bare_key, unwrap
+from maskrcnn_benchmark.utils.wrappers import unwrap
 
 _TIMM_CLIP = 5.0
 _LEAST_HIDDEN = 32
@@ -95,7 +96,13 @@ def _lr_factors(options: Config, model: nn.Module) -> dict[str, float]:
     return factors
 
 
-def _attached_factor(options: Config) -> float:
+def _added_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters of the layers that start fresh whatever the weights are."""
+    added = (module for module in model.modules() if isinstance(module, AddedLayers))
+    return {parameter for module in added for parameter in module.parameters()}
+
+
+def _added_factor(options: Config) -> float:
     """The factor that raises the base rate to SOLVER.HEADS_LR, for the optimizers that it suits."""
     if options.OPTIMIZER not in ("adam", "adamw", "muon") or not options.BASE_LR:
         return 1.0
@@ -111,6 +118,7 @@ def _parameter_groups(options: Config, model: nn.Module) -> list[ParamGroup]:
                 in_norms.update(module.parameters())
     factors = _lr_factors(options, model)
     matrices = _hidden_matrices(model) if options.OPTIMIZER == "muon" else set()
+    added = _added_parameters(model)
 
     members = defaultdict(list)
     for name, parameter in model.named_parameters():
@@ -120,13 +128,12 @@ def _parameter_groups(options: Config, model: nn.Module) -> list[ParamGroup]:
         factor = factors[name]
         if depth is not None:
             factor *= options.BACKBONE_LR_FACTOR * options.LAYER_DECAY**depth
-        elif bare_key(name).startswith("attached."):
-            factor *= _attached_factor(options)
+        elif parameter in added:
+            factor *= _added_factor(options)
+        is_matrix = name in matrices and (options.MUON_LAYERS == "all" or parameter in added)
         # LARS treats the scales of norms as it does biases.
         is_bias = parameter.dim() <= 1 if options.OPTIMIZER == "lars" else "bias" in name
-        members[_GroupKey(factor, is_bias, parameter in in_norms, name in matrices)].append(
-            parameter
-        )
+        members[_GroupKey(factor, is_bias, parameter in in_norms, is_matrix)].append(parameter)
 
     groups = []
     for key in sorted(members, key=lambda k: (k.lr_factor != 1, k.is_bias, k.in_norm, k.is_matrix)):

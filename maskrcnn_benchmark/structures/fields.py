@@ -27,6 +27,10 @@ MASK = "mask"
 """[R, 1, M, M] or [R, 1, H, W]: each detection's mask, in one of the `MaskEncoding`s.
 Ground truth has another field, `masks`, which is a `SegmentationMask`."""
 
+REFINED = "refined"
+"""bool [R], all true: each `mask` is a fine grid that spans its box, even where the image happens
+to have that grid's shape."""
+
 MASK_LOGITS = "mask_logits"
 """float [R, h, w]: each detection's mask as logits on a coarse grid that spans the whole image.
 Stretched over the image, the mask is where they are above 0. They come with `mask`, and scoring
@@ -85,7 +89,7 @@ def mask_encoding(detections: BoxList) -> MaskEncoding:
     if not masks.is_floating_point():
         return MaskEncoding.IMAGE_BITMAP
     width, height = detections.size
-    if masks.shape[2:] == (height, width):
+    if masks.shape[2:] == (height, width) and not detections.has_field(REFINED):
         return MaskEncoding.IMAGE_PROBABILITIES
     return MaskEncoding.BOX_PROBABILITIES
 

@@ -98,7 +98,7 @@ class Turn:
         return np.hstack([centres - halves, centres + halves], dtype=np.float32)
 
     def _fit_to_polygons(self, outlines: Outlines, boxes: Points, shown: Points) -> None:
-        """Set, in place, the box of each object with polygons, and that of its part in the frame."""
+        """Set in place the box of each object with polygons, and that of its part in the frame."""
         for number, (first, end) in enumerate(outlines.spans[:, :2].tolist()):
             if first == end:
                 continue

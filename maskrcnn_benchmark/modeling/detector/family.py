@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import ADOPTED, ORIGINAL_PASTING, conventions_of
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.layers.pyramid_pooling import Maps
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers
 from maskrcnn_benchmark.modeling.detector.recipe import Recipe
 from maskrcnn_benchmark.modeling.roi_heads.attached import AttachedHeads
@@ -251,6 +252,8 @@ class DetectionNetwork(Network):
 
     Without one, `Detector.predict(features=True)` pools the vectors from the backbone's maps.
     """
+    heads_read_pixels = False
+    """Whether `features` gives `Maps`, which also hold the pixels that they were made of."""
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
@@ -280,7 +283,7 @@ class DetectionNetwork(Network):
         maps = self._maps(pixels)
         if self.attached is not None:
             images.seen = FeatureMaps(pixels, maps)
-        return maps
+        return Maps(maps, pixels) if self.heads_read_pixels else maps
 
     def forward(
         self,

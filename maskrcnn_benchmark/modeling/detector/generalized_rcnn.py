@@ -46,6 +46,7 @@ class GeneralizedRCNN(AnchorNetwork):
         """Build the backbone, the RPN and the RoI heads, and apply the config's conventions."""
         super().__init__(cfg)
         self.roi_heads = build_roi_heads(cfg, self.backbone.out_channels)
+        self.heads_read_pixels = cfg.MODEL.MASK_ON and cfg.MODEL.ROI_MASK_HEAD.REFINEMENT > 0
         self.adopt(self.conventions)
 
     def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:

@@ -1,8 +1,8 @@
 """Heads for masks, keypoints and rotated boxes, on a detector that has none of its own.
 
-They read the detector's maps and boxes, but send it no gradient. So fresh heads cannot spoil a
-pretrained detector, and any family can carry them. Shapes: N images, G slots for objects, S RoIs an
-image, C channels.
+They read the detector's maps and boxes, so any family can carry them. By default they send it no
+gradient, so that fresh heads cannot spoil a pretrained detector. Shapes: N images, G slots for
+objects, S RoIs an image, C channels.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.modeling.make_layers import fan_out_normal, initialised
+from maskrcnn_benchmark.layers.pyramid_pooling import Maps
+from maskrcnn_benchmark.modeling.make_layers import AddedLayers, fan_out_normal, initialised
 from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import Host, InstanceHead
@@ -53,8 +54,11 @@ class _ChannelNorm(nn.LayerNorm):
 class Neck(nn.Module):
     """Turns any detector's maps, with the pixels for detail, into a pyramid of strides 4 to 32."""
 
-    def __init__(self, pixel_channels: int, map_channels: Sequence[int], width: int) -> None:
+    def __init__(
+        self, pixel_channels: int, map_channels: Sequence[int], width: int, trains_maps: bool
+    ) -> None:
         super().__init__()
+        self.trains_maps = trains_maps
         self.stem = nn.Sequential(
             _conv(pixel_channels, 16, 3, stride=2),
             _ChannelNorm(16),
@@ -71,14 +75,14 @@ class Neck(nn.Module):
     def forward(self, seen: FeatureMaps) -> list[Tensor]:
         levels = [self.stem(seen.pixels.detach())]
         for lateral, level in zip(self.laterals, seen.maps, strict=True):
-            levels.append(lateral(level.detach()))
+            levels.append(lateral(level if self.trains_maps else level.detach()))
         merged = levels.pop()
         for finer in reversed(levels):
             merged = finer + F.interpolate(merged, finer.shape[2:], mode="bilinear")
         pyramid = [self.fusion(merged)]
         while len(pyramid) < len(_SCALES):
             pyramid.append(F.avg_pool2d(pyramid[-1], 2))
-        return pyramid
+        return Maps(pyramid, seen.pixels)
 
 
 def jittered_objects(targets: Targets, slots: int) -> Rois:
@@ -101,7 +105,7 @@ def jittered_objects(targets: Targets, slots: int) -> Rois:
     return BoxBatch(boxes, valid, fields, targets.sizes, targets.pixels).flatten()
 
 
-class AttachedHeads(nn.Module):
+class AttachedHeads(AddedLayers, nn.Module):
     """The heads that are `names`d, on a neck over maps that have `map_channels`."""
 
     def __init__(
@@ -111,7 +115,7 @@ class AttachedHeads(nn.Module):
         options = cfg.MODEL.HEADS
         width = options.CHANNELS
         self.slots = options.ROIS_PER_IMAGE
-        self.neck = Neck(pixel_channels, map_channels, width)
+        self.neck = Neck(pixel_channels, map_channels, width, options.TRAIN_MAPS)
         host = Host(cfg.MODEL.ROI_HEADS.PADDING, most_positives=self.slots)
         cfg = _on_the_neck(cfg)
         self.heads = nn.ModuleDict()

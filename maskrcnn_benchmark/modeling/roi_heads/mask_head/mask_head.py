@@ -23,9 +23,10 @@ from maskrcnn_benchmark.modeling.registry import ROI_MASK_FEATURE_EXTRACTORS, RO
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import Host, InstanceHead, check_resolution
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.refiner import MaskRefiner
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois, take
-from maskrcnn_benchmark.structures.fields import EXACT, WIDENED
+from maskrcnn_benchmark.structures.fields import EXACT, REFINED, WIDENED
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
@@ -122,7 +123,7 @@ class MaskHead(InstanceHead):
 
     With a `masker`, predictions are pasted into the image. With `agnostic`, all classes share one
     mask. `pasting_field` is the field, if any, by which detections ask for another project's
-    pasting.
+    pasting. A `refiner` makes the masks finer than `resolution`.
     """
 
     def __init__(
@@ -136,12 +137,14 @@ class MaskHead(InstanceHead):
         masker: Masker | None,
         agnostic: bool,
         pasting_field: str,
+        refiner: MaskRefiner | None,
     ) -> None:
         super().__init__(extractor, predictor, host, slots)
         self.resolution = resolution
         self.masker = masker
         self.agnostic = agnostic
         self.pasting_field = pasting_field
+        self.refiner = refiner
 
     def adopt(self, conventions: Mapping[str, object]) -> None:
         """Paste masks by the original's rule, if the loaded weights expect that."""
@@ -168,16 +171,22 @@ class MaskHead(InstanceHead):
         slots = rois.fields["matched_idxs"]
         target_masks = targets.draw_masks(rois.images, slots, rois.boxes, self.resolution)
         losses = F.binary_cross_entropy_with_logits(logits, target_masks, reduction="none")
-        return {"loss_mask": masked_mean(losses.mean((1, 2)), rois.valid)}
+        named = {"loss_mask": masked_mean(losses.mean((1, 2)), rois.valid)}
+        if self.refiner is not None:
+            named["loss_outline"] = self.refiner.loss(features, x, logits, rois, targets)
+        return named
 
     def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Give the detections the field `mask`, [R, 1, M, M]."""
-        masks = self._logits(self.extract(features, rois), rois.fields["labels"]).sigmoid()
-        for boxes, (part,) in zip(found, rois.by_image(masks[:, None]), strict=True):
-            if self.pasting_field:
-                boxes.add_field(
-                    self.pasting_field, torch.ones_like(part[:, 0, 0, 0], dtype=torch.bool)
-                )
+        x = self.extract(features, rois)
+        logits = self._logits(x, rois.fields["labels"])
+        flags = [self.pasting_field] if self.pasting_field else []
+        if self.refiner is not None:
+            logits = self.refiner(features, x, logits, rois)
+            flags.append(REFINED)
+        for boxes, (part,) in zip(found, rois.by_image(logits.sigmoid()[:, None]), strict=True):
+            for flag in flags:
+                boxes.add_field(flag, torch.ones_like(part[:, 0, 0, 0], dtype=torch.bool))
             pasted = self.masker.forward_single_image(part, boxes) if self.masker else part
             boxes.add_field("mask", pasted)
 
@@ -212,6 +221,9 @@ def build_mask_head(cfg: Config, in_channels: int, host: Host) -> MaskHead:
     if (as_detectron2 or options.START_AT_CHANCE) and isinstance(predictor, MaskPredictor):
         nn.init.normal_(predictor.mask_fcn_logits.weight, std=0.001)
     pasting_field = EXACT if as_detectron2 else ""
+    refiner = None
+    if options.REFINEMENT:
+        refiner = MaskRefiner(cfg, in_channels, extractor.out_channels, options.REFINEMENT)
     return MaskHead(
         extractor,
         predictor,
@@ -221,4 +233,5 @@ def build_mask_head(cfg: Config, in_channels: int, host: Host) -> MaskHead:
         masker=masker,
         agnostic=options.CLS_AGNOSTIC,
         pasting_field=WIDENED if options.ORIGINAL_PASTING else pasting_field,
+        refiner=refiner,
     )
