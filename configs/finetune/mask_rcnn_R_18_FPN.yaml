@@ -1,4 +1,4 @@
-# Fine-tuning a ResNet-18 on a GPU, with whole images and the large recipe's batches.
+# Fine-tuning a ResNet-18 on a GPU, with the large recipe's images and batches.
 # The fresh heads learn with Muon as they do on a CPU. The body's lower rate suits any weights.
 _BASE_: ../finetune/mask_rcnn_R_50_FPN.yaml
 MODEL:

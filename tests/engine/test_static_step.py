@@ -4,6 +4,7 @@ import logging
 import os
 import weakref
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import stand_in
@@ -25,7 +26,9 @@ from maskrcnn_benchmark.engine.steps.shapes import ShapeBuckets, StaticBatch, st
 from maskrcnn_benchmark.engine.steps.static import StaticStep
 from maskrcnn_benchmark.engine.training import train
 from maskrcnn_benchmark.errors import TrainingError
+from maskrcnn_benchmark.layers import native
 from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.modeling.rpn import retinanet
 from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.utils.seeds import seed_everything
@@ -130,6 +133,8 @@ def test_one_whole_graph_serves_all_batches_of_a_shape(data, name, monkeypatch):
     expected = run(cfg, model, batches)
     counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda *a, **k: real(*a, **k, backend=counter))
+    if name == RETINA:  # Its loss is then a GPU's. Convolutions leave a GPU's routes to a compiler.
+        monkeypatch.setattr(retinanet, "native", SimpleNamespace(takes_gpu_routes=lambda _: True))
     cfg.SOLVER.COMPILE = True
     found = run(cfg, model, batches, "eager")
     assert found[2].compiled and counter.frame_count == 1
@@ -224,6 +229,16 @@ def test_graphs_serve_batches_with_any_number_of_positives(data, device, monkeyp
     assert is_captured(found[2]) and {1, 4} < used
     monkeypatch.setattr(static, "skipping_unused_slots", nullcontext)
     assert_same(found, run(cfg, model, batches, "eager"))
+
+
+@pytest.mark.parametrize("name", [MASK, RETINA])
+def test_the_stand_in_replays_a_gpus_routes(data, name, monkeypatch):
+    parts = setup(data, name)
+    expected = run(*parts)
+    monkeypatch.setattr(native, "takes_gpu_routes", lambda _: True)
+    found = run(*parts, "graph")
+    assert is_captured(found[2])
+    assert_same(found, expected)
 
 
 def test_graphs_replay_muons_update(data, device, monkeypatch):

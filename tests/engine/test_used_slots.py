@@ -1,5 +1,9 @@
 """A head of fixed shapes runs only on the slots that are in use, also from graphs."""
 
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import MagicMock
+
 import pytest
 import stand_in
 import torch
@@ -50,3 +54,39 @@ def test_a_replay_runs_the_parts_in_use_and_loses_no_roi(device, frozen):
             torch.testing.assert_close(found, expected)
             torch.testing.assert_close(y[:rows], whole[:rows])
             assert not y[rows:].any()
+
+
+def test_the_real_recorder_gives_each_part_a_graph(monkeypatch):
+    """CUDA's graphs are replaced by lists of what was noted while each was being captured."""
+    capturing = []
+    replayed = []
+
+    class Graph(list):
+        def replay(self):
+            replayed.extend(self)
+
+    @contextmanager
+    def capture(graph, *_):
+        assert not capturing
+        capturing.append(graph)
+        yield
+        capturing.pop()
+
+    stand_ins = {"CUDAGraph": Graph, "graph": capture, "default_generators": MagicMock()}
+    for name in ("Stream", "graph_pool_handle", "current_stream"):
+        stand_ins[name] = MagicMock()
+    for name, replacement in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, replacement)
+    recorder = graphs.Recorder(torch.device("cuda"))
+
+    def note(step):
+        capturing[0].append(step)
+
+    def work():
+        note("before")
+        recorder.run_first(torch.tensor(2), [partial(note, number) for number in range(4)])
+        note("after")
+        return "result"
+
+    assert recorder.capture(work)() == "result"
+    assert replayed == ["before", 0, 1, "after"] and not capturing
