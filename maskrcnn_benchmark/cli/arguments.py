@@ -189,6 +189,11 @@ def _add_tile_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-tiles", dest="tiles", nargs=0, const=False, help="never detect in tiles")
 
 
+def _add_runtime_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
+    names = "onnxruntime, onnxruntime:PROVIDER, openvino or openvino:DEVICE"
+    parser.add_argument("--runtime", metavar="NAME", help=f"{purpose}: {names}")
+
+
 def _add_predict_command(commands: _Subparsers) -> None:
     def threshold(text: str) -> float | str:
         """Parse a score threshold: a number, or "auto"."""
@@ -225,6 +230,7 @@ def _add_predict_command(commands: _Subparsers) -> None:
     )
     add("--no-pictures", action="store_true", help="draw nothing")
     add("--device", metavar="NAME", help="default: CUDA where present, else the CPU")
+    _add_runtime_flag(parser, "what runs an ONNX file")
     add("--config-file", metavar="F", help="for a checkpoint that does not hold its config")
     add("opts", nargs="*", default=[], metavar="KEY VALUE", help="overrides, after --output DIR")
 
@@ -242,6 +248,14 @@ def _add_export_command(commands: _Subparsers) -> None:
     )
     add("--image", metavar="FILE", help="check on this image instead of a generated one")
     add("--batch", action="store_true", help="take padded images and their sizes, not one image")
+    add(
+        "--static",
+        type=int,
+        nargs=2,
+        metavar=("WIDTH", "HEIGHT"),
+        help="fix every shape, for an input of this size",
+    )
+    _add_runtime_flag(parser, "where else to check the file, if not in OpenVINO")
     add("--int8", action="store_true", help="quantise for CPUs, and score the result")
     _add_data_flag(parser, "for --int8; default: the data of the model's run")
     add("--max-ap-loss", type=float, metavar="AP", help="what --int8 may cost; default: 0.01")
@@ -277,6 +291,7 @@ def _parser() -> argparse.ArgumentParser:
         "MODEL is a run's folder (its best model), a weights file, an ONNX file or a name."
     )
     _add_tile_flags(test)
+    _add_runtime_flag(test, "what runs an ONNX file")
     test.add_argument("--results", metavar="FILE", help="any tool's detections, in COCO's form")
     test.add_argument("--output", metavar="DIR", help="default: a new folder beside the model")
     _add_data_flag(test, "score on its validation and test splits")

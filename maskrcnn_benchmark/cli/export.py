@@ -8,7 +8,7 @@ from torch import nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.data.given_data import name_given_classes
 from maskrcnn_benchmark.engine.int8 import Int8
-from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
+from maskrcnn_benchmark.export.writing import OnnxOptions, export_model, refuse_replacing
 from maskrcnn_benchmark.utils import env  # noqa: F401  (it runs a site's start-up code)
 from maskrcnn_benchmark.utils.logger import printable
 from maskrcnn_benchmark.weights.trained import Trained
@@ -30,4 +30,5 @@ def run(arguments: Namespace) -> None:
         print(printable(line), flush=True)
 
     int8 = Int8.of(arguments.int8, arguments.data, arguments.max_ap_loss, arguments.opts, tell)
-    export_model(load, arguments.output, arguments.image, tell, arguments.batch, int8)
+    options = OnnxOptions(arguments.batch, int8, arguments.static, arguments.runtime)
+    export_model(load, arguments.output, arguments.image, tell, options)

@@ -85,6 +85,7 @@ def run(arguments: Namespace) -> None:
             arguments.checkpoint,
             arguments.opts,
             device=arguments.device,
+            runtime=arguments.runtime,
             config_file=arguments.config_file,
         )
         _refuse_needing_masks(arguments, detector)

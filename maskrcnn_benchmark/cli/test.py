@@ -7,6 +7,7 @@ from maskrcnn_benchmark.config import publish
 from maskrcnn_benchmark.config.settings import Request
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.export.runtime import refuse_idle_runtime
 from maskrcnn_benchmark.runs.test import Scoring
 from maskrcnn_benchmark.weights.importers.detectron2 import own_config
 
@@ -16,6 +17,7 @@ def run(arguments: Namespace) -> None:
     if sum(map(bool, (arguments.model, arguments.ckpt, arguments.results))) > 1:
         raise InputError("Name one thing to score: MODEL, --ckpt or --results.")
     model = arguments.model or arguments.ckpt
+    refuse_idle_runtime(model or "", arguments.runtime)
     if model and not arguments.config_file and own_config(model):
         request = _launch_request(arguments.opts)
     else:
@@ -24,7 +26,12 @@ def run(arguments: Namespace) -> None:
     cfg = request.settings.cfg
     publish(cfg)
     scoring = Scoring(
-        request, arguments.opts, arguments.data, arguments.output, arguments.label_images
+        request,
+        arguments.opts,
+        arguments.data,
+        arguments.output,
+        arguments.label_images,
+        arguments.runtime,
     )
     with launched(cfg, arguments.local_rank, "") as distributed, reading_once():
         if not arguments.results:

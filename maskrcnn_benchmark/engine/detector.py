@@ -43,7 +43,7 @@ from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
 from maskrcnn_benchmark.export.checksum import ends_with_checksum
-from maskrcnn_benchmark.export.runtime import ExportedModel
+from maskrcnn_benchmark.export.runtime import ExportedModel, refuse_idle_runtime
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile
 from maskrcnn_benchmark.predicting.pipeline import detect_each
@@ -118,22 +118,26 @@ class Detector:
         device: str | torch.device | None = None,
         config_file: str | os.PathLike[str] | None = None,
         tiles: bool | None = None,
+        runtime: str | None = None,
     ) -> Self:
         """Load a detector from a checkpoint, a run's folder, or an exported file.
 
         `config_file` takes the place of the config in the file, which older ones do not have.
-        `tiles` turns tiles on or off, where the model would decide.
+        `tiles` turns tiles on or off, where the model would decide. `runtime` runs an ONNX file,
+        and is `onnxruntime`, `onnxruntime:PROVIDER`, `openvino` or `openvino:DEVICE`.
         """
+        refuse_idle_runtime(os.fspath(path), runtime)
         words = as_words(overrides)
         if tiles is not None:
             words += ["TEST.TILES", "always" if tiles else "never"]
         if os.fspath(path).lower().endswith(".onnx"):
             if config_file or str(device or "cpu") != "cpu":
                 raise InputError(
-                    f"{path} holds its settings, and runs on the CPU. Export anew to change them."
+                    f"{path} holds its settings. Export anew to change them. To run it elsewhere "
+                    "than on the CPU, choose a runtime."
                 )
             source = os.path.abspath(os.path.expanduser(path))
-            exported = ExportedModel(source)
+            exported = ExportedModel(source, runtime)
             return cls(exported.config_for(Request(overrides=words)), exported, source)
         words += ["MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
         if device is not None:
@@ -292,13 +296,16 @@ class Detector:
         int8: bool = False,
         data: Data | None = None,
         max_ap_loss: float | None = None,
+        static: tuple[int, int] | None = None,
+        runtime: str | None = None,
     ) -> Path:
         """Write what `maskrcnn export` writes with the flags of these names, and give its path."""
         # The exporter loads much of the compiler, which prediction has no use for.
         from maskrcnn_benchmark.engine.int8 import Int8
-        from maskrcnn_benchmark.export.writing import export_model, refuse_replacing
+        from maskrcnn_benchmark.export.writing import OnnxOptions, export_model, refuse_replacing
 
         quantise = Int8.of(int8, data, max_ap_loss, overrides=(), tell=logger.info)
+        options = OnnxOptions(batch, quantise, static, runtime)
         path = Path(output).expanduser()
         refuse_replacing(self._source, path)
         module = self._runner.module
@@ -308,8 +315,8 @@ class Detector:
                 """The config with these overrides, and a copy of the model on the CPU."""
                 return self.cfg.overridden(overrides), copy.deepcopy(module).cpu()
 
-            return export_model(load, output, image, tell=logger.info, batch=batch, int8=quantise)
-        if batch or int8:
+            return export_model(load, output, image, logger.info, options)
+        if options != OnnxOptions():
             raise InputError("An ONNX file is copied as it is. Load its checkpoint to change it.")
         if path.suffix.lower() != ".onnx":
             raise InputError(f"An ONNX file cannot become {path}. Load its checkpoint.")

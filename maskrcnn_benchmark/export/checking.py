@@ -1,6 +1,6 @@
-"""Compare an exported model in onnxruntime with the eager one.
+"""Compare an exported model with the eager one, in onnxruntime and in any other runtime.
 
-Two libraries may round a resized pixel differently, and one such pixel can change what NMS keeps.
+Another build of Pillow or OpenCV may round a pixel otherwise, which can change what NMS keeps.
 So the resized images are compared first, and the eager model is then given the graph's.
 """
 
@@ -20,10 +20,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from maskrcnn_benchmark.config import Config
+from maskrcnn_benchmark.data.loading.views import padded
 from maskrcnn_benchmark.errors import ExportError
 from maskrcnn_benchmark.export.batching import batched
-from maskrcnn_benchmark.export.onnx_file import outputs_of, resizing_graph, resizing_rule
+from maskrcnn_benchmark.export.canvas import Canvas
+from maskrcnn_benchmark.export.engines import ONNXRUNTIME, cause_of
+from maskrcnn_benchmark.export.extent import ignoring_padding
+from maskrcnn_benchmark.export.resizing import resizing_graph, resizing_rule
 from maskrcnn_benchmark.export.runtime import Session, Tensors
+from maskrcnn_benchmark.export.tracing import outputs_of
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
 from maskrcnn_benchmark.utils.imports import import_extra
@@ -151,31 +156,45 @@ class _WithoutThreshold(TorchFunctionMode):
         return proto
 
 
+class RuntimeMismatch(ExportError):
+    """A runtime computes something other than the eager model does."""
+
+    def __init__(self, runtime: str, message: str) -> None:
+        super().__init__(message)
+        self.runtime = runtime
+
+
 @contextmanager
-def _explaining_runtime_errors(name: str) -> Iterator[None]:
-    """Turn any error of onnxruntime into an ExportError that names the image it failed on."""
+def _explaining_runtime_errors(runtime: str, name: str) -> Iterator[None]:
+    """Turn any error of a runtime into an ExportError that names the image it failed on."""
     try:
         yield
-    except Exception as error:  # onnxruntime's errors have no other base in common.
-        cause = str(error).strip().splitlines()[0].rstrip(".")
-        raise ExportError(f"On {name}, onnxruntime fails: {cause}.") from error
+    except Exception as error:  # The runtimes' errors have no other base in common.
+        raise RuntimeMismatch(runtime, f"On {name}, {runtime} fails: {cause_of(error)}.") from error
 
 
 class _Comparison:
-    """Compares an eager model with its ONNX model, on one image at a time."""
+    """Compares an eager model with its ONNX model in some runtimes, on one image at a time."""
 
-    def __init__(self, cfg: Config, model: nn.Module, proto: "ModelProto") -> None:
-        """Open ONNX sessions for the exported detector and for its resizing graph."""
+    def __init__(
+        self, cfg: Config, model: nn.Module, proto: "ModelProto", runtimes: Sequence[str]
+    ) -> None:
+        """Open sessions for the exported detector, and for its resizing graph if it has one."""
         self.model = model
         self.rule = resizing_rule(cfg)
         self.input_format = InputFormat.of(cfg.INPUT)
         self.size_divisible = cfg.DATALOADER.SIZE_DIVISIBILITY
-        self.detect = Session(proto.SerializeToString())
-        self.resize = Session(resizing_graph(cfg).SerializeToString())
+        content = proto.SerializeToString()
+        self.sessions = {}
+        for runtime in runtimes:
+            with _explaining_runtime_errors(runtime, "loading"):
+                self.sessions[runtime] = Session(content, runtime)
+        self.canvas = self.sessions[runtimes[0]].canvas
+        self.resize = None if self.canvas else Session(resizing_graph(cfg).SerializeToString())
 
-    def __call__(self, name: str, image: Image) -> tuple[int, str]:
-        """Return the number of detections and a line about them, or raise if the models differ."""
-        name = f"{name}, {image.shape[1]}x{image.shape[0]}"
+    def _resized(self, name: str, image: Image) -> ImageBatch:
+        """The batch that the graph makes of an image. It must be like the eager model's own."""
+        assert self.resize is not None
         graph_pixels = self.resize(image)["resized"].float()
         batch = self.rule.batch(image, self.input_format, self.size_divisible)
         height, width = batch.image_sizes[0]
@@ -183,34 +202,67 @@ class _Comparison:
         if graph_pixels.shape != pixels.shape or (graph_pixels - pixels).abs().max() > _GREY_LEVELS:
             raise ExportError(f"On {name}, onnxruntime resizes otherwise than the eager model.")
         pixels.copy_(graph_pixels)
+        return batch
 
+    def _on_canvas(self, canvas: Canvas, image: Image) -> ImageBatch:
+        """The batch of an image that fits into a static file's input, padded as in that file."""
+        height, width, channels = image.shape
+        sides = padded(canvas[::-1], self.size_divisible)
+        pixels = torch.zeros(1, *sides, channels, dtype=torch.uint8)
+        pixels[0, :height, :width] = torch.from_numpy(image)
+        sizes = [(height, width)]
+        return ImageBatch(pixels, torch.tensor(sizes).float(), sizes, self.input_format)
+
+    def __call__(self, name: str, image: Image) -> tuple[int, str]:
+        """Return the number of detections and a line about them, or raise if the models differ."""
+        if self.canvas:
+            image = self.canvas.fit(image, self.rule)
+        name = f"{name}, {image.shape[1]}x{image.shape[0]}"
+        batch = self._on_canvas(self.canvas, image) if self.canvas else self._resized(name, image)
+        height, width = batch.image_sizes[0]
         ratios = torch.tensor([image.shape[1] / width, image.shape[0] / height])
+        pixel = max(image.shape[:2]) / max(height, width)
 
         @torch.no_grad()
         def run_eager_model(given: Tensor) -> Tensors:
             """The PyTorch model's outputs for these pixels, in the form of the exported ones."""
             images = ImageBatch(given, batch.sizes, batch.image_sizes, self.input_format)
-            return outputs_of(self.model(images)[0], ratios)
+            if not self.canvas:
+                return outputs_of(self.model(images)[0], ratios)
+            with ignoring_padding(self.model, images, self.size_divisible):
+                return outputs_of(self.model(images)[0], ratios)
+
+        def changes_by_noise() -> Iterator[int]:
+            """For each of a few draws of faint noise, how many detections it changes."""
+            for seed, sign in itertools.product((0, 1), (1, -1)):
+                with _NoisyLayers(seed, sign) as mode:
+                    noisy = run_eager_model(batch.pixels + _PIXEL_NOISE * mode.noise(batch.pixels))
+                yield unmatched(wanted, noisy, pixel)
 
         wanted = run_eager_model(batch.pixels)
-        with _explaining_runtime_errors(name):
-            found = self.detect(image)
-        count = len(found["scores"])
-        pixel = max(image.shape) / max(pixels.shape)
-        different = unmatched(wanted, found, pixel)
-        if not different:
+        count = len(wanted["scores"])
+        different = {}
+        counts = {}
+        for runtime, session in self.sessions.items():
+            with _explaining_runtime_errors(runtime, name):
+                found = session(image)
+            counts[runtime] = len(found["scores"])
+            different[runtime] = unmatched(wanted, found, pixel)
+        most = max(different.values())
+        if not most:
             return count, f"{name}: {count} detections, as in the eager model"
-        changed_by_noise = 0
-        for seed, sign in itertools.product((0, 1), (1, -1)):
-            with _NoisyLayers(seed, sign) as mode:
-                noisy = run_eager_model(batch.pixels + _PIXEL_NOISE * mode.noise(batch.pixels))
-            changed_by_noise = max(changed_by_noise, unmatched(wanted, noisy, pixel))
-        if different > 2 * changed_by_noise:
-            raise ExportError(
-                f"On {name}, onnxruntime has {count} detections and the eager model "
-                f"{len(wanted['scores'])}, and {different} of them have no match."
-            )
-        return count, f"{name}: {count} detections; they differ as little as rounding explains"
+        allowed = 0
+        for changed in changes_by_noise():
+            allowed = max(allowed, 2 * changed)
+            if most <= allowed:
+                line = f"{name}: {count} detections; they differ as little as rounding explains"
+                return count, line
+        runtime = next(runtime for runtime in different if different[runtime] > allowed)
+        raise RuntimeMismatch(
+            runtime,
+            f"On {name}, {runtime} has {counts[runtime]} detections and the eager model {count}, "
+            f"and {different[runtime]} of them have no match.",
+        )
 
 
 def _test_images(cfg: Config, image: Image | None) -> dict[str, Image]:
@@ -231,14 +283,18 @@ def _test_images(cfg: Config, image: Image | None) -> dict[str, Image]:
 
 
 def check(
-    cfg: Config, model: nn.Module, proto: "ModelProto", image: Image | None = None
+    cfg: Config,
+    model: nn.Module,
+    proto: "ModelProto",
+    image: Image | None = None,
+    runtimes: Sequence[str] = (ONNXRUNTIME,),
 ) -> Iterator[str]:
     """Check that an ONNX model detects what the eager one does, and yield a line for each image.
 
     A difference raises an ExportError. `cfg` asks for float32 on the CPU, and unpasted masks.
     """
     model = copy.deepcopy(model).eval()
-    compare = _Comparison(cfg, model, proto)
+    compare = _Comparison(cfg, model, proto, runtimes)
     images = _test_images(cfg, image)
     total = 0
     for name, pixels in images.items():
@@ -247,7 +303,7 @@ def check(
         yield line
     if not total:  # Two empty results would agree whatever the networks computed.
         mode = _WithoutThreshold(cfg)
-        compare = _Comparison(cfg, model, mode.applied_to(proto))
+        compare = _Comparison(cfg, model, mode.applied_to(proto), runtimes)
         name, pixels = next(iter(images.items()))
         with mode:
             _, line = compare(f"{name} without the score threshold", pixels)
@@ -262,16 +318,16 @@ def check_batch(cfg: Config, single: "ModelProto", image: Image | None = None) -
     images = list(_test_images(cfg, image).values())
     sizes = [one.shape[:2] for one in images]
     height, width = np.max(sizes, 0)
-    padded = np.full((len(images), height, width, images[0].shape[2]), 255, np.uint8)
-    for slot, one in zip(padded, images, strict=True):
+    filled = np.full((len(images), height, width, images[0].shape[2]), 255, np.uint8)
+    for slot, one in zip(filled, images, strict=True):
         slot[: one.shape[0], : one.shape[1]] = one
-    wanted = Session(single.SerializeToString()).run_batch(padded, sizes)
+    wanted = Session(single.SerializeToString()).run_batch(filled, sizes)
     if not any(len(rows["scores"]) for rows in wanted):
         single = _WithoutThreshold(cfg).applied_to(single)
-        wanted = Session(single.SerializeToString()).run_batch(padded, sizes)
+        wanted = Session(single.SerializeToString()).run_batch(filled, sizes)
     name = f"a batch of {len(images)} images of mixed sizes"
-    with _explaining_runtime_errors(name):
-        found = Session(batched(single).SerializeToString()).run_batch(padded, sizes)
+    with _explaining_runtime_errors(ONNXRUNTIME, name):
+        found = Session(batched(single).SerializeToString()).run_batch(filled, sizes)
     pairs = zip(wanted, found, strict=True)
     different = sum(unmatched(alone, in_batch, pixel=1) for alone, in_batch in pairs)
     if different:

@@ -1,44 +1,29 @@
-"""Trace a detector's own call into an ONNX model that describes itself.
+"""Put the resizing and the traced network together, as an ONNX model that describes itself."""
 
-Its first steps resize and pad an image as a test loader does. They are written in ONNX's text
-format, since a trace cannot compute sizes without branching.
-"""
-
-import copy
-import io
 import json
-import logging
-import sys
 import traceback
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict, replace
-from string import Template
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch import nn
 
 from maskrcnn_benchmark import __version__
 from maskrcnn_benchmark.config import Config
-from maskrcnn_benchmark.config.conventions import ORIGINAL_PASTING, intensity_range_of
+from maskrcnn_benchmark.config.conventions import ORIGINAL_PASTING
 from maskrcnn_benchmark.config.node import flatten
 from maskrcnn_benchmark.data.loading.tiling import Tiling
-from maskrcnn_benchmark.data.loading.views import Augmentation, augmentation
 from maskrcnn_benchmark.data.media.channels import raster_channels
-from maskrcnn_benchmark.data.media.intensities import Range, range_of_each
 from maskrcnn_benchmark.errors import InputError
-from maskrcnn_benchmark.export.runtime import Tensors, needs_tiles
+from maskrcnn_benchmark.export.canvas import Canvas
+from maskrcnn_benchmark.export.resizing import limits_in_graph, resizing_graph
+from maskrcnn_benchmark.export.runtime import CHECKED_IN, needs_tiles
+from maskrcnn_benchmark.export.tracing import network_graph
 from maskrcnn_benchmark.layers.deformable import DFConv2d
 from maskrcnn_benchmark.modeling.detector import classes_of_model, describe, merging_threshold
 from maskrcnn_benchmark.modeling.detector.family import Network
-from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.fields import ROTATED, SUPPRESSED
-from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
+from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.weights.portable import portable_record
@@ -46,117 +31,8 @@ from maskrcnn_benchmark.weights.portable import portable_record
 if TYPE_CHECKING:
     from onnx import GraphProto, ModelProto
 
-OPSET = 18
-"""The first ONNX operator set in which Resize can antialias."""
-
-_GRAPH = """
-<ir_version: 8, opset_import: ["": $opset]>
-resizing ($type[height, width, $channels] image)
-    => (uint8[1, ?, ?, $channels] pixels, uint8[?, ?, $channels] resized, float[2] ratios)
-<int64 zero = {0}, int64 one = {1}, float half = {0.5}, int64[1] first = {0},
- int64[2] leading = {1, $channels}, int64[2] swap = {1, 0},
- int64[5] before = {0, 0, 0, 0, 0}, int64 multiple = {$multiple}>
-{
-    given = Shape <end = 2> (image)
-    $sizing
-    planes = Transpose <perm = [2, 0, 1]> (image)
-    batch = Unsqueeze (planes, first)
-    $levels
-    shape = Concat <axis = 0> (leading, wanted)
-    $resizing
-    raised = Add (exact, half)
-    whole = Cast <to = 2> (raised)
-    unpadded = Transpose <perm = [0, 2, 3, 1]> (whole)
-    resized = Squeeze (unpadded, first)
-    negated = Neg (wanted)
-    missing = Mod (negated, multiple)
-    pads = Concat <axis = 0> (before, missing, first)
-    pixels = Pad (unpadded, pads)
-    given_float = Cast <to = 1> (given)
-    wanted_float = Cast <to = 1> (wanted)
-    ratios_yx = Div (given_float, wanted_float)
-    ratios = Gather (ratios_yx, swap)
-}
-"""
-_FROM_BYTES = "maps = Cast <to = 1> (batch)"
-_FROM_HIGH_BIT_DEPTH = """
-    low = Constant <value = float[$ranges, 1, 1] {$low}> ()
-    gain = Constant <value = float[$ranges, 1, 1] {$gain}> ()
-    black = Constant <value = float {0}> ()
-    white = Constant <value = float {255}> ()
-    is_missing = IsNaN (batch)
-    known = Where (is_missing, low, batch)
-    lowered = Sub (known, low)
-    levels = Mul (lowered, gain)
-    clipped = Clip (levels, black, white)
-    maps = Floor (clipped)
-"""
-"""Maps an image of more than 8 bits to the levels 0 to 255, as `intensities.to_bytes` does."""
-_BY_SCALE = """
-    scale = Constant <value = double {$scale}> ()
-    given_double = Cast <to = 11> (given)
-    scaled = Mul (given_double, scale)
-    scaled_rounded = Round (scaled)
-    rounded = Cast <to = 7> (scaled_rounded)
-    wanted = Max (rounded, one)
-"""
-_BY_SHORT_SIDE = """
-    least = Constant <value_int = $least> ()
-    most = Constant <value_int = $most> ()
-    short = ReduceMin (given)
-    long = ReduceMax (given)
-    room = Mul (most, short)
-    room_double = Cast <to = 11> (room)
-    long_double = Cast <to = 11> (long)
-    fitting_exact = Div (room_double, long_double)
-    fitting_rounded = Round (fitting_exact)
-    fitting = Cast <to = 7> (fitting_rounded)
-    side = Min (fitting, least)
-    stretched = Mul (side, given)
-    scaled = Div (stretched, short)
-    is_long = Equal (given, long)
-    sliver = Where (is_long, most, one)
-    has_width = Greater (side, zero)
-    wanted = Where (has_width, scaled, sliver)
-"""
-"""Computes the size that `resized_size` gives, in whole numbers."""
-_BY_ONE_FACTOR = """
-    least = Constant <value = double {$least}> ()
-    most = Constant <value = double {$most}> ()
-    half_double = Constant <value = double {0.5}> ()
-    given_double = Cast <to = 11> (given)
-    short = ReduceMin (given_double)
-    by_short = Div (least, short)
-    first_scaled = Mul (given_double, by_short)
-    long = ReduceMax (first_scaled)
-    by_long = Div (most, long)
-    capped = Mul (first_scaled, by_long)
-    is_too_long = Greater (long, most)
-    scaled = Where (is_too_long, capped, first_scaled)
-    scaled_raised = Add (scaled, half_double)
-    rounded = Cast <to = 7> (scaled_raised)
-    wanted = Max (rounded, one)
-"""
-"""Computes the size that `evenly_resized` gives, which is detectron2's."""
-_BILINEAR = 'exact = Resize <mode = "linear"> (maps, , , shape)'
-_ANTIALIASED = """
-    given_height = Shape <end = 3> (maps)
-    second = Constant <value_ints = [1]> ()
-    wanted_width = Gather (wanted, second)
-    between = Concat <axis = 0> (given_height, wanted_width)
-    across = Resize <mode = "linear", antialias = 1, exclude_outside = 1> (maps, , , between)
-    across_raised = Add (across, half)
-    across_rounded = Floor (across_raised)
-    excess = Sub (given, wanted)
-    most_excess = ReduceMax (excess)
-    shrinks = Greater (most_excess, zero)
-    rows = Where (shrinks, across_rounded, across)
-    exact = Resize <mode = "linear", antialias = 1, exclude_outside = 1> (rows, , , shape)
-"""
-"""Resizes as Pillow, which does the loader's shrinking: the width first, and rounded in between."""
-
-_SAMPLE = (480, 720)
-"""The height and width of the image that the model is traced on."""
+_VARYING = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Unique", "Compress"}
+"""The operators that branch, loop, or give a result whose shape follows from the data."""
 _STORED = (
     "INPUT.MIN_SIZE_TEST",
     "INPUT.MAX_SIZE_TEST",
@@ -185,114 +61,25 @@ _MEANINGS = {
     "keypoint_logits": "float32 [N, K]: the height of each keypoint's peak.",
     "obb": "float32 [N, 4, 2]: x and y of each rotated box's corners, in the image's pixels.",
     "suppressed": "float32 [N, 2]: how many good boxes rotated NMS removed, and their least score.",
+    "size": "int64 [2]: the height and width of the image. The padding is not read.",
 }
 
 
-def _meaning_of_image(cfg: Config) -> str:
+def _meaning_of_image(cfg: Config, canvas: Canvas | None) -> str:
     """Describe the graph's input."""
     channels = raster_channels(cfg.INPUT.CHANNELS)
     what = "One RGB image" if channels == 3 else f"The channels {cfg.INPUT.CHANNELS} of one image"
-    if not cfg.INPUT.INTENSITY_RANGE:
-        return f"{what} of any size, uint8 [height, width, {channels}]. The graph resizes it."
-    return (
-        f"{what} of any size, float32 [height, width, {channels}], with its file's own values. "
-        "The graph applies `intensity_range`, and resizes it."
-    )
-
-
-def _limits_in_graph(cfg: Config) -> Range:
-    """The intensity range of the graph's input. The empty third of two channels gets one too."""
-    limits = intensity_range_of(cfg)
-    range_of_each(limits, len(cfg.INPUT.CHANNELS) or 3)  # It refuses a wrong number of ranges.
-    return (*limits, 0.0, 256.0) if len(limits) == 4 else limits
-
-
-def resizing_rule(cfg: Config) -> Augmentation:
-    """Return the test-time resizing that the graph applies to an image.
-
-    A network of a fixed size keeps that size and applies no scale, since it gets such tiles.
-    """
-    rule = augmentation(cfg, False)
-    return replace(rule, scale=0.0) if rule.fixed_size else rule
-
-
-def resizing_graph(cfg: Config) -> "ModelProto":
-    """Build the ONNX model that maps `image` to the `resized` image and its padded batch, `pixels`.
-
-    `ratios` are the factors of x and y that lead back to the image's own pixels.
-    """
-    rule = resizing_rule(cfg)
-    limits = _limits_in_graph(cfg)
-    levels = _FROM_BYTES
-    if limits:
-        ranges = list(zip(limits[::2], limits[1::2]))
-        levels = Template(_FROM_HIGH_BIT_DEPTH).substitute(
-            ranges=len(ranges),
-            low=", ".join(f"{low:.9e}" for low, _ in ranges),
-            gain=", ".join(f"{256 / (high - low):.9e}" for low, high in ranges),
+    kind = "float32" if cfg.INPUT.INTENSITY_RANGE else "uint8"
+    if canvas:
+        meaning = (
+            f"{what}, {kind} [{canvas.height}, {canvas.width}, {channels}], already resized, and "
+            "padded at the bottom and right. Output rows with the label 0 are padding."
         )
-    if rule.scale:
-        sizing = Template(_BY_SCALE).substitute(scale=f"{rule.scale:.17e}")
-    elif rule.fixed_size:
-        sizing = f"wanted = Constant <value_ints = {list(rule.fixed_size[::-1])}> ()"
     else:
-        sizing = Template(_BY_ONE_FACTOR if rule.as_detectron2 else _BY_SHORT_SIDE).substitute(
-            least=rule.min_sizes[0], most=rule.max_size
-        )
-    text = Template(_GRAPH).substitute(
-        opset=OPSET,
-        channels=raster_channels(cfg.INPUT.CHANNELS),
-        multiple=max(cfg.DATALOADER.SIZE_DIVISIBILITY, 1),
-        type="float" if limits else "uint8",
-        levels=levels,
-        sizing=sizing,
-        resizing=_ANTIALIASED if rule.antialias else _BILINEAR,
-    )
-    model = import_extra("onnx", "export").parser.parse_model(text)
-    import_extra("onnxscript", "export").optimizer.remove_unused_nodes(model)
-    model.metadata_props.add(key="intensity_range", value=json.dumps(limits))
-    return model
-
-
-def outputs_of(found: BoxList, ratios: Tensor) -> Tensors:
-    """Convert detections to the file's named outputs, best first, with x and y times `ratios`."""
-    boxes = found.convert("xyxy").bbox * torch.cat([ratios, ratios])
-    outputs = {
-        "boxes": boxes,
-        "scores": found.get_field("scores").float(),
-        "labels": found.get_field("labels").long(),
-    }
-    if found.has_field("mask"):
-        outputs["masks"] = found.get_field("mask").float()
-    if found.has_field("mask_logits"):
-        outputs["mask_logits"] = found.get_field("mask_logits")
-    if found.has_field("keypoints"):
-        points = found.get_field("keypoints")
-        outputs["keypoints"] = points.keypoints[..., :2] * ratios
-        unknown = torch.zeros_like(points.keypoints[..., 0])
-        outputs["keypoint_logits"] = points.extra_fields.get("logits", unknown)
-    if found.has_field(ROTATED):
-        outputs["obb"] = found.get_field(ROTATED).corners * ratios
-    if found.has_field(SUPPRESSED):
-        outputs["suppressed"] = found.get_field(SUPPRESSED)
-    order = outputs["scores"].argsort(descending=True, stable=True)
-    return {name: values.index_select(0, order) for name, values in outputs.items()}
-
-
-class _OneImage(nn.Module):
-    """The module that is traced: it calls the model on the outputs of `resizing_graph`."""
-
-    def __init__(self, model: nn.Module, input_format: InputFormat) -> None:
-        super().__init__()
-        self.model = model
-        self.input_format = input_format
-
-    def forward(self, pixels: Tensor, resized: Tensor, ratios: Tensor) -> Tensors:
-        """Detect in one padded image, and return the outputs scaled to the original by `ratios`."""
-        size = resized.shape[:2]
-        sizes = torch.stack([torch.scalar_tensor(side) for side in size])[None]
-        batch = ImageBatch(pixels, sizes, [size], self.input_format)
-        return outputs_of(self.model(batch)[0], ratios)
+        meaning = f"{what} of any size, {kind} [height, width, {channels}]. The graph resizes it."
+    if cfg.INPUT.INTENSITY_RANGE:
+        meaning += " It has its file's own values, to which the graph applies `intensity_range`."
+    return meaning
 
 
 def _obstacle(cfg: Config, model: nn.Module) -> str:
@@ -317,10 +104,21 @@ def _refusal(reason: str) -> InputError:
     )
 
 
-def refuse_obstacles(cfg: Config, model: nn.Module) -> None:
+def refuse_obstacles(cfg: Config, model: nn.Module, canvas: Canvas | None = None) -> None:
     """Raise an InputError if it is known before tracing that the model cannot be exported."""
     if reason := _obstacle(cfg, model):
         raise _refusal(reason)
+    if canvas and describe(cfg).keypoints:
+        raise InputError(
+            "Keypoints are found in a loop over boxes of varying sizes, which a static file cannot "
+            "have. Leave out --static, or add MODEL.KEYPOINT_ON False."
+        )
+    if canvas and cfg.INPUT.FIXED_SIZE and canvas != tuple(cfg.INPUT.FIXED_SIZE):
+        width, height = cfg.INPUT.FIXED_SIZE
+        raise InputError(
+            f"This model stretches every image to {width}x{height}. Give --static {width} "
+            f'{height}, or change its size too, with INPUT.FIXED_SIZE "{tuple(canvas)}".'
+        )
 
 
 def _cause(error: BaseException) -> str:
@@ -330,7 +128,7 @@ def _cause(error: BaseException) -> str:
     if "conflicts between user-specified ranges" in str(error):
         return "without INPUT.FIXED_SIZE, its code may not take the image's size for a constant"
     reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].split(". ")[0]
-    if isinstance(error, GuardOnDataDependentSymNode):
+    if isinstance(error, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
         reason = "Python reads a number that depends on the image"
     places = [
         f"{frame.f_code.co_filename}, line {line}: "
@@ -341,71 +139,24 @@ def _cause(error: BaseException) -> str:
     return innermost + reason.rstrip(".")
 
 
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """Discard all logs, warnings and prints. The exporter's whole graphs would bury a refusal."""
-    disabled = logging.root.manager.disable
-    sink = io.StringIO()
-    logging.disable()
-    try:
-        with redirect_stdout(sink), redirect_stderr(sink), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(disabled)
-
-
-def _network_graph(cfg: Config, model: nn.Module) -> "ModelProto":
-    """Trace everything that follows the resizing into an optimised ONNX model."""
-    onnxscript = import_extra("onnxscript", "export")
-    from maskrcnn_benchmark.export.translations import TRANSLATIONS
-
-    rule = resizing_rule(cfg)
-    form = InputFormat.of(cfg.INPUT)
-    sample = np.zeros((*_SAMPLE, form.channels), np.uint8)
-    batch = replace(rule, scale=0.0).batch(sample, form, cfg.DATALOADER.SIZE_DIVISIBILITY)
-    height, width = batch.image_sizes[0]
-    resized = torch.zeros(height, width, form.channels, dtype=torch.uint8)
-    inputs = {"pixels": batch.pixels, "resized": resized, "ratios": torch.ones(2)}
-    free = torch.export.Dim.DYNAMIC
-    shapes = ({1: free, 2: free}, {0: free, 1: free}, None)
-    program = torch.onnx.export(
-        _OneImage(copy.deepcopy(model), batch.input_format).eval().requires_grad_(False),
-        tuple(inputs.values()),
-        input_names=list(inputs),
-        opset_version=OPSET,
-        dynamic_shapes=None if rule.fixed_size else shapes,
-        custom_translation_table=TRANSLATIONS,
-        optimize=False,
-        verbose=False,
-    )
-    assert program is not None and program.exported_program is not None
-    graph = program.model.graph
-    # Without a limit, frozen norms are folded into the weights of convolutions of any size.
-    onnxscript.optimizer.optimize(program.model, input_size_limit=sys.maxsize)
-    names = program.exported_program.call_spec.out_spec.context
-    for name, value in zip(names, graph.outputs, strict=True):
-        assert value.shape is not None
-        value.shape = onnxscript.ir.Shape(["detections", *value.shape[1:]])
-        value.name = name
-    passes = onnxscript.ir.passes.common
-    passes.NameFixPass()(program.model)
-    passes.ClearMetadataAndDocStringPass()(program.model)
-    return program.model_proto
-
-
-def detector_graph(cfg: Config, model: nn.Module) -> "ModelProto":
+def detector_graph(cfg: Config, model: nn.Module, canvas: Canvas | None = None) -> "ModelProto":
     """Export the resizing, the network and the metadata as one ONNX model.
 
-    `model` is on the CPU, and stays as it is.
+    `model` is on the CPU, and stays as it is. With a `canvas`, the model is a static one.
     """
     onnx = import_extra("onnx", "export")
-    refuse_obstacles(cfg, model)
+    refuse_obstacles(cfg, model, canvas)
     try:
-        with _silenced():
-            network = _network_graph(cfg, model)
+        network = network_graph(cfg, model, canvas)
     except torch.onnx.OnnxExporterError as error:
         raise _refusal(f"{_cause(error)}. Change that code") from error
-    resizing = onnx.compose.add_prefix(resizing_graph(cfg), "resizing/", rename_inputs=False)
+    if canvas and (varying := _VARYING & {node.op_type for node in network.graph.node}):
+        raise InputError(
+            f"This model's code needs {' and '.join(sorted(varying))}, which a static file cannot "
+            "have. Leave out --static, or choose detections with `select` and `finish`."
+        )
+    resizing = resizing_graph(cfg, canvas)
+    resizing = onnx.compose.add_prefix(resizing, "resizing/", rename_inputs=False)
     joints = [(f"resizing/{value.name}", value.name) for value in network.graph.input]
     graph = onnx.compose.merge_graphs(resizing.graph, network.graph, joints, name="detector")
     del graph.value_info[:]  # Runtimes infer the inner shapes for themselves.
@@ -416,7 +167,7 @@ def detector_graph(cfg: Config, model: nn.Module) -> "ModelProto":
         producer_name="maskrcnn_benchmark",
         producer_version=__version__,
     )
-    meanings = _MEANINGS | {"image": _meaning_of_image(cfg)}
+    meanings = _MEANINGS | {"image": _meaning_of_image(cfg, canvas)}
     for value in (*proto.graph.input, *proto.graph.output):
         value.doc_string = meanings[value.name]
         del value.metadata_props[:]
@@ -443,9 +194,10 @@ def _metadata(cfg: Config, model: nn.Module, graph: "GraphProto") -> dict[str, s
     settings["MODEL.ROI_HEADS.NMS"] = merging_threshold(cfg)
     settings["MODEL.ROI_HEADS.DETECTIONS_PER_IMG"] = values[outputs.limit_key]
     return {key: json.dumps(value) for key, value in stored.items()} | {
-        "intensity_range": json.dumps(_limits_in_graph(cfg)),
+        "intensity_range": json.dumps(limits_in_graph(cfg)),
         "settings": json.dumps(settings),
         "limits": json.dumps(asdict(limits)),
+        CHECKED_IN: json.dumps([]),
         "box_convention": cfg.MODEL.BOX_CONVENTION,
         "rules": cfg.MODEL.RULES,
         "original_pasting": json.dumps(values[ORIGINAL_PASTING]),

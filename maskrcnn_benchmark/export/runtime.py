@@ -1,6 +1,7 @@
-"""Run an exported model in onnxruntime, on the CPU, with as many threads as torch."""
+"""Run an exported model in onnxruntime or OpenVINO, and read what it says of itself."""
 
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +12,17 @@ from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.settings import Request
+from maskrcnn_benchmark.data.loading.views import Augmentation
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.export.canvas import Canvas
 from maskrcnn_benchmark.export.checksum import verify
+from maskrcnn_benchmark.export.engines import (
+    ONNXRUNTIME,
+    cause_of,
+    is_openvino,
+    open_model,
+    require_runtime,
+)
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
 from maskrcnn_benchmark.structures.fields import EXACT, ROTATED, SUPPRESSED, WIDENED
@@ -20,13 +30,17 @@ from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo
 from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
-from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.input_paths import ONNX_REMEDY, require_onnx_file
 from maskrcnn_benchmark.weights.kinds import other_kind
 from maskrcnn_benchmark.weights.migrations import migrate_onnx_metadata
 
+logger = logging.getLogger(__name__)
+
 Tensors = dict[str, Tensor]
 """A graph's outputs by name."""
+
+CHECKED_IN = "checked_in"
+"""The key in a file's metadata of the runtimes that its export has checked it in."""
 
 _PREFIXES_FROM_FILE = ("INPUT.", "MODEL.ROI_HEADS.")
 """The stored settings that replace the request's, whatever it says."""
@@ -35,6 +49,7 @@ _GRAPH_KEYS = ("TEST.DETECTIONS_PER_IMG",)
 _READER_KEYS = ("INPUT.INTENSITY_RANGE", "INPUT.CHANNELS", "INPUT.SHOWN_CHANNELS")
 """Settings in INPUT that apply as an image is read, before the graph sees it."""
 _BATCH_INPUTS = ["images", "sizes"]
+_STATIC_INPUTS = ["image", "size"]
 _TASKS = {"boxes": "bbox", "masks": "segm", "keypoints": "keypoints", "obb": "obb"}
 
 
@@ -43,18 +58,27 @@ def needs_tiles(cfg: Config) -> bool:
     return bool(cfg.INPUT.TILE_SCALE and cfg.INPUT.FIXED_SIZE)
 
 
-class Session:
-    """Runs any ONNX model whose input is `image`, or `images` and `sizes`, from a path or bytes."""
+def refuse_idle_runtime(model_name: str, runtime: str | None) -> None:
+    """Raise an InputError if a runtime is given for something other than an ONNX file."""
+    if runtime and not model_name.lower().endswith(".onnx"):
+        raise InputError(
+            f"The runtime {runtime} runs ONNX files. Write one with `maskrcnn export`, and name "
+            "that as the model."
+        )
 
-    def __init__(self, model: str | Path | bytes) -> None:
-        runtime = import_extra("onnxruntime", "export")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        self.session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        self.inputs = [value.name for value in self.session.get_inputs()]
-        self.channels: int = self.session.get_inputs()[0].shape[-1]
-        self.names = [output.name for output in self.session.get_outputs()]
-        self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
+
+class Session:
+    """Runs an ONNX model from a path or bytes, in a `runtime` that `require_runtime` knows.
+
+    The model's inputs are `image`, or `images` and `sizes`, or those of a static file.
+    """
+
+    def __init__(self, model: str | Path | bytes, runtime: str = ONNXRUNTIME) -> None:
+        self.session, shapes, self.names, self.metadata = open_model(model, runtime)
+        self.inputs = list(shapes)
+        *sides, self.channels = shapes[self.inputs[0]]
+        self.canvas = Canvas(*reversed(sides)) if self.inputs == _STATIC_INPUTS else None
+        """The size of a static file's input. Its images must fit into that."""
 
     def __call__(self, image: NDArray[np.uint8]) -> Tensors:
         """Return the outputs for one image [H, W, C]."""
@@ -69,12 +93,23 @@ class Session:
         if limits := json.loads(self.metadata.get("intensity_range", "[]")):
             middles = np.linspace(limits[::2], limits[1::2], 513, dtype=np.float32)[1::2]
             given = middles[padded, np.arange(middles.shape[1])]
+        if self.canvas:
+            return [self._run_static(image, size) for image, size in zip(given, sizes, strict=True)]
         if self.inputs != _BATCH_INPUTS:
             pairs = zip(given, sizes, strict=True)
             return [self._run(image=image[:height, :width]) for image, (height, width) in pairs]
         found = self._run(images=given, sizes=np.array(sizes, np.int64))
         indices = found.pop("image_indices")
         return [{k: rows[indices == n] for k, rows in found.items()} for n in range(len(sizes))]
+
+    def _run_static(self, image: NDArray[np.generic], size: Sequence[int]) -> Tensors:
+        """Run a static file on an image of this height and width, and drop the padding rows."""
+        assert self.canvas is not None
+        height, width = size
+        missing = (0, self.canvas.height - height), (0, self.canvas.width - width), (0, 0)
+        filled = np.pad(image[:height, :width], missing)
+        found = self._run(image=filled, size=np.array(size, np.int64))
+        return {name: rows[found["labels"] > 0] for name, rows in found.items()}
 
     def _run(self, **inputs: NDArray[np.generic]) -> Tensors:
         """Run the graph once on its named inputs."""
@@ -85,16 +120,17 @@ class Session:
 class ExportedModel:
     """A file that `maskrcnn export` wrote, called as an eager model is.
 
-    It takes images at their own size, since the file resizes them.
+    It takes images at their own size. The file resizes them, or for a static file this class does.
     """
 
-    def __init__(self, model: str | Path | bytes) -> None:
+    def __init__(self, model: str | Path | bytes, runtime: str | None = None) -> None:
         """Open an ONNX detector, and read its classes, settings and limits from its metadata."""
-        import_extra("onnxruntime", "export")
+        self.runtime = (runtime or ONNXRUNTIME).lower()
+        require_runtime(self.runtime)
         self.name = "The ONNX model" if isinstance(model, bytes) else str(model)
         self.source = model if isinstance(model, bytes) else Path(model).expanduser()
         """The file's path, or its content."""
-        self.session = _open_detector(self.source, self.name)
+        self.session = _open_detector(self.source, self.name, self.runtime)
         try:
             metadata = migrate_onnx_metadata(self.session.metadata)
             stored = {key: json.loads(metadata[key]) for key in STORED_TYPES if key in metadata}
@@ -113,6 +149,31 @@ class ExportedModel:
         self.is_exact = metadata.get("rules") == "detectron2"
         self.is_widened = metadata["original_pasting"] == "true"
         self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
+        self._vouch_for_runtime(metadata.get(CHECKED_IN))
+        self._has_shrunk = False
+        if canvas := self.session.canvas:
+            logger.info(
+                "%s takes %s pixels. Each image is resized as for the model's checkpoint, shrunk "
+                "if it then does not fit, and padded at the bottom and right",
+                self.name,
+                canvas,
+            )
+
+    def _vouch_for_runtime(self, checked_in: str | None) -> None:
+        """Refuse a runtime that is known to be wrong for this file, and warn of an untried one."""
+        if checked_in is None and is_openvino(self.runtime):
+            raise InputError(
+                f"{self.name} is from an earlier release, whose files find other objects in "
+                f"OpenVINO. Export it again, or run it in {ONNXRUNTIME}."
+            )
+        if self.runtime not in (ONNXRUNTIME, *json.loads(checked_in or "[]")):
+            logger.warning(
+                "%s was not checked in %s when it was exported. Compare its scores there with "
+                "those in %s",
+                self.name,
+                self.runtime,
+                ONNXRUNTIME,
+            )
 
     def config_for(self, request: Request) -> Config:
         """Resolve the request with the file's settings, and refuse overrides that cannot apply."""
@@ -147,9 +208,46 @@ class ExportedModel:
                 f"{self.name} reads {self.session.channels} channels, but these images have "
                 f"{channels} channels."
             )
-        by_image = self.session.run_batch(images.pixels.cpu().numpy(), images.image_sizes)
+        pixels = images.pixels.cpu().numpy()
+        if self.session.canvas:
+            sized = zip(pixels, images.image_sizes, strict=True)
+            return [self._detect_fitted(image[:height, :width]) for image, (height, width) in sized]
+        by_image = self.session.run_batch(pixels, images.image_sizes)
         pairs = zip(by_image, images.image_sizes, strict=True)
         return [self._boxlist(outputs, (width, height)) for outputs, (height, width) in pairs]
+
+    def _detect_fitted(self, image: NDArray[np.uint8]) -> BoxList:
+        """Fit an image into a static file's input, and return its detections in its own pixels."""
+        canvas = self.session.canvas
+        assert canvas is not None
+        fixed_size = tuple(self._settings["INPUT.FIXED_SIZE"])
+        rule = Augmentation(
+            min_sizes=(self._settings["INPUT.MIN_SIZE_TEST"],),
+            max_size=self._settings["INPUT.MAX_SIZE_TEST"],
+            fixed_size=canvas if fixed_size else None,
+            antialias=self._settings["INPUT.ANTIALIAS"],
+            as_detectron2=self.is_exact,
+            scale=0.0 if fixed_size else self._settings["INPUT.TILE_SCALE"],
+        )
+        source = image.shape[1], image.shape[0]
+        fitted = canvas.fit(image, rule)
+        size = fitted.shape[1], fitted.shape[0]
+        if size != (wanted := rule.sizes(source)[0]) and not self._has_shrunk:
+            self._has_shrunk = True
+            logger.warning(
+                "%s sees an image of %dx%d at %dx%d, where its checkpoint would at %dx%d. So small "
+                "objects may be missed. Export it with a larger --static size",
+                self.name,
+                *source,
+                *size,
+                *wanted,
+            )
+        outputs = self.session(fitted)
+        ratios = torch.tensor(source) / torch.tensor(size)
+        outputs["boxes"] *= ratios.repeat(2)
+        if "obb" in outputs:
+            outputs["obb"] *= ratios
+        return self._boxlist(outputs, source)
 
     def _boxlist(self, outputs: Tensors, size: tuple[int, int]) -> BoxList:
         """Convert the outputs for an image of this (width, height) to an eager model's result."""
@@ -174,25 +272,24 @@ class ExportedModel:
         return found
 
 
-def _open_detector(source: Path | bytes, name: str) -> Session:
+def _open_detector(source: Path | bytes, name: str, runtime: str) -> Session:
     """Load an ONNX file, or raise an InputError if it is damaged or has no detector's outputs."""
     if isinstance(source, Path):
         require_onnx_file(name)
     try:
         verify(source, name)
-        session = Session(source)
+        session = Session(source, runtime)
     except InputError:
         raise
     except PermissionError:
         raise InputError(f"{name} may not be read.") from None
-    except Exception as error:  # onnxruntime's errors have no other base in common.
+    except Exception as error:  # The runtimes' errors have no other base in common.
         kind = other_kind(source, onnx=True) if isinstance(source, Path) else None
         if kind:
             raise InputError(kind) from error
-        cause = str(error).strip().splitlines()[0].rstrip(".")
-        raise InputError(f"{name} cannot be loaded: {cause}. {ONNX_REMEDY}") from error
+        raise InputError(f"{name} cannot be loaded: {cause_of(error)}. {ONNX_REMEDY}") from error
     outputs = set(session.names)
-    expected_inputs = _BATCH_INPUTS if "image_indices" in outputs else ["image"]
-    if session.inputs != expected_inputs or not {"boxes", "scores", "labels"} <= outputs:
+    expected = [_BATCH_INPUTS] if "image_indices" in outputs else [["image"], _STATIC_INPUTS]
+    if session.inputs not in expected or not {"boxes", "scores", "labels"} <= outputs:
         raise InputError(f"{name} does not map `image` to boxes, scores and labels. {ONNX_REMEDY}")
     return session

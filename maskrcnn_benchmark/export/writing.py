@@ -1,7 +1,10 @@
 """Write a trained model in the form that the output's name asks for."""
 
+import json
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,16 +13,21 @@ from torch import nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import intensity_range_of
+from maskrcnn_benchmark.data.checks.limits import MAX_PIXELS
 from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.media.channels import channels_of
 from maskrcnn_benchmark.data.media.images import GivenImage, read_size, to_rgb
 from maskrcnn_benchmark.errors import ExportError, InputError
 from maskrcnn_benchmark.export.batching import batched
-from maskrcnn_benchmark.export.checking import Image, check, check_batch
+from maskrcnn_benchmark.export.canvas import Canvas
+from maskrcnn_benchmark.export.checking import Image, RuntimeMismatch, check, check_batch
 from maskrcnn_benchmark.export.checksum import ends_with_checksum, with_checksum
+from maskrcnn_benchmark.export.engines import ONNXRUNTIME, OPENVINO, has_openvino, require_runtime
 from maskrcnn_benchmark.export.onnx_file import detector_graph, refuse_obstacles
+from maskrcnn_benchmark.export.runtime import CHECKED_IN
 from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils.imports import import_extra
+from maskrcnn_benchmark.utils.memory import collection_paused
 from maskrcnn_benchmark.utils.outputs import files_in, publishing_file
 from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.hub_folder import write_hub_folder
@@ -37,8 +45,44 @@ ToInt8 = Callable[["ModelProto"], "ModelProto"]
 Quantise = Callable[[Config, nn.Module], ToInt8]
 """A function that prepares the `ToInt8` for a config and its model."""
 
+_LEAST_STATIC_SIDE = 32
 _ON_CPU: list[object] = ["MODEL.DEVICE", "cpu"]
 _FOR_ONNX = [*_ON_CPU, "DTYPE", "float32", "MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS", False]
+
+
+@dataclass(frozen=True)
+class OnnxOptions:
+    """What the flags of `maskrcnn export` ask of an ONNX file."""
+
+    batch: bool = False
+    int8: Quantise | None = None
+    static: Sequence[int] | None = None
+    """The width and height of a static file's input."""
+    runtime: str | None = None
+    """Where to check the file beside onnxruntime's CPU. By default OpenVINO, if it is installed."""
+
+    def canvas(self) -> Canvas | None:
+        """The size of a static file's input. Raises an InputError if it cannot be one."""
+        if self.static is None:
+            return None
+        sides = list(self.static) if isinstance(self.static, Sequence) else []
+        are_whole = len(sides) == 2 and all(isinstance(side, int) for side in sides)
+        if not are_whole or min(sides) < _LEAST_STATIC_SIDE or math.prod(sides) > MAX_PIXELS:
+            raise InputError(
+                f"--static is {self.static}. Give a width and a height of {_LEAST_STATIC_SIDE} or "
+                f"more, with at most {MAX_PIXELS:,} pixels."
+            )
+        if self.batch:
+            raise InputError("--batch loops over images, and --static has no loop. Choose one.")
+        return Canvas(*sides)
+
+    def runtimes(self) -> list[str]:
+        """The runtimes to check the file in. Raises an InputError if one is not available."""
+        wanted = self.runtime or (OPENVINO if has_openvino() else ONNXRUNTIME)
+        runtimes = list(dict.fromkeys([ONNXRUNTIME, wanted.lower()]))
+        for runtime in runtimes:
+            require_runtime(runtime)
+        return runtimes
 
 
 def export_model(
@@ -46,8 +90,7 @@ def export_model(
     name: str | os.PathLike[str],
     image: GivenImage | None,
     tell: Callable[[str], None],
-    batch: bool = False,
-    int8: Quantise | None = None,
+    options: OnnxOptions,
 ) -> Path:
     """Write an ONNX file that is checked on `image`, a safetensors file, or a Hub folder.
 
@@ -64,9 +107,12 @@ def export_model(
         )
     if kind == ".onnx":
         with publishing_file(output, ends_with_checksum) as draft:
-            draft.write_bytes(_onnx_file(load, output, image, tell, batch, int8))
-    elif batch or int8:
-        raise InputError(f"--batch and --int8 are for an .onnx file, but --output is {output}.")
+            draft.write_bytes(_onnx_file(load, output, image, tell, options))
+    elif options != OnnxOptions():
+        raise InputError(
+            f"--batch, --int8, --static and --runtime are for an .onnx file, but --output is "
+            f"{output}."
+        )
     elif image is not None:
         purpose = "save .safetensors" if is_file else "write a folder"
         raise InputError(f"--image checks an ONNX file. Leave it out to {purpose}.")
@@ -109,29 +155,38 @@ def _onnx_file(
     output: Path,
     image: GivenImage | None,
     tell: Callable[[str], None],
-    batch: bool,
-    int8: Quantise | None,
+    options: OnnxOptions,
 ) -> bytes:
     """Export and check the model, and return the bytes of the file that messages call `output`."""
-    for package in ("onnx", "onnxruntime"):
-        import_extra(package, "export")
+    import_extra("onnx", "export")
+    canvas = options.canvas()
+    runtimes = options.runtimes()
     if isinstance(image, str | os.PathLike):
         read_size(Path(image).expanduser())  # A wrong name is refused before the model loads.
     cfg, model = load(_FOR_ONNX)
     sample = None if image is None else _image_to_check_on(cfg, image)
-    refuse_obstacles(cfg, model)
-    to_int8 = int8(cfg, model) if int8 else None
-    proto = detector_graph(cfg, model)
+    refuse_obstacles(cfg, model, canvas)
+    to_int8 = options.int8(cfg, model) if options.int8 else None
     try:
-        for line in check(cfg, model, proto, sample):
-            tell(f"Checked {line}")
+        with collection_paused():  # A trace makes millions of objects, and little garbage.
+            proto = detector_graph(cfg, model, canvas)
+            for line in check(cfg, model, proto, sample, runtimes):
+                tell(f"Checked {line}")
         if to_int8:
             proto = to_int8(proto)
-        if batch:
+            runtimes = [ONNXRUNTIME]  # Only that has scored the result.
+        if options.batch:
             tell(f"Checked {check_batch(cfg, proto, sample)}")
             proto = batched(proto)
+            runtimes = [ONNXRUNTIME]
     except ExportError as error:
-        raise ExportError(f"{error} {output} was not written.") from error
+        message = f"{error} {output} was not written."
+        if isinstance(error, RuntimeMismatch) and error.runtime != ONNXRUNTIME:
+            message += f" For a file that only {ONNXRUNTIME} will run, add --runtime {ONNXRUNTIME}."
+        raise ExportError(message) from error
+    tell(f"The file was checked in {' and '.join(runtimes)}")
+    (entry,) = (entry for entry in proto.metadata_props if entry.key == CHECKED_IN)
+    entry.value = json.dumps(runtimes)
     return with_checksum(proto)
 
 

@@ -355,8 +355,8 @@ def _channels_last_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def linear_of_maps(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear(x.flatten(1))` for channels-last `x`. It reorders the weight, or a small `x`."""
-    is_small = not (torch.is_grad_enabled() or is_preparing()) and len(x) < len(weight)
-    if _is_traced() or is_small:
+    keeps_weight = not (torch.is_grad_enabled() or is_preparing())
+    if _is_traced() or (keeps_weight and len(x) < len(weight)):  # A trace cannot read `len(x)`.
         return F.linear(x.flatten(1), weight.flatten(1), bias)
     weight = _weight_for_maps(weight, x.shape[1:], compute_dtype(x))
     return F.linear(x.permute(0, 2, 3, 1).flatten(1), weight, bias)

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -156,17 +156,26 @@ class ExportedRunner:
         return self.model.tasks
 
     def tiling(self, configured: Tiling) -> Tiling:
-        """Return the config's tiling with the training scale and limits that the file states."""
-        return configured.for_model(self.model)
+        """Return the config's tiling with the training scale and limits that the file states.
+
+        Tiles that have a scale are no larger than a static file's input, so they keep that scale.
+        """
+        tiling = configured.for_model(self.model)
+        canvas = self.model.session.canvas
+        if canvas and tiling.resize.scale:
+            width, height = map(min, tiling.tile, canvas)
+            return replace(tiling, tile=(width, height))
+        return tiling
 
     def refuse_unsupported(self, cfg: Config) -> None:
         """Raise an InputError for test settings that the file's graph cannot follow."""
         self.model.refuse_unsupported(cfg)
 
     def checksum(self) -> str:
-        """Return the CRC-32 of the whole file."""
+        """Return the CRC-32 of the whole file, and the runtime."""
         source = self.model.source
-        return str(zlib.crc32(source.read_bytes() if isinstance(source, Path) else source))
+        content = source.read_bytes() if isinstance(source, Path) else source
+        return f"{zlib.crc32(content)} in {self.model.runtime}"
 
     def running(
         self, device: torch.device, dtype: torch.dtype, views: TestViews | None

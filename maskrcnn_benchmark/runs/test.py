@@ -61,6 +61,8 @@ class Scoring:
     """The folder for the results. Without one, a new folder is chosen."""
     label_images: int | None
     """How many training images the report searches for label errors."""
+    runtime: str | None = None
+    """What runs an ONNX file, if not onnxruntime on the CPU."""
 
     def score_model(
         self, model_name: str | None, local_rank: int, distributed: bool, is_named: bool
@@ -135,7 +137,7 @@ class Scoring:
     ) -> tuple[Config, Model, str, torch.device]:
         """A model's config, the model, the name of its weights, and the device that it is on."""
         if model_name and model_name.lower().endswith(".onnx"):
-            exported = ExportedModel(model_name)
+            exported = ExportedModel(model_name, self.runtime)
             return exported.config_for(self.request), exported, model_name, torch.device("cpu")
         has_config = self.request.file or not model_name
         trained = Trained(model_name, self.request if has_config else None, self.overrides)

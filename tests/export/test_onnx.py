@@ -27,9 +27,11 @@ from maskrcnn_benchmark.export import checking, writing
 from maskrcnn_benchmark.export.batching import batched
 from maskrcnn_benchmark.export.checking import check, check_batch, textured, unmatched
 from maskrcnn_benchmark.export.checksum import with_checksum
-from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of, resizing_graph
+from maskrcnn_benchmark.export.onnx_file import detector_graph
 from maskrcnn_benchmark.export.quantising import Quantiser
+from maskrcnn_benchmark.export.resizing import resizing_graph
 from maskrcnn_benchmark.export.runtime import ExportedModel, Session
+from maskrcnn_benchmark.export.tracing import outputs_of
 from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, build_detection_model
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels

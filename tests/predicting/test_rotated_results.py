@@ -18,8 +18,9 @@ from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.media.calibration import Calibration
 from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.export.checking import check, check_batch, textured, unmatched
-from maskrcnn_benchmark.export.onnx_file import detector_graph, outputs_of
+from maskrcnn_benchmark.export.onnx_file import detector_graph
 from maskrcnn_benchmark.export.runtime import ExportedModel
+from maskrcnn_benchmark.export.tracing import outputs_of
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.predicting.crowds import RetryWithHigherLimits
