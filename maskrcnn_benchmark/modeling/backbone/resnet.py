@@ -160,7 +160,8 @@ class Stage(nn.Sequential):
         for block in self:
             if type(block) not in (BasicBlock, Bottleneck) or "forward" in vars(block):
                 return False
-            if not (is_plain(block.conv1, nn.Conv2d) and is_plain(block, type(block))):
+            first = block.get_submodule("conv1")
+            if not (is_plain(first, nn.Conv2d) and is_plain(block, type(block))):
                 return False
             if block._backward_hooks or block._backward_pre_hooks:
                 return False

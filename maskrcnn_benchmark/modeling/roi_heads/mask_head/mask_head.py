@@ -24,6 +24,7 @@ from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import Host, InstanceHead, check_resolution
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.inference import Masker
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.refiner import MaskRefiner
+from maskrcnn_benchmark.modeling.roi_heads.used_slots import on_used_slots
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import Rois, take
 from maskrcnn_benchmark.structures.fields import EXACT, REFINED, WIDENED
@@ -166,7 +167,7 @@ class MaskHead(InstanceHead):
         has_mask = targets.has_mask(samples.images, samples.fields["matched_idxs"])
         selected = (samples.fields["labels"] > 0) & has_mask
         x, rois = self.extract_selected(features, box_features, samples, selected)
-        logits = self._logits(x, rois.fields["labels"])
+        logits = on_used_slots(self._logits, self.predictor, rois.valid, x, rois.fields["labels"])
         check_resolution("ROI_MASK_HEAD", self.resolution, logits)
         slots = rois.fields["matched_idxs"]
         target_masks = targets.draw_masks(rois.images, slots, rois.boxes, self.resolution)
