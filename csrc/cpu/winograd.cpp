@@ -72,6 +72,7 @@ EXPORT int winograd_lanes() { return 0; }
 #define RUN(name, T)
 #endif
 
+EXPORT void winograd_points(const WinogradArgs* a, int threads) { RUN(keep_points, f32); }
 EXPORT void winograd_forward_f32(const WinogradArgs* a, int threads) { RUN(forward, f32); }
 EXPORT void winograd_forward_bf16(const WinogradArgs* a, int threads) { RUN(forward, bf16); }
 EXPORT void winograd_weight_gradient_f32(const WinogradArgs* a, int threads) { RUN(weight_gradient, f32); }

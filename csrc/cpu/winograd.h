@@ -11,4 +11,5 @@ struct WinogradArgs {
   i64 flipped;  // the kernel is turned by half a circle, as for the input's gradient
   i64 relu;
   i64 lanes;  // products an instruction: 8, 16, or 32 for points in bfloat16; at most winograd_lanes()
+  float* points;  // what winograd_points makes of `weight`, or null; only read with few tiles
 };

@@ -83,25 +83,25 @@ template <class M, bool TRANSPOSED, class Load> SHARED_FN void to_words(Load loa
   transform<M, TRANSPOSED>([&](int y, int x, Lanes& value) INLINE { value = load(0, y, x); }, put);
 }
 
-// `out` [ROWS, PANEL] becomes, or gains, `left` [ROWS, depth] times `right` [depth, PANEL].
+// `out` [COUNT, PANEL] becomes, or gains, `left` [COUNT, depth] times `right` [depth, PANEL].
 // Meanwhile, what a later product needs is fetched from `ahead`.
-template <bool ADDS>
+template <bool ADDS, int COUNT = ROWS>
 SHARED_FN void multiply(const float* left, i64 row_step, i64 depth_step, const float* right, i64 depth, float* out,
                         const float* ahead, i64 ahead_step) {
-  Lanes sums[ROWS][2] = {};
-  for (int line = 0; line < ROWS * PANEL; line += 16) __builtin_prefetch(out + line, 1);
+  Lanes sums[COUNT][2] = {};
+  for (int line = 0; line < COUNT * PANEL; line += 16) __builtin_prefetch(out + line, 1);
 #pragma GCC unroll 2
   for (i64 i = 0; i < depth; ++i, left += depth_step, right += PANEL) {
     const Lanes low = lanes(right), high = lanes(right + LANES);
     __builtin_prefetch(ahead + i * ahead_step, 0, 2);
 #pragma GCC unroll 8
-    for (int row = 0; row < ROWS; ++row) {
+    for (int row = 0; row < COUNT; ++row) {
       ADD_PRODUCT(sums[row][0], left[row * row_step], low);
       ADD_PRODUCT(sums[row][1], left[row * row_step], high);
     }
   }
 #pragma GCC unroll 8
-  for (int row = 0; row < ROWS; ++row) {
+  for (int row = 0; row < COUNT; ++row) {
     Lanes &low = lanes(out + row * PANEL), &high = lanes(out + row * PANEL + LANES);
     low = ADDS ? low + sums[row][0] : sums[row][0];
     high = ADDS ? high + sums[row][1] : sums[row][1];
@@ -198,7 +198,9 @@ template <bool ADDS> void convolve(const Block& b, const Weights& w, float* prod
       for (int row = 0; row < ROWS && w.count <= PIECE; ++row) {
         for (i64 c = 0; c < w.count; c += 16) __builtin_prefetch(left + b.plane + row * b.line + c);
       }
-      multiply<ADDS>(left, b.line, 1, right, w.count, products + point * b.product_plane + t * PANEL, ahead, 16);
+      float* out = products + point * b.product_plane + t * PANEL;
+      if (b.count - t > ROWS / 2) multiply<ADDS>(left, b.line, 1, right, w.count, out, ahead, 16);
+      else multiply<ADDS, ROWS / 2>(left, b.line, 1, right, w.count, out, ahead, 16);
     }
   }
 }
@@ -277,6 +279,18 @@ void gather_weights(const WinogradArgs& a, const Sums& of) {
   }
 }
 
+// Where one piece of the weights lies among the `points` that are kept from call to call.
+Weights kept_piece(const WinogradArgs& a, i64 panel, i64 first) {
+  const i64 words = a.inputs / PER_WORD, index = panel * ceil_div(words, PIECE) + first / PIECE;
+  return {panel, first, lesser(PIECE, words - first), a.points + index * POINTS * (PIECE * PANEL + SKEW)};
+}
+
+template <class> void keep_points(const WinogradArgs& a, int threads) {
+  parallel_for(a.outputs / PANEL, threads, [&](i64 panel) {
+    for (i64 first = 0; first < a.inputs / PER_WORD; first += PIECE) spread_weights(a, kept_piece(a, panel, first));
+  });
+}
+
 // Whichever is smaller, the tiles or the weights, is transformed once and shared. The other is
 // transformed a piece at a time, and used while it is in the cache.
 template <class T> void forward(const WinogradArgs& a, int threads) {
@@ -288,8 +302,9 @@ template <class T> void forward(const WinogradArgs& a, int threads) {
     return parallel_for(panels, threads, [&](i64 panel) {
       float* products = scratch<OWN>(POINTS * (all.product_plane + PIECE * PANEL + SKEW));
       for (i64 first = 0; first < words; first += PIECE) {
-        const Weights piece{panel, first, lesser(PIECE, words - first), products + POINTS * all.product_plane};
-        spread_weights(a, piece);
+        Weights piece{panel, first, lesser(PIECE, words - first), products + POINTS * all.product_plane};
+        if (a.points) piece = kept_piece(a, panel, first);
+        else spread_weights(a, piece);
         first ? convolve<true>(all, piece, products) : convolve<false>(all, piece, products);
       }
       gather_outputs<T>(a, all, panel, products);

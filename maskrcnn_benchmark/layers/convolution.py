@@ -256,7 +256,8 @@ def conv2d(
     is_winograd = extra > 0 or winograd.suits(x, weight, *geometry)
     form = _WeightForm(torch.float32 if is_winograd else dtype, is_winograd, extra)
     if is_preparing():
-        packs = not is_winograd and groups == 1 and _suits_onednn(x, residual, groups)
+        is_onednn = _suits_onednn(x, residual, groups) and not native.takes_gpu_routes(x)
+        packs = is_onednn and not is_winograd and groups == 1
         packing = (tuple(padding), tuple(geometry[0]), tuple(dilation)) if packs else None
         weight, bias = _prepared_weights(weight, bias, norm, norm and norm.eps, form, packing)
     else:
@@ -323,14 +324,12 @@ def _prepared_weights(
     form: _WeightForm,
     packing: tuple[tuple[int, ...], ...] | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`_weights_in`, in an order of memory that pays only if it is used many times.
+    """`_weights_in`, for prediction.
 
-    With `packing`, which is the padding, stride and dilation, that is oneDNN's own. `eps` is the
-    norm's, so that another value gives another result.
+    With `packing`, which is the padding, stride and dilation, they get oneDNN's order of memory.
+    `eps` is the norm's, so that another value gives another result.
     """
     weight, bias = _weights_in(form, weight, bias, norm)
-    if form.is_winograd:  # Its transform reads neighbouring outputs as one vector.
-        return weight.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2), bias
     if packing:
         usual_input = [1, weight.shape[1], _USUAL_SIDE, _USUAL_SIDE]
         weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *packing, 1, usual_input)

@@ -32,6 +32,9 @@ def _without_indices(x: Tensor) -> Tensor:
 
 
 def halved_by_max(x: Tensor) -> Tensor:
-    """The maxima of `x` [N, C, H, W] in 3x3 windows, with a stride of 2 and a padding of 1."""
+    """The maxima of `x` [N, C, H, W] in 3x3 windows, with a stride of 2 and a padding of 1.
+
+    `x` is the output of a ReLU.
+    """
     is_native = is_preparing() and x.is_cpu and x.is_contiguous(memory_format=torch.channels_last)
     return _without_indices(x) if is_native else _twin(x)

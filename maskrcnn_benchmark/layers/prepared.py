@@ -30,6 +30,7 @@ class PreparedWeights:
         self._constants = {id(tensor): tensor for tensor in tensors}
         """The model's tensors and all results. Holding them keeps their ids from being reused."""
         self._results: dict[Hashable, object] = {}
+        self._uses = 0
 
     def are_of(self, model: nn.Module) -> bool:
         """Whether the model's weights have stayed the same.
@@ -52,11 +53,16 @@ class PreparedWeights:
     def in_use(self) -> Iterator[None]:
         """A block in which this thread's `prepared` functions keep their results here."""
         before = _active.weights
+        self._uses += 1
         _active.weights = self
         try:
             yield
         finally:
             _active.weights = before
+
+    def has_used_before(self, tensor: Tensor) -> bool:
+        """Whether the tensor is fixed, and this is not the model's first pass."""
+        return self._uses > 1 and id(tensor) in self._constants
 
     def result_of(self, function: Callable[..., R], arguments: tuple[object, ...]) -> R:
         """Call the function, or look up its result if all tensors among its arguments are fixed."""
@@ -82,6 +88,12 @@ def is_preparing() -> bool:
     if torch.compiler.is_compiling():
         return False
     return _active.weights is not None and not torch.is_grad_enabled()
+
+
+def is_reused(tensor: Tensor) -> bool:
+    """Whether a costly `prepared` form of this tensor pays, which it does not for one image."""
+    weights = _active.weights if is_preparing() else None
+    return weights is not None and weights.has_used_before(tensor)
 
 
 def prepared(function: Callable[P, R]) -> Callable[P, R]:

@@ -9,12 +9,17 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, cpu_library, launch
+from maskrcnn_benchmark.layers.prepared import is_reused, prepared
 
 _LEAST_CHANNELS = 32
 _LEAST_TILES = 12
 """With fewer, the transforms outweigh the gain."""
 _WORTH_PADDING = 256
 """A layer with this many outputs gains from the kernel even if it must be padded to suit it."""
+# As in csrc/cpu/winograd_tiles.h.
+_FEW_TILES = 96
+_PIECE = 48
+_SKEW = 16
 
 
 @functools.cache
@@ -46,7 +51,7 @@ def suits(
     if not panel:
         return False
     count, _, height, width = x.shape
-    tiles = count * ceil_div(height, 4) * ceil_div(width, 4)
+    tiles = _tile_count(x)
     return (
         all(list(pair) == [1, 1] for pair in (stride, padding, dilation))
         and groups == 1
@@ -104,13 +109,14 @@ def _launch(
     y: Tensor,
     flipped: bool,
     relu: bool,
+    points: Tensor | None = None,
 ) -> None:
     """Run the kernel `entry`. `y` is the convolution's output, or the gradient of that."""
     outputs, inputs = weight.shape[:2]
     shape = len(x), *x.shape[2:], inputs, outputs, *weight.stride()
     # Only gradients bear the rounding of 32 lanes.
     lanes = min(lanes_for(x.dtype), 32 if flipped or entry == "winograd_weight_gradient" else 16)
-    fields = [x, weight, bias, residual, y, *shape, int(flipped), int(relu), lanes]
+    fields = [x, weight, bias, residual, y, *shape, int(flipped), int(relu), lanes, points]
     launch("winograd", f"{entry}_{TYPE_SUFFIXES[x.dtype]}", fields)
 
 
@@ -119,8 +125,43 @@ def _native_forward(
 ) -> Tensor:
     """`relu(conv2d(x) + bias + residual)`. With `flip`, the filters are turned by 180 degrees."""
     y = x.new_empty(len(x), *x.shape[2:], len(weight)).permute(0, 3, 1, 2)
-    _launch("winograd_forward", x, weight, bias, residual, y, flip, relu)
+    points = None
+    if is_reused(weight) and not flip:
+        if _tile_count(x) <= _FEW_TILES:
+            points = _points_of(weight, min(lanes_for(x.dtype), 16))
+        else:
+            weight = _outputs_last(weight)
+    _launch("winograd_forward", x, weight, bias, residual, y, flip, relu, points)
     return y
+
+
+@prepared
+def _points_of(weight: Tensor, lanes: int) -> Tensor:
+    """The weights' transform, which takes as long as the products if there are few tiles.
+
+    It is four times their size. The kernel gives the same bits with it as without.
+    """
+    outputs, inputs = weight.shape[:2]
+    panel = 2 * lanes
+    points = weight.new_empty(
+        outputs // panel, ceil_div(inputs, _PIECE), 36, _PIECE * panel + _SKEW
+    )
+    shape = 0, 0, 0, inputs, outputs, *weight.stride()
+    launch(
+        "winograd", "winograd_points", [None, weight, None, None, None, *shape, 0, 0, lanes, points]
+    )
+    return points
+
+
+@prepared
+def _outputs_last(weight: Tensor) -> Tensor:
+    """The same weights, with neighbouring outputs side by side, as the transform reads them."""
+    return weight.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2)
+
+
+def _tile_count(x: Tensor) -> int:
+    count, _, height, width = x.shape
+    return count * ceil_div(height, 4) * ceil_div(width, 4)
 
 
 def _twin_forward(
