@@ -40,6 +40,11 @@ _CONFIRMING_FRAMES = 3
 """A track counts once it was confident for those seconds, and in at least these frames."""
 _LOW_RATE = 5
 """Below this many frames a second, an object may pass in two frames, so one fewer confirms it."""
+_SURE_SCORE = 0.7
+_UNSURE_SECONDS = 0.5
+"""A track that has never reached that score must be confident for these seconds, and in twice the
+frames. Noise hovers around the threshold, and passes it now and then. The library starts no track
+at all below that score."""
 _LIBRARY_RATE = 30
 """The library takes a track's memory as a number of frames at this rate."""
 _MARGIN_PER_SECOND = 2.5
@@ -73,6 +78,7 @@ class Track:
 
     id: int = NO_TRACK
     confident_frames: int = 0
+    best_score: float = 0.0
     votes: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     """For each label, the sum of the scores with which the object was given that label."""
 
@@ -116,6 +122,7 @@ class Tracker:
         self._confirming_frames = max(_CONFIRMING_FRAMES, round(_CONFIRMING_SECONDS * rate))
         if rate < _LOW_RATE:
             self._confirming_frames -= 1
+        self._unsure_frames = max(2 * self._confirming_frames, round(_UNSURE_SECONDS * rate))
         self._ids = ids
         self._tracks: dict[object, Track] = {}
         """The track of each of the library's live tracklets."""
@@ -143,9 +150,16 @@ class Tracker:
             for label, score in ballots[row].items():
                 track.votes[label] += score
             track.confident_frames += bool(is_confident[row])
-            if track.id == NO_TRACK and track.confident_frames >= self._confirming_frames:
+            track.best_score = max(track.best_score, scores[row])
+            if track.id == NO_TRACK and self._is_confirmed(track):
                 track.id = next(self._ids)
         return sightings
+
+    def _is_confirmed(self, track: Track) -> bool:
+        """Whether the track has been confident for long enough to count as an object."""
+        is_sure = track.best_score >= _SURE_SCORE
+        needed = self._confirming_frames if is_sure else self._unsure_frames
+        return track.confident_frames >= needed
 
     def _associate(
         self, candidates: Candidates, is_offered: NDArray[np.bool_], may_start: NDArray[np.bool_]

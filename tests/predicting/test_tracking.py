@@ -52,7 +52,7 @@ def script(frame):
     bus = np.array([140, 80, 190, 120]) - 5 * frame * np.array([1, 0, 1, 0])
     objects = [([2, 100, 12, 110], PHONE, 0.3)]
     if frame < 3:
-        objects += [(car, PHONE, 0.7), (car + 0.5, CAR, 0.6)]
+        objects += [(car, PHONE, 0.75), (car + 0.5, CAR, 0.6)]
     else:
         objects += [(car, CAR, 0.2 if frame == 6 else 0.9)]
     if 2 <= frame < 5 or frame >= 9:
@@ -219,9 +219,7 @@ def test_each_video_and_stack_has_tracks_of_its_own(predict, clip, out, tmp_path
     write_clip(tmp_path / "a.mp4")
     assert predict(tmp_path / "a.mp4", tmp_path / "b.tif", "--track")[0] == 0
     rows = [(r["file_name"], r["track_id"], r["last_time"]) for r in table(out / "tracks.csv")]
-    assert rows[:2] == [("a.mp4", 1, 1.1), ("a.mp4", 2, 1.1)]
-    # In a stack, two pages confirm a track, so the phone counts too.
-    assert rows[2:] == [("b.tif", 3, ""), ("b.tif", 4, ""), ("b.tif", 5, "")]
+    assert rows == [("a.mp4", 1, 1.1), ("a.mp4", 2, 1.1), ("b.tif", 3, ""), ("b.tif", 4, "")]
     pages = tifffile.imread(out / "b.tif")
     for number in (0, 11):  # The car keeps its colour, also where it was called a phone.
         assert tuple(pages[number, 50, 30 + 6 * number]) == class_colour(3)
@@ -325,6 +323,15 @@ def test_memory_is_in_seconds(rate):
     gone = [boxlist([])]
     ids = follow(there + gone * short + there + gone * long + there, rate)
     assert [frame[0] for frame in ids if frame] == [1] * 16 + [2] * 8
+
+
+@pytest.mark.parametrize(
+    "rate, score, needed", [(2, 0.9, 2), (25, 0.9, 3), (60, 0.9, 6), (2, 0.6, 4), (30, 0.6, 15)]
+)
+def test_an_unsure_object_takes_longer_to_count(rate, score, needed):
+    there = [boxlist([([10, 10, 40, 40], CAR, score)])]
+    assert not any(follow(there * (needed - 1), rate))
+    assert follow(there * needed, rate) == [{0: 1}] * needed
 
 
 @pytest.mark.parametrize("field", ["mask", "obb"])
