@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.media.encoding import encode_picture
-from maskrcnn_benchmark.data.media.finding import RESULT_FILES
+from maskrcnn_benchmark.data.media.finding import RESULT_FILES, TRACKS
 from maskrcnn_benchmark.data.media.frames import Frame, read_frames, writing_frames
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.predicting.inputs import MediaFile, Tell
@@ -42,7 +42,7 @@ def picture_paths(sources: Sequence[MediaFile], output: Path) -> list[Path]:
 def _apart_from_results(name: PurePosixPath) -> PurePosixPath:
     """Put "_" before a name that would clash with a result file or a hidden file of `predict`."""
     first, *rest = name.parts
-    is_taken = _folded(first) in RESULT_FILES or first.startswith(".maskrcnn")
+    is_taken = _folded(first) in (*RESULT_FILES, TRACKS) or first.startswith(".maskrcnn")
     return PurePosixPath(f"_{first}", *rest) if is_taken else name
 
 
