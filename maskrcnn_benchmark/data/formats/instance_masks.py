@@ -122,7 +122,8 @@ def _read_mask(
     values = read_values(path)
     mask = _Mask(values.shape)
     regions = regions_in(values, path)
-    void = void_values(encoding.values.union(region.value for region in regions), path)
+    found = encoding.values.union(region.value for region in regions)
+    void = void_values(found, path, has_zeros=not values.all())
     regions = [region for region in regions if region.value not in void]
     if void and hides_objects(values, void):
         mask.repairs.append(f"{IGNORED_DROPPED}: {path}, value {max(void)}")

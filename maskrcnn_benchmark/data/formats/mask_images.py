@@ -182,15 +182,18 @@ def regions_in(values: Values, path: str) -> list[Region]:
     return regions
 
 
-def void_values(found: Collection[int], path: str) -> set[int]:
+def void_values(found: Collection[int], path: str, has_zeros: bool = True) -> set[int]:
     """Which of the values `found` in masks mark unlabelled pixels. `path` is one of those masks.
 
-    Such a value is negative, or stands far above the objects' numbers.
+    Such a value is negative, or stands far above the objects' numbers. In a mask without zeros,
+    an unusual one is more likely the background, which validation then refuses.
     """
     counted = sorted(value for value in found if value > 0)
     if not counted:
         return set()
-    void = {value for value in found if value < 0} | _values_beyond_count(counted)
+    void = {value for value in found if value < 0}
+    if has_zeros:
+        void |= _values_beyond_count(counted)
     *others, top = counted
     if top not in _VOID_VALUES:
         return void
