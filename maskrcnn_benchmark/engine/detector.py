@@ -39,6 +39,7 @@ from maskrcnn_benchmark.data.media.images import (
 from maskrcnn_benchmark.data.media.intensities import Values
 from maskrcnn_benchmark.data.media.page import MOST_ARRAY_CHANNELS
 from maskrcnn_benchmark.data.record import record_of
+from maskrcnn_benchmark.engine.captured_detector import captured
 from maskrcnn_benchmark.engine.evaluator import Results, build_evaluator
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.results import Metrics
@@ -90,7 +91,7 @@ class Detector:
         self.cfg = cfg
         self.model = model
         self._source = source
-        self._predictor = Predictor(cfg, model)
+        self._predictor = Predictor(cfg, model, captured)
         self._runner = self._predictor.runner
         self._intensity_range = intensity_range_of(cfg)
         self._channels = channels_of(cfg)

@@ -27,6 +27,7 @@ _MEAN = "mean_{}"
 _DIGITS = 7
 _MAP_DIGITS = 12
 _VALUES_AT_ONCE = 2**22
+_OPENCV_CHANNELS = 4
 
 _SIDES = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 _CORNERS = 1 - _SIDES
@@ -99,8 +100,11 @@ def measure(
     if calibration.to_map is not None:
         names += _MAP
     rows = []
+    masks = [record["segmentation"]["counts"] for record in records if "segmentation" in record]
+    run_lengths = iter(rle.decompress(masks))
     for record in records:
-        window = _window_of(record, (width, height))
+        lengths = next(run_lengths) if "segmentation" in record else None
+        window = _window_of(record, lengths, (width, height))
         covariance = None
         perimeter = math.nan
         if "segmentation" in record and window.mask.any():
@@ -129,11 +133,11 @@ def _corners_of(record: Record) -> NDArray[np.float64]:
     return np.array(record.get("obb", upright), np.float64).reshape(4, 2)
 
 
-def _window_of(record: Record, size: tuple[int, int]) -> rle.Window:
-    """The pixels of a detection's mask, or else of its box, in an image of (width, height)."""
-    if "segmentation" in record:
-        (lengths,) = rle.decompress([record["segmentation"]["counts"]])
-        assert lengths is not None
+def _window_of(
+    record: Record, lengths: NDArray[np.int64] | None, size: tuple[int, int]
+) -> rle.Window:
+    """The pixels of a mask's run `lengths`, or else of the box, in an image of (width, height)."""
+    if lengths is not None:
         return rle.window_of(lengths.cumsum(), size[1])
     corners = _corners_of(record)
     if "obb" in record:
@@ -182,6 +186,12 @@ def _means(window: rle.Window, values: Values | LargeValues) -> NDArray[np.float
     for top in range(rows.start, rows.stop if window.mask.size else 0, step):
         mask = window.mask[top - rows.start :][:step]
         band = values[top : top + len(mask), columns]
+        if band.dtype == np.uint8 and channels <= _OPENCV_CHANNELS:  # Bytes have no missing data.
+            count = np.count_nonzero(mask)
+            means = cv2.mean(np.ascontiguousarray(band), mask.astype(np.uint8))[:channels]
+            sums += np.rint(np.multiply(means, count))
+            counts += count
+            continue
         for channel in range(channels):
             inside = band[..., channel][mask]
             inside = inside[np.isfinite(inside)]

@@ -242,9 +242,13 @@ class Prediction:
         """
         return to_detections(self.as_seen, self._size, masks=True).masks or []
 
+    @cached_property
+    def _all_run_lengths(self) -> list[NDArray[np.int64] | None]:
+        return rle.decompress(self._encoded_masks)
+
     def _run_lengths(self, row: int) -> NDArray[np.int64]:
         """Return the lengths of one mask's runs, which alternate from background to object."""
-        (lengths,) = rle.decompress([self._encoded_masks[row]])
+        lengths = self._all_run_lengths[row]
         assert lengths is not None
         return lengths
 

@@ -65,7 +65,7 @@ class Runner(Protocol):
 
 
 Capture = Callable[[nn.Module, torch.device], Predict]
-"""Wraps a self-contained model in a `Predict` that may replay graphs of its weights as they are."""
+"""Wraps a model in a `Predict` that may replay graphs of its weights as they are."""
 
 
 def runner_for(model: Model, capture: Capture | None = None) -> Runner:

@@ -249,7 +249,9 @@ def _fill_mask(canvas: Picture, window: Window, colour: Colour) -> None:
     mask = window.mask
     if mask.any():
         part = canvas[window.place]
-        part[mask] = part[mask] * (1 - _MASK_OPACITY) + np.array(colour) * _MASK_OPACITY
+        levels = np.arange(256)[:, None] * (1 - _MASK_OPACITY) + np.array(colour) * _MASK_OPACITY
+        tinted = cv2.LUT(part, levels.astype(np.uint8)[None])
+        part[:] = cv2.copyTo(tinted, mask.astype(np.uint8), part.copy())
 
 
 def _outline_mask(

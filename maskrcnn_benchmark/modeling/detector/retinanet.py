@@ -1,7 +1,7 @@
 """RetinaNet, and what it shares with an R-CNN: a backbone under a dense head with anchors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +12,27 @@ from maskrcnn_benchmark.modeling.backbone import build_backbone
 from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork, Outputs
 from maskrcnn_benchmark.modeling.rpn.rpn import build_rpn
 from maskrcnn_benchmark.structures.bounding_box import BoxList
-from maskrcnn_benchmark.structures.box_batch import Rois
-from maskrcnn_benchmark.structures.image_list import ImageList
+from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois
+from maskrcnn_benchmark.structures.image_list import FeatureMaps, ImageList
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import has_fast_path, overridden
+from maskrcnn_benchmark.utils.symbols import fixing_shapes
+
+
+class FixedPart(NamedTuple):
+    """What a detector computes from a batch before any shape depends on the data."""
+
+    features: Sequence[Tensor]
+    seen: FeatureMaps | None
+    """The maps for any attached heads."""
+    rois: Rois
+    """The proposals, or without RoI heads the candidates, with their padding."""
+    predicted: tuple[Tensor, ...]
+    """What the box head predicts for the proposals."""
+
+    def tensors(self) -> list[Tensor]:
+        rois = self.rois
+        return [*self.features, rois.boxes, rois.valid, *rois.fields.values(), *self.predicted]
 
 
 class AnchorNetwork(DetectionNetwork):
@@ -45,6 +62,27 @@ class AnchorNetwork(DetectionNetwork):
         features = self.features(images)
         found = self.rpn(images, features)[0]
         return list(self.roi_heads(features, found)[1] if self.roi_heads else found)
+
+    def fixed_part(self, images: ImageList) -> FixedPart:
+        """The first part of a call in evaluation mode. It reads nothing back from the device."""
+        features = self.features(images)
+        seen = None if self.attached is None else self._take_maps(images)
+        if not self.roi_heads:
+            with fixing_shapes():
+                return FixedPart(features, seen, self.rpn.candidates(images, features), ())
+        proposals = BoxBatch.of(self.rpn(images, features)[0]).flatten()
+        return FixedPart(features, seen, proposals, self.roi_heads.box.predict(features, proposals))
+
+    def detect_from(self, part: FixedPart) -> list[BoxList]:
+        """The rest of that call, which gives each image's detections."""
+        if self.roi_heads:
+            candidates = self.roi_heads.box.decoded(part.rois, *part.predicted)
+            found = self.roi_heads.finish(part.features, candidates)
+        else:
+            found = self.rpn.rules.suppressor(part.rois).boxlists()
+        if self.attached is None or part.seen is None:
+            return found
+        return self.attached.annotate(part.seen, found)
 
     def candidates(self, images: ImageList, features: Sequence[Tensor]) -> Rois:
         """The scored boxes before NMS: the RoI heads', or without those the dense head's."""

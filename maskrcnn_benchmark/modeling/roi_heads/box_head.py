@@ -140,8 +140,12 @@ class BoxHead(RoiHead):
         """Every pair of proposal and class that scores enough, decoded to a box, before NMS."""
         outputs = [self.predict(features, part) for part in self._chunks(proposals)]
         scores, codes, sources = map(torch.cat, zip(*outputs, strict=True))
+        return self.decoded(proposals, scores, codes, sources)
+
+    def decoded(self, proposals: Rois, scores: Tensor, codes: Tensor, sources: Tensor) -> Rois:
+        """The `candidates` among what `predict` gave for the `proposals`, which may be padded."""
+        scores = scores.masked_fill(~proposals.valid[:, None], -1)
         if shapes_are_fixed():
-            scores = scores.masked_fill(~proposals.valid[:, None], -1)
             best = best_pairs(scores[None], _PAIRS_PER_PROPOSAL * len(scores))
             rows, columns, _ = (values[0] for values in best)
         else:
