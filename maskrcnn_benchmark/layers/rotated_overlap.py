@@ -9,7 +9,14 @@ Shapes: A and B polygons of V vertices, P pairs, R rotated boxes.
 import torch
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Arguments, Kernel, ceil_div, launch, random_boxes
+from maskrcnn_benchmark.layers.native import (
+    Arguments,
+    Field,
+    Kernel,
+    ceil_div,
+    launch,
+    random_boxes,
+)
 from maskrcnn_benchmark.utils.symbols import shapes_are_fixed
 
 _TRACED_ROUNDS = 16
@@ -76,7 +83,8 @@ def _native_overlaps(pairs: Tensor, first: Tensor, second: Tensor, regions: Tens
     """`polygon_overlaps` by the native kernel."""
     overlaps = first.new_empty(len(pairs))
     inputs = [tensor.contiguous() for tensor in (pairs, first, second, regions)]
-    fields = [*inputs, overlaps, len(pairs), len(first), len(second), first.shape[1]]
+    counts = [len(pairs), len(first), len(second), first.shape[1]]
+    fields: list[Field] = [*inputs, overlaps, *counts]
     grid = (ceil_div(len(pairs), 256), 1)
     launch("polygon_overlap", "polygon_overlap", fields, grid=grid, block=256)
     return overlaps
@@ -133,7 +141,8 @@ def _native_nms(corners: Tensor, scores: Tensor, labels: Tensor, threshold: floa
     ranked = corners.detach().float()[order].contiguous()
     bounds = torch.cat([ranked.amin(1), ranked.amax(1)], 1)
     keep = torch.ones_like(order, dtype=torch.bool)
-    fields = [ranked, bounds, labels.long()[order], keep, len(order), float(threshold)]
+    groups = labels.long()[order]
+    fields: list[Field] = [ranked, bounds, groups, keep, len(order), float(threshold)]
     launch("rotated_nms", "rotated_nms", fields, grid=(1, 1), block=512)
     return keep.scatter(0, order, keep)
 
