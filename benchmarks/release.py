@@ -30,7 +30,7 @@ import torch
 from PIL import Image
 from timing import COCO, CPU, SHARED, describe
 
-_CHECKOUT = Path(__file__).resolve().parents[1]
+CHECKOUT = Path(__file__).resolve().parents[1]
 _KERNELS = "maskrcnn_benchmark/layers/_kernels.so"
 _MASK_RCNN, _RETINANET = "e2e_mask_rcnn_R_18_FPN_1x", "retinanet/retinanet_R-50-FPN_1x"
 _THRESHOLD = "MODEL.ROI_HEADS.SCORE_THRESH"
@@ -198,7 +198,7 @@ def _serve(tree: Path, row: Row, work: Any, pipe: Connection) -> None:
 
 
 @contextmanager
-def _side(tree: Path, row: Row, work: Any) -> Iterator[Connection]:
+def running(tree: Path, row: Row, work: Any) -> Iterator[Connection]:
     """Start `row` on `tree`. It sends (seconds, note) after each round, and waits for a message."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -217,7 +217,7 @@ def _side(tree: Path, row: Row, work: Any) -> Iterator[Connection]:
 def compare(name: str, row: Row, earlier: Path, work: Any, seconds: float) -> str:
     """The row's line. Two rounds of warm-up are not counted, and the sides go first in turn."""
     with ExitStack() as stack:
-        sides = [stack.enter_context(_side(t, row, work)) for t in (_CHECKOUT, earlier)]
+        sides = [stack.enter_context(running(t, row, work)) for t in (CHECKOUT, earlier)]
         notes = [side.recv()[1] for side in sides]
 
         def lap(side: Connection) -> float:
@@ -239,17 +239,17 @@ def compare(name: str, row: Row, earlier: Path, work: Any, seconds: float) -> st
 
 
 def unpack(commit: str, folder: Path) -> Path:
-    if not (_CHECKOUT / _KERNELS).is_file():
+    if not (CHECKOUT / _KERNELS).is_file():
         sys.exit(f"{_KERNELS} is missing. Build it with `pip install -e .`.")
-    archive = subprocess.check_output(["git", "archive", commit], cwd=_CHECKOUT)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=CHECKOUT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
-    if subprocess.check_output(["git", "diff", "--name-only", commit, "csrc"], cwd=_CHECKOUT):
+    if subprocess.check_output(["git", "diff", "--name-only", commit, "csrc"], cwd=CHECKOUT):
         # Its code would call today's kernels with other arguments.
         build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
         subprocess.run(build, cwd=folder, check=True, stdout=subprocess.DEVNULL)
     else:
-        shutil.copy(_CHECKOUT / _KERNELS, folder / _KERNELS)
+        shutil.copy(CHECKOUT / _KERNELS, folder / _KERNELS)
     return folder
 
 
@@ -284,7 +284,7 @@ def main() -> None:
         earlier = unpack(arguments.commit, Path(folder, "earlier"))
         work = _work(Path(folder), arguments.set)
         if ROWS.keys() & arguments.rows:
-            with _side(earlier, make_checkpoint, work) as side:
+            with running(earlier, make_checkpoint, work) as side:
                 work.threshold = side.recv()[1]
         for name in arguments.rows:
             if name in CHECK_ROWS:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 PICTURE_QUALITY = 90
 """The quality of a drawn picture that is saved as a JPEG."""
 _ENCODERS = {
-    "libx264": {"preset": "veryfast", "tune": "zerolatency", "crf": "20"},
+    "libx264": {"preset": "ultrafast", "tune": "zerolatency", "crf": "20"},
     "libopenh264": {"qmax": "26"},
     "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "lag-in-frames": "0", "crf": "28"},
     "mpeg4": {"qmin": "3", "qmax": "3"},
