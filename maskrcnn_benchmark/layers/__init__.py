@@ -3,7 +3,13 @@
 from torch.nn.functional import interpolate
 
 # Imported for their kernels, so that `operator_status` knows them all.
-from maskrcnn_benchmark.layers import mask_encoding, mask_targets, matching, rotated_overlap  # noqa: F401
+from maskrcnn_benchmark.layers import (  # noqa: F401
+    assignment,
+    mask_encoding,
+    mask_targets,
+    matching,
+    rotated_overlap,
+)
 from maskrcnn_benchmark.layers.deformable import DeformConv, DFConv2d, ModulatedDeformConv
 from maskrcnn_benchmark.layers.focal_loss import SigmoidFocalLoss
 from maskrcnn_benchmark.layers.nms import nms

@@ -15,10 +15,12 @@ from maskrcnn_benchmark.utils.files import resource_dir
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 LAUNCHING_MODULES = (
+    "assignment",
     *("epilogue", "focal_loss", "folding", "mask_targets", "matching", "nms", "pyramid_pooling"),
     "rotated_overlap",
 )
 ARGUMENT_STRUCTS = {
+    "assignment": "AssignmentArgs",
     "epilogue": "EpilogueArgs",
     "focal_loss": "FocalArgs",
     "folding": "FoldArgs",

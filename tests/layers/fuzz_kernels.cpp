@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
+#include "assignment.h"
 #include "cpu/mask_encoding.h"
 #include "cpu/winograd.h"
 #include "epilogue.h"
@@ -17,6 +18,7 @@
 #include "roi_align.h"
 
 extern "C" {
+void assign(const AssignmentArgs*, int);
 void nms(const NmsArgs*, int);
 void rotated_nms(const RotatedNmsArgs*, int);
 void polygon_overlap(const PolygonOverlapArgs*, int);
@@ -94,6 +96,21 @@ template <class T> T narrowed(float x) {
   T out;
   store(out, x);
   return out;
+}
+
+void fuzz_assign() {
+  const i64 problems = between(0, 3), queries = between(0, 12), slots = between(0, 12), room = std::max(queries, slots);
+  const AssignmentArgs a{array(problems * queries * slots, [] { return real(-4, 4); }),
+                         array(problems, [=] { return wide_integer(0, slots); }), filled(problems * slots, LLONG_MIN),
+                         filled(problems * 3 * room, double(NAN)), filled(problems * 4 * room, INT_MIN),
+                         problems, queries, slots, 1e9};
+  assign(&a, 1);
+  for (i64 problem = 0; problem < problems; ++problem) {
+    const i64 *first = a.chosen + problem * slots, *end = first + slots;
+    const i64 matched = std::min(clamp<i64>(a.counts[problem], 0, slots), queries);
+    REQUIRE(std::count(first, end, -1) == slots - matched);
+    for (const i64* at = first; at < end; ++at) REQUIRE(*at == -1 || (*at >= 0 && *at < queries && std::count(first, end, *at) == 1));
+  }
 }
 
 void fuzz_nms() {
@@ -275,6 +292,7 @@ const struct {
   const char* entries;
   void (*run)();
 } TARGETS[] = {
+    {"assign", fuzz_assign},
     {"nms", fuzz_nms},
     {"rotated_nms", fuzz_rotated_nms},
     {"polygon_overlap", fuzz_polygon_overlap},

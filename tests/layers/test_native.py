@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from maskrcnn_benchmark.layers import (
+    assignment,
     focal_loss,
     mask_targets,
     matching,
@@ -60,8 +61,9 @@ def test_cuda_source_compiles(source, architecture, tmp_path, monkeypatch):
         (mask_targets.mask_targets, "mask_targets", False),
         (pyramid_pooling.pool_pyramid, "roi_align", True),
         (focal_loss.focal_loss, "focal_loss", True),
+        (assignment.assign, "assignment", False),
     ],
-    ids=["nms", "matching", "mask_targets", "roi_align", "focal_loss"],
+    ids=["nms", "matching", "mask_targets", "roi_align", "focal_loss", "assignment"],
 )
 def test_opcheck(device, generator, operator, name, differentiable):
     grouped = KERNELS[name].example(generator)
