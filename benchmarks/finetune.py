@@ -10,9 +10,10 @@ from statistics import median
 from typing import Any
 
 import generated
+import hub_models
 import plain_loops
 import torch
-from timing import SHARED, describe, in_new_process
+from timing import SHARED, describe, in_new_process, versus
 
 _REAL = {"balloon": SHARED / "data/balloon", "bccd": SHARED / "data/bccd_voc"}
 
@@ -86,6 +87,19 @@ def beside_transformers(arguments: argparse.Namespace) -> None:
         )
 
 
+def hub_steps(arguments: argparse.Namespace) -> None:
+    """Time a CPU's step of seeded Hub detectors, beside a plain transformers loop."""
+    for name in arguments.models:
+        with tempfile.TemporaryDirectory() as folder:
+            hub_models.save_seeded(name, Path(folder))
+            work = (Path(folder), arguments.data, arguments.steps, arguments.dtype)
+            ours, theirs = (
+                median(in_new_process(plain_loops.time_hub_steps, side, *work))
+                for side in ("ours", "peer")
+            )
+        print(f"{name}: {versus({'ours': ours, 'transformers': theirs}, 'transformers')}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
@@ -110,6 +124,14 @@ def main() -> None:
     hub.add_argument("--minutes", type=float, default=10, help="of each side; 0 times steps only")
     hub.add_argument("--steps", type=int, default=20, help="that are timed")
     hub.add_argument("--seed", type=int, default=0)
+
+    steps = commands.add_parser("hub-steps", help=hub_steps.__doc__)
+    steps.set_defaults(run=hub_steps)
+    smallest = ["d_fine_nano", "rf_detr_nano"]
+    steps.add_argument("--models", nargs="+", choices=hub_models.SIZES, default=smallest)
+    steps.add_argument("--data", type=Path, default=_REAL["balloon"])
+    steps.add_argument("--dtype", default="auto", help="of both sides")
+    steps.add_argument("--steps", type=int, default=8, help="that are timed")
 
     arguments = parser.parse_args()
     print(describe(torch.device("cuda" if torch.cuda.is_available() else "cpu")), flush=True)

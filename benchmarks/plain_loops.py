@@ -4,6 +4,7 @@ Each has bfloat16 where it is native, channels-last and a fused update. Both tak
 from this project's loader, and are scored by its code.
 """
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -137,7 +138,7 @@ def run_detr(
     cfg = _configure(data, None, settings)
     torch.manual_seed(seed)
     if side == "peer":
-        model, step = _build_transformers(cfg, name)
+        model, step = build_transformers(cfg, name)
     else:
         model, step = None, start_run(cfg).choose_step()
     times = []
@@ -153,7 +154,35 @@ def run_detr(
     return times, _score_transformers(cfg, model) if model and minutes else None
 
 
-def _build_transformers(cfg: Config, name: str) -> tuple[Any, Callable[[Any, Any], None]]:
+def time_hub_steps(side: str, weights: Path, data: Path, steps: int, dtype: str) -> list[float]:
+    """The seconds of each of `steps` steps on batches of two, with every layer trained.
+
+    `side` is "peer" or "ours". On one thread, they are the process's CPU time, which other work on
+    the machine disturbs less.
+    """
+    settings = {"OUTPUT_DIR": "", "SEED": 0, "DTYPE": dtype, "MODEL.WEIGHT": str(weights)}
+    settings |= {"MODEL.DEVICE": "cpu", "MODEL.MASK_ON": False, "INPUT.SCALE_JITTER": (1, 1)}
+    settings |= {"SOLVER.IMS_PER_BATCH": 2, "DATALOADER.NUM_WORKERS": 0}
+    cfg = _configure(data, None, settings | _EVERY_LAYER)
+    batches = list(itertools.islice(_batches(cfg), 1 + steps))
+    torch.manual_seed(0)
+    if side == "peer":
+        step = build_transformers(cfg, str(weights))[1]
+    else:
+        run = start_run(cfg)
+        run.model.train()
+        step = run.choose_step()
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    times = []
+    for batch in batches:
+        started = clock()
+        step(*batch)
+        times.append(clock() - started)
+    return times[1:]
+
+
+def build_transformers(cfg: Config, name: str) -> tuple[Any, Callable[[Any, Any], None]]:
+    """transformers' model of this name or folder, and its training step on our loader's batches."""
     device = torch.device(cfg.MODEL.DEVICE)
     model = transformers.AutoModelForObjectDetection.from_pretrained(
         name,
@@ -177,7 +206,7 @@ def _build_transformers(cfg: Config, name: str) -> tuple[Any, Callable[[Any, Any
             )
             labels.append({"class_labels": target.get_field("labels") - 1, "boxes": boxes})
         optimizer.zero_grad()
-        with autocast(device, resolve_dtype("auto", device)):
+        with autocast(device, resolve_dtype(cfg.DTYPE, device)):
             loss = model(*_pixels_and_mask(images), labels=labels).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), 0.1)

@@ -40,7 +40,7 @@ STAGES = {
     "retinanet-peer": Stage("steps mlperf-retinanet --peer SOLVER.IMS_PER_BATCH 16", 180, _COCO),
     "no-graphs": Stage("steps maskrcnn SOLVER.CUDA_GRAPHS False", 120, _COCO),
     "no-search": Stage("steps maskrcnn SOLVER.CUDNN_SEARCH never", 90, _COCO),
-    "rf-detr": Stage("hub_steps rf_detr", 120, _COCO, _HUB),
+    "rf-detr": Stage("hub_steps rf_detr --batch 4 --peer", 150, _COCO, _HUB),
     "d-fine": Stage("hub_steps d_fine", 120, _COCO, _HUB),
     "rt-detr": Stage("hub_steps rt_detr_v2", 120, _COCO, _HUB),
     "compiled": Stage("steps maskrcnn SOLVER.COMPILE True", 300, _COCO),

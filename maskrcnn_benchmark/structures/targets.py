@@ -167,6 +167,8 @@ class Targets(Sequence[BoxList]):
     pixels: Pixels
     sources: Sequence[Objects | BoxList] = ()
     """What the batch was made of."""
+    mean_count: Tensor | None = None
+    """The objects of a batch, averaged over the ranks, if the step has counted them beforehand."""
 
     @staticmethod
     def of(targets: Sequence[BoxList]) -> "Targets":

@@ -97,7 +97,6 @@ def test_losses_are_float32_and_computed_on_the_gpu_alone(family, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_hub_detectors_boxes_are_float32_on_the_gpu(name, tmp_path, monkeypatch):
-    """Their losses are matched on the host, and run outside autocast."""
     monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")  # Those checks read values.
     model = Trained(save_small(name, tmp_path)).build().eval()
     has_cudnn = set()
@@ -110,3 +109,19 @@ def test_a_hub_detectors_boxes_are_float32_on_the_gpu(name, tmp_path, monkeypatc
     assert torch.backends.cuda.cudnn_sdp_enabled()
     assert output.logits.dtype == torch.bfloat16
     assert output.pred_boxes.is_cuda and output.pred_boxes.dtype == torch.float32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["detr", "rt_detr", "rt_detr_v2", "deimv2", "rf_detr_seg"])
+def test_a_hub_detectors_losses_are_computed_on_the_gpu_alone(name, tmp_path):
+    trained = Trained(save_small(name, tmp_path))
+    model = trained.build().train()
+    images, targets = synthetic_batch(trained.cfg, 2, (SIDE, SIDE))
+    with on_a_fake_gpu(model, torch.bfloat16) as move:
+        images.pixels = move(images.pixels)
+        images.sizes = move(images.sizes)
+        targets = targets.map(move)
+        with Transfers() as transfers:
+            losses = model(images, targets)
+    assert transfers.found == []
+    assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}

@@ -106,6 +106,8 @@ def build_step(
     step: Step
     if is_static:
         buckets, examples = _fitted_buckets(cfg, loader, device)
+        if isinstance(network, Network) and network.computes_every_slot:
+            buckets = replace(buckets, is_tight=True)
         options = _with_cudnn_search(options, cfg, network, device, len(buckets.frames))
         step = StaticStep(
             model, optimizer, device, options, buckets, capture=not obstacle, examples=examples
@@ -218,7 +220,8 @@ def _hook_obstacle(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
         if not getattr(HOOKS[name], "allows_graphs", False):
             return f"the hook {name!r} does not declare `allows_graphs = True`"
     for name, part in (*model.named_modules(), *model.named_parameters()):
-        if any(getattr(part, kind, None) for kind in _TORCH_HOOKS):
+        hooks = [hook for kind in _TORCH_HOOKS for hook in (getattr(part, kind, 0) or {}).values()]
+        if not all(isinstance(model, Network) and model.owns_hook(hook) for hook in hooks):
             return f"{name or 'the model'} has a hook of torch's"
     before = set(optimizer._optimizer_step_pre_hooks.values()) - {start_momentum_at_zero}
     if before or optimizer._optimizer_step_post_hooks:
@@ -232,10 +235,12 @@ def _shape_obstacle(
     """Why the model or its data rules out a static step. Empty if neither does."""
     if loader is not None and not is_own_loader(loader):
         return "its batches come from your own code"
+    if isinstance(model, Network) and (obstacle := model.graph_obstacle()):
+        return obstacle
     if not (isinstance(model, Network) and model.has_fixed_shapes(device)):
         return (
-            "its shapes depend on the data. That is so with Hub detectors, users' own components, "
-            "batch norm in RoI heads, and where MODEL.ROI_HEADS.PADDING drops the padding"
+            "its shapes depend on the data. That is so with users' own components, "
+            "with batch norm in RoI heads, and where MODEL.ROI_HEADS.PADDING drops the padding"
         )
     if comm.get_world_size() > 1 and any(isinstance(m, SYNCHRONISED) for m in model.modules()):
         return "SyncBN needs all ranks to run the same passes"

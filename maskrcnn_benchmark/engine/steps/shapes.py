@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from maskrcnn_benchmark.structures.image_list import ImageBatch
@@ -16,6 +17,8 @@ from maskrcnn_benchmark.structures.targets import Targets
 # The smallest capacities of the buffers. Unused capacity costs memory, but next to no time.
 _MIN_OBJECT_SLOTS = 128
 _MIN_OUTLINE_ENTRIES = 2**20
+_MIN_TIGHT_SLOTS = 16
+"""The fewest slots for objects where an unused one does cost time."""
 _PER_OBJECT_TENSORS = ("boxes", "labels", "spans", "keypoints")
 _OUTLINE_TENSORS = ("vertex_starts", "vertices", "run_ends")
 _CLASS_LABELS = "classes"
@@ -39,6 +42,8 @@ class ShapeBuckets:
     frames: tuple[Frame, ...]
     objects: int = 0
     """How many objects in each image the buffers always have room for."""
+    is_tight: bool = False
+    """Whether the slots for objects follow each batch instead, in powers of two."""
 
     @classmethod
     def between(
@@ -84,6 +89,12 @@ class ShapeBuckets:
             areas = np.minimum(areas, candidate_areas[best])
         return cls(tuple((int(height), int(width)) for height, width in chosen), objects)
 
+    def object_slots(self, needed: int) -> int:
+        """The slots for objects of a batch whose fullest image has `needed`."""
+        if self.is_tight:
+            return max(1 << (needed - 1).bit_length(), _MIN_TIGHT_SLOTS)
+        return _capacity(max(needed, self.objects), _MIN_OBJECT_SLOTS)
+
     def __call__(self, height: int, width: int) -> Frame:
         """The frame that a batch of this size is padded to."""
         fitting = [frame for frame in self.frames if frame[0] >= height and frame[1] >= width]
@@ -106,7 +117,7 @@ def static_shapes(images: ImageBatch, targets: Targets | Tensor, buckets: ShapeB
     for name, tensor in _target_tensors(targets).items():
         shape = list(tensor.shape)
         if name in _PER_OBJECT_TENSORS:
-            shape[1] = _capacity(max(shape[1], buckets.objects), _MIN_OBJECT_SLOTS)
+            shape[1] = buckets.object_slots(shape[1])
         elif name in _OUTLINE_TENSORS:
             shape[0] = _capacity(shape[0], _MIN_OUTLINE_ENTRIES)
         shapes.append(shape)
@@ -127,7 +138,8 @@ class StaticBatch:
         if isinstance(targets, Tensor):
             self.targets = buffers[_CLASS_LABELS]
         else:
-            self.targets = replace(targets, **buffers, sources=())
+            mean_count = targets.boxes.new_zeros(())
+            self.targets = replace(targets, **buffers, sources=(), mean_count=mean_count)
         pixels = images.pixels.new_zeros(shapes[0])
         self.images = ImageBatch(pixels, torch.zeros_like(images.sizes), (), images.input_format)
 
@@ -136,6 +148,13 @@ class StaticBatch:
         buffers = _batch_tensors(self.images, self.targets)
         for buffer, values in zip(buffers, _batch_tensors(images, targets)):
             buffer[tuple(map(slice, values.shape))].copy_(values)
+        if isinstance(self.targets, Targets) and self.targets.mean_count is not None:
+            self.targets.mean_count.copy_(self.targets.counts.sum())
+
+    def share_count(self, group: dist.ProcessGroup) -> None:
+        """Average the number of objects over the ranks, so that the pass needs no collective."""
+        assert isinstance(self.targets, Targets) and self.targets.mean_count is not None
+        dist.all_reduce(self.targets.mean_count.div_(group.size()), group=group)
 
 
 def _batch_tensors(images: ImageBatch, targets: Targets | Tensor) -> list[Tensor]:

@@ -91,6 +91,7 @@ class StaticStep(Step):
         """Why all graphs were dropped."""
         self._has_broken_capture = False
         self.network = unwrap(model)
+        self._shares_counts = getattr(self.network, "divides_by_mean_count", False)
         if options.compile:
             self.network = torch.compile(self.network, fullgraph=True, dynamic=False)
         self.forward = self._forward
@@ -108,6 +109,8 @@ class StaticStep(Step):
         ]
         # Aliases share the parameters' memory, but not the hooks and streams that DDP gave them.
         self._aliases = {p: nn.Parameter(p.detach()) for p in self.trained}
+        self._used: set[int] = set()
+        """The places in `trained` of the parameters that some pass has given a gradient."""
         self.recorder = graphs.Recorder(self.device) if self.capture and not self.failure else None
         self.passes: dict[tuple[Shapes, float], _Pass] = {}
         """The prepared passes, by their buffers' shapes and their weight in the batch."""
@@ -156,12 +159,15 @@ class StaticStep(Step):
             self._has_prepared_examples = True
         parts = list(self._split_padded(images, targets))
         prepared = [self._prepared_pass(*part) for part in parts]
-        for parameter, gradient in zip(self.trained, self.gradients, strict=True):
-            parameter.grad = gradient
+        for place, parameter in enumerate(self.trained):
+            # As in the eager step, an unused parameter has no gradient, and so does not decay.
+            parameter.grad = self.gradients[place] if place in self._used else None
         self.flat_gradients.zero_()
         total = Losses()
         for (part_images, part_targets, _), shape_pass in zip(parts, prepared, strict=True):
             shape_pass.batch.fill(part_images, part_targets)
+            if self._shares_counts and self.group is not None:
+                shape_pass.batch.share_count(self.group)
             run = shape_pass.replay or shape_pass.work
             losses = run()
             copies = torch.stack(list(losses.values()))  # The next replay overwrites the losses.
@@ -203,13 +209,16 @@ class StaticStep(Step):
             torch.autograd.set_multithreading_enabled(False),  # `run_first` needs this thread.
         ):
             objective, losses = self.losses(batch.images, batch.targets, weight)
-            found = torch.autograd.grad(objective, leaves, materialize_grads=True)
+            found = torch.autograd.grad(objective, leaves, allow_unused=True)
+        used = [place for place, gradient in enumerate(found) if gradient is not None]
+        self._used.update(used)
+        totals = [self.gradients[place] for place in used]
         # One gradient in another layout would turn the fused sum into a kernel for each.
         alike = [
             new if new.stride() == old.stride() else torch.empty_like(old).copy_(new)
-            for new, old in zip(found, self.gradients, strict=True)
+            for new, old in zip((found[place] for place in used), totals, strict=True)
         ]
-        torch._foreach_add_(self.gradients, alike)
+        torch._foreach_add_(totals, alike)
         return losses
 
     def _prepared_pass(self, images: ImageBatch, targets: Targets | Tensor, weight: float) -> _Pass:
@@ -373,7 +382,7 @@ class StaticStep(Step):
         weights = [p.detach() for p in self.trained]
         groups = self.optimizer.param_groups
         scaling = [value for value in vars(self.scaler).values() if isinstance(value, Tensor)]
-        leaves = tree_leaves([self.optimizer.state[p] for p in self.trained])
+        leaves = tree_leaves([self.optimizer.state.get(p) for p in self.trained])
         states = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         live = [*weights, self.flat_gradients, *scaling, *states]
         before = [tensor.clone() for tensor in live]

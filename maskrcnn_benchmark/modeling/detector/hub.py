@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from types import MethodType
@@ -20,11 +20,14 @@ from torch.utils._pytree import tree_leaves
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.assignment import wants_padding
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
 from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork, Outputs
+from maskrcnn_benchmark.modeling.hub.capturing import WithoutWaiting, bypass_caches
+from maskrcnn_benchmark.modeling.hub.denoising import Denoising, decode_with_denoising
 from maskrcnn_benchmark.modeling.hub.fusing import fuse
 from maskrcnn_benchmark.modeling.hub.kinds import KINDS, build_network, segments, stored_description
-from maskrcnn_benchmark.modeling.hub.losses import Predictions
+from maskrcnn_benchmark.modeling.hub.losses import Predictions, counts_its_matches, mean_over_ranks
 from maskrcnn_benchmark.modeling.hub.masks import MaskLosses, factors, within_boxes
 from maskrcnn_benchmark.modeling.hub.matching import Truth, corners
 from maskrcnn_benchmark.modeling.hub.recipe import HubRecipe
@@ -34,7 +37,9 @@ from maskrcnn_benchmark.structures.box_batch import BoxBatch, clip_boxes, take
 from maskrcnn_benchmark.structures.fields import QUERY_FEATURES
 from maskrcnn_benchmark.structures.image_list import FeatureMaps, ImageBatch, ImageList, sizes_of
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import without_cudnn_attention
+from maskrcnn_benchmark.utils.fast_path import has_fast_path
 from maskrcnn_benchmark.utils.symbols import shapes_are_fixed
 
 HUB_DETECTOR = "HubDetector"
@@ -47,7 +52,7 @@ _SCORES = re.compile(r"(class_embed(\.\d+)?|enc_score_head|class_labels_classifi
 _PREDICTION_FIELDS = {
     "enc_topk_logits": "encoder_logits",
     "enc_topk_bboxes": "encoder_boxes",
-    "denoising_meta_values": "denoising",
+    "denoising": "denoising",
     "predicted_corners": "edges",
     "initial_reference_points": "references",
 }
@@ -103,6 +108,9 @@ class HubDetector(DetectionNetwork):
     `network` is transformers' model, under its own names. Its class `c` is the label `c + 1`.
     """
 
+    fast_path = True
+    computes_every_slot = True
+    divides_by_mean_count = True
     recipe = HubRecipe()
     features_field = QUERY_FEATURES
 
@@ -133,6 +141,7 @@ class HubDetector(DetectionNetwork):
         """The releases of the libraries that name its layers. Checkpoints store them."""
         self.fixed_size = tuple(cfg.INPUT.FIXED_SIZE)
         self.pad_to = tuple(options.PAD_TO)
+        self.padding = cfg.MODEL.ROI_HEADS.PADDING
         self.multiple = self.kind.multiple(self.config)
         self._check_sizes()
         if self.is_segmenter and self.own_masks:
@@ -147,6 +156,11 @@ class HubDetector(DetectionNetwork):
             _take_bands(self.network, self.input_adapter.given.bands)
         self.active.loss_function = _return_arguments
         fuse(self.network)
+        bypass_caches(self.network)
+        self.denoises = getattr(self.config, "num_denoising", 0) > 0
+        if self.denoises:
+            decoder = self.network.model.decoder
+            decoder.forward = MethodType(decode_with_denoising, decoder)
         for name in self.class_layers():
             layer = self.get_submodule(name)
             if isinstance(layer, nn.Linear):
@@ -202,8 +216,22 @@ class HubDetector(DetectionNetwork):
         return blocks + 1 if blocks and "embeddings" in parameter_name else 0
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
-        """Always False: matching runs on the host, and denoising queries follow the objects."""
-        return False
+        """Whether the training step may be compiled and captured on `device`."""
+        heads_are_fixed = self.attached is None or self.attached.has_fixed_shapes(device)
+        is_padded = wants_padding(self.padding, device) and heads_are_fixed
+        return is_padded and has_fast_path(self) and not self.graph_obstacle()
+
+    def graph_obstacle(self) -> str:
+        """Why this model's step cannot be captured, whatever its padding. Empty if it can."""
+        if not (self.pad_to or self.fixed_size):
+            return f"this {self.kind.title} model has no fixed input size, INPUT.FIXED_SIZE"
+        if counts_its_matches(self.config) and comm.get_world_size() > 1:
+            return f"the ranks share the number of {self.kind.title}'s matches during the pass"
+        return ""
+
+    def owns_hook(self, hook: Callable[..., object]) -> bool:
+        """Whether `hook` is one of those by which transformers collects its layers' outputs."""
+        return getattr(hook, "__module__", "").startswith("transformers.")
 
     def convolution_shapes(self, batch_shapes: float, device: torch.device) -> float:
         """How many input shapes a convolution meets in training on batches of this many shapes."""
@@ -268,18 +296,13 @@ class HubDetector(DetectionNetwork):
         ):
             yield
 
-    def _run(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        labels: list[dict[str, Tensor]] | None = None,
-    ) -> Any:
+    def _run(self, x: Tensor, mask: Tensor | None, **named: object) -> Any:
         """Call transformers' network. With `labels`, its output holds the inputs of the losses."""
-        denoises = self.training and getattr(self.config, "num_denoising", 0) > 0
-        lengths_vary = x.is_cuda and (denoises or not self._has_one_size)
+        denoising_varies = "denoising" in named and not wants_padding(self.padding, x.device)
+        lengths_vary = x.is_cuda and (denoising_varies or not self._has_one_size)
         try:
             with without_cudnn_attention() if lengths_vary else nullcontext():
-                return self.active(x, mask, labels=labels)
+                return self.active(x, mask, **named)
         except RuntimeError as error:
             if "out of range" not in str(error):
                 raise
@@ -300,19 +323,37 @@ class HubDetector(DetectionNetwork):
         side = torch.sym_max(height, width)
         return (side, side) if self.kind.is_square else (height, width)
 
+    def _truth(self, targets: Targets, frames: Tensor) -> Truth:
+        """The objects as the losses take them, with boxes that are shares of the `frames`."""
+        start = targets.boxes[..., :2]
+        end = targets.boxes[..., 2:] + self.pixels.extent
+        centred = torch.cat([(start + end) / 2, end - start], 2)
+        shares = (centred / frames.flip(1).repeat(1, 2)[:, None]).to(self.network.dtype)
+        valid = targets.valid
+        mean_count = targets.mean_count
+        if mean_count is None:
+            mean_count = mean_over_ranks(targets.counts.sum().to(shares))
+        return Truth(
+            labels=(targets.labels - 1).clamp(min=0) * valid,
+            boxes=torch.where(valid[..., None], shares, 0.5),
+            counts=targets.counts,
+            mean_count=mean_count.to(shares),
+        )
+
     def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:
         """The losses of this kind of detector, by name, computed in float32."""
         x, mask, frames = self._inputs(images)
-        start, end = targets.boxes[..., :2], targets.boxes[..., 2:] + self.pixels.extent
-        centred = torch.cat([(start + end) / 2, end - start], 2)
-        shares = (centred / frames.flip(1).repeat(1, 2)[:, None]).to(self.network.dtype)
-        truth = Truth((targets.labels - 1).clamp(min=0), shares, targets.counts.tolist())
-        labels = [
-            {"class_labels": truth.labels[n, :count], "boxes": shares[n, :count]}
-            for n, count in enumerate(truth.counts)
-        ]
-        with self._recording_maps(images):
-            (logits, _, _, boxes, *rest), named = self._run(x, mask, labels).loss_dict
+        is_padded = wants_padding(self.padding, x.device)
+        truth = self._truth(targets, frames)
+        # Given no objects, transformers makes no denoising queries of its own.
+        given: dict[str, object] = {"labels": [{"class_labels": truth.labels[0, :0]}]}
+        if self.training and self.denoises:
+            embedding = self.network.model.denoising_class_embed
+            denoising = Denoising(truth, embedding, self.config, is_padded)
+            if denoising.length:
+                given["denoising"] = denoising
+        with self._recording_maps(images), WithoutWaiting() if is_padded else nullcontext():
+            (logits, _, _, boxes, *rest), named = self._run(x, mask, **given).loss_dict
         fields = {
             field: _float(named[name])
             for name, field in _PREDICTION_FIELDS.items()
@@ -322,8 +363,8 @@ class HubDetector(DetectionNetwork):
             if self.own_masks:
                 masks, _, layer_logits, layer_boxes, layer_masks, *encoder, encoder_masks = rest
                 further = [*layer_masks[:-1], encoder_masks] if self.config.auxiliary_loss else []
-                frame = frames[0].long().tolist()
-                fields["masks"] = MaskLosses([masks, *further], targets, frame, self.config)
+                layers = [masks, *further]
+                fields["masks"] = MaskLosses(layers, targets, x.shape[2], self.config, is_padded)
                 rest = [None, layer_logits, layer_boxes, *encoder]
             found = Predictions(*map(_float, (logits, boxes, *rest[1:])), **fields)
             return self.kind.criterion(found, truth, self.config)

@@ -52,6 +52,16 @@ class LossConfig(Protocol):
     weight_loss_mal: float
 
 
+class DenoisingConfig(Protocol):
+    """The settings of the denoising queries of RT-DETR, D-FINE and DEIMv2."""
+
+    num_labels: int
+    num_denoising: int
+    """How many copies of objects an image may have, not counting the negative ones."""
+    label_noise_ratio: float
+    box_noise_scale: float
+
+
 class WindowedBodyConfig(Protocol):
     """The settings of a vision transformer that attends within windows of patches."""
 

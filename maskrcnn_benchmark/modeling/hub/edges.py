@@ -14,53 +14,58 @@ def edge_losses(
     edges: Tensor,
     references: Tensor,
     final_logits: Tensor,
-    layers: int,
+    used: Tensor,
     pairs: Pairs,
     true_boxes: Tensor,
     ious: Tensor,
     count: Tensor,
     config: LossConfig,
 ) -> dict[str, Tensor]:
-    """D-FINE's localisation and self-distillation losses, for the first `layers` of `edges`.
+    """D-FINE's localisation and self-distillation losses, for the layers that have `pairs`.
 
     `edges` [L, N, Q, 4 B] are logits over offsets from the boxes `references`. They learn from the
-    pairs' `true_boxes` [M, 4], weighted by `ious` [M], and from the last layer. `count` divides the
-    first loss.
+    pairs' `true_boxes`, weighted by their `ious`, and from the last layer. Only the queries that
+    are `used` [Q] count, and `count` divides the first loss.
     """
+    layers = len(pairs.valid)
     edges = edges.unflatten(3, (4, -1))
-    target_bins = _two_bins(pairs.of_queries(references.detach()), true_boxes, config)
-    errors = -(target_bins * pairs.of_queries(edges).log_softmax(2)).sum((1, 2))
+    learning = edges[:layers]
+    below, share = _two_bins(pairs.of_queries(references[:layers].detach()), true_boxes, config)
+    likelihoods = pairs.of_queries(learning).log_softmax(4)
+    lower, upper = likelihoods.gather(4, torch.stack([below, below + 1], 4)).unbind(4)
+    errors = -torch.lerp(lower, upper, share).sum(3)
 
-    students = F.log_softmax(edges[:layers] / _TEMPERATURE, 4)
-    teacher = F.softmax(edges[-1].detach() / _TEMPERATURE, 3).expand_as(students)
-    divergences = F.kl_div(students, teacher, reduction="none").sum((3, 4)) * _TEMPERATURE**2 / 4
+    students = F.log_softmax(learning / _TEMPERATURE, 4)
+    teacher = F.softmax(edges[-1].detach() / _TEMPERATURE, 3)
+    divergences = (torch.xlogy(teacher, teacher) - teacher * students).sum((3, 4))
     # Matched queries and the others each have a mean, which counts by the root of their number.
-    matched = len(ious) // layers
-    roots = matched**0.5, (divergences[0].numel() - matched) ** 0.5
-    of_matched, of_others = (1 / (root * sum(roots)) if root else 0 for root in roots)
-    weights = (final_logits.detach().sigmoid().amax(2) * of_others).repeat(layers, 1, 1)
-    weights[pairs.query_index] = ious * of_matched
+    matched = pairs.valid[0].sum()
+    roots = torch.stack([matched, len(final_logits) * used.sum() - matched]).to(ious).sqrt()
+    of_matched, of_others = torch.where(roots > 0, 1 / (roots * roots.sum()), 0)
+    weights = (final_logits.detach().amax(2).sigmoid() * used * of_others).expand(layers, -1, -1)
+    changes = ious * of_matched - pairs.of_queries(weights)
+    distilled = (divergences * weights).sum() + pairs.total(pairs.of_queries(divergences) * changes)
     return {
-        "loss_edges": config.weight_loss_fgl * (errors * ious).sum() / count,
-        "loss_distillation": config.weight_loss_ddf * (divergences * weights).sum(),
+        "loss_edges": config.weight_loss_fgl * pairs.total(errors * ious) / count,
+        "loss_distillation": config.weight_loss_ddf * _TEMPERATURE**2 / 4 * distilled,
     }
 
 
-def _two_bins(references: Tensor, true_boxes: Tensor, config: LossConfig) -> Tensor:
-    """The target distributions [M, 4, B] of the edges of `true_boxes`.
+def _two_bins(references: Tensor, true_boxes: Tensor, config: LossConfig) -> tuple[Tensor, Tensor]:
+    """The two bins around the offset of each edge of `true_boxes` [..., 4] from its reference box.
 
-    Each edge's offset from its reference box is shared between the two bins around it.
+    Returns the lower bin, and the share of the upper one.
     """
     scale = abs(config.reg_scale)
     half = config.max_num_bins // 2
     bound = abs(config.up) * scale
-    rising = [(bound + 1) ** (step / (half - 1)) - 1 for step in range(1, half)] + [2 * bound]
-    bins = true_boxes.new_tensor([*(-value for value in reversed(rising)), 0, *rising])
+    steps = torch.arange(-half, half + 1, dtype=true_boxes.dtype, device=true_boxes.device)
+    rising = (bound + 1) ** (steps.abs() / (half - 1)) - 1
+    bins = steps.sign() * rising.masked_fill(steps.abs() == half, 2 * bound)
 
-    centres = references[:, :2].repeat(1, 2)
-    sides = references[:, 2:].repeat(1, 2)
-    outwards = (corners(true_boxes) - centres) * true_boxes.new_tensor([-1, -1, 1, 1])
-    offsets = outwards / (sides / scale + 1e-16) - 0.5 * scale
+    centres, sides = references.chunk(2, -1)
+    start, end = corners(true_boxes).chunk(2, -1)
+    outwards = torch.cat([centres - start, end - centres], -1)
+    offsets = outwards / (torch.cat([sides, sides], -1) / scale + 1e-16) - 0.5 * scale
     below = (torch.bucketize(offsets, bins, right=True) - 1).clamp(0, len(bins) - 2)
-    share = ((offsets - bins[below]) / bins.diff()[below]).clamp(0, 1)[..., None]
-    return F.one_hot(below, len(bins)) * (1 - share) + F.one_hot(below + 1, len(bins)) * share
+    return below, ((offsets - bins[below]) / bins.diff()[below]).clamp(0, 1)

@@ -1,11 +1,12 @@
 """The losses of transformers' detectors, computed for all layers at once. Shapes as in `matching`.
 
 Each term is weighted, and summed over the layers. The total and its gradient are transformers'.
+Nothing is read from the device. A class loss is first taken as if no query had an object, and then
+corrected at the pairs.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypedDict
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskrcnn_benchmark.modeling.hub.configs import LossConfig
+from maskrcnn_benchmark.modeling.hub.denoising import Denoising
 from maskrcnn_benchmark.modeling.hub.edges import edge_losses
 from maskrcnn_benchmark.modeling.hub.masks import MaskLosses
 from maskrcnn_benchmark.modeling.hub.matching import (
@@ -20,7 +22,6 @@ from maskrcnn_benchmark.modeling.hub.matching import (
     Truth,
     box_costs,
     focal_costs,
-    in_every_layer,
     match,
     most_voted,
     of_labels,
@@ -29,14 +30,6 @@ from maskrcnn_benchmark.modeling.hub.matching import (
 from maskrcnn_benchmark.utils import comm
 
 Losses = dict[str, Tensor]
-
-
-class Denoising(TypedDict):
-    """How transformers laid out the denoising queries, which are noised copies of objects."""
-
-    dn_num_split: list[int]  # the number of denoising queries, and of the others
-    dn_num_group: int  # the copies of each object
-    dn_positive_idx: list[Tensor]  # each image's queries that should give their object back
 
 
 @dataclass(frozen=True)
@@ -64,14 +57,14 @@ def detr(found: Predictions, truth: Truth, config: LossConfig) -> Losses:
     logits, boxes = _stacked(found, config.auxiliary_loss, encoder=False)
     costs = box_costs(boxes, truth, config.bbox_cost, config.giou_cost)
     pairs = match(costs - config.class_cost * of_labels(logits.detach().softmax(3), truth), truth)
-    no_object = logits.shape[3] - 1
-    labels = torch.full(logits.shape[:3], no_object, device=logits.device)
-    labels[pairs.query_index] = pairs.of_objects(truth.labels)
-    weights = torch.where(labels == no_object, config.eos_coefficient, 1.0)
-    errors = F.cross_entropy(logits.flatten(0, 2), labels.flatten(), reduction="none")
-    means = (errors.view_as(weights) * weights).sum((1, 2)) / weights.sum((1, 2))
+    likelihoods = logits.log_softmax(3)
+    of_no_object = config.eos_coefficient * likelihoods[..., -1]
+    changes = pairs.of_classes(likelihoods, truth) - pairs.of_queries(of_no_object)
+    errors = -of_no_object.sum((1, 2)) - torch.where(pairs.valid, changes, 0).sum((1, 2))
+    matched = pairs.valid.sum((1, 2)).to(errors)
+    means = errors / (matched + config.eos_coefficient * (of_no_object[0].numel() - matched))
 
-    count = _mean_over_ranks(sum(truth.counts), logits)
+    count = truth.mean_count.clamp(min=1)
     return {
         "loss_class": means.sum(),
         **_box_losses(
@@ -92,19 +85,20 @@ def lw_detr(found: Predictions, truth: Truth, config: LossConfig) -> Losses:
     if found.masks:
         costs += found.masks.costs(truth)
     pairs = match(costs, truth, config.group_detr)
-    count = _mean_over_ranks(sum(truth.counts) * config.group_detr, logits)
+    count = (truth.mean_count * config.group_detr).clamp(min=1)
 
-    places = (*pairs.query_index, pairs.of_objects(truth.labels))
-    probabilities = logits.sigmoid()
+    def if_absent(logits: Tensor) -> Tensor:
+        """The focal loss of a score without an object. From the logit, it is always finite."""
+        return logits.sigmoid().square() * F.softplus(logits)
+
+    matched = pairs.of_classes(logits, truth)
     alpha = config.focal_alpha
-    quality = probabilities.detach()[places] ** alpha * _ious(boxes, truth, pairs) ** (1 - alpha)
-    quality = quality.clamp(min=0.01)
-    # From the logits: the logarithm of a probability that has rounded to 0 or 1 would be infinite.
-    absent = (probabilities.square().index_put(places, 1 - quality) * F.logsigmoid(-logits)).sum()
-    present = (quality * F.logsigmoid(logits[places])).sum()
+    quality = matched.detach().sigmoid() ** alpha * _ious(boxes, truth, pairs) ** (1 - alpha)
+    present = F.binary_cross_entropy_with_logits(matched, quality.clamp(min=0.01), reduction="none")
+    errors = if_absent(logits).sum() + pairs.total(present - if_absent(matched))
 
     return {
-        "loss_class": -config.class_loss_coefficient * (absent + present) / count,
+        "loss_class": config.class_loss_coefficient * errors / count,
         **_box_losses(
             boxes, truth, pairs, count, config.bbox_loss_coefficient, config.giou_loss_coefficient
         ),
@@ -119,7 +113,7 @@ def rt_detr(found: Predictions, truth: Truth, config: LossConfig) -> Losses:
     """
     assert found.layer_logits is not None and found.layer_boxes is not None
     assert found.encoder_logits is not None and found.encoder_boxes is not None
-    noised = found.denoising["dn_num_split"][0] if found.denoising else 0  # the first queries
+    noised = found.denoising.length if found.denoising else 0  # the first queries
     has_edges = hasattr(config, "max_num_bins")
     logits = found.layer_logits.transpose(0, 1)
     boxes = found.layer_boxes.transpose(0, 1)
@@ -139,20 +133,18 @@ def rt_detr(found: Predictions, truth: Truth, config: LossConfig) -> Losses:
         further = [ordinary[: layers - 1], encoder[None]] if config.auxiliary_loss else []
         return torch.cat([*further, ordinary[-1:]])
 
-    def edge_terms(queries: slice, used: int, pairs: Pairs, count: Tensor) -> Losses:
-        """The edge losses of these `queries` in the first `used` layers, if the model has any."""
-        if not (has_edges and config.auxiliary_loss and used):
+    def edge_terms(queries: slice, used: Tensor, pairs: Pairs, count: Tensor) -> Losses:
+        """The edge losses of these `queries` in the `pairs`' layers, if the model has any."""
+        if not (has_edges and config.auxiliary_loss and len(pairs.valid)):
             return {}
-        pairs = pairs.where(pairs.layers < used)
-        ious = _ious(boxes[:, :, queries], truth, pairs)
         return edge_losses(
             edges=edges[:, :, queries],
             references=references[:, :, queries],
             final_logits=logits[-1, :, queries],
-            layers=used,
+            used=used,
             pairs=pairs,
             true_boxes=pairs.of_objects(truth.boxes),
-            ious=ious,
+            ious=_ious(boxes[: len(pairs.valid), :, queries], truth, pairs),
             count=count,
             config=config,
         )
@@ -165,31 +157,41 @@ def rt_detr(found: Predictions, truth: Truth, config: LossConfig) -> Losses:
         class_costs = -of_labels(query_logits.detach().softmax(3), truth)
     costs = box_costs(query_boxes, truth, config.matcher_bbox_cost, config.matcher_giou_cost)
     pairs = match(costs + config.matcher_class_cost * class_costs, truth)
-    count = _mean_over_ranks(sum(truth.counts), logits)
-    if getattr(config, "use_dense_one_to_one", False):
+    count = truth.mean_count.clamp(min=1)
+    if counts_its_matches(config):
         box_pairs = most_voted(pairs, costs.shape)
-        box_count = _mean_over_ranks(len(box_pairs.slots) // len(costs), logits)
+        box_count = mean_over_ranks(box_pairs.valid[0].sum().to(count)).clamp(min=1)
     else:
         box_pairs = pairs
         box_count = count
     l1_weight = config.weight_loss_bbox
     giou_weight = config.weight_loss_giou
+    every = pairs.valid.new_ones(costs.shape[2])
     terms = {
-        "loss_class": _quality_loss(query_logits, query_boxes, truth, pairs, config) / count,
+        "loss_class": _quality_loss(query_logits, query_boxes, every, truth, pairs, config) / count,
         **_box_losses(query_boxes, truth, box_pairs, box_count, l1_weight, giou_weight),
-        **edge_terms(slice(noised, None), layers - 1, box_pairs, box_count),
+        **edge_terms(slice(noised, None), every, box_pairs.in_first(layers - 1), box_count),
         "loss_denoising": logits.new_zeros(()),
     }
-    if found.denoising and noised and config.auxiliary_loss:
-        pairs = _denoising_pairs(found.denoising, truth, layers)
-        count = count * found.denoising["dn_num_group"]
+    if found.denoising and config.auxiliary_loss:
+        pairs = found.denoising.pairs(layers)
+        used = found.denoising.used
+        count = count * found.denoising.groups
         noised_logits = logits[:layers, :, :noised]
         noised_boxes = boxes[:layers, :, :noised]
         further = _box_losses(noised_boxes, truth, pairs, count, l1_weight, giou_weight)
-        further |= edge_terms(slice(noised), layers, pairs, count)
-        classes = _quality_loss(noised_logits, noised_boxes, truth, pairs, config) / count
+        further |= edge_terms(slice(noised), used, pairs, count)
+        classes = _quality_loss(noised_logits, noised_boxes, used, truth, pairs, config) / count
         terms["loss_denoising"] = sum(further.values(), classes)
     return terms
+
+
+def counts_its_matches(config: LossConfig) -> bool:
+    """Whether box losses are divided by the number of queries that any layer matched, as DEIMv2's.
+
+    The ranks can share that number only in the middle of a pass.
+    """
+    return getattr(config, "use_dense_one_to_one", False)
 
 
 def _stacked(found: Predictions, layers: bool, encoder: bool) -> tuple[Tensor, Tensor]:
@@ -209,21 +211,21 @@ def _stacked(found: Predictions, layers: bool, encoder: bool) -> tuple[Tensor, T
     return logits, boxes
 
 
-def _mean_over_ranks(count: int, like: Tensor) -> Tensor:
-    """The mean of `count` over the ranks, at least 1, as a scalar of the type of `like`.
+def mean_over_ranks(count: Tensor) -> Tensor:
+    """The mean of the scalar `count` over the ranks.
 
     Validation stays on its rank, since ranks have different numbers of batches.
     """
-    total = like.new_full((), count)
     ranks = comm.get_world_size()
-    if torch.is_grad_enabled() and ranks > 1:
-        dist.all_reduce(total)
-        total /= ranks
-    return total.clamp(min=1)
+    if ranks == 1 or not torch.is_grad_enabled():
+        return count
+    share = count / ranks
+    dist.all_reduce(share)
+    return share
 
 
 def _ious(boxes: Tensor, truth: Truth, pairs: Pairs) -> Tensor:
-    """The IoU [M] of each pair's predicted and true box, without a gradient."""
+    """The IoU [L, N, K] of each pair's predicted and true box, without a gradient."""
     return overlaps(pairs.of_queries(boxes.detach()), pairs.of_objects(truth.boxes))[0]
 
 
@@ -234,42 +236,33 @@ def _box_losses(
     found = pairs.of_queries(boxes)
     true_boxes = pairs.of_objects(truth.boxes)
     return {
-        "loss_bbox": l1 * (found - true_boxes).abs().sum() / count,
-        "loss_giou": giou * (1 - overlaps(found, true_boxes)[1]).sum() / count,
+        "loss_bbox": l1 * pairs.total((found - true_boxes).abs().sum(3)) / count,
+        "loss_giou": giou * pairs.total(1 - overlaps(found, true_boxes)[1]) / count,
     }
 
 
 def _quality_loss(
-    logits: Tensor, boxes: Tensor, truth: Truth, pairs: Pairs, config: LossConfig
+    logits: Tensor, boxes: Tensor, used: Tensor, truth: Truth, pairs: Pairs, config: LossConfig
 ) -> Tensor:
-    """The summed class loss by which scores learn the IoU of their box.
+    """The summed class loss by which the queries that are `used` [Q] learn the IoU of their box.
 
     It is the varifocal loss, or DEIM's matchability-aware loss.
     """
-    places = (*pairs.query_index, pairs.of_objects(truth.labels))
-    ious = _ious(boxes, truth, pairs)
-    target_scores = torch.zeros_like(logits)
     gamma = config.focal_loss_gamma
-    weights = logits.detach().sigmoid() ** gamma
+    matched = pairs.of_classes(logits, truth)
+    ious = _ious(boxes, truth, pairs)
     if hasattr(config, "weight_loss_mal"):
-        weights *= 1 if config.mal_alpha is None else config.mal_alpha
-        target_scores[places] = ious**gamma
-        weights[places] = 1
+        alpha = 1 if config.mal_alpha is None else config.mal_alpha
+        present = F.binary_cross_entropy_with_logits(matched, ious**gamma, reduction="none")
         factor = config.weight_loss_mal
     else:
-        weights *= config.focal_loss_alpha
-        target_scores[places] = ious
-        weights[places] = ious
+        alpha = config.focal_loss_alpha
+        present = F.binary_cross_entropy_with_logits(matched, ious, ious, reduction="none")
         factor = config.weight_loss_vfl
-    return factor * F.binary_cross_entropy_with_logits(
-        logits, target_scores, weights, reduction="sum"
-    )
 
+    def if_absent(logits: Tensor) -> Tensor:
+        """The loss of a score without an object."""
+        return alpha * logits.detach().sigmoid() ** gamma * F.softplus(logits)
 
-def _denoising_pairs(denoising: Denoising, truth: Truth, layers: int) -> Pairs:
-    """Pair each denoising query with the object that it is a noised copy of, in every layer."""
-    groups = denoising["dn_num_group"]
-    queries = torch.cat(denoising["dn_positive_idx"])
-    images = [image for image, count in enumerate(truth.counts) for _ in range(groups * count)]
-    slots = [slot for count in truth.counts for slot in [*range(count)] * groups]
-    return in_every_layer(layers, queries.new_tensor(images), queries, queries.new_tensor(slots))
+    absent = (if_absent(logits).sum(3) * used).sum()
+    return factor * (absent + pairs.total(present - if_absent(matched)))

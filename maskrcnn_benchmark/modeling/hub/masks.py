@@ -30,7 +30,7 @@ class Factors(NamedTuple):
 
     def logits(self, image: int, queries: Tensor) -> Tensor:
         """The mask logits [len(queries), H, W] of some `queries` of one image, in float32."""
-        products = self.vectors[image, queries] @ self.maps[image].flatten(1)
+        products = self.vectors[image].index_select(0, queries) @ self.maps[image].flatten(1)
         return products.to(self.bias).unflatten(1, self.maps.shape[2:]) + self.bias
 
 
@@ -40,9 +40,9 @@ def factors(network: Any, queries: Tensor, maps: Tensor) -> Factors:
     return Factors(vectors, maps, network.segmentation_bias)
 
 
-def _sample(maps: Tensor, points: Tensor, mode: str = "bilinear") -> Tensor:
+def _sample(maps: Tensor, points: Tensor) -> Tensor:
     """`maps` [K, D, H, W] at `points` [K, P, 2], which are shares of their sides: [K, D, P]."""
-    return F.grid_sample(maps, 2 * points[:, :, None] - 1, mode, align_corners=False)[..., 0]
+    return F.grid_sample(maps, 2 * points[:, :, None] - 1, align_corners=False)[..., 0]
 
 
 def _dice(shared: Tensor, total: Tensor) -> Tensor:
@@ -53,46 +53,54 @@ def _dice(shared: Tensor, total: Tensor) -> Tensor:
 class MaskLosses:
     """One batch's mask costs and mask losses, for the decoder `layers` that have a loss.
 
-    The images lie in a `frame` of this height and width. All random points are drawn on
-    construction.
+    The images lie in a square frame of this `side`. If `is_padded`, every slot of every image is
+    computed, and otherwise only those with objects. All random points are drawn on construction.
     """
 
     def __init__(
-        self, layers: Sequence[Factors], targets: Targets, frame: Sequence[int], config: LossConfig
+        self,
+        layers: Sequence[Factors],
+        targets: Targets,
+        side: int,
+        config: LossConfig,
+        is_padded: bool,
     ) -> None:
         """Draw the true masks, and the random points at which each layer's masks are compared."""
         self.layers = layers
         self.config = config
         device = targets.boxes.device
-        counts = targets.counts.tolist()
+        counts = [targets.boxes.shape[1]] * len(targets) if is_padded else targets.counts.tolist()
         self.true_masks = []
         self.has_mask = []
         for image, (count, size) in enumerate(zip(counts, targets.sizes, strict=True)):
             slots = torch.arange(count, device=device)
             images = torch.full_like(slots, image)
             whole = F.pad(size.flip(0), (2, 0))
-            drawn = targets.draw_masks(images, slots, whole.expand(count, 4), max(frame))
-            self.true_masks.append(drawn.to(layers[0].bias))
+            self.true_masks.append(targets.draw_masks(images, slots, whole.expand(count, 4), side))
             self.has_mask.append(targets.has_mask(images, slots))
-        self.stretch = (targets.sizes.new_tensor(frame) / targets.sizes).flip(1)
+        self.stretch = (side / targets.sizes).flip(1)
 
         # Points are drawn as transformers draws them, so that one seed gives the same losses.
         images_count, queries, _ = layers[0].vectors.shape
         height, width = layers[0].maps.shape[2:]
         ratio = config.mask_point_sample_ratio
         groups = config.group_detr
-        pairs = groups * sum(min(count, queries // groups) for count in counts)
+        self.rows = [groups * min(count, queries // groups) for count in counts]
+        """How many of each image's pairs are computed."""
+        pairs = sum(self.rows)
         points = max(height, height * width // ratio)
         self.uncertain_points = int(_UNCERTAIN_SHARE * points)
         shapes = [(1, max(4 * images_count * queries // ratio, 1))]
         shapes += [(pairs, _OVERSAMPLING * points), (pairs, points - self.uncertain_points)]
         self.points = [[torch.rand(*shape, 2, device=device) for shape in shapes] for _ in layers]
 
-    def _truth_at(self, image: int, points: Tensor) -> Tensor:
-        """The values [count, P] of all of an image's true masks at `points` [P, 2]."""
-        return _sample(self.true_masks[image][None], points[None] * self.stretch[image], "nearest")[
-            0
-        ]
+    def _truth_at(self, image: int, slots: Tensor, points: Tensor) -> Tensor:
+        """The values [K, P] of an image's true masks in `slots` [K], at `points` [K or 1, P, 2]."""
+        masks = self.true_masks[image]
+        side = masks.shape[1]
+        pixels = (points * self.stretch[image] * side).long()
+        x, y = pixels.clamp(max=side - 1).unbind(2)
+        return (masks[slots[:, None], y, x] * (pixels < side).all(2)).to(points)
 
     @torch.no_grad()
     def costs(self, truth: Truth) -> Tensor:
@@ -106,16 +114,15 @@ class MaskLosses:
         for layer, (vectors, maps, bias) in enumerate(self.layers):
             points = self.points[layer][0]
             inside = _sample(torch.ones_like(maps[:1, :1]).to(bias), points)[0]
-            for image, count in enumerate(truth.counts):
+            for image, count in enumerate(map(len, self.true_masks)):
                 if not count:
                     continue
                 logits = vectors[image].to(bias) @ _sample(maps[image, None].to(bias), points)[0]
                 logits += bias * inside
-                true_masks = self._truth_at(image, points[0])
+                true_masks = self._truth_at(image, torch.arange(count, device=bias.device), points)
                 probabilities = logits.sigmoid()
-                entropy = (F.softplus(logits).sum(1, True) - logits @ true_masks.T) / logits.shape[
-                    1
-                ]
+                entropy = F.softplus(logits).sum(1, True) - logits @ true_masks.T
+                entropy /= logits.shape[1]
                 dice = _dice(
                     probabilities @ true_masks.T, probabilities.sum(1, True) + true_masks.sum(1)
                 )
@@ -126,26 +133,25 @@ class MaskLosses:
 
     def losses(self, pairs: Pairs, count: Tensor) -> dict[str, Tensor]:
         """The pairs' cross-entropy and Dice losses at sampled points, divided by `count`."""
-        images = range(len(self.true_masks))
+        # The valid pairs come first, in the order of their queries, as transformers has them.
+        last = self.layers[0].vectors.shape[1]
+        order = pairs.queries.masked_fill(~pairs.valid, last).argsort(dim=2, stable=True)
+        queries, slots, valid = (part.gather(2, order) for part in pairs)
         found = []
         true_masks = []
         known = []
         for number, layer in enumerate(self.layers):
-            layer_pairs = pairs.where(pairs.layers == number)
-            rows = [layer_pairs.images == image for image in images]
-            logits = torch.cat([layer.logits(n, layer_pairs.queries[rows[n]]) for n in images])[
-                :, None
-            ]
+            masks = [layer.logits(n, queries[number, n, :rows]) for n, rows in enumerate(self.rows)]
+            logits = torch.cat(masks)[:, None]
             _, candidates, random = self.points[number]
             certainty = _sample(logits.detach(), candidates)[:, 0].abs()
             chosen = certainty.topk(self.uncertain_points, largest=False).indices
             points = torch.cat([candidates.take_along_dim(chosen[..., None], 1), random], 1)
             found.append(_sample(logits, points)[:, 0])
-            for n in images:
-                slots = layer_pairs.slots[rows[n]]
-                places = points[rows[n]] * self.stretch[n]
-                true_masks.append(_sample(self.true_masks[n][slots, None], places, "nearest")[:, 0])
-                known.append(self.has_mask[n][slots])
+            for image, places in enumerate(points.split(self.rows)):
+                rows = number, image, slice(len(places))
+                true_masks.append(self._truth_at(image, slots[rows], places))
+                known.append(self.has_mask[image][slots[rows]] & valid[rows])
         logits = torch.cat(found)
         true_values = torch.cat(true_masks)
         weights = torch.cat(known) / count

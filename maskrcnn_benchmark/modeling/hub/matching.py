@@ -1,57 +1,72 @@
-"""One-to-one matching of queries and objects, for all layers and images in one transfer.
+"""One-to-one matching of queries and objects, for all layers and images at once, on the device.
 
-Shapes: L layers, N images, Q queries, G slots for objects, C classes, M pairs. Boxes are centres
-and sides, as shares of the image.
+Shapes: L layers, N images, Q queries, G slots for objects, C classes, K slots for pairs. Boxes are
+centres and sides, as shares of the image.
 """
 
 from dataclasses import dataclass
-from itertools import product
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from maskrcnn_benchmark.layers.assignment import UNMATCHED, assign
 
 
 @dataclass(frozen=True)
 class Truth:
-    """A batch's objects, padded. Each image's first `counts` slots hold them."""
+    """A batch's objects, padded. Each image's first `counts` slots hold them.
+
+    The other slots hold some class and a box with an area, on which every loss is finite.
+    """
 
     labels: Tensor  # [N, G] from 0
     boxes: Tensor  # [N, G, 4]
-    counts: list[int]
+    counts: Tensor  # [N]
+    mean_count: Tensor  # the objects of a batch, averaged over the ranks
 
 
 class Pairs(NamedTuple):
-    """Matches of a query to an object. Each index is [M], ordered by layer, image and query."""
+    """Matches of a query to an object, padded. Each tensor is [L, N, K].
 
-    layers: Tensor
-    images: Tensor
+    A slot that is not `valid` still names some query and some object's slot.
+    """
+
     queries: Tensor
     slots: Tensor
+    valid: Tensor
 
-    @property
-    def query_index(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The index of the pairs' queries in a tensor [L, N, Q, ...]."""
-        return self.layers, self.images, self.queries
+    @staticmethod
+    def in_every_layer(layers: int, queries: Tensor, slots: Tensor, valid: Tensor) -> "Pairs":
+        """The same pairs [N, K] in each of `layers` layers."""
+        return Pairs(*(part.expand(layers, -1, -1) for part in (queries, slots, valid)))
+
+    def in_first(self, layers: int) -> "Pairs":
+        """The pairs of the first `layers` layers."""
+        return Pairs(*(part[:layers] for part in self))
 
     def of_queries(self, values: Tensor) -> Tensor:
         """Each pair's query's entry of `values` [L, N, Q, ...]."""
-        return values[self.layers, self.images, self.queries]
+        return _gathered(values, self.queries)
 
     def of_objects(self, values: Tensor) -> Tensor:
         """Each pair's object's entry of `values` [N, G, ...]."""
-        return values[self.images, self.slots]
+        return _gathered(values.expand(len(self.slots), *values.shape), self.slots)
 
-    def where(self, kept: Tensor) -> "Pairs":
-        """The pairs for which `kept` [M] is true."""
-        return Pairs(*torch.stack(self)[:, kept])
+    def of_classes(self, values: Tensor, truth: Truth) -> Tensor:
+        """Each pair's entry of `values` [L, N, Q, C], for its query and its object's class."""
+        places = self.queries * values.shape[3] + self.of_objects(truth.labels)
+        return values.flatten(2).gather(2, places)
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum of `values` [L, N, K] over the valid pairs."""
+        return torch.where(self.valid, values, 0).sum()
 
 
-def in_every_layer(layers: int, images: Tensor, queries: Tensor, slots: Tensor) -> Pairs:
-    """The same matches of `images`, `queries` and `slots`, repeated for each of `layers` layers."""
-    numbers = torch.arange(layers, device=images.device).repeat_interleave(len(images))
-    return Pairs(numbers, *torch.stack([images, queries, slots]).repeat(1, layers))
+def _gathered(values: Tensor, index: Tensor) -> Tensor:
+    """The entries [L, N, K, ...] of `values` [L, N, ?, ...] at `index` [L, N, K]."""
+    rest = values.shape[3:]
+    return values.gather(2, index.reshape(*index.shape, *[1] * len(rest)).expand(-1, -1, -1, *rest))
 
 
 def corners(boxes: Tensor) -> Tensor:
@@ -104,36 +119,31 @@ def box_costs(boxes: Tensor, truth: Truth, l1: float, giou: float) -> Tensor:
 def match(costs: Tensor, truth: Truth, groups: int = 1) -> Pairs:
     """Hungarian matching: the cheapest one-to-one pairs by `costs` [L, N, Q, G].
 
-    The queries are split into `groups` equal runs, and each is matched on its own. Objects beyond a
-    group's number of queries stay unmatched.
+    The queries are split into `groups` equal runs, and each is matched on its own, so K is `groups`
+    times G. Objects beyond a group's number of queries stay unmatched.
     """
-    from scipy.optimize import linear_sum_assignment  # It comes with the extra.
-
-    most = torch.finfo(costs.dtype).max
-    table = costs.nan_to_num(most, most, most).numpy(force=True)
-    size = costs.shape[2] // groups
-    found = []
-    layers, images = costs.shape[:2]
-    for layer, image, group in product(range(layers), range(images), range(groups)):
-        first = group * size
-        part = table[layer, image, first : first + size, : truth.counts[image]]
-        queries, slots = linear_sum_assignment(part)
-        found.append(np.stack(np.broadcast_arrays(layer, image, first + queries, slots)))
-    return Pairs(*torch.from_numpy(np.hstack(found)).to(costs.device))
+    layers, images, queries, slots = costs.shape
+    size = queries // groups
+    counts = truth.counts[:, None].expand(layers, images, groups)
+    chosen = assign(costs.reshape(-1, size, slots), counts.flatten())
+    chosen = chosen.view(layers, images, groups * slots)
+    places = torch.arange(groups * slots, device=costs.device)
+    return Pairs(
+        queries=chosen.clamp(min=0) + places // slots * size,
+        slots=(places % slots).expand_as(chosen),
+        valid=chosen != UNMATCHED,
+    )
 
 
 def most_voted(pairs: Pairs, shape: torch.Size) -> Pairs:
     """Pair every query that any layer matched with its most frequent object, in all layers.
 
-    `shape` is (L, N, Q, G).
+    `shape` is (L, N, Q, G). Of objects that are equally frequent, the first is taken.
     """
-    votes = pairs.slots.new_zeros(shape[1:])
-    votes.index_put_(tuple(pairs[1:]), votes.new_ones(()), accumulate=True)
-    found = []
-    for image, image_votes in enumerate(votes):
-        # torch's own sort settles ties, as it does in transformers.
-        order = image_votes[image_votes > 0].argsort(descending=True)
-        ranked = image_votes.nonzero()[order].numpy(force=True)
-        best = ranked[np.unique(ranked[:, 0], return_index=True)[1]]
-        found.append(np.stack(np.broadcast_arrays(image, *best.T)))
-    return in_every_layer(shape[0], *torch.from_numpy(np.hstack(found)).to(votes.device))
+    layers, images, queries, slots = shape
+    places = (pairs.queries * slots + pairs.slots).transpose(0, 1).flatten(1)
+    votes = places.new_zeros(images, queries * slots)
+    votes.scatter_add_(1, places, pairs.valid.transpose(0, 1).flatten(1).long())
+    most, objects = votes.view(images, queries, slots).max(2)
+    most, matched = most.topk(min(queries, layers * slots))
+    return Pairs.in_every_layer(layers, matched, objects.gather(1, matched), most > 0)
