@@ -5,6 +5,7 @@ from torch.nn.functional import interpolate
 # Imported for their kernels, so that `operator_status` knows them all.
 from maskrcnn_benchmark.layers import (  # noqa: F401
     assignment,
+    deformable_attention,
     mask_encoding,
     mask_targets,
     matching,

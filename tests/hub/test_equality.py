@@ -1,5 +1,6 @@
 """On the same weights and batch, a Hub detector computes what transformers does."""
 
+import re
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -10,6 +11,7 @@ from small_hub import MODELS, NAMES, SIDE, open_small
 
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.export.checking import textured
+from maskrcnn_benchmark.modeling.hub.attention import _dot_product_attention
 from maskrcnn_benchmark.structures.bounding_box import Pixels, boxlist_type
 from maskrcnn_benchmark.structures.image_list import to_image_list
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
@@ -146,6 +148,39 @@ def test_bfloat16_does_not_move_the_anchors(small, name):
             model(images)
     exact, mixed = (grid[0 if method == "generate_anchors" else 1] for grid in grids)
     assert mixed.dtype == torch.float32 and torch.equal(mixed, exact)
+
+
+@pytest.mark.parametrize("name", ["rt_detr", "d_fine", "rf_detr"])
+def test_the_cpus_deformable_kernel_gives_transformers_gradients(small, name):
+    """The comparisons above are in float64, which the kernel leaves to its twin."""
+    models = Trained(small(name)).build().network, open_small(name, small(name))[0]
+    pixels = batch((0, 0), [(SIDE, SIDE)] * 2, 0)[0].tensors
+    results = []
+    for model in models:
+        torch.manual_seed(0)
+        states = model.train()(pixels).last_hidden_state
+        (offsets,) = (
+            p for k, p in model.named_parameters() if re.search(r"\.2\..*offsets.bias", k)
+        )
+        results.append([states, *torch.autograd.grad(states[..., 0].sum(), offsets)])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("channels", [16, 32])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_cpus_attention_in_bfloat16_is_near_that_in_float32(channels, has_mask):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 2, 9, channels).bfloat16().requires_grad_() for _ in range(3)]
+    options = {"attn_mask": torch.full((9, 9), -torch.inf).triu(1) if has_mask else None}
+    options |= {"dropout_p": 0.0, "scale": 0.3, "is_causal": False}
+    with torch.autocast("cpu", torch.bfloat16):
+        found = _dot_product_attention(*inputs, **options)
+    wanted = torch.nn.functional.scaled_dot_product_attention(
+        *(x.float() for x in inputs), **options
+    )
+    results = [[y.float(), *torch.autograd.grad(y.square().sum(), inputs)] for y in (found, wanted)]
+    for ours, theirs in zip(*results):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 def test_d_fines_integral_is_exact_in_bfloat16(small):

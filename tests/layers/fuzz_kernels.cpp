@@ -8,6 +8,7 @@
 #include <initializer_list>
 
 #include "assignment.h"
+#include "cpu/deformable_attention.h"
 #include "cpu/mask_encoding.h"
 #include "cpu/winograd.h"
 #include "epilogue.h"
@@ -19,6 +20,8 @@
 
 extern "C" {
 void assign(const AssignmentArgs*, int);
+void deformable_attention_forward(const AttentionArgs*, int);
+void deformable_attention_backward(const AttentionArgs*, int);
 void nms(const NmsArgs*, int);
 void rotated_nms(const RotatedNmsArgs*, int);
 void polygon_overlap(const PolygonOverlapArgs*, int);
@@ -111,6 +114,20 @@ void fuzz_assign() {
     REQUIRE(std::count(first, end, -1) == slots - matched);
     for (const i64* at = first; at < end; ++at) REQUIRE(*at == -1 || (*at >= 0 && *at < queries && std::count(first, end, *at) == 1));
   }
+}
+
+void fuzz_deformable_attention() {
+  const i64 images = between(0, 2), queries = between(0, 3), heads = between(1, 2), points = between(0, 3);
+  const i64 channels = one_of({1, 5, 16, 32}), samples = images * queries * heads * points;
+  const Level first{int(between(1, 3)), int(between(1, 3)), 0}, second{1, 2, first.height * first.width};
+  const i64 pixels = second.first + 2, values = images * pixels * heads * channels;
+  auto share = [] { return real(-0.5f, 1.5f); };
+  const AttentionArgs a{filled(values, 1.f), array(2 * samples, share), array(samples, share),
+                        array(points, [=] { return one_of({first, second}); }),
+                        filled(images * queries * heads * channels, NAN), filled(values, 0.f), filled(2 * samples, NAN),
+                        filled(samples, NAN), images, pixels, queries, heads, points, channels};
+  deformable_attention_forward(&a, 1);
+  deformable_attention_backward(&a, 1);
 }
 
 void fuzz_nms() {
@@ -293,6 +310,7 @@ const struct {
   void (*run)();
 } TARGETS[] = {
     {"assign", fuzz_assign},
+    {"deformable_attention_forward deformable_attention_backward", fuzz_deformable_attention},
     {"nms", fuzz_nms},
     {"rotated_nms", fuzz_rotated_nms},
     {"polygon_overlap", fuzz_polygon_overlap},

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from maskrcnn_benchmark.layers.convolution import conv_block
 from maskrcnn_benchmark.layers.norm import FrozenBatchNorm2d
+from maskrcnn_benchmark.modeling.hub.attention import speed_up_attention
 
 FROZEN_EPS = 1e-5
 _BOX_HEAD = re.compile(r"bbox_(predictor|embed|head)(\.\d+)?$|\.integral$")
@@ -23,6 +24,16 @@ def _conv_layer(layer: Any, x: Tensor) -> Tensor:
     if activation is not None and not is_relu:
         x = activation(x)
     return layer.lab(x) if hasattr(layer, "lab") else x
+
+
+def _affine(block: Any, x: Tensor) -> Tensor:
+    """The `forward` of HGNetv2's learned scale and shift, which in training keeps bfloat16.
+
+    As vectors of one value, its parameters would widen every map to float32.
+    """
+    if not (block.training and x.dtype == torch.bfloat16):
+        return type(block).forward(block, x)
+    return (x * block.scale[0]).add_(block.bias[0])
 
 
 def _timm_block(block: nn.Module, x: Tensor) -> Tensor:
@@ -67,6 +78,19 @@ def _in_float32(head: nn.Module, x: Tensor, *more: Tensor) -> Tensor:
         return type(head).forward(head, x.float(), *more)
 
 
+def _last_in_float32(head: Any, x: Tensor) -> Tensor:
+    """Run a box head of LW-DETR or RF-DETR, in training with only its last layer in float32.
+
+    It gives offsets as shares of a box's side, which the rounding of hidden layers hardly moves.
+    """
+    if not (head.training and torch.is_autocast_enabled(x.device.type)):
+        return _in_float32(head, x)
+    *hidden, last = head.layers
+    for layer in hidden:
+        x = layer(x).relu()
+    return _in_float32(last, x)
+
+
 def _float32_anchors(model: Any, *arguments: object, dtype: torch.dtype, **named: object) -> object:
     """RT-DETR's and D-FINE's anchors in at least float32, whatever the maps' precision."""
     in_float32 = torch.promote_types(dtype, torch.float32)
@@ -98,6 +122,8 @@ def fuse(network: nn.Module) -> None:
                 norm = FrozenBatchNorm2d(len(child.get_buffer("weight")))
                 norm.eps = FROZEN_EPS
                 setattr(parent, name, norm)
+    speed_up_attention(network)
+    has_groups = any(hasattr(module, "group_detr") for module in network.modules())
     for name, module in network.named_modules():
         forward: Callable[..., Tensor] | None = None
         if isinstance(getattr(module, "normalization", None), FrozenBatchNorm2d):
@@ -106,7 +132,9 @@ def fuse(network: nn.Module) -> None:
         elif _is_plain_timm_block(module):
             forward = _timm_block
         elif _BOX_HEAD.search(name) and not isinstance(module, nn.ModuleList):
-            forward = _in_float32
+            forward = _last_in_float32 if has_groups else _in_float32
+        elif type(module).__name__.endswith("LearnableAffineBlock"):
+            forward = _affine
         elif name.endswith("input_projection"):
             forward = _contiguous
         if forward:
