@@ -31,6 +31,7 @@ from maskrcnn_benchmark.layers.native import operator_status
 from maskrcnn_benchmark.layers.norm import SYNCHRONISED
 from maskrcnn_benchmark.modeling.detector import describe
 from maskrcnn_benchmark.modeling.detector.family import Network
+from maskrcnn_benchmark.modeling.detector.query_based import QueryBased
 from maskrcnn_benchmark.solver.optimizers import start_momentum_at_zero
 from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.image_list import ImageBatch, InputFormat
@@ -106,7 +107,7 @@ def build_step(
     step: Step
     if is_static:
         buckets, examples = _fitted_buckets(cfg, loader, device)
-        if isinstance(network, Network) and network.computes_every_slot:
+        if isinstance(network, QueryBased):
             buckets = replace(buckets, is_tight=True)
         options = _with_cudnn_search(options, cfg, network, device, len(buckets.frames))
         step = StaticStep(
@@ -221,7 +222,7 @@ def _hook_obstacle(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
             return f"the hook {name!r} does not declare `allows_graphs = True`"
     for name, part in (*model.named_modules(), *model.named_parameters()):
         hooks = [hook for kind in _TORCH_HOOKS for hook in (getattr(part, kind, 0) or {}).values()]
-        if not all(isinstance(model, Network) and model.owns_hook(hook) for hook in hooks):
+        if not all(isinstance(model, QueryBased) and model.owns_hook(hook) for hook in hooks):
             return f"{name or 'the model'} has a hook of torch's"
     before = set(optimizer._optimizer_step_pre_hooks.values()) - {start_momentum_at_zero}
     if before or optimizer._optimizer_step_post_hooks:
@@ -235,7 +236,7 @@ def _shape_obstacle(
     """Why the model or its data rules out a static step. Empty if neither does."""
     if loader is not None and not is_own_loader(loader):
         return "its batches come from your own code"
-    if isinstance(model, Network) and (obstacle := model.graph_obstacle()):
+    if isinstance(model, QueryBased) and (obstacle := model.graph_obstacle()):
         return obstacle
     if not (isinstance(model, Network) and model.has_fixed_shapes(device)):
         return (

@@ -30,6 +30,7 @@ from maskrcnn_benchmark.engine.steps.plain import (
 )
 from maskrcnn_benchmark.engine.steps.shapes import ShapeBuckets, Shapes, StaticBatch, static_shapes
 from maskrcnn_benchmark.errors import TrainingError
+from maskrcnn_benchmark.modeling.detector.query_based import QueryBased
 from maskrcnn_benchmark.modeling.roi_heads.used_slots import skipping_unused_slots
 from maskrcnn_benchmark.structures.image_list import ImageBatch, ImageList
 from maskrcnn_benchmark.structures.targets import Targets
@@ -91,7 +92,7 @@ class StaticStep(Step):
         """Why all graphs were dropped."""
         self._has_broken_capture = False
         self.network = unwrap(model)
-        self._shares_counts = getattr(self.network, "divides_by_mean_count", False)
+        self._shares_counts = isinstance(self.network, QueryBased)
         if options.compile:
             self.network = torch.compile(self.network, fullgraph=True, dynamic=False)
         self.forward = self._forward

@@ -23,6 +23,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.assignment import wants_padding
 from maskrcnn_benchmark.modeling.class_layers import ClassLayers, ClassRows
 from maskrcnn_benchmark.modeling.detector.family import DetectionNetwork, Outputs
+from maskrcnn_benchmark.modeling.detector.query_based import QueryBased
 from maskrcnn_benchmark.modeling.hub.capturing import WithoutWaiting, bypass_caches
 from maskrcnn_benchmark.modeling.hub.denoising import Denoising, decode_with_denoising
 from maskrcnn_benchmark.modeling.hub.fusing import fuse
@@ -102,15 +103,13 @@ def _float(value: Any) -> Any:
 
 
 @META_ARCHITECTURES.register(HUB_DETECTOR)
-class HubDetector(DetectionNetwork):
+class HubDetector(QueryBased, DetectionNetwork):
     """A query-based detector of transformers.
 
     `network` is transformers' model, under its own names. Its class `c` is the label `c + 1`.
     """
 
     fast_path = True
-    computes_every_slot = True
-    divides_by_mean_count = True
     recipe = HubRecipe()
     features_field = QUERY_FEATURES
 
