@@ -27,13 +27,30 @@ SHARED_FN Around around(const float* location, Level level) {
   return found;
 }
 
-// CHANNELS that are known here let the compiler use whole vectors; 0 stands for any other number.
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+
+SHARED_FN void add_scaled(float* to, const float* from, float factor, i64 count) {
+  i64 i = 0;
+  for (; i + 4 <= count; i += 4) *(Four*)(to + i) += factor * *(const Four*)(from + i);
+  for (; i < count; ++i) to[i] += factor * from[i];
+}
+
+SHARED_FN float dot(const float* a, const float* b, i64 count) {
+  Four parts = {};
+  i64 i = 0;
+  for (; i + 4 <= count; i += 4) parts += *(const Four*)(a + i) * *(const Four*)(b + i);
+  float sum = (parts[0] + parts[2]) + (parts[1] + parts[3]);
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+// CHANNELS that are known here let the compiler unroll its loops; 0 stands for any other number.
 template <bool BACKWARD, int CHANNELS> VECTORISED void run_head(const AttentionArgs& a, i64 image, i64 head) {
-  const i64 channels = CHANNELS ? CHANNELS : a.channels, stride = a.heads * channels;
-  const i64 origin = image * a.pixels * stride + head * channels;
+  const i64 channels = CHANNELS ? CHANNELS : a.channels;
+  const i64 origin = (image * a.heads + head) * a.pixels * channels;
   for (i64 query = 0; query < a.queries; ++query) {
     const i64 row = (image * a.queries + query) * a.heads + head;
-    float* __restrict sum = a.sums + row * channels;
+    float* sum = a.sums + row * channels;
     if (!BACKWARD) std::fill_n(sum, channels, 0.f);
     for (i64 point = 0; point < a.points; ++point) {
       const i64 index = row * a.points + point;
@@ -44,23 +61,13 @@ template <bool BACKWARD, int CHANNELS> VECTORISED void run_head(const AttentionA
                                (1 - at.right) * at.down, at.right * at.down};
       float dots[4];
       for (int corner = 0; corner < 4; ++corner) {
-        const i64 offset = origin + at.pixels[corner] * stride;
-        const float* __restrict value = a.values + offset;
+        const i64 offset = origin + at.pixels[corner] * channels;
         const float factor = weight * shares[corner] * at.inside[corner];
         if (BACKWARD) {
-          float* __restrict of_value = a.of_values + offset;
-          for (i64 c = 0; c < channels; ++c) of_value[c] += factor * sum[c];
-          // Partial sums in a fixed order give the same result with vectors of any width.
-          float parts[4] = {};
-          i64 c = 0;
-          for (; c + 4 <= channels; c += 4) {
-#pragma omp simd
-            for (int lane = 0; lane < 4; ++lane) parts[lane] += sum[c + lane] * value[c + lane];
-          }
-          for (; c < channels; ++c) parts[0] += sum[c] * value[c];
-          dots[corner] = at.inside[corner] * ((parts[0] + parts[2]) + (parts[1] + parts[3]));
+          add_scaled(a.of_values + offset, sum, factor, channels);
+          dots[corner] = at.inside[corner] * dot(sum, a.values + offset, channels);
         } else {
-          for (i64 c = 0; c < channels; ++c) sum[c] += factor * value[c];
+          add_scaled(sum, a.values + offset, factor, channels);
         }
       }
       if (BACKWARD) {

@@ -5,7 +5,7 @@
 struct Level { int height, width, first; };  // `first` is its first pixel among all levels'
 
 struct AttentionArgs {
-  const float* values;     // [images, pixels, heads, channels]
+  const float* values;     // [images, heads, pixels, channels], so that a head's stay in the cache
   const float* locations;  // [images, queries, heads, points, 2] x and y, as shares of a level
   const float* weights;    // [images, queries, heads, points]
   const Level* levels;     // [points] the level that each point samples

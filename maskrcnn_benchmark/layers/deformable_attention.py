@@ -26,7 +26,7 @@ def _launch(
     rows = zip(zip(heights, widths, firsts), points)
     levels = torch.tensor([row for row, count in rows for _ in range(count)], dtype=torch.int32)
     tensors = [values.contiguous(), locations.contiguous(), weights.contiguous(), levels, sums]
-    images, pixels, _, channels = values.shape
+    images, _, pixels, channels = values.shape
     fields = [*tensors, *gradients, images, pixels, *weights.shape[1:], channels]
     launch("deformable_attention", f"deformable_attention_{direction}", fields)
 
@@ -104,15 +104,15 @@ def _twin(
     widths: list[int],
     points: list[int],
 ) -> Tensor:
-    """The weighted sums [N, Q, H, C] of samples, in plain PyTorch."""
+    """The weighted sums [N, Q, H, C] of samples of `values` [N, H, S, C], in plain PyTorch."""
     areas = [height * width for height, width in zip(heights, widths, strict=True)]
-    levels = values.permute(0, 2, 3, 1).flatten(0, 1).split(areas, 2)
+    levels = values.mT.flatten(0, 1).split(areas, 2)
     grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1).split(points, 2)
     samples = [
         F.grid_sample(level.unflatten(2, (height, -1)), grid, align_corners=False)
         for level, grid, height in zip(levels, grids, heights, strict=True)
     ]
-    stacked = torch.cat(samples, 3).unflatten(0, (len(values), values.shape[2]))
+    stacked = torch.cat(samples, 3).unflatten(0, values.shape[:2])
     return (stacked.permute(0, 3, 1, 2, 4) * weights[:, :, :, None]).sum(4)
 
 
@@ -142,4 +142,5 @@ def deformable_attention(
         raise ValueError(f"{found} do not fit levels of {list(sizes)} with {list(points)} points")
     dtype = torch.promote_types(values.dtype, torch.float32)
     values, locations, weights = (tensor.to(dtype) for tensor in (values, locations, weights))
-    return KERNEL(values, locations, weights, heights, widths, list(points)).flatten(2)
+    by_head = values.transpose(1, 2).contiguous()
+    return KERNEL(by_head, locations, weights, heights, widths, list(points)).flatten(2)
