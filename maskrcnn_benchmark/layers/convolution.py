@@ -191,8 +191,12 @@ def _backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gate = epilogue.gate if is_final else epilogue.twin_backward
         gradient, *of_bias = gate(gradient, output, wanted[2])
         wanted[2] = False
-    if x.is_cpu and x.dtype == torch.bfloat16 and stride[1] > 1 and x.shape[3] < weight.shape[3]:
+    is_overhanging = stride[1] > 1 and x.shape[3] < weight.shape[3]
+    is_depthwise = groups > 1 and weight.shape[1] == 1
+    is_slow = is_depthwise and (stride[1] > 1 or weight.shape[3] > 3)
+    if x.is_cpu and x.dtype == torch.bfloat16 and (is_overhanging or is_slow):
         # For a strided kernel wider than its map, oneDNN's bfloat16 weight gradient is garbage.
+        # For a strided or wide depthwise one, its bfloat16 gradients take thrice float32's time.
         gradient = gradient.float()
         x = x.float()
         weight = weight.float()
