@@ -16,11 +16,13 @@ from captured_steps import (
     load,
     padded,
 )
-from commands import CHECKOUT, launch
-from small_hub import MODELS
+from commands import CHECKOUT, branch, final, launch
+from small_hub import MODELS, SIDE
 
+from maskrcnn_benchmark.data.preparation.shapes import write_shapes
 from maskrcnn_benchmark.engine.steps.build import build_step
 from maskrcnn_benchmark.engine.steps.shapes import ShapeBuckets
+from maskrcnn_benchmark.reporting.history import read_summary
 from maskrcnn_benchmark.solver import make_optimizer
 from maskrcnn_benchmark.utils import comm
 
@@ -98,6 +100,22 @@ def test_the_summary_has_the_reason_where_nothing_is_captured(small, monkeypatch
     assert "PADDING" in reason("rf_detr", {"MODEL.ROI_HEADS.PADDING": "drop"})
     monkeypatch.setattr(comm, "get_world_size", lambda: 2)
     assert "share the number of DEIMv2's matches" in reason("deimv2")
+
+
+def test_a_whole_run_is_captured_and_resumes(maskrcnn, small, tmp_path):
+    write_shapes(tmp_path / "data", 8, 2, SIDE)
+    words = ["train", "--data", tmp_path / "data", "MODEL.WEIGHT", small("rf_detr"), "SEED", 1]
+    words += ["SOLVER.MAX_ITER", 4, "SOLVER.CHECKPOINT_PERIOD", 2, "SOLVER.EVALUATIONS", 0]
+    words += ["MODEL.ROI_HEADS.PADDING", "keep", "SOLVER.COMPILE", True, "DTYPE", "bfloat16"]
+    words += ["MODEL.HEADS.CHANNELS", 8, "DATALOADER.NUM_WORKERS", 0, "SOLVER.IMS_PER_BATCH", 2]
+    with stand_in.installed():
+        code, said = maskrcnn(*words, "OUTPUT_DIR", run := tmp_path / "run")
+        assert code == 0 and "is not compiled" in said, said
+        code, said = maskrcnn(*words, "OUTPUT_DIR", again := branch(run, 2, tmp_path / "again"))
+        assert code == 0 and "Resuming after step 2" in said, said
+    graphs = read_summary(run)["graphs"]
+    assert graphs["captured"] and graphs["update"], graphs
+    torch.testing.assert_close(final(again)["model"], final(run)["model"], rtol=0, atol=1e-7)
 
 
 def test_two_ranks(small):

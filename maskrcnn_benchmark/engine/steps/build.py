@@ -87,6 +87,9 @@ def build_step(
         return STEPS[cfg.SOLVER.STEP](cfg, model, optimizer, device)
     options = StepOptions.of(cfg, model, device)
     network = unwrap(model)
+    if options.compile and isinstance(network, QueryBased):
+        logger.info("The step is not compiled, since the model is a query-based detector")
+        options = replace(options, compile=False)
     obstacle = ""  # Why the step is not captured.
     if not graphs.can_capture(device):
         obstacle = f"the device {device.type} has no graphs"

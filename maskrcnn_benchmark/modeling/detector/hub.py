@@ -215,7 +215,7 @@ class HubDetector(QueryBased, DetectionNetwork):
         return blocks + 1 if blocks and "embeddings" in parameter_name else 0
 
     def has_fixed_shapes(self, device: torch.device) -> bool:
-        """Whether the training step may be compiled and captured on `device`."""
+        """Whether the training step may be captured on `device`."""
         heads_are_fixed = self.attached is None or self.attached.has_fixed_shapes(device)
         is_padded = wants_padding(self.padding, device) and heads_are_fixed
         return is_padded and has_fast_path(self) and not self.graph_obstacle()

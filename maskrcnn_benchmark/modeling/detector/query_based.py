@@ -8,6 +8,7 @@ class QueryBased:
 
     Its losses cost as much for an empty slot as for an object, so the step keeps the slots few.
     They divide by `Targets.mean_count`, so the ranks count their objects before each pass.
+    Its step is captured, but never compiled.
     """
 
     def graph_obstacle(self) -> str:
