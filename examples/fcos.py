@@ -66,9 +66,13 @@ class FCOS(DetectionNetwork):
         centre_loss = F.binary_cross_entropy_with_logits(
             centre_logits[positive], centreness, reduction="sum"
         )
+        class_losses = sigmoid_focal_loss(logits, goals)
+        if (unlabelled := targets.unlabelled(logits.shape[2])) is not None:
+            # The image is no background for the classes that its data set does not label.
+            class_losses = class_losses * (positive[..., None] | ~unlabelled[:, None])
         count = positive.sum().clamp(min=1)
         return {
-            "loss_class": sigmoid_focal_loss(logits, goals, reduction="sum") / count,
+            "loss_class": class_losses.sum() / count,
             "loss_box": (box_losses * centreness).sum() / centreness.sum().clamp(min=1e-6),
             "loss_centreness": centre_loss / count,
         }

@@ -176,20 +176,28 @@ class GivenData:
             yield Finding("warning", what, names)
 
     def _missing_class_findings(self) -> Iterator[Finding]:
-        """Warn of each path whose training data lacks classes that another path has.
+        """Say what it means that a path's training data lacks classes that another path has.
 
         Classes are joined by name, so one data set may show what only another one labels.
         """
-        names = {}
+        listed = {}
+        drawn = {}
         for found in self.surveys:
             tables = [s.table for s in self.training if s.table and s in found.sources]
-            if tables:
-                names[str(found.top)] = {name for table in tables for name in table.classes.names}
-        all_names = set().union(*names.values())
-        for path, names_of_path in names.items():
-            if missing := sorted(all_names - names_of_path):
-                what = f"{path} lacks classes of the other data, so there they count as background"
-                yield Finding("warning", what, missing)
+            names = {t.classes.names[n - 1] for t in tables for n in set(t.labels.tolist())}
+            if names:  # Else its images are background for every class.
+                drawn[found.top] = names
+                listed[found.top] = {name for table in tables for name in table.classes.names}
+        for path, names in listed.items():
+            if missing := sorted(set().union(*listed.values()) - names):
+                what = f"{path} lacks classes of the other data, so it is no background for them"
+                yield Finding("note", what, missing)
+            if empty := sorted(set().union(*drawn.values()) & (names - drawn[path])):
+                what = (
+                    f"{path} lists classes of the other data without objects, so it is background "
+                    "for them. If they are only unlabelled there, remove them from its list"
+                )
+                yield Finding("warning", what, empty)
 
     def training_settings(self) -> dict[str, object]:
         """The DATASETS keys to train on the data. Without a `val`, images are held out."""

@@ -1,6 +1,7 @@
 """Ground truth: one image's as flat arrays, from a table or a BoxList, and a batch's, padded.
 
-Shapes: N images, G objects or their slots, P polygons, V vertices, U runs, K keypoints an object.
+Shapes: N images, G objects or their slots, P polygons, V vertices, U runs, K keypoints an object,
+C classes without the background.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import overload
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -167,6 +169,9 @@ class Targets(Sequence[BoxList]):
     pixels: Pixels
     sources: Sequence[Objects | BoxList] = ()
     """What the batch was made of."""
+    labelled: Tensor | None = None  # [N, C] where column `c` is the label `c + 1`
+    """Which classes each image's data set labels. The image is background for those alone, but
+    may hold pasted objects of others. None if every set labels every class."""
     mean_count: Tensor | None = None
     """The objects of a batch, averaged over the ranks, if the step has counted them beforehand."""
 
@@ -220,7 +225,12 @@ class Targets(Sequence[BoxList]):
 
     def tensors(self) -> dict[str, Tensor]:
         """All of the batch's tensors, by the names of their fields."""
-        return {name: getattr(self, name) for name in _PER_IMAGE + _SHARED}
+        return {name: getattr(self, name) for name in self._per_image + _SHARED}
+
+    @property
+    def _per_image(self) -> tuple[str, ...]:
+        """The names of the tensors that have a row for each image."""
+        return _PER_IMAGE if self.labelled is None else (*_PER_IMAGE, "labelled")
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Targets":
         """These targets with `change` applied to each of their tensors."""
@@ -234,6 +244,16 @@ class Targets(Sequence[BoxList]):
     def valid(self) -> Tensor:
         """Which slots [N, G] hold objects."""
         return torch.arange(self.boxes.shape[1], device=self.boxes.device) < self.counts[:, None]
+
+    def unlabelled(self, columns: int, first_label: int = 1) -> Tensor | None:
+        """Which of a head's logits [N, columns] are of classes that the image's set does not label.
+
+        The first column is that of `first_label`. The result is None if all classes are labelled.
+        """
+        if self.labelled is None:
+            return None
+        before = 1 - first_label
+        return F.pad(~self.labelled, (before, columns - before - self.labelled.shape[1]))
 
     def has_mask(self, images: Tensor, slots: Tensor) -> Tensor:
         """Whether each of the objects at `images` and `slots` [R] has a mask."""
@@ -280,7 +300,7 @@ class Targets(Sequence[BoxList]):
 
     def __getitem__(self, item: int | slice) -> "BoxList | Targets":
         if isinstance(item, slice):
-            rows = {name: getattr(self, name)[item] for name in _PER_IMAGE}
+            rows = {name: getattr(self, name)[item] for name in self._per_image}
             return replace(self, **rows, sources=self.sources[item])
         source = self.sources[item]
         target = source if isinstance(source, BoxList) else source.to_boxlist(self.pixels)

@@ -396,7 +396,7 @@ def _batch_source(cfg: Config, datasets: Sequence[DetectionDataset], is_train: b
                 "Turns work with neither INPUT.TRANSFORMS nor data sets of your own kind. "
                 "Set INPUT.TURN_PROB_TRAIN 0 and INPUT.QUARTER_TURNS False."
             )
-        return DatasetBatches(_joined(datasets), multiple, workers)
+        return DatasetBatches(_joined(datasets), multiple, workers, is_train)
     if len(cfg.INPUT.PIXEL_MEAN) not in (3, raster_channels(cfg.INPUT.CHANNELS)):
         raise InputError(
             f"INPUT.PIXEL_MEAN has {len(cfg.INPUT.PIXEL_MEAN)} values, but image files are read as "

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import NotImplementedType
 from typing import Any
@@ -20,8 +21,10 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from maskrcnn_benchmark.data.collate_batch import BatchCollator
 from maskrcnn_benchmark.data.datasets.abstract import DetectionDataset
 from maskrcnn_benchmark.data.loading.interface import Batch
+from maskrcnn_benchmark.data.loading.labelled import labelled_in
 from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.seeds import seed_everything
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -37,8 +40,11 @@ class DatasetBatches(Dataset[object]):
     To the workers it is a data set whose index is a list of requests, and whose item is a batch.
     """
 
-    def __init__(self, dataset: DetectionDataset, size_divisible: int, workers: int) -> None:
+    def __init__(
+        self, dataset: DetectionDataset, size_divisible: int, workers: int, is_train: bool = False
+    ) -> None:
         self.dataset = dataset
+        self.is_train = is_train
         self.collate = BatchCollator(size_divisible)
         self.workers = workers
 
@@ -57,7 +63,10 @@ class DatasetBatches(Dataset[object]):
         for batch in loaded:
             if isinstance(batch, InputError):
                 raise batch
-            yield batch
+            images, targets, indices = batch
+            if self.is_train and (labelled := labelled_in(self.dataset, indices)) is not None:
+                targets = replace(Targets.of(targets), labelled=labelled)
+            yield images, targets, indices
 
     def __getitem__(self, batch: list[Request]) -> object:
         """Load and collate one batch, ready to leave a worker. An `InputError` is returned."""

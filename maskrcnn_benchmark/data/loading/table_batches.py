@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from maskrcnn_benchmark.data.datasets import ConcatDataset, TableDataset
 from maskrcnn_benchmark.data.loading.copy_paste import paste
 from maskrcnn_benchmark.data.loading.fast_rendering import reduction_for, render
+from maskrcnn_benchmark.data.loading.labelled import labelled_in
 from maskrcnn_benchmark.data.loading.order import Request
 from maskrcnn_benchmark.data.loading.turning import Turn
 from maskrcnn_benchmark.data.loading.views import Augmentation, View, padded
@@ -101,11 +102,13 @@ class TableBatches:
 
         def finish(objects: list[Objects]) -> TableBatch:
             """Collate the objects of the batch's images, once all are rendered."""
+            indices = tuple(index for index, _ in batch)
             targets = Targets.collate(objects, self.datasets[0].pixels)
+            targets.labelled = labelled_in(self._joined, indices)
             if self.pin:
                 targets = targets.map(torch.Tensor.pin_memory)
             images = ImageBatch(pixels, targets.sizes, sizes, self.input_format)
-            return images, targets, tuple(index for index, _ in batch)
+            return images, targets, indices
 
         jobs = [
             partial(self._load_and_paste, item, out, rng)

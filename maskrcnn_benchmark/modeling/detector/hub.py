@@ -337,6 +337,7 @@ class HubDetector(QueryBased, DetectionNetwork):
             boxes=torch.where(valid[..., None], shares, 0.5),
             counts=targets.counts,
             mean_count=mean_count.to(shares),
+            unlabelled=targets.unlabelled(self.config.num_labels),
         )
 
     def losses(self, images: ImageList, targets: Targets) -> dict[str, Tensor]:

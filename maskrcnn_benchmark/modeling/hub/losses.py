@@ -27,6 +27,7 @@ from maskrcnn_benchmark.modeling.hub.matching import (
     of_labels,
     overlaps,
 )
+from maskrcnn_benchmark.modeling.unlabelled import without_loss
 from maskrcnn_benchmark.utils import comm
 
 Losses = dict[str, Tensor]
@@ -58,7 +59,11 @@ def detr(found: Predictions, truth: Truth, config: LossConfig) -> Losses:
     costs = box_costs(boxes, truth, config.bbox_cost, config.giou_cost)
     pairs = match(costs - config.class_cost * of_labels(logits.detach().softmax(3), truth), truth)
     likelihoods = logits.log_softmax(3)
-    of_no_object = config.eos_coefficient * likelihoods[..., -1]
+    of_no_object = likelihoods[..., -1]
+    if truth.unlabelled is not None:  # An object of such a class is no mistake either.
+        is_wrong = F.pad(~truth.unlabelled, (0, 1))[:, None]
+        of_no_object = likelihoods.masked_fill(is_wrong, -torch.inf).logsumexp(3)
+    of_no_object = config.eos_coefficient * of_no_object
     changes = pairs.of_classes(likelihoods, truth) - pairs.of_queries(of_no_object)
     errors = -of_no_object.sum((1, 2)) - torch.where(pairs.valid, changes, 0).sum((1, 2))
     matched = pairs.valid.sum((1, 2)).to(errors)
@@ -91,6 +96,7 @@ def lw_detr(found: Predictions, truth: Truth, config: LossConfig) -> Losses:
         """The focal loss of a score without an object. From the logit, it is always finite."""
         return logits.sigmoid().square() * F.softplus(logits)
 
+    logits = without_loss(logits, _unknown(logits, truth, pairs))
     matched = pairs.of_classes(logits, truth)
     alpha = config.focal_alpha
     quality = matched.detach().sigmoid() ** alpha * _ious(boxes, truth, pairs) ** (1 - alpha)
@@ -224,6 +230,15 @@ def mean_over_ranks(count: Tensor) -> Tensor:
     return share
 
 
+def _unknown(logits: Tensor, truth: Truth, pairs: Pairs) -> Tensor | None:
+    """Which of the `logits` are of an unlabelled class, in a query without an object."""
+    if truth.unlabelled is None:
+        return None
+    objects = logits.new_zeros(logits.shape[:3])
+    objects = objects.scatter_add(2, pairs.queries, pairs.valid.to(objects))
+    return truth.unlabelled[:, None] & (objects == 0)[..., None]
+
+
 def _ious(boxes: Tensor, truth: Truth, pairs: Pairs) -> Tensor:
     """The IoU [L, N, K] of each pair's predicted and true box, without a gradient."""
     return overlaps(pairs.of_queries(boxes.detach()), pairs.of_objects(truth.boxes))[0]
@@ -249,6 +264,7 @@ def _quality_loss(
     It is the varifocal loss, or DEIM's matchability-aware loss.
     """
     gamma = config.focal_loss_gamma
+    logits = without_loss(logits, _unknown(logits, truth, pairs))
     matched = pairs.of_classes(logits, truth)
     ious = _ious(boxes, truth, pairs)
     if hasattr(config, "weight_loss_mal"):

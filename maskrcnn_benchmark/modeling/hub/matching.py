@@ -24,6 +24,7 @@ class Truth:
     boxes: Tensor  # [N, G, 4]
     counts: Tensor  # [N]
     mean_count: Tensor  # the objects of a batch, averaged over the ranks
+    unlabelled: Tensor | None = None  # [N, C] the classes that each image's data set does not label
 
 
 class Pairs(NamedTuple):

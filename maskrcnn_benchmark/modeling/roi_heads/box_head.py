@@ -17,6 +17,7 @@ from maskrcnn_benchmark.modeling.registry import ROI_BOX_FEATURE_EXTRACTORS, ROI
 from maskrcnn_benchmark.modeling.roi_heads import extractors  # noqa: F401  (it registers)
 from maskrcnn_benchmark.modeling.roi_heads.head import RoiHead
 from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs
+from maskrcnn_benchmark.modeling.unlabelled import cross_entropy, without_loss
 from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
 from maskrcnn_benchmark.structures.targets import Targets
@@ -99,18 +100,25 @@ class BoxHead(RoiHead):
             codes.unflatten(1, (codes.shape[1] // 4, 4)), self._box_columns(labels)[:, None]
         )
         box_losses = self.rules.box_loss(codes[:, 0], samples.boxes, objects, labels > 0)
+        unknown = targets.unlabelled(logits.shape[1], first_label=0)
+        if unknown is not None:
+            unknown = unknown[samples.images] & (labels == 0)[:, None]
         losses = {
             "loss_classifier": masked_mean(
-                self._class_losses(logits.float(), labels), samples.valid
+                self._class_losses(logits.float(), labels, unknown), samples.valid
             ),
             "loss_box_reg": masked_mean(box_losses, samples.valid),
         }
         return losses, codes[:, 0]
 
-    def _class_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Each RoI's classification loss [R]: cross-entropy, or a sum of sigmoid losses."""
+    def _class_losses(self, logits: Tensor, labels: Tensor, unknown: Tensor | None) -> Tensor:
+        """Each RoI's classification loss [R]: cross-entropy, or a sum of sigmoid losses.
+
+        `unknown` [R, C] marks the classes that a negative may still be of.
+        """
         if not self.rules.sigmoid:
-            return F.cross_entropy(logits, labels, reduction="none")
+            return cross_entropy(logits, labels, unknown)
+        logits = without_loss(logits, unknown)
         one_hot = torch.zeros_like(logits).scatter(1, labels[:, None], 1)
         losses = F.binary_cross_entropy_with_logits(logits, one_hot, reduction="none")
         count = self.rules.federated_classes

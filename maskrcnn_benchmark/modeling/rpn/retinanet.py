@@ -35,6 +35,7 @@ from maskrcnn_benchmark.modeling.make_layers import (
 from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor, chosen_maps
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
 from maskrcnn_benchmark.modeling.suppression import Suppressor, best_pairs, candidates_factor
+from maskrcnn_benchmark.modeling.unlabelled import without_loss
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
 from maskrcnn_benchmark.structures.image_list import ImageList, padded_size, sizes_of
@@ -242,6 +243,11 @@ class DenseDetector(FastPath, nn.Module):
             codes = [
                 head.wanted_codes(level, wanted)
                 for level, wanted in zip(features, positive.split(lengths, 1))
+            ]
+        if (unlabelled := truth.unlabelled(rules.columns, rules.first_label)) is not None:
+            logits = [
+                without_loss(level, unlabelled[:, None] & ~is_object[..., None])
+                for level, is_object in zip(logits, positive.split(lengths, 1), strict=True)
             ]
         columns = take(truth.labels, slots).int() + (1 - rules.first_label)
         labels = torch.where(positive, columns, matches - BACKGROUND)  # -1 where ignored

@@ -26,6 +26,7 @@ from maskrcnn_benchmark.modeling.rpn.anchors import AnchorGenerator, by_anchor, 
 from maskrcnn_benchmark.modeling.rpn.patches import convolve_at
 from maskrcnn_benchmark.modeling.rpn.retinanet import build_retinanet
 from maskrcnn_benchmark.modeling.suppression import candidates_factor
+from maskrcnn_benchmark.modeling.unlabelled import objectness_weights
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, box_sides, clip_boxes, take
 from maskrcnn_benchmark.structures.image_list import ImageList, padded_size, sizes_of
@@ -326,6 +327,9 @@ class RPN(FastPath, nn.Module):
         score_losses = F.binary_cross_entropy_with_logits(
             logits.float(), positive.float(), reduction="none"
         )
+        if truth.labelled is not None:
+            unknown = ~positive & ~truth.labelled.all(1, keepdim=True)
+            score_losses = score_losses * objectness_weights(logits.float(), unknown)
         count = len(valid) * rules.sampler.size if rules.as_detectron2 else None
         return {
             "loss_objectness": rules.objectness_weight * masked_mean(score_losses, valid, count),
