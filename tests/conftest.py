@@ -6,6 +6,7 @@ import pytest
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("MASKRCNN_SHARED", CHECKOUT.parent / "shared"))
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import onnxruntime themselves.
 
 
 @pytest.fixture(scope="session")

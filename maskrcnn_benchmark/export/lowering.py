@@ -35,9 +35,12 @@ def decomposing_by_operator() -> Iterator[None]:
     decompose_all = ExportedProgram.run_decompositions
 
     def decompose(program: ExportedProgram, table: Decompositions) -> ExportedProgram:
-        _inline_mode_blocks(program.graph_module)
-        is_done = _is_functional_in_effect(program.graph) and _decompose(program.graph, table)
-        program.graph_module.recompile()
+        module = program.graph_module
+        # The signature knows the outputs by the names of their nodes.
+        with module._set_replace_hook(program.graph_signature.get_replace_hook()):
+            _inline_mode_blocks(module)
+            is_done = _is_functional_in_effect(module.graph) and _decompose(module.graph, table)
+        module.recompile()
         return program if is_done else decompose_all(program, dict(table))
 
     interpreter = type_promotion._TypePromotionInterpreter
@@ -88,7 +91,6 @@ def _inline_mode_blocks(module: GraphModule) -> None:
             _splice(node, block.graph, node.args[place + 1 :])
             module.graph.erase_node(reference)
             delattr(module, reference.target)
-    module.recompile()
 
 
 def _writes_in_place(node: Node) -> bool:
@@ -119,7 +121,7 @@ def _is_functional_in_effect(graph: Graph) -> bool:
         aliases = []
         if isinstance(value, Tensor):
             aliases = sharing[StorageWeakRef(value.untyped_storage())]
-        if _writes_in_place(node):
+        if _writes_in_place(node) and node.target is not torch.ops.aten.detach_.default:
             is_seen = any(places[user] > places[node] for one in aliases for user in one.users)
             is_input = any(one.op == "placeholder" for one in aliases)
             if is_seen or is_input or node.args[0] not in aliases or not _out_of_place(node):

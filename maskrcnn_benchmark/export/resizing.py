@@ -337,8 +337,6 @@ def _sizing(rule: Augmentation) -> str:
         )
     if rule.fixed_size:
         return f"wanted = Constant <value_ints = {list(rule.fixed_size[::-1])}> ()"
-    if not rule.min_sizes[0]:
-        return "wanted = Identity (given)"
     return Template(_BY_ONE_FACTOR if rule.as_detectron2 else _BY_SHORT_SIDE).substitute(
         least=rule.min_sizes[0], most=rule.max_size, quotient=quotient
     )

@@ -152,7 +152,7 @@ class ExportedModel:
         self._vouch_for_runtime(metadata.get(CHECKED_IN))
         self._has_shrunk = False
         if canvas := self.session.canvas:
-            logger.info(
+            logger.warning(
                 "%s takes %s pixels. Each image is resized as for the model's checkpoint, shrunk "
                 "if it then does not fit, and padded at the bottom and right",
                 self.name,
@@ -166,7 +166,7 @@ class ExportedModel:
                 f"{self.name} is from an earlier release, whose files find other objects in "
                 f"OpenVINO. Export it again, or run it in {ONNXRUNTIME}."
             )
-        if self.runtime not in (ONNXRUNTIME, *json.loads(checked_in or "[]")):
+        if self.runtime not in (ONNXRUNTIME, f"{ONNXRUNTIME}:cpu", *json.loads(checked_in or "[]")):
             logger.warning(
                 "%s was not checked in %s when it was exported. Compare its scores there with "
                 "those in %s",

@@ -4,7 +4,6 @@ import copy
 import json
 from collections import Counter
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,12 +13,12 @@ import torch
 from onnx.numpy_helper import from_array, to_array
 from PIL import Image
 from tiny import tiny_config
+from tiny_exports import FAMILIES, MASK, NAMES, detector, eager, exported, saved
 from torch import nn
 from torchvision.ops import box_iou
 
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.config import default_config
-from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.engine import int8
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.errors import ExportError, InputError
@@ -32,7 +31,7 @@ from maskrcnn_benchmark.export.quantising import Quantiser
 from maskrcnn_benchmark.export.resizing import resizing_graph
 from maskrcnn_benchmark.export.runtime import ExportedModel, Session
 from maskrcnn_benchmark.export.tracing import outputs_of
-from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, build_detection_model
+from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN
 from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels
 from maskrcnn_benchmark.structures.classes import Classes
@@ -41,64 +40,6 @@ from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 from maskrcnn_benchmark.weights.storage import read_checkpoint
 
 pytestmark = pytest.mark.slow
-
-MASK, RETINANET = "e2e_mask_rcnn_R_18_FPN_1x", "retinanet/retinanet_R-50-FPN_1x"
-NAMES = ["007", "größe", 'a "b"', "猫"]
-OWN_SIZE = {"INPUT.MIN_SIZE_TEST": 235}
-"""The short side of the images that are compared, so that both sides see the same pixels."""
-MODERN = {
-    "MODEL.BOX_CONVENTION": "continuous",
-    "MODEL.ROI_ALIGN_ALIGNED": True,
-    "MODEL.ANCHOR_STYLE": "torchvision",
-}
-FAMILIES = {
-    "mask_c4": (
-        "e2e_mask_rcnn_R_50_C4_1x",
-        {"MODEL.BACKBONE.CONV_BODY": "R-18-C4", "MODEL.RPN.POST_NMS_TOP_N_TEST": 12},
-    ),
-    "keypoints_and_masks": (
-        MASK,
-        MODERN
-        | {
-            "MODEL.KEYPOINT_ON": True,
-            "MODEL.ROI_KEYPOINT_HEAD.SHARE_BOX_FEATURE_EXTRACTOR": False,
-            "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES": 3,
-            "MODEL.ROI_KEYPOINT_HEAD.RESOLUTION": 56,
-            "MODEL.RPN.MIN_SIZE": 6.0,
-            "MODEL.RPN.ANCHOR_SIZES": (32, 128, 256, 384, 512),
-        },
-    ),
-    "subclass_gn": (
-        "gn_baselines/e2e_faster_rcnn_R_50_FPN_Xconv1fc_1x_gn",
-        {
-            "MODEL.BACKBONE.CONV_BODY": "R-18-FPN",
-            "MODEL.META_ARCHITECTURE": "Halving",
-            "MODEL.CLS_AGNOSTIC_BBOX_REG": True,
-            "MODEL.ROI_HEADS.MIN_SIZE": 12.0,
-            "MODEL.RPN.NMS_THRESH": 0.0,
-            "DATALOADER.SIZE_DIVISIBILITY": 0,
-        },
-    ),
-    "retinanet": (
-        RETINANET,
-        {
-            "MODEL.BACKBONE.CONV_BODY": "R-18-FPN-RETINANET",
-            "MODEL.RETINANET.NUM_CONVS": 1,
-            "MODEL.RETINANET.PRE_NMS_TOP_N": 60,
-        },
-    ),
-    "fcos_vit": (
-        str(Path(__file__).parents[2] / "examples/fcos.yaml"),
-        {
-            "MODEL.BACKBONE.CONV_BODY": "timm/vit_tiny_patch16_224",
-            "MODEL.TIMM.OPTIONS": ("depth=1", "embed_dim=24", "out_indices=1"),
-            "MODEL.RETINANET_ON": True,
-            "MODEL.FCOS.NUM_CLASSES": 5,
-            "MODEL.FCOS.NUM_CONVS": 1,
-        },
-    ),
-    "plain": (MASK, {"MODEL.META_ARCHITECTURE": "Plain", "MODEL.MASK_ON": False}),
-}
 
 
 class Halving(GeneralizedRCNN):
@@ -134,50 +75,15 @@ def _own_families(monkeypatch):
         monkeypatch.setitem(META_ARCHITECTURES, family.__name__, family)
 
 
-def detector(name=MASK, settings=None):
-    """Seeded weights whose scores and boxes vary, and that find nothing where the input is zero."""
-    black_is_zero = {"INPUT.PIXEL_MEAN": [0.0] * 3, "INPUT.PIXEL_STD": [100.0, 120.0, 140.0]}
-    cfg = tiny_config(name, black_is_zero | (settings or {}))
-    torch.manual_seed(0)
-    model = build_detection_model(cfg).eval()
-    for key, layer in model.named_modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            nn.init.kaiming_normal_(layer.weight, a=1)
-            if key.endswith("bbox_pred"):
-                layer.weight.data *= 0.3
-        if key.endswith("cls_score"):
-            layer.weight.data *= 3
-            layer.bias.data[0] = 3.0
-    model.class_names, model.class_ids = NAMES, [3, 5, 8, 13]
-    return cfg, model
-
-
-def saved(folder, cfg, model):
-    DetectronCheckpointer(cfg, model, save_dir=folder).save("model")
-    return folder / "model.pth"
-
-
-@cache
-def exported(family):
-    name, settings = FAMILIES[family]
-    cfg, model = detector(name, settings | OWN_SIZE)
-    return cfg, model, detector_graph(cfg, model)
-
-
-@torch.no_grad()
-def eager(cfg, model, image):
-    form, multiple = InputFormat.of(cfg.INPUT), cfg.DATALOADER.SIZE_DIVISIBILITY
-    return model(augmentation(cfg, False).batch(image, form, multiple))[0]
-
-
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_detection_is_the_eager_models(family):
+def test_every_detection_is_the_eager_models(family, runtime):
     cfg, model, proto = exported(family)
     onnx.checker.check_model(proto, full_check=True)
     assert {node.domain for node in proto.graph.node} == {""} and not proto.functions
     assert [(entry.domain, entry.version) for entry in proto.opset_import] == [("", 18)]
     assert b'.py", line' not in proto.SerializeToString()
-    session = Session(proto.SerializeToString())
+    session = Session(proto.SerializeToString(), runtime)
     for size in (235, 301), (420, 235), (235, 235):
         found = session(textured(*size))
         wanted = outputs_of(eager(cfg, model, textured(*size)), torch.ones(2))
@@ -416,25 +322,6 @@ def test_frozen_norms_are_folded_into_the_weights():
     assert len(convs) > 20 and all(set(node.input[1:]) <= stored for node in convs)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"INPUT.ANTIALIAS": False}, {"INPUT.FIXED_SIZE": (80, 48)}],
-    ids=str,
-)
-def test_images_are_resized_as_test_images_are(settings):
-    cfg = tiny_config(MASK, {"INPUT.MAX_SIZE_TEST": 100} | settings)
-    session, rng = Session(resizing_graph(cfg).SerializeToString()), np.random.default_rng(0)
-    sizes = [(64, 64), (1, 1), (1, 900), (700, 2), (25, 200), (27, 200), (64, 100), (30, 300)]
-    for height, width in [*sizes, *rng.integers(1, 400, (40, 2)).tolist()]:
-        image = rng.integers(256, size=(height, width, 3), dtype=np.uint8)
-        view = augmentation(cfg, False).draw((width, height), rng)
-        wanted = np.zeros((*view.size[::-1], 3), np.uint8)
-        view.render(image, wanted)
-        found = session(image)["resized"].float()
-        torch.testing.assert_close(found, torch.tensor(wanted).float(), rtol=0, atol=2)
-        assert wanted.size < 1000 or np.abs(found.numpy() - wanted).mean() < 0.25
-
-
 def test_the_command_writes_a_file_that_describes_itself(maskrcnn, tmp_path):
     cfg, model = detector(MASK, {"MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS": True, "DTYPE": "auto"})
     model.adopt({"INPUT.TO_BGR255": False, "INPUT.PIXEL_STD": [0.4, 0.5, 0.6]})
@@ -448,7 +335,7 @@ def test_the_command_writes_a_file_that_describes_itself(maskrcnn, tmp_path):
     code, text = maskrcnn("export", weights, *flags, "MODEL.ROI_HEADS.DETECTIONS_PER_IMG", 2)
     assert code == 0, text
     assert "70x90: 2 detections, as in" in text and "437x301: 2 detections, as in" in text
-    assert "blank image, 70x90: 0 detections" in text
+    assert "blank image, 70x90: 0 detections" in text and "in onnxruntime and openvino" in text
     metadata = {entry.key: entry.value for entry in onnx.load(output).metadata_props}
     assert json.loads(metadata["class_names"]) == NAMES
     assert json.loads(metadata["class_ids"]) == [3, 5, 8, 13]
@@ -467,6 +354,8 @@ def test_the_command_writes_a_file_that_describes_itself(maskrcnn, tmp_path):
     scores = json.loads((output.parent / "scores_1/summary.json").read_text())
     assert list(scores["results"]["val"]) == ["bbox", "segm"] and scores["model"] == str(output)
     assert loaded.evaluate(tmp_path / "val") == scores["results"]
+    code, text = maskrcnn("test", output, "--data", tmp_path / "val", "--runtime", "openvino")
+    assert code == 0 and "not checked" not in text, text
 
 
 def test_the_check_notices_one_wrong_attribute():
@@ -496,6 +385,16 @@ def test_a_wrong_graph_is_not_written(maskrcnn, tmp_path, monkeypatch, threshold
     assert code == 1 and "have no match" in text and "a.onnx was not written" in text
     assert ("without the score threshold" in text) == (threshold > 0.5)
     assert output.read_bytes() == older
+
+
+def test_a_pyramid_level_of_one_cell_is_no_constant():
+    name, settings = FAMILIES["retinanet"]
+    cfg, model = detector(name, settings | {"INPUT.MIN_SIZE_TEST": 64})
+    proto = detector_graph(cfg, model)
+    assert "as in the eager model" in next(check(cfg, model, proto))
+    image = textured(64, 600)
+    wanted = outputs_of(eager(cfg, model, image), torch.ones(2))
+    assert unmatched(Session(proto.SerializeToString())(image), wanted, 1) == 0
 
 
 def test_ties_do_not_fail_the_check():
@@ -569,6 +468,10 @@ def test_a_size_that_python_reads_is_refused_unless_it_is_fixed(monkeypatch):
         (["model.pth", "--output", "a.onnx"], "--config-file"),
         (["model.pth", "--output", "a.onnx", "--image", "absent.jpg"], "absent.jpg"),
         (["model.pth", "--output", "a.safetensors", "--batch"], "for an .onnx file"),
+        (["model.pth", "--output", "a.safetensors", "--static", "64", "64"], "for an .onnx file"),
+        (["model.pth", "--output", "a.onnx", "--static", "64", "0"], "of 32 or more"),
+        (["model.pth", "--output", "a.onnx", "--static", "64", "64", "--batch"], "Choose one"),
+        (["model.pth", "--output", "a.onnx", "--runtime", "tflite"], "or openvino:DEVICE"),
         (["model.pth", "--output", "a.onnx", "--data", "."], "Add --int8"),
         (["model.pth", "--output", "a.onnx", "--int8", "--max-ap-loss", "nan"], "from 0 to 1"),
     ],
