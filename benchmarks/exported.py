@@ -44,7 +44,8 @@ def compare_int8(eager: Detector, float32: Path, data: Path) -> None:
 
 def largest_gap(checkpoint: str, arguments: argparse.Namespace, folder: Path) -> float:
     """Score one model in all its forms, and return how far a file's AP is from its own at most."""
-    eager = Detector.load(checkpoint, {"DTYPE": "float32"}, device="cpu")
+    # A file sees each image alone, where a test batch would pad it to its neighbours' size.
+    eager = Detector.load(checkpoint, {"DTYPE": "float32", "TEST.IMS_PER_BATCH": 1}, device="cpu")
     options = eager.cfg.INPUT
     width, height = arguments.static or options.FIXED_SIZE or (options.MAX_SIZE_TEST,) * 2
     files = {

@@ -74,6 +74,8 @@ class OnnxOptions:
             )
         if self.batch:
             raise InputError("--batch loops over images, and --static has no loop. Choose one.")
+        if self.int8:
+            raise InputError("--int8 does not quantise a --static file. Choose one.")
         return Canvas(*sides)
 
     def runtimes(self) -> list[str]:
