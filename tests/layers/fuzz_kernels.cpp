@@ -35,6 +35,8 @@ int winograd_lanes();
   void winograd_weight_gradient_##T(const WinogradArgs*, int); \
   void epilogue_forward_##T(const EpilogueArgs*, int);  \
   void epilogue_backward_##T(const EpilogueArgs*, int); \
+  void epilogue_bits_forward_##T(const EpilogueArgs*, int);  \
+  void epilogue_bits_backward_##T(const EpilogueArgs*, int); \
   void fold_forward_##T(const FoldArgs*, int);          \
   void fold_backward_##T(const FoldArgs*, int);         \
   void focal_loss_forward_##T(const FocalArgs*, int);   \
@@ -228,6 +230,8 @@ template <class T, auto forward, auto backward> void fuzz_focal_loss() {
               array(images * rows, [=] { return integer(-1, classes); }),
               filled(images * ceil_div(rows, FOCAL_ROWS), 0.f), nullptr, images, rows, classes,
               real(0, 1), between(0, 1) ? 2 : real(0, 5)};
+  a.anchors = between(1, 9);
+  a.bias = between(0, 1) ? array(a.anchors * classes, [] { return real(-5, 5); }) : nullptr;
   forward(&a, 1);
   T* gradient = filled(images * rows * classes, narrowed<T>(NAN));
   a.sums = array(images, [] { return real(0, 2); }), a.gradient = gradient;
@@ -281,6 +285,19 @@ template <class T, void forward(const EpilogueArgs*, int), void backward(const E
   backward(&b, 1);
 }
 
+template <class T, auto forward, auto backward> void fuzz_epilogue_bits() {
+  const i64 rows = length(5, 32), channels = 8 * between(1, 2), count = rows * channels;
+  auto values = [](i64 count) { return array(count, [] { return narrowed<T>(real(-1, 1)); }); };
+  T *y = values(count), *gated = values(count);
+  unsigned char* mask = filled<unsigned char>(count / 8, 0xff);
+  const EpilogueArgs a{y, wild() ? nullptr : values(count), wild() ? nullptr : values(channels), nullptr, rows, channels, 1, mask};
+  forward(&a, 1);
+  float* sums = wild() ? nullptr : filled(ceil_div(rows, EPILOGUE_ROWS) * channels, NAN);
+  const EpilogueArgs b{gated, values(count), wild() ? nullptr : values(count), sums, rows, channels, 1, mask};
+  backward(&b, 1);
+  for (i64 i = 0; i < count; ++i) REQUIRE(widen(y[i]) != 0 || widen(gated[i]) == 0);
+}
+
 template <class T, void forward(const FoldArgs*, int), void backward(const FoldArgs*, int)> void fuzz_fold() {
   const i64 outputs = between(0, 3), inputs = between(0, 4), window = between(1, 4), count = outputs * inputs * window;
   const float* norm = wild() ? nullptr : array(outputs, [] { return real(0, 1); });
@@ -323,7 +340,7 @@ const struct {
     WINOGRAD(f32) WINOGRAD(bf16)
 #define BOTH_WAYS(name, T) \
   {#name "_forward_" #T " " #name "_backward_" #T, fuzz_##name<T, name##_forward_##T, name##_backward_##T>},
-#define TYPED(T) BOTH_WAYS(focal_loss, T) BOTH_WAYS(roi_align, T) BOTH_WAYS(epilogue, T) BOTH_WAYS(fold, T)
+#define TYPED(T) BOTH_WAYS(focal_loss, T) BOTH_WAYS(roi_align, T) BOTH_WAYS(epilogue, T) BOTH_WAYS(epilogue_bits, T) BOTH_WAYS(fold, T)
     FOR_EACH_FLOAT_TYPE(TYPED)};
 
 }  // namespace

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from maskrcnn_benchmark.engine.steps.build import synthetic_batch
 from maskrcnn_benchmark.modeling.detector import build_detection_model
+from maskrcnn_benchmark.modeling.roi_heads.used_slots import skipping_unused_slots
 from maskrcnn_benchmark.weights.trained import Trained
 
 FAMILIES = {
@@ -61,9 +62,11 @@ class Transfers(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.found = []
+        self.operators = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
+        self.operators.add(func)
         if func in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
             tensors = [x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
             if len({tensor.device.type for tensor in tensors}) > 1:
@@ -92,6 +95,28 @@ def test_losses_are_float32_and_computed_on_the_gpu_alone(family, dtype):
             losses = model(images, targets)
     assert transfers.found == []
     assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mask", "retinanet"])
+def test_the_routes_of_training_alone_stay_on_the_gpu_too(family):
+    """With gradients, ReLUs keep bits and heads run in parts. Only a real GPU runs backward."""
+    cfg = tiny_config(*FAMILIES[family])
+    model = build_detection_model(cfg).train()
+    images, targets = synthetic_batch(cfg, 2, (96, 64))
+    with on_a_fake_gpu(model, torch.bfloat16) as move, torch.enable_grad():
+        for parameter in model.parameters():
+            parameter.requires_grad_()
+        images.pixels = move(images.pixels)
+        images.sizes = move(images.sizes)
+        targets = targets.map(move)
+        with (
+            skipping_unused_slots(lambda _, jobs: [job() for job in jobs]),
+            Transfers() as transfers,
+        ):
+            losses = model(images, targets)
+    assert transfers.found == [] and torch.ops.maskrcnn.rectify.default in transfers.operators
+    assert all(loss.requires_grad and loss.dtype == torch.float32 for loss in losses.values())
 
 
 @pytest.mark.slow
