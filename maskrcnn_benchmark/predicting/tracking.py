@@ -179,7 +179,7 @@ class Tracker:
         tracklets = self._library.tracks
         newborn = [tracklet for tracklet in tracklets if tracklet not in self._tracks]
         self._tracks = {tracklet: self._tracks.get(tracklet) or Track() for tracklet in tracklets}
-        by_number = {tracklet.tracker_id: track for tracklet, track in self._tracks.items()}
+        by_number = {tracklet.tracker_id: self._tracks[tracklet] for tracklet in tracklets}
         tracks = {}
         for row, number in zip(linked.data.get("row", ()), linked.tracker_id, strict=True):
             if number >= 0:
