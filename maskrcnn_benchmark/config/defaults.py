@@ -284,6 +284,8 @@ KEYS: dict[str, Key] = {
     "MODEL.SKIP_WEIGHTS": Key((),
         "The layers that a new run does not load from MODEL.WEIGHT, by name or shell-style "
         "pattern.", item=str),
+    "MODEL.KEEP_CLASSES": Key(False,
+        "Keep the classes of MODEL.WEIGHT that the data does not label, beside the data's own."),
     "MODEL.FREEZE": Key((),
         "The layers that are not trained, by name or shell-style pattern.", item=str),
     "MODEL.UNFREEZE_AT": Key(0,
@@ -768,6 +770,9 @@ KEYS: dict[str, Key] = {
     "SOLVER.MUON_LAYERS": Key("all",
         'The hidden layers that Muon updates: "all", or only the "added" ones of SOLVER.HEADS_LR.',
         one_of("all", "added")),
+    "SOLVER.SHARED_STEPS": Key(75,
+        "With MODEL.KEEP_CLASSES, the layers that all classes share learn only as much as in this "
+        "many steps. More serves the data's classes, and fewer the kept ones.", NOT_NEGATIVE),
     "SOLVER.LR_FACTORS": Key((),
         "Factors for the learning rates of layers, by name or shell-style pattern, as in "
         '"decoder=0.7".', LAYER_FACTOR, item=str),

@@ -74,9 +74,9 @@ def build_datasets(
 ) -> list[DetectionDataset]:
     """Build and check a detector's data set for each entry of DATASETS.TRAIN or DATASETS.TEST.
 
-    All are labelled by `classes`, or else by the union of their own. A hold-out follows the
-    `record` of the weights. With `measures`, images of over 8 bits get an intensity range if the
-    config has none. Without `needs_images`, only the labels are checked.
+    All are labelled by `classes`, or else by the union of their own, or for MODEL.KEEP_CLASSES by
+    both. A hold-out follows the `record` of the weights. With `measures`, images of over 8 bits get
+    an intensity range if the config has none. Without `needs_images`, only the labels are checked.
     """
     entries = _entries(cfg, is_train)
     if is_train and not entries:
@@ -92,6 +92,8 @@ def build_datasets(
         data_classes = data_classes.by_id()
     if classes is None:
         classes = data_classes
+    elif is_train and cfg.MODEL.KEEP_CLASSES:
+        classes = classes.extended_by(data_classes)
     if measures and not cfg.INPUT.INTENSITY_RANGE:
         fit_intensities(tabled)
     for dataset in tabled:

@@ -46,6 +46,8 @@ from maskrcnn_benchmark.engine.steps.build import build_step, is_own_loader
 from maskrcnn_benchmark.engine.steps.plain import Step, StepOptions
 from maskrcnn_benchmark.engine.summary import write_run_summary
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.results import USUAL_THRESHOLD
+from maskrcnn_benchmark.modeling.class_layers import class_layers_of
 from maskrcnn_benchmark.modeling.detector import (
     build_detection_model,
     classes_of_model,
@@ -54,13 +56,15 @@ from maskrcnn_benchmark.modeling.detector import (
 from maskrcnn_benchmark.modeling.detector.family import Network
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
-from maskrcnn_benchmark.structures.model_info import set_info
+from maskrcnn_benchmark.structures.classes import Classes, plain_name
+from maskrcnn_benchmark.structures.model_info import info_of, set_info
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.devices import deterministic, dtype_name
 from maskrcnn_benchmark.utils.seeds import seed_everything
 from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.changes import differ
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer, DetectronCheckpointer
+from maskrcnn_benchmark.weights.class_rows import SavedRows, classes_to_keep
 from maskrcnn_benchmark.weights.storage import Checkpoint
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
@@ -116,6 +120,9 @@ class Run:
         arguments = {"iteration": 0, **checkpointer.restore(source, checkpoint, resumes)}
         if not resumes:
             set_info(model, data_record=record_of(model).inherited().plain())
+        if cfg.MODEL.KEEP_CLASSES and not resumes:
+            kept = classes_to_keep(checkpoint)
+            set_info(model, classes=kept.classes, thresholds=kept.thresholds)
         if distributed:
             allow_unused = cfg.MODEL.ALLOW_UNUSED_PARAMETERS or cfg.MODEL.UNFREEZE_AT > 0
             allow_unused |= isinstance(model, Network) and model.has_unused_parameters()
@@ -138,6 +145,11 @@ class Run:
         """The folder that the run writes to. Empty if it writes nothing."""
         return getattr(self.checkpointer, "save_dir", "")
 
+    @property
+    def kept_classes(self) -> dict[str, float]:
+        """The classes that only the starting weights know, each with its score threshold."""
+        return self.arguments.get("kept_classes", {})
+
     def choose_step(self) -> Step:
         """Build the training step, and keep it as `step`.
 
@@ -155,7 +167,8 @@ class Run:
         self._name_classes()
         self.fit_settings_to_data()
         tables = self.training_tables()
-        if tables and (scale := TrainedScale.of(tables, len(tables[0].classes))):
+        knows_sizes = tables and not self.kept_classes  # The data does not show those of others.
+        if knows_sizes and (scale := TrainedScale.of(tables, len(tables[0].classes))):
             set_info(network, trained_scale=scale.plain())
         if isinstance(network, Network):
             passes = comm.get_world_size() * StepOptions.passes_of(self.cfg)
@@ -171,11 +184,15 @@ class Run:
         if not (hasattr(self, "step") and is_own_loader(self.loader)):
             self.choose_step()
 
-    def training_tables(self) -> list[AnnotationTable]:
-        """The annotation tables of the training data. A user's own data set has none."""
+    def training_sets(self) -> list[TableDataset]:
+        """The parts of the training data that have tables. A user's own data set has none."""
         dataset = self.loader.dataset
         parts = getattr(dataset, "datasets", [dataset])
-        return [part.table for part in parts if isinstance(part, TableDataset)]
+        return [part for part in parts if isinstance(part, TableDataset)]
+
+    def training_tables(self) -> list[AnnotationTable]:
+        """The annotation tables of the training data."""
+        return [part.table for part in self.training_sets()]
 
     def _name_classes(self) -> None:
         """Give the model its class names, and carry the weights' rows over to classes that stay.
@@ -185,6 +202,8 @@ class Run:
         dataset = self.loader.dataset
         classes = classes_of([dataset])
         known = classes_of_model(self.model)
+        if self.cfg.MODEL.KEEP_CLASSES:
+            self._check_keeping()
         if not classes:
             return
         if known and (self.iteration or set(known.names) == set(classes.names)):
@@ -194,11 +213,40 @@ class Run:
         if rows := getattr(self.checkpointer, "class_rows", None):
             tables = self.training_tables()
             taught = [t.classes.names[n - 1] for t in tables for n in set(t.labels.tolist())]
-            rows.warn_of_lost(taught or classes.names)
+            if self.cfg.MODEL.KEEP_CLASSES:
+                self._note_kept(rows, classes, taught)
+            else:
+                rows.warn_of_lost(taught or classes.names)
             self.start_knows_classes = rows.knows(taught or classes.names)
             rows.carry_over(unwrap(self.model), classes.names)
             self.checkpointer.class_rows = None
         name_classes(self.model, classes)
+        if self.kept_classes:
+            for part in self.training_sets():  # The run's `labels.json` is made of these.
+                part.categories = dict(zip(classes.ids, classes.names, strict=True))
+
+    def _check_keeping(self) -> None:
+        """Refuse MODEL.KEEP_CLASSES for a model or for data with which classes would be lost."""
+        dataset = self.loader.dataset
+        has_only_tables = len(self.training_sets()) == len(getattr(dataset, "datasets", [dataset]))
+        has_class_rows = any(class_layers_of(unwrap(self.model)).values())
+        if not (has_only_tables and has_class_rows and classes_of_model(self.model)):
+            raise InputError(
+                "MODEL.KEEP_CLASSES needs `train` or `fit`, data in files of labels, and a "
+                "detector that declares its `class_layers`. Set it to False."
+            )
+
+    def _note_kept(self, rows: SavedRows, classes: Classes, taught: Sequence[str]) -> None:
+        """Have checkpoints hold the classes that are kept, and the tensors that start fresh."""
+        start = info_of(self.model)
+        thresholds = dict(zip(map(plain_name, start.classes.names), start.thresholds))
+        kept = [name for name in classes.names if name not in taught and rows.knows([name])]
+        self.arguments["kept_classes"] = {
+            name: thresholds.get(plain_name(name), USUAL_THRESHOLD) for name in kept
+        }
+        fresh = self.checkpointer.report.fresh
+        self.arguments["fresh_tensors"] = [key for key in fresh if key not in rows.tensors]
+        set_info(self.model, thresholds=())
 
     def fit_settings_to_data(self) -> None:
         """The one stage after `resolve`: take over what only the training data can decide.

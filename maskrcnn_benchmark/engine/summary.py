@@ -56,6 +56,7 @@ def write_run_summary(run: "Run", trainer: Trainer) -> None:
         best_iteration=best.get("iteration"),
         chosen_by=next(iter(best.get("score", {})), None),
         learned_nothing=diagnosis,
+        kept_classes=run.kept_classes,
         trained_images=run.trained_images,
         changes=run.arguments.get("changes", []),
         origins=run.arguments.get("origins", {}),

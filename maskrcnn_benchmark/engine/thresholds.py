@@ -1,7 +1,7 @@
 """Store the suggested score thresholds with a run's models, once the run has ended."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from maskrcnn_benchmark.engine.evaluator import Evaluator, Results, TestSet
@@ -29,6 +29,7 @@ def store_thresholds(folder: str, evaluator: Evaluator) -> None:
     """
     run = RunFolder(folder)
     summary = run.read_summary()
+    kept = summary.get("kept_classes", {})
     models = [
         (run.final_checkpoint, summary.get("results") or {}, ""),
         (run.best_checkpoint, summary.get("best") or {}, run_files.BEST_RESULTS),
@@ -37,7 +38,7 @@ def store_thresholds(folder: str, evaluator: Evaluator) -> None:
         scored = [data for data in evaluator.sets if _has_objects(results.get(data.name, {}))]
         if path.is_file() and scored:
             try:
-                _store_in_checkpoint(path, scored, subfolder, results)
+                _store_in_checkpoint(path, scored, subfolder, results, kept)
             except (InputError, OSError) as error:
                 logger.warning("No thresholds were stored in %s: %s", path, error)
 
@@ -48,14 +49,18 @@ def _has_objects(metrics: Metrics) -> bool:
 
 
 def _store_in_checkpoint(
-    path: Path, sets: Sequence[TestSet], subfolder: str, results: Results
+    path: Path, sets: Sequence[TestSet], subfolder: str, results: Results, kept: Mapping[str, float]
 ) -> None:
-    """Add the thresholds to one checkpoint and log them, unless it does not name its classes."""
+    """Add the thresholds to one checkpoint and log them, unless it does not name its classes.
+
+    The `kept` classes of the starting weights keep their thresholds too.
+    """
     checkpoint = read_checkpoint(path)
     names = checkpoint.get("class_names")
     if not names:
         return
-    thresholds = _suggest_thresholds(names, sets, subfolder, results)
+    suggested = _suggest_thresholds(names, sets, subfolder, results)
+    thresholds = [kept.get(name, own) for name, own in zip(names, suggested, strict=True)]
     checkpoint["thresholds"] = thresholds
     write_checkpoint(path, checkpoint)
     pairs = zip(names[:_MOST_LOGGED], thresholds)

@@ -20,6 +20,12 @@ def log_outcome(cfg: Config) -> None:
     folder = RunFolder(cfg.OUTPUT_DIR)
     summary = folder.read_summary()
     _log_best_scores(summary)
+    if kept := summary.get("kept_classes"):
+        logger.info(
+            "The model keeps %d class(es) that the data does not label. To see how well, give "
+            "labelled images of them to `maskrcnn test`.",
+            len(kept),
+        )
     if has_start_won(summary):
         logger.warning(
             "Training did not improve on the starting weights, so they stay this run's model. "

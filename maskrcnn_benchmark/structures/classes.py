@@ -67,6 +67,10 @@ class Classes:
         }
         return replace(self, names=tuple(renamed.get(name, name) for name in self.names))
 
+    def extended_by(self, other: "Classes") -> "Classes":
+        """These classes, spelled as `other` spells them, and then the further ones of `other`."""
+        return Classes.union([self.spelled_as(other), other])
+
     @staticmethod
     def numbered(count: int) -> "Classes":
         """Classes called "class 1" to "class `count`", for weights that do not name theirs."""

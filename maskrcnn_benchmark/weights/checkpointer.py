@@ -45,7 +45,16 @@ _OWN_KEYS = (
     *STORED_TYPES,
 )
 """The entries that `restore` uses itself, and does not hand back."""
-_PROGRESS_KEYS = ("iteration", "trainer", "changes", "commands", "origins", "requested")
+_PROGRESS_KEYS = (
+    "iteration",
+    "trainer",
+    "changes",
+    "commands",
+    "origins",
+    "requested",
+    "kept_classes",
+    "fresh_tensors",
+)
 """The entries that say how far a run has come. A new run from its weights does not get them."""
 
 

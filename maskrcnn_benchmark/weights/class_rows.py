@@ -1,19 +1,41 @@
 """Keep what starting weights know about the classes that the new data shares with them."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.class_layers import ClassRows, class_layers_of
-from maskrcnn_benchmark.structures.classes import plain_name
+from maskrcnn_benchmark.structures.classes import Classes, plain_name
+from maskrcnn_benchmark.structures.model_info import ModelInfo
 from maskrcnn_benchmark.utils.logger import escaped
+from maskrcnn_benchmark.weights.storage import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 100
+_UNUSED_ID = re.compile(r"N/A( \d+)?")
+"""The name of a row that stands for one of COCO's ids without a class."""
+
+
+def classes_to_keep(weights: Checkpoint) -> ModelInfo:
+    """The classes of starting weights, with any thresholds, for MODEL.KEEP_CLASSES."""
+    saved = ModelInfo.from_dict(weights)
+    names = saved.classes.names
+    if not names:
+        raise InputError(
+            "MODEL.KEEP_CLASSES is True, but the starting weights name no classes. Set "
+            "MODEL.WEIGHT to a trained detector, such as a run's folder."
+        )
+    ids = saved.classes.ids or range(1, len(names) + 1)
+    used = [index for index, name in enumerate(names) if not _UNUSED_ID.fullmatch(name)]
+    classes = Classes(tuple(names[n] for n in used), tuple(ids[n] for n in used))
+    thresholds = tuple(saved.thresholds[n] for n in used) if saved.thresholds else ()
+    return ModelInfo(classes, thresholds=thresholds)
 
 
 class _ClassLayer(NamedTuple):
@@ -52,11 +74,13 @@ class SavedRows:
         """Warn of the weights' classes that are not among `taught`, which the new data labels."""
         kept = set(map(plain_name, taught))
         lost = [name for name in self.names if plain_name(name) not in kept]
+        lost = [name for name in lost if not _UNUSED_ID.fullmatch(name)]
         if lost and self.tensors:
             more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
             logger.warning(
                 "The data has no labels of %d class(es) of the weights, which the model will "
-                "lose: %s. To keep them, give their data too, with another --data",
+                "lose: %s. To keep them, give their data too, with another --data, or set "
+                "MODEL.KEEP_CLASSES True",
                 len(lost),
                 escaped(", ".join(lost[:_MOST_NAMED]) + more),
             )

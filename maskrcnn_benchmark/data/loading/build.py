@@ -42,11 +42,13 @@ from maskrcnn_benchmark.data.loading.tiling import Tiling
 from maskrcnn_benchmark.data.loading.views import TestViews, augmentation, padded
 from maskrcnn_benchmark.data.media.channels import raster_channels
 from maskrcnn_benchmark.data.record import DataRecord
+from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.data.transforms import build_transforms
 from maskrcnn_benchmark.data.transforms.transforms import Compose, RandomView
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe, merging_threshold
 from maskrcnn_benchmark.modeling.detector.family import PROPOSALS
+from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.utils import comm
@@ -321,6 +323,15 @@ def evaluation_loaders(
         loader.views = views
         loader.tiling = Tiling.of(given) if is_path(entry) else Tiling.of(given).for_benchmark()
     return loaders
+
+
+def prediction_loader(cfg: Config, table: AnnotationTable, distributed: bool) -> EvaluationLoader:
+    """Build a loader that shows a table's images as `predict` sees them, whole or in tiles."""
+    dataset = TableDataset(table)
+    dataset.pixels = Pixels(cfg.MODEL.BOX_CONVENTION)
+    loader = _evaluation_loader(cfg, [dataset], distributed)
+    loader.tiling = Tiling.of(cfg)
+    return loader
 
 
 def merged_views(cfg: Config, classes: Classes | None = None) -> TestViews | None:

@@ -9,6 +9,7 @@ from maskrcnn_benchmark.engine.hooks.averaging import WeightAverage
 from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
 from maskrcnn_benchmark.engine.hooks.final_scores import BestModelTest
 from maskrcnn_benchmark.engine.hooks.freezing import Freezer
+from maskrcnn_benchmark.engine.hooks.kept_classes import KeptLayers, PseudoLabelling
 from maskrcnn_benchmark.engine.hooks.monitor import Monitor
 from maskrcnn_benchmark.engine.hooks.previews import Previews
 from maskrcnn_benchmark.engine.hooks.profiling import DataWatch
@@ -22,6 +23,7 @@ from maskrcnn_benchmark.engine.hooks.validation import (
 )
 from maskrcnn_benchmark.engine.loop import HOOKS, Hook, Trainer
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
+from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer
 from maskrcnn_benchmark.weights.run_folder import RunFolder
@@ -41,6 +43,8 @@ def build_hooks(run: "Run", evaluator: Evaluator | None, final_test: bool) -> li
     hooks: list[Hook] = []
     if cfg.MODEL.FREEZE:
         hooks.append(Freezer(cfg.MODEL.FREEZE, end=cfg.MODEL.UNFREEZE_AT))
+    if run.kept_classes:
+        hooks += _keeping_hooks(run)
     if solver.EMA_DECAY:
         hooks.append(
             WeightAverage(run.model, solver.EMA_DECAY, solver.EMA_PERIOD, solver.EMA_START)
@@ -72,6 +76,17 @@ def build_hooks(run: "Run", evaluator: Evaluator | None, final_test: bool) -> li
             budget.limit_evaluations(final, EvaluationSchedule.never(), final_test=True)
         hooks.append(BestModelTest(final, run.folder))
     return hooks
+
+
+def _keeping_hooks(run: "Run") -> list[Hook]:
+    """The hooks that keep the classes which only the starting weights know."""
+    names = info_of(run.model).classes.names
+    thresholds = {names.index(name) + 1: least for name, least in run.kept_classes.items()}
+    fresh = set(run.arguments["fresh_tensors"])
+    return [
+        PseudoLabelling(run.cfg, run.training_sets(), thresholds),
+        KeptLayers(run.model, thresholds.keys(), fresh, run.cfg.SOLVER.SHARED_STEPS),
+    ]
 
 
 def _validation_hooks(

@@ -113,8 +113,8 @@ def import_detector(state: Mapping[str, Tensor], name: str = "") -> Checkpoint:
         del conventions["MODEL.FROZEN_BN_EPS"]  # A frozen norm's state does not show it.
     model = {_renamed(key, one_stage, has_norms): value for key, value in state.items()}
     checkpoint: Checkpoint = {"model": model, "conventions": conventions}
-    if has_norms and not one_stage:
-        checkpoint["own_settings"] = _second_architecture(model)
+    if not one_stage:
+        checkpoint["own_settings"] = _rcnn_settings(model, has_norms)
     name = name or _coco_model_like(model)
     if name:
         names = published(name).meta["categories"][1:]
@@ -124,18 +124,22 @@ def import_detector(state: Mapping[str, Tensor], name: str = "") -> Checkpoint:
     return checkpoint
 
 
-def _second_architecture(model: Mapping[str, Tensor]) -> dict[str, object]:
-    """The settings by which the v2 R-CNNs differ from the first ones.
+def _rcnn_settings(model: Mapping[str, Tensor], has_norms: bool) -> dict[str, object]:
+    """The heads that an R-CNN has, and the layers by which the v2 models differ from the first.
 
     Their batch norms are frozen. That suits small batches, and lets the step be captured.
     """
+    heads = {key.split(".")[1] for key in model if key.startswith("roi_heads.")}
     settings: dict[str, object] = {
-        "MODEL.FPN.NORM": "FrozenBN",
-        "MODEL.RPN.NUM_CONVS": 2,
-        "MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR": "FPNXconv1fcFeatureExtractor",
-        "MODEL.ROI_BOX_HEAD.NORM": "FrozenBN",
+        "MODEL.MASK_ON": "mask" in heads,
+        "MODEL.KEYPOINT_ON": "keypoint" in heads,
     }
-    if any(key.startswith("roi_heads.mask.") for key in model):
+    if has_norms:
+        settings["MODEL.FPN.NORM"] = "FrozenBN"
+        settings["MODEL.RPN.NUM_CONVS"] = 2
+        settings["MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR"] = "FPNXconv1fcFeatureExtractor"
+        settings["MODEL.ROI_BOX_HEAD.NORM"] = "FrozenBN"
+    if has_norms and "mask" in heads:
         settings["MODEL.ROI_MASK_HEAD.NORM"] = "FrozenBN"
     return settings
 
