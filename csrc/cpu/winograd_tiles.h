@@ -8,7 +8,7 @@ typedef unsigned short Halves __attribute__((vector_size(2 * LANES), aligned(2),
 constexpr int PANEL = 2 * LANES, POINTS = 36;
 constexpr i64 BLOCK_TILES = 48, FEW_TILES = 96, SUMMED_TILES = 96;
 constexpr i64 PIECE = 48;  // With few tiles, the weights of this many channels are transformed at a time.
-constexpr i64 AHEAD = 8;  // Weights come from memory at long strides, so they are fetched this early.
+constexpr i64 AHEAD = 8;  // Weights and pixels come from memory at long strides, so they are fetched this early.
 constexpr i64 SKEW = 16;  // keeps the planes of the points out of each other's cache sets
 
 // The points are 0, +-A, +-B and infinity. These round several times less than +-1 and +-2.
@@ -139,6 +139,7 @@ SHARED_FN void spread(const WinogradArgs& a, const T* map, i64 channels, i64 ind
   }
   for (i64 c = 0; c < words; c += LANES) {
     auto load = [&](int part, int y, int x) INLINE {
+      if (y >= 2 && x >= 2) __builtin_prefetch(map + (starts[part] + (y * width + x + AHEAD) * channels + c));
       const bool exists = is_inside || tiles[part].has(a, y - MARGIN, x - MARGIN);
       return exists ? read(map + (starts[part] + (y * width + x) * channels + c)) : Lanes{};
     };
@@ -194,13 +195,16 @@ template <bool ADDS> void convolve(const Block& b, const Weights& w, float* prod
   for (int point = 0; point < POINTS; ++point) {
     for (i64 t = 0; t < b.rows; t += ROWS) {
       const float *left = b.points + point * b.plane + t * b.line + w.first, *right = w.points + point * w.plane();
-      const float* ahead = t < LANES ? right + w.plane() + t / ROWS * w.count * 16 : left + ROWS * b.line;
+      // A piece may come from memory, so the next point's weights are fetched at an even pace.
+      const i64 step = w.count <= PIECE ? ceil_div(PANEL * ROWS, b.rows) : 16;
+      const float* ahead = right + w.plane() + t / ROWS * w.count * step;
+      if (t >= LANES && w.count > PIECE) ahead = left + ROWS * b.line;
       for (int row = 0; row < ROWS && w.count <= PIECE; ++row) {
         for (i64 c = 0; c < w.count; c += 16) __builtin_prefetch(left + b.plane + row * b.line + c);
       }
       float* out = products + point * b.product_plane + t * PANEL;
-      if (b.count - t > ROWS / 2) multiply<ADDS>(left, b.line, 1, right, w.count, out, ahead, 16);
-      else multiply<ADDS, ROWS / 2>(left, b.line, 1, right, w.count, out, ahead, 16);
+      if (b.count - t > ROWS / 2) multiply<ADDS>(left, b.line, 1, right, w.count, out, ahead, step);
+      else multiply<ADDS, ROWS / 2>(left, b.line, 1, right, w.count, out, ahead, step);
     }
   }
 }
@@ -221,6 +225,8 @@ template <class T> void gather_outputs(const WinogradArgs& a, const Block& b, i6
           [&](int y, int x, const Lanes& value) INLINE {
             if (!is_inside && !tile.has(a, y, x)) return;
             const i64 at = (tile.pixel + y * width + x) * outputs + channel;
+            __builtin_prefetch(result + at + AHEAD * outputs, 1);
+            if (residual) __builtin_prefetch(residual + at + AHEAD * outputs);
             const Lanes sum = residual ? value + bias + read(residual + at) : value + bias;
             write(result + at, relu ? (sum < 0 ? Lanes{} : sum) : sum);
           });
@@ -314,7 +320,8 @@ template <class T> void forward(const WinogradArgs& a, int threads) {
   float* points = scratch<SHARED>(panels * each_panel);
   auto weights = [&](i64 panel) { return Weights{panel, 0, words, points + panel * each_panel}; };
   parallel_for(panels, threads, [&](i64 panel) { spread_weights(a, weights(panel)); });
-  const i64 rounds = ceil_div(tiles, BLOCK_TILES * threads), each = ceil_div(tiles, rounds * threads * ROWS) * ROWS;
+  const i64 most = words <= 128 ? BLOCK_TILES / 2 : BLOCK_TILES;  // Few weights stay in the cache beside a small block.
+  const i64 rounds = ceil_div(tiles, most * threads), each = ceil_div(tiles, rounds * threads * ROWS) * ROWS;
   parallel_for(ceil_div(tiles, each), threads, [&](i64 index) {
     Block block(a, index * each, lesser(each, tiles - index * each));
     block.points = scratch<OWN>(POINTS * (block.plane + block.product_plane));
