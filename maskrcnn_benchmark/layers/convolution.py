@@ -263,7 +263,8 @@ def conv2d(
         is_onednn = _suits_onednn(x, residual, groups) and not native.takes_gpu_routes(x)
         packs = is_onednn and not is_winograd and groups == 1
         packing = (tuple(padding), tuple(geometry[0]), tuple(dilation)) if packs else None
-        weight, bias = _prepared_weights(weight, bias, norm, norm and norm.eps, form, packing)
+        eps = None if norm is None else norm.eps
+        weight, bias = _prepared_weights(weight, bias, norm, eps, form, packing)
     else:
         weight, bias = _weights_in(form, weight, bias, norm)
     if x.is_cuda and torch.compiler.is_compiling():  # The compiler fuses what it can see.

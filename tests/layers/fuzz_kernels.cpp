@@ -10,6 +10,7 @@
 #include "assignment.h"
 #include "cpu/deformable_attention.h"
 #include "cpu/mask_encoding.h"
+#include "cpu/max_pooling.h"
 #include "cpu/winograd.h"
 #include "epilogue.h"
 #include "focal_loss.h"
@@ -30,7 +31,9 @@ void match_assign(const MatchArgs*, int);
 void mask_targets(const MaskTargetArgs*, int);
 void encode_masks(const EncodeArgs*, int);
 int winograd_lanes();
+void winograd_points(const WinogradArgs*, int);
 #define DECLARE(T)                                      \
+  void max_pooling_##T(const MaxPoolingArgs*, int);     \
   void winograd_forward_##T(const WinogradArgs*, int);  \
   void winograd_weight_gradient_##T(const WinogradArgs*, int); \
   void epilogue_forward_##T(const EpilogueArgs*, int);  \
@@ -315,11 +318,26 @@ template <class T, auto forward, auto weight_gradient> void fuzz_winograd() {
   T one, unset;
   store(one, 1), store(unset, NAN);
   T* y = filled(pixels * outputs, unset);
-  const WinogradArgs a{filled(pixels * inputs, one), filled(9 * inputs * outputs, 1.f), filled(outputs, 0.f), nullptr, y,
-                       images, height, width, inputs, outputs, {9 * inputs, 9, 3, 1}, between(0, 1), 1, lanes};
+  WinogradArgs a{filled(pixels * inputs, one), filled(9 * inputs * outputs, 1.f), filled(outputs, 0.f), nullptr, y,
+                 images, height, width, inputs, outputs, {9 * inputs, 9, 3, 1}, between(0, 1), 1, lanes};
+  if (lanes < 32 && between(0, 1)) {
+    a.points = filled(outputs / (2 * lanes) * 36 * (48 * 2 * lanes + 16), NAN);
+    winograd_points(&a, 1);
+  }
   forward(&a, int(between(1, 3)));
   for (i64 i = 0; i < pixels * outputs; ++i) REQUIRE(widen(y[i]) > 0.8f * inputs && widen(y[i]) < 9.5f * inputs);
   weight_gradient(&a, 1);
+}
+
+template <class T, auto pool> void fuzz_max_pooling() {
+  const i64 images = between(1, 2), height = between(1, 5), width = between(1, 5), channels = between(1, 9);
+  const i64 count = images * ceil_div(height, 2) * ceil_div(width, 2) * channels;
+  T one, unset;
+  store(one, 1), store(unset, NAN);
+  T* y = filled(count, unset);
+  const MaxPoolingArgs a{filled(images * height * width * channels, one), y, images, height, width, channels};
+  pool(&a, 1);
+  for (i64 i = 0; i < count; ++i) REQUIRE(widen(y[i]) == 1);
 }
 
 const struct {
@@ -335,9 +353,11 @@ const struct {
     {"mask_targets", fuzz_mask_targets},
     {"encode_masks", fuzz_encode_masks},
 #define WINOGRAD(T)                                                       \
-  {"winograd_forward_" #T " winograd_weight_gradient_" #T,                \
+  {"winograd_points winograd_forward_" #T " winograd_weight_gradient_" #T, \
    fuzz_winograd<T, winograd_forward_##T, winograd_weight_gradient_##T>},
     WINOGRAD(f32) WINOGRAD(bf16)
+#define POOLING(T) {"max_pooling_" #T, fuzz_max_pooling<T, max_pooling_##T>},
+    FOR_EACH_FLOAT_TYPE(POOLING)
 #define BOTH_WAYS(name, T) \
   {#name "_forward_" #T " " #name "_backward_" #T, fuzz_##name<T, name##_forward_##T, name##_backward_##T>},
 #define TYPED(T) BOTH_WAYS(focal_loss, T) BOTH_WAYS(roi_align, T) BOTH_WAYS(epilogue, T) BOTH_WAYS(epilogue_bits, T) BOTH_WAYS(fold, T)
