@@ -14,6 +14,7 @@ from maskrcnn_benchmark.modeling.hub.attention import speed_up_attention
 
 FROZEN_EPS = 1e-5
 _BOX_HEAD = re.compile(r"bbox_(predictor|embed|head)(\.\d+)?$|\.integral$")
+_REFINING_HEAD = re.compile(r"bbox_(embed|head)(\.\d+)?$")
 
 
 def _conv_layer(layer: Any, x: Tensor) -> Tensor:
@@ -79,9 +80,9 @@ def _in_float32(head: nn.Module, x: Tensor, *more: Tensor) -> Tensor:
 
 
 def _last_in_float32(head: Any, x: Tensor) -> Tensor:
-    """Run a box head of LW-DETR or RF-DETR, in training with only its last layer in float32.
+    """Run a head that refines boxes, in training with only its last layer in float32.
 
-    It gives offsets as shares of a box's side, which the rounding of hidden layers hardly moves.
+    It gives only offsets from them, which the rounding of its hidden layers hardly moves.
     """
     if not (head.training and torch.is_autocast_enabled(x.device.type)):
         return _in_float32(head, x)
@@ -123,7 +124,6 @@ def fuse(network: nn.Module) -> None:
                 norm.eps = FROZEN_EPS
                 setattr(parent, name, norm)
     speed_up_attention(network)
-    has_groups = any(hasattr(module, "group_detr") for module in network.modules())
     for name, module in network.named_modules():
         forward: Callable[..., Tensor] | None = None
         if isinstance(getattr(module, "normalization", None), FrozenBatchNorm2d):
@@ -132,7 +132,7 @@ def fuse(network: nn.Module) -> None:
         elif _is_plain_timm_block(module):
             forward = _timm_block
         elif _BOX_HEAD.search(name) and not isinstance(module, nn.ModuleList):
-            forward = _last_in_float32 if has_groups else _in_float32
+            forward = _last_in_float32 if _REFINING_HEAD.search(name) else _in_float32
         elif type(module).__name__.endswith("LearnableAffineBlock"):
             forward = _affine
         elif name.endswith("input_projection"):
