@@ -164,7 +164,7 @@ def time_hub_steps(side: str, weights: Path, data: Path, steps: int, dtype: str)
     settings |= {"MODEL.DEVICE": "cpu", "MODEL.MASK_ON": False, "INPUT.SCALE_JITTER": (1, 1)}
     settings |= {"SOLVER.IMS_PER_BATCH": 2, "DATALOADER.NUM_WORKERS": 0}
     cfg = _configure(data, None, settings | _EVERY_LAYER)
-    batches = list(itertools.islice(_batches(cfg), 1 + steps))
+    batches = list(itertools.islice(_batches(cfg), UNTIMED_STEPS + steps))
     torch.manual_seed(0)
     if side == "peer":
         step = build_transformers(cfg, str(weights))[1]
@@ -178,7 +178,7 @@ def time_hub_steps(side: str, weights: Path, data: Path, steps: int, dtype: str)
         started = clock()
         step(*batch)
         times.append(clock() - started)
-    return times[1:]
+    return times[UNTIMED_STEPS:]
 
 
 def build_transformers(cfg: Config, name: str) -> tuple[Any, Callable[[Any, Any], None]]:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import Arguments, Kernel, launch
+from maskrcnn_benchmark.layers.native import Arguments, Field, Kernel, launch
 
 UNMATCHED = -1
 WORST_COST = 1e9
@@ -24,7 +24,7 @@ def _native(costs: Tensor, counts: Tensor) -> Tensor:
     reals = costs.new_empty(problems, 3, max(queries, slots), dtype=torch.float64)
     integers = costs.new_empty(problems, 4, max(queries, slots), dtype=torch.int32)
     tensors = [costs.float().contiguous(), counts.contiguous(), chosen, reals, integers]
-    fields = [*tensors, problems, queries, slots, WORST_COST]
+    fields: list[Field] = [*tensors, problems, queries, slots, WORST_COST]
     launch("assignment", "assign", fields, grid=(problems, 1), block=_THREADS)
     return chosen
 
