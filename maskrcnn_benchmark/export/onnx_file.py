@@ -113,6 +113,11 @@ def refuse_obstacles(cfg: Config, model: nn.Module, canvas: Canvas | None = None
             "Keypoints are found in a loop over boxes of varying sizes, which a static file cannot "
             "have. Leave out --static, or add MODEL.KEYPOINT_ON False."
         )
+    if canvas and describe(cfg).rotated:
+        raise InputError(
+            "Rotated NMS compares as many pairs of boxes as meet, which a static file cannot do. "
+            "Leave out --static, or add MODEL.ROTATED_ON False."
+        )
     if canvas and cfg.INPUT.FIXED_SIZE and canvas != tuple(cfg.INPUT.FIXED_SIZE):
         width, height = cfg.INPUT.FIXED_SIZE
         raise InputError(

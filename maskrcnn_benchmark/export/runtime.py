@@ -243,10 +243,7 @@ class ExportedModel:
                 *wanted,
             )
         outputs = self.session(fitted)
-        ratios = torch.tensor(source) / torch.tensor(size)
-        outputs["boxes"] *= ratios.repeat(2)
-        if "obb" in outputs:
-            outputs["obb"] *= ratios
+        outputs["boxes"] *= (torch.tensor(source) / torch.tensor(size)).repeat(2)
         return self._boxlist(outputs, source)
 
     def _boxlist(self, outputs: Tensors, size: tuple[int, int]) -> BoxList:

@@ -17,7 +17,6 @@ from maskrcnn_benchmark.layers.native import (
     launch,
     random_boxes,
 )
-from maskrcnn_benchmark.utils.symbols import shapes_are_fixed
 
 _TRACED_ROUNDS = 16
 """An exported graph has no loop. Its suppression is exact for chains of up to this many boxes."""
@@ -153,12 +152,8 @@ def _twin_nms(corners: Tensor, scores: Tensor, labels: Tensor, threshold: float)
     is_tie = (scores[:, None] == scores) & (rows[:, None] < rows)
     ranks_above = (scores[:, None] > scores) | is_tie
     rivals = ranks_above & (labels[:, None] == labels) & bounds_meet(corners, corners)
-    if shapes_are_fixed():
-        stronger, weaker = (grid.flatten() for grid in torch.meshgrid(rows, rows, indexing="ij"))
-    else:
-        stronger, weaker = rivals.nonzero(as_tuple=True)
-    ious = paired_iou(corners[stronger], corners[weaker])
-    overlaps = rivals[stronger, weaker] & (ious > threshold)
+    stronger, weaker = rivals.nonzero(as_tuple=True)
+    overlaps = paired_iou(corners[stronger], corners[weaker]) > threshold
 
     # A box goes if a stronger one that stays overlaps it. Each round settles one link of a chain.
     kept = torch.ones_like(scores, dtype=torch.bool)

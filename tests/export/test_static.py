@@ -18,6 +18,7 @@ from maskrcnn_benchmark.export.checking import textured, unmatched
 from maskrcnn_benchmark.export.onnx_file import detector_graph
 from maskrcnn_benchmark.export.runtime import Session
 from maskrcnn_benchmark.export.tracing import outputs_of
+from maskrcnn_benchmark.modeling.detector import describe
 
 pytestmark = pytest.mark.slow
 
@@ -92,7 +93,7 @@ def test_predict_and_test_fit_images_of_any_size(maskrcnn, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("name", "size", "heads"),
     [
-        ("detr", (200, 160), {"MODEL.MASK_ON": True, "MODEL.ROTATED_ON": True}),
+        ("detr", (SIDE, SIDE), {"MODEL.MASK_ON": True}),
         ("detr", None, {"MODEL.MASK_ON": True, "MODEL.ROTATED_ON": True}),
         ("rt_detr", (SIDE, SIDE), {}),
         ("rf_detr_seg", (SIDE, SIDE), {}),
@@ -101,11 +102,16 @@ def test_predict_and_test_fit_images_of_any_size(maskrcnn, tmp_path, caplog):
 )
 def test_hub_detectors(tmp_path, name, size, heads):
     torch.manual_seed(0)
-    settings = heads | {"DTYPE": "float32", "MODEL.HEADS.CHANNELS": 8}
-    loaded = Detector.load(save_small(name, tmp_path), settings)
+    loaded = Detector.load(save_small(name, tmp_path), {"DTYPE": "float32"})
     if heads:
-        codes = loaded.model.attached.heads["obb"].predictor.codes
-        torch.nn.init.normal_(codes.weight, std=0.01)
+        cfg = loaded.cfg.replaced(heads | {"MODEL.HEADS.CHANNELS": 8})
+        loaded.model.attach_heads(cfg, describe(cfg))
+        predictors = {key: head.predictor for key, head in loaded.model.attached.heads.items()}
+        if "obb" in predictors:
+            torch.nn.init.normal_(predictors["obb"].codes.weight, std=0.01)
+        torch.nn.init.normal_(predictors["mask"].mask_fcn_logits.weight)
+        loaded.model.adopt(loaded.model.conventions)
+        loaded = Detector(cfg, loaded.model)
     file = loaded.export(tmp_path / "model.onnx", static=size)
     if size:
         assert_is_static(onnx.load(file))
@@ -115,7 +121,7 @@ def test_hub_detectors(tmp_path, name, size, heads):
         found = Detector.load(file, runtime=runtime).predict(image, 0)
         np.testing.assert_allclose(found.boxes, wanted.boxes, atol=0.1)
         assert wanted.masks is None or (found.masks != wanted.masks).mean() < 1e-3
-        if heads:
+        if "MODEL.ROTATED_ON" in heads:
             np.testing.assert_allclose(found.rotated_boxes, wanted.rotated_boxes, atol=0.1)
 
 
@@ -123,6 +129,7 @@ def test_hub_detectors(tmp_path, name, size, heads):
     ("settings", "remedy"),
     [
         (FAMILIES["keypoints_and_masks"][1], "MODEL.KEYPOINT_ON False"),
+        ({"MODEL.ROTATED_ON": True}, "MODEL.ROTATED_ON False"),
         ({"INPUT.FIXED_SIZE": (96, 64)}, "Give --static 96 64"),
     ],
 )
