@@ -166,13 +166,13 @@ def test_heads_run_only_for_what_is_kept(monkeypatch, name, settings):
     (image,) = noise(1)
     expected = plain(detector, image)
     counts = []
-    annotate = MaskHead.annotate
+    annotate = MaskHead.annotate_all
 
     def counting(head, features, rois, found):
         counts.append(len(rois.boxes))
         annotate(head, features, rois, found)
 
-    monkeypatch.setattr(MaskHead, "annotate", counting)
+    monkeypatch.setattr(MaskHead, "annotate_all", counting)
     threshold = float(expected.get_field("scores")[2:4].mean())
     assert_same(detector.predict(image, threshold), expected[:3])
     assert len(expected) == 10 and counts[0] in ((64,) if settings is PADDED else (3, 4))

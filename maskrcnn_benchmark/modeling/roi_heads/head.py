@@ -102,21 +102,21 @@ class InstanceHead(RoiHead):
         """The head's losses on the `samples`. `box_features` are a box head's, if there is one."""
         raise NotImplementedError
 
-    def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
+    def annotate_all(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Add the head's field to each image's detections in `found`. `rois` are the same boxes."""
         raise NotImplementedError
 
-    def annotate_wanted(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
-        """`annotate`, with the work that `annotating_from` leaves, and padded for a GPU.
+    def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
+        """`annotate_all`, with the work that `annotating_from` leaves, and padded for a GPU.
 
         A detection that is passed over gets the field of the last one before it that is not.
         """
         if not is_preparing() or len(rois.boxes) == 0:
-            return self.annotate(features, rois, found)
+            return self.annotate_all(features, rois, found)
         lowest = _lowest_annotated.get()
         is_padded = self.keeps_padding(rois.boxes.device)
         if not (lowest or is_padded):
-            return self.annotate(features, rois, found)
+            return self.annotate_all(features, rois, found)
         starts_image = rois.images.diff(prepend=rois.images[:1] - 1) > 0
         is_wanted = starts_image | (rois.fields["scores"].float() >= lowest)
         rows = is_wanted.nonzero()[:, 0]
@@ -124,7 +124,7 @@ class InstanceHead(RoiHead):
             rows = torch.cat([rows, rows[-1:].expand(-len(rows) % _ROI_MULTIPLE)])
         wanted = rois.take(rows)
         parts = replace(wanted, fields={}).boxlists()
-        self.annotate(features, wanted, parts)
+        self.annotate_all(features, wanted, parts)
         numbers = is_wanted.cumsum(0).split([len(boxes) for boxes in found])
         for boxes, part, number in zip(found, parts, numbers, strict=True):
             for name, values in part.extra_fields.items():

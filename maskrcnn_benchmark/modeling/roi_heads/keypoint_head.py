@@ -149,7 +149,7 @@ class KeypointHead(InstanceHead):
         visible = _inside(points, rois.boxes) & rois.valid[:, None]
         return {"loss_kp": self.weight * masked_mean(losses, visible, divisor)}
 
-    def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
+    def annotate_all(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Give the detections the field `keypoints`, which has the field `logits`."""
         logits = self.predictor(self.extract(features, rois)).detach().float()
         peaks = rois.by_image(*find_peaks(logits, rois.boxes.detach()))

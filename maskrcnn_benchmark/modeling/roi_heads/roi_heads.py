@@ -93,7 +93,7 @@ class RoiHeads(FastPath, nn.ModuleDict):
         detections = self.box.rules.suppressor(candidates)
         found = detections.boxlists()
         for head in self._instance_heads():
-            head.annotate_wanted(features, detections, found)
+            head.annotate(features, detections, found)
         if extras := self.extras:
             maps = [level.contiguous() for level in features]
             for extra in extras:

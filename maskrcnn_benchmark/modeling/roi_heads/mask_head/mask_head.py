@@ -177,7 +177,7 @@ class MaskHead(InstanceHead):
             named["loss_outline"] = self.refiner.loss(features, x, logits, rois, targets)
         return named
 
-    def annotate(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
+    def annotate_all(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Give the detections the field `mask`, [R, 1, M, M]."""
         x = self.extract(features, rois)
         logits = self._logits(x, rois.fields["labels"])
