@@ -224,7 +224,7 @@ def _hook_obstacle(cfg: Config, model: nn.Module, optimizer: Optimizer) -> str:
         if not getattr(HOOKS[name], "allows_graphs", False):
             return f"the hook {name!r} does not declare `allows_graphs = True`"
     for name, part in (*model.named_modules(), *model.named_parameters()):
-        hooks = [hook for kind in _TORCH_HOOKS for hook in (getattr(part, kind, 0) or {}).values()]
+        hooks = [hook for kind in _TORCH_HOOKS for hook in (getattr(part, kind, {}) or {}).values()]
         if not all(isinstance(model, QueryBased) and model.owns_hook(hook) for hook in hooks):
             return f"{name or 'the model'} has a hook of torch's"
     before = set(optimizer._optimizer_step_pre_hooks.values()) - {start_momentum_at_zero}
