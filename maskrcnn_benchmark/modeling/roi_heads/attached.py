@@ -21,6 +21,7 @@ from maskrcnn_benchmark.modeling.roi_heads.head import Host, InstanceHead
 from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import build_keypoint_head
 from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask_head
 from maskrcnn_benchmark.modeling.roi_heads.rotated_head import RotatedHead
+from maskrcnn_benchmark.modeling.roi_heads.rotated_refiner import RotatedRefiner
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.box_batch import BoxBatch, Rois, box_sides, clip_boxes, take
 from maskrcnn_benchmark.structures.fields import LABELS, ROTATED, SCORES, note_suppressed
@@ -127,7 +128,8 @@ class AttachedHeads(AddedLayers, nn.Module):
             pooler = Pooler(9, _SCALES, sampling_ratio=2)
             pooler.aligned = pooler.has_own_alignment = True
             extractor = ConvExtractor(pooler, "conv", width, (width, width))
-            self.heads[OBB] = RotatedHead(extractor, host, options.ROTATED_NMS)
+            refiner = RotatedRefiner(pixel_channels, width)
+            self.heads[OBB] = RotatedHead(extractor, refiner, host, options.ROTATED_NMS)
 
     def _heads(self) -> list[InstanceHead]:
         return [head for head in self.heads.values() if isinstance(head, InstanceHead)]

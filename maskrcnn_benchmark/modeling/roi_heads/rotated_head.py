@@ -20,13 +20,14 @@ from maskrcnn_benchmark.modeling.assignment import masked_mean
 from maskrcnn_benchmark.modeling.make_layers import linear_unit
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import Host, InstanceHead
+from maskrcnn_benchmark.modeling.roi_heads.rotated_refiner import RotatedRefiner
 from maskrcnn_benchmark.structures.box_batch import Rois, box_sides
 from maskrcnn_benchmark.structures.fields import LABELS, SCORES
 from maskrcnn_benchmark.structures.rotated_boxes import corners_of, side_vectors
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils.fast_path import FastPath
 
-_CODE_WEIGHTS = (4.0, 4.0, 2.0, 1.0, 1.0, 0.5, 0.5)
+_CODE_WEIGHTS = (2.0, 2.0, 1.0, 0.5, 0.5, 0.25, 0.25)
 """The weight of each number in the loss, roughly by what an error in it costs in IoU."""
 _CONTEXT = 1.2
 """The side of the square that is pooled, over the RoI's longer side. A square keeps angles true."""
@@ -73,13 +74,15 @@ class RotatedPredictor(FastPath, nn.Module):
         super().__init__()
         self.from_maps = linear_unit(pooled_values, _HIDDEN)
         self.from_shape = nn.Linear(1, _HIDDEN, bias=False)
+        self.norm = nn.LayerNorm(_HIDDEN)
         self.hidden = linear_unit(_HIDDEN, _HIDDEN)
         self.codes = nn.Linear(_HIDDEN, len(_CODE_WEIGHTS))
         nn.init.normal_(self.codes.weight, std=0.001)
         nn.init.zeros_(self.codes.bias)
 
     def forward(self, x: Tensor, log_aspects: Tensor) -> Tensor:
-        hidden = F.relu(self.from_maps(x.flatten(1)) + self.from_shape(log_aspects[:, None]))
+        pooled = self.norm(self.from_maps(x.flatten(1)))
+        hidden = F.relu(pooled + self.from_shape(log_aspects[:, None]))
         return self.codes(F.relu(self.hidden(hidden))).float()
 
 
@@ -88,11 +91,14 @@ class RotatedHead(InstanceHead):
 
     weights: Tensor
 
-    def __init__(self, extractor: ConvExtractor, host: Host, threshold: float) -> None:
+    def __init__(
+        self, extractor: ConvExtractor, refiner: RotatedRefiner, host: Host, threshold: float
+    ) -> None:
         height, width = extractor.pooler.output_size
         predictor = RotatedPredictor(extractor.out_channels * height * width)
         super().__init__(extractor, predictor, host, host.most_positives)
         self.threshold = threshold
+        self.refiner = refiner
         self.register_buffer("weights", torch.tensor(_CODE_WEIGHTS), persistent=False)
 
     def losses(
@@ -102,18 +108,22 @@ class RotatedHead(InstanceHead):
         samples: Rois,
         targets: Targets,
     ) -> dict[str, Tensor]:
-        """The smooth L1 loss of the codes, for the positive samples whose objects are rotated."""
+        """The losses of both stages, for the positive samples whose objects are rotated."""
         has_corners = targets.corners(samples.images, samples.fields["matched_idxs"])[1]
         rois, _ = self.select(samples, (samples.fields[LABELS] > 0) & has_corners)
         corners, _ = targets.corners(rois.images, rois.fields["matched_idxs"])
         codes, centres, units = self._predict(features, rois)
         wanted = torch.where(rois.valid[:, None], encode(corners, centres, units), 0)
         errors = F.smooth_l1_loss(codes, wanted, reduction="none", beta=0.02)
-        return {"loss_obb": masked_mean((errors * self.weights).sum(1), rois.valid)}
+        guesses = decode(codes.detach(), centres, units)
+        return {
+            "loss_obb": masked_mean((errors * self.weights).sum(1), rois.valid),
+            "loss_obb_stage2": self.refiner.loss(features, guesses, corners, rois),
+        }
 
     def detect(self, features: Sequence[Tensor], rois: Rois) -> tuple[Tensor, Tensor]:
         """The corners [R, 4, 2] of detections, and which of them [R] survive rotated NMS."""
-        corners = decode(*self._predict(features, rois))
+        corners = self.refiner(features, decode(*self._predict(features, rois)), rois.images)
         groups = rois.fields[LABELS] * len(rois.sizes) + rois.images
         return corners, rotated_nms(corners, rois.fields[SCORES].float(), groups, self.threshold)
 
