@@ -38,7 +38,7 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 
 # trackers brings OpenCV's desktop build, which overwrites the headless one and needs libGL.
 $(VENV)/.installed-all: $(BUILD_INPUTS) | $(BIN)/pip
-	MASKRCNN_REQUIRE_NATIVE=1 $(BIN)/python -m pip install --editable ".[all]"
+	MASKRCNN_REQUIRE_NATIVE=1 $(BIN)/python -m pip install --editable ".[all,track]"
 	$(BIN)/python -m pip install --force-reinstall --no-deps opencv-python-headless
 	touch $@ $(VENV)/.installed
 
