@@ -115,7 +115,7 @@ def test_the_losses_of_the_small_recipe(fine_tune, tmp_path, monkeypatch):
     few_samples = {key: value for key, value in THIN.items() if "_TOP_N" in key or "_PER_IM" in key}
     small_images = {"INPUT.MIN_SIZE_TRAIN": (96,), "INPUT.CROP_SIZE": (64, 64)}
     # Large random kernels would not suit their norms' statistics, so any size counts as large.
-    monkeypatch.setattr(RcnnRecipe, "large_kernels", 0.0)
+    monkeypatch.setattr(RcnnRecipe, "large_kernels", 1e-3)
     with published_weights(tmp_path / "published", has_large_kernels=False):
         cfg = fine_tune("small_recipe", f"hf://{TIMM_RESNET}", few_samples | small_images)
     assert cfg.SOLVER.OPTIMIZER == "muon"

@@ -53,6 +53,7 @@ from maskrcnn_benchmark.predicting.runners import Model, Predict, evaluating, ru
 from maskrcnn_benchmark.predicting.tiles import OneTimeWarnings, Tiler
 from maskrcnn_benchmark.reporting.console import progress
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.fields import MASK, REFINED
 from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.targets import Targets
 from maskrcnn_benchmark.utils import run_files
@@ -144,6 +145,8 @@ class Evaluator:
                 size = _original_size(data.loader, index)
                 found = found.to("cpu")
                 kept = [name for name in found.fields() if name not in _TOO_LARGE_TO_KEEP]
+                if found.has_field(REFINED):  # A fine mask takes up to half a megabyte.
+                    kept.remove(MASK)
                 output.predictions[index] = found.copy_with_fields(kept)
                 output.detections[index] = encoders.submit(to_detections, found, size, has_masks)
         encoders.shutdown(wait=False)

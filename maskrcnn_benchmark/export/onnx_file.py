@@ -206,6 +206,7 @@ def _metadata(cfg: Config, model: nn.Module, graph: "GraphProto") -> dict[str, s
         "box_convention": cfg.MODEL.BOX_CONVENTION,
         "rules": cfg.MODEL.RULES,
         "original_pasting": json.dumps(values[ORIGINAL_PASTING]),
+        "mask_refinement": json.dumps(cfg.MODEL.ROI_MASK_HEAD.REFINEMENT),
         "inputs": json.dumps({value.name: value.doc_string for value in graph.input}),
         "outputs": json.dumps({value.name: value.doc_string for value in graph.output}),
     }

@@ -25,7 +25,7 @@ from maskrcnn_benchmark.export.engines import (
 )
 from maskrcnn_benchmark.modeling.detector.limits import Limits
 from maskrcnn_benchmark.structures.bounding_box import BoxList, Pixels, boxlist_type
-from maskrcnn_benchmark.structures.fields import EXACT, ROTATED, SUPPRESSED, WIDENED
+from maskrcnn_benchmark.structures.fields import EXACT, REFINED, ROTATED, SUPPRESSED, WIDENED
 from maskrcnn_benchmark.structures.image_list import ImageBatch
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.model_info import STORED_TYPES, ModelInfo
@@ -148,6 +148,7 @@ class ExportedModel:
             ) from error
         self.is_exact = metadata.get("rules") == "detectron2"
         self.is_widened = metadata["original_pasting"] == "true"
+        self.is_refined = metadata.get("mask_refinement", "0") != "0"
         self.tasks = tuple(task for output, task in _TASKS.items() if output in self.session.names)
         self._vouch_for_runtime(metadata.get(CHECKED_IN))
         self._has_shrunk = False
@@ -257,6 +258,8 @@ class ExportedModel:
             found.add_field(WIDENED, torch.ones(len(found), dtype=torch.bool))
         if "masks" in outputs:
             found.add_field("mask", outputs["masks"])
+            if self.is_refined:
+                found.add_field(REFINED, torch.ones(len(found), dtype=torch.bool))
         if "mask_logits" in outputs:
             found.add_field("mask_logits", outputs["mask_logits"])
         if "keypoints" in outputs:

@@ -26,7 +26,7 @@ from maskrcnn_benchmark.predicting.results import Record
 from maskrcnn_benchmark.reporting.drawing import TRACK_IDS, draw_detections
 from maskrcnn_benchmark.structures.bounding_box import BoxList
 from maskrcnn_benchmark.structures.classes import Classes
-from maskrcnn_benchmark.structures.fields import ROTATED, WIDENED, cut_score_of
+from maskrcnn_benchmark.structures.fields import REFINED, ROTATED, WIDENED, cut_score_of
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
 from maskrcnn_benchmark.utils.memory import sparse_zeros
@@ -276,7 +276,7 @@ class Prediction:
         fields = ["labels", "scores", "keypoints", ROTATED, TRACK_IDS]
         is_reduced = image.shape != self.image.shape
         if is_reduced:
-            fields += ["mask", WIDENED]
+            fields += ["mask", WIDENED, REFINED]
         shown = self._found.copy_with_fields(fields, skip_missing=True)
         if is_reduced:
             shown = shown.resize((image.shape[1], image.shape[0]))

@@ -10,7 +10,7 @@ import torch
 
 from maskrcnn_benchmark.config import Config, load_config
 from maskrcnn_benchmark.config.files import named_settings
-from maskrcnn_benchmark.config.node import Values, flatten
+from maskrcnn_benchmark.config.node import Values
 from maskrcnn_benchmark.config.settings import Origin, Request
 from maskrcnn_benchmark.data.catalog import build_dataset, read_labelled_images
 from maskrcnn_benchmark.data.checks.overview import check_given, refuse_errors
@@ -21,17 +21,18 @@ from maskrcnn_benchmark.data.given_data import Data, GivenData, classifier_setti
 from maskrcnn_benchmark.data.loading.build import image_sizes
 from maskrcnn_benchmark.data.loading.views import augmentation
 from maskrcnn_benchmark.data.table import AnnotationTable
-from maskrcnn_benchmark.errors import DownloadError, InputError
-from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, describe, recipe_of
+from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.detector import describe, recipe_of
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS, Outputs
 from maskrcnn_benchmark.runs.bands import choose_bands
+from maskrcnn_benchmark.runs.fine_masks import choose_refinement
 from maskrcnn_benchmark.runs.placing import place
 from maskrcnn_benchmark.runs.plan import Plan
 from maskrcnn_benchmark.runs.resume import CONFIG_FILE
 from maskrcnn_benchmark.runs.sizing import choose_crop, choose_sizes, make_room_for_crowds
+from maskrcnn_benchmark.runs.starts import choose_start, hasten_attached_heads
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.devices import find_device
-from maskrcnn_benchmark.weights.importers.imagenet import has_bottlenecks, kernel_magnitude
 from maskrcnn_benchmark.weights.own_model import (
     may_bring_model,
     model_settings,
@@ -42,7 +43,6 @@ from maskrcnn_benchmark.weights.run_folder import file_of
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import Checkpoint
 
-_DEFAULT_RECIPE = GeneralizedRCNN.recipe
 _HELD_OUT_A_MINUTE = {"cpu": 100, "cuda": 2000}
 """With a time budget, the most images that are held out, since all of them are scored."""
 _LEAST_HELD_OUT = 50
@@ -146,7 +146,7 @@ def _choose_detector(plan: Plan) -> None:
     weights = _given_weights(plan)
     has_own_model = _take_model_of(plan, weights)
     if not has_file and not has_own_model:
-        _choose_default_recipe(plan, has_keypoints, weights)
+        choose_start(plan, has_keypoints and _may_learn_keypoints(plan), weights)
     follows_data = not has_file or has_own_model or plan.cfg.MODEL.MATCH_WEIGHTS
     if follows_data or _would_attach(plan, "MODEL.MASK_ON"):
         _choose_head(plan, "MODEL.MASK_ON", _teaches_masks(tables))
@@ -169,6 +169,8 @@ def _choose_detector(plan: Plan) -> None:
         if not has_own_model:
             choose_crop(plan, tables)
     if not has_file:
+        hasten_attached_heads(plan)
+        choose_refinement(plan, max(tables, key=len))
         make_room_for_crowds(plan, [*tables, *_test_tables(plan.cfg)])
         windows = augmentation(plan.cfg, True).windows(image_sizes(datasets))
         _choose_schedule(plan, round(windows.sum()))
@@ -221,70 +223,6 @@ def _take_model_of(plan: Plan, weights: Checkpoint) -> bool:
         plan.choose(model_settings(settings, weights), Origin.WEIGHTS)
         plan.choose(recipe_settings(settings, weights), Origin.RECIPE)
     return bool(recipe_of(plan.cfg.MODEL.META_ARCHITECTURE).architecture_key)
-
-
-def _choose_default_recipe(plan: Plan, has_keypoints: bool, given_weights: Checkpoint) -> None:
-    """Choose the default family's recipe for this machine, and for the weights that can be had."""
-    on_cpu = not plan.cfg.MODEL.DEVICE.startswith("cuda")
-    plan.use_recipe(_DEFAULT_RECIPE.config(on_cpu, is_small=False))
-    if plan.is_given("MODEL.WEIGHT"):
-        _suit_given_weights(plan, on_cpu, given_weights)
-        return
-    before = plan.request
-    if has_keypoints and _may_learn_keypoints(plan):
-        plan.choose({"MODEL.WEIGHT": _DEFAULT_RECIPE.keypoint_weights})
-    elif not on_cpu:
-        plan.choose({"MODEL.WEIGHT": _DEFAULT_RECIPE.gpu_weights}, Origin.MACHINE)
-    try:
-        _take_imported_architecture(plan, read_source(plan.cfg.MODEL.WEIGHT, plan.cfg))
-    except DownloadError as error:
-        plan.notes.append(
-            f"COCO weights cannot be downloaded, so this starts from ImageNet weights. {error}"
-        )
-        plan.request = before
-        if on_cpu:
-            _choose_small_cpu_recipe(plan, has_large_kernels=True)  # Its own weights have them.
-        else:
-            plan.choose({"MODEL.WEIGHT": plan.cfg.MODEL.FALLBACK_WEIGHT}, Origin.MACHINE)
-
-
-def _choose_small_cpu_recipe(plan: Plan, has_large_kernels: bool) -> None:
-    """Choose the recipe with Muon, unless the weights or the user's overrides do not suit it."""
-    plan.use_recipe(_DEFAULT_RECIPE.muon_config)
-    tuned = load_config(_DEFAULT_RECIPE.muon_config)
-    is_as_tuned = all(plan.cfg.value(k) == tuned.value(k) for k in _DEFAULT_RECIPE.muon_needs)
-    if not (has_large_kernels and is_as_tuned):
-        plan.use_recipe(_DEFAULT_RECIPE.config(on_cpu=True, is_small=True))
-
-
-def _suit_given_weights(plan: Plan, on_cpu: bool, weights: Checkpoint) -> None:
-    """Fit the default recipe to the user's weights, which are a detector's or a ResNet's."""
-    is_from_scratch = not plan.cfg.MODEL.WEIGHT
-    if not has_bottlenecks(weights):
-        if on_cpu:
-            is_backbone = "config" not in weights and "origin" not in weights
-            is_large = is_backbone and kernel_magnitude(weights) > _DEFAULT_RECIPE.large_kernels
-            _choose_small_cpu_recipe(plan, is_large)
-        elif not is_from_scratch:
-            plan.use_recipe(_DEFAULT_RECIPE.config(on_cpu=False, is_small=True))
-    if is_from_scratch:
-        plan.choose(_DEFAULT_RECIPE.from_scratch, Origin.DERIVED)
-    _take_imported_architecture(plan, weights)
-    stored = weights.get("config", {})
-    if stored.get("MODEL.META_ARCHITECTURE") == plan.cfg.MODEL.META_ARCHITECTURE:
-        _choose_differing(plan, _DEFAULT_RECIPE.stored_architecture(stored))
-
-
-def _take_imported_architecture(plan: Plan, weights: Checkpoint) -> None:
-    """Choose the layers that another project's weights have, where they differ from the plan's."""
-    _choose_differing(plan, _DEFAULT_RECIPE.imported_architecture(weights.get("own_settings", {})))
-
-
-def _choose_differing(plan: Plan, architecture: Values) -> None:
-    """Choose the weights' settings that the plan knows, and has another value for."""
-    now = flatten(plan.cfg)
-    differing = {key: value for key, value in architecture.items() if now.get(key, value) != value}
-    plan.choose(differing, Origin.WEIGHTS)
 
 
 def _teaches_masks(tables: Sequence[AnnotationTable]) -> bool:

@@ -50,7 +50,7 @@ def choose_sizes(plan: Plan, table: AnnotationTable, is_recipe: bool) -> None:
     if may_resize and not any(key.startswith(_SIDE_KEYS) for key in given):
         _fit_whole_images(plan, table, sides, rows)
 
-    shrinking = float(np.median(_test_scales(plan.cfg, table)[rows]))
+    shrinking = float(np.median(input_scales(plan.cfg, table)[rows]))
     small, large = _small_and_large(sides)
     smallest = min(small, _smallest_class(sides, table.labels[objects]))
     scale = _tile_scale(cfg, shrinking, min(small, _WORTH_TILES * smallest), smallest, large)
@@ -99,7 +99,7 @@ def _enlarge_test_tiles(plan: Plan, large: float) -> None:
     plan.choose({f"INPUT.{name}": round(options[name] * factor / 32) * 32 for name in names})
 
 
-def _test_scales(cfg: Config, table: AnnotationTable) -> NDArray[np.float64]:
+def input_scales(cfg: Config, table: AnnotationTable) -> NDArray[np.float64]:
     """The factor by which each image is resized for testing."""
     resize = augmentation(cfg, False)
     resized = np.array([resize.sizes(size)[0] for size in table.sizes.tolist()])
@@ -125,7 +125,7 @@ def _fit_whole_images(
 ) -> None:
     """Scale the recipe's image size: up for small objects, down for those that crops would cut."""
     options = plan.cfg.INPUT
-    scales = _test_scales(plan.cfg, table)
+    scales = input_scales(plan.cfg, table)
     small, large = _small_and_large(sides * scales[rows, None])
     wanted = _SMALL_OBJECT_IN_CROPS if options.CROP_SIZE else _SMALL_OBJECT
     least = min(wanted / small, _MOST_ENLARGED)

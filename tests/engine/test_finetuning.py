@@ -223,6 +223,7 @@ def offline(monkeypatch):
         return {"model": {"stem.bn1.bias": torch.ones(64), "stem.conv1.weight": kernel}}
 
     monkeypatch.setattr("maskrcnn_benchmark.runs.recipe.read_source", read)
+    monkeypatch.setattr("maskrcnn_benchmark.runs.starts.read_source", read)
     monkeypatch.setattr("maskrcnn_benchmark.runs.settings.read_source", read)
 
 
@@ -248,22 +249,24 @@ def test_the_data_decides_the_task(shared, offline):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "given, optimizer",
+    "given, optimizer, is_frozen, body_rate",
     [
-        ([], "muon"),
-        (["SOLVER.OPTIMIZER", "muon"], "muon"),
-        (["MODEL.WEIGHT", "hf://timm/resnet18.a1_in1k"], "muon"),
-        (["MODEL.WEIGHT", "hf://timm/resnet18.tv_in1k"], "adamw"),
-        (["MODEL.WEIGHT", ""], "adamw"),
-        (["MODEL.BACKBONE.CONV_BODY", "R-34-FPN"], "adamw"),
-        (["MODEL.BACKBONE.FREEZE_CONV_BODY_AT", 0], "adamw"),
-        (["SOLVER.OPTIMIZER", "sgd"], "sgd"),
+        ([], "muon", True, 0.002),
+        (["SOLVER.OPTIMIZER", "muon"], "muon", True, 0.002),
+        (["MODEL.WEIGHT", "hf://timm/resnet18.a1_in1k"], "muon", True, 0.002),
+        (["MODEL.WEIGHT", "hf://timm/resnet18.tv_in1k"], "muon", True, 0.0003),
+        (["MODEL.WEIGHT", ""], "adamw", False, 0.0005),
+        (["MODEL.BACKBONE.CONV_BODY", "R-34-FPN"], "muon", True, 0.002),
+        (["MODEL.BACKBONE.CONV_BODY", "timm/convnext_atto"], "muon", False, 0.002),
+        (["MODEL.BACKBONE.FREEZE_CONV_BODY_AT", 0], "muon", False, 0.002),
+        (["SOLVER.OPTIMIZER", "sgd"], "sgd", True, 0.0005),
     ],
 )
-def test_a_stage_is_frozen_only_with_the_weights_that_it_suits(offline, tmp_path, given, optimizer):
+def test_the_recipe_suits_the_start(offline, tmp_path, given, optimizer, is_frozen, body_rate):
     write_shapes(tmp_path, 4, 2)
     cfg = plan_for_data(tmp_path, None, ["MODEL.DEVICE", "cpu", *given]).cfg
-    assert (optimizer, optimizer == "muon") == (cfg.SOLVER.OPTIMIZER, bool(cfg.MODEL.FREEZE))
+    assert (optimizer, is_frozen) == (cfg.SOLVER.OPTIMIZER, bool(cfg.MODEL.FREEZE))
+    assert pytest.approx(body_rate) == cfg.SOLVER.BASE_LR * cfg.SOLVER.BACKBONE_LR_FACTOR
 
 
 @pytest.mark.slow

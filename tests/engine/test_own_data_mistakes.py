@@ -51,6 +51,7 @@ def test_a_retinanet_gets_room_for_crowded_images(yolo):
 
 def test_declined_keypoints_do_not_choose_the_weights(yolo, monkeypatch):
     monkeypatch.setattr("maskrcnn_benchmark.runs.recipe.read_source", lambda *_: {"model": {}})
+    monkeypatch.setattr("maskrcnn_benchmark.runs.starts.read_source", lambda *_: {"model": {}})
     data = yolo(f"{BOX} 0.5 0.5 2")
     (data / "data.yaml").write_text("train: images\nnames: [cat]\nkpt_shape: [1, 3]\n")
     assert "keypointrcnn" in plan_for_data(data).cfg.MODEL.WEIGHT

@@ -200,8 +200,9 @@ def has_no_graph(step):
         (MASK, {"DTYPE": "float16", "SOLVER.CLIP_GRAD_NORM": 1}),
         (MASK, {"DTYPE": "bfloat16", "SOLVER.ACCUMULATE_STEPS": 2, "SOLVER.OPTIMIZER": "adamw"}),
         (MASK, {"INPUT.MIN_SIZE_TRAIN": (64, 96), "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 16}),
+        (MASK, {"MODEL.ROI_MASK_HEAD.REFINEMENT": 4}),
     ],
-    ids=["batch norm", "float16", "bfloat16", "shapes"],
+    ids=["batch norm", "float16", "bfloat16", "shapes", "refined masks"],
 )
 def test_graphs_replay_the_step(data, device, name, settings):
     parts = setup(data, name, settings, device)

@@ -126,10 +126,11 @@ def test_it_learns_a_few_images_from_scratch(maskrcnn, name, tmp_path):
     words += ["SOLVER.MAX_ITER", 600 if name.startswith("rf_detr") else 300]
     words += ["SOLVER.BASE_LR", 0.002, "SOLVER.IMS_PER_BATCH", 2, "INPUT.SCALE_JITTER", (1, 1)]
     words += ["SOLVER.BACKBONE_LR_FACTOR", 0.5, "SOLVER.LR_FACTORS", ()]
+    words += ["MODEL.MASK_ON", True, "MODEL.HEADS.CHANNELS", 16]
     for key in ("BRIGHTNESS", "CONTRAST", "SATURATION", "HORIZONTAL_FLIP_PROB_TRAIN"):
         words += [f"INPUT.{key}", 0]
     code, said = maskrcnn("train", *words)
     assert code == 0, said
     scores = results(tmp_path / "run")
-    assert scores.keys() == ({"bbox", "segm"} if name == "rf_detr_seg" else {"bbox"})
+    assert scores.keys() == {"bbox", "segm"}
     assert all(metrics["AP50"] > 0.8 for metrics in scores.values()), said

@@ -22,6 +22,7 @@ from maskrcnn_benchmark.weights.trained import Trained
 FAMILIES = {
     "mask": ("e2e_mask_rcnn_R_18_FPN_1x", {}),
     "small recipe": ("finetune/mask_rcnn_R_18_FPN", {}),
+    "refined masks": ("e2e_mask_rcnn_R_18_FPN_1x", {"MODEL.ROI_MASK_HEAD.REFINEMENT": 4}),
     "c4": ("e2e_mask_rcnn_R_50_C4_1x", {}),
     "keypoint": ("e2e_keypoint_rcnn_R_50_FPN_1x", {}),
     "cascade": ("e2e_mask_rcnn_R_18_FPN_1x", {"MODEL.CASCADE_ON": True}),

@@ -12,6 +12,7 @@ _NOT_ARCHITECTURE = (
     "MODEL.SKIP_WEIGHTS",
     "MODEL.FREEZE",
     "MODEL.UNFREEZE_AT",
+    "MODEL.HEADS.TRAIN_MAPS",
 )
 _TRAINING_KEYS = re.compile(
     r"NMS|_TOP_N|BATCH_SIZE|BOX_LOSS|_BETA|SCORE_THRESH|INFERENCE_TH|FREEZE|MATCH_WEIGHTS|FEDERATED"
@@ -20,30 +21,29 @@ _TRAINING_KEYS = re.compile(
 
 
 class RcnnRecipe(Recipe):
-    """Fine-tunes a ResNet-50 where there are weights for one, and else a ResNet-18."""
+    """Fine-tunes a published detector with AdamW, and teaches fresh heads with Muon."""
 
     gpu_weights = "torchvision://maskrcnn_resnet50_fpn_v2"
     """The start on a GPU, where its larger box head costs little. It serves for boxes alone too,
     since its box AP is above that of the Faster R-CNN with the same layers."""
     keypoint_weights = "torchvision://keypointrcnn_resnet50_fpn"
     """The start for keypoints, which has no second version."""
-    muon_config = "finetune/mask_rcnn_R_18_FPN_muon_cpu"
-    """The quickest recipe for a CPU. Its body's rate suits only weights with large kernels."""
-    muon_needs = (
-        "SOLVER.OPTIMIZER",
-        "MODEL.BACKBONE.CONV_BODY",
-        "MODEL.BACKBONE.FREEZE_CONV_BODY_AT",
-    )
-    """The keys that the rates and the frozen stage of `muon_config` were tuned for."""
-    large_kernels = 0.1
-    """The root mean square above which kernels are large. timm's `a1` ResNets have 0.23 or so,
-    and torchvision's 0.03 or less."""
+    large_kernels = 0.2
+    """The root mean square of the weights that can take Muon's full rate. timm's `a1` ResNets have
+    0.23 or more, and torchvision's about 0.03."""
     from_scratch: Values = {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0, "MODEL.RESNETS.NORM": "BN"}
 
     def config(self, on_cpu: bool, is_small: bool) -> str:
-        """The config for this kind of device, with a ResNet-18 if `is_small`."""
-        body = "R_18" if is_small else "R_50"
-        return f"finetune/mask_rcnn_{body}_FPN" + ("_cpu" if on_cpu else "")
+        """The config with AdamW for this kind of device. Only a CPU has one that `is_small`."""
+        if not on_cpu:
+            return "finetune/mask_rcnn_R_50_FPN"
+        return f"finetune/mask_rcnn_{'R_18' if is_small else 'R_50'}_FPN_cpu"
+
+    def muon_config(self, on_cpu: bool, is_small: bool) -> str:
+        """The config with Muon for this kind of device. On a CPU, its heads are always thin."""
+        if on_cpu:
+            return "finetune/mask_rcnn_R_18_FPN_muon_cpu"
+        return "finetune/mask_rcnn_R_18_FPN" if is_small else "finetune/mask_rcnn_R_50_FPN_muon"
 
     def imported_architecture(self, imported: Values) -> dict[str, object]:
         """The settings of another project's model that fine-tuning must take over."""

@@ -25,6 +25,7 @@ class HubRecipe(Recipe):
         "MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES",
         "MODEL.HEADS.CHANNELS",
         "MODEL.HEADS.MASK_RESOLUTION",
+        "MODEL.ROI_MASK_HEAD.REFINEMENT",
         "MODEL.HUB.",
         "INPUT.MIN_SIZE",
         "INPUT.MAX_SIZE",

@@ -1,6 +1,7 @@
 """ImageNet weights: ResNets in the layout that timm and torchvision share, and any of timm's."""
 
 import logging
+import math
 import re
 from collections.abc import Mapping, Sequence
 from statistics import median
@@ -111,10 +112,17 @@ def has_bottlenecks(checkpoint: Checkpoint) -> bool:
     return any(".conv3." in key for key in checkpoint["model"])
 
 
-def kernel_magnitude(checkpoint: Checkpoint) -> float:
-    """The median over convolutions of their weights' root mean square, or 0 if there are none."""
-    kernels = [tensor for tensor in checkpoint["model"].values() if tensor.dim() == 4]
-    return median([float(kernel.float().square().mean().sqrt()) for kernel in kernels] or [0.0])
+def has_detection_heads(checkpoint: Checkpoint) -> bool:
+    """Whether the weights are an R-CNN's or a RetinaNet's, and so more than a backbone."""
+    return any("rpn." in key for key in checkpoint["model"])
+
+
+def body_magnitude(checkpoint: Checkpoint) -> float:
+    """The median root mean square of the backbone's weight matrices, or 0 if there are none."""
+    matrices = {key: tensor for key, tensor in checkpoint["model"].items() if tensor.dim() > 1}
+    of_body = [tensor for key, tensor in matrices.items() if "body." in key]
+    squares = [float(tensor.float().square().mean()) for tensor in of_body or matrices.values()]
+    return math.sqrt(median(squares or [0.0]))
 
 
 def from_timm(source: str, checkpoint: Checkpoint, about: HubConfig, cfg: Config) -> Checkpoint:
