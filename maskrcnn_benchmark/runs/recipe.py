@@ -26,6 +26,7 @@ from maskrcnn_benchmark.modeling.detector import describe, recipe_of
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS, Outputs
 from maskrcnn_benchmark.runs.bands import choose_bands
 from maskrcnn_benchmark.runs.fine_masks import choose_refinement
+from maskrcnn_benchmark.runs.keeping import keep_heads, keep_input
 from maskrcnn_benchmark.runs.placing import place
 from maskrcnn_benchmark.runs.plan import Plan
 from maskrcnn_benchmark.runs.resume import CONFIG_FILE
@@ -33,6 +34,7 @@ from maskrcnn_benchmark.runs.sizing import choose_crop, choose_sizes, make_room_
 from maskrcnn_benchmark.runs.starts import choose_start, hasten_attached_heads
 from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.utils.devices import find_device
+from maskrcnn_benchmark.weights.class_rows import classes_to_keep
 from maskrcnn_benchmark.weights.own_model import (
     may_bring_model,
     model_settings,
@@ -147,6 +149,10 @@ def _choose_detector(plan: Plan) -> None:
     has_own_model = _take_model_of(plan, weights)
     if not has_file and not has_own_model:
         choose_start(plan, has_keypoints and _may_learn_keypoints(plan), weights)
+    keeps_classes = plan.cfg.MODEL.KEEP_CLASSES
+    if keeps_classes:
+        weights = weights if weights["model"] else _starting_weights(plan.cfg)
+        classes = classes_to_keep(weights).classes.extended_by(classes)
     follows_data = not has_file or has_own_model or plan.cfg.MODEL.MATCH_WEIGHTS
     if follows_data or _would_attach(plan, "MODEL.MASK_ON"):
         _choose_head(plan, "MODEL.MASK_ON", _teaches_masks(tables))
@@ -155,6 +161,9 @@ def _choose_detector(plan: Plan) -> None:
     if follows_data or _would_attach(plan, "MODEL.KEYPOINT_ON"):
         _choose_head(plan, "MODEL.KEYPOINT_ON", has_keypoints)
     _choose_rotated(plan, tables, follows_data)
+    if keeps_classes:
+        keep_heads(plan, weights)
+    _suit_nms_to_rotated_boxes(plan)
     plan.choose(describe(plan.cfg).class_settings(max(len(classes), 1)))
     if has_keypoints:
         keypoints = max(table.keypoints.shape[1] for table in tables)
@@ -163,14 +172,18 @@ def _choose_detector(plan: Plan) -> None:
     plan.notes += [f"Task: {tasks}", _class_line(classes.names)]
 
     choose_bands(plan, datasets, weights)
-    choose_sizes(plan, max(tables, key=len), is_recipe=not has_file)
+    if keeps_classes and not has_file:
+        keep_input(plan, weights)
+    else:
+        choose_sizes(plan, max(tables, key=len), is_recipe=not has_file)
     if not has_file and plan.cfg.MODEL.DEVICE.startswith("cuda"):
         _choose_workers(plan)
         if not has_own_model:
             choose_crop(plan, tables)
     if not has_file:
         hasten_attached_heads(plan)
-        choose_refinement(plan, max(tables, key=len))
+        if not keeps_classes:  # A fresh head would change the kept classes' masks.
+            choose_refinement(plan, max(tables, key=len))
         make_room_for_crowds(plan, [*tables, *_test_tables(plan.cfg)])
         windows = augmentation(plan.cfg, True).windows(image_sizes(datasets))
         _choose_schedule(plan, round(windows.sum()))
@@ -209,9 +222,14 @@ def _test_tables(cfg: Config) -> list[AnnotationTable]:
 def _given_weights(plan: Plan) -> Checkpoint:
     """The contents of MODEL.WEIGHT if they can bear on the choice of model, or else no tensors."""
     cfg = plan.cfg
-    if cfg.MODEL.WEIGHT and (not plan.request.file or may_bring_model(plan.settings)):
-        return read_source(file_of(cfg.MODEL.WEIGHT), cfg)
+    if not plan.request.file or may_bring_model(plan.settings):
+        return _starting_weights(cfg)
     return {"model": {}}
+
+
+def _starting_weights(cfg: Config) -> Checkpoint:
+    """The contents of MODEL.WEIGHT, or no tensors if it is empty."""
+    return read_source(file_of(cfg.MODEL.WEIGHT), cfg) if cfg.MODEL.WEIGHT else {"model": {}}
 
 
 def _take_model_of(plan: Plan, weights: Checkpoint) -> bool:
@@ -241,6 +259,10 @@ def _choose_rotated(plan: Plan, tables: Sequence[AnnotationTable], follows_data:
         _choose_head(plan, switch, is_wanted)
     if is_wanted:
         _choose_head(plan, "MODEL.MASK_ON", False)
+
+
+def _suit_nms_to_rotated_boxes(plan: Plan) -> None:
+    """Under a rotated head, have the family's own NMS leave neighbours on a diagonal alone."""
     outputs = describe(plan.cfg)
     if outputs.rotated and 0 < plan.cfg.value(outputs.nms_key) < _UPRIGHT_NMS:
         plan.choose({outputs.nms_key: _UPRIGHT_NMS})
