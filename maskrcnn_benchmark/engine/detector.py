@@ -425,6 +425,10 @@ class Detector:
         )
         return by_file(files, work, run)
 
+    def find_boxes(self, pixels: Raster, name: str) -> Prediction:
+        """Return all detections in pixels read for this model. Masks and keypoints mean nothing."""
+        return self._everything(pixels, self._predictor.detect(pixels, False, name, 1.0), name)
+
     def find_in_shot(self, shot: Shot, name: str) -> Prediction:
         """Return all detections in a frame that `find_in_files` took for known."""
         return self._of_shot(shot, self._predictor.detect(shot.frame.pixels, name=name), name)

@@ -102,7 +102,7 @@ def _detections(detector: Detector, table: AnnotationTable, row: int) -> Detecti
     """Detect in one image, and return the boxes of the table's classes, with the table's labels."""
     path = table.image_path(row)
     try:
-        records = detector.find(table.image(row), 0, name=str(path)).to_coco()
+        records = detector.find_boxes(table.image(row), str(path)).to_coco()
     except torch.OutOfMemoryError as error:
         raise InputError(f"The GPU has no memory for {path}. Set MODEL.DEVICE cpu.") from error
     labels = {name: label for label, name in enumerate(table.classes.names, 1)}

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, launch
+from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Field, Kernel, ceil_div, launch
 from maskrcnn_benchmark.layers.operators import operator
 from maskrcnn_benchmark.layers.prepared import is_preparing
 
@@ -13,7 +13,7 @@ def _native(x: Tensor) -> Tensor:
     """`halved_by_max` of channels-last maps, by the native kernel."""
     count, channels, height, width = x.shape
     y = x.new_empty(count, ceil_div(height, 2), ceil_div(width, 2), channels).permute(0, 3, 1, 2)
-    fields = [x, y, count, height, width, channels]
+    fields: list[Field] = [x, y, count, height, width, channels]
     launch("max_pooling", f"max_pooling_{TYPE_SUFFIXES[x.dtype]}", fields)
     return y
 

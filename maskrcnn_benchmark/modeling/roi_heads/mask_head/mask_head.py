@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -224,7 +225,8 @@ def build_mask_head(cfg: Config, in_channels: int, host: Host) -> MaskHead:
     pasting_field = EXACT if as_detectron2 else ""
     refiner = None
     if options.REFINEMENT:
-        refiner = MaskRefiner(cfg, in_channels, extractor.out_channels, options.REFINEMENT)
+        head_channels = cast(int, extractor.out_channels)
+        refiner = MaskRefiner(cfg, in_channels, head_channels, options.REFINEMENT)
     return MaskHead(
         extractor,
         predictor,
