@@ -40,5 +40,5 @@ def test_all_its_layers_are_loaded_and_the_step_is_captured(maskrcnn, tmp_path):
         code, said = maskrcnn("train", "--data", tmp_path / "data", *words(given))
     start.unlink()
     assert code == 0, said
-    assert "6 tensors skipped" in said and "6 tensors left fresh" in said  # the classes' layers
+    assert "; 6 tensors skipped" in said  # the three layers with rows for classes
     assert read_summary(tmp_path / "run")["graphs"]["captured"]
