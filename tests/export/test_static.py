@@ -80,7 +80,7 @@ def test_predict_and_test_fit_images_of_any_size(maskrcnn, tmp_path, caplog):
 
     (folder := tmp_path / "val").mkdir()
     Image.fromarray(textured(600, 200)).save(folder / "tall.png")
-    shape = {"label": wanted.names[0], "points": [[5, 5], [50, 60]], "shape_type": "rectangle"}
+    shape = {"label": "007", "points": [[5, 5], [50, 60]], "shape_type": "rectangle"}
     (folder / "tall.json").write_text(json.dumps({"shapes": [shape]}))
     for command in ("predict", file, folder / "tall.png"), ("test", file, "--data", folder):
         caplog.clear()
