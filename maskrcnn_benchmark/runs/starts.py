@@ -14,6 +14,7 @@ from maskrcnn_benchmark.weights.importers.imagenet import (
     body_magnitude,
     has_bottlenecks,
     has_detection_heads,
+    resnet_depth,
 )
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import Checkpoint
@@ -67,6 +68,7 @@ def _choose_weights(plan: Plan, on_cpu: bool, learns_keypoints: bool) -> None:
 def _suit_given_weights(plan: Plan, on_cpu: bool, weights: Checkpoint) -> None:
     """Fit the recipe to the user's weights, which are a detector's, a backbone's or none."""
     is_deep = has_bottlenecks(weights)
+    body = plan.cfg.value(_BODY) if plan.is_given(_BODY) else _body_of(weights)
     stored = weights.get("config", {})
     had_muon = (
         stored.get("SOLVER.OPTIMIZER") == "muon" and stored.get("SOLVER.MUON_LAYERS") != "added"
@@ -75,12 +77,20 @@ def _suit_given_weights(plan: Plan, on_cpu: bool, weights: Checkpoint) -> None:
         plan.use_recipe(_RECIPE.config(on_cpu, is_small=True))
         plan.choose(_RECIPE.from_scratch, Origin.DERIVED)
     elif had_muon or not (is_deep and has_detection_heads(weights)):
-        body = plan.cfg.value(_BODY)
         _use_muon_recipe(plan, on_cpu, is_small=not (is_deep or body.startswith("timm/")))
-        if is_deep:
-            _choose_differing(plan, {_BODY: body})
         _slow_small_kernels(plan, weights)
+    if body:
+        _choose_differing(plan, {_BODY: body})
     _take_architecture(plan, weights)
+
+
+def _body_of(weights: Checkpoint) -> str:
+    """The backbone with a pyramid that takes all layers of the weights' body, if that shows."""
+    stored = weights.get("config", {}).get(_BODY, "")
+    if stored.startswith("timm/"):
+        return stored
+    depth = resnet_depth(weights)
+    return f"R-{depth}-FPN" if depth else ""
 
 
 def _use_muon_recipe(plan: Plan, on_cpu: bool, is_small: bool) -> None:

@@ -25,7 +25,7 @@ BLOCK_COUNTS = {
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
 }
-_BASIC_DEPTHS = (18, 34)
+BASIC_DEPTHS = (18, 34)
 _NORMS = {
     "STEM_FUNC": {"StemWithFixedBatchNorm": "FrozenBN", "StemWithGN": "GN"},
     "TRANS_FUNC": {"BottleneckWithFixedBatchNorm": "FrozenBN", "BottleneckWithGN": "GN"},
@@ -208,7 +208,7 @@ def make_stage(
     """Build ResNet's stage `index`, which counts from 0. Returns it and its output channels."""
     options = cfg.MODEL.RESNETS
     depth = depth_of(cfg)
-    basic = depth in _BASIC_DEPTHS
+    basic = depth in BASIC_DEPTHS
     width = options.NUM_GROUPS * options.WIDTH_PER_GROUP * 2**index
     style = BlockStyle(
         width=width,

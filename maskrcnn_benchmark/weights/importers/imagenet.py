@@ -11,6 +11,7 @@ from torch import Tensor
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.backbone.resnet import BASIC_DEPTHS, BLOCK_COUNTS
 from maskrcnn_benchmark.weights.importers.registry import IMPORTERS, Conventions, Importer
 from maskrcnn_benchmark.weights.storage import Checkpoint
 
@@ -21,6 +22,7 @@ HubConfig = dict[str, Any]
 
 _TIMM = "body.timm."
 _C4_HEAD = re.compile(r"roi_heads\.\w+\.feature_extractor\.head\.")
+_THIRD_STAGE_BLOCK = re.compile(r"\blayer3\.(\d+)\.")
 _MEAN = (0.485, 0.456, 0.406)
 _STD = (0.229, 0.224, 0.225)
 _DEAD_VARIANCE = 1e-30
@@ -110,6 +112,16 @@ def backbone_names(key: str) -> tuple[str, ...]:
 def has_bottlenecks(checkpoint: Checkpoint) -> bool:
     """Whether the weights are of a ResNet-50 or a deeper one."""
     return any(".conv3." in key for key in checkpoint["model"])
+
+
+def resnet_depth(checkpoint: Checkpoint) -> int:
+    """The depth of the ResNet that the weights are of, or 0 if no built-in one has its blocks."""
+    blocks = {found[1] for key in checkpoint["model"] if (found := _THIRD_STAGE_BLOCK.search(key))}
+    is_basic = not has_bottlenecks(checkpoint)
+    for depth, counts in BLOCK_COUNTS.items():
+        if counts[2] == len(blocks) and (depth in BASIC_DEPTHS) == is_basic:
+            return depth
+    return 0
 
 
 def has_detection_heads(checkpoint: Checkpoint) -> bool:
