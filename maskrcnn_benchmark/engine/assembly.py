@@ -55,6 +55,7 @@ from maskrcnn_benchmark.modeling.detector import (
 )
 from maskrcnn_benchmark.modeling.detector.family import Network
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
+from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.structures.classes import Classes, plain_name
 from maskrcnn_benchmark.structures.model_info import info_of, set_info
@@ -93,7 +94,7 @@ class Run:
     has_callbacks: bool = False
     """Whether a script's own code runs between the steps."""
     start_knows_classes: bool = field(default=False, init=False)
-    """Whether this is a new run from weights that know every class that the data labels."""
+    """Whether this is a new run from weights with all its heads and all the data's classes."""
 
     @staticmethod
     def build(
@@ -217,7 +218,8 @@ class Run:
                 self._note_kept(rows, classes, taught)
             else:
                 rows.warn_of_lost(taught or classes.names)
-            self.start_knows_classes = rows.knows(taught or classes.names)
+            knows_classes = rows.knows(taught or classes.names)
+            self.start_knows_classes = knows_classes and not self._has_fresh_head(rows)
             rows.carry_over(unwrap(self.model), classes.names)
             self.checkpointer.class_rows = None
         name_classes(self.model, classes)
@@ -244,9 +246,22 @@ class Run:
         self.arguments["kept_classes"] = {
             name: thresholds.get(plain_name(name), USUAL_THRESHOLD) for name in kept
         }
-        fresh = self.checkpointer.report.fresh
-        self.arguments["fresh_tensors"] = [key for key in fresh if key not in rows.tensors]
+        self.arguments["fresh_tensors"] = self._fresh_tensors(rows)
         set_info(self.model, thresholds=())
+
+    def _fresh_tensors(self, rows: SavedRows) -> list[str]:
+        """The model's tensors that take nothing from the starting weights, not even some rows."""
+        return [key for key in self.checkpointer.report.fresh if key not in rows.tensors]
+
+    def _has_fresh_head(self, rows: SavedRows) -> bool:
+        """Whether the starting weights lack a head for masks, keypoints or rotated boxes.
+
+        One task chooses the best model, so they could win with noise for another.
+        """
+        modules = unwrap(self.model).named_modules()
+        heads = [name for name, module in modules if isinstance(module, InstanceHead)]
+        predictors = tuple(f"{name}.predictor." for name in heads)
+        return any(key.startswith(predictors) for key in self._fresh_tensors(rows))
 
     def fit_settings_to_data(self) -> None:
         """The one stage after `resolve`: take over what only the training data can decide.

@@ -79,6 +79,16 @@ def test_weights_of_other_classes_are_not_scored(first, again):
     assert [row["iteration"] for row in rows("run", "val/bbox/AP")] == [2, 4]
 
 
+@pytest.mark.parametrize("switch", ["MODEL.MASK_ON", "MODEL.ROTATED_ON"])
+def test_weights_that_lack_a_head_are_not_scored(first, again, tmp_path, switch):
+    shutil.copytree(first / "cells", tmp_path / "outlined")
+    for file in (tmp_path / "outlined").glob("*/*.txt"):
+        file.write_text("0 0.5 0.2 0.8 0.5 0.5 0.8 0.2 0.5\n")
+    heads = {"MODEL.MASK_ON": False, "MODEL.ROTATED_ON": False, switch: True}
+    fit(tmp_path / "outlined", overrides=again | heads)
+    assert [row["iteration"] for row in rows("run", "val/bbox/AP")] == [2, 4]
+
+
 def test_a_run_that_failed_before_a_step_leaves_nothing_to_set_aside(first, again, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Step, "update", lambda self: 1 / 0)
