@@ -28,7 +28,7 @@ from maskrcnn_benchmark.weights.optimizer_state import optimizer_state, restore_
 from maskrcnn_benchmark.weights.run_folder import RunFolder, file_of
 from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import Checkpoint, write_checkpoint
-from maskrcnn_benchmark.weights.widening import band_shares
+from maskrcnn_benchmark.weights.widening import band_shares, unfit_refiners
 
 _OWN_KEYS = (
     "model",
@@ -207,6 +207,8 @@ class Checkpointer(FastPath):
             skipped = select(model.state_dict(), self.cfg.MODEL.SKIP_WEIGHTS, "MODEL.SKIP_WEIGHTS")
         else:
             skipped = set()
+        if starting:
+            skipped = {*skipped, *unfit_refiners(model, checkpoint["model"])}
         if starting and "class_names" in checkpoint:
             wanted = {k: v for k, v in checkpoint["model"].items() if k not in skipped}
             self.class_rows = SavedRows(model, checkpoint["class_names"], wanted)

@@ -1,12 +1,13 @@
-"""Widen the first convolution of RGB weights for a model of more channels."""
+"""Fit RGB weights to a model of more channels, by widening their first convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.refiner import MaskRefiner
 from maskrcnn_benchmark.structures.image_list import InputFormat
 from maskrcnn_benchmark.weights.storage import Checkpoint
 
@@ -43,3 +44,16 @@ def widened(saved: Tensor, wanted: Tensor, shares: Sequence[float]) -> Tensor:
     weight = grey * parts[:, None, None]
     weight[:, :3] += parts[:3].min() * (3 * saved - grey)
     return weight
+
+
+def unfit_refiners(model: nn.Module, state: Mapping[str, Tensor]) -> set[str]:
+    """The keys of the model's mask refiners that the saved `state` has for other channels.
+
+    Such a refiner starts fresh, since it reads the pixels in more layers than the first.
+    """
+    keys: set[str] = set()
+    for name, module in model.named_modules():
+        saved = state.get(f"{name}.stem.weight") if isinstance(module, MaskRefiner) else None
+        if saved is not None and saved.shape != module.get_parameter("stem.weight").shape:
+            keys.update(module.state_dict(prefix=f"{name}."))
+    return keys

@@ -20,6 +20,7 @@ from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList, Pixels
 from maskrcnn_benchmark.structures.box_batch import Rois
 from maskrcnn_benchmark.structures.segmentation_mask import SegmentationMask
 from maskrcnn_benchmark.structures.targets import Targets
+from maskrcnn_benchmark.weights.checkpointer import DetectronCheckpointer
 
 KEY = "MODEL.ROI_MASK_HEAD.REFINEMENT"
 SIDE = 112
@@ -110,6 +111,30 @@ def test_an_onnx_file_gives_the_same_fine_masks(tmp_path, static):
     eager = detector.predict(image, 0)
     exported = Detector.load(detector.export(tmp_path / "a.onnx", static=static)).predict(image, 0)
     assert eager.masks.any() and (eager.masks != exported.masks).sum() < 0.01 * eager.masks.sum()
+
+
+def test_many_detections_are_refined_a_few_at_a_time(monkeypatch):
+    model = refined_detector("e2e_mask_rcnn_R_18_FPN_1x").model.eval()
+    images = torch.randn(2, 3, 64, 96)
+    with torch.no_grad():
+        together = [found.get_field("mask") for found in model(images)]
+        monkeypatch.setattr(f"{MaskRefiner.__module__}._POINTS_AT_ONCE", 3 * 168 * 4**2)
+        counts = []
+        hidden = model.roi_heads.mask.refiner.hidden
+        hidden.register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
+        apart = [found.get_field("mask") for found in model(images)]
+    assert max(counts) == 3 and sum(counts) == sum(map(len, together)) > 6
+    torch.testing.assert_close(apart, together)
+
+
+def test_a_model_of_more_channels_starts_from_refined_rgb_weights():
+    name = "e2e_mask_rcnn_R_18_FPN_1x"
+    state = refined_detector(name).model.state_dict()
+    wide = refined_detector(name, {"INPUT.CHANNELS": (1, 2, 3, 4, 5)})
+    optimizer = torch.optim.SGD(wide.model.parameters())
+    checkpointer = DetectronCheckpointer(wide.cfg, wide.model, optimizer)
+    checkpointer.restore("rgb", {"model": state}, resume=False)
+    assert checkpointer.report.fresh == [key for key in state if ".refiner." in key]
 
 
 def test_attached_masks_are_refined_too():

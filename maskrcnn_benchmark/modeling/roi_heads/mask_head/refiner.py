@@ -30,10 +30,15 @@ _OUTLINE_LENGTH = 6
 _TRAINING_POINTS = 512
 """About how many points of each RoI a step learns from."""
 _LEAST_TRAINING_CELLS = 6
+_POINTS_AT_ONCE = 2**19
+"""Prediction takes as many RoIs at a time as have this many points, which need about 0.3 GB."""
 _FADE = 0.25
 """Corrections fade out over this range of doubt, so that a near tie of cells changes nothing."""
 _USUAL_DEVIATION = 0.225
 """The deviation of the pixels of photographs, where white is 1."""
+
+_DenseMaps = tuple[Tensor, Tensor]
+"""The pixels at a deviation near 1, and the map of stride 2."""
 
 
 class MaskRefiner(AddedLayers, FastPath, nn.Module):
@@ -82,7 +87,8 @@ class MaskRefiner(AddedLayers, FastPath, nn.Module):
         cells = cells.gather(1, drawn)
         boxes = _cell_boxes(rois, cells, coarse.shape[-1])
         start = self._interpolated(coarse, cells)
-        logits = start + self._corrections(features, x, start, rois, cells, coarse.shape[-1])
+        maps = self._dense_maps(features)
+        logits = start + self._corrections(maps, x, start, rois, cells, coarse.shape[-1])
 
         images, slots = (
             values[:, None].expand_as(cells).flatten()
@@ -98,10 +104,22 @@ class MaskRefiner(AddedLayers, FastPath, nn.Module):
 
     def forward(self, features: Sequence[Tensor], x: Tensor, coarse: Tensor, rois: Rois) -> Tensor:
         """The logits [R, M F, M F] of the fine masks. The arguments are those of `loss`."""
+        maps = self._dense_maps(features)
+        side = coarse.shape[-1]
+        at_once = max(_POINTS_AT_ONCE // (_OUTLINE_LENGTH * side * self.factor**2), 1)
+        if torch.compiler.is_exporting() or len(coarse) <= at_once:
+            return self._refined(maps, x, coarse, rois)
+        fine = coarse.new_empty(len(coarse), side * self.factor, side * self.factor)
+        for rows in torch.arange(len(coarse), device=coarse.device).split(at_once):
+            fine[rows] = self._refined(maps, x[rows], coarse[rows], rois.take(rows))
+        return fine
+
+    def _refined(self, maps: _DenseMaps, x: Tensor, coarse: Tensor, rois: Rois) -> Tensor:
+        """What `forward` gives, for all these RoIs at once."""
         side = coarse.shape[-1]
         cells, strengths = _doubtful_cells(coarse)
         start = self._interpolated(coarse, cells)
-        corrections = self._corrections(features, x, start, rois, cells, side)
+        corrections = self._corrections(maps, x, start, rois, cells, side)
         corrections = corrections * strengths[..., None]
         by_cell = coarse.new_zeros(coarse.shape[0], side * side, self.factor**2)
         by_cell = by_cell.scatter(1, cells[..., None].expand_as(corrections), corrections)
@@ -125,16 +143,10 @@ class MaskRefiner(AddedLayers, FastPath, nn.Module):
             return values @ both.T
 
     def _corrections(
-        self,
-        features: Sequence[Tensor],
-        x: Tensor,
-        start: Tensor,
-        rois: Rois,
-        cells: Tensor,
-        side: int,
+        self, maps: _DenseMaps, x: Tensor, start: Tensor, rois: Rois, cells: Tensor, side: int
     ) -> Tensor:
         """What to add to the logits `start` [R, K, F F] of the `cells` of a mask of this `side`."""
-        pixels, detail = self._dense_maps(features)
+        pixels, detail = maps
         boxes = _cell_boxes(rois, cells, side)
         planes = torch.where(rois.valid, rois.images, -1)[:, None].expand_as(cells).flatten()
         size = self.factor, self.factor
@@ -151,8 +163,8 @@ class MaskRefiner(AddedLayers, FastPath, nn.Module):
         hidden = self.from_point(points).view(*start.shape, _HIDDEN) + of_cells[:, :, None]
         return self.correction(F.relu(self.hidden(F.relu(hidden))))[..., 0].float()
 
-    def _dense_maps(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The pixels at a deviation near 1, and the map of stride 2."""
+    def _dense_maps(self, features: Sequence[Tensor]) -> _DenseMaps:
+        """The maps that the points of all RoIs are read from."""
         if not isinstance(features, Maps) or features.pixels is None:
             raise InputError(
                 "Refined masks need the images' pixels. Take the maps from "
