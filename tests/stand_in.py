@@ -58,7 +58,7 @@ class StandIn(graphs.Recorder):
     def __init__(self):
         self.has_lost_a_graph = False
 
-    def warm_up(self, work):
+    def _run_on_stream(self, work):
         work()
 
     def _record(self, work):

@@ -56,6 +56,25 @@ def test_a_replay_runs_the_parts_in_use_and_loses_no_roi(device, frozen):
             assert not y[rows:].any()
 
 
+def test_a_capture_meets_no_shape_that_the_warm_up_skipped():
+    """cuDNN would search for the shorter last part's kernels, which breaks a capture."""
+    head = nn.Conv2d(2, 3, 1)
+    x = torch.randn(SLOTS, 2, 3, 3)
+    valid = torch.arange(SLOTS) < 2
+    lengths = []
+    head.register_forward_hook(lambda _, given, output: lengths.append(len(output)))
+    recorder = stand_in.StandIn()
+
+    def one_pass():
+        with skipping_unused_slots(recorder.run_first):
+            torch.autograd.grad(on_used_slots(head, head, valid, x).sum(), head.weight)
+
+    recorder.warm_up(one_pass)
+    assert lengths == [3, 3, 3, 2]
+    one_pass()
+    assert lengths[4:] == [3]
+
+
 def test_the_real_recorder_gives_each_part_a_graph(monkeypatch):
     """CUDA's graphs are replaced by lists of what was noted while each was being captured."""
     capturing = []

@@ -25,6 +25,7 @@ class Recorder:
 
     _earlier: list[Job] | None = None
     """During a capture, what replays the graphs that it has finished so far."""
+    _is_warming_up = False
 
     def __init__(self, device: torch.device) -> None:
         """Create the CUDA stream and the memory pool that the recorded graphs share."""
@@ -33,7 +34,19 @@ class Recorder:
         self._capturing = ExitStack()
 
     def warm_up(self, work: Callable[[], object]) -> None:
-        """Run `work` on the stream of capture, so that libraries set themselves up for it."""
+        """Run all that a capture of `work` would record, so that libraries set themselves up.
+
+        That includes the jobs that `run_first` would skip. One may have a shape of its own, and
+        cuDNN cannot search for its kernels during a capture.
+        """
+        self._is_warming_up = True
+        try:
+            self._run_on_stream(work)
+        finally:
+            self._is_warming_up = False
+
+    def _run_on_stream(self, work: Callable[[], object]) -> None:
+        """Run `work` on the stream of capture, in its turn among the current stream's work."""
         main = torch.cuda.current_stream()
         self.stream.wait_stream(main)
         try:
@@ -70,6 +83,8 @@ class Recorder:
         A graph cannot branch, so in a capture each job becomes a graph of its own. That needs the
         thread that began the capture.
         """
+        if self._is_warming_up:
+            count = torch.full_like(count, len(jobs))
         if self._earlier is None:
             return run_first(count, jobs)
         count = count.clone()  # So the graph that ends here is never empty, which torch warns of.
@@ -116,7 +131,7 @@ def run_first(count: Tensor, jobs: Sequence[Job]) -> None:
 
     The device works on the first job while the host waits for the count.
     """
-    on_host = count.to("cpu", non_blocking=True)
+    on_host = count.to("cpu", non_blocking=count.is_cuda)  # `wait` knows only CUDA.
     wait = mark_queue(count.device)
     jobs[0]()
     wait()
