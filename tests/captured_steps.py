@@ -41,6 +41,13 @@ ALL_HEADS = {
     "MODEL.HEADS.CHANNELS": 8,
     "MODEL.HEADS.ROIS_PER_IMAGE": 8,
 }
+REFINED_BY_MUON = {
+    "MODEL.ROI_MASK_HEAD.REFINEMENT": 4,
+    "MODEL.HEADS.CHANNELS": 32,
+    "MODEL.HEADS.ROIS_PER_IMAGE": 5,
+    "SOLVER.OPTIMIZER": "muon",
+    "SOLVER.MUON_LAYERS": "added",
+}
 COUNTS = [(3, 0), (1, 15), (0, 0)]
 
 
@@ -90,8 +97,11 @@ def assert_same_gradients(found, expected, tolerance):
         assert (a - b).norm() <= tolerance * (b.norm() + largest.cpu() / 100), name
 
 
-def compare_steps(cfg, model, all_counts, device=CPU):
-    """Train a captured and an eager step alike, demand the same of both, and return the first."""
+def compare_steps(cfg, model, all_counts, device=CPU, several_sets=False):
+    """Train a captured and an eager step alike, demand the same of both, and return the first.
+
+    With `several_sets`, each image labels only some classes, and others in each batch.
+    """
     models = [copy.deepcopy(model).to(device) for _ in range(2)]
     optimizers = [make_optimizer(cfg, one) for one in models]
     is_parallel = comm.get_world_size() > 1
@@ -102,6 +112,9 @@ def compare_steps(cfg, model, all_counts, device=CPU):
         eager = Step(wrapped[1], optimizers[1], device, StepOptions.of(cfg, model, device))
         for number, counts in enumerate(all_counts):
             images, targets = batch(cfg, counts, device)
+            if several_sets:
+                places = torch.arange(len(counts) * len(NAMES), device=device) + number
+                targets = replace(targets, labelled=places.view(len(counts), -1) % 3 > 0)
             torch.manual_seed(number)
             found = captured(images, targets)
             torch.manual_seed(number)

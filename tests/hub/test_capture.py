@@ -10,6 +10,7 @@ from captured_steps import (
     ALL_HEADS,
     COUNTS,
     CPU,
+    REFINED_BY_MUON,
     assert_same_gradients,
     batch,
     compare_steps,
@@ -50,6 +51,15 @@ def test_attached_heads_are_captured_too(small, name):
     cfg, model = load(small(name), ALL_HEADS)
     assert len(model.attached.heads) == 3
     assert compare_steps(cfg, model, COUNTS).graph_status().count == 1
+
+
+@pytest.mark.parametrize("name", ["detr", "d_fine"])
+def test_refined_heads_muon_and_partly_labelled_images_are_captured(small, name):
+    cfg, model = load(small(name), ALL_HEADS | REFINED_BY_MUON | {"MODEL.KEYPOINT_ON": False})
+    step = compare_steps(cfg, model, COUNTS, several_sets=True)
+    assert step.graph_status().count == 1
+    assert model.attached.heads["mask"].refiner is not None
+    assert {group["is_matrix"] for group in step.optimizer.param_groups} == {False, True}
 
 
 @pytest.fixture

@@ -5,10 +5,12 @@ probabilities. Fake tensors also refuse to mix devices.
 """
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
-from small_hub import MODELS, SIDE, save_small
+from captured_steps import ALL_HEADS, REFINED_BY_MUON, load
+from small_hub import MODELS, NAMES, SIDE, save_small
 from tiny import tiny_config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -150,4 +152,20 @@ def test_a_hub_detectors_losses_are_computed_on_the_gpu_alone(name, tmp_path):
         with Transfers() as transfers:
             losses = model(images, targets)
     assert transfers.found == []
+    assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["detr", "d_fine", "deimv2_vit", "lw_detr"])
+def test_so_are_those_of_attached_heads_and_partly_labelled_images(name, tmp_path):
+    cfg, model = load(save_small(name, tmp_path), ALL_HEADS | REFINED_BY_MUON)
+    images, targets = synthetic_batch(cfg, 2, (SIDE, SIDE))
+    targets = replace(targets, labelled=torch.eye(2, len(NAMES), dtype=torch.bool))
+    with on_a_fake_gpu(model, torch.bfloat16) as move:
+        images.pixels = move(images.pixels)
+        images.sizes = move(images.sizes)
+        targets = targets.map(move)
+        with Transfers() as transfers:
+            losses = model(images, targets)
+    assert transfers.found == [] and {"loss_outline", "loss_obb"} <= set(losses)
     assert {(loss.device.type, loss.dtype) for loss in losses.values()} == {("cuda", torch.float32)}
