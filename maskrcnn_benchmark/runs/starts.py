@@ -10,6 +10,7 @@ from maskrcnn_benchmark.config.settings import Origin
 from maskrcnn_benchmark.errors import DownloadError
 from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, describe
 from maskrcnn_benchmark.runs.plan import Plan
+from maskrcnn_benchmark.weights.changes import differ
 from maskrcnn_benchmark.weights.importers.imagenet import (
     body_magnitude,
     has_bottlenecks,
@@ -132,5 +133,7 @@ def _take_architecture(plan: Plan, weights: Checkpoint) -> None:
 def _choose_differing(plan: Plan, architecture: Values) -> None:
     """Choose the weights' settings that the plan knows, and has another value for."""
     now = flatten(plan.cfg)
-    differing = {key: value for key, value in architecture.items() if now.get(key, value) != value}
+    differing = {
+        key: value for key, value in architecture.items() if differ(now.get(key, value), value)
+    }
     plan.choose(differing, Origin.WEIGHTS)
