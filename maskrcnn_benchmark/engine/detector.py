@@ -225,7 +225,7 @@ class Detector:
                     tracked = self._track_file(file, tracking, weakest, features)
                     yield from map(self._warn_if_cut, tracked)
             else:
-                yield self._warn_if_cut(self._track_live(given, tracking, live, features))
+                yield self._warn_if_cut(self._track_live(given, tracking, live, weakest, features))
 
     def _stream_one(
         self, given: Inputs | OneImage, lowest: float | Mapping[str, float], features: bool
@@ -262,10 +262,10 @@ class Detector:
             raise fault
 
     def _track_live(
-        self, image: OneImage, tracking: Tracking, tracker: Tracker, features: bool
+        self, image: OneImage, tracking: Tracking, tracker: Tracker, weakest: float, features: bool
     ) -> Prediction:
         """Link the next frame of a live video, and return its objects as they are known now."""
-        everything = self._find_in_given(image, 0, features, warns=False)
+        everything = self._find_in_given(image, weakest, features, warns=False)
         candidates = tracking.candidates_of(everything, time=None)
         show = partial(self._prediction, everything.image, name=None)
         found = tracking.result(candidates, tracker.update(candidates), show)

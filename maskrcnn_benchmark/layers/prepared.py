@@ -16,8 +16,6 @@ from torch.utils._pytree import tree_leaves
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SAMPLED_VALUES = 8
-
 
 class PreparedWeights:
     """The results of `prepared` functions for a model's weights as they are now."""
@@ -25,29 +23,23 @@ class PreparedWeights:
     def __init__(self, model: nn.Module) -> None:
         tensors = _tensors_of(model)
         self._stamps = list(map(_stamp, tensors))
-        self._samples = [_sample(tensor) for tensor in tensors if tensor.is_floating_point()]
-        self._sampled = self._sampled_now()
+        self._floats = [tensor.detach() for tensor in tensors if tensor.is_floating_point()]
+        self._fingerprints = _fingerprints(self._floats)
         self._constants = {id(tensor): tensor for tensor in tensors}
         """The model's tensors and all results. Holding them keeps their ids from being reused."""
         self._results: dict[Hashable, object] = {}
         self._uses = 0
 
     def are_of(self, model: nn.Module) -> bool:
-        """Whether the model's weights have stayed the same.
+        """Whether the model has the same tensors, and torch has counted no write to them."""
+        return list(map(_stamp, _tensors_of(model))) == self._stamps
 
-        A write through `.data`, a replayed graph and batch norm's own update do not count up a
-        tensor's version. So a few values of each tensor are compared too.
+    def have_same_values(self) -> bool:
+        """Whether those tensors still have their values. This reads them all.
+
+        torch does not count a write through `.data`, a replayed graph or batch norm's own update.
         """
-        is_same = list(map(_stamp, _tensors_of(model))) == self._stamps
-        return is_same and self._sampled_now() == self._sampled
-
-    def _sampled_now(self) -> list[float]:
-        """The present values at the sampled places, with one read from each device."""
-        values: list[float] = []
-        for device in dict.fromkeys(sample.device for sample in self._samples):
-            on_device = [sample for sample in self._samples if sample.device == device]
-            values += torch.cat(on_device).nan_to_num().tolist()
-        return values
+        return all(map(torch.equal, _fingerprints(self._floats), self._fingerprints))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -128,9 +120,21 @@ def _stamp(tensor: Tensor) -> tuple[int, int, int]:
     return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    """A view of a few values that are spread over the tensor's memory."""
-    stored = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
-    length = min(tensor.numel(), stored)
-    count = min(length, _SAMPLED_VALUES)
-    return tensor.detach().as_strided((count,), (length // max(count, 1),))
+def _fingerprints(tensors: list[Tensor]) -> list[Tensor]:
+    """For each device, a vector that changes with any value of the tensors on it.
+
+    It has each row's sum, with uneven factors so that a change of order shows too.
+    """
+    vectors = []
+    for device in dict.fromkeys(tensor.device for tensor in tensors):
+        on_device = [tensor for tensor in tensors if tensor.device == device]
+        parts = [tensor.flatten() for tensor in on_device if tensor.ndim < 2]
+        matrices = [tensor for tensor in on_device if tensor.ndim >= 2]
+        longest = max((matrix.shape[1:].numel() for matrix in matrices), default=0)
+        factors = torch.arange(longest, device=device).sin() + 2
+        with torch.autocast(device.type, enabled=False):
+            for matrix in matrices:
+                rows = matrix.flatten(1)
+                parts.append(rows @ factors[: rows.shape[1]].to(rows.dtype))
+            vectors.append(torch.cat(parts).nan_to_num())
+    return vectors

@@ -1,6 +1,6 @@
 """The detections of a video that is being tracked, kept on disk until its last frame is seen.
 
-Each frame is one entry: its length and checksum, and then its arrays in the safetensors format.
+Each frame is one entry: its length and checksum, and then its arrays as compressed safetensors.
 """
 
 import math
@@ -11,10 +11,11 @@ from typing import IO
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 
 from maskrcnn_benchmark.predicting.tracking import Candidates
 from maskrcnn_benchmark.structures.bounding_box import BoxList, ContinuousBoxList
-from maskrcnn_benchmark.structures.fields import KEYPOINTS, ROTATED
+from maskrcnn_benchmark.structures.fields import KEYPOINTS, MASK, REFINED, ROTATED
 from maskrcnn_benchmark.structures.keypoint import predicted_keypoints
 from maskrcnn_benchmark.structures.rotated_boxes import RotatedBoxes
 
@@ -41,13 +42,29 @@ def append(file: IO[bytes], candidates: Candidates, doubt: float) -> None:
             values = values.keypoints
         elif name == ROTATED:
             values = values.corners
+        elif name == MASK and found.has_field(REFINED):
+            values = _rounded_off_outlines(values)
         if isinstance(values, torch.Tensor):  # No result shows the other fields of a user's head.
             arrays[_FIELD + name] = values
     # safetensors refuses arrays that share memory or are not contiguous.
     copies = {name: array.detach().contiguous().clone() for name, array in arrays.items()}
-    content = safetensors.torch.save(copies)
+    content = zlib.compress(safetensors.torch.save(copies), level=1)
     file.write(_HEADER.pack(len(content), zlib.crc32(content)) + content)
     file.flush()
+
+
+def _rounded_off_outlines(masks: torch.Tensor) -> torch.Tensor:
+    """The probabilities [R, 1, M, M] as 0 or 1, except on either side of each mask's outline.
+
+    They are pasted to the same pixels, and compress well. A fine mask otherwise takes 100 kB.
+    """
+    if not masks.is_floating_point():
+        return masks
+    inside = (masks > 0.5).byte()
+    rows = F.pad(inside, (1, 1, 1, 1))
+    columns = rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:]
+    nearby = columns[..., :-2] + columns[..., 1:-1] + columns[..., 2:]
+    return torch.where(nearby == 9 * inside, inside, masks)
 
 
 def read(file: IO[bytes]) -> Iterator[tuple[Candidates, float]]:
@@ -69,7 +86,7 @@ def read(file: IO[bytes]) -> Iterator[tuple[Candidates, float]]:
 
 def _decode(content: bytes) -> tuple[Candidates, float]:
     """Return the candidates and the doubt in one entry."""
-    arrays = safetensors.torch.load(content)
+    arrays = safetensors.torch.load(zlib.decompress(content))
     seen_size = tuple(arrays["seen_size"].tolist())
     kind = ContinuousBoxList if arrays["is_continuous"] else BoxList
     found = kind(arrays["boxes"], seen_size)

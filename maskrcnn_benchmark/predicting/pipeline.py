@@ -83,6 +83,7 @@ def detect_each(
 
     `lowest` and `features` are as in `Predictor.detect`.
     """
+    predictor.runner.notice_changes()
     tasks = iter(tasks)
     first = list(islice(tasks, _FEWEST_TASKS))
     is_worth_threads = len(first) == _FEWEST_TASKS
@@ -108,7 +109,9 @@ def detect_each(
         # The first pass prepares the weights, which the others then share.
         warming_up = map(stages.detect, islice(batches, 1))
         threads = cores // max(lanes, 1)
-        others = map_beside(stages.detect, batches, lanes, threads, _pixel_count, STAGE_PIXELS)
+        others = map_beside(
+            stages.detect, batches, lanes, threads, _pixel_count, STAGE_PIXELS, stages.stopped
+        )
         detected = chain(warming_up, stack.enter_context(closing(others)))
         finished = by_helpers(stages.finish, stages.until_interrupted(detected))
         stack.callback(stages.stopped.set)
@@ -135,7 +138,6 @@ class _Stages:
             yield from chain.from_iterable(batches)
         except (KeyboardInterrupt, SystemExit) as interruption:
             self.interruption = interruption
-            self.stopped.set()
 
     def read(self, passage: _Passage[T]) -> None:
         passage.image = passage.task.read()

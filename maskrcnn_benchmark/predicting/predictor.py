@@ -157,6 +157,7 @@ class Predictor:
         `features` adds the field of that name. `name` is what warnings call the image. The masks
         and keypoints of detections that score less than `lowest` may mean nothing.
         """
+        self.runner.notice_changes()
         rendered = self.render(image)
         if rendered is None:
             return self.detect_in_tiles(image, features, name)

@@ -58,6 +58,9 @@ class Runner(Protocol):
     def checksum(self) -> str:
         """Return a text that is the same for the same weights."""
 
+    def notice_changes(self) -> None:
+        """Forget what follows from weights whose values have changed since the last use."""
+
     def running(
         self, device: torch.device, dtype: torch.dtype, views: TestViews | None
     ) -> AbstractContextManager[Predict]:
@@ -116,16 +119,24 @@ class EagerRunner:
         """Return the checksum of the module's state dict."""
         return weights_checksum(self.model.state_dict())
 
+    def notice_changes(self) -> None:
+        """Drop outdated prepared weights. `running` notices only the writes that torch counts."""
+        prepared = self._prepared
+        if prepared and not prepared[0].have_same_values():
+            self._prepared = None
+
     @contextmanager
     def running(
         self, device: torch.device, dtype: torch.dtype, views: TestViews | None
     ) -> Iterator[Predict]:
         """Yield the module as a `Predict`: in evaluation mode, in `dtype`, and over any `views`."""
         with evaluating(self.model) as bare:
-            if self._prepared is None or not self._prepared[0].are_of(bare):
+            prepared = self._prepared
+            if prepared is None or not prepared[0].are_of(bare):
                 captured = self._capture(bare, device) if self._capture else bare
-                self._prepared = PreparedWeights(bare), captured
-            weights, detect = self._prepared
+                prepared = PreparedWeights(bare), captured
+                self._prepared = prepared
+            weights, detect = prepared
             if views:
                 detect = MultiViewDetector(bare, views)
 
@@ -176,6 +187,9 @@ class ExportedRunner:
         source = self.model.source
         content = source.read_bytes() if isinstance(source, Path) else source
         return f"{zlib.crc32(content)} in {self.model.runtime}"
+
+    def notice_changes(self) -> None:
+        """Do nothing, since the file's weights are fixed."""
 
     def running(
         self, device: torch.device, dtype: torch.dtype, views: TestViews | None

@@ -77,11 +77,13 @@ def map_beside(
     torch_threads: int,
     size_of: Callable[[Item], int],
     room: int,
+    stopped: threading.Event | None = None,
 ) -> Generator[T, None, None]:
     """`map` on threads that each give torch `torch_threads`, with a bound on what is under way.
 
     That is two items more than there are workers, whose sizes add up to at most `room`. The
     caller's thread takes a larger item itself, as it takes all if there are no workers.
+    `stopped` is set before the workers are waited for, so that long work can give up.
     """
     import torch  # The commands' first checks use this module, and must not wait for torch.
 
@@ -116,4 +118,6 @@ def map_beside(
         while started:
             yield started.popleft()[0].result()
     finally:
+        if stopped:
+            stopped.set()
         pool.shutdown(cancel_futures=True)

@@ -106,7 +106,9 @@ def test_folded_batch_norms_give_the_same_and_leave_the_model_alone():
     assert_same(copy.deepcopy(detector).predict(image, 0), plain(detector, image))
 
 
-@pytest.mark.parametrize("change", ["in place", "data", "replaced", "statistics", "eps"])
+@pytest.mark.parametrize(
+    "change", ["in place", "data", "one filter", "order", "replaced", "statistics", "eps"]
+)
 def test_weights_are_prepared_again_after_a_change(change):
     detector = make_detector(settings={"MODEL.RESNETS.NORM": "BN"})
     (image,) = noise(1)
@@ -117,6 +119,10 @@ def test_weights_are_prepared_again_after_a_change(change):
             block.conv1.weight[1, 2, 1, 1] += 3
         elif change == "data":
             block.conv1.weight.data.mul_(-1)
+        elif change == "one filter":
+            block.conv1.weight.data[1, 1:] *= -9
+        elif change == "order":
+            block.conv1.weight.data[1:, 1:] = block.conv1.weight[1:, 1:].flip(1)
         elif change == "replaced":
             block.conv1.weight = torch.nn.Parameter(-block.conv1.weight)
         elif change == "statistics":
@@ -124,7 +130,7 @@ def test_weights_are_prepared_again_after_a_change(change):
             block.bn1.eval()
         else:
             block.bn1.eps = 1.0
-    second = detector.predict(image, 0)
+    second = detector.predict([image], 0)[0] if change == "order" else detector.predict(image, 0)
     assert not np.allclose(first.scores, second.scores, atol=1e-4)
     assert_same(second, plain(detector, image))
 
@@ -261,6 +267,30 @@ def test_a_stream_that_is_left_reads_only_a_few_ahead_and_ends_its_threads(
         next(stream)
     assert len(read) <= 9
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("beside")]
+
+
+def test_ctrl_c_does_not_wait_for_the_tiles_of_other_threads(two_threads, monkeypatch):
+    detector = make_detector()
+    begun = threading.Event()
+    were_told = []
+
+    def endless(predictor, image, features, name, stopped):
+        if threading.current_thread() is not threading.main_thread():
+            begun.set()
+            were_told.append(stopped.wait(5))
+        return plain(detector, image)
+
+    def images():
+        yield from noise(3)
+        begun.wait(5)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Predictor, "render", lambda *_: None)
+    monkeypatch.setattr(Predictor, "detect_in_tiles", endless)
+    monkeypatch.setattr(pipeline, "_MOST_HELPERS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        detector.predict(images())
+    assert were_told and all(were_told)
 
 
 def test_one_copy_brings_every_field():

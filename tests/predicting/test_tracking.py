@@ -1,6 +1,7 @@
 """Tracks, skipped frames and wanted classes, for a model whose detections follow a script."""
 
 import csv
+import io
 import itertools
 import json
 import signal
@@ -19,7 +20,9 @@ from maskrcnn_benchmark.data.media import video
 from maskrcnn_benchmark.data.media.encoding import writing_video
 from maskrcnn_benchmark.data.media.frames import read_frames
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.evaluation.detections import to_detections
 from maskrcnn_benchmark.modeling.detector import name_classes
+from maskrcnn_benchmark.predicting import candidate_file
 from maskrcnn_benchmark.predicting.tracking import Candidates, Tracker
 from maskrcnn_benchmark.reporting.drawing import class_colour
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
@@ -266,6 +269,21 @@ def test_a_video_that_breaks_off_keeps_its_tracks(predict, detector, clip, out, 
     assert [next(stream).frame for _ in range(5)] == list(range(5))
     with pytest.raises(InputError, match="breaks off"):
         next(stream)
+
+
+def test_fine_masks_wait_in_little_room_and_keep_their_pixels():
+    found = boxlist(script(4))
+    coarse = torch.randn(len(found), 1, 4, 4, generator=torch.Generator().manual_seed(0))
+    masks = torch.nn.functional.interpolate(coarse, (168, 168), mode="bicubic").sigmoid()
+    found.add_field("mask", masks)
+    found.add_field("refined", torch.ones(len(found), dtype=torch.bool))
+    file = io.BytesIO()
+    candidate_file.append(file, Candidates(found, SIZE, np.ones(len(found), bool), None), 0.0)
+    assert file.tell() < masks.nbytes / 10
+    ((stored, _),) = candidate_file.read(file)
+    for size in SIZE, (1920, 1280):
+        expected = to_detections(found, size, masks=True).masks
+        assert to_detections(stored.found, size, masks=True).masks == expected
 
 
 def test_live_frames_get_what_is_known_by_then(detector):
