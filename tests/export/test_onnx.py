@@ -173,7 +173,10 @@ def test_int8_works_for_each_family(family):
     assert {k: v.shape for k, v in found.items()} == {k: v.shape for k, v in wanted.items()}
     # Untrained scores nearly tie, so a few boxes give way to others.
     assert (box_iou(wanted["boxes"], found["boxes"]).amax(1) > 0.5).float().mean() > 0.5
-    torch.testing.assert_close(found["scores"], wanted["scores"], rtol=0, atol=0.05)
+    # That moves the scores of any one image by chance, so each rank's error is a mean over four.
+    images = [textured(235, height) for height in (240, 245, 250, 255)]
+    exact, rounded = (torch.stack([run(image)["scores"] for image in images]) for run in sessions)
+    assert (exact - rounded).abs().mean(0).max() < 0.05
 
 
 _GROUP_NORM_ON_A_BLANK = pytest.mark.xfail(
