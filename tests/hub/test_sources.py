@@ -118,7 +118,7 @@ def test_the_rates_of_a_vit_fall_with_depth(small):
         model.network.model.decoder,
         model.network.class_embed,
     )
-    wanted = [7.35e-5 * 0.8**3, 7.35e-5 * 0.8**2, 7.35e-5 * 0.8, 7e-5, 1e-4]
+    wanted = [5.88e-5 * 0.8**3, 5.88e-5 * 0.8**2, 5.88e-5 * 0.8, 7e-5, 1e-4]
     assert [rates[next(part.parameters())] for part in parts] == pytest.approx(wanted)
 
 
