@@ -71,17 +71,21 @@ def test_a_classifier_is_captured_and_learns(device, tmp_path, maskrcnn):
 
 @pytest.mark.parametrize("name", ["detr", "rt_detr", "d_fine", "rf_detr_seg"])
 def test_a_hub_detector_trains_in_bfloat16(name, device, shapes, tmp_path, maskrcnn):
-    """transformers hooks RF-DETR's backbone, but that is not what keeps its step eager."""
+    """transformers hooks RF-DETR's backbone, but that does not keep its step eager."""
     from small_hub import save_small
 
     settings = {key: THIN[key] for key in THIN if key.startswith(("SEED", "SOLVER", "DATALOADER"))}
     settings |= {"MODEL.WEIGHT": save_small(name, tmp_path / "start"), "MODEL.DEVICE": device}
     settings |= {"DTYPE": "bfloat16", "OUTPUT_DIR": tmp_path / "run"}
+    settings |= {"MODEL.ROI_HEADS.PADDING": "keep"}
     code, said = maskrcnn("train", "--data", shapes["DATASETS.TRAIN"][0], *words(settings))
     assert code == 0 and "in bfloat16" in said, said
     assert len(rows(tmp_path / "run")) == 4
     assert all(tensor.isfinite().all() for tensor in final(tmp_path / "run")["model"].values())
-    assert "Hub detectors" in read_summary(tmp_path / "run")["graphs"]["reason"]
+    if name == "detr":
+        assert "no fixed input size" in read_summary(tmp_path / "run")["graphs"]["reason"]
+    else:
+        assert_captured(tmp_path / "run")
 
 
 def test_a_compiled_convolution_equals_the_fused_one(device):

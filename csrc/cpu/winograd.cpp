@@ -4,8 +4,8 @@
 // the convolution is one matrix product a point. Maps are channels-last, with channels in multiples
 // of two vectors, and the padding is 1. No sum's order depends on the number of threads.
 //
-// The arithmetic is float32, also for maps in bfloat16. Only the gradients of those may round the
-// points to bfloat16 too, which doubles the products' speed and errs by about one part in 100.
+// The arithmetic is float32, also for maps in bfloat16. For those, gradients and prediction may round
+// the points to bfloat16 too, which doubles the products' speed and errs by about one part in 100.
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__) && __GNUC__ >= 11
 #define HAS_TARGETS
 #include <immintrin.h>

@@ -18,7 +18,7 @@ from maskrcnn_benchmark.data.datasets.table_dataset import is_read_as_table
 from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import Data, GivenData, settings_to_score
 from maskrcnn_benchmark.data.loading.tiling import Tiling
-from maskrcnn_benchmark.data.loading.views import overview
+from maskrcnn_benchmark.data.loading.views import TILES_AT_OBJECTS, overview
 from maskrcnn_benchmark.data.media.images import to_rgb
 from maskrcnn_benchmark.data.record import DataRecord, record_of
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
@@ -180,7 +180,7 @@ def calibration_images(cfg: Config, datasets: Sequence[Any]) -> Iterator[Image]:
         if not scale:
             yield overview(image, 2 * max(tiling.tile))
             continue
-        windows = replace(tiling.resize, crop_size=tiling.tile)
+        windows = replace(tiling.resize, crop_size=tiling.tile, at_objects=TILES_AT_OBJECTS)
         view = windows.draw((image.shape[1], image.shape[0]), rng, boxes)
         if not windows.fixed_size:  # The file applies the scale.
             width, height = (max(round(side / scale), 1) for side in view.size)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from maskrcnn_benchmark.layers.native import TYPE_SUFFIXES, Kernel, ceil_div, cpu_library, launch
-from maskrcnn_benchmark.layers.prepared import is_reused, prepared
+from maskrcnn_benchmark.layers.prepared import is_preparing, is_reused, prepared
 
 _LEAST_CHANNELS = 32
 _LEAST_TILES = 12
@@ -114,8 +114,9 @@ def _launch(
     """Run the kernel `entry`. `y` is the convolution's output, or the gradient of that."""
     outputs, inputs = weight.shape[:2]
     shape = len(x), *x.shape[2:], inputs, outputs, *weight.stride()
-    # Only gradients bear the rounding of 32 lanes.
-    lanes = min(lanes_for(x.dtype), 32 if flipped or entry == "winograd_weight_gradient" else 16)
+    # The forward pass of training is spared the rounding of 32 lanes.
+    may_round = flipped or entry == "winograd_weight_gradient" or is_preparing()
+    lanes = min(lanes_for(x.dtype), 32 if may_round else 16)
     fields = [x, weight, bias, residual, y, *shape, int(flipped), int(relu), lanes, points]
     launch("winograd", f"{entry}_{TYPE_SUFFIXES[x.dtype]}", fields)
 
@@ -128,7 +129,7 @@ def _native_forward(
     points = None
     if is_reused(weight) and not flip:
         if _tile_count(x) <= _FEW_TILES:
-            points = _points_of(weight, min(lanes_for(x.dtype), 16))
+            points = _points_of(weight, lanes_for(x.dtype))
         else:
             weight = _outputs_last(weight)
     _launch("winograd_forward", x, weight, bias, residual, y, flip, relu, points)
@@ -139,13 +140,12 @@ def _native_forward(
 def _points_of(weight: Tensor, lanes: int) -> Tensor:
     """The weights' transform, which takes as long as the products if there are few tiles.
 
-    It is four times their size. The kernel gives the same bits with it as without.
+    It has four times as many numbers. The kernel gives the same bits with it as without.
     """
     outputs, inputs = weight.shape[:2]
-    panel = 2 * lanes
-    points = weight.new_empty(
-        outputs // panel, ceil_div(inputs, _PIECE), 36, _PIECE * panel + _SKEW
-    )
+    panel = min(2 * lanes, 32)
+    words = inputs // 2 if lanes == 32 else inputs
+    points = weight.new_empty(outputs // panel, ceil_div(words, _PIECE), 36, _PIECE * panel + _SKEW)
     shape = 0, 0, 0, inputs, outputs, *weight.stride()
     launch(
         "winograd", "winograd_points", [None, weight, None, None, None, *shape, 0, 0, lanes, points]

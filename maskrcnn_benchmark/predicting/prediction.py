@@ -29,7 +29,7 @@ from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.fields import REFINED, ROTATED, WIDENED, cut_score_of
 from maskrcnn_benchmark.utils.files import atomic_write
 from maskrcnn_benchmark.utils.imports import import_extra
-from maskrcnn_benchmark.utils.memory import sparse_zeros
+from maskrcnn_benchmark.utils.sparse import sparse_zeros
 
 if TYPE_CHECKING:
     import supervision

@@ -22,6 +22,7 @@ FINDS_SOMETHING = {
     "MODEL.ROI_HEADS.SCORE_THRESH": 0.0,
     "TEST.DETECTIONS_PER_IMG": 10,
     "MODEL.HEADS.CHANNELS": 8,
+    "MODEL.HEADS.TRAIN_MAPS": False,
     "DTYPE": "float32",
 }
 ALL_HEADS = {"MODEL.MASK_ON": True, "MODEL.KEYPOINT_ON": True, "MODEL.ROTATED_ON": True}
@@ -67,6 +68,16 @@ def test_heads_learn_and_leave_the_detector_alone(shapes, config):
     for boxes in found:
         assert boxes.get_field("mask").shape == (len(boxes), 1, 28, 28) and len(boxes)
         assert len(boxes.get_field("keypoints")) == len(boxes.get_field("obb")) == len(boxes)
+
+
+@pytest.mark.parametrize("trains_maps", [False, True])
+def test_heads_train_the_detectors_maps_only_on_request(shapes, trains_maps):
+    switches = {"MODEL.MASK_ON": True, "MODEL.HEADS.TRAIN_MAPS": trains_maps}
+    cfg = tiny_config(RETINANET, shapes | FINDS_SOMETHING | switches)
+    model = build_detection_model(cfg)
+    images, targets, _ = next(iter(training_loader(cfg, False, 0, 0)))
+    model(images, targets)["loss_mask"].backward()
+    assert any(p.grad is not None for p in model.backbone.parameters()) == trains_maps
 
 
 def test_train_data_learns_masks_with_retinanet_and_they_follow_everywhere(maskrcnn, tmp_path):

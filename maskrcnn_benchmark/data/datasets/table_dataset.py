@@ -21,7 +21,7 @@ from maskrcnn_benchmark.structures.classes import Classes
 from maskrcnn_benchmark.structures.keypoint import Keypoints, PersonKeypoints
 from maskrcnn_benchmark.structures.segmentation_mask import BinaryMaskList, SegmentationMask
 from maskrcnn_benchmark.utils.fast_path import FastPath, has_fast_path
-from maskrcnn_benchmark.utils.memory import sparse_zeros
+from maskrcnn_benchmark.utils.sparse import sparse_zeros
 
 Transforms = Callable[[Picture, BoxList], tuple[Picture, BoxList]]
 

@@ -32,7 +32,7 @@ Adjustable = TypeVar("Adjustable", Image.Image, torch.Tensor)
 _ADJUSTMENTS = ("adjust_brightness", "adjust_contrast", "adjust_saturation", "adjust_hue")
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(len(_ADJUSTMENTS))
 _BAND_PIXELS = 2**21
-_AT_OBJECTS = 0.5
+TILES_AT_OBJECTS = 0.5
 """The share of training tiles that are laid over an object."""
 _LARGEST_IN_CROP = 0.8
 """The most that such an object may fill of the tile's width and height."""
@@ -451,7 +451,7 @@ def augmentation(cfg: Config, is_train: bool) -> Augmentation:
         least_shown=options.LEAST_SHOWN,
         window=(options.WINDOW_TYPE, *options.WINDOW_SIZE) if options.WINDOW_TYPE else None,
         is_fast=options.FAST_TRAIN,
-        at_objects=max(options.CROP_AT_OBJECTS, _AT_OBJECTS if options.TILE_SCALE else 0),
+        at_objects=max(options.CROPTILES_AT_OBJECTS, TILES_AT_OBJECTS if options.TILE_SCALE else 0),
         quarter_turns=options.QUARTER_TURNS,
         turn_chance=options.TURN_PROB_TRAIN,
         turn_degrees=options.TURN_DEGREES,
