@@ -451,7 +451,7 @@ def augmentation(cfg: Config, is_train: bool) -> Augmentation:
         least_shown=options.LEAST_SHOWN,
         window=(options.WINDOW_TYPE, *options.WINDOW_SIZE) if options.WINDOW_TYPE else None,
         is_fast=options.FAST_TRAIN,
-        at_objects=max(options.CROPTILES_AT_OBJECTS, TILES_AT_OBJECTS if options.TILE_SCALE else 0),
+        at_objects=max(options.CROP_AT_OBJECTS, TILES_AT_OBJECTS if options.TILE_SCALE else 0),
         quarter_turns=options.QUARTER_TURNS,
         turn_chance=options.TURN_PROB_TRAIN,
         turn_degrees=options.TURN_DEGREES,
