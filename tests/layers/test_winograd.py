@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from maskrcnn_benchmark.layers import winograd
 from maskrcnn_benchmark.layers.convolution import channels_last, conv2d
+from maskrcnn_benchmark.layers.prepared import PreparedWeights
 
 
 def use(lanes, monkeypatch):
@@ -69,7 +70,7 @@ def test_bfloat16_maps_are_computed_in_float32_and_rounded_once(side, lanes):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_only_gradients_round_their_points_and_without_bias(seed, monkeypatch):
+def test_in_training_only_gradients_round_their_points_and_without_bias(seed, monkeypatch):
     torch.manual_seed(seed)
     inputs, outputs = (32 * torch.randint(1, 5, (2,))).tolist()
     side = 4 * (5 + 2 * seed) - seed % 4  # an odd number of tiles, which leaves one unpaired
@@ -129,3 +130,21 @@ def test_a_wide_layer_of_classes_is_padded_unseen(lanes):
     assert found[0].is_contiguous(memory_format=torch.channels_last)
     for got, want in zip(found, wanted, strict=True):
         assert (got - want).norm() < 3e-6 * want.norm()
+
+
+@pytest.mark.parametrize(("inputs", "side"), [(32, 16), (160, 24), (64, 48)])
+def test_prediction_rounds_without_bias_and_alike_with_kept_weights(inputs, side, monkeypatch):
+    use(32, monkeypatch)
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(inputs, 64, 3, padding=1)
+    x = torch.randn(1, inputs, side, side).bfloat16()
+    weights = PreparedWeights(layer)
+    with torch.no_grad():
+        wanted = layer(x.float())
+        found = []
+        for _ in range(2):
+            with weights.in_use():
+                found.append(conv2d(x, layer.weight, layer.bias, padding=(1, 1)).float())
+    assert torch.equal(*found)
+    errors = found[0] - wanted
+    assert errors.std() < 0.015 * wanted.std() and errors.mean().abs() < 0.001 * wanted.std()
