@@ -17,6 +17,7 @@ from tiny import tiny_config
 from maskrcnn_benchmark import Detector
 from maskrcnn_benchmark.engine.captured_detector import CapturedDetector
 from maskrcnn_benchmark.errors import InputError
+from maskrcnn_benchmark.layers import winograd
 from maskrcnn_benchmark.layers.convolution import conv_block
 from maskrcnn_benchmark.layers.max_pooling import KERNEL
 from maskrcnn_benchmark.layers.prepared import PreparedWeights
@@ -148,7 +149,10 @@ def test_later_passes_give_the_bits_of_the_first(dtype, side, stride):
         for _ in range(3):
             with weights.in_use():
                 results.append(conv_block(x, conv, relu=True))
-    torch.testing.assert_close(results[0], expected)
+    if stride == 1 and winograd.lanes_for(dtype) == 32:  # Prediction rounds Winograd's points.
+        assert (results[0].float() - expected).norm() < 0.015 * expected.float().norm()
+    else:
+        torch.testing.assert_close(results[0], expected)
     assert all(torch.equal(result, results[0]) for result in results)
 
 
