@@ -69,7 +69,7 @@ def _splice(node: Node, inner: Graph, arguments: Sequence[object]) -> None:
         replacements = {node: result}
     else:
         assert all(item.target is operator.getitem for item in node.users)
-        replacements = {item: result[item.args[1]] for item in node.users}  # type: ignore[index]
+        replacements = {item: result[item.args[1]] for item in node.users}  # type: ignore[index, misc]
     for old, new in replacements.items():
         if new not in arguments and "val" in old.meta:
             new.meta["val"] = old.meta["val"]  # Later nodes know its sizes by these symbols.
