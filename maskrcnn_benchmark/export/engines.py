@@ -1,12 +1,13 @@
 """Open an ONNX model in onnxruntime or in OpenVINO, in float32 and with their telemetry off."""
 
+import functools
 import importlib.util
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -152,11 +153,21 @@ def _open_in_onnxruntime(model: str | Path | bytes, provider: str) -> Opened:
     )
 
 
+@functools.cache
+def _openvino_core() -> Any:
+    """The process's one `openvino.Core`.
+
+    Each of them installs a stack for signal handlers, and puts back the one before when it ends.
+    Two that end out of order leave a freed stack, on which the next signal crashes the process.
+    """
+    return import_openvino().Core()
+
+
 class _OpenVino:
     """The `Engine` of a model that OpenVINO has compiled for a device."""
 
     def __init__(self, content: bytes, device: str) -> None:
-        core = import_openvino().Core()
+        core = _openvino_core()
         # Left to itself, it computes in bfloat16 or float16 wherever the hardware has those.
         options: dict[str, object] = {"INFERENCE_PRECISION_HINT": "f32"}
         if device == "CPU":

@@ -10,6 +10,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+from commands import python
 from PIL import Image
 from tiny import tiny_config
 from tiny_exports import MASK, detector, exported, saved
@@ -221,3 +222,33 @@ def test_a_file_that_differs_in_openvino_is_not_written(tmp_path, monkeypatch):
     assert not (tmp_path / "a.onnx").exists()
     written = loaded.export(tmp_path / "a.onnx", runtime="onnxruntime")
     assert Session(written).metadata["checked_in"] == '["onnxruntime"]'
+
+
+OUT_OF_ORDER = """
+import ctypes, gc
+from onnx import TensorProto, helper
+from maskrcnn_benchmark.export.engines import _OpenVino
+
+def signal_stack():
+    stack = (ctypes.c_size_t * 3)()
+    ctypes.CDLL(None).sigaltstack(None, stack)
+    return stack[0]
+
+x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
+graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
+content = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString()
+first = _OpenVino(content, "CPU")
+stack = signal_stack()
+second = _OpenVino(content, "CPU")
+assert signal_stack() == stack
+del first, second
+gc.collect()
+assert signal_stack() == stack
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's stack for signal handlers")
+def test_openvino_models_never_exchange_the_stack_for_signals():
+    pytest.importorskip("openvino")
+    python("-c", OUT_OF_ORDER)
