@@ -85,8 +85,8 @@ def require_runtime(runtime: str) -> str:
     library, _, wanted = runtime.lower().partition(":")
     if library == OPENVINO:
         # Listing the devices loads every plugin, and each installation has the CPU's.
-        core = import_openvino().Core
-        found = ["CPU"] if wanted in ("", "cpu") else core().available_devices
+        core = _openvino_core()
+        found = ["CPU"] if wanted in ("", "cpu") else core.available_devices
         known = {name.partition(".")[0]: name for name in reversed(found)}
         known |= {name: name for name in found}
         remedy = "or install that device's driver"
