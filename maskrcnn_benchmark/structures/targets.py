@@ -86,20 +86,24 @@ class Outlines:
         ]
         if (self.spans[:, 2] == self.spans[:, 3]).all():
             return SegmentationMask(polygons, size, "poly")
-        width, height, scale_x, shift_x, scale_y, shift_y, _ = self.frame
-        # In float32, so that a centre between two stored pixels falls as in `mask_targets`.
-        x, y = (np.arange(side, dtype=np.float32) + 0.5 for side in size)
-        columns = np.floor(x * scale_x + shift_x).clip(0, width - 1).astype(np.int64)
-        rows = np.floor(y * scale_y + shift_y).clip(0, height - 1).astype(np.int64)
-        positions = columns * int(height) + rows[:, None]
         bitmaps = []
-        for parts, (first, end) in zip(polygons, self.spans[:, 2:], strict=True):
-            if end > first:
-                runs = self.run_ends[first:end].searchsorted(positions, "right")
-                bitmaps.append(torch.from_numpy(runs % 2).byte())
+        for number, parts in enumerate(polygons):
+            if self.spans[number, 3] > self.spans[number, 2]:
+                bitmaps.append(torch.from_numpy(self.run_bitmap(number, *map(range, size))))
             else:
                 bitmaps.append(PolygonInstance(parts, size).convert_to_binarymask().byte())
         return SegmentationMask(torch.stack(bitmaps), size, "mask")
+
+    def run_bitmap(self, number: int, columns: range, rows: range) -> NDArray[np.uint8]:
+        """The pixels [rows, columns] of an object whose mask is run lengths, as zeros and ones."""
+        width, height, scale_x, shift_x, scale_y, shift_y, _ = self.frame
+        # In float32, so that a centre between two stored pixels falls as in `mask_targets`.
+        x, y = (np.arange(r.start, r.stop, dtype=np.float32) + 0.5 for r in (columns, rows))
+        stored_x = np.floor(x * scale_x + shift_x).clip(0, width - 1).astype(np.int64)
+        stored_y = np.floor(y * scale_y + shift_y).clip(0, height - 1).astype(np.int64)
+        first, end = self.spans[number, 2:]
+        positions = stored_x * int(height) + stored_y[:, None]
+        return (self.run_ends[first:end].searchsorted(positions, "right") % 2).astype(np.uint8)
 
 
 def _run_ends(bitmap: NDArray[np.bool_]) -> NDArray[np.int64]:
@@ -135,6 +139,12 @@ class Objects:
         if target.has_field("keypoints"):
             objects.keypoints = target.get_field("keypoints").keypoints.numpy(force=True)
         return objects
+
+    def where(self, kept: NDArray[np.bool_]) -> "Objects":
+        """The objects that are `kept`."""
+        outlines = self.outlines and replace(self.outlines, spans=self.outlines.spans[kept])
+        keypoints = None if self.keypoints is None else self.keypoints[kept]
+        return Objects(self.size, self.boxes[kept], self.labels[kept], outlines, keypoints)
 
     def to_boxlist(self, pixels: Pixels) -> BoxList:
         """The objects as a target BoxList, with `labels` and any `masks` and `keypoints`."""

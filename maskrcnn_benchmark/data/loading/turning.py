@@ -5,19 +5,16 @@ A wider view is drawn first, so that the turned frame is blank only where the im
 
 import math
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.loading.bitmaps import bitmaps_of, outlines_of
+from maskrcnn_benchmark.data.loading.cut_objects import Points, polygon_bounds
 from maskrcnn_benchmark.data.loading.views import View
-from maskrcnn_benchmark.layers.mask_targets import clip_to_box
 from maskrcnn_benchmark.structures.bounding_box import Pixels
 from maskrcnn_benchmark.structures.targets import Objects, Outlines
-
-Points = NDArray[np.floating]
 
 
 @dataclass(frozen=True)
@@ -70,15 +67,13 @@ class Turn:
         least_areas = self.view.least_shown * (boxes[:, 2:] - boxes[:, :2]).prod(1)
         kept = (sides >= 1).all(1) & (sides.prod(1) >= least_areas)
         shown[:, 2:] -= pixels.extent
-        turned = Objects(self.view.size, shown[kept], objects.labels[kept])
-        if outlines is not None:
-            turned.outlines = replace(outlines, spans=outlines.spans[kept])
+        turned = Objects(self.view.size, shown, objects.labels, outlines)
         if objects.keypoints is not None:
-            points = objects.keypoints[kept]
+            points = objects.keypoints.copy()
             points[..., :2] = self._placed(points[..., :2], pixels)
             is_inside = ((points[..., :2] >= 0) & (points[..., :2] <= self.view.size)).all(-1)
             turned.keypoints = points * (is_inside & (points[..., 2] > 0))[..., None]
-        return turned
+        return turned.where(kept)
 
     def _placed(self, points: Points, pixels: Pixels) -> NDArray[np.float32]:
         """Map points [..., 2] of the wider view to the turned frame."""
@@ -102,12 +97,9 @@ class Turn:
         for number, (first, end) in enumerate(outlines.spans[:, :2].tolist()):
             if first == end:
                 continue
-            starts = outlines.vertex_starts[first : end + 1]
-            boxes[number] = shown[number] = _bounds(outlines.vertices[starts[0] : starts[-1]])
+            boxes[number] = shown[number] = polygon_bounds(outlines, number)
             if (boxes[number] < 0).any() or (boxes[number, 2:] > self.view.size).any():
-                frame = 0, 0, *self.view.size
-                parts = [clip_to_box(outlines.vertices[a:b], frame) for a, b in pairwise(starts)]
-                shown[number] = _bounds(np.concatenate(parts))
+                shown[number] = polygon_bounds(outlines, number, np.array([0, 0, *self.view.size]))
 
     def _turn_bitmaps(self, objects: Objects, boxes: Points, shown: Points) -> Outlines:
         """Turn all masks as bitmaps, and set the boxes of their objects in place."""
@@ -121,8 +113,3 @@ class Turn:
                 if np.count_nonzero(turned[-1]) < self.view.least_shown * area:
                     shown[number] = 0
         return outlines_of(turned, self.view.size)
-
-
-def _bounds(points: Points) -> Points:
-    """The corners [4] of the box around points [V, 2], or zeros if there are none."""
-    return np.hstack([points.min(0), points.max(0)]) if len(points) else np.zeros(4)

@@ -17,6 +17,7 @@ from PIL import Image
 
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.config.conventions import follows_detectron2
+from maskrcnn_benchmark.data.loading.cut_objects import fit_to_masks, fitted_to_masks
 from maskrcnn_benchmark.data.media.images import Raster
 from maskrcnn_benchmark.data.rotation import area_within
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -147,9 +148,11 @@ class View:
         """The target as this view shows it, without the objects that a crop hides."""
         if self.crop:
             x, y, width, height = self.crop
-            shown = self.shows(target.convert("xywh").bbox.double().numpy())
+            boxes = target.convert("xywh").bbox.double().numpy()
+            shown = self.shows(boxes)
             target = target[torch.from_numpy(shown)].crop((x, y, x + width, y + height))
             target = target.resize(self.size).clip_to_image(remove_empty=False)
+            target = fitted_to_masks(target, self._cuts(boxes[shown]))
         else:
             target = target.resize(self.size)
         for method in compress(_FLIPS, self.flips):
@@ -185,17 +188,25 @@ class View:
             if sum(self.flips) == 1:
                 points = np.take_along_axis(points, table.swaps_of(chosen)[..., None], 1)
             objects.keypoints = points * (points[..., 2:] > 0)
+        if self.crop and not table.is_rotated:
+            return objects.where(fit_to_masks(objects, self._cuts(table.boxes[chosen]), pixels))
         return objects
+
+    def _cuts(self, boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Whether the window hides a part of each box that the image shows."""
+        return (self._sides_within(boxes, self.window) < self._sides_within(boxes)).any(1)
+
+    def _sides_within(
+        self, boxes: NDArray[np.float64], window: tuple[int, int, int, int] | None = None
+    ) -> NDArray[np.float64]:
+        """The width and height of each box after it is clipped to a window, or to the image."""
+        x, y, width, height = window or (0, 0, *self.source)
+        corners = np.stack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+        return np.diff(corners.clip((x, y), (x + width, y + height)), axis=0)[0]
 
     def shows(self, boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Whether the window shows enough of each box, given as x, y, width and height."""
-
-        def sides_within(x: int, y: int, width: int, height: int) -> NDArray[np.float64]:
-            """The width and height of each box after it is clipped to this rectangle."""
-            corners = np.stack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
-            return np.diff(corners.clip((x, y), (x + width, y + height)), axis=0)[0]
-
-        shown, whole = sides_within(*self.window), sides_within(0, 0, *self.source)
+        shown, whole = self._sides_within(boxes, self.window), self._sides_within(boxes)
         is_wide = (shown * np.divide(self.size, self.window[2:]) >= 1).all(1)
         return is_wide & (shown.prod(1) >= self.least_shown * whole.prod(1))
 
