@@ -27,11 +27,16 @@ def _native(
         capacity = int(lengths.max())
 
 
-def _bilinear_weights(pixels: range, start: Tensor, end: Tensor, side: int) -> Tensor:
+def bilinear_weights(places: Tensor, side: int) -> Tensor:
+    """The weights [P, side] of a row of cells at `places` [P], where the row is 0 to `side`."""
+    gaps = (places - 0.5).clamp(0, side - 1)[:, None] - torch.arange(side, device=places.device)
+    return (1 - gaps.abs()).clamp(min=0)
+
+
+def _pixel_weights(pixels: range, start: Tensor, end: Tensor, side: int) -> Tensor:
     """Bilinear weights [pixels, side] of the cells of a grid that reaches from `start` to `end`."""
     centres = torch.arange(pixels.start, pixels.stop) + 0.5
-    places = (side / (end - start) * (centres - start) - 0.5).nan_to_num().clamp(0, side - 1)
-    return (1 - (places[:, None] - torch.arange(side)).abs()).clamp(min=0)
+    return bilinear_weights((side / (end - start) * (centres - start)).nan_to_num(), side)
 
 
 def _twin(
@@ -50,8 +55,8 @@ def _twin(
         bottom = min(y2 + 1, height)
         edges = np.zeros(0, np.int64)
         if left < right and top < bottom:
-            across = _bilinear_weights(range(left - x1, right - x1), span[0], span[2], len(mask))
-            down = _bilinear_weights(range(top - y1, bottom - y1), span[1], span[3], len(mask))
+            across = _pixel_weights(range(left - x1, right - x1), span[0], span[2], len(mask))
+            down = _pixel_weights(range(top - y1, bottom - y1), span[1], span[3], len(mask))
             visible = down @ mask @ across.T
             columns = np.zeros((right - left, height), np.bool_)
             columns[:, top:bottom] = (visible > threshold).numpy().T

@@ -6,7 +6,7 @@ cell, C channels.
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from maskrcnn_benchmark.config import Config
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.layers.convolution import conv_block
+from maskrcnn_benchmark.layers.mask_encoding import bilinear_weights
 from maskrcnn_benchmark.layers.pyramid_pooling import Maps, pool
 from maskrcnn_benchmark.modeling.assignment import masked_mean
 from maskrcnn_benchmark.modeling.make_layers import AddedLayers, fan_in_normal, initialised
@@ -39,6 +40,20 @@ _USUAL_DEVIATION = 0.225
 
 _DenseMaps = tuple[Tensor, Tensor]
 """The pixels at a deviation near 1, and the map of stride 2."""
+
+
+class _Cells(NamedTuple):
+    """Some cells of each RoI's coarse mask, which has `side` cells a side."""
+
+    places: Tensor  # [R, K] counted row by row
+    side: int
+    boxes: Tensor  # [R K, 4] in the image
+
+    @staticmethod
+    def of(rois: Rois, places: Tensor, side: int) -> "_Cells":
+        steps = box_sides(rois.boxes, rois.pixels)[:, None] / side
+        corners = rois.boxes[:, None, :2] + torch.stack([places % side, places // side], 2) * steps
+        return _Cells(places, side, torch.cat([corners, corners + steps], 2).flatten(0, 1))
 
 
 class MaskRefiner(AddedLayers, FastPath, nn.Module):
@@ -81,20 +96,18 @@ class MaskRefiner(AddedLayers, FastPath, nn.Module):
         `x` [R, C, H, W] are the mask head's features, and `coarse` [R, M, M] its logits.
         """
         coarse = coarse.detach()
-        cells, _ = _doubtful_cells(coarse)
+        places, _ = _doubtful_cells(coarse)
         count = max(_TRAINING_POINTS // self.factor**2, _LEAST_TRAINING_CELLS)
-        drawn = torch.rand(cells.shape, device=cells.device).argsort(dim=1)[:, :count]
-        cells = cells.gather(1, drawn)
-        boxes = _cell_boxes(rois, cells, coarse.shape[-1])
-        start = self._interpolated(coarse, cells)
-        maps = self._dense_maps(features)
-        logits = start + self._corrections(maps, x, start, rois, cells, coarse.shape[-1])
+        drawn = torch.rand(places.shape, device=places.device).argsort(dim=1)[:, :count]
+        cells = _Cells.of(rois, places.gather(1, drawn), coarse.shape[-1])
+        start = self._interpolated(coarse, cells.places)
+        logits = start + self._corrections(self._dense_maps(features), x, start, rois, cells)
 
         images, slots = (
-            values[:, None].expand_as(cells).flatten()
+            values[:, None].expand_as(drawn).flatten()
             for values in (rois.images, rois.fields["matched_idxs"])
         )
-        wanted = targets.draw_masks(images, slots, boxes, self.factor).view_as(logits)
+        wanted = targets.draw_masks(images, slots, cells.boxes, self.factor).view_as(logits)
         losses = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
         # Cross-entropy alone leaves the points of a thin line under a half for long.
         weights = rois.valid[:, None, None]
@@ -119,7 +132,7 @@ class MaskRefiner(AddedLayers, FastPath, nn.Module):
         side = coarse.shape[-1]
         cells, strengths = _doubtful_cells(coarse)
         start = self._interpolated(coarse, cells)
-        corrections = self._corrections(maps, x, start, rois, cells, side)
+        corrections = self._corrections(maps, x, start, rois, _Cells.of(rois, cells, side))
         corrections = corrections * strengths[..., None]
         by_cell = coarse.new_zeros(coarse.shape[0], side * side, self.factor**2)
         by_cell = by_cell.scatter(1, cells[..., None].expand_as(corrections), corrections)
@@ -143,11 +156,11 @@ class MaskRefiner(AddedLayers, FastPath, nn.Module):
             return values @ both.T
 
     def _corrections(
-        self, maps: _DenseMaps, x: Tensor, start: Tensor, rois: Rois, cells: Tensor, side: int
+        self, maps: _DenseMaps, x: Tensor, start: Tensor, rois: Rois, chosen: _Cells
     ) -> Tensor:
-        """What to add to the logits `start` [R, K, F F] of the `cells` of a mask of this `side`."""
+        """What to add to the logits `start` [R, K, F F] of the `chosen` cells."""
         pixels, detail = maps
-        boxes = _cell_boxes(rois, cells, side)
+        cells, side, boxes = chosen
         planes = torch.where(rois.valid, rois.images, -1)[:, None].expand_as(cells).flatten()
         size = self.factor, self.factor
         sampled = [
@@ -190,15 +203,6 @@ def _doubtful_cells(coarse: Tensor) -> tuple[Tensor, Tensor]:
     return cells, ((doubts - doubts[:, -1:]) / _FADE).clamp(max=1)
 
 
-def _cell_boxes(rois: Rois, cells: Tensor, side: int) -> Tensor:
-    """The boxes [R K, 4] of the `cells` [R, K] of grids with this `side` that span the RoIs."""
-    steps = box_sides(rois.boxes, rois.pixels)[:, None] / side
-    corners = rois.boxes[:, None, :2] + torch.stack([cells % side, cells // side], 2) * steps
-    return torch.cat([corners, corners + steps], 2).flatten(0, 1)
-
-
 def _interpolation(side: int, factor: int, device: torch.device) -> Tensor:
     """The weights [side F, side] that enlarge a row of cells linearly by `factor`."""
-    places = (torch.arange(side * factor, device=device) + 0.5) / factor - 0.5
-    gaps = places.clamp(0, side - 1)[:, None] - torch.arange(side, device=device)
-    return (1 - gaps.abs()).clamp(min=0)
+    return bilinear_weights((torch.arange(side * factor, device=device) + 0.5) / factor, side)
