@@ -11,7 +11,8 @@ from pathlib import Path
 from maskrcnn_benchmark.data.formats.saving import MASKS
 from maskrcnn_benchmark.data.media.finding import PICTURES, RESULT_FILES, SKIP_MARKER, TRACKS
 from maskrcnn_benchmark.data.media.frames import count_frames
-from maskrcnn_benchmark.engine.detector import Detector, check_every, check_threshold
+from maskrcnn_benchmark.engine.arguments import check_every, check_threshold
+from maskrcnn_benchmark.engine.detector import Detector
 from maskrcnn_benchmark.engine.predict_job import PredictJob
 from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.predicting.inputs import Inputs, MediaFile

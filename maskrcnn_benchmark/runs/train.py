@@ -15,8 +15,9 @@ from maskrcnn_benchmark.data.formats.entries import identity
 from maskrcnn_benchmark.data.given_data import Data
 from maskrcnn_benchmark.data.loading.build import training_loader, write_labels
 from maskrcnn_benchmark.data.record import DataRecord, record_of
+from maskrcnn_benchmark.engine.arguments import Overrides, as_words
 from maskrcnn_benchmark.engine.assembly import Run
-from maskrcnn_benchmark.engine.detector import Detector, Overrides, as_words
+from maskrcnn_benchmark.engine.detector import Detector
 from maskrcnn_benchmark.engine.distributed import process_group
 from maskrcnn_benchmark.engine.evaluator import Evaluator, build_evaluator, build_final_evaluator
 from maskrcnn_benchmark.engine.hooks.mlperf_timing import MLPerfRun

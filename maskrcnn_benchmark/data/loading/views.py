@@ -194,7 +194,8 @@ class View:
 
     def _cuts(self, boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Whether the window hides a part of each box that the image shows."""
-        return (self._sides_within(boxes, self.window) < self._sides_within(boxes)).any(1)
+        shown = self._sides_within(boxes, self.window)
+        return np.asarray((shown < self._sides_within(boxes)).any(1))
 
     def _sides_within(
         self, boxes: NDArray[np.float64], window: tuple[int, int, int, int] | None = None
