@@ -1,53 +1,23 @@
-"""Give `maskrcnn train --data` a time budget, alone or beside a peer's plain training loop."""
+"""Give `maskrcnn train --data` a time budget, beside a peer's plain training loop."""
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import generated
+import accuracy
 import hub_models
 import plain_loops
 import torch
-from timing import SHARED, describe, in_new_process, versus
-
-_REAL = {"balloon": SHARED / "data/balloon", "bccd": SHARED / "data/bccd_voc"}
+from timing import describe, in_new_process, versus
 
 
 def fine_tune(data: Path, weights: str, minutes: float, seed: int) -> dict[str, Any]:
     """Run `maskrcnn train --data` from the Hub's `weights`, and return the run's summary."""
+    settings = ["MODEL.WEIGHT", f"hf://{weights}", "SOLVER.MAX_MINUTES", minutes, "SEED", seed]
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "maskrcnn_benchmark", "train", "--data", data]
-        command += ["MODEL.WEIGHT", f"hf://{weights}", "SOLVER.MAX_MINUTES", minutes]
-        command += ["SEED", seed, "OUTPUT_DIR", folder]
-        done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stdout + done.stderr)
-        return json.loads(Path(folder, "summary.json").read_bytes())
-
-
-def _last_scores(summary: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """The last model's metrics on the validation set, by task."""
-    (tasks,) = summary["results"].values()
-    return tasks
-
-
-def alone(arguments: argparse.Namespace) -> None:
-    """Print the small recipe's mask AP, or for boxes alone VOC's mAP or else the box AP."""
-    with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.data:
-            data = _REAL.get(name) or generated.write(name, Path(folder, name))
-            for seed in arguments.seeds:
-                summary = fine_tune(data, plain_loops.RESNET, arguments.minutes, seed)
-                tasks = _last_scores(summary)
-                metrics = tasks.get("segm", tasks["bbox"])
-                score = metrics.get("mAP", metrics["AP"])
-                steps = summary["iteration"]
-                print(f"{name}, seed {seed}: {score:.3f} after {steps} steps", flush=True)
+        return accuracy.fine_tune(data, Path(folder), settings)
 
 
 def beside_torchvision(arguments: argparse.Namespace) -> None:
@@ -55,7 +25,7 @@ def beside_torchvision(arguments: argparse.Namespace) -> None:
     score, seconds = plain_loops.run_torchvision(arguments.data, arguments.steps, arguments.seed)
     print(f"tuned torchvision: mask AP {score:.3f} after {seconds:.0f} s", flush=True)
     summary = fine_tune(arguments.data, plain_loops.RESNET, seconds / 3 / 60, arguments.seed)
-    score = _last_scores(summary)["segm"]["AP"]
+    score = accuracy.last_scores(summary)["segm"]["AP"]
     ours = sum(summary["seconds"].values())
     print(
         f"maskrcnn_benchmark: mask AP {score:.3f} after {ours:.0f} s, {ours / seconds:.2f} of that"
@@ -72,7 +42,7 @@ def beside_transformers(arguments: argparse.Namespace) -> None:
 
     if arguments.minutes:
         summary = fine_tune(arguments.data, arguments.model, arguments.minutes, arguments.seed)
-        score = _last_scores(summary)["bbox"]["AP"]
+        score = accuracy.last_scores(summary)["bbox"]["AP"]
         print(f"our recipe: box AP {score:.3f} after {summary['iteration']} steps", flush=True)
         times, score = run("peer", arguments.minutes)
         print(f"plain loop: box AP {score:.3f} after {len(times)} steps", flush=True)
@@ -104,22 +74,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
 
-    recipe = commands.add_parser("recipe", help=alone.__doc__)
-    recipe.set_defaults(run=alone)
-    names = [*_REAL, *generated.KINDS]
-    recipe.add_argument("--data", nargs="+", choices=names, default=names)
-    recipe.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    recipe.add_argument("--minutes", type=float, default=5)
-
     torchvision = commands.add_parser("torchvision", help=beside_torchvision.__doc__)
     torchvision.set_defaults(run=beside_torchvision)
-    torchvision.add_argument("--data", type=Path, default=_REAL["balloon"], help="with masks")
+    torchvision.add_argument(
+        "--data", type=Path, default=accuracy.REAL["balloon"], help="with masks"
+    )
     torchvision.add_argument("--steps", type=int, default=300, help="of the peer")
     torchvision.add_argument("--seed", type=int, default=0)
 
     hub = commands.add_parser("transformers", help=beside_transformers.__doc__)
     hub.set_defaults(run=beside_transformers)
-    hub.add_argument("--data", type=Path, default=_REAL["balloon"])
+    hub.add_argument("--data", type=Path, default=accuracy.REAL["balloon"])
     hub.add_argument("--model", default="facebook/detr-resnet-50", help="of the type DETR")
     hub.add_argument("--minutes", type=float, default=10, help="of each side; 0 times steps only")
     hub.add_argument("--steps", type=int, default=20, help="that are timed")
@@ -129,7 +94,7 @@ def main() -> None:
     steps.set_defaults(run=hub_steps)
     smallest = ["d_fine_nano", "rf_detr_nano"]
     steps.add_argument("--models", nargs="+", choices=hub_models.SIZES, default=smallest)
-    steps.add_argument("--data", type=Path, default=_REAL["balloon"])
+    steps.add_argument("--data", type=Path, default=accuracy.REAL["balloon"])
     steps.add_argument("--dtype", default="auto", help="of both sides")
     steps.add_argument("--steps", type=int, default=8, help="that are timed")
 
