@@ -6,15 +6,11 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.modeling.detector import describe, recipe_of
 from maskrcnn_benchmark.modeling.roi_heads.attached import MASK
 from maskrcnn_benchmark.runs.plan import Plan
-from maskrcnn_benchmark.runs.sizing import input_scales
+from maskrcnn_benchmark.runs.sizing import input_scales, thin_widths
 
 _KEY = "MODEL.ROI_MASK_HEAD.REFINEMENT"
 _WIDE_CELL = 4
 """Masks are refined if a cell of the large objects' masks spans this many input pixels."""
-_THIN = 4
-"""An object is thin if its mean width is under this many cells of its mask."""
-_THIN_SHARE = 0.25
-"""Masks are also refined if this share of the objects is thin."""
 _MOST_POINTS = 6
 """The most points a side of a cell. The outline of a compact object gains nothing from more."""
 _MOST_POINTS_IF_THIN = 12
@@ -33,8 +29,7 @@ def choose_refinement(plan: Plan, table: AnnotationTable) -> None:
     lengths = table.boxes[objects, 2:].max(1)
     scales = input_scales(cfg, table)[table.object_rows()[objects]]
     cell = float(np.quantile(lengths * scales, 0.9)) / cells
-    widths = table.areas[objects] / lengths
-    are_thin = np.mean(widths < _THIN * lengths / cells) >= _THIN_SHARE
+    are_thin = len(thin_widths(cfg, table)) > 0
     if cell < (1 if are_thin else _WIDE_CELL):
         return
     points = min(int(np.ceil(cell)), _MOST_POINTS_IF_THIN if are_thin else _MOST_POINTS)

@@ -19,6 +19,12 @@ _SMALL_OBJECT = 16
 """The input pixels that nine objects in ten should span."""
 _SMALL_OBJECT_IN_CROPS = 40
 """The same for a recipe with crops, which make a larger size cost little."""
+_THIN = 7
+"""An object is thin if it is this many times as long as its mask is wide."""
+_THIN_SHARE = 0.25
+"""Thin objects count if they are this share of those with masks."""
+_THIN_OBJECT = 4
+"""The input pixels that the median thin object should be wide."""
 _HARD_TO_SEE = 20
 """Tiles are for objects that would span fewer input pixels than this."""
 _WORTH_TILES = 1.5
@@ -106,6 +112,18 @@ def input_scales(cfg: Config, table: AnnotationTable) -> NDArray[np.float64]:
     return np.sqrt((resized / table.sizes).prod(1))
 
 
+def thin_widths(cfg: Config, table: AnnotationTable) -> NDArray[np.float64]:
+    """The mean width in input pixels of each thin object's mask. It is empty if they are rare."""
+    objects = table.has_mask() & ~table.degenerate & ~table.crowd
+    lengths = table.boxes[objects, 2:].max(1)
+    widths = table.areas[objects] / lengths
+    is_thin = (widths > 0) & (_THIN * widths < lengths)
+    if table.is_rotated or is_thin.sum() < _THIN_SHARE * len(widths):
+        return np.zeros(0)
+    scales = input_scales(cfg, table)[table.object_rows()[objects]]
+    return np.asarray((widths * scales)[is_thin], np.float64)
+
+
 def _small_and_large(sides: NDArray[np.float64]) -> tuple[float, float]:
     """The root area that nine boxes in ten exceed, and the long side that nine stay within."""
     small = np.quantile(np.sqrt(sides.prod(1)), 0.1)
@@ -123,7 +141,10 @@ def _smallest_class(sides: NDArray[np.float64], labels: NDArray[np.int64]) -> fl
 def _fit_whole_images(
     plan: Plan, table: AnnotationTable, sides: NDArray[np.float64], rows: NDArray[np.int64]
 ) -> None:
-    """Scale the recipe's image size: up for small objects, down for those that crops would cut."""
+    """Scale the recipe's image size: up for small objects, down for those that crops would cut.
+
+    A thin object is better cut than too narrow to see.
+    """
     options = plan.cfg.INPUT
     scales = input_scales(plan.cfg, table)
     small, large = _small_and_large(sides * scales[rows, None])
@@ -131,6 +152,8 @@ def _fit_whole_images(
     least = min(wanted / small, _MOST_ENLARGED)
     most = max(min(options.CROP_SIZE or [np.inf]) / large, 0.5)
     factor = np.clip(1, least, most) if least <= most else np.sqrt(least * most)
+    if len(widths := thin_widths(plan.cfg, table)):
+        factor = max(factor, min(_THIN_OBJECT / np.median(widths), _MOST_ENLARGED))
     factor = min(factor, _MOST_ENLARGED / np.median(scales))
     short = max(round(options.MIN_SIZE_TEST * factor / 32), 2) * 32
     long = max(round(options.MAX_SIZE_TEST * factor / 32), 2) * 32

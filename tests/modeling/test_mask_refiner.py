@@ -143,11 +143,7 @@ def test_attached_masks_are_refined_too():
     assert found.get_field("mask").shape == (len(found), 1, SIDE, SIDE) and len(found)
 
 
-@pytest.mark.parametrize(
-    ("length", "width", "points"),
-    [(30, 30, 0), (100, 90, 0), (200, 180, 6), (200, 3, 8), (60, 2, 3)],
-)
-def test_thin_or_large_objects_turn_it_on(tmp_path, length, width, points):
+def plan_for_bars(tmp_path, length, width, *overrides):
     images, objects = [], []
     for number in range(4):
         noise = np.random.default_rng(number).integers(256, size=(320, 320), dtype=np.uint8)
@@ -158,6 +154,19 @@ def test_thin_or_large_objects_turn_it_on(tmp_path, length, width, points):
         objects.append(label | {"id": number, "image_id": number})
     content = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "crack"}]}
     (tmp_path / "labels.json").write_text(json.dumps(content))
-    overrides = ["MODEL.WEIGHT", "", "MODEL.DEVICE", "cpu", "INPUT.MIN_SIZE_TEST", 320]
-    plan = plan_for_data(tmp_path, None, [*overrides, "OUTPUT_DIR", tmp_path / "run"])
+    start = ["MODEL.WEIGHT", "", "MODEL.DEVICE", "cpu", "OUTPUT_DIR", tmp_path / "run"]
+    return plan_for_data(tmp_path, None, [*start, *overrides])
+
+
+@pytest.mark.parametrize(
+    ("length", "width", "points"),
+    [(30, 30, 0), (100, 90, 0), (200, 180, 6), (200, 3, 8), (60, 2, 3)],
+)
+def test_thin_or_large_objects_turn_it_on(tmp_path, length, width, points):
+    plan = plan_for_bars(tmp_path, length, width, "INPUT.MIN_SIZE_TEST", 320)
     assert plan.cfg.value(KEY) == points
+
+
+@pytest.mark.parametrize(("width", "side"), [(20, 288), (2.5, 512), (1.5, 640)])
+def test_thin_objects_are_enlarged_even_if_crops_then_cut_them(tmp_path, width, side):
+    assert plan_for_bars(tmp_path, 290, width).cfg.value("INPUT.MIN_SIZE_TEST") == side
