@@ -64,6 +64,14 @@ def test_a_run_resumes_exactly_and_stands_alone(maskrcnn, small, data, tmp_path,
             found.scores, wanted["scores"].sort(descending=True)[0], atol=1e-5
         )
 
+    code, said = maskrcnn("export", run, "--output", file := tmp_path / "model.onnx")
+    assert code == 0, said
+    eager = Detector.load(run, {"DTYPE": "float32"}).predict(image, 0)
+    exported = Detector.load(file).predict(image, 0)
+    np.testing.assert_allclose(exported.scores, eager.scores, atol=1e-4)
+    assert eager.masks.any()
+    assert exported.masks.sum() == pytest.approx(eager.masks.sum(), rel=0.01)
+
 
 @pytest.mark.parametrize("name", ["detr", "rt_detr", "deimv2", "rf_detr_seg"])
 def test_onnx(maskrcnn, small, tmp_path, name):
