@@ -30,6 +30,7 @@ CONFIGS = {
     "small": (
         *("finetune/mask_rcnn_R_18_FPN_cpu", "MODEL.ROI_BOX_HEAD.NUM_CLASSES", 81),
         *("SOLVER.OPTIMIZER", "adamw", "SOLVER.CLIP_GRAD_NORM", 0),
+        *("MODEL.ROI_MASK_HEAD.BATCH_SIZE_PER_IMAGE", 0),  # The peer learns from every positive.
     ),
 }
 

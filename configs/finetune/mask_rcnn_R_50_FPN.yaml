@@ -15,6 +15,7 @@ MODEL:
   ROI_HEADS:
     SCORE_THRESH: 0.01
     NMS: 0.4
+    BOX_VOTING: True
   ROI_BOX_HEAD:
     BOX_LOSS: giou
     BOX_LOSS_WEIGHT: 5

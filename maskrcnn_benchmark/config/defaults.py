@@ -519,6 +519,8 @@ KEYS: dict[str, Key] = {
         "The smallest side that a detection may have, in input pixels.", NOT_NEGATIVE),
     "MODEL.ROI_HEADS.NMS": Key(0.5,
         "The IoU at which an R-CNN's detection suppresses a weaker one of its class.", AT_MOST_ONE),
+    "MODEL.ROI_HEADS.BOX_VOTING": Key(False,
+        "Give each detection the weighted mean of its box and those that it suppresses."),
     "MODEL.ROI_HEADS.DETECTIONS_PER_IMG": Key(100, "The most detections of an R-CNN in one image."),
     "MODEL.ROI_BOX_HEAD.NUM_CLASSES": Key(81,
         "The number of object classes that the box head tells apart, plus one for the "
@@ -606,6 +608,9 @@ KEYS: dict[str, Key] = {
         "The norm in the mask head's hidden layers; empty follows USE_GN.", NORM),
     "MODEL.ROI_MASK_HEAD.RESOLUTION": Key(14,
         "The side of the predicted masks and of their targets.", POSITIVE),
+    "MODEL.ROI_MASK_HEAD.BATCH_SIZE_PER_IMAGE": Key(0,
+        "Learn masks from a random sample of the positive RoIs, of this many per image. A batch "
+        "shares that number, and 0 takes all.", NOT_NEGATIVE),
     "MODEL.ROI_MASK_HEAD.SLOTS_PER_IMAGE": Key(0,
         "How many training RoIs per image the mask head has room for. A batch shares that room, "
         "and 0 allows for the worst case.", NOT_NEGATIVE),

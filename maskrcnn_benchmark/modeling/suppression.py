@@ -4,16 +4,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from maskrcnn_benchmark.layers.nms import batched_nms
-from maskrcnn_benchmark.structures.box_batch import Rois, box_sides, clip_boxes, take
+from maskrcnn_benchmark.structures.box_batch import Rois, box_iou, box_sides, clip_boxes, take
 from maskrcnn_benchmark.utils.symbols import shapes_are_fixed
 
 _LABEL_BOUND = 2**32
+_LEAST_VOTING_IOU = 0.5
+_VOTES_AT_ONCE = 2**20
 
 
 class _Factors(threading.local):
@@ -73,6 +76,14 @@ def _by_image(order: Tensor, images: Tensor, count: int) -> tuple[Tensor, Tensor
     return rows, ranks < counts[:, None]
 
 
+class _Table(NamedTuple):
+    """Each image's candidates, best first. Padding and invalid ones score 0."""
+
+    boxes: Tensor  # [N, K, 4]
+    scores: Tensor  # [N, K]
+    labels: Tensor  # [N, K]
+
+
 @dataclass(frozen=True)
 class Suppressor:
     """Turns scored candidates into detections, by NMS within each class and a limit an image."""
@@ -83,6 +94,8 @@ class Suppressor:
     """The most detections an image, beside any that tie with the last. Off unless positive."""
     as_detectron2: bool = False
     """Ties are dropped. After the limit, boxes are clipped, and those without an area dropped."""
+    votes: bool = False
+    """Whether a detection's box is a weighted mean of its own and those that it suppresses."""
 
     def __call__(self, candidates: Rois) -> Rois:
         """The surviving `candidates`, grouped by image and then by class.
@@ -96,6 +109,7 @@ class Suppressor:
         order = scores.argsort(descending=True, stable=True)
         rows, valid = _by_image(order, images, len(candidates.sizes))
         valid = valid & candidates.valid[rows]
+        everyone = _Table(candidates.boxes[rows], scores[rows] * valid, labels[rows])
 
         most = self.limit * (1 if torch.compiler.is_compiling() else _factors.detections)
 
@@ -105,7 +119,7 @@ class Suppressor:
                 return valid & (valid.cumsum(1) <= limit)
             extent = candidates.pixels.extent
             return batched_nms(
-                candidates.boxes[rows], valid, labels[rows], self.threshold, extent, limit
+                everyone.boxes, valid, everyone.labels, self.threshold, extent, limit
             )
 
         drops_ties = self.as_detectron2 or shapes_are_fixed()
@@ -123,7 +137,34 @@ class Suppressor:
             count = rows.shape[1]
             ranks = torch.arange(count, device=rows.device).masked_fill(~valid[0], count).float()
             places = ranks.topk(min(most, count) if most > 0 else count, largest=False).indices
-            return replace(candidates.take(rows[0, places]), valid=valid[0, places])
-        kept = rows[valid.nonzero(as_tuple=True)]
-        kept = kept[(images[kept] * _LABEL_BOUND + labels[kept]).argsort(stable=True)]
-        return candidates.take(kept)
+            found = replace(candidates.take(rows[0, places]), valid=valid[0, places])
+        else:
+            kept = rows[valid.nonzero(as_tuple=True)]
+            kept = kept[(images[kept] * _LABEL_BOUND + labels[kept]).argsort(stable=True)]
+            found = candidates.take(kept)
+        if not (self.votes and self.threshold > 0):
+            return found
+        return replace(found, boxes=self._voted(found, everyone))
+
+    def _voted(self, found: Rois, everyone: _Table) -> Tensor:
+        """The boxes [R, 4] of the detections, after each image's candidates have voted on them.
+
+        Sure candidates count far more than doubtful ones. A vote fades out with the overlap, so
+        that rounding cannot make a box jump.
+        """
+        least_iou = max(self.threshold, _LEAST_VOTING_IOU)
+        scores = everyone.scores.float().clamp(min=0)
+        sureness = scores * (1 + 1e-5 - scores).rsqrt()
+
+        def mean_boxes(boxes: Tensor, images: Tensor, labels: Tensor) -> Tensor:
+            others = everyone.boxes[images]  # [R, K, 4]
+            closeness = (box_iou(boxes[:, None], others, found.pixels) - least_iou).clamp(min=0)
+            weights = closeness * sureness[images] * (everyone.labels[images] == labels[:, None])
+            weights = weights / weights.sum(1, keepdim=True).clamp(min=1e-12)
+            return boxes + (weights[..., None] * (others - boxes[:, None])).sum(1)
+
+        columns = found.boxes, found.images, found.fields["labels"]
+        if torch.compiler.is_compiling():
+            return mean_boxes(*columns)
+        at_once = max(_VOTES_AT_ONCE // max(scores.shape[1], 1), 1)
+        return torch.cat(list(map(mean_boxes, *(column.split(at_once) for column in columns))))

@@ -32,6 +32,15 @@ def box_sides(boxes: Tensor, pixels: Pixels) -> Tensor:
     return boxes[..., 2:] - boxes[..., :2] + pixels.extent
 
 
+def box_iou(first: Tensor, second: Tensor, pixels: Pixels) -> Tensor:
+    """The IoU [...] of boxes [..., 4] whose shapes broadcast. Two empty boxes have 0."""
+    start = torch.maximum(first[..., :2], second[..., :2])
+    end = torch.minimum(first[..., 2:], second[..., 2:])
+    shared = (end - start + pixels.extent).clamp(min=0).prod(-1)
+    union = box_sides(first, pixels).prod(-1) + box_sides(second, pixels).prod(-1) - shared
+    return shared / torch.where(union > 0, union, 1.0)
+
+
 @dataclass(eq=False)
 class BoxBatch(Sequence[BoxList]):
     """Each image's boxes, padded to P slots. `valid` says which slots hold one.

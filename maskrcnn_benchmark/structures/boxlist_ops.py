@@ -7,6 +7,7 @@ from torch import Tensor
 
 from maskrcnn_benchmark.layers.nms import nms
 from maskrcnn_benchmark.structures.bounding_box import BoxList
+from maskrcnn_benchmark.structures.box_batch import box_iou
 
 
 def boxlist_nms(
@@ -36,11 +37,7 @@ def boxlist_iou(boxlist1: BoxList, boxlist2: BoxList) -> Tensor:
     """Intersection over union of N boxes with M boxes, [N, M]. Two empty boxes have 0."""
     _check_same_frame(boxlist1, boxlist2)
     first, second = boxlist1.convert("xyxy"), boxlist2.convert("xyxy")
-    start = torch.maximum(first.bbox[:, None, :2], second.bbox[:, :2])
-    end = torch.minimum(first.bbox[:, None, 2:], second.bbox[:, 2:])
-    shared = (end - start + first.pixels.extent).clamp(min=0).prod(2)
-    union = first.area()[:, None] + second.area() - shared
-    return shared / torch.where(union > 0, union, 1.0)
+    return box_iou(first.bbox[:, None], second.bbox, first.pixels)
 
 
 def cat_boxlist(bboxes: Sequence[BoxList]) -> BoxList:

@@ -103,6 +103,22 @@ def test_positives_without_a_mask_slot_are_counted():
     assert model.roi_heads.mask.dropped == 2 * (4 - 1)
 
 
+@pytest.mark.parametrize(
+    ("counts", "wanted"), [((4, 4), [2, 2]), ((4, 1), [3, 1]), ((0, 2), [0, 2])]
+)
+@pytest.mark.parametrize("padding", ["keep", "drop"])
+def test_masks_are_learned_from_a_sample_that_the_batch_shares(padding, counts, wanted):
+    settings = {"MODEL.ROI_HEADS.PADDING": padding, "MODEL.ROI_MASK_HEAD.BATCH_SIZE_PER_IMAGE": 2}
+    model = build("fpn", settings | {"MODEL.ROI_HEADS.FG_IOU_THRESHOLD": 0.95})
+    seen = []
+    pooler = model.roi_heads.mask.feature_extractor.pooler
+    pooler.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+    step(model, counts)
+    (rois,) = seen
+    assert rois.images[rois.valid].bincount(minlength=2).tolist() == wanted
+    assert len(rois.valid) <= 4 and model.roi_heads.mask.dropped == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("padding", ["keep", "drop"])
 @pytest.mark.parametrize("kind", MODELS)

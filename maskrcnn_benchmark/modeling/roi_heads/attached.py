@@ -199,6 +199,7 @@ def _on_the_neck(cfg: Config) -> Config:
         "RESOLUTION": options.MASK_RESOLUTION // 2 * 2,
         "CLS_AGNOSTIC": True,
         "START_AT_CHANCE": True,
+        "BATCH_SIZE_PER_IMAGE": 0,
         "SLOTS_PER_IMAGE": 0,
     }
     keypoints = pooling | {"POOLER_RESOLUTION": 14, "RESOLUTION": 56}

@@ -200,7 +200,9 @@ def build_box_head(cfg: Config, in_channels: int) -> BoxHead:
         class_agnostic=cfg.MODEL.CLS_AGNOSTIC_BBOX_REG,
         min_score=options.SCORE_THRESH,
         min_size=options.MIN_SIZE,
-        suppressor=Suppressor(options.NMS, options.DETECTIONS_PER_IMG, follows_detectron2(cfg)),
+        suppressor=Suppressor(
+            options.NMS, options.DETECTIONS_PER_IMG, follows_detectron2(cfg), options.BOX_VOTING
+        ),
         sigmoid=box_options.SIGMOID,
         federated_classes=box_options.FEDERATED_CLASSES,
         federated_power=box_options.FEDERATED_POWER,

@@ -125,7 +125,8 @@ class MaskHead(InstanceHead):
 
     With a `masker`, predictions are pasted into the image. With `agnostic`, all classes share one
     mask. `pasting_field` is the field, if any, by which detections ask for another project's
-    pasting. A `refiner` makes the masks finer than `resolution`.
+    pasting. A `refiner` makes the masks finer than `resolution`. With a `sample_size`, a batch
+    trains on no more RoIs than that many an image.
     """
 
     def __init__(
@@ -140,6 +141,7 @@ class MaskHead(InstanceHead):
         agnostic: bool,
         pasting_field: str,
         refiner: MaskRefiner | None,
+        sample_size: int,
     ) -> None:
         super().__init__(extractor, predictor, host, slots)
         self.resolution = resolution
@@ -147,6 +149,7 @@ class MaskHead(InstanceHead):
         self.agnostic = agnostic
         self.pasting_field = pasting_field
         self.refiner = refiner
+        self.sample_size = sample_size
 
     def adopt(self, conventions: Mapping[str, object]) -> None:
         """Paste masks by the original's rule, if the loaded weights expect that."""
@@ -167,6 +170,9 @@ class MaskHead(InstanceHead):
         """The mean binary cross-entropy of the masks of positive samples whose objects have one."""
         has_mask = targets.has_mask(samples.images, samples.fields["matched_idxs"])
         selected = (samples.fields["labels"] > 0) & has_mask
+        if self.sample_size:  # Each image's positives are in a random order.
+            _, rows = samples.select(selected, self.sample_size * len(targets))
+            selected = selected & torch.zeros_like(selected).index_fill(0, rows, True)
         x, rois = self.extract_selected(features, box_features, samples, selected)
         logits = on_used_slots(self._logits, self.predictor, rois.valid, x, rois.fields["labels"])
         check_resolution("ROI_MASK_HEAD", self.resolution, logits)
@@ -213,7 +219,7 @@ def _build_mask_extractor(cfg: Config, in_channels: int) -> ConvExtractor:
 def build_mask_head(cfg: Config, in_channels: int, host: Host) -> MaskHead:
     options = cfg.MODEL.ROI_MASK_HEAD
     extractor = host.extractor
-    worst_case = host.most_positives
+    worst_case = min(options.BATCH_SIZE_PER_IMAGE or host.most_positives, host.most_positives)
     if extractor is None or not options.SHARE_BOX_FEATURE_EXTRACTOR:
         extractor = ROI_MASK_FEATURE_EXTRACTORS[options.FEATURE_EXTRACTOR](cfg, in_channels)
     predictor = ROI_MASK_PREDICTOR[options.PREDICTOR](cfg, extractor.out_channels)
@@ -237,4 +243,5 @@ def build_mask_head(cfg: Config, in_channels: int, host: Host) -> MaskHead:
         agnostic=options.CLS_AGNOSTIC,
         pasting_field=WIDENED if options.ORIGINAL_PASTING else pasting_field,
         refiner=refiner,
+        sample_size=options.BATCH_SIZE_PER_IMAGE,
     )
