@@ -1,4 +1,5 @@
 # DETR at a cost that a CPU can bear: small images, and only the body's last stage is trained.
+# The weights keep their own size for testing, at which they find far more of the small objects.
 _BASE_: ../finetune/detr.yaml
 MODEL:
   BACKBONE:
@@ -8,8 +9,6 @@ MODEL:
 INPUT:
   MIN_SIZE_TRAIN: [512]
   MAX_SIZE_TRAIN: 864
-  MIN_SIZE_TEST: 512
-  MAX_SIZE_TEST: 864
   SCALE_JITTER: [0.5, 1.0]
 DATALOADER:
   NUM_WORKERS: 1

@@ -45,13 +45,15 @@ def choose_sizes(plan: Plan, table: AnnotationTable, is_recipe: bool) -> None:
         return
     sides = table.boxes[objects, 2:]
     rows = table.object_rows()[objects]
-    cfg = plan.cfg
-    if cfg.INPUT.TILE_SCALE:
-        plan.choose({"DATALOADER.CACHE_MEGABYTES": _CACHE_MEGABYTES})
-        return
     given = plan.request.given_keys
     has_given_size = any(key.startswith((*_SIDE_KEYS, "INPUT.FIXED_SIZE")) for key in given)
-    may_resize = is_recipe and not recipe_of(cfg.MODEL.META_ARCHITECTURE).fixes_input_size(cfg)
+    family = recipe_of(plan.cfg.MODEL.META_ARCHITECTURE)
+    may_resize = is_recipe and not family.fixes_input_size(plan.cfg)
+    for_tiles = _tile_settings(plan.cfg, may_resize and not has_given_size)
+    if plan.cfg.INPUT.TILE_SCALE:
+        plan.choose(for_tiles)
+        return
+    cfg = plan.cfg.replaced(for_tiles)
     unfitted = plan.request
     if may_resize and not any(key.startswith(_SIDE_KEYS) for key in given):
         _fit_whole_images(plan, table, sides, rows)
@@ -74,9 +76,21 @@ def choose_sizes(plan: Plan, table: AnnotationTable, is_recipe: bool) -> None:
         "INPUT.TILE_SCALE sets another scale, and 0 turns that off."
     )
     plan.request = unfitted
-    plan.choose({"INPUT.TILE_SCALE": scale, "DATALOADER.CACHE_MEGABYTES": _CACHE_MEGABYTES})
+    plan.choose({"INPUT.TILE_SCALE": scale} | for_tiles)
     if may_resize and cfg.INPUT.CROP_SIZE:
         _enlarge_test_tiles(plan, large * scale)
+
+
+def _tile_settings(cfg: Config, may_resize: bool) -> dict[str, object]:
+    """The settings for training on windows, apart from their scale.
+
+    Where a recipe tests on larger images than it trains on, tiles get the size of its windows.
+    """
+    settings: dict[str, object] = {"DATALOADER.CACHE_MEGABYTES": _CACHE_MEGABYTES}
+    window = max(cfg.INPUT.MIN_SIZE_TRAIN)
+    if may_resize and window < cfg.INPUT.MIN_SIZE_TEST:
+        settings |= {"INPUT.MIN_SIZE_TEST": window, "INPUT.MAX_SIZE_TEST": cfg.INPUT.MAX_SIZE_TRAIN}
+    return settings
 
 
 def _tile_scale(
@@ -155,12 +169,21 @@ def _fit_whole_images(
     if len(widths := thin_widths(plan.cfg, table)):
         factor = max(factor, min(_THIN_OBJECT / np.median(widths), _MOST_ENLARGED))
     factor = min(factor, _MOST_ENLARGED / np.median(scales))
-    short = max(round(options.MIN_SIZE_TEST * factor / 32), 2) * 32
-    long = max(round(options.MAX_SIZE_TEST * factor / 32), 2) * 32
+
+    def scaled(side: int) -> int:
+        return max(round(side * float(factor) / 32), 2) * 32
+
+    short = scaled(options.MIN_SIZE_TEST)
+    long = scaled(options.MAX_SIZE_TEST)
+    # A recipe may train on smaller images than it tests on. Those are shrunk only to the test size.
+    training = max(options.MIN_SIZE_TRAIN), options.MAX_SIZE_TRAIN
+    short_in_training, long_in_training = (
+        min(max(side, scaled(side)), limit) for side, limit in zip(training, (short, long))
+    )
     plan.choose(
         {
-            "INPUT.MIN_SIZE_TRAIN": (short,),
-            "INPUT.MAX_SIZE_TRAIN": long,
+            "INPUT.MIN_SIZE_TRAIN": (short_in_training,),
+            "INPUT.MAX_SIZE_TRAIN": long_in_training,
             "INPUT.MIN_SIZE_TEST": short,
             "INPUT.MAX_SIZE_TEST": long,
             "INPUT.CROP_SIZE": options.CROP_SIZE,  # Otherwise it would grow with the sizes.
