@@ -66,7 +66,7 @@ def polygon_bounds(outlines: Outlines, number: int, frame: Points | None = None)
 
 
 def _without_slivers(points: Points, frame: Points) -> Points:
-    """Those `points` [V, 2] of a clipped polygon that bound some of its area.
+    """Drop the `points` [V, 2] of a clipped polygon that bound none of its area.
 
     Where a polygon left the frame, clipping leaves edges along the frame, which may run there and
     back. A point between two such edges counts only as a corner that the polygon covers.
