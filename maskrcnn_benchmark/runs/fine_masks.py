@@ -1,5 +1,7 @@
 """Whether a run refines its masks, and how finely: the sizes and shapes of its objects decide."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from maskrcnn_benchmark.data.table import AnnotationTable
@@ -16,9 +18,13 @@ _MOST_POINTS = 6
 _MOST_POINTS_IF_THIN = 12
 
 
-def choose_refinement(plan: Plan, table: AnnotationTable) -> None:
-    """Refine the masks of thin or large objects, with a point for about each input pixel."""
+def choose_refinement(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
+    """Refine the masks of thin or large objects, with a point for about each input pixel.
+
+    The largest data set with thin objects decides, or else the largest with masks.
+    """
     cfg = plan.cfg
+    table = max(tables, key=lambda t: (len(thin_widths(cfg, t)) > 0, t.has_mask().any(), len(t)))
     outputs = describe(cfg)
     is_attached = MASK in outputs.attached
     has_foreign_masks = recipe_of(cfg.MODEL.META_ARCHITECTURE).architecture_key and not is_attached

@@ -175,7 +175,7 @@ def _choose_detector(plan: Plan) -> None:
     if keeps_classes and not has_file:
         keep_input(plan, weights)
     else:
-        choose_sizes(plan, max(tables, key=len), is_recipe=not has_file)
+        choose_sizes(plan, tables, is_recipe=not has_file)
     if not has_file and plan.cfg.MODEL.DEVICE.startswith("cuda"):
         _choose_workers(plan)
         if not has_own_model:
@@ -183,7 +183,7 @@ def _choose_detector(plan: Plan) -> None:
     if not has_file:
         hasten_attached_heads(plan)
         if not keeps_classes:  # A fresh head would change the kept classes' masks.
-            choose_refinement(plan, max(tables, key=len))
+            choose_refinement(plan, tables)
         make_room_for_crowds(plan, [*tables, *_test_tables(plan.cfg)])
         windows = augmentation(plan.cfg, True).windows(image_sizes(datasets))
         _choose_schedule(plan, round(windows.sum()))

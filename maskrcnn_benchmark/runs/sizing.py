@@ -38,8 +38,12 @@ _CACHE_MEGABYTES = 2000
 _SIDE_KEYS = ("INPUT.MIN_SIZE", "INPUT.MAX_SIZE")
 
 
-def choose_sizes(plan: Plan, table: AnnotationTable, is_recipe: bool) -> None:
-    """Fit a recipe's image sizes to the objects. Under any config, use tiles for tiny ones."""
+def choose_sizes(plan: Plan, tables: Sequence[AnnotationTable], is_recipe: bool) -> None:
+    """Fit a recipe's image sizes to the objects. Under any config, use tiles for tiny ones.
+
+    The largest data set decides, except that thin objects count in any.
+    """
+    table = max(tables, key=len)
     objects = ~table.degenerate & ~table.crowd
     if not objects.any():
         return
@@ -56,7 +60,7 @@ def choose_sizes(plan: Plan, table: AnnotationTable, is_recipe: bool) -> None:
     cfg = plan.cfg.replaced(for_tiles)
     unfitted = plan.request
     if may_resize and not any(key.startswith(_SIDE_KEYS) for key in given):
-        _fit_whole_images(plan, table, sides, rows)
+        _fit_whole_images(plan, table, sides, rows, _factor_for_thin(plan.cfg, tables))
 
     shrinking = float(np.median(input_scales(plan.cfg, table)[rows]))
     small, large = _small_and_large(sides)
@@ -138,6 +142,13 @@ def thin_widths(cfg: Config, table: AnnotationTable) -> NDArray[np.float64]:
     return np.asarray((widths * scales)[is_thin], np.float64)
 
 
+def _factor_for_thin(cfg: Config, tables: Sequence[AnnotationTable]) -> float:
+    """The least factor of the image size that shows each set's thin objects, or 0 without any."""
+    by_set = [thin_widths(cfg, table) for table in tables]
+    narrowest = min((float(np.median(widths)) for widths in by_set if len(widths)), default=np.inf)
+    return min(_THIN_OBJECT / narrowest, _MOST_ENLARGED)
+
+
 def _small_and_large(sides: NDArray[np.float64]) -> tuple[float, float]:
     """The root area that nine boxes in ten exceed, and the long side that nine stay within."""
     small = np.quantile(np.sqrt(sides.prod(1)), 0.1)
@@ -153,11 +164,15 @@ def _smallest_class(sides: NDArray[np.float64], labels: NDArray[np.int64]) -> fl
 
 
 def _fit_whole_images(
-    plan: Plan, table: AnnotationTable, sides: NDArray[np.float64], rows: NDArray[np.int64]
+    plan: Plan,
+    table: AnnotationTable,
+    sides: NDArray[np.float64],
+    rows: NDArray[np.int64],
+    for_thin: float,
 ) -> None:
     """Scale the recipe's image size: up for small objects, down for those that crops would cut.
 
-    A thin object is better cut than too narrow to see.
+    The factor is at least `for_thin`, since a thin object is better cut than too narrow to see.
     """
     options = plan.cfg.INPUT
     scales = input_scales(plan.cfg, table)
@@ -166,9 +181,7 @@ def _fit_whole_images(
     least = min(wanted / small, _MOST_ENLARGED)
     most = max(min(options.CROP_SIZE or [np.inf]) / large, 0.5)
     factor = np.clip(1, least, most) if least <= most else np.sqrt(least * most)
-    if len(widths := thin_widths(plan.cfg, table)):
-        factor = max(factor, min(_THIN_OBJECT / np.median(widths), _MOST_ENLARGED))
-    factor = min(factor, _MOST_ENLARGED / np.median(scales))
+    factor = min(max(factor, for_thin), _MOST_ENLARGED / np.median(scales))
 
     def scaled(side: int) -> int:
         return max(round(side * float(factor) / 32), 2) * 32

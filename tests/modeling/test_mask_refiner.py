@@ -143,19 +143,26 @@ def test_attached_masks_are_refined_too():
     assert found.get_field("mask").shape == (len(found), 1, SIDE, SIDE) and len(found)
 
 
-def plan_for_bars(tmp_path, length, width, *overrides):
+def bars(folder, length, width, count=4):
+    folder.mkdir()
     images, objects = [], []
-    for number in range(4):
-        noise = np.random.default_rng(number).integers(256, size=(320, 320), dtype=np.uint8)
-        Image.fromarray(noise).save(tmp_path / f"{number}.png")
+    for number in range(count):
+        noise = np.random.default_rng([number, length]).integers(
+            256, size=(320, 320), dtype=np.uint8
+        )
+        Image.fromarray(noise).save(folder / f"{number}.png")
         images.append({"id": number, "file_name": f"{number}.png", "width": 320, "height": 320})
         outline = [9, 9, 9 + length, 9, 9 + length, 9 + width, 10, 9 + width]
         label = {"bbox": [9, 9, length, width], "segmentation": [outline], "category_id": 1}
         objects.append(label | {"id": number, "image_id": number})
     content = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "crack"}]}
-    (tmp_path / "labels.json").write_text(json.dumps(content))
+    (folder / "labels.json").write_text(json.dumps(content))
+    return folder
+
+
+def plan_for(tmp_path, data, *overrides):
     start = ["MODEL.WEIGHT", "", "MODEL.DEVICE", "cpu", "OUTPUT_DIR", tmp_path / "run"]
-    return plan_for_data(tmp_path, None, [*start, *overrides])
+    return plan_for_data(data, None, [*start, *overrides])
 
 
 @pytest.mark.parametrize(
@@ -163,10 +170,18 @@ def plan_for_bars(tmp_path, length, width, *overrides):
     [(30, 30, 0), (100, 90, 0), (200, 180, 6), (200, 3, 8), (60, 2, 3)],
 )
 def test_thin_or_large_objects_turn_it_on(tmp_path, length, width, points):
-    plan = plan_for_bars(tmp_path, length, width, "INPUT.MIN_SIZE_TEST", 320)
+    plan = plan_for(tmp_path, bars(tmp_path / "a", length, width), "INPUT.MIN_SIZE_TEST", 320)
     assert plan.cfg.value(KEY) == points
 
 
 @pytest.mark.parametrize(("width", "side"), [(20, 288), (2.5, 512), (1.5, 640)])
 def test_thin_objects_are_enlarged_even_if_crops_then_cut_them(tmp_path, width, side):
-    assert plan_for_bars(tmp_path, 290, width).cfg.value("INPUT.MIN_SIZE_TEST") == side
+    plan = plan_for(tmp_path, bars(tmp_path / "a", 290, width))
+    assert plan.cfg.value("INPUT.MIN_SIZE_TEST") == side
+
+
+def test_a_small_set_of_thin_objects_counts_beside_a_larger_one(tmp_path):
+    compact, thin = bars(tmp_path / "a", 60, 50, count=8), bars(tmp_path / "b", 290, 2.5)
+    alone, together = (plan_for(tmp_path, data).cfg for data in (compact, [compact, thin]))
+    assert (alone.value("INPUT.MIN_SIZE_TEST"), alone.value(KEY)) == (320, 0)
+    assert (together.value("INPUT.MIN_SIZE_TEST"), together.value(KEY)) == (512, 12)
