@@ -6,8 +6,12 @@ change to the code.
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -44,7 +48,7 @@ _TITLES = {
     "resnet50": "ResNet-50",
     "convnext": "ConvNeXt-Tiny",
     "detr": "DETR",
-    "detr-boxes": "DETR, box AP without masks",
+    "detr-boxes": "DETR without masks",
     _SECOND_ROUND: "A model of other data",
 }
 _THRESHOLD = 0.5
@@ -52,9 +56,10 @@ _THRESHOLD = 0.5
 
 
 def fine_tune(data: Path, folder: Path, settings: list[Any], tree: Path = release.CHECKOUT) -> dict:
-    """The summary of a run by the code in `tree`. A run that `folder` has is not begun anew."""
-    if not (folder / "model_final.pth").is_file():
-        _command(tree, "train", "--data", data.resolve(), *settings, "OUTPUT_DIR", folder)
+    """The summary of a run by the code in `tree`. It is only read if `folder` has the run."""
+    if not folder.is_dir():
+        with _written_whole(folder) as partial:
+            _command(tree, "train", "--data", data.resolve(), *settings, "OUTPUT_DIR", partial)
     return _summary(folder)
 
 
@@ -62,6 +67,15 @@ def last_scores(summary: dict) -> dict[str, dict[str, float]]:
     """The last model's metrics on the validation set, by task."""
     (tasks,) = summary["results"].values()
     return tasks
+
+
+@contextmanager
+def _written_whole(folder: Path) -> Iterator[Path]:
+    """A path to fill, which becomes `folder` only if the block ends well."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    yield partial
+    partial.rename(folder)
 
 
 def _command(tree: Path, *words: Any) -> None:
@@ -98,13 +112,19 @@ class Bench:
 
     def data(self, name: str) -> Path:
         folder = REAL.get(name, self.output / "data" / name)
-        return folder if name in REAL or folder.is_dir() else generated.write(name, folder)
+        if name not in REAL and not folder.is_dir():
+            with _written_whole(folder) as partial:
+                generated.write(name, partial)
+        return folder
 
     def tree(self) -> Path:
         if not self.commit:
             return release.CHECKOUT
         folder = self.output / self.commit / "source"
-        return folder if folder.is_dir() else release.unpack(self.commit, folder)
+        if not folder.is_dir():
+            with _written_whole(folder) as partial:
+                release.unpack(self.commit, partial)
+        return folder
 
     def run(self, data: str, start: str, minutes: float, seed: int) -> Path:
         """The folder of this run, once it has ended."""
@@ -131,10 +151,10 @@ def _summary(folder: Path) -> dict:
     return json.loads((folder / "summary.json").read_bytes())
 
 
-def _main_ap(run: Path) -> float:
-    """The mask AP, or for boxes alone the box AP."""
+def _main_ap(run: Path) -> tuple[str, float]:
+    """The name and the value of the last model's mask AP, or without masks of its box AP."""
     tasks = last_scores(_summary(run))
-    return tasks.get("segm", tasks["bbox"])["AP"]
+    return ("mask AP", tasks["segm"]["AP"]) if "segm" in tasks else ("box AP", tasks["bbox"]["AP"])
 
 
 def _described(bench: Bench, data: str, run: Path, with_pasting: bool) -> str:
@@ -154,13 +174,13 @@ def _described(bench: Bench, data: str, run: Path, with_pasting: bool) -> str:
 
 
 def _plot(lines: dict[str, dict[float, float]], data: str, file: Path) -> None:
-    """Draw each start's AP against the minutes."""
+    """Draw each line's AP against the minutes."""
     from matplotlib import pyplot  # Only a plot needs it.
 
     with pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "accuracy"}):
         figure, axes = pyplot.subplots(figsize=(6.4, 4), layout="constrained")
-        for (start, scores), marker in zip(lines.items(), "os^Dvx"):
-            axes.plot(list(scores), list(scores.values()), marker=marker, label=_TITLES[start])
+        for (title, scores), marker in zip(lines.items(), "os^Dvx"):
+            axes.plot(list(scores), list(scores.values()), marker=marker, label=title)
         minutes = sorted({budget for scores in lines.values() for budget in scores})
         axes.set(xscale="log", xlabel="Time budget in minutes", ylabel=f"AP on {data}")
         axes.set_xticks(minutes, [f"{budget:g}" for budget in minutes])
@@ -187,15 +207,17 @@ def main() -> None:
         parser.error("--plot shows one data set. Give only one with --data.")
     bench = Bench(arguments.output.resolve(), arguments.commit)
     print(describe(CPU), flush=True)
-    lines: dict[str, dict[float, float]] = {start: {} for start in arguments.starts}
-    for data, start, minutes in product(arguments.data, lines, sorted(arguments.minutes)):
+    lines: dict[str, dict[float, float]] = defaultdict(dict)
+    budgets = sorted(arguments.minutes)
+    for data, start, minutes in product(arguments.data, arguments.starts, budgets):
         scores = []
         for seed in arguments.seeds:
             run = bench.run(data, start, minutes, seed)
-            scores.append(_main_ap(run))
+            metric, score = _main_ap(run)
+            scores.append(score)
             line = _described(bench, data, run, arguments.pasting)
             print(f"{data}, {start}, {minutes:g} min, seed {seed}: {line}", flush=True)
-        lines[start][minutes] = fmean(scores)
+        lines[f"{_TITLES[start]}, {metric}"][minutes] = fmean(scores)
     if arguments.plot:
         _plot(lines, arguments.data[0], arguments.plot)
 

@@ -17,7 +17,7 @@ def fine_tune(data: Path, weights: str, minutes: float, seed: int) -> dict[str, 
     """Run `maskrcnn train --data` from the Hub's `weights`, and return the run's summary."""
     settings = ["MODEL.WEIGHT", f"hf://{weights}", "SOLVER.MAX_MINUTES", minutes, "SEED", seed]
     with tempfile.TemporaryDirectory() as folder:
-        return accuracy.fine_tune(data, Path(folder), settings)
+        return accuracy.fine_tune(data, Path(folder, "run"), settings)
 
 
 def beside_torchvision(arguments: argparse.Namespace) -> None:
