@@ -277,7 +277,8 @@ KEYS: dict[str, Key] = {
     "MODEL.FALLBACK_WEIGHT": Key("",
         "Start from these weights, with a warning, if MODEL.WEIGHT cannot be downloaded.", PATH),
     "MODEL.MATCH_WEIGHTS": Key(False,
-        "Take BOX_CONVENTION, ANCHOR_STYLE and RULES from the weights, if they record them."),
+        "Take BOX_CONVENTION, ANCHOR_STYLE and RULES from the weights, if they record them. "
+        "Unless you override it, also whether classes share a box and a mask."),
     "MODEL.CLASS_NAMES": Key((),
         "The classes of weights that name none: a list in order, or the path of data that has "
         "them.", item=str),

@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 _FAMILY = "MODEL.META_ARCHITECTURE"
 _ARCHITECTURE_MARKS = (_FAMILY, "MODEL.BACKBONE.CONV_BODY", "MODEL.RETINANET_ON")
 """Settings that set any of these keys describe a model of their own."""
+_SHARED_BOX = "MODEL.CLS_AGNOSTIC_BBOX_REG"
+_SHARED_MASK = "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC"
 _MACHINE_KEYS = ("OUTPUT_DIR", "MODEL.DEVICE", "TRACKERS")
 _SIZE_KEYS = sorted(key for key in DEFAULTS if key.startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE")))
 
@@ -104,7 +106,7 @@ def with_weights(settings: Settings, checkpoint: Checkpoint, trains: bool = Fals
     brought = model_settings(settings, checkpoint)
     if trains:
         settings = settings.filled(recipe_settings(settings, checkpoint), Origin.RECIPE)
-    settings = settings.filled(brought, Origin.WEIGHTS)
+    settings = _with_shared_layers(settings.filled(brought, Origin.WEIGHTS), checkpoint)
     if not settings.cfg.MODEL.MATCH_WEIGHTS:
         return settings
     conventions = {k: v for k, v in checkpoint.get("conventions", {}).items() if k in FIXED}
@@ -115,6 +117,32 @@ def with_weights(settings: Settings, checkpoint: Checkpoint, trains: bool = Fals
                 "Ignoring your %s %s, since the weights were trained with %s", key, given, value
             )
     return settings.imposed(conventions, Origin.WEIGHTS)
+
+
+def _with_shared_layers(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """The settings in which classes share a box and a mask just if they do in the weights.
+
+    Otherwise those layers would start fresh, which MODEL.KEEP_CLASSES cannot allow.
+    """
+    stored = checkpoint.get("config", {})
+    cfg = settings.cfg
+    if stored.get(_FAMILY) != cfg.value(_FAMILY):
+        return settings
+    keys = [_SHARED_BOX]
+    if stored.get("MODEL.MASK_ON") and cfg.MODEL.MASK_ON:
+        keys.append(_SHARED_MASK)
+    differing = {
+        key: stored[key] for key in keys if stored.get(key, cfg.value(key)) != cfg.value(key)
+    }
+    for key, value in differing.items():
+        if cfg.MODEL.MATCH_WEIGHTS and settings.origin(key) is not Origin.OVERRIDE:
+            settings = settings.imposed({key: value}, Origin.WEIGHTS)
+        elif cfg.MODEL.KEEP_CLASSES:
+            raise InputError(
+                f"The weights were trained with {key} {value}, and MODEL.KEEP_CLASSES needs "
+                f"their layers. Set {key} {value}."
+            )
+    return settings
 
 
 def with_stored_heads(settings: Settings, checkpoint: Checkpoint) -> Settings:
