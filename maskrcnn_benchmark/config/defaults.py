@@ -304,6 +304,9 @@ KEYS: dict[str, Key] = {
     "MODEL.HEADS.ROIS_PER_IMAGE": Key(32,
         "The most boxes of an image that the attached heads learn from in a step.", POSITIVE),
     "MODEL.HEADS.MASK_RESOLUTION": Key(28, "The side of an attached head's masks.", within(2)),
+    "MODEL.HEADS.FIT_BOXES": Key(0.0,
+        "The most input pixels by which each edge of a detection's box moves to meet the mask of "
+        "an attached head.", NOT_NEGATIVE),
     "MODEL.HEADS.TRAIN_MAPS": Key(False,
         "Let the attached heads' losses train the detector's maps too, which suits a detector "
         "that starts fresh."),

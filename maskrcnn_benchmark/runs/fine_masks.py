@@ -1,9 +1,10 @@
-"""Whether a run refines its masks, and how finely: the sizes and shapes of its objects decide."""
+"""Whether a run refines its masks and fits its boxes to them, which its objects decide."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from maskrcnn_benchmark.data import rle
 from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.modeling.detector import describe, recipe_of
 from maskrcnn_benchmark.modeling.roi_heads.attached import MASK
@@ -16,6 +17,13 @@ _WIDE_CELL = 4
 _MOST_POINTS = 6
 """The most points a side of a cell. The outline of a compact object gains nothing from more."""
 _MOST_POINTS_IF_THIN = 12
+_FITTING = "MODEL.HEADS.FIT_BOXES"
+_REACH = 4.0
+_TIGHT = 1.5
+"""The pixels that a tight box may be off its mask. Tools round boxes, and some add a pixel."""
+_TIGHT_SHARE = 0.9
+_SAMPLE = 100
+"""The most objects of a class whose boxes are compared with their masks."""
 
 
 def choose_refinement(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
@@ -44,3 +52,45 @@ def choose_refinement(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
         f"The objects are {'thin' if are_thin else 'large'}, so masks are refined along their "
         f"outlines, to {cells * points} points a side."
     )
+
+
+def choose_box_fitting(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
+    """Fit boxes to the masks of an attached head, if the labelled boxes fit theirs.
+
+    A coarse mask loses the ends of a thin object. Kept classes get no fitting that they lacked.
+    """
+    cfg = plan.cfg
+    if MASK not in describe(cfg).attached or plan.is_given(_FITTING):
+        return
+    if not all(_has_tight_boxes(table) and not len(thin_widths(cfg, table)) for table in tables):
+        if cfg.value(_FITTING):
+            plan.choose({_FITTING: 0.0})
+    elif not cfg.MODEL.KEEP_CLASSES:
+        plan.choose({_FITTING: _REACH})
+
+
+def _has_tight_boxes(table: AnnotationTable) -> bool:
+    """Whether in each class nearly all objects have a mask, and the box around that."""
+    usable = ~table.degenerate & ~table.crowd
+    rows = table.object_rows()
+    for label in np.unique(table.labels[usable]):
+        objects = np.flatnonzero(usable & (table.labels == label))
+        sample = objects[:: -(-len(objects) // _SAMPLE)].tolist()
+        if np.mean([_is_tight(table, index, rows[index]) for index in sample]) < _TIGHT_SHARE:
+            return False
+    return True
+
+
+def _is_tight(table: AnnotationTable, index: int, row: int) -> bool:
+    """Whether an object has a mask, and the box around that. Its image is in `row`."""
+    run_ends = table.run_ends[table.run_starts[index] : table.run_starts[index + 1]]
+    if len(run_ends):
+        x, y, width, height = rle.bounding_box(run_ends, table.size(row)[1])
+        points = np.array([[x, y], [x + width, y + height]])
+    elif polygons := table.polygons(index):
+        points = np.concatenate(polygons).reshape(-1, 2)
+    else:
+        return False
+    corner, sides = table.boxes[index].reshape(2, 2)
+    errors = np.abs([points.min(0) - corner, points.max(0) - corner - sides])
+    return bool(errors.max() <= _TIGHT)

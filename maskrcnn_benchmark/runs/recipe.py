@@ -25,7 +25,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.modeling.detector import describe, recipe_of
 from maskrcnn_benchmark.modeling.detector.family import BOXES, PROPOSALS, Outputs
 from maskrcnn_benchmark.runs.bands import choose_bands
-from maskrcnn_benchmark.runs.fine_masks import choose_refinement
+from maskrcnn_benchmark.runs.fine_masks import choose_box_fitting, choose_refinement
 from maskrcnn_benchmark.runs.keeping import keep_heads, keep_input
 from maskrcnn_benchmark.runs.placing import place
 from maskrcnn_benchmark.runs.plan import Plan
@@ -184,6 +184,7 @@ def _choose_detector(plan: Plan) -> None:
         hasten_attached_heads(plan)
         if not keeps_classes:  # A fresh head would change the kept classes' masks.
             choose_refinement(plan, tables)
+        choose_box_fitting(plan, tables)
         make_room_for_crowds(plan, [*tables, *_test_tables(plan.cfg)])
         windows = augmentation(plan.cfg, True).windows(image_sizes(datasets))
         _choose_schedule(plan, round(windows.sum()))

@@ -90,15 +90,27 @@ def test_predict_and_test_fit_images_of_any_size(maskrcnn, tmp_path, caplog):
         assert "200x600 at 33x100, where its checkpoint would at 64x192" in text
 
 
+FITTED = {"MODEL.MASK_ON": True, "MODEL.HEADS.FIT_BOXES": 4.0}
+
+
 @pytest.mark.parametrize(
     ("name", "size", "heads"),
     [
         ("detr", (SIDE, SIDE), {"MODEL.MASK_ON": True}),
+        ("detr", (SIDE, SIDE), FITTED),
+        ("detr", None, FITTED),
         ("detr", None, {"MODEL.MASK_ON": True, "MODEL.ROTATED_ON": True}),
         ("rt_detr", (SIDE, SIDE), {}),
         ("rf_detr_seg", (SIDE, SIDE), {}),
     ],
-    ids=["detr_with_heads", "detr_with_heads_of_any_size", "rt_detr", "rf_detr_seg"],
+    ids=[
+        "detr_with_heads",
+        "detr_with_fitted_boxes",
+        "detr_with_fitted_boxes_of_any_size",
+        "detr_with_heads_of_any_size",
+        "rt_detr",
+        "rf_detr_seg",
+    ],
 )
 def test_hub_detectors(tmp_path, name, size, heads):
     torch.manual_seed(0)
@@ -110,6 +122,8 @@ def test_hub_detectors(tmp_path, name, size, heads):
         if "obb" in predictors:
             torch.nn.init.normal_(predictors["obb"].codes.weight, std=0.01)
         torch.nn.init.normal_(predictors["mask"].mask_fcn_logits.weight)
+        if heads is FITTED:  # A vague mask would move no box.
+            torch.nn.init.constant_(predictors["mask"].mask_fcn_logits.bias, 1)
         loaded.model.adopt(loaded.model.conventions)
         loaded = Detector(cfg, loaded.model)
     file = loaded.export(tmp_path / "model.onnx", static=size)

@@ -19,7 +19,8 @@ from maskrcnn_benchmark.modeling.poolers import Pooler
 from maskrcnn_benchmark.modeling.roi_heads.extractors import ConvExtractor
 from maskrcnn_benchmark.modeling.roi_heads.head import Host, InstanceHead
 from maskrcnn_benchmark.modeling.roi_heads.keypoint_head import build_keypoint_head
-from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import build_mask_head
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.fitting import fitted_boxes
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import MaskHead, build_mask_head
 from maskrcnn_benchmark.modeling.roi_heads.rotated_head import RotatedHead
 from maskrcnn_benchmark.modeling.roi_heads.rotated_refiner import RotatedRefiner
 from maskrcnn_benchmark.structures.bounding_box import BoxList
@@ -116,6 +117,7 @@ class AttachedHeads(AddedLayers, nn.Module):
         options = cfg.MODEL.HEADS
         width = options.CHANNELS
         self.slots = options.ROIS_PER_IMAGE
+        self.reach = options.FIT_BOXES
         self.neck = Neck(pixel_channels, map_channels, width, options.TRAIN_MAPS)
         host = Host(cfg.MODEL.ROI_HEADS.PADDING, most_positives=self.slots)
         cfg = _on_the_neck(cfg)
@@ -152,6 +154,8 @@ class AttachedHeads(AddedLayers, nn.Module):
         for head in self._heads():
             if isinstance(head, RotatedHead):
                 found = _rotated(head, pyramid, found)
+            elif isinstance(head, MaskHead) and self.reach:
+                found = _fitted(head, pyramid, found, self.reach)
         rois = _as_rois(found)
         for head in self._heads():
             if not isinstance(head, RotatedHead):
@@ -165,6 +169,22 @@ def _as_rois(found: Sequence[BoxList]) -> Rois:
         name: torch.cat([boxes.get_field(name) for boxes in found]) for name in (SCORES, LABELS)
     }
     return replace(Rois.of(found), fields=fields)
+
+
+def _fitted(
+    head: MaskHead, pyramid: Sequence[Tensor], found: list[BoxList], reach: float
+) -> list[BoxList]:
+    """Each image's detections, with their boxes fitted to their masks by up to `reach` pixels."""
+    rois = _as_rois(found)
+    rows = head.rows_to_annotate(rois)
+    if rows is None:
+        corners = fitted_boxes(head, pyramid, rois, reach)
+    else:
+        corners = rois.boxes.index_put((rows,), fitted_boxes(head, pyramid, rois.take(rows), reach))
+    found = [boxes.convert("xyxy") for boxes in found]
+    for boxes, (part,) in zip(found, rois.by_image(corners), strict=True):
+        boxes.bbox = part
+    return found
 
 
 def _rotated(head: RotatedHead, pyramid: Sequence[Tensor], found: list[BoxList]) -> list[BoxList]:

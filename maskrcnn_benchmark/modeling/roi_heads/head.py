@@ -111,24 +111,34 @@ class InstanceHead(RoiHead):
 
         A detection that is passed over gets the field of the last one before it that is not.
         """
-        if not is_preparing() or len(rois.boxes) == 0:
+        rows = self.rows_to_annotate(rois)
+        if rows is None:
             return self.annotate_all(features, rois, found)
-        lowest = _lowest_annotated.get()
-        is_padded = self.keeps_padding(rois.boxes.device)
-        if not (lowest or is_padded):
-            return self.annotate_all(features, rois, found)
-        starts_image = rois.images.diff(prepend=rois.images[:1] - 1) > 0
-        is_wanted = starts_image | (rois.fields["scores"].float() >= lowest)
-        rows = is_wanted.nonzero()[:, 0]
-        if is_padded:
-            rows = torch.cat([rows, rows[-1:].expand(-len(rows) % _ROI_MULTIPLE)])
         wanted = rois.take(rows)
         parts = replace(wanted, fields={}).boxlists()
         self.annotate_all(features, wanted, parts)
+        is_wanted = torch.zeros_like(rois.valid).index_fill(0, rows, True)
         numbers = is_wanted.cumsum(0).split([len(boxes) for boxes in found])
         for boxes, part, number in zip(found, parts, numbers, strict=True):
             for name, values in part.extra_fields.items():
                 boxes.add_field(name, values[number - number[:1]])
+
+    def rows_to_annotate(self, rois: Rois) -> Tensor | None:
+        """The detections that need the head's work, with the last repeated to pad them for a GPU.
+
+        None means all of them, as they are.
+        """
+        if not is_preparing() or len(rois.boxes) == 0:
+            return None
+        lowest = _lowest_annotated.get()
+        is_padded = self.keeps_padding(rois.boxes.device)
+        if not (lowest or is_padded):
+            return None
+        starts_image = rois.images.diff(prepend=rois.images[:1] - 1) > 0
+        rows = (starts_image | (rois.fields["scores"].float() >= lowest)).nonzero()[:, 0]
+        if is_padded:
+            rows = torch.cat([rows, rows[-1:].expand(-len(rows) % _ROI_MULTIPLE)])
+        return rows
 
     def select(self, samples: Rois, selected: Tensor) -> tuple[Rois, Tensor]:
         """The `samples` where `selected` is true, and the rows that they had.

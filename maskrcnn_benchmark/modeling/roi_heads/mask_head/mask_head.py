@@ -174,7 +174,7 @@ class MaskHead(InstanceHead):
             _, rows = samples.select(selected, self.sample_size * len(targets))
             selected = selected & torch.zeros_like(selected).index_fill(0, rows, True)
         x, rois = self.extract_selected(features, box_features, samples, selected)
-        logits = on_used_slots(self._logits, self.predictor, rois.valid, x, rois.fields["labels"])
+        logits = on_used_slots(self.logits, self.predictor, rois.valid, x, rois.fields["labels"])
         check_resolution("ROI_MASK_HEAD", self.resolution, logits)
         slots = rois.fields["matched_idxs"]
         target_masks = targets.draw_masks(rois.images, slots, rois.boxes, self.resolution)
@@ -187,7 +187,7 @@ class MaskHead(InstanceHead):
     def annotate_all(self, features: Sequence[Tensor], rois: Rois, found: list[BoxList]) -> None:
         """Give the detections the field `mask`, [R, 1, M, M]."""
         x = self.extract(features, rois)
-        logits = self._logits(x, rois.fields["labels"])
+        logits = self.logits(x, rois.fields["labels"])
         flags = [self.pasting_field] if self.pasting_field else []
         if self.refiner is not None:
             logits = self.refiner(features, x, logits, rois)
@@ -198,7 +198,7 @@ class MaskHead(InstanceHead):
             pasted = self.masker.forward_single_image(part, boxes) if self.masker else part
             boxes.add_field("mask", pasted)
 
-    def _logits(self, x: Tensor, labels: Tensor) -> Tensor:
+    def logits(self, x: Tensor, labels: Tensor) -> Tensor:
         """Each RoI's mask logits [R, M, M] for its own label, from its features `x`."""
         labels = torch.ones_like(labels) if self.agnostic else labels
         if isinstance(self.predictor, MaskPredictor) and is_plain(self.predictor, MaskPredictor):
