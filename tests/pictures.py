@@ -72,8 +72,9 @@ def write_video(path, frames, codec="ffv1", stored="bgr0", given="rgb24", **more
     """`times` are in milliseconds. `aspect` is a pixel's width over its height."""
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, 20, more.get("options", {}))
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = stored
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = stored
+        container.metadata.update(more.get("metadata", {}))
         if "aspect" in more:
             stream.codec_context.sample_aspect_ratio = more["aspect"]
         if "times" in more:

@@ -1,6 +1,7 @@
 """A video is read as a player shows it, and its drawn copy plays as it does."""
 
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -28,7 +29,7 @@ def test_uneven_times_are_kept_by_every_encoder(tmp_path, monkeypatch, encoder):
     clip = write_video(tmp_path / "a.mkv", [RGB] * 6, times=times)
     monkeypatch.setattr(av, "codecs_available", {encoder})
     with av.open(drawn := copy_of(clip)) as container:
-        assert container.streams.video[0].codec.id == av.Codec(encoder, "w").id
+        assert container.streams.video[0].codec_context.codec.id == av.Codec(encoder, "w").id
         assert container.duration == 3_550_000
         assert [round(f.time * 1000) + 500 for f in container.decode(video=0)] == times
     for frame in read_frames(drawn):
@@ -91,3 +92,22 @@ def test_a_recording_may_start_between_key_frames(tmp_path):
     content = clip.read_bytes()
     clip.write_bytes(content[len(content) // 188 // 8 * 188 :])
     assert len(list(read_frames(clip))) == 30
+
+
+def test_a_title_need_not_be_utf_8(tmp_path):
+    clip = write_video(tmp_path / "a.mkv", [RGB] * 3, metadata={"title": "Gr??e"})
+    content = clip.read_bytes()
+    assert b"Gr??e" in content
+    clip.write_bytes(content.replace(b"Gr??e", "Größe".encode("latin-1")))
+    assert len(list(read_frames(clip))) == 3
+
+
+@pytest.mark.parametrize("name", ["cam1:noon.mkv", "zoom 50%d.mkv"])
+def test_a_name_is_neither_a_url_nor_a_pattern(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    write_video(tmp_path / "a.mkv", [RGB] * 3).rename(name)
+    drawn = Path(name).with_suffix(".mp4")
+    with writing_frames(drawn, Path(name)) as add:
+        for frame in read_frames(Path(name)):
+            add(frame.pixels, frame)
+    assert len(list(read_frames(drawn))) == 3

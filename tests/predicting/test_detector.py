@@ -362,7 +362,7 @@ def pictures_of(path):
 def noise(path, count=6, shape=(64, 96, 3), **options):
     with av.open(path, "w", options=options) as container:
         stream = container.add_stream("libx264", 10)
-        stream.height, stream.width = shape[:2]
+        stream.codec_context.height, stream.codec_context.width = shape[:2]
         for pixels in np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())

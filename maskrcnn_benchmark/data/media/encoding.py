@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskrcnn_benchmark.data.media.intensities import Values
-from maskrcnn_benchmark.data.media.video import for_ffmpeg, import_av
+from maskrcnn_benchmark.data.media.video import import_av
 from maskrcnn_benchmark.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,10 +48,10 @@ class VideoWriter:
         if encoder is None:
             raise InputError(f"PyAV has no encoder for {path}. Add --no-pictures.")
         flags = {"movflags": "hybrid_fragmented+frag_keyframe", "flush_packets": "1"}
-        self._container = self._av.open(for_ffmpeg(path), "w", "mp4", container_options=flags)
+        self._container = self._av.open(path, "w", "mp4", container_options=flags)
         options = _ENCODERS[encoder] | {"g": str(int(rate) + 1)}
         self._stream: VideoStream = self._container.add_stream(encoder, self._rate, options)
-        self._stream.pix_fmt = "yuv420p"
+        self._stream.codec_context.pix_fmt = "yuv420p"
         self._stream.codec_context.colorspace = _BT601
         self._stream.codec_context.time_base = _TICK
         self._time: Fraction | None = None
@@ -74,7 +74,8 @@ class VideoWriter:
         if height % 2 or width % 2:
             even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
         if self._time is None:
-            self._stream.height, self._stream.width = even.shape[:2]
+            encoder = self._stream.codec_context
+            encoder.height, encoder.width = even.shape[:2]
             self._time = time or Fraction(0)
         else:
             if time is None:

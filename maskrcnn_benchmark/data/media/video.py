@@ -1,6 +1,5 @@
 """Decode a video's frames as a player shows them. PyAV is imported only when a video is opened."""
 
-import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from maskrcnn_benchmark.errors import InputError
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
     from av.container import InputContainer
+    from av.rational import AVRational
 
 _USUAL_RATE = Fraction(25)
 _WHOLE = 0.9
@@ -52,8 +52,8 @@ class Video:
         self.path = path
         self._every = every
         with self._opened() as (container, stream):
-            rates = stream.average_rate, stream.guessed_rate
-            self._rate = next((rate for rate in rates if rate and rate <= 1000), _USUAL_RATE)
+            rates = _exact(stream.average_rate), _exact(stream.guessed_rate)
+            self._rate = next((rate for rate in rates if 0 < rate <= 1000), _USUAL_RATE)
             self._seconds = _stated_seconds(container, stream)
         self._length = round(self._seconds * self._rate)
         self.rate = self._rate / every
@@ -65,13 +65,13 @@ class Video:
         count = 0
         period = 1 / self._rate
         with self._opened() as (container, stream):
-            aspect = stream.sample_aspect_ratio or Fraction(1)
+            aspect = _exact(stream.sample_aspect_ratio) or Fraction(1)
             damage = DamageDetector(container.format.name)
-            clock = Clock(container.format.name, stream.time_base or period, period)
+            clock = Clock(container.format.name, _exact(stream.time_base) or period, period)
             # All streams count towards the end, since the header may give the sound's length.
             for packet in container.demux():
                 damage.note_packet(packet)
-                if packet.stream.index != stream.index:
+                if packet.stream_index != stream.index:
                     continue
                 try:
                     frames = stream.codec_context.decode(packet)
@@ -103,12 +103,13 @@ class Video:
         # Opening decodes a frame. With this option, no decoder allocates one over the limit.
         options = {"max_pixels": str(limits.MAX_PIXELS)}
         try:
-            with av.open(for_ffmpeg(self.path), options=options, metadata_errors="replace") as file:
+            with av.open(self.path, options=options) as file:
                 stream = file.streams.best("video")
                 if stream is None or stream.codec_context is None:
                     raise InputError(f"{self.path} has no pictures that can be read. Leave it out.")
-                if stream.width and stream.height:
-                    check_size(self.path, (stream.width, stream.height))
+                size = stream.codec_context.width, stream.codec_context.height
+                if all(size):
+                    check_size(self.path, size)
                 stream.codec_context.options = options
                 yield file, stream
         except av.FFmpegError as error:
@@ -118,9 +119,14 @@ class Video:
             ) from error
 
 
+def _exact(ratio: "AVRational") -> Fraction:
+    """One of FFmpeg's ratios, whose own arithmetic rounds to 32 bits. An unknown one is 0."""
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(0)
+
+
 def _stated_seconds(container: "InputContainer", stream: "VideoStream") -> float:
     """The video's length in seconds according to its header, or 0 if that gives none."""
-    unit = stream.time_base or 0
+    unit = _exact(stream.time_base)
     if container.format.name == "avi":  # FFmpeg fits the duration of a cut one to its size.
         return float(stream.frames * unit)
     if stream.duration:
@@ -179,8 +185,3 @@ def import_av(video: Path) -> ModuleType:
     except ImportError as error:
         raise InputError(f"The video {video} needs PyAV ({error}). Run: pip install av") from error
     return av
-
-
-def for_ffmpeg(path: Path) -> str:
-    """A path as text for FFmpeg. It is absolute, as FFmpeg takes a name with a colon for a URL."""
-    return os.path.abspath(path)
