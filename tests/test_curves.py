@@ -85,8 +85,15 @@ def data(tmp_path_factory):
     return {"detector": str(file), "classifier": str(folder / "crops")}
 
 
+def truncating_blend(first, second, share):
+    start, end = np.float32(first), np.float32(second)
+    return Image.fromarray(np.uint8((start + np.float32(share) * (end - start)).clip(0, 255)))
+
+
 @pytest.mark.parametrize("model", MODELS)
-def test_the_losses_are_the_stored_ones(model, data, tmp_path):
+def test_the_losses_are_the_stored_ones(model, data, tmp_path, monkeypatch):
+    # A change of brightness is a blend, which Pillow 12 truncates and Pillow 13 rounds.
+    monkeypatch.setattr(Image, "blend", truncating_blend)
     name, settings = MODELS[model]
     places = {"DATASETS.TRAIN": [data.get(model, data["detector"])], "DATASETS.TEST": []}
     train(tiny_config(name, RUN | settings | places | {"OUTPUT_DIR": tmp_path}), 0, False)
