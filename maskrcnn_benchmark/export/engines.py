@@ -177,4 +177,8 @@ class _OpenVino:
 
     def run(self, names: None, inputs: Mapping[str, Array], /) -> Sequence[Array]:
         """Return all outputs. Each call has its own request, so threads may share the model."""
-        return list(self.compiled.create_infer_request().infer(dict(inputs)).to_tuple())
+        request = self.compiled.create_infer_request()
+        # On one thread, `infer` hides a layer's error, and then crashes in a later call.
+        request.start_async(dict(inputs))
+        request.wait()
+        return list(request.results.to_tuple())

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from commands import python
 from PIL import Image
 from tiny import tiny_config
-from tiny_exports import MASK, detector, exported, saved
+from tiny_exports import FAMILIES, MASK, detector, exported, saved
 from torch import nn
 
 from maskrcnn_benchmark import Detector
@@ -23,6 +23,7 @@ from maskrcnn_benchmark.export import engines, writing
 from maskrcnn_benchmark.export.checking import textured
 from maskrcnn_benchmark.export.engines import import_onnxruntime, open_model
 from maskrcnn_benchmark.export.lowering import decomposing_by_operator
+from maskrcnn_benchmark.export.onnx_file import detector_graph
 from maskrcnn_benchmark.export.resizing import resizing_graph
 from maskrcnn_benchmark.export.runtime import ExportedModel, Session
 from maskrcnn_benchmark.export.static_translations import STATIC_TRANSLATIONS
@@ -142,6 +143,41 @@ def test_writes_in_place_keep_their_effect():
 
     for function in into_a_view, seen_by_an_earlier_view, of_another_type:
         assert_alike_everywhere(function, torch.linspace(-1, 1, 6).view(2, 3))
+
+
+def test_no_detections_have_the_same_shapes():
+    heads = {"MODEL.MASK_ON": True, "MODEL.KEYPOINT_ON": True, "MODEL.RETINANET.INFERENCE_TH": 0.9}
+    heads |= {"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES": 3, "MODEL.ROI_MASK_HEAD.REFINEMENT": 2}
+    heads["MODEL.HEADS.FIT_BOXES"] = 4.0
+    name, settings = FAMILIES["retinanet"]
+    content = detector_graph(*detector(name, settings | heads)).SerializeToString()
+    for runtime in RUNTIMES:
+        found = Session(content, runtime)(np.zeros((40, 50, 3), np.uint8))
+        assert {name: tuple(values.shape) for name, values in found.items()} == {
+            "boxes": (0, 4),
+            "scores": (0,),
+            "labels": (0,),
+            "masks": (0, 1, 56, 56),
+            "keypoints": (0, 3, 2),
+            "keypoint_logits": (0, 3),
+        }
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_layers_error_in_openvino_is_raised(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 18]>
+        paired (float[N] values) => (float[M, 2] pairs) {
+            shape = Constant <value_ints = [-1, 2]> ()
+            rows = Reshape (values, shape)
+            pairs = Abs (rows)
+        }
+    """)
+    engine = open_model(model.SerializeToString(), "openvino").engine
+    with pytest.raises(RuntimeError, match="Reshape"):
+        engine.run(None, {"values": np.ones(3, np.float32)})
+    assert engine.run(None, {"values": -np.ones(2, np.float32)})[0].tolist() == [[1, 1]]
 
 
 def test_openvino_is_imported_without_its_telemetry(tmp_path):

@@ -197,7 +197,8 @@ def _doubtful_cells(coarse: Tensor) -> tuple[Tensor, Tensor]:
     is too thin to fill a cell.
     """
     side = coarse.shape[-1]
-    nearby = F.avg_pool2d(coarse.sigmoid()[:, None], 3, 1, 1).flatten(1)
+    with_spare = F.pad(coarse.sigmoid(), (0, 0, 0, 0, 0, 1))  # OpenVINO cannot pool no masks.
+    nearby = F.avg_pool2d(with_spare[:, None], 3, 1, 1)[:-1].flatten(1)
     doubts = (nearby * (1 - nearby) + 1e-6).log()
     doubts, cells = doubts.topk(min(_OUTLINE_LENGTH, side) * side)
     return cells, ((doubts - doubts[:, -1:]) / _FADE).clamp(max=1)
