@@ -24,6 +24,7 @@ from maskrcnn_benchmark.data.formats.cache import reading_once
 from maskrcnn_benchmark.data.given_data import Data, name_given_classes, with_test_data
 from maskrcnn_benchmark.data.media.bands import picture_of
 from maskrcnn_benchmark.data.media.channels import channels_of, shown_channels_of
+from maskrcnn_benchmark.data.media.finding import is_video
 from maskrcnn_benchmark.data.media.frames import Frame, read_frames
 from maskrcnn_benchmark.data.media.images import (
     GivenImage,
@@ -387,6 +388,8 @@ class Detector:
             return result
 
         if name is not None:
+            if is_video(Path(name)):
+                raise InputError(f"{name} is a video. Give it to `stream`.")
             pixel_count = pixel_count_of(os.path.expanduser(name))
             return ImageTask(name, pixel_count, partial(self._read, image), conclude)
         read = self._read(image)  # At once, since a camera may reuse the memory for its next frame.

@@ -111,3 +111,9 @@ def test_a_name_is_neither_a_url_nor_a_pattern(tmp_path, monkeypatch, name):
         for frame in read_frames(Path(name)):
             add(frame.pixels, frame)
     assert len(list(read_frames(drawn))) == 3
+
+
+def test_a_link_to_nothing_is_not_called_damaged(tmp_path):
+    (tmp_path / "a.mp4").symlink_to(tmp_path / "gone.mp4")
+    with pytest.raises(InputError, match=r"a.mp4 cannot be read \(No such file"):
+        next(read_frames(tmp_path / "a.mp4"))

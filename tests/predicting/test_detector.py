@@ -261,6 +261,8 @@ def test_a_video_is_drawn_frame_by_frame(predict, fitted, photo, tmp_path):
     assert predict(clip, "--output", tmp_path / "out")[0] == 0
     drawn, found = Video(tmp_path / "out" / clip.name), fitted.predict(pictures_of(clip), 0)
     assert (drawn.length, drawn.rate) == (3, 12)
+    with pytest.raises(InputError, match="is a video. Give it to `stream`"):
+        fitted.predict(clip)
     assert records(tmp_path / "out") == [
         record | {"file_name": clip.name, "frame": frame, "time": round(frame / 12, 6)}
         for frame, prediction in enumerate(found)

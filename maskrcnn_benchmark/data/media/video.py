@@ -112,6 +112,8 @@ class Video:
                     check_size(self.path, size)
                 stream.codec_context.options = options
                 yield file, stream
+        except (FileNotFoundError, PermissionError) as error:
+            raise InputError(f"The video {self.path} cannot be read ({error.strerror}).") from None
         except av.FFmpegError as error:
             raise InputError(
                 f"{self.path} is cut short, has frames of over {limits.MAX_PIXELS:,} pixels, or is "
