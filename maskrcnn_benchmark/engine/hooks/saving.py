@@ -279,7 +279,8 @@ def _checked_for_saving(state: StateDict) -> StateDict:
 
 def _check_weights_are_finite(trainer: Trainer) -> None:
     """Raise if a weight is NaN or infinite. No loss has shown the last update's effect yet."""
-    if not torch.nn.utils.get_total_norm(trainer.step.parameters, torch.inf).isfinite():
+    weights = [p for p in trainer.step.parameters if p.numel()]  # An empty one has no maximum.
+    if not torch.nn.utils.get_total_norm(weights, torch.inf).isfinite():
         raise TrainingError(
             f"After step {trainer.iteration}, the weights are not finite, and were not saved. "
             "Lower SOLVER.BASE_LR or set SOLVER.CLIP_GRAD_NORM."

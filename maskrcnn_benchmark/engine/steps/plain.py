@@ -205,7 +205,7 @@ class Step:
         if limit and not order:
             nn.utils.clip_grad_value_(trained, limit)
         elif limit:
-            for parameter in trained:
+            for parameter in filter(Tensor.numel, trained):  # An empty one has no maximum.
                 nn.utils.clip_grad_norm_(parameter, limit, order if order > 0 else torch.inf)
         if self.options.clip:
             nn.utils.clip_grad_norm_(trained, self.options.clip)
