@@ -10,6 +10,7 @@ from maskrcnn_benchmark.modeling.detector import describe, recipe_of
 from maskrcnn_benchmark.modeling.roi_heads.attached import MASK
 from maskrcnn_benchmark.runs.plan import Plan
 from maskrcnn_benchmark.runs.sizing import input_scales, thin_widths
+from maskrcnn_benchmark.weights.storage import Checkpoint
 
 _KEY = "MODEL.ROI_MASK_HEAD.REFINEMENT"
 _WIDE_CELL = 4
@@ -54,19 +55,25 @@ def choose_refinement(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
     )
 
 
-def choose_box_fitting(plan: Plan, tables: Sequence[AnnotationTable]) -> None:
+def choose_box_fitting(plan: Plan, tables: Sequence[AnnotationTable], weights: Checkpoint) -> None:
     """Fit boxes to the masks of an attached head, if the labelled boxes fit theirs.
 
-    A coarse mask loses the ends of a thin object. Kept classes get no fitting that they lacked.
+    A coarse mask loses the ends of a thin object. A head that comes with the `weights` gets no
+    more fitting than it had, so that they compete as they were given. Kept classes get the same.
     """
     cfg = plan.cfg
     if MASK not in describe(cfg).attached or plan.is_given(_FITTING):
         return
-    if not all(_has_tight_boxes(table) and not len(thin_widths(cfg, table)) for table in tables):
-        if cfg.value(_FITTING):
-            plan.choose({_FITTING: 0.0})
-    elif not cfg.MODEL.KEEP_CLASSES:
-        plan.choose({_FITTING: _REACH})
+    stored = weights.get("config", {})
+    has_head = any(key.startswith(f"attached.heads.{MASK}.") for key in weights["model"])
+    if cfg.MODEL.KEEP_CLASSES:
+        reach = stored.get(_FITTING, 0.0) if has_head else 0.0
+    elif all(_has_tight_boxes(table) and not len(thin_widths(cfg, table)) for table in tables):
+        reach = stored.get(_FITTING, 0.0) if has_head else _REACH
+    else:
+        reach = 0.0
+    if reach != cfg.value(_FITTING):
+        plan.choose({_FITTING: reach})
 
 
 def _has_tight_boxes(table: AnnotationTable) -> bool:

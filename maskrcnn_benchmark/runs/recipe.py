@@ -184,7 +184,7 @@ def _choose_detector(plan: Plan) -> None:
         hasten_attached_heads(plan)
         if not keeps_classes:  # A fresh head would change the kept classes' masks.
             choose_refinement(plan, tables)
-        choose_box_fitting(plan, tables)
+        choose_box_fitting(plan, tables, weights)
         make_room_for_crowds(plan, [*tables, *_test_tables(plan.cfg)])
         windows = augmentation(plan.cfg, True).windows(image_sizes(datasets))
         _choose_schedule(plan, round(windows.sum()))

@@ -16,6 +16,7 @@ from maskrcnn_benchmark.modeling.roi_heads.mask_head.fitting import fitted_boxes
 from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.structures.bounding_box import ContinuousBoxList
 from maskrcnn_benchmark.structures.box_batch import Rois
+from maskrcnn_benchmark.utils.checkpoint import DetectronCheckpointer
 
 KEY = "MODEL.HEADS.FIT_BOXES"
 RETINANET = "retinanet/retinanet_R-50-FPN_1x"
@@ -149,3 +150,18 @@ def test_only_boxes_that_fit_their_masks_turn_it_on(tmp_path, detr, labels, reac
 
 def test_a_given_reach_stays(tmp_path, detr):
     assert plan_for(tmp_path / "data", [square()], detr, KEY, 0).cfg.value(KEY) == 0
+
+
+@pytest.mark.parametrize(
+    ("stored", "margin", "keeps", "reach"),
+    [(0, 0, False, 0), (2, 0, False, 2), (2, 3, False, 0), (0, 0, True, 0), (2, 3, True, 2)],
+)
+def test_a_trained_head_gets_no_more_fitting_than_it_had(tmp_path, stored, margin, keeps, reach):
+    body = {"MODEL.BACKBONE.CONV_BODY": "R-18-FPN-RETINANET", "MODEL.RETINANET.NUM_CLASSES": 2}
+    cfg = tiny_config(RETINANET, body | {"MODEL.MASK_ON": True, KEY: float(stored)})
+    model = build_detection_model(cfg)
+    model.class_names, model.class_ids = ["old"], [1]
+    DetectronCheckpointer(cfg, model, save_dir=tmp_path).save("start")
+    start = tmp_path / "start.pth"
+    plan = plan_for(tmp_path / "data", [square(margin)], start, "MODEL.KEEP_CLASSES", keeps)
+    assert plan.cfg.MODEL.MASK_ON and plan.cfg.value(KEY) == reach
