@@ -39,6 +39,7 @@ from maskrcnn_benchmark.engine.evaluator import Evaluator
 from maskrcnn_benchmark.engine.hooks.budget import TimeBudget
 from maskrcnn_benchmark.engine.hooks.build import build_hooks
 from maskrcnn_benchmark.engine.hooks.freezing import parameters_named
+from maskrcnn_benchmark.engine.hooks.kept_classes import refuse_fresh_detector
 from maskrcnn_benchmark.engine.hooks.profiling import Tracer
 from maskrcnn_benchmark.engine.hooks.signals import Interruption
 from maskrcnn_benchmark.engine.loop import Hook, Trainer
@@ -55,7 +56,7 @@ from maskrcnn_benchmark.modeling.detector import (
 )
 from maskrcnn_benchmark.modeling.detector.family import Network
 from maskrcnn_benchmark.modeling.roi_heads.box_head import BoxHead
-from maskrcnn_benchmark.modeling.roi_heads.head import InstanceHead
+from maskrcnn_benchmark.modeling.roi_heads.head import fresh_heads
 from maskrcnn_benchmark.solver import make_lr_scheduler, make_optimizer
 from maskrcnn_benchmark.structures.classes import Classes, plain_name
 from maskrcnn_benchmark.structures.model_info import info_of, set_info
@@ -215,11 +216,13 @@ class Run:
             tables = self.training_tables()
             taught = [t.classes.names[n - 1] for t in tables for n in set(t.labels.tolist())]
             if self.cfg.MODEL.KEEP_CLASSES:
+                refuse_fresh_detector(unwrap(self.model), self._fresh_tensors(rows))
                 self._note_kept(rows, classes, taught)
             else:
                 rows.warn_of_lost(taught or classes.names)
-            knows_classes = rows.knows(taught or classes.names)
-            self.start_knows_classes = knows_classes and not self._has_fresh_head(rows)
+            # One task chooses the best model, so a start with a fresh head could win with noise.
+            has_all_heads = not fresh_heads(unwrap(self.model), self._fresh_tensors(rows))
+            self.start_knows_classes = has_all_heads and rows.knows(taught or classes.names)
             rows.carry_over(unwrap(self.model), classes.names)
             self.checkpointer.class_rows = None
         name_classes(self.model, classes)
@@ -252,16 +255,6 @@ class Run:
     def _fresh_tensors(self, rows: SavedRows) -> list[str]:
         """The model's tensors that take nothing from the starting weights, not even some rows."""
         return [key for key in self.checkpointer.report.fresh if key not in rows.tensors]
-
-    def _has_fresh_head(self, rows: SavedRows) -> bool:
-        """Whether the starting weights lack a head for masks, keypoints or rotated boxes.
-
-        One task chooses the best model, so they could win with noise for another.
-        """
-        modules = unwrap(self.model).named_modules()
-        heads = [name for name, module in modules if isinstance(module, InstanceHead)]
-        predictors = tuple(f"{name}.predictor." for name in heads)
-        return any(key.startswith(predictors) for key in self._fresh_tensors(rows))
 
     def fit_settings_to_data(self) -> None:
         """The one stage after `resolve`: take over what only the training data can decide.

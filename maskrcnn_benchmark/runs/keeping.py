@@ -25,7 +25,10 @@ def _settings_of(weights: Checkpoint) -> Values:
 
 
 def keep_heads(plan: Plan, weights: Checkpoint) -> None:
-    """Turn off each head that the weights lack, since nothing would teach it the kept classes."""
+    """Turn off each head that the weights lack, and name each that the data lacks.
+
+    Nothing would teach the first kind the kept classes, or the second kind the new ones.
+    """
     stored = _settings_of(weights)
     for switch, what in _HEADS.items():
         is_chosen = switch in plan.request.choices and not plan.is_given(switch)
@@ -34,6 +37,11 @@ def keep_heads(plan: Plan, weights: Checkpoint) -> None:
             plan.notes.append(
                 f"The kept classes have no {what}, so none are learned. {switch} True learns "
                 "them from the data's classes alone."
+            )
+        elif is_chosen and stored[switch] and not plan.cfg.value(switch):
+            plan.notes.append(
+                f"The data has no {what}, so the model loses those of the kept classes too. To "
+                f"keep them, label the data with {what}."
             )
 
 

@@ -7,8 +7,9 @@ teaches fresh heads in far fewer steps.
 from maskrcnn_benchmark.config import load_config
 from maskrcnn_benchmark.config.node import Values, flatten
 from maskrcnn_benchmark.config.settings import Origin
-from maskrcnn_benchmark.errors import DownloadError
+from maskrcnn_benchmark.errors import DownloadError, InputError
 from maskrcnn_benchmark.modeling.detector import GeneralizedRCNN, describe
+from maskrcnn_benchmark.modeling.registry import META_ARCHITECTURES
 from maskrcnn_benchmark.runs.plan import Plan
 from maskrcnn_benchmark.weights.changes import differ
 from maskrcnn_benchmark.weights.importers.imagenet import (
@@ -21,6 +22,7 @@ from maskrcnn_benchmark.weights.sources import read_source
 from maskrcnn_benchmark.weights.storage import Checkpoint
 
 _RECIPE = GeneralizedRCNN.recipe
+_FAMILY = "MODEL.META_ARCHITECTURE"
 _BODY = "MODEL.BACKBONE.CONV_BODY"
 _FOR_ATTACHED_HEADS: Values = {
     "SOLVER.OPTIMIZER": "muon",
@@ -126,8 +128,22 @@ def _take_architecture(plan: Plan, weights: Checkpoint) -> None:
     """Choose the layers that the weights have, be they another project's or trained here."""
     _choose_differing(plan, _RECIPE.imported_architecture(weights.get("own_settings", {})))
     stored = weights.get("config", {})
-    if stored.get("MODEL.META_ARCHITECTURE") == plan.cfg.MODEL.META_ARCHITECTURE:
+    if _FAMILY in stored and not plan.is_given(_FAMILY):
+        _take_family(plan, stored[_FAMILY])
+    if stored.get(_FAMILY) == plan.cfg.value(_FAMILY):
         _choose_differing(plan, _RECIPE.stored_architecture(stored))
+
+
+def _take_family(plan: Plan, family: str) -> None:
+    """Choose the weights' family of detectors. A classifier gives only its body."""
+    if family not in META_ARCHITECTURES:
+        raise InputError(
+            f"{plan.cfg.MODEL.WEIGHT} is a model of the family {family!r}, which is not "
+            "registered. Name its module in IMPORTS, or give its config with --config-file. To "
+            f"take only its backbone for an R-CNN, set {_FAMILY} GeneralizedRCNN."
+        )
+    if not describe(plan.cfg.replaced({_FAMILY: family})).classifies:
+        _choose_differing(plan, {_FAMILY: family})
 
 
 def _choose_differing(plan: Plan, architecture: Values) -> None:

@@ -1,6 +1,7 @@
 """MODEL.KEEP_CLASSES adds the data's classes to those of the starting weights."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.modeling.detector import build_detection_model
 from maskrcnn_benchmark.reporting.history import read_summary
+from maskrcnn_benchmark.runs.recipe import plan_for_data
 from maskrcnn_benchmark.weights.class_rows import classes_to_keep
 
 KEEP = {"MODEL.KEEP_CLASSES": True}
@@ -89,6 +91,7 @@ def taught(monkeypatch):
     """The training table of the latest run. Its teacher finds the same in every image."""
     boxes = np.array([[0, 0, 9, 9], [17, 17, 31, 31], [50, 50, 9, 9], [0, 50, 9, 9]], np.float32)
     found = Detections(boxes, np.array([0.99, 0.99, 0.001, 0.99]), np.array([1, 1, 1, 3]))
+    with_masks = replace(found, masks=[compress(np.eye(64, dtype=bool))] * len(boxes))
     tables = []
     run, detect = Trainer.run, Evaluator.detect
 
@@ -96,7 +99,7 @@ def taught(monkeypatch):
         outputs = detect(self, model)
         if self.sets[0].name == "training images":
             for future in outputs[0].detections.values():
-                future.result = lambda: found
+                future.result = lambda: with_masks if "segm" in self.tasks else found
         return outputs
 
     def noting(self):
@@ -149,7 +152,26 @@ def test_an_rcnns_own_model_keeps_its_classes(maskrcnn, data, taught):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["detr", "d_fine"])
+@pytest.mark.parametrize("had_masks", [False, True])
+def test_only_a_trained_head_labels_masks(maskrcnn, data, taught, had_masks):
+    outline = "0.25 0.25 0.75 0.25 0.5 0.75"
+    label("old", range(6), outline, seed="old")
+    label("outlined", range(6), outline, seed="new")
+    Path("old/classes.txt").write_text("cell\ndebris\n")
+    Path("outlined/classes.txt").write_text("crack\n")
+    quick = SMALL | {"SOLVER.MAX_ITER": 1, "SOLVER.EVALUATIONS": 0}
+    fit("old", "first", overrides=quick | {"MODEL.MASK_ON": had_masks})
+    given = quick | KEEP | {"MODEL.WEIGHT": "first"}
+    fit("outlined", "second", overrides=given | {"MODEL.MASK_ON": True})
+    is_pseudo = taught[0].object_ids == PSEUDO_ID
+    assert is_pseudo.any() and set(taught[0].has_mask()[is_pseudo]) == {had_masks}
+
+    notes = str(plan_for_data("new", None, words(given)))
+    assert ("The data has no masks, so the model loses" in notes) == had_masks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["detr", "d_fine", "deimv2_vit"])  # The last has an empty weight.
 def test_a_hub_detector_keeps_its_classes_and_exports_them(maskrcnn, data, name):
     given = KEEP | {"MODEL.WEIGHT": str(save_small(name, "start")), "SOLVER.MAX_ITER": 2}
     given |= {"SOLVER.SHARED_STEPS": 0, "DTYPE": "float32", "DATALOADER.NUM_WORKERS": 0}

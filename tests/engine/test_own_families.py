@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from commands import CHECKOUT, branch, final
+from noise_data import SMALL
 from tiny import THIN, tiny_config, words
 from torch import nn
 
@@ -20,6 +21,7 @@ from maskrcnn_benchmark.data import make_data_loader
 from maskrcnn_benchmark.engine.evaluator import build_evaluator
 from maskrcnn_benchmark.engine.inference import inference
 from maskrcnn_benchmark.engine.tester import test as run_test
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.extend import BACKBONES, META_ARCHITECTURES
 from maskrcnn_benchmark.modeling.backbone import build_backbone
 from maskrcnn_benchmark.modeling.detector import build_detection_model, describe
@@ -95,6 +97,33 @@ def test_a_familys_class_rows_are_kept_by_name(shapes, tmp_path):
     run = start_run(cfg := tiny_config(FCOS, shapes | more))
     run.feed(make_data_loader(cfg))
     assert run.model.classes.bias.tolist() == pytest.approx([math.log(1 / 99)] * 3 + [7.0])
+
+
+@pytest.mark.slow
+def test_a_second_round_is_of_the_same_family_or_refused(shapes, tmp_path, maskrcnn, monkeypatch):
+    cfg = tiny_config(FCOS, shapes | {"MODEL.FCOS.NUM_CLASSES": 3})
+    model = build_detection_model(cfg)
+    model.class_names, model.class_ids = ["star", "moon"], [1, 2]
+    DetectronCheckpointer(cfg, model, save_dir=tmp_path).save("start")
+    start = ["MODEL.WEIGHT", tmp_path / "start.pth", "OUTPUT_DIR", tmp_path / "run"]
+    as_rcnn = [*words(SMALL), *start, "MODEL.META_ARCHITECTURE", "GeneralizedRCNN"]
+
+    def planned(*overrides):
+        return plan_for_data(data_folder(shapes), None, overrides).cfg
+
+    run = start_run(planned(*start, "IMPORTS", cfg.IMPORTS, "MODEL.MASK_ON", False))
+    assert type(run.model) is type(model)
+    assert run.checkpointer.report.fresh == ["classes.weight", "classes.bias"]
+
+    code, said = maskrcnn(
+        "train", "--data", data_folder(shapes), *as_rcnn, "MODEL.KEEP_CLASSES", True
+    )
+    assert code and "needs the whole detector" in said and "rpn.head" in said, said
+
+    monkeypatch.delitem(META_ARCHITECTURES, "FCOS")
+    with pytest.raises(InputError, match="family 'FCOS', which is not registered.*IMPORTS"):
+        planned(*start)
+    assert planned(*as_rcnn).MODEL.META_ARCHITECTURE == "GeneralizedRCNN"
 
 
 class Plain(nn.Module):

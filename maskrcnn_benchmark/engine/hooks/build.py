@@ -23,8 +23,10 @@ from maskrcnn_benchmark.engine.hooks.validation import (
 )
 from maskrcnn_benchmark.engine.loop import HOOKS, Hook, Trainer
 from maskrcnn_benchmark.modeling.detector.family import CLASSIFICATION
+from maskrcnn_benchmark.modeling.roi_heads.head import fresh_heads
 from maskrcnn_benchmark.structures.model_info import info_of
 from maskrcnn_benchmark.utils import comm
+from maskrcnn_benchmark.utils.wrappers import unwrap
 from maskrcnn_benchmark.weights.checkpointer import Checkpointer
 from maskrcnn_benchmark.weights.run_folder import RunFolder
 
@@ -83,8 +85,9 @@ def _keeping_hooks(run: "Run") -> list[Hook]:
     names = info_of(run.model).classes.names
     thresholds = {names.index(name) + 1: least for name, least in run.kept_classes.items()}
     fresh = set(run.arguments["fresh_tensors"])
+    untrained = fresh_heads(unwrap(run.model), fresh)
     return [
-        PseudoLabelling(run.cfg, run.training_sets(), thresholds),
+        PseudoLabelling(run.cfg, run.training_sets(), thresholds, untrained),
         KeptLayers(run.model, thresholds.keys(), fresh, run.cfg.SOLVER.SHARED_STEPS),
     ]
 

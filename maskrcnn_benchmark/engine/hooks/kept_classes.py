@@ -22,11 +22,17 @@ from maskrcnn_benchmark.data.table import AnnotationTable
 from maskrcnn_benchmark.engine.evaluator import TestSet, evaluator_for
 from maskrcnn_benchmark.engine.loop import Hook, StepRecord, Trainer
 from maskrcnn_benchmark.engine.steps.plain import StateDict
+from maskrcnn_benchmark.errors import InputError
 from maskrcnn_benchmark.evaluation.detections import Detections
 from maskrcnn_benchmark.modeling.class_layers import ClassRows, class_layers_of
+from maskrcnn_benchmark.modeling.make_layers import AddedLayers
+from maskrcnn_benchmark.modeling.roi_heads.head import ExtraHead, InstanceHead
+from maskrcnn_benchmark.modeling.roi_heads.mask_head.mask_head import MaskHead
+from maskrcnn_benchmark.modeling.roi_heads.rotated_head import RotatedHead
 from maskrcnn_benchmark.utils import comm
 from maskrcnn_benchmark.utils.logger import escaped
 from maskrcnn_benchmark.utils.wrappers import unwrap
+from maskrcnn_benchmark.weights.matching import layers
 
 logger = logging.getLogger("maskrcnn_benchmark.trainer")
 
@@ -39,21 +45,41 @@ _ROW_FACTOR = 4.0
 _MOST_NAMED = 10
 
 
+def refuse_fresh_detector(model: nn.Module, fresh: Collection[str]) -> None:
+    """Raise an InputError if the `fresh` tensors are among those that find and name objects."""
+    modules = model.named_modules()
+    heads = [name for name, m in modules if isinstance(m, (InstanceHead, ExtraHead, AddedLayers))]
+    of_heads = tuple(f"{name}." for name in heads)
+    if lacking := [key for key in fresh if not key.startswith(of_heads)]:
+        raise InputError(
+            f"MODEL.KEEP_CLASSES needs the whole detector from MODEL.WEIGHT, but {layers(lacking)} "
+            "would start fresh. Use the config that these weights were trained with, and no "
+            "MODEL.SKIP_WEIGHTS."
+        )
+
+
 class PseudoLabelling(Hook):
     """Before the first step, has the model label the training sets with the kept classes.
 
-    `thresholds` has the least score for each kept label. Checkpoints hold what was found.
+    `thresholds` has the least score for each kept label. The `untrained` heads label nothing.
+    Checkpoints hold what was found.
     """
 
     state_key = "PseudoLabelling"
 
     def __init__(
-        self, cfg: Config, datasets: Sequence[TableDataset], thresholds: Mapping[int, float]
+        self,
+        cfg: Config,
+        datasets: Sequence[TableDataset],
+        thresholds: Mapping[int, float],
+        untrained: Sequence[InstanceHead],
     ) -> None:
         self.cfg = cfg
         self.datasets = [dataset for dataset in datasets if dataset.has_objects()]
         """The training sets, without those that are only background."""
         self.thresholds = thresholds
+        self._takes_masks = not any(isinstance(head, MaskHead) for head in untrained)
+        self._takes_corners = not any(isinstance(head, RotatedHead) for head in untrained)
         self._encoded = b""
         """A list of pseudo-labels for each of those sets, in MessagePack."""
 
@@ -100,11 +126,11 @@ class PseudoLabelling(Hook):
             label = PseudoLabel(
                 table.file_names[row], int(found.labels[index]), (x, y, width, height)
             )
-            if table.is_rotated and found.corners is not None:
+            if table.is_rotated and found.corners is not None and self._takes_corners:
                 label.corners = tuple(found.corners[index].ravel().tolist())
             elif table.is_rotated:
                 label.corners = x, y, x + width, y, x + width, y + height, x, y + height
-            elif found.masks:
+            elif found.masks and self._takes_masks:
                 label.mask = found.masks[index]
             yield label
 

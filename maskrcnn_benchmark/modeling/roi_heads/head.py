@@ -1,6 +1,6 @@
 """What the RoI heads share: a feature extractor, a predictor, and the choice to keep padding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -188,6 +188,16 @@ def check_resolution(section: str, given: int, logits: Tensor) -> None:
             f"MODEL.{section}.RESOLUTION is {given}, but the head predicts {side}x{side}. "
             f"Set it to {side}, or change POOLER_RESOLUTION."
         )
+
+
+def fresh_heads(model: nn.Module, fresh: Collection[str]) -> list[InstanceHead]:
+    """The model's heads whose predictors have some of the `fresh` tensors, and so give noise."""
+    return [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, InstanceHead)
+        and any(key.startswith(f"{name}.predictor.") for key in fresh)
+    ]
 
 
 def take_dropped(model: nn.Module) -> int:
