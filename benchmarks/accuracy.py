@@ -64,9 +64,8 @@ def fine_tune(data: Path, folder: Path, settings: list[Any], tree: Path = releas
 
 
 def last_scores(summary: dict) -> dict[str, dict[str, float]]:
-    """The last model's metrics on the validation set, by task."""
-    (tasks,) = summary["results"].values()
-    return tasks
+    """The last model's metrics on the validation set, by task. Those on a test set come after it."""
+    return next(iter(summary["results"].values()))
 
 
 @contextmanager
