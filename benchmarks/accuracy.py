@@ -64,7 +64,7 @@ def fine_tune(data: Path, folder: Path, settings: list[Any], tree: Path = releas
 
 
 def last_scores(summary: dict) -> dict[str, dict[str, float]]:
-    """The last model's metrics on the validation set, by task. Those on a test set come after it."""
+    """The last model's metrics by task on the validation set, which precedes any test set."""
     return next(iter(summary["results"].values()))
 
 
