@@ -215,13 +215,16 @@ class Run:
         if rows := getattr(self.checkpointer, "class_rows", None):
             tables = self.training_tables()
             taught = [t.classes.names[n - 1] for t in tables for n in set(t.labels.tolist())]
+            # These take nothing from the starting weights, not even some rows.
+            fresh = [key for key in self.checkpointer.report.fresh if key not in rows.tensors]
             if self.cfg.MODEL.KEEP_CLASSES:
-                refuse_fresh_detector(unwrap(self.model), self._fresh_tensors(rows))
+                refuse_fresh_detector(unwrap(self.model), fresh)
                 self._note_kept(rows, classes, taught)
+                self.arguments["fresh_tensors"] = fresh
             else:
                 rows.warn_of_lost(taught or classes.names)
             # One task chooses the best model, so a start with a fresh head could win with noise.
-            has_all_heads = not fresh_heads(unwrap(self.model), self._fresh_tensors(rows))
+            has_all_heads = not fresh_heads(unwrap(self.model), fresh)
             self.start_knows_classes = has_all_heads and rows.knows(taught or classes.names)
             rows.carry_over(unwrap(self.model), classes.names)
             self.checkpointer.class_rows = None
@@ -242,19 +245,14 @@ class Run:
             )
 
     def _note_kept(self, rows: SavedRows, classes: Classes, taught: Sequence[str]) -> None:
-        """Have checkpoints hold the classes that are kept, and the tensors that start fresh."""
+        """Have checkpoints hold the classes that are kept, with their thresholds."""
         start = info_of(self.model)
         thresholds = dict(zip(map(plain_name, start.classes.names), start.thresholds))
         kept = [name for name in classes.names if name not in taught and rows.knows([name])]
         self.arguments["kept_classes"] = {
             name: thresholds.get(plain_name(name), USUAL_THRESHOLD) for name in kept
         }
-        self.arguments["fresh_tensors"] = self._fresh_tensors(rows)
         set_info(self.model, thresholds=())
-
-    def _fresh_tensors(self, rows: SavedRows) -> list[str]:
-        """The model's tensors that take nothing from the starting weights, not even some rows."""
-        return [key for key in self.checkpointer.report.fresh if key not in rows.tensors]
 
     def fit_settings_to_data(self) -> None:
         """The one stage after `resolve`: take over what only the training data can decide.
